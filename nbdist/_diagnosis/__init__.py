@@ -1,0 +1,7 @@
+"""Snapshots in, a Report out. Pure: no I/O, no clock and no torch."""
+
+from nbdist._diagnosis.explain import explain
+from nbdist._diagnosis.judge import Finding, judge
+from nbdist._diagnosis.waits import RankView
+
+__all__ = ["Finding", "RankView", "explain", "judge"]

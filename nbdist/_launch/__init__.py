@@ -1,0 +1,1 @@
+"""Starts supervisors, places ranks on them, and connects to the engines."""

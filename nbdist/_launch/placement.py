@@ -1,0 +1,172 @@
+"""Which rank runs where, on what device and with what environment. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nbdist._errors import OptionError
+from nbdist._launch.options import Options
+from nbdist._protocol.hosts import Gpu, HostFacts, RankPlan, Services
+
+DEFAULT_CPU_RANKS = 2
+NCCL_AND_GLOO = "cpu:gloo,cuda:nccl"
+
+_MEGABYTE = 1 << 20
+_SUPERVISOR_BYTES = 250 * _MEGABYTE
+_FORKED_RANK_BYTES = 30 * _MEGABYTE
+_SPAWNED_RANK_BYTES = 200 * _MEGABYTE
+_BUSY_GPU_BYTES = 1024 * _MEGABYTE
+
+# NCCL's watchdog would kill a rank whose peer sits in a debugger, and forbid the abort that healing needs.
+_NO_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+
+
+@dataclass(frozen=True)
+class Device:
+    token: str
+    """Its name in CUDA_VISIBLE_DEVICES."""
+    gpu: Gpu
+
+    @property
+    def is_mig(self) -> bool:
+        return self.token.startswith("MIG-")
+
+
+@dataclass(frozen=True)
+class Share:
+    """One host's part of the pool."""
+
+    facts: HostFacts
+    count: int
+    devices: tuple[Device, ...]
+    """The GPUs that its ranks take in turn."""
+
+    @property
+    def shares_a_gpu(self) -> bool:
+        return bool(self.devices) and self.count > len(self.devices)
+
+
+@dataclass(frozen=True)
+class Placement:
+    shares: tuple[Share, ...]
+    backend: str
+    notes: tuple[str, ...]
+
+    @property
+    def hosts(self) -> tuple[int, ...]:
+        """The host number of each rank. Ranks are numbered here and nowhere else."""
+        return tuple(number for number, share in enumerate(self.shares) for _ in range(share.count))
+
+
+def visible_devices(facts: HostFacts, environment: Mapping[str, str]) -> list[Device]:
+    """As CUDA reads the variable: the list ends at the first entry that names no device."""
+    gpus = facts.gpus if facts.torch_has_cuda else ()
+    setting = environment.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        return [Device(token, gpu) for gpu in gpus for token in gpu.mig_uuids or (str(gpu.index),)]
+    devices: list[Device] = []
+    for token in map(str.strip, setting.split(",")):
+        named = [gpu for gpu in gpus if token and _names(token, gpu)]
+        if len(named) != 1:
+            break
+        if any(device.token == token for device in devices):
+            return []
+        devices.append(Device(token, named[0]))
+    return devices
+
+
+def _names(token: str, gpu: Gpu) -> bool:
+    if token.isdecimal():
+        return int(token) == gpu.index
+    if token.startswith("MIG-"):
+        return token.startswith(f"MIG-{gpu.uuid}/") or any(uuid.startswith(token) for uuid in gpu.mig_uuids)
+    return token.startswith("GPU-") and gpu.uuid.startswith(token)
+
+
+def place(options: Options, hosts: Sequence[tuple[HostFacts, int | None]]) -> Placement:
+    """`hosts` gives each host with the number of ranks that was asked for there, if any."""
+    shares = tuple(_share(options, facts, count) for facts, count in hosts)
+    obstacle = ""
+    if not all(share.devices for share in shares):
+        obstacle = "there is no GPU"
+    elif any(share.shares_a_gpu for share in shares):
+        obstacle = "there are more ranks than GPUs, so they share them"
+    elif sum(share.count for share in shares) > 1 and any(d.is_mig for share in shares for d in share.devices):
+        obstacle = "MIG instances cannot reach each other"
+    backend, notes = (options.backend or "").lower(), []
+    if obstacle and ("nccl" in backend or (not backend and any(share.devices for share in shares))):
+        notes.append(f"{obstacle[0].upper()}{obstacle[1:]}: gloo serves in place of NCCL.")
+    if backend in ("", "nccl") or (obstacle and "nccl" in backend):
+        backend = "gloo" if obstacle else NCCL_AND_GLOO
+    for share in shares:
+        if share.facts.gpus and not share.facts.torch_has_cuda:
+            notes.append(f"{share.facts.hostname} has GPUs, but its torch was built without CUDA.")
+        if share.count > 4 * share.facts.cpus:
+            notes.append(f"{share.count} ranks share {share.facts.cpus} cores on {share.facts.hostname}: expect them to be slow.")
+    return Placement(shares, backend, tuple(notes))
+
+
+def _share(options: Options, facts: HostFacts, count: int | None) -> Share:
+    visible = visible_devices(facts, {**facts.environment, **options.env})
+    if options.gpu_ids is not None:
+        if unknown := [index for index in options.gpu_ids if not 0 <= index < len(visible)]:
+            known = f"the visible GPUs are numbered 0 to {len(visible) - 1}" if visible else "no GPU is visible"
+            raise OptionError(f"there is no GPU {unknown[0]} on {facts.hostname}: {known}. Change -g, or leave it out")
+        count = count or len(options.gpu_ids)
+        devices = [visible[index] for index in dict.fromkeys(options.gpu_ids)][:count]
+    else:
+        count = count or len(visible) or DEFAULT_CPU_RANKS
+        free_first = sorted(visible, key=lambda device: _busy_bytes(device.gpu))[:count]
+        devices = [device for device in visible if device in free_first]
+    each = _FORKED_RANK_BYTES if uses_fork(options, facts) else _SPAWNED_RANK_BYTES
+    room = max(0, facts.memory_available - _SUPERVISOR_BYTES) // each
+    if count > room:
+        raise OptionError(
+            f"{count} ranks do not fit in the {facts.memory_available >> 20:,} MB of memory that is free on "
+            f"{facts.hostname}: start at most {room}"
+        )
+    return Share(facts, count, tuple(devices))
+
+
+def _busy_bytes(gpu: Gpu) -> int:
+    """An idle GPU shows some memory in use too."""
+    return gpu.memory_used if gpu.pids or gpu.memory_used > _BUSY_GPU_BYTES else 0
+
+
+def uses_fork(options: Options, facts: HostFacts) -> bool:
+    return options.start_method == "fork" if options.start_method else facts.can_fork
+
+
+def host_environment(options: Options, share: Share, interface: str) -> dict[str, str]:
+    """What must be set before torch is imported. The user's own settings win."""
+    inherited = share.facts.environment
+    defaults = {"OMP_NUM_THREADS": str(max(1, share.facts.cpus // max(1, share.count)))}
+    defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), interface)
+    if "CUDA_VISIBLE_DEVICES" not in {**inherited, **options.env}:
+        defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML's order, and nvidia-smi's
+    if not share.devices:
+        defaults["ACCELERATE_USE_CPU"] = "true"  # without it, accelerate silently sees one process
+    return {**defaults, **{name: inherited[name] for name in defaults if name in inherited}, **_NO_WATCHDOG, **options.env}
+
+
+def rank_plans(options: Options, placement: Placement, services: Services, run_id: str) -> list[RankPlan]:
+    hosts, plans = placement.hosts, list[RankPlan]()
+    for number, share in enumerate(placement.shares):
+        for local_rank in range(share.count):
+            rank = len(plans)
+            numbers = {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank, "GROUP_RANK": number}
+            numbers |= {"WORLD_SIZE": len(hosts), "ROLE_WORLD_SIZE": len(hosts), "LOCAL_WORLD_SIZE": share.count}
+            numbers |= {"GROUP_WORLD_SIZE": len(placement.shares), "MASTER_PORT": services.ports["store"]}
+            numbers |= {"TORCHELASTIC_RESTART_COUNT": 0, "TORCHELASTIC_MAX_RESTARTS": 0}
+            environment = {name: str(value) for name, value in numbers.items()}
+            environment |= {"MASTER_ADDR": services.address, "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": run_id}
+            environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+            device, uuid = "cpu", ""
+            if share.devices:
+                own = share.devices[local_rank % len(share.devices)]
+                seen = [own] if any(d.is_mig for d in share.devices) else share.devices  # CUDA shows one MIG instance
+                environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.token for device in seen)
+                device, uuid = f"cuda:{seen.index(own)}", own.gpu.uuid
+            plans.append(RankPlan(rank, local_rank, hosts, device, placement.backend, environment, options.guard, uuid))
+    return plans

@@ -1,0 +1,1 @@
+"""Plain data that crosses process boundaries. Imports nothing else of nbdist."""

@@ -1,0 +1,34 @@
+"""The result of comparing a value across ranks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Ranks that hold the same value."""
+
+    ranks: tuple[int, ...]
+    description: str
+    """Dtype and shape, a short repr, or `missing`."""
+    largest_difference: float | None = None
+    """From the first variant, where both are tensors of one shape and dtype."""
+    non_finite: str = ""
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str
+    variants: tuple[Variant, ...]
+    """The most common first."""
+    sharded: bool = False
+
+
+@dataclass(frozen=True)
+class Comparison:
+    expression: str
+    equal: int
+    sharded: int
+    entries: tuple[Entry, ...]
+    """Those that differ, or hold NaN or inf."""

@@ -1,0 +1,192 @@
+"""What a rank knows about itself: the evidence on which a cell is judged."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+_CELL_FILE = re.compile(r"<(.+) #\d+>")
+
+# Values of Op.via that the diagnosis and the recovery act on.
+DDP_GRADIENTS = "DDP gradients"
+DDP_BUFFERS = "DDP buffers"
+DDP_SETUP = "DDP set-up"
+FSDP = "FSDP"
+FULL_TENSOR = "full_tensor"
+DTENSOR = "DTensor"
+CHECKPOINT = "checkpoint"
+PIPELINE = "pipeline"
+
+
+def cell_file(label: str, cell: int) -> str:
+    """The file name under which a cell is compiled."""
+    return f"<{label} #{cell}>"
+
+
+def cell_label(file: str) -> str | None:
+    match = _CELL_FILE.fullmatch(file)
+    return match[1] if match else None
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    """A cell's label, such as `In[7]`, or a path."""
+    line: int
+    function: str
+    source: str = ""
+    user: bool = True
+    """False for frames of Python, torch and other installed libraries."""
+
+    @property
+    def place(self) -> str:
+        inside = "" if self.function in ("<module>", "") else f", in {self.function}"
+        return f"{self.file}, line {self.line}{inside}"
+
+
+def user_frame(stack: tuple[Frame, ...]) -> Frame | None:
+    """The innermost frame that the user wrote."""
+    return next((frame for frame in reversed(stack) if frame.user), None)
+
+
+@dataclass(frozen=True)
+class Op:
+    """One operation of one rank.
+
+    Operations pair up by `channel` and `seq`. A group's collectives share a channel, and
+    so do the messages from one rank to another under one tag. All ranks are global ranks.
+    """
+
+    name: str
+    channel: str
+    seq: int
+    members: tuple[int, ...]
+    detail: str = ""
+    """Dtype, shape, reduction and root, for people."""
+    signature: int = 0
+    """Equal on all members when they agree."""
+    group: str = ""
+    """Empty for the default group."""
+    peer: int | None = None
+    tag: int = 0
+    any_source: bool = False
+    needs: tuple[int, ...] | None = None
+    """The members without which it cannot complete, where that is not all of them."""
+    site: Frame | None = None
+    via: str = ""
+    """The library feature that issued it on the user's behalf."""
+    waiter: int | None = None
+    """The thread that can do nothing else until it completes."""
+    waited: float = 0.0
+    binding: bool = False
+    """It must be matched within its cell: the user did not make it asynchronous."""
+    refused: bool = False
+    """It disagreed with a peer's, and was kept from the backend."""
+    transfers: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    """For all_to_all: how many elements it sends to, and expects from, each member."""
+
+    @property
+    def title(self) -> str:
+        if self.name in ("new_group", "init_process_group"):
+            return f"{self.name}({self.detail})"
+        if self.any_source:
+            text = "recv from any rank"
+        else:
+            toward = "" if self.peer is None else f" {'to' if self.name == 'send' else 'from'} rank {self.peer}"
+            text = f"{self.name} #{self.seq}{toward}"
+        notes = [note for note in (self.via, self.group, f"tag {self.tag}" if self.tag else "") if note]
+        return f"{text} ({', '.join(notes)})" if notes else text
+
+
+def message_channel(group_channel: str, source: int, destination: int, tag: int) -> str:
+    return f"{group_channel}/{source}>{destination}/{tag}"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A rank at one moment."""
+
+    rank: int
+    cell: int
+    """The latest cell that it began."""
+    version: int = 0
+    """Changes whenever it posts or completes an operation, or begins or ends a cell."""
+    free: bool = False
+    """The cell's own code is running, and not blocked in an operation."""
+    agents: tuple[str, ...] = ()
+    """Threads, tasks and RPC agents that could still post an operation."""
+    posted: Mapping[str, int] = field(default_factory=dict)
+    uncounted: bool = False
+    """It has used too many tags to count them all: a channel missing from `posted` proves nothing."""
+    pending: tuple[Op, ...] = ()
+    recent: tuple[Op, ...] = ()
+    stack: tuple[Frame, ...] = ()
+    prompt: str = ""
+    """`debugger` or `input`, while it waits for the user."""
+    broken: bool = False
+    """Its groups have failed or were released, and must be rebuilt."""
+    half_reduced: bool = False
+    """A DDP model began a reduction that its backward pass did not finish."""
+    group_count: int = 0
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: str
+    dtype: str
+    device: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception that ended a rank's cell."""
+
+    type: str
+    message: str
+    frames: tuple[Frame, ...] = ()
+    tensors: tuple[TensorInfo, ...] = ()
+    cause: Failure | None = None
+    induced: str = ""
+    """`released`, `interrupted`, or `peer` when a connection to another rank failed."""
+    undefined: str = ""
+    """The name that a NameError is about."""
+
+
+@dataclass(frozen=True)
+class Death:
+    """The end of a process."""
+
+    how: str
+    """Such as `was killed by SIGSEGV` or `exited with status 3`."""
+    last_words: str = ""
+    out_of_memory: bool = False
+    """The cgroup's count of out-of-memory kills rose with it."""
+    stack: tuple[Frame, ...] = ()
+
+
+@dataclass(frozen=True)
+class Span:
+    """An operation in time, in seconds since the epoch."""
+
+    name: str
+    channel: str
+    seq: int
+    via: str
+    place: str
+    posted: float
+    wait_began: float | None
+    ended: float | None
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A rank's latest cell in time."""
+
+    rank: int
+    began: float
+    ended: float
+    spans: tuple[Span, ...]
+    dropped: int
+    """Earlier operations of the cell that the bounded record no longer holds."""

@@ -1,0 +1,210 @@
+"""What the kernel and a host's supervisor say to each other over its standard input and output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbdist._protocol.facts import Death, Failure, Frame, Snapshot
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str
+    name: str = ""
+    memory_total: int = 0
+    memory_used: int = 0
+    load: int | None = None
+    pids: tuple[int, ...] = ()
+    mig_uuids: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class HostFacts:
+    """The supervisor's first message, sent before it imports torch."""
+
+    hostname: str
+    versions: Mapping[str, str]
+    """Of python, torch and nbdist. Empty for a package that is missing."""
+    cpus: int
+    memory_available: int
+    gpus: tuple[Gpu, ...] = ()
+    torch_has_cuda: bool = False
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """The few inherited variables that placement respects."""
+    loopback: str = "lo"
+    can_fork: bool = True
+
+
+@dataclass(frozen=True)
+class Keys:
+    signing: str = field(repr=False)
+    curve_public: str = field(default="", repr=False)
+    curve_secret: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Services:
+    """Where the controller and the store listen."""
+
+    address: str
+    ports: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    rank: int
+    local_rank: int
+    hosts: tuple[int, ...]
+    """The host number of every rank in the pool."""
+    device: str
+    backend: str
+    environment: Mapping[str, str]
+    guard: bool = True
+    gpu_uuid: str = ""
+
+    @property
+    def world_size(self) -> int:
+        return len(self.hosts)
+
+
+# Commands
+
+
+@dataclass(frozen=True)
+class Prepare:
+    keys: Keys
+    folder: str
+    environment: Mapping[str, str]
+    fork: bool
+    output_budget: int
+    """Characters that one rank may print in a burst before its output is cut."""
+    serve_on: str | None = None
+    """The address for the controller and the store, on the one host that runs them."""
+
+
+@dataclass(frozen=True)
+class StartRank:
+    plan: RankPlan
+    services: Services
+    identity: str
+
+
+@dataclass(frozen=True)
+class SignalRank:
+    rank: int
+    signal: str
+
+
+@dataclass(frozen=True)
+class DumpStack:
+    rank: int
+
+
+@dataclass(frozen=True)
+class Measure:
+    pass
+
+
+# Events of the supervisor
+
+
+@dataclass(frozen=True)
+class Prepared:
+    pid: int
+    scratch: str
+    folder_missing: bool
+
+
+@dataclass(frozen=True)
+class ServiceRestarted:
+    name: str
+    death: Death
+
+
+@dataclass(frozen=True)
+class RankUsage:
+    cpu_seconds: float
+    memory: int
+    gpu: Gpu | None = None
+    gpu_memory: int | None = None
+
+
+@dataclass(frozen=True)
+class Usage:
+    at: float
+    ranks: Mapping[int, RankUsage]
+
+
+# Events about one rank, in the order in which they happened there
+
+
+@dataclass(frozen=True)
+class RankEvent:
+    rank: int
+
+
+@dataclass(frozen=True)
+class Forked(RankEvent):
+    pid: int
+
+
+@dataclass(frozen=True)
+class Registered(RankEvent):
+    pass
+
+
+@dataclass(frozen=True)
+class Exited(RankEvent):
+    death: Death
+
+
+@dataclass(frozen=True)
+class Paused(RankEvent):
+    stopped: bool
+
+
+@dataclass(frozen=True)
+class StackDump(RankEvent):
+    stack: tuple[Frame, ...]
+
+
+@dataclass(frozen=True)
+class Text(RankEvent):
+    stream: str
+    """`stdout`, `stderr`, or `note` for a line that stands where output was cut."""
+    text: str
+
+
+@dataclass(frozen=True)
+class Notice(RankEvent):
+    """One line from nbdist to the user, shown once however many ranks send it."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Published(RankEvent):
+    """A Jupyter message for the front end: rich output, or a widget's traffic."""
+
+    type: str
+    content: Mapping[str, Any]
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    buffers: tuple[bytes, ...] = ()
+
+
+@dataclass(frozen=True)
+class Prompt(RankEvent):
+    text: str
+    kind: str
+    """`input`, `password` or `debugger`."""
+
+
+@dataclass(frozen=True)
+class Ended(RankEvent):
+    cell: int
+    failure: Failure | None
+    snapshot: Snapshot
+    value: Any = None

@@ -1,0 +1,44 @@
+"""What a session tells whoever displays it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from nbdist._protocol.hosts import Notice, Published, Text
+from nbdist._protocol.report import Report
+
+Output = Text | Published | Notice
+
+
+class Listener:
+    """Follows one cell, or one other request. Called from any thread. This one ignores everything."""
+
+    shows_faults = False
+    """Whether `finish` displays the report of a fault, so that its exception need not."""
+
+    def begin(self, ranks: Sequence[int]) -> None:
+        """These ranks take part."""
+
+    def output(self, event: Output) -> None:
+        """Also after `finish`, for what a thread prints later."""
+
+    def rank_ended(self, rank: int) -> None:
+        pass
+
+    def flush(self) -> None:
+        """Show at once what is being held back for merging."""
+
+    def progress(self, text: str) -> None:
+        """Replaces the previous text. Empty when there is nothing more to show."""
+
+    def note(self, text: str) -> None:
+        """One line from nbdist."""
+
+    def update(self, report: Report) -> None:
+        """The cell is still running."""
+
+    def finish(self, report: Report | None) -> None:
+        pass
+
+
+ListenerFactory = Callable[[], Listener]

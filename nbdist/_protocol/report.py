@@ -1,0 +1,123 @@
+"""The Report. Saved notebooks hold its JSON, so fields may be added but never changed: see docs/reference.md."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from nbdist._protocol.facts import Frame, TensorInfo
+
+MIME_TYPE = "application/vnd.nbdist.report+json"
+VERSION = 1
+HEALTHY_KINDS = ("running", "waiting", "ok")
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class RankState:
+    rank: int
+    state: str
+    """running, waiting, finished, failed, dead, stopped, debugger, input, interrupted, released or idle."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One of a rank's last operations."""
+
+    channel: str
+    seq: int
+    title: str
+    detail: str = ""
+    place: str = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    """Ranks that are in the same state at the same place."""
+
+    ranks: list[int]
+    state: str
+    doing: str = ""
+    site: Frame | None = None
+    waits_for: list[int] = field(default_factory=list)
+    stack: list[Frame] = field(default_factory=list)
+    history: list[Step] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Cause:
+    """An exception or a death, once for all the ranks that share it."""
+
+    ranks: list[int]
+    title: str
+    frames: list[Frame] = field(default_factory=list)
+    text: str = ""
+    """The rest of a long message, or a dead rank's last words."""
+    tensors: list[TensorInfo] = field(default_factory=list)
+    healthy_rank: int | None = None
+    healthy_tensors: list[TensorInfo] = field(default_factory=list)
+    earlier: Cause | None = None
+    """The exception from which this one was raised."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """What happened to a cell: the finding, the evidence, the fix, and the state of the pool."""
+
+    kind: str
+    blame: list[int]
+    summary: str
+    ranks: list[RankState] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)
+    casualties: str = ""
+    advice: list[str] = field(default_factory=list)
+    pool: list[str] = field(default_factory=list)
+    hosts: dict[str, list[int]] = field(default_factory=dict)
+    seconds: float = 0.0
+    version: int = VERSION
+
+    @property
+    def is_fault(self) -> bool:
+        return self.kind not in HEALTHY_KINDS
+
+    @property
+    def error_name(self) -> str:
+        """The name of the exception that carries a fault of this kind."""
+        names = {"error": "RankError", "died": "RankDiedError", "startup": "StartupError"}
+        return {**names, "interrupted": "Interrupted"}.get(self.kind, "HangError")
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Report:
+        """Read a stored report. Fields that this release does not know are ignored."""
+        if data.get("version", VERSION) > VERSION:
+            raise ValueError(f"this report has format version {data['version']}: upgrade nbdist to read it")
+        return _build(cls, data)
+
+
+_NESTED: dict[tuple[type, str], type] = {
+    (Report, "ranks"): RankState,
+    (Report, "rows"): Row,
+    (Report, "causes"): Cause,
+    (Row, "site"): Frame,
+    (Row, "stack"): Frame,
+    (Row, "history"): Step,
+    (Cause, "frames"): Frame,
+    (Cause, "tensors"): TensorInfo,
+    (Cause, "healthy_tensors"): TensorInfo,
+    (Cause, "earlier"): Cause,
+}
+
+
+def _build(cls: type[_T], data: Mapping[str, Any]) -> _T:
+    values = {name: value for name, value in data.items() if name in cls.__annotations__}
+    for name, value in values.items():
+        if value is not None and (inner := _NESTED.get((cls, name))):
+            values[name] = [_build(inner, item) for item in value] if isinstance(value, list) else _build(inner, value)
+    return cls(**values)

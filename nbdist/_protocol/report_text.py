@@ -1,0 +1,73 @@
+"""A Report as plain text, for exceptions, terminals and logs."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from collections.abc import Sequence
+
+from nbdist._protocol.facts import Frame
+from nbdist._protocol.ranks import name_ranks, sentence
+from nbdist._protocol.report import Cause, Report, Row
+
+
+def headline(report: Report) -> str:
+    return f"{report.error_name}: {report.summary}" if report.is_fault else sentence(report.summary)
+
+
+def report_text(report: Report) -> str:
+    return "\n\n".join(filter(None, [headline(report), report_body(report)]))
+
+
+def report_body(report: Report) -> str:
+    blocks = [_cause(cause, titled=len(report.causes) > 1) for cause in report.causes]
+    if not report.causes and report.kind != "ok":
+        blocks.append(_table(report.rows))
+        blocks += [
+            f"{sentence(name_ranks(row.ranks, 'is', 'are'))} at:\n{stack_text(row.stack)}"
+            for row in report.rows
+            if row.stack and row.state != "waiting" and set(row.ranks) & set(report.blame)
+        ]
+    blocks += [report.casualties, "\n".join(report.advice), " ".join(report.pool)]
+    return "\n\n".join(block for block in blocks if block)
+
+
+def stack_text(frames: Sequence[Frame]) -> str:
+    """The user's frames in full, and each run of library frames on one line."""
+    lines = []
+    for by_user, run in itertools.groupby(frames, lambda frame: frame.user):
+        group = list(run)
+        if by_user:
+            lines += [f"  {frame.place}" + (f"\n      {frame.source}" if frame.source else "") for frame in group]
+        else:
+            count = f"{len(group)} library frames, the last" if len(group) > 1 else "library frame"
+            lines.append(f"  ({count} {group[-1].place})")
+    return "\n".join(lines)
+
+
+def _cause(cause: Cause, titled: bool) -> str:
+    parts = [f"{sentence(name_ranks(cause.ranks))}: {cause.title}"] if titled else []
+    parts += [stack_text(cause.frames), textwrap.indent(cause.text, "  ")]
+    healthy = {tensor.name: tensor for tensor in cause.healthy_tensors}
+    for tensor in cause.tensors:
+        other = healthy.get(tensor.name, tensor)
+        if other != tensor:
+            parts.append(
+                f"  {tensor.name} is {tensor.dtype} {tensor.shape} on {tensor.device}; "
+                f"rank {cause.healthy_rank} has {other.dtype} {other.shape} on {other.device}"
+            )
+    if cause.earlier:
+        parts += [f"  It followed {cause.earlier.title}", _cause(cause.earlier, titled=False)]
+    return "\n".join(part for part in parts if part)
+
+
+def _table(rows: Sequence[Row]) -> str:
+    cells = [
+        (name_ranks(row.ranks), row.state, row.doing, f"{row.site.place}   {row.site.source}" if row.site else "")
+        for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  " + "   ".join(text.ljust(width) for text, width in zip(line, widths, strict=True) if width).rstrip()
+        for line in cells
+    )

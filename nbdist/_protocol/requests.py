@@ -1,0 +1,226 @@
+"""What the kernel asks of a rank, through ipyparallel.
+
+Requests derived from `Urgent` go to the engine's control thread, which answers during a cell.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+MESSAGE_TYPE = "nbdist_request"
+REPLY_TYPE = "nbdist_reply"
+DEFAULT_CHANNEL = "world"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The reply to a request that failed."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Urgent:
+    pass
+
+
+@dataclass(frozen=True)
+class Ping:
+    pass
+
+
+@dataclass(frozen=True)
+class RunCell:
+    """Has no reply: `Ended` follows the cell's output through the supervisor."""
+
+    cell: int
+    work: object
+    """`Code`, or another request that may communicate and so must be watched like a cell."""
+    group_count: int
+
+
+@dataclass(frozen=True)
+class Code:
+    source: str
+    label: str
+    first_line: int = 1
+
+
+@dataclass(frozen=True)
+class Observe(Urgent):
+    """Replied to with a `Snapshot`."""
+
+
+@dataclass(frozen=True)
+class ListTensors(Urgent):
+    """The tensors in the frame of this function, or in the namespace: those named, for comparison."""
+
+    function: str
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GetTimeline(Urgent):
+    pass
+
+
+@dataclass(frozen=True)
+class Interrupt(Urgent):
+    cell: int
+
+
+@dataclass(frozen=True)
+class Release(Urgent):
+    """End every wait, and refuse operations until the groups of a later generation are built."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class Answer(Urgent):
+    text: str | None
+    """None when the front end cannot ask."""
+
+
+@dataclass(frozen=True)
+class WidgetMessage:
+    type: str
+    content: Mapping[str, Any]
+    buffers: tuple[bytes, ...] = ()
+
+
+# Healing
+
+
+@dataclass(frozen=True, order=True)
+class GroupSpec:
+    channel: str
+    name: str
+    members: tuple[int, ...]
+    backend: str
+
+
+@dataclass(frozen=True)
+class TakeStock:
+    """Replied to with a `Stock`."""
+
+
+@dataclass(frozen=True)
+class Stock:
+    snapshot: Snapshot
+    groups: tuple[GroupSpec, ...]
+    ddp_disturbed: bool
+    fsdp_disturbed: bool
+    variables: tuple[str, ...]
+    sharded: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Repair:
+    """Replied to with a `Repaired`."""
+
+    generation: int | None
+    """None keeps the groups as they are."""
+    groups: tuple[GroupSpec, ...] = ()
+    group_count: int = 0
+    reset_ddp: bool = False
+    reset_fsdp: bool = False
+
+
+@dataclass(frozen=True)
+class Replica:
+    """A DDP model and its optimizers on one rank."""
+
+    names: tuple[str, ...]
+    checksum: str
+    steps: int
+
+
+@dataclass(frozen=True)
+class Repaired:
+    replicas: Mapping[str, Replica] = field(default_factory=dict)
+    losses: tuple[str, ...] = ()
+    """What could not be kept."""
+    guard_problem: str = ""
+
+
+@dataclass(frozen=True)
+class Quit:
+    """Run the exit handlers and flush the open files, before the process is ended."""
+
+
+# The user's variables
+
+
+@dataclass(frozen=True)
+class HasName(Urgent):
+    name: str
+
+
+@dataclass(frozen=True)
+class Complete:
+    code: str
+    cursor: int
+
+
+@dataclass(frozen=True)
+class Inspect:
+    code: str
+    cursor: int
+    detail: int
+
+
+@dataclass(frozen=True)
+class Debug:
+    """Work for a cell: the post-mortem debugger, if the rank's last failure was in that cell."""
+
+    cell: int
+
+
+@dataclass(frozen=True)
+class Compare:
+    """Work for a cell on every rank. The first rank's value is a `Comparison`."""
+
+    expression: str
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Pickle variables, to be fetched. Replied to with a `Parcel`."""
+
+    names: tuple[str, ...]
+    for_rank: bool = False
+    collective: bool = False
+    """Every rank packs, as work for a cell, so that DTensors can be gathered."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    sizes: tuple[int, ...] = ()
+    """Of its parts. The first is the pickle, and the others are the memory of tensors and arrays."""
+    names: tuple[str, ...] = ()
+    needs_every_rank: bool = False
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Replied to with these pieces of the parcel as buffers: part, offset and length."""
+
+    pieces: tuple[tuple[int, int, int], ...]
+
+
+@dataclass(frozen=True)
+class Unpack:
+    """Unpickle the request's buffers, and keep the values aside."""
+
+    in_place: bool
+
+
+@dataclass(frozen=True)
+class Settle:
+    """Assign the values that were kept aside, or drop them. Drops a parcel too."""
+
+    commit: bool
+    reset_ddp: bool = False

@@ -1,0 +1,32 @@
+"""The pool at a glance."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbdist._protocol.facts import Frame
+from nbdist._protocol.hosts import Gpu
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    rank: int
+    host: str
+    pid: int | None
+    device: str
+    state: str
+    cpu_percent: float | None = None
+    memory: int | None = None
+    """Bytes, with the pages that forked ranks share divided among them."""
+    gpu: Gpu | None = None
+    gpu_memory: int | None = None
+
+
+@dataclass(frozen=True)
+class RankStack:
+    rank: int
+    state: str
+    frames: tuple[Frame, ...]
+    """Outermost first."""
+    native: bool = False
+    """The rank is inside native code that holds the GIL."""

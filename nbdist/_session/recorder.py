@@ -1,0 +1,60 @@
+"""Keeps the end of each rank's output for the CellResult, while passing everything on."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+
+from nbdist._protocol.hosts import Published, Text
+from nbdist._protocol.listener import Listener, Output
+from nbdist._protocol.report import Report
+from nbdist._session.cell import CellResult
+
+_CHARACTERS_KEPT = 1_000_000
+
+
+class Recorder(Listener):
+    def __init__(self, inner: Listener) -> None:
+        self._inner = inner
+        self.shows_faults = inner.shows_faults
+        self._ranks: Sequence[int] = ()
+        self._chunks: dict[tuple[int, str], collections.deque[str]] = collections.defaultdict(collections.deque)
+        self._sizes: collections.Counter[tuple[int, str]] = collections.Counter()
+        self._results: dict[int, str] = {}
+
+    def result(self, report: Report) -> CellResult:
+        out, err = ({r: "".join(self._chunks[r, name].copy()) for r in self._ranks} for name in ("stdout", "stderr"))
+        return CellResult(report, out, err, dict(sorted(self._results.items())))
+
+    def begin(self, ranks: Sequence[int]) -> None:
+        self._ranks = ranks
+        self._inner.begin(ranks)
+
+    def output(self, event: Output) -> None:
+        if isinstance(event, Text):
+            key = event.rank, event.stream
+            self._chunks[key].append(event.text)
+            self._sizes[key] += len(event.text)
+            while self._sizes[key] - len(self._chunks[key][0]) > _CHARACTERS_KEPT:
+                self._sizes[key] -= len(self._chunks[key].popleft())
+        elif isinstance(event, Published) and event.type == "execute_result":
+            self._results[event.rank] = event.content["data"].get("text/plain", "")
+        self._inner.output(event)
+
+    def rank_ended(self, rank: int) -> None:
+        self._inner.rank_ended(rank)
+
+    def flush(self) -> None:
+        self._inner.flush()
+
+    def progress(self, text: str) -> None:
+        self._inner.progress(text)
+
+    def note(self, text: str) -> None:
+        self._inner.note(text)
+
+    def update(self, report: Report) -> None:
+        self._inner.update(report)
+
+    def finish(self, report: Report | None) -> None:
+        self._inner.finish(report)

@@ -1,0 +1,65 @@
+"""Stacks and tracebacks as Frames, with the user's code told apart from libraries."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sysconfig
+import traceback
+from collections.abc import Sequence
+from types import FrameType, TracebackType
+
+from nbdist._protocol.facts import Frame, cell_label
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_MOST_FRAMES = 60
+_SOURCE_WIDTH = 200
+
+
+@functools.lru_cache(maxsize=4096)
+def is_user_file(file: str) -> bool:
+    if file.startswith("<"):
+        return cell_label(file) is not None
+    generated = "torchinductor" in file
+    return not (generated or file.startswith((PACKAGE, _STANDARD_LIBRARY)) or any(part in file for part in _INSTALLED))
+
+
+def make_frame(file: str, line: int, function: str) -> Frame:
+    user = is_user_file(file)
+    source = linecache.getline(file, line).strip()[:_SOURCE_WIDTH]
+    return Frame(cell_label(file) or _short_path(file), line, function, source, user)
+
+
+def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
+    entries = list(traceback.walk_stack(frame)) if frame else []
+    return _frames(entries[::-1])
+
+
+def frames_of(tb: TracebackType | None) -> tuple[Frame, ...]:
+    return _frames(list(traceback.walk_tb(tb)))
+
+
+def trim(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    """Drop what runs the cell, nbdist's own frames, and the middle of a deep recursion."""
+    first = next((index for index, frame in enumerate(frames) if frame.user), len(frames))
+    kept = [frame for frame in frames[first:] if not frame.file.startswith("nbdist" + os.sep)]
+    if len(kept) > _MOST_FRAMES:
+        del kept[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2]
+    return tuple(kept)
+
+
+def _frames(entries: Sequence[tuple[FrameType, int]]) -> tuple[Frame, ...]:
+    first = next((i for i, (frame, _) in enumerate(entries) if is_user_file(frame.f_code.co_filename)), len(entries))
+    return trim([make_frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in entries[first:]])
+
+
+def _short_path(file: str) -> str:
+    if file.startswith(PACKAGE):
+        return os.path.join("nbdist", file.removeprefix(PACKAGE))
+    for marker in _INSTALLED:
+        if marker in file:
+            return file.rpartition(marker)[2]
+    return file.removeprefix(_STANDARD_LIBRARY)

@@ -1,0 +1,1 @@
+"""Watches every distributed operation of a rank, ends its waits, and rebuilds its groups."""

@@ -1,0 +1,227 @@
+"""The bounded record of a rank's operations."""
+
+from __future__ import annotations
+
+import collections
+import threading
+import time
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from nbdist._protocol.facts import Frame, Op, Span, Timeline
+from nbdist._worker.frames import make_frame
+from nbdist._worker.guard.signatures import REDUCTIONS, Transfers, digest
+
+if TYPE_CHECKING:
+    from nbdist._worker.guard.groups import Group
+    from nbdist._worker.guard.ledger import Ledger
+    from nbdist._worker.guard.transports import Transport
+
+HISTORY = 8192
+MOST_PENDING = 4096
+_RECENT = 8
+_PENDING_SHOWN = 64
+
+
+class Channel:
+    """A sequence of operations that pair up in order."""
+
+    def __init__(self, name: str, members: tuple[int, ...], ledger: Ledger | None, generation: int) -> None:
+        self.name = name
+        self.members = members
+        self.ledger = ledger
+        self.id = digest((generation, name))
+        self.count = 0
+
+
+class Record:
+    """One operation. Most fields keep their class default, which makes a record cheap to create."""
+
+    group: Group | None = None
+    transport: Transport
+    code: CodeType | None = None
+    line = 0
+    via = ""
+    signature = 0
+    dtype: torch.dtype | None = None
+    device = "cpu"
+    shapes: Sequence[Sequence[int]] = ()
+    order: tuple[int, ...] = ()
+    reduction: int | None = None
+    root: int | None = None
+    transfers: Transfers | None = None
+    text = ""
+    peer: int | None = None
+    tag = 0
+    any_source = False
+    alone = False
+    """For a receive from any source: no other receive has been pending beside it."""
+    is_message = False
+    polled = True
+    """Its Work reports completion and takes a time-out, which gloo's messages and reduce-scatters do not."""
+    work: Any = None
+    event: Any = None
+    written: Sequence[torch.Tensor] = ()
+    backup: torch.Tensor | None = None
+    on_completion: Callable[[], object] | None = None
+    errand: Any = None
+    waiter: int | None = None
+    stream: object = None
+    """Set once a GPU stream has been told to wait for it."""
+    launch_stream: object = None
+    batch: object = None
+    binding = False
+    refused = False
+    failed = False
+    void = False
+    """The backend rejected its arguments, so the peers will never see it."""
+    wait_began: float | None = None
+    ended: float | None = None
+
+    def __init__(self, name: str, channel: Channel) -> None:
+        self.name = name
+        self.channel = channel
+        self.seq = channel.count = channel.count + 1
+        self.posted = time.time()
+
+    @property
+    def site(self) -> Frame | None:
+        return make_frame(self.code.co_filename, self.line, self.code.co_name) if self.code else None
+
+    @property
+    def detail(self) -> str:
+        if self.dtype is None:
+            return self.text or (f"on {self.device}" if self.device != "cpu" else "")
+        shapes = ", ".join(str(list(shape)) for shape in self.shapes[:4]) + (", …" if len(self.shapes) > 4 else "")
+        parts = [f"{str(self.dtype).removeprefix('torch.')} {shapes}"]
+        parts += [f"on {self.device}"] if self.device != "cpu" else []
+        parts += ["not contiguous"] if self.order else []
+        parts += [REDUCTIONS.get(self.reduction, "?")] if self.reduction else []
+        parts += [f"root {self.root}"] if self.root is not None else []
+        if self.transfers and len(self.transfers[0]) <= 16:
+            parts.append(f"sends {list(self.transfers[0])}, expects {list(self.transfers[1])}")
+        return ", ".join(parts)
+
+    def as_op(self, waiter: int | None = None) -> Op:
+        rooted = self.root is not None and self.group is not None
+        return Op(
+            name=self.name,
+            channel=self.channel.name,
+            seq=self.seq,
+            members=self.channel.members,
+            detail=self.detail,
+            signature=self.signature,
+            group=self.group.label if self.group else "",
+            peer=self.peer,
+            tag=self.tag,
+            any_source=self.any_source,
+            needs=self.transport.needs(self) if rooted else None,
+            site=self.site,
+            via=self.via,
+            waiter=waiter,
+            waited=time.time() - (self.wait_began or self.posted) if waiter else 0.0,
+            binding=self.binding,
+            refused=self.refused,
+            transfers=self.transfers,
+        )
+
+
+class Journal:
+    """Written by the threads that communicate and read by the control thread, with only the GIL between them."""
+
+    def __init__(self) -> None:
+        self.version = 0
+        self.total = 0
+        self.channels: dict[str, Channel] = {}
+        self.uncounted = False
+        self.pending: dict[Record, None] = {}
+        self.by_work: dict[int, list[Record]] = {}
+        self.history: collections.deque[Record] = collections.deque(maxlen=HISTORY)
+        self._last_void: dict[str, int] = {}
+
+    def open(self, name: str, channel: Channel) -> Record:
+        if self.pending:
+            self.retire_completed(only_oldest=True)
+        record = Record(name, channel)
+        self.pending[record] = None
+        self.history.append(record)
+        self.version += 1
+        self.total += 1
+        return record
+
+    def attach(self, record: Record, work: Any) -> None:
+        record.work = work
+        self.by_work.setdefault(id(work), []).append(record)
+
+    def retire(self, record: Record) -> None:
+        """Let go of everything that pins a tensor."""
+        self.pending.pop(record, None)
+        if record.work is not None:
+            self.by_work.pop(id(record.work), None)
+        record.work = record.event = record.backup = record.errand = record.on_completion = record.waiter = None
+        record.written = ()
+        record.ended = time.time()
+        self.version += 1
+
+    def void(self, record: Record) -> None:
+        record.void = True
+        self._last_void[record.channel.name] = record.seq
+        self.retire(record)
+
+    @property
+    def ends_in_void(self) -> bool:
+        """Our count is then ahead of any peer that did not make the same mistake."""
+        return any(name in self.channels and self.channels[name].count == seq for name, seq in list(self._last_void.items()))
+
+    def retire_completed(self, only_oldest: bool = False) -> None:
+        """Native code waits for its operations without telling us."""
+        while len(self.pending) > MOST_PENDING:
+            self.retire(next(iter(self.pending)))
+        for record in list(self.pending):
+            if record.waiter is None and record.group is not None and record.transport.completed(record):
+                self.retire(record)
+            elif only_oldest and record.polled:
+                return
+
+    def reset(self) -> None:
+        for record in list(self.pending):
+            self.retire(record)
+        self.channels, self._last_void, self.uncounted = {}, {}, False
+
+    def evidence(self, generation_began: float) -> tuple[dict[str, int], tuple[Op, ...], tuple[Op, ...]]:
+        """The counts that peers can rely on, the pending operations, and the latest ones."""
+        posted = {name: channel.count for name, channel in list(self.channels.items())}
+        for name, seq in list(self._last_void.items()):
+            if posted.get(name) == seq:
+                posted[name] -= 1
+        pending: list[Op] = []
+        blocker: Record | None = None
+        for record in list(self.pending):
+            if record.group is not None and record.transport.completed(record):
+                continue
+            same_batch = blocker is not None and record.batch is not None and record.batch is blocker.batch
+            if blocker and not same_batch and not record.refused and record.transport.queued_behind(record, blocker):
+                # The host has posted it, but the GPU will not start it before the blocker completes.
+                posted[record.channel.name] = min(posted.get(record.channel.name, 0), record.seq - 1)
+                continue
+            if record.refused:
+                posted[record.channel.name] = min(posted.get(record.channel.name, 0), record.seq - 1)
+            waiter = record.waiter
+            if record.stream is not None and record.transport.is_main_stream(record.stream):
+                blocker, waiter = blocker or record, threading.main_thread().ident
+            if waiter or record.refused or len(pending) < _PENDING_SHOWN:
+                pending.append(record.as_op(waiter))
+        latest = [self.history[-back] for back in range(min(_RECENT, len(self.history)), 0, -1)]
+        recent = tuple(record.as_op() for record in latest if record.posted >= generation_began and not record.void)
+        return posted, tuple(pending), recent
+
+    def timeline(self, rank: int, began: float, ended: float, total_before: int) -> Timeline:
+        records = [record for record in list(self.history) if began <= record.posted <= ended]
+        spans = tuple(
+            Span(r.name, r.channel.name, r.seq, r.via, site.place if (site := r.site) else "", r.posted, r.wait_began, r.ended)
+            for r in records
+        )  # fmt: skip
+        return Timeline(rank, began, ended, spans, max(0, self.total - total_before - HISTORY))

@@ -1,0 +1,77 @@
+"""Bookkeeping for send and recv, which pair up per sender, receiver and tag."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from nbdist._protocol.facts import message_channel
+from nbdist._worker.guard import internals
+from nbdist._worker.guard.groups import Group
+from nbdist._worker.guard.guard import Guard
+from nbdist._worker.guard.journal import Channel, Record
+from nbdist._worker.guard.transports import Transport
+
+
+def open_record(guard: Guard, group: Group, transport: Transport, operator: str, a: Sequence[Any]) -> Record:
+    members, me = group.spec.members, guard.plan.rank
+    tag = a[-1] if transport.uses_tags else 0
+    if operator == "recv_any_source_":
+        record = guard.journal.open("recv", Channel(group.channel.name, members, None, guard.generation))
+        record.any_source = True
+        record.alone = not group.any_source
+        record.on_completion = partial(_learn_source, guard, group, record)
+    else:
+        if not 0 <= a[2] < len(members):
+            raise ValueError(f"there is no rank {a[2]} in this group of {len(members)}")
+        peer = members[a[2]]
+        source, destination = (me, peer) if operator == "send" else (peer, me)
+        record = guard.journal.open(operator.strip("_"), _channel(guard, group, source, destination, tag))
+        record.peer = peer
+    if record.name == "recv":
+        for other in group.any_source:
+            other.alone = False
+    if record.any_source:
+        group.any_source.append(record)
+    record.is_message, record.tag = True, tag
+    return record
+
+
+def _channel(guard: Guard, group: Group, source: int, destination: int, tag: int) -> Channel:
+    name = message_channel(group.channel.name, source, destination, tag)
+    return guard.channel(name, (source, destination), optional=True)
+
+
+def _learn_source(guard: Guard, group: Group, record: Record) -> None:
+    """A receive from any source joins its sender's channel once it knows the sender."""
+    group.any_source.remove(record)
+    record.peer = group.spec.members[record.work._source_rank()]
+    record.channel = channel = _channel(guard, group, record.peer, guard.plan.rank, record.tag)
+    record.seq = channel.count = channel.count + 1
+    record.any_source = False
+    if record.alone and channel.ledger and not channel.ledger.agree(channel.id, record.seq, record.signature):
+        record.work = None
+        guard.refuse(record)  # too late for the backend, but not for the user's code
+
+
+def through_cpu(record: Record, group: Group, tensor: torch.Tensor) -> Any:
+    """gloo cannot send or receive a CUDA tensor, which ranks that share a GPU need."""
+    backend = internals.native_backend(group.live, tensor.device)
+    if record.name == "send":
+        assert record.peer is not None
+        return backend.send([tensor.detach().cpu()], group.spec.members.index(record.peer), record.tag).boxed()
+    landing = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    earlier = record.on_completion
+
+    def deliver() -> None:
+        if earlier:
+            earlier()
+        tensor.detach().copy_(landing)
+
+    record.on_completion = deliver
+    if record.peer is None:
+        return backend.recv_anysource([landing], record.tag).boxed()
+    return backend.recv([landing], group.spec.members.index(record.peer), record.tag).boxed()

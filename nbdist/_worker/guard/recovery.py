@@ -1,0 +1,145 @@
+"""Builds a generation of process groups: the first at start-up, and a new one after each fault."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist._protocol import facts
+from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec, Repair, Repaired
+from nbdist._worker.guard import internals, models, tap
+from nbdist._worker.guard.errands import Errand, discard
+from nbdist._worker.guard.groups import Group
+from nbdist._worker.guard.guard import Guard, poll
+from nbdist._worker.guard.journal import Record
+
+_DDP = (facts.DDP_GRADIENTS, facts.DDP_BUFFERS, facts.DDP_SETUP)
+_SECONDS_TO_DRAIN = 0.1
+
+
+class Recovery:
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self._tapped = False
+        self._problem = ""
+        models.track_ddp()
+        if guard.recording:
+            self._tap()
+
+    def disturbed(self) -> tuple[bool, bool]:
+        """Whether DDP models, and FSDP models, were left in the middle of a step."""
+        vias = {record.via for record in self._guard.journal.pending}
+        blind = not self._guard.recording and self._guard.broken
+        ddp = models.half_reduced() or not vias.isdisjoint(_DDP)
+        return ddp or blind, models.fsdp_mid_step() or facts.FSDP in vias or blind
+
+    def repair(self, request: Repair, namespace: Mapping[str, Any]) -> Repaired:
+        losses: list[str] = []
+        if request.generation is not None:
+            if self._guard.groups:
+                losses = self._tear_down(namespace)
+            self._build(request.generation, request.groups)
+            internals.world().group_count = request.group_count
+        if request.reset_ddp:
+            models.reset_all_ddp()
+        if request.reset_fsdp:
+            models.reset_all_fsdp()
+        return Repaired(models.replicas(namespace), tuple(dict.fromkeys(losses)), self._problem)
+
+    def _tap(self) -> None:
+        self._tapped = True
+        try:
+            tap.install(self._guard)
+        except Exception as error:  # a torch that has moved something we rely on
+            self._guard.recording = False
+            self._problem = f"{type(error).__name__}: {error}"
+
+    def _tear_down(self, namespace: Mapping[str, Any]) -> list[str]:
+        guard = self._guard
+        if not self._tapped:  # without the guard, the tap only leads old group objects to the new backends
+            self._tap()
+        # Closing a connection in the middle of a transfer can strand one of gloo's threads.
+        deadline = time.monotonic() + (0 if guard.released else _SECONDS_TO_DRAIN)
+        moving = [record for record in guard.journal.pending if record.group and record.polled]
+        poll(lambda: time.monotonic() > deadline or all(r.transport.completed(r) for r in moving), lambda: None)
+        guard.release().result(lambda: None)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        losses = [loss for record in guard.unfinished if (loss := self._abandon(record, namespace))]
+        if not guard.unsafe_steps.isdisjoint(guard.unfinished):
+            losses.append(
+                "An optimizer step was already queued on the GPU when its gradients' reduction was aborted, "
+                "so the weights are suspect: reload a checkpoint."
+            )
+        guard.unsafe_steps.clear()
+        guard.unfinished = []
+        internals.world().pg_coalesce_state.clear()
+        return losses
+
+    def _abandon(self, record: Record, namespace: Mapping[str, Any]) -> str | None:
+        if record.work is not None:
+            self._guard.outcomes[record.work] = False
+        if record.refused or record.via or not record.written and record.binding:
+            return None
+        if record.backup is not None:
+            with torch.inference_mode():
+                record.written[0].detach().copy_(record.backup)
+        title = record.as_op().title
+        if not record.binding:
+            return f"The asynchronous {title} was dropped before it completed."
+        reduces = record.name in ("all_reduce", "reduce")
+        if reduces and record.backup is None and (len(record.channel.members) > 2 or record.transport.on_stream):
+            names = [name for name, value in namespace.items() if value is record.written[0]]
+            return f"{f'`{names[0]}`, the' if names else 'The'} tensor of {title}, may be partly reduced: compute it again."
+        return None
+
+    def _build(self, generation: int, specs: tuple[GroupSpec, ...]) -> None:
+        guard, rank = self._guard, self._guard.plan.rank
+        guard.begin_generation(generation)
+        held = {group.spec.channel: group for group in guard.groups.values()}
+        ours = [spec for spec in specs if rank in spec.members]
+        for spec in sorted(ours, key=lambda spec: (spec.channel != DEFAULT_CHANNEL, spec)):
+            if group := held.get(spec.channel):
+                live = Errand(partial(self._rebuild, group)).result(guard.check)
+                old = [group.live, group.replacement]
+                group.point_at(live)
+                discard(old)
+            else:
+                group = Group(spec, Errand(partial(self._create, spec)).result(guard.check), rank)
+            guard.adopt(group)
+            Errand(partial(_verify, group)).result(guard.check)
+        guard.broken = False
+
+    def _rebuild(self, group: Group) -> Any:
+        spec = group.spec
+        store = self._guard.connect(spec.channel)
+        if spec.channel == DEFAULT_CHANNEL:
+            store = dist.PrefixStore("default_pg", store)  # as init_process_group does on a new rank
+        return internals.build_backends(store, spec.name, spec.backend, group.rank, spec.members, group.handle)
+
+    def _create(self, spec: GroupSpec) -> Any:
+        """A group that this rank lacks: it is new, or was interrupted while the others made it."""
+        rank, size, store = spec.members.index(self._guard.plan.rank), len(spec.members), self._guard.connect(spec.channel)
+        if spec.channel == DEFAULT_CHANNEL:
+            internals.world().group_count = 0
+            internals.init_process_group(spec.backend, store=store, rank=rank, world_size=size, timeout=internals.NEVER)
+            return dist.group.WORLD
+        backend = dist.Backend(spec.backend)
+        handle, _ = internals.create_group(size, rank, list(spec.members), backend, store, spec.name, timeout=internals.NEVER)
+        internals.world().pg_group_ranks[handle] = {member: index for index, member in enumerate(spec.members)}
+        return handle
+
+
+def _verify(group: Group) -> None:
+    """A real collective, on the backend itself so that it does not count as one of the user's."""
+    device = torch.device("cpu") if "cpu" in group.transports else torch.device("cuda", torch.cuda.current_device())
+    size = len(group.spec.members)
+    probe = torch.tensor([group.rank + 1], device=device)
+    internals.native_wait(internals.native_backend(group.live, device).allreduce([probe]))
+    if probe.item() != size * (size + 1) // 2:
+        raise RuntimeError(f"a test all_reduce on the new group gave {probe.item()}")

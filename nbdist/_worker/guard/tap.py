@@ -1,0 +1,175 @@
+"""Sits in torch's dispatcher under every distributed operator, whoever calls it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from nbdist._worker.guard import internals, messages, signatures, sites, waits
+from nbdist._worker.guard.errands import Errand
+from nbdist._worker.guard.groups import Group
+from nbdist._worker.guard.guard import Guard
+from nbdist._worker.guard.journal import Record
+from nbdist._worker.guard.signatures import Kind, digest
+from nbdist._worker.guard.transports import OTHER, Transport
+
+_LARGEST_BACKUP = 1 << 20
+_LARGEST_GROUP_FOR_SPLITS_BY_STORE = 16
+_unbox_group, _unbox_work = internals.ProcessGroup.unbox, internals.Work.unbox
+
+
+def install(guard: Guard) -> None:
+    for name, op in internals.distributed_operators():
+        tap = Tap(guard, name, op)
+        internals.intercept("c10d", name, _as_kernel(tap))
+    waits.install(guard)
+
+
+def _as_kernel(tap: Tap) -> Any:
+    def kernel(keys: Any, *arguments: Any, **named: Any) -> Any:
+        return tap(keys, arguments, named, sys._getframe().f_back)
+
+    return kernel
+
+
+class Tap:
+    def __init__(self, guard: Guard, name: str, op: Any) -> None:
+        self._guard = guard
+        self._name = name
+        self._op = op
+        self._below = internals.keys_below_intercept()
+        self._kind = signatures.KINDS.get(name) or Kind(name.strip("_"), lambda a: ())
+        position = {argument: index for index, argument in enumerate(internals.argument_names(op))}
+        self._group_at = position["process_group"]
+        self._reduction_at = position.get("reduce_op")
+        self._root_at = position.get("root_rank")
+        self._async_at = position.get("async_op", sys.maxsize)
+
+    def __call__(self, keys: Any, a: Sequence[Any], named: dict[str, Any], caller: Any) -> Any:
+        guard, at = self._guard, self._group_at
+        group = guard.groups.get(_unbox_group(a[at]))
+        sample = _sample(a)
+        if group is None or sample is None or sample.is_meta or keys.has(_META):  # not ours, or only being traced
+            return self._op.redispatch(keys & self._below, *a, **named)
+        guard.check()
+        if group.replacement is not None:
+            a = (*a[:at], group.replacement, *a[at + 1 :])
+        device = "cpu" if sample.is_cpu else sample.device.type
+        transport = group.transports.get(device, OTHER)
+        staged = device != "cpu" and transport.ignores_strides and self._kind.family == "message"
+        if not (guard.recording or staged) or transport.recording_graph():
+            return self._op.redispatch(keys & self._below, *a, **named)
+
+        record = self._describe(group, transport, device, a)
+        record.code, record.line, record.via, native = sites.locate(caller)
+        synchronous = len(a) > self._async_at and not a[self._async_at]
+        record.binding = bool(record.via)
+        self._admit(record, group)
+        try:
+            if staged:
+                out = messages.through_cpu(record, group, a[0][0])
+            elif self._name == "monitored_barrier_":
+                return self._monitored_barrier(record, keys & self._below, a)
+            else:
+                out = self._op.redispatch(keys & self._below, *a, **named)
+        except Exception:
+            guard.journal.void(record)
+            raise
+        work = _unbox_work(out[-1] if type(out) is tuple else out)
+        if group.batch is not None:
+            record.batch = group.batch
+            group.batch.append(record)
+        elif work is not None:
+            guard.journal.attach(record, work)
+        transport.issued(record, synchronous and group.batch is None)
+        if native or record.event is not None:
+            waits.wait_for_native_caller(guard, record)
+        return out
+
+    def _describe(self, group: Group, transport: Transport, device: str, a: Sequence[Any]) -> Record:
+        kind, members = self._kind, group.spec.members
+        order: tuple[int, ...] = ()
+        if transport.ignores_strides:
+            raw = kind.raw(a)
+            if len(raw) > 1 or (raw and not (raw[0].layout is torch.strided and raw[0].is_contiguous())):
+                order = signatures.memory_order(kind.name, raw)
+        if kind.family == "message":
+            record = messages.open_record(self._guard, group, transport, self._name, a)
+        else:
+            record = self._guard.journal.open(kind.name, group.channel)
+        record.transport, record.group, record.device = transport, group, device
+        record.written = kind.written(a)
+        tensors = kind.compared(a)
+        counts: object = None
+        if tensors:
+            record.dtype = tensors[0].dtype
+            if len(tensors) == 1:
+                record.shapes, counts = (tensors[0].shape,), tensors[0].numel()
+            else:
+                record.shapes, counts = [tensor.shape for tensor in tensors], tuple(t.numel() for t in tensors)
+        if order:
+            record.order = order
+        if self._reduction_at is not None:
+            record.reduction = a[self._reduction_at].op()
+        if self._root_at is not None and 0 <= a[self._root_at] < len(members):
+            record.root = members[a[self._root_at]]
+        if self._name.startswith("alltoall"):
+            record.transfers, counts = signatures.transfers(self._name, a, len(members)), None
+        family = kind.family or self._name
+        record.signature = digest((family, device, record.dtype, counts, order, record.reduction, record.root))
+        return record
+
+    def _admit(self, record: Record, group: Group) -> None:
+        """Everything that must happen before the backend sees the operation."""
+        guard, channel = self._guard, record.channel
+        if channel.ledger is not None and not (record.is_message and group.any_source):
+            agreed = channel.ledger.agree(channel.id, record.seq, record.signature)
+            if not agreed or (record.transfers and not self._splits_agree(record, group)):
+                guard.refuse(record)
+        if record.transport.on_stream:
+            waits.before_first_use(guard, record, group)
+        elif record.name in ("all_reduce", "reduce") and len(channel.members) > 2 and not record.via:
+            # The ranks that have arrived start to add into each other's tensors, which a retry would count twice.
+            tensor = record.written[0]
+            if tensor.layout is torch.strided and tensor.nbytes <= _LARGEST_BACKUP:
+                record.backup = tensor.detach().clone()
+
+    def _splits_agree(self, record: Record, group: Group) -> bool:
+        channel, me = record.channel, group.rank
+        assert channel.ledger is not None and record.transfers is not None
+        hosts = self._guard.plan.hosts
+        if len(channel.members) > _LARGEST_GROUP_FOR_SPLITS_BY_STORE and len({hosts[m] for m in channel.members}) > 1:
+            return True
+        agree = partial(_agree_on_split, channel.ledger, channel.id, record.seq)
+        pairs = enumerate(zip(*record.transfers, strict=False))
+        return all(agree(me, peer, sent) and agree(peer, me, expected) for peer, (sent, expected) in pairs)
+
+    def _monitored_barrier(self, record: Record, keys: Any, a: Sequence[Any]) -> None:
+        """It blocks inside the operator, and has no Work."""
+        default = a[3] == internals.c10d.default_pg_timeout.total_seconds() * 1000
+        timeout = int(internals.NEVER.total_seconds() * 1000) if default else a[3]
+        errand = Errand(lambda: self._op.redispatch(keys, *a[:3], timeout, *a[4:]))
+        self._guard.wait(record, lambda _, check: errand.result(check))
+
+
+_META = internals.native.DispatchKey.Meta
+
+
+def _agree_on_split(ledger: Any, channel: int, seq: int, source: int, destination: int, count: int) -> bool:
+    return bool(ledger.agree(digest((channel, source, destination)), seq, count))
+
+
+def _sample(a: Sequence[Any]) -> torch.Tensor | None:
+    """Any tensor of the call. Off the root, a gather has none among its outputs."""
+    for argument in a[:2]:
+        while type(argument) is list and argument:
+            argument = argument[0]
+        if isinstance(argument, torch.Tensor):
+            return argument
+    return None
+
+

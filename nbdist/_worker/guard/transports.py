@@ -1,0 +1,163 @@
+"""How gloo and NCCL differ, behind one small interface."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+
+from nbdist._worker.guard import internals
+from nbdist._worker.guard.errands import POLL_SECONDS, Errand
+from nbdist._worker.guard.journal import Record
+
+_POLL = timedelta(seconds=POLL_SECONDS)
+_UNUSED_TAG = 0x7FFFFFF0
+
+
+class Transport:
+    """A backend of which we know nothing but the Work interface."""
+
+    on_stream = False
+    """Calls return before they run, and waiting for one only orders a stream after it."""
+    ignores_strides = False
+    uses_tags = True
+
+    def issued(self, record: Record, synchronous: bool) -> None:
+        """The backend has taken the operation."""
+
+    def completed(self, record: Record) -> bool:
+        """Whether it has run. Safe on any thread, and never blocks."""
+        return bool(record.polled and record.work is not None and record.work.is_completed())
+
+    def wait(self, record: Record, check: Callable[[], None]) -> None:
+        """Do what `work.wait()` does, but give up when `check` raises."""
+        if record.errand is None:
+            stream = torch.cuda.current_stream() if record.device == "cuda" else None
+            record.errand = Errand(partial(_wait_as_caller, record.work, stream))
+        record.errand.result(check)
+
+    def needs(self, record: Record) -> tuple[int, ...] | None:
+        """The members that a rooted operation cannot complete without."""
+        return None
+
+    def is_main_stream(self, stream: object) -> bool:
+        return False
+
+    def queued_behind(self, record: Record, blocker: Record) -> bool:
+        return False
+
+    def recording_graph(self) -> bool:
+        return False
+
+    def sever(self, backends: Sequence[Any]) -> None:
+        """End every operation of these backends, for good. Called on a side thread."""
+        for backend in backends:
+            backend.abort()
+
+
+class Gloo(Transport):
+    ignores_strides = True
+
+    def issued(self, record: Record, synchronous: bool) -> None:
+        if record.is_message or record.name.startswith("reduce_scatter"):
+            record.polled = False
+
+    def wait(self, record: Record, check: Callable[[], None]) -> None:
+        if not record.polled:
+            return super().wait(record, check)
+        work = record.work
+        while True:
+            try:
+                internals.native_wait(work, _POLL)
+                return None
+            except RuntimeError as error:
+                if "Operation timed out" not in str(error):
+                    raise
+            check()
+
+    def needs(self, record: Record) -> tuple[int, ...] | None:
+        assert record.group is not None and record.root is not None
+        members, me = record.channel.members, record.group.rank
+        root = members.index(record.root)
+        if record.name in ("gather", "scatter") and me != root:
+            return (record.root,)
+        if record.name != "broadcast":
+            return None
+        # gloo broadcasts down a binomial tree: a rank needs its ancestors and its children.
+        place = (me - root) % len(members)
+        bits = range(len(members).bit_length())
+        tree = {place & ((1 << bit) - 1) for bit in bits} | {place + (1 << bit) for bit in bits if 1 << bit > place}
+        return tuple(members[(node + root) % len(members)] for node in tree if node < len(members))
+
+    def sever(self, backends: Sequence[Any]) -> None:
+        # abort() frees nothing on gloo, but a receive that times out closes every connection.
+        # Each peer is tried, because a connection that is already closed raises without closing the others.
+        for backend in backends:
+            for peer in set(range(backend.size())) - {backend.rank()}:
+                with contextlib.suppress(RuntimeError):
+                    work = backend.recv([torch.empty(1)], peer, _UNUSED_TAG)
+                    internals.native_wait(work, timedelta(milliseconds=1))
+
+
+class Nccl(Transport):
+    on_stream = True
+    uses_tags = False
+
+    def __init__(self) -> None:
+        self.capturing = threading.Event()
+        """Set while a CUDA graph is captured, when querying an event from any thread would spoil it."""
+
+    def current_stream(self) -> object:
+        return torch.cuda.current_stream()
+
+    def is_main_stream(self, stream: Any) -> bool:
+        return bool(stream.cuda_stream == 0)
+
+    def mark(self) -> Any:
+        """An event that completes once the current stream has reached this point."""
+        event = torch.cuda.Event()
+        event.record()
+        return event
+
+    def issued(self, record: Record, synchronous: bool) -> None:
+        record.batch = record.batch or record
+        record.launch_stream = self.current_stream()
+        if synchronous and record.work is None:  # it runs on the current stream, and has no Work
+            record.event = self.mark()
+
+    def completed(self, record: Record) -> bool:
+        if self.capturing.is_set():
+            return False
+        try:
+            return bool(record.event.query()) if record.event is not None else super().completed(record)
+        except RuntimeError:  # a spoiled CUDA context, which the cell's own code will report
+            return True
+
+    def queued_behind(self, record: Record, blocker: Record) -> bool:
+        return record.launch_stream == blocker.stream and record.posted >= (blocker.wait_began or blocker.posted)
+
+    def recording_graph(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def sever(self, backends: Sequence[Any]) -> None:
+        # As in torch's _abort_process_group: aborts that are not grouped can deadlock.
+        backends[0]._group_start()
+        try:
+            super().sever(backends)
+        finally:
+            backends[0]._group_end()
+
+
+def _wait_as_caller(work: Any, stream: Any) -> None:
+    """gloo finishes a reduce-scatter inside `wait`, with a copy that must be allowed on any tensor."""
+    with torch.inference_mode(), torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+        internals.native_wait(work)
+
+
+TRANSPORTS: dict[str, Transport] = {"gloo": Gloo(), "nccl": Nccl()}
+OTHER = Transport()

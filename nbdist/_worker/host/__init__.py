@@ -1,0 +1,1 @@
+"""The processes that start, watch and end the ranks of one host."""

@@ -1,0 +1,14 @@
+"""The pool's TCPStore. It has a process of its own, so that any rank may die."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Mapping
+
+from torch.distributed import TCPStore
+
+
+def main(listeners: Mapping[str, int], address: str, port: int) -> None:
+    store = TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listeners["store"])
+    while store:
+        signal.pause()

@@ -1,0 +1,1 @@
+"""A rank: an ipyparallel engine that runs cells."""

@@ -1,0 +1,69 @@
+"""What in this process, besides the cell's own code, could still post an operation."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import traceback
+from collections.abc import Collection, Mapping
+from types import FrameType
+from typing import Any
+
+from nbdist._worker.frames import is_user_file
+from nbdist._worker.guard import errands, internals
+
+# Threads that libraries keep for themselves. Some are no daemons, and some wrap the user's objects.
+_IDLE_FILES = ("tqdm/_monitor.py", "multiprocessing/queues.py", "_utils/pin_memory.py", "torch/_inductor/")
+_INFRASTRUCTURE = ("tornado", "zmq", "ipykernel", "ipyparallel", "asyncio")
+
+
+def live_agents(
+    frames: Mapping[int, FrameType], ours: Collection[int | None], blocked: Collection[int | None]
+) -> list[str]:
+    agents = [
+        f"thread {thread.name}"
+        for thread in threading.enumerate()
+        if thread.ident not in ours and thread.ident not in blocked and _may_post(thread, frames.get(thread.ident or 0))
+    ]
+    return [*agents, "the RPC agent"] if internals.rpc_is_running() else agents
+
+
+def _may_post(thread: threading.Thread, frame: FrameType | None) -> bool:
+    """When in doubt, yes: stopping a healthy cell is worse than showing a wait."""
+    if thread.name == errands.THREAD_NAME or frame is None:
+        return False
+    codes = [entry.f_code for entry, _ in traceback.walk_stack(frame)]
+    files = [code.co_filename for code in codes]
+    if isinstance(thread, threading.Timer) or any(is_user_file(f) or "torch/distributed/" in f for f in files):
+        return True
+    if any("concurrent/futures/thread.py" in file for file in files):
+        return codes[0].co_name != "_worker"  # an idle worker waits right there
+    if any(part in file for part in (*_IDLE_FILES, "concurrent/futures/process.py") for file in files):
+        return False
+    if codes[0].co_name == "select" and any("asyncio" in file for file in files):
+        loops = [entry.f_locals.get("self") for entry, _ in traceback.walk_stack(frame)]
+        return any(isinstance(loop, asyncio.AbstractEventLoop) and live_tasks(loop) for loop in loops)
+    return not thread.daemon or any(file.endswith("/sched.py") for file in files)
+
+
+def live_tasks(loop: Any, cell: object = None) -> list[str]:
+    """Tasks and timers of the user's on an event loop."""
+    tasks = [task for task in asyncio.all_tasks(loop) if task is not cell]
+    files = {task: getattr(getattr(task.get_coro(), "cr_code", None), "co_filename", "") for task in tasks}
+    found = [f"task {task.get_name()}" for task, file in files.items() if is_user_file(file) and file]
+    for timer in list(getattr(loop, "_scheduled", ())):
+        module = getattr(timer._callback, "__module__", None) or ""
+        if not timer.cancelled() and not module.startswith(_INFRASTRUCTURE):
+            found.append("a scheduled callback")
+    return found
+
+
+def joins_a_thread(frame: FrameType | None, blocked: Collection[int | None]) -> bool:
+    """Whether this stack waits, with no time-out, for threads that are themselves blocked in operations."""
+    for entry, _ in traceback.walk_stack(frame) if frame else ():
+        file, function = entry.f_code.co_filename, entry.f_code.co_name
+        if file.endswith("/threading.py") and function == "join":
+            return entry.f_locals.get("timeout") is None and entry.f_locals["self"].ident in blocked
+        if is_user_file(file):
+            break
+    return False

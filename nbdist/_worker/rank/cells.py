@@ -1,0 +1,157 @@
+"""Runs one cell at a time, stops it on request, and tells what state it is in."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Awaitable, Callable
+from types import FrameType
+from typing import Any
+
+from nbdist._protocol import hosts
+from nbdist._protocol.facts import Failure, Snapshot, TensorInfo, Timeline
+from nbdist._protocol.requests import ListTensors, RunCell
+from nbdist._worker.frames import stack_of
+from nbdist._worker.guard import internals, models
+from nbdist._worker.guard.guard import Guard, Released
+from nbdist._worker.rank import agents, failures
+from nbdist._worker.rank.uplink import Uplink
+
+Work = Callable[[RunCell], Awaitable[Any]]
+
+
+class Cells:
+    def __init__(self, guard: Guard, uplink: Uplink, namespace: dict[str, Any]) -> None:
+        self.cell = 0
+        self.last_failure: tuple[int, BaseException] | None = None
+        """The only traceback that is kept, since each pins its tensors."""
+        self._guard = guard
+        self._uplink = uplink
+        self._namespace = namespace
+        self._loop = asyncio.get_running_loop()
+        self._our_threads = {thread.ident for thread in threading.enumerate()}
+        self._main = threading.get_ident()
+        self._task: asyncio.Task[Any] | None = None
+        self._stop_cell = 0
+        self._half_reduced = False
+        self._began = (0.0, 0)
+        self._period = (0.0, 0.0, 0)
+        signal.signal(signal.SIGINT, self._on_sigint)
+
+    async def run(self, request: RunCell, work: Work, afterwards: Callable[[], None]) -> None:
+        if request.cell <= self.cell:
+            return  # sent again, because the controller died
+        signal.signal(signal.SIGINT, self._on_sigint)  # Lightning, for one, leaves it ignored
+        internals.world().group_count = max(internals.world().group_count, request.group_count)
+        self._uplink.begin_cell()
+        self._began = began, total = time.time(), self._guard.journal.total
+        self._half_reduced = False
+        self._task = asyncio.ensure_future(self._stoppable(request, work))
+        self.cell = request.cell  # after the task, so that no snapshot shows this cell as begun and over
+        try:
+            value, error = await self._task
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            value, error = None, KeyboardInterrupt()
+        self._uplink.interrupt_is_due = False
+        failure = self._note(error) if error is not None else None
+        afterwards()
+        self._half_reduced = models.half_reduced()
+        if self._guard.journal.total > total or not self._period[0]:
+            self._period = (began, time.time(), total)
+        self._task = None
+        self._guard.journal.version += 1
+        self._uplink.send(hosts.Ended(self._uplink.rank, self.cell, failure, self.snapshot(), value))
+
+    async def _stoppable(self, request: RunCell, work: Work) -> tuple[Any, BaseException | None]:
+        """SIGINT raises only while this frame is on the stack."""
+        try:
+            if self._stop_cell == request.cell:
+                raise KeyboardInterrupt
+            value = await work(request)
+            self._guard.finish_cell()
+            return value, None
+        except BaseException as error:
+            return None, error
+
+    def _note(self, error: BaseException) -> Failure:
+        induced = ""
+        if self._stop_cell == self.cell or isinstance(error, KeyboardInterrupt):
+            induced = "interrupted"
+        elif isinstance(error, Released) or isinstance(error.__context__, Released) or "Released: " in repr(error):
+            induced = "released"
+        failure = failures.describe(error, induced)
+        failures.let_go_if_out_of_memory(error)
+        self.last_failure = (self.cell, error)
+        return failure
+
+    def interrupt(self, cell: int) -> None:
+        self._stop_cell = cell
+        if self.cell == cell and self._task is not None:
+            signal.pthread_kill(self._main, signal.SIGINT)
+
+    def _on_sigint(self, number: int, frame: FrameType | None) -> None:
+        codes = [entry.f_code for entry, _ in traceback.walk_stack(frame)] if frame else []
+        if Cells._stoppable.__code__ not in codes[1:]:
+            if self._task is not None:  # the cell awaits something
+                self._loop.call_soon_threadsafe(self._task.cancel)
+        elif Uplink.exchange.__code__ in codes:
+            self._uplink.interrupt_is_due = True
+        else:
+            raise KeyboardInterrupt
+
+    def snapshot(self) -> Snapshot:
+        journal = self._guard.journal
+        version, cell, task = journal.version, self.cell, self._task
+        frames = sys._current_frames()
+        posted, pending, recent = journal.evidence(self._guard.generation_began)
+        blocked = {op.waiter for op in pending if op.waiter}
+        main = frames.get(self._main)
+        main_is_blocked = self._main in blocked or (bool(blocked) and agents.joins_a_thread(main, blocked))
+        others = agents.live_agents(frames, self._our_threads, blocked)
+        if task is None:
+            others += agents.live_tasks(self._loop)
+        # What moved while we looked is no evidence of being stuck.
+        moved = version != journal.version
+        return Snapshot(
+            rank=self._uplink.rank,
+            cell=cell,
+            version=version,
+            free=moved or (task is not None and not main_is_blocked),
+            agents=tuple(others),
+            posted=posted,
+            uncounted=journal.uncounted,
+            pending=pending,
+            recent=recent,
+            stack=stack_of(main) or self._awaiting_stack(task) if task is not None else (),
+            prompt=self._uplink.prompt,
+            broken=self._guard.broken or journal.ends_in_void,
+            half_reduced=self._half_reduced,
+            group_count=internals.world().group_count,
+        )
+
+    @staticmethod
+    def _awaiting_stack(task: asyncio.Task[Any]) -> Any:
+        stack: Any = ()
+        link: Any = task.get_coro()
+        while frame := getattr(link, "cr_frame", None):
+            stack, link = (*stack, *stack_of(frame)), link.cr_await
+        return stack
+
+    def tensors(self, request: ListTensors) -> tuple[TensorInfo, ...]:
+        if request.function == "<module>":
+            return failures.tensors_in(self._namespace, request.names)
+        for frame, _ in traceback.walk_stack(sys._current_frames()[self._main]):
+            if frame.f_code.co_name == request.function:
+                return failures.tensors_in(frame.f_locals, request.names)
+        return ()
+
+    def timeline(self) -> Timeline:
+        """Of the running cell, or else of the last one that communicated."""
+        began, ended, total = self._period
+        if self._task is not None:
+            began, ended, total = self._began[0], time.time(), self._began[1]
+        return self._guard.journal.timeline(self._uplink.rank, began, ended, total)

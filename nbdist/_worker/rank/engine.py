@@ -1,0 +1,197 @@
+"""A rank's process: ipyparallel's engine, with nbdist's requests added.
+
+All use of the private API of ipyparallel and ipykernel on a rank is here.
+"""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import importlib
+import json
+import logging
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ipykernel.kernelbase import Kernel
+from ipyparallel.engine import app
+from ipyparallel.engine.kernel import IPythonParallelKernel
+from traitlets import Type
+from traitlets.config import Config
+
+from nbdist._protocol import hosts, wire
+from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Refusal, RunCell, WidgetMessage
+from nbdist._worker.host.faults import DUMP_SIGNAL
+from nbdist._worker.rank.shell import CellCompiler, RankShell
+
+if TYPE_CHECKING:
+    from nbdist._worker.rank.service import Service
+    from nbdist._worker.rank.uplink import Uplink
+
+_FOR_THE_FRONT_END = {"display_data", "update_display_data", "execute_result", "clear_output"}
+_WIDGET_TRAFFIC = {"comm_open", "comm_msg", "comm_close"}
+_UNUSED_PORT = 0
+_SECONDS_TO_REGISTER = 3600.0  # the kernel keeps the deadline
+
+
+def preload() -> None:
+    """Import in the supervisor what each rank would otherwise import for itself."""
+    for module in ("nbdist._worker.rank.service", "nbdist._worker.host.controller", "nbdist._worker.host.store"):
+        importlib.import_module(module)
+    _leave_out_debugpy()
+
+
+def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dump_file: Path) -> None:
+    sys.stdout = sys.__stdout__ = open(1, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # type: ignore[misc] # noqa: SIM115
+    sys.stderr = sys.__stderr__ = open(2, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # type: ignore[misc] # noqa: SIM115
+    faulthandler.enable(2, all_threads=False)
+    faulthandler.register(DUMP_SIGNAL, os.open(dump_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+    _leave_out_debugpy()
+    _reseed()
+    from nbdist._worker.rank.service import Service
+    from nbdist._worker.rank.uplink import Uplink
+
+    uplink = Uplink(start.plan.rank, link)
+
+    def on_start(kernel: RankKernel) -> Service:
+        _restore_environment()
+        atexit._clear()  # the supervisor's and the shell's; from here on they are the user's
+        _divert_output(kernel.session, uplink)
+        return Service(start, scratch, uplink, kernel)
+
+    # The user's IPython profile is for their notebook: its start-up files may well load nbdist.
+    inherited = os.environ.get("IPYTHONDIR")
+    os.environ["IPYTHONDIR"] = str(scratch / f"ipython-{start.plan.rank}")
+
+    def _restore_environment() -> None:
+        del os.environ["IPYTHONDIR"]
+        os.environ.update({"IPYTHONDIR": inherited} if inherited else {})
+
+    RankKernel.on_start = staticmethod(on_start)
+    RankKernel.on_ready = staticmethod(lambda: uplink.send(hosts.Registered(start.plan.rank)))
+    app.Kernel = RankKernel
+    engine = RankEngine(config=_config(), connection_info_env=_connection_info(start.services, keys))
+    engine.ident = start.identity
+    engine.init_engine()
+    engine.start()
+
+
+class RankEngine(app.IPEngine):  # type: ignore[misc]
+    def init_connector(self) -> tuple[Any, Any]:
+        connect, tunnel = super().init_connector()
+
+        def connect_if_used(socket: Any, url: str, **options: Any) -> None:
+            if not url.endswith(f":{_UNUSED_PORT}"):
+                socket.hwm = 0
+                connect(socket, url, **options)
+
+        return connect_if_used, tunnel
+
+    def init_signal(self) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def redirect_output(self, iopub_socket: Any) -> None:
+        """The supervisor owns the pipes, so that a crash cannot take the last output with it."""
+
+    def start_heartbeat(self, *arguments: Any) -> None:
+        """No heartbeat: it would unregister a rank that is stopped in a debugger."""
+        RankKernel.on_ready()
+
+
+class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
+    shell_class = Type(RankShell)
+    compiler_class = Type(CellCompiler)
+    on_start: ClassVar[Any]
+    on_ready: ClassVar[Any]
+
+    def start(self) -> Any:
+        self.shell_handlers[MESSAGE_TYPE] = self._on_shell
+        self.control_handlers[MESSAGE_TYPE] = self._on_control
+        self._service: Service = self.on_start(self)
+        return Kernel.start(self)  # IPythonKernel's adds only debugpy
+
+    async def _on_shell(self, stream: Any, idents: Any, message: Any) -> None:
+        request = wire.unpack(message["content"]["body"])
+        try:
+            reply, buffers = await self._service.answer(request, message["buffers"])
+        except BaseException as error:
+            reply, buffers = _refusal(error), ()
+        if isinstance(reply, Refusal) or not isinstance(request, (RunCell, WidgetMessage)):
+            self.session.send(stream, REPLY_TYPE, {"body": wire.pack(reply)}, message, idents, list(buffers))
+
+    def _on_control(self, stream: Any, idents: Any, message: Any) -> None:
+        try:
+            reply = self._service.answer_urgent(wire.unpack(message["content"]["body"]))
+        except Exception as error:
+            reply = _refusal(error)
+        self.session.send(stream, REPLY_TYPE, {"body": wire.pack(reply)}, message, idents)
+
+    def _publish_status(self, *arguments: Any, **named: Any) -> None:
+        """Nobody listens."""
+
+    def pre_handler_hook(self) -> None:
+        """`Cells` handles SIGINT at all times."""
+
+    def post_handler_hook(self) -> None:
+        """As `pre_handler_hook`."""
+
+
+def _refusal(error: BaseException) -> Refusal:
+    expected = type(error).__name__ in ("Refused", "Released")
+    return Refusal(str(error) if expected else "".join(traceback.format_exception(error, limit=-3)).strip())
+
+
+def _divert_output(session: Any, uplink: Uplink) -> None:
+    """Rich output takes the same way as printed text, which keeps the two in order."""
+    send = session.send
+
+    def divert(stream: Any, message: Any, content: Any = None, *arguments: Any, **named: Any) -> Any:
+        whole = message if isinstance(message, dict) else {"msg_type": message, "content": content, **named}
+        if whole["msg_type"] not in _FOR_THE_FRONT_END | _WIDGET_TRAFFIC:
+            return send(stream, message, content, *arguments, **named)
+        plain = json.loads(session.pack(whole["content"]))
+        buffers = tuple(bytes(buffer) for buffer in named.get("buffers") or ())
+        uplink.send(hosts.Published(uplink.rank, whole["msg_type"], plain, whole.get("metadata") or {}, buffers))
+        return None
+
+    session.send = divert
+
+
+def _config() -> Config:
+    config = Config()
+    config.IPEngine.update(enable_nanny=False, timeout=_SECONDS_TO_REGISTER, log_level=logging.ERROR)
+    config.InteractiveShell.update(cache_size=0, display_page=True)  # Out and _ would pin tensors
+    config.HistoryManager.enabled = False
+    config.IPCompleter.use_jedi = False  # it takes seconds on torch, and a completion must not
+    config.Session.digest_history_size = 4096
+    return config
+
+
+def _connection_info(services: hosts.Services, keys: hosts.Keys) -> str:
+    unused = dict.fromkeys(("task", "iopub", "hb_ping", "hb_pong"), _UNUSED_PORT)
+    place = {"interface": f"tcp://{services.address}", "location": services.address, "broadcast": [_UNUSED_PORT]}
+    secrets = {"key": keys.signing, "curve_serverkey": keys.curve_public, "signature_scheme": "hmac-sha256"}
+    return json.dumps({**services.ports, **unused, **place, **secrets, "pack": "json", "unpack": "json"})
+
+
+def _leave_out_debugpy() -> None:
+    """ipykernel imports it if it can, which costs each rank more than all the rest of its start."""
+    if "debugpy" not in sys.modules:
+        sys.modules["debugpy"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("ipykernel.debugger")
+        finally:
+            del sys.modules["debugpy"]
+
+
+def _reseed() -> None:
+    """Forked ranks would all draw the same numbers. Python's own generator reseeds itself."""
+    import numpy
+    import torch
+
+    numpy.random.seed()
+    torch.default_generator.seed()

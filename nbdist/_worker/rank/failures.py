@@ -1,0 +1,86 @@
+"""An exception as data."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Iterable, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nbdist._protocol.facts import Failure, TensorInfo
+from nbdist._worker.frames import frames_of, is_user_file, make_frame
+
+_LONGEST_MESSAGE = 6000
+_MOST_TENSORS = 16
+_CONNECTION_LOST = re.compile(
+    r"Connection closed by peer|Connection reset by peer|pair closure|Read error \[|(writev?|read) \[.*Broken pipe"
+    r"|gloo/transport/tcp/pair|NCCL communicator was aborted|ncclRemoteError|remote process exited"
+)
+
+
+def describe(error: BaseException, induced: str = "", depth: int = 0) -> Failure:
+    frames = frames_of(error.__traceback__)
+    try:
+        message = str(error)
+    except Exception:
+        message = "<its __str__ failed>"
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        frames, message = (*frames, make_frame(error.filename, error.lineno, "")), str(error.msg)
+    message = "\n".join([message, *map(str, getattr(error, "__notes__", ()))])
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[: _LONGEST_MESSAGE // 2]}\n…\n{message[-_LONGEST_MESSAGE // 2 :]}"
+    earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    cause = describe(earlier, depth=depth + 1) if earlier is not None and depth < 3 else None
+    if not induced and isinstance(error, RuntimeError) and _CONNECTION_LOST.search(message):
+        induced = "peer"
+    frame = last_user_frame(error)
+    return Failure(
+        type=type(error).__name__,
+        message=message.encode(errors="replace").decode(),
+        frames=frames,
+        tensors=tensors_in(frame.f_locals, _names_used(frame)) if frame else (),
+        cause=cause,
+        induced=induced or (cause.induced if cause else ""),
+        undefined=(error.name or "") if isinstance(error, NameError) else "",
+    )
+
+
+def last_user_frame(error: BaseException) -> FrameType | None:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_user_file(frame.f_code.co_filename)]
+    return frames[-1] if frames else None
+
+
+def tensors_in(variables: Mapping[str, Any], names: Iterable[str]) -> tuple[TensorInfo, ...]:
+    found = [(name, value) for name in names if issubclass(type(value := variables.get(name)), torch.Tensor)]
+    return tuple(_info(name, tensor) for name, tensor in found[:_MOST_TENSORS])
+
+
+def _info(name: str, tensor: Any) -> TensorInfo:
+    try:
+        shape = str(list(tensor.shape))
+    except RuntimeError:  # nested and uninitialised tensors have none
+        shape = "[?]"
+    return TensorInfo(name, shape, str(tensor.dtype).removeprefix("torch."), tensor.device.type)
+
+
+def _names_used(frame: FrameType) -> Iterable[str]:
+    """At the top level, only what the failing statement mentions."""
+    return frame.f_code.co_names if frame.f_locals is frame.f_globals else list(frame.f_locals)
+
+
+def let_go_if_out_of_memory(error: BaseException) -> None:
+    """The saved traceback would keep alive the very tensors that filled the device."""
+    link: BaseException | None = error
+    chain: list[BaseException] = []
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    if any(isinstance(link, (torch.OutOfMemoryError, MemoryError)) for link in chain):
+        for link in chain:
+            frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
+            traceback.clear_frames(link.__traceback__)
+            for frame in frames:
+                _ = frame.f_locals  # before Python 3.13 this is a copy, which reading brings up to date

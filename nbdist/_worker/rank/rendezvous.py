@@ -1,0 +1,141 @@
+"""Makes start-up code pasted from scripts join the pool, whatever address and port it names."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import urllib.parse
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec
+from nbdist._worker.guard import internals
+from nbdist._worker.guard.errands import Errand, discard
+from nbdist._worker.guard.groups import Group
+from nbdist._worker.guard.guard import Guard
+from nbdist._worker.guard.signatures import digest
+from nbdist._worker.rank.child_processes import refuse_rendezvous
+from nbdist._worker.rank.uplink import Uplink
+
+
+class Rendezvous:
+    """The default group is never really destroyed, only hidden, so the models built on it keep working."""
+
+    def __init__(self, guard: Guard, uplink: Uplink) -> None:
+        self._guard = guard
+        self._plan = guard.plan
+        self._uplink = uplink
+        self._pid = os.getpid()
+
+    def install(self) -> None:
+        for original, replacement in (
+            (internals.init_process_group, self._init_process_group),
+            (internals.destroy_process_group, self._destroy_process_group),
+            (internals.create_group, self._create_group),
+        ):
+            internals.replace_everywhere(original, _in_place_of(original, replacement))
+        internals.rendezvous_handlers().update(env=self._rendezvous, tcp=self._rendezvous)
+
+    def restore_default_group(self) -> None:
+        if default := self._default_group():
+            internals.set_default_group(default.handle)
+
+    def _default_group(self) -> Group | None:
+        return next((group for group in self._guard.groups.values() if group.spec.channel == DEFAULT_CHANNEL), None)
+
+    def _init_process_group(self, arguments: dict[str, Any]) -> None:
+        self._check_identity("init_process_group", arguments["rank"], arguments["world_size"], arguments["init_method"])
+        if not dist.is_initialized():
+            self._guard.meet("init_process_group", "init_process_group", range(self._plan.world_size))
+            self.restore_default_group()
+        asked = str(arguments["backend"]).lower()
+        served = "" if self._served(asked) == asked else f" NCCL is not in use here, so {self._plan.backend} serves."
+        self._uplink.notice(f"init_process_group joined the pool's own group; no address or port is needed.{served}")
+
+    def _destroy_process_group(self, arguments: dict[str, Any]) -> None:
+        handle, default = arguments["group"], self._default_group()
+        if handle is not None and handle is not dist.group.WORLD:
+            self._destroy(handle)
+            return
+        for other in [other for other in self._guard.groups if default and other is not default.handle]:
+            self._destroy(other)
+        internals.set_default_group(None)
+
+    def _destroy(self, handle: Any) -> None:
+        internals.destroy_process_group(handle)
+        if group := self._guard.groups.pop(handle, None):
+            if group.live is not handle:
+                group.live.shutdown()
+            discard([group])
+
+    def _create_group(self, arguments: dict[str, Any]) -> Any:
+        """Under new_group and DeviceMesh."""
+        guard, members = self._guard, tuple(arguments["global_ranks_in_group"])
+        if str(arguments["backend"]) == "fake" or not members:
+            return internals.create_group(**arguments)
+        arguments["device_id"] = None  # connecting eagerly, or by a split, would block where nothing can free it
+        if self._plan.rank not in members:
+            return internals.create_group(**arguments)
+        name, asked = arguments["group_name"], str(arguments["backend"])
+        if (backend := self._served(asked)) != asked:
+            self._uplink.notice(f"NCCL is not in use here, so {backend} serves the new group.")
+            arguments.update(backend=dist.Backend(backend), backend_options=None)
+        key = f"{int(name):08}" if name.isdigit() else name
+        key = f"{key}:{digest(members):x}"
+        seq = guard.meet("new_group", f"new_group/{key}", members, _listed(members))
+        spec = GroupSpec(f"{key}:{guard.generation}.{seq}", name, members, backend)
+
+        def create() -> Any:
+            return internals.create_group(**{**arguments, "store": guard.connect(spec.channel), "timeout": internals.NEVER})
+
+        try:
+            handle, store = Errand(create).result(guard.check)
+        except BaseException:
+            guard.broken = True  # the peers may have the group, and we do not
+            raise
+        if handle not in guard.groups:
+            guard.adopt(Group(spec, handle, self._plan.rank))
+        return handle, store
+
+    def _rendezvous(self, url: str, **_: Any) -> Iterator[tuple[Any, int, int]]:
+        """For RPC, which asks for a store by URL."""
+        self._check_identity("The rendezvous", -1, -1, url)
+        seq = self._guard.meet("init_rpc", "rendezvous", range(self._plan.world_size))
+        yield self._guard.connect(f"rendezvous/{seq}"), self._plan.rank, self._plan.world_size
+
+    def _served(self, backend: str) -> str:
+        return self._plan.backend if "nccl" in backend and "nccl" not in self._plan.backend else backend
+
+    def _check_identity(self, what: str, rank: int, world_size: int, url: str | None) -> None:
+        if os.getpid() != self._pid:
+            refuse_rendezvous()
+        query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url or "").query))
+        by_environment = (url or "env://").startswith("env://")
+        for name, given, actual in (("world_size", world_size, self._plan.world_size), ("rank", rank, self._plan.rank)):
+            variable = os.environ.get(name.upper(), actual) if by_environment else actual
+            claimed = given if given not in (-1, None) else query.get(name, variable)
+            if str(claimed) != str(actual):
+                truth = f"this is rank {actual}" if name == "rank" else f"the pool has {actual} ranks"
+                raise ValueError(
+                    f"{what} was given {name}={claimed}, but {truth}. Pass the variables `rank` and `world_size`, "
+                    f"or leave them out. To change the number of ranks, run %dist_init -n N."
+                )
+
+
+def _in_place_of(original: Any, replacement: Any) -> Any:
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def function(*arguments: Any, **named: Any) -> Any:
+        bound = signature.bind(*arguments, **named)
+        bound.apply_defaults()
+        return replacement(dict(bound.arguments))
+
+    return internals.untraced(function)
+
+
+def _listed(members: Sequence[int]) -> str:
+    return str(list(members)) if len(members) <= 8 else f"[{members[0]}, {members[1]}, …, {members[-1]}]"

@@ -1,0 +1,58 @@
+"""The IPython shell of a rank."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, NoReturn
+
+from ipykernel.zmqshell import ZMQInteractiveShell
+from IPython.core.compilerop import CachingCompiler
+
+from nbdist._protocol.facts import cell_file
+from nbdist._protocol.requests import Code
+
+
+class CellCompiler(CachingCompiler):
+    file = "<nbdist>"
+
+    def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
+        name, self.file = self.file, f"<nested cell {number}-{hash(transformed_code)}>"
+        return name
+
+
+class RankShell(ZMQInteractiveShell):
+    async def run_notebook_cell(self, cell: int, code: Code) -> BaseException | None:
+        """Run it under the notebook's own name and line numbers, and return what it raised."""
+        lines = code.source.splitlines()
+        blank = next((index for index, line in enumerate(lines) if line.strip()), 0)  # IPython drops these
+        transformed = "\n" * (code.first_line - 1 + blank) + self.transform_cell(code.source)
+        self.compile.file = cell_file(code.label, cell)  # type: ignore[attr-defined]
+        self._quiet = code.source.rstrip().endswith(";")
+        warnings.filterwarnings("ignore", "To exit: use")
+        result = None
+        try:
+            result = await self.run_cell_async(code.source, store_history=False, transformed_cell=transformed)
+        finally:
+            self.last_execution_result = None  # it would pin the cell's value
+            self.events.trigger("post_execute")
+            if result is not None:
+                self.events.trigger("post_run_cell", result)
+        error: BaseException | None = result.error_before_exec or result.error_in_exec
+        return error
+
+    def init_displayhook(self) -> None:
+        super().init_displayhook()
+        self._quiet = False
+        self.displayhook.quiet = lambda: self._quiet  # IPython looks for the semicolon in the history, which is off
+
+    def showtraceback(self, *arguments: Any, **named: Any) -> None:
+        """The kernel reports errors, once for all ranks."""
+
+    def showsyntaxerror(self, *arguments: Any, **named: Any) -> None:
+        """As `showtraceback`."""
+
+    def showindentationerror(self) -> None:
+        """As `showtraceback`."""
+
+    def ask_exit(self) -> NoReturn:
+        raise SystemExit
