@@ -55,7 +55,10 @@ _MESSAGES = (
     (r"Too many open files", "The rank has run out of file descriptors: close some, or raise `ulimit -n` and restart."),
     (r"No space left on device", "A disk, or /dev/shm, is full. %dist_doctor shows how much room there is."),
     (r"CUDA out of memory", "The failing frames' variables were dropped, so that their tensors are freed."),
-    (re.escape(OVERSIZED_MESSAGE), "gloo aborts a rank that is sent more data than it expects: a peer passed a larger tensor."),
+    (
+        re.escape(OVERSIZED_MESSAGE),
+        "gloo aborts a rank that is sent more data than it expects: a peer passed a larger tensor.",
+    ),
 )
 _SPOILED_CONTEXT = re.compile(r"device-side assert|illegal memory access|unspecified launch failure|misaligned address")
 
@@ -96,13 +99,17 @@ def _missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
         return [_HIDDEN[op.via]]
     if op.peer is not None or op.any_source:
         other = "recv" if op.name == "send" else "send"
-        return [f"This {op.name} has no matching {other}. Check that both sides count the same messages, with the same tags."]
+        return [
+            f"This {op.name} has no matching {other}. Check that both sides count the same messages, with the same tags."
+        ]
     if was_in_the_loop:
         return [
             f"{absent} left the loop early: uneven batches, or a `break` that only some ranks take.",
             "Give every rank the same number of steps, and agree on when to stop with an all_reduce of the decision.",
         ]
-    return [f"Every rank of the group must call {op.via or op.name}. Is it under `if rank == 0`? Move it out of the condition."]
+    return [
+        f"Every rank of the group must call {op.via or op.name}. Is it under `if rank == 0`? Move it out of the condition."
+    ]
 
 
 def _mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
@@ -117,10 +124,13 @@ def _mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
     if vias & {facts.DDP_GRADIENTS, facts.DDP_SETUP}:
         if len(vias) == 1:
             return ["The ranks reduce different gradients: they run different DDP models, or in a different order."]
-        return ["Some ranks are still training while others have moved on, which usually means uneven batches.", _UNEVEN_FIX]
+        return [
+            "Some ranks are still training while others have moved on, which usually means uneven batches.",
+            _UNEVEN_FIX,
+        ]
     if ops[0].peer is not None:
         return ["The receiver's tensor must have the dtype and the number of elements of the one that is sent."]
-    if len({op.name for op in ops}) > 1 or len({op.site for op in ops}) > 1 and _same_tensors(ops):
+    if len({op.name for op in ops}) > 1 or (len({op.site for op in ops}) > 1 and _same_tensors(ops)):
         return ["Every rank must call the same collectives in the same order, with the same root and reduction. "
                 "Look for one under `if rank == …`, or for a loop that some ranks left early."]  # fmt: skip
     return [_argument_fix(ops)]
@@ -136,11 +146,15 @@ def _argument_fix(ops: Sequence[Op]) -> str:
     if ops[0].transfers:
         return "What each rank sends to another must be what that rank expects. Exchange the split sizes first."
     if len({"not contiguous" in op.detail for op in ops}) > 1:
-        return "The tensors are laid out differently in memory, so gloo would mix their elements up. Use `.contiguous()`."
+        return (
+            "The tensors are laid out differently in memory, so gloo would mix their elements up. Use `.contiguous()`."
+        )
     if _same_tensors(ops):
         return "Every rank must pass the same root and reduction, and a tensor on the same kind of device."
     gathers = "gather" in ops[0].name
-    return "Every rank must pass the same number of elements. Pad the last batch" + (", or use all_gather_object." if gathers else ".")
+    return "Every rank must pass the same number of elements. Pad the last batch" + (
+        ", or use all_gather_object." if gathers else "."
+    )
 
 
 def _deadlock(finding: Finding) -> list[str]:
@@ -154,7 +168,9 @@ def _deadlock(finding: Finding) -> list[str]:
             "odd ranks receive first, or use batch_isend_irecv."
         ]
     if names == {"send", "recv"}:
-        return ["Each send waits for a recv with the same peer, group and tag. Check the tags, and the order of the calls."]
+        return [
+            "Each send waits for a recv with the same peer, group and tag. Check the tags, and the order of the calls."
+        ]
     return ["The ranks call these operations in different orders. Use one order, on all groups, on every rank."]
 
 
@@ -190,7 +206,9 @@ def _failures(finding: Finding, views: Sequence[RankView]) -> list[str]:
             f"Replace with %dist_restart {','.join(map(str, spoiled))}. --env CUDA_LAUNCH_BLOCKING=1 finds the true line."
         )
     if any(death.out_of_memory for death in deaths.values()):
-        advice.append("The system ran out of memory, and its out-of-memory killer sent the SIGKILL. Use less memory, or fewer ranks.")
+        advice.append(
+            "The system ran out of memory, and its out-of-memory killer sent the SIGKILL. Use less memory, or fewer ranks."
+        )
     elif any("SIGKILL" in death.how for death in deaths.values()):
         advice.append("Another process, or the system, sent the SIGKILL.")
     return advice

@@ -59,7 +59,11 @@ def _summary(finding: Finding, views: Sequence[RankView], states: Sequence[str],
             return f"{name_ranks([v.rank for v in views if v.status == 'running'], 'is', 'are')} running."
         case "missing":
             blamed = set(blame)
-            deserted = {id(w.absent) for w in {id(w.absent): w for w in waits.values()}.values() if blamed.intersection(w.absent)}
+            deserted = {
+                id(w.absent)
+                for w in {id(w.absent): w for w in waits.values()}.values()
+                if blamed.intersection(w.absent)
+            }
             waiting = [rank for rank, wait in waits.items() if wait.hopeless and id(wait.absent) in deserted]
             idle = all(views[rank].status == "idle" for rank in blame)
             left = ("is not in", "are not in") if idle else ("has finished", "have finished")

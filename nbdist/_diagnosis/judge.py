@@ -94,13 +94,17 @@ def _waits(graph: WaitGraph) -> tuple[dict[int, Wait], dict[int, Wait]]:
             if gap not in closed:
                 closed[gap] = graph.is_closed(gap)
                 deserted[gap] = bool(_gone(graph, Wait(op, gap.absent)))
-            hopeless = op.refused or (op.binding and deserted[gap]) or (is_stuck and bool(op.waiter) and not closed[gap])
+            hopeless = (
+                op.refused or (op.binding and deserted[gap]) or (is_stuck and bool(op.waiter) and not closed[gap])
+            )
             if hopeless or (op.waiter is not None and view.status == "running"):
                 options.append(Wait(op, gap.absent, hopeless))
             elif gap.absent and not op.binding:
                 unmatched.setdefault(view.rank, Wait(op, gap.absent))
         if options:
-            waits[view.rank] = max(options, key=lambda w: (w.hopeless, deserted[graph.gap(view.rank, w.op)], bool(w.absent)))
+            waits[view.rank] = max(
+                options, key=lambda w: (w.hopeless, deserted[graph.gap(view.rank, w.op)], bool(w.absent))
+            )
     return waits, unmatched
 
 
@@ -136,7 +140,11 @@ def _disagreement(views: Sequence[RankView]) -> dict[int, Op]:
         differ = sample.peer is None and len({op.signature for op in ops.values()}) > 1
         if any(op.refused for op in ops.values()) or (differ and any(op.waiter for op in ops.values())):
             accepted = next((op for op in ops.values() if not op.refused), None)
-            ahead = [r for r in sample.members if r not in ops and (s := views[r].snapshot) and s.posted.get(key[0], 0) >= key[1]]
+            ahead = [
+                r
+                for r in sample.members
+                if r not in ops and (s := views[r].snapshot) and s.posted.get(key[0], 0) >= key[1]
+            ]
             return {**dict.fromkeys(ahead, accepted), **ops} if accepted else ops
     return {}
 
@@ -163,5 +171,7 @@ def _wrong_splits(ops: Mapping[int, Op]) -> set[int]:
 
 def _senders_that_killed(views: Sequence[RankView], dead: set[int]) -> set[int]:
     victims = {rank for rank in dead if (death := views[rank].death) and OVERSIZED_MESSAGE in death.last_words}
-    last_ops = {view.rank: view.snapshot.recent for view in views if victims and view.snapshot and view.rank not in dead}
+    last_ops = {
+        view.rank: view.snapshot.recent for view in views if victims and view.snapshot and view.rank not in dead
+    }
     return {rank for rank, ops in last_ops.items() if any(op.name == "send" and op.peer in victims for op in ops)}

@@ -27,6 +27,7 @@ class Options:
     master_addr: str | None = None
     start_timeout: float = field(default=120.0, compare=False)
     frozen_timeout: float = field(default=60.0, compare=False)
+    idle_timeout: float | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         count = self.num_processes
@@ -38,6 +39,7 @@ class Options:
             raise OptionError(f"unknown start method {self.start_method!r}: use fork or spawn")
         check_seconds("the start time-out", self.start_timeout)
         check_seconds("the time-out for a stopped rank", self.frozen_timeout)
+        check_seconds("the idle time-out", self.idle_timeout)
         for name, value in self.env.items():
             if not (isinstance(value, str) and name and "=" not in name and "\0" not in name + value):
                 raise OptionError(f"cannot set {name!r} to {value!r}: write --env NAME=VALUE, with text for both")

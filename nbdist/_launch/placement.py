@@ -103,7 +103,9 @@ def place(options: Options, hosts: Sequence[tuple[HostFacts, int | None]]) -> Pl
         if share.facts.gpus and not share.facts.torch_has_cuda:
             notes.append(f"{share.facts.hostname} has GPUs, but its torch was built without CUDA.")
         if share.count > 4 * share.facts.cpus:
-            notes.append(f"{share.count} ranks share {share.facts.cpus} cores on {share.facts.hostname}: expect them to be slow.")
+            notes.append(
+                f"{share.count} ranks share {share.facts.cpus} cores on {share.facts.hostname}: expect them to be slow."
+            )
     return Placement(shares, backend, tuple(notes))
 
 
@@ -147,7 +149,12 @@ def host_environment(options: Options, share: Share, interface: str) -> dict[str
         defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML's order, and nvidia-smi's
     if not share.devices:
         defaults["ACCELERATE_USE_CPU"] = "true"  # without it, accelerate silently sees one process
-    return {**defaults, **{name: inherited[name] for name in defaults if name in inherited}, **_NO_WATCHDOG, **options.env}
+    return {
+        **defaults,
+        **{name: inherited[name] for name in defaults if name in inherited},
+        **_NO_WATCHDOG,
+        **options.env,
+    }
 
 
 def rank_plans(options: Options, placement: Placement, services: Services, run_id: str) -> list[RankPlan]:

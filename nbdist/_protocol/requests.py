@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbdist._protocol.facts import Snapshot
+
 MESSAGE_TYPE = "nbdist_request"
 REPLY_TYPE = "nbdist_reply"
 DEFAULT_CHANNEL = "world"
@@ -46,6 +48,8 @@ class Code:
     source: str
     label: str
     first_line: int = 1
+    autoreload: str = ""
+    """The notebook's `%autoreload` mode."""
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ class CellRun:
         """Raises the report of a fault."""
         pool = self._pool
         require_ready(pool, self._job, self._ranks)
+        self._lost_before = pool.lost_hosts
         pool.last_cell, self._began = self.cell, time.monotonic()
         if isinstance(self._work, rq.Code):
             pool.remember(self._work)
@@ -83,6 +84,10 @@ class CellRun:
         return [member for member in self._members if member.running == self.cell and not member.host.lost]
 
     @property
+    def _lost_a_host(self) -> bool:
+        return self._pool.lost_hosts != self._lost_before
+
+    @property
     def _seconds(self) -> float:
         return time.monotonic() - self._began
 
@@ -90,7 +95,7 @@ class CellRun:
         pool, pause, previous = self._pool, _FIRST_LOOK, Finding("running")
         while True:
             self._pause(pause)
-            if pool.lost_hosts:
+            if self._lost_a_host:
                 return self._end_with_lost_host()
             if not self._running and (report := self._end_if_plainly_healthy()):
                 return report
@@ -122,7 +127,7 @@ class CellRun:
 
         def urgent() -> object:
             self._prompts.serve()
-            return not self._running or self._job.stop_requested or self._timed_out or pool.lost_hosts
+            return not self._running or self._job.stop_requested or self._timed_out or self._lost_a_host
 
         if pool.wait(lambda: urgent() or len(self._running) < count, seconds):
             pool.wait(urgent, _AFTER_A_CHANGE)
@@ -155,7 +160,9 @@ class CellRun:
 
     def _cause_is_known(self, finding: Finding, views: Sequence[RankView]) -> bool:
         """A peer's closed connection can be noticed before its death is."""
-        only_symptoms = finding.kind == "error" and all((f := views[rank].failure) and f.induced for rank in finding.blame)
+        only_symptoms = finding.kind == "error" and all(
+            (f := views[rank].failure) and f.induced for rank in finding.blame
+        )
         return not only_symptoms or self._fault_age > _FOR_A_DEATH_TO_BE_REPORTED
 
     def _attend_to_unsettled(self, finding: Finding, views: Sequence[RankView], confirmed: bool) -> None:
@@ -163,7 +170,11 @@ class CellRun:
         pool, proven = self._pool, confirmed or finding.kind in ("error", "died")
         if proven and self._fault_age > _BEFORE_AN_UNSETTLED_FAULT_IS_SHOWN:
             busy = [view.rank for view in views if view.status == "running" and view.rank not in finding.waits]
-            notes = [f"{sentence(name_ranks(busy, 'is', 'are'))} left to finish; the stop button ends the cell."] if busy else []
+            notes = (
+                [f"{sentence(name_ranks(busy, 'is', 'are'))} left to finish; the stop button ends the cell."]
+                if busy
+                else []
+            )
             pool.listener.update(dataclasses.replace(explain(finding, views, self._seconds), pool=notes))
         gone = {view.rank for view in views if view.status in ("failed", "dead")}
         if not pool.guarded:  # closing the failed ranks' connections frees exactly those that wait for them
@@ -180,7 +191,9 @@ class CellRun:
         """Ranks stopped for too long, once all the others are only waiting."""
         limit = time.monotonic() - self._pool.options.frozen_timeout
         frozen = tuple(m.rank for m in self._pool.members if m.stopped_since is not None and m.stopped_since < limit)
-        working = any(view.status == "running" and not view.stopped and view.rank not in finding.waits for view in views)
+        working = any(
+            view.status == "running" and not view.stopped and view.rank not in finding.waits for view in views
+        )
         needed = {rank for wait in finding.waits.values() for rank in wait.absent} | self._ranks
         return () if working else tuple(rank for rank in frozen if rank in needed)
 
@@ -211,7 +224,9 @@ class CellRun:
             return all(member.stopped_since for member in self._running)
 
         if not pool.wait(lambda: over() or self._job.stop_requested, 1.0):
-            note = f"{sentence(name_ranks((m.rank for m in self._running), 'was', 'were'))} released, and still at work."
+            note = (
+                f"{sentence(name_ranks((m.rank for m in self._running), 'was', 'were'))} released, and still at work."
+            )
             pool.listener.update(dataclasses.replace(report, pool=[f"{note} The stop button ends the cell."]))
             pool.wait(lambda: over() or self._job.stop_requested or self._timed_out, None, self._prompts.serve)
         if not over():
@@ -250,6 +265,9 @@ class CellRun:
         self._job.stop_requested = False  # a double click is one request
 
     def _end_with_lost_host(self) -> Report:
+        self._pool.needs_healing = True
+        healing.release_all(self._pool)
+        self._pool.wait(lambda: not self._running or self._job.stop_requested or self._pool.hosts[0].lost, None)
         self._interrupt()
         return lost_host_report(self._pool)
 
@@ -261,7 +279,9 @@ class CellRun:
             return report
         frame = user_frame(tuple(cause.frames))
         request = rq.ListTensors(frame.function if frame else "", tuple(tensor.name for tensor in cause.tensors))
-        reply = self._pool.ask([self._pool.members[healthy.rank]], request, _FOR_A_LOOK_BEFORE_STOPPING).get(healthy.rank)
+        reply = self._pool.ask([self._pool.members[healthy.rank]], request, _FOR_A_LOOK_BEFORE_STOPPING).get(
+            healthy.rank
+        )
         if reply and isinstance(reply.value, tuple) and reply.value:
             cause = dataclasses.replace(cause, healthy_rank=healthy.rank, healthy_tensors=list(reply.value))
         return dataclasses.replace(report, causes=[cause, *report.causes[1:]])

@@ -29,7 +29,8 @@ def heal(pool: Pool, job: Job[Any]) -> list[str]:
     notes: list[str] = []
     for attempt in range(_ATTEMPTS):
         if lost := pool.lost_hosts:
-            return [*notes, f"The ranks on {lost[0].name} and their variables are gone. Start anew with %dist_restart."]
+            release_all(pool)
+            return [*notes, f"The ranks on {lost[0].name} and their variables are gone. %dist_restart replaces them."]
         try:
             if attempt:
                 notes += [f"Rank {m.rank} {m.death.how} during the recovery." for m in pool.members if m.death]
@@ -60,7 +61,11 @@ def release_all(pool: Pool) -> None:
 def describe_unavailable(pool: Pool) -> str:
     ranks = [member.rank for member in pool.unavailable]
     stopped = all(member.stopped_since for member in pool.unavailable)
-    state = name_ranks(ranks, "is stopped", "are stopped") if stopped else name_ranks(ranks, "does not respond", "do not respond")
+    state = (
+        name_ranks(ranks, "is stopped", "are stopped")
+        if stopped
+        else name_ranks(ranks, "does not respond", "do not respond")
+    )
     return (
         f"{sentence(state)}, so the process groups cannot be rebuilt yet. Wait and run the next cell, or replace "
         f"{'it' if len(ranks) == 1 else 'them'} with %dist_restart {span(ranks)}; the other ranks keep their variables."
@@ -90,7 +95,9 @@ def _repair(pool: Pool, job: Job[Any]) -> list[str]:
     pool.ddp_disturbed |= any(stock.ddp_disturbed for stock in stocks.values())
     pool.fsdp_disturbed |= any(stock.fsdp_disturbed for stock in stocks.values())
     count = max(stock.snapshot.group_count for stock in stocks.values())
-    request = rq.Repair(pool.generation if rebuild else None, tuple(groups), count, pool.ddp_disturbed, pool.fsdp_disturbed)
+    request = rq.Repair(
+        pool.generation if rebuild else None, tuple(groups), count, pool.ddp_disturbed, pool.fsdp_disturbed
+    )
     repaired: dict[int, rq.Repaired] = _ask_all(pool, job, request, len(restarts))
 
     replaced, pool.replaced = pool.replaced, set()
@@ -146,7 +153,9 @@ def _out_of_step(pool: Pool, stocks: Mapping[int, rq.Stock]) -> bool:
         return True
     if {(s.rank, op.channel, op.seq) for s in snapshots for op in s.pending} - pool.carried:
         return True
-    quiet = [RankView(s.rank, "finished", Snapshot(s.rank, s.cell, posted=s.posted, recent=s.recent)) for s in snapshots]
+    quiet = [
+        RankView(s.rank, "finished", Snapshot(s.rank, s.cell, posted=s.posted, recent=s.recent)) for s in snapshots
+    ]
     return judge(quiet).kind != "ok"
 
 

@@ -20,7 +20,13 @@ def status(pool: Pool) -> list[RankStatus]:
     time.sleep(_SECONDS_OF_CPU_SAMPLE)
     after, snapshots, rows = _measure(pool), _snapshots(pool), []
     for member in pool.members:
-        known = (member.rank, member.host.name, member.pid, member.plan.device, _state(member, snapshots.get(member.rank)))
+        known = (
+            member.rank,
+            member.host.name,
+            member.pid,
+            member.plan.device,
+            _state(member, snapshots.get(member.rank)),
+        )
         first, last = before.get(member.host), after.get(member.host)
         if first and last and member.rank in first.ranks and (usage := last.ranks.get(member.rank)):
             load = 100 * (usage.cpu_seconds - first.ranks[member.rank].cpu_seconds) / (last.at - first.at)

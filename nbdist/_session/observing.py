@@ -52,6 +52,8 @@ def view_of(member: Member, participants: Collection[int], cell: int, snapshot: 
     """`snapshot` is None for a rank that is silent."""
     ended = member.ended if member.running is None and member.ended and member.ended.cell == cell else None
     failure = ended.failure if ended else None
+    if member.host.lost:  # that has a report of its own, and the other ranks may still run cells
+        return RankView(member.rank, "idle", Snapshot(member.rank, 0), host=member.host.name)
     if member.death:
         status = "dead"
     elif member.running is not None or (member.rank in participants and not ended):
@@ -66,4 +68,6 @@ def view_of(member: Member, participants: Collection[int], cell: int, snapshot: 
         known = member.snapshot or Snapshot(member.rank, 0)
         snapshot = dataclasses.replace(known, free=True, pending=(), stack=member.dumped_stack or ())
     stopped = member.stopped_since is not None
-    return RankView(member.rank, status, snapshot, None if member.death else failure, member.death, stopped, member.host.name)
+    return RankView(
+        member.rank, status, snapshot, None if member.death else failure, member.death, stopped, member.host.name
+    )

@@ -146,7 +146,9 @@ class Pool:
         with self._changed:
             self._changed.notify_all()
 
-    def wait(self, condition: Callable[[], object], timeout: float | None, check: Callable[[], None] | None = None) -> bool:
+    def wait(
+        self, condition: Callable[[], object], timeout: float | None, check: Callable[[], None] | None = None
+    ) -> bool:
         """False if the time ran out. `check` raises to give up."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         with self._changed:

@@ -64,14 +64,18 @@ class Prompts:
         if len(stopped) > 1 and not self._explained:
             self._explained = True
             names = name_ranks(stopped)
-            self._pool.listener.note(f"Stopped on {names}. `rank N` switches rank, and `continue all` (or `ca`) resumes them all.")
+            self._pool.listener.note(
+                f"Stopped on {names}. `rank N` switches rank, and `continue all` (or `ca`) resumes them all."
+            )
         command = input(f"(rank {member.rank}) pdb> ")
         stopped, words = self._in_debugger(), " ".join(command.split())
         self._hold_until = None if words in _CONTINUE else time.monotonic() + _SECONDS_FOR_A_STEP
         if switch := re.fullmatch(r"rank (\d+)", words):
             self._current = stopped.get(int(switch[1]), member)
             if int(switch[1]) not in stopped:
-                self._pool.listener.note(f"Rank {switch[1]} is not in the debugger; {name_ranks(stopped, 'is', 'are')}.")
+                self._pool.listener.note(
+                    f"Rank {switch[1]} is not in the debugger; {name_ranks(stopped, 'is', 'are')}."
+                )
         elif words in ("ca", "continue all", "c all", *_QUIT):
             self._hold_until = None
             for other in stopped.values():

@@ -34,7 +34,9 @@ def death_report(pool: Pool, job: Job[Any]) -> Report:
     """For a rank that died outside a cell."""
     views = [view_of(member, (), 0, member.snapshot) for member in pool.members]
     report = explain(judge(views), views)
-    return dataclasses.replace(report, summary=f"{report.summary} outside a cell, so nothing was run.", pool=healing.heal(pool, job))
+    return dataclasses.replace(
+        report, summary=f"{report.summary} outside a cell, so nothing was run.", pool=healing.heal(pool, job)
+    )
 
 
 def lost_host_report(pool: Pool) -> Report:

@@ -21,10 +21,11 @@ from nbdist._protocol.report import Report
 from nbdist._protocol.status import RankStack, RankStatus
 from nbdist._session import healing, inspection
 from nbdist._session.cell import CellResult, CellRun
+from nbdist._session.idleness import IdleClock
 from nbdist._session.job import Job
 from nbdist._session.pool import Member, Pool
 from nbdist._session.recorder import Recorder
-from nbdist._session.startup import start_pool
+from nbdist._session.startup import revive_hosts, start_pool
 from nbdist._session.transfer import Transfer
 
 _T = TypeVar("_T")
@@ -32,6 +33,7 @@ Ranks = int | str | Iterable[int] | None
 
 _SECONDS_TO_QUIT = 2.0
 _SECONDS_TO_DIE = 10.0
+_SHUT_DOWN = "this pool has been shut down"
 
 
 class Session:
@@ -41,7 +43,6 @@ class Session:
     """
 
     def __init__(self, options: Options, listen: ListenerFactory = Listener) -> None:
-        self.options = options
         self.last_report: Report | None = None
         """Of the latest cell that failed."""
         self._listen = listen
@@ -49,8 +50,20 @@ class Session:
         self._background: Job[CellResult] | None = None
         self._failed_cell = 0
         self._owner = os.getpid()
-        self._pool: Pool = self._start(self._start_pool).result()
-        atexit.register(self.shutdown)
+        self._why_closed = _SHUT_DOWN
+        self._idle_clock = IdleClock(self._shut_down_if_idle)
+        self._pool: Pool = self._start(lambda job, listener: self._start_pool(options, job, listener)).result()
+
+    @property
+    def options(self) -> Options:
+        return self._pool.options
+
+    @options.setter
+    def options(self, options: Options) -> None:
+        if options != self._pool.options:
+            raise OptionError("only the time-outs of a running pool can be changed")
+        self._pool.options = options
+        self._idle_clock.restart(options.idle_timeout)
 
     @property
     def world_size(self) -> int:
@@ -96,7 +109,7 @@ class Session:
         ranks: Ranks = None,
         timeout: float | None = None,
         background: bool = False,
-        listener: Listener | None = None,
+        listen: ListenerFactory | None = None,
     ) -> Job[CellResult]:
         """What `run`, `submit` and the magics share."""
         chosen = self.select(ranks)
@@ -111,11 +124,13 @@ class Session:
                 self.last_report, self._failed_cell = error.report, run.cell
                 raise
 
-        job = self._start_on_pool(work, listener)
+        job = self._start_on_pool(work, listen)
         self._background = job if background else self._background
         return job
 
-    def push(self, variables: Mapping[str, Any] | None = None, /, *, ranks: Ranks = None, scatter: bool = False, **more: Any) -> None:
+    def push(
+        self, variables: Mapping[str, Any] | None = None, /, *, ranks: Ranks = None, scatter: bool = False, **more: Any
+    ) -> None:
         """Copy values to the ranks. `scatter` splits each along its first dimension."""
         chosen, everything = self.select(ranks), {**(variables or {}), **more}
         self._start_on_pool(lambda job, _: self._transfer(job).push(everything, chosen, scatter)).result()
@@ -149,7 +164,9 @@ class Session:
             if self.last_report is None:
                 raise OptionError("no distributed cell has failed. To look around on a rank, name it: %dist_debug 0")
             states = {entry.rank: entry.state for entry in self.last_report.ranks}
-            with_frames = [r for r in (*self.last_report.blame, *states) if states.get(r) not in ("finished", "idle", "dead")]
+            with_frames = [
+                r for r in (*self.last_report.blame, *states) if states.get(r) not in ("finished", "idle", "dead")
+            ]
             rank = next(iter(with_frames), 0)
         self._run_work(rq.Debug(self._failed_cell), self.select(rank))
 
@@ -177,10 +194,16 @@ class Session:
             self._pool.tell([self._pool.members[rank]], message)
 
     def restart(self, ranks: Ranks = None) -> None:
-        """Replace ranks by empty ones. The others keep their variables."""
-        chosen = self.select(ranks)
+        """Replace ranks by empty ones: by default those of lost hosts, or else all. The others keep their variables."""
+        pool = self._pool
+        lost = [member.rank for member in pool.members if member.host.lost]
+        chosen = lost if lost and ranks is None else self.select(ranks)
         self.interrupt()
-        self._start_on_pool(lambda job, listener: self._restart(job, listener, chosen)).result()
+        if pool.closed or pool.hosts[0].lost:  # the controller and the store have gone too
+            pool.close()
+            self._start(lambda job, listener: self._start_pool(pool.options, job, listener)).result()
+        else:
+            self._start_on_pool(lambda job, listener: self._restart(job, listener, chosen)).result()
 
     def shutdown(self) -> None:
         """End every process of the pool."""
@@ -190,6 +213,7 @@ class Session:
                 self.interrupt()
                 self._quit(self._pool.members)
             finally:
+                self._idle_clock.restart(None)
                 self._pool.close()
 
     def select(self, ranks: Ranks) -> list[int]:
@@ -205,9 +229,11 @@ class Session:
     def __repr__(self) -> str:
         return f"<nbdist.Session: {self.description}{'' if self.is_alive else ', ended'}>"
 
-    def _start_pool(self, job: Job[Any], listener: Listener) -> Pool:
+    def _start_pool(self, options: Options, job: Job[Any], listener: Listener) -> Pool:
         began = time.monotonic()
-        self._pool = pool = start_pool(self.options, job, listener)
+        self._pool = pool = start_pool(options, job, listener)
+        self._why_closed, self._background, self.last_report = _SHUT_DOWN, None, None
+        atexit.register(self.shutdown)
         notes = [f"Started {self.description} in {time.monotonic() - began:.1f} s.", *pool.placement.notes]
         if not pool.guarded:
             notes.append("The guard is off: hangs and mismatched operations are neither explained nor ended for you.")
@@ -216,11 +242,9 @@ class Session:
 
     def _restart(self, job: Job[Any], listener: Listener, ranks: list[int]) -> None:
         pool = self._pool
+        members = [pool.members[rank] for rank in ranks if not pool.members[rank].host.lost]
         if pool.lost_hosts:
-            pool.close()
-            self._start_pool(job, listener)
-            return
-        members = [pool.members[rank] for rank in ranks]
+            revive_hosts(pool, job)
         self._quit(members)
         pool.signal(members, "SIGKILL")
         pool.needs_healing = True
@@ -230,6 +254,11 @@ class Session:
         notes = healing.heal(pool, job)
         whole = len(ranks) == self.world_size and not pool.needs_healing
         listener.note(f"Restarted {self.description}." if whole else " ".join(notes))
+
+    def _shut_down_if_idle(self, seconds: float) -> None:
+        if self._job is None or self._job.done:
+            self._why_closed = f"the pool was shut down after {seconds:g} s without a cell (--idle-timeout), and its variables are gone"
+            self.shutdown()
 
     def _quit(self, members: Sequence[Member]) -> None:
         self._pool.ask((member for member in members if member.state == "idle"), rq.Quit(), _SECONDS_TO_QUIT)
@@ -242,23 +271,24 @@ class Session:
 
     def _open_pool(self) -> Pool:
         if self._pool.closed:
-            raise OptionError("this pool has been shut down: start another with %dist_init")
+            raise OptionError(f"{self._why_closed}. Start it again with %dist_restart")
         return self._pool
 
-    def _start_on_pool(self, work: Callable[[Job[_T], Recorder], _T], listener: Listener | None = None) -> Job[_T]:
+    def _start_on_pool(self, work: Callable[[Job[_T], Recorder], _T], listen: ListenerFactory | None = None) -> Job[_T]:
+        self._idle_clock.restart(None)
+        pool = self._open_pool()
         if self._job and not self._job.done:
             raise OptionError("a background cell is still running: use %dist_wait or %dist_interrupt first")
-        pool = self._open_pool()
 
         def listened(job: Job[_T], recorder: Recorder) -> _T:
             pool.listener.flush()
             pool.listener = recorder
             return work(job, recorder)
 
-        return self._start(listened, listener)
+        return self._start(listened, listen)
 
-    def _start(self, work: Callable[[Job[_T], Recorder], _T], listener: Listener | None = None) -> Job[_T]:
-        recorder = Recorder(listener or self._listen())
+    def _start(self, work: Callable[[Job[_T], Recorder], _T], listen: ListenerFactory | None = None) -> Job[_T]:
+        recorder = Recorder((listen or self._listen)())
 
         def reported(job: Job[_T]) -> _T:
             report = None
@@ -271,6 +301,8 @@ class Session:
                 raise error.with_traceback(None) from None
             finally:
                 recorder.finish(report)
+                if hasattr(self, "_pool") and not self._pool.closed:
+                    self._idle_clock.restart(self.options.idle_timeout)
 
         self._job = job = Job(reported)
         return job.start()

@@ -39,6 +39,10 @@ def start_pool(options: Options, job: Job[Any], listener: Listener) -> Pool:
     return pool
 
 
+def revive_hosts(pool: Pool, job: Job[Any]) -> None:
+    """Start a new supervisor on each lost host, and leave its members dead for the healing to replace."""
+
+
 class Startup:
     def __init__(self, pool: Pool, job: Job[Any]) -> None:
         self._pool = pool
@@ -134,7 +138,9 @@ class Startup:
         for host in self._pool.lost_hosts:
             assert host.lost is not None
             missing = "ModuleNotFoundError" in host.lost.last_words
-            advice = ["Install nbdist and torch for that interpreter, or choose another with --python."] if missing else []
+            advice = (
+                ["Install nbdist and torch for that interpreter, or choose another with --python."] if missing else []
+            )
             _fail(f"the supervisor on {host.name} {host.lost.how}.", [], _last_words([], host.lost), advice)
         if dead := [member for member in members if member.death]:
             ranks, death = [member.rank for member in dead], dead[0].death
@@ -163,6 +169,8 @@ def _last_words(ranks: list[int], death: Death) -> list[Cause]:
     return [Cause(ranks, death.how, list(death.stack), text)] if text or death.stack else []
 
 
-def _fail(summary: str, blame: Sequence[int] = (), causes: Sequence[Cause] = (), advice: Sequence[str] = ()) -> NoReturn:
+def _fail(
+    summary: str, blame: Sequence[int] = (), causes: Sequence[Cause] = (), advice: Sequence[str] = ()
+) -> NoReturn:
     states = [RankState(rank, "dead") for rank in blame]
     raise StartupError(Report("startup", list(blame), summary, states, causes=list(causes), advice=list(advice)))

@@ -75,7 +75,9 @@ class Transfer:
         try:
             return values.load(parts, self._namespace, "cpu")
         except Exception as error:
-            raise self._failure(what, [rank], f"the notebook cannot unpickle it ({type(error).__name__}: {error})") from None
+            raise self._failure(
+                what, [rank], f"the notebook cannot unpickle it ({type(error).__name__}: {error})"
+            ) from None
 
     def _deliver(self, what: str, parcels: Sequence[tuple[list[int], Sequence[Any]]], between_ranks: bool) -> None:
         pool, ranks = self._pool, [rank for some, _ in parcels for rank in some]
@@ -133,7 +135,15 @@ class Transfer:
 
     def _failure(self, what: str, ranks: list[int], reason: str) -> Exception:
         states = [RankState(m.rank, "failed" if m.rank in ranks else m.state) for m in self._pool.members]
-        return error_for(Report("error", ranks, f"cannot {what}: on {name_ranks(ranks)}, {reason}.", states, pool=["Nothing was changed."]))
+        return error_for(
+            Report(
+                "error",
+                ranks,
+                f"cannot {what}: on {name_ranks(ranks)}, {reason}.",
+                states,
+                pool=["Nothing was changed."],
+            )
+        )
 
 
 def _chunks(sizes: Sequence[int]) -> Iterator[rq.Fetch]:
@@ -158,7 +168,9 @@ def _split(name: str, value: Any, count: int) -> list[Any]:
         bounds = [index * size + min(index, extra) for index in range(count + 1)]
         return [value[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]
     except (TypeError, KeyError) as error:
-        raise OptionError(f"cannot scatter `{name}`: it needs a length and slices, as a tensor or a list has") from error
+        raise OptionError(
+            f"cannot scatter `{name}`: it needs a length and slices, as a tensor or a list has"
+        ) from error
 
 
 def _size(count: int) -> str:

@@ -174,7 +174,9 @@ class Journal:
     @property
     def ends_in_void(self) -> bool:
         """Our count is then ahead of any peer that did not make the same mistake."""
-        return any(name in self.channels and self.channels[name].count == seq for name, seq in list(self._last_void.items()))
+        return any(
+            name in self.channels and self.channels[name].count == seq for name, seq in list(self._last_void.items())
+        )
 
     def retire_completed(self, only_oldest: bool = False) -> None:
         """Native code waits for its operations without telling us."""

@@ -84,7 +84,7 @@ class Recovery:
     def _abandon(self, record: Record, namespace: Mapping[str, Any]) -> str | None:
         if record.work is not None:
             self._guard.outcomes[record.work] = False
-        if record.refused or record.via or not record.written and record.binding:
+        if record.refused or record.via or (not record.written and record.binding):
             return None
         if record.backup is not None:
             with torch.inference_mode():
@@ -124,13 +124,19 @@ class Recovery:
 
     def _create(self, spec: GroupSpec) -> Any:
         """A group that this rank lacks: it is new, or was interrupted while the others made it."""
-        rank, size, store = spec.members.index(self._guard.plan.rank), len(spec.members), self._guard.connect(spec.channel)
+        rank, size, store = (
+            spec.members.index(self._guard.plan.rank),
+            len(spec.members),
+            self._guard.connect(spec.channel),
+        )
         if spec.channel == DEFAULT_CHANNEL:
             internals.world().group_count = 0
             internals.init_process_group(spec.backend, store=store, rank=rank, world_size=size, timeout=internals.NEVER)
             return dist.group.WORLD
         backend = dist.Backend(spec.backend)
-        handle, _ = internals.create_group(size, rank, list(spec.members), backend, store, spec.name, timeout=internals.NEVER)
+        handle, _ = internals.create_group(
+            size, rank, list(spec.members), backend, store, spec.name, timeout=internals.NEVER
+        )
         internals.world().pg_group_ranks[handle] = {member: index for index, member in enumerate(spec.members)}
         return handle
 

@@ -171,5 +171,3 @@ def _sample(a: Sequence[Any]) -> torch.Tensor | None:
         if isinstance(argument, torch.Tensor):
             return argument
     return None
-
-

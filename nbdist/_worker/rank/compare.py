@@ -89,9 +89,13 @@ def _non_finite(tensor: torch.Tensor) -> str:
     )
 
 
-def _largest_differences(value: Any, variants: list[tuple[_Summary, list[int]]], device: torch.device) -> dict[int, float]:
+def _largest_differences(
+    value: Any, variants: list[tuple[_Summary, list[int]]], device: torch.device
+) -> dict[int, float]:
     reference, (source, *_) = variants[0]
-    comparable = [rank for s, ranks in variants if s.is_tensor and s.description == reference.description for rank in ranks]
+    comparable = [
+        rank for s, ranks in variants if s.is_tensor and s.description == reference.description for rank in ranks
+    ]
     if not reference.is_tensor or len(comparable) == len(variants[0][1]):
         return {}
     mine = _local(value).flatten() if dist.get_rank() in comparable else None
@@ -100,7 +104,11 @@ def _largest_differences(value: Any, variants: list[tuple[_Summary, list[int]]],
     dtype, largest = torch.complex128 if count[1] else torch.float64, 0.0
     for start in range(0, count[0], _PIECE):
         length = min(_PIECE, count[0] - start)
-        own = mine[start : start + length].to(device, dtype) if mine is not None else torch.zeros(length, dtype=dtype, device=device)
+        own = (
+            mine[start : start + length].to(device, dtype)
+            if mine is not None
+            else torch.zeros(length, dtype=dtype, device=device)
+        )
         theirs = own.clone()
         dist.broadcast(theirs, src=source)
         largest = max(largest, float((own - theirs).abs().nan_to_num(0.0, math.inf).max()))

@@ -89,7 +89,9 @@ class Rendezvous:
         spec = GroupSpec(f"{key}:{guard.generation}.{seq}", name, members, backend)
 
         def create() -> Any:
-            return internals.create_group(**{**arguments, "store": guard.connect(spec.channel), "timeout": internals.NEVER})
+            return internals.create_group(
+                **{**arguments, "store": guard.connect(spec.channel), "timeout": internals.NEVER}
+            )
 
         try:
             handle, store = Errand(create).result(guard.check)

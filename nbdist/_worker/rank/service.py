@@ -36,6 +36,7 @@ class Service:
             torch.cuda.set_device(self._device)
         bound = {"torch": torch, "dist": dist, "rank": plan.rank, "world_size": plan.world_size}
         self._namespace.update(bound, local_rank=plan.local_rank, device=self._device, gpu_id=self._device.index)
+        self._namespace.update(__rank__=plan.rank, __world_size__=plan.world_size)  # as in nbdistributed
         self._built_in = set(self._namespace)
         self._guard = Guard(plan, start.services, scratch)
         self._recovery = Recovery(self._guard)

@@ -21,8 +21,14 @@ class CellCompiler(CachingCompiler):
 
 
 class RankShell(ZMQInteractiveShell):
+    _notebook_autoreload = ""
+
     async def run_notebook_cell(self, cell: int, code: Code) -> BaseException | None:
         """Run it under the notebook's own name and line numbers, and return what it raised."""
+        if code.autoreload != self._notebook_autoreload:
+            self._notebook_autoreload = code.autoreload
+            self.extension_manager.load_extension("autoreload")
+            self.run_line_magic("autoreload", code.autoreload or "0")
         lines = code.source.splitlines()
         blank = next((index for index, line in enumerate(lines) if line.strip()), 0)  # IPython drops these
         transformed = "\n" * (code.first_line - 1 + blank) + self.transform_cell(code.source)

@@ -36,7 +36,9 @@ class Transfer:
     def pack(self, request: Pack) -> Parcel:
         if undefined := [name for name in request.names if name not in self._namespace]:
             raise Refused(f"`{undefined[0]}` is not defined")
-        names = tuple(dict.fromkeys([*request.names, *self._companions(request.names)] if request.for_rank else request.names))
+        names = tuple(
+            dict.fromkeys([*request.names, *self._companions(request.names)] if request.for_rank else request.names)
+        )
         chosen = {name: self._namespace[name] for name in names}
         for name, value in chosen.items() if request.for_rank else ():
             if models.is_sharded(value):
@@ -111,7 +113,9 @@ def _to_notebook(value: Any, collective: bool) -> Any:
         if not collective:
             raise _NeedsEveryRank
         whole = value.detach().full_tensor().requires_grad_(value.requires_grad)
-        return values.reduce_tensor(torch.nn.Parameter(whole, value.requires_grad) if hasattr(value, "_is_param") else whole)
+        return values.reduce_tensor(
+            torch.nn.Parameter(whole, value.requires_grad) if hasattr(value, "_is_param") else whole
+        )
     if type(value).__name__ == "AsyncCollectiveTensor":
         return values.reduce_tensor(value.wait())
     if isinstance(value, torch.nn.Module) and hasattr(value, "_get_fsdp_state"):

@@ -1,0 +1,84 @@
+"""Interactive multi-GPU PyTorch. In a notebook, begin with `%load_ext nbdist`; in a program, with `nbdist.start`."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from nbdist._errors import (
+    DistributedError,
+    HangError,
+    Interrupted,
+    OptionError,
+    RankDiedError,
+    RankError,
+    StartupError,
+)
+from nbdist._protocol.report import Report
+from nbdist._version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from nbdist._session import CellResult, Session
+
+__all__ = [
+    "CellResult",
+    "DistributedError",
+    "HangError",
+    "Interrupted",
+    "OptionError",
+    "RankDiedError",
+    "RankError",
+    "Report",
+    "Session",
+    "StartupError",
+    "__version__",
+    "current",
+    "load_ipython_extension",
+    "start",
+    "unload_ipython_extension",
+]
+
+# The supervisor imports this package too, so all that only a notebook needs is imported on first use.
+
+
+def start(num_processes: int | None = None, *, quiet: bool = False, **options: Any) -> Session:
+    """Start a pool of ranks, with the options of `%dist_init` as keywords: see docs/reference.md.
+
+    The ranks' output is shown as it happens, unless `quiet`.
+    """
+    from nbdist._launch.options import Options
+    from nbdist._protocol.listener import Listener
+    from nbdist._session import Session
+    from nbdist._views import new_listener
+
+    return Session(Options(num_processes, **options), Listener if quiet else new_listener)
+
+
+def current() -> Session | None:
+    """The session that the magics use, if one is running."""
+    if "nbdist._magics" not in sys.modules:
+        return None
+    from nbdist._magics import current_session
+
+    return current_session()
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    from nbdist._magics import load
+
+    load(shell)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    from nbdist._magics import unload
+
+    unload(shell)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("CellResult", "Session"):
+        return getattr(importlib.import_module("nbdist._session"), name)
+    raise AttributeError(f"module 'nbdist' has no attribute {name!r}")

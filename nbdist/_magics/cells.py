@@ -1,0 +1,117 @@
+"""Magics that run code on the ranks."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from IPython.core.magic import cell_magic, line_magic, magics_class
+
+from nbdist._errors import OptionError
+from nbdist._magics.notebook import MagicGroup
+from nbdist._magics.parsing import option, parsed
+from nbdist._protocol.requests import Code
+
+_CELL_OPTIONS = (
+    option("--show", metavar="RANKS", help="display the output of these ranks only; errors always show"),
+    option("--timeout", type=float, metavar="SECONDS", help="stop the cell after this long; never by default"),
+    option("--background", action="store_true", help="return at once; follow with %%dist_wait"),
+)
+
+
+@magics_class
+class CellMagics(MagicGroup):
+    @cell_magic
+    @parsed(option("-r", "--ranks", nargs="+", help="such as 0,2-3; all by default"), *_CELL_OPTIONS)
+    def distributed(self, arguments: Namespace, cell: str) -> None:
+        """Run the cell on every rank. Starts a default pool if none is running.
+
+        torch, dist, rank, world_size, local_rank, device and gpu_id are defined there.
+
+        Example::
+
+            %%distributed
+            total = torch.tensor([rank], device=device)
+            dist.all_reduce(total)
+            total
+        """
+        self._run(arguments, cell)
+
+    @cell_magic
+    @parsed(option("ranks", nargs="+", help="such as 0, [0,1] or 0-2"), *_CELL_OPTIONS)
+    def rank(self, arguments: Namespace, cell: str) -> None:
+        """Run the cell on some ranks.
+
+        Example::
+
+            %%rank 0
+            torch.save(model.module.state_dict(), "weights.pt")
+        """
+        self._run(arguments, cell)
+
+    @cell_magic
+    def local(self, line: str, cell: str) -> None:
+        """Run the cell in the notebook, also while plain cells go to the ranks."""
+        self.shell.run_cell(cell)  # reached only from inside another magic: the Router takes this line off a cell
+
+    @line_magic
+    @parsed(
+        option("-e", "--enable", action="store_true", help="plain cells run on the ranks"),
+        option("-d", "--disable", action="store_true", help="plain cells run in the notebook"),
+    )
+    def dist_mode(self, arguments: Namespace) -> None:
+        """Choose where plain cells run. Without an option, say where."""
+        if arguments.enable and arguments.disable:
+            raise OptionError("give -e or -d, not both")
+        if arguments.enable:
+            self.notebook.session_or_default()
+        self.notebook.auto = arguments.enable or (self.notebook.auto and not arguments.disable)
+        on_ranks = self.notebook.auto and self.notebook.session
+        print(f"Plain cells run {'on the ranks; %%local opts out' if on_ranks else 'in the notebook'}.")
+
+    @line_magic
+    @parsed()
+    def dist_wait(self, arguments: Namespace) -> None:
+        """Wait for the background cell, and raise its error if it had one."""
+        if self.notebook.running_session().wait() is None:
+            print("There is no background cell to wait for.")
+
+    @line_magic
+    @parsed()
+    def dist_interrupt(self, arguments: Namespace) -> None:
+        """Stop the background cell. The variables stay."""
+        stopped = self.notebook.running_session().interrupt()
+        print("The background cell was stopped." if stopped else "No cell is running.")
+
+    @line_magic
+    @parsed()
+    def sync(self, arguments: Namespace) -> None:
+        """Run a barrier on all ranks."""
+        self.notebook.running_session().barrier()
+
+    def _run(self, arguments: Namespace, cell: str) -> None:
+        notebook = self.notebook
+        session = notebook.session_or_default()
+        show = notebook.show if arguments.show is None else arguments.show
+        timeout = notebook.timeout if arguments.timeout is None else arguments.timeout
+        ranks = session.select(" ".join(arguments.ranks) if arguments.ranks else None)
+        shown = None if show is None else session.select(show)
+        if arguments.show is None and shown and set(shown).isdisjoint(ranks):
+            shown = None  # a default of `0` is not meant to silence `%%rank 1`
+        job = session.begin(self._code(cell), ranks, timeout, arguments.background, lambda: notebook.listener(shown))
+        if not arguments.background:
+            job.result()
+
+    def _code(self, body: str) -> Code:
+        """Under the number and the line numbers that the notebook shows."""
+        history = self.shell.history_manager
+        inputs = history.input_hist_raw if history else [""]
+        above, found, _ = inputs[-1].rpartition(body.rstrip() or body)
+        return Code(body, f"In[{len(inputs) - 1}]", above.count("\n") + 1 if found else 2, self._autoreload_mode())
+
+    def _autoreload_mode(self) -> str:
+        """The ranks follow the notebook, or they would silently run stale code."""
+        manager = self.shell.magics_manager
+        reloader = getattr(manager and manager.registry.get("AutoreloadMagics"), "_reloader", None)
+        if not (reloader and reloader.enabled and reloader.check_all):
+            return ""
+        return "3" if getattr(reloader, "autoload_obj", False) else "2"

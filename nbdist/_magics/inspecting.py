@@ -1,0 +1,81 @@
+"""Magics that look into the ranks."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+from IPython.core.magic import line_magic, magics_class, no_var_expand
+from IPython.display import display
+
+from nbdist import _views
+from nbdist._errors import OptionError
+from nbdist._magics.notebook import MagicGroup
+from nbdist._magics.parsing import option, parsed, plain_errors
+
+
+@magics_class
+class InspectingMagics(MagicGroup):
+    @line_magic
+    @parsed()
+    def dist_status(self, arguments: Namespace) -> None:
+        """Show each rank's host, process, device, state, load and memory."""
+        if session := self.notebook.session:
+            display(_views.status_view(session.status(), session.description))
+        else:
+            print("No pool is running. Start one with %dist_init.")
+
+    @line_magic
+    @parsed()
+    def dist_stacks(self, arguments: Namespace) -> None:
+        """Show where every rank is, as one tree. Works during a background cell."""
+        display(_views.stacks_view(self.notebook.running_session().stacks()))
+
+    @line_magic
+    @parsed(option("--save", metavar="FILE", help="also write a trace that Perfetto opens"))
+    def dist_timeline(self, arguments: Namespace) -> None:
+        """Show when each rank computed and waited, in the last cell that communicated.
+
+        Example::
+
+            %dist_timeline --save trace.json
+        """
+        timelines = self.notebook.running_session().timeline()
+        if arguments.save:
+            try:
+                Path(arguments.save).expanduser().write_text(_views.perfetto_trace(timelines), encoding="utf-8")
+            except OSError as error:
+                raise OptionError(f"cannot write {arguments.save}: {error.strerror}") from None
+            print(f"Wrote {arguments.save}. Open it in Perfetto.")
+        display(_views.timeline_view(timelines))
+
+    @line_magic
+    @parsed(option("rank", nargs="?", type=int, help="by default, the rank that the last report blamed"))
+    def dist_debug(self, arguments: Namespace) -> None:
+        """Open the debugger on a rank, where it last failed or waited.
+
+        Example::
+
+            %dist_debug 1
+        """
+        session = self.notebook.running_session()
+        if arguments.rank is None and session.last_report is None:
+            print("No distributed cell has failed. To look among a rank's variables, name it: %dist_debug 0")
+            display(_views.status_view(session.status(), session.description))
+        else:
+            session.debug(arguments.rank)
+
+    @no_var_expand
+    @line_magic
+    @plain_errors
+    def dist_diff(self, line: str) -> None:
+        """Compare a tensor, module or optimizer across the ranks, and find NaN and inf.
+
+        Example::
+
+            %dist_diff model
+            %dist_diff {name: p.grad for name, p in model.named_parameters()}
+        """
+        if not line.strip():
+            raise OptionError("say what to compare, as in %dist_diff model")
+        display(_views.comparison_view(self.notebook.running_session().diff(line.strip())))

@@ -1,0 +1,91 @@
+"""What the magics of one notebook share: the settings of `%config NBDist`, and the pool."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, magics_class
+from traitlets import Bool, Dict, Enum, Float, Int, List, Unicode
+
+from nbdist import _views
+from nbdist._errors import OptionError
+from nbdist._launch.options import Options
+from nbdist._protocol.listener import Listener
+from nbdist._protocol.requests import WidgetMessage
+from nbdist._session import Session
+
+
+def _optional(trait: Any, help: str) -> Any:
+    return trait(default_value=None, allow_none=True, help=help).tag(config=True)
+
+
+@magics_class
+class NBDist(Magics):
+    """Defaults for nbdist's magics."""
+
+    num_processes = _optional(Int, "Ranks to start. By default one per GPU, or two.")
+    gpu_ids = _optional(List, "GPUs to use, counted among the visible ones.")
+    backend = _optional(Unicode, "The backend of the default group.")
+    python = _optional(Unicode, "The interpreter that runs the ranks.")
+    env = Dict(help="Environment variables for the ranks.").tag(config=True)
+    guard = Bool(True, help="Explain hangs and refuse mismatched operations.").tag(config=True)
+    start_method = _optional(Unicode, "fork or spawn. By default fork, where that is safe.")
+    start_timeout = Float(Options.start_timeout, help="Seconds that a start may take.").tag(config=True)
+    frozen_timeout = Float(Options.frozen_timeout, help="Seconds that a cell waits for a stopped rank.").tag(
+        config=True
+    )
+    idle_timeout = _optional(Float, "Shut the pool down after this many seconds without a cell.")
+    timeout = _optional(Float, "Seconds after which a distributed cell is stopped.")
+    show = _optional(Unicode, "The ranks whose output is displayed, such as '0'.")
+    auto = Bool(False, help="While a pool runs, send plain cells to its ranks.").tag(config=True)
+    widgets = Enum(("auto", "always", "never"), "auto", help="'never' gives updating HTML.").tag(config=True)
+
+    shell: InteractiveShell
+    session: Session | None = None
+
+    def options(self, **given: Any) -> Options:
+        """What was given, over the defaults of `%config`."""
+        names = [field.name for field in dataclasses.fields(Options) if self.has_trait(field.name)]
+        chosen = {name: value for name, value in given.items() if value is not None}
+        chosen["env"] = {**self.env, **chosen.get("env", {})}
+        return Options(**{**{name: getattr(self, name) for name in names}, **chosen})
+
+    def start(self, options: Options) -> Session:
+        """The running pool ends only once the new one is up."""
+        session = Session(options, self.listener)
+        self.replace_session(session)
+        return session
+
+    def replace_session(self, session: Session | None) -> None:
+        old, self.session = self.session, session
+        if old is not None:
+            try:
+                old.shutdown()
+            finally:
+                _views.close_views()
+
+    def running_session(self) -> Session:
+        if self.session is None:
+            raise OptionError("no pool is running: start one with %dist_init")
+        return self.session
+
+    def session_or_default(self) -> Session:
+        return self.session or self.start(self.options())
+
+    def listener(self, show: Collection[int] | None = None) -> Listener:
+        return _views.new_listener(True, show, str(self.widgets), self._send_to_widget)
+
+    def _send_to_widget(self, rank: int, message: WidgetMessage) -> None:
+        if self.session is not None:
+            self.session.send_to_widget(rank, message)
+
+
+class MagicGroup(Magics):
+    shell: InteractiveShell
+
+    def __init__(self, notebook: NBDist) -> None:
+        super().__init__(notebook.shell)
+        self.notebook = notebook

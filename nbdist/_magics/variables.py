@@ -1,0 +1,65 @@
+"""Magics that move variables between the notebook and the ranks."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from IPython.core.magic import line_magic, magics_class
+
+from nbdist._errors import OptionError
+from nbdist._magics.notebook import MagicGroup
+from nbdist._magics.parsing import option, parsed
+
+_NAMES = option("names", nargs="+", metavar="NAME", help="variables")
+_RANKS = option("-r", "--ranks", help="such as 0,2-3; all by default")
+
+
+@magics_class
+class VariableMagics(MagicGroup):
+    @line_magic
+    @parsed(
+        _NAMES,
+        _RANKS,
+        option("--scatter", action="store_true", help="split each value along its first dimension"),
+        option("--from-rank", type=int, metavar="RANK", help="copy from this rank, a model with its optimizers"),
+    )
+    def dist_push(self, arguments: Namespace) -> None:
+        """Copy variables from the notebook, or from one rank, to the ranks.
+
+        Example::
+
+            %dist_push config Net
+            %dist_push data --scatter
+            %dist_push model --from-rank 0 -r 1
+        """
+        names = _names(arguments.names)
+        if arguments.from_rank is not None:
+            if arguments.scatter:
+                raise OptionError("--scatter splits a value of the notebook, so it cannot go with --from-rank")
+            copied = self.notebook.running_session().push_from(arguments.from_rank, *names, ranks=arguments.ranks)
+            print(f"Copied {', '.join(copied)} from rank {arguments.from_rank}.")
+            return
+        if undefined := [name for name in names if name not in self.shell.user_ns]:
+            raise OptionError(
+                f"`{undefined[0]}` is not defined in the notebook. To copy from a rank, add --from-rank 0"
+            )
+        variables = {name: self.shell.user_ns[name] for name in names}
+        self.notebook.session_or_default().push(variables, ranks=arguments.ranks, scatter=arguments.scatter)
+
+    @line_magic
+    @parsed(_NAMES, _RANKS)
+    def dist_pull(self, arguments: Namespace) -> None:
+        """Copy variables to the notebook: a list by rank, or the value itself if -r names one rank.
+
+        Example::
+
+            %dist_pull losses -r 0
+        """
+        self.shell.user_ns.update(self.notebook.running_session().pull_many(_names(arguments.names), arguments.ranks))
+
+
+def _names(words: list[str]) -> list[str]:
+    names = " ".join(words).replace(",", " ").split()
+    if odd := [name for name in names if not name.isidentifier()]:
+        raise OptionError(f"{odd[0]!r} is not a variable's name: assign it to one first")
+    return names

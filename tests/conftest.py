@@ -1,0 +1,43 @@
+import pytest
+
+import nbdist
+from support.notebook import Notebook
+
+
+@pytest.fixture
+def new_notebook(tmp_path):
+    """A kernel of its own, with nothing loaded."""
+    with Notebook(tmp_path) as notebook:
+        yield notebook
+
+
+@pytest.fixture(scope="module")
+def notebook(tmp_path_factory):
+    """A kernel with a pool of two ranks, shared by a module's tests."""
+    with Notebook(tmp_path_factory.mktemp("notebook")) as notebook:
+        notebook.run("%load_ext nbdist\n%dist_init -n 2 --env CUDA_VISIBLE_DEVICES=")
+        yield notebook
+
+
+@pytest.fixture(scope="session")
+def _pools():
+    pools = {}
+    yield pools
+    for session in pools.values():
+        session.shutdown()
+
+
+@pytest.fixture
+def pool(_pools):
+    """`pool(3)` gives a session of three empty CPU ranks. Restarting them is far quicker than a new start."""
+
+    def get(size, **options):
+        key = repr((size, options))
+        if key in _pools:
+            _pools[key].restart()
+        else:
+            options["env"] = {"CUDA_VISIBLE_DEVICES": "", **options.get("env", {})}
+            _pools[key] = nbdist.start(size, quiet=True, **options)
+        return _pools[key]
+
+    return get
