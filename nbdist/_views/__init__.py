@@ -2,46 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection, Sequence
 
 from nbdist._protocol.comparison import Comparison
 from nbdist._protocol.facts import Timeline
-from nbdist._protocol.hosts import Notice, Published, Text
-from nbdist._protocol.listener import Listener, Output
-from nbdist._protocol.report import MIME_TYPE, Report
-from nbdist._protocol.report_text import report_text
+from nbdist._protocol.listener import Listener
 from nbdist._protocol.requests import WidgetMessage
 from nbdist._protocol.status import RankStack, RankStatus
-
-
-class _Plain(Listener):
-    def __init__(self, in_notebook: bool) -> None:
-        self.shows_faults = in_notebook
-        self._seen: set[object] = set()
-
-    def output(self, event: Output) -> None:
-        if isinstance(event, Text):
-            sys.stdout.write("".join(f"[{event.rank}] {line}" for line in event.text.splitlines(True)))
-        elif isinstance(event, Notice) and event.text not in self._seen:
-            self._seen.add(event.text)
-            self.note(event.text)
-        elif isinstance(event, Published) and "data" in event.content:
-            print(f"[{event.rank}] {event.content['data'].get('text/plain')}")
-
-    def note(self, text: str) -> None:
-        print(text)
-
-    def update(self, report: Report) -> None:
-        if (key := (report.kind, tuple(report.blame))) not in self._seen and report.kind != "running":
-            self._seen.add(key)
-            self.finish(report)
-
-    def finish(self, report: Report | None) -> None:
-        if report and self.shows_faults and (report.kind != "ok" or report.pool):
-            from IPython.display import display
-
-            display({"text/plain": report_text(report), MIME_TYPE: report.to_json()}, raw=True)
+from nbdist._views.following import Follower
+from nbdist._views.outlets import LATEST_CELL, current_outlet
+from nbdist._views.pump import PUMP
+from nbdist._views.relay import RELAY
 
 
 def new_listener(
@@ -51,11 +22,14 @@ def new_listener(
     send_to_widget: Callable[[int, WidgetMessage], None] | None = None,
 ) -> Listener:
     """Call on the thread that runs the notebook's cell. `widgets` is auto, always or never."""
-    return _Plain(in_magic)
+    return Follower(current_outlet(), in_magic, show, widgets, send_to_widget)
 
 
 def close_views() -> None:
     """The pool has ended, or the extension is unloaded: drop widgets, relays and threads."""
+    RELAY.close()
+    LATEST_CELL.close()
+    PUMP.retire()
 
 
 def status_view(rows: Sequence[RankStatus], description: str) -> object:

@@ -1,0 +1,68 @@
+"""HTML in which everything is text unless this module made it."""
+
+from __future__ import annotations
+
+import functools
+import html
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from nbdist._views.screen import without_escapes
+
+
+class Html(str):
+    """Markup, as opposed to text."""
+
+
+Content = str | None | Iterable["Content"]
+
+
+def join(*children: Content) -> Html:
+    return Html("".join(map(_markup, children)))
+
+
+def tag(name: str, *children: Content, **attributes: object) -> Html:
+    """`name` may carry classes, as in `td.number`. Attributes that are None are left out."""
+    element, *classes = name.split(".")
+    named = {"class": " ".join(f"nbd-{word}" for word in classes if word) or None, **attributes}
+    written = "".join(
+        f' {key.replace("_", "-")}="{html.escape(str(value))}"' for key, value in named.items() if value is not None
+    )
+    return Html(f"<{element}{written}>{join(*children)}</{element}>")
+
+
+def prose(text: str) -> Html:
+    """nbdist's own sentences, in which backticks mark code."""
+    return join(tag("code", part) if index % 2 else part for index, part in enumerate(re.split(r"`([^`]+)`", text)))
+
+
+def table(head: Iterable[Content], rows: Iterable[Content], name: str = "table") -> Html:
+    """It scrolls by itself in a narrow window. The rows are `tr` elements."""
+    titles = [tag("th", title, scope="col") for title in head]
+    return tag("div.scroll", tag(name, tag("thead", tag("tr", titles)) if titles else None, tag("tbody", rows)))
+
+
+def panel(*children: Content, tone: str = "plain", styled: bool = True, **attributes: object) -> Html:
+    """The frame of every view. It brings its style, for saved notebooks and exports."""
+    classes = f"nbdist nbd-tone-{tone} tex2jax_ignore mathjax_ignore"  # or `$a$` would be typeset
+    style = Html(f"<style>{stylesheet()}</style>") if styled else None
+    return join(style, tag("div", *children, **{"class": classes}, **attributes))
+
+
+def static_file(name: str) -> str:
+    return (Path(__file__).parent / "static" / name).read_text(encoding="utf-8")
+
+
+@functools.cache
+def stylesheet() -> str:
+    bare = re.sub(r"/\*.*?\*/", "", static_file("views.css"), flags=re.DOTALL)
+    return re.sub(r"\s*([{};,])\s*", r"\1", re.sub(r"\s+", " ", bare)).replace(": ", ":")
+
+
+def _markup(child: Content) -> str:
+    if isinstance(child, Html):
+        return child
+    if isinstance(child, str):
+        return html.escape(without_escapes(child), quote=False)
+    return "" if child is None else join(*child)

@@ -1,0 +1,200 @@
+"""Where a cell's output goes: to a Jupyter front end, or to whatever `sys.stdout` is."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Bundle = Mapping[str, Any]
+"""One thing in several forms, by MIME type."""
+
+BLANK: Bundle = {"text/plain": "", "text/html": ""}
+"""Jupyter cannot remove an output, only empty it."""
+
+
+class Outlet:
+    """For terminals, `%%capture` and plain Python."""
+
+    kernel: Any = None
+    is_attended = False
+    """Someone may be there to click."""
+
+    def __init__(self, shell: Any = None) -> None:
+        self.sent = 0
+        """Counts what was added to the output, which tells a display whether it is still the last."""
+        self._shell = shell
+        self._stdout = sys.stdout
+        self._footers: dict[object, str] = {}
+        self._footer_height = 0
+
+    @property
+    def can_redraw(self) -> bool:
+        # While IPython shows its prompt, it has replaced sys.stdout.
+        return sys.stdout is self._stdout and not getattr(sys.stdout, "closed", False) and sys.stdout.isatty()
+
+    def write(self, stream: str, text: str) -> None:
+        self._erase_footer()
+        file = sys.stderr if stream == "stderr" else sys.stdout
+        encoding = getattr(file, "encoding", None) or "utf-8"
+        file.write(text.encode(encoding, "replace").decode(encoding))
+        file.flush()
+        self._draw_footer()
+
+    def display(self, data: Bundle, metadata: Bundle | None = None, name: str = "", update: bool = False) -> None:
+        publisher = getattr(self._shell, "display_pub", None)
+        if hasattr(publisher, "outputs"):  # %%capture
+            transient = {"display_id": name} if name else None
+            publisher.publish(dict(data), dict(metadata or {}), transient=transient, update=update)  # type: ignore[union-attr]
+        elif data.get("text/plain"):
+            self.write("stdout", f"{data['text/plain']}\n")
+
+    def clear(self, wait: bool) -> bool:
+        """False if what was written cannot be taken back."""
+        return False
+
+    def set_footer(self, owner: object, text: str) -> None:
+        """Lines that stay below all others on a terminal."""
+        self._erase_footer()
+        self._footers[owner] = text
+        self._draw_footer()
+
+    def _erase_footer(self) -> None:
+        if self._footer_height and self.can_redraw:
+            sys.stdout.write(f"\x1b[{self._footer_height}A\r\x1b[J")
+            sys.stdout.flush()
+        self._footer_height = 0
+
+    def _draw_footer(self) -> None:
+        if any(self._footers.values()) and self.can_redraw:
+            width, height = shutil.get_terminal_size()
+            lines = [line[: width - 1] for text in self._footers.values() for line in text.splitlines()][: height - 2]
+            sys.stdout.write("".join(f"{line}\n" for line in lines))
+            sys.stdout.flush()
+            self._footer_height = len(lines)
+
+
+class KernelOutlet(Outlet):
+    """Publishes to one cell, whichever cell the kernel is running by then."""
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self.kernel = shell.kernel
+        self.parent = dict(shell.display_pub.parent_header)
+        self.is_attended = bool(getattr(self.kernel, "_allow_stdin", True))  # nbclient and papermill say no
+
+    @property
+    def can_redraw(self) -> bool:
+        return True
+
+    def write(self, stream: str, text: str) -> None:
+        self._add("stream", {"name": stream, "text": text})
+
+    def display(self, data: Bundle, metadata: Bundle | None = None, name: str = "", update: bool = False) -> None:
+        transient = {"display_id": name} if name else {}
+        content = {"data": dict(data), "metadata": dict(metadata or {}), "transient": transient}
+        if update:
+            self.send("update_display_data", content)
+        else:
+            self._add("display_data", content)
+
+    def clear(self, wait: bool) -> bool:
+        self.send("clear_output", {"wait": wait})
+        return True
+
+    def send(self, kind: str, content: Bundle, metadata: Bundle | None = None, buffers: Sequence[bytes] = ()) -> None:
+        self.kernel.session.send(
+            self.kernel.iopub_socket,
+            kind,
+            dict(content),
+            parent=self.parent,
+            ident=kind.encode(),
+            metadata=dict(metadata or {}),
+            buffers=list(buffers),
+        )
+
+    def _add(self, kind: str, content: Bundle) -> None:
+        if not self.sent:
+            self._stdout.flush()  # what the cell itself has printed comes first
+        self.sent += 1
+        self.send(kind, content)
+
+
+class Slot:
+    """A display that changes in place. On a terminal, its text stays at the bottom until it is emptied."""
+
+    def __init__(self, outlet: Outlet) -> None:
+        self._outlet = outlet
+        self._name = ""
+        self._data = BLANK
+        self._position = 0
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._name)
+
+    @property
+    def is_last(self) -> bool:
+        return self._position == self._outlet.sent
+
+    def show(self, data: Bundle) -> None:
+        if data == self._data:
+            return
+        self._data = data
+        if self._outlet.kernel is None:
+            self._outlet.set_footer(self, data["text/plain"])
+        elif self._name:
+            self._outlet.display(data, name=self._name, update=True)
+        else:
+            self._name = uuid.uuid4().hex
+            self._outlet.display(data, name=self._name)
+            self._position = self._outlet.sent
+
+    def restore(self) -> None:
+        """After the cell's output was cleared."""
+        data, self._data, self._name = self._data, BLANK, ""
+        self.show(data)
+
+
+class LatestCell:
+    """Output that outlives its cell goes to the latest one, since nbclient and a reloaded page hear no other."""
+
+    def __init__(self) -> None:
+        self.outlet: KernelOutlet | None = None
+        self._shell: Any = None
+
+    def follow(self, shell: Any, outlet: KernelOutlet) -> None:
+        self.outlet = outlet
+        if self._shell is None:
+            self._shell = shell
+            shell.events.register("pre_run_cell", self._on_cell)
+
+    def close(self) -> None:
+        if self._shell is not None:
+            self._shell.events.unregister("pre_run_cell", self._on_cell)
+        self._shell = self.outlet = None
+
+    def _on_cell(self, info: object = None) -> None:
+        if _publishes_directly(self._shell):
+            self.outlet = KernelOutlet(self._shell)
+
+
+LATEST_CELL = LatestCell()
+
+
+def current_outlet() -> Outlet:
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython else None
+    if not _publishes_directly(shell):
+        return Outlet(shell)
+    outlet = KernelOutlet(shell)
+    LATEST_CELL.follow(shell, outlet)
+    return outlet
+
+
+def _publishes_directly(shell: Any) -> bool:
+    """Not under `%%capture` or `redirect_stdout`."""
+    in_kernel = hasattr(getattr(shell, "kernel", None), "iopub_socket")
+    return in_kernel and hasattr(shell.display_pub, "parent_header") and hasattr(sys.stdout, "set_parent")

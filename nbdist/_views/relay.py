@@ -1,0 +1,89 @@
+"""Carries the messages of widgets that live on ranks to the front end, and the answers back."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from nbdist._protocol.hosts import Published, Text
+from nbdist._protocol.requests import WidgetMessage
+from nbdist._views.outlets import KernelOutlet, Outlet
+from nbdist._views.pump import PUMP, Alarm
+
+if TYPE_CHECKING:
+    from nbdist._views.mirror import Mirror
+
+SendToWidget = Callable[[int, WidgetMessage], None]
+
+_SECONDS_BETWEEN_UPDATES = 0.05
+_UPDATES_PER_SECOND = 300  # Jupyter's server drops output beyond 1,000 messages a second
+
+
+class Relay:
+    def __init__(self) -> None:
+        self._mirrors: dict[str, Mirror] = {}
+        self._changed: dict[str, Mirror] = {}
+        self._capturing: dict[int, list[Mirror]] = {}
+        """By rank: the Output widgets in whose `with` block it is."""
+        self._alarm = Alarm(self.flush, _SECONDS_BETWEEN_UPDATES)
+
+    def takes(self, event: Text | Published, outlet: Outlet, send: SendToWidget | None) -> bool:
+        """Whether the event is for a widget, and not for the cell."""
+        if isinstance(event, Published) and event.type.startswith("comm_"):
+            if isinstance(outlet, KernelOutlet):
+                self._forward(event, outlet, send)
+            return True
+        if capturing := self._capturing.get(event.rank):
+            capturing[-1].capture(event)
+            self._note_change(capturing[-1])
+        return bool(capturing)
+
+    def flush(self) -> None:
+        changed, self._changed = self._changed, {}
+        self._alarm.gap = max(_SECONDS_BETWEEN_UPDATES, len(changed) / _UPDATES_PER_SECOND)
+        for mirror in changed.values():
+            mirror.send_changes()
+
+    def close(self) -> None:
+        if self._mirrors:
+            PUMP.call_and_wait(self._close)
+
+    def _close(self) -> None:
+        self.flush()
+        for mirror in self._mirrors.values():
+            mirror.close()
+        self._mirrors, self._capturing = {}, {}
+
+    def _forward(self, event: Published, outlet: KernelOutlet, send: SendToWidget | None) -> None:
+        name, data = event.content["comm_id"], event.content.get("data") or {}
+        if event.type == "comm_open":
+            from nbdist._views.mirror import Mirror  # ipywidgets takes a while to import
+
+            self._mirrors[name] = Mirror(event, outlet, send)
+        elif mirror := self._mirrors.get(name):
+            mirror.outlet = outlet
+            if event.type == "comm_close":
+                self.flush()
+                self._follow_capture(event.rank, mirror, False)
+                self._mirrors.pop(name).close()
+            elif data.get("method") == "update" and not event.buffers:
+                state = dict(data["state"])
+                if mirror.is_output and "msg_id" in state:
+                    self._follow_capture(event.rank, mirror, bool(state.pop("msg_id")))
+                mirror.change(state)
+                self._note_change(mirror)
+            elif data.get("method") != "echo_update":  # the mirror has already answered
+                self.flush()
+                mirror.forward(event)
+
+    def _follow_capture(self, rank: int, mirror: Mirror, entered: bool) -> None:
+        others = [other for other in self._capturing.get(rank, ()) if other is not mirror]
+        self._capturing[rank] = [*others, mirror] if entered else others
+
+    def _note_change(self, mirror: Mirror) -> None:
+        self._changed[mirror.model_id] = mirror
+        self._alarm.set(time.monotonic())
+
+
+RELAY = Relay()

@@ -1,0 +1,244 @@
+"""The ranks' output in one cell: merged, labelled, and with its progress bars in one updating display."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import json
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from nbdist._protocol.hosts import Published, Text
+from nbdist._protocol.ranks import span
+from nbdist._views.merging import HOLD, Merger
+from nbdist._views.outlets import BLANK, Bundle, Outlet, Slot
+from nbdist._views.pump import Alarm
+from nbdist._views.screen import Screen, without_escapes
+
+_HOLDS = {"execute_result": 1.0, "display_data": 0.5}
+"""Longer than for lines: ranks take their time over a figure, and end at different moments."""
+_SECONDS_BETWEEN_WRITES = 0.02  # Jupyter's server drops output beyond 1,000 messages a second
+_SECONDS_BETWEEN_REDRAWS = 0.2
+_SECONDS_BEFORE_PROGRESS = 0.5
+_MOST_LIVE_ROWS = 16
+_LIVE_WIDTH = 240
+_LONGEST_TEXT = 100_000
+_CHARACTERS_REMEMBERED = 4_000_000
+_LINES_REMEMBERED = 200
+_MOST_SWITCHES_OF_STREAM = 8
+
+
+@dataclass(frozen=True)
+class _Rich:
+    kind: str
+    identity: str
+    data: Bundle = field(compare=False)
+    metadata: Bundle = field(compare=False)
+    name: str = ""
+    wait: bool = False
+
+
+_Item = tuple[str, str] | _Rich
+"""A stream's name and a line, or anything else."""
+_Run = tuple[tuple[int, ...], list[_Item]]
+
+
+class Transcript:
+    def __init__(self, outlet: Outlet, on_clear: Callable[[], None] = lambda: None) -> None:
+        self.outlet = outlet
+        self.active: frozenset[int] | None = None
+        """The ranks whose next line is worth waiting for. None when that could be any."""
+        self.labels_displays = True
+        self._on_clear = on_clear
+        self._merger: Merger[_Item] = Merger()
+        self._screens: dict[tuple[int, str], Screen] = collections.defaultdict(Screen)
+        self._writer = Alarm(self._write_ripe, _SECONDS_BETWEEN_WRITES)
+        self._redrawer = Alarm(self._redraw, _SECONDS_BETWEEN_REDRAWS)
+        self._live = Slot(outlet)
+        self._progress, self._progress_due = "", 0.0
+        self._shown: collections.deque[tuple[tuple[int, ...], _Item]] = collections.deque(maxlen=_LINES_REMEMBERED)
+        self._updates: dict[str, tuple[tuple[int, ...], _Rich]] = {}
+        self._to_clear: set[int] = set()
+        self._lines: list[tuple[str, str]] = []
+
+    def add_text(self, event: Text) -> None:
+        now = time.monotonic()
+        if event.stream == "note":
+            self._close_screens(event.rank)
+            self._add_lines(event.rank, "stdout", [event.text])
+            return
+        self._settle(event.rank, "stderr" if event.stream == "stdout" else "stdout")
+        screen = self._screens[event.rank, event.stream]
+        self._add_lines(event.rank, event.stream, screen.feed(event.text, now))
+        if self._live.is_used or screen.deadline or screen.live or self.outlet.kernel is None:
+            self._redrawer.set(now + HOLD)
+
+    def add_rich(self, event: Published) -> None:
+        content = event.content
+        data, name = dict(content.get("data", {})), (content.get("transient") or {}).get("display_id") or ""
+        if len(text := str(data.get("text/plain", ""))) > _LONGEST_TEXT:
+            keep = _LONGEST_TEXT // 2
+            data["text/plain"] = f"{text[:keep]}\n… {len(text) - 2 * keep:,} characters were cut …\n{text[-keep:]}"
+        name = name and f"{name}-rank-{event.rank}"  # each rank updates its own
+        # The text of a rich object is often its address, which differs between ranks that show the same.
+        identity = json.dumps({kind: form for kind, form in data.items() if kind != "text/plain"} or data)
+        item = _Rich(event.type, identity, data, content.get("metadata") or {}, name, bool(content.get("wait")))
+        if event.type == "execute_result":
+            self._close_screens(event.rank)
+        elif event.type != "update_display_data":
+            self._settle(event.rank, "stdout", "stderr")
+        self._merger.add(event.rank, [item], time.monotonic() + (0 if name else _HOLDS.get(event.type, HOLD)))
+        self._writer.set()
+
+    def end_rank(self, rank: int) -> None:
+        self._close_screens(rank)
+        self.stop_waiting_for(rank)
+        self._writer.set()
+
+    def stop_waiting_for(self, rank: int) -> None:
+        if active := self.active:
+            self.active = active - {rank}
+
+    def progress(self, text: str) -> None:
+        if not self._progress:
+            self._progress_due = time.monotonic() + _SECONDS_BEFORE_PROGRESS
+        self._progress = text
+        if text:
+            self._redrawer.set(self._progress_due)
+        else:
+            self._redraw()
+
+    def note(self, text: str) -> None:
+        self._write(self._merger.release(time.monotonic(), set()))
+        self.outlet.write("stdout", f"{text}\n")
+        self._shown.append(((), ("stdout", text)))
+
+    def flush(self) -> None:
+        for rank in sorted({rank for rank, _ in self._screens}):
+            self._close_screens(rank)
+        self._progress = ""
+        self._live.show(BLANK)
+        self._write(self._merger.release(time.monotonic(), set()))
+
+    def _add_lines(self, rank: int, stream: str, lines: Sequence[str]) -> None:
+        if lines:
+            self._merger.add(rank, zip(itertools.repeat(stream), lines), time.monotonic() + HOLD)
+            self._writer.set()
+
+    def _settle(self, rank: int, *streams: str) -> None:
+        """Output by another way shows that the bars above the cursor have ended, and they came first."""
+        for stream in streams:
+            if (screen := self._screens.get((rank, stream))) and screen.is_at_the_bottom:
+                self._add_lines(rank, stream, screen.settle(float("inf")))
+
+    def _close_screens(self, rank: int) -> None:
+        for stream in ("stdout", "stderr"):
+            if screen := self._screens.pop((rank, stream), None):
+                self._add_lines(rank, stream, screen.close())
+        if self._live.is_used:
+            self._redrawer.set()
+
+    def _redraw(self) -> None:
+        now = time.monotonic()
+        alike: dict[str, list[int]] = collections.defaultdict(list)
+        for (rank, stream), screen in sorted(self._screens.items()):
+            self._add_lines(rank, stream, screen.settle(now))
+            if screen.deadline:
+                self._redrawer.set(screen.deadline)
+            for row in screen.live:
+                alike[without_escapes(row[-_LIVE_WIDTH:])].append(rank)
+        rows = [f"[{span(ranks)}] {row}" for row, ranks in alike.items()]
+        if len(rows) > _MOST_LIVE_ROWS:
+            others = {rank for ranks in list(alike.values())[_MOST_LIVE_ROWS:] for rank in ranks}
+            rows[_MOST_LIVE_ROWS:] = [f"[{span(others)}] … {len(rows) - _MOST_LIVE_ROWS} more"]
+        if self._progress and now < self._progress_due:
+            self._redrawer.set(self._progress_due)
+        elif self._progress:
+            rows.append(self._progress)
+        self._live.show({"text/plain": "\n".join(rows)} if rows else BLANK)
+
+    def _write_ripe(self) -> None:
+        self._write(self._merger.release(time.monotonic(), self.active))
+        if self._merger.deadline is not None:
+            self._writer.set(self._merger.deadline + 0.005)  # a little late, so that near neighbours come in order
+
+    def _write(self, runs: Iterable[_Run]) -> None:
+        fresh: list[_Run] = []
+        cleared: set[int] = set()
+        for ranks, items in runs:
+            for is_clear, part in itertools.groupby(items, lambda i: type(i) is _Rich and i.kind == "clear_output"):
+                batch = list(part)
+                if is_clear:
+                    self._to_clear.update(ranks)
+                if self._to_clear and not (is_clear and all(isinstance(i, _Rich) and i.wait for i in batch)):
+                    now_cleared = self._to_clear.intersection(ranks)
+                    self._to_clear -= now_cleared
+                    cleared |= now_cleared
+                    fresh = _without(fresh, now_cleared) if self.outlet.kernel else fresh
+                if not is_clear:
+                    fresh.append((ranks, batch))
+        if cleared and self.outlet.kernel:
+            self._clear(cleared, fresh)
+        else:
+            self._send(fresh)
+
+    def _clear(self, ranks: set[int], fresh: list[_Run]) -> None:
+        """A rank clears only its own output, so that of the others is sent again."""
+        kept = _without([(owners, [item]) for owners, item in self._shown], ranks) + fresh
+        self._shown.clear()
+        self.outlet.clear(wait=bool(kept))
+        self._send(kept)
+        self._live.restore()
+        self._on_clear()
+
+    def _send(self, runs: Iterable[_Run]) -> None:
+        for ranks, items in runs:
+            label = f"[{span(ranks)}] " if ranks else ""
+            for item in items:
+                if not isinstance(item, _Rich):
+                    self._lines.append((item[0], f"{label}{item[1]}\n"))
+                elif item.kind == "update_display_data":
+                    self._updates[item.name] = ranks, item
+                else:
+                    self._display(label, item)
+            recent = items[-_LINES_REMEMBERED:]
+            self._shown.extend((ranks, i) for i in recent if not (isinstance(i, _Rich) and i.kind.startswith("update")))
+        self._send_lines()
+        self._send_updates()
+        size = sum(len(item.identity if isinstance(item, _Rich) else item[1]) for _, item in self._shown)
+        while size > _CHARACTERS_REMEMBERED:
+            item = self._shown.popleft()[1]
+            size -= len(item.identity if isinstance(item, _Rich) else item[1])
+
+    def _display(self, label: str, item: _Rich) -> None:
+        if self.labels_displays and self.outlet.kernel and set(item.data) != {"text/plain"}:
+            self._lines.append(("stdout", f"{label.rstrip()}\n"))
+        self._send_lines()
+        self.outlet.display(_labelled(item.data, label), item.metadata, item.name)
+
+    def _send_updates(self) -> None:
+        updates, self._updates = self._updates, {}
+        for name, (ranks, item) in updates.items():
+            self.outlet.display(_labelled(item.data, f"[{span(ranks)}] "), item.metadata, name, update=True)
+        for index, (ranks, old) in enumerate(list(self._shown) if updates else ()):
+            if isinstance(old, _Rich) and old.name in updates:
+                new = updates[old.name][1]
+                self._shown[index] = ranks, _Rich(old.kind, new.identity, new.data, new.metadata, old.name)
+
+    def _send_lines(self) -> None:
+        lines, self._lines = self._lines, []
+        if sum(1 for _ in itertools.groupby(stream for stream, _ in lines)) > _MOST_SWITCHES_OF_STREAM:
+            lines.sort(key=lambda line: line[0], reverse=True)  # each switch costs a message and an output area
+        for stream, run in itertools.groupby(lines, lambda line: line[0]):
+            self.outlet.write(stream, "".join(text for _, text in run))
+
+
+def _without(runs: Iterable[_Run], ranks: set[int]) -> list[_Run]:
+    left = ((tuple(rank for rank in owners if rank not in ranks), owners, items) for owners, items in runs)
+    return [(remaining, items) for remaining, owners, items in left if remaining or not owners]
+
+
+def _labelled(data: Bundle, label: str) -> Bundle:
+    lines = str(data.get("text/plain", "")).split("\n")
+    return {**data, "text/plain": label + f"\n{' ' * len(label)}".join(lines)}
