@@ -10,6 +10,8 @@ from nbdist._protocol.facts import Frame
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Cause, Report, Row
 
+_MOST_STACKS = 3
+
 
 def headline(report: Report) -> str:
     return f"{report.error_name}: {report.summary}" if report.is_fault else sentence(report.summary)
@@ -25,11 +27,25 @@ def report_body(report: Report) -> str:
         blocks.append(_table(report.rows))
         blocks += [
             f"{sentence(name_ranks(row.ranks, 'is', 'are'))} at:\n{stack_text(row.stack)}"
-            for row in report.rows
-            if row.stack and row.state != "waiting" and set(row.ranks) & set(report.blame)
+            for row in awaited_rows(report)
+            if len(row.stack) > 1
         ]
     blocks += [report.casualties, "\n".join(report.advice), " ".join(report.pool)]
     return "\n\n".join(block for block in blocks if block)
+
+
+def awaited_rows(report: Report) -> list[Row]:
+    """The blamed ranks that are busy with something else."""
+    blame = set(report.blame)
+    return [row for row in report.rows if row.state != "waiting" and blame.intersection(row.ranks)][:_MOST_STACKS]
+
+
+def columns_text(cells: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  " + "   ".join(text.ljust(width) for text, width in zip(line, widths, strict=True) if width).rstrip()
+        for line in cells
+    )
 
 
 def stack_text(frames: Sequence[Frame]) -> str:
@@ -66,8 +82,4 @@ def _table(rows: Sequence[Row]) -> str:
         (name_ranks(row.ranks), row.state, row.doing, f"{row.site.place}   {row.site.source}" if row.site else "")
         for row in rows
     ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  " + "   ".join(text.ljust(width) for text, width in zip(line, widths, strict=True) if width).rstrip()
-        for line in cells
-    )
+    return columns_text(cells)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from nbdist._protocol.report import MIME_TYPE, Report
 from nbdist._protocol.report_text import headline, report_text
 from nbdist._views.outlets import BLANK, Bundle, Outlet, Slot
+from nbdist._views.report_html import report_html
 
 if TYPE_CHECKING:
     from nbdist._views.widget import BoardWidget
@@ -20,8 +21,6 @@ _WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 
 def report_bundle(report: Report, board: str = "") -> Bundle:
     """`board` names a live board."""
-    from nbdist._views.report_html import report_html
-
     return {"text/plain": report_text(report), "text/html": report_html(report, board), MIME_TYPE: report.to_json()}
 
 
@@ -33,7 +32,7 @@ class Board:
 
     def __init__(self, outlet: Outlet, widgets: str, tails: Mapping[int, str]) -> None:
         self._outlet = outlet
-        self._wants_widget = False and (widgets == "always" or (widgets == "auto" and outlet.is_attended))
+        self._wants_widget = widgets == "always" or (widgets == "auto" and outlet.is_attended)
         self._tails = tails
         self._html, self._widget_slot = Slot(outlet), Slot(outlet)
         self._widget: BoardWidget | None = None

@@ -43,10 +43,12 @@ def table(head: Iterable[Content], rows: Iterable[Content], name: str = "table")
     return tag("div.scroll", tag(name, tag("thead", tag("tr", titles)) if titles else None, tag("tbody", rows)))
 
 
-def panel(*children: Content, tone: str = "plain", styled: bool = True, **attributes: object) -> Html:
+def panel(
+    *children: Content, tone: str = "plain", styled: bool = True, tools: bool = False, **attributes: object
+) -> Html:
     """The frame of every view. It brings its style, for saved notebooks and exports."""
     classes = f"nbdist nbd-tone-{tone} tex2jax_ignore mathjax_ignore"  # or `$a$` would be typeset
-    style = Html(f"<style>{stylesheet()}</style>") if styled else None
+    style = Html(f"<style>{stylesheet()}{stylesheet('tools.css') if tools else ''}</style>") if styled else None
     return join(style, tag("div", *children, **{"class": classes}, **attributes))
 
 
@@ -55,8 +57,8 @@ def static_file(name: str) -> str:
 
 
 @functools.cache
-def stylesheet() -> str:
-    bare = re.sub(r"/\*.*?\*/", "", static_file("views.css"), flags=re.DOTALL)
+def stylesheet(name: str = "views.css") -> str:
+    bare = re.sub(r"/\*.*?\*/", "", static_file(name), flags=re.DOTALL)
     return re.sub(r"\s*([{};,])\s*", r"\1", re.sub(r"\s+", " ", bare)).replace(": ", ":")
 
 

@@ -79,7 +79,7 @@ class Merger(Generic[_T]):
 
     def _take_run(self, ranks: tuple[int, ...], horizon: float, alone: bool) -> list[_T]:
         """As many as these ranks share, so that a printed matrix stays in one piece."""
-        queues, taken, run = [self._items[rank] for rank in ranks], self._taken, []
+        queues, taken, run = [self._items[rank] for rank in ranks], self._taken, list[_T]()
         places = [range(taken[rank], len(self._items[rank])) for rank in ranks]
         for heads in zip(*map(map, (queue.__getitem__ for queue in queues), places), strict=False):
             if run and (

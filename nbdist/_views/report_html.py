@@ -1,11 +1,113 @@
-"""A Report as HTML."""
+"""A Report as HTML: the finding, the evidence, the fix, and the state of the pool."""
 
 from __future__ import annotations
 
-from nbdist._protocol.report import Report
-from nbdist._protocol.report_text import report_text
-from nbdist._views.markup import Html, panel, tag
+from nbdist._protocol.facts import TensorInfo
+from nbdist._protocol.ranks import name_ranks, sentence
+from nbdist._protocol.report import Cause, Report, Row
+from nbdist._protocol.report_text import awaited_rows
+from nbdist._views.history import history_html
+from nbdist._views.markup import Html, join, panel, prose, table, tag
+from nbdist._views.parts import header, section, stack_html, state_label
+from nbdist._views.tiles import tiles_html
+from nbdist._views.waits_picture import waits_picture
 
 
 def report_html(report: Report, board: str = "") -> Html:
-    return panel(tag("pre", report_text(report)))
+    """`board` names a live board: the widget of that name hides this."""
+    return panel(_body(report, live=bool(board), clickable=False), tone=_tone(report), data_board=board or None)
+
+
+def board_html(report: Report) -> Html:
+    """For the widget, which has its own stylesheet and fills the inspector."""
+    return panel(_body(report, live=True, clickable=True), tag("div.inspector"), tone=_tone(report), styled=False)
+
+
+def _tone(report: Report) -> str:
+    return {"running": "busy", "ok": "warning", "waiting": "warning", "interrupted": "warning"}.get(
+        report.kind, "fault"
+    )
+
+
+def _body(report: Report, live: bool, clickable: bool) -> Html:
+    minutes, seconds = divmod(int(report.seconds), 60)
+    clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+    notes = tag("div.pool", (tag("p", prose(note)) for note in report.pool)) if report.pool else None
+    if report.kind == "ok":
+        return join(header("Note", sentence(report.summary)), notes)
+    libraries = "counted" if live else "folded"
+    return join(
+        header(report.error_name if report.is_fault else clock, sentence(report.summary)),
+        tiles_html(report, clickable),
+        [_cause(cause, libraries, titled=len(report.causes) > 1) for cause in report.causes]
+        or _waits(report, libraries, clickable),
+        section("Casualties", tag("p", report.casualties)) if report.casualties else None,
+        tag("div.advice", (tag("p", prose(line)) for line in report.advice)) if report.advice else None,
+        notes,
+    )
+
+
+def _waits(report: Report, libraries: str, clickable: bool) -> Html:
+    stacks = [
+        section(f"Where {name_ranks(row.ranks, 'is', 'are')}", stack_html(row.stack, libraries))
+        for row in awaited_rows(report)
+        if not clickable and len(row.stack) > 1
+    ]
+    return join(
+        waits_picture(report) if report.is_fault else None,
+        table((), (_row(row, not report.is_fault) for row in report.rows), "table.rows") if report.rows else None,
+        stacks,
+        history_html(report) if report.kind in ("missing", "deadlock", "mismatch") else None,
+    )
+
+
+def _row(row: Row, with_awaited: bool) -> Html:
+    awaited = tag("span.awaited", f" → {name_ranks(row.waits_for)}") if with_awaited and row.waits_for else None
+    return tag(
+        "tr",
+        tag("th", name_ranks(row.ranks), scope="row"),
+        tag("td", state_label(row.state)),
+        tag("td", row.doing, awaited),
+        tag("td", (tag("span.place", row.site.place), " ", tag("code", row.site.source)) if row.site else None),
+    )
+
+
+def _cause(cause: Cause, libraries: str, titled: bool) -> Html:
+    if not (titled or cause.frames or cause.text or cause.earlier):
+        return join()
+    title = f"Cause on {name_ranks(cause.ranks)}" if cause.ranks else "Cause"
+    return section(title, _traceback(cause, libraries), _tensors(cause), _earlier(cause.earlier, libraries))
+
+
+def _traceback(cause: Cause, libraries: str) -> Html:
+    text = tag("pre.text", cause.text) if cause.text else None
+    return join(stack_html(cause.frames, libraries), tag("div.exception", cause.title), text)
+
+
+def _earlier(cause: Cause | None, libraries: str) -> Html:
+    if cause is None:
+        return join()
+    inner = _traceback(cause, libraries), _earlier(cause.earlier, libraries)
+    if libraries == "counted":
+        return tag("div.muted", f"It followed {cause.title}")
+    return tag("details.earlier", tag("summary", f"It followed {cause.title}"), inner)
+
+
+def _tensors(cause: Cause) -> Html:
+    if not cause.tensors:
+        return join()
+    healthy = {tensor.name: tensor for tensor in cause.healthy_tensors}
+    head = ["tensor", name_ranks(cause.ranks), *([f"rank {cause.healthy_rank} (healthy)", ""] if healthy else [])]
+    lines = []
+    for tensor in cause.tensors:
+        other = healthy.get(tensor.name)
+        differs = other not in (None, tensor)
+        beside = tag("td", _tensor(other, tensor) if other else "—"), tag("td.mark", "◄ differs" if differs else None)
+        own = tag("th", tag("code", tensor.name), scope="row"), tag("td", _tensor(tensor, other or tensor))
+        lines.append(tag("tr.differs" if differs else "tr", own, beside if healthy else None))
+    return table(head, lines, "table.tensors")
+
+
+def _tensor(tensor: TensorInfo, other: TensorInfo) -> Html:
+    pairs = ((tensor.shape, other.shape), (tensor.dtype, other.dtype), (tensor.device, other.device))
+    return join((tag("code" if own == theirs else "code.odd", own), " ") for own, theirs in pairs)

@@ -1,0 +1,83 @@
+"""`%dist_diff`"""
+
+from __future__ import annotations
+
+from nbdist._protocol.comparison import Comparison, Entry, Variant
+from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.report_text import columns_text
+from nbdist._views.markup import panel, table, tag
+from nbdist._views.parts import View, header, plural
+
+_MOST_ENTRIES = 40
+_MOST_VARIANTS = 6
+_HEAD = ("value", "ranks", "holds", "largest difference", "not finite")
+
+
+def comparison_view(comparison: Comparison) -> View:
+    summary = _summary(comparison)
+    entries = sorted(comparison.entries, key=lambda entry: not _has_non_finite(entry))[:_MOST_ENTRIES]
+    lines = [line for entry in entries for line in _lines(entry, comparison.expression)]
+    used = [index for index in range(len(_HEAD)) if any(line[index] for line in lines)]
+    head, cells = [_HEAD[index] for index in used], [[line[index] for index in used] for line in lines]
+    notes = []
+    if hidden := len(comparison.entries) - len(entries):
+        notes.append(f"{hidden:,} more are in nbdist.current().diff({comparison.expression!r}).")
+    if comparison.sharded:
+        notes.append(f"{plural(comparison.sharded, 'sharded value')} checked only for NaN and inf.")
+    styles = ["code", "span", "code", "span", "span.mark"]
+    rows = (
+        tag(
+            "tr.differs" if line[-1] else "tr",
+            (tag("td", tag(styles[index], line[index])) for index in used),
+        )
+        for line in lines
+    )
+    html = panel(
+        header("Diff", summary),
+        table(head, rows) if lines else None,
+        tag("p.muted", " ".join(notes)) if notes else None,
+        tone="fault" if any(map(_has_non_finite, entries)) else "warning" if entries else "good",
+    )
+    text = [summary, columns_text([head, *cells]) if lines else "", " ".join(notes)]
+    return View("\n\n".join(filter(None, text)), html)
+
+
+def _summary(comparison: Comparison) -> str:
+    differing = [entry for entry in comparison.entries if len(entry.variants) > 1 and not entry.sharded]
+    non_finite = [entry for entry in comparison.entries if _has_non_finite(entry)]
+    name, findings = comparison.expression, []
+    if differing:
+        odd = {rank for entry in differing for variant in entry.variants[1:] for rank in variant.ranks}
+        clear = all(len(entry.variants[0].ranks) > len(odd) for entry in differing)
+        where = f"on {name_ranks(odd)}" if clear else "between the ranks"
+        total = len(differing) + comparison.equal
+        findings.append(f"differs {where}" + (f", in {len(differing):,} of {total:,} values" if total > 1 else ""))
+    elif comparison.equal or not comparison.sharded:
+        count = f" ({plural(comparison.equal, 'value')})" if comparison.equal > 1 else ""
+        findings.append(f"is the same on every rank{count}")
+    else:
+        findings.append("is sharded, so the ranks are meant to differ")
+    if non_finite:
+        ranks = {rank for entry in non_finite for v in entry.variants if v.non_finite for rank in v.ranks}
+        findings.append(f"holds NaN or inf on {name_ranks(ranks)}")
+    return f"{name} {', and '.join(findings)}."
+
+
+def _has_non_finite(entry: Entry) -> bool:
+    return any(variant.non_finite for variant in entry.variants)
+
+
+def _lines(entry: Entry, expression: str) -> list[tuple[str, ...]]:
+    first, *others = entry.variants
+    others.sort(key=lambda variant: not variant.non_finite)
+    path = f"{entry.path or expression}{' (sharded)' * entry.sharded}"
+    lines = [_line(path, first), *(_line("", variant) for variant in others[: _MOST_VARIANTS - 1])]
+    if rest := others[_MOST_VARIANTS - 1 :]:
+        ranks = name_ranks(rank for variant in rest for rank in variant.ranks)
+        lines.append(("", ranks, plural(len(rest), "other value"), "", ""))
+    return lines
+
+
+def _line(path: str, variant: Variant) -> tuple[str, ...]:
+    difference = "" if variant.largest_difference is None else f"{variant.largest_difference:.3g}"
+    return path, name_ranks(variant.ranks), variant.description, difference, variant.non_finite

@@ -1,0 +1,80 @@
+"""The ranks' last operations side by side, with the first difference marked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.report import Report, Row, Step
+from nbdist._views.markup import Html, join, table, tag
+from nbdist._views.parts import section
+
+_MOST_COLUMNS = 4
+_LINES_BEFORE = 3
+_MOST_LINES = 8
+
+_Key = tuple[str, int]
+"""Operations pair up by channel and sequence number."""
+
+
+def history_html(report: Report) -> Html:
+    blame = set(report.blame)
+    known = [row for row in report.rows if row.history or (row.state == "finished" and not row.doing)]
+    blamed = [row for row in known if blame.intersection(row.ranks)]
+    others = [row for row in known if row not in blamed]
+    chosen = (blamed[: _MOST_COLUMNS - bool(others)] + others)[:_MOST_COLUMNS]
+    rows = sorted(chosen, key=lambda row: row.ranks)
+    columns = [{(step.channel, step.seq): step for step in row.history} for row in rows]
+    keys = _in_order(columns)
+    if len(rows) < 2 or not keys:
+        return join()
+    first = next((key for key in keys if _differs(key, rows, columns)), None)
+    start = max(0, keys.index(first) - _LINES_BEFORE if first else len(keys) - _LINES_BEFORE - 1)
+    lines = [
+        tag(
+            "tr.differs" if key == first else "tr",
+            (_cell(column.get(key), _is_awaited(key, row, rows)) for row, column in zip(rows, columns, strict=True)),
+            tag("td.mark", "◄ first difference" if key == first else None),
+        )
+        for key in keys[start : start + _MOST_LINES]
+    ]
+    return section("Last operations", table([*(name_ranks(row.ranks) for row in rows), ""], lines, "table.history"))
+
+
+def _in_order(columns: Sequence[Mapping[_Key, Step]]) -> list[_Key]:
+    merged: list[_Key] = []
+    for column in columns:
+        place = len(merged)
+        for key in reversed(list(column)):
+            if key not in merged:
+                later = [index for index, other in enumerate(merged) if other[0] == key[0] and other[1] > key[1]]
+                merged.insert(min([place, *later]), key)
+            place = merged.index(key)
+    return merged
+
+
+def _differs(key: _Key, rows: Sequence[Row], columns: Sequence[Mapping[_Key, Step]]) -> bool:
+    """That a rank lacks an operation means little in itself: it may not belong to that group."""
+    if any(key not in column and _is_awaited(key, row, rows) for row, column in zip(rows, columns, strict=True)):
+        return True
+    steps = {column[key] for column in columns if key in column}
+    if any(_stuck_at(row) == key for row in rows):
+        return len({step.detail if ">" in key[0] else (step.title, step.detail) for step in steps}) > 1
+    return False
+
+
+def _stuck_at(row: Row) -> _Key | None:
+    title = row.doing.partition("   ")[0]
+    return next(((step.channel, step.seq) for step in reversed(row.history) if step.title == title), None)
+
+
+def _is_awaited(key: _Key, row: Row, rows: Sequence[Row]) -> bool:
+    return any(_stuck_at(other) == key and set(other.waits_for) & set(row.ranks) for other in rows)
+
+
+def _cell(step: Step | None, awaited: bool) -> Html:
+    if step is None:
+        return tag("td.absent", "not posted") if awaited else tag("td")
+    return tag(
+        "td", tag("code", step.title), " ", tag("div.muted", " · ".join(filter(None, [step.detail, step.place])))
+    )

@@ -1,0 +1,104 @@
+"""What the ranks' timelines say: when each waited, who held the others up, and the trace for Perfetto."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from nbdist._protocol.facts import Span, Timeline
+
+_SHARE_THAT_MATTERS = 0.1
+_SECONDS_THAT_MATTER = 0.02
+
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Lane:
+    rank: int
+    began: float
+    ended: float
+    waits: list[Interval]
+    """In order, and without overlaps."""
+
+    @property
+    def waited(self) -> float:
+        return sum(end - start for start, end in self.waits)
+
+
+def of_latest_cell(timelines: Sequence[Timeline]) -> list[Timeline]:
+    """Each rank tells of the last cell in which it communicated, and that need not be the same cell."""
+    latest = max((line for line in timelines if line.spans), key=lambda line: line.ended, default=None)
+    if latest is None:
+        return []
+    # Hosts' clocks differ, so a shared operation counts as well as a shared moment.
+    last = latest.spans[-1].channel, latest.spans[-1].seq
+    return sorted(
+        (t for t in timelines if t.ended >= latest.began or any((s.channel, s.seq) == last for s in t.spans[-8:])),
+        key=lambda line: line.rank,
+    )
+
+
+def wait_of(span: Span, timeline: Timeline) -> Interval | None:
+    end = min(span.ended or timeline.ended, timeline.ended)
+    return (span.wait_began, end) if span.wait_began is not None and end > span.wait_began else None
+
+
+def lanes_of(timelines: Sequence[Timeline]) -> list[Lane]:
+    """They begin where every rank's bounded record still reaches."""
+    cut = max((line.spans[0].posted for line in timelines if line.dropped and line.spans), default=0.0)
+    lanes = []
+    for line in timelines:
+        waits: list[Interval] = []
+        for start, end in sorted(filter(None, (wait_of(span, line) for span in line.spans))):
+            if waits and start <= waits[-1][1]:
+                waits[-1] = waits[-1][0], max(end, waits[-1][1])
+            elif end > cut:
+                waits.append((max(start, cut), end))
+        lanes.append(Lane(line.rank, min(max(line.began, cut), line.ended), line.ended, waits))
+    return lanes
+
+
+def stragglers(lanes: Sequence[Lane]) -> tuple[list[int], float]:
+    """The ranks that computed clearly longer than the typical one while others waited, and by how much."""
+    last_wait = max((lane.waits[-1][1] for lane in lanes if lane.waits), default=None)
+    if last_wait is None:
+        return [], 0.0
+    # Work after the last wait, such as saving a checkpoint, has held nobody up.
+    computed = {lane.rank: min(lane.ended, last_wait) - lane.began - lane.waited for lane in lanes}
+    typical = statistics.median_low(computed.values())
+    excess = max(computed.values()) - typical
+    length = last_wait - min(lane.began for lane in lanes)
+    if min(excess, max(lane.waited for lane in lanes)) < max(_SECONDS_THAT_MATTER, _SHARE_THAT_MATTERS * length):
+        return [], 0.0
+    return [rank for rank, seconds in computed.items() if seconds - typical > excess / 2], excess
+
+
+def perfetto_trace(timelines: Sequence[Timeline]) -> str:
+    """In the Trace Event Format: a process per rank."""
+    lines = of_latest_cell(timelines)
+    origin = min((line.began for line in lines), default=0.0)
+    events = [event for line, lane in zip(lines, lanes_of(lines), strict=True) for event in _events(line, lane, origin)]
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
+
+
+def _events(line: Timeline, lane: Lane, origin: float) -> Iterator[dict[str, object]]:
+    def clock(moment: float) -> int:
+        return round((moment - origin) * 1e6)
+
+    process = {"pid": line.rank + 1, "tid": line.rank + 1}  # Perfetto takes 0 for the idle process
+    yield {"ph": "M", "name": "process_name", "args": {"name": f"rank {line.rank}"}, **process}
+    yield {"ph": "M", "name": "thread_name", "args": {"name": "cell"}, **process}
+    edges = [lane.began, *(moment for wait in lane.waits for moment in wait), lane.ended]
+    for index in range(len(edges) - 1):
+        start, end = clock(edges[index]), clock(edges[index + 1])
+        if end > start:
+            yield {"ph": "X", "name": "waiting" if index % 2 else "compute", "ts": start, "dur": end - start, **process}
+    # Operations overlap without nesting, which only asynchronous events may.
+    for index, span in enumerate(line.spans):
+        shared = {"cat": "operation", "name": span.name, "id2": {"local": hex(index)}, **process}
+        details = {"sequence": span.seq, "channel": span.channel, "via": span.via, "place": span.place}
+        yield {"ph": "b", "ts": clock(span.posted), "args": details, **shared}
+        yield {"ph": "e", "ts": clock(max(span.posted, span.ended or line.ended)), **shared}

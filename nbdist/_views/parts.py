@@ -1,0 +1,100 @@
+"""What several views show alike: states, stacks, sizes and tables."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbdist._protocol.facts import Frame
+from nbdist._views.markup import Content, Html, join, tag
+
+_GLYPHS = {
+    "running": "►",
+    "waiting": "◔",
+    "finished": "✓",
+    "failed": "✕",
+    "dead": "†",
+    "stopped": "■",
+    "debugger": "◉",
+    "input": "?",
+    "interrupted": "!",
+    "released": "↺",
+    "idle": "○",
+}
+_WORDS = {"debugger": "in the debugger", "input": "asking for input"}
+
+
+@dataclass(frozen=True, repr=False)
+class View:
+    """For IPython's `display`."""
+
+    text: str
+    html: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
+        return str(self.html)
+
+
+def glyph(state: str) -> str:
+    return _GLYPHS.get(state, "·")
+
+
+def in_words(state: str) -> str:
+    return _WORDS.get(state, state)
+
+
+def state_class(state: str) -> str:
+    return f"is-{state if state in _GLYPHS else 'idle'}"
+
+
+def state_label(state: str, count: int | None = None) -> Html:
+    words = in_words(state) if count is None else f"{count} {in_words(state)}"
+    return tag(f"span.state.{state_class(state)}", tag("i", glyph(state), aria_hidden="true"), f" {words}")
+
+
+def header(badge: str, *finding: Content) -> Html:
+    return tag("div.head", tag("span.badge", badge), " ", tag("strong.finding", finding))
+
+
+def section(title: Content, *children: Content) -> Html:
+    return tag("div.section", tag("div.title", title), children)
+
+
+def stack_html(frames: Sequence[Frame], libraries: str = "folded") -> Html:
+    """Each run of library frames is `folded`, `counted` or `open`. Updating HTML would close a fold again."""
+    innermost = max((index for index, frame in enumerate(frames) if frame.user), default=-1)
+    parts = []
+    for by_user, run in itertools.groupby(enumerate(frames), lambda entry: entry[1].user):
+        entries = list(run)
+        lines = [_frame(frame, index == innermost) for index, frame in entries]
+        count = f"{plural(len(entries), 'library frame')}, ending in {entries[-1][1].place}"
+        if by_user or libraries == "open":
+            parts += lines
+        elif libraries == "folded":
+            parts.append(tag("details.library", tag("summary", count), lines))
+        else:
+            parts.append(tag("div.library", count))
+    return tag("div.stack", parts) if parts else join()
+
+
+def _frame(frame: Frame, innermost: bool) -> Html:
+    kind = "innermost" if innermost else "" if frame.user else "library"
+    return tag(f"div.frame.{kind}", tag("span.place", frame.place), " ", tag("code", frame.source))
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.3g} s" if seconds < 600 else f"{seconds / 60:.0f} min"

@@ -1,0 +1,98 @@
+// The live board. The kernel renders it; this file keeps it up to date in place, and shows a rank on a click.
+
+const STEPS = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, Home: -Infinity, End: Infinity };
+
+function parse(html) {
+  const template = document.createElement("template");
+  template.innerHTML = html;
+  return template.content;
+}
+
+function element(name, className, ...children) {
+  const node = Object.assign(document.createElement(name), { className });
+  node.append(...children); // strings become text
+  return node;
+}
+
+// Replacing the nodes would drop the focus, the scroll position, and a click that is under way.
+function morph(target, source) {
+  const wanted = [...source.childNodes];
+  while (target.childNodes.length > wanted.length) target.lastChild.remove();
+  wanted.forEach((fresh, index) => {
+    const old = target.childNodes[index];
+    if (!old) target.append(fresh);
+    else if (old.nodeName !== fresh.nodeName) old.replaceWith(fresh);
+    else if (old.nodeType !== Node.ELEMENT_NODE) {
+      if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
+    } else if (!old.isEqualNode(fresh)) {
+      for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+      for (const { name, value } of fresh.attributes) old.setAttribute(name, value);
+      morph(old, fresh);
+    }
+  });
+}
+
+function inspection(model, tile) {
+  const rank = Number(tile.dataset.rank);
+  const output = model.get("outputs")[rank];
+  const stack = model.get("stacks").find(({ ranks }) => ranks.includes(rank));
+  const printed = output ? element("pre", "nbd-text nbd-output", output) : element("p", "nbd-muted", "Nothing yet.");
+  return [
+    element("strong", "nbd-inspected", tile.title),
+    parse(stack?.html ?? ""),
+    element("div", "nbd-section", element("div", "nbd-title", "Latest output"), printed),
+  ];
+}
+
+export default () => {
+  let selected = null; // outlives a view, since clear_output makes a new one
+
+  function render({ model, el }) {
+    const root = element("div", "");
+    const hider = element("style", "", `.nbdist[data-board="${CSS.escape(model.get("board"))}"] { display: none; }`);
+    el.append(hider, root);
+    root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes Enter and the arrows for itself
+
+    function draw() {
+      const board = parse(model.get("html"));
+      const tiles = [...board.querySelectorAll("button")];
+      const chosen = tiles.find((tile) => tile.dataset.rank === selected);
+      for (const tile of tiles) {
+        tile.setAttribute("aria-pressed", tile === chosen);
+        tile.tabIndex = tile === (chosen ?? tiles[0]) ? 0 : -1;
+      }
+      const hint = element("span", "nbd-muted", "Click a rank for its stack and output.");
+      board.querySelector(".nbd-inspector")?.append(...(chosen ? inspection(model, chosen) : [hint]));
+      const before = root.querySelector(".nbd-output");
+      const follows = !before || before.scrollTop + before.clientHeight >= before.scrollHeight - 4;
+      morph(root, board);
+      if (follows) root.querySelector(".nbd-output")?.scrollTo(0, 1e9);
+    }
+
+    function select(tile) {
+      selected = tile?.dataset.rank ?? null;
+      draw();
+    }
+
+    root.addEventListener("click", ({ target }) => {
+      const tile = target.closest("button");
+      if (!tile) return;
+      select(tile.dataset.rank === selected ? null : tile);
+      tile.focus();
+    });
+    root.addEventListener("keydown", (event) => {
+      const tiles = [...root.querySelectorAll("button")];
+      const index = tiles.indexOf(event.target);
+      if (index < 0 || !(event.key in STEPS || event.key === "Escape")) return;
+      event.preventDefault();
+      event.stopPropagation();
+      const next = tiles[Math.max(0, Math.min(tiles.length - 1, index + STEPS[event.key]))];
+      select(next);
+      next?.focus();
+    });
+    for (const name of ["html", "stacks", "outputs"]) model.on(`change:${name}`, draw);
+    draw();
+  }
+
+  return { render };
+};

@@ -1,0 +1,152 @@
+"""`%dist_timeline`: a lane per rank."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Sequence
+
+from nbdist._protocol.facts import Timeline
+from nbdist._protocol.ranks import name_ranks, sentence
+from nbdist._protocol.report_text import columns_text
+from nbdist._views.lanes import Interval, Lane, lanes_of, of_latest_cell, stragglers, wait_of
+from nbdist._views.markup import Html, join, panel, table, tag
+from nbdist._views.parts import View, duration, header, plural, section
+
+_MOST_LANES = 64
+_MOST_WIDE_LANES = 16
+_BINS_OF_ALL_LANES = 16_000
+_MOST_BINS = 900
+_TEXT_BINS = 56
+_SHADES = "░▒▓█"
+_LEVELS = 9
+_MOST_PLACES = 4
+_PLACES_HEAD = ("operation", "calls", "longest wait of a rank", "where")
+
+
+def timeline_view(timelines: Sequence[Timeline]) -> View:
+    lines = of_latest_cell(timelines)
+    if not lines:
+        nothing = "There is nothing to show: no cell has run a distributed operation under the guard."
+        return View(nothing, panel(header("Timeline", nothing)))
+    lanes = lanes_of(lines)
+    slow, excess = stragglers(lanes)
+    began = min(lane.began for lane in lanes)
+    window = began, max(began + 1e-6, *(lane.ended for lane in lanes))
+    shown, places = _sample(lanes, slow), _places(lines)
+    summary = _summary(lanes, slow, excess, window[1] - began)
+    notes = [f"{len(shown)} of {len(lanes):,} ranks are drawn."] if len(shown) < len(lanes) else []
+    if dropped := max(line.dropped for line in lines):
+        notes.append(f"The cell's first {plural(dropped, 'operation')} have left the record.")
+    rows = [
+        (f"rank {lane.rank}", _shaded(lane, window), _waited(lane), "straggler" * (lane.rank in slow)) for lane in shown
+    ]
+    key = f"█ computing   ░ waiting   {duration(window[1] - began)} in all"
+    text = [summary, columns_text(rows), key, columns_text([_PLACES_HEAD, *places]) if places else "", " ".join(notes)]
+    html = panel(
+        header("Timeline", summary),
+        _chart(shown, slow, window),
+        section("Where the ranks waited", table(_PLACES_HEAD, (tag("tr", (tag("td", c) for c in p)) for p in places)))
+        if places
+        else None,
+        tag("p.muted", " ".join(notes)) if notes else None,
+        tone="warning" if slow else "good",
+        tools=True,
+    )
+    return View("\n\n".join(filter(None, text)), html)
+
+
+def _summary(lanes: Sequence[Lane], slow: Sequence[int], excess: float, length: float) -> str:
+    others = [lane for lane in lanes if lane.rank not in slow]
+    share = sum(lane.waited for lane in others) / len(others) / length
+    if not slow:
+        return f"No rank stands out as a straggler. The ranks waited for {share:.0%} of {duration(length)}."
+    who = sentence(name_ranks(slow, "is the straggler: it computed", "are the stragglers: they computed up to"))
+    return f"{who} {duration(excess)} longer, and the others waited for {share:.0%} of {duration(length)}."
+
+
+def _sample(lanes: Sequence[Lane], slow: Sequence[int]) -> list[Lane]:
+    if len(lanes) <= _MOST_LANES:
+        return list(lanes)
+    named = set(slow[:_MOST_WIDE_LANES])
+    step = -(-len(lanes) // (_MOST_LANES // 2))
+    return [lane for index, lane in enumerate(lanes) if lane.rank in named or index % step == 0]
+
+
+def _places(lines: Sequence[Timeline]) -> list[tuple[str, str, str, str]]:
+    longest: dict[tuple[str, str, str], tuple[float, int]] = {}
+    for line in lines:
+        waits = collections.defaultdict(list)
+        for span in line.spans:
+            start, end = wait_of(span, line) or (0.0, 0.0)
+            waits[span.name, span.via, span.place].append(end - start)
+        for key, seconds in waits.items():
+            longest[key] = max(longest.get(key, (0.0, 0)), (sum(seconds), len(seconds)))
+    worst = sorted(longest.items(), key=lambda entry: entry[1], reverse=True)[:_MOST_PLACES]
+    return [
+        (f"{name} ({via})" if via else name, f"{calls:,}", duration(seconds), place)
+        for (name, via, place), (seconds, calls) in worst
+        if seconds
+    ]
+
+
+def _waited(lane: Lane) -> str:
+    return f"waited {duration(lane.waited)}"
+
+
+def _coverage(intervals: Sequence[Interval], window: Interval, count: int) -> list[float]:
+    """How much of each of `count` equal parts of the window the intervals cover."""
+    bins, scale = [0.0] * count, count / (window[1] - window[0])
+    for start, end in intervals:
+        left, right = (start - window[0]) * scale, (end - window[0]) * scale
+        for index in range(max(0, int(left)), min(count, int(right) + 1)):
+            bins[index] += min(right, index + 1) - max(left, index)
+    return bins
+
+
+def _computing(lane: Lane, window: Interval, count: int) -> list[float | None]:
+    """The share of each part that the rank spent computing. None outside its cell."""
+    inside, waiting = _coverage([(lane.began, lane.ended)], window, count), _coverage(lane.waits, window, count)
+    return [max(0.0, 1 - wait / time) if time > 0 else None for time, wait in zip(inside, waiting, strict=True)]
+
+
+def _shaded(lane: Lane, window: Interval) -> str:
+    shares = _computing(lane, window, _TEXT_BINS)
+    return "".join(" " if share is None else _SHADES[round(share * (len(_SHADES) - 1))] for share in shares)
+
+
+def _chart(lanes: Sequence[Lane], slow: Sequence[int], window: Interval) -> Html:
+    count, length = min(_MOST_BINS, _BINS_OF_ALL_LANES // len(lanes)), window[1] - window[0]
+    rows = [
+        (
+            tag(f"span.{'straggler' * (lane.rank in slow)}", f"rank {lane.rank}"),
+            _lane(lane, window, count),
+            tag("span.straggler", "◄ straggler") if lane.rank in slow else tag("span", _waited(lane)),
+        )
+        for lane in lanes
+    ]
+    ticks = (tag("span", duration(length * quarter / 4) if quarter else "0") for quarter in range(5))
+    kinds = {"compute": "computing", "wait": "waiting for other ranks", "outside": "not in the cell"}
+    legend = tag("div.legend", (tag("span", tag(f"span.swatch.{kind}"), words, " ") for kind, words in kinds.items()))
+    thin = "thin" * (len(lanes) > _MOST_WIDE_LANES)
+    return join(tag(f"div.lanes.{thin}", rows, tag("span"), tag("div.axis.muted", ticks), tag("span")), legend)
+
+
+def _lane(lane: Lane, window: Interval, count: int) -> Html:
+    """Where waits are too short to see, the height of the bar is the share of computing."""
+    levels = [None if share is None else round(share * _LEVELS) for share in _computing(lane, window, count)]
+    compute, outside, place = f"M0 {_LEVELS}", "", 0
+    for level, run in itertools.groupby(levels):
+        width = len(list(run))
+        compute += f"V{_LEVELS - (level or 0)}h{width}"
+        outside += f"M{place} 0h{width}V{_LEVELS}H{place}Z" * (level is None)
+        place += width
+    return tag(
+        "svg.lane",
+        tag("path.compute", d=f"{compute}V{_LEVELS}Z"),
+        tag("path.outside", d=outside) if outside else None,
+        viewBox=f"0 0 {count} {_LEVELS}",
+        preserveAspectRatio="none",
+        role="img",
+        aria_label=f"rank {lane.rank} {_waited(lane)}",
+    )

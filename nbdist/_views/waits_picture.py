@@ -1,0 +1,101 @@
+"""Who waits for whom, as boxes on a ring with arrows between them."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+
+from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.report import Report, Row
+from nbdist._views.markup import Html, join, tag
+from nbdist._views.parts import glyph, in_words, state_class
+
+_MOST_BOXES = 8
+_WIDTH, _HEIGHT = 224, 50
+_MARGIN = 6
+_RADII = ((0, 0), (170, 0), (190, 72), (230, 80), (250, 100), (270, 110), (290, 135), (330, 140))
+"""Across and down, for each number of boxes."""
+
+_Point = tuple[float, float]
+
+
+def waits_picture(report: Report) -> Html:
+    blame = set(report.blame)
+    awaited = {rank for row in report.rows for rank in row.waits_for}
+    involved = [row for row in report.rows if row.waits_for or awaited.intersection(row.ranks)]
+    kept = sorted(involved, key=lambda row: blame.isdisjoint(row.ranks))[:_MOST_BOXES]
+    rows = sorted(kept, key=lambda row: (not row.waits_for, row.ranks))
+    arrows = [
+        (a, b) for a, row in enumerate(rows) for b, other in enumerate(rows) if set(row.waits_for) & set(other.ranks)
+    ]
+    if not arrows:
+        return join()
+    centres = _ring(len(rows))
+    loops = any(a == b for a, b in arrows)
+    left = min(x for x, _ in centres) - _WIDTH / 2 - _MARGIN
+    top = min(y for _, y in centres) - _HEIGHT / 2 - _MARGIN - 24 * loops
+    width = max(x for x, _ in centres) + _WIDTH / 2 + _MARGIN - left
+    height = max(y for _, y in centres) + _HEIGHT / 2 + _MARGIN - top
+    picture = tag(
+        "svg.picture",
+        (_loop(centres[a]) if a == b else _arrow(centres[a], centres[b], (b, a) in arrows) for a, b in arrows),
+        (_box(row, centre, not blame.isdisjoint(row.ranks)) for row, centre in zip(rows, centres, strict=True)),
+        viewBox=f"{left:.0f} {top:.0f} {width:.0f} {height:.0f}",
+        width=round(width),
+        role="img",
+        aria_label="; ".join(
+            f"{name_ranks(row.ranks, 'waits', 'wait')} for {name_ranks(row.waits_for)}" for row in rows if row.waits_for
+        ),
+    )
+    left_out = len(involved) - len(rows)
+    return tag("div.scroll", picture, tag("div.muted", f"{left_out} more are in the table.") if left_out else None)
+
+
+def _ring(count: int) -> list[_Point]:
+    across, down = _RADII[count - 1]
+    start = math.pi if count == 2 else -math.pi / 2
+    angles = (start + 2 * math.pi * index / count for index in range(count))
+    return [(across * math.cos(angle), down * math.sin(angle)) for angle in angles]
+
+
+def _box(row: Row, centre: _Point, blamed: bool) -> Html:
+    x, y = map(round, centre)
+    doing = row.doing.partition("   ")[0]
+    what = f"in {doing}" if row.state == "waiting" and doing else f"{in_words(row.state)} {doing}"
+    return tag(
+        f"g.node.{state_class(row.state)}.{'blamed' * blamed}",
+        tag("rect", x=x - _WIDTH // 2, y=y - _HEIGHT // 2, width=_WIDTH, height=_HEIGHT, rx=8),
+        tag("text.who", f"{glyph(row.state)} {_fit(name_ranks(row.ranks), 24)}", x=x, y=y - 4),
+        tag("text.what", _fit(what, 36), x=x, y=y + 14),
+    )
+
+
+def _fit(text: str, width: int) -> str:
+    return textwrap.shorten(text, width, placeholder=" …")
+
+
+def _arrow(start: _Point, end: _Point, mutual: bool) -> Html:
+    length = math.dist(start, end)
+    dx, dy = (end[0] - start[0]) / length, (end[1] - start[1]) / length
+    inside = min(_WIDTH / 2 / max(abs(dx), 1e-6), _HEIGHT / 2 / max(abs(dy), 1e-6)) + 6
+    aside = 8 * mutual
+
+    def point(along: float, across: float = 0) -> str:
+        return (
+            f"{start[0] + dx * along + dy * (aside + across):.0f} {start[1] + dy * along - dx * (aside + across):.0f}"
+        )
+
+    tip = length - inside
+    head = f"M{point(tip)}L{point(tip - 9, 4.5)}L{point(tip - 9, -4.5)}Z"
+    level = abs(dy) < 0.01 and tip - inside > 70 and not (mutual and dx < 0)
+    x, y = round((start[0] + end[0]) / 2), round(start[1] - 7 - aside)
+    label = tag("text.what", "waits for", x=x, y=y) if level else None
+    return join(tag("path.arrow", d=f"M{point(inside)}L{point(tip - 4)}{head}"), label)
+
+
+def _loop(centre: _Point) -> Html:
+    """For ranks of one box that wait for each other."""
+    x, y = round(centre[0]), round(centre[1] - _HEIGHT / 2 - 3)
+    return join(
+        tag("path.arrow.open", d=f"M{x - 24} {y}c0 -28 48 -28 48 -6"), tag("path.arrow", d=f"M{x + 24} {y}l-5 -8h9Z")
+    )
