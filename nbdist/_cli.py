@@ -1,0 +1,83 @@
+"""The `nbdist` command. Each tool is imported on use, so that the doctor still runs in a broken environment."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from nbdist._errors import OptionError
+from nbdist._version import VERSION
+
+_UNHEALTHY, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    given = parser.parse_args(arguments)
+    if given.command is None:
+        parser.print_help()
+        return _BAD_INPUT
+    try:
+        return int(given.run(given) or 0)
+    except OptionError as error:
+        print(f"nbdist {given.command}: {error}", file=sys.stderr)
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nbdist", description="Tools around interactive multi-GPU PyTorch.")
+    parser.add_argument("--version", action="version", version=f"nbdist {VERSION}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, run: Callable[[argparse.Namespace], int | None], help: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=help, description=f"{help[0].upper()}{help[1:]}.")
+        added.set_defaults(run=run)
+        return added
+
+    demo = command("demo", _demo, "copy the course's notebooks into a folder, overwriting nothing")
+    demo.add_argument("folder", nargs="?", type=Path, default=Path("nbdist-course"), help="default: %(default)s")
+
+    doctor = command("doctor", _doctor, "check this machine and run an all_reduce; exit with 1 if a check fails")
+    doctor.add_argument("-n", "--num-processes", type=int, default=2, metavar="N", help="ranks to try; default: 2")
+    doctor.add_argument("--json", action="store_true", help="print the results as JSON")
+
+    export = command("export", _export, "write a notebook's distributed cells as a script for torchrun")
+    export.add_argument("notebook", type=Path)
+    export.add_argument("-o", "--output", type=Path, metavar="FILE", help="the script; by default it is printed")
+    export.add_argument("--skip", metavar="CELLS", help="leave these cells out, such as 3,7-9")
+    export.add_argument("-f", "--force", action="store_true", help="replace FILE if it exists")
+
+    ps = command("ps", _ps, "list your pools on this machine, with their notebooks")
+    ps.add_argument("--json", action="store_true", help="print the list as JSON")
+    return parser
+
+
+def _demo(given: argparse.Namespace) -> None:
+    from nbdist._tools import demo
+
+    demo.copy_course(given.folder)
+
+
+def _doctor(given: argparse.Namespace) -> int:
+    from nbdist._launch.options import Options
+    from nbdist._tools import doctor
+
+    checks = doctor.examine(Options(given.num_processes))
+    doctor.show(checks, given.json)
+    return 0 if doctor.is_healthy(checks) else _UNHEALTHY
+
+
+def _export(given: argparse.Namespace) -> None:
+    from nbdist._tools import export
+
+    export.deliver(export.translate(export.read_notebook(given.notebook), given.skip), given.output, given.force)
+
+
+def _ps(given: argparse.Namespace) -> None:
+    from nbdist._tools import ps
+
+    ps.show(ps.own_pools(), given.json)

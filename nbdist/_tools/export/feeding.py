@@ -1,0 +1,136 @@
+"""Which of the notebook's own code feeds a push. When in doubt, it does."""
+
+from __future__ import annotations
+
+import ast
+import collections
+from collections.abc import Iterable, Sequence
+
+from nbdist._tools.export.code import Statement, root_name
+from nbdist._tools.export.steps import Local, Pull, Push, Step
+
+_RANDOM_STATE = "<random state>"
+_STAR_IMPORT = "*"
+_DRAW_NUMBERS = ("torch", "torchvision", "numpy", "random", "scipy", "sklearn", "transformers")
+_ONLY_LOOK = ("print", "display", "len", "type", "repr", "str", "help")
+_SESSION_METHODS = ("run", "submit", "push", "push_from")
+
+
+class Notebook:
+    """How the names of the notebook's own namespace depend on one another."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._steps = steps
+        self._made_from: dict[str, set[str]] = collections.defaultdict(set)
+        self._modules: dict[str, str] = {}
+        self.bindings: dict[str, list[Statement]] = collections.defaultdict(list)
+        for statement in (s for step in steps if isinstance(step, Local) for s in step.statements):
+            self._modules |= {name: statement.definitions[name].partition(".")[0] for name in statement.imports}
+            for name in statement.binds:
+                self._made_from[name] |= statement.reads
+                self.bindings[name].append(statement)
+
+    def reach(self, names: Iterable[str]) -> set[str]:
+        """The names, and all that their values may hold on to."""
+        found, waiting = set(), list(names)
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found.add(name)
+                waiting += self._made_from.get(name, ())
+        return found
+
+    def captured_by(self, names: Iterable[str]) -> set[str]:
+        """The globals of the functions and classes that go along with these values."""
+        statements = [statement for name in self.reach(names) for statement in self.bindings.get(name, ())]
+        return {name.id for statement in statements for name, later in statement.mentions if later} & set(self.bindings)
+
+    def is_immutable(self, name: str) -> bool:
+        return all(_binds_constants(statement) for statement in self.bindings.get(name, ()))
+
+    def may_change(self, statement: Statement) -> set[str]:
+        """In place: `optimizer.step()` changes the model that the optimizer was made from."""
+        if statement.is_inert or all(map(self._only_looks, statement.tree.body)):
+            return set()
+        values = {name for name in self.reach(statement.reads_now) if not self.is_immutable(name)}
+        return {name for name in values if not any(name in s.definitions for s in self.bindings[name])}
+
+    def feeding_steps(self) -> set[Local]:
+        self._refuse_the_python_api()
+        needed: set[str] = set()
+        carried = set()
+        for index, step in reversed(list(enumerate(self._steps))):
+            if isinstance(step, Push):
+                if missing := [name for name in step.names if not self._is_bound_before(name, index)]:
+                    raise step.cell.error(f"it pushes `{missing[0]}`, which no exported cell assigns before it")
+                needed |= {*step.names, *self.captured_by(step.names), _STAR_IMPORT}
+            elif isinstance(step, Pull) and (pulled := sorted(needed & set(step.names))):
+                raise step.cell.error(
+                    f"it pulls `{pulled[0]}`, which a later push depends on. Compute that on the ranks instead"
+                )
+            elif isinstance(step, Local) and (step.cell.kept or needed & self._effects(step, index)):
+                carried.add(step)
+                for statement in reversed(step.statements):
+                    needed -= _surely_bound(statement)
+                    needed |= statement.reads | self.captured_by(statement.reads_now)
+                    needed |= {_RANDOM_STATE} if self._draws(statement) else set()
+        return carried
+
+    def _effects(self, step: Local, index: int) -> set[str]:
+        effects = set()
+        for statement in step.statements:
+            effects |= statement.binds | self.may_change(statement) | self._modules_set_up_by(statement)
+            if seeds(statement) or (self._draws(statement) and any(map(seeds, self._statements_before(index)))):
+                effects.add(_RANDOM_STATE)
+        return effects
+
+    def _modules_set_up_by(self, statement: Statement) -> set[str]:
+        """As in `torch.set_default_dtype(…)`. The search path and the working folder matter to all."""
+        if statement.is_inert:
+            return set()
+        nodes = list(ast.walk(statement.tree))
+        called = {root_name(n.value) for n in nodes if isinstance(n, ast.Expr) and isinstance(n.value, ast.Call)}
+        stored = {root_name(n) for n in nodes if isinstance(getattr(n, "ctx", None), ast.Store)}
+        for_all = any(call.startswith(("sys.path.", "os.chdir")) for call in statement.calls)
+        return ((called | stored) & set(self._modules)) | ({_STAR_IMPORT} if for_all else set())
+
+    def _draws(self, statement: Statement) -> bool:
+        used = () if statement.is_inert else self.reach(statement.reads_now)
+        return any(self._modules.get(name) in _DRAW_NUMBERS for name in used) and not all(
+            map(self._only_looks, statement.tree.body)
+        )
+
+    def _only_looks(self, node: ast.stmt) -> bool:
+        roots = [root_name(call) for call in ast.walk(node) if isinstance(call, ast.Call)]
+        return isinstance(node, ast.Expr) and all(
+            r in _ONLY_LOOK or self._modules.get(r) == "matplotlib" for r in roots
+        )
+
+    def _statements_before(self, index: int) -> list[Statement]:
+        return [statement for step in self._steps[:index] if isinstance(step, Local) for statement in step.statements]
+
+    def _is_bound_before(self, name: str, index: int) -> bool:
+        pulled = any(isinstance(step, Pull) and name in step.names for step in self._steps[:index])
+        return pulled or any(statement.binds & {name, _STAR_IMPORT} for statement in self._statements_before(index))
+
+    def _refuse_the_python_api(self) -> None:
+        for step in self._steps:
+            for call in (call for s in step.statements for call in s.calls) if isinstance(step, Local) else ():
+                origins = {self._modules.get(name) for name in self.reach([call.partition(".")[0]])}
+                if "nbdist" in origins and call.rpartition(".")[2] in _SESSION_METHODS:
+                    raise step.cell.error(f"`{call}` has no translation. Use %%distributed and %dist_push")
+
+
+def seeds(statement: Statement) -> bool:
+    return any("seed" in call for call in statement.calls)
+
+
+def _surely_bound(statement: Statement) -> set[str]:
+    """`import a.b` adds to an earlier `import a.c`, and a loop or an `if` may bind nothing."""
+    kinds = (ast.Assign, ast.FunctionDef, ast.ClassDef)
+    return statement.binds - statement.reads if all(isinstance(n, kinds) for n in statement.tree.body) else set()
+
+
+def _binds_constants(statement: Statement) -> bool:
+    kinds = (ast.Module, ast.Assign, ast.Constant, ast.Tuple, ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop)
+    parts = (node for node in ast.walk(statement.tree) if not isinstance(node, (ast.Name, ast.expr_context)))
+    return not statement.reads and all(isinstance(node, kinds) for node in parts)

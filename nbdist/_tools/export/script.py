@@ -1,0 +1,132 @@
+"""Puts the script together."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import re
+import shlex
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbdist._errors import OptionError
+from nbdist._tools.export import checks
+from nbdist._tools.export.carrying import Carrier, guarded
+from nbdist._tools.export.code import Statement, replace_nodes
+from nbdist._tools.export.feeding import Notebook
+from nbdist._tools.export.preamble import preamble
+from nbdist._tools.export.sources import Cell, Source
+from nbdist._tools.export.steps import Local, OnRanks, PoolShape, Push, Step
+
+_WAIT_BEFORE_A_BROADCAST = re.compile(r"^wait_for_all_ranks\(\)\n(?=[\w, ]+ = from_rank_0\()", re.MULTILINE)
+_ASK_FOR_THE_RANK = ("dist.get_rank()", "torch.distributed.get_rank()")
+
+
+@dataclass(frozen=True)
+class Script:
+    origin: str
+    pool: PoolShape
+    notes: list[str]
+    code: str
+
+    def command(self, file: str) -> str:
+        gpus = f"CUDA_VISIBLE_DEVICES={','.join(map(str, self.pool.gpu_ids))} " if self.pool.gpu_ids else ""
+        if self.pool.several_hosts:
+            where = "--nnodes HOSTS --nproc-per-node RANKS_PER_HOST --rdzv-backend c10d --rdzv-endpoint FIRST_HOST"
+        else:
+            where = f"--standalone --nproc-per-node {self.pool.size or 'RANKS'}"
+        return f"{gpus}torchrun {where} {shlex.quote(file)}"
+
+    def text(self, file: str = "train.py") -> str:
+        notes = [line for note in self.notes for line in textwrap.wrap(note, 116)]
+        header = [f"Exported from {self.origin}. Run it with:", "", f"    {self.command(file)}", "", *notes]
+        comments = (f"# {line}".rstrip() for line in "\n".join(header).rstrip().splitlines())
+        return "\n".join([*comments, "", self.code])
+
+
+def write_script(source: Source, every_step: Sequence[Step], pool: PoolShape) -> Script:
+    feeding = Notebook(every_step).feeding_steps()
+    steps = [step for step in every_step if isinstance(step, (OnRanks, Push)) or step in feeding]
+    if not any(checks.statements_of(steps, OnRanks)):
+        raise OptionError(f"no cell of {source.name} runs on the ranks. Begin some with %%distributed")
+    checks.check(steps)
+    rank = "torch.distributed.get_rank()" if any(map(_takes_the_name_rank, steps)) else "rank"
+    carrier = Carrier(steps, rank)
+    blocks: dict[Cell, list[str]] = collections.defaultdict(list)
+    for step in steps:
+        if isinstance(step, OnRanks):
+            carrier.check_up_to_date(step)
+            blocks[step.cell].append(_on_ranks(step, rank))
+        elif isinstance(step, Local):
+            blocks[step.cell].append(carrier.local(step))
+        elif isinstance(step, Push):
+            blocks[step.cell].append(carrier.push(step))
+    local_cells = {step.cell for step in steps if not isinstance(step, OnRanks)}
+    codes = {cell: "\n".join(filter(None, parts)).strip("\n") for cell, parts in blocks.items()}
+    body = "\n\n\n".join(f"{_title(cell, cell in local_cells)}\n{code}" for cell, code in codes.items() if code)
+    body = _WAIT_BEFORE_A_BROADCAST.sub("", body)
+    future, body = _take_future_imports(body)
+    whole = Statement(body)
+    start = preamble(pool, whole.reads, checks.packages_imported_by(whole))
+    code = f"{future}{start}\n\n{body}\n\ntorch.distributed.destroy_process_group()\n"
+    return Script(source.name, pool, _notes(source, every_step, steps), code)
+
+
+def _on_ranks(step: OnRanks, rank: str) -> str:
+    if not step.statements:
+        return ""
+    *first, last = step.statements
+    texts = [*map(_without_rendezvous, first), _printing_its_value(last) or _without_rendezvous(last)]
+    code = guarded("\n".join(texts).lstrip("\n"), rank, step.ranks)
+    return code if all(statement.is_inert for statement in step.statements) else f"{code}\nwait_for_all_ranks()"
+
+
+def _without_rendezvous(statement: Statement) -> str:
+    """On a pool these calls do no harm. In a script that has its group already, they would."""
+    edits = []
+    for node in ast.walk(statement.tree):
+        if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+            name, of_all = ast.unparse(call.func).rpartition(".")[2], not (call.args or call.keywords)
+            if name == "init_process_group" or (name == "destroy_process_group" and of_all):
+                alone = not statement.text.split("\n")[(node.end_lineno or 0) - 1][node.end_col_offset :].strip()
+                edits.append((node, "pass" + f"  # this script calls {name} itself" * alone))
+    return replace_nodes(statement.text, edits)
+
+
+def _printing_its_value(statement: Statement) -> str | None:
+    """A cell shows its last expression. A call is left as it is, since most return None."""
+    last = statement.tree.body[-1]
+    if not isinstance(last, ast.Expr) or isinstance(last.value, (ast.Call, ast.Constant)) or statement.text[-1] == ";":
+        return None
+    text = ast.get_source_segment(statement.text, last)
+    return replace_nodes(statement.text, [(last, f"print({text})")])
+
+
+def _takes_the_name_rank(step: Step) -> bool:
+    """As in `for rank in …`, or for the rank of a matrix."""
+    if isinstance(step, Push):
+        return "rank" in step.names
+    binding = (s for s in step.statements if "rank" in s.binds) if isinstance(step, OnRanks) else ()
+    return any(ast.unparse(s.tree).removeprefix("rank = ") not in _ASK_FOR_THE_RANK for s in binding)
+
+
+def _take_future_imports(body: str) -> tuple[str, str]:
+    nodes = [n for n in ast.walk(ast.parse(body)) if isinstance(n, ast.ImportFrom) and n.module == "__future__"]
+    lines = "".join(dict.fromkeys(f"{ast.unparse(node)}\n\n" for node in nodes))
+    return lines, replace_nodes(body, [(node, "pass") for node in nodes])
+
+
+def _title(cell: Cell, is_local: bool) -> str:
+    title = cell.name.replace("cell", "Cell") + ", which ran in the notebook" * is_local
+    return f"# {title}: {cell.heading}" if cell.heading else f"# {title}"
+
+
+def _notes(source: Source, every_step: Sequence[Step], steps: Sequence[Step]) -> list[str]:
+    reasons = {cell: cell.left_out for cell in source.cells if cell.left_out}
+    unneeded = (step.cell for step in every_step if isinstance(step, Local) and step not in steps)
+    reasons |= dict.fromkeys(unneeded, "as the notebook's own code that feeds no push")
+    names = collections.defaultdict(list)
+    for cell, reason in reasons.items():
+        names[reason].append(cell.name)
+    return [f"Left out {reason}: {', '.join(cells)}." for reason, cells in names.items()]
