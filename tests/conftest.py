@@ -41,3 +41,31 @@ def pool(_pools):
         return _pools[key]
 
     return get
+
+
+@pytest.fixture
+def warm_pool(_pools):
+    """As `pool`, but with the same processes, emptied: they need not import torch's lazy parts again."""
+
+    def get(size, **options):
+        key = repr(("warm", size, options))
+        if key not in _pools:
+            options["env"] = {"CUDA_VISIBLE_DEVICES": "", **options.get("env", {})}
+            _pools[key] = nbdist.start(size, quiet=True, **options)
+        _pools[key].interrupt()
+        try:
+            _pools[key].run(_EMPTY)
+        except nbdist.DistributedError:  # one failed test must not fail the rest
+            _pools[key].restart()
+            _pools[key].run(_EMPTY)
+        return _pools[key]
+
+    return get
+
+
+_EMPTY = """
+_bound = globals().setdefault("_bound", set(globals()))
+for _name in set(globals()) - _bound - {"_bound", "_name"}:
+    del globals()[_name]
+dist.destroy_process_group()
+"""

@@ -27,8 +27,8 @@ _NEW_GROUP = (
 _HIDDEN = {
     facts.DDP_BUFFERS: "A DDP forward pass broadcasts the model's buffers, such as BatchNorm's, so every rank must run "
     "it. To evaluate on one rank, call `model.module(x)`.",
-    facts.FULL_TENSOR: "full_tensor() gathers the shards from all ranks. Call it on every rank, and put only the use of "
-    "its result under `if rank == 0`.",
+    facts.FULL_TENSOR: "full_tensor() gathers the shards from all ranks. Call it on every rank, and put only the use "
+    "of its result under `if rank == 0`.",
     facts.CHECKPOINT: "torch.distributed.checkpoint is collective: call it on every rank, not under `if rank == 0`.",
     facts.FSDP: "FSDP gathers parameters in each forward and backward pass, so every rank must run the same sharded "
     "modules, in the same order and equally often. Uneven batches, or a branch that some ranks skip, break that.",
@@ -100,7 +100,7 @@ def _missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
     if op.peer is not None or op.any_source:
         other = "recv" if op.name == "send" else "send"
         return [
-            f"This {op.name} has no matching {other}. Check that both sides count the same messages, with the same tags."
+            f"This {op.name} has no matching {other}. Both sides must count the same messages, with the same tags."
         ]
     if was_in_the_loop:
         return [
@@ -108,7 +108,8 @@ def _missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
             "Give every rank the same number of steps, and agree on when to stop with an all_reduce of the decision.",
         ]
     return [
-        f"Every rank of the group must call {op.via or op.name}. Is it under `if rank == 0`? Move it out of the condition."
+        f"Every rank of the group must call {op.via or op.name}. "
+"Is it under `if rank == 0`? Move it out of the condition."
     ]
 
 
@@ -186,8 +187,8 @@ def _slow(finding: Finding, views: Sequence[RankView]) -> list[str]:
             advice.append(f"On rank {view.rank}, {' or '.join(view.snapshot.agents[:3])} may still post the operation.")
     if finding.kind == "waiting" and not finding.blame:
         advice.append(
-            "Every member has posted the operation, so the transport is slow or stuck. Between hosts, check the firewall, "
-            "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. On one host, try --env NCCL_P2P_DISABLE=1; "
+            "Every member has posted the operation, so the transport is slow or stuck. Between hosts, check the "
+            "firewall, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. On one host, try --env NCCL_P2P_DISABLE=1; "
             "--env NCCL_DEBUG=WARN shows NCCL's own errors."
         )
     if finding.kind == "timeout":
@@ -203,11 +204,13 @@ def _failures(finding: Finding, views: Sequence[RankView]) -> list[str]:
     if spoiled := [rank for rank, text in texts.items() if _SPOILED_CONTEXT.search(text)]:
         advice.append(
             f"This error spoils the CUDA context: the GPU state of {name_ranks(spoiled)} is lost. "
-            f"Replace with %dist_restart {','.join(map(str, spoiled))}. --env CUDA_LAUNCH_BLOCKING=1 finds the true line."
+            f"Replace with %dist_restart {','.join(map(str, spoiled))}. "
+"--env CUDA_LAUNCH_BLOCKING=1 finds the true line."
         )
     if any(death.out_of_memory for death in deaths.values()):
         advice.append(
-            "The system ran out of memory, and its out-of-memory killer sent the SIGKILL. Use less memory, or fewer ranks."
+            "The system ran out of memory, and its out-of-memory killer sent the SIGKILL. "
+"Use less memory, or fewer ranks."
         )
     elif any("SIGKILL" in death.how for death in deaths.values()):
         advice.append("Another process, or the system, sent the SIGKILL.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import re
 from collections.abc import Hashable, Mapping, Sequence
 
 from nbdist._diagnosis.advice import advise
@@ -82,7 +83,7 @@ def _summary(finding: Finding, views: Sequence[RankView], states: Sequence[str],
             victims = [view.rank for view in views if view.death]
             return f"{name_ranks(blame)} sent more data than {name_ranks(victims)} expected, which gloo aborted."
         case "frozen":
-            return f"{name_ranks(blame, 'is', 'are')} stopped, and the cell cannot end without {'it' if len(blame) == 1 else 'them'}."
+            return f"{name_ranks(blame, 'is', 'are')} stopped, so the cell cannot end."
         case "waiting":
             return f"{_waiting(finding, states)}."
         case "interrupted" | "timeout":
@@ -113,7 +114,7 @@ def _failure_summary(finding: Finding, views: Sequence[RankView]) -> str:
             first_line = view.failure.message.strip().partition("\n")[0][:300]
             alike[f"raised {view.failure.type}{': ' if first_line else ''}{first_line}"].append(view.rank)
     parts = [
-        f"{name_ranks(ranks)} {what.replace('was ', 'were ', 1) if len(ranks) > 1 and what.startswith('was ') else what}"
+        name_ranks(ranks, what, re.sub("^was ", "were ", what))
         for what, ranks in list(alike.items())[:2]
     ]
     return "; ".join(parts) + ("; and others failed too" if len(alike) > 2 else "")

@@ -80,7 +80,7 @@ def _fault(graph: WaitGraph, waits: Mapping[int, Wait], disagreement: Mapping[in
 
 def _waits(graph: WaitGraph) -> tuple[dict[int, Wait], dict[int, Wait]]:
     """Each rank's most telling operation; and what it left to be matched later."""
-    waits, unmatched = {}, {}
+    waits, unmatched = dict[int, Wait](), dict[int, Wait]()
     closed: dict[Gap, bool] = {}
     deserted: dict[Gap, bool] = {}
     for view in graph.views:

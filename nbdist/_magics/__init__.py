@@ -31,6 +31,8 @@ def load(shell: InteractiveShell) -> None:
     for magics in (notebook, *(group(notebook) for group in _GROUPS)):
         shell.register_magics(magics)
         undo.callback(_unregister, shell, magics)
+        if isinstance(magics, ToolMagics):
+            magics.install(undo)
     router = Router(notebook)
     shell.input_transformers_cleanup.append(router)
     undo.callback(shell.input_transformers_cleanup.remove, router)
@@ -56,4 +58,4 @@ def _unregister(shell: InteractiveShell, magics: Magics) -> None:
             if manager.magics[kind].get(name) == function:
                 del manager.magics[kind][name]
     manager.registry.pop(type(magics).__name__, None)
-    shell.configurables.remove(magics)
+    shell.configurables = [other for other in shell.configurables if other is not magics]

@@ -28,7 +28,8 @@ def parsed(*options: Decorator) -> Decorator:
 
     def decorate(method: Magic) -> Magic:
         described = method
-        for declare in (*reversed(options), magic_arguments.magic_arguments()):
+        declarations: list[Decorator] = [*reversed(options), magic_arguments.magic_arguments()]
+        for declare in declarations:
             described = declare(described)
         parser: argparse.ArgumentParser = vars(described)["parser"]
 

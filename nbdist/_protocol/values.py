@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 import sys
@@ -71,7 +72,7 @@ def load(parts: Sequence[Any], namespace: Mapping[str, Any], device: Any, own: S
             if module == __name__ and name == _globals_here.__name__:
                 return globals_here
             if module == __name__ and name == _rebuild_tensor.__name__:
-                return lambda *arguments: _rebuild_tensor(*arguments, device)
+                return functools.partial(_rebuild_tensor, device)
             return super().find_class(module, name)
 
     file = io.BytesIO(parts[0])
@@ -112,6 +113,7 @@ def _set_attributes(tensor: Any, attributes: Mapping[str, Any]) -> None:
 
 
 def _rebuild_tensor(
+    device: Any,
     memory: Any,
     dtype: Any,
     shape: tuple[int, ...],
@@ -119,7 +121,6 @@ def _rebuild_tensor(
     device_type: str,
     requires_grad: bool,
     is_parameter: bool,
-    device: Any,
 ) -> Any:
     import torch
 

@@ -257,7 +257,7 @@ class Session:
 
     def _shut_down_if_idle(self, seconds: float) -> None:
         if self._job is None or self._job.done:
-            self._why_closed = f"the pool was shut down after {seconds:g} s without a cell (--idle-timeout), and its variables are gone"
+            self._why_closed = f"the pool and its variables ended after {seconds:g} s without a cell (--idle-timeout)"
             self.shutdown()
 
     def _quit(self, members: Sequence[Member]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -166,7 +167,7 @@ def _split(name: str, value: Any, count: int) -> list[Any]:
     try:
         size, extra = divmod(len(value), count)
         bounds = [index * size + min(index, extra) for index in range(count + 1)]
-        return [value[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]
+        return [value[start:stop] for start, stop in itertools.pairwise(bounds)]
     except (TypeError, KeyError) as error:
         raise OptionError(
             f"cannot scatter `{name}`: it needs a length and slices, as a tensor or a list has"

@@ -1,12 +1,15 @@
 """What the tests and the benchmarks share."""
 
+import contextlib
 import os
+import subprocess
+import sys
 import time
 
 import psutil
 import pytest
 
-PATIENCE = 120.0
+PATIENCE = float(os.environ.get("NBDIST_TEST_PATIENCE", 120))
 """Seconds after which a test gives up. No test asserts on speed."""
 
 
@@ -29,3 +32,16 @@ def is_running(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@contextlib.contextmanager
+def busy_cores(count=2):
+    """The loops end with their parent, should that be killed."""
+    loop = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(10**5))"
+    processes = [subprocess.Popen([sys.executable, "-c", loop]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()

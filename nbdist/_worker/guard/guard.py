@@ -96,7 +96,7 @@ class Guard:
         self.released = self.broken = True
         if self._severed is None:
             pending = [record for record in list(self.journal.pending) if record.group]
-            self.unfinished = [record for record in pending if record.failed or not record.transport.completed(record)]
+            self.unfinished = [record for record in pending if record.failed or not record.transport.succeeded(record)]
             groups = list(self.groups.values())
             self._severed = Errand(lambda: sever(groups))
         return self._severed

@@ -105,6 +105,10 @@ class Record:
             parts.append(f"sends {list(self.transfers[0])}, expects {list(self.transfers[1])}")
         return ", ".join(parts)
 
+    def as_span(self) -> Span:
+        place = site.place if (site := self.site) else ""
+        return Span(self.name, self.channel.name, self.seq, self.via, place, self.posted, self.wait_began, self.ended)
+
     def as_op(self, waiter: int | None = None) -> Op:
         rooted = self.root is not None and self.group is not None
         return Op(
@@ -221,9 +225,5 @@ class Journal:
         return posted, tuple(pending), recent
 
     def timeline(self, rank: int, began: float, ended: float, total_before: int) -> Timeline:
-        records = [record for record in list(self.history) if began <= record.posted <= ended]
-        spans = tuple(
-            Span(r.name, r.channel.name, r.seq, r.via, site.place if (site := r.site) else "", r.posted, r.wait_began, r.ended)
-            for r in records
-        )  # fmt: skip
+        spans = tuple(record.as_span() for record in list(self.history) if began <= record.posted <= ended)
         return Timeline(rank, began, ended, spans, max(0, self.total - total_before - HISTORY))

@@ -123,7 +123,7 @@ def replicas(namespace: Mapping[str, Any]) -> dict[str, Replica]:
     """Each DDP model that a variable holds, by that variable and the model's group."""
     found, seen = {}, set()
     for name, value in sorted(namespace.items()):
-        model = getattr(value, "_orig_mod", value) if isinstance(value, torch.nn.Module) else None
+        model: Any = getattr(value, "_orig_mod", value) if isinstance(value, torch.nn.Module) else None
         if model not in _ddp_models or model in seen or name.startswith("_"):
             continue
         seen.add(model)

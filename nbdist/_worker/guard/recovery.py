@@ -95,7 +95,8 @@ class Recovery:
         reduces = record.name in ("all_reduce", "reduce")
         if reduces and record.backup is None and (len(record.channel.members) > 2 or record.transport.on_stream):
             names = [name for name, value in namespace.items() if value is record.written[0]]
-            return f"{f'`{names[0]}`, the' if names else 'The'} tensor of {title}, may be partly reduced: compute it again."
+            tensor = f"`{names[0]}`" if names else "The tensor"
+            return f"{tensor} may be partly reduced by {title}: compute it again."
         return None
 
     def _build(self, generation: int, specs: tuple[GroupSpec, ...]) -> None:
@@ -118,8 +119,6 @@ class Recovery:
     def _rebuild(self, group: Group) -> Any:
         spec = group.spec
         store = self._guard.connect(spec.channel)
-        if spec.channel == DEFAULT_CHANNEL:
-            store = dist.PrefixStore("default_pg", store)  # as init_process_group does on a new rank
         return internals.build_backends(store, spec.name, spec.backend, group.rank, spec.members, group.handle)
 
     def _create(self, spec: GroupSpec) -> Any:

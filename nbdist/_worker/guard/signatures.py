@@ -15,7 +15,7 @@ import torch.distributed as dist
 Tensors = Callable[[Sequence[Any]], Sequence[torch.Tensor]]
 Transfers = tuple[tuple[int, ...], tuple[int, ...]]
 
-REDUCTIONS = {int(value): name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
+REDUCTIONS = {value.value: name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _gathered(a: Sequence[Any]) -> Sequence[torch.Tensor]:
     """NCCL can gather uneven sizes: then it is the list of outputs that must agree."""
     outputs = a[0][0]
     uneven = any(output.numel() != outputs[0].numel() for output in outputs)
-    return outputs if uneven else _second(a)  # type: ignore[no-any-return]
+    return outputs if uneven else _second(a)
 
 
 KINDS = {
@@ -92,7 +92,7 @@ def memory_order(name: str, tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
 def _order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     if tensor.layout is not torch.strided or tensor.is_contiguous():
         return ()
-    order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride(dimension))
+    order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])
     if not tensor.permute(order).is_contiguous():
         return None
     return tuple(dimension for dimension in order if tensor.shape[dimension] > 1)

@@ -34,6 +34,9 @@ class Transport:
         """Whether it has run. Safe on any thread, and never blocks."""
         return bool(record.polled and record.work is not None and record.work.is_completed())
 
+    def succeeded(self, record: Record) -> bool:
+        return self.completed(record)
+
     def wait(self, record: Record, check: Callable[[], None]) -> None:
         """Do what `work.wait()` does, but give up when `check` raises."""
         if record.errand is None:
@@ -66,6 +69,14 @@ class Gloo(Transport):
     def issued(self, record: Record, synchronous: bool) -> None:
         if record.is_message or record.name.startswith("reduce_scatter"):
             record.polled = False
+
+    def succeeded(self, record: Record) -> bool:
+        """An operation also completes when a peer closes its connection."""
+        work = record.work
+        try:
+            return self.completed(record) and internals.native_wait(work)
+        except RuntimeError:
+            return False
 
     def wait(self, record: Record, check: Callable[[], None]) -> None:
         if not record.polled:

@@ -33,7 +33,7 @@ def compare(expression: str, namespace: dict[str, Any], device: torch.device) ->
     leaves = dict(_leaves("", eval(expression, namespace)))
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, {path: _summarise(leaf) for path, leaf in leaves.items()})
-    entries, equal, sharded = [], 0, 0
+    entries, equal, sharded = list[Entry](), 0, 0
     for path in dict.fromkeys(path for summaries in everyone for path in summaries):
         holders = collections.defaultdict(list)
         for rank, summaries in enumerate(everyone):

@@ -48,8 +48,9 @@ def preload() -> None:
 def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dump_file: Path) -> None:
     sys.stdout = sys.__stdout__ = open(1, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # type: ignore[misc] # noqa: SIM115
     sys.stderr = sys.__stderr__ = open(2, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # type: ignore[misc] # noqa: SIM115
-    faulthandler.enable(2, all_threads=False)
-    faulthandler.register(DUMP_SIGNAL, os.open(dump_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+    dumps = os.open(dump_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC, 0o600)
+    faulthandler.enable(dumps, all_threads=False)
+    faulthandler.register(DUMP_SIGNAL, dumps, all_threads=False)  # walking a running thread's frames can crash
     _leave_out_debugpy()
     _reseed()
     from nbdist._worker.rank.service import Service
@@ -81,6 +82,9 @@ def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dum
 
 
 class RankEngine(app.IPEngine):  # type: ignore[misc]
+    # The supervisor owns the pipes, so that a crash cannot take the last output with it.
+    out_stream_factory = display_hook_factory = None
+
     def init_connector(self) -> tuple[Any, Any]:
         connect, tunnel = super().init_connector()
 
@@ -93,9 +97,6 @@ class RankEngine(app.IPEngine):  # type: ignore[misc]
 
     def init_signal(self) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    def redirect_output(self, iopub_socket: Any) -> None:
-        """The supervisor owns the pipes, so that a crash cannot take the last output with it."""
 
     def start_heartbeat(self, *arguments: Any) -> None:
         """No heartbeat: it would unregister a rank that is stopped in a debugger."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ipykernel.zmqshell import ZMQInteractiveShell
@@ -22,6 +23,9 @@ class CellCompiler(CachingCompiler):
 
 class RankShell(ZMQInteractiveShell):
     _notebook_autoreload = ""
+    displayhook: Any
+    extension_manager: Any
+    transform_cell: Callable[[str], str]
 
     async def run_notebook_cell(self, cell: int, code: Code) -> BaseException | None:
         """Run it under the notebook's own name and line numbers, and return what it raised."""
@@ -47,7 +51,7 @@ class RankShell(ZMQInteractiveShell):
         return error
 
     def init_displayhook(self) -> None:
-        super().init_displayhook()
+        ZMQInteractiveShell.init_displayhook(self)
         self._quiet = False
         self.displayhook.quiet = lambda: self._quiet  # IPython looks for the semicolon in the history, which is off
 

@@ -1,0 +1,140 @@
+"""Ranks are IPython shells, and start-up code pasted from scripts works on them."""
+
+import pytest
+
+import nbdist
+from support.faults import PRELUDE, assert_works, failure_of
+
+
+@pytest.fixture
+def session(warm_pool):
+    session = warm_pool(2)
+    session.run(PRELUDE)
+    return session
+
+
+def test_the_example_of_the_python_api():
+    with nbdist.start(4, env={"CUDA_VISIBLE_DEVICES": ""}) as session:
+        session.push(lr=0.5)
+        assert isinstance(session.run("x = rank * lr"), nbdist.CellResult)
+        assert session.pull("x") == [0.0, 0.5, 1.0, 1.5]
+    with pytest.raises(nbdist.OptionError, match="shut down"):
+        session.run("x")
+
+
+def test_the_names_and_the_environment_of_torchrun(session):
+    result = session.run("rank, world_size, local_rank, str(device), gpu_id, os.environ['RANK'], os.environ['WORLD_SIZE']")
+    assert result.results[1] == "(1, 2, 1, 'cpu', None, '1', '2')"
+
+
+@pytest.mark.parametrize(
+    ("cell", "printed"),
+    [
+        ("%time x = 1", "Wall time"),
+        ("%%time\nx = 1", "Wall time"),
+        ("!echo from the shell {rank}", "from the shell 1"),
+        ("import asyncio\nawait asyncio.sleep(0)\nprint('awaited')", "awaited"),
+        ("import ctypes\nctypes.CDLL(None).printf(b'from C\\n');", "from C"),
+        ("import subprocess\nsubprocess.run(['echo', 'from a child']);", "from a child"),
+        ("print('no newline', end='')", "no newline"),
+    ],
+)
+def test_ipython_features_and_output(session, cell, printed):
+    result = session.run(cell)
+    assert printed in result.stdout[1]
+    assert result.results == {}
+
+
+def test_logging_and_warnings_reach_stderr(session):
+    text = session.run("import logging, warnings\nlogging.warning('logged')\nwarnings.warn('warned')").stderr[0]
+    assert "logged" in text
+    assert "warned" in text
+
+
+def test_ranks_draw_different_random_numbers(pool):
+    cell = "import random, numpy\ndrawn = [random.random(), numpy.random.rand(), torch.rand(1).item()]"
+    session = pool(2)
+    session.run(cell)
+    assert all(first != second for first, second in zip(*session.pull("drawn"), strict=True))
+
+
+def test_results_and_old_tracebacks_pin_no_tensor(session):
+    session.run("import weakref, gc\ndef make():\n    global ref\n    ref = weakref.ref(t := ones(1))\n    return t\nmake()")
+    session.run("assert ref() is None")
+    failure_of(session, "def fail(t): raise ValueError\nfail(make())")
+    failure_of(session, "raise KeyError")
+    session.run("gc.collect()\nassert ref() is None")
+
+
+def test_running_out_of_memory_frees_the_failing_frames(session):
+    session.run("import weakref\ndef fill():\n    global ref\n    ref = weakref.ref(t := ones(1))\n    raise torch.OutOfMemoryError")
+    failure_of(session, "fill()")
+    session.run("assert ref() is None")
+
+
+def test_identical_tracebacks_appear_once_with_the_users_frames(session):
+    session.run("def inner(x):\n    return x @ x")
+    error = failure_of(session, "\ninner(ones(2, 3))")
+    (cause,) = error.report.causes
+    assert isinstance(error, nbdist.RankError)
+    assert cause.ranks == [0, 1]
+    assert [(frame.line, frame.source) for frame in cause.frames] == [(2, "inner(ones(2, 3))"), (2, "return x @ x")]
+    assert [(tensor.name, tensor.shape) for tensor in cause.tensors] == [("x", "[2, 3]")]
+
+
+def test_the_failing_tensors_stand_beside_a_healthy_ranks(session):
+    (cause,) = failure_of(session, "x = ones(2, 2 + rank)\nx @ x").report.causes
+    assert (cause.tensors[0].shape, cause.healthy_rank, cause.healthy_tensors[0].shape) == ("[2, 3]", 0, "[2, 2]")
+
+
+@pytest.mark.parametrize("cell", ["x = (", "  x = 1\n y = 2\nif", "%no_such_magic", "exit()", "raise KeyboardInterrupt"])
+def test_odd_failures_end_the_cell_and_nothing_else(session, cell):
+    assert failure_of(session, cell).report.is_fault
+    assert_works(session)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "'gloo'",
+        "'nccl', device_id=None",
+        "'gloo', rank=rank, world_size=world_size",
+        "init_method=f'tcp://127.0.0.1:{taken + rank}', rank=rank, world_size=world_size",
+        "'gloo', init_method='file:///no/such/folder/file', rank=rank, world_size=2",
+    ],
+)
+def test_pasted_start_up_code_joins_the_pool(session, arguments):
+    session.run(
+        f"""
+import socket
+squatter = socket.create_server(("127.0.0.1", 0))
+taken = squatter.getsockname()[1]
+os.environ["MASTER_PORT"] = str(taken)
+for _ in range(2):
+    dist.init_process_group({arguments})
+    dist.all_reduce(t := ones(1))
+    assert t.item() == 2
+    dist.destroy_process_group()
+    assert not dist.is_initialized()"""
+    )
+    assert_works(session)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "blame", "numbers"),
+    [("rank=rank, world_size=8", [0, 1], ("=8", "2 ranks")), ("rank=0, world_size=2", [1], ("rank=0", "is rank 1"))],
+)
+def test_a_contradiction_names_both_numbers(session, arguments, blame, numbers):
+    error = failure_of(session, f"dist.init_process_group('gloo', {arguments})\ndist.barrier()")
+    assert error.report.blame == blame
+    assert all(number in str(error) for number in numbers)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_pasted_mp_spawn_is_explained(session, method):
+    cell = f"""
+def main(child):
+    torch.distributed.init_process_group("gloo", rank=child, world_size=2)
+torch.multiprocessing.start_processes(main, nprocs=1, start_method={method!r})"""
+    assert "once per rank" in str(failure_of(session, cell, ranks=0))
+    assert_works(session)

@@ -1,0 +1,147 @@
+import dataclasses
+
+import psutil
+import pytest
+
+import nbdist
+from support import faults, wait_until
+from support.faults import PRELUDE, assert_works, failure_of
+
+
+@pytest.fixture
+def session(warm_pool):
+    session = warm_pool(3)
+    session.run(PRELUDE)
+    return session
+
+
+def states(session):
+    return [row.state for row in session.status()]
+
+
+def stop(session):
+    session.interrupt()
+    with pytest.raises(nbdist.Interrupted) as caught:
+        session.wait()
+    return caught.value.report
+
+
+def test_an_error_that_strands_nobody_rebuilds_nothing(session):
+    assert failure_of(session, "dist.barrier()\nassert rank").report.pool == ["All variables are intact."]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "dist.all_reduce(ones(1))",
+        "dist.recv(ones(1), last)",
+        "dist.recv(ones(1))",
+        "dist.send(ones(1), last)",
+        "dist.new_group()",
+        "dist.reduce_scatter_tensor(ones(1), ones(3))",
+        "dist.monitored_barrier()",
+        "dist.all_reduce(ones(1), async_op=True).get_future().wait()",
+        "dist.destroy_process_group(); dist.init_process_group('gloo')",
+    ],
+)
+def test_stop_frees_ranks_inside(session, call):
+    session.submit(f"while rank == last: time.sleep(0.01)\n{call}")
+    wait_until(lambda: states(session) == ["waiting", "waiting", "running"])
+    assert stop(session).kind == "interrupted"
+    assert_works(session)
+
+
+def test_a_retried_all_reduce_does_not_count_twice(session):
+    session.run("t = torch.full((300,), rank + 1.0)")
+    failure_of(session, "time.sleep(rank == last)\nassert rank != last\ndist.all_reduce(t)")
+    session.run("dist.all_reduce(t)\nassert t.unique().tolist() == [6], t.unique()")
+
+
+def test_dropped_asynchronous_work_is_named_and_never_passes_for_done(session):
+    report = failure_of(session, "assert rank != last\nwork = dist.all_reduce(ones(1), async_op=True)").report
+    assert "was dropped" in " ".join(report.pool)
+    assert "never completed" in str(failure_of(session, "work.wait()", ranks=0))
+
+
+def test_meshes_and_dtensors_outlive_a_hang(session):
+    session.run(
+        "from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh\n"
+        "x = distribute_tensor(torch.arange(6.0), init_device_mesh('cpu', (3,)), [Shard(0)])"
+    )
+    failure_of(session, "if rank == 0: x.full_tensor()")
+    session.run("assert (x * 2).sum().full_tensor().item() == 30")
+
+
+def test_a_rank_that_ignores_the_stop_is_named_and_can_be_replaced(session):
+    session.submit("while rank == 1:\n    try:\n        deaf = True\n        while True: time.sleep(1)\n    except BaseException: pass")
+    wait_until(lambda: session.ranks_that_define("deaf"))
+    assert "%dist_restart 1" in " ".join(stop(session).pool)
+    assert session.pull("kept", 0) == 100
+    assert "rank 1 is not free" in str(failure_of(session, "1"))
+    session.restart(1)
+    assert_works(session, lost=[1])
+
+
+def test_a_stopped_rank_is_frozen_after_the_deadline_and_never_killed(session):
+    usual, session.options = session.options, dataclasses.replace(session.options, frozen_timeout=1)
+    try:
+        report = failure_of(session, "if rank == 1: os.kill(os.getpid(), signal.SIGSTOP)\ndist.barrier()").report
+    finally:
+        session.options = usual
+    assert (report.kind, report.blame) == ("frozen", [1])
+    psutil.Process(session.status()[1].pid).resume()
+    wait_until(lambda: states(session) == ["idle"] * 3)
+    assert_works(session)
+
+
+def test_a_crash_is_reported_with_its_line_and_last_words(session):
+    error = failure_of(session, "if rank == 1:\n    print('so far so good')\n    import ctypes; ctypes.string_at(0)")
+    assert isinstance(error, nbdist.RankDiedError)
+    assert all(part in str(error) for part in ("SIGSEGV", "so far so good", "line 3", "lacks"))
+
+
+def test_a_death_between_cells_is_reported_before_anything_runs(session):
+    psutil.Process(session.status()[2].pid).kill()
+    wait_until(lambda: states(session)[2] == "dead")
+    assert "nothing was run" in str(failure_of(session, "ran = True"))
+    assert session.ranks_that_define("ran") == []
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
+def test_a_peer_dies_in_the_middle_of_a_large_send(session, victim):
+    cell = f"""
+import threading
+big = torch.ones(30_000_000)
+if rank == {victim}: threading.Timer(0.5, os.kill, [os.getpid(), 9]).start()
+while rank < 2:
+    dist.send(big, 1) if rank == 0 else dist.recv(big, 0)"""
+    report = failure_of(session, cell).report
+    assert (report.kind, report.blame) == ("died", [victim])
+    assert_works(session, lost=[victim])
+
+
+def test_diverged_replicas_are_named_with_a_line_that_mends_them(session):
+    session.run(faults.DDP_MODEL)
+    report = failure_of(session, "optimizer.zero_grad()\nmodel(batch(2)).square().mean().backward()\nassert rank\noptimizer.step()").report
+    assert "%dist_push model optimizer --from-rank 1" in " ".join(report.pool)
+    session.push_from(1, "model", "optimizer")
+    session.run("step(twin, twin_optimizer, 2)\n" + faults.TRAINS_AS_IF_UNDISTURBED)
+
+
+def test_training_goes_on_after_a_crash_with_a_survivors_state(session):
+    session.run(faults.DDP_MODEL + "subgroup = dist.new_group([0, 2])")
+    report = failure_of(session, "if rank == 0: os._exit(1)\nstep(model, optimizer, 2)").report
+    assert "--from-rank 1 -r 0" in " ".join(report.pool)
+    copied = session.push_from(2, "model", "twin", "step", "batch", "weights", "subgroup", ranks=0)
+    assert {"optimizer", "twin_optimizer"} <= set(copied)
+    session.run(faults.TRAINS_AS_IF_UNDISTURBED + "if rank != 1: dist.barrier(subgroup)")
+    assert session.diff("model").entries == session.diff("optimizer").entries == ()
+    assert len(set(session.run("batch(0).sum().item()").results.values())) == 3  # it sees its own `rank`
+
+
+def test_lost_shards_are_named_as_lost(session):
+    session.run(faults.FSDP_MODEL)
+    report = failure_of(session, "if rank == 1: os._exit(1)\nstep(model, optimizer, 2)").report
+    assert "The shards of `model`" in " ".join(report.pool)
+    with pytest.raises(nbdist.RankError, match="sharded"):
+        session.push_from(0, "model", ranks=1)
