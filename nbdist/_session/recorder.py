@@ -20,11 +20,16 @@ class Recorder(Listener):
         self._ranks: Sequence[int] = ()
         self._chunks: dict[tuple[int, str], collections.deque[str]] = collections.defaultdict(collections.deque)
         self._sizes: collections.Counter[tuple[int, str]] = collections.Counter()
+        self._trimmed: set[tuple[int, str]] = set()
         self._results: dict[int, str] = {}
 
     def result(self, report: Report) -> CellResult:
-        out, err = ({r: "".join(self._chunks[r, name].copy()) for r in self._ranks} for name in ("stdout", "stderr"))
+        out, err = ({r: self._text(r, name) for r in self._ranks} for name in ("stdout", "stderr"))
         return CellResult(report, out, err, dict(sorted(self._results.items())))
+
+    def _text(self, rank: int, stream: str) -> str:
+        note = "… earlier output was not kept …\n" if (rank, stream) in self._trimmed else ""
+        return note + "".join(self._chunks[rank, stream].copy())
 
     def begin(self, ranks: Sequence[int]) -> None:
         self._ranks = ranks
@@ -32,11 +37,16 @@ class Recorder(Listener):
 
     def output(self, event: Output) -> None:
         if isinstance(event, Text):
-            key = event.rank, event.stream
-            self._chunks[key].append(event.text)
-            self._sizes[key] += len(event.text)
+            is_note = event.stream == "note"
+            key, text = (
+                (event.rank, "stdout" if is_note else event.stream),
+                f"\n{event.text}\n" if is_note else event.text,
+            )
+            self._chunks[key].append(text)
+            self._sizes[key] += len(text)
             while self._sizes[key] - len(self._chunks[key][0]) > _CHARACTERS_KEPT:
                 self._sizes[key] -= len(self._chunks[key].popleft())
+                self._trimmed.add(key)
         elif isinstance(event, Published) and event.type == "execute_result":
             self._results[event.rank] = event.content["data"].get("text/plain", "")
         self._inner.output(event)

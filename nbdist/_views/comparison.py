@@ -79,5 +79,5 @@ def _lines(entry: Entry, expression: str) -> list[tuple[str, ...]]:
 
 
 def _line(path: str, variant: Variant) -> tuple[str, ...]:
-    difference = "" if variant.largest_difference is None else f"{variant.largest_difference:.3g}"
+    difference = f"{variant.largest_difference:.3g}" if variant.largest_difference else ""  # it ignores NaN
     return path, name_ranks(variant.ranks), variant.description, difference, variant.non_finite

@@ -10,8 +10,8 @@ from nbdist._views.markup import Html, join, table, tag
 from nbdist._views.parts import section
 
 _MOST_COLUMNS = 4
-_LINES_BEFORE = 3
-_MOST_LINES = 8
+_LINES_BEFORE = 2
+_MOST_LINES = 10
 
 _Key = tuple[str, int]
 """Operations pair up by channel and sequence number."""
@@ -29,6 +29,9 @@ def history_html(report: Report) -> Html:
     if len(rows) < 2 or not keys:
         return join()
     first = next((key for key in keys if _differs(key, rows, columns)), None)
+    # A rank that skipped one call has paired the ones after it with calls from other lines.
+    while first and (index := keys.index(first)) and _from_different_lines(keys[index - 1], columns):
+        first = keys[index - 1]
     start = max(0, keys.index(first) - _LINES_BEFORE if first else len(keys) - _LINES_BEFORE - 1)
     lines = [
         tag(
@@ -59,8 +62,17 @@ def _differs(key: _Key, rows: Sequence[Row], columns: Sequence[Mapping[_Key, Ste
         return True
     steps = {column[key] for column in columns if key in column}
     if any(_stuck_at(row) == key for row in rows):
-        return len({step.detail if ">" in key[0] else (step.title, step.detail) for step in steps}) > 1
+        return len({step.detail if _is_message(key) else (step.title, step.detail) for step in steps}) > 1
     return False
+
+
+def _from_different_lines(key: _Key, columns: Sequence[Mapping[_Key, Step]]) -> bool:
+    return not _is_message(key) and len({column[key].place for column in columns if key in column}) > 1
+
+
+def _is_message(key: _Key) -> bool:
+    """Its two ends have different names and lines by nature."""
+    return ">" in key[0]
 
 
 def _stuck_at(row: Row) -> _Key | None:

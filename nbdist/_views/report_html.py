@@ -32,7 +32,7 @@ def _tone(report: Report) -> str:
 def _body(report: Report, live: bool, clickable: bool) -> Html:
     minutes, seconds = divmod(int(report.seconds), 60)
     clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
-    notes = tag("div.pool", (tag("p", prose(note)) for note in report.pool)) if report.pool else None
+    notes = tag("div.pool", prose(" ".join(report.pool))) if report.pool else None
     if report.kind == "ok":
         return join(header("Note", sentence(report.summary)), notes)
     libraries = "counted" if live else "folded"
@@ -54,7 +54,7 @@ def _waits(report: Report, libraries: str, clickable: bool) -> Html:
         if not clickable and len(row.stack) > 1
     ]
     return join(
-        waits_picture(report) if report.is_fault else None,
+        waits_picture(report) if report.is_fault and report.kind != "mismatch" else None,
         table((), (_row(row, not report.is_fault) for row in report.rows), "table.rows") if report.rows else None,
         stacks,
         history_html(report) if report.kind in ("missing", "deadlock", "mismatch") else None,
@@ -63,11 +63,12 @@ def _waits(report: Report, libraries: str, clickable: bool) -> Html:
 
 def _row(row: Row, with_awaited: bool) -> Html:
     awaited = tag("span.awaited", f" → {name_ranks(row.waits_for)}") if with_awaited and row.waits_for else None
+    operation, _, arguments = row.doing.partition("   ")
     return tag(
         "tr",
         tag("th", name_ranks(row.ranks), scope="row"),
         tag("td", state_label(row.state)),
-        tag("td", row.doing, awaited),
+        tag("td.doing", operation, awaited, (" ", tag("code.arguments", arguments)) if arguments else None),
         tag("td", (tag("span.place", row.site.place), " ", tag("code", row.site.source)) if row.site else None),
     )
 
@@ -76,12 +77,17 @@ def _cause(cause: Cause, libraries: str, titled: bool) -> Html:
     if not (titled or cause.frames or cause.text or cause.earlier):
         return join()
     title = f"Cause on {name_ranks(cause.ranks)}" if cause.ranks else "Cause"
-    return section(title, _traceback(cause, libraries), _tensors(cause), _earlier(cause.earlier, libraries))
+    return section(
+        title,
+        _traceback(cause, libraries, titled or bool(cause.text)),
+        _tensors(cause),
+        _earlier(cause.earlier, libraries),
+    )
 
 
-def _traceback(cause: Cause, libraries: str) -> Html:
+def _traceback(cause: Cause, libraries: str, titled: bool = True) -> Html:
     text = tag("pre.text", cause.text) if cause.text else None
-    return join(stack_html(cause.frames, libraries), tag("div.exception", cause.title), text)
+    return join(stack_html(cause.frames, libraries), tag("div.exception", cause.title) if titled else None, text)
 
 
 def _earlier(cause: Cause | None, libraries: str) -> Html:

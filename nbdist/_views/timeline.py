@@ -21,7 +21,7 @@ _TEXT_BINS = 56
 _SHADES = "░▒▓█"
 _LEVELS = 9
 _MOST_PLACES = 4
-_PLACES_HEAD = ("operation", "calls", "longest wait of a rank", "where")
+_PLACES_HEAD = ("operation", "calls", "waited, at most", "where")
 
 
 def timeline_view(timelines: Sequence[Timeline]) -> View:
@@ -60,9 +60,9 @@ def _summary(lanes: Sequence[Lane], slow: Sequence[int], excess: float, length: 
     others = [lane for lane in lanes if lane.rank not in slow]
     share = sum(lane.waited for lane in others) / len(others) / length
     if not slow:
-        return f"No rank stands out as a straggler. The ranks waited for {share:.0%} of {duration(length)}."
-    who = sentence(name_ranks(slow, "is the straggler: it computed", "are the stragglers: they computed up to"))
-    return f"{who} {duration(excess)} longer, and the others waited for {share:.0%} of {duration(length)}."
+        return f"No rank stands out as a straggler. The ranks waited {share:.0%} of the time."
+    who = sentence(name_ranks(slow, "is the straggler", "are the stragglers"))
+    return f"{who}, by {duration(excess)}. The others waited {share:.0%} of the time."
 
 
 def _sample(lanes: Sequence[Lane], slow: Sequence[int]) -> list[Lane]:

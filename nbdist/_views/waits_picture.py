@@ -13,7 +13,7 @@ from nbdist._views.parts import glyph, in_words, state_class
 _MOST_BOXES = 8
 _WIDTH, _HEIGHT = 224, 50
 _MARGIN = 6
-_RADII = ((0, 0), (170, 0), (190, 72), (230, 80), (250, 100), (270, 110), (290, 135), (330, 140))
+_RADII = ((0, 0), (176, 0), (190, 72), (230, 80), (250, 100), (270, 110), (290, 135), (330, 140))
 """Across and down, for each number of boxes."""
 
 _Point = tuple[float, float]
@@ -71,7 +71,8 @@ def _box(row: Row, centre: _Point, blamed: bool) -> Html:
 
 
 def _fit(text: str, width: int) -> str:
-    return textwrap.shorten(text, width, placeholder=" …")
+    brief = text if len(text) <= width else text.partition(" (")[0]
+    return textwrap.shorten(brief, width, placeholder=" …")
 
 
 def _arrow(start: _Point, end: _Point, mutual: bool) -> Html:
@@ -89,7 +90,7 @@ def _arrow(start: _Point, end: _Point, mutual: bool) -> Html:
     head = f"M{point(tip)}L{point(tip - 9, 4.5)}L{point(tip - 9, -4.5)}Z"
     level = abs(dy) < 0.01 and tip - inside > 70 and not (mutual and dx < 0)
     x, y = round((start[0] + end[0]) / 2), round(start[1] - 7 - aside)
-    label = tag("text.what", "waits for", x=x, y=y) if level else None
+    label = tag("text.what", "waiting for", x=x, y=y) if level else None
     return join(tag("path.arrow", d=f"M{point(inside)}L{point(tip - 4)}{head}"), label)
 
 

@@ -13,6 +13,15 @@ _LOG_BYTES = 1 << 30
 _SECONDS_TO_REFILL = 60.0
 _QUIET_SECONDS = 0.5
 _SECONDS_BETWEEN_TAILS = 10.0
+_LABEL_CHARACTERS = 6
+_COST_OF_A_REDRAW = 0.05
+
+
+def _cost(text: str) -> float:
+    """The load on the front end: each line gains a label, and what a progress bar draws replaces what it drew."""
+    redrawn = text.rpartition("\n")[2].partition("\r")[2]
+    lasting = text[: len(text) - len(redrawn)]
+    return len(lasting.encode()) + _LABEL_CHARACTERS * lasting.count("\n") + _COST_OF_A_REDRAW * len(redrawn)
 
 
 class Capture:
@@ -38,9 +47,11 @@ class Capture:
         earned = (now - self._last_seen) * self._budget / _SECONDS_TO_REFILL
         self._allowance, self._last_seen = min(self._budget, self._allowance + earned), now
         if not self._withheld:
-            room = int(self._allowance)
-            end = len(text) if len(text) <= room else text.rfind("\n", 0, room) + 1
-            self._allowance -= end
+            end, cost = len(text), _cost(text)
+            if cost > self._allowance:
+                end = text.rfind("\n", 0, int(max(0.0, self._allowance) * len(text) / cost)) + 1
+                cost = _cost(text[:end])
+            self._allowance -= cost
             self._cut_since = now
             if end:
                 self._emit(stream, text[:end])
