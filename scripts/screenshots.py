@@ -1,0 +1,116 @@
+"""Regenerates docs/images from real cells in JupyterLab: python scripts/screenshots.py [FOLDER]"""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from PIL import Image
+from playwright.sync_api import Locator, expect
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "tests"))
+
+from browser.lab import Lab, chromium, find_chromium, jupyterlab  # noqa: E402
+
+SET_UP = """%%distributed
+import time
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+model = DistributedDataParallel(nn.Linear(64, 10))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+def read(path):
+    with open(path, "rb") as file:
+        return file.read()
+
+def load_shard(number):
+    print(f"reading shard-{number}.tar")
+    return read(f"shard-{number}.tar")
+
+def batches(count):
+    for _ in range(count):
+        time.sleep(0.16 if rank == 2 else 0.05 + 0.02 * torch.rand(1).item())
+        yield torch.randn(32, 64), torch.randint(10, (32,))
+
+def train_step(x, y):
+    logits = model(x)
+    loss = nn.functional.cross_entropy(logits, y)
+    loss.backward()
+    optimizer.step()
+
+labels = torch.randint(10, (17 if rank == 1 else 32,))
+steps = 11 if rank == 3 else 12
+"""
+SLOW = "%%distributed\nshard = load_shard(rank)\ndist.barrier()"
+STRAGGLER = "%%distributed\nfor x, y in batches(10):\n    train_step(x, y)"
+UNEVEN = "%%distributed\nfor x, y in batches(steps):\n    model(x).sum().backward()"
+ERROR = "%%distributed\ntrain_step(torch.randn(32, 64), labels)"
+DEADLOCK = "%%distributed\ndist.recv(torch.zeros(8), src=(rank + 1) % world_size)"
+MISMATCH = "%%distributed\ndist.all_gather([torch.empty_like(labels) for _ in range(4)], labels)"
+DIFF = "%%rank 2\nmodel.module.bias.data[3] = float('nan')\nmodel.module.weight.data += 0.01"
+WITHOUT_CHROME = """
+.jp-cell-toolbar, .jp-Collapser, .jp-InputPrompt, .jp-OutputPrompt { display: none !important; }
+.jp-InputArea-editor { border-color: var(--jp-border-color2) !important; box-shadow: none !important; }
+.jp-Cell { outline: 0 !important; border: 0 !important; box-shadow: none !important; padding: 12px !important; }
+.jp-OutputArea-output { padding-right: 0 !important; }
+.jp-OutputArea-output[data-mime-type="application/vnd.jupyter.stderr"]:has(.ansi-red-fg) { display: none; }
+"""
+
+
+def photograph(lab: Lab, folder: Path) -> None:
+    def save(name: str, cell: Locator) -> None:
+        expect(cell.locator(".nbdist:visible")).to_have_count(1)
+        lab.page.mouse.move(0, 0)
+        picture = Image.open(io.BytesIO(cell.screenshot(style=WITHOUT_CHROME))).convert("RGB")
+        picture.quantize(255, Image.Quantize.MEDIANCUT, kmeans=1, dither=Image.Dither.NONE).save(
+            folder / f"{name}.png", optimize=True
+        )
+
+    for number in range(3):
+        (lab.folder / f"shard-{number}.tar").touch()
+    os.mkfifo(lab.folder / "shard-3.tar")  # opening it blocks, as on a stuck file system
+    lab.run("%load_ext nbdist\n%dist_init -n 4")
+    lab.run(SET_UP)
+    lab.run(STRAGGLER)
+    save("timeline", lab.run("%dist_timeline"))
+    save("status", lab.run("%dist_status"))
+    cell = lab.start(SLOW)
+    cell.locator('button[data-rank="3"]').click()
+    expect(cell.locator(".nbd-finding:visible")).to_contain_text("have waited")
+    cell.locator('button[data-rank="3"]').blur()
+    save("board", cell)
+    lab.press_stop()
+    lab.finish(cell)
+    expect(lab.run(SLOW.replace("\n", " --background\n", 1)).locator(".nbd-finding:visible")).to_be_visible()
+    save("stacks", lab.run("%dist_stacks"))
+    lab.run("%dist_interrupt")
+    save("hang", lab.run(UNEVEN))
+    save("error", lab.run(ERROR))
+    save("mismatch", lab.run(MISMATCH))
+    lab.set_theme("JupyterLab Dark")
+    save("deadlock", lab.run(DEADLOCK))
+    lab.set_theme("JupyterLab Light")
+    lab.run(DIFF)
+    save("diff", lab.run("%dist_diff model"))
+
+
+def main() -> None:
+    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else ROOT / "docs" / "images"
+    folder.mkdir(parents=True, exist_ok=True)
+    executable = find_chromium() or sys.exit("No browser: install chromium, or run `playwright install chromium`.")
+    window = {"viewport": {"width": 1000, "height": 1600}, "device_scale_factor": 2}
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        chromium(executable) as browser,
+        jupyterlab(browser, scratch, **window) as lab,
+    ):
+        photograph(lab, folder)
+
+
+if __name__ == "__main__":
+    main()

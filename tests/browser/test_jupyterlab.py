@@ -1,0 +1,120 @@
+import re
+
+from playwright.sync_api import expect
+
+HOSTILE = "<script>window.ran = 1</script><img src=x onerror=window.ran=1> $a$"
+HANG = "%%distributed\nif rank < 2: dist.barrier()"
+
+
+def view(cell):
+    return cell.locator(".nbdist:visible")
+
+
+def tile(cell, rank):
+    return cell.locator(f'button[data-rank="{rank}"]')
+
+
+def test_click_ranks_while_a_cell_runs_then_stop_it_and_go_on(lab):
+    cell = lab.start(
+        f"%%distributed\nkept = rank\nprint({HOSTILE!r}, rank)\nif rank == 2:\n"
+        "    wait_for('more'); print('second line'); wait_for('never')\ndist.barrier()"
+    )
+    tile(cell, 2).click()
+    inspector = cell.locator(".nbd-inspector")
+    expect(inspector).to_contain_text(f"{HOSTILE} 2")
+    expect(inspector).to_contain_text("in wait_for")
+    expect(view(cell)).to_have_count(1)  # the widget hides the updating HTML
+    expect(view(cell)).to_contain_text(re.compile("Ranks 0-1 have waited .* for rank 2"))
+    (lab.folder / "more").touch()
+    expect(inspector).to_contain_text("second line")
+
+    expect(tile(cell, 2)).to_be_focused()  # through all those updates
+    lab.page.keyboard.press("ArrowLeft")
+    expect(inspector).to_contain_text("rank 1: waiting")
+    expect(tile(cell, 1)).to_have_attribute("aria-pressed", "true")
+    lab.page.keyboard.press("Enter")
+    expect(inspector).to_contain_text("Click a rank")
+
+    lab.press_stop()
+    expect(view(lab.finish(cell))).to_contain_text("You stopped the cell")
+    expect(cell.locator(".jp-OutputArea button[data-rank]")).to_have_count(0)
+    after = lab.run("%%distributed\ntotal = torch.tensor(kept); dist.all_reduce(total); int(total)")
+    expect(after.locator(".jp-OutputArea")).to_contain_text("[0-2] 3")
+    assert lab.page.evaluate("window.ran") is None
+
+
+def test_a_slow_healthy_cell_leaves_no_gap(lab):
+    cell = lab.start("%%distributed\nwait_for('enough')")
+    expect(tile(cell, 0)).to_be_visible()
+    (lab.folder / "enough").touch()
+    expect(view(lab.finish(cell))).to_have_count(0)
+    assert cell.locator(".jp-OutputArea").evaluate("area => area.offsetHeight") < 30
+
+
+def test_an_error_shows_markup_as_text_and_unfolds(lab):
+    cell = lab.run(f"%%distributed\nif rank == 1: torch.nn.Module().get_submodule({HOSTILE.replace('.', '')!r})")
+    expect(view(cell)).to_contain_text(HOSTILE.replace(".", ""))
+    expect(cell.locator(".nbd-frame.nbd-library").first).to_be_hidden()
+    cell.locator("summary").first.click()
+    expect(cell.locator(".nbd-frame.nbd-library").first).to_be_visible()
+    assert cell.locator(".nbdist img, .nbdist script, .nbdist mjx-container").count() == 0
+
+
+def test_without_widgets_the_html_updates(lab):
+    lab.run("%config NBDist.widgets = 'never'")
+    cell = lab.start("%%distributed\nif rank == 0: wait_for('html')\ndist.barrier()")
+    expect(view(cell)).to_contain_text(re.compile("Ranks 1-2 have waited .* for rank 0"))
+    assert view(cell).locator("button, summary").count() == 0
+    (lab.folder / "html").touch()
+    lab.finish(cell)
+    lab.run("%config NBDist.widgets = 'auto'")
+
+
+def test_a_flood_leaves_the_page_working(lab):
+    cell = lab.run(
+        "%%distributed\nfor n in range(1000): print('x' * 100_000, end='\\n' * rank)\nprint('\\nthe end', rank)"
+    )
+    output = cell.locator(".jp-OutputArea")
+    expect(output).to_contain_text("[0] the end 0")
+    assert output.evaluate("area => /characters were cut/.test(area.textContent) && !/IOPub/.test(area.textContent)")
+    lab.command("notebook:clear-cell-output")
+
+
+def test_widgets_of_a_rank_work_both_ways_and_survive_a_reload(lab):
+    cell = lab.run(
+        "%%rank 1\nimport ipywidgets\n@ipywidgets.interact(word='one')\ndef shout(word): print(word.upper(), 'from', rank)"
+    )
+    output = cell.locator(".jp-OutputArea").first
+    expect(output).to_contain_text("ONE from 1")
+    output.locator("input").fill("two")
+    expect(output).to_contain_text("TWO from 1")
+    expect(output).not_to_contain_text("ONE")
+    lab.reload()
+    expect(output.locator("input")).to_have_value("two")
+    output.locator("input").fill("three")
+    expect(output).to_contain_text("THREE from 1")
+
+
+def test_a_hang_reads_in_both_themes_in_a_narrow_window_and_without_a_kernel(lab):
+    cell = lab.run(HANG)
+    expect(view(cell)).to_contain_text(re.compile("Ranks 0-1 wait in barrier #\\d+ for rank 2"))
+    expect(view(cell).get_by_role("img", name="ranks 0-1 wait for rank 2")).to_be_visible()
+    expect(cell.locator(".nbd-differs")).to_contain_text("not posted")
+
+    def brightness():
+        return int(re.search(r"\d+", view(cell).evaluate("view => getComputedStyle(view).color"))[0])
+
+    assert brightness() < 100
+    lab.set_theme("JupyterLab Dark")
+    assert brightness() > 155
+
+    lab.page.set_viewport_size({"width": 420, "height": 900})
+    lab.page.wait_for_function(
+        "view => view.getBoundingClientRect().right <= 420 && view.scrollWidth <= view.clientWidth",
+        arg=view(cell).element_handle(),
+    )
+    lab.page.set_viewport_size({"width": 1200, "height": 1000})
+
+    lab.reopen_without_kernel()
+    expect(view(cell).get_by_role("img", name="ranks 0-1 wait for rank 2")).to_be_visible()
+    expect(view(cell)).to_have_css("border-left-width", "4px")

@@ -1,0 +1,84 @@
+"""Pools of any size, judged by the real diagnosis."""
+
+from nbdist._diagnosis import RankView, explain, judge
+from nbdist._protocol.facts import Failure, Frame, Op, Snapshot, Span, TensorInfo, Timeline, message_channel
+
+
+def stack(text="loss.backward()", line=5):
+    library = (Frame("torch/autograd/graph.py", 800 + n, "backward", "return run()", user=False) for n in range(12))
+    return (Frame("In[7]", line, "<module>", text), *library)
+
+
+def _view(rank, status, ops, pending=(), failure=None, host="node"):
+    posted = {op.channel: op.seq for op in ops}
+    snapshot = Snapshot(rank, 1, posted=posted, pending=pending, recent=tuple(ops), stack=stack() * bool(pending))
+    return RankView(rank, status, snapshot, failure, host=f"{host}{rank // 8}")
+
+
+def _all_reduces(members, last, line=5):
+    site = stack(line=line)[0]
+    return [Op("all_reduce", "world", seq, members, "float32 [650]", site=site) for seq in range(last - 7, last + 1)]
+
+
+def _blocked(op):
+    return (Op(**{**vars(op), "waiter": 1, "waited": 40.0, "binding": True}),)
+
+
+def _report(views):
+    return explain(judge(views), views, 42.0)
+
+
+def missing(size, absent, host="node", absent_line=5):
+    members = tuple(range(size))
+    ahead, behind = _all_reduces(members, 313), _all_reduces(members, 312)
+    behind[-1] = _all_reduces(members, 312, absent_line)[-1]
+    blocked = _blocked(ahead[-1])
+    return _report(
+        [
+            _view(rank, "finished", behind, host=host)
+            if rank in absent
+            else _view(rank, "running", ahead, blocked, host=host)
+            for rank in members
+        ]
+    )
+
+
+def ring(size):
+    views = []
+    for rank in range(size):
+        peer = (rank + 1) % size
+        op = Op("recv", message_channel("world", peer, rank, 0), 1, (peer, rank), peer=peer, site=stack()[0])
+        views.append(_view(rank, "running", [op], _blocked(op)))
+    return _report(views)
+
+
+def failed(size, culprits, text="boom"):
+    members = tuple(range(size))
+    ops = _all_reduces(members, 313)
+    blocked, tensors = _blocked(ops[-1]), (TensorInfo(text[:40], "[17]", "int64", "cpu"),)
+    earlier = Failure("KeyError", text, stack(text[:200]))
+    return _report(
+        [
+            _view(
+                rank,
+                "failed",
+                ops[:-1],
+                (),
+                Failure("ValueError", f"{text} {rank}\n{text}", stack(text[:200]), tensors, earlier),
+            )
+            if rank in culprits
+            else _view(rank, "running", ops, blocked)
+            for rank in members
+        ]
+    )
+
+
+def timelines(size, work, steps=10):
+    """`work(rank, step)` gives the seconds that a rank computes before each all_reduce."""
+    spans, now = [[] for _ in range(size)], 1000.0
+    for step in range(steps):
+        arrivals = [now + work(rank, step) for rank in range(size)]
+        now = max(arrivals) + 1e-4
+        for rank, arrival in enumerate(arrivals):
+            spans[rank].append(Span("all_reduce", "world", step + 1, "", "In[3], line 4", arrival, arrival, now))
+    return [Timeline(rank, 1000.0, now, tuple(spans[rank]), 0) for rank in range(size)]
