@@ -16,7 +16,7 @@ import zmq
 from jupyter_client.session import Session
 
 from nbdist._protocol import wire
-from nbdist._protocol.hosts import Keys, Services
+from nbdist._protocol.hosts import LOOPBACK, Keys, Services
 from nbdist._protocol.requests import MESSAGE_TYPE, Urgent
 
 
@@ -71,7 +71,7 @@ class Client:
         if keys.curve_public:
             channel.curve_serverkey = keys.curve_public.encode()
             channel.curve_publickey, channel.curve_secretkey = zmq.curve_keypair()
-        channel.connect(f"tcp://{services.address}:{services.ports[port]}")
+        channel.connect(f"tcp://{LOOPBACK}:{services.ports[port]}")
         return channel
 
     def _serve(self) -> None:

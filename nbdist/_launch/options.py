@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
+import os
+import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from nbdist._errors import OptionError
+from nbdist._launch import hostlist
+from nbdist._launch.hostlist import HostSpec
 
 MOST_RANKS = 1024
 
@@ -20,35 +25,97 @@ class Options:
     num_processes: int | None = None
     gpu_ids: Sequence[int] | None = None
     backend: str | None = None
-    python: str | None = None
+    python: str | Path | Sequence[str] | None = field(default=None, compare=False)
+    """`PATH` for every host, or `HOST=PATH` for one; or a list of these."""
     env: Mapping[str, str] = field(default_factory=dict)
     guard: bool = True
     start_method: str | None = None
+    hosts: str | Sequence[str] | Mapping[str, int] | None = field(default=None, compare=False)
+    hostfile: str | Path | None = field(default=None, compare=False)
+    ssh_config: str | Path | None = None
+    slurm: bool | str = False
+    """True for the allocation that the notebook runs in, or the options with which salloc asks for one."""
     master_addr: str | None = None
+    orphan_timeout: float = 600.0
     start_timeout: float = field(default=120.0, compare=False)
     frozen_timeout: float = field(default=60.0, compare=False)
+    host_timeout: float = field(default=8.0, compare=False)
     idle_timeout: float | None = field(default=None, compare=False)
 
+    host_list: tuple[HostSpec, ...] = field(init=False)
+    """From `hosts` or `hostfile`; this machine without either. Slurm has its own list."""
+    pythons: Mapping[str, str] = field(init=False)
+    """By host, and under "" for all the others."""
+
     def __post_init__(self) -> None:
-        count = self.num_processes
-        if count is not None and not (isinstance(count, int) and 1 <= count <= MOST_RANKS):
-            raise OptionError(f"cannot start {count!r} ranks: give a whole number from 1 to {MOST_RANKS}")
+        _check_count(self.num_processes)
         if self.gpu_ids is not None:
             object.__setattr__(self, "gpu_ids", tuple(self.gpu_ids))
+            if not self.gpu_ids:
+                raise OptionError("no GPU was given: name some, or leave -g out")
         if self.start_method not in (None, "fork", "spawn"):
             raise OptionError(f"unknown start method {self.start_method!r}: use fork or spawn")
         check_seconds("the start time-out", self.start_timeout)
         check_seconds("the time-out for a stopped rank", self.frozen_timeout)
+        check_seconds("the time-out for a host that is cut off", self.host_timeout)
+        check_seconds("the time after which a host that is cut off ends its ranks", self.orphan_timeout)
         check_seconds("the idle time-out", self.idle_timeout)
         for name, value in self.env.items():
             if not (isinstance(value, str) and name and "=" not in name and "\0" not in name + value):
                 raise OptionError(f"cannot set {name!r} to {value!r}: write --env NAME=VALUE, with text for both")
+        if self.ssh_config is not None and not os.path.exists(os.path.expanduser(self.ssh_config)):
+            raise OptionError(f"there is no ssh configuration at {self.ssh_config}")
+        self.salloc_arguments()
+        object.__setattr__(self, "host_list", self._read_hosts())
+        object.__setattr__(self, "pythons", self._read_pythons())
 
-    def local_python(self) -> str:
-        found = shutil.which(self.python) if self.python else sys.executable
+    def python_for(self, host: str) -> str | None:
+        return self.pythons.get(host, self.pythons.get(""))
+
+    def local_python(self, host: str) -> str:
+        wanted = self.python_for(host)
+        found = shutil.which(os.path.expanduser(wanted)) if wanted else sys.executable
         if found is None:
-            raise OptionError(f"there is no interpreter at {self.python!r}: give the path of a Python that has nbdist")
+            raise OptionError(f"there is no interpreter at {wanted!r}: give the path of a Python that has nbdist")
         return found
+
+    def salloc_arguments(self) -> list[str]:
+        try:
+            words = shlex.split(self.slurm) if isinstance(self.slurm, str) else []
+        except ValueError as error:
+            raise OptionError(f"cannot read the options of --slurm: {str(error).lower()}") from None
+        # salloc would run a leading word as a command, and with --no-shell nothing would give the job back.
+        if words and (not words[0].startswith("-") or any(w in ("--", ":") or w.startswith("--no-s") for w in words)):
+            raise OptionError('--slurm takes the options of one plain salloc job, as in --slurm "-N 2 -t 60"')
+        return words
+
+    def _read_hosts(self) -> tuple[HostSpec, ...]:
+        if sum((self.hosts is not None, self.hostfile is not None, bool(self.slurm))) > 1:
+            raise OptionError("give only one of --hosts, --hostfile and --slurm")
+        hosts: tuple[HostSpec, ...] = () if self.slurm else (HostSpec("localhost"),)
+        if self.hosts is not None:
+            hosts = hostlist.parse_hosts(self.hosts)
+        elif self.hostfile is not None:
+            hosts = hostlist.read_hostfile(self.hostfile)
+        _check_count(sum(host.count or 1 for host in hosts) or None)
+        return hostlist.with_total(hosts, self.num_processes) if hosts else ()
+
+    def _read_pythons(self) -> dict[str, str]:
+        pythons = {}
+        for entry in [str(self.python)] if isinstance(self.python, (str, Path)) else self.python or ():
+            host, equals, path = entry.partition("=")
+            host, path = (host, path) if equals and hostlist.NAME.fullmatch(host) else ("", entry)
+            if host and not self.slurm and all(host != known.name for known in self.host_list):
+                raise OptionError(f"--python names {host}, which is not among the hosts")
+            if not path or path.startswith("-") or not path.isprintable():
+                raise OptionError(f"{entry!r} is no interpreter: write --python PATH, or --python HOST=PATH")
+            pythons[host] = path
+        return pythons
+
+
+def _check_count(count: int | None) -> None:
+    if count is not None and not (isinstance(count, int) and 1 <= count <= MOST_RANKS):
+        raise OptionError(f"cannot start {count!r} ranks: give a whole number from 1 to {MOST_RANKS}")
 
 
 def check_seconds(what: str, seconds: float | None) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from nbdist._errors import OptionError
 from nbdist._launch.options import Options
-from nbdist._protocol.hosts import Gpu, HostFacts, RankPlan, Services
+from nbdist._protocol.hosts import Gpu, HostFacts, Interface, RankPlan, Services
 
 DEFAULT_CPU_RANKS = 2
 NCCL_AND_GLOO = "cpu:gloo,cuda:nccl"
@@ -32,6 +32,11 @@ class Device:
     def is_mig(self) -> bool:
         return self.token.startswith("MIG-")
 
+    @property
+    def identity(self) -> str:
+        """The same under every name of its machine."""
+        return self.token if self.is_mig else self.gpu.uuid
+
 
 @dataclass(frozen=True)
 class Share:
@@ -41,10 +46,6 @@ class Share:
     count: int
     devices: tuple[Device, ...]
     """The GPUs that its ranks take in turn."""
-
-    @property
-    def shares_a_gpu(self) -> bool:
-        return bool(self.devices) and self.count > len(self.devices)
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ class Placement:
     def hosts(self) -> tuple[int, ...]:
         """The host number of each rank. Ranks are numbered here and nowhere else."""
         return tuple(number for number, share in enumerate(self.shares) for _ in range(share.count))
+
+    def ranks_on(self, machine: str) -> int:
+        """A machine can be listed as several hosts."""
+        return sum(share.count for share in self.shares if share.facts.hostname == machine)
 
 
 def visible_devices(facts: HostFacts, environment: Mapping[str, str]) -> list[Device]:
@@ -86,30 +91,36 @@ def _names(token: str, gpu: Gpu) -> bool:
 
 def place(options: Options, hosts: Sequence[tuple[HostFacts, int | None]]) -> Placement:
     """`hosts` gives each host with the number of ranks that was asked for there, if any."""
-    shares = tuple(_share(options, facts, count) for facts, count in hosts)
+    shares: list[Share] = []
+    taken: set[str] = set()
+    for facts, count in hosts:
+        shares.append(_share(options, facts, count, taken))
+        taken.update(device.identity for device in shares[-1].devices)
+    layout = Placement(tuple(shares), "", ())
+    machines = {share.facts.hostname: share.facts for share in shares}
+    for name, facts in machines.items():
+        _check_memory(options, facts, layout.ranks_on(name))
     obstacle = ""
-    if not all(share.devices for share in shares):
-        obstacle = "there is no GPU"
-    elif any(share.shares_a_gpu for share in shares):
+    if without := [share.facts.hostname for share in shares if not share.devices]:
+        obstacle = f"there is no GPU on {without[0]}" if taken else "there is no GPU"
+    elif len(layout.hosts) > len(taken):
         obstacle = "there are more ranks than GPUs, so they share them"
-    elif sum(share.count for share in shares) > 1 and any(d.is_mig for share in shares for d in share.devices):
+    elif len(layout.hosts) > 1 and any(d.is_mig for share in shares for d in share.devices):
         obstacle = "MIG instances cannot reach each other"
     backend, notes = (options.backend or "").lower(), []
     if obstacle and ("nccl" in backend or (not backend and any(share.devices for share in shares))):
         notes.append(f"{obstacle[0].upper()}{obstacle[1:]}: gloo serves in place of NCCL.")
     if backend in ("", "nccl") or (obstacle and "nccl" in backend):
         backend = "gloo" if obstacle else NCCL_AND_GLOO
-    for share in shares:
-        if share.facts.gpus and not share.facts.torch_has_cuda:
-            notes.append(f"{share.facts.hostname} has GPUs, but its torch was built without CUDA.")
-        if share.count > 4 * share.facts.cpus:
-            notes.append(
-                f"{share.count} ranks share {share.facts.cpus} cores on {share.facts.hostname}: expect them to be slow."
-            )
-    return Placement(shares, backend, tuple(notes))
+    for name, facts in machines.items():
+        if facts.gpus and not facts.torch_has_cuda:
+            notes.append(f"{name} has GPUs, but its torch was built without CUDA.")
+        if layout.ranks_on(name) > 4 * facts.cpus:
+            notes.append(f"{layout.ranks_on(name)} ranks share {facts.cpus} cores on {name}: expect them to be slow.")
+    return Placement(layout.shares, backend, tuple(notes))
 
 
-def _share(options: Options, facts: HostFacts, count: int | None) -> Share:
+def _share(options: Options, facts: HostFacts, count: int | None, taken: Collection[str]) -> Share:
     visible = visible_devices(facts, {**facts.environment, **options.env})
     if options.gpu_ids is not None:
         if unknown := [index for index in options.gpu_ids if not 0 <= index < len(visible)]:
@@ -119,8 +130,12 @@ def _share(options: Options, facts: HostFacts, count: int | None) -> Share:
         devices = [visible[index] for index in dict.fromkeys(options.gpu_ids)][:count]
     else:
         count = count or len(visible) or DEFAULT_CPU_RANKS
-        free_first = sorted(visible, key=lambda device: _busy_bytes(device.gpu))[:count]
+        free_first = sorted(visible, key=lambda device: (device.identity in taken, _busy_bytes(device.gpu)))[:count]
         devices = [device for device in visible if device in free_first]
+    return Share(facts, count, tuple(devices))
+
+
+def _check_memory(options: Options, facts: HostFacts, count: int) -> None:
     each = _FORKED_RANK_BYTES if uses_fork(options, facts) else _SPAWNED_RANK_BYTES
     room = max(0, facts.memory_available - _SUPERVISOR_BYTES) // each
     if count > room:
@@ -128,7 +143,6 @@ def _share(options: Options, facts: HostFacts, count: int | None) -> Share:
             f"{count} ranks do not fit in the {facts.memory_available >> 20:,} MB of memory that is free on "
             f"{facts.hostname}: start at most {room}"
         )
-    return Share(facts, count, tuple(devices))
 
 
 def _busy_bytes(gpu: Gpu) -> int:
@@ -140,11 +154,12 @@ def uses_fork(options: Options, facts: HostFacts) -> bool:
     return options.start_method == "fork" if options.start_method else facts.can_fork
 
 
-def host_environment(options: Options, share: Share, interface: str) -> dict[str, str]:
+def host_environment(options: Options, placement: Placement, share: Share, interface: Interface) -> dict[str, str]:
     """What must be set before torch is imported. The user's own settings win."""
     inherited = share.facts.environment
-    defaults = {"OMP_NUM_THREADS": str(max(1, share.facts.cpus // max(1, share.count)))}
-    defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), interface)
+    defaults = {"OMP_NUM_THREADS": str(max(1, share.facts.cpus // max(1, placement.ranks_on(share.facts.hostname))))}
+    defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), interface.name)
+    defaults["NCCL_SOCKET_IFNAME"] = f"={interface.name}"  # without the sign, eth1 would match eth10 too
     if "CUDA_VISIBLE_DEVICES" not in {**inherited, **options.env}:
         defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML's order, and nvidia-smi's
     if not share.devices:
@@ -166,6 +181,13 @@ def rank_plans(options: Options, placement: Placement, services: Services, run_i
             numbers |= {"WORLD_SIZE": len(hosts), "ROLE_WORLD_SIZE": len(hosts), "LOCAL_WORLD_SIZE": share.count}
             numbers |= {"GROUP_WORLD_SIZE": len(placement.shares), "MASTER_PORT": services.ports["store"]}
             numbers |= {"TORCHELASTIC_RESTART_COUNT": 0, "TORCHELASTIC_MAX_RESTARTS": 0}
+            if options.slurm:  # what scripts written for one task per rank read
+                numbers |= {"SLURM_PROCID": rank, "SLURM_LOCALID": local_rank, "SLURM_NODEID": number}
+                numbers |= {
+                    "SLURM_NTASKS": len(hosts),
+                    "SLURM_NPROCS": len(hosts),
+                    "SLURM_NNODES": len(placement.shares),
+                }
             environment = {name: str(value) for name, value in numbers.items()}
             environment |= {"MASTER_ADDR": services.address, "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": run_id}
             environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from nbdist._machine import limits
+from nbdist._machine import limits, network
 from nbdist._protocol.hosts import HostFacts
 from nbdist._version import VERSION
 
@@ -39,6 +39,7 @@ def survey_host() -> HostFacts:
         environment={name: os.environ[name] for name in _RESPECTED if name in os.environ},
         loopback="lo" if sys.platform == "linux" else "lo0",
         can_fork=sys.platform == "linux",
+        interfaces=network.list_interfaces(),
     )
 
 

@@ -19,7 +19,7 @@ class PoolMagics(MagicGroup):
         option("-n", "--num-processes", type=int, metavar="N", help="ranks to start: by default one per GPU, or two"),
         option("-g", "--gpu-ids", metavar="IDS", help="GPUs to use, such as 0,2, counted among the visible ones"),
         option("--backend", help="by default NCCL for CUDA tensors, and gloo for the others"),
-        option("--python", metavar="PATH", help="the interpreter that runs the ranks"),
+        option("--python", action="append", metavar="[HOST=]PATH", help="the ranks' interpreter; may be repeated"),
         option("--env", action="append", metavar="NAME=VALUE", help="set a variable on the ranks; may be repeated"),
         option("--start-timeout", type=float, metavar="SECONDS", help="how long the start may take"),
         option("--start-method", choices=("fork", "spawn"), help="by default fork, where that is safe"),
@@ -27,6 +27,12 @@ class PoolMagics(MagicGroup):
         option("--idle-timeout", type=float, metavar="SECONDS", help="shut down after this long without a cell"),
         option("--no-guard", dest="guard", action="store_const", const=False, help="do not watch the operations"),
         option("--auto", action="store_true", help="send plain cells to the ranks, as %%dist_mode -e does"),
+        option("--hosts", metavar="NAMES", help="such as gpu1:4,gpu2:4; without a count, one rank per GPU"),
+        option("--hostfile", metavar="FILE", help="a host on each line: `name slots=4`, `name:4` or `name`"),
+        option("--ssh-config", metavar="FILE", help="in place of ~/.ssh/config"),
+        option("--slurm", nargs="?", const=True, metavar="OPTIONS", help='use this job, or ask for one: "-N 2 -t 60"'),
+        option("--host-timeout", type=float, metavar="SECONDS", help="how long a cell waits for a cut-off host"),
+        option("--orphan-timeout", type=float, metavar="SECONDS", help="how long a cut-off host keeps its ranks"),
         option("-a", "--master-addr", metavar="ADDRESS", help="this machine's address, as other hosts reach it"),
     )
     def dist_init(self, arguments: Namespace) -> None:
@@ -35,6 +41,7 @@ class PoolMagics(MagicGroup):
         Example::
 
             %dist_init -n 4
+            %dist_init --hosts gpu1:4,gpu2:4
         """
         notebook, given = self.notebook, vars(arguments)
         auto = given.pop("auto")
@@ -50,7 +57,7 @@ class PoolMagics(MagicGroup):
             print("Plain cells now run on the ranks. Begin a cell with %%local to run it in the notebook.")
 
     @line_magic
-    @parsed(option("ranks", nargs="*", help="such as 1 or 0,2-3; all by default"))
+    @parsed(option("ranks", nargs="*", help="such as 1 or 0,2-3; by default those of lost hosts, or else all"))
     def dist_restart(self, arguments: Namespace) -> None:
         """Replace ranks by empty ones. The others keep their variables.
 

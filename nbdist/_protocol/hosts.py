@@ -8,6 +8,29 @@ from typing import Any
 
 from nbdist._protocol.facts import Death, Failure, Frame, Snapshot
 
+LOOPBACK = "127.0.0.1"
+SECONDS_BETWEEN_BEATS = 1.0
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    address: str
+    network: str = ""
+    speed: int = 0
+    """Megabits a second, or 0 where the driver does not say."""
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.address.startswith("127.")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    port: int
+    token: str = field(repr=False)
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -36,6 +59,7 @@ class HostFacts:
     """The few inherited variables that placement respects."""
     loopback: str = "lo"
     can_fork: bool = True
+    interfaces: tuple[Interface, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,7 +71,7 @@ class Keys:
 
 @dataclass(frozen=True)
 class Services:
-    """Where the controller and the store listen."""
+    """Where the controller and the store listen. The ports for the kernel are always on loopback."""
 
     address: str
     ports: Mapping[str, int]
@@ -71,6 +95,29 @@ class RankPlan:
 
 
 # Commands
+
+
+@dataclass(frozen=True)
+class Listen:
+    """Answer the other hosts' test calls on these addresses, and no longer on any others."""
+
+    addresses: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Dial:
+    callees: Mapping[int, tuple[Endpoint, ...]]
+    seconds: float
+    hasty: bool
+    """Give the remaining addresses only a moment, once every callee has answered on one."""
+
+
+@dataclass(frozen=True)
+class HoldOn:
+    """Connect to the kernel, and end everything when that connection closes, or is cut for this long."""
+
+    endpoint: Endpoint
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -112,10 +159,27 @@ class Measure:
 
 
 @dataclass(frozen=True)
+class Beat:
+    """Sent when there has been nothing else to say."""
+
+
+@dataclass(frozen=True)
+class Listening:
+    endpoints: tuple[Endpoint, ...]
+
+
+@dataclass(frozen=True)
+class Dialled:
+    outcomes: Mapping[tuple[int, str], str]
+    """By callee and address: what went wrong, or an empty text."""
+
+
+@dataclass(frozen=True)
 class Prepared:
     pid: int
     scratch: str
-    folder_missing: bool
+    other_folder: str = ""
+    """Where the ranks start, on a host that lacks the notebook's folder."""
 
 
 @dataclass(frozen=True)

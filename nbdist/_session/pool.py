@@ -12,9 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist._launch.client import Call, Client
-from nbdist._launch.launchers import HostLauncher
+from nbdist._launch.launchers import HostLauncher, Loss
+from nbdist._launch.lifeline import Lifeline
 from nbdist._launch.options import Options
-from nbdist._launch.placement import Placement
+from nbdist._launch.placement import Placement, Share
+from nbdist._launch.slurm import Allocation
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death, Frame, Snapshot
 from nbdist._protocol.listener import Listener
@@ -27,14 +29,37 @@ _SOURCES_KEPT = 500
 @dataclass(eq=False)
 class Host:
     launcher: HostLauncher
+    count: int | None = 0
+    """The ranks that were asked for there. None leaves it to the placement."""
     facts: hosts.HostFacts | None = None
+    share: Share | None = None
+    listening: hosts.Listening | None = None
+    dialled: hosts.Dialled | None = None
+    interface: hosts.Interface | None = None
+    lifeline: Lifeline | None = None
     prepared: hosts.Prepared | None = None
     usage: hosts.Usage | None = None
-    lost: Death | None = None
+    silence: float = 0.0
+    """Seconds since its last message."""
+    quiet_for: float = 0.0
+    """Seconds for which it has not answered, or 0 while that is nothing unusual."""
+    answers: bool = True
+    """Its operating system does, whatever the supervisor is doing."""
+    lost: Loss | None = None
 
     @property
     def name(self) -> str:
         return str(self.launcher.name)
+
+    @property
+    def is_back(self) -> bool:
+        """It was given up, and answers again."""
+        return bool(self.lost and self.lost.may_return and not self.quiet_for)
+
+    def stop(self) -> None:
+        self.launcher.stop()
+        if self.lifeline:
+            self.lifeline.close()
 
 
 @dataclass(eq=False)
@@ -63,9 +88,9 @@ class Member:
 
     @property
     def state(self) -> str:
-        if self.death or self.host.lost:
+        if self.death or (self.host.lost and not self.host.lost.may_return):
             return "dead"
-        return "stopped" if self.stopped_since else "running" if self.running else "idle"
+        return "stopped" if self.stopped_since or self.host.quiet_for else "running" if self.running else "idle"
 
 
 class Pool:
@@ -79,7 +104,10 @@ class Pool:
         self.options = options
         self.listener = listener
         self.hosts: list[Host] = []
-        """The first runs the controller and the store."""
+        """The first is on the kernel's machine, and runs the controller and the store. It may have no ranks."""
+        self.allocation: Allocation | None = None
+        self.notes: list[str] = []
+        """What the user should know about the start."""
         self.members: list[Member] = []
         self.services: hosts.Services | None = None
         self.restarts: list[hosts.ServiceRestarted] = []
@@ -97,10 +125,12 @@ class Pool:
         self._sources: collections.OrderedDict[str, Code] = collections.OrderedDict()
         self._changed = threading.Condition()
 
-    def on_event(self, launcher: HostLauncher, event: object) -> None:
-        host = next((host for host in self.hosts if host.launcher is launcher), None)
+    def on_event(self, host: Host, event: object) -> None:
+        host.silence = 0.0
         match event:
-            case _ if host is None:
+            case hosts.Beat():
+                return
+            case hosts.RankEvent() if self.members[event.rank].host is not host:  # the host has been replaced
                 return
             case hosts.Text() | hosts.Published() | hosts.Notice():
                 self.listener.output(event)
@@ -109,6 +139,10 @@ class Pool:
                 self._on_rank_event(self.members[event.rank], event)
             case hosts.HostFacts():
                 host.facts = event
+            case hosts.Listening():
+                host.listening = event
+            case hosts.Dialled():
+                host.dialled = event
             case hosts.Services():
                 self.services = event
             case hosts.Prepared():
@@ -117,9 +151,26 @@ class Pool:
                 host.usage = event
             case hosts.ServiceRestarted():
                 self.restarts.append(event)
-            case Death():
-                host.lost = event
+            case Loss():
+                self.lose(host, event)
         self.notify()
+
+    def lose(self, host: Host, loss: Loss) -> None:
+        """The first final word on a host stands."""
+        with self._changed:
+            if host.lost is None or host.lost.may_return:
+                host.lost = loss
+            self._changed.notify_all()
+        if not loss.may_return:
+            host.stop()
+
+    def regain_hosts(self) -> list[Host]:
+        """Only a job may do this, so that a host never stops being lost in the middle of one."""
+        with self._changed:
+            returned = [host for host in self.hosts if host.is_back]
+            for host in returned:
+                host.lost, self.needs_healing = None, True
+        return returned
 
     def _on_rank_event(self, member: Member, event: hosts.RankEvent) -> None:
         match event:
@@ -197,6 +248,12 @@ class Pool:
         return [host for host in self.hosts if host.lost]
 
     @property
+    def must_start_anew(self) -> bool:
+        """No rank can be kept: the controller and the store have gone, or the Slurm job has."""
+        head = self.hosts[0]
+        return self.closed or bool(head.lost and not head.is_back) or bool(self.allocation and self.allocation.ending)
+
+    @property
     def unavailable(self) -> list[Member]:
         """Alive, but stopped or still in a cell."""
         return [m for m in self.members if not m.death and (m.running is not None or m.stopped_since is not None)]
@@ -222,8 +279,10 @@ class Pool:
             return
         self.closed = True
         for host in self.hosts:
-            host.launcher.stop()
+            host.stop()
         if hasattr(self, "client"):
             self.client.close()
         for host in self.hosts:
             host.launcher.join()
+        if self.allocation:
+            self.allocation.release()

@@ -9,25 +9,43 @@ from typing import Any
 from nbdist._diagnosis import explain, judge
 from nbdist._errors import error_for
 from nbdist._protocol.ranks import name_ranks
-from nbdist._protocol.report import Cause, RankState, Report
+from nbdist._protocol.report import Report
 from nbdist._session import healing
+from nbdist._session.host_reports import lost_host_report as lost_host_report
+from nbdist._session.host_reports import states, ways_on
 from nbdist._session.job import Job
 from nbdist._session.observing import view_of
 from nbdist._session.pool import Pool
+from nbdist._session.revival import welcome_back
 
 
 def require_ready(pool: Pool, job: Job[Any], ranks: Collection[int]) -> None:
     """Raises rather than run on a rank that has lost its variables unnoticed, or that is still busy."""
+    if pool.hosts[0].lost or any(pool.members[rank].host.lost for rank in ranks):
+        welcome_back(pool, job)
     if pool.lost_hosts:
-        raise error_for(lost_host_report(pool))
+        _require_survivors(pool, ranks)
+        return
     if any(member.death for member in pool.members):
         raise error_for(death_report(pool, job))
     if pool.needs_healing or pool.restarts:
         notes = healing.heal(pool, job)
         if busy := [member.rank for member in pool.unavailable if member.rank in ranks]:
             summary = f"nothing was run, because {name_ranks(busy, 'is', 'are')} not free."
-            raise error_for(Report("frozen", busy, summary, _states(pool), pool=notes))
+            raise error_for(Report("frozen", busy, summary, states(pool), pool=notes))
         pool.listener.note(" ".join(notes))
+
+
+def _require_survivors(pool: Pool, ranks: Collection[int]) -> None:
+    """The ranks on the other hosts still run cells, so that the user can save what they hold."""
+    pool.needs_healing = True
+    healing.release_all(pool)
+    members = [pool.members[rank] for rank in ranks]
+    if pool.must_start_anew or any(member.host.lost for member in members):
+        raise error_for(lost_host_report(pool))
+    if unable := [member.rank for member in members if member.death or member in pool.unavailable]:
+        summary = f"nothing was run, because {name_ranks(unable, 'is', 'are')} dead or not free."
+        raise error_for(Report("frozen", unable, summary, states(pool), pool=ways_on(pool)))
 
 
 def death_report(pool: Pool, job: Job[Any]) -> Report:
@@ -37,16 +55,3 @@ def death_report(pool: Pool, job: Job[Any]) -> Report:
     return dataclasses.replace(
         report, summary=f"{report.summary} outside a cell, so nothing was run.", pool=healing.heal(pool, job)
     )
-
-
-def lost_host_report(pool: Pool) -> Report:
-    host = pool.lost_hosts[0]
-    assert host.lost is not None
-    ranks = [member.rank for member in pool.members if member.host.lost]
-    causes = [Cause(ranks, host.lost.how, text=f"Last output:\n{host.lost.last_words}")] if host.lost.last_words else []
-    summary = f"the supervisor on {host.name} {host.lost.how}, and {name_ranks(ranks)} ended with it."
-    return Report("died", ranks, summary, _states(pool), causes=causes, pool=["Start anew with %dist_restart."])
-
-
-def _states(pool: Pool) -> list[RankState]:
-    return [RankState(member.rank, member.state) for member in pool.members]

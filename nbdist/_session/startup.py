@@ -2,82 +2,66 @@
 
 from __future__ import annotations
 
-import os
+import dataclasses
+import errno
 import secrets
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from nbdist._errors import StartupError
+import zmq
+
 from nbdist._launch import placement
 from nbdist._launch.client import Client
-from nbdist._launch.launchers import LocalLauncher
 from nbdist._launch.options import Options
 from nbdist._protocol import hosts
 from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Death
 from nbdist._protocol.listener import Listener
 from nbdist._protocol.ranks import name_ranks
-from nbdist._protocol.report import Cause, RankState, Report
+from nbdist._protocol.report import Cause
+from nbdist._session.allocating import allocate
+from nbdist._session.deadline import MORE_TIME, Deadline, fail, last_words, name_hosts
 from nbdist._session.job import Job
-from nbdist._session.pool import Host, Member, Pool
-
-LOOPBACK = "127.0.0.1"
-_OUTPUT_BUDGET = 2_400_000  # Jupyter's server drops output beyond 3 MB in three seconds
-_SMALLEST_OUTPUT_BUDGET = 20_000
+from nbdist._session.pool import Member, Pool
+from nbdist._session.revival import revive_hosts as revive_hosts
+from nbdist._session.supervisors import start_supervisors
+from nbdist._session.watch import watch_hosts
 
 
 def start_pool(options: Options, job: Job[Any], listener: Listener) -> Pool:
     pool = Pool(options, listener)
     try:
-        Startup(pool, job).run()
-    except BaseException:
+        _start(pool, job)
+    except BaseException as error:
         pool.close()
+        if isinstance(error, (OSError, zmq.ZMQError)):
+            advice = ["Close some files, or raise `ulimit -n`."] if error.errno == errno.EMFILE else []
+            fail(f"the notebook could not start the pool: {error}.", advice=advice)
         raise
     finally:
         listener.progress("")
     return pool
 
 
-def revive_hosts(pool: Pool, job: Job[Any]) -> None:
-    """Start a new supervisor on each lost host, and leave its members dead for the healing to replace."""
+def _start(pool: Pool, job: Job[Any]) -> None:
+    nodes = allocate(pool, job) if pool.options.slurm else []
+    startup = Startup(pool, job)
+    start_supervisors(pool, nodes, startup.deadline)
+    watch_hosts(pool)
+    assert pool.services is not None
+    pool.placement = dataclasses.replace(pool.placement, notes=(*pool.placement.notes, *pool.notes))
+    pool.client = Client(pool.services, pool.keys, pool.notify)
+    workers = [host for host in pool.hosts if host.share]
+    plans = placement.rank_plans(pool.options, pool.placement, pool.services, secrets.token_hex(8))
+    pool.launch((plan, workers[plan.hosts[plan.rank]]) for plan in plans)
+    startup.await_ranks(pool.members)
+    startup.connect_ranks()
 
 
 class Startup:
     def __init__(self, pool: Pool, job: Job[Any]) -> None:
         self._pool = pool
-        self._job = job
-        self._options = pool.options
-        self._deadline = time.monotonic() + pool.options.start_timeout
-
-    def run(self) -> None:
-        pool, options = self._pool, self._options
-        pool.listener.progress("Starting the supervisor…")
-        host = Host(LocalLauncher(options.local_python(), pool.on_event))
-        pool.hosts.append(host)
-        try:
-            host.launcher.start()
-        except OSError as error:
-            _fail(f"the supervisor could not be started: {error}.")
-        self._await_hosts(lambda host: host.facts, "did not start")
-        assert host.facts is not None
-        pool.placement = placement.place(options, [(host.facts, options.num_processes)])
-        (share,) = pool.placement.shares
-
-        pool.listener.progress("Importing torch…")
-        pool.keys = hosts.Keys(secrets.token_hex(32))
-        environment = placement.host_environment(options, share, host.facts.loopback)
-        budget = max(_SMALLEST_OUTPUT_BUDGET, _OUTPUT_BUDGET // share.count)
-        fork = placement.uses_fork(options, host.facts)
-        host.launcher.send(hosts.Prepare(pool.keys, os.getcwd(), environment, fork, budget, LOOPBACK))
-        self._await_hosts(lambda host: host.prepared, "did not finish importing torch")
-        assert pool.services is not None
-        pool.client = Client(pool.services, pool.keys, pool.notify)
-
-        plans = placement.rank_plans(options, pool.placement, pool.services, secrets.token_hex(8))
-        pool.launch((plan, host) for plan in plans)
-        self.await_ranks(pool.members)
-        self.connect_ranks()
+        self.deadline = Deadline(pool, job)
 
     def await_ranks(self, members: Sequence[Member]) -> None:
         """Until they answer on both channels: a request to an engine that is still connecting would be dropped."""
@@ -87,11 +71,11 @@ class Startup:
             pool.listener.progress(f"Starting ranks: {sum(m.registered for m in members)} of {len(members)} are up…")
             self._check(members)
 
-        if not pool.wait(lambda: all(member.registered for member in members), self._left, check):
+        if not pool.wait(lambda: all(member.registered for member in members), self.deadline.left, check):
             self._fail_late([member for member in members if not member.registered], "did not start")
         patience = 0.02
         while waiting := [member for member in members if not member.reachable]:
-            if self._left <= 0:
+            if self.deadline.left <= 0:
                 self._fail_late(waiting, "did not answer")
             shell, control = (pool.ask(waiting, ping, patience, check) for ping in (rq.Ping(), rq.Urgent()))
             for member in waiting:
@@ -111,9 +95,9 @@ class Startup:
             self._check(pool.members)
             if refusals := {m.rank: c.value for m, c in calls.items() if isinstance(c.value, rq.Refusal)}:
                 cause = Cause(list(refusals), "could not join", text=next(iter(refusals.values())).message)
-                _fail(f"{name_ranks(refusals)} could not join the process group.", list(refusals), [cause])
+                fail(f"{name_ranks(refusals)} could not join the process group.", list(refusals), [cause])
 
-        in_time = pool.wait(lambda: all(call.done for call in calls.values()), self._left, check)
+        in_time = pool.wait(lambda: all(call.done for call in calls.values()), self.deadline.left, check)
         check()
         if not in_time:
             self._fail_late([member for member, call in calls.items() if not call.done], "did not join the group")
@@ -122,30 +106,15 @@ class Startup:
             pool.guarded = False
             pool.listener.note(f"The guard could not be installed on this version of torch ({problem}).")
 
-    @property
-    def _left(self) -> float:
-        return self._deadline - time.monotonic()
-
-    def _await_hosts(self, ready: Callable[[Host], object], otherwise: str) -> None:
-        pool = self._pool
-        if not pool.wait(lambda: all(map(ready, pool.hosts)), self._left, lambda: self._check([])):
-            late = next(host for host in pool.hosts if not ready(host))
-            causes = _last_words([], Death(otherwise, late.launcher.last_output))
-            _fail(f"the supervisor on {late.name} {otherwise} {self._within}.", [], causes, [_MORE_TIME])
-
     def _check(self, members: Sequence[Member]) -> None:
-        self._job.check()
-        for host in self._pool.lost_hosts:
-            assert host.lost is not None
-            missing = "ModuleNotFoundError" in host.lost.last_words
-            advice = (
-                ["Install nbdist and torch for that interpreter, or choose another with --python."] if missing else []
-            )
-            _fail(f"the supervisor on {host.name} {host.lost.how}.", [], _last_words([], host.lost), advice)
+        self.deadline.check(self._pool.hosts)
         if dead := [member for member in members if member.death]:
-            ranks, death = [member.rank for member in dead], dead[0].death
+            death = dead[0].death
             assert death is not None
-            _fail(f"{name_ranks(ranks)} {death.how} while starting.", ranks, _last_words(ranks, death))
+            alike = [member for member in dead if member.death and member.death.how == death.how]
+            ranks = [member.rank for member in alike]
+            how = death.how.replace("was ", "were ", 1) if len(ranks) > 1 else death.how
+            fail(f"{self._name(alike)} {how} while starting.", ranks, last_words(ranks, death))
 
     def _fail_late(self, late: Sequence[Member], what: str) -> NoReturn:
         first, ranks = late[0], [member.rank for member in late]
@@ -154,23 +123,8 @@ class Startup:
         self._pool.signal(late, "SIGKILL")  # its end brings its last output
         self._pool.wait(lambda: first.death, 2.0)
         death = Death(what, first.death.last_words if first.death else "", stack=first.dumped_stack or ())
-        _fail(f"{name_ranks(ranks)} {what} {self._within}.", ranks, _last_words(ranks, death), [_MORE_TIME])
+        fail(f"{self._name(late)} {what} {self.deadline.within}.", ranks, last_words(ranks, death), [MORE_TIME])
 
-    @property
-    def _within(self) -> str:
-        return f"within {self._options.start_timeout:g} s"
-
-
-_MORE_TIME = "On a slow machine or file system, raise --start-timeout."
-
-
-def _last_words(ranks: list[int], death: Death) -> list[Cause]:
-    text = f"Last output:\n{death.last_words}" if death.last_words else ""
-    return [Cause(ranks, death.how, list(death.stack), text)] if text or death.stack else []
-
-
-def _fail(
-    summary: str, blame: Sequence[int] = (), causes: Sequence[Cause] = (), advice: Sequence[str] = ()
-) -> NoReturn:
-    states = [RankState(rank, "dead") for rank in blame]
-    raise StartupError(Report("startup", list(blame), summary, states, causes=list(causes), advice=list(advice)))
+    def _name(self, members: Sequence[Member]) -> str:
+        where = f" on {name_hosts(list(dict.fromkeys(m.host for m in members)))}" if len(self._pool.hosts) > 1 else ""
+        return name_ranks(member.rank for member in members) + where

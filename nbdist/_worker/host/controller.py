@@ -19,7 +19,7 @@ from tornado.ioloop import IOLoop
 from zmq.devices import monitored_queue
 from zmq.eventloop.zmqstream import ZMQStream
 
-from nbdist._protocol.hosts import Keys
+from nbdist._protocol.hosts import LOOPBACK, Keys
 
 
 class _Hub(Hub):  # type: ignore[misc]
@@ -29,7 +29,7 @@ class _Hub(Hub):  # type: ignore[misc]
         self.finish_registration(msg["content"]["uuid"].encode())
 
 
-def main(keys: Keys, listeners: Mapping[str, int], address: str) -> None:
+def main(keys: Keys, listeners: Mapping[str, int]) -> None:
     """Serve on sockets that the supervisor has bound, and keeps bound should this process die."""
     context = zmq.Context()
 
@@ -41,7 +41,7 @@ def main(keys: Keys, listeners: Mapping[str, int], address: str) -> None:
             socket.curve_secretkey = keys.curve_secret.encode()
             socket.curve_server = True
         socket.setsockopt(zmq.USE_FD, listeners[name])
-        socket.bind(f"tcp://{address}:*")
+        socket.bind(f"tcp://{LOOPBACK}:*")  # with USE_FD, the address is only a label
         return socket
 
     for channel in ("mux", "control"):

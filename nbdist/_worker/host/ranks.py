@@ -14,7 +14,7 @@ import psutil
 
 from nbdist._machine import limits
 from nbdist._protocol import hosts, wire
-from nbdist._protocol.facts import Death
+from nbdist._protocol.facts import Death, Frame
 from nbdist._worker.host import faults
 from nbdist._worker.host.capture import Capture
 from nbdist._worker.host.children import Job, describe_exit
@@ -35,6 +35,7 @@ class RankProcess:
         self._start = start
         self._send = send
         self._dump_file = scratch / f"rank-{self.rank}.stack"
+        self._dump_file.unlink(missing_ok=True)  # a predecessor's crash is not ours
         self._dump_due: float | None = None
         self._capture = Capture(
             scratch / f"rank-{self.rank}.log",
@@ -112,10 +113,12 @@ class RankProcess:
             os.killpg(self.pid, signal.SIGKILL)  # its DataLoader workers
         self.read(self._uplink)
         self._drain()
-        words, stack = faults.split_dump(self._capture.last_words)
+        stack: tuple[Frame, ...] = ()
+        with contextlib.suppress(OSError):
+            stack = faults.split_dump(self._dump_file.read_text(errors="replace").partition("Fatal Python error")[2])[1]
         killed = os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
         out_of_memory = killed and limits.out_of_memory_kills() > self._kills_before
-        last_words = "\n".join(words.splitlines()[-12:])
+        last_words = "\n".join(self._capture.last_words.strip("\n").splitlines()[-12:])
         self._tell(hosts.Exited(self.rank, Death(describe_exit(status), last_words, out_of_memory, stack)))
 
     def _forward(self, line: bytes) -> None:

@@ -20,31 +20,34 @@ from pathlib import Path
 
 import psutil
 
+from nbdist._machine import network
 from nbdist._machine.gpus import gpu_memory_by_pid, list_gpus
 from nbdist._machine.survey import survey_host
-from nbdist._protocol import hosts, wire
+from nbdist._protocol import hosts
 from nbdist._worker.host import children
 from nbdist._worker.host.keeper import adopt_orphans
+from nbdist._worker.host.link import Link
+from nbdist._worker.host.probe import Probe
 from nbdist._worker.host.ranks import RankProcess
 
 _CONTROLLER_PORTS = ("registration", "mux", "control", "client_mux", "client_control")
 _SECONDS_FOR_A_SOUND_START = 1.0
 _MOST_FAILED_STARTS = 5
+_SECONDS_TO_CALL_THE_KERNEL = 10.0
+_SECONDS_FOR_OUR_OWN_SIGTERM = 0.2
 
 
 class Supervisor:
-    def __init__(self, scratch: str, keeper: socket.socket) -> None:
+    def __init__(self, scratch: str, keeper: socket.socket, sealed: bool) -> None:
         self._scratch = Path(scratch)
-        # From here on a stray print cannot reach the kernel's channel, nor a stray read take from it.
-        self._commands, self._events = os.dup(0), os.dup(1)
-        with open(os.devnull) as nothing:
-            os.dup2(nothing.fileno(), 0)
-        os.dup2(2, 1)
-        self._unread = b""
+        self._keeper = keeper
+        self._link = Link(sealed)
+        self._tell = self._link.tell
+        self._probe = Probe(())
         self._selector = selectors.PollSelector()  # epoll's state would be shared with every fork
-        self._watch(self._commands, self._read_commands)
+        self._watch(self._link.commands, self._read_commands)
         self._watch(keeper.fileno(), self._finish)
-        self._descriptors = {self._commands, self._events, keeper.fileno()}
+        self._descriptors = {self._link.commands, self._link.events, keeper.fileno()}
         self._ranks: dict[int, RankProcess] = {}
         self._services: dict[int, tuple[str, float]] = {}
         self._failed_starts = 0
@@ -59,14 +62,23 @@ class Supervisor:
         self._tell(survey_host())
         while self._running:
             deadlines = [due for process in self._ranks.values() if (due := process.deadline)]
-            for key, _ in self._selector.select(max(0, min(deadlines) - time.monotonic()) if deadlines else None):
+            beat_due = self._link.last_sent + hosts.SECONDS_BETWEEN_BEATS
+            for key, _ in self._selector.select(max(0, min([beat_due, *deadlines]) - time.monotonic())):
                 if self._selector.get_map().get(key.fd) is key:
                     key.data()
             for process in self._ranks.values() if deadlines else ():
                 process.tick(time.monotonic())
+            if time.monotonic() >= self._link.last_sent + hosts.SECONDS_BETWEEN_BEATS:
+                self._tell(hosts.Beat())
 
     def _obey(self, command: object) -> None:
         match command:
+            case hosts.Listen(addresses):
+                self._answer_calls_on(addresses)
+            case hosts.Dial():
+                self._tell(hosts.Dialled(self._probe.dial(command)))
+            case hosts.HoldOn(endpoint, seconds):
+                self._hold_on(endpoint, seconds)
             case hosts.Prepare():
                 self._prepare(command)
             case hosts.StartRank():
@@ -78,12 +90,31 @@ class Supervisor:
             case hosts.Measure():
                 self._measure()
 
+    def _answer_calls_on(self, addresses: tuple[str, ...]) -> None:
+        for listener in self._probe.listeners:
+            self._selector.unregister(listener)
+        self._probe.close()
+        self._probe = probe = Probe(addresses)
+        for listener in probe.listeners:
+            self._watch(listener.fileno(), partial(probe.answer, listener))
+        self._tell(hosts.Listening(probe.endpoints))
+
+    def _hold_on(self, kernel: hosts.Endpoint, seconds: float) -> None:
+        """The keeper gets the connection: during an outage this process may be blocked, writing to the link."""
+        with socket.create_connection((kernel.address, kernel.port), _SECONDS_TO_CALL_THE_KERNEL) as lifeline:
+            lifeline.sendall(kernel.token.encode())
+            network.keep_watch(lifeline, seconds)
+            socket.send_fds(self._keeper, [b"."], [lifeline.fileno()])
+
     def _prepare(self, settings: hosts.Prepare) -> None:
         self._settings = settings
         os.environ.update(settings.environment)
-        folder_missing = not os.path.isdir(settings.folder)
-        if not folder_missing:
+        other_folder = ""
+        try:
             os.chdir(settings.folder)
+        except OSError:
+            os.chdir(next(filter(os.path.isdir, (os.path.expanduser("~"), "/"))))
+            other_folder = os.getcwd()
         if settings.serve_on:
             ports = {name: self._listen(name, settings.serve_on) for name in (*_CONTROLLER_PORTS, "store")}
             self._serving = hosts.Services(settings.serve_on, ports)
@@ -93,11 +124,11 @@ class Supervisor:
         if settings.serve_on:
             self._start_service("store")
             self._start_service("controller")
-        self._tell(hosts.Prepared(os.getpid(), str(self._scratch), folder_missing))
+        self._tell(hosts.Prepared(os.getpid(), str(self._scratch), other_folder))
 
     def _listen(self, name: str, address: str) -> int:
         """The operating system picks the port, and it stays ours for the life of the pool."""
-        listener = socket.create_server((address, 0), backlog=4096)
+        listener = socket.create_server((hosts.LOOPBACK if name.startswith("client") else address, 0), backlog=4096)
         port: int = listener.getsockname()[1]
         self._listeners[name] = listener.detach()
         self._descriptors.add(self._listeners[name])
@@ -105,7 +136,7 @@ class Supervisor:
 
     def _start_service(self, name: str) -> None:
         listeners = {port: self._listeners[port] for port in (("store",) if name == "store" else _CONTROLLER_PORTS)}
-        arguments: tuple[object, ...] = (self._settings.keys, listeners, self._serving.address)
+        arguments: tuple[object, ...] = (self._settings.keys, listeners)
         if name == "store":
             arguments = (listeners, self._serving.address, self._serving.ports["store"])
         log = os.open(self._scratch / f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
@@ -114,7 +145,7 @@ class Supervisor:
         os.close(log)
 
     def _start_rank(self, start: hosts.StartRank) -> None:
-        process = RankProcess(start, self._settings, self._scratch, self._send)
+        process = RankProcess(start, self._settings, self._scratch, self._link.send)
         self._descriptors.update(process.descriptors)
         process.started(self._start(process.job))
         self._ranks[process.rank] = process
@@ -149,6 +180,9 @@ class Supervisor:
         process = next((process for process in self._ranks.values() if process.pid == pid), None)
         ended = os.WIFEXITED(status) or os.WIFSIGNALED(status)
         if process and ended:
+            if os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGTERM:
+                # Slurm and a shutdown signal one process after another. If we are next, the news is the host's end.
+                time.sleep(_SECONDS_FOR_OUR_OWN_SIGTERM)
             del self._ranks[process.rank]
             process.reaped(status)
             for descriptor in process.descriptors:
@@ -171,11 +205,8 @@ class Supervisor:
         self._tell(hosts.ServiceRestarted(name, death))
 
     def _read_commands(self) -> None:
-        data = os.read(self._commands, 1 << 16)
-        self._running &= bool(data)
-        *lines, self._unread = (self._unread + data).split(b"\n")
-        for line in lines:
-            self._obey(wire.from_line(line + b"\n"))
+        for command in self._link.read():
+            self._obey(command)
 
     def _read_rank(self, process: RankProcess, descriptor: int) -> None:
         if not process.read(descriptor):
@@ -186,14 +217,6 @@ class Supervisor:
 
     def _watch(self, descriptor: int, handler: Callable[[], None]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, handler)
-
-    def _tell(self, event: object) -> None:
-        self._send(wire.to_line(event))
-
-    def _send(self, line: bytes) -> None:
-        rest = memoryview(line)
-        while rest:
-            rest = rest[os.write(self._events, rest) :]
 
 
 def _raise_file_limit() -> None:

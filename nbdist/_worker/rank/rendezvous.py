@@ -18,6 +18,7 @@ from nbdist._worker.guard.groups import Group
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.signatures import digest
 from nbdist._worker.rank.child_processes import refuse_rendezvous
+from nbdist._worker.rank.rpc import Rpc
 from nbdist._worker.rank.uplink import Uplink
 
 
@@ -35,6 +36,7 @@ class Rendezvous:
             (internals.init_process_group, self._init_process_group),
             (internals.destroy_process_group, self._destroy_process_group),
             (internals.create_group, self._create_group),
+            *Rpc(self._guard, self._uplink, self._check_identity).install(),
         ):
             internals.replace_everywhere(original, _in_place_of(original, replacement))
         internals.rendezvous_handlers().update(env=self._rendezvous, tcp=self._rendezvous)
@@ -111,7 +113,7 @@ class Rendezvous:
     def _served(self, backend: str) -> str:
         return self._plan.backend if "nccl" in backend and "nccl" not in self._plan.backend else backend
 
-    def _check_identity(self, what: str, rank: int, world_size: int, url: str | None) -> None:
+    def _check_identity(self, what: str, rank: int, world_size: int | None, url: str | None) -> None:
         if os.getpid() != self._pid:
             refuse_rendezvous()
         query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url or "").query))

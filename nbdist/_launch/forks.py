@@ -1,0 +1,38 @@
+"""A fork of the kernel, such as a DataLoader worker, must not keep a pool alive after the kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Protocol
+
+
+class Link(Protocol):
+    def fileno(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+_links: set[Link] = set()
+
+
+def keep_from_forks(link: Link) -> None:
+    """For a pipe or socket whose closing tells the other side to end."""
+    _links.add(link)
+
+
+def close(link: Link) -> None:
+    with contextlib.suppress(OSError):
+        link.close()
+    _links.discard(link)
+
+
+def _drop_links() -> None:
+    if _links:
+        with open(os.devnull, "wb") as nothing:
+            for link in _links:
+                with contextlib.suppress(OSError, ValueError):
+                    os.dup2(nothing.fileno(), link.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_drop_links)

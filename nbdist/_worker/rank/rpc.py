@@ -1,0 +1,77 @@
+"""Makes torch.distributed.rpc start in a cell, start again, and start with many ranks.
+
+All use of its private API is here.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import importlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from nbdist._machine.limits import usable_cpus
+from nbdist._worker.guard.guard import Guard
+from nbdist._worker.rank.uplink import Uplink
+
+# Each peer opens about four connections to TensorPipe's shared-memory transport, whose Unix socket has a backlog
+# of 128. A full one fails the connect with EAGAIN, where TCP tries again. That transport also spins while it waits.
+_MOST_RANKS_FOR_SHARED_MEMORY = 16
+_RANKS_PER_CORE_THAT_ARE_SLOW = 4
+
+_rpc: Any = importlib.import_module("torch.distributed.rpc")
+
+
+class Rpc:
+    def __init__(self, guard: Guard, uplink: Uplink, check_identity: Callable[[str, int, int, str | None], None]):
+        self._guard = guard
+        self._plan = guard.plan
+        self._uplink = uplink
+        self._check_identity = check_identity
+
+    def install(self) -> list[tuple[Any, Callable[[dict[str, Any]], None]]]:
+        """Returns torch's functions, each with what should take its place."""
+        if not (_rpc.is_available() and hasattr(_rpc, "TensorPipeAgent")):
+            return []
+        if max(collections.Counter(self._plan.hosts).values()) > _MOST_RANKS_FOR_SHARED_MEMORY:
+            _default_to_tcp()
+        self._stock_init, self._stock_shutdown = _rpc.init_rpc, _rpc.shutdown
+        return [(_rpc.init_rpc, self._init_rpc), (_rpc.shutdown, self._shutdown)]
+
+    def _init_rpc(self, arguments: dict[str, Any]) -> None:
+        plan, url = self._plan, getattr(arguments["rpc_backend_options"], "init_method", None)
+        self._check_identity("init_rpc", arguments["rank"], arguments["world_size"], url)
+        self._guard.meet("init_rpc", "init_rpc", range(plan.world_size))
+        if _rpc.api._is_current_rpc_agent_set():  # as when a cell that failed before its shutdown is run again
+            self._uplink.notice("RPC was still running, and has been started anew. Earlier RRefs are void.")
+            self._stock_shutdown(graceful=False)
+        here, cores = plan.hosts.count(plan.hosts[plan.rank]), usable_cpus()
+        if here > _RANKS_PER_CORE_THAT_ARE_SLOW * cores:
+            self._uplink.notice(f"{here} RPC workers share {cores} cores: if calls time out, raise rpc_timeout.")
+        # These count the earlier starts, of which a rank that was replaced knows nothing.
+        _rpc._init_counter = 0
+        _rpc.api._all_gather_sequence_id.clear()
+        _rpc.api._all_gather_sequence_id_to_states.clear()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You are using a Backend")  # torch's complaint about its own code
+            self._stock_init(**{**arguments, "rank": plan.rank, "world_size": plan.world_size})
+
+    def _shutdown(self, arguments: dict[str, Any]) -> None:
+        """Servers spend the cell in here. Wait where the guard sees it, and can release them if their client fails."""
+        if arguments["graceful"] and not arguments["timeout"] and _rpc.api._is_current_rpc_agent_set():
+            self._guard.meet("rpc.shutdown", "rpc.shutdown", range(self._plan.world_size))
+        self._stock_shutdown(**arguments)
+
+
+def _default_to_tcp() -> None:
+    """Options do not tell afterwards whether their transports were chosen, so this is decided as they are made."""
+    options = _rpc.TensorPipeRpcBackendOptions
+    stock = options.__init__
+
+    @functools.wraps(stock)
+    def initialise(self: Any, *, _transports: list[str] | None = None, **named: Any) -> None:
+        stock(self, _transports=_transports or ["uv"], **named)
+
+    options.__init__ = initialise
