@@ -1,0 +1,129 @@
+import collections
+import dataclasses
+import json
+import os
+import resource
+import shutil
+import socket
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+
+from nbdist._launch.options import Options
+from nbdist._machine import limits
+from nbdist._protocol.hosts import Gpu, HostFacts
+from nbdist._tools.doctor import machine, software
+from support import PATIENCE
+
+NAMES = ["versions", "gpus", "shared memory", "memory", "open files", "host name", "widgets", "all_reduce"]
+
+
+def doctor(*options, env=None, before=None):
+    command = [sys.executable, "-m", "nbdist", "doctor", *options]
+    environment = {**os.environ, **(env or {})}
+    return subprocess.run(command, env=environment, preexec_fn=before, capture_output=True, text=True, timeout=PATIENCE)
+
+
+def by_name(text):
+    return {check["name"]: check for check in json.loads(text)["checks"]}
+
+
+def test_a_warning_comes_with_its_fix_and_does_not_fail():
+    done = doctor("--json", before=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512)))
+    checks = by_name(done.stdout)
+    assert done.returncode == 0 and json.loads(done.stdout)["healthy"]
+    assert list(checks) == NAMES
+    assert checks["all_reduce"]["status"] == checks["versions"]["status"] == checks["widgets"]["status"] == "ok"
+    assert checks["open files"]["status"] == "warning" and "nofile" in checks["open files"]["fix"]
+
+
+def test_a_pool_that_cannot_connect_fails():
+    done = doctor(env={"GLOO_SOCKET_IFNAME": "nowhere0"})
+    assert done.returncode == 1
+    assert "failed   all_reduce" in done.stdout and "Fix: GLOO_SOCKET_IFNAME=nowhere0 names no interface" in done.stdout
+
+
+def test_the_doctor_runs_where_a_dependency_is_broken(tmp_path):
+    for name in ("ipyparallel", "anywidget"):
+        (tmp_path / f"{name}.py").write_text(f"raise ImportError('{name} is damaged')")
+    done = doctor("--json", env={"PYTHONPATH": str(tmp_path)})
+    checks = by_name(done.stdout)
+    assert done.returncode == 1 and list(checks) == NAMES
+    assert "ipyparallel is damaged" in checks["all_reduce"]["finding"]
+    assert "anywidget is damaged" in checks["widgets"]["finding"]
+    assert all(check["fix"] for check in checks.values() if check["status"] != "ok")
+
+
+def test_bad_options_are_refused():
+    done = doctor("-n", "0")
+    assert done.returncode == 2 and "cannot start 0 ranks" in done.stderr
+
+
+def test_the_magic_leaves_the_running_pool_alone(notebook):
+    notebook.run("%%distributed\nkept = rank")
+    assert by_name(notebook.run("%dist_doctor --json").text)["all_reduce"]["status"] == "ok"
+    assert "[0, 1]" in notebook.run("%dist_pull kept\nkept").text
+    assert "False" in notebook.run("import sys; 'torch' in sys.modules").text
+
+
+def test_an_old_package_is_named_with_the_command_that_upgrades_it(monkeypatch):
+    real = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "1.13.1+cu117" if name == "torch" else real(name))
+    verdict = software.versions()
+    assert verdict.status == "failed" and "has torch 1.13.1" in verdict.finding and "install 'torch>=" in verdict.fix
+
+
+def test_missing_front_end_extensions_are_named(monkeypatch, tmp_path):
+    (tmp_path / "anywidget").mkdir()
+    monkeypatch.setattr("jupyter_core.paths.jupyter_path", lambda *_: [tmp_path])
+    verdict = software.widgets()
+    assert verdict.status == "warning" and "`pip install jupyterlab_widgets`" in verdict.fix
+
+
+def test_a_containers_small_shared_memory(monkeypatch, tmp_path):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: collections.namedtuple("Usage", "free")(64 << 20))
+    verdict = machine.shared_memory(str(tmp_path))
+    assert verdict.status == "warning" and "0.07 GB" in verdict.finding and "--shm-size" in verdict.fix
+
+
+def test_little_memory(monkeypatch):
+    monkeypatch.setattr(limits, "available_memory", lambda: 400_000_000)
+    verdict = machine.memory()
+    assert verdict.status == "warning" and "0.4 GB" in verdict.finding and "nbdist ps" in verdict.fix
+
+
+def test_a_host_name_that_does_not_resolve(monkeypatch):
+    def unknown(*_):
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    verdict = machine.host_name()
+    assert verdict.status == "warning" and "/etc/hosts" in verdict.fix
+
+
+BUSY = Gpu(0, "GPU-a", "Model", 80 * 10**9, 30 * 10**9, pids=(os.getpid(),))
+SERVER = HostFacts("server", {}, 8, 10**11, (BUSY, Gpu(1, "GPU-b", "Model", 80 * 10**9)), torch_has_cuda=True)
+
+
+def test_gpus_are_listed_with_who_uses_them():
+    verdict = machine.judge_gpus(SERVER, Options())
+    assert verdict.status == "ok"
+    assert verdict.finding.splitlines() == [
+        f"GPU 0: Model, 30.0 of 80.0 GB, used by you (pid {os.getpid()})",
+        "GPU 1: Model, 0.0 of 80.0 GB, free",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "finding"),
+    [
+        ({"torch_has_cuda": False}, "built without CUDA"),
+        ({"environment": {"CUDA_VISIBLE_DEVICES": "7"}}, "hides them all"),
+        ({"environment": {"CUDA_VISIBLE_DEVICES": "0"}}, "Every visible GPU is in use"),
+    ],
+)
+def test_gpus_that_cannot_be_had(change, finding):
+    verdict = machine.judge_gpus(dataclasses.replace(SERVER, **change), Options())
+    assert verdict.status == "warning" and finding in verdict.finding and verdict.fix
