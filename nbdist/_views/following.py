@@ -39,9 +39,10 @@ class Follower(Listener):
 
     def rank_ended(self, rank: int) -> None:
         if self._is_used:
-            PUMP.call(lambda: self._transcript.end_rank(rank))
+            PUMP.call(lambda: self._on_rank_ended(rank))
         else:  # a cell without output never wakes the pump. At worst, a race costs a line its full hold
             self._transcript.stop_waiting_for(rank)
+            RELAY.stop_capturing(rank)
 
     def flush(self) -> None:
         if self._is_used:
@@ -74,6 +75,10 @@ class Follower(Listener):
     def _call(self, task: Callable[[], None]) -> None:
         self._is_used = True
         PUMP.call(task)
+
+    def _on_rank_ended(self, rank: int) -> None:
+        self._transcript.end_rank(rank)
+        RELAY.stop_capturing(rank)
 
     def _flush(self) -> None:
         self._board.make_way()

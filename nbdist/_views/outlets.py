@@ -44,10 +44,10 @@ class Outlet:
         self._draw_footer()
 
     def display(self, data: Bundle, metadata: Bundle | None = None, name: str = "", update: bool = False) -> None:
-        publisher = getattr(self._shell, "display_pub", None)
-        if hasattr(publisher, "outputs"):  # %%capture
+        publisher: Any = getattr(self._shell, "display_pub", None)
+        if hasattr(publisher, "outputs") or hasattr(publisher, "parent_header"):  # %%capture, or a wrapped stdout
             transient = {"display_id": name} if name else None
-            publisher.publish(dict(data), dict(metadata or {}), transient=transient, update=update)  # type: ignore[union-attr]
+            publisher.publish(dict(data), dict(metadata or {}), transient=transient, update=update)
         elif data.get("text/plain"):
             self.write("stdout", f"{data['text/plain']}\n")
 

@@ -5,6 +5,7 @@ It spares the views locks, and ipykernel opens a socket for every thread that pu
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import itertools
 import sys
@@ -53,7 +54,8 @@ class Pump:
             try:
                 task()
             except Exception:  # one broken output must not cost all later ones
-                print(f"nbdist could not display something:\n{traceback.format_exc()}", file=sys.stderr)
+                with contextlib.suppress(Exception):
+                    print(f"nbdist could not display something:\n{traceback.format_exc()}", file=sys.stderr)
             del task
 
     def _next(self) -> Callable[[], object] | None:

@@ -39,6 +39,10 @@ class Relay:
             self._note_change(capturing[-1])
         return bool(capturing)
 
+    def stop_capturing(self, rank: int) -> None:
+        """A rank that dies inside a `with` block must not leave its successor mute. For any thread."""
+        self._capturing.pop(rank, None)
+
     def flush(self) -> None:
         changed, self._changed = self._changed, {}
         self._alarm.gap = max(_SECONDS_BETWEEN_UPDATES, len(changed) / _UPDATES_PER_SECOND)

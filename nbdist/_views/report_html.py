@@ -48,6 +48,8 @@ def _body(report: Report, live: bool, clickable: bool) -> Html:
 
 
 def _waits(report: Report, libraries: str, clickable: bool) -> Html:
+    if report.kind == "running":  # its rows change with every look, and the page would jump
+        return join()
     stacks = [
         section(f"Where {name_ranks(row.ranks, 'is', 'are')}", stack_html(row.stack, libraries))
         for row in awaited_rows(report)

@@ -11,18 +11,20 @@ from nbdist._protocol.report import Report
 from nbdist._views.markup import Html, join, tag
 from nbdist._views.parts import glyph, in_words, state_class, state_label
 
-_MOST_FULL_TILES = 128
+_MOST_FULL_BUTTONS = 128
+_MOST_STATIC_TILES = 32
 _MOST_HOSTS = 16
 
 
 def tiles_html(report: Report, clickable: bool = False) -> Html:
-    """Beyond 128 ranks, clickable tiles shrink, and the others stand for all ranks of a state."""
+    """In a large pool, clickable tiles shrink, and the others stand for all ranks of a state."""
     states = {entry.rank: entry.state for entry in report.ranks}
     if len(states) < 2 and not clickable:
         return join()
     blame = set(report.blame)
     hosts = [(name, [rank for rank in ranks if rank in states]) for name, ranks in report.hosts.items()]
-    hosts, crowded = hosts or [("", list(states))], len(states) > _MOST_FULL_TILES
+    hosts = hosts or [("", list(states))]
+    crowded = len(states) > (_MOST_FULL_BUTTONS if clickable else _MOST_STATIC_TILES)
 
     def alike(rank: int) -> tuple[str, bool]:
         return states[rank], rank in blame
@@ -42,8 +44,8 @@ def tiles_html(report: Report, clickable: bool = False) -> Html:
         for name, ranks in hosts
     ]
     legend = [join(state_label(state, count), " ") for state, count in collections.Counter(states.values()).items()]
-    kind = "div.hosts.crowded" if crowded and clickable else "div.hosts"
-    return tag(kind, groups, tag("div.legend", legend), role="group", aria_label="Ranks")
+    shown = tag("div.hosts.crowded", groups) if crowded and clickable else groups
+    return tag("div.hosts", shown, tag("div.legend", legend), role="group", aria_label="Ranks")
 
 
 def _tile(ranks: Sequence[int], state: str, blamed: bool, clickable: bool) -> Html:

@@ -13,8 +13,9 @@ from nbdist._views.parts import glyph, in_words, state_class
 _MOST_BOXES = 8
 _WIDTH, _HEIGHT = 224, 50
 _MARGIN = 6
-_RADII = ((0, 0), (176, 0), (190, 72), (230, 80), (250, 100), (270, 110), (290, 135), (330, 140))
-"""Across and down, for each number of boxes."""
+_ACROSS, _DOWN = 352, 88
+"""From the centre of one box to that of the next."""
+_SMALLEST_SCALE = 0.6
 
 _Point = tuple[float, float]
 
@@ -42,6 +43,7 @@ def waits_picture(report: Report) -> Html:
         (_box(row, centre, not blame.isdisjoint(row.ranks)) for row, centre in zip(rows, centres, strict=True)),
         viewBox=f"{left:.0f} {top:.0f} {width:.0f} {height:.0f}",
         width=round(width),
+        style=f"min-width:{width * _SMALLEST_SCALE:.0f}px",
         role="img",
         aria_label="; ".join(
             f"{name_ranks(row.ranks, 'waits', 'wait')} for {name_ranks(row.waits_for)}" for row in rows if row.waits_for
@@ -52,10 +54,12 @@ def waits_picture(report: Report) -> Html:
 
 
 def _ring(count: int) -> list[_Point]:
-    across, down = _RADII[count - 1]
-    start = math.pi if count == 2 else -math.pi / 2
-    angles = (start + 2 * math.pi * index / count for index in range(count))
-    return [(across * math.cos(angle), down * math.sin(angle)) for angle in angles]
+    """Clockwise from the top left, in two columns."""
+    pairs, odd = divmod(count, 2)
+    right = [(_ACROSS, row * _DOWN) for row in range(pairs)]
+    bottom = [(_ACROSS / 2, pairs * _DOWN)] * odd
+    left = [(0, row * _DOWN) for row in range(pairs)]
+    return [*left[:1], *right, *bottom, *left[:0:-1]]
 
 
 def _box(row: Row, centre: _Point, blamed: bool) -> Html:

@@ -82,7 +82,8 @@ def test_a_flood_leaves_the_page_working(lab):
 
 def test_widgets_of_a_rank_work_both_ways_and_survive_a_reload(lab):
     cell = lab.run(
-        "%%rank 1\nimport ipywidgets\n@ipywidgets.interact(word='one')\ndef shout(word): print(word.upper(), 'from', rank)"
+        "%%rank 1\nimport ipywidgets\n@ipywidgets.interact(word='one')\n"
+        "def shout(word): print(word.upper(), 'from', rank)"
     )
     output = cell.locator(".jp-OutputArea").first
     expect(output).to_contain_text("ONE from 1")

@@ -191,3 +191,17 @@ def test_notebook_tqdm_is_one_widget_per_rank_and_no_flood(notebook):
     assert sum(WIDGET in data for data in bundles(cell)) == 2
     assert sum(state.get("value") == 300 for state in states) == 2
     assert len(states) < 1800  # what the ranks sent
+
+
+def test_a_rank_that_dies_inside_an_output_widget_does_not_silence_its_successor(notebook):
+    notebook.attempt("%%rank 1\nimport ipywidgets, os\nwith ipywidgets.Output(): os._exit(1)")
+    assert "[1] heard" in notebook.run("%%rank 1\nprint('heard')").text
+
+
+def test_reports_keep_their_html_when_a_logger_has_wrapped_stdout(notebook):
+    cell = notebook.attempt(
+        "import contextlib, io\nwith contextlib.redirect_stdout(io.StringIO()) as log:\n"
+        "    get_ipython().run_cell_magic('rank', '0', 'print(7); 1 / 0')"
+    )
+    assert "ZeroDivisionError" in bundles(cell)[-1]["text/html"]
+    assert notebook.run("print(log.getvalue(), end='')").text == "[0] 7\n"

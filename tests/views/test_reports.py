@@ -82,7 +82,7 @@ def test_what_comes_from_outside_stays_text(render, report):
         lambda: simulated.missing(1024, {700}),
         lambda: simulated.missing(1024, set(range(0, 1024, 2))),
         lambda: simulated.missing(1024, set(range(0, 1024, 17))),
-        lambda: simulated.missing(128, set(range(0, 128, 2))),
+        lambda: simulated.missing(32, set(range(0, 32, 2))),
         lambda: simulated.ring(1024),
         lambda: simulated.failed(1024, set(range(0, 1024, 3)), "long " * 600),
     ],
