@@ -19,8 +19,10 @@ from repo2docker.app import Repo2Docker
 app = Repo2Docker()
 pack = next(pack for kind in app.buildpacks if (pack := kind(base_image=app.base_image)).detect())
 assert type(pack).__name__ == "CondaBuildPack", pack
+pack.platform = app.platform
+assert pack.python_version == "3.12" and any("py-3.12-" in name for name in pack.get_build_script_files())
 dockerfile = pack.render()
-for step in (f"py-{pack.python_version}-", '--file "binder/environment.yml"', "RUN ./binder/postBuild"):
+for step in ('--file "binder/environment.yml"', "RUN ./binder/postBuild"):
     assert step in dockerfile, f"the Dockerfile lacks {step}"
 PYTHON
 

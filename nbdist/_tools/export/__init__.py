@@ -29,7 +29,7 @@ def deliver(script: Script, output: Path | None, force: bool) -> None:
     if output is None:
         print(script.text(), end="")
         return
-    if output.suffix == ".ipynb":
+    if output.suffix.lower() == ".ipynb":
         raise OptionError(f"{output} is a notebook's name: give the script another, such as -o train.py")
     data = script.text(output.name).encode()
     try:

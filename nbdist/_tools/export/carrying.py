@@ -47,7 +47,12 @@ class Carrier:
         groups = [
             (once, "\n".join(text for _, text in group)) for once, group in itertools.groupby(lines, lambda p: p[0])
         ]
-        return "\n".join(self._on_rank_0(code) if once else code for once, code in groups)
+        blocks = [self._on_rank_0(code) if once else code for once, code in groups]
+        for index in (index for index, (once, _) in enumerate(groups) if once):
+            # Rank 0 may have written a file that the next lines import, or that the next cell reads.
+            if index + 2 >= len(groups) or "import" in groups[index + 1][1]:
+                blocks[index] += "\nwait_for_all_ranks()"
+        return "\n".join(blocks)
 
     def push(self, step: Push) -> str:
         captured = self._notebook.captured_by(step.names) - preamble.OWN_TO_A_RANK
@@ -122,7 +127,7 @@ class Carrier:
     def _on_rank_0(self, code: str) -> str:
         code = code.lstrip("\n")
         swapped = f"swap_random_state()\n{code}\nswap_random_state()"
-        return guarded(swapped if self._swap_random_state else code, self._rank, [0]) + "\nwait_for_all_ranks()"
+        return guarded(swapped if self._swap_random_state else code, self._rank, [0])
 
     def _broadcast(self, names: set[str]) -> list[str]:
         """Give every rank these variables of the notebook."""
