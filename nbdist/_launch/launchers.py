@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import logging
+import os
 import re
 import shutil
 import signal
@@ -19,6 +20,7 @@ from typing import IO
 from ipyparallel.cluster.launcher import EngineLauncher
 
 from nbdist._launch import forks
+from nbdist._launch.options import Options
 from nbdist._protocol import hosts, wire
 from nbdist._protocol.seal import Seal
 from nbdist._version import VERSION
@@ -109,7 +111,7 @@ class HostLauncher(EngineLauncher):  # type: ignore[misc]
     def describe_end(self, status: int) -> Loss:
         name, output = self.name, self.last_output
         other_python = f"or choose another interpreter with --python {f'{name}=' * self.is_remote}PATH"
-        if missing := re.search(r"No module named '([\w-]+)", output):
+        if missing := re.search(r"No module named '([\w-]+)", output) if status == 1 else None:
             package = "torch" if missing[1] == "torch" else f"nbdist=={VERSION}"
             advice = f"Run `pip install {package}` there, {other_python}."
             return Loss(f"the Python on {name} lacks the package {missing[1]}", advice, output)
@@ -131,7 +133,7 @@ class HostLauncher(EngineLauncher):  # type: ignore[misc]
             link.flush()
 
     def _read_events(self) -> None:
-        seal = self._seal
+        seal, unreadable = self._seal, None
         with present(self._process.stdout) as lines:
             try:
                 if seal:
@@ -143,16 +145,23 @@ class HostLauncher(EngineLauncher):  # type: ignore[misc]
                     if seal and not seal.ready:
                         self._write(seal.greet)
             except Exception as error:  # with nobody reading, the host would stall in silence
-                self._last_lines.append(f"The notebook could not handle a message from there: {error!r}")
+                unreadable = error
                 self.stop()
         status = self._process.wait()
         self._errors.join(1.0)
         self.stop()
         self.notify_stop({"exit_code": status})
-        self._deliver(self.describe_end(status))
+        if unreadable:
+            advice = "Install the same build of nbdist there as in the notebook."
+            self._deliver(Loss(f"{self.name} sent a message that cannot be read", advice, repr(unreadable)))
+        else:
+            self._deliver(self.describe_end(status))
 
     def _deliver(self, event: object) -> None:
-        self._on_event(event)
+        try:
+            self._on_event(event)
+        except Exception:  # a fault in a view must not cost the pool
+            self.log.exception("nbdist could not show a message from %s", self.name)
 
     def _read_errors(self) -> None:
         with present(self._process.stderr) as lines:
@@ -161,8 +170,9 @@ class HostLauncher(EngineLauncher):  # type: ignore[misc]
 
 
 class LocalLauncher(HostLauncher):
-    def __init__(self, name: str, python: str) -> None:
+    def __init__(self, name: str, python: str, variables: Mapping[str, str]) -> None:
         super().__init__(name)
+        self._variables = variables
         self._python = python
         self._scratch: str | None = None
 
@@ -172,6 +182,9 @@ class LocalLauncher(HostLauncher):
         extend = f"sys.path.append({home!r}); " if self._python == sys.executable else ""
         return [self._python, "-u", "-c", _BOOT.format(extend=extend, version=VERSION, arguments="")]
 
+    def get_env(self) -> dict[str, str]:
+        return {**os.environ, **self._variables}
+
     def _deliver(self, event: object) -> None:
         if isinstance(event, hosts.Prepared):
             self._scratch = event.scratch
@@ -180,14 +193,25 @@ class LocalLauncher(HostLauncher):
         super()._deliver(event)
 
 
-def remote_command(python: str | None, start_timeout: float, sealed: bool = False) -> list[str]:
+def remote_command(host: str, options: Options, sealed: bool = False) -> list[str]:
     """By default the notebook's own interpreter, where the host has that path, and else its python3.
 
     It holds no newline, backslash or exclamation mark, which csh and fish would read even inside quotes.
     """
-    arguments = f"seconds_to_be_claimed={min(start_timeout, 86_400) + 10:.0f}, sealed={sealed}"
+    arguments = f"seconds_to_be_claimed={min(options.start_timeout, 86_400) + 10:.0f}, sealed={sealed}"
     boot = _BOOT.format(extend="", version=VERSION, arguments=arguments)
-    return ["sh", "-c", _THIS_PYTHON if python else _FIRST_PYTHON, python or sys.executable, "-u", "-c", boot]
+    python, variables = options.python_for(host), [f"{name}={value}" for name, value in options.early_env.items()]
+    return [
+        "env",
+        *variables,
+        "sh",
+        "-c",
+        _THIS_PYTHON if python else _FIRST_PYTHON,
+        python or sys.executable,
+        "-u",
+        "-c",
+        boot,
+    ]
 
 
 def present(stream: IO[bytes] | None) -> IO[bytes]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -16,6 +17,8 @@ from nbdist._launch import hostlist
 from nbdist._launch.hostlist import HostSpec
 
 MOST_RANKS = 1024
+
+_READ_EARLY = re.compile(r"(PYTHON|LD_|DYLD_|MALLOC_)\w+|TMPDIR")
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,11 @@ class Options:
         self.salloc_arguments()
         object.__setattr__(self, "host_list", self._read_hosts())
         object.__setattr__(self, "pythons", self._read_pythons())
+
+    @property
+    def early_env(self) -> dict[str, str]:
+        """What the interpreter and the loader read as they start. The rest, with any secrets, goes by the link."""
+        return {name: value for name, value in self.env.items() if _READ_EARLY.fullmatch(name)}
 
     def python_for(self, host: str) -> str | None:
         return self.pythons.get(host, self.pythons.get(""))

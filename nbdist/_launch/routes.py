@@ -41,7 +41,7 @@ def choose(stations: Sequence[Station], outcomes: Outcomes) -> list[Interface | 
     ]
     with_ranks = [number for number, station in enumerate(stations) if station.has_ranks]
     one_machine = all(any(interface.is_loopback for interface in reached[number]) for number in with_ranks)
-    users = collections.Counter(network for found in reached for network in {each.network for each in found})
+    users = collections.Counter(network for number in with_ranks for network in {i.network for i in reached[number]})
 
     def best(number: int, station: Station) -> Interface | None:
         def merit(interface: Interface) -> tuple[bool, bool, int, int]:

@@ -29,7 +29,7 @@ _SITE_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTER
 _ENDINGS = (
     (r"DUE TO TIME LIMIT|exceeded its time limit|JobState=TIMEOUT|Reason=TimeLimit", "reached its time limit"),
     (r"DUE TO PREEMPTION|JobState=PREEMPTED", "was preempted"),
-    (r"DUE TO NODE FAILURE|JobState=NODE_FAIL", "lost a node"),
+    (r"JobState=NODE_FAIL", "lost a node"),
     (r"JobState=(CANCELLED|COMPLETING)", "was cancelled"),
     (r"JobState=(?!RUNNING|SUSPENDED|CONFIGURING|RESIZING)", "has ended"),
 )
@@ -148,7 +148,7 @@ class SlurmLauncher(HostLauncher):
         # All that the job has on the node, also where the notebook's own step already holds it.
         step += ["--overlap", "--whole", "--mem=0", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
         step += [f"--gpus={node.gpus}"] if node.gpus else []  # --gres is refused in a job that asked with --gpus
-        command = remote_command(options.python_for(node.name), options.start_timeout, sealed=True)
+        command = remote_command(node.name, options, sealed=True)
         return tethered([*step, "--job-name=nbdist", *command], SECONDS_TO_HANG_UP)
 
     def get_env(self) -> dict[str, str]:

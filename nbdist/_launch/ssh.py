@@ -65,7 +65,7 @@ class SshLauncher(HostLauncher):
             "ServerAliveCountMax": math.ceil(min(options.orphan_timeout, 1e6) / _SECONDS_BETWEEN_KEEPALIVES) + 1,
         }
         flags = [f"-o{name}={value}" for name, value in settings.items()]
-        command = shlex.join(["exec", *remote_command(options.python_for(self.name), options.start_timeout)])
+        command = shlex.join(["exec", *remote_command(self.name, options)])
         return tethered([*self._ssh, "-T", "-x", *flags, "--", self.name, command], SECONDS_TO_HANG_UP)
 
     def get_env(self) -> dict[str, str]:

@@ -51,6 +51,8 @@ class PoolMagics(MagicGroup):
             session.options = options  # the time-outs may differ
             print(f"Keeping the pool of {session.description}, and its variables. %dist_restart empties it.")
         else:
+            if session and session.is_alive and session.options.salloc_arguments() and options.salloc_arguments():
+                print("The running pool holds its Slurm job until the new one is up. %dist_shutdown frees it first.")
             notebook.start(options)
         notebook.auto |= auto
         if notebook.auto:

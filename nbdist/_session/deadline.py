@@ -14,6 +14,10 @@ from nbdist._session.pool import Host, Pool
 
 MORE_TIME = "On a slow machine or file system, raise --start-timeout."
 _SECONDS_FOR_OTHERS_TO_FAIL = 0.5
+_SHORTAGES = {
+    "No space left on device": "The temporary folder is full. Free some space, or set TMPDIR to another folder.",
+    "Too many open files": "Close some files, or raise `ulimit -n`.",
+}
 
 
 class Deadline:
@@ -56,5 +60,7 @@ def last_words(ranks: list[int], death: Death) -> list[Cause]:
 
 
 def fail(summary: str, blame: Sequence[int] = (), causes: Sequence[Cause] = (), advice: Sequence[str] = ()) -> NoReturn:
+    said = " ".join([summary, *(cause.text for cause in causes)])
+    advice = [*advice, *(fix for sign, fix in _SHORTAGES.items() if sign in said)]
     states = [RankState(rank, "dead") for rank in blame]
     raise StartupError(Report("startup", list(blame), summary, states, causes=list(causes), advice=list(advice)))

@@ -11,8 +11,7 @@ from nbdist._errors import error_for
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report
 from nbdist._session import healing
-from nbdist._session.host_reports import lost_host_report as lost_host_report
-from nbdist._session.host_reports import states, ways_on
+from nbdist._session.host_reports import lost_host_report, states, ways_on
 from nbdist._session.job import Job
 from nbdist._session.observing import view_of
 from nbdist._session.pool import Pool
@@ -30,6 +29,8 @@ def require_ready(pool: Pool, job: Job[Any], ranks: Collection[int]) -> None:
         raise error_for(death_report(pool, job))
     if pool.needs_healing or pool.restarts:
         notes = healing.heal(pool, job)
+        if pool.lost_hosts:
+            _require_survivors(pool, ranks)
         if busy := [member.rank for member in pool.unavailable if member.rank in ranks]:
             summary = f"nothing was run, because {name_ranks(busy, 'is', 'are')} not free."
             raise error_for(Report("frozen", busy, summary, states(pool), pool=notes))

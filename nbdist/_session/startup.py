@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import errno
 import secrets
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -23,7 +22,6 @@ from nbdist._session.allocating import allocate
 from nbdist._session.deadline import MORE_TIME, Deadline, fail, last_words, name_hosts
 from nbdist._session.job import Job
 from nbdist._session.pool import Member, Pool
-from nbdist._session.revival import revive_hosts as revive_hosts
 from nbdist._session.supervisors import start_supervisors
 from nbdist._session.watch import watch_hosts
 
@@ -35,8 +33,7 @@ def start_pool(options: Options, job: Job[Any], listener: Listener) -> Pool:
     except BaseException as error:
         pool.close()
         if isinstance(error, (OSError, zmq.ZMQError)):
-            advice = ["Close some files, or raise `ulimit -n`."] if error.errno == errno.EMFILE else []
-            fail(f"the notebook could not start the pool: {error}.", advice=advice)
+            fail(f"the notebook could not start the pool: {error.strerror or error}.")
         raise
     finally:
         listener.progress("")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import platform
@@ -25,6 +26,8 @@ from nbdist._session.pool import Host, Pool
 
 _OUTPUT_BUDGET = 2_400_000  # Jupyter's server drops output beyond 3 MB in three seconds
 _SMALLEST_OUTPUT_BUDGET = 20_000
+_DESCRIPTORS_FOR_THE_CLIENT = 24
+_DESCRIPTORS_PER_HOST = 5
 _LOGINS_AT_ONCE = 8  # sshd, as on a jump host, starts to drop connections beyond ten unfinished logins
 
 
@@ -37,7 +40,7 @@ def new_launcher(pool: Pool, name: str, nodes: Sequence[Node]) -> HostLauncher:
             )
         return SlurmLauncher(node, pool.allocation, pool.options)
     if HostSpec(name).is_local:
-        return LocalLauncher(name, pool.options.local_python(name))
+        return LocalLauncher(name, pool.options.local_python(name), pool.options.early_env)
     return SshLauncher(name, pool.options)
 
 
@@ -46,8 +49,9 @@ def start_supervisors(pool: Pool, nodes: Sequence[Node], deadline: Deadline) -> 
     specs = options.host_list or hostlist.with_total([HostSpec(node.name) for node in nodes], options.num_processes)
     workers = [Host(new_launcher(pool, spec.name, nodes), spec.count) for spec in specs]
     # The controller and the store stay with the kernel, so that any other machine may fail.
-    head = [Host(LocalLauncher("localhost", sys.executable))] if workers[0].launcher.is_remote else []
+    head = [Host(LocalLauncher("localhost", sys.executable, {}))] if workers[0].launcher.is_remote else []
     pool.hosts = [*head, *workers]
+    _require_descriptors(_DESCRIPTORS_FOR_THE_CLIENT + _DESCRIPTORS_PER_HOST * len(pool.hosts))
     _launch(pool, pool.hosts, deadline)
     pool.notes += versions.remarks(_check_versions(pool.hosts), platform.python_version())
     pool.placement = placement.place(options, [(host.facts, host.count) for host in workers if host.facts])
@@ -74,6 +78,13 @@ def restart_supervisors(pool: Pool, successors: dict[Host, Host], deadline: Dead
             host.launcher.join()
         raise
     pool.hosts = everyone
+
+
+def _require_descriptors(count: int) -> None:
+    """Raises now, because libzmq may abort the kernel when it runs out of them."""
+    with contextlib.ExitStack() as files:
+        for _ in range(count):
+            files.enter_context(open(os.devnull, "rb", buffering=0))
 
 
 def _launch(pool: Pool, hosts: Sequence[Host], deadline: Deadline) -> None:

@@ -48,7 +48,8 @@ def watch_hosts(pool: Pool) -> None:
         while not pool.closed:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             for host in pool.hosts:
-                _look_at(pool, host)
+                if host.lost is None or host.lost.may_return:
+                    _look_at(pool, host)
 
     threading.Thread(target=watch, name="nbdist-watch", daemon=True).start()
 

@@ -162,18 +162,20 @@ class Lab:
         return notebook
 
     @contextlib.contextmanager
-    def firewall(self, name, *rules):
+    def firewall(self, name, *rules, sets=""):
         """Drops the packets that match a rule. The switch does it, so no sender is told."""
         lines = "\n".join(f"{rule} drop" for rule in rules)
-        table = f"table bridge {name} {{ chain f {{ type filter hook forward priority 0;\n{lines}\n}}\n}}"
+        table = f"table bridge {name} {{ {sets}\nchain f {{ type filter hook forward priority 0;\n{lines}\n}}\n}}"
         self.switch.run(f"echo {shlex.quote(table)} | nft -f -")
         try:
             yield
         finally:
             self.switch.run(f"nft delete table bridge {name}")
 
-    def outage(self, name):
-        return self.firewall(name, f"iifname {name}", f"oifname {name}")
+    def outage(self, name, seconds=3600):
+        """The operating system ends it on time, however busy the machine."""
+        cut = f'set cut {{ type ifname; flags timeout; elements = {{ "{name}" timeout {seconds}s }}; }}'
+        return self.firewall(name, "iifname @cut", "oifname @cut", sets=cut)
 
     @contextlib.contextmanager
     def capture(self):

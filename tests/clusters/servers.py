@@ -20,7 +20,8 @@ def start_sshd(lab):
         passed_on = {**lab.env, "TMPDIR": lab.scratch(name), "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
         (folder / f"sshd-{name}").write_text(
             f"HostKey {folder}/host_key\nAuthorizedKeysFile {folder}/user_key.pub\nPidFile none\nStrictModes no\n"
-            f"UsePAM no\nPermitRootLogin yes\nPasswordAuthentication yes\nAcceptEnv *\n"
+            f"UsePAM no\nPermitRootLogin yes\nPasswordAuthentication yes\n"
+            """ForceCommand printf 'A login script prints this'; eval "$SSH_ORIGINAL_COMMAND"\n"""
             f"SetEnv {' '.join(f'{variable}={value}' for variable, value in passed_on.items())}\n"
         )
         host = lab.hosts[name]

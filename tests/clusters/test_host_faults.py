@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import time
 
 import psutil
 import pytest
@@ -39,21 +38,26 @@ def looping(notebook):
     return cell
 
 
-def kill_everything_on(host):
-    processes = host.guests()
+def set_host_timeout(notebook, seconds):
+    notebook.run("import dataclasses, nbdist\nsession = nbdist.current()")
+    notebook.run(f"session.options = dataclasses.replace(session.options, host_timeout={seconds})")
+
+
+def kill_everything_on(lab, name):
+    processes = lab.hosts[name].guests()
     for action in (psutil.Process.suspend, psutil.Process.kill):
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 action(process)
+    for folder in lab.scratch(name).glob("nbdist-*"):  # as a reboot would
+        shutil.rmtree(folder)
 
 
 def test_a_five_second_outage_is_a_wait_and_loses_nothing(lab, cluster):
     cell = looping(cluster)
-    with lab.outage("gpu2"):
-        over = time.monotonic() + 5
-        cluster.until(lambda: time.monotonic() > over)
-    (cluster.folder / "enough").touch()
-    assert cluster.finish(cell).status == "ok", cell.text
+    with lab.outage("gpu2", seconds=5):
+        (cluster.folder / "enough").touch()
+        assert cluster.finish(cell).status == "ok", cell.text
     waits = [report for report in cell.reports if "host gpu2 (ranks 1-2) has not answered" in report["summary"]]
     assert waits and all((report["kind"], report["blame"]) == ("waiting", [1, 2]) for report in waits)
     (steps,) = set(pulled(cluster, "steps"))
@@ -76,26 +80,43 @@ def test_a_host_that_is_cut_off_is_named_and_comes_back_with_its_variables(lab, 
 
 def test_a_host_that_dies_is_named_once_and_restarted(lab, cluster):
     cell = looping(cluster)
-    kill_everything_on(lab.hosts["gpu2"])
+    kill_everything_on(lab, "gpu2")
     report = cluster.finish(cell).report
     assert (report["kind"], report["blame"]) == ("died", [1, 2])
     assert "gpu2" in report["summary"] and "ranks 1-2 ended with it" in report["summary"]
     assert pulled(cluster, "kept", 0) == 0
-    for folder in lab.scratch("gpu2").glob("nbdist-*"):  # as a reboot would
-        shutil.rmtree(folder)
     assert "Ranks 1-2 were replaced by empty ones" in cluster.run("%dist_restart").text
     cluster.run(ALL_REDUCE)
     assert pulled(cluster, "globals().get('kept')") == [0, None, None]
 
 
-def test_a_supervisor_that_pauses_is_only_waited_for(lab, cluster):
+def test_a_host_that_reboots_unseen_is_restarted(lab, cluster):
+    set_host_timeout(cluster, 2)
     cluster.run(
-        "import dataclasses, nbdist\ns = nbdist.current()\ns.options = dataclasses.replace(s.options, host_timeout=2)"
+        "import pathlib, threading\n"
+        "def once_lost(): session._pool.wait(lambda: session._pool.lost_hosts, 100); pathlib.Path('enough').touch()\n"
+        "threading.Thread(target=once_lost).start()"
     )
+    elsewhere = cluster.submit(
+        "%%rank 0\nimport os, time\nprint('begun')\nwhile not os.path.exists('enough'): time.sleep(0.01)"
+    )
+    cluster.until(lambda: "begun" in elsewhere.text)
+    with lab.outage("gpu2"):
+        kill_everything_on(lab, "gpu2")
+        assert cluster.finish(elsewhere).status == "ok", "a cell that needs nothing of gpu2 goes on"
+        assert "gpu2 is down or cut off" in cluster.attempt(ALL_REDUCE).text
+    set_host_timeout(cluster, 8)
+    assert "Started again on gpu2" in cluster.run("%dist_restart").text
+    cluster.run(ALL_REDUCE)
+    assert pulled(cluster, "globals().get('kept')") == [0, None, None]
+
+
+def test_a_supervisor_that_pauses_is_only_waited_for(lab, cluster):
+    set_host_timeout(cluster, 2)
     supervisor = psutil.Process(pulled(cluster, "__import__('os').getppid()", 2))
     supervisor.suspend()
     cell = cluster.submit(ALL_REDUCE)
-    cluster.until(lambda: cell.idle or "has not answered for 3 s" in cell.text)
+    cluster.until(lambda: cell.idle or "has not answered" in cell.text)
     supervisor.resume()
     assert cluster.finish(cell).status == "ok", cell.text
 

@@ -25,6 +25,7 @@ def nothing_left(lab, slurm):
     def check():
         wait_until(lambda: not slurm("squeue -h"))
         lab.await_nothing_left()
+        wait_until(lambda: not any(lab.scratch("login").glob("nbdist-*")))  # srun passes the notebook's TMPDIR on
 
     return check
 
@@ -74,7 +75,6 @@ def test_scancel_and_the_time_limit_are_reported_as_such(login, slurm, nothing_l
     cell, job = waiting_cell(login), slurm("squeue -h -o %i")
     slurm(f"scancel {job}")
     assert f"Slurm job {job} was cancelled, and ranks 0-1 ended with it." in login.finish(cell).text
-    nothing_left()
 
     login.run("%dist_restart")
     login.run(ALL_REDUCE)

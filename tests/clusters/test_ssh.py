@@ -6,6 +6,8 @@ import pytest
 
 from clusters.lab import ADDRESSES, ALL_REDUCE, WORKERS, pulled
 
+VARIABLES = "--env PYTHONHASHSEED=7 --env 'TOKEN=open sesame; $(true)'"
+
 
 @pytest.fixture(scope="module")
 def cluster(lab, login, ssh_config):
@@ -13,7 +15,7 @@ def cluster(lab, login, ssh_config):
     lab.hosts["gpu2"].run(f"mount -t tmpfs tmpfs {login.folder.parent}")
     (login.folder / "hostfile").write_bytes(b"\xef\xbb\xbf# ours\r\ngpu1\tslots=2\r\n\r\nbehind-gpu1:1\r\n")
     try:
-        login.started = login.run(f"%dist_init --hostfile hostfile --ssh-config {ssh_config}").text
+        login.started = login.run(f"%dist_init --hostfile hostfile --ssh-config {ssh_config} {VARIABLES}").text
     finally:
         lab.hosts["gpu2"].run(f"umount {login.folder.parent}")
     return login
@@ -42,8 +44,17 @@ def test_a_missing_folder_is_named_with_its_host(cluster):
     assert [folder == str(cluster.folder) for folder in pulled(cluster, "__import__('os').getcwd()")] == [1, 1, 0]
 
 
+def test_variables_reach_the_ranks_as_text_and_in_time_for_the_interpreter(cluster):
+    cluster.run("%%distributed\nimport os")
+    assert len(set(pulled(cluster, "hash('nbdist')"))) == 1
+    assert pulled(cluster, "os.environ['TOKEN']") == ["open sesame; $(true)"] * 3
+
+
 def test_the_same_options_keep_the_pool(cluster, ssh_config):
-    assert "Keeping the pool" in cluster.run(f"%dist_init --hosts gpu1:2,behind-gpu1:1 --ssh-config {ssh_config}").text
+    assert (
+        "Keeping the pool"
+        in cluster.run(f"%dist_init --hosts gpu1:2,behind-gpu1:1 --ssh-config {ssh_config} {VARIABLES}").text
+    )
 
 
 def test_ddp_trains_and_variables_travel(cluster):
@@ -101,6 +112,7 @@ def test_no_key_is_in_a_command_line_an_environment_or_a_file(lab, cluster):
     processes = [process for host in lab.hosts.values() for process in host.guests()]
     places = [repr((process.cmdline(), process.environ())).encode() for process in processes]
     places += [path.read_bytes() for name in lab.hosts for path in lab.scratch(name).rglob("*") if path.is_file()]
+    assert not any("sesame" in repr(process.cmdline()) for process in processes)
     assert all(keys.values()) and len(processes) > 10
     assert not any(key.encode() in place for key in keys.values() for place in places)
 
@@ -121,10 +133,9 @@ from nbdist._protocol import requests
 
 pool = nbdist.current()._pool
 
-def client_that_runs(name, **changes):
+def client_that_runs(name, cell=10**6, **changes):
     client = Client(pool.services, dataclasses.replace(pool.keys, **changes), pool.notify)
-    pool.last_cell += 1
-    client.send(pool.members[2].identity, requests.RunCell(pool.last_cell, requests.Code(f"{name} = 1", name), 0))
+    client.send(pool.members[2].identity, requests.RunCell(cell, requests.Code(f"{name} = 1", name), 0))
     return client
 
 clients = [
@@ -134,14 +145,13 @@ clients = [
     client_that_runs("unsigned", signing=""),
     client_that_runs("wrongly_signed", signing="0" * 64),
 ]
-for client in clients:
-    pool.wait(lambda: False, 0.2)
-clients.append(client_that_runs("both_keys"))
+pool.last_cell += 1
+clients.append(client_that_runs("both_keys", pool.last_cell))
 assert pool.wait(lambda: pool.members[2].ended.cell == pool.last_cell, 100)
-for client in clients:
-    client.close()
 """
     )
+    cluster.run(ALL_REDUCE)
+    cluster.run("for client in clients: client.close()")
     names = ["no_keys", "no_curve", "wrong_curve", "unsigned", "wrongly_signed", "both_keys"]
     assert pulled(cluster, f"[name for name in {names} if name in globals()]", 2) == ["both_keys"]
 

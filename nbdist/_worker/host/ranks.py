@@ -26,6 +26,19 @@ _PIPE_BYTES = 1 << 16
 _SECONDS_TO_DUMP = 0.1
 
 
+def _open_channels() -> list[int]:
+    """Two pipes and a pair of sockets, or none of them."""
+    ends: list[int] = []
+    try:
+        ends += os.pipe()
+        ends += os.pipe()
+        return ends + [end.detach() for end in socket.socketpair()]
+    except OSError:
+        for end in ends:
+            os.close(end)
+        raise
+
+
 class RankProcess:
     """Owns the rank's output pipes, so that its last words outlive it."""
 
@@ -35,7 +48,6 @@ class RankProcess:
         self._start = start
         self._send = send
         self._dump_file = scratch / f"rank-{self.rank}.stack"
-        self._dump_file.unlink(missing_ok=True)  # a predecessor's crash is not ours
         self._dump_due: float | None = None
         self._capture = Capture(
             scratch / f"rank-{self.rank}.log",
@@ -44,8 +56,7 @@ class RankProcess:
         )
         self._unread = bytearray()
         self._kills_before = limits.out_of_memory_kills()
-        (out, child_out), (err, child_err) = os.pipe(), os.pipe()
-        self._uplink, child_link = (end.detach() for end in socket.socketpair())
+        out, child_out, err, child_err, self._uplink, child_link = _open_channels()
         self._streams = {out: "stdout", err: "stderr"}
         self.descriptors = (out, err, self._uplink)
         for descriptor in self.descriptors:
@@ -59,6 +70,11 @@ class RankProcess:
         for descriptor in (self.job.stdout, self.job.stderr, *self.job.keep):
             os.close(descriptor)
         self._tell(hosts.Forked(self.rank, pid))
+
+    def abandon(self) -> None:
+        """It could not be started."""
+        for descriptor in (*self.descriptors, self.job.stdout, self.job.stderr, *self.job.keep):
+            os.close(descriptor)
 
     def read(self, descriptor: int) -> bool:
         """Handle what has arrived. False at the end of the file."""

@@ -24,6 +24,7 @@ from nbdist._machine import network
 from nbdist._machine.gpus import gpu_memory_by_pid, list_gpus
 from nbdist._machine.survey import survey_host
 from nbdist._protocol import hosts
+from nbdist._protocol.facts import Death
 from nbdist._worker.host import children
 from nbdist._worker.host.keeper import adopt_orphans
 from nbdist._worker.host.link import Link
@@ -52,6 +53,7 @@ class Supervisor:
         self._services: dict[int, tuple[str, float]] = {}
         self._failed_starts = 0
         self._listeners: dict[str, int] = {}
+        self._is_remote = False
         self._running = True
 
     def run(self) -> None:
@@ -105,6 +107,7 @@ class Supervisor:
             lifeline.sendall(kernel.token.encode())
             network.keep_watch(lifeline, seconds)
             socket.send_fds(self._keeper, [b"."], [lifeline.fileno()])
+        self._is_remote = True
 
     def _prepare(self, settings: hosts.Prepare) -> None:
         self._settings = settings
@@ -145,20 +148,28 @@ class Supervisor:
         os.close(log)
 
     def _start_rank(self, start: hosts.StartRank) -> None:
-        process = RankProcess(start, self._settings, self._scratch, self._link.send)
+        process = None
+        try:
+            process = RankProcess(start, self._settings, self._scratch, self._link.send)
+            pid = self._start(process.job, process.descriptors)
+        except OSError as error:  # out of descriptors, processes or memory, which must not cost the other ranks
+            if process:
+                process.abandon()
+            self._tell(hosts.Exited(start.plan.rank, Death("could not be created", str(error))))
+            return
         self._descriptors.update(process.descriptors)
-        process.started(self._start(process.job))
+        process.started(pid)
         self._ranks[process.rank] = process
         for descriptor in process.descriptors:
             self._watch(descriptor, partial(self._read_rank, process, descriptor))
 
-    def _start(self, job: children.Job) -> int:
-        return children.fork(job, self._descriptors) if self._settings.fork else children.spawn(job)
+    def _start(self, job: children.Job, our_ends: tuple[int, ...] = ()) -> int:
+        return children.fork(job, {*self._descriptors, *our_ends}) if self._settings.fork else children.spawn(job)
 
     def _measure(self) -> None:
         gpus, memory, usage = list_gpus(), gpu_memory_by_pid(), {}
         for rank, process in self._ranks.items():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 usage[rank] = process.usage(gpus, memory)
         self._tell(hosts.Usage(time.monotonic(), usage))
 
@@ -180,7 +191,7 @@ class Supervisor:
         process = next((process for process in self._ranks.values() if process.pid == pid), None)
         ended = os.WIFEXITED(status) or os.WIFSIGNALED(status)
         if process and ended:
-            if os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGTERM:
+            if self._is_remote and os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGTERM:
                 # Slurm and a shutdown signal one process after another. If we are next, the news is the host's end.
                 time.sleep(_SECONDS_FOR_OUR_OWN_SIGTERM)
             del self._ranks[process.rank]

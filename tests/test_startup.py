@@ -1,0 +1,195 @@
+"""A start succeeds, or says why not and leaves nothing behind. What it opens is closed to others."""
+
+import concurrent.futures
+import dataclasses
+import ipaddress
+import stat
+from pathlib import Path
+
+import psutil
+import pytest
+
+import nbdist
+from nbdist._launch.client import Client
+from nbdist._protocol import requests
+from nbdist._session.startup import Startup
+from support import PATIENCE, is_running, wait_until
+
+CPU = {"CUDA_VISIBLE_DEVICES": ""}
+ALL_REDUCE = "total = torch.tensor([rank + 1])\ndist.all_reduce(total)\ntotal = total.item()"
+
+
+@pytest.fixture
+def leaves_nothing(tmp_path, monkeypatch):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    assert list(filter(is_running, set(psutil.Process().children(recursive=True)) - before)) == []
+    assert list((tmp_path / "tmp").iterdir()) == []
+
+
+@pytest.fixture
+def sabotage(tmp_path, monkeypatch):
+    """Runs this code in the interpreters that the pool starts."""
+
+    def install(code):
+        (tmp_path / "sitecustomize.py").write_text(code)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+
+    return install
+
+
+def in_rank(rank, code):
+    return f"""
+import faulthandler, os, time
+stock = faulthandler.register
+def register(*arguments, **named):
+    stock(*arguments, **named)
+    if os.environ.get("RANK") == "{rank}":
+        {code}
+faulthandler.register = register
+"""
+
+
+def processes_of(session):
+    session.run("import os; supervisor = os.getppid()")
+    keeper = psutil.Process(session.pull("supervisor", 0)).parent()
+    return [keeper, *keeper.children(recursive=True)]
+
+
+def test_ten_pools_at_once_never_collide(leaves_nothing):
+    def run(number):
+        with nbdist.start(2, quiet=True, env=CPU, start_timeout=4 * PATIENCE) as session:
+            session.run(f"total = torch.tensor([{number}])\ndist.all_reduce(total)")
+            return session.pull("total", 1).item()
+
+    with concurrent.futures.ThreadPoolExecutor(10) as threads:
+        assert list(threads.map(run, range(10))) == list(range(0, 20, 2))
+
+
+def test_spawned_ranks_work_and_are_replaced(leaves_nothing):
+    with nbdist.start(2, quiet=True, env=CPU, start_method="spawn") as session:
+        session.run("import psutil\nline = ' '.join(psutil.Process().cmdline())")
+        assert all("spawned" in line and session._pool.keys.signing not in line for line in session.pull("line"))
+        session.restart(1)
+        session.run(ALL_REDUCE)
+        assert session.pull("total") == [3, 3]
+
+
+def test_names_of_this_machine_are_hosts_without_ssh(leaves_nothing, capsys):
+    with nbdist.start(hosts="localhost:2,127.0.0.1:1", env=CPU, master_addr="10.1.2.3") as session:
+        session.run(f"import os\n{ALL_REDUCE}\nplace = os.environ['GROUP_RANK'], local_rank, os.environ['MASTER_ADDR']")
+        assert session.pull("total") == [6, 6, 6]
+        assert session.pull("place") == [("0", 0, "127.0.0.1"), ("0", 1, "127.0.0.1"), ("1", 0, "127.0.0.1")]
+    assert "-a has no effect" in capsys.readouterr().out
+
+
+def test_a_rank_that_dies_while_starting_is_named_with_its_last_output(leaves_nothing, sabotage):
+    sabotage(in_rank(1, "raise ImportError('libfancy.so is missing')"))
+    with pytest.raises(nbdist.StartupError, match=r"(?s)rank 1 exited with status 1 while.*libfancy") as raised:
+        nbdist.start(3, quiet=True, env=CPU)
+    assert (raised.value.report.kind, raised.value.report.blame) == ("startup", [1])
+
+
+def test_a_rank_that_never_arrives_is_named_with_its_stack(leaves_nothing, sabotage, monkeypatch, tmp_path):
+    stock = Startup.await_ranks
+
+    def once_the_others_are_up(startup, members):
+        """The deadline comes then, however slow the machine."""
+        wait_until(lambda: sum(member.registered for member in members) == 2 and (tmp_path / "stuck").exists())
+        startup.deadline._end = 0
+        stock(startup, members)
+
+    monkeypatch.setattr(Startup, "await_ranks", once_the_others_are_up)
+    sabotage(in_rank(1, f"print('waiting for a licence', flush=True); os.mkdir('{tmp_path}/stuck'); time.sleep(600)"))
+    with pytest.raises(nbdist.StartupError, match=r"(?s)rank 1 did not start within.*in register.*licence"):
+        nbdist.start(3, quiet=True, env=CPU)
+
+
+def test_a_torch_that_cannot_be_imported_is_quoted(leaves_nothing, tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("raise OSError('libcudart.so.13: cannot open shared object file')")
+    with pytest.raises(nbdist.StartupError, match=r"(?s)supervisor on localhost exited.*libcudart"):
+        nbdist.start(2, quiet=True, env={"PYTHONPATH": str(tmp_path)})
+
+
+def test_another_build_of_nbdist_is_noticed(leaves_nothing, sabotage):
+    sabotage("import base64; print('@nbdist', base64.b64encode(b'cnbdist\\nUnheardOf\\n.').decode(), flush=True)")
+    with pytest.raises(nbdist.StartupError, match=r"(?s)cannot be read.*the same build of nbdist"):
+        nbdist.start(1, quiet=True)
+
+
+def test_an_interpreter_that_is_no_python(leaves_nothing):
+    with pytest.raises(nbdist.StartupError, match="exited with status 1"):
+        nbdist.start(2, quiet=True, python="false")
+
+
+def test_the_stop_button_ends_a_start_and_keeps_the_running_pool(notebook):
+    notebook.run("%%distributed\nkept = rank")
+    before = set(notebook.descendants())
+    cell = notebook.attempt("%dist_init -n 3", stop_when=lambda _: len(notebook.descendants()) > len(before) + 1)
+    assert "KeyboardInterrupt" in cell.text and set(notebook.descendants()) == before
+    notebook.run("%%distributed\nassert (kept, world_size) == (rank, 2)")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("%dist_init -n 0", "cannot start 0 ranks"),
+        ("%dist_init -g 99", "there is no GPU 99"),
+        ("%dist_init --python /no/python", "there is no interpreter at '/no/python'"),
+        ("%dist_init --env NAME", "write --env NAME=VALUE"),
+        ("%dist_init --start-timeout 0", "must be a positive number"),
+        ("%dist_init --hosts 'a;b'", "is no host name"),
+        ("%dist_init -n 1024 --start-method spawn", "1024 ranks do not fit"),
+        ("%dist_restart 2", "there is no rank 2"),
+        ("%%rank 5\npass", "there is no rank 5"),
+    ],
+)
+def test_bad_input_is_one_line_and_the_pool_is_untouched(notebook, line, words):
+    if "1024" in line and psutil.virtual_memory().available > 200 << 30:
+        pytest.skip("this machine has room for them")
+    notebook.run("%%distributed\nkept = rank")
+    before = set(notebook.descendants())
+    cell = notebook.attempt(line)
+    assert cell.status == "error" and words in cell.text and len(cell.text.strip().splitlines()) == 1
+    assert set(notebook.descendants()) == before
+    notebook.run("%%distributed\nassert kept == rank\ndist.barrier()")
+
+
+def test_one_host_listens_on_loopback_only(pool):
+    session = pool(2)
+    session.run("from torch.distributed import rpc\nrpc.init_rpc(f'w{rank}')\ndist.new_group([0, 1])")
+    sockets = [found for process in processes_of(session) for found in process.net_connections("inet")]
+    session.run("rpc.shutdown()")
+    assert sum(found.status == psutil.CONN_LISTEN for found in sockets) >= 10
+    addresses = [ipaddress.ip_address(found.laddr.ip) for found in sockets if found.laddr]
+    assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
+
+
+@pytest.mark.parametrize("key", ["", "0" * 64])
+def test_a_message_without_the_key_runs_nothing(pool, key):
+    session = pool(2)
+    inner = session._pool
+    stranger = Client(inner.services, dataclasses.replace(inner.keys, signing=key), inner.notify)
+    try:
+        identity, code = inner.members[0].identity, requests.Code("intruded = True", "stranger")
+        stranger.send(identity, requests.RunCell(inner.last_cell + 1, code, 0))
+        # A signed message follows on the same connection: once it is answered, the first has been dealt with.
+        stranger._post(lambda: setattr(stranger._session, "key", inner.keys.signing.encode()))
+        ping = stranger.send(identity, requests.Ping())
+        wait_until(lambda: ping.done)
+    finally:
+        stranger.close()
+    assert session.ranks_that_define("intruded") == []
+
+
+def test_the_key_is_in_no_command_line_environment_or_file(pool):
+    session = pool(2)
+    key, scratch = session._pool.keys.signing, Path(session._pool.hosts[0].prepared.scratch)
+    assert not any(key in repr((process.cmdline(), process.environ())) for process in processes_of(session))
+    session.run("import os\nvariables = repr(os.environ)")
+    assert key not in repr(session.pull("variables"))
+    assert stat.S_IMODE(scratch.stat().st_mode) == 0o700
+    assert not any(key.encode() in path.read_bytes() for path in scratch.rglob("*") if path.is_file())
