@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageOps
 from playwright.sync_api import Locator, expect
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -18,6 +18,7 @@ from browser.lab import Lab, chromium, find_chromium, jupyterlab  # noqa: E402
 
 SET_UP = """%%distributed
 import time
+from io import open
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -25,8 +26,7 @@ model = DistributedDataParallel(nn.Linear(64, 10))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
 def read(path):
-    with open(path, "rb") as file:
-        return file.read()
+    return open(path, "rb").read()
 
 def load_shard(number):
     print(f"reading shard-{number}.tar")
@@ -67,6 +67,7 @@ def photograph(lab: Lab, folder: Path) -> None:
         expect(cell.locator(".nbdist:visible")).to_have_count(1)
         lab.page.mouse.move(0, 0)
         picture = Image.open(io.BytesIO(cell.screenshot(style=WITHOUT_CHROME))).convert("RGB")
+        picture = ImageOps.crop(picture, 6)  # the neighbouring cells' edges
         picture.quantize(255, Image.Quantize.MEDIANCUT, kmeans=1, dither=Image.Dither.NONE).save(
             folder / f"{name}.png", optimize=True
         )

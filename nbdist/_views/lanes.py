@@ -89,7 +89,8 @@ def _events(line: Timeline, lane: Lane, origin: float) -> Iterator[dict[str, obj
         return round((moment - origin) * 1e6)
 
     process = {"pid": line.rank + 1, "tid": line.rank + 1}  # Perfetto takes 0 for the idle process
-    yield {"ph": "M", "name": "process_name", "args": {"name": f"rank {line.rank}"}, **process}
+    # Perfetto writes the number straight after the name.
+    yield {"ph": "M", "name": "process_name", "args": {"name": f"rank {line.rank}, lane"}, **process}
     yield {"ph": "M", "name": "thread_name", "args": {"name": "cell"}, **process}
     edges = [lane.began, *(moment for wait in lane.waits for moment in wait), lane.ended]
     for index in range(len(edges) - 1):

@@ -52,7 +52,7 @@ def _tile(ranks: Sequence[int], state: str, blamed: bool, clickable: bool) -> Ht
     name = f"tile.{state_class(state)}.{'blamed' * blamed}"
     title = f"{name_ranks(ranks)}: {in_words(state)}"
     text = span(ranks) if len(span(ranks)) <= 24 else f"{len(ranks)} ranks"
-    face = tag("i", glyph(state), aria_hidden="true"), tag("b", text)
+    face = tag("i", glyph(state), aria_hidden="true"), " ", tag("b", text)
     if clickable:
         return tag(f"button.{name}", face, type="button", title=title, aria_label=title, data_rank=ranks[0])
     return join(tag(f"span.{name}", face, title=title), " ")

@@ -50,7 +50,9 @@ def waits_picture(report: Report) -> Html:
         ),
     )
     left_out = len(involved) - len(rows)
-    return tag("div.scroll", picture, tag("div.muted", f"{left_out} more are in the table.") if left_out else None)
+    note = tag("div.muted", f"{left_out} more are in the table.") if left_out else None
+    # The stylesheet shows it. Jupyter strips that from an untrusted notebook, and of a picture leaves only the words.
+    return tag("div.scroll.drawing", picture, note, style="display:none")
 
 
 def _ring(count: int) -> list[_Point]:

@@ -68,7 +68,7 @@ def test_the_timeline_of_real_ddp_names_the_straggler_and_saves_a_trace(notebook
     text = notebook.run("%dist_timeline --save trace.json").text
     assert "Rank 1 is the straggler" in text and "all_reduce (DDP gradients)" in text
     events = json.loads((notebook.folder / "trace.json").read_text())["traceEvents"]
-    assert [event["args"]["name"] for event in events if event["name"] == "process_name"] == ["rank 0", "rank 1"]
+    assert [e["args"]["name"] for e in events if e["name"] == "process_name"] == ["rank 0, lane", "rank 1, lane"]
     assert sum(event["name"] == "all_reduce" and event["ph"] == "b" for event in events) == 6
 
 
