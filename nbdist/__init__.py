@@ -54,26 +54,30 @@ def start(num_processes: int | None = None, *, quiet: bool = False, **options: A
     from nbdist._session import Session
     from nbdist._views import new_listener
 
-    return Session(Options(num_processes, **options), Listener if quiet else new_listener)
+    def listen() -> Listener:
+        return new_listener(send_to_widget=lambda rank, message: session.send_to_widget(rank, message))
+
+    session: Session = Session(Options(num_processes, **options), Listener if quiet else listen)
+    return session
 
 
 def current() -> Session | None:
     """The session that the magics use, if one is running."""
-    if "nbdist._magics" not in sys.modules:
+    if "nbdist._extension" not in sys.modules:
         return None
-    from nbdist._magics import current_session
+    from nbdist._extension import current_session
 
     return current_session()
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
-    from nbdist._magics import load
+    from nbdist._extension import load
 
     load(shell)
 
 
 def unload_ipython_extension(shell: InteractiveShell) -> None:
-    from nbdist._magics import unload
+    from nbdist._extension import unload
 
     unload(shell)
 

@@ -23,7 +23,9 @@ def test_the_example_of_the_python_api():
 
 
 def test_the_names_and_the_environment_of_torchrun(session):
-    result = session.run("rank, world_size, local_rank, str(device), gpu_id, os.environ['RANK'], os.environ['WORLD_SIZE']")
+    result = session.run(
+        "rank, world_size, local_rank, str(device), gpu_id, os.environ['RANK'], os.environ['WORLD_SIZE']"
+    )
     assert result.results[1] == "(1, 2, 1, 'cpu', None, '1', '2')"
 
 
@@ -59,7 +61,9 @@ def test_ranks_draw_different_random_numbers(pool):
 
 
 def test_results_and_old_tracebacks_pin_no_tensor(session):
-    session.run("import weakref, gc\ndef make():\n    global ref\n    ref = weakref.ref(t := ones(1))\n    return t\nmake()")
+    session.run(
+        "import weakref, gc\ndef make():\n    global ref\n    ref = weakref.ref(t := ones(1))\n    return t\nmake()"
+    )
     session.run("assert ref() is None")
     failure_of(session, "def fail(t): raise ValueError\nfail(make())")
     failure_of(session, "raise KeyError")
@@ -67,7 +71,9 @@ def test_results_and_old_tracebacks_pin_no_tensor(session):
 
 
 def test_running_out_of_memory_frees_the_failing_frames(session):
-    session.run("import weakref\ndef fill():\n    global ref\n    ref = weakref.ref(t := ones(1))\n    raise torch.OutOfMemoryError")
+    session.run(
+        "import weakref\ndef fill():\n    global ref\n    ref = weakref.ref(t := ones(1))\n    raise torch.OutOfMemoryError"
+    )
     failure_of(session, "fill()")
     session.run("assert ref() is None")
 
@@ -87,7 +93,9 @@ def test_the_failing_tensors_stand_beside_a_healthy_ranks(session):
     assert (cause.tensors[0].shape, cause.healthy_rank, cause.healthy_tensors[0].shape) == ("[2, 3]", 0, "[2, 2]")
 
 
-@pytest.mark.parametrize("cell", ["x = (", "  x = 1\n y = 2\nif", "%no_such_magic", "exit()", "raise KeyboardInterrupt"])
+@pytest.mark.parametrize(
+    "cell", ["x = (", "  x = 1\n y = 2\nif", "%no_such_magic", "exit()", "raise KeyboardInterrupt"]
+)
 def test_odd_failures_end_the_cell_and_nothing_else(session, cell):
     assert failure_of(session, cell).report.is_fault
     assert_works(session)

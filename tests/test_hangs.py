@@ -18,7 +18,9 @@ def test_fault(warm_pool, fault):
 
 
 def test_the_report_gives_operation_count_and_line_per_group_of_ranks(session):
-    error = failure_of(session, "group = dist.new_group()\nfor _ in range(3 if rank < 2 else 2):\n    dist.barrier(group)")
+    error = failure_of(
+        session, "group = dist.new_group()\nfor _ in range(3 if rank < 2 else 2):\n    dist.barrier(group)"
+    )
     assert isinstance(error, nbdist.HangError)
     waiting, finished = error.report.rows
     assert (waiting.ranks, waiting.waits_for, waiting.site.line) == ([0, 1], [2], 3)
@@ -69,9 +71,24 @@ def test_a_rank_that_polls_is_released_when_its_peer_has_failed(session):
 
 
 def test_idle_library_threads_do_not_veto_a_verdict(session):
-    session.run("import tqdm\nbar = tqdm.tqdm(disable=False)\nloader = iter(torch.utils.data.DataLoader(range(99), num_workers=1))")
+    session.run(
+        "import tqdm\nbar = tqdm.tqdm(disable=False)\nloader = iter(torch.utils.data.DataLoader(range(99), num_workers=1))"
+    )
     assert failure_of(session, "if rank == 0: dist.barrier()").report.kind == "missing"
     session.run("del loader")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "thread = threading.Thread(target=dist.barrier); thread.start(); thread.join()",
+        "concurrent.futures.ThreadPoolExecutor().submit(dist.barrier).result()",
+        "torch.futures.wait_all([dist.barrier(async_op=True).get_future()])",
+    ],
+)
+def test_a_wait_through_a_thread_or_a_future_is_seen(session, call):
+    report = failure_of(session, f"import concurrent.futures, threading\nif rank == 0: {call}").report
+    assert (report.kind, report.blame) == ("missing", [1, 2])
 
 
 def test_compiled_code_is_seen(session):
@@ -106,7 +123,9 @@ def test_a_transposed_tensor_is_refused_only_beside_a_contiguous_one(session):
     assert "contiguous" in str(failure_of(session, "dist.broadcast(t if rank else t.contiguous(), 0)"))
 
 
-@pytest.mark.parametrize("message", ["Connection closed by peer", "Resource temporarily unavailable", "Address already in use"])
+@pytest.mark.parametrize(
+    "message", ["Connection closed by peer", "Resource temporarily unavailable", "Address already in use"]
+)
 def test_misleading_messages_are_translated(session, message):
     assert f'"{message}"' in failure_of(session, f"raise OSError({message!r})").report.advice[0]
 

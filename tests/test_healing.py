@@ -51,6 +51,12 @@ def test_stop_frees_ranks_inside(session, call):
     assert_works(session)
 
 
+def test_groups_can_be_made_after_every_rank_was_replaced(pool):
+    session = pool(2)
+    session.restart()
+    assert session.run("dist.new_group().size()").results == {0: "2", 1: "2"}
+
+
 def test_a_retried_all_reduce_does_not_count_twice(session):
     session.run("t = torch.full((300,), rank + 1.0)")
     failure_of(session, "time.sleep(rank == last)\nassert rank != last\ndist.all_reduce(t)")
@@ -73,7 +79,9 @@ def test_meshes_and_dtensors_outlive_a_hang(session):
 
 
 def test_a_rank_that_ignores_the_stop_is_named_and_can_be_replaced(session):
-    session.submit("while rank == 1:\n    try:\n        deaf = True\n        while True: time.sleep(1)\n    except BaseException: pass")
+    session.submit(
+        "while rank == 1:\n    try:\n        deaf = True\n        while True: time.sleep(1)\n    except BaseException: pass"
+    )
     wait_until(lambda: session.ranks_that_define("deaf"))
     assert "%dist_restart 1" in " ".join(stop(session).pool)
     assert session.pull("kept", 0) == 100
@@ -122,7 +130,9 @@ while rank < 2:
 
 def test_diverged_replicas_are_named_with_a_line_that_mends_them(session):
     session.run(faults.DDP_MODEL)
-    report = failure_of(session, "optimizer.zero_grad()\nmodel(batch(2)).square().mean().backward()\nassert rank\noptimizer.step()").report
+    report = failure_of(
+        session, "optimizer.zero_grad()\nmodel(batch(2)).square().mean().backward()\nassert rank\noptimizer.step()"
+    ).report
     assert "%dist_push model optimizer --from-rank 1" in " ".join(report.pool)
     session.push_from(1, "model", "optimizer")
     session.run("step(twin, twin_optimizer, 2)\n" + faults.TRAINS_AS_IF_UNDISTURBED)

@@ -34,7 +34,9 @@ def test_fault(session, fault):
 
 def test_a_cell_whose_operation_is_still_on_the_device_counts_as_waiting(session, tmp_path):
     session.push(gate=str(tmp_path / "gate"))
-    session.submit("t = ones(1)\nwhile rank and not os.path.exists(gate): time.sleep(0.01)\ndist.all_reduce(t)\nprint('returned')")
+    session.submit(
+        "t = ones(1)\nwhile rank and not os.path.exists(gate): time.sleep(0.01)\ndist.all_reduce(t)\nprint('returned')"
+    )
     wait_until(lambda: [row.state for row in session.status()] == ["waiting", "running"])
     (tmp_path / "gate").touch()
     assert session.wait().stdout == {0: "returned\n", 1: "returned\n"}

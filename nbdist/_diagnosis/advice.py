@@ -80,7 +80,9 @@ def _missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
     op = next(wait.op for wait in finding.waits.values() if wait.hopeless and not blamed.isdisjoint(wait.absent))
     absent = sentence(name_ranks(blamed))
     snapshots = [snapshot for rank in finding.blame if (snapshot := views[rank].snapshot)]
-    was_in_the_loop = any(o.site == op.site and o.name == op.name for s in snapshots for o in s.recent if op.site)
+    was_in_the_loop = any(
+        (o.site, o.name, o.channel) == (op.site, op.name, op.channel) for s in snapshots for o in s.recent if op.site
+    )
     if all(views[rank].status == "idle" for rank in blamed):
         return [f"{absent} did not run this cell, but {op.name} needs {'it' if len(blamed) == 1 else 'them'}. "
                 "Use %%distributed for a cell that communicates.", *filter(None, [_HIDDEN.get(op.via)])]  # fmt: skip
@@ -99,9 +101,7 @@ def _missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
         return [_HIDDEN[op.via]]
     if op.peer is not None or op.any_source:
         other = "recv" if op.name == "send" else "send"
-        return [
-            f"This {op.name} has no matching {other}. Both sides must count the same messages, with the same tags."
-        ]
+        return [f"This {op.name} has no matching {other}. Both sides must count the same messages, with the same tags."]
     if was_in_the_loop:
         return [
             f"{absent} left the loop early: uneven batches, or a `break` that only some ranks take.",
@@ -109,7 +109,7 @@ def _missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
         ]
     return [
         f"Every rank of the group must call {op.via or op.name}. "
-"Is it under `if rank == 0`? Move it out of the condition."
+        "Is it under `if rank == 0`? Move it out of the condition."
     ]
 
 
@@ -205,12 +205,12 @@ def _failures(finding: Finding, views: Sequence[RankView]) -> list[str]:
         advice.append(
             f"This error spoils the CUDA context: the GPU state of {name_ranks(spoiled)} is lost. "
             f"Replace with %dist_restart {','.join(map(str, spoiled))}. "
-"--env CUDA_LAUNCH_BLOCKING=1 finds the true line."
+            "--env CUDA_LAUNCH_BLOCKING=1 finds the true line."
         )
     if any(death.out_of_memory for death in deaths.values()):
         advice.append(
             "The system ran out of memory, and its out-of-memory killer sent the SIGKILL. "
-"Use less memory, or fewer ranks."
+            "Use less memory, or fewer ranks."
         )
     elif any("SIGKILL" in death.how for death in deaths.values()):
         advice.append("Another process, or the system, sent the SIGKILL.")

@@ -113,10 +113,7 @@ def _failure_summary(finding: Finding, views: Sequence[RankView]) -> str:
         elif view.failure:
             first_line = view.failure.message.strip().partition("\n")[0][:300]
             alike[f"raised {view.failure.type}{': ' if first_line else ''}{first_line}"].append(view.rank)
-    parts = [
-        name_ranks(ranks, what, re.sub("^was ", "were ", what))
-        for what, ranks in list(alike.items())[:2]
-    ]
+    parts = [name_ranks(ranks, what, re.sub("^was ", "were ", what)) for what, ranks in list(alike.items())[:2]]
     return "; ".join(parts) + ("; and others failed too" if len(alike) > 2 else "")
 
 

@@ -38,6 +38,9 @@ class NBDist(Magics):
         config=True
     )
     idle_timeout = _optional(Float, "Shut the pool down after this many seconds without a cell.")
+    hosts = _optional(Unicode, "Machines to reach through ssh, such as 'gpu1:4,gpu2:4'.")
+    hostfile = _optional(Unicode, "A file that lists them.")
+    ssh_config = _optional(Unicode, "Another configuration file for ssh.")
     timeout = _optional(Float, "Seconds after which a distributed cell is stopped.")
     show = _optional(Unicode, "The ranks whose output is displayed, such as '0'.")
     auto = Bool(False, help="While a pool runs, send plain cells to its ranks.").tag(config=True)

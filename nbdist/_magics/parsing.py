@@ -65,7 +65,10 @@ def _words(line: str, parser: argparse.ArgumentParser) -> list[str]:
     words: list[str] = []
     for word in written:
         # argparse would read the value in `--slurm "-n 2"` as an option of ours.
-        if word.startswith("-") and " " in word and words and words[-1].startswith("--") and "=" not in words[-1]:
+        foreign = " " in word or (
+            words[-1:] == ["--slurm"] and word.partition("=")[0] not in parser._option_string_actions
+        )
+        if word.startswith("-") and foreign and words and words[-1].startswith("--") and "=" not in words[-1]:
             words[-1] += f"={word}"
         else:
             words.append(word)

@@ -117,6 +117,7 @@ class Stock:
     groups: tuple[GroupSpec, ...]
     ddp_disturbed: bool
     fsdp_disturbed: bool
+    pipeline_unready: bool
     variables: tuple[str, ...]
     sharded: tuple[str, ...]
 
@@ -131,6 +132,7 @@ class Repair:
     group_count: int = 0
     reset_ddp: bool = False
     reset_fsdp: bool = False
+    reset_pipelines: bool = False
 
 
 @dataclass(frozen=True)

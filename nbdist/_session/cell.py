@@ -15,11 +15,12 @@ from nbdist._protocol.facts import user_frame
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import HEALTHY_KINDS, Report
 from nbdist._session import healing
+from nbdist._session.host_reports import lost_host_report, quiet_host_report
 from nbdist._session.job import Job
 from nbdist._session.observing import observe, view_of
 from nbdist._session.pool import Member, Pool
 from nbdist._session.prompts import Prompts
-from nbdist._session.readiness import lost_host_report, require_ready
+from nbdist._session.readiness import require_ready
 
 _FIRST_LOOK = 0.25
 _BETWEEN_LOOKS = 0.5
@@ -61,7 +62,6 @@ class CellRun:
         """Raises the report of a fault."""
         pool = self._pool
         require_ready(pool, self._job, self._ranks)
-        self._lost_before = pool.lost_hosts
         pool.last_cell, self._began = self.cell, time.monotonic()
         if isinstance(self._work, rq.Code):
             pool.remember(self._work)
@@ -71,6 +71,9 @@ class CellRun:
             member.running = self.cell
         self._send()
         report = self._watch()
+        # A host can go while the verdict is formed, and its ranks then look idle. Or their peers' errors come first.
+        if self._lost_a_host and (report.is_fault or any(member.running for member in self._members)):
+            report = lost_host_report(pool)
         if report.is_fault:
             raise error_for(report)
         return report
@@ -85,7 +88,8 @@ class CellRun:
 
     @property
     def _lost_a_host(self) -> bool:
-        return self._pool.lost_hosts != self._lost_before
+        """One that this cell needs. A cell on the other hosts is healthy, and goes on."""
+        return bool(self._pool.hosts[0].lost) or any(member.host.lost for member in self._members)
 
     @property
     def _seconds(self) -> float:
@@ -101,9 +105,15 @@ class CellRun:
                 return report
             if self._running and (self._job.stop_requested or self._timed_out):
                 return self._stop("interrupted" if self._job.stop_requested else "timeout")
+            if quiet := quiet_host_report(pool, self._seconds, self._ranks):  # no verdict without its ranks
+                pool.listener.update(quiet)
+                time.sleep(_AFTER_A_CHANGE)
+                continue
             self._resend_if_controller_restarted()
             views = observe(pool, self._ranks, self.cell, give_up=lambda: self._job.stop_requested and self._running)
-            finding = judge(views)
+            if self._lost_a_host:
+                return self._end_with_lost_host()
+            finding = judge(views := self._without_leftovers(views))
             confirmed = finding.evidence == previous.evidence
             previous, pause = finding, max(_BETWEEN_LOOKS, len(views) / 50)
             if finding.kind == "ok":
@@ -158,6 +168,13 @@ class CellRun:
             if any(not member.snapshot or member.snapshot.cell < self.cell for member in self._running):
                 self._send()
 
+    def _without_leftovers(self, views: list[RankView]) -> list[RankView]:
+        """Groups that await healing refuse operations, so any that a rank still shows are from an earlier cell."""
+        if not self._pool.needs_healing:
+            return views
+        cleared = (v.snapshot and dataclasses.replace(v.snapshot, posted={}, pending=(), recent=()) for v in views)
+        return [dataclasses.replace(view, snapshot=snapshot) for view, snapshot in zip(views, cleared, strict=True)]
+
     def _cause_is_known(self, finding: Finding, views: Sequence[RankView]) -> bool:
         """A peer's closed connection can be noticed before its death is."""
         only_symptoms = finding.kind == "error" and all(
@@ -180,7 +197,9 @@ class CellRun:
         if not pool.guarded:  # closing the failed ranks' connections frees exactly those that wait for them
             pool.tell((pool.members[rank] for rank in gone), rq.Release(pool.generation))
         elif self._fault_age > _BEFORE_POLLERS_ARE_RELEASED:  # as in `while not work.is_completed()`
-            stranded = [rank for rank, wait in finding.unmatched.items() if gone.intersection(wait.absent)]
+            # Also ranks that wait in vain, but count as able to move because they serve RPC.
+            waits = {**finding.unmatched, **{rank: wait for rank, wait in finding.waits.items() if wait.hopeless}}
+            stranded = [rank for rank, wait in waits.items() if gone.intersection(wait.absent)]
             pool.tell((pool.members[rank] for rank in stranded), rq.Release(pool.generation))
 
     def _with_stopped(self, finding: Finding, views: Sequence[RankView]) -> Finding:
@@ -200,6 +219,7 @@ class CellRun:
     def _end_if_plainly_healthy(self) -> Report | None:
         """The common case needs no further request: each rank's end brings its snapshot."""
         views = [view_of(member, self._ranks, self.cell, member.snapshot) for member in self._pool.members]
+        views = self._without_leftovers(views)
         idle_unknown = any(member.snapshot is None for member in self._pool.members)
         communicated = any(member.snapshot and member.snapshot.posted for member in self._members)
         if (idle_unknown and communicated) or (finding := judge(views)).kind != "ok":
@@ -234,7 +254,7 @@ class CellRun:
         return dataclasses.replace(report, pool=healing.heal(pool, self._job))
 
     def _stop(self, kind: str, blame: tuple[int, ...] = ()) -> Report:
-        views = observe(self._pool, self._ranks, self.cell, _FOR_A_LOOK_BEFORE_STOPPING)
+        views = self._without_leftovers(observe(self._pool, self._ranks, self.cell, _FOR_A_LOOK_BEFORE_STOPPING))
         finding = self._with_stopped(judge(views, patience=0.5), views) if not self._fault_since else judge(views)
         if finding.kind in HEALTHY_KINDS or not self._fault_since:
             waits = finding.waits if finding.blame else {}
@@ -247,7 +267,7 @@ class CellRun:
 
     def _interrupt(self) -> None:
         pool = self._pool
-        self._job.stop_requested = False
+        self._prompts.closed, self._job.stop_requested = True, False
         calls = {member: pool.client.send(member.identity, rq.Interrupt(self.cell)) for member in self._running}
         if not pool.guarded:
             healing.release_all(pool)
@@ -266,6 +286,7 @@ class CellRun:
 
     def _end_with_lost_host(self) -> Report:
         self._pool.needs_healing = True
+        self._pool.listener.update(lost_host_report(self._pool))
         healing.release_all(self._pool)
         self._pool.wait(lambda: not self._running or self._job.stop_requested or self._pool.hosts[0].lost, None)
         self._interrupt()

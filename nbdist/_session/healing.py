@@ -11,6 +11,7 @@ from nbdist._errors import StartupError
 from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Snapshot
 from nbdist._protocol.ranks import name_ranks, sentence, span
+from nbdist._session.host_reports import ways_on
 from nbdist._session.job import Job, Stopped
 from nbdist._session.pool import Pool
 from nbdist._session.startup import Startup
@@ -28,9 +29,9 @@ def heal(pool: Pool, job: Job[Any]) -> list[str]:
     pool.needs_healing = True
     notes: list[str] = []
     for attempt in range(_ATTEMPTS):
-        if lost := pool.lost_hosts:
+        if pool.lost_hosts:
             release_all(pool)
-            return [*notes, f"The ranks on {lost[0].name} and their variables are gone. %dist_restart replaces them."]
+            return [*notes, *ways_on(pool)]
         try:
             if attempt:
                 notes += [f"Rank {m.rank} {m.death.how} during the recovery." for m in pool.members if m.death]
@@ -94,10 +95,9 @@ def _repair(pool: Pool, job: Job[Any]) -> list[str]:
     # Remembered across attempts: a rebuild that fails half-way has already erased the evidence on some ranks.
     pool.ddp_disturbed |= any(stock.ddp_disturbed for stock in stocks.values())
     pool.fsdp_disturbed |= any(stock.fsdp_disturbed for stock in stocks.values())
-    count = max(stock.snapshot.group_count for stock in stocks.values())
-    request = rq.Repair(
-        pool.generation if rebuild else None, tuple(groups), count, pool.ddp_disturbed, pool.fsdp_disturbed
-    )
+    count = max(1, *(stock.snapshot.group_count for stock in stocks.values()))  # new ranks lack the default group
+    resets = pool.ddp_disturbed, pool.fsdp_disturbed, rebuild and any(s.pipeline_unready for s in stocks.values())
+    request = rq.Repair(pool.generation if rebuild else None, tuple(groups), count, *resets)
     repaired: dict[int, rq.Repaired] = _ask_all(pool, job, request, len(restarts))
 
     replaced, pool.replaced = pool.replaced, set()

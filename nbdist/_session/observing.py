@@ -26,7 +26,7 @@ def observe(
 
     def awaited(member: Member) -> bool:
         call, sent = member.observing or (None, 0.0)
-        able = not (member.death or member.host.lost or member.stopped_since)
+        able = not (member.death or member.host.lost or member.host.quiet_for or member.stopped_since)
         return bool(call and not call.done and able and time.monotonic() - sent < patience)
 
     pool.wait(lambda: give_up() or not any(map(awaited, pool.members)), patience)

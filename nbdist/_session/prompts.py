@@ -22,6 +22,8 @@ class Prompts:
     def __init__(self, pool: Pool, job: Job[Any]) -> None:
         self._pool = pool
         self._job = job
+        self.closed = False
+        """The cell is being stopped: a new input box would outlive it."""
         self._asking = False
         self._current: Member | None = None
         self._hold_until: float | None = None
@@ -33,7 +35,7 @@ class Prompts:
 
     def serve(self) -> None:
         """Called now and then by the cell's job."""
-        if self._asking or not (waiting := self.waiting):
+        if self._asking or self.closed or not (waiting := self.waiting):
             return
         if self._hold_until is None:
             self._hold_until = time.monotonic() + _SECONDS_FOR_OTHERS_TO_STOP
@@ -46,12 +48,14 @@ class Prompts:
     def _ask(self) -> None:
         member = self._current
         try:
-            if member and member.prompt:
+            if member and member.prompt and not (self.closed or self._job.stop_requested):
                 self._pool.listener.flush()
                 self._converse(member, member.prompt.text, member.prompt.kind)
         except (NotImplementedError, EOFError, OSError):  # ipykernel raises the first when there is no input box
             for stopped in self.waiting:
                 self._answer(stopped, None)
+        except KeyboardInterrupt:
+            self._job.stop()
         finally:
             self._asking = False
 

@@ -21,11 +21,13 @@ from nbdist._protocol.report import Report
 from nbdist._protocol.status import RankStack, RankStatus
 from nbdist._session import healing, inspection
 from nbdist._session.cell import CellResult, CellRun
+from nbdist._session.deadline import name_hosts
 from nbdist._session.idleness import IdleClock
 from nbdist._session.job import Job
 from nbdist._session.pool import Member, Pool
 from nbdist._session.recorder import Recorder
-from nbdist._session.startup import revive_hosts, start_pool
+from nbdist._session.revival import revive_hosts
+from nbdist._session.startup import start_pool
 from nbdist._session.transfer import Transfer
 
 _T = TypeVar("_T")
@@ -71,13 +73,15 @@ class Session:
 
     @property
     def is_alive(self) -> bool:
-        return not (self._pool.closed or self._pool.lost_hosts)
+        return not self._pool.must_start_anew
 
     @property
     def description(self) -> str:
         pool = self._pool
         gpus = sum(len(share.devices) for share in pool.placement.shares)
         where = f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "the CPU"
+        if len(pool.hosts) > 1:
+            where += f" of {name_hosts([host for host in pool.hosts if host.share])}"
         return f"{self.world_size} rank{'s' * (self.world_size > 1)} on {where} ({pool.placement.backend})"
 
     def run(self, code: str, ranks: Ranks = None, timeout: float | None = None) -> CellResult:
@@ -91,7 +95,11 @@ class Session:
     def wait(self) -> CellResult | None:
         """Wait for the background cell, and raise its error. None if there is none."""
         job, self._background = self._background, None
-        return job.result() if job else None
+        try:
+            return job.result() if job else None
+        except DistributedError as error:
+            error.shown = False  # its report is under another cell, where nbclient does not even keep it
+            raise
 
     def interrupt(self) -> bool:
         """Stop the cell that is running, and wait until it has stopped. False if none runs."""
@@ -196,10 +204,9 @@ class Session:
     def restart(self, ranks: Ranks = None) -> None:
         """Replace ranks by empty ones: by default those of lost hosts, or else all. The others keep their variables."""
         pool = self._pool
-        lost = [member.rank for member in pool.members if member.host.lost]
-        chosen = lost if lost and ranks is None else self.select(ranks)
+        chosen = [] if pool.lost_hosts and ranks is None else self.select(ranks)
         self.interrupt()
-        if pool.closed or pool.hosts[0].lost:  # the controller and the store have gone too
+        if pool.must_start_anew:
             pool.close()
             self._start(lambda job, listener: self._start_pool(pool.options, job, listener)).result()
         else:
@@ -242,9 +249,9 @@ class Session:
 
     def _restart(self, job: Job[Any], listener: Listener, ranks: list[int]) -> None:
         pool = self._pool
-        members = [pool.members[rank] for rank in ranks if not pool.members[rank].host.lost]
         if pool.lost_hosts:
-            revive_hosts(pool, job)
+            revive_hosts(pool, job)  # one that has come back by itself keeps its ranks
+        members = [pool.members[rank] for rank in ranks]
         self._quit(members)
         pool.signal(members, "SIGKILL")
         pool.needs_healing = True

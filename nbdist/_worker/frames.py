@@ -29,6 +29,7 @@ def is_user_file(file: str) -> bool:
 
 def make_frame(file: str, line: int, function: str) -> Frame:
     user = is_user_file(file)
+    function = "<module>" if function.startswith("<cell line") else function  # IPython 7
     source = linecache.getline(file, line).strip()[:_SOURCE_WIDTH]
     return Frame(cell_label(file) or _short_path(file), line, function, source, user)
 

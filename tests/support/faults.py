@@ -47,6 +47,7 @@ def wrap(model):
 """
 DDP_MODEL = _TRAINING.format(middle="nn.Tanh()", wrap="wrap = DDP")
 DDP_WITH_BUFFERS = _TRAINING.format(middle="nn.BatchNorm1d(8)", wrap="wrap = DDP")
+_STATIC_DDP = _TRAINING.format(middle="nn.Tanh()", wrap="wrap = lambda model: DDP(model, static_graph=True)")
 FSDP_MODEL = _TRAINING.format(middle="nn.Tanh()", wrap=_FULLY_SHARD)
 
 TRAINS_AS_IF_UNDISTURBED = """
@@ -133,6 +134,8 @@ if rank == 0:
     Fault("different models", "error", "last", "DDP(nn.Linear(2, 3 if rank == last else 2).to(device))", "different models"),
     Fault("DDP: uneven batches", "missing", "last", "if rank != last: step(model, optimizer, 2)", "uneven batches",
           DDP_MODEL, TRAINS_AS_IF_UNDISTURBED),
+    Fault("DDP: uneven batches, static graph", "missing", "last", "if rank != last: step(model, optimizer, 2)",
+          "uneven batches", _STATIC_DDP, TRAINS_AS_IF_UNDISTURBED),
     Fault("DDP: error in backward", "error", "last", _FAIL_IN_BACKWARD, "KeyError", DDP_MODEL, TRAINS_AS_IF_UNDISTURBED),
     Fault("DDP: unused parameters", "missing", "last", """
 optimizer.zero_grad()

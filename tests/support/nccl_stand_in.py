@@ -173,7 +173,9 @@ def install():
                 _library.impl(name, _kernel(op), "CPU", with_keyset=True)
     transports.TRANSPORTS["gloo"] = StandIn()
     internals.native_wait, tap._unbox_work = _wait, _unbox_work
-    dist.Work.is_completed = lambda work: _launches[work].done.is_set() if work in _launches else _native_is_completed(work)
+    dist.Work.is_completed = lambda work: (
+        _launches[work].done.is_set() if work in _launches else _native_is_completed(work)
+    )
     dist.ProcessGroupGloo.supports_coalescing = True
     dist.ProcessGroup._start_coalescing = lambda group, device: _batches.__setitem__(group, [])
     dist.ProcessGroup._end_coalescing = _end_coalescing

@@ -1,8 +1,9 @@
-"""Puts DDP and FSDP2 models back to the start of a step, and fingerprints DDP's replicas."""
+"""Puts DDP models, FSDP2 models and pipelines back to the start of a step, and fingerprints DDP's replicas."""
 
 from __future__ import annotations
 
 import functools
+import gc
 import hashlib
 import sys
 import weakref
@@ -16,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nbdist._protocol.requests import Replica
 from nbdist._worker.guard import internals
 
+_PIPELINE_FLAGS = [f"_{owner}_{way}_initialized" for owner in ("stage", "stages") for way in ("forward", "backward")]
 _ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -60,12 +62,26 @@ def reset_ddp(model: Any) -> None:
     """
     reducer = model.reducer
     reducer._reset_state()
-    if not model.static_graph:
+    if model.static_graph:
+        _replace_reducer(model)
+    else:
         reducer._update_process_group(_group_of_one())
         reducer._push_all_rebuilt_params()
         reducer._rebuild_buckets()
     model._update_process_group(model.process_group)
     model.require_forward_param_sync = True
+
+
+def _replace_reducer(model: Any) -> None:
+    """With a static graph the reducer counts steps and hooks, and nothing resets that."""
+    model._remove_autograd_hooks()
+    parameters, sparse = model._build_params_for_reducer()
+    model._ddp_init_helper(parameters, sparse, model._build_debug_param_to_name_mapping(parameters), True)
+    model.reducer._set_static_graph()
+    model.logger._set_static_graph()
+    model._static_graph_delay_allreduce_enqueued = model._has_rebuilt_buckets = False
+    for hook, state in model._comm_hooks:
+        internals.native._distributed_c10d._register_comm_hook(model.reducer, state, hook)
 
 
 @functools.cache
@@ -117,6 +133,33 @@ def _fsdp_states() -> list[Any]:
         return []
     references = sys.modules["torch.distributed._composable_state"]._module_state_mapping.values()
     return [state for reference in list(references) if isinstance(state := reference(), fsdp.FSDPState)]
+
+
+def pipeline_is_unready() -> bool:
+    """Whether a schedule has yet to finish exchanging shapes, which its first step does."""
+    return any(
+        getattr(schedule, name, True) is False and ("forward" in name or schedule._has_backward)
+        for schedule in _schedules()
+        for name in _PIPELINE_FLAGS
+    )
+
+
+def reset_all_pipelines(exchange_shapes_again: bool) -> None:
+    """A step that was cut short leaves its losses behind, and the next would take them for its own."""
+    for schedule in _schedules():
+        _clear(schedule, "_internal_losses", "backward_counter", "fwd_recv_ops", "bwd_recv_ops", "unshard_ops")
+        for stage in getattr(schedule, "_stages", None) or [getattr(schedule, "_stage", None)]:
+            _clear(stage, "fwd_cache", "bwd_cache", "backward_state", "dw_runner")
+        if exchange_shapes_again:
+            vars(schedule).update({name: False for name in _PIPELINE_FLAGS if hasattr(schedule, name)})
+
+
+def _schedules() -> list[Any]:
+    module = sys.modules.get("torch.distributed.pipelining.schedules")
+    kinds = [module._PipelineSchedule] if module else []
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds] if kinds else []
 
 
 def replicas(namespace: Mapping[str, Any]) -> dict[str, Replica]:

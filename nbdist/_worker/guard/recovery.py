@@ -31,12 +31,12 @@ class Recovery:
         if guard.recording:
             self._tap()
 
-    def disturbed(self) -> tuple[bool, bool]:
-        """Whether DDP models, and FSDP models, were left in the middle of a step."""
+    def disturbed(self) -> tuple[bool, bool, bool]:
+        """Whether DDP models, FSDP models, and the set-up of pipelines were left in the middle of a step."""
         vias = {record.via for record in self._guard.journal.pending}
         blind = not self._guard.recording and self._guard.broken
         ddp = models.half_reduced() or not vias.isdisjoint(_DDP)
-        return ddp or blind, models.fsdp_mid_step() or facts.FSDP in vias or blind
+        return ddp or blind, models.fsdp_mid_step() or facts.FSDP in vias or blind, models.pipeline_is_unready()
 
     def repair(self, request: Repair, namespace: Mapping[str, Any]) -> Repaired:
         losses: list[str] = []
@@ -44,11 +44,18 @@ class Recovery:
             if self._guard.groups:
                 losses = self._tear_down(namespace)
             self._build(request.generation, request.groups)
-            internals.world().group_count = request.group_count
-        if request.reset_ddp:
-            models.reset_all_ddp()
-        if request.reset_fsdp:
-            models.reset_all_fsdp()
+            internals.world().group_count = max(request.group_count, 1)  # the default group has name 0
+        resets = (
+            ("DDP models", request.reset_ddp, models.reset_all_ddp),
+            ("FSDP models", request.reset_fsdp, models.reset_all_fsdp),
+            ("Pipelines", True, partial(models.reset_all_pipelines, request.reset_pipelines)),
+        )
+        for what, needed, reset in resets:
+            try:
+                if needed:
+                    reset()
+            except Exception as error:  # the groups and the weights are still worth having
+                losses.append(f"{what} could not be reset ({error!r}): wrap their modules again before training on.")
         return Repaired(models.replicas(namespace), tuple(dict.fromkeys(losses)), self._problem)
 
     def _tap(self) -> None:
@@ -90,9 +97,11 @@ class Recovery:
             with torch.inference_mode():
                 record.written[0].detach().copy_(record.backup)
         title = record.as_op().title
-        if not record.binding:
-            return f"The asynchronous {title} was dropped before it completed."
-        reduces = record.name in ("all_reduce", "reduce")
+        if not record.binding and record.wait_began is None:
+            return (
+                f"The asynchronous {title} was dropped before it {'completed' if record.polled else 'was waited for'}."
+            )
+        reduces = record.written and record.name in ("all_reduce", "reduce")
         if reduces and record.backup is None and (len(record.channel.members) > 2 or record.transport.on_stream):
             names = [name for name, value in namespace.items() if value is record.written[0]]
             tensor = f"`{names[0]}`" if names else "The tensor"

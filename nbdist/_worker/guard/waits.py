@@ -112,7 +112,7 @@ def _wait_with_timeout(guard: Guard, records: list[Record], timeout: timedelta) 
 def _watch_futures(guard: Guard) -> None:
     owners: weakref.WeakKeyDictionary[Any, list[Record]] = weakref.WeakKeyDictionary()
     native_get_future, native_future_wait = internals.Work.get_future, internals.native.Future.wait
-    native_then = internals.native.Future.then
+    native_then, native_collect = internals.native.Future.then, internals.native._collect_all
 
     @untraced
     def get_future(work: Any) -> Any:
@@ -138,7 +138,13 @@ def _watch_futures(guard: Guard) -> None:
             await_record(guard, record)
         return native_future_wait(future)
 
-    internals.Work.get_future = get_future
+    @untraced
+    def collect_all(futures: list[Any]) -> Any:
+        whole = native_collect(futures)
+        owners[whole] = [record for future in futures for record in owners.get(future, ())]
+        return whole
+
+    internals.Work.get_future, internals.native._collect_all = get_future, collect_all
     internals.native.Future.then, internals.native.Future.wait = then, wait
 
 

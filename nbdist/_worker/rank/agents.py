@@ -58,12 +58,19 @@ def live_tasks(loop: Any, cell: object = None) -> list[str]:
     return found
 
 
-def joins_a_thread(frame: FrameType | None, blocked: Collection[int | None]) -> bool:
-    """Whether this stack waits, with no time-out, for threads that are themselves blocked in operations."""
+def joins_a_thread(frame: FrameType | None, blocked: Mapping[int, FrameType | None]) -> bool:
+    """Whether this stack waits, with no time-out, for a thread that is itself blocked in an operation."""
     for entry, _ in traceback.walk_stack(frame) if frame else ():
-        file, function = entry.f_code.co_filename, entry.f_code.co_name
-        if file.endswith("/threading.py") and function == "join":
+        if _is(entry, "/threading.py", "join"):
             return entry.f_locals.get("timeout") is None and entry.f_locals["self"].ident in blocked
-        if is_user_file(file):
+        if _is(entry, "concurrent/futures/_base.py", "result"):
+            stacks = (inner for top in blocked.values() if top for inner, _ in traceback.walk_stack(top))
+            running = [inner.f_locals["self"].future for inner in stacks if _is(inner, "futures/thread.py", "run")]
+            return entry.f_locals.get("timeout") is None and entry.f_locals.get("self") in running
+        if is_user_file(entry.f_code.co_filename):
             break
     return False
+
+
+def _is(frame: FrameType, file: str, function: str) -> bool:
+    return frame.f_code.co_name == function and frame.f_code.co_filename.endswith(file)

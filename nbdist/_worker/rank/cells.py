@@ -108,7 +108,7 @@ class Cells:
         version, cell, task = journal.version, self.cell, self._task
         frames = sys._current_frames()
         posted, pending, recent = journal.evidence(self._guard.generation_began)
-        blocked = {op.waiter for op in pending if op.waiter}
+        blocked = {op.waiter: frames.get(op.waiter) for op in pending if op.waiter}
         main = frames.get(self._main)
         main_is_blocked = self._main in blocked or (bool(blocked) and agents.joins_a_thread(main, blocked))
         others = agents.live_agents(frames, self._our_threads, blocked)

@@ -26,7 +26,7 @@ from traitlets.config import Config
 from nbdist._protocol import hosts, wire
 from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Refusal, RunCell, WidgetMessage
 from nbdist._worker.host.faults import DUMP_SIGNAL
-from nbdist._worker.rank.shell import CellCompiler, RankShell
+from nbdist._worker.rank.shell import RankShell
 
 if TYPE_CHECKING:
     from nbdist._worker.rank.service import Service
@@ -105,7 +105,6 @@ class RankEngine(app.IPEngine):  # type: ignore[misc]
 
 class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     shell_class = Type(RankShell)
-    compiler_class = Type(CellCompiler)
     on_start: ClassVar[Any]
     on_ready: ClassVar[Any]
 

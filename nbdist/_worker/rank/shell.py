@@ -23,6 +23,7 @@ class CellCompiler(CachingCompiler):
 
 class RankShell(ZMQInteractiveShell):
     _notebook_autoreload = ""
+    compile: CellCompiler
     displayhook: Any
     extension_manager: Any
     transform_cell: Callable[[str], str]
@@ -36,7 +37,7 @@ class RankShell(ZMQInteractiveShell):
         lines = code.source.splitlines()
         blank = next((index for index, line in enumerate(lines) if line.strip()), 0)  # IPython drops these
         transformed = "\n" * (code.first_line - 1 + blank) + self.transform_cell(code.source)
-        self.compile.file = cell_file(code.label, cell)  # type: ignore[attr-defined]
+        self.compile.file = cell_file(code.label, cell)
         self._quiet = code.source.rstrip().endswith(";")
         warnings.filterwarnings("ignore", "To exit: use")
         result = None
@@ -49,6 +50,13 @@ class RankShell(ZMQInteractiveShell):
                 self.events.trigger("post_run_cell", result)
         error: BaseException | None = result.error_before_exec or result.error_in_exec
         return error
+
+    def init_instance_attrs(self) -> None:
+        ZMQInteractiveShell.init_instance_attrs(self)
+        self.compile = CellCompiler()  # ipykernel 6 has no setting for it
+
+    def init_prompts(self) -> None:
+        """Without `sys.ps1` a rank passes for a script, as under torchrun. Lightning refuses DDP otherwise."""
 
     def init_displayhook(self) -> None:
         ZMQInteractiveShell.init_displayhook(self)
@@ -63,6 +71,9 @@ class RankShell(ZMQInteractiveShell):
 
     def showindentationerror(self) -> None:
         """As `showtraceback`."""
+
+    def enable_gui(self, gui: str | None = None) -> None:  # type: ignore[override]
+        """A rank has no windows, and ipykernel's would fail even for `%matplotlib inline`."""
 
     def ask_exit(self) -> NoReturn:
         raise SystemExit

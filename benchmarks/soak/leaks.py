@@ -1,0 +1,44 @@
+"""Whether any process grows, over many cells, recoveries and restarts in a real kernel."""
+
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from support.notebook import Notebook
+
+HEALTHY = "%%distributed\nt = torch.ones(1000)\ndist.all_reduce(t)\nprint(rank)\nt.sum()"
+HANGS = "%%distributed\nif rank == 0: dist.all_reduce(torch.ones(1000))"
+PHASES = (("cells", HEALTHY, "ok", 5000), ("heals", HANGS, "error", 200), ("restarts", "%dist_restart", "ok", 50))
+# The guard's record fills up to its bound, and IPython keeps the text of every cell.
+ALLOWED = {"MB": 12, "descriptors": 6, "threads": 6, "files": 2}
+
+
+def run(chance, share):
+    with tempfile.TemporaryDirectory() as folder, Notebook(folder, {"TMPDIR": folder}) as notebook:
+        notebook.run("%load_ext nbdist\n%dist_init -n 4 --env CUDA_VISIBLE_DEVICES=")
+        for name, cell, status, rounds in PHASES:
+            warm_up, rounds = 5, round(rounds * share)
+            for number in range(warm_up + rounds):
+                if number == warm_up:
+                    before = _measure(notebook, folder)
+                if (result := notebook.attempt(cell)).status != status:
+                    yield f"{name}, round {number}: {result.text}"
+            after = _measure(notebook, folder)
+            growth = {key: max(b - a for a, b in zip(before[key], after[key], strict=True)) for key in ALLOWED}
+            print(f"{rounds} {name}: the largest growth of any process was {growth}")
+            yield from (
+                f"{name}: {key} grew from {before[key]} to {after[key]}"
+                for key in ALLOWED
+                if growth[key] > ALLOWED[key]
+            )
+
+
+def _measure(notebook, folder):
+    processes = sorted([notebook.process, *notebook.descendants()], key=psutil.Process.create_time)
+    return {
+        "MB": [process.memory_info().rss >> 20 for process in processes],
+        "descriptors": [process.num_fds() for process in processes],
+        "threads": [process.num_threads() for process in processes],
+        "files": [len(list(Path(folder).rglob("*")))],
+    }

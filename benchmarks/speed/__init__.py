@@ -1,0 +1,1 @@
+"""nbdist beside ipyparallel and torchrun."""

@@ -1,0 +1,40 @@
+"""`make bench`: prints the table of docs/performance.md."""
+
+import argparse
+import collections
+import statistics
+
+from speed import alone, guard, rivals
+
+PARTS = {
+    "start": rivals.start,
+    "cells": rivals.cells,
+    "guard": guard.overhead,
+    "faults": alone.faults,
+    "footprint": alone.footprint,
+    "scale": alone.scale,
+}
+
+parser = argparse.ArgumentParser(prog="speed", description=__doc__)
+parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+parser.add_argument("--rounds", type=int, default=5)
+arguments = parser.parse_args()
+
+
+def figure(samples, unit):
+    low, middle, high = (
+        f"{v:,.0f}" if v >= 100 else f"{v:.3g}" for v in (min(samples), statistics.median(samples), max(samples))
+    )
+    return f"{middle} {unit} ({low}-{high})"
+
+
+print("| Measure | nbdist | Beside it | Ratio |\n|---|---|---|---|")
+for part in arguments.parts or PARTS:
+    table = collections.defaultdict(lambda: collections.defaultdict(list))
+    for measure, unit, who, value in PARTS[part](arguments.rounds):
+        table[measure, unit][who].append(value)
+    for (measure, unit), samples in table.items():
+        ours = samples.pop("nbdist")
+        others = "; ".join(f"{who} {figure(values, unit)}" for who, values in samples.items())
+        ratios = "; ".join(f"{statistics.median(ours) / statistics.median(values):.2f}" for values in samples.values())
+        print(f"| {measure} | {figure(ours, unit)} | {others} | {ratios} |", flush=True)

@@ -1,0 +1,152 @@
+"""Libraries that expect torchrun, on a pool."""
+
+import pytest
+
+import nbdist
+from support import PATIENCE
+from support.faults import PRELUDE, failure_of
+
+
+@pytest.fixture
+def run(warm_pool, tmp_path):
+    session = warm_pool(2)
+    session.push(folder=str(tmp_path))
+    session.run(PRELUDE)
+    return lambda code: session.run(code, timeout=3 * PATIENCE)
+
+
+@pytest.fixture
+def fresh(pool, tmp_path):
+    """For libraries that keep global state."""
+    session = pool(2)
+    session.push(folder=str(tmp_path))
+    return session
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_dataloader_workers_over_a_dataset_from_a_cell(run, method):
+    result = run(
+        f"""
+offset = 10
+class Squares(torch.utils.data.Dataset):
+    def __len__(self): return 4
+    def __getitem__(self, index): return torch.tensor(index**2 + offset)
+def collate(items): return torch.stack(items) + rank
+loader = torch.utils.data.DataLoader(Squares(), 2, num_workers=1, collate_fn=collate, multiprocessing_context={method!r})
+[batch.tolist() for batch in loader]"""
+    )
+    assert result.results == {0: "[[10, 11], [14, 19]]", 1: "[[11, 12], [15, 20]]"}
+
+
+_REFERENCE = """
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
+reference, x = copy.deepcopy(model), torch.randn(8, 4)
+reference(x).square().mean().backward()
+"""
+
+
+def test_tensor_parallelism_and_a_checkpoint(run):
+    result = run(
+        _REFERENCE
+        + """
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+dcp.save(model.state_dict(), checkpoint_id=folder)
+model[0].weight.data.zero_()
+dcp.load(model.state_dict(), checkpoint_id=folder)
+model(x).square().mean().backward()
+torch.allclose(model[0].weight.grad.full_tensor(), reference[0].weight.grad, atol=1e-6)"""
+    )
+    assert result.results == {0: "True", 1: "True"}
+
+
+def test_a_pipeline_trains_on_after_a_hang(run):
+    run(
+        _REFERENCE
+        + """
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+part = model[:2] if rank == 0 else model[2:]
+schedule = Schedule1F1B(PipelineStage(part, rank, 2, device), 4, loss_fn=nn.functional.mse_loss)
+def step():
+    part.zero_grad()
+    schedule.step(x) if rank == 0 else schedule.step(target=torch.zeros(8, 4))
+    return torch.allclose(part[0].weight.grad, reference[2 * rank].weight.grad, atol=1e-6)
+assert step()"""
+    )
+    with pytest.raises(nbdist.HangError, match="Every stage must step"):
+        run("if rank == 0: step()")
+    assert run("step()").results == {0: "True", 1: "True"}
+    run("hook = part[0].weight.register_hook(lambda gradient: gradient * (1 / (1 - rank)))")
+    with pytest.raises(nbdist.RankError):
+        run("step()")
+    assert run("hook.remove()\nstep()").results == {0: "True", 1: "True"}
+
+
+def test_a_compiled_ddp_model(run):
+    result = run(
+        _REFERENCE
+        + """
+torch.compile(DDP(model), backend="aot_eager")(x.chunk(2)[rank]).square().mean().backward()
+torch.allclose(model[0].weight.grad, reference[0].weight.grad, atol=1e-6)"""
+    )
+    assert result.results == {0: "True", 1: "True"}
+
+
+def test_accelerate_and_a_transformers_trainer(fresh):
+    fresh.run(
+        """
+from accelerate import Accelerator
+accelerator = Accelerator()
+assert (accelerator.num_processes, accelerator.process_index) == (2, rank)
+assert accelerator.gather(torch.tensor([rank])).tolist() == [0, 1]"""
+    )
+    fresh.run(
+        """
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+name = "distilbert/distilgpt2"
+model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+model.transformer.wte.requires_grad_(False)
+ids = tokenizer("Every rank runs the same cell, and keeps its own variables.")["input_ids"]
+arguments = TrainingArguments(
+    folder, max_steps=4, per_device_train_batch_size=1, logging_steps=1, save_strategy="no", report_to=[],
+    use_cpu=True, optim="sgd", learning_rate=0.05, disable_tqdm=True,
+)
+trainer = Trainer(model, arguments, train_dataset=[{"input_ids": ids, "labels": ids}] * 8)
+trainer.train()
+assert arguments.world_size == 2 and isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]"""
+    )
+    losses = fresh.pull("losses", 0)
+    assert losses[-1] < losses[0]
+    assert fresh.diff("model").entries == ()
+    fresh.restart()  # frees the two copies
+
+
+def test_a_lightning_trainer_uses_the_existing_ranks(fresh):
+    fresh.run(
+        """
+import os, lightning
+class Line(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+    def training_step(self, batch):
+        seen.append((os.getpid(), self.trainer.global_rank, self.trainer.world_size))
+        return self.layer(batch).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+def fit():
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, logger=False, enable_checkpointing=False
+    )
+    trainer.fit(model, torch.utils.data.DataLoader(torch.arange(8.0).view(8, 1), 2))
+model, seen = Line(), []
+fit()
+assert seen == [(os.getpid(), rank, 2)] * 2, seen"""
+    )
+    assert failure_of(fresh, "if rank == 0: fit()").report.blame == [1]
+    fresh.run("fit()")
+    assert fresh.diff("model").entries == ()

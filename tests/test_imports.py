@@ -1,0 +1,62 @@
+"""Imports point one way: see docs/architecture.md."""
+
+import ast
+from pathlib import Path
+
+import nbdist
+
+PACKAGE = Path(nbdist.__file__).parent
+BASE = {"_protocol", "_errors", "_version"}
+MAY_IMPORT = {
+    "_version": set(),
+    "_protocol": set(),
+    "_errors": {"_protocol"},
+    "_diagnosis": {"_protocol"},
+    "_machine": BASE,
+    "_views": BASE,
+    "_worker": BASE | {"_machine"},
+    "_launch": BASE | {"_machine"},
+    "_session": BASE | {"_launch", "_diagnosis"},
+    "_magics": BASE | {"_session", "_launch", "_views"},
+    "_tools": BASE | {"_session", "_launch", "_machine", "_magics"},
+    "_extension": {"_magics", "_tools"},
+    "_cli": BASE | {"_tools"},
+    "__main__": {"_cli"},
+    "testing": BASE | {"_session", "_launch"},
+    "__init__": BASE | {"_session", "_launch", "_views", "_extension"},
+}
+
+
+def imports(statements):
+    for node in statements:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def modules():
+    for file in PACKAGE.rglob("*.py"):
+        yield file, file.relative_to(PACKAGE).parts[0].removesuffix(".py"), ast.parse(file.read_text())
+
+
+def test_each_layer_imports_only_those_below_it():
+    wrong = [
+        f"{file}: {name}"
+        for file, layer, tree in modules()
+        for name in imports(ast.walk(tree))
+        if name.startswith("nbdist.") and name.split(".")[1] not in {layer, *MAY_IMPORT[layer]}
+    ]
+    assert wrong == []
+
+
+def test_only_the_worker_imports_torch_on_loading():
+    layers = {layer for _, layer, tree in modules() for name in imports(tree.body) if name.split(".")[0] == "torch"}
+    assert layers == {"_worker"}
+
+
+def test_the_diagnosis_has_no_clock_and_no_io():
+    used = {
+        name.split(".")[0] for _, layer, tree in modules() if layer == "_diagnosis" for name in imports(ast.walk(tree))
+    }
+    assert used <= {"__future__", "collections", "dataclasses", "itertools", "nbdist", "re", "typing"}

@@ -1,0 +1,60 @@
+"""The private parts of torch and ipyparallel that nbdist relies on. A failure here names what a new version moved."""
+
+import functools
+import importlib
+import inspect
+
+import pytest
+import torch.distributed as dist
+
+from nbdist._worker.guard import internals, signatures
+
+NAMES = {
+    "torch._C": "_dispatch_keyset_full_after _current_graph_task_id _dynamo.eval_frame.set_code_exec_strategy",
+    "torch._ops": "OpOverload.redispatch",
+    "torch.distributed": "ProcessGroup.unbox ProcessGroup.boxed Work.unbox Work._source_rank "
+    "ProcessGroup._start_coalescing ProcessGroup._end_coalescing ProcessGroup._register_backend "
+    "ProcessGroup._set_default_backend ProcessGroup._set_group_name ProcessGroup._device_types "
+    "Reducer._reset_state Reducer._check_reducer_finalized Reducer._push_all_rebuilt_params Reducer._rebuild_buckets",
+    "torch.distributed.distributed_c10d": "_world.group_count _world.pg_group_ranks _world.pg_coalesce_state "
+    "_update_default_pg _resolve_process_group",
+    "torch.distributed.rendezvous": "_rendezvous_handlers",
+    "torch.nn.parallel": "DistributedDataParallel._ddp_init_helper DistributedDataParallel._update_process_group "
+    "DistributedDataParallel._remove_autograd_hooks DistributedDataParallel._build_params_for_reducer",
+    "torch.distributed._composable_state": "_module_state_mapping",
+    "torch.distributed.fsdp._fully_shard._fsdp_state": "FSDPState",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group": "FSDPParamGroup._to_sharded",
+    "torch.distributed.pipelining.schedules": "_PipelineSchedule",
+    "ipyparallel.engine.app": "Kernel IPEngine.init_connector IPEngine.init_signal IPEngine.out_stream_factory",
+    "ipyparallel.controller.hub": "Hub.register_engine Hub.finish_registration",
+    "ipykernel.kernelbase": "Kernel._publish_status Kernel.pre_handler_hook",
+}
+
+
+def missing(owner, names):
+    def has(name):
+        return functools.reduce(lambda found, part: getattr(found, part, None), name.split("."), owner) is not None
+
+    return [name for name in names.split() if not has(name)]
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_private_names_exist(module):
+    assert missing(importlib.import_module(module), NAMES[module]) == []
+
+
+def test_every_distributed_operator_is_known():
+    assert {name for name, _ in internals.distributed_operators()} == set(signatures.KINDS)
+
+
+def test_groups_are_created_with_the_arguments_that_nbdist_passes():
+    names = list(inspect.signature(internals.create_group).parameters)
+    assert names[:6] == ["group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name"]
+    assert {"backend_options", "timeout", "device_id"} <= set(names)
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a CUDA build of torch")
+def test_nccl_can_be_aborted_and_built():
+    assert missing(dist.ProcessGroupNCCL, "abort _group_start _group_end options") == []
+    options = dist.ProcessGroupNCCL.Options()
+    assert missing(options, "_timeout group_name global_ranks_in_group is_high_priority_stream") == []

@@ -1,0 +1,127 @@
+"""Push, pull and diff."""
+
+import threading
+
+import numpy
+import pytest
+import torch
+
+import nbdist
+from support import faults
+
+
+@pytest.fixture
+def session(warm_pool):
+    return warm_pool(3)
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.arange(6.0, dtype=torch.bfloat16),
+        torch.arange(6.0).requires_grad_(),
+        torch.nn.Parameter(torch.ones(2)),
+        torch.arange(24).view(2, 3, 4).permute(2, 0, 1),
+        torch.arange(24).view(4, 6)[1:, ::2],
+        torch.ones(1).expand(3, 2),
+        torch.tensor(True),
+        torch.empty(0, 3),
+        torch.tensor([1 + 2j]).conj(),
+        torch.eye(3).to_sparse(),
+    ],
+)
+def test_tensors_go_there_and_back(session, tensor):
+    session.push(t=tensor)
+    back = session.pull("t", 1)
+    torch.testing.assert_close(back, tensor, rtol=0, atol=0)
+    assert (type(back), back.requires_grad) == (type(tensor), tensor.requires_grad)
+
+
+def test_what_arrives_is_writable_and_apart(session):
+    array = numpy.arange(6.0).reshape(2, 3).T
+    session.push(a=array, t=torch.zeros(2))
+    session.run("a += rank\nt += rank")
+    assert [(a - array).max() for a in session.pull("a")] == [0, 1, 2]
+    assert session.pull("t", 2).add_(1).tolist() == [3, 3]
+
+
+def test_a_value_larger_than_one_chunk(session):
+    session.run("big = [torch.arange(9_000_000, dtype=torch.int32), torch.arange(5)]", ranks=0)
+    first, second = session.pull("big", 0)
+    assert torch.equal(first, torch.arange(9_000_000, dtype=torch.int32))
+    assert second.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_an_optimizer_still_points_at_its_model(session):
+    model = torch.nn.Linear(2, 1)
+    session.push(model=model, optimizer=torch.optim.SGD(model.parameters(), 1.0))
+    session.run("model(torch.ones(2)).backward()\noptimizer.step()\nstate = model.state_dict()")
+    torch.testing.assert_close(session.pull("state", 0)["weight"], model.weight.detach() - 1)
+
+
+def test_scatter_splits_the_first_dimension(session):
+    session.push(t=torch.arange(7), words=list("abc"), scatter=True)
+    assert [share.tolist() for share in session.pull("t")] == [[0, 1, 2], [3, 4], [5, 6]]
+    assert session.pull("words") == [["a"], ["b"], ["c"]]
+    for value in (3, {"a": 1}, torch.tensor(1)):
+        with pytest.raises(nbdist.OptionError, match="cannot scatter `x`"):
+            session.push(x=value, scatter=True)
+
+
+def test_distributed_values_are_pulled_whole(session):
+    session.run(
+        faults.PRELUDE + faults.FSDP_MODEL + "state, flat, ddp = model.state_dict(), weights(model), DDP(build())"
+    )
+    state = session.pull("state", 1)
+    assert {type(tensor) for tensor in state.values()} == {torch.Tensor}
+    assert torch.equal(torch.cat([tensor.flatten() for tensor in state.values()]), session.pull("flat", 0))
+    assert type(session.pull("ddp", 0)) is torch.nn.Sequential
+
+
+def test_a_failed_transfer_names_variable_and_rank_and_changes_nothing(session):
+    session.run("import threading\ngood = 'old'\nbad = threading.Lock() if rank == 1 else 0\nif rank: partial = 1")
+    with pytest.raises(nbdist.OptionError, match="`bad` cannot be pickled"):
+        session.push(good="new", bad=threading.Lock())
+    with pytest.raises(nbdist.RankError, match="on rank 1, `bad` cannot be pickled"):
+        session.pull("bad")
+    with pytest.raises(nbdist.RankError, match="on rank 0, `partial` is not defined"):
+        session.pull("partial")
+
+    class FailsOnRankTwo:
+        def __reduce__(self):
+            return eval, ("1 / (2 - int(__import__('os').environ['RANK']))",)
+
+    with pytest.raises(nbdist.RankError, match="rank 2"):
+        session.push(good="new", odd=FailsOnRankTwo())
+    assert session.pull("good") == ["old"] * 3
+
+
+def test_functions_and_classes_of_the_notebook(notebook):
+    notebook.run(
+        "import torch\nscale = 3\n"
+        "class Net(torch.nn.Module):\n    def forward(self, x): return helper(x) + rank\n"
+        "def helper(x): return x * scale\n"
+        "%dist_push Net"
+    )
+    notebook.run(
+        "%%distributed\nnet = Net()\nout = net(1)\nclass Theirs:\n    def hello(self): return 'hi'\nthing = Theirs()"
+    )
+    notebook.run(
+        "%dist_pull out net thing\nassert out == [3, 4] and isinstance(net[0], Net) and thing[1].hello() == 'hi'"
+    )
+
+
+def test_diff_finds_what_differs_by_how_much_and_where_nan_is(session):
+    session.run(
+        "torch.manual_seed(0)\nmodel = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))\n"
+        "if rank == 2: model[0].bias.data[1] += 0.5\nif rank == 1: model[1].weight.data[1, 0] = float('nan')"
+    )
+    comparison = session.diff("model")
+    bias, weight = comparison.entries
+    assert (comparison.equal, bias.path, weight.path) == (2, "0.bias", "1.weight")
+    assert [variant.ranks for variant in bias.variants] == [(0, 1), (2,)]
+    assert bias.variants[1].largest_difference == pytest.approx(0.5)
+    assert (weight.variants[1].ranks, weight.variants[1].non_finite) == ((1,), "1 NaN, first at [1, 0]")
+    assert len(session.diff("torch.ones(rank)").entries[0].variants) == 3
+    with pytest.raises(nbdist.RankError, match="no_such_name"):
+        session.diff("no_such_name")
