@@ -104,12 +104,33 @@ def test_a_choice_of_network_is_respected_even_when_wrong(refused, options, word
     assert words in refused(f"--hosts gpu1,gpu2 {options}")
 
 
+def test_the_notebooks_choice_of_network_applies_to_the_hosts(login, refused):
+    login.run("%env GLOO_SOCKET_IFNAME=adecoy0")
+    try:
+        assert "because of GLOO_SOCKET_IFNAME" in refused("--hosts gpu1,gpu2")
+    finally:
+        login.run("import os; del os.environ['GLOO_SOCKET_IFNAME']")
+
+
 def test_the_stop_button(lab, login, ssh_config, python_that):
     python = python_that("import select; p = select.poll(); p.register(0, select.POLLHUP); p.poll()")
     line = f"%dist_init --ssh-config {ssh_config} --hosts gpu1,gpu2 --python {python}"
     cell = login.attempt(line, stop_when=lambda _: any(lab.scratch("gpu1").glob("nbdist-*")))
     assert "KeyboardInterrupt" in cell.text and login.descendants() == []
     lab.await_nothing_left()
+
+
+def test_an_open_control_master_spares_the_login(lab, login, ssh_config):
+    """As where each login needs a second factor."""
+    config = lab.folder / "shared_config"
+    config.write_text(f"ControlPath {lab.folder}/master\n{ssh_config.read_text()}")
+    lab.login.run(f"ssh -F {config} -MNf -oServerAliveCountMax=600 gpu2 >/dev/null 2>&1")
+    try:
+        login.run(f"%dist_init --ssh-config {config} --hosts wrong-key:1")
+        assert pulled(login, "__import__('os').uname().nodename") == ["gpu2"]
+        login.run("%dist_shutdown")
+    finally:
+        lab.login.run(f"ssh -F {config} -O exit gpu2")
 
 
 def test_the_notebooks_own_machine_can_hold_ranks_too(login, ssh_config):

@@ -35,7 +35,10 @@ class Rpc:
         """Returns torch's functions, each with what should take its place."""
         if not (_rpc.is_available() and hasattr(_rpc, "TensorPipeAgent")):
             return []
-        if max(collections.Counter(self._plan.hosts).values()) > _MOST_RANKS_FOR_SHARED_MEMORY:
+        crowd = max(
+            *collections.Counter(self._plan.hosts).values(), self._plan.world_size / 2
+        )  # two may be one machine
+        if crowd > _MOST_RANKS_FOR_SHARED_MEMORY:
             _default_to_tcp()
         self._stock_init, self._stock_shutdown = _rpc.init_rpc, _rpc.shutdown
         return [(_rpc.init_rpc, self._init_rpc), (_rpc.shutdown, self._shutdown)]
