@@ -63,10 +63,9 @@ def _demo(given: argparse.Namespace) -> None:
 
 
 def _doctor(given: argparse.Namespace) -> int:
-    from nbdist._launch.options import Options
     from nbdist._tools import doctor
 
-    checks = doctor.examine(Options(given.num_processes))
+    checks = doctor.examine(doctor.Options(given.num_processes))
     doctor.show(checks, given.json)
     return 0 if doctor.is_healthy(checks) else _UNHEALTHY
 

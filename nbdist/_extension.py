@@ -15,9 +15,9 @@ from nbdist._magics.nbdistributed import NbdistributedMagics
 from nbdist._magics.notebook import NBDist
 from nbdist._magics.pool import PoolMagics
 from nbdist._magics.routing import Router
-from nbdist._magics.tools import ToolMagics
 from nbdist._magics.variables import VariableMagics
 from nbdist._session import Session
+from nbdist._tools.magics import ToolMagics
 
 _GROUPS = (PoolMagics, CellMagics, VariableMagics, InspectingMagics, ToolMagics, NbdistributedMagics)
 _loaded: dict[InteractiveShell, tuple[NBDist, contextlib.ExitStack]] = {}

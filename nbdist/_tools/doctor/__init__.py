@@ -11,6 +11,8 @@ from nbdist._launch.options import Options
 from nbdist._tools.doctor import machine, software, trial
 from nbdist._tools.doctor.verdict import Verdict
 
+__all__ = ["Options", "examine", "is_healthy", "show"]
+
 Checks = dict[str, Verdict]
 
 

@@ -12,7 +12,7 @@ from IPython.core.magic import line_magic, magics_class
 from nbdist._magics.notebook import MagicGroup, NBDist
 from nbdist._magics.parsing import option, parsed
 
-# The tools are imported on use: few sessions need them, and export reads cells with this package's own parsers.
+# The tools are imported on use, since few sessions need them.
 
 
 @magics_class
