@@ -72,7 +72,8 @@ def test_results_and_old_tracebacks_pin_no_tensor(session):
 
 def test_running_out_of_memory_frees_the_failing_frames(session):
     session.run(
-        "import weakref\ndef fill():\n    global ref\n    ref = weakref.ref(t := ones(1))\n    raise torch.OutOfMemoryError"
+        "import weakref\ndef fill():\n    global ref\n    ref = weakref.ref(t := ones(1))\n"
+        "    raise torch.OutOfMemoryError"
     )
     failure_of(session, "fill()")
     session.run("assert ref() is None")

@@ -32,7 +32,9 @@ class Squares(torch.utils.data.Dataset):
     def __len__(self): return 4
     def __getitem__(self, index): return torch.tensor(index**2 + offset)
 def collate(items): return torch.stack(items) + rank
-loader = torch.utils.data.DataLoader(Squares(), 2, num_workers=1, collate_fn=collate, multiprocessing_context={method!r})
+loader = torch.utils.data.DataLoader(
+    Squares(), 2, num_workers=1, collate_fn=collate, multiprocessing_context={method!r}
+)
 [batch.tolist() for batch in loader]"""
     )
     assert result.results == {0: "[[10, 11], [14, 19]]", 1: "[[11, 12], [15, 20]]"}

@@ -65,14 +65,15 @@ def test_a_caught_release_does_not_hide_the_hang(session):
 
 
 def test_a_rank_that_polls_is_released_when_its_peer_has_failed(session):
-    cell = "assert rank != last\nwork = dist.all_reduce(ones(1), async_op=True)\nwhile not work.is_completed(): time.sleep(0.01)"
+    cell = "assert rank != last\nwork = dist.barrier(async_op=True)\nwhile not work.is_completed(): time.sleep(0.01)"
     assert failure_of(session, cell).report.blame == [2]
     assert_works(session)
 
 
 def test_idle_library_threads_do_not_veto_a_verdict(session):
     session.run(
-        "import tqdm\nbar = tqdm.tqdm(disable=False)\nloader = iter(torch.utils.data.DataLoader(range(99), num_workers=1))"
+        "import tqdm\nbar = tqdm.tqdm(disable=False)\n"
+        "loader = iter(torch.utils.data.DataLoader(range(99), num_workers=1))"
     )
     assert failure_of(session, "if rank == 0: dist.barrier()").report.kind == "missing"
     session.run("del loader")

@@ -80,7 +80,8 @@ def test_meshes_and_dtensors_outlive_a_hang(session):
 
 def test_a_rank_that_ignores_the_stop_is_named_and_can_be_replaced(session):
     session.submit(
-        "while rank == 1:\n    try:\n        deaf = True\n        while True: time.sleep(1)\n    except BaseException: pass"
+        "while rank == 1:\n    try:\n        deaf = True\n        while True: time.sleep(1)\n"
+        "    except BaseException: pass"
     )
     wait_until(lambda: session.ranks_that_define("deaf"))
     assert "%dist_restart 1" in " ".join(stop(session).pool)

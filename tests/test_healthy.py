@@ -12,7 +12,8 @@ CELLS = {
     "a rank that holds the GIL": "import ctypes\nif rank == 0: ctypes.PyDLL(None).sleep(3)\ndist.barrier()",
     "a slow subgroup": "pair = dist.new_group([0, 1])\nif rank < 2:\n    time.sleep(2 * rank)\n    dist.barrier(pair)",
     "a late new_group": "time.sleep(2 * (rank == 0))\ndist.barrier(dist.new_group())",
-    "async work left by a finished rank": "time.sleep(rank)\nwork = dist.all_reduce(ones(1), async_op=True)\nif rank: work.wait()",
+    "async work left by a finished rank": "time.sleep(rank)\nwork = dist.all_reduce(ones(1), async_op=True)\n"
+    "if rank: work.wait()",
     "a timer answers": "import threading\nthreading.Timer(2, dist.barrier).start() if rank == 0 else dist.barrier()",
     "an executor answers": """
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +31,8 @@ sender = threading.Timer(2, dist.send, [ones(1), (rank + 1) % world_size])
 sender.start()
 dist.recv(ones(1), (rank - 1) % world_size)
 sender.join()""",
-    "any source": "[dist.recv(ones(1)) for _ in range(2)] if rank == 0 else (time.sleep(2 * rank - 2), dist.send(ones(1), 0))",
+    "any source": "if rank == 0: [dist.recv(ones(1)) for _ in range(2)]\n"
+    "else: time.sleep(2 * rank - 2); dist.send(ones(1), 0)",
     "tags out of order": """
 if rank == 0:
     works = [dist.isend(ones(tag), 1, tag=tag) for tag in (1, 2)]

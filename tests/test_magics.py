@@ -13,8 +13,10 @@ def test_loading_starts_nothing_and_unloading_leaves_nothing(new_notebook):
     notebook = new_notebook
     notebook.run(
         "import sys, threading\nip = get_ipython()\n"
-        "def state(): return (len(ip.input_transformers_cleanup), 'nbdist' in repr(ip.configurables), 'do_complete' in vars(ip.kernel),\n"
-        "    {k: len(v) for k, v in ip.events.callbacks.items() if 'run_cell' in k}, [m for m in ip.magics_manager.magics['line'] if 'dist' in m])\n"
+        "def state(): return (len(ip.input_transformers_cleanup), 'nbdist' in repr(ip.configurables),\n"
+        "    'do_complete' in vars(ip.kernel),\n"
+        "    {k: len(v) for k, v in ip.events.callbacks.items() if 'run_cell' in k},\n"
+        "    [m for m in ip.magics_manager.magics['line'] if 'dist' in m])\n"
         "%load_ext nbdist\n%unload_ext nbdist\nbefore = state()\nassert before[-1] == []\n"
         "%load_ext nbdist\nimport nbdist\nassert 'torch' not in sys.modules and nbdist.current() is None"
     )

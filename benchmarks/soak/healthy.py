@@ -18,7 +18,8 @@ def play(steps):
         value = torch.tensor([rank + 1.0])
         if peer is None:
             group = groups[int(channel[1:])]
-            work = dist.barrier(group, True) if name == "barrier" else dist.all_reduce(value, group=group, async_op=True)
+            arguments = [] if name == "barrier" else [value]
+            work = getattr(dist, name)(*arguments, group=group, async_op=True)
             expected = rank + 1 if name == "barrier" else sum(members) + len(members)
         else:
             work = (dist.isend if name == "send" else dist.irecv)(value, peer, tag=int(channel[-1]))

@@ -48,5 +48,6 @@ class Ipyparallel(Tool):
             "client = cluster.start_and_connect_sync(activate=True)\n"
             f"client[:].scatter('rank', range({size}), flatten=True, block=True);",
             "%%px\nimport torch, torch.distributed as dist\ntorch.set_num_threads(1)\n"
-            f"dist.init_process_group('gloo', 'file://{self.folder}/store', rank=rank, world_size={size})\n{ALL_REDUCE}",
+            f"dist.init_process_group('gloo', 'file://{self.folder}/store', rank=rank, world_size={size})\n"
+            f"{ALL_REDUCE}",
         )

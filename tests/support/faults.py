@@ -1,4 +1,4 @@
-"""Every kind of fault, for any pool of two or more ranks on any device. gloo, the NCCL stand-in and GPUs all run these."""
+"""Every kind of fault, for two or more ranks on any device. gloo, the NCCL stand-in and GPUs all run these."""
 
 from dataclasses import dataclass
 
@@ -85,77 +85,194 @@ class Fault:
     timeout: float = PATIENCE
 
 
-# fmt: off
 FAULTS = [
     Fault("all raise", "error", "all", "raise KeyError('label')", "KeyError: 'label'"),
     Fault("one raises", "error", "last", "assert rank != last\ndist.all_reduce(ones(1))", "AssertionError"),
     Fault("one exits", "error", "last", "if rank == last: raise SystemExit(3)\ndist.barrier()", "SystemExit"),
-    Fault("one is killed", "died", "last", "if rank == last: os.kill(os.getpid(), 9)\ndist.all_reduce(ones(1))", "SIGKILL"),
-    Fault("rank 0 dies", "died", "first", "if rank == 0: os._exit(7)\nt = ones(1)\ndist.all_reduce(t)\nt.item()", "status 7"),
+    Fault(
+        "one is killed", "died", "last", "if rank == last: os.kill(os.getpid(), 9)\ndist.all_reduce(ones(1))", "SIGKILL"
+    ),
+    Fault(
+        "rank 0 dies",
+        "died",
+        "first",
+        "if rank == 0: os._exit(7)\nt = ones(1)\ndist.all_reduce(t)\nt.item()",
+        "status 7",
+    ),
     Fault("lone barrier", "missing", "others", "if rank == 0: dist.barrier()", "if rank == 0"),
     Fault("lone all_reduce, never read", "missing", "others", "if rank == 0: dist.all_reduce(ones(1))", "all_reduce"),
     Fault("lone all_reduce, then read", "missing", "others", "t = ones(1)\nif rank == 0: dist.all_reduce(t)\nt.item()"),
     Fault("lone async wait", "missing", "others", "if rank == 0: dist.all_reduce(ones(1), async_op=True).wait()"),
-    Fault("lone object collective", "missing", "others",
-          "if rank == 0: dist.all_gather_object([None] * world_size, 1)", "all_gather_object"),
+    Fault(
+        "lone object collective",
+        "missing",
+        "others",
+        "if rank == 0: dist.all_gather_object([None] * world_size, 1)",
+        "all_gather_object",
+    ),
     Fault("collective in a %%rank cell", "missing", "others", "dist.all_reduce(ones(1))", "%%distributed", ranks=0),
-    Fault("early break", "missing", "last",
-          "for i in range(5):\n    if rank == last and i == 3: break\n    dist.all_reduce(ones(1))", "left the loop early"),
-    Fault("lone new_group", "missing", "others", "if rank == 0: dist.new_group()", "Every rank must call new_group",
-          after="t = ones(1)\ndist.all_reduce(t, group=dist.new_group())\nassert t.item() == world_size"),
-    Fault("lone collective on a subgroup", "missing", "last", "if rank == 0: dist.all_reduce(ones(1), group=pair)",
-          setup="pair = dist.new_group([0, last])",
-          after="t = ones(1)\nif rank in (0, last):\n    dist.all_reduce(t, group=pair)\n    assert t.item() == 2"),
+    Fault(
+        "early break",
+        "missing",
+        "last",
+        "for i in range(5):\n    if rank == last and i == 3: break\n    dist.all_reduce(ones(1))",
+        "left the loop early",
+    ),
+    Fault(
+        "lone new_group",
+        "missing",
+        "others",
+        "if rank == 0: dist.new_group()",
+        "Every rank must call new_group",
+        after="t = ones(1)\ndist.all_reduce(t, group=dist.new_group())\nassert t.item() == world_size",
+    ),
+    Fault(
+        "lone collective on a subgroup",
+        "missing",
+        "last",
+        "if rank == 0: dist.all_reduce(ones(1), group=pair)",
+        setup="pair = dist.new_group([0, last])",
+        after="t = ones(1)\nif rank in (0, last):\n    dist.all_reduce(t, group=pair)\n    assert t.item() == 2",
+    ),
     Fault("recv without send", "missing", "last", "if rank == 0: dist.recv(ones(1), last)", "no matching send"),
-    Fault("receive cycle", "deadlock", "all",
-          "dist.recv(ones(1), (rank - 1) % world_size)\ndist.send(ones(1), (rank + 1) % world_size)", "batch_isend_irecv",
-          after="""
+    Fault(
+        "receive cycle",
+        "deadlock",
+        "all",
+        "dist.recv(ones(1), (rank - 1) % world_size)\ndist.send(ones(1), (rank + 1) % world_size)",
+        "batch_isend_irecv",
+        after="""
 got = ones(1)
-ops = [dist.P2POp(dist.isend, ones(1) * rank, (rank + 1) % world_size), dist.P2POp(dist.irecv, got, (rank - 1) % world_size)]
+ops = [dist.P2POp(dist.isend, ones(1) * rank, (rank + 1) % world_size)]
+ops += [dist.P2POp(dist.irecv, got, (rank - 1) % world_size)]
 for work in dist.batch_isend_irecv(ops):
     work.wait()
-assert got.item() == (rank - 1) % world_size"""),
-    Fault("batched recv without send", "missing", "last", """
+assert got.item() == (rank - 1) % world_size""",
+    ),
+    Fault(
+        "batched recv without send",
+        "missing",
+        "last",
+        """
 if rank == 0:
     for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv, ones(1), last)]):
-        work.wait()""", setup="dist.all_reduce(ones(1))"),
-    Fault("groups in opposite order", "deadlock", "all",
-          "for group in (a, b) if rank != last else (b, a):\n    dist.all_reduce(ones(1), group=group)",
-          setup="a, b = dist.new_group(), dist.new_group()\ndist.all_reduce(ones(1), group=a)\ndist.all_reduce(ones(1), group=b)"),
-    Fault("different operations", "mismatch", "minority",
-          "dist.all_reduce(ones(1)) if rank != last else dist.broadcast(ones(1), 0)", "same order"),
+        work.wait()""",
+        setup="dist.all_reduce(ones(1))",
+    ),
+    Fault(
+        "groups in opposite order",
+        "deadlock",
+        "all",
+        "for group in (a, b) if rank != last else (b, a):\n    dist.all_reduce(ones(1), group=group)",
+        setup="a, b = dist.new_group(), dist.new_group()\ndist.all_reduce(ones(1), group=a)\n"
+        "dist.all_reduce(ones(1), group=b)",
+    ),
+    Fault(
+        "different operations",
+        "mismatch",
+        "minority",
+        "dist.all_reduce(ones(1)) if rank != last else dist.broadcast(ones(1), 0)",
+        "same order",
+    ),
     Fault("different sizes", "mismatch", "minority", "dist.all_reduce(ones(3 if rank == last else 2))", "float32 [3]"),
-    Fault("different dtypes", "mismatch", "minority",
-          "dist.all_reduce(ones(2, dtype=torch.int32 if rank == last else torch.float32))", "same dtype"),
-    Fault("different reductions", "mismatch", "minority",
-          "dist.all_reduce(ones(1), dist.ReduceOp.MAX if rank == last else dist.ReduceOp.SUM)", "MAX"),
+    Fault(
+        "different dtypes",
+        "mismatch",
+        "minority",
+        "dist.all_reduce(ones(2, dtype=torch.int32 if rank == last else torch.float32))",
+        "same dtype",
+    ),
+    Fault(
+        "different reductions",
+        "mismatch",
+        "minority",
+        "dist.all_reduce(ones(1), dist.ReduceOp.MAX if rank == last else dist.ReduceOp.SUM)",
+        "MAX",
+    ),
     Fault("different roots", "mismatch", "minority", "dist.broadcast(ones(1), last if rank == last else 0)", "root"),
     Fault("time-out", "timeout", "last", "if rank == last: time.sleep(600)\ndist.barrier()", "--timeout", timeout=2),
-    Fault("different models", "error", "last", "DDP(nn.Linear(2, 3 if rank == last else 2).to(device))", "different models"),
-    Fault("DDP: uneven batches", "missing", "last", "if rank != last: step(model, optimizer, 2)", "uneven batches",
-          DDP_MODEL, TRAINS_AS_IF_UNDISTURBED),
-    Fault("DDP: uneven batches, static graph", "missing", "last", "if rank != last: step(model, optimizer, 2)",
-          "uneven batches", _STATIC_DDP, TRAINS_AS_IF_UNDISTURBED),
-    Fault("DDP: error in backward", "error", "last", _FAIL_IN_BACKWARD, "KeyError", DDP_MODEL, TRAINS_AS_IF_UNDISTURBED),
-    Fault("DDP: unused parameters", "missing", "last", """
+    Fault(
+        "different models",
+        "error",
+        "last",
+        "DDP(nn.Linear(2, 3 if rank == last else 2).to(device))",
+        "different models",
+    ),
+    Fault(
+        "DDP: uneven batches",
+        "missing",
+        "last",
+        "if rank != last: step(model, optimizer, 2)",
+        "uneven batches",
+        DDP_MODEL,
+        TRAINS_AS_IF_UNDISTURBED,
+    ),
+    Fault(
+        "DDP: uneven batches, static graph",
+        "missing",
+        "last",
+        "if rank != last: step(model, optimizer, 2)",
+        "uneven batches",
+        _STATIC_DDP,
+        TRAINS_AS_IF_UNDISTURBED,
+    ),
+    Fault(
+        "DDP: error in backward", "error", "last", _FAIL_IN_BACKWARD, "KeyError", DDP_MODEL, TRAINS_AS_IF_UNDISTURBED
+    ),
+    Fault(
+        "DDP: unused parameters",
+        "missing",
+        "last",
+        """
 optimizer.zero_grad()
 skip = model.module[1].register_forward_hook(lambda m, i, output: output.detach() if rank == last else None)
 try:
     model(batch(2)).sum().backward()
 finally:
-    skip.remove()""", "find_unused_parameters", DDP_MODEL, TRAINS_AS_IF_UNDISTURBED),
-    Fault("DDP: lone forward with buffers", "missing", "others", "if rank == 0: model.eval()(batch(9))", "model.module(x)",
-          DDP_WITH_BUFFERS, TRAINS_AS_IF_UNDISTURBED),
-    Fault("FSDP: uneven batches", "missing", "last", "if rank != last: step(model, optimizer, 2)", "FSDP",
-          FSDP_MODEL, TRAINS_AS_IF_UNDISTURBED),
-    Fault("FSDP: error in backward", "error", "last", _FAIL_IN_BACKWARD, "KeyError", FSDP_MODEL, TRAINS_AS_IF_UNDISTURBED),
-    Fault("FSDP: lone full_tensor", "missing", "others", "if rank == 0: weights(model)", "full_tensor()",
-          FSDP_MODEL, TRAINS_AS_IF_UNDISTURBED),
-    Fault("lone checkpoint", "missing", "others",
-          "import torch.distributed.checkpoint as dcp\nif rank == 0: dcp.save({'t': ones(1)}, checkpoint_id=folder.name)",
-          "checkpoint is collective", "import tempfile\nfolder = tempfile.TemporaryDirectory()"),
+    skip.remove()""",
+        "find_unused_parameters",
+        DDP_MODEL,
+        TRAINS_AS_IF_UNDISTURBED,
+    ),
+    Fault(
+        "DDP: lone forward with buffers",
+        "missing",
+        "others",
+        "if rank == 0: model.eval()(batch(9))",
+        "model.module(x)",
+        DDP_WITH_BUFFERS,
+        TRAINS_AS_IF_UNDISTURBED,
+    ),
+    Fault(
+        "FSDP: uneven batches",
+        "missing",
+        "last",
+        "if rank != last: step(model, optimizer, 2)",
+        "FSDP",
+        FSDP_MODEL,
+        TRAINS_AS_IF_UNDISTURBED,
+    ),
+    Fault(
+        "FSDP: error in backward", "error", "last", _FAIL_IN_BACKWARD, "KeyError", FSDP_MODEL, TRAINS_AS_IF_UNDISTURBED
+    ),
+    Fault(
+        "FSDP: lone full_tensor",
+        "missing",
+        "others",
+        "if rank == 0: weights(model)",
+        "full_tensor()",
+        FSDP_MODEL,
+        TRAINS_AS_IF_UNDISTURBED,
+    ),
+    Fault(
+        "lone checkpoint",
+        "missing",
+        "others",
+        "import torch.distributed.checkpoint as dcp\nif rank == 0: dcp.save({'t': ones(1)}, checkpoint_id=folder.name)",
+        "checkpoint is collective",
+        "import tempfile\nfolder = tempfile.TemporaryDirectory()",
+    ),
 ]
-# fmt: on
 
 every_fault = pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 

@@ -44,7 +44,7 @@ class Recovery:
             if self._guard.groups:
                 losses = self._tear_down(namespace)
             self._build(request.generation, request.groups)
-            internals.world().group_count = max(request.group_count, 1)  # the default group has name 0
+            internals.world().group_count = request.group_count
         resets = (
             ("DDP models", request.reset_ddp, models.reset_all_ddp),
             ("FSDP models", request.reset_fsdp, models.reset_all_fsdp),
