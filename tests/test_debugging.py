@@ -24,7 +24,8 @@ def test_after_a_hang_it_opens_where_the_rank_waited(notebook):
 )
 def test_a_breakpoint_steps_and_changes_variables(notebook, stop):
     cell = notebook.run(
-        f"%%distributed\ndef f():\n    t = torch.ones(1)\n    {stop}\n    t += 1\n    dist.all_reduce(t)\n    return t.item()\n"
+        f"%%distributed\ndef f():\n    t = torch.ones(1)\n    {stop}\n    t += 1\n"
+        "    dist.all_reduce(t)\n    return t.item()\n"
         "f()",
         answers=["n", "t.mul_(10)", "c"],
     )

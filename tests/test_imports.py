@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "_extension": {"_magics", "_tools"},
     "_cli": BASE | {"_tools"},
     "__main__": {"_cli"},
-    "testing": BASE | {"_session", "_launch"},
+    "testing": BASE | {"_session", "_launch", "_views"},
     "__init__": BASE | {"_session", "_launch", "_views", "_extension"},
 }
 

@@ -44,7 +44,7 @@ def test_private_names_exist(module):
 
 
 def test_every_distributed_operator_is_known():
-    assert {name for name, _ in internals.distributed_operators()} == set(signatures.KINDS)
+    assert {name for name, _ in internals.distributed_operators()} - set(signatures.KINDS) == set()
 
 
 def test_groups_are_created_with_the_arguments_that_nbdist_passes():

@@ -11,7 +11,7 @@ from nbdist._protocol import facts
 from nbdist._protocol.facts import Op
 from nbdist._protocol.ranks import name_ranks, sentence
 
-_UNEVEN_FIX = "Give every rank the same number (DistributedSampler), or train inside `with model.join():`."
+_UNEVEN_FIX = "Give every rank the same number (DistributedSampler), or train inside `with model.join()`."
 _UNUSED = (
     "A backward pass left some parameters unused, so DDP is still waiting for their gradients. "
     "Use every parameter on every rank, or pass find_unused_parameters=True."

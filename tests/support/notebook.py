@@ -122,8 +122,8 @@ class Notebook:
                     cell.update_display(message["content"])
 
     def _answer_prompt(self):
-        if self.client.stdin_channel.msg_ready():
-            request = self.client.get_stdin_msg()
+        with contextlib.suppress(queue.Empty):
+            request = self.client.get_stdin_msg(timeout=0)
             self._cells[request["parent_header"]["msg_id"]].prompts.append(request["content"]["prompt"])
             if self._answers:
                 self.client.input(self._answers.pop(0))

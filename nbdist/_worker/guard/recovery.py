@@ -30,6 +30,8 @@ class Recovery:
         models.track_ddp()
         if guard.recording:
             self._tap()
+            if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # its own checks block where no verdict reaches
+                dist.set_debug_level(dist.DebugLevel.INFO)
 
     def disturbed(self) -> tuple[bool, bool, bool]:
         """Whether DDP models, FSDP models, and the set-up of pipelines were left in the middle of a step."""

@@ -59,6 +59,7 @@ KINDS = {
     "_reduce_scatter_base_": Kind("reduce_scatter_tensor", lambda a: a[1:2], lambda a: a[:1], family="reduce_scatter"),
     "reduce_scatter_tensor_coalesced_": Kind("reduce_scatter_tensor", _second, _first, family="reduce_scatter"),
     "gather_": Kind("gather", _second),
+    "gather_into_tensor_": Kind("gather_single", lambda a: a[1:2]),  # since torch 2.14
     "scatter_": Kind("scatter", _first, _first, lambda a: [*a[0], *(t for inputs in a[1] for t in inputs)]),
     "alltoall_": Kind("all_to_all", lambda a: a[1][:1], _first),
     "alltoall_base_": Kind("all_to_all_single", lambda a: a[1:2], lambda a: a[:1], lambda a: a[:2]),

@@ -66,7 +66,9 @@ def before_first_use(guard: Guard, record: Record, group: Group) -> None:
 def _hold_step(guard: Guard) -> None:
     """Kernels queued now would run on unreduced gradients after an abort: wait until the peers have posted."""
     for record in list(guard.journal.pending):
-        if record.stream is not None and record.channel.ledger is not None:
+        if record.stream is not None and record.channel.ledger is not None and isinstance(record.transport, Nccl):
+            # A Work also counts as completed once it has an error, while its kernel still blocks the stream.
+            record.event = record.event or record.transport.mark()
             guard.hold(record, functools.partial(_all_posted, record))
             guard.unsafe_steps.add(record)
     guard.unsafe_steps.intersection_update(guard.journal.pending)
