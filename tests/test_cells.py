@@ -62,12 +62,12 @@ def test_ranks_draw_different_random_numbers(pool):
 
 def test_results_and_old_tracebacks_pin_no_tensor(session):
     session.run(
-        "import weakref, gc\ndef make():\n    global ref\n    ref = weakref.ref(t := ones(1))\n    return t\nmake()"
+        "import weakref\ndef make():\n    global ref\n    ref = weakref.ref(t := ones(1))\n    return t\nmake()"
     )
     session.run("assert ref() is None")
     failure_of(session, "def fail(t): raise ValueError\nfail(make())")
     failure_of(session, "raise KeyError")
-    session.run("gc.collect()\nassert ref() is None")
+    session.run("assert ref() is None")
 
 
 def test_running_out_of_memory_frees_the_failing_frames(session):

@@ -7,7 +7,7 @@ import psutil
 
 from support.notebook import Notebook
 
-HEALTHY = "%%distributed\nt = torch.ones(1000)\ndist.all_reduce(t)\nprint(rank)\nt.sum()"
+HEALTHY = "%%distributed\nt = torch.ones(1000)\nfor _ in range(8): dist.all_reduce(t)\nprint(rank)\nt.sum()"
 HANGS = "%%distributed\nif rank == 0: dist.all_reduce(torch.ones(1000))"
 PHASES = (("cells", HEALTHY, "ok", 5000), ("heals", HANGS, "error", 200), ("restarts", "%dist_restart", "ok", 50))
 # The guard's record fills up to its bound, and IPython keeps the text of every cell.
@@ -18,7 +18,7 @@ def run(chance, share):
     with tempfile.TemporaryDirectory() as folder, Notebook(folder, {"TMPDIR": folder}) as notebook:
         notebook.run("%load_ext nbdist\n%dist_init -n 4 --env CUDA_VISIBLE_DEVICES=")
         for name, cell, status, rounds in PHASES:
-            warm_up, rounds = 5, round(rounds * share)
+            warm_up, rounds = round(rounds * share / 4) + 2, round(rounds * share)
             for number in range(warm_up + rounds):
                 if number == warm_up:
                     before = _measure(notebook, folder)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Hashable, Mapping, Sequence
 
 from nbdist._diagnosis.advice import advise
-from nbdist._diagnosis.causes import causes_of
+from nbdist._diagnosis.causes import causes_of, fewer_frames
 from nbdist._diagnosis.judge import Finding, Wait
 from nbdist._diagnosis.waits import RankView
 from nbdist._protocol.facts import Op, user_frame
@@ -18,6 +18,7 @@ from nbdist._protocol.report import RankState, Report, Row, Step
 MOST_ROWS = 16
 _MOST_ROWS_WITH_DETAIL = 8
 _MOST_FRAMES = 16
+_FRAMES_OF_ALL_ROWS = 64
 
 
 def explain(finding: Finding, views: Sequence[RankView], seconds: float = 0.0) -> Report:
@@ -168,7 +169,7 @@ def _rows(finding: Finding, views: Sequence[RankView], states: Sequence[str]) ->
         waits_for = sorted(set().union(*absent.values()))
         snapshot = views[ranks[0]].snapshot
         detailed = snapshot if index < _MOST_ROWS_WITH_DETAIL or ranks[0] in blamed else None
-        stack = list(detailed.stack[-_MOST_FRAMES:]) if detailed else []
+        stack = fewer_frames(detailed.stack, min(_MOST_FRAMES, _FRAMES_OF_ALL_ROWS // len(groups))) if detailed else []
         history = [_step(op) for op in detailed.recent] if detailed else []
         merged.append(dataclasses.replace(row, ranks=ranks, waits_for=waits_for, stack=stack, history=history))
     return merged

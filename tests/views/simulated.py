@@ -73,6 +73,17 @@ def failed(size, culprits, text="boom"):
     )
 
 
+def failed_deeply(size):
+    """Every rank with its own long traceback, at the end of a chain of four."""
+
+    def failure(rank, depth=4):
+        frames = tuple(Frame(f"project/layers_{rank}.py", line, "forward", "x" * 200) for line in range(60))
+        return Failure("ValueError", "long " * 1200, frames, cause=failure(rank, depth - 1) if depth > 1 else None)
+
+    ops = _all_reduces(tuple(range(size)), 313)
+    return _report([_view(rank, "failed", ops, (), failure(rank % 20)) for rank in range(size)])
+
+
 def timelines(size, work, steps=10):
     """`work(rank, step)` gives the seconds that a rank computes before each all_reduce."""
     spans, now = [[] for _ in range(size)], 1000.0

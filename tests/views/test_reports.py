@@ -84,6 +84,7 @@ def test_what_comes_from_outside_stays_text(render, report):
         lambda: simulated.missing(1024, set(range(0, 1024, 17))),
         lambda: simulated.missing(32, set(range(0, 32, 2))),
         lambda: simulated.ring(1024),
+        lambda: simulated.failed_deeply(1024),
         lambda: simulated.failed(1024, set(range(0, 1024, 3)), "long " * 600),
     ],
 )
@@ -91,4 +92,4 @@ def test_a_saved_report_of_a_large_pool_stays_small(make):
     bundle = report_bundle(make())
     cell = nbformat.v4.new_code_cell(outputs=[nbformat.v4.new_output("display_data", dict(bundle))])
     assert len(nbformat.writes(nbformat.v4.new_notebook(cells=[cell])).encode()) < 200_000
-    assert len(bundle["text/plain"].splitlines()) < 60
+    assert len(bundle["text/plain"].splitlines()) < (100 if make().causes else 60)

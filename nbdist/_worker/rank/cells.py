@@ -85,6 +85,8 @@ class Cells:
             induced = "released"
         failure = failures.describe(error, induced)
         failures.let_go_if_out_of_memory(error)
+        if self.last_failure and self.last_failure[1] is not error:
+            failures.let_go(self.last_failure[1])
         self.last_failure = (self.cell, error)
         return failure
 

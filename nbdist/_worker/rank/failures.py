@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import re
 import traceback
 from collections.abc import Iterable, Mapping
@@ -15,6 +17,7 @@ from nbdist._worker.frames import frames_of, is_user_file, make_frame
 
 _LONGEST_MESSAGE = 6000
 _MOST_TENSORS = 16
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _CONNECTION_LOST = re.compile(
     r"Connection closed by peer|Connection reset by peer|pair closure|Read error \[|(writev?|read) \[.*Broken pipe"
     r"|gloo/transport/tcp/pair|NCCL communicator was aborted|ncclRemoteError|remote process exited"
@@ -73,14 +76,24 @@ def _names_used(frame: FrameType) -> Iterable[str]:
 
 def let_go_if_out_of_memory(error: BaseException) -> None:
     """The saved traceback would keep alive the very tensors that filled the device."""
-    link: BaseException | None = error
+    if any(isinstance(link, (torch.OutOfMemoryError, MemoryError)) for link in _chain(error)):
+        let_go(error)
+
+
+def let_go(error: BaseException) -> None:
+    """Drop its frames' variables now: they are in cycles, where tensors and old backends would await a collection."""
+    for link in _chain(error):
+        for frame, _ in traceback.walk_tb(link.__traceback__):
+            resumable = frame.f_code.co_flags & _RESUMABLE and is_user_file(frame.f_code.co_filename)
+            if not resumable:  # clearing would close a generator that the user still holds
+                with contextlib.suppress(RuntimeError):  # it is still running
+                    frame.clear()
+                    len(frame.f_locals)  # before Python 3.13 this is a copy, which reading brings up to date
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
     chain: list[BaseException] = []
-    while link is not None and link not in chain:
-        chain.append(link)
-        link = link.__cause__ or link.__context__
-    if any(isinstance(link, (torch.OutOfMemoryError, MemoryError)) for link in chain):
-        for link in chain:
-            frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
-            traceback.clear_frames(link.__traceback__)
-            for frame in frames:
-                _ = frame.f_locals  # before Python 3.13 this is a copy, which reading brings up to date
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
