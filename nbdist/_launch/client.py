@@ -68,6 +68,7 @@ class Client:
     def _connect(self, services: Services, keys: Keys, port: str) -> zmq.Socket[bytes]:
         channel = self._context.socket(zmq.DEALER)
         channel.hwm = channel.linger = 0
+        channel.sndtimeo = 100  # it blocks only after a refused handshake, and then for good
         if keys.curve_public:
             channel.curve_serverkey = keys.curve_public.encode()
             channel.curve_publickey, channel.curve_secretkey = zmq.curve_keypair()
@@ -88,7 +89,8 @@ class Client:
                 if (action := self._outbox.popleft()) is None:
                     self._context.destroy()
                     return
-                action()
+                with contextlib.suppress(zmq.Again):
+                    action()
                 del action  # it may hold a gigabyte
 
     def _receive(self, channel: zmq.Socket[bytes]) -> None:

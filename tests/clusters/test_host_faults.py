@@ -103,7 +103,7 @@ def test_a_host_that_reboots_unseen_is_restarted(lab, cluster):
     cluster.until(lambda: "begun" in elsewhere.text)
     with lab.outage("gpu2"):
         kill_everything_on(lab, "gpu2")
-        assert cluster.finish(elsewhere).status == "ok", "a cell that needs nothing of gpu2 goes on"
+        assert cluster.finish(elsewhere).status == "ok", elsewhere.text  # it needs nothing of gpu2
         assert "gpu2 is down or cut off" in cluster.attempt(ALL_REDUCE).text
     set_host_timeout(cluster, 8)
     assert "Started again on gpu2" in cluster.run("%dist_restart").text
