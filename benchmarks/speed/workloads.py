@@ -1,6 +1,7 @@
 """Times three workloads on every rank. Runs under torchrun, and unchanged in a cell."""
 
 import json
+import os
 import statistics
 import time
 
@@ -28,11 +29,20 @@ layers = [layer for _ in range(4) for layer in (torch.nn.Linear(512, 512), torch
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
 optimizer, batch = torch.optim.SGD(model.parameters(), 0.01), torch.randn(256, 512)
 large, small = torch.zeros(1_000_000), torch.zeros(1)
-figures = {
-    "DDP step": milliseconds(step, 60),
-    "4 MB all_reduce": milliseconds(lambda: dist.all_reduce(large), 300),
-    "One-element all_reduce": milliseconds(lambda: dist.all_reduce(small), 3000),
-}
-if dist.get_rank() == 0:
-    print("figures", json.dumps(figures))
-dist.destroy_process_group()
+
+
+def take_turn():
+    figures = {
+        "DDP step": milliseconds(step, 9),
+        "4 MB all_reduce": milliseconds(lambda: dist.all_reduce(large), 41),
+        "One-element all_reduce": milliseconds(lambda: dist.all_reduce(small), 501),
+    }
+    if dist.get_rank() == 0:
+        print("figures", json.dumps(figures), flush=True)
+
+
+if folder := os.environ.get("TURNS"):  # under torchrun: one turn for each line of this rank's pipe
+    with open(f"{folder}/{dist.get_rank()}") as turns:
+        for _ in turns:
+            take_turn()
+    os._exit(0)

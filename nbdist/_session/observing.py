@@ -53,7 +53,7 @@ def view_of(member: Member, participants: Collection[int], cell: int, snapshot: 
     ended = member.ended if member.running is None and member.ended and member.ended.cell == cell else None
     failure = ended.failure if ended else None
     if member.host.lost:  # that has a report of its own, and the other ranks may still run cells
-        return RankView(member.rank, "idle", Snapshot(member.rank, 0), host=member.host.name)
+        return RankView(member.rank, "idle", member.snapshot or Snapshot(member.rank, 0), host=member.host.name)
     if member.death:
         status = "dead"
     elif member.running is not None or (member.rank in participants and not ended):
