@@ -11,9 +11,9 @@ from nbdist._session.deadline import last_words, name_hosts
 from nbdist._session.pool import Host, Pool
 
 
-def quiet_host_report(pool: Pool, seconds: float, cell_ranks: Collection[int] | None = None) -> Report | None:
+def quiet_host_report(pool: Pool, seconds: float, cell_ranks: Collection[int]) -> Report | None:
     """A wait, and no fault: most outages end by themselves."""
-    needed = {pool.hosts[0], *(m.host for m in pool.members if cell_ranks is None or m.rank in cell_ranks)}
+    needed = {pool.hosts[0], *(m.host for m in pool.members if m.rank in cell_ranks)}
     quiet = {host: host.quiet_for for host in pool.hosts if host.quiet_for and not host.lost and host in needed}
     if not quiet:
         return None
