@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any
 
 from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
@@ -58,4 +59,5 @@ def _unregister(shell: InteractiveShell, magics: Magics) -> None:
             if manager.magics[kind].get(name) == function:
                 del manager.magics[kind][name]
     manager.registry.pop(type(magics).__name__, None)
-    shell.configurables = [other for other in shell.configurables if other is not magics]
+    configurables: list[Any] = shell.configurables
+    configurables.remove(magics)

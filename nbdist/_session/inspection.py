@@ -85,5 +85,5 @@ def _measure(pool: Pool) -> dict[Host, hosts.Usage]:
     for host in pool.hosts:
         host.usage = None
         host.launcher.send(hosts.Measure())
-    pool.wait(lambda: all(host.usage or host.lost for host in pool.hosts), 5 * _SECONDS_TO_ANSWER)
+    pool.wait(lambda: all(host.usage or host.lost or host.quiet_for for host in pool.hosts), 5 * _SECONDS_TO_ANSWER)
     return {host: host.usage for host in pool.hosts if host.usage}

@@ -17,11 +17,13 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ipykernel.control import ControlThread
 from ipykernel.kernelbase import Kernel
 from ipyparallel.engine import app
 from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets import Type
 from traitlets.config import Config
+from zmq.eventloop.zmqstream import ZMQStream
 
 from nbdist._protocol import hosts, wire
 from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Refusal, RunCell, WidgetMessage
@@ -109,6 +111,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     on_ready: ClassVar[Any]
 
     def start(self) -> Any:
+        if self.control_thread is None:
+            _add_control_thread(self)
         self.shell_handlers[MESSAGE_TYPE] = self._on_shell
         self.control_handlers[MESSAGE_TYPE] = self._on_control
         self._service: Service = self.on_start(self)
@@ -138,6 +142,14 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
 
     def post_handler_hook(self) -> None:
         """As `pre_handler_hook`."""
+
+
+def _add_control_thread(kernel: RankKernel) -> None:
+    """ipyparallel 8 serves the control channel on the main thread, where a blocked rank could not answer."""
+    stream, thread = kernel.control_stream, ControlThread(daemon=True)
+    stream.io_loop.remove_handler(stream.socket)
+    kernel.control_thread, kernel.control_stream = thread, ZMQStream(stream.socket, thread.io_loop)
+    thread.start()
 
 
 def _refusal(error: BaseException) -> Refusal:

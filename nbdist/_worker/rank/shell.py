@@ -14,7 +14,9 @@ from nbdist._protocol.requests import Code
 
 
 class CellCompiler(CachingCompiler):
-    file = "<nbdist>"
+    def __init__(self) -> None:
+        CachingCompiler.__init__(self)
+        self.file = "<nbdist>"
 
     def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
         name, self.file = self.file, f"<nested cell {number}-{hash(transformed_code)}>"
@@ -72,7 +74,7 @@ class RankShell(ZMQInteractiveShell):
     def showindentationerror(self) -> None:
         """As `showtraceback`."""
 
-    def enable_gui(self, gui: str | None = None) -> None:  # type: ignore[override]
+    def enable_gui(self, gui: str | None = None) -> None:
         """A rank has no windows, and ipykernel's would fail even for `%matplotlib inline`."""
 
     def ask_exit(self) -> NoReturn:
