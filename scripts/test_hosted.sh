@@ -7,6 +7,7 @@ cd "$(dirname "$0")/.."
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 python=$work/env/bin/python
+unset PYTHONDONTWRITEBYTECODE # pip compiles nothing below, so each kernel and pool would compile torch again
 
 pip() {
     "$python" -m pip --disable-pip-version-check "$@" 2>"$work/pip.log" || { tail -n 20 "$work/pip.log" >&2; return 1; }

@@ -99,6 +99,14 @@ def test_an_idle_pool_ends_and_the_next_cell_says_why(new_notebook):
     assert "Started 2 ranks" in new_notebook.run("%dist_init -n 2").text
 
 
+def test_ipythons_configuration_can_set_the_idle_timeout(tmp_path):
+    (tmp_path / "profile_default").mkdir()
+    (tmp_path / "profile_default/ipython_config.py").write_text("c.NBDist.idle_timeout = 1800")
+    with Notebook(tmp_path, env={"IPYTHONDIR": str(tmp_path)}) as notebook:
+        shown = notebook.run("%load_ext nbdist\n%dist_init -n 1\nimport nbdist\nnbdist.current().options.idle_timeout")
+    assert "1800" in shown.text
+
+
 @pytest.mark.parametrize(("options", "chosen"), [(Options(2), ["1", "3"]), (Options(2, gpu_ids=[0, 1]), ["0", "1"])])
 def test_free_gpus_are_preferred_unless_some_are_named(options, chosen):
     gpus = [Gpu(index, f"GPU-{index}", memory_used=5 << 20) for index in range(4)]
