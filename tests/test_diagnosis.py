@@ -3,6 +3,7 @@
 import collections
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -80,3 +81,13 @@ def test_the_end_of_a_chain_of_waits_is_the_one_awaited():
     simulation.advance(1)
     finding = judge(simulation.views())
     assert (finding.kind, finding.blame) == ("waiting", (2,))
+
+
+def test_a_rank_whose_gpu_waits_may_still_post_on_the_cpu():
+    simulation = Simulation([[Call("all_reduce", "gpu", (0, 1))], [Call("barrier", "cpu", (0, 1))]])
+    simulation.advance(0)
+    simulation.advance(1)
+    first, second = simulation.views()
+    assert judge([first, second]).kind == "deadlock"
+    queued = replace(first.snapshot, pending=(replace(first.snapshot.pending[0], on_stream=True),))
+    assert judge([replace(first, snapshot=queued), second]).kind == "waiting"

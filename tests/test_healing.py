@@ -139,6 +139,13 @@ def test_diverged_replicas_are_named_with_a_line_that_mends_them(session):
     session.run("step(twin, twin_optimizer, 2)\n" + faults.TRAINS_AS_IF_UNDISTURBED)
 
 
+def test_a_pushed_scheduler_steers_the_ranks_own_optimizer(session):
+    session.run(faults.DDP_MODEL + "schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)")
+    assert "schedule" in session.push_from(0, "model")
+    rates = session.run("step(model, optimizer, 2)\nschedule.step()\noptimizer.param_groups[0]['lr']").results
+    assert set(rates.values()) == {"0.005"}
+
+
 def test_training_goes_on_after_a_crash_with_a_survivors_state(session):
     session.run(faults.DDP_MODEL + "subgroup = dist.new_group([0, 2])")
     report = failure_of(session, "if rank == 0: os._exit(1)\nstep(model, optimizer, 2)").report

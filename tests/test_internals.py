@@ -55,6 +55,6 @@ def test_groups_are_created_with_the_arguments_that_nbdist_passes():
 
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a CUDA build of torch")
 def test_nccl_can_be_aborted_and_built():
-    assert missing(dist.ProcessGroupNCCL, "abort _group_start _group_end options") == []
+    assert missing(dist.ProcessGroupNCCL, "abort options") == []
     options = dist.ProcessGroupNCCL.Options()
     assert missing(options, "_timeout group_name global_ranks_in_group is_high_priority_stream") == []

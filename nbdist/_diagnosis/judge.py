@@ -48,7 +48,9 @@ def judge(views: Sequence[RankView], patience: float = SECONDS_BEFORE_A_WAIT_IS_
             kind, blame = "waiting", _awaited(waits, patience)
     still = [view for view in views if view.rank not in graph.movable or view.rank in disagreement]
     versions = tuple((view.rank, view.status, view.snapshot and view.snapshot.version) for view in still)
-    doomed = {rank for rank, op in disagreement.items() if op.waiter and rank in waits}
+    # A host cannot tell when it next blocks on a GPU's side stream, so such a rank is not waited for.
+    doomed = {rank for rank, op in disagreement.items() if op.on_stream or (op.waiter and rank in waits)}
+    doomed |= {rank for rank, wait in waits.items() if wait.hopeless and wait.op.on_stream}
     settled = (graph.movable - doomed).isdisjoint(running)
     return Finding(kind, tuple(sorted(blame)), waits, disagreement, settled, (kind, versions), unmatched)
 
@@ -71,11 +73,18 @@ def _fault(graph: WaitGraph, waits: Mapping[int, Wait], disagreement: Mapping[in
         return "missing", gone
     edges: dict[int | Gap, list[int | Gap]] = {}
     for rank in set(hopeless) - graph.movable:
-        stuck_in = [graph.gap(rank, op, needed_only=True) for op in views[rank].blocking]
+        stuck_in = {graph.gap(rank, op, needed_only=True): op for op in views[rank].blocking}
         edges[rank] = list(stuck_in)
-        edges.update({gap: list(gap.absent) for gap in stuck_in if gap not in edges and not graph.is_closed(gap)})
+        for gap, op in stuck_in.items():
+            if gap not in edges and not graph.is_closed(gap):
+                edges[gap] = [other for other in gap.absent if op.on_stream or not _only_its_gpu_waits(views[other])]
     cycle = {node for node in on_cycles(edges) if isinstance(node, int)}
     return ("deadlock" if cycle else ""), cycle
+
+
+def _only_its_gpu_waits(view: RankView) -> bool:
+    """It may yet post an operation on the CPU."""
+    return all(op.on_stream for op in view.blocking)
 
 
 def _waits(graph: WaitGraph) -> tuple[dict[int, Wait], dict[int, Wait]]:

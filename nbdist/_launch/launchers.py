@@ -112,11 +112,11 @@ class HostLauncher(EngineLauncher):  # type: ignore[misc]
         name, output = self.name, self.last_output
         other_python = f"or choose another interpreter with --python {f'{name}=' * self.is_remote}PATH"
         if missing := re.search(r"No module named '([\w-]+)", output) if status == 1 else None:
-            package = "torch" if missing[1] == "torch" else f"nbdist=={VERSION}"
-            advice = f"Run `pip install {package}` there, {other_python}."
+            package = "torch" if missing[1] == "torch" else f"nbdist {VERSION}"
+            advice = f"Install {package} there, {other_python}."
             return Loss(f"the Python on {name} lacks the package {missing[1]}", advice, output)
         if found := re.search(r"^found nbdist (\S+)$", output, re.MULTILINE):
-            advice = f"Run `pip install nbdist=={VERSION}` there, {other_python}."
+            advice = f"Install nbdist {VERSION} there, {other_python}."
             return Loss(f"{name} has nbdist {found[1]}, but this notebook has {VERSION}", advice)
         if status == _NO_INTERPRETER:
             advice = f"Give the path of a Python that has nbdist, with --python {name}=PATH."

@@ -83,6 +83,8 @@ class Op:
     """It must be matched within its cell: the user did not make it asynchronous."""
     refused: bool = False
     """It disagreed with a peer's, and was kept from the backend."""
+    on_stream: bool = False
+    """It is queued on a GPU. Its waiter may then be a thread whose stream is stuck, and that still runs on the CPU."""
     transfers: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     """For all_to_all: how many elements it sends to, and expects from, each member."""
 

@@ -16,7 +16,7 @@ _SECONDS_UNTIL_SILENT = 1.0
 
 
 def observe(
-    pool: Pool, participants: Collection[int], cell: int, patience: float = 1.5, give_up: Callable[[], object] = bool
+    pool: Pool, participants: Collection[int], cell: int, patience: float, give_up: Callable[[], object]
 ) -> list[RankView]:
     """Fresh views. A rank that has not answered the last request is not sent another, nor waited for again."""
     began = time.monotonic()

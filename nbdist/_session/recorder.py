@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from nbdist._protocol.hosts import Published, Text
 from nbdist._protocol.listener import Listener, Output
 from nbdist._protocol.report import Report
-from nbdist._session.cell import CellResult
 
 _CHARACTERS_KEPT = 1_000_000
+
+
+@dataclass(frozen=True)
+class CellResult:
+    """What a cell that succeeded left behind. The mappings are by rank."""
+
+    report: Report
+    stdout: dict[int, str]
+    stderr: dict[int, str]
+    results: dict[int, str]
+    """The last expression, as text, where there was one."""
 
 
 class Recorder(Listener):

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from nbdist._diagnosis import RankView
 from nbdist._errors import DistributedError, OptionError
 from nbdist._launch.options import Options, check_seconds
 from nbdist._protocol import requests as rq
@@ -20,12 +19,12 @@ from nbdist._protocol.ranks import name_ranks, parse_numbers
 from nbdist._protocol.report import Report
 from nbdist._protocol.status import RankStack, RankStatus
 from nbdist._session import healing, inspection
-from nbdist._session.cell import CellResult, CellRun
+from nbdist._session.cell import run_cell
 from nbdist._session.deadline import name_hosts
 from nbdist._session.idleness import IdleClock
 from nbdist._session.job import Job
 from nbdist._session.pool import Member, Pool
-from nbdist._session.recorder import Recorder
+from nbdist._session.recorder import CellResult, Recorder
 from nbdist._session.revival import revive_hosts
 from nbdist._session.startup import start_pool
 from nbdist._session.transfer import Transfer
@@ -124,12 +123,10 @@ class Session:
         check_seconds("the time-out", timeout)
 
         def work(job: Job[CellResult], recorder: Recorder) -> CellResult:
-            run = CellRun(self._pool, job, code, chosen, timeout)
-            run.extra_advice = _advice_on_names
             try:
-                return recorder.result(run.run())
+                return recorder.result(run_cell(self._pool, job, code, chosen, timeout))
             except DistributedError as error:
-                self.last_report, self._failed_cell = error.report, run.cell
+                self.last_report, self._failed_cell = error.report, self._pool.last_cell
                 raise
 
         job = self._start_on_pool(work, listen)
@@ -271,10 +268,10 @@ class Session:
         self._pool.ask((member for member in members if member.state == "idle"), rq.Quit(), _SECONDS_TO_QUIT)
 
     def _transfer(self, job: Job[Any]) -> Transfer:
-        return Transfer(self._pool, job, _notebook_namespace())
+        return Transfer(self._pool, job, vars(sys.modules["__main__"]))
 
     def _run_work(self, work: object, ranks: list[int]) -> None:
-        self._start_on_pool(lambda job, _: CellRun(self._pool, job, work, ranks, None).run()).result()
+        self._start_on_pool(lambda job, _: run_cell(self._pool, job, work, ranks)).result()
 
     def _open_pool(self) -> Pool:
         if self._pool.closed:
@@ -326,19 +323,3 @@ def select_ranks(ranks: Ranks, world_size: int) -> list[int]:
         problem = f"there is no rank {unknown[0]!r}" if unknown else "no rank was given"
         raise OptionError(f"{problem}: the pool has {name_ranks(range(world_size))}")
     return sorted(set(chosen))
-
-
-def _notebook_namespace() -> dict[str, Any]:
-    return vars(sys.modules["__main__"])
-
-
-def _advice_on_names(views: Sequence[RankView]) -> list[str]:
-    names = {view.failure.undefined: view.rank for view in views if view.failure and view.failure.undefined}
-    namespace = _notebook_namespace()
-    return [
-        f"`{name}` is a module imported in the notebook: import it in a distributed cell too."
-        if isinstance(namespace[name], type(sys))
-        else f"`{name}` exists in the notebook, but not on the ranks. Copy it with: %dist_push {name}"
-        for name in names
-        if name in namespace
-    ]

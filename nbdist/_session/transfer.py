@@ -13,7 +13,7 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol import values
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import RankState, Report
-from nbdist._session.cell import CellRun
+from nbdist._session.cell import run_cell
 from nbdist._session.job import Job
 from nbdist._session.pool import Pool
 from nbdist._session.readiness import require_ready
@@ -57,7 +57,7 @@ class Transfer:
         try:
             parcels = {rank: call.value for rank, call in self._ask(what, ranks, rq.Pack(tuple(names))).items()}
             if any(parcel.needs_every_rank for parcel in parcels.values()):
-                CellRun(pool, self._job, rq.Pack(tuple(names), collective=True), range(len(pool.members)), None).run()
+                run_cell(pool, self._job, rq.Pack(tuple(names), collective=True), range(len(pool.members)))
                 parcels = {member.rank: member.ended.value for member in pool.members if member.ended}
             return [self._load(what, rank, self._fetch(what, rank, parcels[rank])) for rank in ranks]
         finally:

@@ -76,7 +76,7 @@ class Fault:
     name: str
     kind: str
     blame: str
-    """`last`, `first`, `others` (all but the first), `all`, or `minority`: the last, unless there are only two."""
+    """`first`, `last`, `ends`, `others` (all but the first), `all`, or `minority`: the last, or both of two."""
     cell: str
     mentions: str = ""
     setup: str = ""
@@ -158,6 +158,22 @@ if rank == 0:
     for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv, ones(1), last)]):
         work.wait()""",
         setup="dist.all_reduce(ones(1))",
+    ),
+    Fault(
+        "different sizes in a batch",
+        "mismatch",
+        "ends",
+        """
+ops = [dist.P2POp(dist.isend, ones(2), last) if rank == 0 else dist.P2POp(dist.irecv, ones(3), 0)]
+for work in dist.batch_isend_irecv(ops) if rank in (0, last) else ():
+    work.wait()""",
+        setup="dist.all_reduce(ones(1))",
+    ),
+    Fault(
+        "lone wait for a future",
+        "missing",
+        "others",
+        "if rank == 0: dist.all_reduce(ones(1), async_op=True).get_future().wait()",
     ),
     Fault(
         "groups in opposite order",
@@ -297,6 +313,7 @@ def assert_works(session, lost=()):
 def check_fault(session, fault):
     everyone = list(range(session.world_size))
     blame = {"last": everyone[-1:], "first": [0], "others": everyone[1:], "all": everyone}
+    blame["ends"] = [0, everyone[-1]]
     blame["minority"] = everyone[-1:] if len(everyone) > 2 else everyone
     session.run(PRELUDE + fault.setup, timeout=PATIENCE)
     error = failure_of(session, fault.cell, ranks=fault.ranks, timeout=fault.timeout)

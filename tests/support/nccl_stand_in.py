@@ -3,8 +3,9 @@
 - A call returns before it runs. Operations run in order per communicator, after all that the main stream waits for.
 - Waiting only orders the main stream, and a synchronous call has no Work. The host blocks later, in `.item()`,
   where no signal reaches it. Since CPU kernels run at once, a library's own wait blocks in that way too.
+- A barrier blocks inside the call.
 - Nothing fails. When a peer has gone, the operation hangs until an abort, and then completes with wrong values.
-- Batched send and recv are coalesced into one Work, without the dispatcher.
+- Batched send and recv are coalesced into one Work, without the dispatcher. A batch left open spoils the thread.
 """
 
 import signal
@@ -18,13 +19,15 @@ import torch
 import torch.distributed as dist
 
 from nbdist._protocol.facts import cell_label
-from nbdist._worker.guard import internals, tap, transports
+from nbdist._worker.guard import internals, transports
 from nbdist._worker.guard.errands import Errand
 
 _PASSED_THROUGH = ("/nbdist/", "/_ops.py", "/c10d_logger.py", "/distributed_c10d.py", __file__)
 _native_wait, _native_is_completed = internals.native_wait, dist.Work.is_completed
 _library = torch.library.Library("c10d", "IMPL")
 _GLOO = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)  # the same backend, by a kernel that we have not replaced
+current_stream = "main"
+"""A test sets another to hide the waits from the guard, as FSDP's side streams do."""
 _main_stream = []
 _recent = []
 _last_launch = {}
@@ -41,7 +44,6 @@ class Launch:
         self.future = torch.futures.Future()
         work = torch._C._distributed_c10d._create_work_from_future(self.future)
         self.host_needs_result = not _called_from_a_cell()
-        self.has_work = True
         backend = internals.native_backend(group, torch.device("cpu"))
         aborted = _aborted.setdefault(backend, threading.Event())
         after = [*_main_stream, *filter(None, [_last_launch.get((backend, peer))])]
@@ -74,10 +76,10 @@ class Mark:
 
 class StandIn(transports.Nccl):
     def current_stream(self):
-        return "main"
+        return current_stream
 
     def is_main_stream(self, stream):
-        return True
+        return stream == "main"
 
     def mark(self):
         return Mark()
@@ -112,7 +114,7 @@ def _called_from_a_cell():
 
 
 def _kernel(op):
-    names = internals.argument_names(op)
+    names, barrier = internals.argument_names(op), "barrier" in op.name()
 
     def kernel(keys, *arguments):
         named = dict(zip(names, arguments, strict=False))
@@ -123,16 +125,19 @@ def _kernel(op):
                 out = op.redispatch(_GLOO, *arguments)
             return dist.Work.unbox(out[-1] if isinstance(out, tuple) else out)
 
+        work = None
         if group in _batches:
             _batches[group].append(call)
-            Launch(group, "nothing", [], None)
         else:
+            assert not _batches, "NCCL would queue this in a batch that was never closed"
             launch = Launch(group, named.get("dst", named.get("src")), [call], written)
-            if named.get("async_op") is False and not launch.host_needs_result:
-                launch.has_work = False
+            if named.get("async_op") is False and (barrier or not launch.host_needs_result):
                 _main_stream.append(launch.done)
-        work = _recent[-1].boxed()
-        return (written, work) if len(op._schema.returns) == 2 else work
+                if barrier:
+                    synchronize()
+            else:
+                work = _recent[-1]
+        return (written, dist.Work.boxed(work)) if len(op._schema.returns) == 2 else dist.Work.boxed(work)
 
     return kernel
 
@@ -151,11 +156,6 @@ def _end_coalescing(group, device):
     return _recent[-1]
 
 
-def _unbox_work(boxed):
-    work = dist.Work.unbox(boxed)
-    return work if _launches[work].has_work else None
-
-
 def _after_synchronizing(read):
     def method(*arguments):
         if threading.current_thread() is threading.main_thread():
@@ -172,7 +172,7 @@ def install():
             if name != "monitored_barrier_":
                 _library.impl(name, _kernel(op), "CPU", with_keyset=True)
     transports.TRANSPORTS["gloo"] = StandIn()
-    internals.native_wait, tap._unbox_work = _wait, _unbox_work
+    internals.native_wait = _wait
     dist.Work.is_completed = lambda work: (
         _launches[work].done.is_set() if work in _launches else _native_is_completed(work)
     )

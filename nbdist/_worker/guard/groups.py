@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec
 from nbdist._worker.guard import internals
 from nbdist._worker.guard.journal import Channel, Record
-from nbdist._worker.guard.transports import OTHER, TRANSPORTS, Transport
+from nbdist._worker.guard.transports import OTHER, TRANSPORTS, Nccl, Transport
 
 
 class Group:
@@ -26,6 +28,7 @@ class Group:
         self.transports = {
             device: TRANSPORTS.get(backend, OTHER) for device, backend in internals.backend_names(spec.backend).items()
         }
+        self.nccl = next((transport for transport in self.transports.values() if isinstance(transport, Nccl)), None)
         self.point_at(handle)
 
     def point_at(self, live: Any) -> None:
@@ -34,7 +37,17 @@ class Group:
         self.connected: set[object] = set()
         """The NCCL communicators that exist: None for the group's own, or a peer."""
         self.any_source: list[Record] = []
-        self.batch: list[Record] | None = None
+        self.batch: list[tuple[Record, Callable[[], object]]] | None = None
+        """The operations of an open batch, each with the call that issues it."""
+
+    def verify(self, device: torch.device) -> None:
+        """A real collective, on the backend itself so that it does not count as one of the user's."""
+        size = len(self.spec.members)
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():  # it is per thread
+            probe = torch.tensor([self.rank + 1], device=device)
+            internals.native_wait(internals.native_backend(self.live, device).allreduce([probe]))
+            if probe.item() != size * (size + 1) // 2:
+                raise RuntimeError(f"a test all_reduce on the new group gave {probe.item()}")
 
     def backends(self) -> dict[Transport, Any]:
         usable = [device for device in self.transports if torch.device(device) in self.live._device_types]

@@ -154,6 +154,12 @@ class Guard:
         self.wait(record, lambda _, check: poll(lambda: self.store.add(key, 0) >= len(members), check))
         return record.seq
 
+    def drop_open_batches(self) -> None:
+        """An exception has cut them short."""
+        for group in self.groups.values():
+            self.broken |= bool(group.batch)
+            group.batch = None
+
     def finish_cell(self) -> None:
         """Only what the user made asynchronous may outlive a cell."""
         if self.broken:

@@ -74,6 +74,10 @@ def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
+def result_count(op: Any) -> int:
+    return len(op._schema.returns)
+
+
 _libraries: dict[str, Any] = {}  # a Library takes its kernels with it when it is collected
 
 

@@ -130,6 +130,7 @@ class Record:
             binding=self.binding,
             refused=self.refused,
             transfers=self.transfers,
+            on_stream=self.transport.on_stream,
         )
 
 

@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from nbdist._protocol.facts import message_channel
-from nbdist._worker.guard import internals
 from nbdist._worker.guard.groups import Group
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.journal import Channel, Record
@@ -55,23 +52,3 @@ def _learn_source(guard: Guard, group: Group, record: Record) -> None:
     if record.alone and channel.ledger and not channel.ledger.agree(channel.id, record.seq, record.signature):
         record.work = None
         guard.refuse(record)  # too late for the backend, but not for the user's code
-
-
-def through_cpu(record: Record, group: Group, tensor: torch.Tensor) -> Any:
-    """gloo cannot send or receive a CUDA tensor, which ranks that share a GPU need."""
-    backend = internals.native_backend(group.live, tensor.device)
-    if record.name == "send":
-        assert record.peer is not None
-        return backend.send([tensor.detach().cpu()], group.spec.members.index(record.peer), record.tag).boxed()
-    landing = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    earlier = record.on_completion
-
-    def deliver() -> None:
-        if earlier:
-            earlier()
-        tensor.detach().copy_(landing)
-
-    record.on_completion = deliver
-    if record.peer is None:
-        return backend.recv_anysource([landing], record.tag).boxed()
-    return backend.recv([landing], group.spec.members.index(record.peer), record.tag).boxed()

@@ -79,7 +79,14 @@ class Recovery:
         guard.release().result(lambda: None)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # NCCL allocates beside torch
         losses = [loss for record in guard.unfinished if (loss := self._abandon(record, namespace))]
+        ran_on = (r for r in guard.unfinished if r.stream is not None and r.written and not r.refused)
+        if (aborted := next(ran_on, None)) is not None:
+            losses.append(
+                f"{aborted.as_op().title} was aborted while the cell ran on: its result is invalid, and so is "
+                "whatever the cell computed from it."
+            )
         if not guard.unsafe_steps.isdisjoint(guard.unfinished):
             losses.append(
                 "An optimizer step was already queued on the GPU when its gradients' reduction was aborted, "
@@ -104,7 +111,7 @@ class Recovery:
                 f"The asynchronous {title} was dropped before it {'completed' if record.polled else 'was waited for'}."
             )
         reduces = record.written and record.name in ("all_reduce", "reduce")
-        if reduces and record.backup is None and (len(record.channel.members) > 2 or record.transport.on_stream):
+        if reduces and record.backup is None and len(record.channel.members) > 2 and record.stream is None:
             names = [name for name, value in namespace.items() if value is record.written[0]]
             tensor = f"`{names[0]}`" if names else "The tensor"
             return f"{tensor} may be partly reduced by {title}: compute it again."
@@ -124,7 +131,14 @@ class Recovery:
             else:
                 group = Group(spec, Errand(partial(self._create, spec)).result(guard.check), rank)
             guard.adopt(group)
-            Errand(partial(_verify, group)).result(guard.check)
+            if "cpu" in group.transports:
+                Errand(partial(group.verify, torch.device("cpu"))).result(guard.check)
+        # Only now that every rank is known to be here, since creating a communicator cannot be interrupted.
+        # Code that relies on having one, as a batch among some of the ranks does, must find it again.
+        for group in sorted(guard.groups.values(), key=lambda group: group.spec) if generation else ():
+            if group.nccl:
+                Errand(partial(group.verify, torch.device(guard.plan.device))).result(guard.check)
+                group.connected.add(None)
         guard.broken = False
 
     def _rebuild(self, group: Group) -> Any:
@@ -149,13 +163,3 @@ class Recovery:
         )
         internals.world().pg_group_ranks[handle] = {member: index for index, member in enumerate(spec.members)}
         return handle
-
-
-def _verify(group: Group) -> None:
-    """A real collective, on the backend itself so that it does not count as one of the user's."""
-    device = torch.device("cpu") if "cpu" in group.transports else torch.device("cuda", torch.cuda.current_device())
-    size = len(group.spec.members)
-    probe = torch.tensor([group.rank + 1], device=device)
-    internals.native_wait(internals.native_backend(group.live, device).allreduce([probe]))
-    if probe.item() != size * (size + 1) // 2:
-        raise RuntimeError(f"a test all_reduce on the new group gave {probe.item()}")

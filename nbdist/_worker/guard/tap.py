@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from nbdist._worker.guard import internals, messages, signatures, sites, waits
+from nbdist._worker.guard import internals, messages, signatures, sites, staging, streams, waits
 from nbdist._worker.guard.errands import Errand
 from nbdist._worker.guard.groups import Group
 from nbdist._worker.guard.guard import Guard
@@ -27,6 +28,7 @@ def install(guard: Guard) -> None:
         tap = Tap(guard, name, op)
         internals.intercept("c10d", name, _as_kernel(tap))
     waits.install(guard)
+    streams.install(guard)
 
 
 def _as_kernel(tap: Tap) -> Any:
@@ -44,6 +46,7 @@ class Tap:
         self._below = internals.keys_below_intercept()
         self._kind = signatures.KINDS.get(name) or Kind(name.strip("_"), lambda a: ())
         position = {argument: index for index, argument in enumerate(internals.argument_names(op))}
+        self._returns_tensors = internals.result_count(op) > 1
         self._group_at = position["process_group"]
         self._reduction_at = position.get("reduce_op")
         self._root_at = position.get("root_rank")
@@ -60,32 +63,43 @@ class Tap:
             a = (*a[:at], group.replacement, *a[at + 1 :])
         device = "cpu" if sample.is_cpu else sample.device.type
         transport = group.transports.get(device, OTHER)
-        staged = device != "cpu" and transport.ignores_strides and self._kind.family == "message"
+        staged = device != "cpu" and transport.ignores_strides and self._name in staging.OPERATORS
         if not (guard.recording or staged) or transport.recording_graph():
             return self._op.redispatch(keys & self._below, *a, **named)
 
+        synchronous = len(a) > self._async_at and not a[self._async_at]
+        nccl = group.nccl if self._name == "barrier" and synchronous and not transport.on_stream else None
+        if nccl:
+            streams.before_cpu_barrier(guard, nccl)
         record = self._describe(group, transport, device, a)
         record.code, record.line, record.via, native = sites.locate(caller)
-        synchronous = len(a) > self._async_at and not a[self._async_at]
         record.binding = bool(record.via)
         self._admit(record, group)
+        if nccl:
+            streams.connect_at_barrier(guard, record, group)
+        keys &= self._below
+        if transport.on_stream and group.batch is not None:
+            group.batch.append((record, partial(self._op.redispatch, keys, *a, **named)))
+            no_work = internals.Work.boxed(None)
+            return (a[0], no_work) if self._returns_tensors else no_work
         try:
-            if staged:
-                out = messages.through_cpu(record, group, a[0][0])
+            if transport.on_stream:
+                record.binding |= synchronous and threading.current_thread() is threading.main_thread()
+                with streams.launching(guard, [record]):
+                    out = self._op.redispatch(keys, *a, **named)
+            elif staged:
+                out = staging.OPERATORS[self._name](record, group, a)
             elif self._name == "monitored_barrier_":
-                return self._monitored_barrier(record, keys & self._below, a)
+                return self._monitored_barrier(record, keys, a)
             else:
-                out = self._op.redispatch(keys & self._below, *a, **named)
+                out = self._op.redispatch(keys, *a, **named)
         except Exception:
             guard.journal.void(record)
             raise
-        work = _unbox_work(out[-1] if type(out) is tuple else out)
-        if group.batch is not None:
-            record.batch = group.batch
-            group.batch.append(record)
-        elif work is not None:
+        work = _unbox_work(out[-1] if self._returns_tensors else out)
+        if work is not None:
             guard.journal.attach(record, work)
-        transport.issued(record, synchronous and group.batch is None)
+        transport.issued(record, synchronous)
         if native or record.event is not None:
             waits.wait_for_native_caller(guard, record)
         return out
@@ -131,7 +145,7 @@ class Tap:
             if not agreed or (record.transfers and not self._splits_agree(record, group)):
                 guard.refuse(record)
         if record.transport.on_stream:
-            waits.before_first_use(guard, record, group)
+            streams.before_first_use(guard, record, group)
         elif record.name in ("all_reduce", "reduce") and len(channel.members) > 2 and not record.via:
             # The ranks that have arrived start to add into each other's tensors, which a retry would count twice.
             tensor = record.written[0]

@@ -59,8 +59,9 @@ class Transport:
 
     def sever(self, backends: Sequence[Any]) -> None:
         """End every operation of these backends, for good. Called on a side thread."""
-        for backend in backends:
-            backend.abort()
+        # All at once: the abort of one communicator can wait for a kernel of another.
+        for abort in [Errand(backend.abort) for backend in backends]:
+            abort.result(lambda: None)
 
 
 class Gloo(Transport):
@@ -154,14 +155,6 @@ class Nccl(Transport):
 
     def recording_graph(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
-
-    def sever(self, backends: Sequence[Any]) -> None:
-        # As in torch's _abort_process_group: aborts that are not grouped can deadlock.
-        backends[0]._group_start()
-        try:
-            super().sever(backends)
-        finally:
-            backends[0]._group_end()
 
 
 def _wait_as_caller(work: Any, stream: Any) -> None:

@@ -110,6 +110,7 @@ class Service:
 
     def _after_cell(self) -> None:
         debugger.stop_tracing()
+        self._guard.drop_open_batches()
         self._rendezvous.restore_default_group()
 
     def _stock(self) -> rq.Stock:

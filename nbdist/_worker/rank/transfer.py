@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -65,10 +65,13 @@ class Transfer:
 
     def settle(self, request: Settle) -> None:
         arrived, self._arrived, self._parts = self._arrived, {}, []
+        stateful = {name: value for name, value in arrived.items() if self._in_place and isinstance(value, _STATEFUL)}
+        held = {id(value): self._namespace[name] for name, value in stateful.items()}
         for name, value in arrived.items() if request.commit else ():
-            if self._in_place and isinstance(value, _STATEFUL):  # so that all else that points at it stays right
+            if name in stateful:  # in place, so that all else that points at it stays right
                 self._namespace[name].load_state_dict(value.state_dict())
             else:
+                _point_at_held_optimizer(value, held)
                 self._namespace[name] = value
         if request.reset_ddp:
             models.reset_all_ddp()
@@ -78,6 +81,13 @@ class Transfer:
         shared = set().union(*(_parameter_ids(self._namespace[name]) for name in names))
         public = [(name, value) for name, value in self._namespace.items() if not name.startswith("_")]
         return (name for name, value in public if shared & _parameter_ids(value))
+
+
+def _point_at_held_optimizer(value: object, held: Mapping[int, Any]) -> None:
+    if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+        value.optimizer = held.get(id(value.optimizer), value.optimizer)
+        for inner in getattr(value, "_schedulers", ()):
+            _point_at_held_optimizer(inner, held)
 
 
 def _parameter_ids(value: object) -> set[int]:
