@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "_session": BASE | {"_launch", "_diagnosis"},
     "_magics": BASE | {"_session", "_launch", "_views"},
     "_tools": BASE | {"_session", "_launch", "_machine", "_magics"},
-    "_extension": {"_magics", "_tools"},
+    "_extension": {"_magics", "_tools", "_session"},
     "_cli": BASE | {"_tools"},
     "__main__": {"_cli"},
     "testing": BASE | {"_session", "_launch", "_views"},

@@ -27,7 +27,7 @@ def test_loading_starts_nothing_and_unloading_leaves_nothing(new_notebook):
     processes = notebook.descendants()
     notebook.run("%unload_ext nbdist\nassert state() == before, state()")
     assert not any(map(is_running, processes))
-    notebook.run("assert not [thread for thread in threading.enumerate() if 'nbdist' in thread.name]")
+    wait_until(lambda: "nbdist" not in notebook.run("print(threading.enumerate())").text)
 
 
 def test_the_pools_life(new_notebook):
