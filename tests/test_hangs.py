@@ -92,6 +92,25 @@ def test_a_wait_through_a_thread_or_a_future_is_seen(session, call):
     assert (report.kind, report.blame) == ("missing", [1, 2])
 
 
+def test_of_two_ranks_that_disagree_at_the_same_moment_one_always_notices(session, tmp_path):
+    session.push(path=tmp_path / "ledger")
+    cell = """
+from nbdist._worker.guard.ledger import SharedMemoryLedger
+ledger, agreed, end = SharedMemoryLedger(path, rank, 2), [], time.monotonic() + 1
+for seq in range(1, 5001):
+    agreed.append(ledger.agree(12345, seq, rank * (seq % 2)))
+    while ledger.arrivals(12345, seq) < 2:  # in step, so that they race for the next
+        if time.monotonic() > end: time.sleep(0)"""
+    session.run(cell, ranks=[0, 1])
+    both = [first and second for first, second in zip(*session.pull("agreed", [0, 1]), strict=True)]
+    assert both == [False, True] * 2500
+
+
+def test_the_profiler_still_sees_an_all_reduce(session):
+    cell = "with torch.autograd.profiler.profile() as p: dist.all_reduce(ones(1))\n"
+    assert "c10d::allreduce_" in session.run(cell + "[event.name for event in p.function_events]").results[0]
+
+
 def test_compiled_code_is_seen(session):
     session.run(
         "import torch.distributed._functional_collectives as fc\n"

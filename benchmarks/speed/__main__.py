@@ -17,7 +17,7 @@ PARTS = {
 
 parser = argparse.ArgumentParser(prog="speed", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=3)
 arguments = parser.parse_args()
 
 

@@ -13,7 +13,7 @@ from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec
 from nbdist._worker.guard import internals
 from nbdist._worker.guard.journal import Channel, Record
-from nbdist._worker.guard.transports import OTHER, TRANSPORTS, Nccl, Transport
+from nbdist._worker.guard.transports import OTHER, TRANSPORTS, Gloo, Nccl, Transport
 
 
 class Group:
@@ -34,6 +34,8 @@ class Group:
     def point_at(self, live: Any) -> None:
         self.live = live
         self.replacement = None if live is self.handle else live.boxed()
+        on_gloo = isinstance(self.transports.get("cpu"), Gloo)
+        self.cpu_gloo = internals.native_backend(live, torch.device("cpu")) if on_gloo else None
         self.connected: set[object] = set()
         """The NCCL communicators that exist: None for the group's own, or a peer."""
         self.any_source: list[Record] = []

@@ -68,7 +68,8 @@ class Guard:
         self.store = Errand(lambda: self.connect("guard")).result(self.check)
         self._store_ledger = StoreLedger(self.store, self.plan.rank)
         if self.recording and self._local_ledger is None:
-            self._local_ledger = SharedMemoryLedger(self._scratch / "ledger")
+            neighbours = self.plan.hosts.count(self.plan.hosts[self.plan.rank])
+            self._local_ledger = SharedMemoryLedger(self._scratch / "ledger", self.plan.local_rank, neighbours)
 
     def adopt(self, group: Group) -> None:
         self.groups[group.handle] = group

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ Work: Any = dist.Work
 
 NEVER = timedelta(days=24)
 """A time-out that no pause reaches. gloo keeps milliseconds in 32 bits, so it cannot be much longer."""
+_PLAIN_KEYS = native._dispatch_keys(torch.empty(0))
 
 # Torch's own versions, from before nbdist replaces them.
 native_wait: Callable[..., bool] = Work.wait
@@ -90,6 +91,15 @@ def intercept(namespace: str, name: str, kernel: Callable[..., Any]) -> None:
 
 def keys_below_intercept() -> Any:
     return native._dispatch_keyset_full_after(native.DispatchKey.BackendSelect)
+
+
+def needs_no_dispatch(arguments: Sequence[Any]) -> bool:
+    """Whether these are one plain CPU tensor and an all_reduce's options, and no mode or profiler wants to see them."""
+    if len(arguments) != 2 or type(arguments[1]) is not c10d.AllreduceOptions or type(arguments[0]) is not list:
+        return False
+    tensor = arguments[0][0] if len(arguments[0]) == 1 else None
+    plain = type(tensor) is torch.Tensor and native._dispatch_keys(tensor) == _PLAIN_KEYS and not tensor.requires_grad
+    return plain and not (native._len_torch_dispatch_stack() or torch.autograd.profiler._is_profiler_enabled)
 
 
 def in_backward() -> bool:

@@ -1,7 +1,4 @@
-"""Where the members of a group compare an operation, before the backend sees it.
-
-The first to arrive writes its signature, and the later ones must match it.
-"""
+"""Where the members of a group compare an operation, before the backend sees it."""
 
 from __future__ import annotations
 
@@ -9,12 +6,14 @@ import collections
 import fcntl
 import mmap
 import os
-import struct
+import threading
 from pathlib import Path
 from typing import Any, Protocol
 
-_SLOT = struct.Struct("qqqq")  # channel, sequence number, signature, members that agreed
-_SLOTS = 32_749  # a prime, so that each channel's stride visits every slot
+_ROWS = 8191  # a prime, so that each channel's stride visits every row
+_SIGNATURE_BITS = 20
+_SIGNATURES = 1_048_573  # the largest prime that fits
+_TAGS = (1 << 63 - _SIGNATURE_BITS) - 1
 _KEYS_KEPT = 2048
 
 
@@ -27,41 +26,41 @@ class Ledger(Protocol):
 
 
 class SharedMemoryLedger:
-    """For ranks on one host. An entry that is overwritten before a peer reads it only skips one check."""
+    """For ranks on one host. It takes no lock, since one costs a fifth of a small all_reduce.
 
-    def __init__(self, path: Path) -> None:
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        fcntl.lockf(self._file, fcntl.LOCK_EX)
-        try:
+    Each rank writes one word in its own column of the operation's row, and then reads the row: of any two, at
+    least one sees the other. An entry that is overwritten before a peer reads it only skips one check.
+    """
+
+    def __init__(self, path: Path, column: int, columns: int) -> None:
+        size = 8 * columns * _ROWS
+        with open(path, "a+b") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
             # Real blocks, not a hole: touching a hole on a full disk would be SIGBUS.
-            if os.fstat(self._file).st_size < _SLOT.size * _SLOTS:
-                path.write_bytes(bytes(_SLOT.size * _SLOTS))
-        finally:
-            fcntl.lockf(self._file, fcntl.LOCK_UN)
-        self._memory = mmap.mmap(self._file, _SLOT.size * _SLOTS)
+            file.write(bytes(max(0, size - os.fstat(file.fileno()).st_size)))
+            file.flush()
+            self._words = memoryview(mmap.mmap(file.fileno(), size)).cast("q")
+        self._column, self._columns = column, columns
+        self._fence = threading.Lock()
 
     def agree(self, channel: int, seq: int, signature: int) -> bool:
-        offset = _offset(channel, seq)
-        try:
-            fcntl.lockf(self._file, fcntl.LOCK_EX)  # unlike flock, not shared with forked DataLoader workers
-            entry = _SLOT.unpack_from(self._memory, offset)
-            if entry[0] != channel or entry[1] != seq:
-                _SLOT.pack_into(self._memory, offset, channel, seq, signature, 1)
-            elif entry[2] == signature:
-                _SLOT.pack_into(self._memory, offset, channel, seq, signature, entry[3] + 1)
-            else:
+        start, tag = self._locate(channel, seq)
+        words, mine = self._words, tag << _SIGNATURE_BITS | signature % _SIGNATURES
+        before, words[start + self._column] = words[start + self._column], mine
+        with self._fence:  # its atomic instructions keep the read from overtaking the write
+            pass
+        for word in words[start : start + self._columns]:
+            if word != mine and word >> _SIGNATURE_BITS == tag:
                 return False
-            return True
-        finally:
-            fcntl.lockf(self._file, fcntl.LOCK_UN)
+        return before == mine or before >> _SIGNATURE_BITS != tag
 
     def arrivals(self, channel: int, seq: int) -> int:
-        entry = _SLOT.unpack_from(self._memory, _offset(channel, seq))
-        return int(entry[3]) if entry[:2] == (channel, seq) else 0
+        start, tag = self._locate(channel, seq)
+        return sum(word >> _SIGNATURE_BITS == tag for word in self._words[start : start + self._columns])
 
-
-def _offset(channel: int, seq: int) -> int:
-    return (channel + seq * (channel % (_SLOTS - 1) + 1)) % _SLOTS * _SLOT.size
+    def _locate(self, channel: int, seq: int) -> tuple[int, int]:
+        row = (channel + seq * (channel % (_ROWS - 1) + 1)) % _ROWS
+        return row * self._columns, (channel // _ROWS + seq) % _TAGS + 1
 
 
 class StoreLedger:

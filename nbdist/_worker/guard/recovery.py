@@ -125,7 +125,7 @@ class Recovery:
         for spec in sorted(ours, key=lambda spec: (spec.channel != DEFAULT_CHANNEL, spec)):
             if group := held.get(spec.channel):
                 live = Errand(partial(self._rebuild, group)).result(guard.check)
-                old = [group.live, group.replacement]
+                old = [group.live, group.replacement, group.cpu_gloo]
                 group.point_at(live)
                 discard(old)
             else:

@@ -27,6 +27,8 @@ def install(guard: Guard) -> None:
     for name, op in internals.distributed_operators():
         tap = Tap(guard, name, op)
         internals.intercept("c10d", name, _as_kernel(tap))
+        if name == "allreduce_":
+            internals.ProcessGroup.allreduce = tap.shortcut(internals.ProcessGroup.allreduce)
     waits.install(guard)
     streams.install(guard)
 
@@ -71,7 +73,8 @@ class Tap:
         nccl = group.nccl if self._name == "barrier" and synchronous and not transport.on_stream else None
         if nccl:
             streams.before_cpu_barrier(guard, nccl)
-        record = self._describe(group, transport, device, a)
+        reduction = None if self._reduction_at is None else a[self._reduction_at].op()
+        record = self._describe(group, transport, device, a, reduction)
         record.code, record.line, record.via, native = sites.locate(caller)
         record.binding = bool(record.via)
         self._admit(record, group)
@@ -104,7 +107,34 @@ class Tap:
             waits.wait_for_native_caller(guard, record)
         return out
 
-    def _describe(self, group: Group, transport: Transport, device: str, a: Sequence[Any]) -> Record:
+    def shortcut(self, dispatched: Any) -> Any:
+        """For all_reduce from Python on gloo: the way into the dispatcher and out again costs as much as the guard."""
+        guard = self._guard
+
+        @internals.untraced
+        def allreduce(handle: Any, *a: Any, **named: Any) -> Any:
+            group = guard.groups.get(handle)
+            gloo = group and guard.recording and group.cpu_gloo
+            if not (group and gloo and not named and internals.needs_no_dispatch(a)):
+                return dispatched(handle, *a, **named)
+            guard.check()
+            record = self._describe(group, group.transports["cpu"], "cpu", a, a[1].reduceOp.op.value)
+            record.code, record.line, record.via, _ = sites.locate(sys._getframe(1))
+            record.binding = bool(record.via)
+            self._admit(record, group)
+            try:
+                work = gloo.allreduce(*a)
+            except Exception:
+                guard.journal.void(record)
+                raise
+            guard.journal.attach(record, work)
+            return work
+
+        return allreduce
+
+    def _describe(
+        self, group: Group, transport: Transport, device: str, a: Sequence[Any], reduction: int | None
+    ) -> Record:
         kind, members = self._kind, group.spec.members
         order: tuple[int, ...] = ()
         if transport.ignores_strides:
@@ -127,8 +157,7 @@ class Tap:
                 record.shapes, counts = [tensor.shape for tensor in tensors], tuple(t.numel() for t in tensors)
         if order:
             record.order = order
-        if self._reduction_at is not None:
-            record.reduction = a[self._reduction_at].op()
+        record.reduction = reduction
         if self._root_at is not None and 0 <= a[self._root_at] < len(members):
             record.root = members[a[self._root_at]]
         if self._name.startswith("alltoall"):

@@ -79,6 +79,7 @@ def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dum
     app.Kernel = RankKernel
     engine = RankEngine(config=_config(), connection_info_env=_connection_info(start.services, keys))
     engine.ident = start.identity
+    engine.log.setLevel(logging.ERROR)  # traitlets filters only in the handler, after formatting each record
     engine.init_engine()
     engine.start()
 
