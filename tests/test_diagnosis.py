@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from nbdist._diagnosis import explain, judge
+from nbdist._diagnosis import RankView, explain, judge
+from nbdist._protocol.facts import Death
 from nbdist._protocol.report import HEALTHY_KINDS, Report
 from nbdist._protocol.report_text import report_text
 from support.simulation import Call, Simulation, random_programs
@@ -91,3 +92,9 @@ def test_a_rank_whose_gpu_waits_may_still_post_on_the_cpu():
     assert judge([first, second]).kind == "deadlock"
     queued = replace(first.snapshot, pending=(replace(first.snapshot.pending[0], on_stream=True),))
     assert judge([replace(first, snapshot=queued), second]).kind == "waiting"
+
+
+@pytest.mark.parametrize("counted", [True, False])
+def test_the_out_of_memory_killer_is_named_only_when_the_cgroup_counted_it(counted):
+    views = [RankView(0, "dead", death=Death("was killed by SIGKILL", out_of_memory=counted))]
+    assert ("out-of-memory" in report_text(explain(judge(views), views))) == counted

@@ -3,7 +3,7 @@
 import pytest
 
 import nbdist
-from support import PATIENCE
+from support import PATIENCE, require
 from support.faults import PRELUDE, failure_of
 
 
@@ -97,7 +97,18 @@ torch.allclose(model[0].weight.grad, reference[0].weight.grad, atol=1e-6)"""
     assert result.results == {0: "True", 1: "True"}
 
 
-def test_accelerate_and_a_transformers_trainer(fresh):
+@pytest.fixture
+def distilgpt2():
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+    except OSError as error:
+        require(False, f"cannot download distilbert/distilgpt2: {error}")
+
+
+def test_accelerate_and_a_transformers_trainer(fresh, distilgpt2):
+    fresh.push(name=distilgpt2)
     fresh.run(
         """
 from accelerate import Accelerator
@@ -108,7 +119,6 @@ assert accelerator.gather(torch.tensor([rank])).tolist() == [0, 1]"""
     fresh.run(
         """
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
-name = "distilbert/distilgpt2"
 model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
 model.transformer.wte.requires_grad_(False)
 ids = tokenizer("Every rank runs the same cell, and keeps its own variables.")["input_ids"]

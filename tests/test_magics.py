@@ -85,6 +85,12 @@ def test_help_lists_options_and_an_example(notebook):
     assert "%dist_init -n 4" in text
 
 
+def test_pasted_start_up_code_gets_one_notice(notebook):
+    (line,) = notebook.run("%%distributed\ndist.init_process_group('nccl')").text.strip().splitlines()
+    assert "joined the pool's own group" in line
+    assert "gloo serves" in line
+
+
 def test_a_traceback_names_the_notebooks_cell_and_line(notebook):
     cell = notebook.attempt("# a comment\n%%distributed\n\nx = 1\nassert rank == 0")
     number = next(m["content"]["execution_count"] for m in cell.messages if m["msg_type"] == "execute_input")
@@ -120,7 +126,7 @@ def test_a_background_cell_keeps_its_own_output(notebook):
 def test_name_errors_say_which_magic_moves_the_name(notebook):
     notebook.run("only_here = 1")
     assert "%dist_push only_here" in notebook.attempt("%%distributed\nonly_there = 2\nonly_here").text
-    assert "%dist_pull only_there" in notebook.attempt("only_there").text
+    wait_until(lambda: "%dist_pull only_there" in notebook.attempt("only_there").text)
 
 
 def test_completion_and_help_use_a_rank_and_never_wait_for_a_busy_one(notebook):
@@ -130,9 +136,10 @@ def test_completion_and_help_use_a_rank_and_never_wait_for_a_busy_one(notebook):
 
     notebook.run("%%distributed\ndef remote_helper():\n    'Lives on the ranks.'")
     code = "%%distributed\nx = remote_he"
-    assert complete(code) == [f"{code}lper"]
-    help_reply = notebook.client.inspect(f"{code}lper", reply=True, timeout=PATIENCE)["content"]
-    assert "Lives on the ranks" in help_reply["data"]["text/plain"]
+    wait_until(lambda: complete(code) == [f"{code}lper"])  # a rank that is slow to answer is not waited for
+    wait_until(
+        lambda: "Lives on the ranks" in str(notebook.client.inspect(f"{code}lper", reply=True, timeout=PATIENCE))
+    )
     assert "Lives on the ranks" in notebook.run("%%rank 0\nremote_helper?").text
     notebook.run(f"%%distributed --background\n{GATED.format('never')}")
     assert f"{code}lper" not in complete(code)

@@ -170,6 +170,16 @@ def test_cores_stay_within_the_affinity_mask_and_every_cgroup(tmp_path, monkeypa
     assert limits.usable_cpus(root) == cpus
 
 
+def test_out_of_memory_kills_are_read_from_either_version_of_cgroups(tmp_path):
+    for line, file in (("0::/job", "job/memory.events"), ("4:memory:/job", "memory/job/memory.oom_control")):
+        root = tmp_path / line[0]
+        for path, text in (("proc/self/cgroup", line), (f"sys/fs/cgroup/{file}", "under_oom 0\noom_kill 3")):
+            assert limits.out_of_memory_kills(root) == 0
+            (root / path).parent.mkdir(parents=True)
+            (root / path).write_text(text)
+        assert limits.out_of_memory_kills(root) == 3
+
+
 def test_memory_stays_within_the_cgroup_whose_page_cache_gives_way(tmp_path):
     files = {"proc/self/cgroup": "0::/job", f"{V2}/memory.max": "5000", f"{V2}/memory.stat": "anon 1000\nfile 3500"}
     assert limits.available_memory(fake_root(tmp_path, files)) == 4000

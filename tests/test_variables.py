@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import nbdist
+from nbdist._protocol.listener import Listener
 from support import faults
 
 
@@ -45,11 +46,14 @@ def test_what_arrives_is_writable_and_apart(session):
     assert session.pull("t", 2).add_(1).tolist() == [3, 3]
 
 
-def test_a_value_larger_than_one_chunk(session):
+def test_a_value_larger_than_one_chunk_comes_with_progress(session, monkeypatch):
+    shown = []
+    monkeypatch.setattr(Listener, "progress", lambda self, text: shown.append(text))
     session.run("big = [torch.arange(9_000_000, dtype=torch.int32), torch.arange(5)]", ranks=0)
     first, second = session.pull("big", 0)
     assert torch.equal(first, torch.arange(9_000_000, dtype=torch.int32))
     assert second.tolist() == [0, 1, 2, 3, 4]
+    assert "Receiving from rank 0: 17 MB of 36 MB…" in shown
 
 
 def test_an_optimizer_still_points_at_its_model(session):

@@ -28,6 +28,11 @@ def figure(samples, unit):
     return f"{middle} {unit} ({low}-{high})"
 
 
+def ratio(ours, theirs):
+    """Of neighbours in time, which a machine's drift hits alike."""
+    return statistics.median(mine / other for mine, other in zip(ours, theirs, strict=True))
+
+
 print("| Measure | nbdist | Beside it | Ratio |\n|---|---|---|---|")
 for part in arguments.parts or PARTS:
     table = collections.defaultdict(lambda: collections.defaultdict(list))
@@ -36,5 +41,5 @@ for part in arguments.parts or PARTS:
     for (measure, unit), samples in table.items():
         ours = samples.pop("nbdist")
         others = "; ".join(f"{who} {figure(values, unit)}" for who, values in samples.items())
-        ratios = "; ".join(f"{statistics.median(ours) / statistics.median(values):.2f}" for values in samples.values())
+        ratios = "; ".join(f"{ratio(ours, values):.2f}" for values in samples.values())
         print(f"| {measure} | {figure(ours, unit)} | {others} | {ratios} |", flush=True)

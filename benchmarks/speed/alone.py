@@ -69,8 +69,10 @@ def _cpu_seconds(processes):
 def scale(rounds):
     for size in (16, 64):
         with Nbdist() as tool:
-            yield f"{size} ranks: start to first all_reduce", "s", tool.name, tool.start(size)
-            yield f"{size} ranks: memory", "MB", tool.name, tool.megabytes()
+            start = tool.start(size)
+            if size == 64:  # the others are measured beside ipyparallel
+                yield f"{size} ranks: start to first all_reduce", "s", tool.name, start
+                yield f"{size} ranks: memory", "MB", tool.name, tool.megabytes()
             tool.run(f"%%distributed\nimport time\n{ALL_REDUCE}")
             for _ in range(rounds):
                 yield f"{size} ranks: an empty cell", "ms", tool.name, 1e3 * tool.seconds("%%distributed\npass")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import time
@@ -13,6 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from nbdist._protocol.hosts import RankPlan, Services
+from nbdist._worker import resolver
 from nbdist._worker.guard import internals, sites
 from nbdist._worker.guard.errands import POLL_SECONDS, Errand
 from nbdist._worker.guard.groups import Group, sever
@@ -56,7 +58,8 @@ class Guard:
 
     def connect(self, prefix: str) -> Any:
         """A new connection to the store, since a client that blocks holds up all its users."""
-        client = dist.TCPStore(self._services.address, self._services.ports["store"], timeout=internals.NEVER)
+        with resolver.without_dns(), contextlib.nullcontext() if self.groups else resolver.without_stderr():
+            client = dist.TCPStore(self._services.address, self._services.ports["store"], timeout=internals.NEVER)
         return dist.PrefixStore(f"{self.generation}/{prefix}", client)
 
     def begin_generation(self, generation: int) -> None:
