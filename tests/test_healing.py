@@ -139,6 +139,14 @@ def test_diverged_replicas_are_named_with_a_line_that_mends_them(session):
     session.run("step(twin, twin_optimizer, 2)\n" + faults.TRAINS_AS_IF_UNDISTURBED)
 
 
+def test_shards_that_are_a_step_apart_are_named(session):
+    session.run(faults.FSDP_MODEL)
+    cell = "model(batch(2)).sum().backward()\nassert rank != 1\noptimizer.step()"
+    notes = " ".join(failure_of(session, cell).report.pool)
+    assert "`optimizer` took fewer steps on rank 1" in notes
+    assert "twin_optimizer" not in notes
+
+
 def test_a_pushed_scheduler_steers_the_ranks_own_optimizer(session):
     session.run(faults.DDP_MODEL + "schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)")
     assert "schedule" in session.push_from(0, "model")

@@ -147,6 +147,8 @@ class Replica:
 @dataclass(frozen=True)
 class Repaired:
     replicas: Mapping[str, Replica] = field(default_factory=dict)
+    steps: Mapping[str, int] = field(default_factory=dict)
+    """Of each optimizer that holds only this rank's part of a model, since the last repair."""
     losses: tuple[str, ...] = ()
     """What could not be kept."""
     guard_problem: str = ""

@@ -111,7 +111,7 @@ def _repair(pool: Pool, job: Job[Any]) -> list[str]:
     notes = [f"The pool's {restart.name} {restart.death.how}, and was started again." for restart in restarts]
     notes += ["The process groups were rebuilt."] if rebuild else []
     notes += [f"On {name_ranks(ranks)}: {text}" for text, ranks in list(losses.items())[:4]]
-    notes += _diverged(repaired)
+    notes += [*_diverged(repaired), *_steps_apart(repaired)]
     if replaced:
         return notes + _lacking(replaced, stocks, repaired)
     return [*notes, "All other variables are intact." if losses else "All variables are intact."]
@@ -173,6 +173,18 @@ def _diverged(repaired: Mapping[int, rq.Repaired]) -> list[str]:
             notes.append(
                 f"The replicas of `{name}` differ between ranks, as when only some took the last optimizer step. "
                 f"Bring them back in step with: %dist_push {' '.join(by_rank[source].names)} --from-rank {source}{only}"
+            )
+    return notes
+
+
+def _steps_apart(repaired: Mapping[int, rq.Repaired]) -> list[str]:
+    notes = []
+    for name in dict.fromkeys(name for reply in repaired.values() for name in reply.steps):
+        steps = {rank: reply.steps[name] for rank, reply in repaired.items() if name in reply.steps}
+        if behind := [rank for rank, count in steps.items() if count < max(steps.values())]:
+            notes.append(
+                f"`{name}` took fewer steps on {name_ranks(behind)}, so that part of the model missed an update. "
+                "Training can go on; for exact weights, load a checkpoint."
             )
     return notes
 

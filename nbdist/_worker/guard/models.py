@@ -1,20 +1,16 @@
-"""Puts DDP models, FSDP2 models and pipelines back to the start of a step, and fingerprints DDP's replicas."""
+"""Puts DDP models, FSDP2 models and pipelines back to the start of a step."""
 
 from __future__ import annotations
 
 import functools
 import gc
-import hashlib
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from nbdist._protocol.requests import Replica
 from nbdist._worker.guard import internals
 
 _PIPELINE_FLAGS = [f"_{owner}_{way}_initialized" for owner in ("stage", "stages") for way in ("forward", "backward")]
@@ -32,6 +28,10 @@ def track_ddp() -> None:
         _ddp_models.add(model)
 
     cls._ddp_init_helper = helper
+
+
+def is_ddp(value: object) -> bool:
+    return value in _ddp_models
 
 
 def any_with_comm_hook() -> bool:
@@ -139,14 +139,14 @@ def pipeline_is_unready() -> bool:
     """Whether a schedule has yet to finish exchanging shapes, which its first step does."""
     return any(
         getattr(schedule, name, True) is False and ("forward" in name or schedule._has_backward)
-        for schedule in _schedules()
+        for schedule in schedules()
         for name in _PIPELINE_FLAGS
     )
 
 
 def reset_all_pipelines(exchange_shapes_again: bool) -> None:
     """A step that was cut short leaves its losses behind, and the next would take them for its own."""
-    for schedule in _schedules():
+    for schedule in schedules():
         _clear(schedule, "_internal_losses", "backward_counter", "fwd_recv_ops", "bwd_recv_ops", "unshard_ops")
         for stage in getattr(schedule, "_stages", None) or [getattr(schedule, "_stage", None)]:
             _clear(stage, "fwd_cache", "bwd_cache", "backward_state", "dw_runner")
@@ -154,60 +154,9 @@ def reset_all_pipelines(exchange_shapes_again: bool) -> None:
             vars(schedule).update({name: False for name in _PIPELINE_FLAGS if hasattr(schedule, name)})
 
 
-def _schedules() -> list[Any]:
+def schedules() -> list[Any]:
     module = sys.modules.get("torch.distributed.pipelining.schedules")
     kinds = [module._PipelineSchedule] if module else []
     for kind in kinds:
         kinds += kind.__subclasses__()
     return [found for found in gc.get_referrers(*kinds) if type(found) in kinds] if kinds else []
-
-
-def replicas(namespace: Mapping[str, Any]) -> dict[str, Replica]:
-    """Each DDP model that a variable holds, by that variable and the model's group."""
-    found, seen = {}, set()
-    for name, value in sorted(namespace.items()):
-        model: Any = getattr(value, "_orig_mod", value) if isinstance(value, torch.nn.Module) else None
-        if model not in _ddp_models or model in seen or name.startswith("_"):
-            continue
-        seen.add(model)
-        parameters = list(model.parameters())
-        if any(map(is_sharded, parameters)) or model.process_group not in internals.world().pg_group_ranks:
-            continue
-        optimizers = dict(_optimizers_of(parameters, namespace))
-        steps = [int(s["step"]) for optimizer in optimizers.values() for s in optimizer.state.values() if "step" in s]
-        members = dist.get_process_group_ranks(model.process_group)
-        found[f"{name} {members}"] = Replica((name, *optimizers), _fingerprint(parameters), max(steps, default=0))
-    return found
-
-
-def _optimizers_of(parameters: list[torch.Tensor], namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    ours = set(map(id, parameters))
-    for name, value in sorted(namespace.items()):
-        if isinstance(value, torch.optim.Optimizer) and any(id(p) in ours for p in _parameters(value)):
-            yield name, value
-
-
-def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
-
-
-def _fingerprint(tensors: Iterable[torch.Tensor]) -> str:
-    """Sums of the bit patterns: exact, whatever the order of addition, and computed on the device."""
-    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-    sums = [
-        int(sum(part.sum() for part in t.detach().flatten().view(integers[min(t.element_size(), 4)]).split(1 << 24)))
-        for t in tensors
-    ]
-    return hashlib.sha256(repr(sums).encode()).hexdigest()
-
-
-def is_sharded(value: object) -> bool:
-    """Whether a tensor, module or optimizer holds data that no other rank has."""
-    module = sys.modules.get("torch.distributed.tensor")
-    if module is None:
-        return False
-    if isinstance(value, torch.nn.Module):
-        return any(map(is_sharded, value.parameters()))
-    if isinstance(value, torch.optim.Optimizer):
-        return any(map(is_sharded, _parameters(value)))
-    return isinstance(value, module.DTensor) and not all(place.is_replicate() for place in value.placements)

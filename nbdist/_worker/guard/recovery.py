@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from nbdist._protocol import facts
 from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec, Repair, Repaired
-from nbdist._worker.guard import internals, models, tap
+from nbdist._worker.guard import divergence, internals, models, tap
 from nbdist._worker.guard.errands import Errand, discard
 from nbdist._worker.guard.groups import Group
 from nbdist._worker.guard.guard import Guard, poll
@@ -28,6 +28,7 @@ class Recovery:
         self._tapped = False
         self._problem = ""
         models.track_ddp()
+        divergence.count_steps()
         if guard.recording:
             self._tap()
             if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # its own checks block where no verdict reaches
@@ -58,7 +59,8 @@ class Recovery:
                     reset()
             except Exception as error:  # the groups and the weights are still worth having
                 losses.append(f"{what} could not be reset ({error!r}): wrap their modules again before training on.")
-        return Repaired(models.replicas(namespace), tuple(dict.fromkeys(losses)), self._problem)
+        replicas, steps = divergence.replicas(namespace), divergence.take_step_counts(namespace)
+        return Repaired(replicas, steps, tuple(dict.fromkeys(losses)), self._problem)
 
     def _tap(self) -> None:
         self._tapped = True

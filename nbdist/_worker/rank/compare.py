@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist._protocol.comparison import Comparison, Entry, Variant
-from nbdist._worker.guard.models import is_sharded
+from nbdist._worker.guard.divergence import is_sharded
 
 _MOST_MEASURED = 50
 _PIECE = 1 << 22

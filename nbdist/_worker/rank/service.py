@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from nbdist._protocol import requests as rq
 from nbdist._protocol.hosts import StartRank
-from nbdist._worker.guard import models
+from nbdist._worker.guard import divergence
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.recovery import Recovery
 from nbdist._worker.rank import child_processes, debugger
@@ -115,7 +115,7 @@ class Service:
 
     def _stock(self) -> rq.Stock:
         names = [name for name in self._namespace if name not in self._built_in and not name.startswith("_")]
-        sharded = tuple(name for name in names if models.is_sharded(self._namespace[name]))
+        sharded = tuple(name for name in names if divergence.is_sharded(self._namespace[name]))
         variables = tuple(name for name in names if type(self._namespace[name]) is not type(torch))
         groups = tuple(group.spec for group in self._guard.groups.values())
         return rq.Stock(self._cells.snapshot(), groups, *self._recovery.disturbed(), variables, sharded)

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbdist._protocol import values
 from nbdist._protocol.requests import Fetch, Pack, Parcel, Settle, Unpack
-from nbdist._worker.guard import internals, models
+from nbdist._worker.guard import divergence, internals, models
 
 BOUND_NAMES = ("rank", "world_size", "local_rank", "device", "gpu_id")
 _STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
@@ -41,7 +41,7 @@ class Transfer:
         )
         chosen = {name: self._namespace[name] for name in names}
         for name, value in chosen.items() if request.for_rank else ():
-            if models.is_sharded(value):
+            if divergence.is_sharded(value):
                 raise Refused(f"`{name}` is sharded, so a lost shard is lost for good (reload a checkpoint)")
         try:
             special = _between_ranks if request.for_rank else lambda value: _to_notebook(value, request.collective)
