@@ -91,7 +91,8 @@ def test_a_compiled_ddp_model(run):
     result = run(
         _REFERENCE
         + """
-torch.compile(DDP(model), backend="aot_eager")(x.chunk(2)[rank]).square().mean().backward()
+compiled = torch.compile(DDP(model), backend="aot_eager")
+compiled(x.chunk(2)[rank]).square().mean().backward()
 torch.allclose(model[0].weight.grad, reference[0].weight.grad, atol=1e-6)"""
     )
     assert result.results == {0: "True", 1: "True"}
