@@ -129,7 +129,10 @@ def _moves_by_itself(view: RankView) -> bool:
 
 
 def on_cycles(edges: Mapping[_Node, Iterable[_Node]]) -> set[_Node]:
-    """The nodes of every strongly connected component that holds a cycle (Kosaraju's algorithm)."""
+    """The nodes of every strongly connected component that holds a cycle (Kosaraju's algorithm).
+
+    networkx has this, but importing it takes longer than the whole diagnosis of a thousand ranks.
+    """
     order: list[_Node] = []
     seen: set[_Node] = set()
     for root in edges:
