@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import csv
 import functools
+import glob
 import linecache
 import os
 import sysconfig
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from types import FrameType, TracebackType
 
 from nbdist._protocol.facts import Frame, cell_label
@@ -24,7 +28,28 @@ def is_user_file(file: str) -> bool:
     if file.startswith("<"):
         return cell_label(file) is not None
     generated = "torchinductor" in file
-    return not (generated or file.startswith((PACKAGE, _STANDARD_LIBRARY)) or any(part in file for part in _INSTALLED))
+    return not (generated or file.startswith((PACKAGE, _STANDARD_LIBRARY)) or _installed_path(file))
+
+
+def _installed_path(file: str) -> str:
+    """Relative to the folder into which the file was installed, or empty if it was not."""
+    for marker in _INSTALLED:
+        if marker in file:
+            return file.rpartition(marker)[2]
+    # `pip --target` installs anywhere, even beside the user's own modules. Only its records tell them apart.
+    for folder in Path(file).parents:
+        if (path := os.path.relpath(file, folder)) in _recorded_files(folder):
+            return path
+    return ""
+
+
+@functools.cache
+def _recorded_files(folder: Path) -> frozenset[str]:
+    files: set[str] = set()
+    for record in glob.glob("*.dist-info/RECORD", root_dir=folder):
+        with contextlib.suppress(OSError, ValueError, csv.Error), open(folder / record, encoding="utf-8") as rows:
+            files.update(row[0] for row in csv.reader(rows) if row and row[0].endswith(".py"))
+    return frozenset(files)
 
 
 def make_frame(file: str, line: int, function: str) -> Frame:
@@ -57,10 +82,8 @@ def _frames(entries: Sequence[tuple[FrameType, int]]) -> tuple[Frame, ...]:
     return trim([make_frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in entries[first:]])
 
 
+@functools.lru_cache(maxsize=4096)
 def _short_path(file: str) -> str:
     if file.startswith(PACKAGE):
         return os.path.join("nbdist", file.removeprefix(PACKAGE))
-    for marker in _INSTALLED:
-        if marker in file:
-            return file.rpartition(marker)[2]
-    return file.removeprefix(_STANDARD_LIBRARY)
+    return _installed_path(file) or file.removeprefix(_STANDARD_LIBRARY)
