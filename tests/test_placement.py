@@ -1,15 +1,17 @@
 """Which rank runs where: pure functions, given made-up machines."""
 
+import dataclasses
 import os
+import sys
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbdist import OptionError
-from nbdist._launch import placement
+from nbdist._launch import placement, routes
 from nbdist._launch.options import Options
-from nbdist._machine import limits
+from nbdist._machine import limits, survey
 from nbdist._protocol.hosts import Gpu, HostFacts, Interface, Services
 
 GIGABYTE = 1 << 30
@@ -96,6 +98,97 @@ def test_ranks_share_gpus_over_gloo_and_are_told(options, used):
     assert (devices(plans), placed.backend) == (list(used), "gloo") and "share" in placed.notes[0]
 
 
+@pytest.mark.parametrize(
+    "hosts",
+    [[(machine(1), 4)], [(machine(MIG), 3)], [(machine(1), 2), (machine(2, "b"), 2)], [(machine(1), 1)] * 2],
+    ids=["one GPU", "MIG", "two machines", "one machine under two names"],
+)
+def test_for_nccl_on_shared_gpus_each_rank_poses_as_a_host(hosts):
+    placed, plans = place(*hosts, backend="nccl")
+    assert placed.nccl_over_sockets and {placed.backend, *(plan.backend for plan in plans)} == {NCCL}
+    assert len({plan.environment["NCCL_HOSTID"] for plan in plans}) == len(plans)
+    assert {(plan.environment["NCCL_NET"], plan.environment["NCCL_MNNVL_ENABLE"]) for plan in plans} == {
+        ("Socket", "0")
+    }
+    assert place(*hosts)[0].backend == "gloo"
+
+
+@pytest.mark.parametrize("backend", [None, "nccl", "NCCL", "cuda:nccl", "cuda:nccl,cpu:gloo"])
+def test_with_a_gpu_each_nccl_keeps_its_fast_transports(backend):
+    placed, plans = place(machine(), backend=backend)
+    assert (placed.backend, placed.nccl_over_sockets) == (NCCL, False)
+    assert not any(name.startswith("NCCL") for plan in plans for name in plan.environment)
+
+
+def test_nccl_is_not_tried_where_a_host_has_no_gpu():
+    placed, _ = place((machine(1), 2), machine(0, "b"), backend="nccl")
+    assert (placed.backend, placed.nccl_over_sockets) == ("gloo", False)
+
+
+def test_a_failed_trial_leaves_plain_gloo_and_says_why():
+    placed = place((machine(1), 2), backend="nccl")[0].after_trial("rank 1 was killed by SIGSEGV")
+    assert (placed.backend, placed.nccl_over_sockets) == ("gloo", False) and "SIGSEGV" in placed.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("host", "count", "bypassed"),
+    [(machine(2), 2, False), (machine(2), 3, True), (machine(MIG), 2, True), (machine(0), 2, False)],
+)
+def test_accelerate_is_kept_from_taking_local_rank_for_a_device_only_where_it_is_none(host, count, bypassed):
+    assert ("ACCELERATE_BYPASS_DEVICE_MAP" in environment(host, num_processes=count)) == bypassed
+    assert [plan.environment["LOCAL_RANK"] for plan in place(host, num_processes=count)[1]] == list("012"[:count])
+
+
+def test_only_an_option_can_wake_the_watchdog():
+    names = ("BLOCKING_WAIT", "RETHROW_CUDA_ERRORS", "DUMP_ON_TIMEOUT", "WAIT_TIMEOUT_DUMP_MILSEC", "DESYNC_DEBUG")
+    settings = {f"TORCH_NCCL_{name}": "1" for name in names}
+    assert {environment(machine(**settings))[name] for name in settings} == {"0"}
+    assert {environment(machine(), env=settings)[name] for name in settings} == {"1"}
+
+
+ROCM = """
+import os, types
+assert "HIP_VISIBLE_DEVICES" not in os.environ
+print("a warning")
+card = types.SimpleNamespace(uuid="XX", name="Instinct", total_memory=1 << 36)
+cuda = types.SimpleNamespace(device_count=lambda: 3, get_device_properties=lambda index: card)
+"""
+
+
+@pytest.fixture
+def rocm_torch(tmp_path, monkeypatch):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/version.py").write_text("__version__, cuda, hip = '2.11.0+rocm7.1', None, '7.1'")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "2,0")
+    return tmp_path / "torch/__init__.py"
+
+
+def test_on_rocm_the_gpus_are_found_by_a_torch_in_another_process(rocm_torch):
+    rocm_torch.write_text(ROCM)
+    host = survey.survey_host()
+    assert [gpu.name for gpu in host.gpus] == ["Instinct"] * 3 and "torch" not in sys.modules
+    placed, plans = place(host)
+    assert (devices(plans), placed.backend, placed.notes) == (["2", "0"], NCCL, ())
+    assert "ACCELERATE_USE_CPU" not in environment(host)
+    assert place(host, gpu_ids=[1])[1][0].environment["HIP_VISIBLE_DEVICES"] == "0"
+    assert place(host, backend="gloo")[0].backend == "gloo"
+
+
+def test_a_rocm_driver_that_fails_leaves_the_cpu(rocm_torch):
+    rocm_torch.write_text("raise RuntimeError('No HIP GPUs are available')")
+    placed, plans = place(survey.survey_host(), backend="nccl")
+    assert (plans[0].device, placed.backend) == ("cpu", "gloo") and "no GPU" in placed.notes[0]
+
+
+def test_intel_gpus_are_left_to_the_user_who_names_their_backend():
+    host = dataclasses.replace(machine(0, cuda=False), torch_has_xpu=True)
+    placed, _ = place(host, backend="cpu:gloo,xpu:xccl")
+    assert placed.backend == "cpu:gloo,xpu:xccl" and "Intel" in placed.notes[0]
+    assert "ACCELERATE_USE_CPU" not in environment(host, backend=placed.backend)
+
+
 def test_free_gpus_are_preferred():
     gpus = (Gpu(0, "GPU-0", memory_used=9 * GIGABYTE), Gpu(1, "GPU-1", memory_used=400 << 20))
     gpus += (Gpu(2, "GPU-2", memory_used=300 << 20, pids=(7,)), Gpu(3, "GPU-3"))
@@ -124,6 +217,27 @@ def test_threads_are_divided_unless_the_user_chose():
 def test_the_users_interfaces_win():
     found = environment(machine(NCCL_SOCKET_IFNAME="^docker"))
     assert (found["GLOO_SOCKET_IFNAME"], found["NCCL_SOCKET_IFNAME"]) == ("eth1", "^docker")
+
+
+def test_nccl_conf_is_read_as_nccl_reads_it(tmp_path, monkeypatch):
+    lines = ("#NCCL_SOCKET_IFNAME=a", "NCCL_SOCKET_IFNAME = b", "NCCL_SOCKET_IFNAME==ib0,ib1", "NCCL_SOCKET_IFNAME=d")
+    (tmp_path / ".nccl.conf").write_text("\n".join(lines))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("NCCL_CONF_FILE", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.delenv(name, raising=False)
+    assert environment(survey.survey_host())["NCCL_SOCKET_IFNAME"] == "=ib0,ib1"
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "missing"))
+    assert environment(survey.survey_host())["NCCL_SOCKET_IFNAME"] == "=eth1"
+
+
+def test_nccl_gets_every_interface_that_works_and_is_as_fast_as_the_chosen_one():
+    speeds = {"eth0": 1000, "ib0": 10**5, "ib1": 10**5, "ib2": 10**5, "ib3": 10**5}
+    cards = [Interface(name, f"10.{number}.0.1", speed=speed) for number, (name, speed) in enumerate(speeds.items())]
+    calls = {(1, card.address): "" for card in cards[:4]}
+    others = routes.equals_of(cards[1], 1, cards, {0: calls, 1: {}, 2: {**calls, (1, "10.3.0.1"): "no answer"}})
+    placed, _ = place(machine())
+    found = placement.host_environment(Options(), placed, placed.shares[0], cards[1], others)
+    assert (found["NCCL_SOCKET_IFNAME"], found["GLOO_SOCKET_IFNAME"]) == ("=ib0,ib1", "ib0")
 
 
 def test_too_many_ranks_for_the_cores_or_the_memory():

@@ -12,6 +12,7 @@ import pytest
 import nbdist
 from nbdist._launch.client import Client
 from nbdist._protocol import requests
+from nbdist._session.nccl_trial import gist
 from nbdist._session.startup import Startup
 from support import PATIENCE, is_running, wait_until
 
@@ -105,6 +106,43 @@ def test_a_rank_that_never_arrives_is_named_with_its_stack(leaves_nothing, sabot
     sabotage(in_rank(1, f"print('waiting for a licence', flush=True); os.mkdir('{tmp_path}/stuck'); time.sleep(600)"))
     with pytest.raises(nbdist.StartupError, match=r"(?s)rank 1 did not start within.*in register.*licence"):
         nbdist.start(3, quiet=True, env=CPU)
+
+
+@pytest.mark.parametrize(
+    ("rest", "expected"),
+    [
+        ("\nLast error:\nDuplicate GPU detected\nException raised from create", "Duplicate GPU detected"),
+        ("\nLast error:\n", "ncclInvalidUsage: This usually reflects invalid usage"),
+    ],
+)
+def test_the_notice_of_a_failed_trial_quotes_nccl_and_not_torch(rest, expected):
+    first = "NCCL error in: NCCLUtils.cpp:94, invalid usage\nncclInvalidUsage: This usually reflects invalid usage."
+    assert gist(first + rest) == expected
+
+
+def test_the_users_nccl_conf_chooses_the_interface(leaves_nothing, tmp_path):
+    (tmp_path / "nccl.conf").write_text("NCCL_SOCKET_IFNAME=lo\n")
+    with nbdist.start(1, quiet=True, env={**CPU, "NCCL_CONF_FILE": str(tmp_path / "nccl.conf")}) as session:
+        assert session.run("import os; os.environ['NCCL_SOCKET_IFNAME']").results == {0: "'lo'"}
+
+
+def test_a_package_is_no_code_of_the_users_wherever_pip_has_put_it(leaves_nothing, tmp_path):
+    (tmp_path / "lib-1.0.dist-info").mkdir()
+    (tmp_path / "lib-1.0.dist-info/RECORD").write_text("lib.py,sha256=x,1\nlib-1.0.dist-info/RECORD,,\n")
+    (tmp_path / "lib.py").write_text(
+        "import asyncio\nasync def serve(): await asyncio.Event().wait()\ntask = asyncio.ensure_future(serve())\n"
+        "def call(function): function()"
+    )
+    (tmp_path / "mine.py").write_text("def fail(): 1 / 0")
+    with nbdist.start(2, quiet=True, env=CPU) as session:
+        session.run(f"import sys; sys.path.append({str(tmp_path)!r})\nimport lib, mine")
+        with pytest.raises(nbdist.HangError) as hang:  # a task of the user's could still post the barrier
+            session.run("if rank == 0: dist.barrier()", timeout=PATIENCE)
+        with pytest.raises(nbdist.RankError) as error:
+            session.run("lib.call(mine.fail)")
+    assert hang.value.report.kind == "missing"
+    frames = error.value.report.causes[0].frames
+    assert [(frame.file, frame.user) for frame in frames[1:]] == [("lib.py", False), (str(tmp_path / "mine.py"), True)]
 
 
 def test_a_torch_that_cannot_be_imported_is_quoted(leaves_nothing, tmp_path):

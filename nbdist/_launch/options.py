@@ -18,7 +18,7 @@ from nbdist._launch.hostlist import HostSpec
 
 MOST_RANKS = 1024
 
-_READ_EARLY = re.compile(r"(PYTHON|LD_|DYLD_|MALLOC_)\w+|TMPDIR")
+_READ_EARLY = re.compile(r"(PYTHON|LD_|DYLD_|MALLOC_)\w+|TMPDIR|NCCL_CONF_FILE|ROCR_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Options:
 
     @property
     def early_env(self) -> dict[str, str]:
-        """What the interpreter and the loader read as they start. The rest, with any secrets, goes by the link."""
+        """What is read while a supervisor starts and surveys its host. The rest, with any secrets, goes by the link."""
         return {name: value for name, value in self.env.items() if _READ_EARLY.fullmatch(name)}
 
     def python_for(self, host: str) -> str | None:

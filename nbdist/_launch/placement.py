@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbdist._errors import OptionError
 from nbdist._launch.options import Options
@@ -18,8 +18,21 @@ _FORKED_RANK_BYTES = 30 * _MEGABYTE
 _SPAWNED_RANK_BYTES = 200 * _MEGABYTE
 _BUSY_GPU_BYTES = 1024 * _MEGABYTE
 
-# NCCL's watchdog would kill a rank whose peer sits in a debugger, and forbid the abort that healing needs.
-_NO_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+_WATCHDOG = {
+    # It would kill a rank whose peer sits in a debugger, and forbid the abort that healing needs.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DESYNC_DEBUG": "0",  # this turns the error handling back on
+    # After a device-side assert it would end the rank by SIGABRT, before the assert could be reported.
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    # After a network error it would sleep for a minute for each operation, holding a lock that an abort needs.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+    # With blocking waits torch starts no watchdog, whose thread tells the guard what has completed.
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+}
+# NCCL refuses two ranks on one GPU only if it takes them for one host. Between hosts, only sockets are sure to work.
+_AS_SEPARATE_HOSTS = {"NCCL_NET": "Socket", "NCCL_MNNVL_ENABLE": "0"}
 
 
 @dataclass(frozen=True)
@@ -47,12 +60,25 @@ class Share:
     devices: tuple[Device, ...]
     """The GPUs that its ranks take in turn."""
 
+    @property
+    def has_mig(self) -> bool:
+        return any(device.is_mig for device in self.devices)
+
 
 @dataclass(frozen=True)
 class Placement:
     shares: tuple[Share, ...]
     backend: str
     notes: tuple[str, ...]
+    nccl_over_sockets: bool = False
+    """Each rank poses as a host of its own, as ranks that share a GPU must. The start tests whether that works."""
+
+    def after_trial(self, problem: str) -> Placement:
+        if problem:
+            note = f"NCCL failed its test on ranks that share a GPU ({problem}): gloo serves in its place."
+            return Placement(self.shares, "gloo", (note, *self.notes))
+        note = "The ranks share GPUs, so NCCL connects them through sockets, far more slowly than with a GPU each."
+        return replace(self, notes=(note, *self.notes))
 
     @property
     def hosts(self) -> tuple[int, ...]:
@@ -64,10 +90,16 @@ class Placement:
         return sum(share.count for share in self.shares if share.facts.hostname == machine)
 
 
+def visibility_variable(facts: HostFacts, environment: Mapping[str, str]) -> str:
+    """ROCm reads either, and prefers its own."""
+    own = facts.torch_has_rocm and environment.get("HIP_VISIBLE_DEVICES")
+    return "HIP_VISIBLE_DEVICES" if own else "CUDA_VISIBLE_DEVICES"
+
+
 def visible_devices(facts: HostFacts, environment: Mapping[str, str]) -> list[Device]:
     """As CUDA reads the variable: the list ends at the first entry that names no device."""
     gpus = facts.gpus if facts.torch_has_cuda else ()
-    setting = environment.get("CUDA_VISIBLE_DEVICES")
+    setting = environment.get(visibility_variable(facts, environment))
     if setting is None:
         return [Device(token, gpu) for gpu in gpus for token in gpu.mig_uuids or (str(gpu.index),)]
     devices: list[Device] = []
@@ -100,24 +132,36 @@ def place(options: Options, hosts: Sequence[tuple[HostFacts, int | None]]) -> Pl
     machines = {share.facts.hostname: share.facts for share in shares}
     for name, facts in machines.items():
         _check_memory(options, facts, layout.ranks_on(name))
-    obstacle = ""
-    if without := [share.facts.hostname for share in shares if not share.devices]:
-        obstacle = f"there is no GPU on {without[0]}" if taken else "there is no GPU"
-    elif len(layout.hosts) > len(taken):
-        obstacle = "there are more ranks than GPUs, so they share them"
-    elif len(layout.hosts) > 1 and any(d.is_mig for share in shares for d in share.devices):
-        obstacle = "MIG instances cannot reach each other"
-    backend, notes = (options.backend or "").lower(), []
-    if obstacle and ("nccl" in backend or (not backend and any(share.devices for share in shares))):
-        notes.append(f"{obstacle[0].upper()}{obstacle[1:]}: gloo serves in place of NCCL.")
-    if backend in ("", "nccl") or (obstacle and "nccl" in backend):
-        backend = "gloo" if obstacle else NCCL_AND_GLOO
+    backend, notes, over_sockets = _choose_backend((options.backend or "").lower(), shares)
     for name, facts in machines.items():
         if facts.gpus and not facts.torch_has_cuda:
             notes.append(f"{name} has GPUs, but its torch was built without CUDA.")
+        if facts.torch_has_xpu:
+            notes.append(f"nbdist does not place ranks on Intel GPUs: on {name}, `device` is the CPU.")
         if layout.ranks_on(name) > 4 * facts.cpus:
             notes.append(f"{layout.ranks_on(name)} ranks share {facts.cpus} cores on {name}: expect them to be slow.")
-    return Placement(layout.shares, backend, tuple(notes))
+    return Placement(layout.shares, backend, tuple(notes), over_sockets)
+
+
+def _choose_backend(asked: str, shares: Sequence[Share]) -> tuple[str, list[str], bool]:
+    """With any notice, and whether NCCL must go through sockets."""
+    ranks = sum(share.count for share in shares)
+    taken = {device.identity for share in shares for device in share.devices}
+    obstacle = ""
+    if without := [share.facts.hostname for share in shares if not share.devices]:
+        obstacle = f"there is no GPU on {without[0]}" if taken else "there is no GPU"
+    elif ranks > len(taken):
+        obstacle = "there are more ranks than GPUs, so they share them"
+    elif ranks > 1 and any(share.has_mig for share in shares):
+        obstacle = "MIG instances cannot reach each other"
+    if asked and "nccl" not in asked:
+        return asked, [], False
+    if not obstacle or (asked and not without):
+        usual = set(asked.split(",")) <= {"", "nccl", *NCCL_AND_GLOO.split(",")}
+        return NCCL_AND_GLOO if usual else asked, [], bool(obstacle)
+    note = f"{obstacle[0].upper()}{obstacle[1:]}: gloo serves in place of NCCL."
+    note += "" if without else " With --backend nccl, NCCL is tried through sockets."
+    return "gloo", [note] if asked or taken else [], False
 
 
 def _share(options: Options, facts: HostFacts, count: int | None, taken: Collection[str]) -> Share:
@@ -154,20 +198,25 @@ def uses_fork(options: Options, facts: HostFacts) -> bool:
     return options.start_method == "fork" if options.start_method else facts.can_fork
 
 
-def host_environment(options: Options, placement: Placement, share: Share, interface: Interface) -> dict[str, str]:
-    """What must be set before torch is imported. The user's own settings win."""
+def host_environment(
+    options: Options, placement: Placement, share: Share, interface: Interface, others: Sequence[Interface] = ()
+) -> dict[str, str]:
+    """What must be set before torch is imported. The user's own settings win. NCCL may use the `others` too."""
     inherited = share.facts.environment
     defaults = {"OMP_NUM_THREADS": str(max(1, share.facts.cpus // max(1, placement.ranks_on(share.facts.hostname))))}
     defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), interface.name)
-    defaults["NCCL_SOCKET_IFNAME"] = f"={interface.name}"  # without the sign, eth1 would match eth10 too
+    # Without the sign, eth1 would match eth10 too.
+    defaults["NCCL_SOCKET_IFNAME"] = "=" + ",".join(each.name for each in (interface, *others))
     if "CUDA_VISIBLE_DEVICES" not in {**inherited, **options.env}:
         defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML's order, and nvidia-smi's
-    if not share.devices:
+    if not share.devices and "xccl" not in placement.backend:
         defaults["ACCELERATE_USE_CPU"] = "true"  # without it, accelerate silently sees one process
+    if share.devices and share.count > (1 if share.has_mig else len(share.devices)):
+        defaults["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # without it, DDP is given LOCAL_RANK as its device
     return {
         **defaults,
         **{name: inherited[name] for name in defaults if name in inherited},
-        **_NO_WATCHDOG,
+        **_WATCHDOG,
         **options.env,
     }
 
@@ -191,11 +240,16 @@ def rank_plans(options: Options, placement: Placement, services: Services, run_i
             environment = {name: str(value) for name, value in numbers.items()}
             environment |= {"MASTER_ADDR": services.address, "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": run_id}
             environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+            if placement.nccl_over_sockets:
+                environment |= {name: options.env.get(name, value) for name, value in _AS_SEPARATE_HOSTS.items()}
+                environment["NCCL_HOSTID"] = f"nbdist-{run_id}-{rank}"
             device, uuid = "cpu", ""
             if share.devices:
                 own = share.devices[local_rank % len(share.devices)]
-                seen = [own] if any(d.is_mig for d in share.devices) else share.devices  # CUDA shows one MIG instance
+                seen = [own] if share.has_mig else share.devices  # CUDA shows one MIG instance
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.token for device in seen)
+                if share.facts.torch_has_rocm:
+                    environment["HIP_VISIBLE_DEVICES"] = environment["CUDA_VISIBLE_DEVICES"]
                 device, uuid = f"cuda:{seen.index(own)}", own.gpu.uuid
             plans.append(RankPlan(rank, local_rank, hosts, device, placement.backend, environment, options.guard, uuid))
     return plans

@@ -54,6 +54,17 @@ def choose(stations: Sequence[Station], outcomes: Outcomes) -> list[Interface | 
     return [best(number, station) for number, station in enumerate(stations)]
 
 
+def equals_of(chosen: Interface, number: int, interfaces: Sequence[Interface], outcomes: Outcomes) -> list[Interface]:
+    """A host's other interfaces that are as fast as the chosen one, and on which all its callers reached it."""
+
+    def reached(interface: Interface) -> bool:
+        calls = (of_caller.get((number, interface.address)) for of_caller in outcomes.values())
+        return {problem for problem in calls if problem is not None} == {""}
+
+    others = [] if chosen.is_loopback else [each for each in interfaces if each != chosen and not each.is_loopback]
+    return [each for each in others if each.speed >= chosen.speed and reached(each)]
+
+
 def nccl_allows(setting: str, name: str) -> bool:
     """NCCL_SOCKET_IFNAME lists prefixes; `=` makes them whole names, and `^` excludes them."""
     listed = setting.lstrip("^=").split(",")

@@ -53,6 +53,7 @@ def _describe(index: int, handle: Any) -> Gpu:
         load=load.gpu if load else None,
         pids=tuple(process.pid for process in _processes(handle)),
         mig_uuids=tuple(_text(pynvml.nvmlDeviceGetUUID, instance) for instance in instances if instance is not None),
+        exclusive=_ask(0, pynvml.nvmlDeviceGetComputeMode, handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
     )
 
 

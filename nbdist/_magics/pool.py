@@ -18,7 +18,7 @@ class PoolMagics(MagicGroup):
     @parsed(
         option("-n", "--num-processes", type=int, metavar="N", help="ranks to start: by default one per GPU, or two"),
         option("-g", "--gpu-ids", metavar="IDS", help="GPUs to use, such as 0,2, counted among the visible ones"),
-        option("--backend", help="by default NCCL for CUDA tensors, and gloo for the others"),
+        option("--backend", help="by default NCCL if each rank has a GPU, or else gloo; nccl tries it on shared GPUs"),
         option("--python", action="append", metavar="[HOST=]PATH", help="the ranks' interpreter; may be repeated"),
         option("--env", action="append", metavar="NAME=VALUE", help="set a variable on the ranks; may be repeated"),
         option("--start-timeout", type=float, metavar="SECONDS", help="how long the start may take"),

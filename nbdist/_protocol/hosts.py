@@ -42,6 +42,10 @@ class Gpu:
     load: int | None = None
     pids: tuple[int, ...] = ()
     mig_uuids: tuple[str, ...] = ()
+    exclusive: bool = False
+    """Its compute mode admits one process, which may be an MPS server."""
+    measured: bool = True
+    """False where only torch shows it, which does not say who uses it."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +59,16 @@ class HostFacts:
     memory_available: int
     gpus: tuple[Gpu, ...] = ()
     torch_has_cuda: bool = False
+    """Also true of a ROCm build, which calls its devices cuda too."""
     environment: Mapping[str, str] = field(default_factory=dict)
-    """The few inherited variables that placement respects."""
+    """The few variables that placement respects: inherited, or from the user's own nccl.conf."""
     loopback: str = "lo"
     can_fork: bool = True
     interfaces: tuple[Interface, ...] = ()
+    site_environment: Mapping[str, str] = field(default_factory=dict)
+    """As `environment`, from /etc/nccl.conf."""
+    torch_has_rocm: bool = False
+    torch_has_xpu: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import zmq
 
+from nbdist._errors import StartupError
 from nbdist._launch import placement
 from nbdist._launch.client import Client
 from nbdist._launch.options import Options
@@ -21,9 +22,16 @@ from nbdist._protocol.report import Cause
 from nbdist._session.allocating import allocate
 from nbdist._session.deadline import MORE_TIME, Deadline, fail, last_words, name_hosts
 from nbdist._session.job import Job
+from nbdist._session.nccl_trial import try_all_reduce
 from nbdist._session.pool import Member, Pool
 from nbdist._session.supervisors import start_supervisors
 from nbdist._session.watch import watch_hosts
+
+_EXIT_TIMEOUT_SECONDS = 30.0
+_EXCLUSIVE_MODE = (
+    "The GPU is in exclusive compute mode, which admits one process. Start one rank for each free GPU, "
+    "or have an administrator run `nvidia-smi -c DEFAULT`."
+)
 
 
 def start_pool(options: Options, job: Job[Any], listener: Listener) -> Pool:
@@ -48,10 +56,10 @@ def _start(pool: Pool, job: Job[Any]) -> None:
     assert pool.services is not None
     pool.placement = dataclasses.replace(pool.placement, notes=(*pool.placement.notes, *pool.notes))
     pool.client = Client(pool.services, pool.keys, pool.notify)
-    workers = [host for host in pool.hosts if host.share]
-    plans = placement.rank_plans(pool.options, pool.placement, pool.services, secrets.token_hex(8))
-    pool.launch((plan, workers[plan.hosts[plan.rank]]) for plan in plans)
-    startup.await_ranks(pool.members)
+    if pool.placement.nccl_over_sockets:
+        pool.placement = pool.placement.after_trial(startup.try_nccl())
+        startup = Startup(pool, job)  # the trial may have used up the time
+    startup.launch_ranks()
     startup.connect_ranks()
 
 
@@ -59,6 +67,45 @@ class Startup:
     def __init__(self, pool: Pool, job: Job[Any]) -> None:
         self._pool = pool
         self.deadline = Deadline(pool, job)
+
+    def launch_ranks(self) -> None:
+        pool = self._pool
+        assert pool.services is not None
+        workers = [host for host in pool.hosts if host.share]
+        plans = placement.rank_plans(pool.options, pool.placement, pool.services, secrets.token_hex(8))
+        pool.launch((plan, workers[plan.hosts[plan.rank]]) for plan in plans)
+        self.await_ranks(pool.members)
+
+    def try_nccl(self) -> str:
+        """What went wrong, if anything. It has ranks of its own, so that the user's bear no trace of it."""
+        pool, listener = self._pool, self._pool.listener
+        listener.progress("Testing NCCL on ranks that share a GPU…")
+        if "NCCL_DEBUG" not in pool.options.env:
+            pool.listener = Listener()  # a failure comes with pages of C++ frames
+        try:
+            self.launch_ranks()
+            try:
+                self.connect_ranks()
+                problem = try_all_reduce(pool, lambda: self.deadline.check(pool.hosts))
+            except StartupError as error:  # if NCCL is not to blame, the start on gloo will fail too
+                problem = error.report.summary.rstrip(".")
+            self._kill_ranks()
+        finally:
+            pool.listener = listener
+        pool.guarded = pool.options.guard
+        return problem
+
+    def _kill_ranks(self) -> None:
+        pool, members = self._pool, self._pool.members
+        pool.signal(members, "SIGKILL")
+        if not pool.wait(
+            lambda: all(member.death for member in members),
+            _EXIT_TIMEOUT_SECONDS,
+            lambda: self.deadline.check(pool.hosts),
+        ):
+            stuck = [member for member in members if not member.death]
+            advice = "The GPU's driver may be stuck. Leave out --backend, and gloo will serve."
+            fail(f"{self._name(stuck)} outlived SIGKILL after the test of NCCL.", advice=[advice])
 
     def await_ranks(self, members: Sequence[Member]) -> None:
         """Until they answer on both channels: a request to an engine that is still connecting would be dropped."""
@@ -111,7 +158,8 @@ class Startup:
             alike = [member for member in dead if member.death and member.death.how == death.how]
             ranks = [member.rank for member in alike]
             how = death.how.replace("was ", "were ", 1) if len(ranks) > 1 else death.how
-            fail(f"{self._name(alike)} {how} while starting.", ranks, last_words(ranks, death))
+            advice = [_EXCLUSIVE_MODE] if "CUDA" in death.last_words and _has_exclusive_gpu(dead[0]) else []
+            fail(f"{self._name(alike)} {how} while starting.", ranks, last_words(ranks, death), advice)
 
     def _fail_late(self, late: Sequence[Member], what: str) -> NoReturn:
         first, ranks = late[0], [member.rank for member in late]
@@ -125,3 +173,8 @@ class Startup:
     def _name(self, members: Sequence[Member]) -> str:
         where = f" on {name_hosts(list(dict.fromkeys(m.host for m in members)))}" if len(self._pool.hosts) > 1 else ""
         return name_ranks(member.rank for member in members) + where
+
+
+def _has_exclusive_gpu(member: Member) -> bool:
+    devices = member.host.share.devices if member.host.share else ()
+    return any(device.gpu.exclusive and device.gpu.uuid == member.plan.gpu_uuid for device in devices)

@@ -60,7 +60,7 @@ def start_supervisors(pool: Pool, nodes: Sequence[Node], deadline: Deadline) -> 
     connect_hosts(pool, pool.hosts, deadline)
     curve = zmq.curve_keypair() if any(host.launcher.is_remote for host in workers) else ()
     pool.keys = protocol.Keys(secrets.token_hex(32), *(key.decode() for key in curve))
-    _prepare(pool, pool.hosts, deadline)
+    _prepare(pool, pool.hosts, pool.hosts, deadline)
 
 
 def restart_supervisors(pool: Pool, successors: dict[Host, Host], deadline: Deadline) -> None:
@@ -70,7 +70,7 @@ def restart_supervisors(pool: Pool, successors: dict[Host, Host], deadline: Dead
         _launch(pool, fresh, deadline)
         _check_versions(everyone)
         connect_hosts(pool, everyone, deadline)
-        _prepare(pool, fresh, deadline)
+        _prepare(pool, fresh, everyone, deadline)
     except BaseException:
         for host in fresh:
             host.stop()
@@ -101,6 +101,9 @@ def _launch(pool: Pool, hosts: Sequence[Host], deadline: Deadline) -> None:
     for host in hosts:
         assert host.facts is not None and notebook is not None
         host.facts = _with_notebook_interfaces(host.facts, notebook)
+        if any(each.launcher.is_remote for each in pool.hosts):  # a site's file must not take a pool off loopback
+            environment = {**host.facts.site_environment, **host.facts.environment}
+            host.facts = dataclasses.replace(host.facts, environment=environment)
 
 
 def _with_notebook_interfaces(facts: protocol.HostFacts, notebook: protocol.HostFacts) -> protocol.HostFacts:
@@ -127,11 +130,12 @@ def _check_versions(hosts: Sequence[Host]) -> versions.Versions:
     return found
 
 
-def _prepare(pool: Pool, hosts: Sequence[Host], deadline: Deadline) -> None:
+def _prepare(pool: Pool, hosts: Sequence[Host], everyone: Sequence[Host], deadline: Deadline) -> None:
     options, head, folder = pool.options, pool.hosts[0], _working_folder()
     assert head.interface is not None
     pool.listener.progress("Importing torch…")
     budget = max(_SMALLEST_OUTPUT_BUDGET, _OUTPUT_BUDGET // len(pool.placement.hosts))
+    outcomes = {number: host.dialled.outcomes for number, host in enumerate(everyone) if host.dialled}
     for host in hosts:
         assert host.facts is not None and host.interface is not None
         if host.launcher.is_remote:
@@ -142,7 +146,8 @@ def _prepare(pool: Pool, hosts: Sequence[Host], deadline: Deadline) -> None:
             if host.share is None
             else dataclasses.replace(host.share, facts=host.facts)
         )
-        environment = placement.host_environment(options, pool.placement, share, host.interface)
+        others = routes.equals_of(host.interface, everyone.index(host), host.facts.interfaces, outcomes)
+        environment = placement.host_environment(options, pool.placement, share, host.interface, others)
         keys = pool.keys if host is head else dataclasses.replace(pool.keys, curve_secret="")
         serve_on = head.interface.address if host is head else None
         fork = placement.uses_fork(options, host.facts)

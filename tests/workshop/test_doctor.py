@@ -116,11 +116,20 @@ def test_gpus_are_listed_with_who_uses_them():
     ]
 
 
+def test_exclusive_mode_is_shown_and_a_use_that_is_unknown_is_not():
+    gpus = (Gpu(0, "GPU-a", "Model", 10**10, exclusive=True), Gpu(1, "b/1", "Other", 10**10, measured=False))
+    assert machine.judge_gpus(dataclasses.replace(SERVER, gpus=gpus), Options()).finding.splitlines() == [
+        "GPU 0: Model, 0.0 of 10.0 GB, free, in exclusive compute mode",
+        "GPU 1: Other, 10.0 GB",
+    ]
+
+
 @pytest.mark.parametrize(
     ("change", "finding"),
     [
         ({"torch_has_cuda": False}, "built without CUDA"),
         ({"environment": {"CUDA_VISIBLE_DEVICES": "7"}}, "hides them all"),
+        ({"torch_has_rocm": True, "environment": {"HIP_VISIBLE_DEVICES": "7"}}, "HIP_VISIBLE_DEVICES='7' hides"),
         ({"environment": {"CUDA_VISIBLE_DEVICES": "0"}}, "Every visible GPU is in use"),
     ],
 )

@@ -29,10 +29,11 @@ def gpus(options: Options) -> Verdict:
 
 
 def judge_gpus(facts: HostFacts, options: Options) -> Verdict:
-    from nbdist._launch.placement import visible_devices
+    from nbdist._launch.placement import visibility_variable, visible_devices
 
     if not facts.gpus:
-        return Verdict("ok", "None that an NVIDIA driver shows: ranks run on the CPU, over gloo.")
+        finder = "this ROCm build of torch" if facts.torch_has_rocm else "an NVIDIA driver"
+        return Verdict("ok", f"None that {finder} shows: ranks run on the CPU, over gloo.")
     listed = "\n".join(map(_describe, facts.gpus))
     if not facts.torch_has_cuda:
         fix = "Install a CUDA build of torch. Until then, ranks run on the CPU."
@@ -40,7 +41,8 @@ def judge_gpus(facts: HostFacts, options: Options) -> Verdict:
     environment = {**facts.environment, **options.env}
     visible = visible_devices(facts, environment)
     if not visible:
-        setting = f"CUDA_VISIBLE_DEVICES={environment['CUDA_VISIBLE_DEVICES']!r}"
+        variable = visibility_variable(facts, environment)
+        setting = f"{variable}={environment[variable]!r}"
         return Verdict("warning", f"{listed}\n{setting} hides them all.", "Unset it, or name GPUs of this list.")
     if all(device.gpu.pids for device in visible):
         fix = "`nbdist ps` lists your own pools, and %dist_shutdown ends one. --idle-timeout frees forgotten GPUs."
@@ -117,9 +119,11 @@ def _resolve(name: str) -> list[str]:
 
 
 def _describe(gpu: Gpu) -> str:
+    if not gpu.measured:
+        return f"GPU {gpu.index}: {gpu.name}, {gpu.memory_total / _GIGABYTE:.1f} GB"
     use = f"{gpu.memory_used / _GIGABYTE:.1f} of {gpu.memory_total / _GIGABYTE:.1f} GB"
     users = f"used by {', '.join(map(_user, gpu.pids))}" if gpu.pids else "free"
-    return f"GPU {gpu.index}: {gpu.name}, {use}, {users}"
+    return f"GPU {gpu.index}: {gpu.name}, {use}, {users}" + ", in exclusive compute mode" * gpu.exclusive
 
 
 def _user(pid: int) -> str:
