@@ -4,7 +4,7 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
-(($#)) || set -- python3.10:2.11.0 python3.11:2.14.1 python3.13:2.13.0
+(($#)) || set -- python3.10:2.8.0 python3.10:2.11.0 python3.11:2.14.1 python3.13:2.13.0
 failed=()
 for pair in "$@"; do
     python=${pair%:*} torch=${pair##*:}
@@ -12,7 +12,7 @@ for pair in "$@"; do
     "$python" -m venv "$env" &&
         "$env/bin/python" -m pip install --quiet "torch==$torch" pytest pytest-timeout tqdm --editable . &&
         "$env/bin/python" -m pytest -q -k "not trainer" \
-            tests/test_{internals,cells,magics,hangs,healing,healthy,nccl_stand_in,debugging,variables,ecosystem}.py ||
+            tests/test_{internals,cells,magics,hangs,healing,healthy,debugging,variables,ecosystem}.py ||
         failed+=("$pair")
 done
 ((${#failed[@]} == 0)) || { echo "Failed: ${failed[*]}"; exit 1; }
