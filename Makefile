@@ -1,12 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+INSTALL := -m pip install --quiet --disable-pip-version-check
 MEASURE := PYTHONPATH=tests:benchmarks $(BIN)/python -m
 
-.PHONY: demo lab test test-gpu test-versions lint bench soak screenshots
+# The emulator is written against this CUDA build of torch.
+EMULATED_TORCH := 2.14.1
+EMULATED := .venv-emulated/bin/python
+EMULATE := PYTHON=$(EMULATED) tests/emulator/run
+GPU_TESTS := -m pytest tests/gpu $(ARGS)
+
+.PHONY: demo demo-emulated lab test test-gpu test-emulated test-versions wheels lint bench soak soak-emulated \
+	screenshots compiler
 
 demo: .venv/lab.installed
 	$(BIN)/python scripts/run_notebook.py notebooks/01_quickstart.ipynb
+
+demo-emulated: compiler .venv-emulated/lab.installed
+	$(EMULATE) 2 $(EMULATED) scripts/run_notebook.py notebooks/01_quickstart.ipynb
 
 lab: .venv/lab.installed
 	$(BIN)/jupyter lab notebooks
@@ -14,8 +24,29 @@ lab: .venv/lab.installed
 test: .venv/test.installed
 	$(BIN)/python -m pytest $(ARGS)
 
+# With the folder that `make wheels` fills, and a torch that is installed already, this needs no network.
+HAS_TORCH = $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch') and 'yes')"
+ifeq ($(if $(wildcard wheels/requirements.txt),$(shell $(HAS_TORCH))),yes)
+test-gpu:
+	$(PYTHON) scripts/wheels.py install .venv-offline
+	NBDIST_NEEDS_GPU=1 .venv-offline/bin/python $(GPU_TESTS)
+else
 test-gpu: .venv/test.installed
-	NBDIST_NEEDS_GPU=1 $(BIN)/python -m pytest tests/gpu $(ARGS)
+	NBDIST_NEEDS_GPU=1 $(BIN)/python $(GPU_TESTS)
+endif
+
+# Every part runs, whatever fails before it. On the one device, two ranks share it over NCCL.
+test-emulated: compiler .venv-emulated/test.installed
+	export NBDIST_NEEDS_GPU=1; status=0; \
+	$(EMULATE) 4 $(EMULATED) -m pytest tests/emulator $(ARGS) || status=1; \
+	NBDIST_GPU_RANKS=2 $(EMULATE) 2 $(EMULATED) $(GPU_TESTS) || status=1; \
+	NBDIST_GPU_RANKS=4 $(EMULATE) 4 $(EMULATED) $(GPU_TESTS) || status=1; \
+	NBDIST_GPU_RANKS=2 $(EMULATE) 1 $(EMULATED) -m pytest tests/gpu/test_faults.py $(ARGS) || status=1; \
+	$(EMULATE) 4 $(EMULATED) -m pytest tests/workshop/test_course.py $(ARGS) || status=1; \
+	exit $$status
+
+wheels:
+	$(PYTHON) scripts/wheels.py fill $(ARGS)
 
 test-versions:
 	scripts/test_versions.sh
@@ -31,13 +62,25 @@ bench: .venv/test.installed
 soak: .venv/test.installed
 	$(MEASURE) soak $(ARGS)
 
+soak-emulated: compiler .venv-emulated/test.installed
+	PYTHONPATH=tests:benchmarks $(EMULATE) 4 $(EMULATED) -m soak faults $(ARGS)
+
 screenshots: .venv/test.installed
 	$(BIN)/python scripts/screenshots.py
 
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing nbdist[$*] into .venv. The first time takes a few minutes."
-	$(INSTALL) ".[$*]"
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+.venv-emulated/%.installed: pyproject.toml constraints.txt | $(EMULATED)
+	@echo "Installing nbdist[$*] and torch's CUDA build into .venv-emulated. The first time takes minutes, and 6 GB."
+	sed 's/^torch==.*/torch==$(EMULATED_TORCH)/' constraints.txt >.venv-emulated/constraints.txt
+	$(EMULATED) $(INSTALL) --constraint .venv-emulated/constraints.txt --editable ".[$*]"
+	touch $@
+
+$(BIN)/python $(EMULATED):
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+compiler:
+	@command -v $(firstword $(CXX)) >/dev/null || { echo "The emulator needs a C++ compiler: install g++." >&2; exit 1; }
