@@ -15,13 +15,18 @@ def refuse(problem):
     )
 
 
-spec = importlib.util.find_spec("torch")  # importing it would take seconds
-if spec is None or spec.origin is None:
-    refuse("has no torch")
-site = Path(spec.origin).parents[1]
-build = runpy.run_path(str(site / "torch" / "version.py"))
-if not (build.get("cuda") or "").startswith("13."):
-    refuse(f"has torch {build['__version__']}")
-if missing := [folder for folder in HEADERS if not (site / folder).is_dir()]:
-    refuse(f"lacks {site / missing[0]}")
-print(build["__version__"], site, sep="\n")
+def main():
+    spec = importlib.util.find_spec("torch")  # importing it would take seconds
+    if spec is None or spec.origin is None:
+        refuse("has no torch")
+    site = Path(spec.origin).parents[1]
+    build = runpy.run_path(str(site / "torch" / "version.py"))
+    if not (build.get("cuda") or "").startswith("13."):
+        refuse(f"has torch {build['__version__']}")
+    if missing := [folder for folder in HEADERS if not (site / folder).is_dir()]:
+        refuse(f"lacks {site / missing[0]}")
+    print(build["__version__"], site, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

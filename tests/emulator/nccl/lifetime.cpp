@@ -83,7 +83,7 @@ ncclResult_t reclaim(ncclComm_t handle, Communicator& comm) {
   return ncclSuccess;
 }
 
-// After an asynchronous error, an abort is the only call that a communicator takes.
+// After an asynchronous error, NCCL refuses to split, finalize or destroy a communicator. An abort still works.
 template <class Job>
 ncclResult_t if_healthy(ncclComm_t handle, Job job) {
   auto comm = lookup(handle);
