@@ -26,7 +26,7 @@ def test_an_abort_ends_a_call_that_is_connecting(rank):
     rank.init(eager=True)
     if rank.number == 0:
         call = in_background(dist.all_reduce, ones(1))
-        assert is_blocked(call)
+        assert is_blocked(call, 1)
         backend_of().abort()
         with pytest.raises(dist.DistBackendError, match="internal error"):
             call.result()

@@ -79,11 +79,11 @@ def test_queries_do_not_block_by_default(rank):
 def test_queries_block_while_another_thread_synchronises(rank, awaited):
     runtime, finished = ctypes.CDLL(None), recorded_event()  # torch's own queries would block with the GIL
     release, stream = hold_stream(), torch.cuda.current_stream()
-    event, tensor = recorded_event(), ones(1)
+    tensor, event = ones(1), recorded_event()  # the event comes last, so the stream is idle once it completes
     assert runtime.cudaEventQuery(event) == NOT_READY
     waits = {"device": torch.cuda.synchronize, "stream": stream.synchronize, "event": event.synchronize}
     in_background(waits.get(awaited, tensor.item))
-    wait_until(lambda: is_blocked(in_background(runtime.cudaEventQuery, finished), 0.1))
+    wait_until(lambda: is_blocked(in_background(runtime.cudaEventQuery, finished)))
     queries = [in_background(runtime.cudaEventQuery, event), in_background(runtime.cudaStreamQuery, None)]
     assert all(is_blocked(query, 0.1) for query in queries)
     release()
