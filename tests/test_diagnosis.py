@@ -90,8 +90,9 @@ def test_a_rank_whose_gpu_waits_may_still_post_on_the_cpu():
     simulation.advance(1)
     first, second = simulation.views()
     assert judge([first, second]).kind == "deadlock"
-    queued = replace(first.snapshot, pending=(replace(first.snapshot.pending[0], on_stream=True),))
-    assert judge([replace(first, snapshot=queued), second]).kind == "waiting"
+    queued = replace(first.snapshot.pending[0], on_stream=True, awaited=True, waiter=None)
+    running_on = replace(first.snapshot, pending=(queued,), free=True)
+    assert judge([replace(first, snapshot=running_on), second]).kind == "waiting"
 
 
 @pytest.mark.parametrize("counted", [True, False])

@@ -95,11 +95,13 @@ def test_a_wait_through_a_thread_or_a_future_is_seen(session, call):
 def test_of_two_ranks_that_disagree_at_the_same_moment_one_always_notices(session, tmp_path):
     session.push(path=tmp_path / "ledger")
     cell = """
-from nbdist._worker.guard.ledger import SharedMemoryLedger
+from nbdist._worker.guard.ledger import SharedMemoryLedger, shared_words
+reached = shared_words(path.with_name('reached'), 2)
 ledger, agreed, end = SharedMemoryLedger(path, rank, 2), [], time.monotonic() + 1
 for seq in range(1, 5001):
     agreed.append(ledger.agree(12345, seq, rank * (seq % 2)))
-    while ledger.arrivals(12345, seq) < 2:  # in step, so that they race for the next
+    reached[rank] = seq
+    while reached[1 - rank] < seq:  # in step, so that they race for the next
         if time.monotonic() > end: time.sleep(0)"""
     session.run(cell, ranks=[0, 1])
     both = [first and second for first, second in zip(*session.pull("agreed", [0, 1]), strict=True)]

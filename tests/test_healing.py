@@ -98,6 +98,7 @@ def test_a_stopped_rank_is_frozen_after_the_deadline_and_never_killed(session):
     finally:
         session.options = usual
     assert (report.kind, report.blame) == ("frozen", [1])
+    assert session.run("kept", ranks=0).results == {0: "100"}
     psutil.Process(session.status()[1].pid).resume()
     wait_until(lambda: states(session) == ["idle"] * 3)
     assert_works(session)

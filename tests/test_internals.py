@@ -8,6 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from nbdist._worker.guard import internals, signatures
+from nbdist._worker.guard.nccl.runtime import Runtime
 
 NAMES = {
     "torch._C": "_dispatch_keyset_full_after _current_graph_task_id _dynamo.eval_frame.set_code_exec_strategy",
@@ -17,7 +18,9 @@ NAMES = {
     "ProcessGroup._set_default_backend ProcessGroup._set_group_name ProcessGroup._device_types "
     "Reducer._reset_state Reducer._check_reducer_finalized Reducer._push_all_rebuilt_params Reducer._rebuild_buckets",
     "torch.distributed.distributed_c10d": "_world.group_count _world.pg_group_ranks _world.pg_coalesce_state "
-    "_update_default_pg _resolve_process_group",
+    "_update_default_pg _resolve_process_group _unregister_process_group _get_split_source _new_group_with_tag "
+    "_world.pg_map _world.pg_names _world.pg_backend_config _world.pg_to_tag _world.tags_to_pg",
+    "torch.amp": "GradScaler._check_scale_growth_tracker",
     "torch.distributed.rendezvous": "_rendezvous_handlers",
     "torch.nn.parallel": "DistributedDataParallel._ddp_init_helper DistributedDataParallel._update_process_group "
     "DistributedDataParallel._remove_autograd_hooks DistributedDataParallel._build_params_for_reducer",
@@ -55,6 +58,10 @@ def test_groups_are_created_with_the_arguments_that_nbdist_passes():
 
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a CUDA build of torch")
 def test_nccl_can_be_aborted_and_built():
-    assert missing(dist.ProcessGroupNCCL, "abort options") == []
+    assert missing(dist.ProcessGroupNCCL, "abort options get_error") == []
+    assert (
+        missing(internals.native, "_cuda_getCurrentRawStream _CudaEventBase " + " ".join(internals.DEVICE_WAITS)) == []
+    )
+    Runtime()  # raises unless torch has loaded CUDA's runtime where ctypes finds it
     options = dist.ProcessGroupNCCL.Options()
-    assert missing(options, "_timeout group_name global_ranks_in_group is_high_priority_stream") == []
+    assert missing(options, "is_high_priority_stream config") == []

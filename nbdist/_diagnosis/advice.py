@@ -24,6 +24,10 @@ _NEW_GROUP = (
     "Every rank must call new_group for every group, in the same order and with the same ranks, "
     "also for a group that it does not belong to."
 )
+_FIRST_BATCH = (
+    "NCCL connects a group at its first use, and that needs every member. Before a batch among only some of them, "
+    "call dist.barrier() on all, or pass device_id=device to init_process_group."
+)
 _HIDDEN = {
     facts.DDP_BUFFERS: "A DDP forward pass broadcasts the model's buffers, such as BatchNorm's, so every rank must run "
     "it. To evaluate on one rank, call `model.module(x)`.",
@@ -34,6 +38,7 @@ _HIDDEN = {
     "modules, in the same order and equally often. Uneven batches, or a branch that some ranks skip, break that.",
     facts.DTENSOR: "Operations on a DTensor communicate, so every rank of its mesh must run them.",
     facts.PIPELINE: "Every stage must step the schedule equally often, with the same number of micro-batches.",
+    facts.GRAPH: "The graph holds a collective, so every rank must replay it, equally often.",
 }
 _MESSAGES = (
     (r"Expected to have finished reduction", _UNUSED),
@@ -93,6 +98,8 @@ def _missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
     trained = any(o.via == facts.DDP_GRADIENTS for snapshot in snapshots for o in snapshot.recent)
     if op.via == facts.DDP_GRADIENTS or (op.via == facts.DDP_SETUP and trained):
         return [f"{absent} ran fewer steps than the others, which usually means uneven batches.", _UNEVEN_FIX]
+    if op.channel.endswith("/connect") and op.name == "batch_isend_irecv":
+        return [_FIRST_BATCH]
     if op.via == facts.DDP_SETUP:
         return ["Wrapping a model in DDP is collective: do it on every rank."]
     if op.via == facts.DDP_BUFFERS and trained:
@@ -131,6 +138,8 @@ def _mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
         ]
     if ops[0].peer is not None:
         return ["The receiver's tensor must have the dtype and the number of elements of the one that is sent."]
+    if len({op.name for op in ops}) == 1 and len({op.on_stream for op in ops}) > 1:
+        return ["Every rank must pass a tensor on the same kind of device: NCCL carries some, and gloo the others."]
     if len({op.name for op in ops}) > 1 or (len({op.site for op in ops}) > 1 and _same_tensors(ops)):
         return ["Every rank must call the same collectives in the same order, with the same root and reduction. "
                 "Look for one under `if rank == …`, or for a loop that some ranks left early."]  # fmt: skip
@@ -162,6 +171,16 @@ def _deadlock(finding: Finding) -> list[str]:
     names = {finding.waits[rank].op.name for rank in finding.blame}
     if "new_group" in names:
         return [_NEW_GROUP]
+    ops = [finding.waits[rank].op for rank in finding.blame]
+    if any(op.channel.endswith("/connect") and op.name == "batch_isend_irecv" for op in ops):
+        return [_FIRST_BATCH]
+    if names <= {"send", "recv"} and len({"/pairs/" in op.channel for op in ops}) > 1:
+        return ["On NCCL, a message in batch_isend_irecv never meets one outside it. Batch both sides, or neither."]
+    if names <= {"send", "recv"} and all(op.on_stream for op in ops):
+        return [
+            "NCCL runs the messages between two ranks in the order of their calls, even those of isend and irecv, and "
+            "each waits for its peer. Let even ranks send first and odd ranks receive first, or use batch_isend_irecv."
+        ]
     if names in ({"recv"}, {"send"}):
         (name,) = names
         return [
@@ -186,8 +205,9 @@ def _slow(finding: Finding, views: Sequence[RankView]) -> list[str]:
         if view.snapshot and view.snapshot.agents and (view.status != "running" or view.blocking):
             advice.append(f"On rank {view.rank}, {' or '.join(view.snapshot.agents[:3])} may still post the operation.")
     if finding.kind == "waiting" and not finding.blame:
+        busy = "a GPU is still busy with earlier work, or " * any(wait.op.on_stream for wait in finding.waits.values())
         advice.append(
-            "Every member has posted the operation, so the transport is slow or stuck. Between hosts, check the "
+            f"Every member has posted the operation, so {busy}the transport is slow or stuck. Between hosts, check the "
             "firewall, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. On one host, try --env NCCL_P2P_DISABLE=1; "
             "--env NCCL_DEBUG=WARN shows NCCL's own errors."
         )

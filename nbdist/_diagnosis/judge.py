@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nbdist._diagnosis.waits import Gap, RankView, WaitGraph, on_cycles
-from nbdist._protocol.facts import Op
+from nbdist._diagnosis.waits import Gap, Node, RankView, Start, Unblocked, WaitGraph
+from nbdist._protocol.facts import GPU_SIDE, Op, OpKey
 
 SECONDS_BEFORE_A_WAIT_IS_SHOWN = 3.0
+_SECONDS_BEFORE_A_PEER_IS_GIVEN_UP = 1.0
+_OF_A_RANK = (int, Start, Unblocked)
 OVERSIZED_MESSAGE = "op.preamble.length <= op.nbytes"
 """What gloo says as it aborts a rank that was sent more than it expected."""
 
@@ -18,6 +21,7 @@ OVERSIZED_MESSAGE = "op.preamble.length <= op.nbytes"
 class Wait:
     op: Op
     absent: tuple[int, ...]
+    """The members that have not posted it, or else those whose GPUs have not come to it."""
     hopeless: bool = False
 
 
@@ -33,29 +37,36 @@ class Finding:
     """Snapshots are taken at different moments: act on a hang only when a second set gives equal evidence."""
     unmatched: Mapping[int, Wait] = field(default_factory=dict)
     """Asynchronous operations that a peer has yet to post."""
+    held_in_vain: tuple[int, ...] = ()
+    """Ranks whose optimizer step waits for its gradients, which in turn wait for what comes after the step."""
 
 
 def judge(views: Sequence[RankView], patience: float = SECONDS_BEFORE_A_WAIT_IS_SHOWN) -> Finding:
     """`views` holds every rank of the pool, in order."""
     graph = WaitGraph(views)
-    waits, unmatched = _waits(graph)
-    disagreement = _disagreement(views)
+    cycle = graph.deadlocked()
+    waits, unmatched = _waits(graph, cycle)
+    deadlocked = {node if isinstance(node, int) else node.rank for node in cycle if isinstance(node, _OF_A_RANK)}
+    deadlocked &= waits.keys()
+    disagreement = _disagreement(views) or _across_sides({rank: waits[rank].op for rank in deadlocked})
     running = [view.rank for view in views if view.status == "running"]
-    kind, blame = _fault(graph, waits, disagreement)
+    kind, blame = _fault(graph, waits, disagreement, deadlocked)
+    if kind in ("deadlock", "mismatch") and (healthy := _without_holds(views, disagreement, patience)):
+        return healthy
     if not kind:
         kind = "ok" if not running else "running"
         if running and any(wait.op.waited >= patience for wait in waits.values()):
             kind, blame = "waiting", _awaited(waits, patience)
-    still = [view for view in views if view.rank not in graph.movable or view.rank in disagreement]
+    stuck = disagreement.keys() | {node.rank for node in cycle if isinstance(node, Unblocked)}
+    still = [view for view in views if view.rank not in graph.movable or view.rank in stuck]
     versions = tuple((view.rank, view.status, view.snapshot and view.snapshot.version) for view in still)
-    # A host cannot tell when it next blocks on a GPU's side stream, so such a rank is not waited for.
-    doomed = {rank for rank, op in disagreement.items() if op.on_stream or (op.waiter and rank in waits)}
-    doomed |= {rank for rank, wait in waits.items() if wait.hopeless and wait.op.on_stream}
-    settled = (graph.movable - doomed).isdisjoint(running)
+    settled = (graph.movable - _doomed(views, waits, disagreement)).isdisjoint(running)
     return Finding(kind, tuple(sorted(blame)), waits, disagreement, settled, (kind, versions), unmatched)
 
 
-def _fault(graph: WaitGraph, waits: Mapping[int, Wait], disagreement: Mapping[int, Op]) -> tuple[str, set[int]]:
+def _fault(
+    graph: WaitGraph, waits: Mapping[int, Wait], disagreement: Mapping[int, Op], deadlocked: set[int]
+) -> tuple[str, set[int]]:
     views = graph.views
     dead = {view.rank for view in views if view.status == "dead"}
     failed = {view.rank for view in views if view.failure and not view.failure.induced}
@@ -67,54 +78,105 @@ def _fault(graph: WaitGraph, waits: Mapping[int, Wait], disagreement: Mapping[in
         return "mismatch", _minority(disagreement)
     if induced := {view.rank: view.failure.induced for view in views if view.failure}:
         return ("interrupted", set()) if "interrupted" in induced.values() else ("error", set(induced))
-    hopeless = {rank: wait for rank, wait in waits.items() if wait.hopeless}
-    gaps = {id(wait.absent): wait for wait in hopeless.values()}.values()
+    gaps = {id(wait.absent): wait for wait in waits.values() if wait.hopeless}.values()
     if gone := {rank for wait in gaps for rank in _gone(graph, wait)}:
         return "missing", gone
-    edges: dict[int | Gap, list[int | Gap]] = {}
-    for rank in set(hopeless) - graph.movable:
-        stuck_in = {graph.gap(rank, op, needed_only=True): op for op in views[rank].blocking}
-        edges[rank] = list(stuck_in)
-        for gap, op in stuck_in.items():
-            if gap not in edges and not graph.is_closed(gap):
-                edges[gap] = [other for other in gap.absent if op.on_stream or not _only_its_gpu_waits(views[other])]
-    cycle = {node for node in on_cycles(edges) if isinstance(node, int)}
-    return ("deadlock" if cycle else ""), cycle
+    return ("deadlock" if deadlocked else ""), deadlocked
 
 
-def _only_its_gpu_waits(view: RankView) -> bool:
-    """It may yet post an operation on the CPU."""
-    return all(op.on_stream for op in view.blocking)
+def _doomed(views: Sequence[RankView], waits: Mapping[int, Wait], disagreement: Mapping[int, Op]) -> set[int]:
+    """Once there is a fault: the ranks that are not waited for, since any call to their GPU may block for good."""
+    doomed = {rank for rank, op in disagreement.items() if op.on_stream or (op.waiter and rank in waits)}
+    doomed |= {rank for rank, wait in waits.items() if wait.hopeless and wait.op.on_stream}
+    # Not every order between streams is known, so what a stuck GPU has posted may never start.
+    long_waits = [
+        (view.rank, op.members)
+        for view in (views if doomed else ())
+        for op in (view.snapshot.pending if view.snapshot else ())
+        if op.on_stream and op.waited > _SECONDS_BEFORE_A_PEER_IS_GIVEN_UP and (op.awaited or op.waiter)
+    ]
+    while more := {rank for rank, members in long_waits if rank not in doomed and not doomed.isdisjoint(members)}:
+        doomed |= more
+    return doomed
 
 
-def _waits(graph: WaitGraph) -> tuple[dict[int, Wait], dict[int, Wait]]:
+def _across_sides(ops: Mapping[int, Op]) -> dict[int, Op]:
+    """A deadlock between the NCCL side and the gloo side of one group is a disagreement on its next operation."""
+    channels = {op.channel for op in ops.values()}
+    one_group = len(channels) == 2 and len({channel.removesuffix(GPU_SIDE) for channel in channels}) == 1
+    return dict(ops) if one_group else {}
+
+
+def _without_holds(views: Sequence[RankView], disagreement: Mapping[int, Op], patience: float) -> Finding | None:
+    """The finding, if the cell would be healthy but for nbdist's own waits before an optimizer step."""
+    held = tuple(view.rank for view in views if any(op.holds_step for op in view.blocking))
+    if not held or any(op.refused or op.stands_for_nccl for op in disagreement.values()):
+        return None
+
+    def freed(view: RankView) -> RankView:
+        if view.snapshot is None or view.rank not in held:
+            return view
+        ops = tuple(dataclasses.replace(op, waiter=None, holds_step=False) for op in view.snapshot.pending)
+        return dataclasses.replace(view, snapshot=dataclasses.replace(view.snapshot, free=True, pending=ops))
+
+    finding = judge([freed(view) for view in views], patience)
+    if finding.kind not in ("running", "waiting"):
+        return None
+    versions = tuple(view.snapshot and view.snapshot.version for view in views if view.blocking)
+    return dataclasses.replace(finding, held_in_vain=held, evidence=("held", versions))
+
+
+def _waits(graph: WaitGraph, cycle: set[Node]) -> tuple[dict[int, Wait], dict[int, Wait]]:
     """Each rank's most telling operation; and what it left to be matched later."""
     waits, unmatched = dict[int, Wait](), dict[int, Wait]()
-    closed: dict[Gap, bool] = {}
+    may_close: dict[Gap, bool] = {}
     deserted: dict[Gap, bool] = {}
+    never = _never_complete(graph, cycle)
     for view in graph.views:
         if view.snapshot is None or view.status in ("failed", "dead"):
             continue
         options = []
-        is_stuck = view.status == "running" and view.rank not in graph.movable
+        is_running = view.status == "running"
+        is_stuck = is_running and view.rank not in graph.movable
         # An operation can complete without a peer, and must be matched all the same.
         for op in (*view.snapshot.pending, *(op for op in view.snapshot.recent if op.binding and not op.any_source)):
             gap = graph.gap(view.rank, op)
-            if gap not in closed:
-                closed[gap] = graph.is_closed(gap)
+            if gap not in may_close:
+                may_close[gap] = graph.may_close(gap)
                 deserted[gap] = bool(_gone(graph, Wait(op, gap.absent)))
-            hopeless = (
-                op.refused or (op.binding and deserted[gap]) or (is_stuck and bool(op.waiter) and not closed[gap])
-            )
-            if hopeless or (op.waiter is not None and view.status == "running"):
-                options.append(Wait(op, gap.absent, hopeless))
+            blocked = bool(op.waiter) and is_stuck and not (may_close[gap] and graph.may_complete(view.rank, op))
+            hopeless = op.refused or (op.binding and deserted[gap]) or blocked or (view.rank, op.key) in never
+            on_gpu = op.awaited and (bool(gap.absent) or op.key in view.snapshot.stalled_behind)
+            if hopeless or (is_running and (op.waiter is not None or on_gpu)):
+                options.append((Wait(op, gap.absent or _others(gap.queued, view.rank), hopeless), gap))
             elif gap.absent and not op.binding:
                 unmatched.setdefault(view.rank, Wait(op, gap.absent))
         if options:
-            waits[view.rank] = max(
-                options, key=lambda w: (w.hopeless, deserted[graph.gap(view.rank, w.op)], bool(w.absent))
-            )
+            waits[view.rank], _ = max(options, key=lambda o: (o[0].hopeless, deserted[o[1]], bool(o[0].absent)))
     return waits, unmatched
+
+
+def _others(ranks: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    return tuple(other for other in ranks if other != rank) if rank in ranks else ranks
+
+
+def _never_complete(graph: WaitGraph, cycle: set[Node]) -> set[tuple[int, OpKey]]:
+    """Operations on a GPU that cannot complete, although the cell needs them, or what is queued behind them."""
+    needed = [
+        (view.rank, op)
+        for view in graph.views
+        for op in (view.snapshot.pending if view.snapshot else ())
+        if op.on_stream and (op.binding or Start(view.rank, op.key) in cycle)
+    ]
+    found: set[tuple[int, OpKey]] = set()
+    followed: set[OpKey] = set()
+    for rank, op in needed:
+        if (rank, op.key) not in found and not graph.may_complete(rank, op):
+            found.add((rank, op.key))
+            if op.key not in followed:
+                followed.add(op.key)
+                needed += graph.ahead_of(op)
+    return found
 
 
 def _gone(graph: WaitGraph, wait: Wait) -> list[int]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from nbdist._protocol.facts import Death, Failure, Op, Snapshot, message_channel
+from nbdist._protocol.facts import GPU_SIDE, Death, Failure, Op, OpKey, Snapshot, message_channel
 
 _Node = TypeVar("_Node", bound=Hashable)
 
@@ -33,22 +33,51 @@ class RankView:
 
 @dataclass(frozen=True, eq=False)
 class Gap:
-    """The members that have not posted an operation. Ranks that wait in the same one share it."""
+    """The members that keep an operation from completing. Ranks that wait in the same one share it."""
 
     absent: tuple[int, ...]
+    """They have not posted it."""
+    queued: tuple[int, ...] = ()
+    """They have, but their GPUs must first complete other operations."""
     one_is_enough: bool = False
+
+
+class Start(NamedTuple):
+    """A rank's GPU starts an operation."""
+
+    rank: int
+    key: OpKey
+
+
+class Unblocked(NamedTuple):
+    """A rank's thread leaves its wait. With no thread: its default stream does, and so the native call behind it."""
+
+    rank: int
+    thread: int | None
+
+
+Node = int | Gap | Start | Unblocked | None
+"""Something that may yet happen. A rank stands for its posting anything more, and None for what never happens."""
 
 
 class WaitGraph:
     def __init__(self, views: Sequence[RankView]) -> None:
         self.views = views
+        self.needs: dict[Node, list[Node]] = {}
+        """What must happen first: all of these, but for a rank and for a receive from any rank just one."""
         self._gaps: dict[Hashable, Gap] = {}
         self._offers: dict[tuple[str, int], set[int]] = collections.defaultdict(set)
+        self._on_gpu: dict[OpKey, dict[int, Op]] = collections.defaultdict(dict)
         for view in views:
             for op in view.snapshot.pending if view.snapshot else ():
                 if op.any_source:
                     self._offers[op.channel, op.tag].add(view.rank)
-        self.movable = self._find_movable()
+                elif op.on_stream:
+                    self._on_gpu[op.key][view.rank] = op
+        for view in views:
+            self._add_rank(view)
+        self._possible = self._find_possible()
+        self.movable = {view.rank for view in views if view.rank in self._possible}
         """The ranks that may yet post an operation."""
 
     def gap(self, rank: int, op: Op, needed_only: bool = False) -> Gap:
@@ -58,14 +87,67 @@ class WaitGraph:
             if op.any_source:
                 self._gaps[key] = self._any_source_gap(rank, op)
             else:
-                members = op.members if needs is None else needs
-                self._gaps[key] = Gap(tuple(member for member in members if not self._has_posted(member, op)))
+                members, on_gpu = op.members if needs is None else needs, self._on_gpu.get(op.key, {})
+                absent = tuple(member for member in members if not self._has_posted(member, op))
+                queued = tuple(member for member in members if member in on_gpu and on_gpu[member].behind)
+                self._gaps[key] = Gap(absent, queued)
         return self._gaps[key]
 
-    def is_closed(self, gap: Gap) -> bool:
+    def may_close(self, gap: Gap) -> bool:
         """Whether the ranks that are absent may all still come."""
         coming = (rank in self.movable for rank in gap.absent)
         return any(coming) if gap.one_is_enough and gap.absent else all(coming)
+
+    def may_complete(self, rank: int, op: Op) -> bool:
+        """For an operation that is pending on a GPU, or that a thread waits in."""
+        return self._possible.issuperset(self._completion(rank, op))
+
+    def ahead_of(self, op: Op) -> Iterator[tuple[int, Op]]:
+        """What the members' GPUs must complete before they start it."""
+        for rank, theirs in self._on_gpu.get(op.key, {}).items():
+            yield from ((rank, earlier) for earlier in self._listed(rank, theirs.behind))
+
+    def deadlocked(self) -> set[Node]:
+        return on_cycles({node: needs for node, needs in self.needs.items() if node not in self._possible})
+
+    def _listed(self, rank: int, keys: Iterable[OpKey]) -> list[Op]:
+        return [op for key in keys if (op := self._on_gpu.get(key, {}).get(rank))]
+
+    def _completion(self, rank: int, op: Op) -> list[Node]:
+        if op.refused:
+            return [None]
+        gap = self.gap(rank, op, needed_only=True)
+        if gap not in self.needs:
+            stalled = [Unblocked(member, None) for member in gap.absent if self._is_stalled(member, op)]
+            self.needs[gap] = [*gap.absent, *stalled, *(Start(member, op.key) for member in gap.queued)]
+        return [gap, Start(rank, op.key)] if op.behind else [gap]
+
+    def _completions(self, rank: int, ops: Iterable[Op]) -> list[Node]:
+        return [node for op in ops for node in self._completion(rank, op)]
+
+    def _is_stalled(self, member: int, op: Op) -> bool:
+        """A native call may be mere computing. So it only bars what NCCL's rules put behind the stuck stream anyway."""
+        snapshot = self.views[member].snapshot
+        if snapshot is None or snapshot.agents or not snapshot.stalled_behind:
+            return False
+        beside_it = any(channel == op.channel + GPU_SIDE for channel, _ in snapshot.stalled_behind)
+        return op.on_stream or (op.stands_for_nccl and beside_it)
+
+    def _add_rank(self, view: RankView) -> None:
+        rank, snapshot = view.rank, view.snapshot
+        threads = collections.defaultdict(list)
+        for op in snapshot.pending if snapshot else ():
+            if op.on_stream:
+                self._completion(rank, op)
+            if op.behind:
+                self.needs[Start(rank, op.key)] = self._completions(rank, self._listed(rank, op.behind))
+            if op.waiter is not None and view.status not in ("failed", "dead"):
+                threads[Unblocked(rank, op.waiter)].append(op)
+        for thread, ops in threads.items():
+            self.needs[thread] = self._completions(rank, ops)
+        if snapshot and snapshot.stalled_behind:
+            self.needs[Unblocked(rank, None)] = self._completions(rank, self._listed(rank, snapshot.stalled_behind))
+        self.needs[rank] = [] if _moves_by_itself(view) else [*threads] or [None]
 
     def _has_posted(self, member: int, op: Op) -> bool:
         snapshot = self.views[member].snapshot
@@ -88,35 +170,22 @@ class WaitGraph:
                 return Gap(())
         return Gap(senders, one_is_enough=True)
 
-    def _find_movable(self) -> set[int]:
-        """A rank moves if any of its threads does, and a thread moves once all that it waits for can arrive."""
-        ready = [view.rank for view in self.views if _moves_by_itself(view)]
-        missing: dict[Gap, int] = {}
-        gaps_of: dict[int, list[Gap]] = collections.defaultdict(list)
-        threads_at: dict[Gap, list[tuple[int, int | None]]] = collections.defaultdict(list)
-        open_gaps: collections.Counter[tuple[int, int | None]] = collections.Counter()
-        for view in self.views:
-            for op in view.blocking if view.status not in ("failed", "dead") else ():
-                gap = self.gap(view.rank, op, needed_only=True)
-                open_gaps[view.rank, op.waiter] += bool(op.refused or gap.absent)
-                if gap.absent and not op.refused:
-                    threads_at[gap].append((view.rank, op.waiter))
-                    if gap not in missing:
-                        missing[gap] = 1 if gap.one_is_enough else len(gap.absent)
-                        for rank in gap.absent:
-                            gaps_of[rank].append(gap)
-        ready += [rank for (rank, _), count in open_gaps.items() if not count]
-        movable: set[int] = set()
-        while ready:
-            if (rank := ready.pop()) in movable:
-                continue
-            movable.add(rank)
-            for gap in gaps_of[rank]:
-                missing[gap] -= 1
-                for thread in threads_at[gap] if missing[gap] == 0 else ():
-                    open_gaps[thread] -= 1
-                    ready += [thread[0]] if not open_gaps[thread] else []
-        return movable
+    def _find_possible(self) -> set[Node]:
+        missing: dict[Node, int] = {}
+        enables: dict[Node, list[Node]] = collections.defaultdict(list)
+        for node, needs in self.needs.items():
+            distinct = set(needs)
+            one_is_enough = isinstance(node, int) or (isinstance(node, Gap) and node.one_is_enough)
+            missing[node] = min(1, len(distinct)) if one_is_enough else len(distinct)
+            for need in distinct:
+                enables[need].append(node)
+        possible = [node for node, count in missing.items() if not count]
+        for node in possible:
+            for enabled in enables.get(node, ()):
+                missing[enabled] -= 1
+                if missing[enabled] == 0:
+                    possible.append(enabled)
+        return set(possible)
 
 
 def _moves_by_itself(view: RankView) -> bool:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from nbdist._errors import OptionError
 from nbdist._launch.options import Options
 from nbdist._protocol.hosts import Gpu, HostFacts, Interface, RankPlan, Services
+from nbdist._protocol.requests import NCCL_AND_GLOO
 
 DEFAULT_CPU_RANKS = 2
-NCCL_AND_GLOO = "cpu:gloo,cuda:nccl"
 
 _MEGABYTE = 1 << 20
 _SUPERVISOR_BYTES = 250 * _MEGABYTE

@@ -17,6 +17,13 @@ FULL_TENSOR = "full_tensor"
 DTENSOR = "DTensor"
 CHECKPOINT = "checkpoint"
 PIPELINE = "pipeline"
+GRAPH = "CUDA graph"
+
+GPU_SIDE = "/nccl"
+"""After a group's channel, it names that of the group's NCCL side."""
+
+OpKey = tuple[str, int]
+"""An operation's channel and sequence number."""
 
 
 def cell_file(label: str, cell: int) -> str:
@@ -84,9 +91,24 @@ class Op:
     refused: bool = False
     """It disagreed with a peer's, and was kept from the backend."""
     on_stream: bool = False
-    """It is queued on a GPU. Its waiter may then be a thread whose stream is stuck, and that still runs on the CPU."""
+    """It runs on a GPU, after its call has returned."""
+    behind: tuple[OpKey, ...] = ()
+    """The rank's pending operations that must complete before the GPU starts this one."""
+    awaited: bool = False
+    """A stream waits for it, whatever the host is doing."""
+    holds_step: bool = False
+    """Its waiter is only kept from an optimizer step by nbdist, and would go on under torchrun."""
     transfers: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     """For all_to_all: how many elements it sends to, and expects from, each member."""
+
+    @property
+    def key(self) -> OpKey:
+        return self.channel, self.seq
+
+    @property
+    def stands_for_nccl(self) -> bool:
+        """gloo carries it, but under torchrun it would take its turn among the group's NCCL operations."""
+        return not self.on_stream and (self.name == "barrier" or "_object" in self.via)
 
     @property
     def title(self) -> str:
@@ -122,6 +144,10 @@ class Snapshot:
     uncounted: bool = False
     """It has used too many tags to count them all: a channel missing from `posted` proves nothing."""
     pending: tuple[Op, ...] = ()
+    stalled_behind: tuple[OpKey, ...] = ()
+    """The default stream waits for these, and the cell's code is in a native call that has ignored a signal."""
+    network_failed: bool = False
+    """NCCL has reported an error, after which its pending operations never complete."""
     recent: tuple[Op, ...] = ()
     stack: tuple[Frame, ...] = ()
     prompt: str = ""

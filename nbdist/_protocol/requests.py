@@ -14,6 +14,7 @@ from nbdist._protocol.facts import Snapshot
 MESSAGE_TYPE = "nbdist_request"
 REPLY_TYPE = "nbdist_reply"
 DEFAULT_CHANNEL = "world"
+NCCL_AND_GLOO = "cpu:gloo,cuda:nccl"
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,18 @@ class Interrupt(Urgent):
 
 
 @dataclass(frozen=True)
+class Freeze(Urgent):
+    """Comes before a `Release` on NCCL, where one rank's abort can make a peer's operation end with wrong values."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class AllowStep(Urgent):
+    """An optimizer step that waits for its gradients is all that keeps the cell from going on."""
+
+
+@dataclass(frozen=True)
 class Release(Urgent):
     """End every wait, and refuse operations until the groups of a later generation are built."""
 
@@ -104,6 +117,11 @@ class GroupSpec:
     name: str
     members: tuple[int, ...]
     backend: str
+    connected: bool = field(default=False, compare=False)
+    """It has had an NCCL communicator."""
+    bound_to_gpu: bool = field(default=False, compare=False)
+    nccl: tuple[tuple[str, object], ...] = field(default=(), compare=False)
+    """Its options."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +138,9 @@ class Stock:
     pipeline_unready: bool
     variables: tuple[str, ...]
     sharded: tuple[str, ...]
+    gpu_is_lost: bool = False
+    release_has_ended: bool = False
+    """On NCCL that is only once the GPU is idle."""
 
 
 @dataclass(frozen=True)
@@ -152,6 +173,10 @@ class Repaired:
     losses: tuple[str, ...] = ()
     """What could not be kept."""
     guard_problem: str = ""
+    suspects: Mapping[str, str] = field(default_factory=dict)
+    """The models whose weights may have been computed from an aborted operation, each with the reason."""
+    ran_on: bool = False
+    """The GPU ran kernels that were queued behind an aborted operation."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from nbdist._errors import error_for
 from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import HEALTHY_KINDS, Report
-from nbdist._session import ending
+from nbdist._session import ending, healing
 from nbdist._session.flight import Flight
 from nbdist._session.host_reports import lost_host_report, quiet_host_report
 from nbdist._session.job import Job
@@ -47,6 +47,7 @@ class _Watch:
         self._flight = flight
         self._pool = flight.pool
         self._fault_since: float | None = None
+        self._network_failed_at: float | None = None
 
     def until_the_end(self) -> Report:
         flight, pause, previous = self._flight, _FIRST_LOOK, Finding("running")
@@ -68,7 +69,7 @@ class _Watch:
                 return report
             previous, pause = finding, max(_BETWEEN_LOOKS, len(views) / 50)
             if finding.kind in HEALTHY_KINDS:
-                self._fault_since = None
+                self._fault_since, pause = None, _AFTER_A_CHANGE if finding.held_in_vain else pause
             else:
                 pause = _AFTER_A_CHANGE if self._fault_age < 1 or finding.settled else pause / 2
                 self._fault_since = self._fault_since or time.monotonic()
@@ -88,6 +89,7 @@ class _Watch:
         if is_fault:
             self._attend_to_unsettled(finding, views, confirmed)
         else:
+            self._attend_to_gpus(finding, views, confirmed)
             self._pool.listener.update(explain(_with_stopped(finding, views), views, flight.seconds))
         return None
 
@@ -123,13 +125,24 @@ class _Watch:
             report = explain(finding, views, self._flight.seconds)
             pool.listener.update(dataclasses.replace(report, pool=[note] if busy else []))
         gone = {view.rank for view in views if view.status in ("failed", "dead")}
-        if not pool.guarded:  # closing the failed ranks' connections frees exactly those that wait for them
-            pool.tell((pool.members[rank] for rank in gone), rq.Release(pool.generation))
-        elif self._fault_age > _BEFORE_POLLERS_ARE_RELEASED:  # as in `while not work.is_completed()`
+        overdue = self._fault_age > _BEFORE_POLLERS_ARE_RELEASED
+        if not pool.guarded:  # closing the failed ranks' connections frees exactly those that wait for them on gloo
+            healing.release(pool, [pool.members[rank] for rank in gone if overdue or not pool.uses_nccl])
+        elif overdue:  # as in `while not work.is_completed()`
             # Also ranks that wait in vain, but count as able to move because they serve RPC.
             waits = {**finding.unmatched, **{rank: wait for rank, wait in finding.waits.items() if wait.hopeless}}
-            stranded = [rank for rank, wait in waits.items() if gone.intersection(wait.absent)]
-            pool.tell((pool.members[rank] for rank in stranded), rq.Release(pool.generation))
+            stranded = {rank for rank, wait in waits.items() if gone.intersection(wait.absent)}
+            stranded.update(view.rank for view in views if view.snapshot and view.snapshot.network_failed)
+            healing.release(pool, [pool.members[rank] for rank in stranded])
+
+    def _attend_to_gpus(self, finding: Finding, views: Sequence[RankView], confirmed: bool) -> None:
+        pool = self._pool
+        if confirmed:
+            pool.tell((pool.members[rank] for rank in finding.held_in_vain), rq.AllowStep())
+        if any(view.snapshot and view.snapshot.network_failed for view in views):
+            self._network_failed_at = self._network_failed_at or time.monotonic()
+            if time.monotonic() - self._network_failed_at > _FOR_A_DEATH_TO_BE_REPORTED:
+                healing.release_all(pool)
 
     def _frozen(self, finding: Finding, views: Sequence[RankView]) -> tuple[int, ...]:
         """Ranks stopped for too long, once all the others are only waiting."""

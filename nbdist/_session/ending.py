@@ -34,7 +34,7 @@ def healthy(flight: Flight, finding: Finding, views: Sequence[RankView]) -> Repo
 def with_fault(flight: Flight, finding: Finding, views: Sequence[RankView]) -> Report:
     """Ranks that go on after their release, as in a `finally` block, are left to finish."""
     pool, report = flight.pool, _report(flight, finding, views)
-    pool.tell(flight.running, rq.Release(pool.generation))
+    healing.release(pool, flight.running)
     if not pool.wait(lambda: _over(flight) or flight.job.stop_requested, _TO_LEAVE_BY_THEMSELVES):
         were = sentence(name_ranks((member.rank for member in flight.running), "was", "were"))
         note = f"{were} released, and still at work. The stop button ends the cell."

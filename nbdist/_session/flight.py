@@ -87,8 +87,15 @@ class Flight:
                 self._send()
 
     def _without_leftovers(self, views: list[RankView]) -> list[RankView]:
-        """Groups that await healing refuse operations, so any that a rank still shows are from an earlier cell."""
+        """Groups that await healing refuse operations, so any that a rank still shows are from an earlier cell.
+
+        So is whatever a rank outside this cell still runs.
+        """
         if not self.pool.needs_healing:
             return views
         cleared = (v.snapshot and dataclasses.replace(v.snapshot, posted={}, pending=(), recent=()) for v in views)
-        return [dataclasses.replace(view, snapshot=snapshot) for view, snapshot in zip(views, cleared, strict=True)]
+        statuses = ("idle" if v.status == "running" and v.rank not in self.ranks else v.status for v in views)
+        return [
+            dataclasses.replace(view, snapshot=snapshot, status=status)
+            for view, snapshot, status in zip(views, cleared, statuses, strict=True)
+        ]

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Mapping, Sequence
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nbdist._diagnosis import RankView, judge
+from nbdist._diagnosis import RankView, WaitGraph, judge
 from nbdist._errors import StartupError
 from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Snapshot
 from nbdist._protocol.ranks import name_ranks, sentence, span
+from nbdist._session import aftermath
 from nbdist._session.host_reports import ways_on
 from nbdist._session.job import Job, Stopped
-from nbdist._session.pool import Pool
+from nbdist._session.pool import Member, Pool
 from nbdist._session.startup import Startup
 
 _ATTEMPTS = 5
-_NAMES_LISTED = 8
+_SECONDS_TO_FREEZE = 2.0
+_SECONDS_FOR_THE_GPUS = 10.0
 
 
 class _Setback(Exception):
     """A second fault, during the healing."""
+
+
+class _StillBusy(Exception):
+    """A GPU has not come to rest. Its message is for the user."""
 
 
 def heal(pool: Pool, job: Job[Any]) -> list[str]:
@@ -43,6 +50,8 @@ def heal(pool: Pool, job: Job[Any]) -> list[str]:
         except (_Setback, StartupError) as error:
             setback = str(error)
             release_all(pool)
+        except _StillBusy as error:
+            return [*notes, str(error)]
         except Stopped:
             release_all(pool)
             return [*notes, "The recovery was stopped. The next cell completes it; the variables are still there."]
@@ -56,7 +65,18 @@ def heal(pool: Pool, job: Job[Any]) -> list[str]:
 
 
 def release_all(pool: Pool) -> None:
-    pool.tell(pool.members, rq.Release(pool.generation))
+    release(pool, pool.members)
+
+
+def release(pool: Pool, members: Sequence[Member]) -> None:
+    """On NCCL it is all ranks or none, because one rank's abort can give its peers wrong values."""
+    if members and pool.uses_nccl:
+        members = pool.members
+        if pool.frozen_generation < pool.generation:
+            pool.frozen_generation = pool.generation
+            able = (member for member in members if member.state in ("idle", "running") and member.reachable)
+            pool.ask(able, rq.Freeze(pool.generation), _SECONDS_TO_FREEZE)
+    pool.tell(members, rq.Release(pool.generation))
 
 
 def describe_unavailable(pool: Pool) -> str:
@@ -87,17 +107,32 @@ def _replace_dead(pool: Pool, job: Job[Any]) -> None:
 
 def _repair(pool: Pool, job: Job[Any]) -> list[str]:
     restarts = list(pool.restarts)
-    stocks: dict[int, rq.Stock] = _ask_all(pool, job, rq.TakeStock(), len(restarts))
+
+    def take_stock(while_busy: Callable[[Mapping[int, rq.Stock]], object]) -> dict[int, rq.Stock]:
+        began = time.monotonic()
+        while while_busy(stocks := _ask_all(pool, job, rq.TakeStock(), len(restarts))):
+            if (seconds := time.monotonic() - began) > _SECONDS_FOR_THE_GPUS:
+                break
+            pool.listener.progress("Waiting for the GPUs…" if seconds > 1 else "")
+            time.sleep(0.01 + seconds / 10)
+        return stocks
+
+    stocks = take_stock(_gpus_are_at_work)  # an abort would spoil what is about to complete
     rebuild = _out_of_step(pool, stocks) or any(restart.name == "store" for restart in restarts)
-    groups = {spec for stock in stocks.values() for spec in stock.groups}
-    groups.add(rq.GroupSpec(rq.DEFAULT_CHANNEL, "0", tuple(stocks), pool.placement.backend))
+    if rebuild and pool.uses_nccl:
+        release_all(pool)
+        stocks = take_stock(lambda stocks: not all(stock.release_has_ended for stock in stocks.values()))
+        if busy := [rank for rank, stock in stocks.items() if not stock.release_has_ended]:
+            raise _StillBusy(_describe_busy_gpus(busy))
+    without_gpu = [rank for rank, stock in stocks.items() if stock.gpu_is_lost]
+    groups = _groups_to_build(pool, stocks, without_gpu)
     pool.generation += rebuild
     # Remembered across attempts: a rebuild that fails half-way has already erased the evidence on some ranks.
     pool.ddp_disturbed |= any(stock.ddp_disturbed for stock in stocks.values())
     pool.fsdp_disturbed |= any(stock.fsdp_disturbed for stock in stocks.values())
     count = max(1, *(stock.snapshot.group_count for stock in stocks.values()))  # new ranks lack the default group
     resets = pool.ddp_disturbed, pool.fsdp_disturbed, rebuild and any(s.pipeline_unready for s in stocks.values())
-    request = rq.Repair(pool.generation if rebuild else None, tuple(groups), count, *resets)
+    request = rq.Repair(pool.generation if rebuild else None, groups, count, *resets)
     repaired: dict[int, rq.Repaired] = _ask_all(pool, job, request, len(restarts))
 
     replaced, pool.replaced = pool.replaced, set()
@@ -107,14 +142,37 @@ def _repair(pool: Pool, job: Job[Any]) -> list[str]:
         pool.carried = set()
         for member in pool.members:
             member.snapshot = None
-    losses = _by_text({rank: reply.losses for rank, reply in repaired.items()})
     notes = [f"The pool's {restart.name} {restart.death.how}, and was started again." for restart in restarts]
     notes += ["The process groups were rebuilt."] if rebuild else []
-    notes += [f"On {name_ranks(ranks)}: {text}" for text, ranks in list(losses.items())[:4]]
-    notes += [*_diverged(repaired), *_steps_apart(repaired)]
-    if replaced:
-        return notes + _lacking(replaced, stocks, repaired)
-    return [*notes, "All other variables are intact." if losses else "All variables are intact."]
+    return notes + aftermath.describe(stocks, repaired, replaced, pool.spoiled_weights)
+
+
+def _gpus_are_at_work(stocks: Mapping[int, rq.Stock]) -> bool:
+    snapshots = [stock.snapshot for stock in stocks.values()]
+    if any(s.broken or s.network_failed for s in snapshots) or not any(
+        op.on_stream for s in snapshots for op in s.pending
+    ):
+        return False
+    graph = WaitGraph([RankView(s.rank, "failed", s) for s in snapshots])
+    queued = ((s.rank, op) for s in snapshots for op in s.pending if op.on_stream)
+    return any(graph.may_complete(rank, op) and not graph.gap(rank, op).absent for rank, op in queued)
+
+
+def _describe_busy_gpus(ranks: Sequence[int]) -> str:
+    return (
+        f"NCCL was aborted, but the GPU of {name_ranks(ranks)} is still running other kernels, so the process groups "
+        "cannot be rebuilt yet, and nothing was checked. Wait and run the next cell. If those kernels never end, as "
+        f"when they wait for a peer through another library, use %dist_restart {span(ranks)}."
+    )
+
+
+def _groups_to_build(
+    pool: Pool, stocks: Mapping[int, rq.Stock], without_gpu: Sequence[int]
+) -> tuple[rq.GroupSpec, ...]:
+    specs = [spec for stock in stocks.values() for spec in stock.groups]
+    specs.append(rq.GroupSpec(rq.DEFAULT_CHANNEL, "0", tuple(stocks), pool.placement.backend))
+    connected = {spec for spec in specs if spec.connected and set(without_gpu).isdisjoint(spec.members)}
+    return tuple(dataclasses.replace(spec, connected=spec in connected) for spec in dict.fromkeys(specs))
 
 
 def _ask_all(pool: Pool, job: Job[Any], request: object, known_restarts: int) -> dict[int, Any]:
@@ -157,62 +215,3 @@ def _out_of_step(pool: Pool, stocks: Mapping[int, rq.Stock]) -> bool:
         RankView(s.rank, "finished", Snapshot(s.rank, s.cell, posted=s.posted, recent=s.recent)) for s in snapshots
     ]
     return judge(quiet).kind != "ok"
-
-
-def _diverged(repaired: Mapping[int, rq.Repaired]) -> list[str]:
-    copies: dict[str, dict[int, rq.Replica]] = collections.defaultdict(dict)
-    for rank, reply in repaired.items():
-        for key, replica in reply.replicas.items():
-            copies[key][rank] = replica
-    notes = []
-    for by_rank in copies.values():
-        if len({(replica.checksum, replica.steps) for replica in by_rank.values()}) > 1:
-            source = max(by_rank, key=lambda rank: by_rank[rank].steps)
-            name = by_rank[source].names[0]
-            only = "" if len(by_rank) == len(repaired) else f" -r {span(by_rank)}"
-            notes.append(
-                f"The replicas of `{name}` differ between ranks, as when only some took the last optimizer step. "
-                f"Bring them back in step with: %dist_push {' '.join(by_rank[source].names)} --from-rank {source}{only}"
-            )
-    return notes
-
-
-def _steps_apart(repaired: Mapping[int, rq.Repaired]) -> list[str]:
-    notes = []
-    for name in dict.fromkeys(name for reply in repaired.values() for name in reply.steps):
-        steps = {rank: reply.steps[name] for rank, reply in repaired.items() if name in reply.steps}
-        if behind := [rank for rank, count in steps.items() if count < max(steps.values())]:
-            notes.append(
-                f"`{name}` took fewer steps on {name_ranks(behind)}, so that part of the model missed an update. "
-                "Training can go on; for exact weights, load a checkpoint."
-            )
-    return notes
-
-
-def _lacking(replaced: set[int], stocks: Mapping[int, rq.Stock], repaired: Mapping[int, rq.Repaired]) -> list[str]:
-    new = sentence(name_ranks(replaced, "was replaced by an empty one", "were replaced by empty ones"))
-    source = next((rank for rank in stocks if rank not in replaced), None)
-    if source is None:
-        return [f"{new}: run the set-up cells again."]
-    stock = stocks[source]
-    notes = [f"{new}; the other ranks keep their variables."]
-    if stock.variables:
-        notes.append(f"{sentence(name_ranks(replaced, 'lacks', 'lack'))} {_listed(stock.variables)}.")
-    if names := [name for replica in repaired[source].replicas.values() for name in replica.names]:
-        notes.append(f"To train on: %dist_push {' '.join(names)} --from-rank {source} -r {span(replaced)}")
-    if stock.sharded:
-        notes.append(f"The shards of {_listed(stock.sharded)} there are lost: build them again, and load a checkpoint.")
-    return notes
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_LISTED} more" if len(names) > _NAMES_LISTED else ""
-    return ", ".join(f"`{name}`" for name in names[:_NAMES_LISTED]) + more
-
-
-def _by_text(texts: Mapping[int, Sequence[str]]) -> dict[str, list[int]]:
-    ranks = collections.defaultdict(list)
-    for rank, of_rank in texts.items():
-        for text in of_rank:
-            ranks[text].append(rank)
-    return ranks

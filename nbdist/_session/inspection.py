@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 
-from nbdist._diagnosis import RankView
 from nbdist._protocol import hosts
 from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Snapshot, Timeline
@@ -78,7 +77,8 @@ def _snapshots(pool: Pool) -> dict[int, Snapshot]:
 def _state(member: Member, snapshot: Snapshot | None) -> str:
     if member.state != "running" or snapshot is None:
         return member.state
-    return snapshot.prompt or ("waiting" if RankView(member.rank, "running", snapshot).blocking else "running")
+    waits = snapshot.stalled_behind or any(op.waiter is not None for op in snapshot.pending)
+    return snapshot.prompt or ("waiting" if waits else "running")
 
 
 def _measure(pool: Pool) -> dict[Host, hosts.Usage]:

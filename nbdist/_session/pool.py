@@ -113,8 +113,12 @@ class Pool:
         self.restarts: list[hosts.ServiceRestarted] = []
         """Of the controller and the store, until a job has told the user."""
         self.generation = -1
+        self.frozen_generation = -1
+        """The latest in which the ranks were told to stop trusting their GPUs' results."""
         self.needs_healing = False
         self.ddp_disturbed = self.fsdp_disturbed = False
+        self.spoiled_weights: set[str] = set()
+        """The checksums of replicas that an abort has made suspect, so that no later report offers one."""
         self.replaced: set[int] = set()
         """New ranks, until the user has been told what they lack."""
         self.carried: set[tuple[int, str, int]] = set()
@@ -242,6 +246,10 @@ class Pool:
     def signal(self, members: Iterable[Member], name: str) -> None:
         for member in members:
             member.host.launcher.send(hosts.SignalRank(member.rank, name))
+
+    @property
+    def uses_nccl(self) -> bool:
+        return "nccl" in self.placement.backend
 
     @property
     def lost_hosts(self) -> list[Host]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nbdist._protocol.facts import Span, Timeline
@@ -41,9 +41,20 @@ def of_latest_cell(timelines: Sequence[Timeline]) -> list[Timeline]:
     )
 
 
-def wait_of(span: Span, timeline: Timeline) -> Interval | None:
+def _wait_of(span: Span, timeline: Timeline) -> Interval | None:
     end = min(span.ended or timeline.ended, timeline.ended)
     return (span.wait_began, end) if span.wait_began is not None and end > span.wait_began else None
+
+
+def waits_in(spans: Iterable[Span], timeline: Timeline) -> list[Interval]:
+    """In order. Operations that are waited for together, such as those of a batch, count once."""
+    waits: list[Interval] = []
+    for start, end in sorted(filter(None, (_wait_of(span, timeline) for span in spans))):
+        if waits and start <= waits[-1][1]:
+            waits[-1] = waits[-1][0], max(end, waits[-1][1])
+        else:
+            waits.append((start, end))
+    return waits
 
 
 def lanes_of(timelines: Sequence[Timeline]) -> list[Lane]:
@@ -51,12 +62,7 @@ def lanes_of(timelines: Sequence[Timeline]) -> list[Lane]:
     cut = max((line.spans[0].posted for line in timelines if line.dropped and line.spans), default=0.0)
     lanes = []
     for line in timelines:
-        waits: list[Interval] = []
-        for start, end in sorted(filter(None, (wait_of(span, line) for span in line.spans))):
-            if waits and start <= waits[-1][1]:
-                waits[-1] = waits[-1][0], max(end, waits[-1][1])
-            elif end > cut:
-                waits.append((max(start, cut), end))
+        waits = [(max(start, cut), end) for start, end in waits_in(line.spans, line) if end > cut]
         lanes.append(Lane(line.rank, min(max(line.began, cut), line.ended), line.ended, waits))
     return lanes
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from nbdist._protocol.facts import Timeline
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report_text import columns_text
-from nbdist._views.lanes import Interval, Lane, lanes_of, of_latest_cell, stragglers, wait_of
+from nbdist._views.lanes import Interval, Lane, lanes_of, of_latest_cell, stragglers, waits_in
 from nbdist._views.markup import Html, join, panel, table, tag
 from nbdist._views.parts import View, duration, header, plural, section
 
@@ -76,12 +76,12 @@ def _sample(lanes: Sequence[Lane], slow: Sequence[int]) -> list[Lane]:
 def _places(lines: Sequence[Timeline]) -> list[tuple[str, str, str, str]]:
     longest: dict[tuple[str, str, str], tuple[float, int]] = {}
     for line in lines:
-        waits = collections.defaultdict(list)
+        alike = collections.defaultdict(list)
         for span in line.spans:
-            start, end = wait_of(span, line) or (0.0, 0.0)
-            waits[span.name, span.via, span.place].append(end - start)
-        for key, seconds in waits.items():
-            longest[key] = max(longest.get(key, (0.0, 0)), (sum(seconds), len(seconds)))
+            alike[span.name, span.via, span.place].append(span)
+        for key, spans in alike.items():
+            seconds = sum(end - start for start, end in waits_in(spans, line))
+            longest[key] = max(longest.get(key, (0.0, 0)), (seconds, len(spans)))
     worst = sorted(longest.items(), key=lambda entry: entry[1], reverse=True)[:_MOST_PLACES]
     return [
         (f"{name} ({via})" if via else name, f"{calls:,}", duration(seconds), place)

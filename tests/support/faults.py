@@ -1,4 +1,4 @@
-"""Every kind of fault, for two or more ranks on any device. gloo, the NCCL stand-in and GPUs all run these."""
+"""Every kind of fault, for two or more ranks on any device. gloo and NCCL both run these."""
 
 from dataclasses import dataclass
 
@@ -48,6 +48,18 @@ def wrap(model):
 DDP_MODEL = _TRAINING.format(middle="nn.Tanh()", wrap="wrap = DDP")
 DDP_WITH_BUFFERS = _TRAINING.format(middle="nn.BatchNorm1d(8)", wrap="wrap = DDP")
 _STATIC_DDP = _TRAINING.format(middle="nn.Tanh()", wrap="wrap = lambda model: DDP(model, static_graph=True)")
+_SCALED_STEP = """
+import collections
+wrap, scalers = DDP, collections.defaultdict(lambda: torch.amp.GradScaler(device.type))
+def step(model, optimizer, number):
+    scaler = scalers[model]
+    optimizer.zero_grad()
+    scaler.scale(model(batch(number)).square().mean()).backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    scaler.update()
+"""
+_SCALED_DDP = _TRAINING.format(middle="nn.Tanh()", wrap=_SCALED_STEP)
 FSDP_MODEL = _TRAINING.format(middle="nn.Tanh()", wrap=_FULLY_SHARD)
 
 TRAINS_AS_IF_UNDISTURBED = """
@@ -134,6 +146,28 @@ FAULTS = [
         setup="pair = dist.new_group([0, last])",
         after="t = ones(1)\nif rank in (0, last):\n    dist.all_reduce(t, group=pair)\n    assert t.item() == 2",
     ),
+    Fault(
+        "a group's first collective fails on one rank",
+        "error",
+        "last",
+        "dist.reduce_scatter_tensor(ones(3 if rank == last else 1), ones(world_size), group=fresh)",
+        setup="fresh = dist.new_group()",
+        after="t = ones(1)\ndist.all_reduce(t, group=fresh)\nassert t.item() == world_size",
+    ),
+    Fault(
+        "an error, and clean-up with an operation pending",
+        "error",
+        "last",
+        """
+try:
+    assert rank != last
+    dist.all_reduce(ones(1), group=group, async_op=True)
+    dist.all_reduce(ones(1))
+finally:
+    dist.destroy_process_group()""",
+        "AssertionError",
+        setup="group = dist.new_group()\ndist.all_reduce(ones(1), group=group)",
+    ),
     Fault("recv without send", "missing", "last", "if rank == 0: dist.recv(ones(1), last)", "no matching send"),
     Fault(
         "receive cycle",
@@ -158,6 +192,7 @@ if rank == 0:
     for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv, ones(1), last)]):
         work.wait()""",
         setup="dist.all_reduce(ones(1))",
+        after="t = ones(1)\ndist.all_reduce(t, group=dist.new_group())\nassert t.item() == world_size",
     ),
     Fault(
         "different sizes in a batch",
@@ -260,6 +295,42 @@ finally:
         TRAINS_AS_IF_UNDISTURBED,
     ),
     Fault(
+        "DDP: uneven batches, then a barrier",
+        "mismatch",
+        "minority",
+        "if rank != last: step(model, optimizer, 2)\ndist.barrier()",
+        "uneven batches",
+        DDP_MODEL,
+        TRAINS_AS_IF_UNDISTURBED,
+    ),
+    Fault(
+        "DDP: uneven batches with a GradScaler",
+        "missing",
+        "last",
+        "if rank != last: step(model, optimizer, 2)",
+        "uneven batches",
+        _SCALED_DDP,
+        TRAINS_AS_IF_UNDISTURBED,
+    ),
+    Fault(
+        "DDP: uneven batches with a GradScaler and a fused optimizer",
+        "missing",
+        "last",
+        "if rank != last: step(model, optimizer, 2)",
+        "uneven batches",
+        _SCALED_DDP.replace("0.01)", "0.01, fused=True)").replace("    scaler.unscale_(optimizer)\n", ""),
+        TRAINS_AS_IF_UNDISTURBED,
+    ),
+    Fault(
+        "DDP: error between unscale_ and update",
+        "error",
+        "all",
+        "scaler.scale(model(batch(2)).sum()).backward()\nscaler.unscale_(optimizer)\nraise KeyError('label')",
+        "KeyError",
+        _SCALED_DDP + "scaler = scalers[model]",
+        TRAINS_AS_IF_UNDISTURBED,
+    ),
+    Fault(
         "FSDP: uneven batches",
         "missing",
         "last",
@@ -293,9 +364,11 @@ finally:
 every_fault = pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 
 
-def failure_of(session, cell, **options):
+def failure_of(session, cell, timeout=PATIENCE, **options):
     with pytest.raises(nbdist.DistributedError) as caught:
-        session.run(cell, **{"timeout": PATIENCE, **options})
+        session.run(cell, timeout=timeout, **options)
+    report = caught.value.report
+    assert report.kind == "timeout" or report.seconds < timeout, f"only the time-out ended the cell: {caught.value}"
     return caught.value
 
 

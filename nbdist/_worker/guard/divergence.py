@@ -49,22 +49,22 @@ def replicas(namespace: Mapping[str, Any]) -> dict[str, Replica]:
         optimizers = dict(_optimizers_of(parameters, namespace))
         steps = [int(s["step"]) for optimizer in optimizers.values() for s in optimizer.state.values() if "step" in s]
         members = dist.get_process_group_ranks(model.process_group)
-        found[f"{name} {members}"] = Replica((name, *optimizers), _fingerprint(parameters), max(steps, default=0))
+        found[f"{name} {members}"] = Replica((name, *optimizers), fingerprint(parameters), max(steps, default=0))
     return found
 
 
 def _optimizers_of(parameters: list[torch.Tensor], namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     ours = set(map(id, parameters))
     for name, value in sorted(namespace.items()):
-        if isinstance(value, torch.optim.Optimizer) and any(id(p) in ours for p in _parameters(value)):
+        if isinstance(value, torch.optim.Optimizer) and any(id(p) in ours for p in parameters_of(value)):
             yield name, value
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-def _fingerprint(tensors: Iterable[torch.Tensor]) -> str:
+def fingerprint(tensors: Iterable[torch.Tensor]) -> str:
     """Sums of the bit patterns: exact, whatever the order of addition, and computed on the device."""
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
     sums = [
@@ -82,5 +82,5 @@ def is_sharded(value: object) -> bool:
     if isinstance(value, torch.nn.Module):
         return any(map(is_sharded, value.parameters()))
     if isinstance(value, torch.optim.Optimizer):
-        return any(map(is_sharded, _parameters(value)))
+        return any(map(is_sharded, parameters_of(value)))
     return isinstance(value, module.DTensor) and not all(place.is_replicate() for place in value.placements)

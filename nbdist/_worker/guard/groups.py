@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-import contextlib
+import dataclasses
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,14 @@ from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec
 from nbdist._worker.guard import internals
 from nbdist._worker.guard.journal import Channel, Record
-from nbdist._worker.guard.transports import OTHER, TRANSPORTS, Gloo, Nccl, Transport
+from nbdist._worker.guard.nccl.launches import Communicator
+from nbdist._worker.guard.transports import OTHER, TRANSPORTS, Gloo, Transport
 
 
 class Group:
     channel: Channel
+    gpu_channel: Channel
+    """Of its NCCL side, whose operations pair up apart from those of its gloo side."""
 
     def __init__(self, spec: GroupSpec, handle: Any, rank: int) -> None:
         self.spec = spec
@@ -28,16 +32,42 @@ class Group:
         self.transports = {
             device: TRANSPORTS.get(backend, OTHER) for device, backend in internals.backend_names(spec.backend).items()
         }
-        self.nccl = next((transport for transport in self.transports.values() if isinstance(transport, Nccl)), None)
+        self.has_nccl = any(transport.on_stream for transport in self.transports.values())
+        self.was_connected = spec.connected
+        self.is_bound = False
+        """It was given a `device_id`, so it connects at once, and all its messages use the one communicator."""
+        self.plugin_options: object = None
+        """What the user passed for a backend other than NCCL."""
         self.point_at(handle)
+        if spec.bound_to_gpu:
+            self.bind(torch.device("cuda", torch.cuda.current_device()))
+
+    def bind(self, device: torch.device | None) -> None:
+        self.handle.bound_device_id, self.is_bound = device, device is not None
+
+    def describe(self) -> GroupSpec:
+        """With all that another rank needs to build it again."""
+        settings = internals.nccl_settings(self.nccl_options()) if self.has_nccl else ()
+        return dataclasses.replace(self.spec, connected=self.was_connected, bound_to_gpu=self.is_bound, nccl=settings)
+
+    def nccl_options(self) -> Any:
+        return internals.native_backend(self.live, torch.device("cuda")).options
+
+    def nccl_has_failed(self) -> bool:
+        """As far as torch's watchdog has seen, without asking the GPU."""
+        return self.has_nccl and internals.native_backend(self.live, torch.device("cuda")).get_error().name != "SUCCESS"
 
     def point_at(self, live: Any) -> None:
         self.live = live
         self.replacement = None if live is self.handle else live.boxed()
         on_gloo = isinstance(self.transports.get("cpu"), Gloo)
         self.cpu_gloo = internals.native_backend(live, torch.device("cpu")) if on_gloo else None
-        self.connected: set[object] = set()
-        """The NCCL communicators that exist: None for the group's own, or a peer."""
+        self.is_connected = False
+        self.connecting = threading.Lock()
+        self.connected_ways: set[str] = set()
+        """The channels on which NCCL has carried a message."""
+        self.communicators: dict[int | None, Communicator] = collections.defaultdict(Communicator)
+        """Under None the group's own, and under a peer that of the pair."""
         self.any_source: list[Record] = []
         self.batch: list[tuple[Record, Callable[[], object]]] | None = None
         """The operations of an open batch, each with the call that issues it."""
@@ -45,11 +75,10 @@ class Group:
     def verify(self, device: torch.device) -> None:
         """A real collective, on the backend itself so that it does not count as one of the user's."""
         size = len(self.spec.members)
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():  # it is per thread
-            probe = torch.tensor([self.rank + 1], device=device)
-            internals.native_wait(internals.native_backend(self.live, device).allreduce([probe]))
-            if probe.item() != size * (size + 1) // 2:
-                raise RuntimeError(f"a test all_reduce on the new group gave {probe.item()}")
+        probe = torch.tensor([self.rank + 1], device=device)
+        internals.native_wait(internals.native_backend(self.live, device).allreduce([probe]))
+        if probe.item() != size * (size + 1) // 2:
+            raise RuntimeError(f"a test all_reduce on the new group gave {probe.item()}")
 
     def backends(self) -> dict[Transport, Any]:
         usable = [device for device in self.transports if torch.device(device) in self.live._device_types]

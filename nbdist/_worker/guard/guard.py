@@ -7,22 +7,29 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from nbdist._protocol.facts import GPU_SIDE
 from nbdist._protocol.hosts import RankPlan, Services
 from nbdist._worker import resolver
 from nbdist._worker.guard import internals, sites
-from nbdist._worker.guard.errands import POLL_SECONDS, Errand
+from nbdist._worker.guard.errands import Errand, poll
 from nbdist._worker.guard.groups import Group, sever
 from nbdist._worker.guard.journal import Channel, Journal, Record
-from nbdist._worker.guard.ledger import Ledger, SharedMemoryLedger, StoreLedger
+from nbdist._worker.guard.ledger import Ledger, SharedMemoryLedger, StoreLedger, shared_words
+from nbdist._worker.guard.nccl.launches import Launch
+from nbdist._worker.guard.nccl.queue import Queue
 from nbdist._worker.guard.transports import OTHER
 
+DROPPED = "this operation was still pending when the process groups were rebuilt, and never completed: post it again"
+
 _MOST_CHANNELS = 4096
+_DELAY_AFTER_THE_GPU = 0.005  # as a share of the wait, in which the GPU may stand idle
 
 
 class Released(BaseException):
@@ -35,16 +42,24 @@ class Guard:
         self.recording = plan.guard
         self.journal = Journal()
         self.groups: dict[Any, Group] = {}
+        self.closing: list[Group] = []
+        """Destroyed as far as the user can tell, while their operations may still need an abort."""
         self.generation = 0
         self.generation_began = 0.0
         self.released = False
+        self.has_raised = False
+        """The user's code has been told of the release."""
+        self.network_failed = False
         self.broken = False
         self.outcomes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         """Work that must not be waited for again: true if it completed, false if a recovery dropped it."""
-        self.unsafe_steps: set[Record] = set()
-        """Operations that were still pending on the GPU when an optimizer step was queued."""
         self.unfinished: list[Record] = []
         """What the latest release cut short."""
+        self.gpu: Queue | None = None
+        if "nccl" in plan.backend:
+            self.gpu = Queue(torch.device(plan.device), self.journal, shared_words(scratch / "aborts", 1))
+        self.before_abort: Callable[[], None] = lambda: None
+        self.abort_nccl: Callable[[Sequence[Group]], None] = lambda groups: None
         self._released_through = -1
         self._services = services
         self._scratch = scratch
@@ -53,7 +68,10 @@ class Guard:
         self._main = threading.get_ident()
 
     def check(self) -> None:
-        if self.released:
+        if self.released or (self.gpu and self.gpu.frozen):
+            self.has_raised = True
+            if self.network_failed:
+                raise Released("NCCL lost its connection to a peer. --env NCCL_DEBUG=WARN shows its own errors")
             raise Released("the process groups were released after a fault, and are not rebuilt yet")
 
     def connect(self, prefix: str) -> Any:
@@ -65,9 +83,11 @@ class Guard:
     def begin_generation(self, generation: int) -> None:
         self.generation, self.generation_began = generation, time.time()
         self.broken, self._severed = True, None  # broken until the groups are verified
-        self.released = False
+        self.released = self.has_raised = self.network_failed = False
         self.released |= generation <= self._released_through  # the release may overtake the request to build
         self.journal.reset()
+        if self.gpu:
+            self.gpu.begin_generation(generation)
         self.store = Errand(lambda: self.connect("guard")).result(self.check)
         self._store_ledger = StoreLedger(self.store, self.plan.rank)
         if self.recording and self._local_ledger is None:
@@ -77,6 +97,8 @@ class Guard:
     def adopt(self, group: Group) -> None:
         self.groups[group.handle] = group
         group.channel = self.channel(group.spec.channel, group.spec.members)
+        if group.has_nccl:
+            group.gpu_channel = self.channel(group.spec.channel + GPU_SIDE, group.spec.members)
 
     def channel(self, name: str, members: tuple[int, ...], optional: bool = False) -> Channel:
         channel = self.journal.channels.get(name)
@@ -90,6 +112,12 @@ class Guard:
             self.journal.channels[name] = channel
         return channel
 
+    def freeze(self, generation: int) -> None:
+        """Stop trusting the GPU's results. Every rank must do so before any aborts."""
+        if self.gpu and generation >= self.generation and not self.gpu.frozen:
+            self.gpu.freeze()
+            self.before_abort()
+
     def release_through(self, generation: int) -> None:
         self._released_through = max(self._released_through, generation)
         if generation >= self.generation:
@@ -101,9 +129,22 @@ class Guard:
         if self._severed is None:
             pending = [record for record in list(self.journal.pending) if record.group]
             self.unfinished = [record for record in pending if record.failed or not record.transport.succeeded(record)]
-            groups = list(self.groups.values())
-            self._severed = Errand(lambda: sever(groups))
+            groups = [*self.groups.values(), *self.closing]
+            self._severed = Errand(lambda: self._sever(groups))
         return self._severed
+
+    def _sever(self, groups: list[Group]) -> None:
+        sever(groups)
+        self.abort_nccl([group for group in groups if group.has_nccl])
+
+    def nccl_has_failed(self) -> bool:
+        if not (self.released or (self.gpu and self.gpu.frozen)):
+            self.network_failed = any(group.nccl_has_failed() for group in list(self.groups.values()))
+        return self.network_failed and not self.released
+
+    @property
+    def release_has_ended(self) -> bool:
+        return self._severed is not None and self._severed.done
 
     def wait(self, record: Record, how: Callable[[Record, Callable[[], None]], None] | None = None) -> None:
         """Block this thread until the operation completes, in a way that stop and release can end."""
@@ -119,68 +160,85 @@ class Guard:
             raise
         finally:
             record.waiter = None
-        if record.transport.on_stream:
-            self.check()  # an aborted operation completes too, with wrong values
         if record.on_completion is not None:
             record.on_completion()
         if not record.polled and record.work is not None:
             self.outcomes[record.work] = True
         self.journal.retire(record)
 
-    def order_stream_after(self, record: Record, stream: object) -> None:
-        record.binding |= threading.get_ident() == self._main or internals.in_backward()
-        record.wait_began = record.wait_began or time.time()
-        record.stream = stream
+    def await_gpu(self, launches: Sequence[Launch], optional: bool = False) -> bool:
+        """Block this thread until the kernels complete. False if the wait is optional, and was waived."""
+        gpu = self.gpu
+        if gpu is None or gpu.has_completed(reversed(launches)):
+            return True
 
-    def hold(self, record: Record, until: Callable[[], bool]) -> None:
-        """Wait for a condition, as the waiter of an operation that stays pending."""
-        record.waiter = threading.get_ident()
-        record.wait_began = record.wait_began or time.time()
+        def check() -> None:
+            self.check()
+            if gpu.lost:
+                torch.cuda.current_stream(gpu.device).query()  # raises CUDA's own error
+
+        last = {launch.communicator: launch for launch in sorted(launches, key=lambda launch: launch.position)}
+        with gpu.host_wait({key: launch.position for key, launch in last.items()}, optional) as wait:
+            poll(lambda: wait.waived or gpu.has_completed(last.values()), check, _DELAY_AFTER_THE_GPU)
+        return not wait.waived
+
+    @contextlib.contextmanager
+    def waiting_in(self, records: Sequence[Record]) -> Iterator[None]:
+        """For the time in which this thread can do nothing until the peers post these operations."""
+        for record in records:
+            record.waiter, record.binding = threading.get_ident(), True
+            record.wait_began = record.wait_began or time.time()
         try:
-            poll(until, self.check)
+            yield
         finally:
-            record.waiter = None
+            self.journal.version += 1
+            for record in records:
+                record.waiter = None
 
     def refuse(self, record: Record) -> None:
         """Keep a mismatched operation from the backend, and stay here until the verdict releases us."""
-        record.refused = record.binding = True
-        self.hold(record, lambda: False)
+        record.refused = True
+        with self.waiting_in([record]):
+            poll(lambda: False, self.check)
+
+    def abandon(self, records: Sequence[Record]) -> None:
+        for record in records:
+            record.abandoned = self.broken = True
 
     def meet(self, name: str, channel_name: str, members: Sequence[int], text: str = "") -> int:
         """Wait until every member is here too, before a native call that would block for good without them."""
-        self.check()
-        channel = self.channel(channel_name, tuple(members))
-        record = self.journal.open(name, channel)
-        record.transport, record.text = OTHER, text
-        record.code, record.line, record.via, _ = sites.locate(sys._getframe(1))
-        key = f"meet/{channel.id}/{record.seq}"
-        self.store.add(key, 1)
-        self.wait(record, lambda _, check: poll(lambda: self.store.add(key, 0) >= len(members), check))
+        record = self.open_meeting(name, channel_name, members)
+        record.text = text
+        self.wait(record, lambda *_: self.await_members(record))
         return record.seq
 
-    def drop_open_batches(self) -> None:
-        """An exception has cut them short."""
+    def open_meeting(self, name: str, channel_name: str, members: Sequence[int], listed: bool = True) -> Record:
+        self.check()
+        record = self.journal.open(name, self.channel(channel_name, tuple(members)), listed)
+        record.transport = OTHER
+        record.code, record.line, record.via, _ = sites.locate(sys._getframe(1))
+        return record
+
+    def await_members(self, meeting: Record) -> None:
+        key = f"meet/{meeting.channel.id}/{meeting.seq}"
+        self.store.add(key, 1)
+        poll(lambda: self.store.add(key, 0) >= len(meeting.channel.members), self.check)
+
+    def after_cell(self) -> None:
+        """An exception may have cut a batch short, or come between an operation's record and its launch."""
+        self.has_raised |= self.released
         for group in self.groups.values():
-            self.broken |= bool(group.batch)
             group.batch = None
+        self.abandon([r for r in list(self.journal.pending) if r.transport.on_stream and r.waiter is None])
 
     def finish_cell(self) -> None:
         """Only what the user made asynchronous may outlive a cell."""
         if self.broken:
             return
         for record in list(self.journal.pending):
-            if record.binding and record.waiter is None and (record.work is not None or record.event is not None):
-                self.wait(record, await_device if record.transport.on_stream else None)
+            if record.binding and record.waiter is None and record.work is not None:
+                self.wait(record)
         self.journal.retire_completed()
-        self.unsafe_steps.clear()
-
-
-def await_device(record: Record, check: Callable[[], None]) -> None:
-    poll(lambda: record.ended is not None or record.transport.completed(record), check)
-
-
-def poll(condition: Callable[[], bool], check: Callable[[], None]) -> None:
-    began = time.monotonic()
-    while not condition():
-        check()
-        time.sleep(min(POLL_SECONDS, 0.00005 + (time.monotonic() - began) / 20))
+        if self.gpu and self.gpu.busy:
+            self.await_gpu([launch for launch in self.gpu.launches() if any(r.binding for r in launch.records)])
+            self.gpu.retire_completed()

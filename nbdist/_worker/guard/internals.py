@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -26,9 +25,17 @@ _PLAIN_KEYS = native._dispatch_keys(torch.empty(0))
 # Torch's own versions, from before nbdist replaces them.
 native_wait: Callable[..., bool] = Work.wait
 native_backend: Callable[..., Any] = ProcessGroup._get_backend
+start_batch: Callable[..., None] = ProcessGroup._start_coalescing
+end_batch: Callable[..., Any] = ProcessGroup._end_coalescing
 init_process_group: Callable[..., None] = dist.init_process_group
 destroy_process_group: Callable[..., None] = dist.destroy_process_group
 create_group: Callable[..., tuple[Any, Any]] = c10d._new_process_group_helper
+new_group: Callable[..., Any] = c10d._new_group_with_tag
+split_group: Callable[..., Any] = c10d.split_group
+
+DEVICE_WAITS = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
+"""The functions of `torch._C` that wait for all of a GPU's streams."""
+synchronize: Callable[[int], None] = native._accelerator_synchronizeDevice
 
 
 def world() -> Any:
@@ -111,33 +118,80 @@ def after_backward(callback: Callable[[], None]) -> None:
     engine.queue_callback(callback)
 
 
-def build_backends(store: Any, name: str, config: str, rank: int, members: tuple[int, ...], like: Any) -> Any:
-    """A group outside torch's registry, under the store keys that `create_group` uses on a new rank."""
-    store = dist.PrefixStore(f"{name}/", store)
-    group = ProcessGroup(store, rank, len(members))
-    built: dict[str, Any] = {}
-    for device, backend in c10d.BackendConfig(dist.Backend(config)).get_device_backend_map().items():
-        kind = dist.Backend.backend_type_map.get(backend, ProcessGroup.BackendType.CUSTOM)
-        if backend not in built:
-            keys = dist.PrefixStore(f"{device}/", store)
-            built[backend] = _build_backend(backend, keys, name, rank, members, like)
-        group._register_backend(torch.device(device), kind, built[backend])
-        if len(built) == 1 or backend == "nccl":
-            group._set_default_backend(kind)
-    group._set_group_name(name)
+def reduction_of(op: Any) -> int:
+    """Of a ReduceOp as the dispatcher passes it. torch 2.8 gives that no methods."""
+    try:
+        return int(op.op())
+    except AttributeError:
+        return 0
+
+
+def raw_stream(device: torch.device) -> int:
+    """The current stream's handle, which is 0 for the default stream."""
+    return int(native._cuda_getCurrentRawStream(device.index))
+
+
+def forbid_splits() -> None:
+    """torch would make new groups by splitting a communicator, which blocks where nothing can free it."""
+    c10d._get_split_source = lambda group: None
+
+
+def report_backend_as(group: Any, name: str) -> None:
+    """What `dist.get_backend` returns."""
+    world().pg_map[group] = (dist.Backend(name), world().pg_map[group][1])
+
+
+def unregister(group: Any) -> None:
+    """What destroy_process_group does, but the backends stay as they are."""
+    registry = world()
+    for table in ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_coalesce_state", "pg_to_tag"):
+        getattr(registry, table).pop(group, None)
+    for tag, groups in list(registry.tags_to_pg.items()):
+        groups[:] = [other for other in groups if other is not group]
+        if not groups:
+            del registry.tags_to_pg[tag]
+    c10d._unregister_process_group(group.group_name)
+
+
+def forget_meshes() -> None:
+    """DTensor's caches hold meshes, and would give a new mesh the destroyed groups of an equal old one."""
+    if "torch.distributed.tensor" not in sys.modules:
+        return
+    tensor = sys.modules["torch.distributed.tensor"]
+    redistribute = sys.modules["torch.distributed.tensor._redistribute"]
+    tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+    redistribute._gen_transform_infos.cache_clear()
+    for owner, name in (
+        (native, "_clear_DTensor_sharding_propagator_cache"),
+        (redistribute, "clear_redistribute_planner_cache"),
+    ):
+        getattr(owner, name, lambda: None)()  # newer versions have more caches
+
+
+def nccl_settings(options: Any) -> tuple[tuple[str, object], ...]:
+    """Those of a ProcessGroupNCCL.Options that differ from the defaults, as plain values."""
+    config, default = options.config, c10d.ProcessGroupNCCL.Options().config
+    names = [name for name in dir(config) if not name.startswith("_") and not callable(getattr(config, name))]
+    changed = [(name, getattr(config, name)) for name in names if getattr(config, name) != getattr(default, name)]
+    return (("is_high_priority_stream", options.is_high_priority_stream), *changed)
+
+
+def nccl_options(settings: Iterable[tuple[str, object]], options: Any = None) -> Any:
+    """The reverse of `nccl_settings`. Changes `options`, if given."""
+    options = options or c10d.ProcessGroupNCCL.Options()
+    for name, value in settings:
+        setattr(options if name == "is_high_priority_stream" else options.config, name, value)
+    return options
+
+
+def group_of_one() -> Any:
+    """On gloo, and outside torch's registry."""
+    store = dist.HashStore()
+    group, gloo = ProcessGroup(store, 0, 1), c10d.ProcessGroupGloo(store, 0, 1, timeout=NEVER)
+    group._set_default_backend(ProcessGroup.BackendType.GLOO)
+    for device in ("cpu", "cuda"):
+        group._register_backend(torch.device(device), ProcessGroup.BackendType.GLOO, gloo)
     return group
-
-
-def _build_backend(backend: str, store: Any, name: str, rank: int, members: tuple[int, ...], like: Any) -> Any:
-    if backend == "gloo":
-        return c10d.ProcessGroupGloo(store, rank, len(members), timeout=NEVER)
-    if backend == "nccl":
-        options = c10d.ProcessGroupNCCL.Options()
-        with contextlib.suppress(AttributeError, RuntimeError):
-            options.is_high_priority_stream = native_backend(like, torch.device("cuda")).options.is_high_priority_stream
-        options._timeout, options.group_name, options.global_ranks_in_group = NEVER, name, list(members)
-        return c10d.ProcessGroupNCCL(store, rank, len(members), options)
-    return c10d.Backend._plugins[backend.upper()].creator_fn(store, rank, len(members), NEVER)
 
 
 def backend_names(config: str) -> dict[str, str]:

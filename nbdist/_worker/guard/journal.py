@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -60,21 +61,22 @@ class Record:
     alone = False
     """For a receive from any source: no other receive has been pending beside it."""
     is_message = False
+    pair: int | None = None
+    """The peer, if the message goes through a communicator that NCCL makes for these two alone."""
     polled = True
     """Its Work reports completion and takes a time-out, which gloo's messages and reduce-scatters do not."""
     work: Any = None
-    event: Any = None
     written: Sequence[torch.Tensor] = ()
+    targets: tuple[object, ...] = ()
+    """Weak references to the memory of `written`, once that has been let go."""
     backup: torch.Tensor | None = None
     on_completion: Callable[[], object] | None = None
     errand: Any = None
     waiter: int | None = None
-    stream: object = None
-    """Set once a GPU stream has been told to wait for it."""
-    launch_stream: object = None
-    batch: object = None
     binding = False
     refused = False
+    abandoned = False
+    """It was counted as posted, but an exception kept it from the backend."""
     failed = False
     void = False
     """The backend rejected its arguments, so the peers will never see it."""
@@ -127,7 +129,7 @@ class Record:
             via=self.via,
             waiter=waiter,
             waited=time.time() - (self.wait_began or self.posted) if waiter else 0.0,
-            binding=self.binding,
+            binding=self.binding or waiter == threading.main_thread().ident,
             refused=self.refused,
             transfers=self.transfers,
             on_stream=self.transport.on_stream,
@@ -147,15 +149,30 @@ class Journal:
         self.history: collections.deque[Record] = collections.deque(maxlen=HISTORY)
         self._last_void: dict[str, int] = {}
 
-    def open(self, name: str, channel: Channel) -> Record:
+    def open(self, name: str, channel: Channel, listed: bool = True) -> Record:
+        """One that is not `listed` is nbdist's own, and stays out of the history."""
         if self.pending:
             self.retire_completed(only_oldest=True)
         record = Record(name, channel)
         self.pending[record] = None
-        self.history.append(record)
+        if listed:
+            self.history.append(record)
+            self.total += 1
         self.version += 1
-        self.total += 1
         return record
+
+    def hand_over(self, record: Record) -> None:
+        """From here on the GPU's queue keeps track of it."""
+        self.pending.pop(record, None)
+        self.version += 1
+
+    def retract(self, record: Record) -> None:
+        """As if it had never been opened. Only for its channel's latest."""
+        self.hand_over(record)
+        record.channel.count -= 1
+        self.total -= 1
+        with contextlib.suppress(ValueError):
+            self.history.remove(record)
 
     def attach(self, record: Record, work: Any) -> None:
         record.work = work
@@ -166,8 +183,8 @@ class Journal:
         self.pending.pop(record, None)
         if record.work is not None:
             self.by_work.pop(id(record.work), None)
-        record.work = record.event = record.backup = record.errand = record.on_completion = record.waiter = None
-        record.written = ()
+        record.work = record.backup = record.errand = record.on_completion = record.waiter = None
+        record.written = record.targets = ()
         record.ended = time.time()
         self.version += 1
 
@@ -205,22 +222,13 @@ class Journal:
             if posted.get(name) == seq:
                 posted[name] -= 1
         pending: list[Op] = []
-        blocker: Record | None = None
         for record in list(self.pending):
             if record.group is not None and record.transport.completed(record):
                 continue
-            same_batch = blocker is not None and record.batch is not None and record.batch is blocker.batch
-            if blocker and not same_batch and not record.refused and record.transport.queued_behind(record, blocker):
-                # The host has posted it, but the GPU will not start it before the blocker completes.
+            if record.refused or record.abandoned:
                 posted[record.channel.name] = min(posted.get(record.channel.name, 0), record.seq - 1)
-                continue
-            if record.refused:
-                posted[record.channel.name] = min(posted.get(record.channel.name, 0), record.seq - 1)
-            waiter = record.waiter
-            if record.stream is not None and record.transport.is_main_stream(record.stream):
-                blocker, waiter = blocker or record, threading.main_thread().ident
-            if waiter or record.refused or len(pending) < _PENDING_SHOWN:
-                pending.append(record.as_op(waiter))
+            if record.waiter or record.refused or len(pending) < _PENDING_SHOWN:
+                pending.append(record.as_op(record.waiter))
         latest = [self.history[-back] for back in range(min(_RECENT, len(self.history)), 0, -1)]
         recent = tuple(record.as_op() for record in latest if record.posted >= generation_began and not record.void)
         return posted, tuple(pending), recent

@@ -21,8 +21,15 @@ class Ledger(Protocol):
     def agree(self, channel: int, seq: int, signature: int) -> bool:
         """Enter an operation. False if a peer has entered another in its place."""
 
-    def arrivals(self, channel: int, seq: int) -> int:
-        """How many have entered it, as far as this ledger knows."""
+
+def shared_words(path: Path, count: int) -> memoryview:
+    """Integers that the ranks of a host share. They begin as 0."""
+    with open(path, "a+b") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        # Real blocks, not a hole: touching a hole on a full disk would be SIGBUS.
+        file.write(bytes(max(0, 8 * count - os.fstat(file.fileno()).st_size)))
+        file.flush()
+        return memoryview(mmap.mmap(file.fileno(), 8 * count)).cast("q")
 
 
 class SharedMemoryLedger:
@@ -33,13 +40,7 @@ class SharedMemoryLedger:
     """
 
     def __init__(self, path: Path, column: int, columns: int) -> None:
-        size = 8 * columns * _ROWS
-        with open(path, "a+b") as file:
-            fcntl.lockf(file, fcntl.LOCK_EX)
-            # Real blocks, not a hole: touching a hole on a full disk would be SIGBUS.
-            file.write(bytes(max(0, size - os.fstat(file.fileno()).st_size)))
-            file.flush()
-            self._words = memoryview(mmap.mmap(file.fileno(), size)).cast("q")
+        self._words = shared_words(path, columns * _ROWS)
         self._column, self._columns = column, columns
         self._fence = threading.Lock()
 
@@ -53,10 +54,6 @@ class SharedMemoryLedger:
             if word != mine and word >> _SIGNATURE_BITS == tag:
                 return False
         return before == mine or before >> _SIGNATURE_BITS != tag
-
-    def arrivals(self, channel: int, seq: int) -> int:
-        start, tag = self._locate(channel, seq)
-        return sum(word >> _SIGNATURE_BITS == tag for word in self._words[start : start + self._columns])
 
     def _locate(self, channel: int, seq: int) -> tuple[int, int]:
         row = (channel + seq * (channel % (_ROWS - 1) + 1)) % _ROWS
@@ -79,6 +76,3 @@ class StoreLedger:
             if len(self._written) > _KEYS_KEPT:
                 self._store.delete_key(self._written.popleft())
         return bool(first.split()[0] == str(signature))
-
-    def arrivals(self, channel: int, seq: int) -> int:
-        return 0

@@ -26,8 +26,11 @@ def open_record(guard: Guard, group: Group, transport: Transport, operator: str,
             raise ValueError(f"there is no rank {a[2]} in this group of {len(members)}")
         peer = members[a[2]]
         source, destination = (me, peer) if operator == "send" else (peer, me)
-        record = guard.journal.open(operator.strip("_"), _channel(guard, group, source, destination, tag))
-        record.peer = peer
+        # On NCCL, a message outside a batch has a communicator for its pair, and never meets one in a batch.
+        paired = transport.on_stream and group.batch is None and not group.is_bound
+        way = group.gpu_channel.name + "/pairs" * paired if transport.on_stream else group.channel.name
+        record = guard.journal.open(operator.strip("_"), _channel(guard, way, source, destination, tag))
+        record.peer, record.pair = peer, peer if paired else None
     if record.name == "recv":
         for other in group.any_source:
             other.alone = False
@@ -37,8 +40,8 @@ def open_record(guard: Guard, group: Group, transport: Transport, operator: str,
     return record
 
 
-def _channel(guard: Guard, group: Group, source: int, destination: int, tag: int) -> Channel:
-    name = message_channel(group.channel.name, source, destination, tag)
+def _channel(guard: Guard, way: str, source: int, destination: int, tag: int) -> Channel:
+    name = message_channel(way, source, destination, tag)
     return guard.channel(name, (source, destination), optional=True)
 
 
@@ -46,7 +49,7 @@ def _learn_source(guard: Guard, group: Group, record: Record) -> None:
     """A receive from any source joins its sender's channel once it knows the sender."""
     group.any_source.remove(record)
     record.peer = group.spec.members[record.work._source_rank()]
-    record.channel = channel = _channel(guard, group, record.peer, guard.plan.rank, record.tag)
+    record.channel = channel = _channel(guard, group.channel.name, record.peer, guard.plan.rank, record.tag)
     record.seq = channel.count = channel.count + 1
     record.any_source = False
     if record.alone and channel.ledger and not channel.ledger.agree(channel.id, record.seq, record.signature):

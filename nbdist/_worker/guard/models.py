@@ -8,13 +8,13 @@ import sys
 import weakref
 from typing import Any
 
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist._worker.guard import internals
 
 _PIPELINE_FLAGS = [f"_{owner}_{way}_initialized" for owner in ("stage", "stages") for way in ("forward", "backward")]
 _ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
+_group_of_one = functools.cache(internals.group_of_one)
 
 
 def track_ddp() -> None:
@@ -32,6 +32,10 @@ def track_ddp() -> None:
 
 def is_ddp(value: object) -> bool:
     return value in _ddp_models
+
+
+def ddp_models() -> list[Any]:
+    return list(_ddp_models)
 
 
 def any_with_comm_hook() -> bool:
@@ -84,11 +88,6 @@ def _replace_reducer(model: Any) -> None:
         internals.native._distributed_c10d._register_comm_hook(model.reducer, state, hook)
 
 
-@functools.cache
-def _group_of_one() -> Any:
-    return internals.build_backends(dist.HashStore(), "alone", "gloo", 0, (0,), None)
-
-
 def fsdp_mid_step() -> bool:
     return any(
         state._training_state.name != "IDLE" or state._state_ctx.post_backward_final_callback_queued
@@ -125,6 +124,10 @@ def _clear(owner: object, *names: str) -> None:
             value.clear()
         elif value is not None:
             setattr(owner, name, None)
+
+
+def fsdp_modules() -> list[Any]:
+    return [module for state in _fsdp_states() for module in state._modules]
 
 
 def _fsdp_states() -> list[Any]:

@@ -11,56 +11,103 @@ import torch
 import torch.distributed as dist
 
 from nbdist._protocol import facts
-from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec, Repair, Repaired
-from nbdist._worker.guard import divergence, internals, models, tap
-from nbdist._worker.guard.errands import Errand, discard
+from nbdist._protocol.requests import DEFAULT_CHANNEL, NCCL_AND_GLOO, GroupSpec, Repair, Repaired
+from nbdist._worker.guard import divergence, internals, losses, models, scalers, tap
+from nbdist._worker.guard.errands import Errand, discard, poll
 from nbdist._worker.guard.groups import Group
-from nbdist._worker.guard.guard import Guard, poll
-from nbdist._worker.guard.journal import Record
+from nbdist._worker.guard.guard import Guard
+from nbdist._worker.guard.nccl import aborting, connections, graphs
+from nbdist._worker.guard.nccl.weights import Weights
 
 _DDP = (facts.DDP_GRADIENTS, facts.DDP_BUFFERS, facts.DDP_SETUP)
 _SECONDS_TO_DRAIN = 0.1
 
 
 class Recovery:
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, namespace: Mapping[str, Any]) -> None:
         self._guard = guard
+        self._namespace = namespace
         self._tapped = False
         self._problem = ""
+        self._losses: list[str] = []
+        """Kept until the next cell, since a repair that fails on another rank is never reported."""
+        self._suspects: dict[str, str] = {}
+        self._ran_on = False
+        self._aborted_vias: set[str] = set()
         models.track_ddp()
+        scalers.track()
         divergence.count_steps()
+        if guard.gpu:
+            self._weights = Weights(guard.gpu, namespace)
+            guard.before_abort, guard.abort_nccl = self._weights.look_before_abort, partial(aborting.abort, guard)
+            graphs.install(guard)
         if guard.recording:
             self._tap()
             if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # its own checks block where no verdict reaches
                 dist.set_debug_level(dist.DebugLevel.INFO)
 
+    def begin_cell(self) -> None:
+        self._guard.has_raised = self._guard.released  # this cell may be saving what is left
+        if not self._guard.broken:
+            self._losses, self._suspects, self._ran_on = [], {}, False
+            scalers.begin_cell()
+            if self._guard.gpu:
+                self._guard.gpu.begin_cell()
+
     def disturbed(self) -> tuple[bool, bool, bool]:
         """Whether DDP models, FSDP models, and the set-up of pipelines were left in the middle of a step."""
-        vias = {record.via for record in self._guard.journal.pending}
-        blind = not self._guard.recording and self._guard.broken
+        guard = self._guard
+        on_gpu = [record for launch in guard.gpu.launches() for record in launch.records] if guard.gpu else []
+        vias = {record.via for record in (*guard.journal.pending, *on_gpu)}
+        blind = not guard.recording and guard.broken
         ddp = models.half_reduced() or not vias.isdisjoint(_DDP)
         return ddp or blind, models.fsdp_mid_step() or facts.FSDP in vias or blind, models.pipeline_is_unready()
 
-    def repair(self, request: Repair, namespace: Mapping[str, Any]) -> Repaired:
-        losses: list[str] = []
+    def gpu_is_lost(self) -> bool:
+        if self._guard.plan.device == "cpu":
+            return False
+        try:
+            torch.cuda.default_stream(self._guard.plan.device).query()
+        except RuntimeError:
+            return True
+        return False
+
+    def repair(self, request: Repair) -> Repaired:
         if request.generation is not None:
             if self._guard.groups:
-                losses = self._tear_down(namespace)
+                self._tear_down()
             self._build(request.generation, request.groups)
             internals.world().group_count = request.group_count
+        if self.gpu_is_lost():
+            return Repaired(losses=tuple(self._losses), guard_problem=self._problem)
         resets = (
             ("DDP models", request.reset_ddp, models.reset_all_ddp),
             ("FSDP models", request.reset_fsdp, models.reset_all_fsdp),
+            ("Gradient scalers", True, scalers.reset_all),
             ("Pipelines", True, partial(models.reset_all_pipelines, request.reset_pipelines)),
+            ("Gradients", bool(self._aborted_vias), self._clear_gradients),
         )
         for what, needed, reset in resets:
             try:
                 if needed:
                     reset()
             except Exception as error:  # the groups and the weights are still worth having
-                losses.append(f"{what} could not be reset ({error!r}): wrap their modules again before training on.")
-        replicas, steps = divergence.replicas(namespace), divergence.take_step_counts(namespace)
-        return Repaired(replicas, steps, tuple(dict.fromkeys(losses)), self._problem)
+                self._losses.append(
+                    f"{what} could not be reset ({error!r}): wrap their modules again before training on."
+                )
+        replicas, steps = divergence.replicas(self._namespace), divergence.take_step_counts(self._namespace)
+        return Repaired(
+            replicas, steps, tuple(dict.fromkeys(self._losses)), self._problem, self._suspects, self._ran_on
+        )
+
+    def _clear_gradients(self) -> None:
+        """A loop that calls zero_grad() last would add the next step's gradients to those that the abort left."""
+        vias, self._aborted_vias = self._aborted_vias, set()
+        spoiled = models.ddp_models() if facts.DDP_GRADIENTS in vias else []
+        spoiled += models.fsdp_modules() if facts.FSDP in vias else []
+        for parameter in (p for model in spoiled for p in model.parameters() if p.grad is not None):
+            parameter.grad = None
+            self._losses.append("The gradients of the unfinished step were cleared.")
 
     def _tap(self) -> None:
         self._tapped = True
@@ -70,7 +117,7 @@ class Recovery:
             self._guard.recording = False
             self._problem = f"{type(error).__name__}: {error}"
 
-    def _tear_down(self, namespace: Mapping[str, Any]) -> list[str]:
+    def _tear_down(self) -> None:
         guard = self._guard
         if not self._tapped:  # without the guard, the tap only leads old group objects to the new backends
             self._tap()
@@ -79,89 +126,85 @@ class Recovery:
         moving = [record for record in guard.journal.pending if record.group and record.polled]
         poll(lambda: time.monotonic() > deadline or all(r.transport.completed(r) for r in moving), lambda: None)
         guard.release().result(lambda: None)
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()  # NCCL allocates beside torch
-        losses = [loss for record in guard.unfinished if (loss := self._abandon(record, namespace))]
-        ran_on = (r for r in guard.unfinished if r.stream is not None and r.written and not r.refused)
-        if (aborted := next(ran_on, None)) is not None:
-            losses.append(
-                f"{aborted.as_op().title} was aborted while the cell ran on: its result is invalid, and so is "
-                "whatever the cell computed from it."
-            )
-        if not guard.unsafe_steps.isdisjoint(guard.unfinished):
-            losses.append(
-                "An optimizer step was already queued on the GPU when its gradients' reduction was aborted, "
-                "so the weights are suspect: reload a checkpoint."
-            )
-        guard.unsafe_steps.clear()
+        guard.has_raised = True
+        if guard.gpu and not self.gpu_is_lost():
+            self._account_for_abort()
+        if not self.gpu_is_lost():
+            self._losses += losses.on_the_host(guard, self._namespace)
         guard.unfinished = []
+        closing, guard.closing = guard.closing, []
+        discard(closing)
         internals.world().pg_coalesce_state.clear()
-        return losses
 
-    def _abandon(self, record: Record, namespace: Mapping[str, Any]) -> str | None:
-        if record.work is not None:
-            self._guard.outcomes[record.work] = False
-        if record.refused or record.via or (not record.written and record.binding):
-            return None
-        if record.backup is not None:
-            with torch.inference_mode():
-                record.written[0].detach().copy_(record.backup)
-        title = record.as_op().title
-        if not record.binding and record.wait_began is None:
-            return (
-                f"The asynchronous {title} was dropped before it {'completed' if record.polled else 'was waited for'}."
-            )
-        reduces = record.written and record.name in ("all_reduce", "reduce")
-        if reduces and record.backup is None and len(record.channel.members) > 2 and record.stream is None:
-            names = [name for name, value in namespace.items() if value is record.written[0]]
-            tensor = f"`{names[0]}`" if names else "The tensor"
-            return f"{tensor} may be partly reduced by {title}: compute it again."
-        return None
+    def _account_for_abort(self) -> None:
+        assert self._guard.gpu is not None
+        aborted = self._guard.gpu.launches()
+        self._losses += losses.on_the_gpu(self._guard, aborted, self._namespace)
+        self._suspects |= self._weights.find_suspects(aborted)
+        self._ran_on |= any(launch.awaited_at for launch in aborted)
+        self._aborted_vias.update(record.via for launch in aborted for record in launch.records)
 
     def _build(self, generation: int, specs: tuple[GroupSpec, ...]) -> None:
         guard, rank = self._guard, self._guard.plan.rank
         guard.begin_generation(generation)
         held = {group.spec.channel: group for group in guard.groups.values()}
         ours = [spec for spec in specs if rank in spec.members]
-        for spec in sorted(ours, key=lambda spec: (spec.channel != DEFAULT_CHANNEL, spec)):
+        ours.sort(key=lambda spec: (spec.channel != DEFAULT_CHANNEL, spec))
+        for spec in ours:
             if group := held.get(spec.channel):
                 live = Errand(partial(self._rebuild, group)).result(guard.check)
                 old = [group.live, group.replacement, group.cpu_gloo]
                 group.point_at(live)
                 discard(old)
             else:
-                group = Group(spec, Errand(partial(self._create, spec)).result(guard.check), rank)
+                group = held[spec.channel] = Group(spec, Errand(partial(self._create, spec)).result(guard.check), rank)
             guard.adopt(group)
             if "cpu" in group.transports:
                 Errand(partial(group.verify, torch.device("cpu"))).result(guard.check)
         # Only now that every rank is known to be here, since creating a communicator cannot be interrupted.
-        # Code that relies on having one, as a batch among some of the ranks does, must find it again.
-        for group in sorted(guard.groups.values(), key=lambda group: group.spec) if generation else ():
-            if group.nccl:
-                Errand(partial(group.verify, torch.device(guard.plan.device))).result(guard.check)
-                group.connected.add(None)
+        # Each costs GPU memory, but code that relies on having one, as a batch among some ranks does, must find it.
+        if connected := [held[spec.channel] for spec in ours if spec.connected]:
+            torch.cuda.empty_cache()  # NCCL allocates beside torch
+            for group in connected:
+                connections.create_communicator(guard, group)
         guard.broken = False
 
     def _rebuild(self, group: Group) -> Any:
-        spec = group.spec
-        store = self._guard.connect(spec.channel)
-        return internals.build_backends(store, spec.name, spec.backend, group.rank, spec.members, group.handle)
+        """With torch's own creator, under a name of its own. Its keys in the store are those that `_create` uses."""
+        spec = group.describe()
+        members = [] if spec.channel == DEFAULT_CHANNEL else list(spec.members)
+        live, _ = internals.create_group(
+            len(spec.members),
+            group.rank,
+            members,
+            dist.Backend(spec.backend),
+            self._guard.connect(spec.channel),
+            f"{self._guard.generation}/{spec.name}",
+            backend_options=internals.nccl_options(spec.nccl) if spec.nccl else group.plugin_options,
+            timeout=internals.NEVER,
+            group_desc=group.handle.group_desc,
+        )
+        internals.unregister(live)
+        live._set_group_name(spec.name)
+        return live
 
     def _create(self, spec: GroupSpec) -> Any:
         """A group that this rank lacks: it is new, or was interrupted while the others made it."""
-        rank, size, store = (
-            spec.members.index(self._guard.plan.rank),
-            len(spec.members),
-            self._guard.connect(spec.channel),
-        )
+        rank, size = spec.members.index(self._guard.plan.rank), len(spec.members)
+        store = dist.PrefixStore(str(self._guard.generation), self._guard.connect(spec.channel))
+        options = internals.nccl_options(spec.nccl) if spec.nccl else None
         if spec.channel == DEFAULT_CHANNEL:
             internals.world().group_count = 0
-            internals.init_process_group(spec.backend, store=store, rank=rank, world_size=size, timeout=internals.NEVER)
-            return dist.group.WORLD
-        backend = dist.Backend(spec.backend)
-        handle, _ = internals.create_group(
-            size, rank, list(spec.members), backend, store, spec.name, timeout=internals.NEVER
-        )
-        internals.world().pg_group_ranks[handle] = {member: index for index, member in enumerate(spec.members)}
+            internals.init_process_group(
+                spec.backend, store=store, rank=rank, world_size=size, timeout=internals.NEVER, pg_options=options
+            )
+            handle = dist.group.WORLD
+        else:
+            members, backend = list(spec.members), dist.Backend(spec.backend)
+            handle, _ = internals.create_group(
+                size, rank, members, backend, store, spec.name, backend_options=options, timeout=internals.NEVER
+            )
+            internals.world().pg_group_ranks[handle] = {member: index for index, member in enumerate(spec.members)}
+        if spec.backend == NCCL_AND_GLOO:
+            internals.report_backend_as(handle, "nccl")
         return handle

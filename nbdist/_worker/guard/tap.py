@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import sys
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from nbdist._worker.guard import internals, messages, signatures, sites, staging, streams, waits
+from nbdist._worker.guard import internals, messages, signatures, sites, staging, waits
 from nbdist._worker.guard.errands import Errand
 from nbdist._worker.guard.groups import Group
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.journal import Record
+from nbdist._worker.guard.nccl import connections, host_waits, launching
 from nbdist._worker.guard.signatures import Kind, digest
 from nbdist._worker.guard.transports import OTHER, Transport
 
@@ -30,7 +30,9 @@ def install(guard: Guard) -> None:
         if name == "allreduce_":
             internals.ProcessGroup.allreduce = tap.shortcut(internals.ProcessGroup.allreduce)
     waits.install(guard)
-    streams.install(guard)
+    launching.follow_batches(guard)
+    if guard.gpu and guard.recording:
+        host_waits.install(guard, guard.gpu)
 
 
 def _as_kernel(tap: Tap) -> Any:
@@ -66,31 +68,27 @@ class Tap:
         device = "cpu" if sample.is_cpu else sample.device.type
         transport = group.transports.get(device, OTHER)
         staged = device != "cpu" and transport.ignores_strides and self._name in staging.OPERATORS
-        if not (guard.recording or staged) or transport.recording_graph():
-            return self._op.redispatch(keys & self._below, *a, **named)
+        keys &= self._below
+        if not (guard.recording or staged) or (transport.on_stream and self._name == "recv_any_source_"):
+            return self._op.redispatch(keys, *a, **named)
 
         synchronous = len(a) > self._async_at and not a[self._async_at]
-        nccl = group.nccl if self._name == "barrier" and synchronous and not transport.on_stream else None
-        if nccl:
-            streams.before_cpu_barrier(guard, nccl)
-        reduction = None if self._reduction_at is None else a[self._reduction_at].op()
+        stands_for_nccl = self._name == "barrier" and synchronous and group.has_nccl and not transport.on_stream
+        if transport.on_stream:
+            launching.require_own_gpu(guard, sample.device, f"{self._kind.name} was given a tensor")
+        elif stands_for_nccl:
+            host_waits.await_current_stream(guard)
+        reduction = None if self._reduction_at is None else internals.reduction_of(a[self._reduction_at])
         record = self._describe(group, transport, device, a, reduction)
         record.code, record.line, record.via, native = sites.locate(caller)
         record.binding = bool(record.via)
+        if transport.on_stream:
+            return self._launch(record, group, partial(self._op.redispatch, keys, *a, **named), a, synchronous, native)
         self._admit(record, group)
-        if nccl:
-            streams.connect_at_barrier(guard, record, group)
-        keys &= self._below
-        if transport.on_stream and group.batch is not None:
-            group.batch.append((record, partial(self._op.redispatch, keys, *a, **named)))
-            no_work = internals.Work.boxed(None)
-            return (a[0], no_work) if self._returns_tensors else no_work
+        if stands_for_nccl:  # after NCCL's own barrier, a batch may leave some of the ranks out
+            connections.connect_group(guard, group, "barrier", [record])
         try:
-            if transport.on_stream:
-                record.binding |= synchronous and threading.current_thread() is threading.main_thread()
-                with streams.launching(guard, [record]):
-                    out = self._op.redispatch(keys, *a, **named)
-            elif staged:
+            if staged:
                 out = staging.OPERATORS[self._name](record, group, a)
             elif self._name == "monitored_barrier_":
                 return self._monitored_barrier(record, keys, a)
@@ -99,13 +97,39 @@ class Tap:
         except Exception:
             guard.journal.void(record)
             raise
-        work = _unbox_work(out[-1] if self._returns_tensors else out)
-        if work is not None:
+        if (work := self._work_in(out)) is not None:
             guard.journal.attach(record, work)
-        transport.issued(record, synchronous)
-        if native or record.event is not None:
+        transport.issued(record)
+        if native:
             waits.wait_for_native_caller(guard, record)
         return out
+
+    def _launch(
+        self, record: Record, group: Group, issue: Callable[[], Any], a: Sequence[Any], synchronous: bool, native: bool
+    ) -> Any:
+        guard = self._guard
+        if not torch.cuda.is_current_stream_capturing():  # a captured operation is compared at each replay
+            self._admit(record, group)
+        if group.batch is not None:
+            group.batch.append((record, issue))
+            no_work = internals.Work.boxed(None)
+            return (a[0], no_work) if self._returns_tensors else no_work
+        if record.is_message and record.pair is None:  # a batch of one goes through the group's own communicator
+            return launching.launch_batch(guard, group, [(record, issue)]).boxed()
+        out = work = None
+
+        def call() -> Any:
+            nonlocal out, work
+            out = issue()
+            return (work := self._work_in(out))
+
+        queued = launching.launch(guard, group, [record], call, synchronous)
+        if native and queued and work is not None:
+            waits.wait_for_native_caller(guard, queued)
+        return out
+
+    def _work_in(self, out: Any) -> Any:
+        return _unbox_work(out[-1] if self._returns_tensors else out)
 
     def shortcut(self, dispatched: Any) -> Any:
         """For all_reduce from Python on gloo: the way into the dispatcher and out again costs as much as the guard."""
@@ -144,7 +168,7 @@ class Tap:
         if kind.family == "message":
             record = messages.open_record(self._guard, group, transport, self._name, a)
         else:
-            record = self._guard.journal.open(kind.name, group.channel)
+            record = self._guard.journal.open(kind.name, group.gpu_channel if transport.on_stream else group.channel)
         record.transport, record.group, record.device = transport, group, device
         record.written = kind.written(a)
         tensors = kind.compared(a)
@@ -173,9 +197,8 @@ class Tap:
             agreed = channel.ledger.agree(channel.id, record.seq, record.signature)
             if not agreed or (record.transfers and not self._splits_agree(record, group)):
                 guard.refuse(record)
-        if record.transport.on_stream:
-            streams.before_first_use(guard, record, group)
-        elif record.name in ("all_reduce", "reduce") and len(channel.members) > 2 and not record.via:
+        reduces = record.name in ("all_reduce", "reduce") and not record.transport.on_stream
+        if reduces and len(channel.members) > 2 and not record.via:
             # The ranks that have arrived start to add into each other's tensors, which a retry would count twice.
             tensor = record.written[0]
             if tensor.layout is torch.strided and tensor.nbytes <= _LARGEST_BACKUP:

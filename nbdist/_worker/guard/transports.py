@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -27,7 +26,7 @@ class Transport:
     ignores_strides = False
     uses_tags = True
 
-    def issued(self, record: Record, synchronous: bool) -> None:
+    def issued(self, record: Record) -> None:
         """The backend has taken the operation."""
 
     def completed(self, record: Record) -> bool:
@@ -48,18 +47,8 @@ class Transport:
         """The members that a rooted operation cannot complete without."""
         return None
 
-    def is_main_stream(self, stream: object) -> bool:
-        return False
-
-    def queued_behind(self, record: Record, blocker: Record) -> bool:
-        return False
-
-    def recording_graph(self) -> bool:
-        return False
-
     def sever(self, backends: Sequence[Any]) -> None:
         """End every operation of these backends, for good. Called on a side thread."""
-        # All at once: the abort of one communicator can wait for a kernel of another.
         for abort in [Errand(backend.abort) for backend in backends]:
             abort.result(lambda: None)
 
@@ -67,7 +56,7 @@ class Transport:
 class Gloo(Transport):
     ignores_strides = True
 
-    def issued(self, record: Record, synchronous: bool) -> None:
+    def issued(self, record: Record) -> None:
         if record.is_message or record.name.startswith("reduce_scatter"):
             record.polled = False
 
@@ -117,44 +106,13 @@ class Gloo(Transport):
 
 
 class Nccl(Transport):
+    """Its operations leave the journal at their launch: the `nccl` package follows them from there."""
+
     on_stream = True
     uses_tags = False
 
-    def __init__(self) -> None:
-        self.capturing = threading.Event()
-        """Set while a CUDA graph is captured, when querying an event from any thread would spoil it."""
-
-    def current_stream(self) -> object:
-        return torch.cuda.current_stream()
-
-    def is_main_stream(self, stream: Any) -> bool:
-        return bool(stream.cuda_stream == 0)
-
-    def mark(self) -> Any:
-        """An event that completes once the current stream has reached this point."""
-        event = torch.cuda.Event()
-        event.record()
-        return event
-
-    def issued(self, record: Record, synchronous: bool) -> None:
-        record.batch = record.batch or record
-        record.launch_stream = self.current_stream()
-        if synchronous and record.work is None:  # it runs on the current stream, and has no Work
-            record.event = self.mark()
-
-    def completed(self, record: Record) -> bool:
-        if self.capturing.is_set():
-            return False
-        try:
-            return bool(record.event.query()) if record.event is not None else super().completed(record)
-        except RuntimeError:  # a spoiled CUDA context, which the cell's own code will report
-            return True
-
-    def queued_behind(self, record: Record, blocker: Record) -> bool:
-        return record.launch_stream == blocker.stream and record.posted >= (blocker.wait_began or blocker.posted)
-
-    def recording_graph(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+    def sever(self, backends: Sequence[Any]) -> None:
+        """Left to `nccl.aborting`."""
 
 
 def _wait_as_caller(work: Any, stream: Any) -> None:

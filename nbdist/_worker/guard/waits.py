@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,12 +12,14 @@ import torch
 
 from nbdist._protocol import facts
 from nbdist._worker.guard import internals, models
-from nbdist._worker.guard.guard import Guard
+from nbdist._worker.guard.guard import DROPPED, Guard
 from nbdist._worker.guard.internals import untraced
 from nbdist._worker.guard.journal import Record
-from nbdist._worker.guard.transports import Nccl
+from nbdist._worker.guard.nccl import launching
+from nbdist._worker.guard.nccl.launches import Launch
 
-_DROPPED = "this operation was still pending when the process groups were rebuilt, and never completed: post it again"
+Awaitable = Record | Launch
+"""An operation on the host, or a kernel of NCCL's."""
 
 
 def install(guard: Guard) -> None:
@@ -25,20 +28,31 @@ def install(guard: Guard) -> None:
     _watch_functional_collectives(guard)
 
 
-def await_record(guard: Guard, record: Record) -> None:
+def await_operation(guard: Guard, operation: Awaitable) -> None:
     """What waiting means for its transport: block the thread, or order the current stream after it."""
-    if isinstance(record.transport, Nccl):
-        guard.order_stream_after(record, record.transport.current_stream())
-    elif record in guard.journal.pending:
-        guard.wait(record)
+    if isinstance(operation, Launch):
+        launching.wait(guard, operation)
+    elif operation in guard.journal.pending:
+        guard.wait(operation)
 
 
-def wait_for_native_caller(guard: Guard, record: Record) -> None:
-    if record.event is None and internals.in_backward():
-        # Queued before DDP's own callback, in which the reducer waits for its buckets.
-        internals.after_backward(functools.partial(await_record, guard, record))
-    else:
-        await_record(guard, record)
+def wait_for_native_caller(guard: Guard, operation: Awaitable) -> None:
+    wait = functools.partial(await_operation, guard, operation)
+    if not internals.in_backward():
+        wait()
+    elif isinstance(operation, Launch):  # after DDP's own callback, whose copies overlap with the later buckets
+        internals.after_backward(functools.partial(internals.after_backward, wait))
+    else:  # before DDP's own callback, in which the reducer would wait where nothing can free it
+        internals.after_backward(wait)
+
+
+def _operations_of(guard: Guard, work: Any) -> Sequence[Awaitable]:
+    launch = guard.gpu.by_work.get(work) if guard.gpu else None
+    return [launch] if launch else guard.journal.by_work.get(id(work), [])
+
+
+def _records_of(operation: Awaitable) -> Sequence[Record]:
+    return operation.records if isinstance(operation, Launch) else [operation]
 
 
 def _watch_work(guard: Guard) -> None:
@@ -46,15 +60,18 @@ def _watch_work(guard: Guard) -> None:
     def wait(work: Any, timeout: timedelta | None = None) -> bool:
         records = guard.journal.by_work.get(id(work))
         if records is None:
+            if guard.gpu and (launch := guard.gpu.by_work.get(work)):
+                launching.wait(guard, launch, timeout)
+                return True
             outcome = guard.outcomes.get(work)
             if outcome is False:
-                raise RuntimeError(_DROPPED)
+                raise RuntimeError(DROPPED)
             return outcome or (internals.native_wait(work, timeout) if timeout else internals.native_wait(work))
         if timeout:  # it ends by itself, so it is no hang
             return _wait_with_timeout(guard, records, timeout)
         for record in records:
-            await_record(guard, record)
-        return internals.native_wait(work) if records[0].transport.on_stream else True
+            await_operation(guard, record)
+        return True
 
     internals.Work.wait = wait
 
@@ -63,8 +80,7 @@ def _wait_with_timeout(guard: Guard, records: list[Record], timeout: timedelta) 
     try:
         internals.native_wait(records[0].work, timeout)
     except RuntimeError:
-        # gloo closes its connections when a message times out, and NCCL aborts its communicator.
-        guard.broken |= not records[0].polled or records[0].transport.on_stream
+        guard.broken |= not records[0].polled  # gloo closes its connections when a message times out
         raise
     for record in records:
         guard.wait(record, lambda *_: None)
@@ -72,18 +88,19 @@ def _wait_with_timeout(guard: Guard, records: list[Record], timeout: timedelta) 
 
 
 def _watch_futures(guard: Guard) -> None:
-    owners: weakref.WeakKeyDictionary[Any, list[Record]] = weakref.WeakKeyDictionary()
+    owners: weakref.WeakKeyDictionary[Any, Sequence[Awaitable]] = weakref.WeakKeyDictionary()
     native_get_future, native_future_wait = internals.Work.get_future, internals.native.Future.wait
     native_then, native_collect = internals.native.Future.then, internals.native._collect_all
 
     @untraced
     def get_future(work: Any) -> Any:
         future = native_get_future(work)
-        owners[future] = guard.journal.by_work.get(id(work), [])
+        owners[future] = _operations_of(guard, work)
         if internals.in_backward() and models.any_with_comm_hook():  # the reducer will wait for it
-            for record in owners[future]:
-                record.via, record.binding = facts.DDP_GRADIENTS, True
-                wait_for_native_caller(guard, record)
+            for operation in owners[future]:
+                for record in _records_of(operation):
+                    record.via, record.binding = facts.DDP_GRADIENTS, True
+                wait_for_native_caller(guard, operation)
         return future
 
     @untraced
@@ -97,15 +114,15 @@ def _watch_futures(guard: Guard) -> None:
     def wait(future: Any) -> Any:
         # Inside a callback the future is done while its Work is not yet, and waiting for that would deadlock.
         # NCCL's futures are done from the start.
-        for record in owners.get(future, ()):
-            if record.transport.on_stream or not future.done():
-                await_record(guard, record)
+        for operation in owners.get(future, ()):
+            if isinstance(operation, Launch) or not future.done():
+                await_operation(guard, operation)
         return native_future_wait(future)
 
     @untraced
     def collect_all(futures: list[Any]) -> Any:
         whole = native_collect(futures)
-        owners[whole] = [record for future in futures for record in owners.get(future, ())]
+        owners[whole] = [operation for future in futures for operation in owners.get(future, ())]
         return whole
 
     internals.Work.get_future, internals.native._collect_all = get_future, collect_all
@@ -117,14 +134,16 @@ def _watch_functional_collectives(guard: Guard) -> None:
     op, below = internals.operator("_c10d_functional", "wait_tensor"), internals.keys_below_intercept()
 
     def wait_tensor(keys: Any, tensor: torch.Tensor) -> Any:
-        if guard.journal.pending and not keys.has(internals.native.DispatchKey.Meta):
+        gpu = guard.gpu
+        if (guard.journal.pending or (gpu and gpu.busy)) and not keys.has(internals.native.DispatchKey.Meta):
             storage = tensor.untyped_storage()
-            for record in list(guard.journal.pending):
-                if any(t.layout is torch.strided and t.untyped_storage() is storage for t in record.written):
-                    if record.is_message and not record.transport.on_stream:
-                        record.binding = True  # gloo allows one wait for a message, and torch's comes next
+            for operation in (*list(guard.journal.pending), *(gpu.launches() if gpu else ())):
+                written = (t for record in _records_of(operation) for t in record.written)
+                if any(t.layout is torch.strided and t.untyped_storage() is storage for t in written):
+                    if isinstance(operation, Launch) or not (operation.is_message or operation.transport.on_stream):
+                        await_operation(guard, operation)
                     else:
-                        await_record(guard, record)
+                        operation.binding = True  # gloo allows one wait for a message, and torch's comes next
         return op.redispatch(keys & below, tensor)
 
     internals.intercept("_c10d_functional", "wait_tensor", wait_tensor)

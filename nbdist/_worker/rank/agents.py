@@ -58,6 +58,16 @@ def live_tasks(loop: Any, cell: object = None) -> list[str]:
     return found
 
 
+def callers_of_backward(
+    frames: Mapping[int, FrameType], blocked: Mapping[int, FrameType | None]
+) -> dict[int, FrameType]:
+    """For CUDA tensors, autograd runs a backward pass on a thread of its own, while the caller waits."""
+    python_threads = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
+    if python_threads.issuperset(blocked):
+        return {}
+    return {thread: top for thread, top in frames.items() if _is(top, "autograd/graph.py", "_engine_run_backward")}
+
+
 def joins_a_thread(frame: FrameType | None, blocked: Mapping[int, FrameType | None]) -> bool:
     """Whether this stack waits, with no time-out, for a thread that is itself blocked in an operation."""
     for entry, _ in traceback.walk_stack(frame) if frame else ():

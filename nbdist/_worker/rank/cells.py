@@ -18,6 +18,7 @@ from nbdist._protocol.requests import ListTensors, RunCell
 from nbdist._worker.frames import stack_of
 from nbdist._worker.guard import internals, models
 from nbdist._worker.guard.guard import Guard, Released
+from nbdist._worker.guard.nccl.evidence import Evidence
 from nbdist._worker.rank import agents, failures
 from nbdist._worker.rank.uplink import Uplink
 
@@ -30,6 +31,7 @@ class Cells:
         self.last_failure: tuple[int, BaseException] | None = None
         """The only traceback that is kept, since each pins its tensors."""
         self._guard = guard
+        self._gpu = Evidence(guard.gpu) if guard.gpu else None
         self._uplink = uplink
         self._namespace = namespace
         self._loop = asyncio.get_running_loop()
@@ -110,7 +112,10 @@ class Cells:
         version, cell, task = journal.version, self.cell, self._task
         frames = sys._current_frames()
         posted, pending, recent = journal.evidence(self._guard.generation_began)
+        queued, stalled_behind = self._gpu.collect(posted) if self._gpu else ((), ())
+        pending = (*queued, *pending)
         blocked = {op.waiter: frames.get(op.waiter) for op in pending if op.waiter}
+        blocked |= agents.callers_of_backward(frames, blocked)
         main = frames.get(self._main)
         main_is_blocked = self._main in blocked or (bool(blocked) and agents.joins_a_thread(main, blocked))
         others = agents.live_agents(frames, self._our_threads, blocked)
@@ -127,6 +132,8 @@ class Cells:
             posted=posted,
             uncounted=journal.uncounted,
             pending=pending,
+            stalled_behind=() if moved or task is None else stalled_behind,
+            network_failed=bool(queued) and self._guard.nccl_has_failed(),
             recent=recent,
             stack=stack_of(main) or self._awaiting_stack(task) if task is not None else (),
             prompt=self._uplink.prompt,

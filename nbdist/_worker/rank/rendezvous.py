@@ -6,19 +6,18 @@ import functools
 import inspect
 import os
 import urllib.parse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 
-from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec
+from nbdist._protocol.requests import DEFAULT_CHANNEL, NCCL_AND_GLOO
 from nbdist._worker.guard import internals
-from nbdist._worker.guard.errands import Errand, discard
 from nbdist._worker.guard.groups import Group
 from nbdist._worker.guard.guard import Guard
-from nbdist._worker.guard.signatures import digest
 from nbdist._worker.rank.child_processes import refuse_rendezvous
 from nbdist._worker.rank.rpc import Rpc
+from nbdist._worker.rank.subgroups import Subgroups
 from nbdist._worker.rank.uplink import Uplink
 
 
@@ -30,18 +29,23 @@ class Rendezvous:
         self._plan = guard.plan
         self._uplink = uplink
         self._pid = os.getpid()
+        self._subgroups = Subgroups(guard, uplink)
 
     def install(self) -> None:
         for original, replacement in (
             (internals.init_process_group, self._init_process_group),
             (internals.destroy_process_group, self._destroy_process_group),
-            (internals.create_group, self._create_group),
+            *self._subgroups.install(),
             *Rpc(self._guard, self._uplink, self._check_identity).install(),
         ):
             internals.replace_everywhere(original, _in_place_of(original, replacement))
         internals.rendezvous_handlers().update(env=self._rendezvous, tcp=self._rendezvous)
 
-    def restore_default_group(self) -> None:
+    def after_cell(self) -> None:
+        self._subgroups.close_destroyed()
+        self._restore_default_group()
+
+    def _restore_default_group(self) -> None:
         if default := self._default_group():
             internals.set_default_group(default.handle)
 
@@ -52,66 +56,40 @@ class Rendezvous:
         self._check_identity("init_process_group", arguments["rank"], arguments["world_size"], arguments["init_method"])
         if not dist.is_initialized():
             self._guard.meet("init_process_group", "init_process_group", range(self._plan.world_size))
-            self.restore_default_group()
+            self._restore_default_group()
         asked = str(arguments["backend"]).lower()
-        served = "" if self._served(asked) == asked else f" NCCL is not in use here, so {self._plan.backend} serves."
+        if (default := self._default_group()) and default.has_nccl:
+            self._set_up_nccl(default, asked, arguments["pg_options"], arguments["device_id"])
+        without_nccl = "nccl" in asked and "nccl" not in self._plan.backend
+        served = f" NCCL is not in use here, so {self._plan.backend} serves." if without_nccl else ""
         self._uplink.notice(f"init_process_group joined the pool's own group; no address or port is needed.{served}")
+
+    def _set_up_nccl(self, default: Group, asked: str, options: Any, device: Any) -> None:
+        if default.spec.backend == NCCL_AND_GLOO:
+            internals.report_backend_as(default.handle, asked if ":" in asked else "nccl")
+        if isinstance(options, type(default.nccl_options())):
+            wanted = internals.nccl_settings(options)
+            if default.is_connected and not set(wanted).issubset(default.describe().nccl):
+                self._uplink.notice("NCCL is connected already, so pg_options apply only after %dist_restart.")
+            internals.nccl_options(wanted, default.nccl_options())
+        self._subgroups.bind(default, device, "init_process_group")
 
     def _destroy_process_group(self, arguments: dict[str, Any]) -> None:
         handle, default = arguments["group"], self._default_group()
         if handle is not None and handle is not dist.group.WORLD:
-            self._destroy(handle)
+            self._subgroups.destroy(handle)
             return
         for other in [other for other in self._guard.groups if default and other is not default.handle]:
-            self._destroy(other)
+            self._subgroups.destroy(other)
+        if default and default.is_bound:
+            default.bind(None)
         internals.set_default_group(None)
-
-    def _destroy(self, handle: Any) -> None:
-        internals.destroy_process_group(handle)
-        if group := self._guard.groups.pop(handle, None):
-            if group.live is not handle:
-                group.live.shutdown()
-            discard([group])
-
-    def _create_group(self, arguments: dict[str, Any]) -> Any:
-        """Under new_group and DeviceMesh."""
-        guard, members = self._guard, tuple(arguments["global_ranks_in_group"])
-        if str(arguments["backend"]) == "fake" or not members:
-            return internals.create_group(**arguments)
-        arguments["device_id"] = None  # connecting eagerly, or by a split, would block where nothing can free it
-        if self._plan.rank not in members:
-            return internals.create_group(**arguments)
-        name, asked = arguments["group_name"], str(arguments["backend"])
-        if (backend := self._served(asked)) != asked:
-            self._uplink.notice(f"NCCL is not in use here, so {backend} serves the new group.")
-            arguments.update(backend=dist.Backend(backend), backend_options=None)
-        key = f"{int(name):08}" if name.isdigit() else name
-        key = f"{key}:{digest(members):x}"
-        seq = guard.meet("new_group", f"new_group/{key}", members, _listed(members))
-        spec = GroupSpec(f"{key}:{guard.generation}.{seq}", name, members, backend)
-
-        def create() -> Any:
-            return internals.create_group(
-                **{**arguments, "store": guard.connect(spec.channel), "timeout": internals.NEVER}
-            )
-
-        try:
-            handle, store = Errand(create).result(guard.check)
-        except BaseException:
-            guard.broken = True  # the peers may have the group, and we do not
-            raise
-        if handle not in guard.groups:
-            guard.adopt(Group(spec, handle, self._plan.rank))
-        return handle, store
 
     def _rendezvous(self, url: str, **_: Any) -> Iterator[tuple[Any, int, int]]:
         """For RPC, which asks for a store by URL."""
         self._check_identity("The rendezvous", -1, -1, url)
         seq = self._guard.meet("init_rpc", "rendezvous", range(self._plan.world_size))
         yield self._guard.connect(f"rendezvous/{seq}"), self._plan.rank, self._plan.world_size
-
-    def _served(self, backend: str) -> str:
-        return self._plan.backend if "nccl" in backend and "nccl" not in self._plan.backend else backend
 
     def _check_identity(self, what: str, rank: int, world_size: int | None, url: str | None) -> None:
         if os.getpid() != self._pid:
@@ -139,7 +117,3 @@ def _in_place_of(original: Any, replacement: Any) -> Any:
         return replacement(dict(bound.arguments))
 
     return internals.untraced(function)
-
-
-def _listed(members: Sequence[int]) -> str:
-    return str(list(members)) if len(members) <= 8 else f"[{members[0]}, {members[1]}, …, {members[-1]}]"

@@ -39,7 +39,7 @@ class Service:
         self._namespace.update(__rank__=plan.rank, __world_size__=plan.world_size)  # as in nbdistributed
         self._built_in = set(self._namespace)
         self._guard = Guard(plan, start.services, scratch)
-        self._recovery = Recovery(self._guard)
+        self._recovery = Recovery(self._guard, self._namespace)
         self._rendezvous = Rendezvous(self._guard, uplink)
         self._rendezvous.install()
         self._cells = Cells(self._guard, uplink, self._namespace)
@@ -60,6 +60,10 @@ class Service:
                 return name in self._namespace
             case rq.Interrupt(cell):
                 self._cells.interrupt(cell)
+            case rq.Freeze(generation):
+                self._guard.freeze(generation)
+            case rq.AllowStep() if self._guard.gpu:
+                self._guard.gpu.waive_optional_waits()
             case rq.Release(generation):
                 self._guard.release_through(generation)
             case rq.Answer(text):
@@ -75,7 +79,7 @@ class Service:
             case rq.TakeStock():
                 reply = self._stock()
             case rq.Repair():
-                reply = self._recovery.repair(request, self._namespace)
+                reply = self._recovery.repair(request)
             case rq.Pack():
                 reply = self._transfer.pack(request)
             case rq.Fetch():
@@ -95,6 +99,7 @@ class Service:
         return reply, ()
 
     async def _work(self, request: rq.RunCell) -> object:
+        self._recovery.begin_cell()
         match request.work:
             case rq.Code() as code:
                 if (error := await self._kernel.shell.run_notebook_cell(request.cell, code)) is not None:
@@ -110,15 +115,17 @@ class Service:
 
     def _after_cell(self) -> None:
         debugger.stop_tracing()
-        self._guard.drop_open_batches()
-        self._rendezvous.restore_default_group()
+        self._guard.after_cell()
+        self._rendezvous.after_cell()
 
     def _stock(self) -> rq.Stock:
         names = [name for name in self._namespace if name not in self._built_in and not name.startswith("_")]
         sharded = tuple(name for name in names if divergence.is_sharded(self._namespace[name]))
         variables = tuple(name for name in names if type(self._namespace[name]) is not type(torch))
-        groups = tuple(group.spec for group in self._guard.groups.values())
-        return rq.Stock(self._cells.snapshot(), groups, *self._recovery.disturbed(), variables, sharded)
+        groups = tuple(group.describe() for group in self._guard.groups.values())
+        ended = self._guard.release_has_ended
+        gpu = (ended or not self._guard.released) and self._recovery.gpu_is_lost(), ended
+        return rq.Stock(self._cells.snapshot(), groups, *self._recovery.disturbed(), variables, sharded, *gpu)
 
     def _quit(self) -> None:
         for value in list(self._namespace.values()):

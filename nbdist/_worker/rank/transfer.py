@@ -146,9 +146,9 @@ def _group_named(name: str) -> Any:
 
 
 def _rebuild_ddp(cls: Any, state: dict[str, Any]) -> Any:
+    state["device"] = own = next(state["_modules"]["module"].parameters()).device  # the sender's, until now
     if state["device_ids"]:
-        own = torch.cuda.current_device()
-        state.update(device_ids=[own], output_device=own, device=torch.device("cuda", own))
+        state.update(device_ids=[own.index], output_device=own.index)
     hooks, state["_comm_hooks"] = state.get("_comm_hooks", []), []
     model = cls.__new__(cls)
     model.__setstate__(state)

@@ -1,0 +1,146 @@
+"""Finds the places where a thread waits for the GPU, or one stream for another."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from nbdist._worker.guard import internals
+from nbdist._worker.guard.guard import Guard
+from nbdist._worker.guard.internals import untraced
+from nbdist._worker.guard.nccl.launches import Clock, merged
+from nbdist._worker.guard.nccl.queue import Queue
+
+_READS = ("item", "tolist", "cpu", "__bool__", "__float__", "__int__", "__repr__")
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+def install(guard: Guard, gpu: Queue) -> None:
+    _follow_events(guard, gpu)
+    _watch_synchronize(guard, gpu)
+    for name in _READS:
+        _watch_method(guard, gpu, name, lambda tensor, *_, **__: tensor.device == gpu.device)
+    _watch_method(guard, gpu, "to", functools.partial(_copies_across, gpu.device))
+    _watch_method(guard, gpu, "cuda", lambda tensor, *a, **named: tensor.is_cpu and not (a or named))
+    register_optimizer_step_pre_hook(untraced(lambda optimizer, *_: _hold_step(guard, gpu, optimizer)))
+
+
+def blocking(guard: Guard, gpu: Queue, clock: Clock, call: Callable[[], Any]) -> Any:
+    """Make a call that waits for the clock's kernels. If they were aborted meanwhile, its value is not returned."""
+    if not clock or guard.has_raised:  # clean-up code may still read the GPU
+        return call()
+    with gpu.host_wait(clock):
+        value = call()
+        gpu.has_completed(filter(None, (key.pending.get(position) for key, position in clock.items())))
+        if merged(clock):
+            guard.check()
+    return value
+
+
+def await_current_stream(guard: Guard) -> None:
+    """torch gives a barrier to gloo where it can. Code that was written for NCCL expects it to wait for the GPU."""
+    assert guard.gpu is not None
+    if not torch.cuda.is_current_stream_capturing():
+        with guard.gpu.marks.runtime.beside_captures():
+            torch.cuda.current_stream(guard.gpu.device).synchronize()
+
+
+def _hold_step(guard: Guard, gpu: Queue, optimizer: torch.optim.Optimizer) -> None:
+    """An abort lets queued kernels run on wrong values, so a step is queued only once its gradients are final."""
+    gpu.held_optimizers.add(optimizer)
+    if not gpu.busy or torch.cuda.is_current_stream_capturing():
+        return
+    # Not every order between streams is known, so collectives count whichever stream waits for them.
+    ours = gpu.clock_of(gpu.current_stream())
+    ahead = [
+        launch
+        for launch in gpu.launches()
+        if any(record.targets for record in launch.records)
+        and (not launch.records[0].is_message or ours.get(launch.communicator, 0) >= launch.position)
+    ]
+    if not guard.await_gpu(ahead, optional=True):
+        for launch in ahead:
+            launch.stepped_past = True
+
+
+def _follow_events(guard: Guard, gpu: Queue) -> None:
+    """torch's wait_stream and wait_event end in these."""
+    cls: Any = torch.cuda.Event
+    native_record, native_wait, native_synchronize = cls.record, cls.wait, cls.synchronize
+
+    def handle_of(stream: Any) -> int | None:
+        if stream is None:
+            return gpu.current_stream() if torch.cuda.current_device() == gpu.device.index else None
+        return getattr(stream, "cuda_stream", None) if stream.device == gpu.device else None
+
+    @functools.wraps(native_record)
+    def record(event: Any, stream: Any = None) -> None:
+        native_record(event, stream)
+        handle = handle_of(stream) if gpu.busy else None
+        event._nbdist_clock = {} if handle is None else gpu.streams.get(handle, {})
+
+    @functools.wraps(native_wait)
+    def wait(event: Any, stream: Any = None) -> None:
+        native_wait(event, stream)
+        if (clock := getattr(event, "_nbdist_clock", None)) and (handle := handle_of(stream)) is not None:
+            gpu.order(handle, clock)
+
+    @functools.wraps(native_synchronize)
+    def synchronize(event: Any) -> None:
+        blocking(guard, gpu, merged(getattr(event, "_nbdist_clock", {})), lambda: native_synchronize(event))
+
+    cls.record, cls.wait, cls.synchronize = untraced(record), untraced(wait), untraced(synchronize)
+
+
+def _watch_synchronize(guard: Guard, gpu: Queue) -> None:
+    def watched(native: Callable[..., Any], clock_of: Callable[..., Clock]) -> Callable[..., Any]:
+        @functools.wraps(native)
+        def wrapper(*arguments: Any) -> Any:
+            return blocking(guard, gpu, clock_of(*arguments) if gpu.busy else {}, lambda: native(*arguments))
+
+        return untraced(wrapper)
+
+    def of_device(index: int = -1) -> Clock:
+        return gpu.whole_clock() if (torch.cuda.current_device() if index < 0 else index) == gpu.device.index else {}
+
+    for name in internals.DEVICE_WAITS:
+        setattr(internals.native, name, watched(getattr(internals.native, name), of_device))
+    cls: Any = torch.cuda.Stream
+    cls.synchronize = watched(cls.synchronize, lambda s: gpu.clock_of(s.cuda_stream) if s.device == gpu.device else {})
+
+
+def _watch_method(guard: Guard, gpu: Queue, name: str, waits: Callable[..., bool]) -> None:
+    native = getattr(torch.Tensor, name)
+
+    @untraced
+    @functools.wraps(native)
+    def watched(tensor: torch.Tensor, *arguments: Any, **named: Any) -> Any:
+        if not waits(tensor, *arguments, **named):
+            return native(tensor, *arguments, **named)
+        return blocking(guard, gpu, gpu.clock_of(gpu.current_stream()), lambda: native(tensor, *arguments, **named))
+
+    class Method:
+        """`torch.Tensor.item` stays torch's own function, which tensor subclasses and compilers look up in tables."""
+
+        __call__ = staticmethod(native)
+
+        @untraced
+        def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+            if gpu.busy and type(tensor) in _PLAIN_TENSORS:
+                return types.MethodType(watched, tensor)
+            return native if tensor is None else native.__get__(tensor, owner)
+
+    setattr(torch.Tensor, name, Method())
+
+
+def _copies_across(own: torch.device, tensor: torch.Tensor, *arguments: Any, **named: Any) -> bool:
+    """Whether `tensor.to(…)` is a blocking copy between the CPU and our GPU."""
+    target = named.get("device", arguments[0] if arguments else None)
+    if not isinstance(target, (str, torch.device)) or named.get("non_blocking") or any(a is True for a in arguments):
+        return False
+    return str(target) in ("cuda", str(own)) if tensor.is_cpu else str(target) == "cpu" and tensor.device == own

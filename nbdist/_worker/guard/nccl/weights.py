@@ -1,0 +1,75 @@
+"""Finds the models whose weights were computed from an aborted operation.
+
+A torch optimizer's step waits until its gradients are final. An update that is written by hand does not, and runs
+once the abort frees its stream. So such weights are compared before and after the abort.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from nbdist._worker.guard import divergence, models
+from nbdist._worker.guard.errands import Errand
+from nbdist._worker.guard.nccl.connections import on_own_stream
+from nbdist._worker.guard.nccl.launches import Launch, storage_of
+from nbdist._worker.guard.nccl.queue import Queue
+
+_SECONDS_TO_LOOK = 1.0
+
+
+class Weights:
+    def __init__(self, gpu: Queue, namespace: Mapping[str, Any]) -> None:
+        self._gpu = gpu
+        self._namespace = namespace
+        self._before: dict[str, str] = {}
+
+    def look_before_abort(self) -> None:
+        """On any thread. The look may block behind the stuck kernels, and then proves nothing."""
+        self._before = {}
+        if any(launch.awaited_at for launch in self._gpu.launches()):
+            look = Errand(on_own_stream(self._gpu, self._fingerprints))
+            if look.wait(_SECONDS_TO_LOOK) and not look.failed and not self._gpu.abort_has_begun:
+                self._before = look.result(lambda: None)
+
+    def find_suspects(self, aborted: Sequence[Launch]) -> dict[str, str]:
+        """By the model's variable, the reason. Call it once the GPU is idle."""
+        records = [record for launch in aborted for record in launch.records]
+        overwritten = {target for record in records for target in record.targets}
+        ran_on = any(launch.awaited_at and record.targets for launch in aborted for record in launch.records)
+        stepped = self._held() if any(launch.stepped_past for launch in aborted) else set()
+        before, self._before = self._before, {}
+        after = self._fingerprints() if ran_on else {}
+        suspects = {}
+        for name, model in self._models().items():
+            parameters = list(model.parameters())
+            if any(storage_of(p) in overwritten for p in parameters if type(p) is torch.nn.Parameter):
+                suspects[name] = "an aborted operation was writing to them"
+            elif not stepped.isdisjoint(map(id, parameters)):
+                suspects[name] = "an optimizer step was already queued behind the aborted operation"
+            elif name in after and name not in before:
+                suspects[name] = "it could not be checked whether the cell updated them from the aborted operation"
+            elif name in after and after[name] != before[name]:
+                suspects[name] = "they were updated from the result of the aborted operation"
+        return suspects
+
+    def _models(self) -> dict[str, torch.nn.Module]:
+        variables = sorted(dict(self._namespace).items())
+        return {n: v for n, v in variables if issubclass(type(v), torch.nn.Module) and not n.startswith("_")}
+
+    def _held(self) -> set[int]:
+        optimizers = list(self._gpu.held_optimizers)
+        return {id(parameter) for optimizer in optimizers for parameter in divergence.parameters_of(optimizer)}
+
+    def _fingerprints(self) -> dict[str, str]:
+        """FSDP frees its parameters' memory at any moment, so reading them from here could spoil the context."""
+        held, sharded, found = self._held(), set(map(id, models.fsdp_modules())), {}
+        for name, model in self._models().items():
+            if any(id(part) in sharded or hasattr(part, "_fsdp_wrapped_module") for part in model.modules()):
+                continue
+            free = [p for p in model.parameters() if type(p) is torch.nn.Parameter and id(p) not in held]
+            if free := [p for p in free if p.requires_grad and p.device == self._gpu.device]:
+                found[name] = divergence.fingerprint(free)
+        return found

@@ -1,0 +1,175 @@
+"""What an abort of NCCL leaves behind is either right, or named."""
+
+import os
+import re
+import signal
+
+import pytest
+
+from support import PATIENCE, faults, wait_until
+from support.faults import PRELUDE, assert_works, failure_of
+
+BY_HAND = """
+def by_hand(number):
+    model.zero_grad()
+    model(batch(number)).square().mean().backward()
+    for parameter in model.parameters():
+        parameter.data -= 0.1 * parameter.grad
+"""
+GRAPH = """
+t, graph = ones(1), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    dist.all_reduce(t)
+"""
+
+
+@pytest.fixture
+def pair(nccl_pool):
+    session = nccl_pool(2)
+    session.run(PRELUDE + "dist.all_reduce(t := ones(1))", timeout=PATIENCE)
+    return session
+
+
+def follow_the_push(session, error):
+    names, source = re.search(r"%dist_push ([\w ]+) --from-rank (\d+)", str(error)).groups()
+    session.push_from(int(source), *names.split())
+    return int(source)
+
+
+def test_an_optimizer_step_waits_for_its_gradients(pair):
+    pair.run("weight = nn.Parameter(ones(2))\nweight.grad = ones(2)\noptimizer = torch.optim.SGD([weight], 0.5)")
+    error = failure_of(pair, "if rank == 0:\n    dist.all_reduce(weight.grad)\n    optimizer.step()")
+    assert error.report.kind == "missing" and "suspect" not in str(error)
+    assert pair.run("weight.tolist()").results == {0: "[1.0, 1.0]", 1: "[1.0, 1.0]"}
+
+
+def test_a_value_that_was_read_behind_an_abort_is_never_assigned(pair):
+    error = failure_of(
+        pair, "best = None\nif rank == 0:\n    dist.all_reduce(t)\n    doubled = 2 * t\n    best = t.item()"
+    )
+    assert "its result is invalid" in str(error) and "wrong values in `t`" in str(error)
+    assert pair.pull("best") == [None, None]
+
+
+def test_a_dropped_operation_cannot_be_waited_for_later(pair):
+    error = failure_of(pair, "assert rank == 0\nwork = dist.all_reduce(t, async_op=True)")
+    assert "was dropped" in str(error)
+    assert "post it again" in str(failure_of(pair, "work.wait()", ranks=0))
+
+
+def test_an_operation_that_every_rank_has_posted_completes_before_the_healing(pair):
+    error = failure_of(pair, "t = ones(1)\ntorch.cuda._sleep(2_000_000_000)\ndist.all_reduce(t)\n1 / 0")
+    assert error.report.pool == ["All variables are intact."]
+    assert pair.run("t.item()").results == {0: "2.0", 1: "2.0"}
+
+
+def test_gradients_from_an_aborted_reduction_never_reach_the_next_step(pair):
+    pair.run(faults.DDP_MODEL)
+    error = failure_of(pair, "if rank == 0: model(batch(2)).sum().backward()")
+    assert "were cleared" in str(error) and "suspect" not in str(error)
+    pair.run("assert all(parameter.grad is None for parameter in model.parameters())", ranks=0)
+
+
+@pytest.mark.parametrize("spoiled", [0, 1])
+def test_weights_that_were_updated_by_hand_are_never_the_source(pair, spoiled):
+    pair.run(faults.DDP_MODEL + BY_HAND + "before = weights(model)")
+    error = failure_of(pair, f"if rank == {spoiled}: by_hand(2)")
+    assert f"On rank {spoiled}: The weights of `model` are suspect" in str(error)
+    assert "were updated from" in str(error) and "`twin`" not in str(error)
+    later = failure_of(pair, "1 / 0")
+    assert follow_the_push(pair, later) == follow_the_push(pair, error) == 1 - spoiled
+    pair.run("assert torch.equal(weights(model), before)")
+
+
+def test_a_spoiled_survivor_is_not_offered_to_a_new_rank(pair):
+    pair.run(faults.DDP_MODEL + BY_HAND)
+    error = failure_of(pair, "if rank:\n    time.sleep(1)\n    os._exit(1)\nby_hand(2)")
+    assert "load a checkpoint" in str(error) and "%dist_push model" not in str(error)
+
+
+def test_a_step_that_had_to_be_let_through_makes_the_weights_suspect(pair):
+    pair.run(faults.DDP_MODEL + "on_cpu, before = dist.new_group(backend='gloo'), weights(model)")
+    error = failure_of(pair, "if rank == 0: step(model, optimizer, 2)\ndist.barrier(on_cpu)")
+    assert error.report.kind == "missing" and "already queued" in str(error)
+    assert follow_the_push(pair, error) == 1
+    pair.run("assert torch.equal(weights(model), before)")
+
+
+@pytest.mark.parametrize("gpu_ids", [None, [0]], ids=["as placed", "through sockets"])
+def test_a_peer_that_dies_leaves_no_result_that_passes_for_valid(nccl_pool, gpu_ids):
+    session = nccl_pool(2, gpu_ids=gpu_ids)
+    session.run(PRELUDE + "dist.all_reduce(t := ones(1))\nt.item()")
+    cell = "if rank:\n    time.sleep(0.5)\n    os._exit(1)\nwork = dist.all_reduce(t, async_op=True)\nwork.wait()"
+    error = failure_of(session, cell + "\nwork.is_completed()\ntime.sleep(1.5)\nwork.is_completed()")
+    assert error.report.kind == "died" and "its result is invalid" in str(error)
+    assert_works(session, lost=[1])
+
+
+def test_a_stopped_rank_does_not_take_a_peers_abort_for_a_result(nccl_pool):
+    session = nccl_pool(2, frozen_timeout=1)
+    session.run(PRELUDE + "weight = nn.Parameter(ones(1))\noptimizer = torch.optim.SGD([weight], 0.5)")
+    session.run("weight.grad = ones(1)\ndist.all_reduce(ones(1))")
+    pid = session.status()[1].pid
+    try:
+        cell = "if rank: os.kill(os.getpid(), signal.SIGSTOP)\ndist.all_reduce(weight.grad)\noptimizer.step()"
+        assert failure_of(session, cell).report.kind == "frozen"
+        session.run("torch.cuda.synchronize()", ranks=0, timeout=PATIENCE)  # which returns after the abort
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    wait_until(lambda: session.status()[1].state == "idle")
+    assert session.run("weight.item()", timeout=PATIENCE).results == {0: "1.0", 1: "1.0"}
+
+
+def test_a_device_side_assert_beside_a_collective_is_named_and_costs_no_rank(pair):
+    pids = [row.pid for row in pair.status()]
+    cell = "bad = torch.tensor([9 * rank], device=device)\ntorch.cuda._sleep(500_000_000)\n"
+    error = failure_of(pair, cell + "dist.all_reduce(ones(2)[bad])")
+    assert (error.report.kind, error.report.blame) == ("error", [1])
+    assert "device-side assert" in str(error) and "%dist_restart 1" in str(error)
+    assert [row.pid for row in pair.status()] == pids and pair.pull("kept") == [100, 101]
+    pair.restart(1)
+    assert_works(pair, lost=[1])
+
+
+def test_a_graph_that_holds_a_collective_is_reset_by_a_later_hang(pair):
+    pair.run(GRAPH + "plain = torch.cuda.CUDAGraph()\nwith torch.cuda.graph(plain): t += 1")
+    assert "capture them again" in str(failure_of(pair, "if rank == 0: dist.barrier()"))
+    assert "capture it again" in str(failure_of(pair, "graph.replay()"))
+    assert pair.run("plain.replay()\nt.item()").results == {0: "2.0", 1: "2.0"}
+    assert pair.run(GRAPH + "graph.replay()\nt.item()", timeout=PATIENCE).results == {0: "2.0", 1: "2.0"}
+
+
+def test_a_graph_is_reset_without_the_guard_too(nccl_pool):
+    session = nccl_pool(2, guard=False)
+    session.run(PRELUDE + "dist.all_reduce(ones(1))\ntorch.cuda.synchronize()" + GRAPH)
+    assert "capture them again" in str(failure_of(session, "1 / 0"))
+    assert_works(session)
+
+
+@pytest.mark.parametrize(
+    ("other", "kind"), [("pass", "missing"), ("dist.broadcast(t, 0)", "mismatch"), ("dist.all_reduce(t)", "ok")]
+)
+def test_a_replay_counts_as_the_operations_of_its_graph(pair, other, kind):
+    pair.run(GRAPH)
+    cell = f"if rank: {other}\nelse: graph.replay()\nt.item()"
+    if kind == "ok":
+        assert pair.run(cell, timeout=PATIENCE).results == {0: "2.0", 1: "2.0"}
+    else:
+        error = failure_of(pair, cell)
+        assert error.report.kind == kind and "graph.replay()" in str(error)
+    assert_works(pair)
+
+
+def test_a_capture_that_fails_to_begin_leaves_the_guard_at_work(pair):
+    assert "stream" in str(failure_of(pair, "torch.cuda.CUDAGraph().capture_begin()"))
+    assert_works(pair)
+    assert failure_of(pair, "if rank == 0: dist.all_reduce(t)").report.kind == "missing"
+
+
+def test_a_kernel_that_no_abort_ends_is_named_and_the_next_cell_heals(pair, monkeypatch):
+    monkeypatch.setattr("nbdist._session.healing._SECONDS_FOR_THE_GPUS", 0.5)
+    cell = "if rank == 0:\n    with torch.cuda.stream(torch.cuda.Stream()): torch.cuda._sleep(8_000_000_000)\n"
+    error = failure_of(pair, cell + "    dist.all_reduce(t)")
+    assert "GPU of rank 0 is still running" in str(error) and "intact" not in str(error)
+    monkeypatch.undo()
+    assert_works(pair)
