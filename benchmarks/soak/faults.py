@@ -1,17 +1,22 @@
 """Faults at random moments of training, all in one pool."""
 
 import collections
+import os
 import time
 from pathlib import Path
 
 import psutil
 
 import nbdist
+from nbdist._launch.placement import visible_devices
+from nbdist._machine.survey import survey_host
 from nbdist._protocol.requests import Code
 from support import wait_until
 
-ROUNDS, SIZE, SECONDS_UNTIL_A_STALL = 500, 3, 30
-KINDS = ("ddp", "fsdp", "pipeline")
+ON_GPUS = bool(visible_devices(survey_host(), os.environ))
+ROUNDS, SIZE = (200, 4) if ON_GPUS else (500, 3)
+SECONDS_UNTIL_A_STALL = 30
+KINDS = ("ddp", "amp", "fsdp", "pipeline", *["mesh"] * ON_GPUS)
 VERDICTS = {
     "exception": {"error"},
     "mismatch": {"mismatch", "deadlock"},  # the others may be in another group, or in a send
@@ -27,20 +32,22 @@ SET_UP = (Path(__file__).parent / "training.py").read_text() + f"\nruns = {{kind
 
 
 def run(chance, share):
-    seen = collections.Counter()
-    with nbdist.start(SIZE, quiet=True, frozen_timeout=0.5, env={"CUDA_VISIBLE_DEVICES": ""}) as session:
+    seen, workloads = collections.Counter(), collections.Counter()
+    with nbdist.start(SIZE, quiet=True, frozen_timeout=0.5, backend="nccl" if ON_GPUS else None) as session:
+        print(session.description)
         _set_up(session)
         for number in range(round(ROUNDS * share)):
             kind, fault, victim = chance.choice(KINDS), chance.choice(list(VERDICTS)), chance.randrange(SIZE)
             moment, delay = chance.randint(1, 60), chance.random()
             seen[fault] += 1
+            workloads[kind] += 1
             try:
                 _one_round(session, kind, fault, victim, moment, delay)
             except (AssertionError, nbdist.DistributedError) as error:
                 yield f"round {number}: {fault} of rank {victim} in {kind}, at {moment}: {error}"
                 session.restart()
                 _set_up(session)
-    print(f"{seen.total()} faults: {dict(seen)}")
+    print(f"{seen.total()} faults: {dict(seen)}, in {dict(workloads)}")
 
 
 def _set_up(session):
@@ -78,6 +85,7 @@ def _one_round(session, kind, fault, victim, moment, delay):
             processes[victim].resume()
     story = nbdist.DistributedError(report)
     assert report.kind in VERDICTS[fault], f"wrong verdict: {story}"
+    assert report.seconds < SECONDS_UNTIL_A_STALL, f"only the time-out ended the cell: {story}"
     if report.kind in ("mismatch", "deadlock"):
         assert victim in report.blame, f"wrong blame: {story}"
     elif report.kind != "interrupted":

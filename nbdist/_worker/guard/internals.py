@@ -6,6 +6,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -118,12 +119,13 @@ def after_backward(callback: Callable[[], None]) -> None:
     engine.queue_callback(callback)
 
 
-def reduction_of(op: Any) -> int:
-    """Of a ReduceOp as the dispatcher passes it. torch 2.8 gives that no methods."""
+def reduction_of(op: Any, caller: FrameType | None) -> int:
+    """Of a ReduceOp as the dispatcher passes it. torch 2.8 gives that no methods, but a caller in Python has it too."""
     try:
         return int(op.op())
     except AttributeError:
-        return 0
+        options = caller.f_locals.get("opts") if caller and caller.f_globals is vars(c10d) else None
+        return int(options.reduceOp.op.value) if options else 0
 
 
 def raw_stream(device: torch.device) -> int:

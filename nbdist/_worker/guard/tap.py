@@ -78,7 +78,7 @@ class Tap:
             launching.require_own_gpu(guard, sample.device, f"{self._kind.name} was given a tensor")
         elif stands_for_nccl:
             host_waits.await_current_stream(guard)
-        reduction = None if self._reduction_at is None else internals.reduction_of(a[self._reduction_at])
+        reduction = None if self._reduction_at is None else internals.reduction_of(a[self._reduction_at], caller)
         record = self._describe(group, transport, device, a, reduction)
         record.code, record.line, record.via, native = sites.locate(caller)
         record.binding = bool(record.via)
