@@ -117,7 +117,8 @@ def _repair(pool: Pool, job: Job[Any]) -> list[str]:
             time.sleep(0.01 + seconds / 10)
         return stocks
 
-    stocks = take_stock(_gpus_are_at_work)  # an abort would spoil what is about to complete
+    # An abort would spoil what is about to complete.
+    stocks = take_stock(lambda stocks: pool.frozen_generation < pool.generation and _gpus_are_at_work(stocks))
     rebuild = _out_of_step(pool, stocks) or any(restart.name == "store" for restart in restarts)
     if rebuild and pool.uses_nccl:
         release_all(pool)
@@ -149,9 +150,7 @@ def _repair(pool: Pool, job: Job[Any]) -> list[str]:
 
 def _gpus_are_at_work(stocks: Mapping[int, rq.Stock]) -> bool:
     snapshots = [stock.snapshot for stock in stocks.values()]
-    if any(s.broken or s.network_failed for s in snapshots) or not any(
-        op.on_stream for s in snapshots for op in s.pending
-    ):
+    if any(s.network_failed for s in snapshots) or not any(op.on_stream for s in snapshots for op in s.pending):
         return False
     graph = WaitGraph([RankView(s.rank, "failed", s) for s in snapshots])
     queued = ((s.rank, op) for s in snapshots for op in s.pending if op.on_stream)

@@ -43,6 +43,24 @@ def test_an_optimizer_step_waits_for_its_gradients(pair):
     assert pair.run("weight.tolist()").results == {0: "[1.0, 1.0]", 1: "[1.0, 1.0]"}
 
 
+@pytest.mark.parametrize("call", ["optimizer.step(closure)", "optimizer.step(closure=closure)"])
+def test_a_step_whose_closure_computes_the_gradients_waits_too(pair, call):
+    pair.run(faults.DDP_MODEL + "closure = lambda: model(batch(2)).sum().backward()")
+    assert "suspect" not in str(failure_of(pair, f"if rank == 0: {call}"))
+    pair.run(faults.TRAINS_AS_IF_UNDISTURBED, timeout=PATIENCE)
+
+
+def test_an_optimizer_that_communicates_in_its_step_is_not_trusted(pair):
+    pair.run("""
+class Averaging(torch.optim.Optimizer):
+    def step(self):
+        dist.all_reduce(total := ones(1))
+        layer.weight.data += total
+layer = nn.Linear(1, 1).to(device)
+optimizer = Averaging(layer.parameters(), {})""")
+    assert "The weights of `layer` are suspect" in str(failure_of(pair, "if rank == 0: optimizer.step()"))
+
+
 def test_a_value_that_was_read_behind_an_abort_is_never_assigned(pair):
     error = failure_of(
         pair, "best = None\nif rank == 0:\n    dist.all_reduce(t)\n    doubled = 2 * t\n    best = t.item()"

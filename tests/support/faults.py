@@ -150,7 +150,7 @@ FAULTS = [
         "a group's first collective fails on one rank",
         "error",
         "last",
-        "dist.reduce_scatter_tensor(ones(3 if rank == last else 1), ones(world_size), group=fresh)",
+        "dist.all_gather_into_tensor(ones(world_size, dtype=torch.int32 if rank == last else None), ones(1), fresh)",
         setup="fresh = dist.new_group()",
         after="t = ones(1)\ndist.all_reduce(t, group=fresh)\nassert t.item() == world_size",
     ),

@@ -104,7 +104,9 @@ def test_sharding_halves_the_memory(new_notebook):
 
 
 def test_the_pipeline(new_notebook):
-    assert "recv" in run_lesson(new_notebook, lesson_number(5)), "the timeline shows no wait"
+    text = run_lesson(new_notebook, lesson_number(5))
+    assert "recv" in text, "the timeline shows no wait"
+    assert numbers(r"idle for (\d+)%", text)[0] >= 66, "with one microbatch, two of the three stages must wait"
 
 
 def test_the_clinic_needs_no_restart(new_notebook):

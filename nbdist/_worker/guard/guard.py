@@ -230,6 +230,10 @@ class Guard:
         for group in self.groups.values():
             group.batch = None
         self.abandon([r for r in list(self.journal.pending) if r.transport.on_stream and r.waiter is None])
+        if self.gpu:
+            for launch in self.gpu.launches():
+                if launch.thread == self._main and not (launch.result or launch.after):  # nothing will tell its end
+                    self.abandon(launch.records)
 
     def finish_cell(self) -> None:
         """Only what the user made asynchronous may outlive a cell."""

@@ -17,6 +17,7 @@ from nbdist._worker.guard.errands import Errand, discard, poll
 from nbdist._worker.guard.groups import Group
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.nccl import aborting, connections, graphs
+from nbdist._worker.guard.nccl.steps import Steps
 from nbdist._worker.guard.nccl.weights import Weights
 
 _DDP = (facts.DDP_GRADIENTS, facts.DDP_BUFFERS, facts.DDP_SETUP)
@@ -38,9 +39,12 @@ class Recovery:
         scalers.track()
         divergence.count_steps()
         if guard.gpu:
-            self._weights = Weights(guard.gpu, namespace)
+            self._steps = Steps(guard, guard.gpu)
+            self._weights = Weights(guard.gpu, self._steps, namespace)
             guard.before_abort, guard.abort_nccl = self._weights.look_before_abort, partial(aborting.abort, guard)
             graphs.install(guard)
+            if guard.recording:
+                self._steps.install()
         if guard.recording:
             self._tap()
             if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # its own checks block where no verdict reaches
@@ -53,6 +57,7 @@ class Recovery:
             scalers.begin_cell()
             if self._guard.gpu:
                 self._guard.gpu.begin_cell()
+                self._steps.begin_cell()
 
     def disturbed(self) -> tuple[bool, bool, bool]:
         """Whether DDP models, FSDP models, and the set-up of pipelines were left in the middle of a step."""

@@ -118,7 +118,6 @@ class Subgroups:
             device_id=default.bound_device_id,
             group_desc=arguments["group_desc"] or f"{parent.handle.group_desc}:split:{seq - 1}",
         )
-        internals.world().pg_group_ranks[handle] = {member: index for index, member in enumerate(members)}
         internals.report_backend_as(handle, asked or dist.get_backend(parent.handle))
         return handle
 
@@ -170,8 +169,6 @@ class Subgroups:
             group, options = guard.groups.get(handle), named.get("opts", next(iter(arguments), None))
             if group and isinstance(options, internals.c10d.BarrierOptions) and options.device.type == "cuda":
                 on_cpu = group.cpu_gloo and (guard.recording or not group.has_nccl)
-                if on_cpu and not group.has_nccl and not options.asyncOp:
-                    torch.cuda.current_stream().synchronize()
                 options.device = torch.device("cpu" if on_cpu else self._plan.device)
                 options.device_ids = [] if on_cpu else [options.device.index]
             return native(handle, *arguments, **named)

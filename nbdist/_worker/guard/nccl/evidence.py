@@ -18,7 +18,6 @@ from nbdist._worker.guard.nccl.queue import Queue
 _LAUNCHES_SHOWN = 4
 _OPS_OF_A_LAUNCH_SHOWN = 256
 _DEFAULT_STREAM = 0
-_SECONDS_BEFORE_A_KNOCK = 0.2
 _SECONDS_UNTIL_DEAF = 1.0
 
 
@@ -26,6 +25,7 @@ class Evidence:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
         self._main = threading.main_thread().ident or 0
+        self._ahead: set[OpKey] = set()
         self._knocked_at: float | None = None
         signal.signal(signal.SIGURG, self._on_knock)
 
@@ -60,11 +60,11 @@ class Evidence:
 
     def _main_is_deaf(self, ahead: list[Launch]) -> bool:
         """Any CUDA call may block behind a stuck stream. Unlike Python code or a sleep, it then ignores signals."""
-        since = min((launch.records[0].posted for launch in ahead), default=None)
-        if since is None or self._main in self._queue.host_waits or signal.getsignal(signal.SIGURG) != self._on_knock:
+        earlier, self._ahead = self._ahead, set(_keys(ahead))
+        if not ahead or self._main in self._queue.host_waits or signal.getsignal(signal.SIGURG) != self._on_knock:
             return False
         knocked_at = self._knocked_at
-        if knocked_at is None and time.time() - since > _SECONDS_BEFORE_A_KNOCK:
+        if knocked_at is None and earlier & self._ahead:  # a GPU that makes progress is left in peace
             self._knocked_at = time.monotonic()
             signal.pthread_kill(self._main, signal.SIGURG)
         return knocked_at is not None and time.monotonic() - knocked_at > _SECONDS_UNTIL_DEAF

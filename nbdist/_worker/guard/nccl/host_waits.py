@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbdist._worker.guard import internals
 from nbdist._worker.guard.guard import Guard
@@ -27,7 +26,6 @@ def install(guard: Guard, gpu: Queue) -> None:
         _watch_method(guard, gpu, name, lambda tensor, *_, **__: tensor.device == gpu.device)
     _watch_method(guard, gpu, "to", functools.partial(_copies_across, gpu.device))
     _watch_method(guard, gpu, "cuda", lambda tensor, *a, **named: tensor.is_cpu and not (a or named))
-    register_optimizer_step_pre_hook(untraced(lambda optimizer, *_: _hold_step(guard, gpu, optimizer)))
 
 
 def blocking(guard: Guard, gpu: Queue, clock: Clock, call: Callable[[], Any]) -> Any:
@@ -48,24 +46,6 @@ def await_current_stream(guard: Guard) -> None:
     if not torch.cuda.is_current_stream_capturing():
         with guard.gpu.marks.runtime.beside_captures():
             torch.cuda.current_stream(guard.gpu.device).synchronize()
-
-
-def _hold_step(guard: Guard, gpu: Queue, optimizer: torch.optim.Optimizer) -> None:
-    """An abort lets queued kernels run on wrong values, so a step is queued only once its gradients are final."""
-    gpu.held_optimizers.add(optimizer)
-    if not gpu.busy or torch.cuda.is_current_stream_capturing():
-        return
-    # Not every order between streams is known, so collectives count whichever stream waits for them.
-    ours = gpu.clock_of(gpu.current_stream())
-    ahead = [
-        launch
-        for launch in gpu.launches()
-        if any(record.targets for record in launch.records)
-        and (not launch.records[0].is_message or ours.get(launch.communicator, 0) >= launch.position)
-    ]
-    if not guard.await_gpu(ahead, optional=True):
-        for launch in ahead:
-            launch.stepped_past = True
 
 
 def _follow_events(guard: Guard, gpu: Queue) -> None:
@@ -119,7 +99,7 @@ def _watch_method(guard: Guard, gpu: Queue, name: str, waits: Callable[..., bool
 
     @untraced
     @functools.wraps(native)
-    def watched(tensor: torch.Tensor, *arguments: Any, **named: Any) -> Any:
+    def watched(tensor: torch.Tensor, /, *arguments: Any, **named: Any) -> Any:
         if not waits(tensor, *arguments, **named):
             return native(tensor, *arguments, **named)
         return blocking(guard, gpu, gpu.clock_of(gpu.current_stream()), lambda: native(tensor, *arguments, **named))
@@ -138,7 +118,7 @@ def _watch_method(guard: Guard, gpu: Queue, name: str, waits: Callable[..., bool
     setattr(torch.Tensor, name, Method())
 
 
-def _copies_across(own: torch.device, tensor: torch.Tensor, *arguments: Any, **named: Any) -> bool:
+def _copies_across(own: torch.device, tensor: torch.Tensor, /, *arguments: Any, **named: Any) -> bool:
     """Whether `tensor.to(…)` is a blocking copy between the CPU and our GPU."""
     target = named.get("device", arguments[0] if arguments else None)
     if not isinstance(target, (str, torch.device)) or named.get("non_blocking") or any(a is True for a in arguments):

@@ -73,9 +73,6 @@ def _inside_nccl(guard: Guard, queued: Launch) -> Iterator[None]:
         guard.check()
         gpu.cancel(queued)
         raise
-    except BaseException:  # a stop, either side of the launch
-        guard.abandon(queued.records)
-        raise
     finally:
         gpu.calls_in_progress -= 1
 

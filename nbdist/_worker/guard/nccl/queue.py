@@ -50,11 +50,10 @@ class Queue:
         self.host_waits: dict[int, HostWait] = {}
         """By thread."""
         self.by_work: weakref.WeakKeyDictionary[Any, Launch] = weakref.WeakKeyDictionary()
+        self.total = 0
         self.calls_in_progress = 0
         self.lost = False
         """The CUDA context is spoiled."""
-        self.held_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        """Those that have come to a step in this cell."""
         self.graphs_reset = 0
         self._journal = journal
         self._last_abort = last_abort
@@ -64,7 +63,6 @@ class Queue:
         self._inquiry: Errand | None = None
 
     def begin_cell(self) -> None:
-        self.held_optimizers.clear()
         with contextlib.suppress(RuntimeError):  # the context is spoiled
             if not torch.cuda.is_current_stream_capturing():
                 self.marks.restart_clock()
@@ -123,6 +121,7 @@ class Queue:
         communicator.pending[launch.position] = launch
         communicator.launched, communicator.clock = launch.position, launch.clock
         self.busy[communicator] = None
+        self.total += 1
         for record in records:
             self._journal.hand_over(record)
         return launch

@@ -1,6 +1,6 @@
 """Finds the models whose weights were computed from an aborted operation.
 
-A torch optimizer's step waits until its gradients are final. An update that is written by hand does not, and runs
+A plain optimizer's step waits until its gradients are final. An update that is written by hand does not, and runs
 once the abort frees its stream. So such weights are compared before and after the abort.
 """
 
@@ -16,20 +16,22 @@ from nbdist._worker.guard.errands import Errand
 from nbdist._worker.guard.nccl.connections import on_own_stream
 from nbdist._worker.guard.nccl.launches import Launch, storage_of
 from nbdist._worker.guard.nccl.queue import Queue
+from nbdist._worker.guard.nccl.steps import Steps
 
 _SECONDS_TO_LOOK = 1.0
 
 
 class Weights:
-    def __init__(self, gpu: Queue, namespace: Mapping[str, Any]) -> None:
+    def __init__(self, gpu: Queue, steps: Steps, namespace: Mapping[str, Any]) -> None:
         self._gpu = gpu
+        self._steps = steps
         self._namespace = namespace
         self._before: dict[str, str] = {}
 
     def look_before_abort(self) -> None:
         """On any thread. The look may block behind the stuck kernels, and then proves nothing."""
         self._before = {}
-        if any(launch.awaited_at for launch in self._gpu.launches()):
+        if any(record.written or record.targets for launch in self._gpu.launches() for record in launch.records):
             look = Errand(on_own_stream(self._gpu, self._fingerprints))
             if look.wait(_SECONDS_TO_LOOK) and not look.failed and not self._gpu.abort_has_begun:
                 self._before = look.result(lambda: None)
@@ -38,10 +40,9 @@ class Weights:
         """By the model's variable, the reason. Call it once the GPU is idle."""
         records = [record for launch in aborted for record in launch.records]
         overwritten = {target for record in records for target in record.targets}
-        ran_on = any(launch.awaited_at and record.targets for launch in aborted for record in launch.records)
-        stepped = self._held() if any(launch.stepped_past for launch in aborted) else set()
+        stepped = self._steps.stepped_parameters() if any(launch.stepped_past for launch in aborted) else set()
         before, self._before = self._before, {}
-        after = self._fingerprints() if ran_on else {}
+        after = self._fingerprints() if overwritten else {}
         suspects = {}
         for name, model in self._models().items():
             parameters = list(model.parameters())
@@ -59,13 +60,9 @@ class Weights:
         variables = sorted(dict(self._namespace).items())
         return {n: v for n, v in variables if issubclass(type(v), torch.nn.Module) and not n.startswith("_")}
 
-    def _held(self) -> set[int]:
-        optimizers = list(self._gpu.held_optimizers)
-        return {id(parameter) for optimizer in optimizers for parameter in divergence.parameters_of(optimizer)}
-
     def _fingerprints(self) -> dict[str, str]:
         """FSDP frees its parameters' memory at any moment, so reading them from here could spoil the context."""
-        held, sharded, found = self._held(), set(map(id, models.fsdp_modules())), {}
+        held, sharded, found = self._steps.protected_parameters(), set(map(id, models.fsdp_modules())), {}
         for name, model in self._models().items():
             if any(id(part) in sharded or hasattr(part, "_fsdp_wrapped_module") for part in model.modules()):
                 continue
