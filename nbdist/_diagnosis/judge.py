@@ -144,6 +144,8 @@ def _waits(graph: WaitGraph, cycle: set[Node]) -> tuple[dict[int, Wait], dict[in
             if gap not in may_close:
                 may_close[gap] = graph.may_close(gap)
                 deserted[gap] = bool(_gone(graph, Wait(op, gap.absent)))
+            if not (gap.absent or op.waiter or op.on_stream or op.refused):
+                continue
             blocked = bool(op.waiter) and is_stuck and not (may_close[gap] and graph.may_complete(view.rank, op))
             hopeless = op.refused or (op.binding and deserted[gap]) or blocked or (view.rank, op.key) in never
             on_gpu = op.awaited and (bool(gap.absent) or op.key in view.snapshot.stalled_behind)

@@ -229,11 +229,10 @@ class Guard:
         self.has_raised |= self.released
         for group in self.groups.values():
             group.batch = None
-        self.abandon([r for r in list(self.journal.pending) if r.transport.on_stream and r.waiter is None])
-        if self.gpu:
-            for launch in self.gpu.launches():
-                if launch.thread == self._main and not (launch.result or launch.after):  # nothing will tell its end
-                    self.abandon(launch.records)
+        # Nothing would ever tell the end of a kernel that has neither of these.
+        untracked = [each for each in self.gpu.launches() if not (each.result or each.after)] if self.gpu else []
+        records = [*self.journal.pending, *(record for launch in untracked for record in launch.records)]
+        self.abandon([record for record in records if record.launched_by == self._main])
 
     def finish_cell(self) -> None:
         """Only what the user made asynchronous may outlive a cell."""

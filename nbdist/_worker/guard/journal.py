@@ -73,6 +73,8 @@ class Record:
     on_completion: Callable[[], object] | None = None
     errand: Any = None
     waiter: int | None = None
+    launched_by: int | None = None
+    """The thread that hands it to NCCL."""
     binding = False
     refused = False
     abandoned = False

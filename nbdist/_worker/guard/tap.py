@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -107,7 +108,7 @@ class Tap:
     def _launch(
         self, record: Record, group: Group, issue: Callable[[], Any], a: Sequence[Any], synchronous: bool, native: bool
     ) -> Any:
-        guard = self._guard
+        guard, record.launched_by = self._guard, threading.get_ident()
         if not torch.cuda.is_current_stream_capturing():  # a captured operation is compared at each replay
             self._admit(record, group)
         if group.batch is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -87,7 +88,7 @@ def _post_again(guard: Guard, pattern: Record) -> Record:
     record = guard.journal.open(pattern.name, channel)
     vars(record).update({**vars(pattern), **vars(record), "wait_began": None})
     record.code, record.line, _, _ = sites.locate(sys._getframe(1))
-    record.via = facts.GRAPH
+    record.via, record.launched_by = facts.GRAPH, threading.get_ident()
     if channel.ledger and not channel.ledger.agree(channel.id, record.seq, record.signature):
         guard.refuse(record)
     return record

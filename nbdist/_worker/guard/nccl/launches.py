@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -63,7 +62,6 @@ class Launch:
     def __init__(self, records: Sequence[Record], communicator: Communicator, stream: Clock) -> None:
         self.records = records
         self.communicator = communicator
-        self.thread = threading.get_ident()
         self.position = communicator.launched + 1
         self.behind = merged(stream, communicator.clock)
         self.clock: Clock = {**self.behind, communicator: self.position}
