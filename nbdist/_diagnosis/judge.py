@@ -110,14 +110,16 @@ def _across_sides(ops: Mapping[int, Op]) -> dict[int, Op]:
 def _without_holds(views: Sequence[RankView], disagreement: Mapping[int, Op], patience: float) -> Finding | None:
     """The finding, if the cell would be healthy but for nbdist's own waits before an optimizer step."""
     held = tuple(view.rank for view in views if any(op.holds_step for op in view.blocking))
-    if not held or any(op.refused or op.stands_for_nccl for op in disagreement.values()):
+    if not held or any(op.refused for op in disagreement.values()):
         return None
 
     def freed(view: RankView) -> RankView:
         if view.snapshot is None or view.rank not in held:
             return view
         ops = tuple(dataclasses.replace(op, waiter=None, holds_step=False) for op in view.snapshot.pending)
-        return dataclasses.replace(view, snapshot=dataclasses.replace(view.snapshot, free=True, pending=ops))
+        ahead = tuple(op.key for op in view.blocking)  # whatever it then gave its GPU would be queued behind these
+        snapshot = dataclasses.replace(view.snapshot, free=True, pending=ops, stalled_behind=ahead)
+        return dataclasses.replace(view, snapshot=snapshot)
 
     finding = judge([freed(view) for view in views], patience)
     if finding.kind not in ("running", "waiting"):

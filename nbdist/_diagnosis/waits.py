@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from nbdist._protocol.facts import GPU_SIDE, Death, Failure, Op, OpKey, Snapshot, message_channel
+from nbdist._protocol.facts import Death, Failure, Op, OpKey, Snapshot, message_channel
 
 _Node = TypeVar("_Node", bound=Hashable)
 
@@ -128,10 +128,8 @@ class WaitGraph:
     def _is_stalled(self, member: int, op: Op) -> bool:
         """A native call may be mere computing. So it only bars what NCCL's rules put behind the stuck stream anyway."""
         snapshot = self.views[member].snapshot
-        if snapshot is None or snapshot.agents or not snapshot.stalled_behind:
-            return False
-        beside_it = any(channel == op.channel + GPU_SIDE for channel, _ in snapshot.stalled_behind)
-        return op.on_stream or (op.stands_for_nccl and beside_it)
+        stalled = snapshot is not None and bool(snapshot.stalled_behind) and not snapshot.agents
+        return stalled and (op.on_stream or op.stands_for_nccl)
 
     def _add_rank(self, view: RankView) -> None:
         rank, snapshot = view.rank, view.snapshot

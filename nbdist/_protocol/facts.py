@@ -96,6 +96,8 @@ class Op:
     """The rank's pending operations that must complete before the GPU starts this one."""
     awaited: bool = False
     """A stream waits for it, whatever the host is doing."""
+    stands_for_nccl: bool = False
+    """gloo carries it, but under torchrun NCCL would: a barrier or an object collective, on a group that has both."""
     holds_step: bool = False
     """Its waiter is only kept from an optimizer step by nbdist, and would go on under torchrun."""
     transfers: tuple[tuple[int, ...], tuple[int, ...]] | None = None
@@ -104,11 +106,6 @@ class Op:
     @property
     def key(self) -> OpKey:
         return self.channel, self.seq
-
-    @property
-    def stands_for_nccl(self) -> bool:
-        """gloo carries it, but under torchrun it would take its turn among the group's NCCL operations."""
-        return not self.on_stream and (self.name == "barrier" or "_object" in self.via)
 
     @property
     def title(self) -> str:

@@ -61,6 +61,14 @@ optimizer = Averaging(layer.parameters(), {})""")
     assert "The weights of `layer` are suspect" in str(failure_of(pair, "if rank == 0: optimizer.step()"))
 
 
+@pytest.mark.parametrize("other", ["dist.all_reduce(t, group=group); t.item()", "dist.barrier(group)"])
+def test_a_step_stays_held_while_a_peer_waits_on_another_nccl_group(pair, other):
+    pair.run(faults.DDP_MODEL + "dist.barrier(group := dist.new_group())")
+    error = failure_of(pair, f"if rank: {other}\nelse: step(model, optimizer, 2)")
+    assert error.report.kind == "deadlock" and "suspect" not in str(error)
+    pair.run(faults.TRAINS_AS_IF_UNDISTURBED, timeout=PATIENCE)
+
+
 def test_a_value_that_was_read_behind_an_abort_is_never_assigned(pair):
     error = failure_of(
         pair, "best = None\nif rank == 0:\n    dist.all_reduce(t)\n    doubled = 2 * t\n    best = t.item()"

@@ -109,6 +109,11 @@ class Record:
             parts.append(f"sends {list(self.transfers[0])}, expects {list(self.transfers[1])}")
         return ", ".join(parts)
 
+    @property
+    def stands_for_nccl(self) -> bool:
+        beside_nccl = self.group is not None and self.group.has_nccl and not self.transport.on_stream
+        return beside_nccl and (self.name == "barrier" or "_object" in self.via)
+
     def as_span(self) -> Span:
         place = site.place if (site := self.site) else ""
         return Span(self.name, self.channel.name, self.seq, self.via, place, self.posted, self.wait_began, self.ended)
@@ -135,6 +140,7 @@ class Record:
             refused=self.refused,
             transfers=self.transfers,
             on_stream=self.transport.on_stream,
+            stands_for_nccl=self.stands_for_nccl,
         )
 
 

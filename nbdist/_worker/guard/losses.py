@@ -54,6 +54,8 @@ def on_the_gpu(guard: Guard, aborted: Sequence[Launch], namespace: Mapping[str, 
             f"{first.as_op().title} was aborted while the cell ran on: its result is invalid, and so is "
             "whatever the cell computed from it."
         )
+    if any(launch.stepped_past for launch in aborted):
+        losses.append("An optimizer step was queued behind it, so the weights that it updated are suspect.")
     dropped = (record for launch in aborted if not launch.awaited_at for record in launch.records if not record.via)
     if first := next((record for record in dropped if record.targets or not record.binding), None):
         losses.append(f"The asynchronous {first.as_op().title} was dropped before it completed.")
