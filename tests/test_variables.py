@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import nbdist
+from nbdist._protocol import values
 from nbdist._protocol.listener import Listener
+from nbdist._views import comparison_view
 from support import faults
 
 
@@ -61,6 +63,24 @@ def test_an_optimizer_still_points_at_its_model(session):
     session.push(model=model, optimizer=torch.optim.SGD(model.parameters(), 1.0))
     session.run("model(torch.ones(2)).backward()\noptimizer.step()\nstate = model.state_dict()")
     torch.testing.assert_close(session.pull("state", 0)["weight"], model.weight.detach() - 1)
+
+
+def test_views_of_one_storage_stay_views(session):
+    flat = torch.arange(12.0)
+    grid, bits = flat[2:].view(2, 5).t(), torch.nn.Parameter(flat.view(torch.int16)[7:9], requires_grad=False)
+    session.push(flat=flat, views=[grid, bits], same=flat.detach())
+    session.run("flat += rank")
+    back = session.pull_many(["flat", "views", "same"], 2)
+    for tensor in (flat, back["flat"]):
+        tensor *= -1
+    flat -= 2
+    assert all(map(torch.equal, [*back["views"], back["same"]], [grid, bits, flat]))
+    assert type(back["views"][1]) is torch.nn.Parameter
+
+
+def test_slices_that_do_not_overlap_leave_the_rest_of_their_storage_behind():
+    large = torch.zeros(100_000)
+    assert sum(map(len, values.dump({"ends": [large[:2], large[1:3], large[-2:]]}, {}))) < 2000
 
 
 def test_scatter_splits_the_first_dimension(session):
@@ -129,3 +149,18 @@ def test_diff_finds_what_differs_by_how_much_and_where_nan_is(session):
     assert len(session.diff("torch.ones(rank)").entries[0].variants) == 3
     with pytest.raises(nbdist.RankError, match="no_such_name"):
         session.diff("no_such_name")
+
+
+def test_diff_looks_inside_objects_and_names_what_it_cannot_compare(session):
+    session.run("""
+import threading, types
+torch.manual_seed(0)
+model = torch.nn.Linear(2, 2)
+schedule = torch.optim.lr_scheduler.StepLR(optimizer := torch.optim.SGD(model.parameters(), 0.1), 1)
+trainer = types.SimpleNamespace(parts=(model, optimizer, schedule), lock=threading.Lock())""")
+    same = session.diff("trainer")
+    assert (same.entries, same.uncompared) == ((), ("lock (a lock)",))
+    assert comparison_view(same).text.startswith("trainer is the same as far as it can be compared.")
+    session.run("model.bias.data += 0.25", ranks=1)
+    (entry,) = session.diff("trainer").entries
+    assert (entry.path, entry.variants[1].largest_difference) == ("parts.0.bias", pytest.approx(0.25))

@@ -32,3 +32,5 @@ class Comparison:
     sharded: int
     entries: tuple[Entry, ...]
     """Those that differ, or hold NaN or inf."""
+    uncompared: tuple[str, ...] = ()
+    """The parts that cannot be compared, such as a lock, each with the reason."""

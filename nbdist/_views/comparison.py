@@ -24,6 +24,9 @@ def comparison_view(comparison: Comparison) -> View:
         notes.append(f"{hidden:,} more are in nbdist.current().diff({comparison.expression!r}).")
     if comparison.sharded:
         notes.append(f"{plural(comparison.sharded, 'sharded value')} checked only for NaN and inf.")
+    if comparison.uncompared:
+        more = ", and more" * (len(comparison.uncompared) > _MOST_VARIANTS)
+        notes.append(f"Not compared: {', '.join(comparison.uncompared[:_MOST_VARIANTS])}{more}.")
     styles = ["code", "span", "code", "span", "span.mark"]
     rows = (
         tag(
@@ -36,7 +39,11 @@ def comparison_view(comparison: Comparison) -> View:
         header("Diff", summary),
         table(head, rows) if lines else None,
         tag("p.muted", " ".join(notes)) if notes else None,
-        tone="fault" if any(map(_has_non_finite, entries)) else "warning" if entries else "good",
+        tone="fault"
+        if any(map(_has_non_finite, entries))
+        else "warning"
+        if entries or comparison.uncompared
+        else "good",
     )
     text = [summary, columns_text([head, *cells]) if lines else "", " ".join(notes)]
     return View("\n\n".join(filter(None, text)), html)
@@ -52,6 +59,8 @@ def _summary(comparison: Comparison) -> str:
         where = f"on {name_ranks(odd)}" if clear else "between the ranks"
         total = len(differing) + comparison.equal
         findings.append(f"differs {where}" + (f", in {len(differing):,} of {total:,} values" if total > 1 else ""))
+    elif comparison.uncompared:
+        findings.append("is the same as far as it can be compared" if comparison.equal else "cannot be compared")
     elif comparison.equal or not comparison.sharded:
         count = f" ({plural(comparison.equal, 'value')})" if comparison.equal > 1 else ""
         findings.append(f"is the same on every rank{count}")

@@ -1,0 +1,126 @@
+"""Random structures: one changed element is always found, and equal values never differ."""
+
+import collections
+import dataclasses
+import functools
+import random
+import threading
+import types
+
+import numpy
+import pytest
+import torch
+
+from nbdist._worker.rank.leaves import Opaque, checksum_of, leaves_of
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    value: object
+
+
+class Silent:
+    def __init__(self, value):
+        self.value = value
+
+    def __repr__(self):
+        return "Silent"
+
+
+def long_tensor(number):
+    tensor = torch.zeros(5000)
+    tensor[2500] = number
+    return tensor
+
+
+def layer(number):
+    made = torch.nn.Linear(1, 1, bias=False)
+    made.weight.data.fill_(number)
+    return made
+
+
+def cycle(item):
+    made = [item]
+    made.append(made)
+    return made
+
+
+ELEMENTS = [
+    int,
+    str,
+    layer,
+    long_tensor,
+    lambda n: 1 + n * 1e-12,
+    lambda n: long_tensor(n).numpy(),
+    lambda n: long_tensor(n).to_sparse(),
+    lambda n: numpy.array(["word"] * 1000 + [str(n)] + ["word"] * 1000),
+    lambda n: [0] * 100 + [n],
+    lambda n: {n, "cat", ("dog", n)},
+    lambda n: {Slotted(n): None},
+    lambda n: [{1: None}, {"1": None}][n % 2],
+    lambda n: [[], {}][n % 2],
+    lambda n: torch.Generator().manual_seed(n),
+    random.Random,
+    lambda n: lambda: n,
+    lambda n: functools.partial(max, n),
+]
+CONTAINERS = [
+    lambda a, b: [a, b],
+    lambda a, b: (a, b),
+    Pair,
+    lambda a, b: {"a.b": a, "a": {"b": b}},
+    lambda a, b: {0: a, "0": b},
+    lambda a, b: collections.deque([a, b]),
+    lambda a, b: collections.UserDict(a=a, b=b),
+    lambda a, b: types.SimpleNamespace(a=a, b=b),
+    lambda a, b: Slotted([a, Silent(b)]),
+    lambda a, b: cycle((a, b)),
+]
+
+
+def build(seed, changed=None):
+    """A structure and the number of its elements, of which one may be changed."""
+    chance, count = random.Random(seed), 0
+
+    def part(depth):
+        nonlocal count
+        if depth and chance.random() < 0.8:
+            return chance.choice(CONTAINERS)(part(depth - 1), part(depth - 1))
+        count += 1
+        return chance.choice(ELEMENTS)(chance.randrange(9) + (count - 1 == changed))
+
+    return part(3), count
+
+
+def fingerprint(value):
+    leaves = leaves_of(value)
+    assert not any(isinstance(leaf, Opaque) for leaf in leaves.values())
+    return {path: checksum_of(leaf) for path, leaf in leaves.items()}
+
+
+def test_one_changed_element_is_found_and_equal_structures_agree():
+    for seed in range(300):
+        value, count = build(seed)
+        assert fingerprint(value) == fingerprint(build(seed)[0]), seed
+        assert fingerprint(value) != fingerprint(build(seed, random.Random(seed).randrange(count))[0]), seed
+
+
+def test_order_and_layout_do_not_count():
+    grid = torch.arange(6).view(2, 3)
+    assert fingerprint({"a": grid, "b": {1, 9}}) == fingerprint({"b": {9, 1}, "a": grid.t().contiguous().t()})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        threading.Lock,
+        lambda: (n for n in ()),
+        lambda: {threading.Lock()},
+        lambda: torch.empty(1, device="meta"),
+        lambda: functools.reduce(lambda inner, _: [inner], range(5000), torch.ones(1)),
+    ],
+)
+def test_what_cannot_be_compared_is_never_taken_for_equal(make):
+    assert [type(leaf) for leaf in leaves_of(make()).values()] == [Opaque]
