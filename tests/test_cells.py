@@ -3,6 +3,7 @@
 import pytest
 
 import nbdist
+from support import wait_until
 from support.faults import PRELUDE, assert_works, failure_of
 
 
@@ -147,3 +148,29 @@ def main(child):
 torch.multiprocessing.start_processes(main, nprocs=1, start_method={method!r})"""
     assert "once per rank" in str(failure_of(session, cell, ranks=0))
     assert_works(session)
+
+
+def test_looking_at_a_rank_keeps_no_tensor_alive(session, tmp_path):
+    session.push(folder=tmp_path)
+    session.submit(
+        """
+import gc, weakref
+def work():
+    activations = ones(1)
+    (folder / "inside").touch()
+    while not (folder / "seen").exists(): time.sleep(0.01)
+    return weakref.ref(activations)
+gc.disable()
+try:
+    held = work()
+    for _ in range(500):  # a look that is under way holds it for a moment
+        if held() is not None: time.sleep(0.01)
+    assert held() is None
+finally:
+    gc.enable()""",
+        ranks=0,
+    )
+    wait_until((tmp_path / "inside").exists)
+    assert any(frame.function == "work" for frame in session.stacks()[0].frames)
+    (tmp_path / "seen").touch()
+    session.wait()

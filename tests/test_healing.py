@@ -172,3 +172,21 @@ def test_lost_shards_are_named_as_lost(session):
     assert "The shards of `model`" in " ".join(report.pool)
     with pytest.raises(nbdist.RankError, match="sharded"):
         session.push_from(0, "model", ranks=1)
+
+
+def test_a_scheduler_that_only_some_ranks_stepped_is_named_and_mended(session):
+    session.run(faults.DDP_MODEL + "schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)")
+    error = failure_of(session, "step(model, optimizer, 2)\nassert rank != 0\nschedule.step()")
+    assert "learning rates" in str(error) and "%dist_push model optimizer --from-rank 1" in str(error)
+    session.push_from(1, "model", "optimizer")
+    session.run("step(model, optimizer, 3)\nschedule.step()\nstep(model, optimizer, 4)")
+    assert session.diff("model, optimizer, schedule").entries == ()
+
+
+def test_a_zero_redundancy_optimizer_counts_as_sharded(session):
+    session.run(faults.DDP_MODEL + "from torch.distributed.optim import ZeroRedundancyOptimizer as Zero")
+    session.run("optimizer = Zero(model.parameters(), torch.optim.Adam)\nstep(model, optimizer, 2)")
+    assert "%dist_push model --from-rank 0" in str(failure_of(session, "model.module[0].bias.data += rank\n1 / 0"))
+    assert session.push_from(0, "model") == ("model",)
+    session.run("step(model, optimizer, 3)")
+    assert session.diff("model").entries == ()

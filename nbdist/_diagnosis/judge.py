@@ -38,7 +38,7 @@ class Finding:
     unmatched: Mapping[int, Wait] = field(default_factory=dict)
     """Asynchronous operations that a peer has yet to post."""
     held_in_vain: tuple[int, ...] = ()
-    """Ranks whose optimizer step waits for its gradients, which in turn wait for what comes after the step."""
+    """Ranks that nbdist holds before a step or a save, for operations that in turn need what comes after it."""
 
 
 def judge(views: Sequence[RankView], patience: float = SECONDS_BEFORE_A_WAIT_IS_SHOWN) -> Finding:
@@ -108,15 +108,15 @@ def _across_sides(ops: Mapping[int, Op]) -> dict[int, Op]:
 
 
 def _without_holds(views: Sequence[RankView], disagreement: Mapping[int, Op], patience: float) -> Finding | None:
-    """The finding, if the cell would be healthy but for nbdist's own waits before an optimizer step."""
-    held = tuple(view.rank for view in views if any(op.holds_step for op in view.blocking))
+    """The finding, if the cell would be healthy but for nbdist's own waits before a step or a save."""
+    held = tuple(view.rank for view in views if any(op.optional for op in view.blocking))
     if not held or any(op.refused for op in disagreement.values()):
         return None
 
     def freed(view: RankView) -> RankView:
         if view.snapshot is None or view.rank not in held:
             return view
-        ops = tuple(dataclasses.replace(op, waiter=None, holds_step=False) for op in view.snapshot.pending)
+        ops = tuple(dataclasses.replace(op, waiter=None, optional=False) for op in view.snapshot.pending)
         ahead = tuple(op.key for op in view.blocking)  # whatever it then gave its GPU would be queued behind these
         snapshot = dataclasses.replace(view.snapshot, free=True, pending=ops, stalled_behind=ahead)
         return dataclasses.replace(view, snapshot=snapshot)

@@ -98,8 +98,8 @@ class Op:
     """A stream waits for it, whatever the host is doing."""
     stands_for_nccl: bool = False
     """gloo carries it, but under torchrun NCCL would: a barrier or an object collective, on a group that has both."""
-    holds_step: bool = False
-    """Its waiter is only kept from an optimizer step by nbdist, and would go on under torchrun."""
+    optional: bool = False
+    """Only nbdist keeps its waiter from an optimizer step or a save; under torchrun it would go on."""
     transfers: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     """For all_to_all: how many elements it sends to, and expects from, each member."""
 

@@ -84,8 +84,8 @@ class Freeze(Urgent):
 
 
 @dataclass(frozen=True)
-class AllowStep(Urgent):
-    """An optimizer step that waits for its gradients is all that keeps the cell from going on."""
+class WaiveHold(Urgent):
+    """nbdist's own wait, before an optimizer step or a save, is all that keeps the cell from going on."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,9 @@ class Stock:
     pipeline_unready: bool
     variables: tuple[str, ...]
     sharded: tuple[str, ...]
+    vias_on_gpu: frozenset[str] = frozenset()
+    accumulation: tuple[int, ...] = ()
+    """The counters of accelerate's gradient accumulation."""
     gpu_is_lost: bool = False
     release_has_ended: bool = False
     """On NCCL that is only once the GPU is idle."""
@@ -154,6 +157,9 @@ class Repair:
     reset_ddp: bool = False
     reset_fsdp: bool = False
     reset_pipelines: bool = False
+    clear_gradients: tuple[str, ...] = ()
+    """The features whose operations were aborted on some rank."""
+    reset_accumulation: bool = False
 
 
 @dataclass(frozen=True)
@@ -163,6 +169,8 @@ class Replica:
     names: tuple[str, ...]
     checksum: str
     steps: int
+    epochs: int = 0
+    """The steps that its schedulers have taken."""
 
 
 @dataclass(frozen=True)

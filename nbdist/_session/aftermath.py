@@ -27,6 +27,9 @@ def describe(
         spoiled.update({copies[rank].checksum for rank in suspect} - sound)
     notes = _losses(repaired, spoiled)
     notes += [note for copies in models if (note := _diverged(copies, repaired, spoiled))]
+    replicated = {replica.names[0] for copies in models for replica in copies.values()}
+    if alone := sorted({name for reply in repaired.values() for name in reply.suspects} - replicated):
+        notes.append(f"Load {_listed(alone)} there from a checkpoint, or from a rank where it is not suspect.")
     notes += _steps_apart(repaired)
     if without_gpu := [rank for rank, stock in stocks.items() if stock.gpu_is_lost]:
         notes.append(
@@ -67,11 +70,13 @@ def _diverged(copies: Copies, repaired: Mapping[int, rq.Repaired], spoiled: set[
     if not sound:
         name = next(iter(copies.values())).names[0]
         return f"No rank has a replica of `{name}` that is known to be sound: load a checkpoint."
-    if len({(replica.checksum, replica.steps) for replica in copies.values()}) == 1:
+    if len({(replica.checksum, replica.steps, replica.epochs) for replica in copies.values()}) == 1:
         return ""
-    source = max(sound, key=lambda rank: (copies[rank].steps, not repaired[rank].ran_on))
+    source = max(sound, key=lambda rank: (copies[rank].steps, copies[rank].epochs, not repaired[rank].ran_on))
     names, only = copies[source].names, "" if len(copies) == len(repaired) else f" -r {span(copies)}"
     why = ", as when only some took the last optimizer step" if len(sound) == len(copies) else ""
+    if len({(replica.checksum, replica.steps) for replica in copies.values()}) == 1:
+        why = " in their learning rates, since only some took the scheduler's last step"
     return (
         f"The replicas of `{names[0]}` differ between ranks{why}. "
         f"Bring them back in step with: %dist_push {' '.join(names)} --from-rank {source}{only}"

@@ -138,7 +138,7 @@ class _Watch:
     def _attend_to_gpus(self, finding: Finding, views: Sequence[RankView], confirmed: bool) -> None:
         pool = self._pool
         if confirmed:
-            pool.tell((pool.members[rank] for rank in finding.held_in_vain), rq.AllowStep())
+            pool.tell((pool.members[rank] for rank in finding.held_in_vain), rq.WaiveHold())
         if any(view.snapshot and view.snapshot.network_failed for view in views):
             self._network_failed_at = self._network_failed_at or time.monotonic()
             if time.monotonic() - self._network_failed_at > _FOR_A_DEATH_TO_BE_REPORTED:

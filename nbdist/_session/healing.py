@@ -10,7 +10,7 @@ from typing import Any
 from nbdist._diagnosis import RankView, WaitGraph, judge
 from nbdist._errors import StartupError
 from nbdist._protocol import requests as rq
-from nbdist._protocol.facts import Snapshot
+from nbdist._protocol.facts import DDP_GRADIENTS, Snapshot
 from nbdist._protocol.ranks import name_ranks, sentence, span
 from nbdist._session import aftermath
 from nbdist._session.host_reports import ways_on
@@ -131,12 +131,18 @@ def _repair(pool: Pool, job: Job[Any]) -> list[str]:
     # Remembered across attempts: a rebuild that fails half-way has already erased the evidence on some ranks.
     pool.ddp_disturbed |= any(stock.ddp_disturbed for stock in stocks.values())
     pool.fsdp_disturbed |= any(stock.fsdp_disturbed for stock in stocks.values())
+    pool.aborted_vias.update(*(stock.vias_on_gpu for stock in stocks.values() if rebuild))
+    counts = {stock.accumulation for stock in stocks.values()}
+    count_anew = len(counts) > 1 or (any(counts) and DDP_GRADIENTS in pool.aborted_vias)
     count = max(1, *(stock.snapshot.group_count for stock in stocks.values()))  # new ranks lack the default group
     resets = pool.ddp_disturbed, pool.fsdp_disturbed, rebuild and any(s.pipeline_unready for s in stocks.values())
-    request = rq.Repair(pool.generation if rebuild else None, groups, count, *resets)
+    request = rq.Repair(
+        pool.generation if rebuild else None, groups, count, *resets, tuple(pool.aborted_vias), count_anew
+    )
     repaired: dict[int, rq.Repaired] = _ask_all(pool, job, request, len(restarts))
 
     replaced, pool.replaced = pool.replaced, set()
+    pool.aborted_vias = set()
     del pool.restarts[: len(restarts)]
     pool.needs_healing = pool.ddp_disturbed = pool.fsdp_disturbed = False
     if rebuild:

@@ -117,6 +117,7 @@ class Pool:
         """The latest in which the ranks were told to stop trusting their GPUs' results."""
         self.needs_healing = False
         self.ddp_disturbed = self.fsdp_disturbed = False
+        self.aborted_vias: set[str] = set()
         self.spoiled_weights: set[str] = set()
         """The checksums of replicas that an abort has made suspect, so that no later report offers one."""
         self.replaced: set[int] = set()

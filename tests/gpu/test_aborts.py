@@ -77,6 +77,13 @@ def test_a_value_that_was_read_behind_an_abort_is_never_assigned(pair):
     assert pair.pull("best") == [None, None]
 
 
+def test_a_save_behind_an_abort_leaves_the_last_checkpoint_whole(pair, tmp_path):
+    pair.push(path=str(tmp_path / "last.pt"))
+    pair.run("torch.save(t, path)", ranks=0)
+    assert failure_of(pair, "assert rank == 0\ndist.all_reduce(t)\ntorch.save(5 * t, path)").report.blame == [1]
+    assert pair.run("torch.load(path).item()", ranks=0).results == {0: "2.0"}
+
+
 def test_a_dropped_operation_cannot_be_waited_for_later(pair):
     error = failure_of(pair, "assert rank == 0\nwork = dist.all_reduce(t, async_op=True)")
     assert "was dropped" in str(error)
@@ -93,7 +100,13 @@ def test_gradients_from_an_aborted_reduction_never_reach_the_next_step(pair):
     pair.run(faults.DDP_MODEL)
     error = failure_of(pair, "if rank == 0: model(batch(2)).sum().backward()")
     assert "were cleared" in str(error) and "suspect" not in str(error)
-    pair.run("assert all(parameter.grad is None for parameter in model.parameters())", ranks=0)
+    pair.run("assert all(parameter.grad is None for parameter in model.parameters())")
+
+
+def test_a_hook_that_remembers_what_it_reduced_is_named(pair):
+    pair.run(faults.DDP_MODEL + "from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power")
+    pair.run("model.register_comm_hook(power.PowerSGDState(None), power.powerSGD_hook)\nstep(model, optimizer, 2)")
+    assert "communication hook powerSGD_hook" in str(failure_of(pair, "if rank == 0: step(model, optimizer, 3)"))
 
 
 @pytest.mark.parametrize("spoiled", [0, 1])

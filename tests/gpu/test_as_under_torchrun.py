@@ -10,7 +10,6 @@ from support import PATIENCE, faults
 from support.faults import PRELUDE, assert_works, failure_of
 
 FSDP_PEAK = """
-import gc
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -20,7 +19,6 @@ for part in (*model, model):
     fully_shard(part, mesh=mesh)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 for _ in range(2):
-    gc.collect()  # the first step imports modules, and leaves cycles that hold tensors
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     torch.cuda._sleep(1_000_000_000)  # so that the host runs ahead
@@ -197,3 +195,10 @@ def test_the_timeline_shows_when_the_gpu_waited(pair):
     waits = [[(span.wait_began, span.ended) for span in line.spans] for line in pair.timeline()]
     (began, ended), (next_began, _), _ = waits[0]
     assert began < waits[1][0][0] < ended + 0.05 and ended <= next_began + 0.001
+
+
+def test_the_timeline_shows_a_wait_for_ddps_gradients(pair):
+    pair.run(faults.DDP_MODEL)
+    pair.run("if rank: time.sleep(1)\nstep(model, optimizer, 2)")
+    waiting, late = (line.spans[0] for line in pair.timeline())
+    assert waiting.wait_began < late.posted < waiting.ended + 0.05

@@ -20,19 +20,20 @@ ACCELERATE = Framework(
     "accelerate",
     """
 from accelerate import Accelerator
-accelerator = Accelerator(mixed_precision="fp16")
+accelerator = Accelerator(mixed_precision="fp16", gradient_accumulation_steps=3)
 model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
 loader = DataLoader(torch.randn(64, 4), batch_size=4)
 model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.05), loader)
 
 def train(steps):
     for step, batch in zip(range(steps), loader):
-        optimizer.zero_grad()
-        loss = model(batch).square().mean()
-        if sick and step == 1:
-            raise ValueError("a bad batch")
-        accelerator.backward(loss)
-        optimizer.step()
+        with accelerator.accumulate(model):
+            loss = model(batch).square().mean()
+            if sick and step == 1:
+                raise ValueError("a bad batch")
+            accelerator.backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
 
 accelerator.wait_for_everyone()
 assert accelerator.device == device and accelerator.gather(torch.tensor([rank], device=device)).tolist() == [0, 1]

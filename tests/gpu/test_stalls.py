@@ -52,6 +52,24 @@ def test_a_wait_behind_a_lone_asynchronous_operation(pair, wait):
 
 
 @pytest.mark.parametrize(
+    "wait",
+    [
+        "pickle.dumps(t)",
+        "t.untyped_storage().cpu()",
+        "torch.load(io.BytesIO(saved), map_location=device)",
+        "pickle.loads(pickled)",
+        "torch.zeros(t[0].long())",
+        "with torch.inference_mode(): torch.arange((t + 1)[0])",
+    ],
+)
+def test_a_wait_in_which_torch_would_hold_the_gil(pair, wait):
+    pair.run(
+        "import io, pickle\ntorch.save(t, file := io.BytesIO())\nsaved, pickled = file.getvalue(), pickle.dumps(t)"
+    )
+    assert verdict_of(pair, f"if rank == 0:\n    dist.all_reduce(t)\n    {wait}") == ("missing", [1])
+
+
+@pytest.mark.parametrize(
     ("other", "kind"), [("pass", "missing"), ("dist.broadcast(t, 0)", "mismatch"), ("1 / 0", "error")]
 )
 def test_a_fault_on_a_side_stream(pair, other, kind):
@@ -199,6 +217,11 @@ dist.all_reduce(t)
 torch.optim.SGD([weight], 0.5).step()
 if not rank: dist.barrier(on_cpu)
 assert weight.item() == 0""",
+    "a save between them": """
+if rank: dist.barrier(on_cpu)
+dist.all_reduce(t)
+torch.save({"step": 1}, __import__("io").BytesIO())
+if not rank: dist.barrier(on_cpu)""",
     "groups in opposite order on independent streams": """
 other = ones(1); torch.cuda.synchronize()
 dist.all_reduce(t if rank else other, group=a if rank else b)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nbdist._protocol.requests import Replica
@@ -46,10 +47,14 @@ def replicas(namespace: Mapping[str, Any]) -> dict[str, Replica]:
         parameters = list(model.parameters())
         if any(map(is_sharded, parameters)) or model.process_group not in internals.world().pg_group_ranks:
             continue
-        optimizers = dict(_optimizers_of(parameters, namespace))
+        optimizers = {key: each for key, each in _optimizers_of(parameters, namespace) if not is_sharded(each)}
+        schedulers = (each for each in namespace.values() if issubclass(type(each), LRScheduler))
+        epochs = sum(getattr(each, "last_epoch", 0) for each in schedulers if each.optimizer in optimizers.values())
         steps = [int(s["step"]) for optimizer in optimizers.values() for s in optimizer.state.values() if "step" in s]
         members = dist.get_process_group_ranks(model.process_group)
-        found[f"{name} {members}"] = Replica((name, *optimizers), fingerprint(parameters), max(steps, default=0))
+        found[f"{name} {members}"] = Replica(
+            (name, *optimizers), fingerprint(parameters), max(steps, default=0), epochs
+        )
     return found
 
 
@@ -76,6 +81,8 @@ def fingerprint(tensors: Iterable[torch.Tensor]) -> str:
 
 def is_sharded(value: object) -> bool:
     """Whether a tensor, module or optimizer holds data that no other rank has."""
+    if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(value).__mro__):
+        return True
     module = sys.modules.get("torch.distributed.tensor")
     if module is None:
         return False

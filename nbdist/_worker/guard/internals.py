@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from types import FrameType
@@ -95,6 +96,29 @@ def intercept(namespace: str, name: str, kernel: Callable[..., Any]) -> None:
     if namespace not in _libraries:
         _libraries[namespace] = torch.library.Library(namespace, "IMPL")
     _libraries[namespace].impl(name, untraced(kernel), "BackendSelect", with_keyset=True)
+
+
+def wrap_cuda_kernel(name: str, wrapper: Callable[..., Any]) -> bool:
+    """Put `wrapper(call, *arguments)` around an operator of ATen, for CUDA alone. False where torch cannot."""
+    if not hasattr(torch.library, "get_kernel"):
+        return False
+    original = torch.library.get_kernel(f"aten::{name}", "CUDA")
+
+    @untraced
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        return wrapper(lambda: original.call_boxed(keys, *arguments), *arguments)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        _libraries.setdefault("aten", torch.library.Library("aten", "IMPL")).impl(
+            name, kernel, "CUDA", with_keyset=True
+        )
+    return True
+
+
+def replace_save(save: Callable[..., None]) -> None:
+    for module in (torch, torch.serialization):
+        vars(module)["save"] = save
 
 
 def keys_below_intercept() -> Any:

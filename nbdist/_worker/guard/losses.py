@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from nbdist._protocol import facts
+from nbdist._worker.guard import models
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.journal import Record
 from nbdist._worker.guard.nccl.launches import Launch, let_go_of_outputs, storage_of
@@ -50,10 +52,12 @@ def on_the_gpu(guard: Guard, aborted: Sequence[Launch], namespace: Mapping[str, 
         let_go_of_outputs(record)
     ran_on = [record for launch in aborted if launch.awaited_at for record in launch.records if record.targets]
     if first := min(ran_on, key=lambda record: record.posted, default=None):
-        losses.append(
-            f"{first.as_op().title} was aborted while the cell ran on: its result is invalid, and so is "
-            "whatever the cell computed from it."
-        )
+        what = "anything that the cell computed from those gradients is invalid"
+        if first.via != facts.DDP_GRADIENTS:
+            what = "its result is invalid, and so is anything that the cell computed from it"
+        losses.append(f"{first.as_op().title} was aborted: {what}.")
+    if any(record.via == facts.DDP_GRADIENTS for record in ran_on) and (hooks := models.stateful_comm_hooks()):
+        losses.append(f"That includes the state of the communication hook {hooks[0]}: make it anew.")
     if any(launch.stepped_past for launch in aborted):
         losses.append("An optimizer step was queued behind it, so the weights that it updated are suspect.")
     dropped = (record for launch in aborted if not launch.awaited_at for record in launch.records if not record.via)

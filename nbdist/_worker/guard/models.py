@@ -1,4 +1,4 @@
-"""Puts DDP models, FSDP2 models and pipelines back to the start of a step."""
+"""Puts DDP models, FSDP2 models, pipelines and accelerators back to the start of a step."""
 
 from __future__ import annotations
 
@@ -40,6 +40,13 @@ def ddp_models() -> list[Any]:
 
 def any_with_comm_hook() -> bool:
     return any(getattr(model, "_comm_hooks", None) for model in _ddp_models)
+
+
+def stateful_comm_hooks() -> list[str]:
+    """Such as PowerSGD's, which remembers what it has reduced."""
+    hooks = (entry for model in _ddp_models for entry in getattr(model, "_comm_hooks", ()))
+    stateless = (type(None), internals.ProcessGroup)
+    return [getattr(hook, "__name__", "") for hook, state in hooks if not isinstance(state, stateless)]
 
 
 def half_reduced() -> bool:
@@ -163,3 +170,19 @@ def schedules() -> list[Any]:
     for kind in kinds:
         kinds += kind.__subclasses__()
     return [found for found in gc.get_referrers(*kinds) if type(found) in kinds] if kinds else []
+
+
+def accumulation_counts() -> tuple[int, ...]:
+    """How many batches each of accelerate's Accelerators has counted, which decides when it reduces the gradients."""
+    return tuple(sorted({accelerator.step for accelerator in _accelerators()} - {0}))
+
+
+def reset_all_accelerators() -> None:
+    for accelerator in _accelerators():
+        accelerator.step = 0
+
+
+def _accelerators() -> list[Any]:
+    kind = getattr(sys.modules.get("accelerate"), "Accelerator", None)
+    found = [each for each in gc.get_referrers(kind) if type(each) is kind] if kind else []
+    return [each for each in found if hasattr(each, "step") and each.gradient_accumulation_steps > 1]

@@ -34,7 +34,6 @@ class Recovery:
         """Kept until the next cell, since a repair that fails on another rank is never reported."""
         self._suspects: dict[str, str] = {}
         self._ran_on = False
-        self._aborted_vias: set[str] = set()
         models.track_ddp()
         scalers.track()
         divergence.count_steps()
@@ -62,11 +61,15 @@ class Recovery:
     def disturbed(self) -> tuple[bool, bool, bool]:
         """Whether DDP models, FSDP models, and the set-up of pipelines were left in the middle of a step."""
         guard = self._guard
-        on_gpu = [record for launch in guard.gpu.launches() for record in launch.records] if guard.gpu else []
-        vias = {record.via for record in (*guard.journal.pending, *on_gpu)}
+        vias = {record.via for record in guard.journal.pending} | self.vias_on_gpu()
         blind = not guard.recording and guard.broken
         ddp = models.half_reduced() or not vias.isdisjoint(_DDP)
         return ddp or blind, models.fsdp_mid_step() or facts.FSDP in vias or blind, models.pipeline_is_unready()
+
+    def vias_on_gpu(self) -> set[str]:
+        """The features whose operations are pending there, or were aborted."""
+        launches = self._guard.gpu.launches() if self._guard.gpu else []
+        return {record.via for launch in launches for record in launch.records}
 
     def gpu_is_lost(self) -> bool:
         if self._guard.plan.device == "cpu":
@@ -90,7 +93,8 @@ class Recovery:
             ("FSDP models", request.reset_fsdp, models.reset_all_fsdp),
             ("Gradient scalers", True, scalers.reset_all),
             ("Pipelines", True, partial(models.reset_all_pipelines, request.reset_pipelines)),
-            ("Gradients", bool(self._aborted_vias), self._clear_gradients),
+            ("Gradients", bool(request.clear_gradients), partial(self._clear_gradients, request.clear_gradients)),
+            ("Accelerators", request.reset_accumulation, self._reset_accumulation),
         )
         for what, needed, reset in resets:
             try:
@@ -105,14 +109,17 @@ class Recovery:
             replicas, steps, tuple(dict.fromkeys(self._losses)), self._problem, self._suspects, self._ran_on
         )
 
-    def _clear_gradients(self) -> None:
+    def _clear_gradients(self, vias: tuple[str, ...]) -> None:
         """A loop that calls zero_grad() last would add the next step's gradients to those that the abort left."""
-        vias, self._aborted_vias = self._aborted_vias, set()
         spoiled = models.ddp_models() if facts.DDP_GRADIENTS in vias else []
         spoiled += models.fsdp_modules() if facts.FSDP in vias else []
         for parameter in (p for model in spoiled for p in model.parameters() if p.grad is not None):
             parameter.grad = None
             self._losses.append("The gradients of the unfinished step were cleared.")
+
+    def _reset_accumulation(self) -> None:
+        models.reset_all_accelerators()
+        self._losses.append("accelerate's gradient accumulation begins anew: call zero_grad() before you train on.")
 
     def _tap(self) -> None:
         self._tapped = True
@@ -147,7 +154,6 @@ class Recovery:
         self._losses += losses.on_the_gpu(self._guard, aborted, self._namespace)
         self._suspects |= self._weights.find_suspects(aborted)
         self._ran_on |= any(launch.awaited_at for launch in aborted)
-        self._aborted_vias.update(record.via for launch in aborted for record in launch.records)
 
     def _build(self, generation: int, specs: tuple[GroupSpec, ...]) -> None:
         guard, rank = self._guard, self._guard.plan.rank

@@ -77,7 +77,7 @@ class Tap:
         stands_for_nccl = self._name == "barrier" and synchronous and group.has_nccl and not transport.on_stream
         if transport.on_stream:
             launching.require_own_gpu(guard, sample.device, f"{self._kind.name} was given a tensor")
-        elif stands_for_nccl:
+        elif stands_for_nccl:  # code that was written for NCCL expects a barrier to wait for the GPU
             host_waits.await_current_stream(guard)
         reduction = None if self._reduction_at is None else internals.reduction_of(a[self._reduction_at], caller)
         record = self._describe(group, transport, device, a, reduction)

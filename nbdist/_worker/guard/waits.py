@@ -40,10 +40,17 @@ def wait_for_native_caller(guard: Guard, operation: Awaitable) -> None:
     wait = functools.partial(await_operation, guard, operation)
     if not internals.in_backward():
         wait()
-    elif isinstance(operation, Launch):  # after DDP's own callback, whose copies overlap with the later buckets
-        internals.after_backward(functools.partial(internals.after_backward, wait))
+    elif isinstance(operation, Launch):
+        internals.after_backward(functools.partial(_around_the_reducer, guard, operation))
     else:  # before DDP's own callback, in which the reducer would wait where nothing can free it
         internals.after_backward(wait)
+
+
+def _around_the_reducer(guard: Guard, launch: Launch) -> None:
+    """Its callback comes next. Waiting before it would keep its copies from overlapping with the later buckets."""
+    assert guard.gpu is not None
+    guard.gpu.begin_wait(launch)
+    internals.after_backward(functools.partial(await_operation, guard, launch))
 
 
 def _operations_of(guard: Guard, work: Any) -> Sequence[Awaitable]:

@@ -110,10 +110,11 @@ class Cells:
     def snapshot(self) -> Snapshot:
         journal = self._guard.journal
         version, cell, task = journal.version, self.cell, self._task
-        frames = sys._current_frames()
         posted, pending, recent = journal.evidence(self._guard.generation_began)
         queued, stalled_behind = self._gpu.collect(posted) if self._gpu else ((), ())
         pending = (*queued, *pending)
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]  # that cycle would keep every frame's tensors alive until a collection
         blocked = {op.waiter: frames.get(op.waiter) for op in pending if op.waiter}
         blocked |= agents.callers_of_backward(frames, blocked)
         main = frames.get(self._main)

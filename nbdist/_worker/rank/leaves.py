@@ -147,7 +147,8 @@ def _state_of(value: Any) -> dict[str, Any]:
     if isinstance(value, types.MappingProxyType):
         return {"items": dict(value)}
     # What pickle would keep, which includes slots and the state of native objects.
-    arguments, state, items, entries = [*value.__reduce_ex__(4), None, None, None][1:5]
+    reduced: list[Any] = [*value.__reduce_ex__(4), None, None, None]
+    arguments, state, items, entries = reduced[1:5]
     found = {"__class__": type(value), "(arguments)": [a for a in arguments if a is not type(value)]}
     found |= {"(items)": list(items or ()), "(entries)": dict(entries or ())}
     found = {name: part for name, part in found.items() if name == "__class__" or part}

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from nbdist._protocol import requests as rq
 from nbdist._protocol.hosts import StartRank
-from nbdist._worker.guard import divergence
+from nbdist._worker.guard import divergence, models
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.recovery import Recovery
 from nbdist._worker.rank import child_processes, debugger
@@ -62,7 +62,7 @@ class Service:
                 self._cells.interrupt(cell)
             case rq.Freeze(generation):
                 self._guard.freeze(generation)
-            case rq.AllowStep() if self._guard.gpu:
+            case rq.WaiveHold() if self._guard.gpu:
                 self._guard.gpu.waive_optional_waits()
             case rq.Release(generation):
                 self._guard.release_through(generation)
@@ -124,8 +124,9 @@ class Service:
         variables = tuple(name for name in names if type(self._namespace[name]) is not type(torch))
         groups = tuple(group.describe() for group in self._guard.groups.values())
         ended = self._guard.release_has_ended
+        more = frozenset(self._recovery.vias_on_gpu()), models.accumulation_counts()
         gpu = (ended or not self._guard.released) and self._recovery.gpu_is_lost(), ended
-        return rq.Stock(self._cells.snapshot(), groups, *self._recovery.disturbed(), variables, sharded, *gpu)
+        return rq.Stock(self._cells.snapshot(), groups, *self._recovery.disturbed(), variables, sharded, *more, *gpu)
 
     def _quit(self) -> None:
         for value in list(self._namespace.values()):

@@ -80,7 +80,8 @@ class Transfer:
         """A model, its optimizers and their schedulers share parameters, and are of no use apart."""
         shared = set().union(*(_parameter_ids(self._namespace[name]) for name in names))
         public = [(name, value) for name, value in self._namespace.items() if not name.startswith("_")]
-        return (name for name, value in public if shared & _parameter_ids(value))
+        related = ((name, value) for name, value in public if shared & _parameter_ids(value))
+        return (name for name, value in related if not divergence.is_sharded(_optimizer_or_self(value)))
 
 
 def _point_at_held_optimizer(value: object, held: Mapping[int, Any]) -> None:
@@ -90,9 +91,12 @@ def _point_at_held_optimizer(value: object, held: Mapping[int, Any]) -> None:
             _point_at_held_optimizer(inner, held)
 
 
+def _optimizer_or_self(value: object) -> object:
+    return value.optimizer if isinstance(value, torch.optim.lr_scheduler.LRScheduler) else value
+
+
 def _parameter_ids(value: object) -> set[int]:
-    if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
-        value = value.optimizer
+    value = _optimizer_or_self(value)
     if isinstance(value, torch.optim.Optimizer):
         return {id(parameter) for group in value.param_groups for parameter in group["params"]}
     return set(map(id, value.parameters())) if isinstance(value, torch.nn.Module) else set()

@@ -48,7 +48,7 @@ class Evidence:
                         needs=() if may_complete_early(record) and not launch.is_stuck else None,
                         awaited=launch.awaited_at is not None,
                         waited=time.time() - (launch.awaited_at or record.posted),
-                        holds_step=bool(wait and wait.optional),
+                        optional=bool(wait and wait.optional),
                     )
                     ops.append(op)
                     if (

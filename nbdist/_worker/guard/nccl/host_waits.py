@@ -1,4 +1,7 @@
-"""Finds the places where a thread waits for the GPU, or one stream for another."""
+"""Finds the places where a thread waits for the GPU, or one stream for another.
+
+Some of torch's waits hold the GIL. Nothing could then report the stall or abort it, so the guard waits first.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +18,17 @@ from nbdist._worker.guard.internals import untraced
 from nbdist._worker.guard.nccl.launches import Clock, merged
 from nbdist._worker.guard.nccl.queue import Queue
 
-_READS = ("item", "tolist", "cpu", "__bool__", "__float__", "__int__", "__repr__")
+_READS = ("tolist", "cpu", "__repr__")
+_SCALAR_READS = ("item", "__bool__", "__float__", "__int__")
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def install(guard: Guard, gpu: Queue) -> None:
     _follow_events(guard, gpu)
     _watch_synchronize(guard, gpu)
-    for name in _READS:
+    _watch_storages(guard, gpu)
+    _hold_saves(guard, gpu)
+    for name in _READS if _watch_scalars(guard, gpu) else (*_READS, *_SCALAR_READS):
         _watch_method(guard, gpu, name, lambda tensor, *_, **__: tensor.device == gpu.device)
     _watch_method(guard, gpu, "to", functools.partial(_copies_across, gpu.device))
     _watch_method(guard, gpu, "cuda", lambda tensor, *a, **named: tensor.is_cpu and not (a or named))
@@ -34,14 +40,13 @@ def blocking(guard: Guard, gpu: Queue, clock: Clock, call: Callable[[], Any]) ->
         return call()
     with gpu.host_wait(clock):
         value = call()
-        gpu.has_completed(filter(None, (key.pending.get(position) for key, position in clock.items())))
+        gpu.has_completed(gpu.latest(clock))
         if merged(clock):
             guard.check()
     return value
 
 
 def await_current_stream(guard: Guard) -> None:
-    """torch gives a barrier to gloo where it can. Code that was written for NCCL expects it to wait for the GPU."""
     assert guard.gpu is not None
     if not torch.cuda.is_current_stream_capturing():
         with guard.gpu.marks.runtime.beside_captures():
@@ -92,6 +97,53 @@ def _watch_synchronize(guard: Guard, gpu: Queue) -> None:
         setattr(internals.native, name, watched(getattr(internals.native, name), of_device))
     cls: Any = torch.cuda.Stream
     cls.synchronize = watched(cls.synchronize, lambda s: gpu.clock_of(s.cuda_stream) if s.device == gpu.device else {})
+
+
+def _watch_scalars(guard: Guard, gpu: Queue) -> bool:
+    """Under item(), and under a tensor that is given for a number, as in `torch.zeros(count)`. False on torch 2.8."""
+
+    def read(native: Callable[[], Any], tensor: torch.Tensor) -> Any:
+        if gpu.busy and tensor.device == gpu.device and gpu.clock_of(gpu.current_stream()):
+            await_current_stream(guard)
+        return native()
+
+    return internals.wrap_cuda_kernel("_local_scalar_dense", read)
+
+
+def _watch_storages(guard: Guard, gpu: Queue) -> None:
+    """Under pickling, torch.save and torch.load."""
+
+    def watch(name: str, waits: Callable[..., bool]) -> None:
+        native = getattr(torch.UntypedStorage, name)
+
+        @untraced
+        @functools.wraps(native)
+        def watched(*arguments: Any, **named: Any) -> Any:
+            if gpu.busy and waits(*arguments, **named):
+                await_current_stream(guard)
+            return native(*arguments, **named)
+
+        setattr(torch.UntypedStorage, name, watched)
+
+    def copies_across(target: Any, source: Any, non_blocking: bool | None = False, **_: Any) -> bool:
+        return not non_blocking and {target.device, source.device} == {gpu.device, torch.device("cpu")}
+
+    watch("copy_", copies_across)
+    for name in ("_write_file", "_set_from_file"):
+        watch(name, lambda storage, *_: storage.device == gpu.device)
+
+
+def _hold_saves(guard: Guard, gpu: Queue) -> None:
+    """Before the file is opened, so that an abort leaves the last checkpoint as it was."""
+    native = torch.save
+
+    @functools.wraps(native)
+    def save(*arguments: Any, **named: Any) -> None:
+        if gpu.busy and not guard.has_raised:
+            guard.await_gpu(gpu.latest(gpu.clock_of(gpu.current_stream())), optional=True)
+        native(*arguments, **named)
+
+    internals.replace_save(save)
 
 
 def _watch_method(guard: Guard, gpu: Queue, name: str, waits: Callable[..., bool]) -> None:

@@ -35,7 +35,7 @@ _SUCCESS = 0  # of c10d's WorkResult
 class HostWait:
     clock: Clock
     optional: bool
-    """nbdist's own wait before an optimizer step. Under torchrun the thread would go on."""
+    """nbdist's own wait before an optimizer step or a save. Under torchrun the thread would go on."""
     waived: bool = False
 
 
@@ -78,6 +78,10 @@ class Queue:
         """Those that are not known to have completed."""
         found = (launch for communicator in list(self.busy) for launch in list(communicator.pending.values()))
         return [launch for launch in found if not launch.done]
+
+    def latest(self, clock: Clock) -> list[Launch]:
+        """The kernels whose completion implies that of all the clock's."""
+        return [launch for key, position in clock.items() if (launch := key.pending.get(position))]
 
     # The order of streams
 
