@@ -205,6 +205,13 @@ def test_a_capture_that_fails_to_begin_leaves_the_guard_at_work(pair):
     assert failure_of(pair, "if rank == 0: dist.all_reduce(t)").report.kind == "missing"
 
 
+def test_an_error_in_the_middle_of_a_capture_ends_the_capture(pair):
+    cell = "with torch.cuda.stream(torch.cuda.Stream()):\n    (graph := torch.cuda.CUDAGraph()).capture_begin()\n"
+    error = failure_of(pair, cell + "    t += 1\n    1 / 0")
+    assert error.report.pool == ["All variables are intact."]
+    assert_works(pair)
+
+
 def test_a_kernel_that_no_abort_ends_is_named_and_the_next_cell_heals(pair, monkeypatch):
     monkeypatch.setattr("nbdist._session.healing._SECONDS_FOR_THE_GPUS", 0.5)
     cell = "if rank == 0:\n    with torch.cuda.stream(torch.cuda.Stream()): torch.cuda._sleep(8_000_000_000)\n"

@@ -16,6 +16,7 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol.hosts import StartRank
 from nbdist._worker.guard import divergence, models
 from nbdist._worker.guard.guard import Guard
+from nbdist._worker.guard.nccl import graphs
 from nbdist._worker.guard.recovery import Recovery
 from nbdist._worker.rank import child_processes, debugger
 from nbdist._worker.rank.cells import Cells
@@ -103,6 +104,7 @@ class Service:
         match request.work:
             case rq.Code() as code:
                 if (error := await self._kernel.shell.run_notebook_cell(request.cell, code)) is not None:
+                    graphs.end_open_capture()
                     raise error
             case rq.Debug(cell):
                 failed_in, error = self._cells.last_failure or (0, None)

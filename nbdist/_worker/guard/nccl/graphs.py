@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import sys
 import threading
@@ -26,6 +27,8 @@ _RESET = "this CUDA graph held an NCCL operation, and was reset with its process
 _graphs: weakref.WeakKeyDictionary[Any, Captured] = weakref.WeakKeyDictionary()
 _were_reset: weakref.WeakSet[Any] = weakref.WeakSet()
 _being_captured: Captured = collections.defaultdict(list)
+_capture_streams: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""Of the graph whose capture was the last to begin."""
 
 
 def install(guard: Guard) -> None:
@@ -37,6 +40,8 @@ def install(guard: Guard) -> None:
         global _being_captured
         native_begin(graph, *arguments, **named)
         _were_reset.discard(graph)
+        _capture_streams.clear()
+        _capture_streams[graph] = torch.cuda.current_stream()
         _graphs[graph] = _being_captured = collections.defaultdict(list)
 
     @functools.wraps(native_replay)
@@ -54,6 +59,15 @@ def install(guard: Guard) -> None:
         native_reset(graph)
 
     cls.capture_begin, cls.replay, cls.reset = capture_begin, untraced(replay), reset
+
+
+def end_open_capture() -> None:
+    """After an exception between capture_begin and capture_end. Until it ends, most CUDA calls fail."""
+    for graph, stream in list(_capture_streams.items()):
+        with contextlib.suppress(RuntimeError), torch.cuda.stream(stream):
+            if torch.cuda.is_current_stream_capturing():
+                graph.capture_end()
+                graph.reset()
 
 
 def capture(guard: Guard, records: Sequence[Record], communicator: Communicator) -> None:
