@@ -1,9 +1,11 @@
 """Ranks are IPython shells, and start-up code pasted from scripts works on them."""
 
+import sys
+
 import pytest
 
 import nbdist
-from support import wait_until
+from support import PATIENCE, wait_until
 from support.faults import PRELUDE, assert_works, failure_of
 
 
@@ -174,3 +176,31 @@ finally:
     assert any(frame.function == "work" for frame in session.stacks()[0].frames)
     (tmp_path / "seen").touch()
     session.wait()
+
+
+@pytest.mark.parametrize("how", ["{folder}/job.py", "-m job"])
+def test_a_script_under_run_fails_and_exits_as_a_cell_does(session, tmp_path, how):
+    (tmp_path / "job.py").write_text("import sys\nif sys.argv[1] == '1': raise ValueError('bad shard')\nsys.exit(0)")
+    session.push(folder=str(tmp_path))
+    cell = f"import sys\nsys.path.append(folder)\ntry:\n    %run {how} {{rank}}\nfinally:\n    sys.path.pop()\n"
+    error = failure_of(session, cell + "dist.barrier()")
+    assert (error.report.kind, error.report.blame) == ("error", [1]) and "bad shard" in str(error)
+
+
+def test_an_exit_with_status_zero_ends_the_cell_well(session):
+    assert session.run("import sys\nprint('before')\nsys.exit(0)\nprint('after')").stdout[1] == "before\n"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs ExceptionGroup")
+def test_the_members_of_an_exception_group_are_shown(session):
+    error = failure_of(
+        session, "raise ExceptionGroup('a', [KeyError('la' + 'bel'), ExceptionGroup('b', [OSError(6 * 7)])])"
+    )
+    assert "KeyError: 'label'" in str(error) and "OSError: 42" in str(error)
+
+
+@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("raise SystemExit(5)", 5), ("dist.barrier()", 1)])
+def test_a_forked_child_ends_with_the_cell_and_cannot_pass_for_its_rank(session, ending, status):
+    cell = f"if (child := os.fork()) == 0: {ending}\nelse: print(os.waitstatus_to_exitcode(os.wait4(child, 0)[1]))"
+    assert session.run(cell, timeout=PATIENCE).stdout == {0: f"{status}\n", 1: f"{status}\n"}
+    assert_works(session)

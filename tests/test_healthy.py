@@ -19,6 +19,15 @@ CELLS = {
 from concurrent.futures import ThreadPoolExecutor
 executor = ThreadPoolExecutor(1)
 executor.submit(lambda: (time.sleep(2), dist.barrier())) if rank == 0 else dist.barrier()""",
+    "a job that is queued on a ThreadPool answers": """
+from multiprocessing.pool import ThreadPool
+if rank == 0:
+    workers = ThreadPool(1)
+    workers.apply_async(time.sleep, (2,))
+    workers.apply_async(dist.barrier)
+    workers.close()
+else:
+    dist.barrier()""",
     "a task answers": """
 import asyncio
 async def later():

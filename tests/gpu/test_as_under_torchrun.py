@@ -166,6 +166,17 @@ def test_a_copy_of_a_ddp_model_trains_on_the_receivers_gpu(pair, wrap):
     pair.run("assert model.device == device\nstep(model, optimizer, 2)\nstep(model, optimizer, 3)", timeout=PATIENCE)
 
 
+def test_a_forked_child_can_save_while_its_rank_has_an_operation_pending(pair, tmp_path):
+    pair.push(folder=tmp_path)
+    cell = """
+import multiprocessing
+dist.all_reduce(ones(1))
+saver = multiprocessing.get_context("fork").Process(target=torch.save, args=(torch.ones(1), folder / str(rank)))
+saver.start(); saver.join()
+saver.exitcode"""
+    assert pair.run(cell, timeout=PATIENCE).results == {0: "0", 1: "0"}
+
+
 def test_tensor_methods_stay_what_libraries_look_for(pair):
     cell = """
 torch.cuda._sleep(500_000_000)

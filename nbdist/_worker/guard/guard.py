@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -66,9 +67,19 @@ class Guard:
         self._local_ledger: Ledger | None = None
         self._severed: Errand | None = None
         self._main = threading.get_ident()
+        self._forked = False
+        os.register_at_fork(after_in_child=self._leave_to_the_parent)
+
+    def _leave_to_the_parent(self) -> None:
+        """A forked child shares the rank's ledger and sockets, so its operation would pass for the rank's own."""
+        self._forked = self.released = True
+        if self.gpu:
+            self.gpu.busy = {}  # CUDA is unusable here, so nothing may ask it
 
     def check(self) -> None:
         if self.released or (self.gpu and self.gpu.frozen):
+            if self._forked:
+                raise RuntimeError("a forked child cannot use the process groups of its rank: communicate in the rank")
             self.has_raised = True
             if self.network_failed:
                 raise Released("NCCL lost its connection to a peer. --env NCCL_DEBUG=WARN shows its own errors")

@@ -6,6 +6,7 @@ import asyncio
 import threading
 import traceback
 from collections.abc import Collection, Mapping
+from multiprocessing.pool import ThreadPool
 from types import FrameType
 from typing import Any
 
@@ -38,6 +39,12 @@ def _may_post(thread: threading.Thread, frame: FrameType | None) -> bool:
         return True
     if any("concurrent/futures/thread.py" in file for file in files):
         return codes[0].co_name != "_worker"  # an idle worker waits right there
+    # A multiprocessing pool has a thread that knows its unfinished jobs.
+    if results := [entry for entry, _ in traceback.walk_stack(frame) if _is(entry, "/pool.py", "_handle_results")]:
+        return any(
+            getattr(job, "_callback", None) or isinstance(job._pool, ThreadPool)
+            for job in list(results[0].f_locals["cache"].values())
+        )
     if any(part in file for part in (*_IDLE_FILES, "concurrent/futures/process.py") for file in files):
         return False
     if codes[0].co_name == "select" and any("asyncio" in file for file in files):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import signal
 import sys
 import threading
@@ -37,6 +38,7 @@ class Cells:
         self._loop = asyncio.get_running_loop()
         self._our_threads = {thread.ident for thread in threading.enumerate()}
         self._main = threading.get_ident()
+        self._pid = os.getpid()
         self._task: asyncio.Task[Any] | None = None
         self._stop_cell = 0
         self._half_reduced = False
@@ -73,11 +75,27 @@ class Cells:
         try:
             if self._stop_cell == request.cell:
                 raise KeyboardInterrupt
-            value = await work(request)
+            value = await self._in_this_process(work(request))
             self._guard.finish_cell()
             return value, None
         except BaseException as error:
             return None, error
+
+    async def _in_this_process(self, work: Awaitable[Any]) -> Any:
+        """A child of os.fork() that reaches the end of the cell must end there, and not go on as the rank."""
+        status = 0
+        try:
+            return await work
+        except BaseException as error:
+            code = error.code if isinstance(error, SystemExit) else None
+            status = code if isinstance(code, int) else 1
+            if os.getpid() != self._pid and not isinstance(code, int):
+                traceback.print_exc()
+            raise
+        finally:
+            if os.getpid() != self._pid:
+                sys.stdout.flush()
+                os._exit(status)
 
     def _note(self, error: BaseException) -> Failure:
         induced = ""

@@ -6,17 +6,18 @@ import contextlib
 import inspect
 import re
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 import torch
 
-from nbdist._protocol.facts import Failure, TensorInfo
+from nbdist._protocol.facts import Failure, TensorInfo, user_frame
 from nbdist._worker.frames import frames_of, is_user_file, make_frame
 
 _LONGEST_MESSAGE = 6000
 _MOST_TENSORS = 16
+_MOST_MEMBERS = 16
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _CONNECTION_LOST = re.compile(
     r"Connection closed by peer|Connection reset by peer|pair closure|Read error \[|(writev?|read) \[.*Broken pipe"
@@ -32,7 +33,7 @@ def describe(error: BaseException, induced: str = "", depth: int = 0) -> Failure
         message = "<its __str__ failed>"
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         frames, message = (*frames, make_frame(error.filename, error.lineno, "")), str(error.msg)
-    message = "\n".join([message, *map(str, getattr(error, "__notes__", ()))])
+    message = "\n".join([message, *map(str, getattr(error, "__notes__", ())), *_members(error)])
     if len(message) > _LONGEST_MESSAGE:
         message = f"{message[: _LONGEST_MESSAGE // 2]}\n…\n{message[-_LONGEST_MESSAGE // 2 :]}"
     earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
@@ -49,6 +50,16 @@ def describe(error: BaseException, induced: str = "", depth: int = 0) -> Failure
         induced=induced or (cause.induced if cause else ""),
         undefined=(error.name or "") if isinstance(error, NameError) else "",
     )
+
+
+def _members(error: BaseException) -> Iterator[str]:
+    """Of an ExceptionGroup, whose own message only counts them."""
+    is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
+    for member in getattr(error, "exceptions", ())[:_MOST_MEMBERS] if is_group else ():
+        failure = describe(member)
+        place = f" ({frame.place})" if (frame := user_frame(failure.frames)) else ""
+        first, *rest = f"{failure.type}: {failure.message}".splitlines()
+        yield from (f"  {line}" for line in (first + place, *rest))
 
 
 def last_user_frame(error: BaseException) -> FrameType | None:

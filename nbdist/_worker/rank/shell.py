@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import runpy
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -51,7 +52,23 @@ class RankShell(ZMQInteractiveShell):
             if result is not None:
                 self.events.trigger("post_run_cell", result)
         error: BaseException | None = result.error_before_exec or result.error_in_exec
-        return error
+        return None if _is_success(error) else error
+
+    def safe_execfile(self, fname: Any, *where: Any, exit_ignore: bool = False, **named: Any) -> None:
+        """For `%run`, which would only print the script's exception, and go on."""
+        try:
+            ZMQInteractiveShell.safe_execfile(self, fname, *where, **{**named, "raise_exceptions": True})
+        except SystemExit:
+            if not exit_ignore:
+                raise
+
+    def safe_run_module(self, mod_name: str, where: dict[str, Any]) -> None:
+        """As `safe_execfile`, for `%run -m`."""
+        try:
+            where.update(runpy.run_module(mod_name, run_name="__main__", alter_sys=True))
+        except SystemExit as error:
+            if not _is_success(error):
+                raise
 
     def init_instance_attrs(self) -> None:
         ZMQInteractiveShell.init_instance_attrs(self)
@@ -78,4 +95,8 @@ class RankShell(ZMQInteractiveShell):
         """A rank has no windows, and ipykernel's would fail even for `%matplotlib inline`."""
 
     def ask_exit(self) -> NoReturn:
-        raise SystemExit
+        raise SystemExit("a cell cannot end its rank: use %dist_shutdown, or sys.exit() to end only the cell")
+
+
+def _is_success(error: BaseException | None) -> bool:
+    return isinstance(error, SystemExit) and error.code in (None, 0)
