@@ -10,6 +10,7 @@ import psutil
 import nbdist
 from nbdist._launch.placement import visible_devices
 from nbdist._machine.survey import survey_host
+from nbdist._protocol.report_text import stack_text
 from nbdist._protocol.requests import Code
 from support import wait_until
 
@@ -44,10 +45,15 @@ def run(chance, share):
             try:
                 _one_round(session, kind, fault, victim, moment, delay)
             except (AssertionError, nbdist.DistributedError) as error:
-                yield f"round {number}: {fault} of rank {victim} in {kind}, at {moment}: {error}"
+                yield f"round {number}: {fault} of rank {victim} in {kind}, at {moment}: {error}\n{_stacks(session)}"
                 session.restart()
                 _set_up(session)
     print(f"{seen.total()} faults: {dict(seen)}, in {dict(workloads)}")
+
+
+def _stacks(session):
+    busy = (entry for entry in session.stacks() if entry.stack)
+    return "\n".join(f"rank {entry.rank} is at:\n{stack_text(entry.stack)}" for entry in busy)
 
 
 def _set_up(session):
