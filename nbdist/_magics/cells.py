@@ -7,9 +7,11 @@ from argparse import Namespace
 from IPython.core.magic import cell_magic, line_magic, magics_class
 
 from nbdist._errors import OptionError
+from nbdist._magics import surroundings
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
 from nbdist._protocol.requests import Code
+from nbdist._session import Session
 
 _CELL_OPTIONS = (
     option("--show", metavar="RANKS", help="display the output of these ranks only; errors always show"),
@@ -97,16 +99,18 @@ class CellMagics(MagicGroup):
         shown = None if show is None else session.select(show)
         if arguments.show is None and shown and set(shown).isdisjoint(ranks):
             shown = None  # a default of `0` is not meant to silence `%%rank 1`
-        job = session.begin(self._code(cell), ranks, timeout, arguments.background, lambda: notebook.listener(shown))
+        code = self._code(cell, session)
+        job = session.begin(code, ranks, timeout, arguments.background, lambda: notebook.listener(shown))
         if not arguments.background:
             job.result()
 
-    def _code(self, body: str) -> Code:
+    def _code(self, body: str, session: Session) -> Code:
         """Under the number and the line numbers that the notebook shows."""
         history = self.shell.history_manager
         inputs = history.input_hist_raw if history else [""]
         above, found, _ = inputs[-1].rpartition(body.rstrip() or body)
-        return Code(body, f"In[{len(inputs) - 1}]", above.count("\n") + 1 if found else 2, self._autoreload_mode())
+        label, first_line = f"In[{len(inputs) - 1}]", above.count("\n") + 1 if found else 2
+        return Code(body, label, first_line, self._autoreload_mode(), surroundings.describe(session))
 
     def _autoreload_mode(self) -> str:
         """The ranks follow the notebook, or they would silently run stale code."""

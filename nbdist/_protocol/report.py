@@ -79,6 +79,8 @@ class Report:
     hosts: dict[str, list[int]] = field(default_factory=dict)
     seconds: float = 0.0
     version: int = VERSION
+    commands: list[str] = field(default_factory=list)
+    """The lines that it advises, ready to run in order."""
 
     @property
     def is_fault(self) -> bool:

@@ -31,6 +31,7 @@ def report_body(report: Report) -> str:
             if len(row.stack) > 1
         ]
     blocks += [report.casualties, "\n".join(report.advice), " ".join(report.pool)]
+    blocks.append("\n".join(f"    {command}" for command in report.commands))
     return "\n\n".join(block for block in blocks if block)
 
 

@@ -10,6 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist._protocol.facts import Snapshot
+from nbdist._protocol.transfers import Fetch as Fetch
+from nbdist._protocol.transfers import Pack as Pack
+from nbdist._protocol.transfers import Parcel as Parcel
+from nbdist._protocol.transfers import Settle as Settle
+from nbdist._protocol.transfers import Unpack as Unpack
 
 MESSAGE_TYPE = "nbdist_request"
 REPLY_TYPE = "nbdist_reply"
@@ -51,6 +56,8 @@ class Code:
     first_line: int = 1
     autoreload: str = ""
     """The notebook's `%autoreload` mode."""
+    surroundings: object = None
+    """The notebook's folder, environment and search path."""
 
 
 @dataclass(frozen=True)
@@ -225,43 +232,3 @@ class Compare:
     """Work for a cell on every rank. The first rank's value is a `Comparison`."""
 
     expression: str
-
-
-@dataclass(frozen=True)
-class Pack:
-    """Pickle variables, to be fetched. Replied to with a `Parcel`."""
-
-    names: tuple[str, ...]
-    for_rank: bool = False
-    collective: bool = False
-    """Every rank packs, as work for a cell, so that DTensors can be gathered."""
-
-
-@dataclass(frozen=True)
-class Parcel:
-    sizes: tuple[int, ...] = ()
-    """Of its parts. The first is the pickle, and the others are the memory of tensors and arrays."""
-    names: tuple[str, ...] = ()
-    needs_every_rank: bool = False
-
-
-@dataclass(frozen=True)
-class Fetch:
-    """Replied to with these pieces of the parcel as buffers: part, offset and length."""
-
-    pieces: tuple[tuple[int, int, int], ...]
-
-
-@dataclass(frozen=True)
-class Unpack:
-    """Unpickle the request's buffers, and keep the values aside."""
-
-    in_place: bool
-
-
-@dataclass(frozen=True)
-class Settle:
-    """Assign the values that were kept aside, or drop them. Drops a parcel too."""
-
-    commit: bool
-    reset_ddp: bool = False
