@@ -1,0 +1,70 @@
+"""Every patch of torch, IPython and the standard library on a rank is made here, as part of a named feature.
+
+A feature is installed whole or not at all, so a library that has moved a name costs that feature and no more.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+
+_installed: list[str] = []
+_failed: dict[str, str] = {}
+_open: list[list[Callable[[], object]]] = []
+"""For each feature that is being installed, the calls that undo its patches. The innermost is last."""
+
+
+@contextlib.contextmanager
+def feature(name: str) -> Iterator[None]:
+    """An exception in the block is recorded, not raised. A feature is rolled back with any that encloses it."""
+    undos: list[Callable[[], object]] = []
+    _open.append(undos)
+    try:
+        yield
+    except Exception as error:
+        _failed[name] = f"{type(error).__name__}: {error}"
+        for undo in reversed(undos):
+            with contextlib.suppress(Exception):  # one that fails must not keep the other patches in place
+                undo()
+        return
+    finally:
+        _open.pop()
+    _failed.pop(name, None)
+    if name not in _installed:
+        _installed.append(name)
+        undos.append(partial(_installed.remove, name))
+    for undo in undos:
+        on_rollback(undo)
+
+
+def replace(owner: object, attribute: str, new: object) -> None:
+    """Raises if the attribute is gone, since a patch that nothing calls would fail silently."""
+    old = getattr(owner, attribute)
+    own = getattr(owner, "__dict__", {attribute: old})  # getattr would unwrap a static method or a descriptor
+    undo = partial(setattr, owner, attribute, own[attribute]) if attribute in own else None
+    setattr(owner, attribute, new)
+    on_rollback(undo or partial(_uncover, owner, attribute, old))
+
+
+def on_rollback(undo: Callable[[], object]) -> None:
+    """For a patch that is no attribute, such as a hook or a kernel."""
+    if _open:
+        _open[-1].append(undo)
+
+
+def installed() -> list[str]:
+    return list(_installed)
+
+
+def failed() -> dict[str, str]:
+    """Each feature that was rolled back, with the reason."""
+    return dict(_failed)
+
+
+def _uncover(owner: object, attribute: str, old: object) -> None:
+    """The old value was inherited, or came from a property."""
+    if attribute in vars(owner):
+        delattr(owner, attribute)
+    else:
+        setattr(owner, attribute, old)
