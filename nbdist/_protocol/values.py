@@ -1,67 +1,92 @@
-"""Pickles the user's values with their memory out of band. Imports torch only to rebuild a tensor."""
+"""Pickles the user's values. Code of the sender's namespace arrives as code of the receiver's."""
 
 from __future__ import annotations
 
-import collections
+import dis
 import functools
+import hashlib
 import io
 import pickle
-import sys
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType
+from typing import Any
 
 import cloudpickle
 
+from nbdist._protocol import classes, sources, tensors
+from nbdist._protocol.tensors import reduce_tensor as reduce_tensor
+
 Reducer = Callable[[Any], Any]
 
-_WIDEST_ELEMENT = 16  # complex128
+# A class body reads globals with the last two.
+_USES_A_GLOBAL = ("LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_CACHED_FUNCTION = type(functools.cache(len))
+_ABSENT = object()
 
 
 class Unpicklable(Exception):
+    def __init__(self, name: str, error: BaseException, used: str | None = None) -> None:
+        subject = f"`{name}` uses `{used}`, which" if used else f"`{name}`"
+        super().__init__(f"{subject} cannot be pickled ({type(error).__name__}: {error})")
+        self.name = name
+        self.used = used
+        """The global that is at fault, if it is not the variable itself."""
+
+
+class Unloadable(Exception):
     def __init__(self, name: str, error: BaseException) -> None:
-        super().__init__(f"`{name}` cannot be pickled ({type(error).__name__}: {error})")
+        super().__init__(f"`{name}` cannot be unpickled ({type(error).__name__}: {error})")
+        self.name = name
 
 
-class _Globals(dict[str, Any]):
-    """The globals of a function that has moved: those it came with, then the namespace where it now lives."""
+@dataclass
+class Packed:
+    parts: list[memoryview]
+    """The pickle, then the memory of tensors and arrays."""
+    used: dict[str, Any]
+    """The sender's globals that the code in it uses."""
+    brought: dict[str, Any]
+    """Those of them that come along."""
 
-    home: Mapping[str, Any]
+
+@dataclass
+class Arrival:
+    values: dict[str, Any] = field(default_factory=dict)
+    brought: dict[str, Any] = field(default_factory=dict)
+    """Globals that came along, and that the receiver does not have as its own."""
+    class_updates: dict[type, Callable[[], object]] = field(default_factory=dict)
+    """For each class that the receiver has already, what would give it the sender's attributes."""
+
+
+class Scope(dict[str, Any]):
+    """The globals of pulled code that needs values of its own rank, for which the notebook has no one name."""
+
+    def __init__(self, home: dict[str, Any], names: Collection[str], home_owns: Callable[[str], bool]) -> None:
+        super().__init__(__name__="__main__", __builtins__=__builtins__)
+        self.names = names
+        self.of_the_rank: dict[str, Any] = {}
+        self._home = home
+        self._home_owns = home_owns
 
     def __missing__(self, name: str) -> Any:
-        return self.home[name]
+        return self.of_the_rank[name] if name in self.of_the_rank and not self._home_owns(name) else self._home[name]
 
 
-class _Extent(NamedTuple):
-    """The bytes of a storage that a tensor spans."""
-
-    storage: tuple[object, int]
-    start: int
-    stop: int
+def dump(
+    values: Mapping[str, Any], namespace: Mapping[str, Any], special: Reducer | None = None, bring_globals: bool = True
+) -> list[memoryview]:
+    return pack(values, namespace, special, lambda name: bring_globals).parts
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, parts: list[Any], special: Reducer, regions: Mapping[_Extent, Any]) -> None:
-        super().__init__(file, protocol=5, buffer_callback=parts.append)
-        self.tensors: list[Any] = []
-        self._special = special
-        self._regions = regions
-
-    def reducer_override(self, value: Any) -> Any:
-        if (reduced := self._special(value)) is not None:
-            return reduced
-        torch = sys.modules.get("torch")
-        if torch and type(value) in (torch.Tensor, torch.nn.Parameter) and _is_plain(value):
-            extent = _extent_of(value)
-            if extent and (region := self._regions.get(extent)) is not None and region is not value:
-                return _reduce_view(value, region, extent)
-            self.tensors.append(value)
-            return reduce_tensor(value)
-        if type(value) is _Globals:
-            return _globals_here, ()
-        return super().reducer_override(value)
+def load(parts: Sequence[Any], namespace: dict[str, Any], device: Any) -> dict[str, Any]:
+    """Functions are bound to `namespace`, which stays as it is. Tensors that were on an accelerator go to `device`."""
+    return unpack(parts, namespace, device, set(namespace)).values
 
 
-def dump(values: Mapping[str, Any], namespace: Mapping[str, Any], special: Reducer | None = None) -> list[memoryview]:
+def pack(
+    values: Mapping[str, Any], namespace: Mapping[str, Any], special: Reducer | None, brings: Callable[[str], bool]
+) -> Packed:
     """One pickle for all, so that an optimizer still points at its model's parameters."""
     reduced: dict[int, tuple[Any, Any]] = {}
 
@@ -70,151 +95,194 @@ def dump(values: Mapping[str, Any], namespace: Mapping[str, Any], special: Reduc
             reduced[id(value)] = value, result
         return reduced.get(id(value), (None, None))[1]
 
-    def write(regions: Mapping[_Extent, Any]) -> tuple[list[memoryview], list[Any]]:
+    def is_picklable(name: str, value: Any) -> bool:
+        try:
+            return bool(dump({name: value}, namespace, special_once, bring_globals=False))
+        except Unpicklable:
+            return False
+
+    def write(regions: Mapping[tensors.Extent, Any]) -> tuple[Packed, list[Any]]:
         file, parts = io.BytesIO(), list[pickle.PickleBuffer]()
-        pickler = _Pickler(file, parts, special_once, regions)
-        pickler.globals_ref[id(namespace)] = _Globals()
+        pickler = _Pickler(file, parts, special_once, regions, namespace, brings)
+        pickler.dump(list(values))
         for name, value in values.items():
             try:
-                pickler.dump((name, value))
+                pickler.dump(value)
             except Exception as error:
-                raise Unpicklable(name, error) from error
-        return [file.getbuffer(), *(part.raw() for part in parts)], pickler.tensors
+                suspects = pickler.brought if pickler.brought and is_picklable(name, value) else {}
+                used = next((n for n, suspect in suspects.items() if not is_picklable(n, suspect)), None)
+                raise Unpicklable(name, error, used) from error
+        return Packed([file.getbuffer(), *(p.raw() for p in parts)], pickler.used, pickler.brought), pickler.tensors
 
     # Which tensors share memory is known only once all have been met.
-    parts, tensors = write({})
-    if regions := _shared_regions(tensors):
-        del parts
-        parts, _ = write(regions)
-    return parts
+    packed, met = write({})
+    if regions := tensors.shared_regions(met):
+        del packed
+        packed, _ = write(regions)
+    return packed
 
 
-def _extent_of(tensor: Any) -> _Extent | None:
-    if not tensor.numel() or tensor.is_conj() or tensor.is_neg():
+def unpack(
+    parts: Sequence[Any], namespace: dict[str, Any], device: Any, own: Collection[str], scope: Scope | None = None
+) -> Arrival:
+    """As `load`, with all that is needed to assign the values. No global comes along whose name is in `own`."""
+    return _Unpickler(parts, namespace, device, own, scope).load_all()
+
+
+def checksum(value: Any, namespace: Mapping[str, Any]) -> bytes | None:
+    """None if it cannot be pickled. Equal values may have different checksums."""
+    digest = hashlib.sha256()
+    try:
+        for part in dump({"": value}, namespace, bring_globals=False):
+            digest.update(part)
+    except Unpicklable:
         return None
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start, size = tensor.storage_offset(), tensor.element_size()
-    return _Extent((tensor.device, tensor.untyped_storage().data_ptr()), start * size, (start + last + 1) * size)
+    return digest.digest()
 
 
-def _shared_regions(tensors: Sequence[Any]) -> dict[_Extent, Any]:
-    """For each tensor that overlaps another, the bytes that they span together, as one tensor."""
-    by_storage = collections.defaultdict(list)
-    for tensor in tensors:
-        if extent := _extent_of(tensor):
-            by_storage[extent.storage].append((extent, tensor))
-    regions = {}
-    for found in by_storage.values():
-        runs: list[list[tuple[_Extent, Any]]] = []
-        stop = 0
-        for extent, tensor in sorted(found, key=lambda entry: entry[0].start):
-            if extent.start >= stop:
-                runs.append([])
-            runs[-1].append((extent, tensor))
-            stop = max(stop, extent.stop)
-        for run in (run for run in runs if len(run) > 1):
-            (first, tensor), torch = run[0], sys.modules["torch"]
-            start = first.start - first.start % _WIDEST_ELEMENT
-            length = max(extent.stop for extent, _ in run) - start
-            region = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-            regions.update(dict.fromkeys((e for e, _ in run), region.set_(tensor.untyped_storage(), start, (length,))))
-    return regions
+def _globals_of(code: CodeType) -> Iterator[str]:
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname in _USES_A_GLOBAL)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals_of(constant)
 
 
-def _reduce_view(tensor: Any, region: Any, extent: _Extent) -> tuple[Any, ...]:
-    offset = (extent.start - region.storage_offset()) // tensor.element_size()
-    is_parameter = isinstance(tensor, sys.modules["torch"].nn.Parameter)
-    facts = (tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), tensor.requires_grad, is_parameter)
-    return _rebuild_view, (region, *facts), (dict(vars(tensor)) or None), None, None, _set_attributes
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A reducer that names a method of `_Unpickler` gets it bound to the one that reads the pickle."""
+
+    def __init__(
+        self,
+        file: io.BytesIO,
+        parts: list[Any],
+        special: Reducer,
+        regions: Mapping[tensors.Extent, Any],
+        namespace: Mapping[str, Any],
+        brings: Callable[[str], bool],
+    ) -> None:
+        super().__init__(file, protocol=5, buffer_callback=parts.append)
+        self.tensors: list[Any] = []
+        self.used: dict[str, Any] = {}
+        self.brought: dict[str, Any] = {}
+        self._special = special
+        self._regions = regions
+        self._namespace = namespace
+        self._brings = brings
+
+    def reducer_override(self, value: Any) -> Any:
+        if (reduced := self._special(value)) is not None:
+            return reduced
+        if tensors.is_plain(value):
+            extent = tensors.extent_of(value)
+            if extent and (region := self._regions.get(extent)) is not None and region is not value:
+                return tensors.reduce_view(value, region, extent)
+            self.tensors.append(value)
+            return reduce_tensor(value)
+        if type(value) is CodeType:
+            return sources.reduce_code(value, self.dispatch_table[CodeType](value), self._namespace.get("__file__"))
+        if type(value) is _CACHED_FUNCTION and value.__module__ == "__main__":  # or it would be looked up by name
+            return _cache, (value.__wrapped__, value.cache_parameters())
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented:
+            return reduced
+        if type(value) is FunctionType and (value.__globals__ is self._namespace or type(value.__globals__) is Scope):
+            return self._reduce_function(value, reduced)
+        if isinstance(value, type) and len(reduced) > 2:
+            make, arguments, state, _, _, fill = reduced
+            identity = classes.identify(value, token=arguments[-2])
+            return _Unpickler.make_class, (identity, make, arguments), (fill, state), None, None, _Unpickler.fill_class
+        return reduced
+
+    def _reduce_function(self, function: FunctionType, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+        _, (code, _, _, _, closure), (attributes, slots), _, _, fill = reduced
+        names, brought = [name for name in dict.fromkeys(_globals_of(code)) if not name.endswith("__")], {}
+        for name in names:
+            try:
+                self.used[name] = value = function.__globals__[name]
+            except KeyError:
+                continue
+            if self._brings(name):
+                if self.brought.setdefault(name, value) is not value:
+                    raise pickle.PicklingError(f"it holds code from several ranks, each with its own `{name}`")
+                brought[name] = value
+        state = fill, (attributes, {**slots, "__globals__": {}}), brought
+        return _Unpickler.make_function, (code, closure, names), state, None, None, _Unpickler.fill_function
 
 
-def _rebuild_view(
-    region: Any,
-    dtype: Any,
-    offset: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    requires_grad: bool,
-    is_parameter: bool,
-) -> Any:
-    import torch
+class _Unpickler(pickle.Unpickler):
+    def __init__(
+        self, parts: Sequence[Any], namespace: dict[str, Any], device: Any, own: Collection[str], scope: Scope | None
+    ) -> None:
+        super().__init__(io.BytesIO(parts[0]), buffers=parts[1:])
+        self._namespace = namespace
+        self._device = device
+        self._own = own
+        self._scope = scope
+        self._arrival = Arrival()
+        self._names: list[str] = []
+        self._displaced = {"__builtins__": namespace.get("__builtins__", _ABSENT)}  # cloudpickle assigns it
+        self._new_classes: dict[type, classes.Identity] = {}
 
-    tensor = torch.empty(0, dtype=dtype, device=region.device).set_(region.untyped_storage(), offset, shape, strides)
-    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+    def load_all(self) -> Arrival:
+        self._names = self.load()
+        try:
+            for name in self._names:
+                try:
+                    self._arrival.values[name] = value = self.load()
+                except Exception as error:
+                    raise Unloadable(name, error) from error
+                self._lend(name, value)
+        finally:
+            for name, value in self._displaced.items():
+                if value is _ABSENT:
+                    self._namespace.pop(name, None)
+                else:
+                    self._namespace[name] = value
+        for cls, identity in self._new_classes.items():  # only now, since a failure leaves them half built
+            classes.note_copy(cls, identity)
+        return self._arrival
+
+    def _lend(self, name: str, value: Any) -> None:
+        """Until the end of the load, for moved code that runs during it, such as `__setstate__`."""
+        self._displaced.setdefault(name, self._namespace.get(name, _ABSENT))
+        self._namespace[name] = value
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if found is tensors.rebuild_tensor:
+            return functools.partial(found, self._device)
+        return functools.partial(found, self) if module == __name__ and name.startswith("_Unpickler.") else found
+
+    def make_function(self, code: CodeType, closure: Any, names: list[str]) -> FunctionType:
+        scope = self._scope
+        home = scope if scope is not None and any(name in scope.names for name in names) else self._namespace
+        return FunctionType(code, home, closure=closure)
+
+    def fill_function(self, function: FunctionType, state: tuple[Any, Any, dict[str, Any]]) -> None:
+        fill, attributes, brought = state
+        fill(function, attributes)
+        for name, value in brought.items():
+            if self._scope is not None and name in self._scope.names:
+                # The notebook's variable of a pulled name is about to be the list of all ranks' values.
+                (self._scope if name in self._names else self._scope.of_the_rank)[name] = value
+            elif name in self._names:
+                self._lend(name, value)
+            elif name not in self._own:
+                self._arrival.brought[name] = value
+                self._lend(name, value)
+
+    def make_class(self, identity: classes.Identity, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+        if (cls := classes.find(identity, self._namespace)) is None:
+            cls = make(*arguments)
+            self._new_classes[cls] = identity
+        return cls
+
+    def fill_class(self, cls: type, state: tuple[Any, Any]) -> None:
+        fill, attributes = state
+        if cls in self._new_classes:
+            fill(cls, attributes)
+        else:
+            self._arrival.class_updates[cls] = functools.partial(fill, cls, attributes)
 
 
-def load(parts: Sequence[Any], namespace: Mapping[str, Any], device: Any, own: Sequence[str] = ()) -> dict[str, Any]:
-    """Tensors that were on an accelerator go to `device`. Moved functions see the namespace's `own` names."""
-    moved: list[MutableMapping[str, Any]] = []
-
-    def globals_here() -> _Globals:
-        made = _Globals(__name__="__main__")
-        made.home = namespace
-        moved.append(made)
-        return made
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            if module == __name__ and name == _globals_here.__name__:
-                return globals_here
-            if module == __name__ and name == _rebuild_tensor.__name__:
-                return functools.partial(_rebuild_tensor, device)
-            return super().find_class(module, name)
-
-    file = io.BytesIO(parts[0])
-    unpickler, values = Unpickler(file, buffers=parts[1:]), dict[str, Any]()
-    while file.tell() < len(parts[0]):
-        values.update([unpickler.load()])
-    for scope in moved:
-        for name in own:
-            scope.pop(name, None)
-    return values
-
-
-def _globals_here() -> None:
-    """Stands in the pickle for what `load` supplies."""
-
-
-def _is_plain(tensor: Any) -> bool:
-    strided = tensor.layout is sys.modules["torch"].strided
-    return strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
-
-
-def reduce_tensor(tensor: Any) -> tuple[Any, ...]:
-    import torch
-
-    # Keep the order in memory, such as channels_last.
-    order = list(range(tensor.dim()))
-    if not tensor.is_contiguous():
-        order.sort(key=lambda dimension: -tensor.stride(dimension))
-    data = tensor.detach().permute(order).resolve_conj().resolve_neg().contiguous().cpu()
-    memory = pickle.PickleBuffer(data.as_strided((data.numel(),), (1,)).view(torch.uint8).numpy())
-    is_parameter = isinstance(tensor, torch.nn.Parameter)
-    facts = (tensor.dtype, tuple(data.shape), order, tensor.device.type, tensor.requires_grad, is_parameter)
-    return _rebuild_tensor, (memory, *facts), (dict(vars(tensor)) or None), None, None, _set_attributes
-
-
-def _set_attributes(tensor: Any, attributes: Mapping[str, Any]) -> None:
-    vars(tensor).update(attributes)
-
-
-def _rebuild_tensor(
-    device: Any,
-    memory: Any,
-    dtype: Any,
-    shape: tuple[int, ...],
-    order: list[int],
-    device_type: str,
-    requires_grad: bool,
-    is_parameter: bool,
-) -> Any:
-    import torch
-
-    target = "cpu" if device_type == "cpu" else device
-    if len(memory):
-        # A bytearray was allocated for this tensor alone. Other memory belongs to a message.
-        tensor = torch.frombuffer(memory, dtype=dtype).view(shape).to(target, copy=not isinstance(memory, bytearray))
-    else:
-        tensor = torch.empty(shape, dtype=dtype, device=target)
-    tensor = tensor.permute([order.index(dimension) for dimension in range(len(order))]).detach()
-    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)

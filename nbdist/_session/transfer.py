@@ -24,7 +24,7 @@ _RANKS_AT_ONCE = 4  # the controller holds a copy for each
 
 
 class Transfer:
-    def __init__(self, pool: Pool, job: Job[Any], namespace: Mapping[str, Any]) -> None:
+    def __init__(self, pool: Pool, job: Job[Any], namespace: dict[str, Any]) -> None:
         self._pool = pool
         self._job = job
         self._namespace = namespace

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from nbdist._protocol import values
+from nbdist._protocol import namespaces, values
 from nbdist._protocol.requests import Fetch, Pack, Parcel, Settle, Unpack
 from nbdist._worker.guard import divergence, internals, models
 
-BOUND_NAMES = ("rank", "world_size", "local_rank", "device", "gpu_id")
 _STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
 
 
@@ -44,7 +43,7 @@ class Transfer:
             if divergence.is_sharded(value):
                 raise Refused(f"`{name}` is sharded, so a lost shard is lost for good (reload a checkpoint)")
         try:
-            special = _between_ranks if request.for_rank else lambda value: _to_notebook(value, request.collective)
+            special = between_ranks if request.for_rank else lambda value: _to_notebook(value, request.collective)
             self._parts = values.dump(chosen, self._namespace, special)
         except _NeedsEveryRank:
             return Parcel(needs_every_rank=True)
@@ -57,7 +56,8 @@ class Transfer:
 
     def unpack(self, request: Unpack, parts: Sequence[memoryview]) -> None:
         try:
-            self._arrived = values.load(parts, self._namespace, self._device, BOUND_NAMES)
+            arrival = values.unpack(parts, self._namespace, self._device, namespaces.own_names(self._namespace))
+            self._arrived = {**arrival.brought, **arrival.values}
         except Exception as error:
             raise Refused(f"they cannot be unpickled ({type(error).__name__}: {error})") from None
         stateful = {name: value for name, value in self._arrived.items() if isinstance(value, _STATEFUL)}
@@ -137,7 +137,7 @@ def _to_notebook(value: Any, collective: bool) -> Any:
     return None
 
 
-def _between_ranks(value: Any) -> Any:
+def between_ranks(value: Any) -> Any:
     if isinstance(value, internals.ProcessGroup):
         return _group_named, (value.group_name,)
     if isinstance(value, DistributedDataParallel):

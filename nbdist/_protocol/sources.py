@@ -1,0 +1,36 @@
+"""Pickles code with its cell's name and text, for tracebacks and the debugger."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+import zlib
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from nbdist._protocol.facts import cell_file, cell_label
+
+
+def reduce_code(code: CodeType, reduced: tuple[Any, ...], script: str | None) -> tuple[Any, ...]:
+    """`reduced` is cloudpickle's, which drops the file's name. `script` is the sender's `__file__`."""
+    file = code.co_filename
+    number = _execution_count(file)
+    lines = linecache.getlines(file) if number is not None or cell_label(file) or file == script else []
+    if number is not None:
+        # The checksum tells apart cells that ran under one number.
+        file = cell_file(f"In[{number}]", zlib.crc32("".join(lines).encode(errors="replace")))
+    return _rebuild_code, (*reduced, file, lines)
+
+
+def _execution_count(file: str) -> int | None:
+    """Of the notebook's cell that was compiled under this name."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    counts: dict[str, int] = getattr(shell and shell.compile, "_filename_map", {})
+    return None if cell_label(file) else counts.get(file)
+
+
+def _rebuild_code(make: Callable[..., CodeType], arguments: tuple[Any, ...], file: str, lines: list[str]) -> CodeType:
+    if lines:
+        linecache.cache[file] = (sum(map(len, lines)), None, lines, file)  # an entry without a date is never dropped
+    return make(*arguments).replace(co_filename=file)

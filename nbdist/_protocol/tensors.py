@@ -1,0 +1,120 @@
+"""Pickles tensors with their memory out of band, and views as views. Imports torch only to rebuild one."""
+
+from __future__ import annotations
+
+import collections
+import pickle
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+_WIDEST_ELEMENT = 16  # complex128
+
+
+class Extent(NamedTuple):
+    """The bytes of a storage that a tensor spans."""
+
+    storage: tuple[object, int]
+    start: int
+    stop: int
+
+
+def extent_of(tensor: Any) -> Extent | None:
+    if not tensor.numel() or tensor.is_conj() or tensor.is_neg():
+        return None
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start, size = tensor.storage_offset(), tensor.element_size()
+    return Extent((tensor.device, tensor.untyped_storage().data_ptr()), start * size, (start + last + 1) * size)
+
+
+def shared_regions(tensors: Sequence[Any]) -> dict[Extent, Any]:
+    """For each tensor that overlaps another, the bytes that they span together, as one tensor."""
+    by_storage = collections.defaultdict(list)
+    for tensor in tensors:
+        if extent := extent_of(tensor):
+            by_storage[extent.storage].append((extent, tensor))
+    regions = {}
+    for found in by_storage.values():
+        runs: list[list[tuple[Extent, Any]]] = []
+        stop = 0
+        for extent, tensor in sorted(found, key=lambda entry: entry[0].start):
+            if extent.start >= stop:
+                runs.append([])
+            runs[-1].append((extent, tensor))
+            stop = max(stop, extent.stop)
+        for run in (run for run in runs if len(run) > 1):
+            (first, tensor), torch = run[0], sys.modules["torch"]
+            start = first.start - first.start % _WIDEST_ELEMENT
+            length = max(extent.stop for extent, _ in run) - start
+            region = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+            regions.update(dict.fromkeys((e for e, _ in run), region.set_(tensor.untyped_storage(), start, (length,))))
+    return regions
+
+
+def reduce_view(tensor: Any, region: Any, extent: Extent) -> tuple[Any, ...]:
+    offset = (extent.start - region.storage_offset()) // tensor.element_size()
+    is_parameter = isinstance(tensor, sys.modules["torch"].nn.Parameter)
+    facts = (tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), tensor.requires_grad, is_parameter)
+    return _rebuild_view, (region, *facts), (dict(vars(tensor)) or None), None, None, _set_attributes
+
+
+def _rebuild_view(
+    region: Any,
+    dtype: Any,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    requires_grad: bool,
+    is_parameter: bool,
+) -> Any:
+    import torch
+
+    tensor = torch.empty(0, dtype=dtype, device=region.device).set_(region.untyped_storage(), offset, shape, strides)
+    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+
+
+def is_plain(tensor: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if not torch or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def reduce_tensor(tensor: Any) -> tuple[Any, ...]:
+    import torch
+
+    # Keep the order in memory, such as channels_last.
+    order = list(range(tensor.dim()))
+    if not tensor.is_contiguous():
+        order.sort(key=lambda dimension: -tensor.stride(dimension))
+    data = tensor.detach().permute(order).resolve_conj().resolve_neg().contiguous().cpu()
+    memory = pickle.PickleBuffer(data.as_strided((data.numel(),), (1,)).view(torch.uint8).numpy())
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    facts = (tensor.dtype, tuple(data.shape), order, tensor.device.type, tensor.requires_grad, is_parameter)
+    return rebuild_tensor, (memory, *facts), (dict(vars(tensor)) or None), None, None, _set_attributes
+
+
+def _set_attributes(tensor: Any, attributes: Mapping[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def rebuild_tensor(
+    device: Any,
+    memory: Any,
+    dtype: Any,
+    shape: tuple[int, ...],
+    order: list[int],
+    device_type: str,
+    requires_grad: bool,
+    is_parameter: bool,
+) -> Any:
+    import torch
+
+    target = "cpu" if device_type == "cpu" else device
+    if len(memory):
+        # A bytearray was allocated for this tensor alone. Other memory belongs to a message.
+        tensor = torch.frombuffer(memory, dtype=dtype).view(shape).to(target, copy=not isinstance(memory, bytearray))
+    else:
+        tensor = torch.empty(shape, dtype=dtype, device=target)
+    tensor = tensor.permute([order.index(dimension) for dimension in range(len(order))]).detach()
+    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
