@@ -13,6 +13,7 @@ from nbdist._worker.guard.nccl.runtime import Runtime
 NAMES = {
     "torch._C": "_dispatch_keyset_full_after _current_graph_task_id _dynamo.eval_frame.set_code_exec_strategy",
     "torch._ops": "OpOverload.redispatch",
+    "torch.library": "Library._destroy",
     "torch.distributed": "ProcessGroup.unbox ProcessGroup.boxed Work.unbox Work._source_rank "
     "ProcessGroup._start_coalescing ProcessGroup._end_coalescing ProcessGroup._register_backend "
     "ProcessGroup._set_default_backend ProcessGroup._set_group_name ProcessGroup._device_types "
@@ -44,6 +45,10 @@ def missing(owner, names):
 @pytest.mark.parametrize("module", NAMES)
 def test_private_names_exist(module):
     assert missing(importlib.import_module(module), NAMES[module]) == []
+
+
+def test_no_name_of_the_guard_has_moved():
+    assert internals.moved == []
 
 
 def test_every_distributed_operator_is_known():

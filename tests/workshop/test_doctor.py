@@ -16,8 +16,9 @@ from nbdist._machine import limits
 from nbdist._protocol.hosts import Gpu, HostFacts
 from nbdist._tools.doctor import machine, software
 from support import PATIENCE
+from support.moved_names import without_name
 
-NAMES = ["versions", "gpus", "shared memory", "memory", "open files", "host name", "widgets", "all_reduce"]
+NAMES = ["versions", "gpus", "shared memory", "memory", "open files", "host name", "widgets", "all_reduce", "patches"]
 
 
 def doctor(*options, env=None, before=None):
@@ -36,6 +37,7 @@ def test_a_warning_comes_with_its_fix_and_does_not_fail():
     assert done.returncode == 0 and json.loads(done.stdout)["healthy"]
     assert list(checks) == NAMES
     assert checks["all_reduce"]["status"] == checks["versions"]["status"] == checks["widgets"]["status"] == "ok"
+    assert checks["patches"]["status"] == "ok" and "guard" in checks["patches"]["finding"]
     assert checks["open files"]["status"] == "warning" and "nofile" in checks["open files"]["fix"]
 
 
@@ -54,6 +56,13 @@ def test_the_doctor_runs_where_a_dependency_is_broken(tmp_path):
     assert "ipyparallel is damaged" in checks["all_reduce"]["finding"]
     assert "anywidget is damaged" in checks["widgets"]["finding"]
     assert all(check["fix"] for check in checks.values() if check["status"] != "ok")
+
+
+def test_a_patch_that_failed_is_named(tmp_path):
+    done = doctor("--json", env=without_name(tmp_path, "_C._collect_all"))
+    verdict = by_name(done.stdout)["patches"]
+    assert done.returncode == 0 and verdict["status"] == "warning"
+    assert "guard" in verdict["finding"] and "_collect_all" in verdict["finding"]
 
 
 def test_bad_options_are_refused():

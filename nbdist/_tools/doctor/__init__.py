@@ -17,6 +17,7 @@ Checks = dict[str, Verdict]
 
 
 def examine(options: Options) -> Checks:
+    registries: list[trial.Registry] = []
     checks: Sequence[tuple[str, Callable[[], Verdict]]] = (
         ("versions", software.versions),
         ("gpus", lambda: machine.gpus(options)),
@@ -25,7 +26,8 @@ def examine(options: Options) -> Checks:
         ("open files", machine.open_files),
         ("host name", machine.host_name),
         ("widgets", software.widgets),
-        ("all_reduce", lambda: trial.all_reduce(options)),
+        ("all_reduce", lambda: trial.all_reduce(options, registries)),
+        ("patches", lambda: trial.patches(registries)),
     )
     return {name: _attempt(check) for name, check in checks}
 

@@ -61,7 +61,7 @@ class Group:
         self.live = live
         self.replacement = None if live is self.handle else live.boxed()
         on_gloo = isinstance(self.transports.get("cpu"), Gloo)
-        self.cpu_gloo = internals.native_backend(live, torch.device("cpu")) if on_gloo else None
+        self.cpu_gloo = _backend(live, torch.device("cpu")) if on_gloo else None
         self.is_connected = False
         self.connecting = threading.Lock()
         self.connected_ways: set[str] = set()
@@ -76,13 +76,21 @@ class Group:
         """A real collective, on the backend itself so that it does not count as one of the user's."""
         size = len(self.spec.members)
         probe = torch.tensor([self.rank + 1], device=device)
-        internals.native_wait(internals.native_backend(self.live, device).allreduce([probe]))
+        internals.native_wait(_backend(self.live, device).allreduce([probe]))
         if probe.item() != size * (size + 1) // 2:
             raise RuntimeError(f"a test all_reduce on the new group gave {probe.item()}")
 
     def backends(self) -> dict[Transport, Any]:
         usable = [device for device in self.transports if torch.device(device) in self.live._device_types]
-        return {self.transports[name]: internals.native_backend(self.live, torch.device(name)) for name in usable}
+        return {self.transports[name]: _backend(self.live, torch.device(name)) for name in usable}
+
+
+def _backend(live: Any, device: torch.device) -> Any:
+    """Where torch has moved the way to it there is no tap, and so the group itself will do."""
+    try:
+        return internals.native_backend(live, device)
+    except AttributeError:
+        return live
 
 
 def sever(groups: list[Group]) -> None:

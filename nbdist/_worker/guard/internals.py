@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from types import FrameType
+from operator import attrgetter
+from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from nbdist._worker import patches
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -22,27 +26,54 @@ Work: Any = dist.Work
 
 NEVER = timedelta(days=24)
 """A time-out that no pause reaches. gloo keeps milliseconds in 32 bits, so it cannot be much longer."""
-_PLAIN_KEYS = native._dispatch_keys(torch.empty(0))
+
+moved: list[str] = []
+"""The names below that this version of torch lacks. The guard needs them all, but a pool without it still starts."""
+
+
+def _find(path: str) -> Any:
+    """For a name that has moved, a function that raises when it is called."""
+
+    def gone(*_: object, **__: object) -> None:
+        raise AttributeError(f"torch has no {path}")
+
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        moved.append(path)
+        return gone
+
 
 # Torch's own versions, from before nbdist replaces them.
 native_wait: Callable[..., bool] = Work.wait
-native_backend: Callable[..., Any] = ProcessGroup._get_backend
-start_batch: Callable[..., None] = ProcessGroup._start_coalescing
-end_batch: Callable[..., Any] = ProcessGroup._end_coalescing
+native_backend: Callable[..., Any] = _find("distributed.ProcessGroup._get_backend")
+start_batch: Callable[..., None] = _find("distributed.ProcessGroup._start_coalescing")
+end_batch: Callable[..., Any] = _find("distributed.ProcessGroup._end_coalescing")
 init_process_group: Callable[..., None] = dist.init_process_group
 destroy_process_group: Callable[..., None] = dist.destroy_process_group
-create_group: Callable[..., tuple[Any, Any]] = c10d._new_process_group_helper
-new_group: Callable[..., Any] = c10d._new_group_with_tag
-split_group: Callable[..., Any] = c10d.split_group
+create_group: Callable[..., tuple[Any, Any]] = _find("distributed.distributed_c10d._new_process_group_helper")
+new_group: Callable[..., Any] = _find("distributed.distributed_c10d._new_group_with_tag")
+split_group: Callable[..., Any] = _find("distributed.distributed_c10d.split_group")
+
+unbox_group: Callable[[Any], Any] = _find("distributed.ProcessGroup.unbox")
+unbox_work: Callable[[Any], Any] = _find("distributed.Work.unbox")
+META = _find("_C.DispatchKey.Meta")
+_keys_of = _find("_C._dispatch_keys")
+_count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_graph_task = _find("_C._current_graph_task_id")
+_set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
+_SKIP = _find("_C._dynamo.eval_frame._FrameAction.SKIP")
+_PLAIN_KEYS = None if "_C._dispatch_keys" in moved else _keys_of(torch.empty(0))
 
 DEVICE_WAITS = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
 """The functions of `torch._C` that wait for all of a GPU's streams."""
-synchronize: Callable[[int], None] = native._accelerator_synchronizeDevice
+synchronize: Callable[[int], None] = _find("_C._accelerator_synchronizeDevice")
 
 
 def world() -> Any:
     """torch's registry of process groups."""
-    return c10d._world
+    return getattr(c10d, "_world", None) or SimpleNamespace(group_count=0)
 
 
 def set_default_group(group: Any) -> None:
@@ -58,14 +89,13 @@ def replace_everywhere(original: object, replacement: object) -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.distributed"):
             for attribute in [key for key, value in vars(module).items() if value is original]:
-                setattr(module, attribute, replacement)
+                patches.replace(module, attribute, replacement)
 
 
 def untraced(function: _F) -> _F:
     """Keep torch.compile out of a function and all that it calls, without importing Dynamo."""
-    frames = native._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    with contextlib.suppress(AttributeError, TypeError):  # it is a decorator, so this would stop an import
+        _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
     return function
 
 
@@ -88,14 +118,18 @@ def result_count(op: Any) -> int:
     return len(op._schema.returns)
 
 
-_libraries: dict[str, Any] = {}  # a Library takes its kernels with it when it is collected
+_libraries: list[Any] = []  # a Library takes its kernels with it when it is collected
+
+
+def _register(namespace: str, name: str, kernel: Callable[..., Any], key: str) -> None:
+    _libraries.append(library := torch.library.Library(namespace, "IMPL"))
+    patches.on_rollback(library._destroy)
+    library.impl(name, untraced(kernel), key, with_keyset=True)
 
 
 def intercept(namespace: str, name: str, kernel: Callable[..., Any]) -> None:
     """Put `kernel(keys, *arguments)` between autograd and the device's own kernel."""
-    if namespace not in _libraries:
-        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
-    _libraries[namespace].impl(name, untraced(kernel), "BackendSelect", with_keyset=True)
+    _register(namespace, name, kernel, "BackendSelect")
 
 
 def wrap_cuda_kernel(name: str, wrapper: Callable[..., Any]) -> bool:
@@ -104,21 +138,13 @@ def wrap_cuda_kernel(name: str, wrapper: Callable[..., Any]) -> bool:
         return False
     original = torch.library.get_kernel(f"aten::{name}", "CUDA")
 
-    @untraced
     def kernel(keys: Any, *arguments: Any) -> Any:
         return wrapper(lambda: original.call_boxed(keys, *arguments), *arguments)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is overridden
-        _libraries.setdefault("aten", torch.library.Library("aten", "IMPL")).impl(
-            name, kernel, "CUDA", with_keyset=True
-        )
+        _register("aten", name, kernel, "CUDA")
     return True
-
-
-def replace_save(save: Callable[..., None]) -> None:
-    for module in (torch, torch.serialization):
-        vars(module)["save"] = save
 
 
 def keys_below_intercept() -> Any:
@@ -130,12 +156,12 @@ def needs_no_dispatch(arguments: Sequence[Any]) -> bool:
     if len(arguments) != 2 or type(arguments[1]) is not c10d.AllreduceOptions or type(arguments[0]) is not list:
         return False
     tensor = arguments[0][0] if len(arguments[0]) == 1 else None
-    plain = type(tensor) is torch.Tensor and native._dispatch_keys(tensor) == _PLAIN_KEYS and not tensor.requires_grad
-    return plain and not (native._len_torch_dispatch_stack() or torch.autograd.profiler._is_profiler_enabled)
+    plain = type(tensor) is torch.Tensor and _keys_of(tensor) == _PLAIN_KEYS and not tensor.requires_grad
+    return plain and not (_count_dispatch_modes() or torch.autograd.profiler._is_profiler_enabled)
 
 
 def in_backward() -> bool:
-    return bool(native._current_graph_task_id() != -1)
+    return bool(_graph_task() != -1)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -159,7 +185,7 @@ def raw_stream(device: torch.device) -> int:
 
 def forbid_splits() -> None:
     """torch would make new groups by splitting a communicator, which blocks where nothing can free it."""
-    c10d._get_split_source = lambda group: None
+    patches.replace(c10d, "_get_split_source", lambda group: None)
 
 
 def report_backend_as(group: Any, name: str) -> None:

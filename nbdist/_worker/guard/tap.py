@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from nbdist._worker import patches
 from nbdist._worker.guard import internals, messages, signatures, sites, staging, waits
 from nbdist._worker.guard.errands import Errand
 from nbdist._worker.guard.groups import Group
@@ -21,19 +22,26 @@ from nbdist._worker.guard.transports import OTHER, Transport
 
 _LARGEST_BACKUP = 1 << 20
 _LARGEST_GROUP_FOR_SPLITS_BY_STORE = 16
-_unbox_group, _unbox_work = internals.ProcessGroup.unbox, internals.Work.unbox
+_unbox_group, _unbox_work, _META = internals.unbox_group, internals.unbox_work, internals.META
 
 
 def install(guard: Guard) -> None:
-    for name, op in internals.distributed_operators():
-        tap = Tap(guard, name, op)
-        internals.intercept("c10d", name, _as_kernel(tap))
-        if name == "allreduce_":
-            internals.ProcessGroup.allreduce = tap.shortcut(internals.ProcessGroup.allreduce)
-    waits.install(guard)
-    launching.follow_batches(guard)
-    if guard.gpu and guard.recording:
-        host_waits.install(guard, guard.gpu)
+    """Raises if it fails, and then leaves no patch."""
+    with patches.feature("guard"):
+        if guard.recording and internals.moved:
+            raise AttributeError(f"torch has no {', '.join(internals.moved)}")
+        _unbox_group(internals.ProcessGroup(0, 1).boxed())  # if this fails, so would every operation
+        for name, op in internals.distributed_operators():
+            tap = Tap(guard, name, op)
+            internals.intercept("c10d", name, _as_kernel(tap))
+            if name == "allreduce_":
+                patches.replace(internals.ProcessGroup, "allreduce", tap.shortcut(internals.ProcessGroup.allreduce))
+        waits.install(guard)
+        launching.follow_batches(guard)
+        if guard.gpu and guard.recording:
+            host_waits.install(guard, guard.gpu)
+    if reason := patches.failed().get("guard"):
+        raise RuntimeError(reason)
 
 
 def _as_kernel(tap: Tap) -> Any:
@@ -221,9 +229,6 @@ class Tap:
         timeout = int(internals.NEVER.total_seconds() * 1000) if default else a[3]
         errand = Errand(lambda: self._op.redispatch(keys, *a[:3], timeout, *a[4:]))
         self._guard.wait(record, lambda _, check: errand.result(check))
-
-
-_META = internals.native.DispatchKey.Meta
 
 
 def _agree_on_split(ledger: Any, channel: int, seq: int, source: int, destination: int, count: int) -> bool:

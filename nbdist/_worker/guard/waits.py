@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from nbdist._protocol import facts
+from nbdist._worker import patches
 from nbdist._worker.guard import internals, models
 from nbdist._worker.guard.guard import DROPPED, Guard
 from nbdist._worker.guard.internals import untraced
@@ -80,7 +81,7 @@ def _watch_work(guard: Guard) -> None:
             await_operation(guard, record)
         return True
 
-    internals.Work.wait = wait
+    patches.replace(internals.Work, "wait", wait)
 
 
 def _wait_with_timeout(guard: Guard, records: list[Record], timeout: timedelta) -> bool:
@@ -132,8 +133,10 @@ def _watch_futures(guard: Guard) -> None:
         owners[whole] = [operation for future in futures for operation in owners.get(future, ())]
         return whole
 
-    internals.Work.get_future, internals.native._collect_all = get_future, collect_all
-    internals.native.Future.then, internals.native.Future.wait = then, wait
+    patches.replace(internals.Work, "get_future", get_future)
+    patches.replace(internals.native, "_collect_all", collect_all)
+    patches.replace(internals.native.Future, "then", then)
+    patches.replace(internals.native.Future, "wait", wait)
 
 
 def _watch_functional_collectives(guard: Guard) -> None:
@@ -142,7 +145,7 @@ def _watch_functional_collectives(guard: Guard) -> None:
 
     def wait_tensor(keys: Any, tensor: torch.Tensor) -> Any:
         gpu = guard.gpu
-        if (guard.journal.pending or (gpu and gpu.busy)) and not keys.has(internals.native.DispatchKey.Meta):
+        if (guard.journal.pending or (gpu and gpu.busy)) and not keys.has(internals.META):
             storage = tensor.untyped_storage()
             for operation in (*list(guard.journal.pending), *(gpu.launches() if gpu else ())):
                 written = (t for record in _records_of(operation) for t in record.written)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from nbdist._protocol import facts
+from nbdist._worker import patches
 from nbdist._worker.guard import sites
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.internals import untraced
@@ -32,6 +33,11 @@ _capture_streams: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionar
 
 
 def install(guard: Guard) -> None:
+    with patches.feature("CUDA graphs"):
+        _watch(guard)
+
+
+def _watch(guard: Guard) -> None:
     cls: Any = torch.cuda.CUDAGraph
     native_begin, native_replay, native_reset = cls.capture_begin, cls.replay, cls.reset
 
@@ -58,7 +64,9 @@ def install(guard: Guard) -> None:
         _graphs.pop(graph, None)
         native_reset(graph)
 
-    cls.capture_begin, cls.replay, cls.reset = capture_begin, untraced(replay), reset
+    patches.replace(cls, "capture_begin", capture_begin)
+    patches.replace(cls, "replay", untraced(replay))
+    patches.replace(cls, "reset", reset)
 
 
 def end_open_capture() -> None:

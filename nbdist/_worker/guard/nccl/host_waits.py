@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from nbdist._worker import patches
 from nbdist._worker.guard import internals
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.internals import untraced
@@ -79,7 +80,8 @@ def _follow_events(guard: Guard, gpu: Queue) -> None:
     def synchronize(event: Any) -> None:
         blocking(guard, gpu, merged(getattr(event, "_nbdist_clock", {})), lambda: native_synchronize(event))
 
-    cls.record, cls.wait, cls.synchronize = untraced(record), untraced(wait), untraced(synchronize)
+    for name, method in (("record", record), ("wait", wait), ("synchronize", synchronize)):
+        patches.replace(cls, name, untraced(method))
 
 
 def _watch_synchronize(guard: Guard, gpu: Queue) -> None:
@@ -93,10 +95,12 @@ def _watch_synchronize(guard: Guard, gpu: Queue) -> None:
     def of_device(index: int = -1) -> Clock:
         return gpu.whole_clock() if (torch.cuda.current_device() if index < 0 else index) == gpu.device.index else {}
 
+    def of_stream(stream: Any) -> Clock:
+        return gpu.clock_of(stream.cuda_stream) if stream.device == gpu.device else {}
+
     for name in internals.DEVICE_WAITS:
-        setattr(internals.native, name, watched(getattr(internals.native, name), of_device))
-    cls: Any = torch.cuda.Stream
-    cls.synchronize = watched(cls.synchronize, lambda s: gpu.clock_of(s.cuda_stream) if s.device == gpu.device else {})
+        patches.replace(internals.native, name, watched(getattr(internals.native, name), of_device))
+    patches.replace(torch.cuda.Stream, "synchronize", watched(torch.cuda.Stream.synchronize, of_stream))
 
 
 def _watch_scalars(guard: Guard, gpu: Queue) -> bool:
@@ -123,7 +127,7 @@ def _watch_storages(guard: Guard, gpu: Queue) -> None:
                 await_current_stream(guard)
             return native(*arguments, **named)
 
-        setattr(torch.UntypedStorage, name, watched)
+        patches.replace(torch.UntypedStorage, name, watched)
 
     def copies_across(target: Any, source: Any, non_blocking: bool | None = False, **_: Any) -> bool:
         return not non_blocking and {target.device, source.device} == {gpu.device, torch.device("cpu")}
@@ -143,7 +147,8 @@ def _hold_saves(guard: Guard, gpu: Queue) -> None:
             guard.await_gpu(gpu.latest(gpu.clock_of(gpu.current_stream())), optional=True)
         native(*arguments, **named)
 
-    internals.replace_save(save)
+    for module in (torch, torch.serialization):
+        patches.replace(module, "save", save)
 
 
 def _watch_method(guard: Guard, gpu: Queue, name: str, waits: Callable[..., bool]) -> None:
@@ -167,7 +172,7 @@ def _watch_method(guard: Guard, gpu: Queue, name: str, waits: Callable[..., bool
                 return types.MethodType(watched, tensor)
             return native if tensor is None else native.__get__(tensor, owner)
 
-    setattr(torch.Tensor, name, Method())
+    patches.replace(torch.Tensor, name, Method())
 
 
 def _copies_across(own: torch.device, tensor: torch.Tensor, /, *arguments: Any, **named: Any) -> bool:

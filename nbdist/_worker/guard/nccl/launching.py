@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from nbdist._worker import patches
 from nbdist._worker.guard import internals
 from nbdist._worker.guard.errands import Errand, poll
 from nbdist._worker.guard.groups import Group
@@ -152,8 +153,11 @@ def follow_batches(guard: Guard) -> None:
         batch, group.batch = group.batch, None
         return launch_batch(guard, group, batch) if batch else None
 
-    cls._start_coalescing, cls._end_coalescing = start, end
-    cls._get_backend = untraced(lambda handle, device: internals.native_backend(live(handle), device))
+    patches.replace(cls, "_start_coalescing", start)
+    patches.replace(cls, "_end_coalescing", end)
+    patches.replace(
+        cls, "_get_backend", untraced(lambda handle, device: internals.native_backend(live(handle), device))
+    )
 
 
 def launch_batch(guard: Guard, group: Group, batch: Sequence[tuple[Record, Callable[[], object]]]) -> Any:
