@@ -9,8 +9,9 @@ import torch
 import nbdist
 from nbdist._protocol import values
 from nbdist._protocol.listener import Listener
+from nbdist._session import healing
 from nbdist._views import comparison_view
-from support import faults
+from support import faults, wait_until
 
 
 @pytest.fixture
@@ -118,6 +119,58 @@ def test_a_failed_transfer_names_variable_and_rank_and_changes_nothing(session):
     with pytest.raises(nbdist.RankError, match="rank 2"):
         session.push(good="new", odd=FailsOnRankTwo())
     assert session.pull("good") == ["old"] * 3
+
+
+TRAINED = """
+import os, time
+class Net(torch.nn.Linear):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        trouble()
+def trouble(): pass
+torch.manual_seed(rank)
+model, step = Net(2, 1), rank
+optimizer = torch.optim.SGD(model.parameters(), 0.1 * (rank + 1), momentum=0.9)
+model(torch.ones(2) * rank).backward()
+optimizer.step()
+def state(): return repr((model.state_dict(), optimizer.state_dict(), step))
+before = state()
+"""
+
+
+def test_a_load_that_fails_half_way_is_undone_on_every_rank(session):
+    session.run(TRAINED + "if rank == 2: trouble = lambda: 1 / 0")
+    with pytest.raises(nbdist.RankError, match=r"(?s)on rank 2, `model` cannot load.*Nothing was changed"):
+        session.push_from(0, "step", "optimizer")
+    session.run("assert state() == before and optimizer.param_groups[0]['params'][0] is model.weight")
+
+
+def test_a_stop_between_the_ranks_commits_undoes_them(session, tmp_path):
+    reached, go_on = tmp_path / "reached", tmp_path / "go on"
+    session.run(TRAINED)
+    session.run(f"reached, go_on = {str(reached)!r}, {str(go_on)!r}")
+    session.run("def trouble():\n    open(reached, 'w')\n    while not os.path.exists(go_on): time.sleep(0.01)", 2)
+
+    def stop():
+        wait_until(reached.exists)
+        session._job.stop()
+        wait_until(lambda: not session._job.stop_requested)
+        go_on.touch()
+
+    threading.Thread(target=stop, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        session.push_from(0, "step", "model")
+    session.run("assert state() == before")
+
+
+def test_a_death_between_the_ranks_commits_undoes_them_and_heals_outside_the_lock(session, monkeypatch):
+    heal, locked = healing.heal, []
+    monkeypatch.setattr(healing, "heal", lambda pool, job: locked.append(pool._changed._is_owned()) or heal(pool, job))
+    session.run(TRAINED + "if rank == 2: trouble = lambda: os._exit(1)")
+    with pytest.raises(nbdist.RankDiedError):
+        session.push_from(0, "step", "model")
+    session.run("assert state() == before", ranks=[0, 1])
+    assert locked == [False]
 
 
 def test_functions_and_classes_of_the_notebook(notebook):

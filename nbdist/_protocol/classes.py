@@ -14,7 +14,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _CACHES = ("__slotnames__", "_abc_impl", "_value2member_map_")
 
 _by_token: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
-_copies: weakref.WeakSet[type] = weakref.WeakSet()
+_copies: weakref.WeakKeyDictionary[type, Identity] = weakref.WeakKeyDictionary()
 
 
 class Identity(NamedTuple):
@@ -26,12 +26,12 @@ class Identity(NamedTuple):
 
 def identify(cls: type, token: str) -> Identity:
     _by_token[token] = cls
-    return Identity(token, cls.__qualname__, _definition(cls))
+    return _copies.get(cls) or Identity(token, cls.__qualname__, _definition(cls))
 
 
 def note_copy(cls: type, identity: Identity) -> None:
     _by_token[identity.token] = cls
-    _copies.add(cls)
+    _copies[cls] = identity
 
 
 def find(identity: Identity, namespace: Mapping[str, Any]) -> type | None:

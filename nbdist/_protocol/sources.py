@@ -20,6 +20,8 @@ def reduce_code(code: CodeType, reduced: tuple[Any, ...], script: str | None) ->
     if number is not None:
         # The checksum tells apart cells that ran under one number.
         file = cell_file(f"In[{number}]", zlib.crc32("".join(lines).encode(errors="replace")))
+    elif file.startswith("<timed "):  # the user's code too, though IPython keeps no text of it
+        file = cell_file("%%time", 0)
     return _rebuild_code, (*reduced, file, lines)
 
 

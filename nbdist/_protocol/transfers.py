@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Pack:
-    """Pickle variables, to be fetched. Replied to with a `Parcel`."""
+    """Pickle variables, to be fetched. Replied to with a `Parcel`, which without names tells what the rank has."""
 
     names: tuple[str, ...]
     for_rank: bool = False
     collective: bool = False
     """Every rank packs, as work for a cell, so that DTensors can be gathered."""
+    not_needed: frozenset[str] = frozenset()
+    """Globals that the receiver has, and that need not come along with code."""
+    checksums: bool = False
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,12 @@ class Parcel:
     """Of its parts. The first is the pickle, and the others are the memory of tensors and arrays."""
     names: tuple[str, ...] = ()
     needs_every_rank: bool = False
+    used: tuple[str, ...] = ()
+    """The globals of the code in it."""
+    brought: Mapping[str, bytes | None] = field(default_factory=dict)
+    """Those of them that come along, with their checksums if those were asked for."""
+    own: Mapping[str, str | None] = field(default_factory=dict)
+    """The rank's own variables, with their `namespaces.signatures`."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,8 @@ class Unpack:
 
 @dataclass(frozen=True)
 class Settle:
-    """Assign the values that were kept aside, or drop them. Drops a parcel too."""
+    """Assign the values that were kept aside, in a way that can be undone. Without `commit`, end the transfer."""
 
     commit: bool
     reset_ddp: bool = False
+    undo: bool = False

@@ -14,14 +14,14 @@ from typing import Any
 
 import cloudpickle
 
-from nbdist._protocol import classes, sources, tensors
+from nbdist._protocol import classes, sources, tensors, wrappers
 from nbdist._protocol.tensors import reduce_tensor as reduce_tensor
 
 Reducer = Callable[[Any], Any]
+IsOwn = Callable[[str], bool]
 
 # A class body reads globals with the last two.
 _USES_A_GLOBAL = ("LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-_CACHED_FUNCTION = type(functools.cache(len))
 _ABSENT = object()
 
 
@@ -62,7 +62,7 @@ class Arrival:
 class Scope(dict[str, Any]):
     """The globals of pulled code that needs values of its own rank, for which the notebook has no one name."""
 
-    def __init__(self, home: dict[str, Any], names: Collection[str], home_owns: Callable[[str], bool]) -> None:
+    def __init__(self, home: dict[str, Any], names: Collection[str], home_owns: IsOwn) -> None:
         super().__init__(__name__="__main__", __builtins__=__builtins__)
         self.names = names
         self.of_the_rank: dict[str, Any] = {}
@@ -76,18 +76,21 @@ class Scope(dict[str, Any]):
 def dump(
     values: Mapping[str, Any], namespace: Mapping[str, Any], special: Reducer | None = None, bring_globals: bool = True
 ) -> list[memoryview]:
-    return pack(values, namespace, special, lambda name: bring_globals).parts
+    return pack(values, namespace, special, () if bring_globals else None).parts
 
 
 def load(parts: Sequence[Any], namespace: dict[str, Any], device: Any) -> dict[str, Any]:
     """Functions are bound to `namespace`, which stays as it is. Tensors that were on an accelerator go to `device`."""
-    return unpack(parts, namespace, device, set(namespace)).values
+    return unpack(parts, namespace, device, set(namespace).__contains__).values
 
 
 def pack(
-    values: Mapping[str, Any], namespace: Mapping[str, Any], special: Reducer | None, brings: Callable[[str], bool]
+    values: Mapping[str, Any], namespace: Mapping[str, Any], special: Reducer | None, staying: Collection[str] | None
 ) -> Packed:
-    """One pickle for all, so that an optimizer still points at its model's parameters."""
+    """One pickle for all, so that an optimizer still points at its model's parameters.
+
+    The globals of code come along, except for those in `staying`. With None, they all stay.
+    """
     reduced: dict[int, tuple[Any, Any]] = {}
 
     def special_once(value: Any) -> Any:  # it may communicate, which a second pass must not repeat
@@ -103,7 +106,7 @@ def pack(
 
     def write(regions: Mapping[tensors.Extent, Any]) -> tuple[Packed, list[Any]]:
         file, parts = io.BytesIO(), list[pickle.PickleBuffer]()
-        pickler = _Pickler(file, parts, special_once, regions, namespace, brings)
+        pickler = _Pickler(file, parts, special_once, regions, namespace, staying)
         pickler.dump(list(values))
         for name, value in values.items():
             try:
@@ -123,10 +126,10 @@ def pack(
 
 
 def unpack(
-    parts: Sequence[Any], namespace: dict[str, Any], device: Any, own: Collection[str], scope: Scope | None = None
+    parts: Sequence[Any], namespace: dict[str, Any], device: Any, is_own: IsOwn, scope: Scope | None = None
 ) -> Arrival:
-    """As `load`, with all that is needed to assign the values. No global comes along whose name is in `own`."""
-    return _Unpickler(parts, namespace, device, own, scope).load_all()
+    """As `load`, with all that is needed to assign the values. No global replaces one of the receiver's own."""
+    return _Unpickler(parts, namespace, device, is_own, scope).load_all()
 
 
 def checksum(value: Any, namespace: Mapping[str, Any]) -> bytes | None:
@@ -157,7 +160,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         special: Reducer,
         regions: Mapping[tensors.Extent, Any],
         namespace: Mapping[str, Any],
-        brings: Callable[[str], bool],
+        staying: Collection[str] | None,
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=parts.append)
         self.tensors: list[Any] = []
@@ -166,10 +169,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._special = special
         self._regions = regions
         self._namespace = namespace
-        self._brings = brings
+        self._staying = staying
 
     def reducer_override(self, value: Any) -> Any:
-        if (reduced := self._special(value)) is not None:
+        if (reduced := self._special(value) or wrappers.reduce_wrapper(value)) is not None:
             return reduced
         if tensors.is_plain(value):
             extent = tensors.extent_of(value)
@@ -179,8 +182,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_tensor(value)
         if type(value) is CodeType:
             return sources.reduce_code(value, self.dispatch_table[CodeType](value), self._namespace.get("__file__"))
-        if type(value) is _CACHED_FUNCTION and value.__module__ == "__main__":  # or it would be looked up by name
-            return _cache, (value.__wrapped__, value.cache_parameters())
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             return reduced
@@ -200,7 +201,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.used[name] = value = function.__globals__[name]
             except KeyError:
                 continue
-            if self._brings(name):
+            if self._staying is not None and name not in self._staying:
                 if self.brought.setdefault(name, value) is not value:
                     raise pickle.PicklingError(f"it holds code from several ranks, each with its own `{name}`")
                 brought[name] = value
@@ -210,12 +211,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _Unpickler(pickle.Unpickler):
     def __init__(
-        self, parts: Sequence[Any], namespace: dict[str, Any], device: Any, own: Collection[str], scope: Scope | None
+        self, parts: Sequence[Any], namespace: dict[str, Any], device: Any, is_own: IsOwn, scope: Scope | None
     ) -> None:
         super().__init__(io.BytesIO(parts[0]), buffers=parts[1:])
         self._namespace = namespace
         self._device = device
-        self._own = own
+        self._is_own = functools.cache(is_own)  # also since a name that has been lent looks bound
         self._scope = scope
         self._arrival = Arrival()
         self._names: list[str] = []
@@ -266,7 +267,7 @@ class _Unpickler(pickle.Unpickler):
                 (self._scope if name in self._names else self._scope.of_the_rank)[name] = value
             elif name in self._names:
                 self._lend(name, value)
-            elif name not in self._own:
+            elif not self._is_own(name):
                 self._arrival.brought[name] = value
                 self._lend(name, value)
 
@@ -282,7 +283,3 @@ class _Unpickler(pickle.Unpickler):
             fill(cls, attributes)
         else:
             self._arrival.class_updates[cls] = functools.partial(fill, cls, attributes)
-
-
-def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)

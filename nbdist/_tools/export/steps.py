@@ -15,7 +15,7 @@ from nbdist._magics import parsing
 from nbdist._magics.cells import CellMagics
 from nbdist._magics.pool import PoolMagics
 from nbdist._magics.routing import Router
-from nbdist._magics.variables import VariableMagics
+from nbdist._magics.variables import VariableMagics, names_and_ranks
 from nbdist._protocol.ranks import parse_numbers
 from nbdist._tools.export.code import Statement, split_statements
 from nbdist._tools.export.escapes import (
@@ -157,9 +157,11 @@ class _Reader:
                 given = _parse(VariableMagics.dist_push, escape)
                 if given.from_rank is not None:
                     raise ValueError("--from-rank has no translation. Use dist.broadcast in a distributed cell")
-                self.steps.append(Push(cell, _names(given), self._select(given.ranks), given.scatter))
+                names, ranks = names_and_ranks(given)
+                self.steps.append(Push(cell, names, self._select(ranks), given.scatter))
             case "dist_pull":
-                self.steps.append(Pull(cell, _names(_parse(VariableMagics.dist_pull, _with_unknowns(escape)))))
+                given = _parse(VariableMagics.dist_pull, _with_unknowns(escape, "unknown"))
+                self.steps.append(Pull(cell, names_and_ranks(given)[0]))
             case "config" if setting := _SETTING.fullmatch(escape.line.strip()):
                 self._configure(*setting.groups())
             case "load_ext" if escape.line.strip() == "nbdistributed":
@@ -212,8 +214,8 @@ def _rank_statements(body: str) -> list[Statement]:
     return split_statements(plain_python(code))
 
 
-def _with_unknowns(escape: Escape) -> Escape:
-    return Escape(escape.node, escape.prefix, escape.name, _EXPANSION.sub(str(_UNKNOWN), escape.line))
+def _with_unknowns(escape: Escape, word: str = str(_UNKNOWN)) -> Escape:
+    return Escape(escape.node, escape.prefix, escape.name, _EXPANSION.sub(word, escape.line))
 
 
 def _parse(magic: Any, escape: Escape) -> argparse.Namespace:
@@ -222,7 +224,3 @@ def _parse(magic: Any, escape: Escape) -> argparse.Namespace:
         raise ValueError(f"the values in `{escape}` are known only to a kernel. Write them out")
     arguments: argparse.Namespace = magic.parser.parse_args(words)
     return arguments
-
-
-def _names(arguments: argparse.Namespace) -> list[str]:
-    return list(dict.fromkeys(" ".join(arguments.names).replace(",", " ").split()))

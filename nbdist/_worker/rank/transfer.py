@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist._protocol import namespaces, values
-from nbdist._protocol.requests import Fetch, Pack, Parcel, Settle, Unpack
+from nbdist._protocol.transfers import Fetch, Pack, Parcel, Settle, Unpack
 from nbdist._worker.guard import divergence, internals, models
-
-_STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
+from nbdist._worker.rank import in_place
 
 
 class Refused(Exception):
@@ -29,52 +31,86 @@ class Transfer:
         self._namespace = namespace
         self._device = device
         self._parts: list[memoryview] = []
-        self._arrived: dict[str, Any] = {}
-        self._in_place = False
+        self._arrival = values.Arrival()
+        self._in_place: dict[str, Any] = {}
+        self._undo = contextlib.ExitStack()
 
     def pack(self, request: Pack) -> Parcel:
-        if undefined := [name for name in request.names if name not in self._namespace]:
+        self._forget()
+        namespace = self._namespace
+        if not request.names:
+            return Parcel(own=namespaces.signatures(namespaces.own_variables(namespace)))
+        if undefined := [name for name in request.names if name not in namespace]:
             raise Refused(f"`{undefined[0]}` is not defined")
-        names = tuple(
-            dict.fromkeys([*request.names, *self._companions(request.names)] if request.for_rank else request.names)
-        )
-        chosen = {name: self._namespace[name] for name in names}
-        for name, value in chosen.items() if request.for_rank else ():
-            if divergence.is_sharded(value):
-                raise Refused(f"`{name}` is sharded, so a lost shard is lost for good (reload a checkpoint)")
+        names = (*request.names, *self._companions(request.names)) if request.for_rank else request.names
+        chosen = {name: namespace[name] for name in names}
         try:
-            special = between_ranks if request.for_rank else lambda value: _to_notebook(value, request.collective)
-            self._parts = values.dump(chosen, self._namespace, special)
+            packed = self._for_rank(chosen, request) if request.for_rank else self._for_notebook(chosen, request)
         except _NeedsEveryRank:
             return Parcel(needs_every_rank=True)
         except values.Unpicklable as error:
             raise Refused(str(error)) from None
-        return Parcel(tuple(part.nbytes for part in self._parts), names)
+        self._parts = packed.parts
+        brought = {n: values.checksum(v, namespace) if request.checksums else None for n, v in packed.brought.items()}
+        sizes = tuple(part.nbytes for part in packed.parts)
+        return Parcel(sizes, tuple(chosen), used=tuple(packed.used), brought=brought)
 
     def fetch(self, request: Fetch) -> list[memoryview]:
         return [self._parts[part][offset : offset + length] for part, offset, length in request.pieces]
 
     def unpack(self, request: Unpack, parts: Sequence[memoryview]) -> None:
+        self._forget()
+        is_own = functools.partial(namespaces.is_own, self._namespace)
         try:
-            arrival = values.unpack(parts, self._namespace, self._device, namespaces.own_names(self._namespace))
-            self._arrived = {**arrival.brought, **arrival.values}
-        except Exception as error:
-            raise Refused(f"they cannot be unpickled ({type(error).__name__}: {error})") from None
-        stateful = {name: value for name, value in self._arrived.items() if isinstance(value, _STATEFUL)}
-        self._in_place = request.in_place and all(_alike(self._namespace.get(n), v) for n, v in stateful.items())
+            self._arrival = values.unpack(parts, self._namespace, self._device, is_own)
+        except values.Unloadable as error:
+            raise Refused(str(error)) from None
+        self._in_place = in_place.targets(self._arrival.values, self._namespace) if request.in_place else {}
 
     def settle(self, request: Settle) -> None:
-        arrived, self._arrived, self._parts = self._arrived, {}, []
-        stateful = {name: value for name, value in arrived.items() if self._in_place and isinstance(value, _STATEFUL)}
-        held = {id(value): self._namespace[name] for name, value in stateful.items()}
-        for name, value in arrived.items() if request.commit else ():
-            if name in stateful:  # in place, so that all else that points at it stays right
-                self._namespace[name].load_state_dict(value.state_dict())
-            else:
-                _point_at_held_optimizer(value, held)
-                self._namespace[name] = value
+        if request.commit:
+            self._commit()
+        else:
+            undo = self._undo.pop_all()
+            self._forget()
+            if request.undo:
+                undo.close()
         if request.reset_ddp:
             models.reset_all_ddp()
+
+    def _commit(self) -> None:
+        arrived = self._arrival.values
+        for name, held in self._in_place.items():
+            try:
+                in_place.load(held, arrived[name], self._undo)
+            except Exception as error:
+                raise Refused(f"`{name}` cannot load the state ({type(error).__name__}: {error})") from None
+        held_by_id = {id(arrived[name]): held for name, held in self._in_place.items()}
+        for value in arrived.values():
+            in_place.point_at_held_optimizer(value, held_by_id)
+        arrival = dataclasses.replace(self._arrival, values={**arrived, **self._in_place})
+        namespaces.assign(arrival, self._namespace, self._undo)
+
+    def _forget(self) -> None:
+        self._parts, self._arrival, self._in_place, self._undo = [], values.Arrival(), {}, contextlib.ExitStack()
+
+    def _for_notebook(self, chosen: dict[str, Any], request: Pack) -> values.Packed:
+        special = functools.partial(_to_notebook, collective=request.collective)
+        return values.pack(chosen, self._namespace, special, request.not_needed - chosen.keys())
+
+    def _for_rank(self, chosen: dict[str, Any], request: Pack) -> values.Packed:
+        """A global that cannot move stays behind: a replaced rank needs its functions before it has its model."""
+        for name, value in chosen.items():
+            if divergence.is_sharded(value):
+                raise Refused(f"`{name}` is sharded, so a lost shard is lost for good (reload a checkpoint)")
+        staying = set(request.not_needed - chosen.keys())
+        while True:
+            try:
+                return values.pack(chosen, self._namespace, _unless_sharded, staying)
+            except values.Unpicklable as error:
+                if error.used is None or error.used in staying:
+                    raise
+                staying.add(error.used)
 
     def _companions(self, names: Sequence[str]) -> Iterator[str]:
         """A model, its optimizers and their schedulers share parameters, and are of no use apart."""
@@ -82,13 +118,6 @@ class Transfer:
         public = [(name, value) for name, value in self._namespace.items() if not name.startswith("_")]
         related = ((name, value) for name, value in public if shared & _parameter_ids(value))
         return (name for name, value in related if not divergence.is_sharded(_optimizer_or_self(value)))
-
-
-def _point_at_held_optimizer(value: object, held: Mapping[int, Any]) -> None:
-    if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
-        value.optimizer = held.get(id(value.optimizer), value.optimizer)
-        for inner in getattr(value, "_schedulers", ()):
-            _point_at_held_optimizer(inner, held)
 
 
 def _optimizer_or_self(value: object) -> object:
@@ -100,18 +129,6 @@ def _parameter_ids(value: object) -> set[int]:
     if isinstance(value, torch.optim.Optimizer):
         return {id(parameter) for group in value.param_groups for parameter in group["params"]}
     return set(map(id, value.parameters())) if isinstance(value, torch.nn.Module) else set()
-
-
-def _alike(held: Any, arrived: Any) -> bool:
-    if type(held).__name__ != type(arrived).__name__:
-        return False
-    if isinstance(arrived, torch.optim.Optimizer):
-        return [len(group["params"]) for group in held.param_groups] == [len(g["params"]) for g in arrived.param_groups]
-    return _layout(held) == _layout(arrived)
-
-
-def _layout(module: torch.nn.Module) -> dict[str, Any]:
-    return {key: getattr(value, "shape", None) for key, value in module.state_dict().items()}
 
 
 def _is_dtensor(value: object) -> bool:
@@ -137,7 +154,14 @@ def _to_notebook(value: Any, collective: bool) -> Any:
     return None
 
 
+def _unless_sharded(value: Any) -> Any:
+    if isinstance(value, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)) and divergence.is_sharded(value):
+        raise ValueError("it holds a shard, which is right only on its own rank")
+    return between_ranks(value)
+
+
 def between_ranks(value: Any) -> Any:
+    """A reducer for `values.dump`: process groups and DDP models arrive as the receiver's."""
     if isinstance(value, internals.ProcessGroup):
         return _group_named, (value.group_name,)
     if isinstance(value, DistributedDataParallel):

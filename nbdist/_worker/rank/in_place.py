@@ -1,0 +1,52 @@
+"""Loads what comes from another rank into the model and optimizer that this rank has, so that references stay right."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+_STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
+
+
+def targets(arrived: Mapping[str, Any], namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """All of the models and optimizers or none, since they point at one another."""
+    held = {name: namespace.get(name) for name, value in arrived.items() if isinstance(value, _STATEFUL)}
+    return held if all(_alike(value, arrived[name]) for name, value in held.items()) else {}
+
+
+def load(held: Any, arrived: Any, undo: contextlib.ExitStack) -> None:
+    """Closing `undo` takes it back, without calling a `load_state_dict` that may fail again."""
+    is_module = isinstance(held, torch.nn.Module)
+    for part in held.modules() if is_module else [held]:
+        undo.callback(vars(part).update, dict(vars(part)))  # an optimizer replaces its state and groups whole
+    if is_module:
+        for tensor in (*held.parameters(), *held.buffers()):
+            undo.callback(tensor.detach().copy_, tensor.detach().to("cpu", copy=True))  # the GPU may have no room
+        for part in held.modules():
+            if type(part).set_extra_state is not torch.nn.Module.set_extra_state:
+                undo.callback(part.set_extra_state, copy.deepcopy(part.get_extra_state()))
+    held.load_state_dict(arrived.state_dict())
+
+
+def point_at_held_optimizer(value: object, held: Mapping[int, Any]) -> None:
+    """`held` is by the id of the optimizer that arrived."""
+    if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+        value.optimizer = held.get(id(value.optimizer), value.optimizer)
+        for inner in getattr(value, "_schedulers", ()):
+            point_at_held_optimizer(inner, held)
+
+
+def _alike(held: Any, arrived: Any) -> bool:
+    if type(held).__name__ != type(arrived).__name__:
+        return False
+    if isinstance(arrived, torch.optim.Optimizer):
+        return [len(group["params"]) for group in held.param_groups] == [len(g["params"]) for g in arrived.param_groups]
+    return _layout(held) == _layout(arrived)
+
+
+def _layout(module: torch.nn.Module) -> dict[str, Any]:
+    return {key: getattr(value, "shape", None) for key, value in module.state_dict().items()}
