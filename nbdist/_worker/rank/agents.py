@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import signal
 import threading
 import traceback
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from nbdist._worker.frames import is_user_file
@@ -21,48 +22,74 @@ _INFRASTRUCTURE = ("tornado", "zmq", "ipykernel", "ipyparallel", "asyncio")
 def live_agents(
     frames: Mapping[int, FrameType], ours: Collection[int | None], blocked: Collection[int | None]
 ) -> list[str]:
+    stacks = {ident: [entry for entry, _ in traceback.walk_stack(top)] for ident, top in frames.items()}
+    threads = {thread.ident: thread for thread in threading.enumerate()}
     agents = [
         f"thread {thread.name}"
-        for thread in threading.enumerate()
-        if thread.ident not in ours and thread.ident not in blocked and _may_post(thread, frames.get(thread.ident or 0))
+        for ident, thread in threads.items()
+        if ident not in ours and ident not in blocked and ident in stacks and _may_post(thread, stacks[ident])
     ]
+    # The main thread runs signal handlers and asyncio's callbacks between cells. Those of torch's futures run on
+    # native threads, as do the hooks of a backward pass, which only stand for its caller.
+    in_backward = any(_is(top, "autograd/graph.py", "_engine_run_backward") for top in frames.values())
+    for ident, stack in stacks.items():
+        is_main = ident == threading.main_thread().ident
+        aside = not _find(stack, "shell.py", "run_notebook_cell") if is_main else not (ident in threads or in_backward)
+        if aside and ident not in blocked and _runs_code_that_communicates(stack):
+            agents.append("a callback")
+    if signal.getitimer(signal.ITIMER_REAL)[0] and callable(signal.getsignal(signal.SIGALRM)):
+        agents.append("the handler of an alarm")
     return [*agents, "the RPC agent"] if internals.rpc_is_running() else agents
 
 
-def _may_post(thread: threading.Thread, frame: FrameType | None) -> bool:
+def _may_post(thread: threading.Thread, stack: Sequence[FrameType]) -> bool:
     """When in doubt, yes: stopping a healthy cell is worse than showing a wait."""
-    if thread.name == errands.THREAD_NAME or frame is None:
+    if thread.name == errands.THREAD_NAME:
         return False
-    codes = [entry.f_code for entry, _ in traceback.walk_stack(frame)]
-    files = [code.co_filename for code in codes]
-    if isinstance(thread, threading.Timer) or any(is_user_file(f) or "torch/distributed/" in f for f in files):
+    files, innermost = [entry.f_code.co_filename for entry in stack], stack[0].f_code.co_name
+    if isinstance(thread, threading.Timer) or _runs_code_that_communicates(stack):
         return True
-    if any("concurrent/futures/thread.py" in file for file in files):
-        return codes[0].co_name != "_worker"  # an idle worker waits right there
-    # A multiprocessing pool has a thread that knows its unfinished jobs.
-    if results := [entry for entry, _ in traceback.walk_stack(frame) if _is(entry, "/pool.py", "_handle_results")]:
-        return any(
-            getattr(job, "_callback", None) or isinstance(job._pool, ThreadPool)
-            for job in list(results[0].f_locals["cache"].values())
-        )
-    if any(part in file for part in (*_IDLE_FILES, "concurrent/futures/process.py") for file in files):
+    if worker := _find(stack, "concurrent/futures/thread.py", "_worker"):  # an idle one waits right there
+        return worker is not stack[0] or not worker.f_locals["work_queue"].empty()
+    # A pool of processes has a thread that knows its unfinished jobs. Only their callbacks run on the rank.
+    if manager := _find(stack, "concurrent/futures/process.py", "run"):
+        jobs = list(manager.f_locals["self"].pending_work_items.values())
+        return innermost != "select" or any(job.future._done_callbacks for job in jobs)
+    if results := _find(stack, "/pool.py", "_handle_results"):
+        jobs = list(results.f_locals["cache"].values())
+        callbacks = (getattr(job, name, None) for job in jobs for name in ("_callback", "_error_callback"))
+        return any(callbacks) or any(isinstance(job._pool, ThreadPool) for job in jobs)
+    if any(part in file for part in _IDLE_FILES for file in files):
         return False
-    if codes[0].co_name == "select" and any("asyncio" in file for file in files):
-        loops = [entry.f_locals.get("self") for entry, _ in traceback.walk_stack(frame)]
+    if innermost == "select" and any("asyncio" in file for file in files):
+        loops = [entry.f_locals.get("self") for entry in stack]
         return any(isinstance(loop, asyncio.AbstractEventLoop) and live_tasks(loop) for loop in loops)
     return not thread.daemon or any(file.endswith("/sched.py") for file in files)
 
 
+def _runs_code_that_communicates(stack: Sequence[FrameType]) -> bool:
+    return any(_may_communicate(entry.f_code) for entry in stack)
+
+
+def _may_communicate(code: CodeType | None) -> bool:
+    return code is not None and (is_user_file(code.co_filename) or "torch/distributed/" in code.co_filename)
+
+
 def live_tasks(loop: Any, cell: object = None) -> list[str]:
     """Tasks and timers of the user's on an event loop."""
-    tasks = [task for task in asyncio.all_tasks(loop) if task is not cell]
-    files = {task: getattr(getattr(task.get_coro(), "cr_code", None), "co_filename", "") for task in tasks}
-    found = [f"task {task.get_name()}" for task, file in files.items() if is_user_file(file) and file]
+    found = [f"task {task.get_name()}" for task in asyncio.all_tasks(loop) if task is not cell and _is_the_users(task)]
     for timer in list(getattr(loop, "_scheduled", ())):
         module = getattr(timer._callback, "__module__", None) or ""
         if not timer.cancelled() and not module.startswith(_INFRASTRUCTURE):
             found.append("a scheduled callback")
     return found
+
+
+def _is_the_users(task: Any) -> bool:
+    """By its coroutine, or by a callback for when it is done, which may be a `partial`."""
+    callbacks = [getattr(callback, "func", callback) for callback, _ in task._callbacks or ()]
+    codes = [getattr(task.get_coro(), "cr_code", None), *(getattr(each, "__code__", None) for each in callbacks)]
+    return any(map(_may_communicate, codes))
 
 
 def callers_of_backward(
@@ -87,6 +114,10 @@ def joins_a_thread(frame: FrameType | None, blocked: Mapping[int, FrameType | No
         if is_user_file(entry.f_code.co_filename):
             break
     return False
+
+
+def _find(stack: Sequence[FrameType], file: str, function: str) -> FrameType | None:
+    return next((entry for entry in stack if _is(entry, file, function)), None)
 
 
 def _is(frame: FrameType, file: str, function: str) -> bool:
