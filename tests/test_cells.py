@@ -204,3 +204,48 @@ def test_a_forked_child_ends_with_the_cell_and_cannot_pass_for_its_rank(session,
     cell = f"if (child := os.fork()) == 0: {ending}\nelse: print(os.waitstatus_to_exitcode(os.wait4(child, 0)[1]))"
     assert session.run(cell, timeout=PATIENCE).stdout == {0: f"{status}\n", 1: f"{status}\n"}
     assert_works(session)
+
+
+@pytest.mark.parametrize("surrogate", ["\\ud800", "\\udcff"])
+def test_a_lone_surrogate_is_shown_as_a_question_mark(session, surrogate):
+    result = session.run(f"class Odd:\n    def __repr__(self): return 'a{surrogate}é'\nprint(Odd())\nOdd()")
+    assert (result.stdout[0], result.results[0]) == ("a?é\n", "a?é")
+    assert surrogate in str(failure_of(session, "raise ValueError(Odd())"))
+
+
+def test_a_result_whose_repr_raises_says_so(session):
+    assert "ZeroDivisionError" in session.run("class Shy:\n    def __repr__(self): 1 / 0\nShy()").stderr[0]
+
+
+@pytest.mark.parametrize("method", ["__str__", "__getattr__", "__bool__", "__eq__"])
+def test_an_exception_that_cannot_be_looked_at_is_still_reported(session, method):
+    cell = f"class Shy(Exception):\n    def {method}(*_): 1 / 0\nif rank: raise Shy() from Shy()\ndist.barrier()"
+    (cause,) = failure_of(session, cell).report.causes
+    assert (cause.ranks, cause.frames[-1].line) == ([1], 3)
+
+
+@pytest.mark.parametrize(
+    ("cell", "line"),
+    [
+        ("%%time\nx = 1\nx / rank", 3),
+        ("%%capture kept\n\nx = 1\nx / rank;", 4),
+        ("%%prun -q\nx = 1\nx = x / rank", 3),
+        ("%%capture\n%%time\n1 / rank", 3),
+        ("x = 1\n%time x / rank", 2),
+        ("x = 1\n%prun -q x / rank", 2),
+    ],
+)
+def test_an_error_under_a_magic_keeps_its_line(session, cell, line):
+    error = failure_of(session, cell)
+    (cause,) = error.report.causes
+    assert error.report.blame == [0] and "ZeroDivisionError" in str(error) and "_magic" not in str(error)
+    assert [(f.line, f.source) for f in cause.frames if f.user] == [(line, cell.splitlines()[-1])]
+
+
+def test_magics_that_wrap_a_cell_do_their_own_job_too(session):
+    assert session.run("%%time\nx = 6\nx * 7").results[0] == "42"
+    assert session.run("%%time\nx * 7;").results == {}
+    assert "SystemExit" in str(failure_of(session, "%%prun -q\nraise SystemExit(3)"))
+    assert "Wall time" in session.run("%%time\n!true").stdout[0]
+    failure_of(session, "%%capture kept\nprint('so far')\n1 / 0")
+    assert session.run("kept.stdout").results[0] == "'so far\\n'"

@@ -2,8 +2,102 @@
 
 from __future__ import annotations
 
+import os
+import re
+import sys
+import sysconfig
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nbdist._launch.options import Options
+from nbdist._protocol.surroundings import Change, Kind, Surroundings
 from nbdist._session import Session
 
+_PACKAGES = sysconfig.get_path("purelib")  # libraries add their own folders, and the ranks may run another Python
+_SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE|SESSION|DSN|WEBHOOK", re.IGNORECASE)
+_URL_WITH_PASSWORD = re.compile(r"://[^/]+@")
+_OF_ONE_MACHINE = re.compile(
+    r"(LD_\w+|PYTHON)?PATH|LD_PRELOAD|HOME|USER|TMPDIR|DISPLAY|(SSH|XDG|CONDA|JPY|JUPYTER)_\w+"
+)
 
-def describe(session: Session) -> object:
-    return None
+
+@dataclass(frozen=True)
+class _State:
+    folder: str | None
+    variables: dict[str, str]
+    path: list[str]
+
+
+class _History:
+    def __init__(self, start: _State) -> None:
+        self._state = start
+        self._changes: dict[tuple[Kind, str], Change] = {}
+        self._count = 0
+
+    def update(self, now: _State, options: Options) -> Surroundings | None:
+        for kind, name, value in _differences(self._state, now, options) if now != self._state else ():
+            self._count += 1
+            self._changes.pop((kind, name), None)
+            self._changes[kind, name] = Change(self._count, kind, name, value)
+        self._state = now
+        return Surroundings(tuple(self._changes.values())) if self._changes else None
+
+
+_histories: weakref.WeakKeyDictionary[Session, _History] = weakref.WeakKeyDictionary()
+_before_the_cell: _State | None = None
+
+
+def before_cell(session: object) -> None:
+    """A pool's history begins with the cell that started it, which may have gone on to make changes."""
+    global _before_the_cell
+    if isinstance(session, Session):  # an export only pretends to have one
+        _history(session)
+    _before_the_cell = _look()
+
+
+def describe(session: Session) -> Surroundings | None:
+    return _history(session).update(_look(), session.options)
+
+
+def _history(session: Session) -> _History:
+    return _histories.setdefault(session, _History(_before_the_cell or _look()))
+
+
+def _look() -> _State:
+    try:
+        folder = os.getcwd()
+    except OSError:  # it has been deleted
+        folder = None
+    path = [entry for entry in sys.path if isinstance(entry, str) and not entry.startswith(_PACKAGES)]
+    return _State(folder, os.environ.copy(), path)
+
+
+def _differences(old: _State, new: _State, options: Options) -> Iterator[tuple[Kind, str, str | None]]:
+    if new.folder not in (old.folder, None):
+        yield "folder", "", new.folder
+    for name in sorted({name for name, _ in old.variables.items() ^ new.variables.items()}):
+        value = new.variables.get(name)
+        if reason := _reason_to_withhold(name, value, options):
+            yield "notice", name, reason
+        elif name not in options.env:
+            yield "variable", name, value
+    for entry in set(old.path) - set(new.path):
+        yield "path", entry, None
+    added = [entry for entry in new.path if new.path.count(entry) > old.path.count(entry)]
+    last_kept = max((index for index, entry in enumerate(new.path) if entry not in added), default=-1)
+    ahead = [e for e in added if new.path.index(e) < (old.path.index(e) if e in old.path else last_kept)]
+    yield from (("path", entry, "first") for entry in reversed(ahead))
+    yield from (("path", entry, "last") for entry in added if entry not in ahead and entry not in old.path)
+
+
+def _reason_to_withhold(name: str, value: str | None, options: Options) -> str:
+    if name in options.env:
+        return "" if value == options.env[name] else f"The ranks keep the {name} that --env gave them."
+    is_private = _SECRET.search(name) or _OF_ONE_MACHINE.fullmatch(name) or _URL_WITH_PASSWORD.search(value or "")
+    if is_private and (options.slurm or not all(host.is_local for host in options.host_list)):
+        return (
+            f"The notebook's new {name} may be private to this machine, and was not sent to the ranks. "
+            "If they need it, set it in a distributed cell or with --env."
+        )
+    return ""

@@ -1,6 +1,6 @@
 """A rank's process: ipyparallel's engine, with nbdist's requests added.
 
-All use of the private API of ipyparallel and ipykernel on a rank is here.
+Its use of the private API of ipyparallel and ipykernel is here, and that of IPython in `shell.py`.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from ipykernel.control import ControlThread
 from ipykernel.kernelbase import Kernel
 from ipyparallel.engine import app
 from ipyparallel.engine.kernel import IPythonParallelKernel
+from jupyter_client.jsonutil import json_default
 from traitlets import Type
 from traitlets.config import Config
 from zmq.eventloop.zmqstream import ZMQStream
@@ -29,6 +30,7 @@ from nbdist._protocol import hosts, wire
 from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Refusal, RunCell, WidgetMessage
 from nbdist._worker.host.faults import DUMP_SIGNAL
 from nbdist._worker.rank.shell import RankShell
+from nbdist._worker.rank.surroundings import Follower
 
 if TYPE_CHECKING:
     from nbdist._worker.rank.service import Service
@@ -64,6 +66,7 @@ def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dum
         _restore_environment()
         atexit._clear()  # the supervisor's and the shell's; from here on they are the user's
         _divert_output(kernel.session, uplink)
+        kernel.shell.follower = Follower(start.plan.environment, uplink.notice)
         return Service(start, scratch, uplink, kernel)
 
     # The user's IPython profile is for their notebook: its start-up files may well load nbdist.
@@ -166,12 +169,17 @@ def _divert_output(session: Any, uplink: Uplink) -> None:
         whole = message if isinstance(message, dict) else {"msg_type": message, "content": content, **named}
         if whole["msg_type"] not in _FOR_THE_FRONT_END | _WIDGET_TRAFFIC:
             return send(stream, message, content, *arguments, **named)
-        plain = json.loads(session.pack(whole["content"]))
+        plain, metadata = _as_plain_json([whole["content"], whole.get("metadata") or {}])
         buffers = tuple(bytes(buffer) for buffer in named.get("buffers") or ())
-        uplink.send(hosts.Published(uplink.rank, whole["msg_type"], plain, whole.get("metadata") or {}, buffers))
+        uplink.send(hosts.Published(uplink.rank, whole["msg_type"], plain, metadata, buffers))
         return None
 
     session.send = divert
+
+
+def _as_plain_json(value: object) -> Any:
+    """A lone surrogate, as in the name of a file that is not UTF-8, could be neither sent on nor saved."""
+    return json.loads(json.dumps(value, default=json_default, ensure_ascii=False).encode(errors="replace"))
 
 
 def _config() -> Config:

@@ -6,18 +6,20 @@ import contextlib
 import inspect
 import re
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 import torch
 
-from nbdist._protocol.facts import Failure, TensorInfo, user_frame
+from nbdist._protocol.facts import Failure, Frame, TensorInfo, user_frame
 from nbdist._worker.frames import frames_of, is_user_file, make_frame
+from nbdist._worker.guard.guard import Released
 
 _LONGEST_MESSAGE = 6000
 _MOST_TENSORS = 16
 _MOST_MEMBERS = 16
+_FILES_OF_MAGICS = ("IPython/core/interactiveshell.py", "IPython/core/magic", "<timed ", "<magic-timeit", "cProfile.py")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _CONNECTION_LOST = re.compile(
     r"Connection closed by peer|Connection reset by peer|pair closure|Read error \[|(writev?|read) \[.*Broken pipe"
@@ -25,25 +27,47 @@ _CONNECTION_LOST = re.compile(
 )
 
 
+def was_released(error: BaseException) -> bool:
+    """Whether it stems from a release. torch's native code passes on only the text of what a hook has raised."""
+    return isinstance(error, Released) or isinstance(error.__context__, Released) or "Released: " in _text(repr, error)
+
+
 def describe(error: BaseException, induced: str = "", depth: int = 0) -> Failure:
-    frames = frames_of(error.__traceback__)
+    """Never raises, although any attribute of an exception may."""
     try:
-        message = str(error)
+        return _describe(error, induced, depth)
     except Exception:
-        message = "<its __str__ failed>"
+        return Failure(type(error).__name__, _text(str, error), _frames(error), induced=induced)
+
+
+def _text(convert: Callable[[object], str], value: object) -> str:
+    try:
+        return convert(value).encode(errors="backslashreplace").decode()
+    except BaseException:
+        return f"<its __{convert.__name__}__ failed>"
+
+
+def _frames(error: BaseException) -> tuple[Frame, ...]:
+    """Without those of a magic such as `%time`, between the cell's line and the code that it runs."""
+    frames = frames_of(error.__traceback__)
+    return tuple(frame for frame in frames if frame.user or not frame.file.startswith(_FILES_OF_MAGICS))
+
+
+def _describe(error: BaseException, induced: str, depth: int) -> Failure:
+    frames, message = _frames(error), _text(str, error)
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         frames, message = (*frames, make_frame(error.filename, error.lineno, "")), str(error.msg)
-    message = "\n".join([message, *map(str, getattr(error, "__notes__", ())), *_members(error)])
+    message = "\n".join([message, *(_text(str, note) for note in getattr(error, "__notes__", ())), *_members(error)])
     if len(message) > _LONGEST_MESSAGE:
         message = f"{message[: _LONGEST_MESSAGE // 2]}\n…\n{message[-_LONGEST_MESSAGE // 2 :]}"
-    earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    earlier = error.__cause__ if error.__suppress_context__ else error.__context__
     cause = describe(earlier, depth=depth + 1) if earlier is not None and depth < 3 else None
     if not induced and isinstance(error, RuntimeError) and _CONNECTION_LOST.search(message):
         induced = "peer"
     frame = last_user_frame(error)
     return Failure(
         type=type(error).__name__,
-        message=message.encode(errors="replace").decode(),
+        message=_text(str, message),
         frames=frames,
         tensors=tensors_in(frame.f_locals, _names_used(frame)) if frame else (),
         cause=cause,
@@ -104,7 +128,7 @@ def let_go(error: BaseException) -> None:
 
 def _chain(error: BaseException | None) -> list[BaseException]:
     chain: list[BaseException] = []
-    while error is not None and error not in chain:
+    while error is not None and not any(error is link for link in chain):
         chain.append(error)
-        error = error.__cause__ or error.__context__
+        error = error.__context__ if error.__cause__ is None else error.__cause__
     return chain

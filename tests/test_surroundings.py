@@ -1,0 +1,77 @@
+"""The ranks follow the notebook's folder, environment and search path."""
+
+import shutil
+import sys
+
+import pytest
+
+from nbdist._launch.options import Options
+from nbdist._magics import surroundings
+from nbdist._worker.rank.surroundings import Follower
+
+SHOW = "%%distributed\nimport os\nprint(os.path.basename(os.getcwd()), *map(os.getenv, {!r}.split()))"
+
+
+def test_the_ranks_follow_changes_and_keep_their_own(new_notebook, tmp_path):
+    notebook = new_notebook
+    for folder in ("data", "own", "lib"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "data/near.py").touch()
+    (tmp_path / "lib/far.py").touch()
+    notebook.run(
+        "import os, sys\n%env GONE=old\n%load_ext nbdist\n"
+        "%dist_init -n 2 --env CUDA_VISIBLE_DEVICES= --env GIVEN=pool\n"
+        "%cd data\n%env FIRST=1"
+    )
+    notebook.run("os.environ.update(RANK='9', GIVEN='notebook')\ndel os.environ['GONE']\nsys.path.append('../lib')")
+    text = notebook.run(SHOW.format("FIRST GONE GIVEN RANK") + "\nimport near, far").text
+    assert "[0] data 1 None pool 0" in text and "[1] data 1 None pool 1" in text
+    assert "their own RANK" in text and "GIVEN that --env" in text
+
+    notebook.run("%%rank 0\nos.chdir('../own')\nos.environ['FIRST'] = 'mine'")
+    notebook.run("%dist_restart 1\n%dist_mode -e")
+    notebook.run("%env SECOND=2")
+    text = notebook.run(SHOW.format("FIRST SECOND").partition("\n")[2] + "\nimport far").text
+    assert "[0] own mine 2" in text and "[1] data 1 2" in text
+
+    notebook.run("%cd ..\n%env FIRST=3")
+    assert f"[0-1] {tmp_path.name} 3" in notebook.run(SHOW.format("FIRST")).text
+
+
+@pytest.fixture
+def changes(monkeypatch, tmp_path):
+    """`changes(**options)` gives what the notebook would send for all that the test has done."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", ["/a", "/b"])
+    history = surroundings._History(surroundings._look())
+    return lambda **options: history.update(surroundings._look(), Options(**options))
+
+
+def test_private_variables_stay_on_the_notebooks_machine(changes, monkeypatch):
+    for name, value in {"HF_TOKEN": "hush", "DATABASE": "pg://me:hush@db", "PATH": "/hush", "EPOCHS": "3"}.items():
+        monkeypatch.setenv(name, value)
+    sent = changes(hosts="far.invalid")
+    assert "hush" not in repr(sent)
+    assert ("EPOCHS", "3") in [(change.name, change.value) for change in sent.changes]
+    assert sum("was not sent" in change.value for change in sent.changes) == 3
+
+
+def test_a_missing_folder_is_named_once(changes, monkeypatch, tmp_path):
+    (folder := tmp_path / "only-here").mkdir()
+    monkeypatch.chdir(folder)
+    sent, notices = changes(), []
+    shutil.rmtree(folder)
+    follower = Follower((), notices.append)
+    follower.follow(sent)
+    follower.follow(sent)
+    assert len(notices) == 1 and str(folder) in notices[0]
+
+
+def test_entries_of_the_search_path_keep_their_order(changes):
+    sys.path[:] = ["/x", "/y", "/a", "/z"]
+    changes()
+    sys.path[:] = ["/z", "/x", "/y", "/a", "/z", "/w", "/y"]
+    sent = changes()
+    sys.path[:] = ["/a", "/own", "/b"]
+    Follower((), lambda text: None).follow(sent)
+    assert sys.path == ["/z", "/x", "/y", "/a", "/own", "/w"]
