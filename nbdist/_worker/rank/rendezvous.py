@@ -6,16 +6,17 @@ import functools
 import inspect
 import os
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
 
 from nbdist._protocol.requests import DEFAULT_CHANNEL, NCCL_AND_GLOO
-from nbdist._worker.guard import internals
+from nbdist._worker import patches
+from nbdist._worker.guard import generations, internals
 from nbdist._worker.guard.groups import Group
 from nbdist._worker.guard.guard import Guard
-from nbdist._worker.rank.child_processes import refuse_rendezvous
+from nbdist._worker.rank import child_processes
 from nbdist._worker.rank.rpc import Rpc
 from nbdist._worker.rank.subgroups import Subgroups
 from nbdist._worker.rank.uplink import Uplink
@@ -32,14 +33,53 @@ class Rendezvous:
         self._subgroups = Subgroups(guard, uplink)
 
     def install(self) -> None:
-        for original, replacement in (
-            (internals.init_process_group, self._init_process_group),
-            (internals.destroy_process_group, self._destroy_process_group),
-            *self._subgroups.install(),
-            *Rpc(self._guard, self._uplink, self._check_identity).install(),
-        ):
-            internals.replace_everywhere(original, _in_place_of(original, replacement))
-        internals.rendezvous_handlers().update(env=self._rendezvous, tcp=self._rendezvous)
+        with patches.feature("rendezvous"):
+            self._replace(internals.init_process_group, self._init_process_group, self._init_in_fork)
+            self._replace(internals.destroy_process_group, self._destroy_process_group, self._destroy_in_fork)
+            for original, replacement in self._subgroups.install():
+                self._replace(original, replacement, functools.partial(self._make_group_in_fork, original))
+            handlers = internals.rendezvous_handlers()
+            self._stock_handlers = dict(handlers)
+            handlers.update(env=self._rendezvous, tcp=self._rendezvous)
+            patches.on_rollback(lambda: handlers.update(self._stock_handlers))
+        with patches.feature("RPC"):
+            for original, replacement in Rpc(self._guard, self._uplink, self._check_identity).install():
+                self._replace(original, replacement, original)
+        generations.install()
+
+    def _replace(self, original: Any, on_the_rank: Callable[[dict[str, Any]], Any], in_fork: Any) -> None:
+        signature = inspect.signature(original)
+
+        @functools.wraps(original)
+        def function(*arguments: Any, **named: Any) -> Any:
+            bound = signature.bind(*arguments, **named)
+            bound.apply_defaults()
+            return on_the_rank(dict(bound.arguments)) if os.getpid() == self._pid else in_fork(**bound.arguments)
+
+        internals.replace_everywhere(original, internals.untraced(function))
+
+    def _init_in_fork(self, **arguments: Any) -> None:
+        if dist.group.WORLD is None or dist.group.WORLD in self._guard.groups:
+            self._hide_the_ranks_groups()
+        internals.init_process_group(**arguments)
+
+    def _destroy_in_fork(self, group: Any) -> None:
+        if (group or dist.group.WORLD) not in self._guard.groups:
+            internals.destroy_process_group(group)
+        elif group in (None, dist.group.WORLD):
+            self._hide_the_ranks_groups()
+
+    def _make_group_in_fork(self, original: Any, **arguments: Any) -> Any:
+        if dist.group.WORLD in self._guard.groups:
+            self._guard.check()  # which refuses
+        return original(**arguments)
+
+    def _hide_the_ranks_groups(self) -> None:
+        """From a fork. To destroy them would close connections that it shares with the rank."""
+        for handle in self._guard.groups.keys() & internals.world().pg_map.keys():
+            internals.unregister(handle)
+        internals.set_default_group(None)
+        internals.world().group_count = 0
 
     def after_cell(self) -> None:
         self._subgroups.close_destroyed()
@@ -57,8 +97,10 @@ class Rendezvous:
         if not dist.is_initialized():
             self._guard.meet("init_process_group", "init_process_group", range(self._plan.world_size))
             self._restore_default_group()
-        asked = str(arguments["backend"]).lower()
-        if (default := self._default_group()) and default.has_nccl:
+        asked, default = str(arguments["backend"]).lower(), self._default_group()
+        if default and not self._plan.guard:
+            generations.set_timeout(default, arguments["timeout"] or internals.NEVER)
+        if default and default.has_nccl:
             self._set_up_nccl(default, asked, arguments["pg_options"], arguments["device_id"])
         without_nccl = "nccl" in asked and "nccl" not in self._plan.backend
         served = f" NCCL is not in use here, so {self._plan.backend} serves." if without_nccl else ""
@@ -85,15 +127,16 @@ class Rendezvous:
             default.bind(None)
         internals.set_default_group(None)
 
-    def _rendezvous(self, url: str, **_: Any) -> Iterator[tuple[Any, int, int]]:
+    def _rendezvous(self, url: str, **named: Any) -> Iterator[tuple[Any, int, int]]:
         """For RPC, which asks for a store by URL."""
+        if os.getpid() != self._pid:
+            yield from self._stock_handlers[urllib.parse.urlparse(url).scheme](url, **named)
         self._check_identity("The rendezvous", -1, -1, url)
         seq = self._guard.meet("init_rpc", "rendezvous", range(self._plan.world_size))
         yield self._guard.connect(f"rendezvous/{seq}"), self._plan.rank, self._plan.world_size
 
     def _check_identity(self, what: str, rank: int, world_size: int | None, url: str | None) -> None:
-        if os.getpid() != self._pid:
-            refuse_rendezvous()
+        child_processes.note_pools_port(url)
         query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url or "").query))
         by_environment = (url or "env://").startswith("env://")
         for name, given, actual in (("world_size", world_size, self._plan.world_size), ("rank", rank, self._plan.rank)):
@@ -105,15 +148,3 @@ class Rendezvous:
                     f"{what} was given {name}={claimed}, but {truth}. Pass the variables `rank` and `world_size`, "
                     f"or leave them out. To change the number of ranks, run %dist_init -n N."
                 )
-
-
-def _in_place_of(original: Any, replacement: Any) -> Any:
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def function(*arguments: Any, **named: Any) -> Any:
-        bound = signature.bind(*arguments, **named)
-        bound.apply_defaults()
-        return replacement(dict(bound.arguments))
-
-    return internals.untraced(function)

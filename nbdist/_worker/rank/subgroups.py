@@ -5,13 +5,15 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from nbdist._protocol.requests import GroupSpec
-from nbdist._worker.guard import internals
+from nbdist._worker import patches
+from nbdist._worker.guard import generations, internals
 from nbdist._worker.guard.errands import Errand, discard
 from nbdist._worker.guard.groups import Group
 from nbdist._worker.guard.guard import Guard
@@ -34,10 +36,13 @@ class Subgroups:
         warnings.filterwarnings("ignore", "backend_options._timeout was specified")  # nbdist sets every time-out
         if self._plan.device != "cpu":
             self._keep_barriers_on_own_device()
-        replaced: list[tuple[Any, Callable[[dict[str, Any]], Any]]] = [(internals.create_group, self._create)]
+        replaced: list[tuple[Any, Any]] = [
+            (internals.create_group, self._create),
+            (internals.new_group, self._new_group),
+        ]
         if self._guard.gpu:
             internals.forbid_splits()
-            replaced += [(internals.new_group, self._new_group), (internals.split_group, self._split_group)]
+            replaced += [(internals.split_group, self._split_group)]
         return replaced
 
     def bind(self, group: Group, device: torch.device | int | None, caller: str) -> None:
@@ -86,9 +91,12 @@ class Subgroups:
         discard([group])
 
     def _new_group(self, arguments: dict[str, Any]) -> Any:
-        """With no backend named, it has both of the default group's, and calls itself what that does."""
-        inherits = not arguments["backend"]
-        handle = internals.new_group(**{**arguments, "backend": arguments["backend"] or self._plan.backend})
+        """On NCCL and with no backend named, it has both of the default group's, and calls itself what that does."""
+        inherits = self._guard.gpu and not arguments["backend"]
+        backend = self._plan.backend if inherits else arguments["backend"]
+        handle = internals.new_group(**{**arguments, "backend": backend})
+        if arguments["timeout"] and not self._plan.guard and handle in self._guard.groups:
+            generations.set_timeout(self._guard.groups[handle], arguments["timeout"])
         if inherits and handle in self._guard.groups:
             internals.report_backend_as(handle, dist.get_backend())
         return handle
@@ -139,12 +147,9 @@ class Subgroups:
         seq = guard.meet("new_group", f"new_group/{key}", members, _listed(members))
         spec = GroupSpec(f"{key}:{guard.generation}.{seq}", name, members, backend)
 
-        def create() -> Any:
-            return internals.create_group(
-                **{**arguments, "store": guard.connect(spec.channel), "timeout": internals.NEVER}
-            )
-
         try:
+            connection = Errand(partial(guard.connect, spec.channel)).result(guard.check)
+            create = partial(internals.create_group, **{**arguments, "store": connection, "timeout": internals.NEVER})
             handle, store = Errand(create).result(guard.check)
         except BaseException:
             guard.broken = True  # the peers may have the group, and we do not
@@ -153,6 +158,7 @@ class Subgroups:
             group = Group(spec, handle, self._plan.rank)
             group.plugin_options = None if group.has_nccl else arguments["backend_options"]
             guard.adopt(group)
+            generations.set_store(group, connection)
             internals.world().pg_group_ranks[handle] = {member: index for index, member in enumerate(members)}
             self.bind(group, device, "new_group")
         return handle, store
@@ -173,7 +179,7 @@ class Subgroups:
                 options.device_ids = [] if on_cpu else [options.device.index]
             return native(handle, *arguments, **named)
 
-        internals.ProcessGroup.barrier = barrier
+        patches.replace(internals.ProcessGroup, "barrier", barrier)
 
 
 def _listed(members: Sequence[int]) -> str:
