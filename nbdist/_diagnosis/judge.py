@@ -53,6 +53,9 @@ def judge(views: Sequence[RankView], patience: float = SECONDS_BEFORE_A_WAIT_IS_
     kind, blame = _fault(graph, waits, disagreement, deadlocked)
     if kind in ("deadlock", "mismatch") and (healthy := _without_holds(views, disagreement, patience)):
         return healthy
+    untimed = _without_time_outs(views, patience) if kind else None
+    if untimed and untimed.kind in ("error", "died"):
+        return untimed
     if not kind:
         kind = "ok" if not running else "running"
         if running and any(wait.op.waited >= patience for wait in waits.values()):
@@ -61,6 +64,7 @@ def judge(views: Sequence[RankView], patience: float = SECONDS_BEFORE_A_WAIT_IS_
     still = [view for view in views if view.rank not in graph.movable or view.rank in stuck]
     versions = tuple((view.rank, view.status, view.snapshot and view.snapshot.version) for view in still)
     settled = (graph.movable - _doomed(views, waits, disagreement)).isdisjoint(running)
+    settled |= bool(untimed and untimed.settled)
     return Finding(kind, tuple(sorted(blame)), waits, disagreement, settled, (kind, versions), unmatched)
 
 
@@ -126,6 +130,22 @@ def _without_holds(views: Sequence[RankView], disagreement: Mapping[int, Op], pa
         return None
     versions = tuple(view.snapshot and view.snapshot.version for view in views if view.blocking)
     return dataclasses.replace(finding, held_in_vain=held, evidence=("held", versions))
+
+
+def _without_time_outs(views: Sequence[RankView], patience: float) -> Finding | None:
+    """Once there is a fault, nobody is left to sit out a time-out for a peer that cannot come."""
+    if not any(op.timed for view in views for op in view.blocking):
+        return None
+
+    def untimed(view: RankView) -> RankView:
+        if view.snapshot is None:
+            return view
+        ops = tuple(
+            dataclasses.replace(op, timed=False, needs=None) if op.timed else op for op in view.snapshot.pending
+        )
+        return dataclasses.replace(view, snapshot=dataclasses.replace(view.snapshot, pending=ops))
+
+    return judge([untimed(view) for view in views], patience)
 
 
 def _waits(graph: WaitGraph, cycle: set[Node]) -> tuple[dict[int, Wait], dict[int, Wait]]:

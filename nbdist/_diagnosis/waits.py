@@ -116,6 +116,8 @@ class WaitGraph:
     def _completion(self, rank: int, op: Op) -> list[Node]:
         if op.refused:
             return [None]
+        if op.timed and not op.needs:
+            return []
         gap = self.gap(rank, op, needed_only=True)
         if gap not in self.needs:
             stalled = [Unblocked(member, None) for member in gap.absent if self._is_stalled(member, op)]

@@ -88,6 +88,8 @@ class Op:
     waited: float = 0.0
     binding: bool = False
     """It must be matched within its cell: the user did not make it asynchronous."""
+    timed: bool = False
+    """The call has a time-out of its own: it need not be matched, and its wait ends once `needs` have posted."""
     refused: bool = False
     """It disagreed with a peer's, and was kept from the backend."""
     on_stream: bool = False

@@ -178,6 +178,13 @@ def reduction_of(op: Any, caller: FrameType | None) -> int:
         return int(options.reduceOp.op.value) if options else 0
 
 
+def is_default_timeout(milliseconds: int, caller: FrameType | None) -> bool:
+    """Whether monitored_barrier was given no time-out. The user's own 30 minutes are equal to torch's default."""
+    if caller and caller.f_globals is vars(c10d):
+        return caller.f_locals.get("timeout") is c10d.default_pg_timeout
+    return bool(timedelta(milliseconds=milliseconds) == c10d.default_pg_timeout)
+
+
 def raw_stream(device: torch.device) -> int:
     """The current stream's handle, which is 0 for the default stream."""
     return int(native._cuda_getCurrentRawStream(device.index))

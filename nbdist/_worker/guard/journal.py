@@ -7,6 +7,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -76,6 +77,10 @@ class Record:
     launched_by: int | None = None
     """The thread that hands it to NCCL."""
     binding = False
+    timed = False
+    """The call, or the wait that it is in, has a time-out of its own."""
+    options: Any = None
+    """They may hold a time-out too. Reading that is slow, and so left to `as_op`."""
     refused = False
     abandoned = False
     """It was counted as posted, but an exception kept it from the backend."""
@@ -119,7 +124,11 @@ class Record:
         return Span(self.name, self.channel.name, self.seq, self.via, place, self.posted, self.wait_began, self.ended)
 
     def as_op(self, waiter: int | None = None) -> Op:
-        rooted = self.root is not None and self.group is not None
+        needs = self.transport.needs(self) if self.root is not None and self.group is not None else None
+        if timed := self.timed or (self.options is not None and self.options.timeout >= timedelta(0)):
+            # Only the first member of a monitored barrier keeps the time, and the others wait for its word.
+            follows = self.name == "monitored_barrier" and self.group is not None and self.group.rank > 0
+            needs = self.channel.members[:1] if follows else ()
         return Op(
             name=self.name,
             channel=self.channel.name,
@@ -131,12 +140,13 @@ class Record:
             peer=self.peer,
             tag=self.tag,
             any_source=self.any_source,
-            needs=self.transport.needs(self) if rooted else None,
+            needs=needs,
             site=self.site,
             via=self.via,
             waiter=waiter,
             waited=time.time() - (self.wait_began or self.posted) if waiter else 0.0,
-            binding=self.binding or waiter == threading.main_thread().ident,
+            binding=not timed and (self.binding or waiter == threading.main_thread().ident),
+            timed=timed,
             refused=self.refused,
             transfers=self.transfers,
             on_stream=self.transport.on_stream,
@@ -155,7 +165,8 @@ class Journal:
         self.pending: dict[Record, None] = {}
         self.by_work: dict[int, list[Record]] = {}
         self.history: collections.deque[Record] = collections.deque(maxlen=HISTORY)
-        self._last_void: dict[str, int] = {}
+        self._last_void: dict[str, tuple[int, int]] = {}
+        """For a channel: its count after its latest rejected operation, and the count that peers can rely on."""
 
     def open(self, name: str, channel: Channel, listed: bool = True) -> Record:
         """One that is not `listed` is nbdist's own, and stays out of the history."""
@@ -196,17 +207,20 @@ class Journal:
         record.ended = time.time()
         self.version += 1
 
-    def void(self, record: Record) -> None:
-        record.void = True
-        self._last_void[record.channel.name] = record.seq
+    def void(self, record: Record, frees_number: bool) -> bool:
+        """Whether the channel's next operation takes its number, which it cannot if another thread came between."""
+        record.void, channel = True, record.channel
+        freed = frees_number and channel.count == record.seq
+        channel.count -= freed
+        self._last_void[channel.name] = record.seq - freed, record.seq - 1
         self.retire(record)
+        return freed
 
     @property
     def ends_in_void(self) -> bool:
-        """Our count is then ahead of any peer that did not make the same mistake."""
-        return any(
-            name in self.channels and self.channels[name].count == seq for name, seq in list(self._last_void.items())
-        )
+        """Nothing has then shown that the backend still works: it also rejects a message to a peer that is gone."""
+        counts = ((self.channels.get(name), count) for name, (count, _) in list(self._last_void.items()))
+        return any(channel and channel.count == count for channel, count in counts)
 
     def retire_completed(self, only_oldest: bool = False) -> None:
         """Native code waits for its operations without telling us."""
@@ -226,9 +240,9 @@ class Journal:
     def evidence(self, generation_began: float) -> tuple[dict[str, int], tuple[Op, ...], tuple[Op, ...]]:
         """The counts that peers can rely on, the pending operations, and the latest ones."""
         posted = {name: channel.count for name, channel in list(self.channels.items())}
-        for name, seq in list(self._last_void.items()):
-            if posted.get(name) == seq:
-                posted[name] -= 1
+        for name, (count, reliable) in list(self._last_void.items()):
+            if posted.get(name) == count:
+                posted[name] = reliable
         pending: list[Op] = []
         for record in list(self.pending):
             if record.group is not None and record.transport.completed(record):

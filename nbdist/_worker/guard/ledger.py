@@ -10,16 +10,27 @@ import threading
 from pathlib import Path
 from typing import Any, Protocol
 
+from nbdist._worker.guard.signatures import Transfers, digest
+
 _ROWS = 8191  # a prime, so that each channel's stride visits every row
 _SIGNATURE_BITS = 20
 _SIGNATURES = 1_048_573  # the largest prime that fits
 _TAGS = (1 << 63 - _SIGNATURE_BITS) - 1
 _KEYS_KEPT = 2048
+_TABLES_KEPT = 16  # of splits, which grow with the square of a group's size
 
 
 class Ledger(Protocol):
     def agree(self, channel: int, seq: int, signature: int) -> bool:
         """Enter an operation. False if a peer has entered another in its place."""
+
+    def agree_on_splits(self, channel: int, seq: int, me: int, transfers: Transfers) -> bool:
+        """For an all_to_all: False if a peer sends another count than we expect, or the reverse."""
+
+    def withdraw(self, channel: int, seq: int) -> None:
+        """Take our entry back."""
+
+    def withdraw_splits(self, channel: int, seq: int, me: int, size: int) -> None: ...
 
 
 def shared_words(path: Path, count: int) -> memoryview:
@@ -55,6 +66,23 @@ class SharedMemoryLedger:
                 return False
         return before == mine or before >> _SIGNATURE_BITS != tag
 
+    def agree_on_splits(self, channel: int, seq: int, me: int, transfers: Transfers) -> bool:
+        return all(
+            self.agree(digest((channel, me, peer)), seq, sent)
+            and self.agree(digest((channel, peer, me)), seq, expected)
+            for peer, (sent, expected) in enumerate(zip(*transfers, strict=False))
+        )
+
+    def withdraw(self, channel: int, seq: int) -> None:
+        start, tag = self._locate(channel, seq)
+        if self._words[start + self._column] >> _SIGNATURE_BITS == tag:
+            self._words[start + self._column] = 0
+
+    def withdraw_splits(self, channel: int, seq: int, me: int, size: int) -> None:
+        for peer in range(size):
+            self.withdraw(digest((channel, me, peer)), seq)
+            self.withdraw(digest((channel, peer, me)), seq)
+
     def _locate(self, channel: int, seq: int) -> tuple[int, int]:
         row = (channel + seq * (channel % (_ROWS - 1) + 1)) % _ROWS
         return row * self._columns, (channel // _ROWS + seq) % _TAGS + 1
@@ -67,6 +95,7 @@ class StoreLedger:
         self._store = store
         self._rank = rank
         self._written: collections.deque[str] = collections.deque()
+        self._tables: collections.deque[str] = collections.deque()
 
     def agree(self, channel: int, seq: int, signature: int) -> bool:
         key, entry = f"ledger/{channel}/{seq}", f"{signature} {self._rank}"
@@ -76,3 +105,30 @@ class StoreLedger:
             if len(self._written) > _KEYS_KEPT:
                 self._store.delete_key(self._written.popleft())
         return bool(first.split()[0] == str(signature))
+
+    def agree_on_splits(self, channel: int, seq: int, me: int, transfers: Transfers) -> bool:
+        """Each rank adds its row to a table and reads those before it: one round trip, whatever the group's size."""
+        sends, expects = transfers
+        cells = [f"{sent}:{expected}" for sent, expected in zip(sends, expects, strict=False)]
+        key, row = f"splits/{channel}/{seq}", " ".join([str(me), *(cells[:1] if len(set(cells)) == 1 else cells)])
+        self._store.append(key, row + "\n")
+        lines = self._store.compare_set(key, "\n", "\n").decode().splitlines()  # `get` would wait for a deleted key
+        if lines[0] == row:
+            self._tables.append(key)
+            if len(self._tables) > _TABLES_KEPT:
+                self._store.delete_key(self._tables.popleft())
+        rows = {int(words[0]): words[1:] for line in lines if (words := line.split())}  # a rank's last row counts
+        return all(
+            theirs[me % len(theirs)] == f"{expects[peer]}:{sends[peer]}"
+            for peer, theirs in rows.items()
+            if theirs and peer < len(cells)
+        )
+
+    def withdraw(self, channel: int, seq: int) -> None:
+        key = f"ledger/{channel}/{seq}"
+        if key in self._written:
+            self._written.remove(key)
+            self._store.delete_key(key)
+
+    def withdraw_splits(self, channel: int, seq: int, me: int, size: int) -> None:
+        self._store.append(f"splits/{channel}/{seq}", f"{me}\n")

@@ -29,6 +29,8 @@ class Kind:
     """The tensors whose memory gloo reads or writes with no regard to their strides."""
     family: str = ""
     """Operators of one family pair with each other."""
+    apart: bool = False
+    """Each of `raw` travels by itself, so their layouts may differ."""
 
 
 def _first(a: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -56,8 +58,12 @@ KINDS = {
     "allgather_coalesced_": Kind("all_gather_coalesced", _second),
     "allgather_into_tensor_coalesced_": Kind("all_gather_into_tensor", _second, _first),
     "reduce_scatter_": Kind("reduce_scatter", lambda a: a[1][0], _first, lambda a: [*a[0], *map(_cloned, a[1][0])]),
-    "_reduce_scatter_base_": Kind("reduce_scatter_tensor", lambda a: a[1:2], lambda a: a[:1], family="reduce_scatter"),
-    "reduce_scatter_tensor_coalesced_": Kind("reduce_scatter_tensor", _second, _first, family="reduce_scatter"),
+    "_reduce_scatter_base_": Kind(
+        "reduce_scatter_tensor", lambda a: a[1:2], lambda a: a[:1], lambda a: [_cloned(a[1])], "reduce_scatter"
+    ),
+    "reduce_scatter_tensor_coalesced_": Kind(
+        "reduce_scatter_tensor", _second, _first, lambda a: [*map(_cloned, a[1])], "reduce_scatter", apart=True
+    ),
     "gather_": Kind("gather", _second),
     "gather_into_tensor_": Kind("gather_single", lambda a: a[1:2]),  # since torch 2.14
     "scatter_": Kind("scatter", _first, _first, lambda a: [*a[0], *(t for inputs in a[1] for t in inputs)]),
@@ -77,8 +83,11 @@ def digest(facts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest(), "big") >> 1
 
 
-def memory_order(name: str, tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+def memory_order(name: str, tensors: Sequence[torch.Tensor], apart: bool = False) -> tuple[int, ...]:
     """The order of dimensions in memory, empty if contiguous. Raises where gloo would scramble the values."""
+    if apart:
+        each = [memory_order(name, [tensor]) for tensor in tensors]
+        return tuple(dimension for order in each for dimension in (*order, -1)) if any(each) else ()
     orders = {_order(tensor) for tensor in tensors}
     if None in orders or len(orders) > 1:
         odd = next(tensor for tensor in tensors if _order(tensor) != ())
@@ -101,7 +110,25 @@ def _order(tensor: torch.Tensor) -> tuple[int, ...] | None:
 
 def _cloned(tensor: torch.Tensor) -> torch.Tensor:
     """Stands for the copy that gloo makes, which keeps a permutation and closes gaps."""
-    return tensor if _order(tensor) is not None else tensor.new_empty(0)
+    return tensor if _order(tensor) is not None else torch.empty_like(tensor, device="meta")
+
+
+def is_malformed(operator: str, a: Sequence[Any], size: int) -> bool:
+    """Whether the call's own tensors do not fit together, in one of the ways that gloo checks at once."""
+    match operator:
+        case "send" | "recv_":
+            return a[0][0].is_cpu and not a[0][0].is_contiguous()
+        case "allgather_" | "gather_" if a[0]:
+            share, parts = a[1][0], a[0][0]
+        case "scatter_" | "reduce_scatter_" if a[1]:
+            share, parts = a[0][0], a[1][0]
+        case "_allgather_base_":
+            return bool(a[0].numel() != a[1].numel() * size)
+        case "_reduce_scatter_base_":
+            return bool(a[1].numel() != a[0].numel() * size)
+        case _:
+            return False
+    return len(parts) != size or any(part.numel() != share.numel() for part in parts)
 
 
 def transfers(operator: str, a: Sequence[Any], size: int) -> Transfers:

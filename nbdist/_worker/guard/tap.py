@@ -11,17 +11,16 @@ from typing import Any
 import torch
 
 from nbdist._worker import patches
-from nbdist._worker.guard import internals, messages, signatures, sites, staging, waits
+from nbdist._worker.guard import internals, messages, rejections, signatures, sites, staging, waits
 from nbdist._worker.guard.errands import Errand
 from nbdist._worker.guard.groups import Group
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.journal import Record
 from nbdist._worker.guard.nccl import connections, host_waits, launching
 from nbdist._worker.guard.signatures import Kind, digest
-from nbdist._worker.guard.transports import OTHER, Transport
+from nbdist._worker.guard.transports import OTHER, Gloo, Transport
 
 _LARGEST_BACKUP = 1 << 20
-_LARGEST_GROUP_FOR_SPLITS_BY_STORE = 16
 _unbox_group, _unbox_work, _META = internals.unbox_group, internals.unbox_work, internals.META
 
 
@@ -64,6 +63,7 @@ class Tap:
         self._reduction_at = position.get("reduce_op")
         self._root_at = position.get("root_rank")
         self._async_at = position.get("async_op", sys.maxsize)
+        self._timeout_at = position.get("timeout", sys.maxsize)
 
     def __call__(self, keys: Any, a: Sequence[Any], named: dict[str, Any], caller: Any) -> Any:
         guard, at = self._guard, self._group_at
@@ -93,19 +93,20 @@ class Tap:
         record.binding = bool(record.via)
         if transport.on_stream:
             return self._launch(record, group, partial(self._op.redispatch, keys, *a, **named), a, synchronous, native)
-        self._admit(record, group)
+        if len(a) > self._timeout_at and a[self._timeout_at] >= 0:
+            record.timed = self._name != "monitored_barrier_" or not internals.is_default_timeout(a[3], caller)
+        agreed = self._admit(record, group, a)
         if stands_for_nccl:  # after NCCL's own barrier, a batch may leave some of the ranks out
             connections.connect_group(guard, group, "barrier", [record])
+        if self._name == "monitored_barrier_":
+            return self._monitored_barrier(record, keys, a) if agreed else guard.refuse(record)
         try:
-            if staged:
-                out = staging.OPERATORS[self._name](record, group, a)
-            elif self._name == "monitored_barrier_":
-                return self._monitored_barrier(record, keys, a)
-            else:
-                out = self._op.redispatch(keys, *a, **named)
+            out = staging.OPERATORS[self._name](record, group, a) if staged else self._op.redispatch(keys, *a, **named)
         except Exception:
-            guard.journal.void(record)
+            rejections.withdraw(guard, [record])
             raise
+        if not agreed:
+            guard.refuse(record)
         if (work := self._work_in(out)) is not None:
             guard.journal.attach(record, work)
         transport.issued(record)
@@ -117,14 +118,17 @@ class Tap:
         self, record: Record, group: Group, issue: Callable[[], Any], a: Sequence[Any], synchronous: bool, native: bool
     ) -> Any:
         guard, record.launched_by = self._guard, threading.get_ident()
-        if not torch.cuda.is_current_stream_capturing():  # a captured operation is compared at each replay
-            self._admit(record, group)
+        # A captured operation is compared at each replay.
+        agreed = torch.cuda.is_current_stream_capturing() or self._admit(record, group, a)
         if group.batch is not None:
+            if not agreed:
+                guard.refuse(record)
             group.batch.append((record, issue))
             no_work = internals.Work.boxed(None)
             return (a[0], no_work) if self._returns_tensors else no_work
         if record.is_message and record.pair is None:  # a batch of one goes through the group's own communicator
-            return launching.launch_batch(guard, group, [(record, issue)]).boxed()
+            batch = launching.launch_batch(guard, group, [(record, issue)])
+            return batch.boxed() if agreed else guard.refuse(record)
         out = work = None
 
         def call() -> Any:
@@ -133,6 +137,8 @@ class Tap:
             return (work := self._work_in(out))
 
         queued = launching.launch(guard, group, [record], call, synchronous)
+        if not agreed:
+            guard.refuse(record)
         if native and queued and work is not None:
             waits.wait_for_native_caller(guard, queued)
         return out
@@ -153,13 +159,15 @@ class Tap:
             guard.check()
             record = self._describe(group, group.transports["cpu"], "cpu", a, a[1].reduceOp.op.value)
             record.code, record.line, record.via, _ = sites.locate(sys._getframe(1))
-            record.binding = bool(record.via)
-            self._admit(record, group)
+            record.binding, record.options = bool(record.via), a[1]
+            agreed = self._admit(record, group, a)
             try:
                 work = gloo.allreduce(*a)
             except Exception:
-                guard.journal.void(record)
+                rejections.withdraw(guard, [record])
                 raise
+            if not agreed:
+                guard.refuse(record)
             guard.journal.attach(record, work)
             return work
 
@@ -173,7 +181,7 @@ class Tap:
         if transport.ignores_strides:
             raw = kind.raw(a)
             if len(raw) > 1 or (raw and not (raw[0].layout is torch.strided and raw[0].is_contiguous())):
-                order = signatures.memory_order(kind.name, raw)
+                order = signatures.memory_order(kind.name, raw, kind.apart)
         if kind.family == "message":
             record = messages.open_record(self._guard, group, transport, self._name, a)
         else:
@@ -199,40 +207,38 @@ class Tap:
         record.signature = digest((family, device, record.dtype, counts, order, record.reduction, record.root))
         return record
 
-    def _admit(self, record: Record, group: Group) -> None:
-        """Everything that must happen before the backend sees the operation."""
-        guard, channel = self._guard, record.channel
-        if channel.ledger is not None and not (record.is_message and group.any_source):
-            agreed = channel.ledger.agree(channel.id, record.seq, record.signature)
-            if not agreed or (record.transfers and not self._splits_agree(record, group)):
-                guard.refuse(record)
+    def _admit(self, record: Record, group: Group, a: Sequence[Any]) -> bool:
+        """Everything that must happen before the backend sees the operation.
+
+        False for one that disagrees with a peer's, and goes on only so that the backend can reject it.
+        """
+        channel, ledger = record.channel, record.channel.ledger
+        if ledger is not None and not (record.is_message and group.any_source):
+            agreed = ledger.agree(channel.id, record.seq, record.signature)
+            if agreed and record.transfers:
+                agreed = ledger.agree_on_splits(channel.id, record.seq, group.rank, record.transfers)
+            if not agreed and (self._is_malformed(record, a) or not rejections.await_agreement(self._guard, record)):
+                return False
         reduces = record.name in ("all_reduce", "reduce") and not record.transport.on_stream
         if reduces and len(channel.members) > 2 and not record.via:
             # The ranks that have arrived start to add into each other's tensors, which a retry would count twice.
             tensor = record.written[0]
             if tensor.layout is torch.strided and tensor.nbytes <= _LARGEST_BACKUP:
                 record.backup = tensor.detach().clone()
+        return True
 
-    def _splits_agree(self, record: Record, group: Group) -> bool:
-        channel, me = record.channel, group.rank
-        assert channel.ledger is not None and record.transfers is not None
-        hosts = self._guard.plan.hosts
-        if len(channel.members) > _LARGEST_GROUP_FOR_SPLITS_BY_STORE and len({hosts[m] for m in channel.members}) > 1:
-            return True
-        agree = partial(_agree_on_split, channel.ledger, channel.id, record.seq)
-        pairs = enumerate(zip(*record.transfers, strict=False))
-        return all(agree(me, peer, sent) and agree(peer, me, expected) for peer, (sent, expected) in pairs)
+    def _is_malformed(self, record: Record, a: Sequence[Any]) -> bool:
+        """Whether gloo is sure to reject it. NCCL checks less, and takes uneven sizes."""
+        if not isinstance(record.transport, Gloo):
+            return False
+        no_root = self._root_at is not None and record.root is None
+        return no_root or signatures.is_malformed(self._name, a, len(record.channel.members))
 
     def _monitored_barrier(self, record: Record, keys: Any, a: Sequence[Any]) -> None:
         """It blocks inside the operator, and has no Work."""
-        default = a[3] == internals.c10d.default_pg_timeout.total_seconds() * 1000
-        timeout = int(internals.NEVER.total_seconds() * 1000) if default else a[3]
+        timeout = a[3] if record.timed else int(internals.NEVER.total_seconds() * 1000)
         errand = Errand(lambda: self._op.redispatch(keys, *a[:3], timeout, *a[4:]))
         self._guard.wait(record, lambda _, check: errand.result(check))
-
-
-def _agree_on_split(ledger: Any, channel: int, seq: int, source: int, destination: int, count: int) -> bool:
-    return bool(ledger.agree(digest((channel, source, destination)), seq, count))
 
 
 def _sample(a: Sequence[Any]) -> torch.Tensor | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -36,12 +37,21 @@ class Transport:
     def succeeded(self, record: Record) -> bool:
         return self.completed(record)
 
-    def wait(self, record: Record, check: Callable[[], None]) -> None:
-        """Do what `work.wait()` does, but give up when `check` raises."""
+    def keeps_time(self, record: Record) -> bool:
+        """Whether a wait for it ends at its time-out."""
+        return True
+
+    def wait(self, record: Record, check: Callable[[], None], timeout: timedelta | None = None) -> None:
+        """Do what `work.wait(timeout)` does, but give up when `check` raises."""
         if record.errand is None:
             stream = torch.cuda.current_stream() if record.device == "cuda" else None
-            record.errand = Errand(partial(_wait_as_caller, record.work, stream))
-        record.errand.result(check)
+            record.errand = Errand(partial(_wait_as_caller, record.work, stream, timeout))
+        try:
+            record.errand.result(check)
+        except RuntimeError:
+            if record.polled:  # after a time-out it may be waited for again
+                record.errand = None
+            raise
 
     def needs(self, record: Record) -> tuple[int, ...] | None:
         """The members that a rooted operation cannot complete without."""
@@ -68,16 +78,20 @@ class Gloo(Transport):
         except RuntimeError:
             return False
 
-    def wait(self, record: Record, check: Callable[[], None]) -> None:
+    def keeps_time(self, record: Record) -> bool:
+        return not record.name.startswith("reduce_scatter")
+
+    def wait(self, record: Record, check: Callable[[], None], timeout: timedelta | None = None) -> None:
         if not record.polled:
-            return super().wait(record, check)
+            return super().wait(record, check, timeout)
         work = record.work
+        deadline = time.monotonic() + timeout.total_seconds() if timeout else None
         while True:
             try:
-                internals.native_wait(work, _POLL)
+                internals.native_wait(work, min(timeout, _POLL) if timeout else _POLL)
                 return None
             except RuntimeError as error:
-                if "Operation timed out" not in str(error):
+                if "Operation timed out" not in str(error) or (deadline and time.monotonic() >= deadline):
                     raise
             check()
 
@@ -115,10 +129,10 @@ class Nccl(Transport):
         """Left to `nccl.aborting`."""
 
 
-def _wait_as_caller(work: Any, stream: Any) -> None:
+def _wait_as_caller(work: Any, stream: Any, timeout: timedelta | None) -> None:
     """gloo finishes a reduce-scatter inside `wait`, with a copy that must be allowed on any tensor."""
     with torch.inference_mode(), torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-        internals.native_wait(work)
+        internals.native_wait(work, timeout or timedelta(0))
 
 
 TRANSPORTS: dict[str, Transport] = {"gloo": Gloo(), "nccl": Nccl()}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import threading
+import time
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
@@ -65,18 +67,18 @@ def _records_of(operation: Awaitable) -> Sequence[Record]:
 
 def _watch_work(guard: Guard) -> None:
     @untraced
-    def wait(work: Any, timeout: timedelta | None = None) -> bool:
+    def wait(work: Any, timeout: timedelta | float | None = None) -> bool:
         records = guard.journal.by_work.get(id(work))
         if records is None:
             if guard.gpu and (launch := guard.gpu.by_work.get(work)):
-                launching.wait(guard, launch, timeout)
+                launching.wait(guard, launch, _as_timedelta(timeout) if timeout else None)
                 return True
             outcome = guard.outcomes.get(work)
             if outcome is False:
                 raise RuntimeError(DROPPED)
             return outcome or (internals.native_wait(work, timeout) if timeout else internals.native_wait(work))
-        if timeout:  # it ends by itself, so it is no hang
-            return _wait_with_timeout(guard, records, timeout)
+        if timeout and records[0].transport.keeps_time(records[0]):
+            return _wait_with_timeout(guard, records, _as_timedelta(timeout))
         for record in records:
             await_operation(guard, record)
         return True
@@ -84,12 +86,24 @@ def _watch_work(guard: Guard) -> None:
     patches.replace(internals.Work, "wait", wait)
 
 
+def _as_timedelta(timeout: timedelta | float) -> timedelta:
+    return timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+
+
 def _wait_with_timeout(guard: Guard, records: list[Record], timeout: timedelta) -> bool:
+    """It is shown and can be stopped like any wait, but it ends by itself, and so is no hang."""
+    first = records[0]
+    was_timed, first.timed = first.timed, True
+    first.waiter, first.wait_began = threading.get_ident(), first.wait_began or time.time()
     try:
-        internals.native_wait(records[0].work, timeout)
+        first.transport.wait(first, guard.check, timeout)
     except RuntimeError:
-        guard.broken |= not records[0].polled  # gloo closes its connections when a message times out
+        guard.broken |= not first.polled  # gloo closes its connections when a message times out
+        guard.check()
         raise
+    finally:
+        guard.journal.version += 1
+        first.waiter, first.timed = None, was_timed
     for record in records:
         guard.wait(record, lambda *_: None)
     return True

@@ -50,6 +50,8 @@ class Evidence:
                         waited=time.time() - (launch.awaited_at or record.posted),
                         optional=bool(wait and wait.optional),
                     )
+                    if wait and wait.timed:
+                        op = dataclasses.replace(op, timed=True, needs=(), binding=record.binding)
                     ops.append(op)
                     if (
                         queue.lost or record.abandoned

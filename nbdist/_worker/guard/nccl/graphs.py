@@ -100,6 +100,8 @@ def _replay(guard: Guard, captured: Captured, native_replay: Callable[[], None])
     except Exception:
         for launch in launches:
             gpu.cancel(launch)
+            for record in launch.records:
+                guard.journal.void(record, frees_number=False)
         raise
     for launch in launches:
         gpu.end_wait(launch)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from nbdist._worker import patches
-from nbdist._worker.guard import internals
+from nbdist._worker.guard import internals, rejections
 from nbdist._worker.guard.errands import Errand, poll
 from nbdist._worker.guard.groups import Group
 from nbdist._worker.guard.guard import DROPPED, Guard
@@ -73,6 +73,7 @@ def _inside_nccl(guard: Guard, queued: Launch) -> Iterator[None]:
     except Exception:
         guard.check()
         gpu.cancel(queued)
+        rejections.withdraw(guard, queued.records)
         raise
     finally:
         gpu.calls_in_progress -= 1
@@ -117,8 +118,10 @@ def wait(guard: Guard, queued: Launch, timeout: timedelta | None = None) -> None
 
 def _await_in_time(guard: Guard, queued: Launch, work: Any, timeout: timedelta) -> None:
     """torch's own time-out would abort the communicator, and spoil the peers' results without their knowing."""
+    assert guard.gpu is not None
     deadline = time.monotonic() + timeout.total_seconds()
-    poll(lambda: work.is_completed() or time.monotonic() > deadline, guard.check)
+    with guard.gpu.host_wait({queued.communicator: queued.position}, timed=True):
+        poll(lambda: work.is_completed() or time.monotonic() > deadline, guard.check)
     if not work.is_completed():
         guard.broken = True
         raise torch.distributed.DistBackendError(f"{queued.records[0].as_op().title} timed out after {timeout}")

@@ -36,6 +36,7 @@ class HostWait:
     clock: Clock
     optional: bool
     """nbdist's own wait before an optimizer step or a save. Under torchrun the thread would go on."""
+    timed: bool
     waived: bool = False
 
 
@@ -98,11 +99,11 @@ class Queue:
         self.streams[stream] = merged(self.streams.get(stream, {}), clock)
 
     @contextlib.contextmanager
-    def host_wait(self, clock: Clock, optional: bool = False) -> Iterator[HostWait]:
+    def host_wait(self, clock: Clock, optional: bool = False, timed: bool = False) -> Iterator[HostWait]:
         """For the time in which this thread can do nothing until the clock's kernels complete."""
         thread = threading.get_ident()
         outer = self.host_waits.get(thread)
-        self.host_waits[thread] = wait = HostWait(clock, optional)
+        self.host_waits[thread] = wait = HostWait(clock, optional, timed)
         try:
             yield wait
         finally:
@@ -135,8 +136,6 @@ class Queue:
         communicator = launch.communicator
         communicator.launched, communicator.clock = launch.position - 1, launch.behind
         self._retire(launch)
-        for record in launch.records:
-            self._journal.void(record)
 
     def attach(self, launch: Launch, work: Any) -> None:
         launch.work, launch.held_work, launch.result = work, weakref.ref(work), work.get_future_result()
