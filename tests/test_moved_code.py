@@ -78,6 +78,13 @@ def test_what_came_along_is_refreshed_unless_the_ranks_have_made_it_their_own(ru
     run(on_ranks("assert f() == [3, 2, 2, 1] and alias is d"))
 
 
+def test_a_redefined_function_or_class_comes_along_again(run):
+    code = "import os\ndef g(): return os.path.sep * {0}\nclass Block:\n    n = {0}\ndef f(): return g(), Block()\n"
+    run(code.format(1) + "%dist_push f", on_ranks("import copy\ncopy.deepcopy(f())"))
+    assert run(code.format(2) + "%dist_push f") == ""
+    run(on_ranks("assert (len(f()[0]), f()[1].n) == (2, 2)"))
+
+
 def test_a_global_that_the_ranks_have_need_not_be_picklable(run, notebook):
     refused = notebook.attempt("import threading\nlock = threading.Lock()\ndef f(): return lock\n%dist_push f")
     assert "`f` uses `lock`, which cannot be pickled" in refused.text

@@ -134,9 +134,15 @@ def unpack(
 
 def checksum(value: Any, namespace: Mapping[str, Any]) -> bytes | None:
     """None if it cannot be pickled. Equal values may have different checksums."""
+
+    def bare(item: Any) -> Any:  # cloudpickle would add the submodules that happen to be imported
+        if type(item) is FunctionType and item.__globals__ is namespace:
+            return object, (), (item.__code__, item.__defaults__, item.__kwdefaults__, item.__closure__, vars(item))
+        return None
+
     digest = hashlib.sha256()
     try:
-        for part in dump({"": value}, namespace, bring_globals=False):
+        for part in dump({"": value}, namespace, bare, bring_globals=False):
             digest.update(part)
     except Unpicklable:
         return None
@@ -189,6 +195,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_function(value, reduced)
         if isinstance(value, type) and len(reduced) > 2:
             make, arguments, state, _, _, fill = reduced
+            state[0].pop("__slotnames__", None)  # a cache of pickle's, which would change the checksum
             identity = classes.identify(value, token=arguments[-2])
             return _Unpickler.make_class, (identity, make, arguments), (fill, state), None, None, _Unpickler.fill_class
         return reduced

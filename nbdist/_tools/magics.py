@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from argparse import Namespace
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from IPython.core.magic import line_magic, magics_class
 
 from nbdist._magics.notebook import MagicGroup, NBDist
 from nbdist._magics.parsing import option, parsed
+from nbdist._session.job import Job
 
 # The tools are imported on use, since few sessions need them.
 
@@ -19,13 +22,14 @@ from nbdist._magics.parsing import option, parsed
 class ToolMagics(MagicGroup):
     def __init__(self, notebook: NBDist) -> None:
         super().__init__(notebook)
-        self._failed_cells: set[int] = set()
+        self._failed_cells: dict[int, tuple[int, ...]] = {}
+        self._background_cells: dict[Job[Any], int] = {}
         self._auto_at_first = notebook.auto
 
     def install(self, undo: contextlib.ExitStack) -> None:
         """IPython's history holds the cells, but not whether they failed."""
-        self.shell.events.register("post_run_cell", self._note_failure)
-        undo.callback(self.shell.events.unregister, "post_run_cell", self._note_failure)
+        self.shell.events.register("post_run_cell", self._note_outcome)
+        undo.callback(self.shell.events.unregister, "post_run_cell", self._note_outcome)
 
     @line_magic
     @parsed(option("--json", action="store_true", help="print the results as JSON"))
@@ -54,7 +58,9 @@ class ToolMagics(MagicGroup):
         if arguments.notebook:
             source = export.read_notebook(Path(arguments.notebook).expanduser())
         else:
-            source = export.read_history(self._inputs()[:-1], self._failed_cells, self._auto_at_first)
+            failed = {number: () for job, number in self._background_cells.items() if _has_failed(job)}
+            running = [number for job, number in self._background_cells.items() if not job.done]
+            source = export.read_history(self._inputs()[:-1], self._failed_cells | failed, running, self._auto_at_first)
         output = Path(arguments.output).expanduser() if arguments.output else None
         export.deliver(export.translate(source, arguments.skip), output, arguments.force)
 
@@ -62,6 +68,26 @@ class ToolMagics(MagicGroup):
         history = self.shell.history_manager
         return list(history.input_hist_raw) if history else []
 
-    def _note_failure(self, result: Any) -> None:
-        if result is not None and not result.success and result.info.store_history:
-            self._failed_cells.add(len(self._inputs()) - 1)
+    def _note_outcome(self, result: Any) -> None:
+        if result is None or not result.info.store_history:
+            return
+        number, session = len(self._inputs()) - 1, self.notebook.session
+        if not result.success:
+            frames = traceback.walk_tb(result.error_in_exec.__traceback__) if result.error_in_exec else ()
+            lines = (line for frame, line in frames if frame.f_globals is self.shell.user_ns and _is_cell(frame))
+            self._failed_cells[number] = tuple(lines)
+        if session and (job := session._background):
+            self._background_cells.setdefault(job, number)
+
+
+def _is_cell(frame: FrameType) -> bool:
+    return frame.f_code.co_name.startswith(("<module>", "<cell line"))  # the latter in IPython 7
+
+
+def _has_failed(job: Job[Any]) -> bool:
+    try:
+        if job.done:
+            job.result()
+    except (Exception, KeyboardInterrupt):
+        return True
+    return False

@@ -95,6 +95,62 @@ def test_a_script_computes_what_the_notebook_did(new_notebook, export, torchrun,
     assert "UsageError: cannot read nowhere.ipynb" in new_notebook.attempt("%dist_export nowhere.ipynb").text
 
 
+# Cells that end in `# fails` do.
+MOVING = [
+    START,
+    "import os, sys, torch\nconfig, a, b, c, calls = {'lr': 1}, [1], [1], 1, 0\n"
+    "def lr(): return config['lr']\ndef abc(): return [a[0], b[0], c]\n"
+    "def count():\n    global calls\n    calls += 1\n"
+    "def hook(module, inputs, output): return output * 0 + c\n"
+    "net = torch.nn.Identity()\nnet.register_forward_hook(hook)\n%dist_push config lr abc count net",
+    "%%distributed\nimport os\nconfig['lr'] = 2\nb[0] = 2\ncount()\nif rank: c = 2\n"
+    "seen = [lr(), abc(), calls, net(torch.ones(1)).item()]",
+    "a[0] = b[0] = c = 3\ncount(), count()\nhere = [lr(), abc(), calls]\n%dist_push abc count here",
+    "%%distributed\nseen += [here, abc(), calls, net(torch.ones(1)).item()]",
+    "torch.set_default_dtype(torch.float64)\nwide = torch.ones(1)\n%dist_push wide",
+    "%%distributed\ntorch.set_grad_enabled(False)\nseen += [str(wide.dtype), str(torch.ones(1).dtype)]",
+    "flag = torch.is_grad_enabled()\n\n%dist_push flag\nlate = 1\n1 / 0\nlate = 2  # fails",
+    "%%time\nlate += 10\n%dist_push late\n1 / 0\n%dist_push wide  # fails",
+    "%%distributed --background\nraise ValueError",
+    "%dist_wait  # fails",
+    "%%distributed --background\nimport threading\nthreading.Event().wait()",
+    "%dist_export  # fails",
+    "%dist_interrupt",
+    "%%distributed\nimport json\njson.dump([*seen, flag, late], open(f'seen-{rank}.json', 'w'))",
+    "%dist_restart",
+    "%dist_push abc",
+    "%%distributed\nimport json\njson.dump(abc(), open(f'anew-{rank}.json', 'w'))",
+]
+
+
+def test_a_script_follows_pushed_globals_settings_and_failed_cells(new_notebook, torchrun, tmp_path):
+    for cell in MOVING:
+        ended = new_notebook.attempt(cell)
+        assert (ended.status != "ok") == cell.endswith("# fails"), ended.text
+    (tmp_path / "script").mkdir()
+    new_notebook.run("%dist_export -o script/train.py")
+    torchrun(tmp_path / "script" / "train.py")
+    in_notebook, in_script = (
+        {f.name: f.read_text() for f in d.glob("*.json")} for d in (tmp_path, tmp_path / "script")
+    )
+    assert in_script == in_notebook and len(in_script) == 4
+
+
+def test_the_ranks_of_a_script_follow_the_notebooks_folder_environment_and_path(export, torchrun, tmp_path):
+    cells = [
+        START,
+        "%mkdir data\n%cd data\n%env SPLIT=train",
+        "import os, sys\ndef set_up():\n    os.environ['TOKEN'] = os.urandom(8).hex()\n    sys.path.append('more')",
+        "set_up()",
+        "%%distributed\nimport os, sys\n"
+        "open(f'seen-{rank}', 'w').write(' '.join([os.environ['SPLIT'], sys.path[-1], os.environ['TOKEN']]))",
+    ]
+    export(cells, "-o", tmp_path / "train.py")
+    torchrun(tmp_path / "train.py")
+    first, second = ((tmp_path / "data" / f"seen-{rank}").read_text() for rank in range(2))
+    assert first == second and first.startswith("train more ")
+
+
 def test_simple_cells_stay_as_they_were_written(export):
     cells = [
         START,
@@ -194,9 +250,13 @@ def test_the_script_says_how_to_run_it(export, options, command):
         (["import nbdist\npool = nbdist.current()", "pool.run('x = 1')"], "`pool.run` has no translation"),
         (["%%distributed\nf = 1", "def f(): pass\ng = f\n%dist_push g"], "Rename one of them"),
         (
-            ["k = 1\ndef f(): return k\n%dist_push f", "k = 2\n%dist_push k", "%%distributed\nf()"],
-            "has changed `k` since that was pushed",
+            ["def g(): pass\ndef f(): g()\n%dist_push f g", "def g(): 1\n%dist_push f", "%%distributed\nf()"],
+            "uses `g`, but the notebook has changed that",
         ),
+        (["k = 1\ndef f(): return k\n%dist_push f", "k = 2\nx = f()\n%dist_push x"], "Push `k` too"),
+        (["%dist_restore"], "%dist_restore has no translation"),
+        (["%%distributed --background\npass", "%dist_interrupt"], "it stops cell 3"),
+        ([tagged("x = 1\n%dist_push x\n1 / 0", "raises-exception")], "before its push or after it"),
     ],
 )
 def test_what_has_no_translation_is_an_error_that_names_its_cell(export, tmp_path, cells, reason):
@@ -205,6 +265,24 @@ def test_what_has_no_translation_is_an_error_that_names_its_cell(export, tmp_pat
     assert f"cannot export cell {len(cells)} (" in error and reason in error
     assert not (tmp_path / "train.py").exists()
     assert f"Left out by --skip: cell {len(cells)}." in export(cells, "--skip", len(cells))
+
+
+@pytest.mark.parametrize(
+    ("cell", "reason"),
+    [
+        ("%cd -", "`%cd -` works only in IPython"),
+        ("%env SPLIT=$split", "works only in IPython"),
+        ("%env RANK=3", "sets RANK"),
+        ("import torch\ntorch.backends.cudnn.allow_tf32 = False\nx = 1\n%dist_push x", "Set it on the ranks"),
+    ],
+)
+def test_a_change_to_the_notebooks_process_that_has_no_translation_is_refused(export, cell, reason):
+    assert reason in export([START, cell, "%%distributed\npass"], fails=True)
+
+
+def test_saving_and_recovering_leave_no_trace(export):
+    with_saves = export([START, "%%distributed --save-every 5\nx = 1", "%dist_save\n%dist_recover"])
+    assert with_saves == export([START, "%%distributed\nx = 1"])
 
 
 def test_a_push_of_what_was_pulled_names_the_pull(export):

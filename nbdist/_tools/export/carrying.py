@@ -10,11 +10,12 @@ import ast
 import itertools
 from collections.abc import Sequence
 
-from nbdist._tools.export import preamble
+from nbdist._tools.export import preamble, process_state
 from nbdist._tools.export.checks import BUILTINS, statements_of
 from nbdist._tools.export.code import Statement, indent, replace_nodes
 from nbdist._tools.export.feeding import Notebook, seeds
-from nbdist._tools.export.steps import Local, OnRanks, Push, Step
+from nbdist._tools.export.pushed_globals import PushedGlobals
+from nbdist._tools.export.steps import Local, OnRanks, Push, Restart, Step
 
 
 class Carrier:
@@ -22,12 +23,14 @@ class Carrier:
         """`rank` is the expression that gives the rank."""
         self._rank = rank
         self._notebook = Notebook(steps)
-        self._pushed = self._notebook.reach(name for step in steps if isinstance(step, Push) for name in step.names)
         self._renamed = self._choose_names(steps)
+        pushed = [name for step in steps if isinstance(step, Push) for name in step.names]
+        self._two_sided = self._notebook.captured_by(pushed) & set(self._renamed)
+        """Globals of pushed code that mean one thing when the notebook calls it, and another when a rank does."""
         self._only_on_rank_0: set[str] = set()
-        self._holds: dict[str, set[str]] = {}
-        """For each name that has been pushed, the notebook's names that the script does not copy with it."""
-        self._outdated: dict[str, str] = {}
+        self._brought: set[str] = set()
+        self.pushed_globals = PushedGlobals(steps, self._notebook, self._renamed)
+        self._setting_swaps = process_state.setting_swaps(s for _, s in statements_of(steps, OnRanks, Local))
         first_on_ranks = next(index for index, step in enumerate(steps) if isinstance(step, OnRanks))
         interleaved = any(isinstance(step, Local) for step in steps[first_on_ranks:])
         self._swap_random_state = interleaved and any(seeds(s) for _, s in statements_of(steps, OnRanks, Local))
@@ -36,69 +39,75 @@ class Carrier:
         lines: list[tuple[bool, str]] = []
         for statement in step.statements:
             changed = statement.binds | self._notebook.may_change(statement)
-            self._outdated |= {name: min(held & changed) for name, held in self._holds.items() if held & changed}
-            once = not self._runs_everywhere(statement)
-            if once:
-                self._only_on_rank_0 |= changed
-            else:
-                lines += [(False, line) for line in self._broadcast(statement.reads_now)]
+            self.pushed_globals.local(statement, changed)
+            text = self._rename(statement, step)
+            if self._runs_everywhere(statement):
+                lines += [(False, line) for line in (*self._broadcast(statement.reads_now), text)]
                 self._only_on_rank_0 -= statement.binds
-            lines.append((once, self._rename(statement, step)))
+                continue
+            self._only_on_rank_0 |= changed
+            if self._notebook.changes_surroundings(statement):
+                lines.append((False, f"with ranks_follow():\n{indent(self._on_rank_0(text))}"))
+            else:
+                lines.append((True, text))
         groups = [
             (once, "\n".join(text for _, text in group)) for once, group in itertools.groupby(lines, lambda p: p[0])
         ]
         blocks = [self._on_rank_0(code) if once else code for once, code in groups]
         for index in (index for index, (once, _) in enumerate(groups) if once):
-            # Rank 0 may have written a file that the next lines import, or that the next cell reads.
-            if index + 2 >= len(groups) or "import" in groups[index + 1][1]:
+            # Rank 0 may have written a file that the next lines import, a folder that they enter, or the like.
+            if index + 2 >= len(groups) or any(word in groups[index + 1][1] for word in ("import", "chdir")):
                 blocks[index] += "\nwait_for_all_ranks()"
-        return "\n".join(blocks)
+        swaps = self._setting_swaps if any(statement.calls for statement in step.statements) else []
+        return "\n".join([*swaps, *blocks, *swaps])
 
     def push(self, step: Push) -> str:
-        captured = self._notebook.captured_by(step.names) - preamble.OWN_TO_A_RANK
-        copied = [name for name in step.names if name in self._renamed or name in self._only_on_rank_0]
-        for name in step.names:
-            self._outdated.pop(name, None)
-            self._holds[name] = self._notebook.captured_by([name]) | ({name} - set(self._renamed))
-        if not (step.scatter or step.ranks):
-            lines = self._broadcast(captured - (set(copied) - set(self._renamed)))
-            self._only_on_rank_0 -= set(copied) - set(self._renamed)
-            constants = [name for name in copied if self._notebook.is_immutable(name)]
-            lines += [f"{name} = {self._renamed[name]}" for name in constants]
-            others = [name for name in copied if name not in constants]
-            return "\n".join([*lines, *([self._copy(others, others)] if others else [])])
-        sent = [f"pushed_{name}" for name in copied]
-        lines = [*self._broadcast(captured), *([self._copy(sent, copied)] if copied else [])]
+        along = self.pushed_globals.push(step)
+        brought = sorted(along & set(self._renamed))
+        named = [name for name in step.names if name in self._renamed or name in self._only_on_rank_0]
+        to_all = not (step.scatter or step.ranks)
+        constants = [name for name in named if to_all and name in self._renamed and self._notebook.is_immutable(name)]
+        # One copy of all, so that what they share stays shared.
+        targets = {name: name if to_all else f"pushed_{name}" for name in named if name not in constants}
+        targets |= {name: name for name in sorted(along & self._only_on_rank_0)}
+        targets |= {name: f"pushed_{name}" for name in brought}
+        self._only_on_rank_0 -= set(targets) - set(self._renamed)
+        lines = [f"{name} = {self._renamed[name]}" for name in constants]
+        lines += [self._copy(list(targets.values()), list(targets))] if targets else []
         place = f"{step.ranks}.index({self._rank})" if step.ranks else self._rank
         count = len(step.ranks) if step.ranks else "torch.distributed.get_world_size()"
-        for name, value in zip(copied, sent, strict=True):
-            line = f"{name} = share_of({value}, {place}, {count})" if step.scatter else f"{name} = {value}"
-            lines += [guarded(line, self._rank, step.ranks), f"del {value}"]
-        return "\n".join(lines)
+        on_receivers = [f"bring_along({name!r}, pushed_{name})" for name in brought]
+        on_receivers += [f"came_along.pop({name!r}, None)" for name in step.names if name in self._brought]
+        for name in () if to_all else named:
+            value = f"share_of(pushed_{name}, {place}, {count})" if step.scatter else f"pushed_{name}"
+            on_receivers.append(f"{name} = {value}")
+        lines += [guarded("\n".join(on_receivers), self._rank, step.ranks)] if on_receivers else []
+        self._brought |= set(brought)
+        temporary = ", ".join(target for name, target in targets.items() if target != name)
+        return "\n".join([*lines, f"del {temporary}"] if temporary else lines)
 
-    def check_up_to_date(self, step: OnRanks) -> None:
-        """In the notebook, the ranks would still have what was pushed. In a script they would see the change."""
-        for name, changed in self._outdated.items():
-            if any(name in statement.reads for statement in step.statements):
-                raise step.cell.error(
-                    f"it uses `{name}`, but the notebook has changed `{changed}` since that was pushed. "
-                    f"Push `{name}` again after the change"
-                )
+    def restart(self) -> str:
+        """What comes along with code depends on what the ranks have."""
+        self.pushed_globals.restart()
+        return "\n".join(f"globals().pop({name!r}, None)" for name in sorted(self._two_sided - preamble.PROVIDED))
 
     def _choose_names(self, steps: Sequence[Step]) -> dict[str, str]:
         """A variable of the notebook keeps its name, unless the ranks need that name for something else."""
         notebook = self._notebook
         clashes = set(BUILTINS | preamble.PROVIDED).union(*(s.binds for _, s in statements_of(steps, OnRanks)))
-        pushed: set[str] = set()
+        sent, before_a_restart = set[str](), set[str]()
         for step in steps:
             if isinstance(step, Push):
-                clashes |= set(step.names) if step.scatter or step.ranks else pushed & set(step.names)
-                pushed |= set(step.names)
+                along = notebook.captured_by(step.names)
+                clashes |= set(step.names) if step.scatter or step.ranks else sent & set(step.names)
+                clashes |= before_a_restart & along
+                sent |= {*step.names, *along}
+            elif isinstance(step, Restart):
+                before_a_restart |= sent
             elif isinstance(step, Local):
                 for statement in step.statements:
-                    used = {name for name in notebook.reach(statement.reads) if not notebook.is_immutable(name)}
-                    clashes |= pushed & (statement.binds | used)
-        clashes |= {name for name in pushed & notebook.captured_by(pushed) if not notebook.is_immutable(name)}
+                    used = {name for name in notebook.reach(statement.reads_now) if not notebook.is_immutable(name)}
+                    clashes |= sent & (statement.binds | used)
         variables = {name for name, bound in notebook.bindings.items() if not any(name in s.definitions for s in bound)}
         taken = set().union(*(s.binds | s.reads for _, s in statements_of(steps, OnRanks, Local)))
         prefix = "notebook_"
@@ -108,21 +117,28 @@ class Carrier:
 
     def _runs_everywhere(self, statement: Statement) -> bool:
         has_function = any(isinstance(node, ast.Lambda) for node in ast.walk(statement.tree))
-        if statement.definitions or any(call.startswith(("sys.path.", "os.chdir")) for call in statement.calls):
+        if statement.definitions:
             return True
+        if process_state.only_changes_surroundings(statement):
+            return not statement.reads_now & self._only_on_rank_0
         return statement.is_inert and (has_function or not statement.reads_now & self._only_on_rank_0)
 
     def _rename(self, statement: Statement, step: Step) -> str:
-        # A function that was pushed sees the rank's own `device`, not the notebook's.
-        kept = preamble.OWN_TO_A_RANK if statement.binds & self._pushed else ()
-        names = [name for name, later in statement.mentions if not (later and name.id in kept)]
-        edits = [(name, self._renamed[name.id]) for name in names if name.id in self._renamed]
+        called = self._notebook.captured_by(statement.reads_now) | (
+            set() if statement.is_inert else statement.reads_later
+        )
+        swapped = {name: self._renamed[name] for name in sorted(called & self._two_sided)}
+        renamed = self._renamed.keys() - swapped.keys()
+        names = [name for name, later in statement.mentions if not (later and name.id in self._two_sided)]
+        edits = [(name, self._renamed[name.id]) for name in names if name.id in renamed]
         misplaced = {name.id for name, _ in edits if ast.get_source_segment(statement.text, name) != name.id}
         declared = {name for node in ast.walk(statement.tree) if isinstance(node, ast.Global) for name in node.names}
         unseen = statement.binds - {name.id for name in names if not isinstance(name.ctx, ast.Load)}
-        if stuck := sorted(misplaced | ((declared | unseen) & set(self._renamed))):
+        if stuck := sorted(misplaced | ((declared | unseen) & (renamed - (declared & self._two_sided)))):
             raise step.cell.error(f"the notebook and the ranks each have their own `{stuck[0]}`. Rename one of them")
-        return replace_nodes(statement.text, edits)
+        text = replace_nodes(statement.text, edits)
+        arguments = ", ".join(f"{name}={other!r}" for name, other in swapped.items())
+        return f"with notebook_globals({arguments}):\n{indent(text)}" if swapped else text
 
     def _on_rank_0(self, code: str) -> str:
         code = code.lstrip("\n")

@@ -7,23 +7,30 @@ import builtins
 import warnings
 from collections.abc import Iterator, Sequence
 
-from nbdist._tools.export import preamble
+from nbdist._tools.export import preamble, process_state
 from nbdist._tools.export.code import Statement
 from nbdist._tools.export.escapes import escapes_in
-from nbdist._tools.export.steps import Local, OnRanks, Push, Step
+from nbdist._tools.export.feeding import Notebook
+from nbdist._tools.export.steps import Local, OnRanks, PoolShape, Push, Step
 
 # IPython adds to the builtins of the process that runs %dist_export.
 BUILTINS = frozenset(dir(builtins)) - {"_", "get_ipython", "display", "__IPYTHON__"}
+_SET_BY_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _BIND_UNSEEN = {"*", "exec", "globals"}
 
 
-def check(steps: Sequence[Step]) -> None:
+def check(steps: Sequence[Step], pool: PoolShape) -> None:
     for step, statement in statements_of(steps, OnRanks, Local):
         if problem := _problem(statement):
             raise step.cell.error(problem)
+    for step, statement in statements_of(steps, Local):
+        if problem := _local_problem(statement, pool):
+            raise step.cell.error(problem)
     pushed = {name for step in steps if isinstance(step, Push) for name in step.names}
-    _check_defined(list(statements_of(steps, OnRanks)), pushed | preamble.PROVIDED)
-    _check_defined(list(statements_of(steps, Local)), {"display", "subprocess"})
+    _check_defined(
+        list(statements_of(steps, OnRanks)), pushed | Notebook(steps).captured_by(pushed) | preamble.PROVIDED | {"os"}
+    )
+    _check_defined(list(statements_of(steps, Local)), {"display", "os", "subprocess"})
     _check_definitions(steps)
 
 
@@ -55,6 +62,19 @@ def _problem(statement: Statement) -> str | None:
         return f"a script cannot have {error.msg}" + ". Use asyncio.run" * (
             "await" in error.msg or "async" in error.msg
         )
+    return None
+
+
+def _local_problem(statement: Statement, pool: PoolShape) -> str | None:
+    if flag := process_state.precision_flag(statement):
+        return (
+            f"`{flag}` was set for the notebook alone, and a script cannot keep that from rank 0. Set it on the ranks"
+        )
+    texts = {node.value for node in ast.walk(statement.tree) if isinstance(node, ast.Constant)}
+    if process_state.changes_surroundings(statement) and (
+        taken := [n for n in (*pool.env, *_SET_BY_TORCHRUN) if n in texts]
+    ):
+        return f"it sets {taken[0]}, of which the ranks have their own value"
     return None
 
 

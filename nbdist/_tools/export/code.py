@@ -31,7 +31,11 @@ class Statement:
 
     @cached_property
     def reads(self) -> set[str]:
-        return self.reads_now | {name.id for name, later in self.mentions if later}
+        return self.reads_now | self.reads_later
+
+    @cached_property
+    def reads_later(self) -> set[str]:
+        return {name.id for name, later in self.mentions if later}
 
     @cached_property
     def reads_now(self) -> set[str]:

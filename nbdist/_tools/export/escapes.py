@@ -15,6 +15,8 @@ TRANSPARENT_CELL_MAGICS = ("time", "capture", "prun")
 """They run their body once, in the cell's namespace."""
 
 _WITHOUT_EFFECT = re.compile(r"(load_ext|reload_ext) +autoreload|(autoreload|matplotlib|pip|conda|pinfo2?|whos?)\b")
+_SETS_A_VARIABLE = re.compile(r"(?:set_)?env (\w+)(?: *=| ) *(\S.*)")
+_FOLDER = re.compile(r"""(?:-q +)?(?:(["'])([^"']+)\1|([^-"'\\][^"'\\]*))""")
 _EXPANDED = re.compile(r"[{$]")
 _PREFIXES = {"run_line_magic": "%", "run_cell_magic": "%%", "system": "!", "getoutput": "!!"}
 
@@ -64,6 +66,14 @@ def _translation(escape: Escape) -> str | None:
         return f"subprocess.run({escape.name!r}, shell=True)"
     if escape.prefix == "%" and escape.name == "time" and escape.line:
         return plain_python(TransformerManager().transform_cell(escape.line)).strip()
+    if escape.prefix == "%" and not has_expansion(escape.line):
+        if setting := _SETS_A_VARIABLE.fullmatch(f"{escape.name} {escape.line.strip()}"):
+            return f"os.environ[{setting[1]!r}] = {setting[2]!r}"
+        if escape.name == "cd" and (folder := _FOLDER.fullmatch(escape.line.strip())):
+            path = repr(folder[2] or folder[3])
+            return f"os.chdir(os.path.expanduser({path}))" if "~" in path else f"os.chdir({path})"
+        if escape.name == "mkdir":
+            return f"subprocess.run({f'mkdir {escape.line}'!r}, shell=True)"
     if escape.prefix == "%" and _WITHOUT_EFFECT.match(f"{escape.name} {escape.line}"):
         return f"pass  # {escape}"
     return None

@@ -7,9 +7,11 @@ import collections
 from collections.abc import Iterable, Sequence
 
 from nbdist._tools.export.code import Statement, root_name
-from nbdist._tools.export.steps import Local, Pull, Push, Step
+from nbdist._tools.export.process_state import changes_surroundings
+from nbdist._tools.export.steps import Local, OnRanks, Pull, Push, Step
 
 _RANDOM_STATE = "<random state>"
+_SURROUNDINGS = "<folder, environment and search path>"
 _STAR_IMPORT = "*"
 _DRAW_NUMBERS = ("torch", "torchvision", "numpy", "random", "scipy", "sklearn", "transformers")
 _ONLY_LOOK = ("print", "display", "len", "type", "repr", "str", "help")
@@ -17,18 +19,25 @@ _SESSION_METHODS = ("run", "submit", "push", "push_from")
 
 
 class Notebook:
-    """How the names of the notebook's own namespace depend on one another."""
+    """How the names of the notebook's own namespace, or of the ranks', depend on one another."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[Step], side: type[Local | OnRanks] = Local) -> None:
         self._steps = steps
         self._made_from: dict[str, set[str]] = collections.defaultdict(set)
         self._modules: dict[str, str] = {}
         self.bindings: dict[str, list[Statement]] = collections.defaultdict(list)
-        for statement in (s for step in steps if isinstance(step, Local) for s in step.statements):
+        self._fillers: dict[str, list[Statement]] = collections.defaultdict(list)
+        self.statements = [s for step in steps if isinstance(step, side) for s in step.statements]
+        for statement in self.statements:
             self._modules |= {name: statement.definitions[name].partition(".")[0] for name in statement.imports}
             for name in statement.binds:
                 self._made_from[name] |= statement.reads
                 self.bindings[name].append(statement)
+        for statement in self.statements:  # `model.register_forward_hook(hook)` puts code into the model
+            if code := statement.reads_later | {name for name in statement.reads_now if self._is_code(name)}:
+                for name in _changed_roots(statement) - set(self._modules):
+                    self._made_from[name] |= code
+                    self._fillers[name].append(statement)
 
     def reach(self, names: Iterable[str]) -> set[str]:
         """The names, and all that their values may hold on to."""
@@ -41,8 +50,18 @@ class Notebook:
 
     def captured_by(self, names: Iterable[str]) -> set[str]:
         """The globals of the functions and classes that go along with these values."""
-        statements = [statement for name in self.reach(names) for statement in self.bindings.get(name, ())]
-        return {name.id for statement in statements for name, later in statement.mentions if later} & set(self.bindings)
+        statements = [
+            s for name in self.reach(names) for s in (*self.bindings.get(name, ()), *self._fillers.get(name, ()))
+        ]
+        return {name for statement in statements for name in statement.reads_later} & set(self.bindings)
+
+    def changes_surroundings(self, statement: Statement) -> bool:
+        """It changes the folder, the environment or the search path, itself or through a function."""
+        called = (s for name in self.reach(statement.reads_now) for s in self.bindings.get(name, ()) if s.is_inert)
+        return not statement.is_inert and any(map(changes_surroundings, [statement, *called]))
+
+    def _is_code(self, name: str) -> bool:
+        return any(statement.reads_later for statement in self.bindings.get(name, ()))
 
     def is_immutable(self, name: str) -> bool:
         return all(_binds_constants(statement) for statement in self.bindings.get(name, ()))
@@ -62,15 +81,17 @@ class Notebook:
             if isinstance(step, Push):
                 if missing := [name for name in step.names if not self._is_bound_before(name, index)]:
                     raise step.cell.error(f"it pushes `{missing[0]}`, which no exported cell assigns before it")
-                needed |= {*step.names, *self.captured_by(step.names), _STAR_IMPORT}
+                needed |= {*step.names, *self.captured_by(step.names), _STAR_IMPORT, _SURROUNDINGS}
+            elif isinstance(step, OnRanks):
+                needed.add(_SURROUNDINGS)
             elif isinstance(step, Pull) and (pulled := sorted(needed & set(step.names))):
                 raise step.cell.error(
-                    f"it pulls `{pulled[0]}`, which a later push depends on. Compute that on the ranks instead"
+                    f"it pulls `{pulled[0]}`, which a later cell sends back. Compute that on the ranks instead"
                 )
             elif isinstance(step, Local) and (step.cell.kept or needed & self._effects(step, index)):
                 carried.add(step)
                 for statement in reversed(step.statements):
-                    needed -= _surely_bound(statement)
+                    needed -= surely_bound(statement)
                     needed |= statement.reads | self.captured_by(statement.reads_now)
                     needed |= {_RANDOM_STATE} if self._draws(statement) else set()
         return carried
@@ -79,19 +100,14 @@ class Notebook:
         effects = set()
         for statement in step.statements:
             effects |= statement.binds | self.may_change(statement) | self._modules_set_up_by(statement)
+            effects |= {_SURROUNDINGS} if self.changes_surroundings(statement) else set()
             if seeds(statement) or (self._draws(statement) and any(map(seeds, self._statements_before(index)))):
                 effects.add(_RANDOM_STATE)
         return effects
 
     def _modules_set_up_by(self, statement: Statement) -> set[str]:
-        """As in `torch.set_default_dtype(…)`. The search path and the working folder matter to all."""
-        if statement.is_inert:
-            return set()
-        nodes = list(ast.walk(statement.tree))
-        called = {root_name(n.value) for n in nodes if isinstance(n, ast.Expr) and isinstance(n.value, ast.Call)}
-        stored = {root_name(n) for n in nodes if isinstance(getattr(n, "ctx", None), ast.Store)}
-        for_all = any(call.startswith(("sys.path.", "os.chdir")) for call in statement.calls)
-        return ((called | stored) & set(self._modules)) | ({_STAR_IMPORT} if for_all else set())
+        """As in `torch.set_default_dtype(…)`."""
+        return _changed_roots(statement) & set(self._modules)
 
     def _draws(self, statement: Statement) -> bool:
         used = () if statement.is_inert else self.reach(statement.reads_now)
@@ -124,7 +140,14 @@ def seeds(statement: Statement) -> bool:
     return any("seed" in call for call in statement.calls)
 
 
-def _surely_bound(statement: Statement) -> set[str]:
+def _changed_roots(statement: Statement) -> set[str]:
+    """`a` of `a.b()` on a line of its own, and of `a.b = c`."""
+    nodes = [] if statement.is_inert else list(ast.walk(statement.tree))
+    called = {root_name(n.value) for n in nodes if isinstance(n, ast.Expr) and isinstance(n.value, ast.Call)}
+    return called | {root_name(n) for n in nodes if isinstance(getattr(n, "ctx", None), ast.Store)}
+
+
+def surely_bound(statement: Statement) -> set[str]:
     """`import a.b` adds to an earlier `import a.c`, and a loop or an `if` may bind nothing."""
     kinds = (ast.Assign, ast.FunctionDef, ast.ClassDef)
     return statement.binds - statement.reads if all(isinstance(n, kinds) for n in statement.tree.body) else set()

@@ -45,6 +45,59 @@ def from_rank_0(value):
     places = {f"cuda:{index}": str(device) for index in range(torch.cuda.device_count())}
     return torch.load(io.BytesIO(message[0]), map_location=places, weights_only=False)
 ''',
+    "bring_along": '''\
+def bring_along(name, value):
+    """A global of pushed code. It replaces only an earlier one that the rank has left as it came."""
+    import hashlib
+    import io
+
+    def mark(value):
+        file = io.BytesIO()
+        torch.save(value, file)
+        return id(value), hashlib.sha256(file.getbuffer()).digest()
+
+    if name in globals():
+        address, checksum = came_along.get(name, (None, None))
+        if address != id(globals()[name]) or checksum != mark(globals()[name])[1] or checksum == mark(value)[1]:
+            return
+    globals()[name], came_along[name] = value, mark(value)
+
+
+came_along = {}
+''',
+    "notebook_globals": '''\
+@contextlib.contextmanager
+def notebook_globals(**names):
+    """Functions that were pushed see the rank's globals. Within this block they see the notebook's."""
+    space = globals()
+    of_the_rank = {name: space.pop(name) for name in names if name in space}
+    space.update({name: space.pop(other) for name, other in names.items() if other in space})
+    yield
+    space.update({other: space.pop(name) for name, other in names.items() if name in space}, **of_the_rank)
+''',
+    "ranks_follow": '''\
+@contextlib.contextmanager
+def ranks_follow():
+    """What rank 0 changes in its folder, environment and search path within this block, all ranks change."""
+    import os
+    import sys
+
+    folder, before, path = os.getcwd(), os.environ.copy(), sys.path[:]
+    yield
+    changed = {name: os.getenv(name) for name in {*before, *os.environ} if os.getenv(name) != before.get(name)}
+    message = [os.getcwd() != folder and os.getcwd(), changed, sys.path != path and sys.path]
+    torch.distributed.broadcast_object_list(message, src=0, group=between_cells)
+    os.chdir(message[0] or folder)
+    sys.path[:] = message[2] or path
+    for name, value in message[1].items():
+        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+''',
+    "swap_setting": '''\
+def swap_setting(read, write, default, put_aside={}):
+    """The notebook had settings of its own: switch from the rank's to that, or back."""
+    other, put_aside[read] = put_aside.get(read, default), read()
+    write(other)
+''',
     "share_of": '''\
 def share_of(value, index, count):
     """One of `count` slices. Where they cannot be equal, the first are one longer."""
@@ -67,13 +120,14 @@ def swap_random_state(put_aside=[]):
 
 _ALIASES = {"display": "print", "__rank__": "rank", "__world_size__": "world_size"}
 
-HELPER_NAMES = frozenset({*_HELPERS, "between_cells", "wait_for_all_ranks"})
+HELPER_NAMES = frozenset({*_HELPERS, "between_cells", "came_along", "wait_for_all_ranks"})
 PROVIDED = frozenset({*OWN_TO_A_RANK, *_ALIASES, *HELPER_NAMES, "torch", "dist", "subprocess"})
 
 
 def preamble(pool: PoolShape, used: Collection[str], packages: Collection[str]) -> str:
     """`used` are the names that the cells read, and `packages` those that they import."""
-    imports = "import datetime\nimport os\n" + "import subprocess\n" * ("subprocess" in used)
+    imports = "import contextlib\n" * ("notebook_globals" in used or "ranks_follow" in used)
+    imports += "import datetime\nimport os\n" + "import subprocess\n" * ("subprocess" in used)
     environment = "".join(f"os.environ[{name!r}] = {value!r}\n" for name, value in pool.env.items())
     start = _START
     if {"accelerate", "transformers"} & set(packages):

@@ -17,7 +17,7 @@ from nbdist._tools.export.code import Statement, replace_nodes
 from nbdist._tools.export.feeding import Notebook
 from nbdist._tools.export.preamble import preamble
 from nbdist._tools.export.sources import Cell, Source
-from nbdist._tools.export.steps import Local, OnRanks, PoolShape, Push, Step
+from nbdist._tools.export.steps import Local, OnRanks, PoolShape, Push, Restart, Step
 
 _WAIT_BEFORE_A_BROADCAST = re.compile(r"^wait_for_all_ranks\(\)\n(?=[\w, ]+ = from_rank_0\()", re.MULTILINE)
 _ASK_FOR_THE_RANK = ("dist.get_rank()", "torch.distributed.get_rank()")
@@ -47,21 +47,23 @@ class Script:
 
 def write_script(source: Source, every_step: Sequence[Step], pool: PoolShape) -> Script:
     feeding = Notebook(every_step).feeding_steps()
-    steps = [step for step in every_step if isinstance(step, (OnRanks, Push)) or step in feeding]
+    steps = [step for step in every_step if isinstance(step, (OnRanks, Push, Restart)) or step in feeding]
     if not any(checks.statements_of(steps, OnRanks)):
         raise OptionError(f"no cell of {source.name} runs on the ranks. Begin some with %%distributed")
-    checks.check(steps)
+    checks.check(steps, pool)
     rank = "torch.distributed.get_rank()" if any(map(_takes_the_name_rank, steps)) else "rank"
     carrier = Carrier(steps, rank)
     blocks: dict[Cell, list[str]] = collections.defaultdict(list)
     for step in steps:
         if isinstance(step, OnRanks):
-            carrier.check_up_to_date(step)
+            carrier.pushed_globals.on_ranks(step)
             blocks[step.cell].append(_on_ranks(step, rank))
         elif isinstance(step, Local):
             blocks[step.cell].append(carrier.local(step))
         elif isinstance(step, Push):
             blocks[step.cell].append(carrier.push(step))
+        elif isinstance(step, Restart):
+            blocks[step.cell].append(carrier.restart())
     local_cells = {step.cell for step in steps if not isinstance(step, OnRanks)}
     codes = {cell: "\n".join(filter(None, parts)).strip("\n") for cell, parts in blocks.items()}
     body = "\n\n\n".join(f"{_title(cell, cell in local_cells)}\n{code}" for cell, code in codes.items() if code)
@@ -126,6 +128,7 @@ def _notes(source: Source, every_step: Sequence[Step], steps: Sequence[Step]) ->
     reasons = {cell: cell.left_out for cell in source.cells if cell.left_out}
     unneeded = (step.cell for step in every_step if isinstance(step, Local) and step not in steps)
     reasons |= dict.fromkeys(unneeded, "as the notebook's own code that feeds no push")
+    reasons |= {cell: "from the line that failed" for cell in source.cells if cell.failed_at and cell not in reasons}
     names = collections.defaultdict(list)
     for cell, reason in reasons.items():
         names[reason].append(cell.name)

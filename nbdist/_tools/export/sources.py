@@ -7,7 +7,7 @@ import json
 import re
 import textwrap
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import nbformat
 from nbdist._errors import OptionError
 
 _TAGS_THAT_LEAVE_OUT = ("skip-export", "raises-exception")
+_PUSH_AND_MORE = re.compile(r"^\s*%dist_push\b.*\n(\s*#.*\n)*\s*[^\s#]", re.MULTILINE)
 _HEADING = re.compile(r"^#{1,6} +(.+)$", re.MULTILINE)
 _FENCED_CODE = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
 
@@ -32,6 +33,10 @@ class Cell:
     """Why, if it is."""
     kept: bool = False
     """The notebook's own code is carried along even if it feeds no push."""
+    failed_at: tuple[int, ...] = ()
+    """The line at which its local code failed, and then the line in the body of a magic such as %%time."""
+    problem: str = ""
+    """Why it is not known what the cell did."""
 
     def error(self, problem: str) -> OptionError:
         lines = [line for line in map(str.strip, self.code.splitlines()) if line and not line.startswith("#")]
@@ -48,6 +53,8 @@ class Source:
     cells: list[Cell]
     auto: bool = False
     """`NBDist.auto` before the first cell."""
+    has_run: bool = False
+    """It is a kernel's history, of which it is known how each cell ended."""
 
     def without(self, numbers: Collection[int]) -> Source:
         if numbers and not any(cell.number in numbers for cell in self.cells):
@@ -56,12 +63,22 @@ class Source:
         return dataclasses.replace(self, cells=cells)
 
 
-def read_history(inputs: Sequence[str], failed: Collection[int], auto: bool) -> Source:
+def read_history(
+    inputs: Sequence[str], failed: Mapping[int, tuple[int, ...]], running: Collection[int], auto: bool
+) -> Source:
+    """`failed` has each failed cell's `failed_at`, which is empty if none of its local code ran."""
     cells = [
-        Cell(number, f"In[{number}]", _tidy(code), left_out="after failing" if number in failed else "")
+        Cell(
+            number,
+            f"In[{number}]",
+            _tidy(code),
+            left_out="after failing" if number in failed and set(failed[number]) <= {1} else "",
+            failed_at=failed.get(number, ()),
+            problem="it is still running. Use %dist_wait first" if number in running else "",
+        )
         for number, code in enumerate(inputs)
     ]
-    return Source("this session", [cell for cell in cells if cell.code.strip()], auto)
+    return Source("this session", [cell for cell in cells if cell.code.strip()], auto, has_run=True)
 
 
 def read_notebook(path: Path) -> Source:
@@ -90,7 +107,11 @@ def _code_cells(saved: Sequence[Any]) -> list[Cell]:
         elif cell.cell_type == "code" and text.strip():
             tags = cell.metadata.get("tags", ())
             left_out = next((f"by the tag {tag}" for tag in _TAGS_THAT_LEAVE_OUT if tag in tags), "")
-            cells.append(Cell(number, f"cell {number}", text, heading, left_out, "keep-in-export" in tags))
+            cell = Cell(number, f"cell {number}", text, heading, left_out, "keep-in-export" in tags)
+            if "skip-export" not in tags and left_out and _PUSH_AND_MORE.search(text):
+                problem = "it may fail before its push or after it. Give the push a cell of its own"
+                cell = dataclasses.replace(cell, left_out="", problem=problem)
+            cells.append(cell)
             heading = ""
     return cells
 

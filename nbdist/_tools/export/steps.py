@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import ast
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -28,7 +29,8 @@ from nbdist._tools.export.escapes import (
 )
 from nbdist._tools.export.sources import Cell, Source
 
-_CHANGE_THE_POOL = ("dist_init", "dist_mode", "dist_push", "dist_pull", "dist_restart", "dist_shutdown")
+_CHANGE_THE_POOL = re.compile(r"dist_(init|mode|push|pull|reset|restart|restore|shutdown)")
+_SAVE_EVERY = re.compile(r"--save-every[ =]+\S+")
 _ONLY_FOR_A_NOTEBOOK = re.compile(r"dist_\w+|sync|timeline_\w+|config|\w*load_ext")
 _SETTING = re.compile(r"NBDist\.(auto|num_processes|backend|env|gpu_ids)\s*=\s*(.+)")
 _EXPANSION = re.compile(r"\{[^{}]*\}|\$[\w.]+")
@@ -64,6 +66,11 @@ class Pull(Step):
     names: list[str]
 
 
+@dataclass(frozen=True, eq=False)
+class Restart(Step):
+    """The ranks lose their variables."""
+
+
 @dataclass(frozen=True)
 class PoolShape:
     """The options of %dist_init that a script must follow."""
@@ -76,11 +83,13 @@ class PoolShape:
 
 
 def read_steps(source: Source) -> tuple[list[Step], PoolShape]:
-    reader = _Reader(source.auto)
+    reader = _Reader(source.auto, source.has_run)
     for cell in source.cells:
         try:
+            if cell.problem and not cell.left_out:
+                raise ValueError(cell.problem)
             if not cell.left_out:
-                reader.read(cell, cell.code, typed=True)
+                reader.read(cell, cell.code, typed=True, failed_at=cell.failed_at)
         except SyntaxError as error:
             raise cell.error(f"it is not valid Python ({error.msg}: `{(error.text or '').strip()}`)") from None
         except (UsageError, ValueError) as error:
@@ -102,18 +111,29 @@ class _Router(Router):
 class _Reader:
     """Follows the magics as a kernel would. Its `auto` and `session` are what the router looks at."""
 
-    def __init__(self, auto: bool) -> None:
+    def __init__(self, auto: bool, has_run: bool) -> None:
         self.auto = auto
         self.session: PoolShape | None = None
         self.used_shape: PoolShape | None = None
         self.steps: list[Step] = []
         self._defaults: dict[str, Any] = {}
+        self._has_run = has_run
+        self._in_background: Cell | None = None
 
-    def read(self, cell: Cell, code: str, typed: bool) -> None:
+    def read(self, cell: Cell, code: str, typed: bool, failed_at: Sequence[int] = ()) -> None:
+        """What ran before a failure has had its effect, so it counts."""
         transformer = TransformerManager()
         transformer.cleanup_transforms.append(_Router(self, typed))
+        last_line = 0
         for statement in split_statements(plain_python(transformer.transform_cell(code))):
             escape = escape_of(statement.tree.body[0])
+            last_line += statement.text.count("\n") + 1
+            if failed_at and last_line >= failed_at[0]:
+                if escape and escape.prefix == "%%" and escape.name in TRANSPARENT_CELL_MAGICS and failed_at[1:]:
+                    self.read(cell, escape.body, typed=False, failed_at=failed_at[1:])
+                elif not escape:
+                    _refuse_nested_magics(statement)
+                return
             if escape and escape.prefix == "%%":
                 self._cell_magic(cell, escape, statement)
             elif escape and escape.prefix == "%" and _ONLY_FOR_A_NOTEBOOK.fullmatch(escape.name):
@@ -122,8 +142,7 @@ class _Reader:
                 self._local(cell, statement)
 
     def _local(self, cell: Cell, statement: Statement) -> None:
-        if nested := next((e for e in escapes_in(statement.tree) if e.name in _CHANGE_THE_POOL), None):
-            raise ValueError(f"`{nested}` is inside another statement. Give it an unindented line of its own")
+        _refuse_nested_magics(statement)
         last = self.steps[-1] if self.steps else None
         if isinstance(last, Local) and last.cell is cell:
             last.statements.append(statement)
@@ -134,7 +153,8 @@ class _Reader:
         if escape.name in TRANSPARENT_CELL_MAGICS:
             self.read(cell, escape.body, typed=False)
         elif escape.name in ("distributed", "rank"):
-            ranks = _parse(getattr(CellMagics, escape.name), escape).ranks
+            given = _parse(getattr(CellMagics, escape.name), replace(escape, line=_SAVE_EVERY.sub("", escape.line)))
+            ranks, self._in_background = given.ranks, cell if given.background else None
             self.steps.append(OnRanks(cell, _rank_statements(escape.body), self._select(" ".join(ranks or ()))))
         elif re.search(r"^\s*%+(distributed|rank|dist_push)\b", escape.body, re.MULTILINE) and escape.name == "timeit":
             raise ValueError("%%timeit runs it an unknown number of times. Take that line out")
@@ -151,8 +171,17 @@ class _Reader:
                 self.session = self.session or (self._shape({}) if given.enable else None)
             case "dist_shutdown":
                 self.session = None
+                self.steps.append(Restart(cell))
             case "dist_restart" if _parse(PoolMagics.dist_restart, escape).ranks:
                 raise ValueError("a script cannot replace some of its ranks")
+            case "dist_restart" | "dist_reset":
+                self.steps.append(Restart(cell))
+            case "dist_restore":
+                raise ValueError("%dist_restore has no translation. Load a checkpoint in a distributed cell")
+            case "dist_wait":
+                self._in_background = None
+            case "dist_interrupt" if self._in_background and not self._has_run:
+                raise ValueError(f"it stops {self._in_background.name}, which a script would run to its end")
             case "dist_push":
                 given = _parse(VariableMagics.dist_push, escape)
                 if given.from_rank is not None:
@@ -203,6 +232,11 @@ class _Reader:
         if ranks and self.session.size and ranks[-1] >= self.session.size:
             raise ValueError(f"there is no rank {ranks[-1]} in a pool of {self.session.size}")
         return ranks
+
+
+def _refuse_nested_magics(statement: Statement) -> None:
+    if nested := next((e for e in escapes_in(statement.tree) if _CHANGE_THE_POOL.fullmatch(e.name)), None):
+        raise ValueError(f"`{nested}` is inside another statement. Give it an unindented line of its own")
 
 
 def _rank_statements(body: str) -> list[Statement]:
