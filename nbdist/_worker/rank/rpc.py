@@ -47,7 +47,8 @@ class Rpc:
         )  # two may be one machine
         if crowd > _MOST_RANKS_FOR_SHARED_MEMORY:
             _default_to_tcp()
-        _explain_refused_rrefs()
+        with patches.feature("advice on RRefs"):
+            _explain_refused_rrefs()
         self._stock_init, self._stock_shutdown = _rpc.init_rpc, _rpc.shutdown
         return [(_rpc.init_rpc, self._init_rpc), (_rpc.shutdown, self._shutdown)]
 
