@@ -44,7 +44,7 @@ class Board:
     def update(self, report: Report) -> None:
         if report.seconds < _SECONDS_BEFORE_SHOWN and not report.is_fault and self._verdict is None:
             return
-        verdict, now = (report.kind, tuple(report.blame), tuple(report.pool)), time.monotonic()
+        verdict, now = (report.kind, tuple(report.blame), (*report.pool, *report.commands)), time.monotonic()
         if self._outlet.kernel is None:
             self._tell(report, verdict)
         else:

@@ -7,7 +7,7 @@ from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Cause, Report, Row
 from nbdist._protocol.report_text import awaited_rows
 from nbdist._views.history import history_html
-from nbdist._views.markup import Html, join, panel, prose, table, tag
+from nbdist._views.markup import Html, join, panel, prose, static_file, table, tag
 from nbdist._views.parts import header, section, stack_html, state_label
 from nbdist._views.tiles import tiles_html
 from nbdist._views.waits_picture import waits_picture
@@ -15,7 +15,9 @@ from nbdist._views.waits_picture import waits_picture
 
 def report_html(report: Report, board: str = "") -> Html:
     """`board` names a live board: the widget of that name hides this."""
-    return panel(_body(report, live=bool(board), clickable=False), tone=_tone(report), data_board=board or None)
+    script = Html(f"<script>{static_file('copy.js')}</script>") if report.commands else None
+    body = _body(report, live=bool(board), clickable=False)
+    return panel(body, script, tone=_tone(report), data_board=board or None)
 
 
 def board_html(report: Report) -> Html:
@@ -34,7 +36,7 @@ def _body(report: Report, live: bool, clickable: bool) -> Html:
     clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
     notes = tag("div.pool", prose(" ".join(report.pool))) if report.pool else None
     if report.kind == "ok":
-        return join(header("Note", sentence(report.summary)), notes)
+        return join(header("Note", sentence(report.summary)), notes, _commands(report))
     libraries = "counted" if live else "folded"
     return join(
         header(report.error_name if report.is_fault else clock, sentence(report.summary)),
@@ -44,7 +46,15 @@ def _body(report: Report, live: bool, clickable: bool) -> Html:
         section("Casualties", tag("p", report.casualties)) if report.casualties else None,
         tag("div.advice", (tag("p", prose(line)) for line in report.advice)) if report.advice else None,
         notes,
+        _commands(report),
     )
+
+
+def _commands(report: Report) -> Html:
+    if not report.commands:
+        return join()
+    copy = tag("nbdist-copy", data_lm_suppress_shortcuts="true")  # or JupyterLab takes Enter for itself
+    return section("Run next", tag("div.commands", tag("pre", tag("code", "\n".join(report.commands))), copy))
 
 
 def _waits(report: Report, libraries: str, clickable: bool) -> Html:

@@ -18,7 +18,7 @@ _CHARACTERS_OF_ALL_RANKS = 200_000
 
 
 class BoardWidget(anywidget.AnyWidget):
-    _esm = static_file("board.js")
+    _esm = static_file("copy.js") + static_file("board.js")
     _css = stylesheet()
 
     board = traitlets.Unicode().tag(sync=True)

@@ -1,9 +1,19 @@
 import re
 
+import nbformat
+import pytest
 from playwright.sync_api import expect
+
+from nbdist._protocol.report import Report
+from nbdist._views.report_html import report_html
 
 HOSTILE = "<script>window.ran = 1</script><img src=x onerror=window.ran=1> $a$"
 HANG = "%%distributed\nif rank < 2: dist.barrier()"
+COMMANDS = ["%dist_recover", "print('</script><img src=x onerror=window.ran=1> `$a$`')"]
+FIELDS = {"summary": "rank 1 was killed by SIGKILL.", "pool": ["Rank 1 lacks `model`."], "commands": COMMANDS}
+REPORT = f"from nbdist._protocol.report import Report\nreport = Report('died', [1], **{FIELDS!r})\n"
+STATIC = "from nbdist._views.board import report_bundle\ndisplay(report_bundle(report), raw=True)"
+LIVE = "from nbdist._views.widget import BoardWidget\nboard = BoardWidget()\nboard.show(report, {})\nboard"
 
 
 def view(cell):
@@ -68,6 +78,46 @@ def test_without_widgets_the_html_updates(lab):
     (lab.folder / "html").touch()
     lab.finish(cell)
     lab.run("%config NBDist.widgets = 'auto'")
+
+
+@pytest.mark.parametrize("code", [LIVE, STATIC], ids=["live", "static"])
+def test_the_button_copies_with_and_without_the_clipboard_api(lab, code):
+    page, cell = lab.page, lab.run(REPORT + code)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    expect(cell.locator(".nbd-pool code")).to_have_text("model")
+    button = cell.locator(".nbdist").get_by_role("button")
+    page.evaluate("window.board = navigator.clipboard")
+    for api, press in (("board", lambda: button.press("Enter")), ("undefined", button.click)):  # as over plain http
+        page.evaluate(f"Object.defineProperty(navigator, 'clipboard', {{value: {api}, configurable: true}})")
+        page.evaluate("board.writeText('')")
+        expect(button).to_have_text("Copy")
+        press()
+        expect(button).to_have_text("Copied")
+        assert page.evaluate("board.readText()").rstrip("\n") == "\n".join(COMMANDS)
+    page.evaluate("delete navigator.clipboard")
+    assert page.evaluate("window.ran") is None
+
+
+def test_an_untrusted_notebook_shows_the_commands_and_no_button(lab):
+    output = nbformat.v4.new_output("display_data", {"text/html": str(report_html(Report("died", [1], **FIELDS)))})
+    cell = nbformat.v4.new_code_cell(outputs=[output])
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), lab.folder / "foreign.ipynb")
+    lab.command("docmanager:open", path="foreign.ipynb", kernelPreference={"shouldStart": False})
+    shown = lab.page.get_by_role("tabpanel", name="foreign.ipynb").locator(".jp-RenderedHTML")
+    expect(shown.locator("pre code")).to_have_text("\n".join(COMMANDS))
+    assert shown.locator("button, style").count() == 0 and "customElements" not in shown.inner_text()
+    lab.page.evaluate("window.jupyterapp.shell.currentWidget.dispose()")
+    lab.command("docmanager:open", path="notebook.ipynb")
+    lab.page.wait_for_function("window.jupyterapp.shell.currentWidget?.context?.path === 'notebook.ipynb'")
+
+
+def test_without_scripts_a_click_selects_the_commands(browser):
+    with browser.new_context(java_script_enabled=False) as context:
+        page = context.new_page()
+        page.set_content(report_html(Report("died", [1], **FIELDS)))
+        page.locator(".nbd-commands pre").click()
+        assert page.evaluate("String(getSelection())").rstrip("\n") == "\n".join(COMMANDS)
+        assert page.get_by_role("button").count() == 0
 
 
 def test_a_flood_leaves_the_page_working(lab):

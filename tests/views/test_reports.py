@@ -8,6 +8,7 @@ from views import simulated
 
 from nbdist._protocol.report import Report
 from nbdist._views.board import report_bundle
+from nbdist._views.markup import static_file
 from nbdist._views.parts import glyph
 from nbdist._views.report_html import board_html, report_html
 
@@ -69,10 +70,11 @@ def test_states_differ_by_more_than_colour():
         simulated.failed(4, {1, 2}, HOSTILE),
         simulated.missing(4, {3}, host=HOSTILE),
         Report("startup", [], HOSTILE, advice=[f"`{HOSTILE}`"], pool=[HOSTILE], casualties=HOSTILE),
+        Report("died", [], "", commands=[HOSTILE]),
     ],
 )
 def test_what_comes_from_outside_stays_text(render, report):
-    markup = render(report)
+    markup = render(report).replace(f"<script>{static_file('copy.js')}</script>", "")
     assert not re.search("<script|<img", markup) and HOSTILE in text_of(markup)
 
 
