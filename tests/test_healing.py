@@ -107,7 +107,7 @@ def test_a_stopped_rank_is_frozen_after_the_deadline_and_never_killed(session):
 def test_a_crash_is_reported_with_its_line_and_last_words(session):
     error = failure_of(session, "if rank == 1:\n    print('so far so good')\n    import ctypes; ctypes.string_at(0)")
     assert isinstance(error, nbdist.RankDiedError)
-    assert all(part in str(error) for part in ("SIGSEGV", "so far so good", "line 3", "lacks"))
+    assert all(part in str(error) for part in ("SIGSEGV", "so far so good", "line 3", "%dist_recover"))
 
 
 def test_a_death_between_cells_is_reported_before_anything_runs(session):
@@ -130,24 +130,6 @@ while rank < 2:
     assert_works(session, lost=[victim])
 
 
-def test_diverged_replicas_are_named_with_a_line_that_mends_them(session):
-    session.run(faults.DDP_MODEL)
-    report = failure_of(
-        session, "optimizer.zero_grad()\nmodel(batch(2)).square().mean().backward()\nassert rank\noptimizer.step()"
-    ).report
-    assert "%dist_push model optimizer --from-rank 1" in " ".join(report.pool)
-    session.push_from(1, "model", "optimizer")
-    session.run("step(twin, twin_optimizer, 2)\n" + faults.TRAINS_AS_IF_UNDISTURBED)
-
-
-def test_shards_that_are_a_step_apart_are_named(session):
-    session.run(faults.FSDP_MODEL)
-    cell = "model(batch(2)).sum().backward()\nassert rank != 1\noptimizer.step()"
-    notes = " ".join(failure_of(session, cell).report.pool)
-    assert "`optimizer` took fewer steps on rank 1" in notes
-    assert "twin_optimizer" not in notes
-
-
 def test_a_pushed_scheduler_steers_the_ranks_own_optimizer(session):
     session.run(faults.DDP_MODEL + "schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)")
     assert "schedule" in session.push_from(0, "model")
@@ -157,8 +139,7 @@ def test_a_pushed_scheduler_steers_the_ranks_own_optimizer(session):
 
 def test_training_goes_on_after_a_crash_with_a_survivors_state(session):
     session.run(faults.DDP_MODEL + "subgroup = dist.new_group([0, 2])")
-    report = failure_of(session, "if rank == 0: os._exit(1)\nstep(model, optimizer, 2)").report
-    assert "--from-rank 1 -r 0" in " ".join(report.pool)
+    failure_of(session, "if rank == 0: os._exit(1)\nstep(model, optimizer, 2)")
     copied = session.push_from(2, "model", "twin", "step", "batch", "weights", "subgroup", ranks=0)
     assert {"optimizer", "twin_optimizer"} <= set(copied)
     session.run(faults.TRAINS_AS_IF_UNDISTURBED + "if rank != 1: dist.barrier(subgroup)")
@@ -177,7 +158,7 @@ def test_lost_shards_are_named_as_lost(session):
 def test_a_scheduler_that_only_some_ranks_stepped_is_named_and_mended(session):
     session.run(faults.DDP_MODEL + "schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)")
     error = failure_of(session, "step(model, optimizer, 2)\nassert rank != 0\nschedule.step()")
-    assert "learning rates" in str(error) and "%dist_push model optimizer --from-rank 1" in str(error)
+    assert "learning rates" in str(error) and "copies from rank 1" in str(error)
     session.push_from(1, "model", "optimizer")
     session.run("step(model, optimizer, 3)\nschedule.step()\nstep(model, optimizer, 4)")
     assert session.diff("model, optimizer, schedule").entries == ()
@@ -186,7 +167,7 @@ def test_a_scheduler_that_only_some_ranks_stepped_is_named_and_mended(session):
 def test_a_zero_redundancy_optimizer_counts_as_sharded(session):
     session.run(faults.DDP_MODEL + "from torch.distributed.optim import ZeroRedundancyOptimizer as Zero")
     session.run("optimizer = Zero(model.parameters(), torch.optim.Adam)\nstep(model, optimizer, 2)")
-    assert "%dist_push model --from-rank 0" in str(failure_of(session, "model.module[0].bias.data += rank\n1 / 0"))
+    assert "The replicas of `model` differ" in str(failure_of(session, "model.module[0].bias.data += rank\n1 / 0"))
     assert session.push_from(0, "model") == ("model",)
     session.run("step(model, optimizer, 3)")
     assert session.diff("model").entries == ()

@@ -5,7 +5,6 @@ import threading
 import pytest
 
 from nbdist._protocol import values
-from nbdist._worker.rank import notebook_magics
 
 
 @pytest.fixture
@@ -162,7 +161,6 @@ def test_ranks_are_written_as_for_a_cell(run, line):
 
 
 def test_the_notebooks_magics_give_a_hint_on_a_rank(run, notebook):
-    run(on_ranks(f"import {notebook_magics.__name__} as hints\nhints.install(get_ipython())"))
     names = run(
         "tables = get_ipython().magics_manager.magics\n"
         "print(*(n for n, f in tables['line'].items() if f.__module__.startswith('nbdist')))"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from argparse import Namespace
 
 from IPython.core.magic import cell_magic, line_magic, magics_class
@@ -17,6 +18,7 @@ _CELL_OPTIONS = (
     option("--show", metavar="RANKS", help="display the output of these ranks only; errors always show"),
     option("--timeout", type=float, metavar="SECONDS", help="stop the cell after this long; never by default"),
     option("--background", action="store_true", help="return at once; follow with %%dist_wait"),
+    option("--save-every", type=int, metavar="STEPS", help="repeat the last %%dist_save after so many optimizer steps"),
 )
 
 
@@ -99,7 +101,7 @@ class CellMagics(MagicGroup):
         shown = None if show is None else session.select(show)
         if arguments.show is None and shown and set(shown).isdisjoint(ranks):
             shown = None  # a default of `0` is not meant to silence `%%rank 1`
-        code = self._code(cell, session)
+        code = dataclasses.replace(self._code(cell, session), save_every=arguments.save_every)
         job = session.begin(code, ranks, timeout, arguments.background, lambda: notebook.listener(shown))
         if not arguments.background:
             job.result()

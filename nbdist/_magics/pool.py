@@ -53,7 +53,10 @@ class PoolMagics(MagicGroup):
         else:
             if session and session.is_alive and session.options.salloc_arguments() and options.salloc_arguments():
                 print("The running pool holds its Slurm job until the new one is up. %dist_shutdown frees it first.")
+            had_a_pool = bool(session and session.is_alive)
             notebook.start(options)
+            if had_a_pool:
+                print("The options have changed, so the earlier pool has ended, and its variables with it.")
         notebook.auto |= auto
         if notebook.auto:
             print("Plain cells now run on the ranks. Begin a cell with %%local to run it in the notebook.")

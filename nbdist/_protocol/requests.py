@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist._protocol.facts import Snapshot
+from nbdist._protocol.saves import Saved, SaveOrder
+from nbdist._protocol.training import Site, Survey
 from nbdist._protocol.transfers import Fetch as Fetch
 from nbdist._protocol.transfers import Pack as Pack
 from nbdist._protocol.transfers import Parcel as Parcel
@@ -58,6 +60,9 @@ class Code:
     """The notebook's `%autoreload` mode."""
     surroundings: object = None
     """The notebook's folder, environment and search path."""
+    save_every: int | None = None
+    save: SaveOrder | None = None
+    """What to save so often, which the session fills in."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,14 @@ class GetTimeline(Urgent):
 @dataclass(frozen=True)
 class Interrupt(Urgent):
     cell: int
+
+
+@dataclass(frozen=True)
+class Hold(Urgent):
+    """Begin no step of training beyond these, until the cell is interrupted. Replied to with a `Progress`."""
+
+    cell: int
+    limits: Mapping[Site, int]
 
 
 @dataclass(frozen=True)
@@ -140,11 +153,10 @@ class TakeStock:
 class Stock:
     snapshot: Snapshot
     groups: tuple[GroupSpec, ...]
-    ddp_disturbed: bool
-    fsdp_disturbed: bool
-    pipeline_unready: bool
-    variables: tuple[str, ...]
-    sharded: tuple[str, ...]
+    mid_step: frozenset[str]
+    """The adapters whose models were left in the middle of a step."""
+    has_stepped: bool = False
+    """An optimizer has, in the latest cell."""
     vias_on_gpu: frozenset[str] = frozenset()
     accumulation: tuple[int, ...] = ()
     """The counters of accelerate's gradient accumulation."""
@@ -161,37 +173,20 @@ class Repair:
     """None keeps the groups as they are."""
     groups: tuple[GroupSpec, ...] = ()
     group_count: int = 0
-    reset_ddp: bool = False
-    reset_fsdp: bool = False
-    reset_pipelines: bool = False
+    mid_step: frozenset[str] = frozenset()
+    """As in `Stock`, on any rank."""
     clear_gradients: tuple[str, ...] = ()
     """The features whose operations were aborted on some rank."""
-    reset_accumulation: bool = False
-
-
-@dataclass(frozen=True)
-class Replica:
-    """A DDP model and its optimizers on one rank."""
-
-    names: tuple[str, ...]
-    checksum: str
-    steps: int
-    epochs: int = 0
-    """The steps that its schedulers have taken."""
+    last_save: SaveOrder | None = None
 
 
 @dataclass(frozen=True)
 class Repaired:
-    replicas: Mapping[str, Replica] = field(default_factory=dict)
-    steps: Mapping[str, int] = field(default_factory=dict)
-    """Of each optimizer that holds only this rank's part of a model, since the last repair."""
+    survey: Survey = field(default_factory=Survey)
     losses: tuple[str, ...] = ()
     """What could not be kept."""
     guard_problem: str = ""
-    suspects: Mapping[str, str] = field(default_factory=dict)
-    """The models whose weights may have been computed from an aborted operation, each with the reason."""
-    ran_on: bool = False
-    """The GPU ran kernels that were queued behind an aborted operation."""
+    saves: tuple[Saved, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,60 +1,124 @@
-"""What a healing has kept and what it has not, in sentences."""
+"""What a healing has kept, what it has checked, and what the user should run next."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
+from nbdist._diagnosis.replicas import Finding
 from nbdist._protocol import requests as rq
+from nbdist._protocol import training
 from nbdist._protocol.ranks import name_ranks, sentence, span
+from nbdist._protocol.training import Survey, quoted
+
+RECOVER = "%dist_recover"
+RESTORE = "%dist_restore"
 
 _NAMES_LISTED = 8
 _LOSSES_LISTED = 8
 
-Copies = Mapping[int, rq.Replica]
-"""One model's replicas, by rank."""
+
+@dataclass
+class Aftermath:
+    notes: list[str]
+    commands: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class LastSave:
+    description: str
+    """A sentence with its age."""
+    costs_nothing: bool
+    """Some rank has taken no step since, so going back to it undoes only the step in progress."""
 
 
 def describe(
-    stocks: Mapping[int, rq.Stock], repaired: Mapping[int, rq.Repaired], replaced: set[int], spoiled: set[str]
-) -> list[str]:
-    """`spoiled` holds the checksums of suspect replicas, and gains those that are new."""
-    models = _replicated_models(repaired)
-    for copies in models:
-        # A replica that equals a sound one is sound too.
-        suspect = {rank for rank, replica in copies.items() if replica.names[0] in repaired[rank].suspects}
-        sound = {replica.checksum for rank, replica in copies.items() if rank not in suspect}
-        spoiled.update({copies[rank].checksum for rank in suspect} - sound)
-    notes = _losses(repaired, spoiled)
-    notes += [note for copies in models if (note := _diverged(copies, repaired, spoiled))]
-    replicated = {replica.names[0] for copies in models for replica in copies.values()}
-    if alone := sorted({name for reply in repaired.values() for name in reply.suspects} - replicated):
-        notes.append(f"Load {_listed(alone)} there from a checkpoint, or from a rank where it is not suspect.")
-    notes += _steps_apart(repaired)
+    stocks: Mapping[int, rq.Stock],
+    repaired: Mapping[int, rq.Repaired],
+    findings: Sequence[Finding],
+    replaced: set[int],
+    save: LastSave | None,
+) -> Aftermath:
+    surveys = {rank: reply.survey for rank, reply in repaired.items()}
+    notes = _losses(repaired, findings)
+    notes += [note for finding in findings for note in problems(finding)]
+    commands = [RECOVER] * any(finding.copies for finding in findings)
+    has_bad_shards = any(finding.behind or (finding.cut_short and not finding.copies) for finding in findings)
     if without_gpu := [rank for rank, stock in stocks.items() if stock.gpu_is_lost]:
         notes.append(
             f"The GPU state of {name_ranks(without_gpu)} is lost, with every tensor there. Save what you need from "
             f"the CPU, then %dist_restart {span(without_gpu)}."
         )
     if replaced:
-        return notes + _lacking(replaced, stocks, repaired, spoiled)
-    return [*notes, "All other variables are intact." if notes else "All variables are intact."]
+        notes += _replaced(replaced, stocks, surveys, save)
+        commands = [RECOVER] * (len(replaced) < len(stocks))
+    if save and (replaced or has_bad_shards or any(finding.suspects for finding in findings)):
+        notes.append(save.description)
+        commands += [RESTORE] * (has_bad_shards and save.costs_nothing and not replaced)
+    unchecked = describe_unchecked(findings, surveys.values())
+    if replaced:
+        return Aftermath(notes + unchecked, commands)
+    kept = "The variables are still there." if unchecked else f"All {'other ' * bool(notes)}variables are intact."
+    return Aftermath([*notes, *describe_checked(findings), *unchecked, kept], commands)
 
 
-def _replicated_models(repaired: Mapping[int, rq.Repaired]) -> list[Copies]:
-    models: dict[str, dict[int, rq.Replica]] = collections.defaultdict(dict)
-    for rank, reply in repaired.items():
-        for key, replica in reply.replicas.items():
-            models[key][rank] = replica
-    return list(models.values())
+def problems(finding: Finding) -> Iterator[str]:
+    name = quoted(finding.name)
+    if finding.has_no_sound_copy:
+        yield f"No rank has a replica of {name} that is known to be sound: load a checkpoint."
+    elif finding.suspects and not finding.copies:
+        yield f"Load {name} there from a checkpoint, or from a rank where it is not suspect."
+    if finding.cut_short:
+        yield f"On {name_ranks(finding.cut_short)} an optimizer step of {name} was cut short, and may be half done."
+    if copies := finding.copies:
+        sources = name_ranks(copy.source for copy in copies)
+        kinds = {copy.key.kind for copy in copies}
+        if kinds <= {training.RATES, training.SCHEDULE}:
+            what, why = f"The learning rates of {name} differ", ", since only some took the scheduler's last step"
+        elif kinds == {training.SCALE}:
+            what, why = f"The loss scale of {name} differs", ", since only some updated it"
+        else:
+            what, why = f"The replicas of {name} differ", ", since only some took the last optimizer step"
+        yield f"{what} between ranks{why * (finding.apart and not finding.suspects)}. {RECOVER} copies from {sources}."
+    for optimizer, ranks in finding.behind.items():
+        yield (
+            f"{quoted(optimizer)} took fewer steps on {name_ranks(ranks)}, so that part of the model missed an update. "
+            "Training can go on; for exact weights, load a checkpoint."
+        )
+    if finding.drifted:
+        yield (
+            f"The replicas of {name} are not equal, and were not before the fault either, so they are left alone. "
+            f"If they should be, run {RECOVER} {finding.name.partition(' ')[0]}."
+        )
 
 
-def _losses(repaired: Mapping[int, rq.Repaired], spoiled: set[str]) -> list[str]:
+def describe_checked(findings: Sequence[Finding]) -> list[str]:
+    equal = [name for finding in findings for name in finding.equal]
+    in_step = [name for finding in findings for name in finding.in_step]
+    found = [f"{listed(equal)} {'is' if len(equal) == 1 else 'are'} equal across the ranks"] * bool(equal)
+    found += [f"{listed(in_step)} took the same steps on every shard"] * bool(in_step)
+    return [f"Checked: {', and '.join(found)}."] * bool(found)
+
+
+def describe_unchecked(findings: Sequence[Finding], surveys: Iterable[Survey]) -> list[str]:
+    reasons = list(dict.fromkeys(reason for survey in surveys for reason in survey.unchecked))
+    if unknown := [name for finding in findings if not finding.drifted for name in finding.not_replicas]:
+        reasons.append(f"{listed(unknown)}, where the ranks' values vary and nothing says that they should not")
+    return [f"Not checked: {'; '.join(reasons[:_LOSSES_LISTED])}."] * bool(reasons)
+
+
+def listed(names: Iterable[str], most: int = _NAMES_LISTED) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
+    return ", ".join(map(quoted, distinct[:most])) + more
+
+
+def _losses(repaired: Mapping[int, rq.Repaired], findings: Sequence[Finding]) -> list[str]:
     ranks_by_text = collections.defaultdict(list)
     for rank, reply in repaired.items():
-        cleared = {replica.names[0] for replica in reply.replicas.values() if replica.checksum not in spoiled}
-        suspects = ((name, why) for name, why in reply.suspects.items() if name not in cleared)
-        for text in (*(f"The weights of `{name}` are suspect: {why}." for name, why in suspects), *reply.losses):
+        suspects = ((each.name, each.suspects[rank]) for each in findings if rank in each.suspects)
+        for text in (*(f"The weights of {quoted(name)} are suspect: {why}." for name, why in suspects), *reply.losses):
             ranks_by_text[text].append(rank)
     texts_by_ranks = collections.defaultdict(list)
     for text, ranks in list(ranks_by_text.items())[:_LOSSES_LISTED]:
@@ -65,58 +129,24 @@ def _losses(repaired: Mapping[int, rq.Repaired], spoiled: set[str]) -> list[str]
     return notes
 
 
-def _diverged(copies: Copies, repaired: Mapping[int, rq.Repaired], spoiled: set[str]) -> str:
-    sound = [rank for rank, replica in copies.items() if replica.checksum not in spoiled]
-    if not sound:
-        name = next(iter(copies.values())).names[0]
-        return f"No rank has a replica of `{name}` that is known to be sound: load a checkpoint."
-    if len({(replica.checksum, replica.steps, replica.epochs) for replica in copies.values()}) == 1:
-        return ""
-    source = max(sound, key=lambda rank: (copies[rank].steps, copies[rank].epochs, not repaired[rank].ran_on))
-    names, only = copies[source].names, "" if len(copies) == len(repaired) else f" -r {span(copies)}"
-    why = ", as when only some took the last optimizer step" if len(sound) == len(copies) else ""
-    if len({(replica.checksum, replica.steps) for replica in copies.values()}) == 1:
-        why = " in their learning rates, since only some took the scheduler's last step"
-    return (
-        f"The replicas of `{names[0]}` differ between ranks{why}. "
-        f"Bring them back in step with: %dist_push {' '.join(names)} --from-rank {source}{only}"
-    )
-
-
-def _steps_apart(repaired: Mapping[int, rq.Repaired]) -> list[str]:
-    notes = []
-    for name in dict.fromkeys(name for reply in repaired.values() for name in reply.steps):
-        steps = {rank: reply.steps[name] for rank, reply in repaired.items() if name in reply.steps}
-        if behind := [rank for rank, count in steps.items() if count < max(steps.values())]:
-            notes.append(
-                f"`{name}` took fewer steps on {name_ranks(behind)}, so that part of the model missed an update. "
-                "Training can go on; for exact weights, load a checkpoint."
-            )
-    return notes
-
-
-def _lacking(
-    replaced: set[int], stocks: Mapping[int, rq.Stock], repaired: Mapping[int, rq.Repaired], spoiled: set[str]
+def _replaced(
+    replaced: set[int], stocks: Mapping[int, rq.Stock], surveys: Mapping[int, Survey], save: LastSave | None
 ) -> list[str]:
-    def sound_names(rank: int) -> list[str]:
-        sound = (replica for replica in repaired[rank].replicas.values() if replica.checksum not in spoiled)
-        return [name for replica in sound for name in replica.names]
-
     new = sentence(name_ranks(replaced, "was replaced by an empty one", "were replaced by empty ones"))
-    source = max((rank for rank in stocks if rank not in replaced), key=lambda r: len(sound_names(r)), default=None)
-    if source is None:
-        return [f"{new}: run the set-up cells again."]
-    stock = stocks[source]
-    notes = [f"{new}; the other ranks keep their variables."]
-    if stock.variables:
-        notes.append(f"{sentence(name_ranks(replaced, 'lacks', 'lack'))} {_listed(stock.variables)}.")
-    if names := sound_names(source):
-        notes.append(f"To train on: %dist_push {' '.join(names)} --from-rank {source} -r {span(replaced)}")
-    if stock.sharded:
-        notes.append(f"The shards of {_listed(stock.sharded)} there are lost: build them again, and load a checkpoint.")
+    if len(replaced) == len(stocks):
+        return [f"{new}: run the set-up cells again{f', then {RESTORE}' * bool(save)}."]
+    notes = [
+        f"{new}; the other ranks keep their variables.",
+        f"{RECOVER} brings back imports, definitions and the variables that are equal on the others.",
+    ]
+    shards = (
+        part.holder
+        for survey in surveys.values()
+        for each in survey.trainings
+        for part in each.parts
+        if replaced.intersection(each.team) and part.key.peers and part.key.peers != each.team
+    )
+    if lost := listed(shards):
+        then = f"then {RESTORE}" if save else "and load a checkpoint. Next time, %dist_save keeps one for you"
+        notes.append(f"The shards of {lost} there are lost: after that, build them again, {then}.")
     return notes
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_LISTED} more" if len(names) > _NAMES_LISTED else ""
-    return ", ".join(f"`{name}`" for name in names[:_NAMES_LISTED]) + more

@@ -11,7 +11,7 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import user_frame
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Report
-from nbdist._session import healing
+from nbdist._session import healing, safe_points
 from nbdist._session.flight import Flight
 from nbdist._session.host_reports import lost_host_report
 
@@ -66,12 +66,15 @@ def _over(flight: Flight) -> bool:
 
 
 def _healed(flight: Flight, report: Report) -> Report:
-    return dataclasses.replace(report, pool=healing.heal(flight.pool, flight.job))
+    result = healing.heal(flight.pool, flight.job)
+    return dataclasses.replace(report, pool=result.notes, commands=result.commands)
 
 
 def _interrupt(flight: Flight) -> None:
     pool = flight.pool
     flight.prompts.closed, flight.job.stop_requested = True, False
+    safe_points.reach(flight)
+    flight.job.stop_requested = False
     calls = {member: pool.client.send(member.identity, rq.Interrupt(flight.cell)) for member in flight.running}
     if not pool.guarded:
         healing.release_all(pool)

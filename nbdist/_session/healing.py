@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nbdist._diagnosis import RankView, WaitGraph, judge
+from nbdist._diagnosis import RankView, WaitGraph, judge, replicas
+from nbdist._diagnosis.counters import lagging_counters
+from nbdist._diagnosis.refilling import Estate
 from nbdist._errors import StartupError
 from nbdist._protocol import requests as rq
-from nbdist._protocol.facts import DDP_GRADIENTS, Snapshot
+from nbdist._protocol import training
+from nbdist._protocol.facts import Snapshot
 from nbdist._protocol.ranks import name_ranks, sentence, span
 from nbdist._session import aftermath
+from nbdist._session.aftermath import Aftermath
 from nbdist._session.host_reports import ways_on
 from nbdist._session.job import Job, Stopped
 from nbdist._session.pool import Member, Pool
+from nbdist._session.save_age import describe_last_save
 from nbdist._session.startup import Startup
 
 _ATTEMPTS = 5
@@ -31,37 +37,39 @@ class _StillBusy(Exception):
     """A GPU has not come to rest. Its message is for the user."""
 
 
-def heal(pool: Pool, job: Job[Any]) -> list[str]:
-    """Returns sentences on the state of the pool. `pool.needs_healing` stays set unless it is in step again."""
+def heal(pool: Pool, job: Job[Any]) -> Aftermath:
+    """`pool.needs_healing` stays set unless it is in step again."""
     pool.needs_healing = True
     notes: list[str] = []
     for attempt in range(_ATTEMPTS):
         if pool.lost_hosts:
             release_all(pool)
-            return [*notes, *ways_on(pool)]
+            return Aftermath([*notes, *ways_on(pool)])
         try:
             if attempt:
                 notes += [f"Rank {m.rank} {m.death.how} during the recovery." for m in pool.members if m.death]
             _replace_dead(pool, job)
             if pool.unavailable:
                 release_all(pool)
-                return [*notes, describe_unavailable(pool)]
-            return notes + _repair(pool, job)
+                return Aftermath([*notes, describe_unavailable(pool)])
+            result = _repair(pool, job)
+            return Aftermath(notes + result.notes, result.commands)
         except (_Setback, StartupError) as error:
             setback = str(error)
             release_all(pool)
         except _StillBusy as error:
-            return [*notes, str(error)]
+            return Aftermath([*notes, str(error)])
         except Stopped:
             release_all(pool)
-            return [*notes, "The recovery was stopped. The next cell completes it; the variables are still there."]
+            notes.append("The recovery was stopped. The next cell completes it; the variables are still there.")
+            return Aftermath(notes)
         finally:
             pool.listener.progress("")
-    return [
-        *notes,
+    notes.append(
         f"The process groups could not be rebuilt ({setback}), so they refuse all operations. "
-        "Cells that do not communicate still run: save what you need, then %dist_restart.",
-    ]
+        "Cells that do not communicate still run: save what you need, then %dist_restart."
+    )
+    return Aftermath(notes)
 
 
 def release_all(pool: Pool) -> None:
@@ -96,6 +104,12 @@ def describe_unavailable(pool: Pool) -> str:
 def _replace_dead(pool: Pool, job: Job[Any]) -> None:
     dead = [member for member in pool.members if member.death]
     pool.replaced.update(member.rank for member in dead)
+    for member in dead:
+        others = {other.rank: other.sketches_before(member.died_in) for other in pool.members if other not in dead}
+        own, earlier = member.sketches_before(member.died_in), pool.estates.get(member.rank, Estate({}, {}))
+        # One that had not recovered from an earlier death still lacks what it lost then.
+        others = {r: {**s, **earlier.others.get(r, {}), **{n: s[n] for n in own if n in s}} for r, s in others.items()}
+        pool.estates[member.rank] = Estate({**earlier.own, **own}, others)
     pool.launch((member.plan, member.host) for member in dead)
     if pool.restarts:  # requests in flight are lost, and the engines have to reconnect
         for member in pool.members:
@@ -105,7 +119,7 @@ def _replace_dead(pool: Pool, job: Job[Any]) -> None:
         Startup(pool, job).await_ranks(arriving)
 
 
-def _repair(pool: Pool, job: Job[Any]) -> list[str]:
+def _repair(pool: Pool, job: Job[Any]) -> Aftermath:
     restarts = list(pool.restarts)
 
     def take_stock(while_busy: Callable[[Mapping[int, rq.Stock]], object]) -> dict[int, rq.Stock]:
@@ -129,29 +143,51 @@ def _repair(pool: Pool, job: Job[Any]) -> list[str]:
     groups = _groups_to_build(pool, stocks, without_gpu)
     pool.generation += rebuild
     # Remembered across attempts: a rebuild that fails half-way has already erased the evidence on some ranks.
-    pool.ddp_disturbed |= any(stock.ddp_disturbed for stock in stocks.values())
-    pool.fsdp_disturbed |= any(stock.fsdp_disturbed for stock in stocks.values())
+    pool.mid_step.update(*(stock.mid_step for stock in stocks.values()))
     pool.aborted_vias.update(*(stock.vias_on_gpu for stock in stocks.values() if rebuild))
     counts = {stock.accumulation for stock in stocks.values()}
-    count_anew = len(counts) > 1 or (any(counts) and DDP_GRADIENTS in pool.aborted_vias)
+    drops_gradients = training.DDP in pool.mid_step or any(stock.has_stepped for stock in stocks.values())
+    if len(counts) > 1 or (any(counts) and drops_gradients):
+        pool.mid_step.add(training.ACCELERATE)
     count = max(1, *(stock.snapshot.group_count for stock in stocks.values()))  # new ranks lack the default group
-    resets = pool.ddp_disturbed, pool.fsdp_disturbed, rebuild and any(s.pipeline_unready for s in stocks.values())
-    request = rq.Repair(
-        pool.generation if rebuild else None, groups, count, *resets, tuple(pool.aborted_vias), count_anew
-    )
+    generation = pool.generation if rebuild else None
+    request = rq.Repair(generation, groups, count, frozenset(pool.mid_step), tuple(pool.aborted_vias), pool.last_save)
     repaired: dict[int, rq.Repaired] = _ask_all(pool, job, request, len(restarts))
 
     replaced, pool.replaced = pool.replaced, set()
-    pool.aborted_vias = set()
+    pool.aborted_vias, pool.mid_step = set(), set()
     del pool.restarts[: len(restarts)]
-    pool.needs_healing = pool.ddp_disturbed = pool.fsdp_disturbed = False
+    pool.needs_healing = False
     if rebuild:
         pool.carried = set()
         for member in pool.members:
             member.snapshot = None
     notes = [f"The pool's {restart.name} {restart.death.how}, and was started again." for restart in restarts]
     notes += ["The process groups were rebuilt."] if rebuild else []
-    return notes + aftermath.describe(stocks, repaired, replaced, pool.spoiled_weights)
+    if len(replaced) == len(pool.members):
+        pool.estates, pool.memory = {}, replicas.Memory()
+    findings = assess(pool, {rank: reply.survey for rank, reply in repaired.items()})
+    if any(stock.has_stepped for stock in stocks.values()):
+        before, after = ({m.rank: m.sketches_before(at) for m in pool.members} for at in (pool.last_cell, math.inf))
+        pool.counters = lagging_counters([copy for each in findings for copy in each.copies], before, after)
+    result = aftermath.describe(stocks, repaired, findings, replaced, describe_last_save(repaired))
+    if lacking := _lacking(pool):
+        result.notes.append(f"{sentence(name_ranks(lacking))} lost that name with its process: {aftermath.RECOVER}.")
+        result.commands = result.commands or [aftermath.RECOVER]
+    return Aftermath(notes + result.notes, result.commands)
+
+
+def _lacking(pool: Pool) -> list[int]:
+    """Replaced ranks whose cell failed on a name that they used to have."""
+    ends = {rank: pool.members[rank].ended for rank in pool.estates}
+    failures = {rank: end.failure for rank, end in ends.items() if end and end.cell == pool.last_cell}
+    return [rank for rank, failure in failures.items() if failure and failure.undefined in pool.estates[rank].own]
+
+
+def assess(pool: Pool, surveys: Mapping[int, training.Survey], named: Sequence[str] = ()) -> list[replicas.Finding]:
+    failures = {member.rank: member.ended.failure for member in pool.members if member.ended}
+    failed = [rank for rank, failure in failures.items() if failure and not failure.induced]
+    return replicas.assess(surveys, pool.memory, failed, named)
 
 
 def _gpus_are_at_work(stocks: Mapping[int, rq.Stock]) -> bool:

@@ -18,6 +18,8 @@ class Stopped(Exception):
 class Job(Generic[_T]):
     def __init__(self, work: Callable[[Job[_T]], _T]) -> None:
         self.stop_requested = False
+        self.forced = False
+        """Its ranks are about to end, so no step of training is worth finishing."""
         self.done = False
         self._work = work
         self._error: BaseException | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 import secrets
 import threading
 import time
@@ -11,6 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbdist._diagnosis.refilling import Estate
+from nbdist._diagnosis.replicas import Memory
 from nbdist._launch.client import Call, Client
 from nbdist._launch.launchers import HostLauncher, Loss
 from nbdist._launch.lifeline import Lifeline
@@ -20,7 +23,9 @@ from nbdist._launch.slurm import Allocation
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death, Frame, Snapshot
 from nbdist._protocol.listener import Listener
+from nbdist._protocol.recovering import Counter, Sketch, Sketched
 from nbdist._protocol.requests import Code
+from nbdist._protocol.saves import SaveOrder
 
 _SECONDS_BETWEEN_CHECKS = 0.05
 _SOURCES_KEPT = 500
@@ -81,6 +86,14 @@ class Member:
     observing: tuple[Call, float] | None = None
     dumped_stack: tuple[Frame, ...] | None = None
     prompt: hosts.Prompt | None = None
+    died_in: float = math.inf
+    """The cell in which it died, if any."""
+    sketches: dict[str, list[tuple[int, Sketch | None]]] = field(default_factory=dict)
+    """Of each variable, the last two, each with its cell."""
+
+    def sketches_before(self, cell: float) -> dict[str, Sketch]:
+        latest = {name: [s for at, s in kept if at < cell][-1:] for name, kept in list(self.sketches.items())}
+        return {name: found[0] for name, found in latest.items() if found and found[0] is not None}
 
     @property
     def rank(self) -> int:
@@ -116,12 +129,17 @@ class Pool:
         self.frozen_generation = -1
         """The latest in which the ranks were told to stop trusting their GPUs' results."""
         self.needs_healing = False
-        self.ddp_disturbed = self.fsdp_disturbed = False
+        self.mid_step: set[str] = set()
+        """The adapters whose models a fault has left so, until a repair has reset them."""
         self.aborted_vias: set[str] = set()
-        self.spoiled_weights: set[str] = set()
-        """The checksums of replicas that an abort has made suspect, so that no later report offers one."""
+        self.memory = Memory()
         self.replaced: set[int] = set()
         """New ranks, until the user has been told what they lack."""
+        self.estates: dict[int, Estate] = {}
+        """What each replaced rank has lost, until %dist_recover has given it what it can."""
+        self.counters: list[Counter] = []
+        """Those that the latest fault in training has left behind."""
+        self.last_save: SaveOrder | None = None
         self.carried: set[tuple[int, str, int]] = set()
         """Asynchronous operations that a healthy cell left pending: rank, channel and sequence number."""
         self.guarded = options.guard
@@ -189,7 +207,12 @@ class Pool:
                 member.dumped_stack = self._with_source(stack)
             case hosts.Prompt():
                 member.prompt = event
+            case Sketched(_, cell, changed):
+                for name, sketch in changed.items():
+                    earlier = [entry for entry in member.sketches.get(name, ()) if entry[0] < cell]
+                    member.sketches[name] = [*earlier[-1:], (cell, sketch)]
             case hosts.Exited(_, death):
+                member.died_in = member.running or math.inf
                 self.listener.rank_ended(member.rank)
                 member.death = dataclasses.replace(death, stack=self._with_source(death.stack))
                 member.running = member.prompt = member.stopped_since = None

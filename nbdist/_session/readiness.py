@@ -7,9 +7,10 @@ from collections.abc import Collection
 from typing import Any
 
 from nbdist._diagnosis import explain, judge
-from nbdist._errors import error_for
+from nbdist._errors import OptionError, error_for
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report
+from nbdist._protocol.requests import Refusal
 from nbdist._session import healing
 from nbdist._session.host_reports import lost_host_report, states, ways_on
 from nbdist._session.job import Job
@@ -28,13 +29,30 @@ def require_ready(pool: Pool, job: Job[Any], ranks: Collection[int]) -> None:
     if any(member.death for member in pool.members):
         raise error_for(death_report(pool, job))
     if pool.needs_healing or pool.restarts:
-        notes = healing.heal(pool, job)
+        notes = healing.heal(pool, job).notes
         if pool.lost_hosts:
             _require_survivors(pool, ranks)
         if busy := [member.rank for member in pool.unavailable if member.rank in ranks]:
             summary = f"nothing was run, because {name_ranks(busy, 'is', 'are')} not free."
             raise error_for(Report("frozen", busy, summary, states(pool), pool=notes))
         pool.listener.note(" ".join(notes))
+
+
+def ask_ready_ranks(pool: Pool, job: Job[Any], request: object, what: str) -> dict[int, Any]:
+    """The reply of every rank, to a request that changes nothing."""
+    everyone = range(len(pool.members))
+    require_ready(pool, job, everyone)
+    if pool.needs_healing:
+        raise OptionError(f"cannot {what} until the process groups are rebuilt")
+    calls = pool.ask(pool.members, request, None, job.check)
+    if len(calls) < len(everyone):
+        require_ready(pool, job, everyone)
+    if refusals := {rank: call.value.message for rank, call in calls.items() if isinstance(call.value, Refusal)}:
+        first = next(iter(refusals.values()))
+        ranks = [rank for rank, message in refusals.items() if message == first]
+        summary = f"cannot {what}: on {name_ranks(ranks)}, {first}."
+        raise error_for(Report("error", ranks, summary, states(pool), pool=["Nothing was changed."]))
+    return {rank: call.value for rank, call in calls.items()}
 
 
 def _require_survivors(pool: Pool, ranks: Collection[int]) -> None:
@@ -53,6 +71,5 @@ def death_report(pool: Pool, job: Job[Any]) -> Report:
     """For a rank that died outside a cell."""
     views = [view_of(member, (), 0, member.snapshot) for member in pool.members]
     report = explain(judge(views), views)
-    return dataclasses.replace(
-        report, summary=f"{report.summary} outside a cell, so nothing was run.", pool=healing.heal(pool, job)
-    )
+    result, summary = healing.heal(pool, job), f"{report.summary} outside a cell, so nothing was run."
+    return dataclasses.replace(report, summary=summary, pool=result.notes, commands=result.commands)

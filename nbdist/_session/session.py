@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import dataclasses
 import os
 import sys
 import time
@@ -18,13 +19,14 @@ from nbdist._protocol.listener import Listener, ListenerFactory
 from nbdist._protocol.ranks import name_ranks, parse_numbers
 from nbdist._protocol.report import Report
 from nbdist._protocol.status import RankStack, RankStatus
-from nbdist._session import healing, inspection
+from nbdist._session import healing, inspection, saving
 from nbdist._session.cell import run_cell
 from nbdist._session.deadline import name_hosts
 from nbdist._session.idleness import IdleClock
 from nbdist._session.job import Job
 from nbdist._session.pool import Member, Pool
 from nbdist._session.recorder import CellResult, Recorder
+from nbdist._session.recovering import recover
 from nbdist._session.revival import revive_hosts
 from nbdist._session.startup import start_pool
 from nbdist._session.transfer import Transfer
@@ -83,13 +85,17 @@ class Session:
             where += f" of {name_hosts([host for host in pool.hosts if host.share])}"
         return f"{self.world_size} rank{'s' * (self.world_size > 1)} on {where} ({pool.placement.backend})"
 
-    def run(self, code: str, ranks: Ranks = None, timeout: float | None = None) -> CellResult:
+    def run(
+        self, code: str, ranks: Ranks = None, timeout: float | None = None, save_every: int | None = None
+    ) -> CellResult:
         """Run code on the ranks. Raises a `DistributedError` if it fails, hangs or is interrupted."""
-        return self.begin(rq.Code(code, f"cell {self._pool.last_cell + 1}"), ranks, timeout).result()
+        return self.begin(self._code(code, save_every), ranks, timeout).result()
 
-    def submit(self, code: str, ranks: Ranks = None, timeout: float | None = None) -> None:
+    def submit(
+        self, code: str, ranks: Ranks = None, timeout: float | None = None, save_every: int | None = None
+    ) -> None:
         """As `run`, but return at once. Follow with `wait` or `interrupt`."""
-        self.begin(rq.Code(code, f"cell {self._pool.last_cell + 1}"), ranks, timeout, background=True)
+        self.begin(self._code(code, save_every), ranks, timeout, background=True)
 
     def wait(self) -> CellResult | None:
         """Wait for the background cell, and raise its error. None if there is none."""
@@ -107,7 +113,10 @@ class Session:
             return False
         job.stop()
         while not job.done:
-            time.sleep(0.01)
+            try:
+                time.sleep(0.01)
+            except KeyboardInterrupt:  # as a second press of the stop button
+                job.stop()
         return True
 
     def begin(
@@ -121,6 +130,8 @@ class Session:
         """What `run`, `submit` and the magics share."""
         chosen = self.select(ranks)
         check_seconds("the time-out", timeout)
+        if code.save_every is not None:
+            code = dataclasses.replace(code, save=saving.periodic(self._pool, code.save_every, chosen))
 
         def work(job: Job[CellResult], recorder: Recorder) -> CellResult:
             try:
@@ -162,6 +173,21 @@ class Session:
         ended = self._pool.members[0].ended
         assert ended is not None and isinstance(ended.value, Comparison)
         return ended.value
+
+    def recover(self, *names: str) -> str:
+        """Make the replicas agree again, and refill replaced ranks. Returns what was done, and what is lost.
+
+        Models that `names` hold count as replicas, even where nothing shows that they are meant to be.
+        """
+        return " ".join(self._start_on_pool(lambda job, _: recover(self._pool, job, names)).result())
+
+    def save(self, *names: str, to: str | os.PathLike[str] | None = None) -> str:
+        """Save variables, sharded too, where they outlive a rank: by default all models and what trains them."""
+        return self._start_on_pool(lambda job, _: saving.save(self._pool, job, names, to)).result()
+
+    def restore(self, *names: str, source: str | os.PathLike[str] | None = None) -> str:
+        """Load the last save, or the one in the folder `source`, into the variables of the same names."""
+        return self._start_on_pool(lambda job, _: saving.restore(self._pool, job, names, source)).result()
 
     def debug(self, rank: int | None = None) -> None:
         """Open the post-mortem debugger on a rank: by default, the one that the last failure points at."""
@@ -214,6 +240,8 @@ class Session:
         if os.getpid() == self._owner and not self._pool.closed:
             atexit.unregister(self.shutdown)
             try:
+                if self._job:
+                    self._job.forced = True
                 self.interrupt()
                 self._quit(self._pool.members)
             finally:
@@ -255,7 +283,7 @@ class Session:
         if not pool.wait(lambda: all(member.death for member in members), _SECONDS_TO_DIE, job.check):
             survivors = name_ranks(member.rank for member in members if not member.death)
             raise OptionError(f"{survivors} outlived SIGKILL, as in a stuck driver or file system. Try again later")
-        notes = healing.heal(pool, job)
+        notes = healing.heal(pool, job).notes
         whole = len(ranks) == self.world_size and not pool.needs_healing
         listener.note(f"Restarted {self.description}." if whole else " ".join(notes))
 
@@ -266,6 +294,9 @@ class Session:
 
     def _quit(self, members: Sequence[Member]) -> None:
         self._pool.ask((member for member in members if member.state == "idle"), rq.Quit(), _SECONDS_TO_QUIT)
+
+    def _code(self, source: str, save_every: int | None) -> rq.Code:
+        return rq.Code(source, f"cell {self._pool.last_cell + 1}", save_every=save_every)
 
     def _transfer(self, job: Job[Any]) -> Transfer:
         return Transfer(self._pool, job, vars(sys.modules["__main__"]))

@@ -30,10 +30,9 @@ def pair(nccl_pool):
     return session
 
 
-def follow_the_push(session, error):
-    names, source = re.search(r"%dist_push ([\w ]+) --from-rank (\d+)", str(error)).groups()
-    session.push_from(int(source), *names.split())
-    return int(source)
+def follow_the_report(session, error):
+    assert error.report.commands == ["%dist_recover"]
+    return int(re.search(r"from rank (\d+)", session.recover())[1])
 
 
 def test_an_optimizer_step_waits_for_its_gradients(pair):
@@ -116,7 +115,7 @@ def test_weights_that_were_updated_by_hand_are_never_the_source(pair, spoiled):
     assert f"On rank {spoiled}: The weights of `model` are suspect" in str(error)
     assert "were updated from" in str(error) and "`twin`" not in str(error)
     later = failure_of(pair, "1 / 0")
-    assert follow_the_push(pair, later) == follow_the_push(pair, error) == 1 - spoiled
+    assert follow_the_report(pair, later) == follow_the_report(pair, error) == 1 - spoiled
     pair.run("assert torch.equal(weights(model), before)")
 
 
@@ -130,7 +129,7 @@ def test_a_step_that_had_to_be_let_through_makes_the_weights_suspect(pair):
     pair.run(faults.DDP_MODEL + "on_cpu, before = dist.new_group(backend='gloo'), weights(model)")
     error = failure_of(pair, "if rank == 0: step(model, optimizer, 2)\ndist.barrier(on_cpu)")
     assert error.report.kind == "missing" and "already queued" in str(error)
-    assert follow_the_push(pair, error) == 1
+    assert follow_the_report(pair, error) == 1
     pair.run("assert torch.equal(weights(model), before)")
 
 

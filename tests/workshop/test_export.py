@@ -143,7 +143,8 @@ def test_the_ranks_of_a_script_follow_the_notebooks_folder_environment_and_path(
         "import os, sys\ndef set_up():\n    os.environ['TOKEN'] = os.urandom(8).hex()\n    sys.path.append('more')",
         "set_up()",
         "%%distributed\nimport os, sys\n"
-        "open(f'seen-{rank}', 'w').write(' '.join([os.environ['SPLIT'], sys.path[-1], os.environ['TOKEN']]))",
+        "open(f'seen-{rank}', 'w').write(' '.join([os.environ['SPLIT'], sys.path[-1], os.environ['TOKEN'],\n"
+        "    *set('abcdefghijklm')]))",  # also the order of a set, on which the notebook's ranks agree
     ]
     export(cells, "-o", tmp_path / "train.py")
     torchrun(tmp_path / "train.py")

@@ -18,6 +18,14 @@ if gpu_id is not None:
     torch.cuda.set_device(device)
 """
 
+_ONE_HASH_SEED = """\
+import sys
+
+# In the notebook, a set of strings had the same order on all ranks. Python reads this seed only as it starts.
+if __name__ == "__main__" and "PYTHONHASHSEED" not in os.environ:
+    os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
+"""
+
 _DEFAULT_BACKEND = """\
 a_gpu_each = int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count()  # NCCL needs that
 dist.init_process_group("cpu:gloo,cuda:nccl" if a_gpu_each else "gloo")
@@ -124,10 +132,11 @@ HELPER_NAMES = frozenset({*_HELPERS, "between_cells", "came_along", "wait_for_al
 PROVIDED = frozenset({*OWN_TO_A_RANK, *_ALIASES, *HELPER_NAMES, "torch", "dist", "subprocess"})
 
 
-def preamble(pool: PoolShape, used: Collection[str], packages: Collection[str]) -> str:
+def preamble(pool: PoolShape, used: Collection[str], packages: Collection[str], has_sets: bool) -> str:
     """`used` are the names that the cells read, and `packages` those that they import."""
     imports = "import contextlib\n" * ("notebook_globals" in used or "ranks_follow" in used)
     imports += "import datetime\nimport os\n" + "import subprocess\n" * ("subprocess" in used)
+    imports += _ONE_HASH_SEED * (has_sets or not {"set", "frozenset", "hash"}.isdisjoint(used))
     environment = "".join(f"os.environ[{name!r}] = {value!r}\n" for name, value in pool.env.items())
     start = _START
     if {"accelerate", "transformers"} & set(packages):

@@ -70,7 +70,8 @@ def write_script(source: Source, every_step: Sequence[Step], pool: PoolShape) ->
     body = _WAIT_BEFORE_A_BROADCAST.sub("", body)
     future, body = _take_future_imports(body)
     whole = Statement(body)
-    start = preamble(pool, whole.reads, checks.packages_imported_by(whole))
+    has_sets = any(isinstance(node, (ast.Set, ast.SetComp)) for node in ast.walk(whole.tree))
+    start = preamble(pool, whole.reads, checks.packages_imported_by(whole), has_sets)
     code = f"{future}{start}\n\n{body}\n\ntorch.distributed.destroy_process_group()\n"
     return Script(source.name, pool, _notes(source, every_step, steps), code)
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from nbdist._protocol import facts
-from nbdist._worker.guard import models
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.journal import Record
 from nbdist._worker.guard.nccl.launches import Launch, let_go_of_outputs, storage_of
+from nbdist._worker.training.adapters import ddp
 
 _MOST_NAMES = 4
 _MOST_ITEMS = 1024  # an all_gather's list has one for each rank
@@ -56,8 +56,8 @@ def on_the_gpu(guard: Guard, aborted: Sequence[Launch], namespace: Mapping[str, 
         if first.via != facts.DDP_GRADIENTS:
             what = "its result is invalid, and so is anything that the cell computed from it"
         losses.append(f"{first.as_op().title} was aborted: {what}.")
-    if any(record.via == facts.DDP_GRADIENTS for record in ran_on) and (hooks := models.stateful_comm_hooks()):
-        losses.append(f"That includes the state of the communication hook {hooks[0]}: make it anew.")
+    if any(record.via == facts.DDP_GRADIENTS for record in ran_on) and (hooks := ddp.stateful_comm_hooks()):
+        losses.append(f"That includes the state of the communication hook {hooks[0]}.")
     if any(launch.stepped_past for launch in aborted):
         losses.append("An optimizer step was queued behind it, so the weights that it updated are suspect.")
     dropped = (record for launch in aborted if not launch.awaited_at for record in launch.records if not record.via)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+import traceback
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -12,30 +14,31 @@ import torch.distributed as dist
 
 from nbdist._protocol import facts
 from nbdist._protocol.requests import Repair, Repaired
-from nbdist._worker.guard import divergence, generations, internals, losses, models, scalers, tap
+from nbdist._protocol.training import Survey
+from nbdist._worker.guard import generations, internals, losses, tap
 from nbdist._worker.guard.errands import discard, poll
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.nccl import aborting, graphs
 from nbdist._worker.guard.nccl.steps import Steps
 from nbdist._worker.guard.nccl.weights import Weights
+from nbdist._worker.training.adapters import ddp, fsdp2
+from nbdist._worker.training.adapters.base import Fault
+from nbdist._worker.training.trainings import Trainings
 
-_DDP = (facts.DDP_GRADIENTS, facts.DDP_BUFFERS, facts.DDP_SETUP)
 _SECONDS_TO_DRAIN = 0.1
 
 
 class Recovery:
-    def __init__(self, guard: Guard, namespace: Mapping[str, Any]) -> None:
+    def __init__(self, guard: Guard, namespace: Mapping[str, Any], trainings: Trainings) -> None:
         self._guard = guard
         self._namespace = namespace
+        self._trainings = trainings
         self._tapped = False
         self._problem = ""
         self._losses: list[str] = []
         """Kept until the next cell, since a repair that fails on another rank is never reported."""
         self._suspects: dict[str, str] = {}
         self._ran_on = False
-        models.track_ddp()
-        scalers.track()
-        divergence.count_steps()
         if guard.gpu:
             self._steps = Steps(guard, guard.gpu)
             self._weights = Weights(guard.gpu, self._steps, namespace)
@@ -43,6 +46,7 @@ class Recovery:
             graphs.install(guard)
             if guard.recording:
                 self._steps.install()
+        trainings.install()
         if guard.recording:
             self._tap()
             if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # its own checks block where no verdict reaches
@@ -52,18 +56,17 @@ class Recovery:
         self._guard.has_raised = self._guard.released  # this cell may be saving what is left
         if not self._guard.broken:
             self._losses, self._suspects, self._ran_on = [], {}, False
-            scalers.begin_cell()
+            self._trainings.begin_step_anew()
             if self._guard.gpu:
                 self._guard.gpu.begin_cell()
                 self._steps.begin_cell()
 
-    def disturbed(self) -> tuple[bool, bool, bool]:
-        """Whether DDP models, FSDP models, and the set-up of pipelines were left in the middle of a step."""
+    def mid_step(self, error: BaseException | None) -> tuple[frozenset[str], tuple[int, ...]]:
+        """`error` is the one that ended the latest cell."""
         guard = self._guard
         vias = {record.via for record in guard.journal.pending} | self.vias_on_gpu()
-        blind = not guard.recording and guard.broken
-        ddp = models.half_reduced() or not vias.isdisjoint(_DDP)
-        return ddp or blind, models.fsdp_mid_step() or facts.FSDP in vias or blind, models.pipeline_is_unready()
+        files = {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)}
+        return self._trainings.mid_step(Fault(vias, not guard.recording and guard.broken, files))
 
     def vias_on_gpu(self) -> set[str]:
         """The features whose operations are pending there, or were aborted."""
@@ -85,40 +88,22 @@ class Recovery:
                 self._tear_down()
             generations.build(self._guard, request.generation, request.groups)
             internals.world().group_count = request.group_count
-        if self.gpu_is_lost():
-            return Repaired(losses=tuple(self._losses), guard_problem=self._problem)
-        resets = (
-            ("DDP models", request.reset_ddp, models.reset_all_ddp),
-            ("FSDP models", request.reset_fsdp, models.reset_all_fsdp),
-            ("Gradient scalers", True, scalers.reset_all),
-            ("Pipelines", True, partial(models.reset_all_pipelines, request.reset_pipelines)),
-            ("Gradients", bool(request.clear_gradients), partial(self._clear_gradients, request.clear_gradients)),
-            ("Accelerators", request.reset_accumulation, self._reset_accumulation),
-        )
-        for what, needed, reset in resets:
-            try:
-                if needed:
-                    reset()
-            except Exception as error:  # the groups and the weights are still worth having
-                self._losses.append(
-                    f"{what} could not be reset ({error!r}): wrap their modules again before training on."
-                )
-        replicas, steps = divergence.replicas(self._namespace), divergence.take_step_counts(self._namespace)
-        return Repaired(
-            replicas, steps, tuple(dict.fromkeys(self._losses)), self._problem, self._suspects, self._ran_on
-        )
+        if not self.gpu_is_lost():
+            self._losses += self._trainings.reset(request.mid_step, rebuilt=request.generation is not None)
+            with contextlib.suppress(Exception):  # the next backward pass drops them in any case
+                self._clear_gradients(request.clear_gradients)
+        return Repaired(self.survey(), tuple(dict.fromkeys(self._losses)), self._problem)
+
+    def survey(self) -> Survey:
+        return Survey() if self.gpu_is_lost() else self._trainings.look().survey(self._suspects, self._ran_on)
 
     def _clear_gradients(self, vias: tuple[str, ...]) -> None:
         """A loop that calls zero_grad() last would add the next step's gradients to those that the abort left."""
-        spoiled = models.ddp_models() if facts.DDP_GRADIENTS in vias else []
-        spoiled += models.fsdp_modules() if facts.FSDP in vias else []
+        spoiled = ddp.models() if facts.DDP_GRADIENTS in vias else []
+        spoiled += fsdp2.modules() if facts.FSDP in vias else []
         for parameter in (p for model in spoiled for p in model.parameters() if p.grad is not None):
             parameter.grad = None
             self._losses.append("The gradients of the unfinished step were cleared.")
-
-    def _reset_accumulation(self) -> None:
-        models.reset_all_accelerators()
-        self._losses.append("accelerate's gradient accumulation begins anew: call zero_grad() before you train on.")
 
     def _tap(self) -> None:
         self._tapped = True

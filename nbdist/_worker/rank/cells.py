@@ -15,19 +15,22 @@ from typing import Any
 
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Failure, Snapshot, TensorInfo, Timeline
-from nbdist._protocol.requests import ListTensors, RunCell
+from nbdist._protocol.requests import Hold, ListTensors, RunCell
+from nbdist._protocol.training import Progress
 from nbdist._worker.frames import stack_of
-from nbdist._worker.guard import internals, models
-from nbdist._worker.guard.guard import Guard, Released
+from nbdist._worker.guard import internals
+from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.nccl.evidence import Evidence
 from nbdist._worker.rank import agents, failures
 from nbdist._worker.rank.uplink import Uplink
+from nbdist._worker.training.adapters import ddp
+from nbdist._worker.training.steps import Steps
 
 Work = Callable[[RunCell], Awaitable[Any]]
 
 
 class Cells:
-    def __init__(self, guard: Guard, uplink: Uplink, namespace: dict[str, Any]) -> None:
+    def __init__(self, guard: Guard, uplink: Uplink, namespace: dict[str, Any], steps: Steps) -> None:
         self.cell = 0
         self.last_failure: tuple[int, BaseException] | None = None
         """The only traceback that is kept, since each pins its tensors."""
@@ -35,6 +38,8 @@ class Cells:
         self._gpu = Evidence(guard.gpu) if guard.gpu else None
         self._uplink = uplink
         self._namespace = namespace
+        self._steps = steps
+        self._held_cell = 0
         self._loop = asyncio.get_running_loop()
         self._our_threads = {thread.ident for thread in threading.enumerate()}
         self._main = threading.get_ident()
@@ -46,14 +51,31 @@ class Cells:
         self._period = (0.0, 0.0, 0)
         signal.signal(signal.SIGINT, self._on_sigint)
 
-    async def run(self, request: RunCell, work: Work, afterwards: Callable[[], None]) -> None:
+    async def run(self, request: RunCell, work: Work, afterwards: Callable[[bool], None]) -> None:
         if request.cell <= self.cell:
             return  # sent again, because the controller died
+        try:
+            value, failure = await self._run(request, work, afterwards)
+            self._end(failure, value)
+        except BaseException as error:  # a fault of nbdist's own, after which the kernel would wait for good
+            self.cell, self._task, self._guard.broken = request.cell, None, True
+            text = "".join(traceback.format_exception(error, limit=-4)).encode(errors="replace").decode()
+            failure = Failure("InternalError", f"nbdist itself failed on this rank. Please report it.\n{text}")
+            snapshot = Snapshot(self._uplink.rank, self.cell, self._guard.journal.version + 1, broken=True)
+            self._guard.journal.version += 1
+            self._uplink.send(hosts.Ended(self._uplink.rank, self.cell, failure, snapshot, None))
+
+    async def _run(
+        self, request: RunCell, work: Work, afterwards: Callable[[bool], None]
+    ) -> tuple[Any, Failure | None]:
         signal.signal(signal.SIGINT, self._on_sigint)  # Lightning, for one, leaves it ignored
         internals.world().group_count = max(internals.world().group_count, request.group_count)
         self._uplink.begin_cell()
         self._began = began, total = time.time(), self._guard.journal.total
         self._half_reduced = False
+        self._steps.begin_cell(request.cell)
+        if self._held_cell == request.cell:
+            self._steps.hold({}, blocked=False)
         self._task = asyncio.ensure_future(self._stoppable(request, work))
         self.cell = request.cell  # after the task, so that no snapshot shows this cell as begun and over
         try:
@@ -61,11 +83,15 @@ class Cells:
         except (asyncio.CancelledError, KeyboardInterrupt):
             value, error = None, KeyboardInterrupt()
         self._uplink.interrupt_is_due = False
+        self._steps.end_hold()
         failure = self._note(error) if error is not None else None
-        afterwards()
-        self._half_reduced = models.half_reduced()
+        afterwards(error is not None)
+        self._half_reduced = ddp.half_reduced()
         if self._guard.journal.total > total or not self._period[0]:
             self._period = (began, time.time(), total)
+        return value, failure
+
+    def _end(self, failure: Failure | None, value: Any) -> None:
         self._task = None
         self._guard.journal.version += 1
         self._uplink.send(hosts.Ended(self._uplink.rank, self.cell, failure, self.snapshot(), value))
@@ -101,7 +127,7 @@ class Cells:
         induced = ""
         if self._stop_cell == self.cell or isinstance(error, KeyboardInterrupt):
             induced = "interrupted"
-        elif isinstance(error, Released) or isinstance(error.__context__, Released) or "Released: " in repr(error):
+        elif failures.was_released(error):
             induced = "released"
         failure = failures.describe(error, induced)
         failures.let_go_if_out_of_memory(error)
@@ -115,7 +141,14 @@ class Cells:
         if self.cell == cell and self._task is not None:
             signal.pthread_kill(self._main, signal.SIGINT)
 
+    def hold(self, request: Hold) -> Progress:
+        self._held_cell = request.cell
+        if self._steps.cell != request.cell:
+            return Progress()
+        return self._steps.hold(request.limits, blocked=self._task is not None and not self.snapshot().free)
+
     def _on_sigint(self, number: int, frame: FrameType | None) -> None:
+        self._steps.end_hold()
         codes = [entry.f_code for entry, _ in traceback.walk_stack(frame)] if frame else []
         if Cells._stoppable.__code__ not in codes[1:]:
             if self._task is not None:  # the cell awaits something

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from nbdist._protocol.comparison import Comparison, Entry, Variant
-from nbdist._worker.guard.divergence import is_sharded
-from nbdist._worker.rank.leaves import Leaf, Opaque, checksum_of, leaves_of, local_part, name_of
+from nbdist._worker.leaves import Leaf, Opaque, checksum_of, leaves_of, local_part, name_of
+from nbdist._worker.training.tensors import is_sharded
 
 _MOST_MEASURED = 50
 _PIECE = 1 << 22

@@ -4,26 +4,33 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import io
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from nbdist._protocol import recovering, saves
 from nbdist._protocol import requests as rq
 from nbdist._protocol.hosts import StartRank
-from nbdist._worker.guard import divergence, models
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.nccl import graphs
 from nbdist._worker.guard.recovery import Recovery
-from nbdist._worker.rank import child_processes, debugger
+from nbdist._worker.rank import child_processes, debugger, notebook_magics
 from nbdist._worker.rank.cells import Cells
 from nbdist._worker.rank.compare import compare
 from nbdist._worker.rank.rendezvous import Rendezvous
 from nbdist._worker.rank.transfer import Transfer
 from nbdist._worker.rank.uplink import Uplink
+from nbdist._worker.recovering import parts, refill
+from nbdist._worker.recovering.sketches import Sketcher
+from nbdist._worker.recovering.units import Units
+from nbdist._worker.saving.saver import Saver
+from nbdist._worker.training.trainings import Trainings
 
 
 class Service:
@@ -38,15 +45,18 @@ class Service:
         bound = {"torch": torch, "dist": dist, "rank": plan.rank, "world_size": plan.world_size}
         self._namespace.update(bound, local_rank=plan.local_rank, device=self._device, gpu_id=self._device.index)
         self._namespace.update(__rank__=plan.rank, __world_size__=plan.world_size)  # as in nbdistributed
-        self._built_in = set(self._namespace)
+        self._sketcher = Sketcher(self._namespace)
         self._guard = Guard(plan, start.services, scratch)
-        self._recovery = Recovery(self._guard, self._namespace)
+        self._trainings = Trainings(self._namespace)
+        self._recovery = Recovery(self._guard, self._namespace, self._trainings)
         self._rendezvous = Rendezvous(self._guard, uplink)
         self._rendezvous.install()
-        self._cells = Cells(self._guard, uplink, self._namespace)
+        self._cells = Cells(self._guard, uplink, self._namespace, self._trainings.steps)
         self._transfer = Transfer(self._namespace, self._device)
+        self._saver = Saver(plan, scratch, self._trainings, self._namespace)
         child_processes.install(scratch)
         debugger.install(uplink)
+        notebook_magics.install(kernel.shell)
 
     def answer_urgent(self, request: object) -> object:
         """On the control thread."""
@@ -61,6 +71,8 @@ class Service:
                 return name in self._namespace
             case rq.Interrupt(cell):
                 self._cells.interrupt(cell)
+            case rq.Hold():
+                return self._cells.hold(request)
             case rq.Freeze(generation):
                 self._guard.freeze(generation)
             case rq.WaiveHold() if self._guard.gpu:
@@ -76,11 +88,21 @@ class Service:
         reply: object = None
         match request:
             case rq.RunCell():
-                await self._cells.run(request, self._work, self._after_cell)
+                await self._cells.run(request, self._work, partial(self._after_cell, request))
             case rq.TakeStock():
                 reply = self._stock()
             case rq.Repair():
-                reply = self._recovery.repair(request)
+                reply = self._repair(request)
+            case recovering.TakeSurvey():
+                reply = self._recovery.survey()
+            case recovering.ListVariables(with_checksums):
+                reply = Units(self._sketcher.variables(), self._trainings.look()).describe(with_checksums)
+            case saves.CheckSave(order):
+                reply = self._saver.check(order)
+            case saves.ListSaves():
+                reply = self._saver.find(request)
+            case saves.Restore():
+                reply = self._saver.restore(request)
             case rq.Pack():
                 reply = self._transfer.pack(request)
             case rq.Fetch():
@@ -89,6 +111,7 @@ class Service:
                 self._transfer.unpack(request, buffers)
             case rq.Settle():
                 self._transfer.settle(request)
+                self._send_sketches("", failed=False)
             case rq.Complete(code, cursor):
                 reply = self._kernel.do_complete(code, cursor)
             case rq.Inspect(code, cursor, detail):
@@ -103,9 +126,23 @@ class Service:
         self._recovery.begin_cell()
         match request.work:
             case rq.Code() as code:
-                if (error := await self._kernel.shell.run_notebook_cell(request.cell, code)) is not None:
-                    graphs.end_open_capture()
-                    raise error
+                with (
+                    self._saver.periodically(code.save, self._uplink.notice) if code.save else contextlib.nullcontext()
+                ):
+                    if (error := await self._kernel.shell.run_notebook_cell(request.cell, code)) is not None:
+                        graphs.end_open_capture()
+                        raise error
+            case recovering.CopyParts() as copies:
+                return parts.copy_parts(copies, self._trainings, self._namespace)
+            case recovering.Refill() as wanted:
+                state = self._trainings.look()
+                return refill.refill(
+                    wanted, Units(self._sketcher.variables(), state), state, self._namespace, self._device
+                )
+            case saves.SaveOrder() as order:
+                self._saver.save(order)
+            case saves.Restore() as restore:
+                self._saver.restore(restore)
             case rq.Debug(cell):
                 failed_in, error = self._cells.last_failure or (0, None)
                 debugger.post_mortem(self._uplink, error if failed_in == cell else None, self._namespace)
@@ -115,20 +152,44 @@ class Service:
                 return self._transfer.pack(pack)
         return None
 
-    def _after_cell(self) -> None:
+    def _after_cell(self, request: rq.RunCell, failed: bool) -> None:
         debugger.stop_tracing()
         self._guard.after_cell()
         self._rendezvous.after_cell()
+        self._send_sketches(request.work.source if isinstance(request.work, rq.Code) else "", failed)
+
+    def _send_sketches(self, source: str, failed: bool) -> None:
+        """Reading a GPU that is still at work would make the cell wait, perhaps for good."""
+        gpu = self._guard.gpu
+        may_ask = self._device.type == "cuda" and not (failed or self._guard.broken or (gpu and gpu.busy))
+        with contextlib.suppress(RuntimeError):  # the GPU is lost
+            if changed := self._sketcher.changes(
+                None if failed and self._trainings.steps.has_stepped else source,
+                may_ask and torch.cuda.current_stream().query(),
+            ):
+                self._uplink.send(recovering.Sketched(self._uplink.rank, self._cells.cell, changed))
+
+    def _repair(self, request: rq.Repair) -> rq.Repaired:
+        repaired, order = self._recovery.repair(request), request.last_save
+        with contextlib.suppress(Exception):  # a folder that cannot be read must not keep the pool from healing
+            found = self._saver.find(saves.ListSaves(order.folder, tidy=order.stamp)) if order else ()
+            return dataclasses.replace(repaired, saves=found)
+        return repaired
 
     def _stock(self) -> rq.Stock:
-        names = [name for name in self._namespace if name not in self._built_in and not name.startswith("_")]
-        sharded = tuple(name for name in names if divergence.is_sharded(self._namespace[name]))
-        variables = tuple(name for name in names if type(self._namespace[name]) is not type(torch))
-        groups = tuple(group.describe() for group in self._guard.groups.values())
-        ended = self._guard.release_has_ended
-        more = frozenset(self._recovery.vias_on_gpu()), models.accumulation_counts()
-        gpu = (ended or not self._guard.released) and self._recovery.gpu_is_lost(), ended
-        return rq.Stock(self._cells.snapshot(), groups, *self._recovery.disturbed(), variables, sharded, *more, *gpu)
+        guard, recovery, snapshot = self._guard, self._recovery, self._cells.snapshot()
+        failed_in, error = self._cells.last_failure or (0, None)
+        mid_step, accumulation = recovery.mid_step(error if failed_in == snapshot.cell else None)
+        return rq.Stock(
+            snapshot,
+            groups=tuple(group.describe() for group in guard.groups.values()),
+            mid_step=mid_step,
+            has_stepped=self._trainings.steps.has_stepped,
+            vias_on_gpu=frozenset(recovery.vias_on_gpu()),
+            accumulation=accumulation,
+            release_has_ended=(ended := guard.release_has_ended),
+            gpu_is_lost=(ended or not guard.released) and recovery.gpu_is_lost(),
+        )
 
     def _quit(self) -> None:
         for value in list(self._namespace.values()):

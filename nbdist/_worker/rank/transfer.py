@@ -14,8 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbdist._protocol import namespaces, values
 from nbdist._protocol.transfers import Fetch, Pack, Parcel, Settle, Unpack
-from nbdist._worker.guard import divergence, internals, models
+from nbdist._worker.guard import internals
 from nbdist._worker.rank import in_place
+from nbdist._worker.training.adapters import ddp
+from nbdist._worker.training.tensors import is_sharded
 
 
 class Refused(Exception):
@@ -76,7 +78,7 @@ class Transfer:
             if request.undo:
                 undo.close()
         if request.reset_ddp:
-            models.reset_all_ddp()
+            ddp.reset_all()
 
     def _commit(self) -> None:
         arrived = self._arrival.values
@@ -101,7 +103,7 @@ class Transfer:
     def _for_rank(self, chosen: dict[str, Any], request: Pack) -> values.Packed:
         """A global that cannot move stays behind: a replaced rank needs its functions before it has its model."""
         for name, value in chosen.items():
-            if divergence.is_sharded(value):
+            if is_sharded(value):
                 raise Refused(f"`{name}` is sharded, so a lost shard is lost for good (reload a checkpoint)")
         staying = set(request.not_needed - chosen.keys())
         while True:
@@ -117,7 +119,7 @@ class Transfer:
         shared = set().union(*(_parameter_ids(self._namespace[name]) for name in names))
         public = [(name, value) for name, value in self._namespace.items() if not name.startswith("_")]
         related = ((name, value) for name, value in public if shared & _parameter_ids(value))
-        return (name for name, value in related if not divergence.is_sharded(_optimizer_or_self(value)))
+        return (name for name, value in related if not is_sharded(_optimizer_or_self(value)))
 
 
 def _optimizer_or_self(value: object) -> object:
@@ -155,7 +157,7 @@ def _to_notebook(value: Any, collective: bool) -> Any:
 
 
 def _unless_sharded(value: Any) -> Any:
-    if isinstance(value, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)) and divergence.is_sharded(value):
+    if isinstance(value, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)) and is_sharded(value):
         raise ValueError("it holds a shard, which is right only on its own rank")
     return between_ranks(value)
 
@@ -165,7 +167,8 @@ def between_ranks(value: Any) -> Any:
     if isinstance(value, internals.ProcessGroup):
         return _group_named, (value.group_name,)
     if isinstance(value, DistributedDataParallel):
-        return _rebuild_ddp, (type(value), value.__getstate__())
+        # Its own __getstate__ refuses any group but the default one.
+        return _rebuild_ddp, (type(value), {k: v for k, v in vars(value).items() if k not in ("reducer", "logger")})
     return None
 
 

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from nbdist._worker.guard import divergence
+from nbdist._worker import patches
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.internals import untraced
 from nbdist._worker.guard.nccl.queue import Queue
+from nbdist._worker.training.tensors import parameters_of
 
 Optimizer = torch.optim.Optimizer
 
@@ -28,8 +29,9 @@ class Steps:
         """The count of launches at which each began the update that it is making."""
 
     def install(self) -> None:
-        register_optimizer_step_pre_hook(self._before_step)
-        register_optimizer_step_post_hook(self._after_step)
+        with patches.feature("hold before a step"):
+            patches.on_rollback(register_optimizer_step_pre_hook(self._before_step).remove)
+            patches.on_rollback(register_optimizer_step_post_hook(self._after_step).remove)
 
     def begin_cell(self) -> None:
         self._stepped.clear()
@@ -89,4 +91,4 @@ class Steps:
 
 
 def _ids(optimizers: Iterable[Optimizer]) -> set[int]:
-    return {id(parameter) for optimizer in optimizers for parameter in divergence.parameters_of(optimizer)}
+    return {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}

@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 
-from nbdist._worker.guard import divergence, models
 from nbdist._worker.guard.errands import Errand
 from nbdist._worker.guard.nccl.connections import on_own_stream
 from nbdist._worker.guard.nccl.launches import Launch, storage_of
 from nbdist._worker.guard.nccl.queue import Queue
 from nbdist._worker.guard.nccl.steps import Steps
+from nbdist._worker.training.adapters import fsdp1, fsdp2
+from nbdist._worker.training.bundles import name_of, outermost_modules
+from nbdist._worker.training.finder import Found
+from nbdist._worker.training.tensors import fingerprint
 
 _SECONDS_TO_LOOK = 1.0
 
@@ -37,7 +40,7 @@ class Weights:
                 self._before = look.result(lambda: None)
 
     def find_suspects(self, aborted: Sequence[Launch]) -> dict[str, str]:
-        """By the model's variable, the reason. Call it once the GPU is idle."""
+        """By the model's name, the reason. Call it once the GPU is idle."""
         records = [record for launch in aborted for record in launch.records]
         overwritten = {target for record in records for target in record.targets}
         stepped = self._steps.stepped_parameters() if any(launch.stepped_past for launch in aborted) else set()
@@ -57,16 +60,16 @@ class Weights:
         return suspects
 
     def _models(self) -> dict[str, torch.nn.Module]:
-        variables = sorted(dict(self._namespace).items())
-        return {n: v for n, v in variables if issubclass(type(v), torch.nn.Module) and not n.startswith("_")}
+        found = Found(self._namespace)
+        return {name_of(found, model): model for model in outermost_modules(found)}
 
     def _fingerprints(self) -> dict[str, str]:
         """FSDP frees its parameters' memory at any moment, so reading them from here could spoil the context."""
-        held, sharded, found = self._steps.protected_parameters(), set(map(id, models.fsdp_modules())), {}
+        held, sharded, found = self._steps.protected_parameters(), set(map(id, fsdp2.modules())), {}
         for name, model in self._models().items():
-            if any(id(part) in sharded or hasattr(part, "_fsdp_wrapped_module") for part in model.modules()):
+            if any(id(part) in sharded or fsdp1.is_wrapper(part) for part in model.modules()):
                 continue
             free = [p for p in model.parameters() if type(p) is torch.nn.Parameter and id(p) not in held]
             if free := [p for p in free if p.requires_grad and p.device == self._gpu.device]:
-                found[name] = divergence.fingerprint(free)
+                found[name] = fingerprint(free)
         return found

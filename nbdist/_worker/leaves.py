@@ -50,7 +50,8 @@ def checksum_of(leaf: torch.Tensor | str) -> str:
         return hashlib.sha256(leaf.encode(errors="surrogatepass")).hexdigest()
     checksum = hashlib.sha256(f"{leaf.dtype} {leaf.shape}".encode())
     for piece in local_part(leaf).flatten().split(1 << 22) if leaf.numel() else ():
-        checksum.update(piece.cpu().view(torch.uint8).numpy().data)
+        # A copy, since the storage behind a NumPy array can never be resized again, as FSDP must.
+        checksum.update(piece.to("cpu", copy=True).view(torch.uint8).numpy().data)
     return checksum.hexdigest()
 
 

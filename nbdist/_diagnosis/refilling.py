@@ -1,0 +1,53 @@
+"""Decides which variables a replaced rank may be given, from what the survivors hold and what the dead rank held."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from nbdist._protocol.recovering import GROUP, LITERAL, RANDOM, UNSEEN, Sketch, Variable, Wanted
+
+
+@dataclass(frozen=True)
+class Estate:
+    """The sketches from before the cell in which a rank died."""
+
+    own: Mapping[str, Sketch]
+    others: Mapping[int, Mapping[str, Sketch]]
+
+
+def plan(
+    estate: Estate, survivors: Mapping[int, Mapping[str, Variable]], source: int, present: Collection[str]
+) -> tuple[dict[str, Wanted], list[str]]:
+    """What to ask of the source, and the variables that the dead rank had and the source has not."""
+    wanted, before = {}, estate.others.get(source, {})
+    for name, variable in survivors[source].items():
+        peers = [each[name] for rank, each in survivors.items() if rank != source and name in each]
+        is_new_everywhere = name not in before and len(peers) == len(survivors) - 1
+        if (name in estate.own or is_new_everywhere) and (name not in present or name.startswith(RANDOM)):
+            wanted[name] = _compare(variable, peers, estate.own.get(name), before.get(name))
+    gone = estate.own.keys() - survivors[source].keys() - set(present)
+    kept_somewhere = {name for each in survivors.values() for name in each}
+    return wanted, [name for name in estate.own if name in gone and (name not in before or name in kept_somewhere)]
+
+
+def _compare(now: Variable, peers: list[Variable], dead: Sketch | None, before: Sketch | None) -> Wanted:
+    varied = {path for peer in peers for path in _differences(now.sketch, peer.sketch)}
+    varied |= {path for peer in peers for path in _differences(now.checksums, peer.checksums)}
+    if dead is None or before is None:
+        unknown = () if peers or now.is_definition else now.sketch
+        return Wanted(varied=frozenset(varied), unknown=frozenset(unknown))
+    apart, changed = _differences(dead, before), _differences(now.sketch, before)
+    own = {path: dead[path] for path in apart - changed if dead.get(path, "").startswith((LITERAL, GROUP))}
+    varied -= {path for path in dead.keys() - apart - changed if dead[path].startswith((LITERAL, GROUP))}
+    unseen = {path for sketch in (dead, before) for path, token in sketch.items() if token == UNSEEN}
+    if peers or now.is_definition:
+        changed = unseen = set()
+    return Wanted(own, frozenset((varied | apart) - own.keys()), frozenset(changed), frozenset(unseen))
+
+
+def _differences(one: Sketch, other: Sketch) -> set[str]:
+    paths = one.keys() | other.keys()
+    return {
+        path for path in paths if one.get(path) != other.get(path) and UNSEEN not in (one.get(path), other.get(path))
+    }

@@ -1,0 +1,187 @@
+"""Compares the ranks' training state, and decides what may be copied where. Nothing that is right is overwritten."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from nbdist._protocol import training as kinds
+from nbdist._protocol.training import Copy, Part, PartKey, Survey, Training
+
+_SAMPLES_COMPARED = 3  # local SGD agrees after every few steps
+
+Copies = Mapping[int, Training]
+"""One training, by rank."""
+
+
+@dataclass
+class Memory:
+    """What earlier faults have shown, which the ranks' present state no longer does."""
+
+    spoiled: set[str] = field(default_factory=set)
+    """The checksums of weights that an abort has made suspect."""
+    replicas: set[tuple[int, int, PartKey]] = field(default_factory=set)
+    """By rank and serial, the parts that a fault has driven apart. Training on does not make that intended."""
+
+
+@dataclass
+class Finding:
+    """About one training."""
+
+    name: str
+    copies: list[Copy] = field(default_factory=list)
+    apart: bool = False
+    """Its ranks have taken different numbers of steps."""
+    equal: list[str] = field(default_factory=list)
+    """The holders that were found equal."""
+    in_step: list[str] = field(default_factory=list)
+    """The optimizers of shards that have all taken the same steps."""
+    behind: dict[str, list[int]] = field(default_factory=dict)
+    """The ranks on which such an optimizer has taken fewer."""
+    not_replicas: list[str] = field(default_factory=list)
+    """Holders that are not equal, and may not be meant to be."""
+    drifted: bool = False
+    """Replicas that were not equal before the fault either."""
+    suspects: dict[int, str] = field(default_factory=dict)
+    cut_short: list[int] = field(default_factory=list)
+    has_no_sound_copy: bool = False
+
+
+def assess(
+    surveys: Mapping[int, Survey], memory: Memory, failed: Collection[int] = (), named: Collection[str] = ()
+) -> list[Finding]:
+    """`failed` raised exceptions of their own. `named` are replicas on the user's word. Adds to `memory`."""
+    doubted = {rank: (survey.ran_on, rank in failed) for rank, survey in surveys.items()}
+    return [_Comparison(copies, memory, doubted, named).run() for copies in match(surveys)]
+
+
+def match(surveys: Mapping[int, Survey]) -> list[Copies]:
+    """By any name that they share, since a rank may have more names for an object than the others have."""
+    matched: list[dict[int, Training]] = []
+    by_alias: dict[str, dict[int, Training]] = {}
+    for rank, survey in sorted(surveys.items()):
+        for each in survey.trainings:
+            known = (by_alias.get(alias) for alias in (each.name, *sorted(each.aliases)))
+            if (copies := next((found for found in known if found and rank not in found), None)) is None:
+                matched.append(copies := {})
+            copies[rank] = each
+            for alias in each.aliases:
+                by_alias.setdefault(alias, copies)
+    return list(matched)
+
+
+def is_named(aliases: Collection[str], named: Collection[str]) -> bool:
+    """`trainer` names `trainer.model` too."""
+    return any(alias == name or alias.startswith((f"{name}.", f"{name}[")) for alias in aliases for name in named)
+
+
+class _Comparison:
+    def __init__(
+        self, copies: Copies, memory: Memory, doubted: Mapping[int, tuple[bool, bool]], named: Collection[str]
+    ) -> None:
+        self._copies = copies
+        self._memory = memory
+        self._doubted = doubted
+        self._is_named = any(is_named(each.aliases, named) for each in copies.values())
+        self._finding = Finding(_most_common([each.name for each in copies.values()]))
+        self._parts: dict[PartKey, dict[int, Part]] = collections.defaultdict(dict)
+        for rank, each in copies.items():
+            for part in each.parts:
+                self._parts[part.key][rank] = part
+        weights = {key: parts for key, parts in self._parts.items() if key.kind == kinds.WEIGHTS}
+        self._weights = {
+            rank: "".join(parts[rank].checksum for _, parts in sorted(weights.items()) if rank in parts)
+            for rank in copies
+        }
+        self._kept_equal_by_hand = any(not key.peers and self._agreed(key, parts) for key, parts in weights.items())
+
+    def run(self) -> Finding:
+        finding = self._finding
+        self._find_the_unsound()
+        for key, parts in sorted(self._parts.items(), key=lambda item: item[0].kind != kinds.WEIGHTS):
+            if len(parts) > 1:
+                self._compare(key, parts)
+        self._compare_steps()
+        wrong = {*(copy.holder for copy in finding.copies), *finding.not_replicas, *finding.behind}
+        shards = {part.holder for key, parts in self._parts.items() if len(key.peers) == 1 for part in parts.values()}
+        finding.equal = [holder for holder in dict.fromkeys(finding.equal) if holder not in wrong | shards]
+        return finding
+
+    def _find_the_unsound(self) -> None:
+        """A replica that equals a sound one is sound too."""
+        copies, weights, spoiled = self._copies, self._weights, self._memory.spoiled
+        sound = {weights[rank] for rank, each in copies.items() if not (each.suspect or each.cut_short)} - {""}
+        doubtful = {rank: each for rank, each in copies.items() if weights[rank] not in sound}
+        spoiled.update({weights[rank] for rank, each in doubtful.items() if each.suspect} - {""})
+        self._finding.suspects = {rank: each.suspect for rank, each in doubtful.items() if each.suspect}
+        self._finding.cut_short = [rank for rank, each in doubtful.items() if each.cut_short]
+
+    def _compare(self, key: PartKey, parts: Mapping[int, Part]) -> None:
+        finding, holder = self._finding, _most_common([part.holder for part in parts.values()])
+        usable = [rank for rank in parts if self._weights[rank] not in self._memory.spoiled]
+        are_equal = len({part.checksum for part in parts.values()}) == 1
+        if not usable and (key.peers or self._kept_equal_by_hand):
+            finding.has_no_sound_copy = True
+        elif are_equal:
+            finding.equal.append(holder)
+        elif not (usable and self._are_replicas(key, parts)):
+            finding.not_replicas.append(holder)
+            finding.drifted |= key.kind == kinds.WEIGHTS and bool(key.peers)
+        else:
+            self._memory.replicas.update((rank, self._copies[rank].serial, key) for rank in parts)
+            source = self._soundest(usable)
+            targets = tuple(rank for rank, part in parts.items() if part.checksum != parts[source].checksum)
+            names = {rank: self._copies[rank].name for rank in (source, *targets)}
+            finding.copies.append(Copy(names, key, holder, source, targets))
+            finding.apart |= len({self._copies[rank].position for rank in parts}) > 1
+
+    def _are_replicas(self, key: PartKey, parts: Mapping[int, Part]) -> bool:
+        if self._is_named:
+            return True
+        if key.kind == kinds.SCALE:
+            return len({part.position for part in parts.values()}) > 1
+        if key.kind == kinds.FROZEN or (key.kind == kinds.OPTIMIZER and self._finding.drifted):
+            return False
+        agreed = self._agreed(key, parts)
+        return agreed is not False and bool(key.peers or self._kept_equal_by_hand)
+
+    def _agreed(self, key: PartKey, parts: Mapping[int, Part]) -> bool | None:
+        """After the last steps that all of them took. None if there is no such step."""
+        if any((rank, self._copies[rank].serial, key) in self._memory.replicas for rank in parts):
+            return True
+        common = sorted(set.intersection(*(set(part.samples) for part in parts.values())))[-_SAMPLES_COMPARED:]
+        if not common or len(parts) < 2:
+            return None
+        return all(len({part.samples[position] for part in parts.values()}) == 1 for position in common)
+
+    def _soundest(self, ranks: list[int]) -> int:
+        """A rank that refused to step on a NaN is behind, and right."""
+        votes = collections.Counter(self._weights[rank] for rank in ranks)
+
+        def merit(rank: int) -> tuple[object, ...]:
+            each, (ran_on, failed) = self._copies[rank], self._doubted[rank]
+            whole = rank not in self._finding.cut_short
+            return each.is_finite, whole, each.position, not ran_on, votes[self._weights[rank]], not failed
+
+        return max(ranks, key=merit)
+
+    def _compare_steps(self) -> None:
+        """Shards and stages have nothing to be compared with, but their optimizers must have stepped alike."""
+        positions: dict[tuple[int, tuple[int, ...]], dict[int, Part]] = collections.defaultdict(dict)
+        for key, parts in self._parts.items():
+            for rank, part in parts.items():
+                team = self._copies[rank].team
+                if key.kind == kinds.OPTIMIZER and key.peers and key.peers != team:
+                    positions[key.index, team][rank] = part
+        mended = {rank for copy in self._finding.copies if copy.key.kind == kinds.OPTIMIZER for rank in copy.targets}
+        for parts in positions.values():
+            holder, furthest = _most_common([p.holder for p in parts.values()]), max(p.position for p in parts.values())
+            if behind := [rank for rank, part in parts.items() if part.position < furthest and rank not in mended]:
+                self._finding.behind.setdefault(holder, []).extend(behind)
+            elif len(parts) > 1 and not mended:
+                self._finding.in_step.append(holder)
+
+
+def _most_common(names: list[str]) -> str:
+    return collections.Counter(names).most_common(1)[0][0]

@@ -1,0 +1,45 @@
+"""Decides where the ranks stop, so that all of them have taken the same steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nbdist._protocol.training import Progress, Site
+
+_LARGEST_GAP = 2  # ranks that are further apart do not train in step
+
+
+@dataclass(frozen=True)
+class Plan:
+    limits: dict[int, dict[Site, int]]
+    """The steps that each running rank may have begun."""
+    unready: tuple[int, ...]
+    """The ranks that are not at a safe point yet."""
+    step: int
+    """The optimizer step that they are finishing, counted in the cell."""
+
+
+def plan(progress: Mapping[int, Progress], running: frozenset[int], may_extend: bool = True) -> Plan:
+    """`progress` includes the ranks that have left the cell: the others still take the steps that those took."""
+    furthest: dict[Site, int] = {}
+    for each in progress.values():
+        for site, count in each.begun.items():
+            furthest[site] = max(count, furthest.get(site, 0))
+    step = max((count for (is_optimizer, _, _), count in furthest.items() if is_optimizer), default=0)
+    limits, unready = {}, []
+    for rank in sorted(running & progress.keys()):
+        each = progress[rank]
+        # A rank that has never been at a site may have another role, unless the others have only just got there.
+        gaps = {site: count - each.begun.get(site, 0) for site, count in furthest.items()}
+        limits[rank] = {
+            site: furthest[site] for site, gap in gaps.items() if 0 < gap <= (_LARGEST_GAP if site in each.begun else 1)
+        }
+        if (tail := each.held_at) and not tail[0] and step and may_extend:  # the rest of an optimizer's step
+            limits[rank][tail] = each.begun.get(tail, 0) + 1
+        if each.held:
+            may_go_on = each.held_at in limits[rank] if each.held_at else bool(limits[rank])
+        else:
+            may_go_on = each.in_step or bool(limits[rank]) or not (each.at_rest or each.blocked)
+        unready += [rank] * may_go_on
+    return Plan(limits, tuple(unready), step)

@@ -1,0 +1,104 @@
+"""The requests of %dist_recover, and the sketches that tell it what a dead rank held."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from nbdist._protocol.hosts import RankEvent
+from nbdist._protocol.training import Copy
+
+Sketch = Mapping[str, str]
+"""A token for each of a value's nearest parts, by a path such as `.sampler.rank`. The value's own path is empty."""
+
+LITERAL = "="
+"""Begins a token that is the repr of a number or a short text."""
+GROUP = "@"
+"""Begins a token that is the name of a process group."""
+UNSEEN = "?"
+"""The token of a tensor that could not be read without waiting for the GPU."""
+RANDOM = "random state of "
+"""Begins the name under which a library's generator is sketched, as if it were a variable."""
+
+
+@dataclass(frozen=True)
+class Sketched(RankEvent):
+    cell: int
+    changed: Mapping[str, Sketch | None]
+    """None for a variable that was deleted."""
+
+
+@dataclass(frozen=True)
+class TakeSurvey:
+    """Replied to with a `Survey`."""
+
+
+@dataclass(frozen=True)
+class Counter:
+    """A count of steps that the user keeps, which is one behind on the ranks that missed a step."""
+
+    name: str
+    value: int
+    targets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class CopyParts:
+    """Work for a cell on every rank."""
+
+    copies: tuple[Copy, ...]
+    counters: tuple[Counter, ...] = ()
+
+
+@dataclass(frozen=True)
+class ListVariables:
+    """Replied to with a `Variable` by name."""
+
+    with_checksums: bool
+
+
+@dataclass(frozen=True)
+class Variable:
+    sketch: Sketch
+    checksums: Mapping[str, str] = field(default_factory=dict)
+    """Of the whole value, or of each part of an object that holds models. They leave out the sketch's literals."""
+    is_definition: bool = False
+    """A module, a function or a class."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A variable that a replaced rank lacks."""
+
+    own: Mapping[str, str] = field(default_factory=dict)
+    """The literals in which the dead rank's value was not the source's."""
+    varied: frozenset[str] = frozenset()
+    """The other paths at which the ranks' values are not the same."""
+    changed: frozenset[str] = frozenset()
+    """Those that were equal when last seen, have changed since, and have no second survivor to be compared with."""
+    unknown: frozenset[str] = frozenset()
+    """Those that were never compared with any other rank's."""
+
+
+@dataclass(frozen=True)
+class Refill:
+    """Work for a cell on every rank. The source's value is a `Refilled`."""
+
+    source: int
+    target: int
+    wanted: Mapping[str, Wanted]
+
+
+@dataclass(frozen=True)
+class Refilled:
+    copied: tuple[str, ...]
+    lost: Mapping[str, str]
+    """Variables and attributes, each with one of the reasons below."""
+    borrowed: tuple[str, ...]
+    """Parts that hold the source's value, though the dead rank's may have been another."""
+
+
+VARIES = "its own"
+SHARDED = "shards, or what holds one"
+UNKNOWN = "not known to be equal on the ranks"
+UNCOPYABLE = "cannot be copied"

@@ -1,0 +1,57 @@
+"""The requests of %dist_save and %dist_restore."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SaveOrder:
+    """Work for a cell on every rank, or part of one that trains."""
+
+    stamp: str
+    """The time of the order, with which the names of its saves begin."""
+    names: tuple[str, ...]
+    """Empty for all training state."""
+    folder: str | None
+    """None for the pool's own on each host."""
+    every: int = 0
+    """Optimizer steps between saves, or 0 for one save now."""
+
+
+@dataclass(frozen=True)
+class CheckSave:
+    """Replied to with the names that this rank would save."""
+
+    order: SaveOrder
+
+
+@dataclass(frozen=True)
+class ListSaves:
+    """Replied to with a `Saved` for each whole one."""
+
+    folder: str | None
+    tidy: str = ""
+    """The stamp of an order whose unfinished saves are to be removed."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    name: str
+    variables: tuple[str, ...]
+    world_size: int
+    size: int
+    """In bytes, on this host."""
+    age: float
+    steps_since: int | None
+    """Of this rank's optimizers, if it has made or loaded the save itself."""
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Work for a cell on every rank. Its value, or the reply to a check, is the names that are left out."""
+
+    folder: str | None
+    save: str
+    names: tuple[str, ...]
+    only_check: bool = False

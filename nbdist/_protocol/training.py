@@ -1,0 +1,109 @@
+"""What a rank knows of its training state, and the requests that stop, mend and save it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+WEIGHTS = "weights"
+FROZEN = "frozen weights"
+OPTIMIZER = "optimizer state"
+RATES = "learning rates"
+SCHEDULE = "schedule"
+SCALE = "loss scale"
+
+# The adapters whose state the kernel reasons about.
+DDP = "DDP"
+ACCELERATE = "accelerate"
+
+Position = tuple[int, int]
+"""The latest cell in which an object took a step, and how many it took there. A greater one is further on."""
+
+
+def quoted(name: str) -> str:
+    """A name that the finder gave, such as "trainer.model" or "model inside step", for a sentence."""
+    return " inside ".join(f"`{part}`" for part in name.split(" inside "))
+
+
+@dataclass(frozen=True, order=True)
+class PartKey:
+    """The same on every rank that holds the part."""
+
+    kind: str
+    index: int
+    """Among the training's models, optimizers or schedulers."""
+    peers: tuple[int, ...]
+    """The ranks on which it should be equal. Empty if nothing says so, and one rank for a shard."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """State that is compared and copied as a whole."""
+
+    key: PartKey
+    holder: str
+    checksum: str
+    position: Position = (0, 0)
+    samples: Mapping[Position, str] = field(default_factory=dict)
+    """Digests of a few values after its last steps. They show whether the ranks agreed before the fault."""
+
+
+@dataclass(frozen=True)
+class Training:
+    """A model with its optimizers and schedulers, or a gradient scaler, on one rank."""
+
+    name: str
+    aliases: frozenset[str]
+    """Every name of any of its objects. The ranks' trainings are matched by these."""
+    serial: int
+    """Tells it from a later one of the same name on this rank."""
+    parts: tuple[Part, ...]
+    team: tuple[int, ...] = ()
+    """The ranks that train it together, where a wrapper says so."""
+    position: Position = (0, 0)
+    cut_short: bool = False
+    """An exception has left an optimizer's update half done."""
+    is_finite: bool = True
+    suspect: str = ""
+    """Why its weights may have been computed from an aborted operation."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    trainings: tuple[Training, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    """Each with the reason."""
+    ran_on: bool = False
+    """The GPU ran kernels that were queued behind an aborted operation."""
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Parts of one training, from a sound rank to those on which they are not the same."""
+
+    names: Mapping[int, str]
+    """The training's name on each rank."""
+    key: PartKey
+    holder: str
+    source: int
+    targets: tuple[int, ...]
+
+
+# Safe points
+
+Site = tuple[bool, str, int]
+"""Whether it is an optimizer's step, and the user's file and line. The others are a scaler's or a scheduler's."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A rank's steps in one cell."""
+
+    begun: Mapping[Site, int] = field(default_factory=dict)
+    in_step: bool = False
+    held: bool = False
+    held_at: Site | None = None
+    at_rest: bool = True
+    """Its last step ended so long ago that whatever belongs to that step has had its time."""
+    blocked: bool = False
+    """It waits for a peer."""

@@ -1,0 +1,93 @@
+"""%dist_recover: makes the replicas agree again, and gives replaced ranks what the others can give."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from nbdist._diagnosis import refilling, replicas
+from nbdist._errors import OptionError, RankDiedError
+from nbdist._protocol import recovering as rq
+from nbdist._protocol.ranks import name_ranks, sentence
+from nbdist._protocol.training import Survey, quoted
+from nbdist._session import aftermath, healing
+from nbdist._session.aftermath import listed
+from nbdist._session.cell import run_cell
+from nbdist._session.job import Job
+from nbdist._session.pool import Pool
+from nbdist._session.readiness import ask_ready_ranks, require_ready
+
+_LOSSES_LISTED = 30
+
+
+def recover(pool: Pool, job: Job[Any], named: Sequence[str]) -> list[str]:
+    """Returns sentences on what was done, and on what could not be."""
+    everyone, notes = range(len(pool.members)), []
+    try:
+        require_ready(pool, job, everyone)
+    except RankDiedError as error:  # which is what this mends
+        notes.append(sentence(error.report.summary.replace(", so nothing was run", "")))
+    surveys = ask_ready_ranks(pool, job, rq.TakeSurvey(), "recover")
+    aliases = {alias for survey in surveys.values() for each in survey.trainings for alias in each.aliases}
+    if unknown := [name for name in named if not replicas.is_named(aliases, [name])]:
+        raise OptionError(f"`{unknown[0]}` holds no model or optimizer. To copy a variable: %dist_push --from-rank")
+    findings = healing.assess(pool, surveys, named)
+    if copies := tuple(copy for finding in findings for copy in finding.copies):
+        run_cell(pool, job, rq.CopyParts(copies, tuple(pool.counters)), everyone)
+        ends = [member.ended for member in pool.members if member.ended]
+        pool.counters, counters = [], [name for end in ends for name in end.value]
+        holders = collections.defaultdict(list)
+        for copy in copies:
+            holders[f"from rank {copy.source} to {name_ranks(copy.targets)}"].append(copy.holder)
+        notes += [f"Copied {listed(names)} {way}." for way, names in holders.items()]
+        notes += [f"Moved {listed(counters)} on by one step there."] * bool(counters)
+    refilled = bool(pool.estates)
+    notes += _refill_all(pool, job, surveys)
+    if copies or refilled:
+        surveys = ask_ready_ranks(pool, job, rq.TakeSurvey(), "recover")
+        findings = healing.assess(pool, surveys, named)
+    problems = [note for finding in findings for note in aftermath.problems(finding)]
+    checked = [*aftermath.describe_checked(findings), *aftermath.describe_unchecked(findings, surveys.values())]
+    return [*(notes or ["There was nothing to copy."]), *problems, *checked]
+
+
+def _refill_all(pool: Pool, job: Job[Any], surveys: Mapping[int, Survey]) -> Iterator[str]:
+    ranks = [member.rank for member in pool.members if member.rank not in pool.estates]
+    if not (pool.estates and ranks):
+        yield from ["No rank has kept its variables: run the set-up cells again."] * bool(pool.estates)
+        pool.estates = {}
+        return
+    held = ask_ready_ranks(pool, job, rq.ListVariables(with_checksums=len(ranks) > 1), "recover")
+    survivors = {rank: held[rank] for rank in ranks}
+    for target, estate in sorted(pool.estates.items()):
+        source = max(ranks, key=lambda rank: _kinship(estate, surveys[rank], rank, target))
+        wanted, only_there = refilling.plan(estate, survivors, source, held[target])
+        run_cell(pool, job, rq.Refill(source, target, wanted), range(len(pool.members)))
+        del pool.estates[target]
+        ended = pool.members[source].ended
+        assert ended is not None and isinstance(ended.value, rq.Refilled)
+        yield from _describe(ended.value, only_there, source, target, pool.last_save is not None)
+
+
+def _kinship(estate: refilling.Estate, survey: Survey, rank: int, target: int) -> tuple[int, ...]:
+    """The best source has the most replicas in common with the dead rank, then the most variables."""
+    parts = sum(target in part.key.peers for each in survey.trainings for part in each.parts)
+    alike = sum(estate.own.get(name) == sketch for name, sketch in estate.others.get(rank, {}).items())
+    return parts, -sum(bool(each.suspect) for each in survey.trainings), alike
+
+
+def _describe(result: rq.Refilled, only_there: list[str], source: int, target: int, has_save: bool) -> Iterator[str]:
+    count = len(result.copied)
+    yield f"Rank {target} has {count} variable{'s' * (count != 1)} back, from rank {source}."
+    by_reason = collections.defaultdict(list)
+    for name, reason in {**result.lost, **dict.fromkeys(only_there, rq.VARIES)}.items():
+        by_reason[reason].append(name)
+    if by_reason:
+        lost = "; ".join(f"{listed(names, _LOSSES_LISTED)} ({reason})" for reason, names in by_reason.items())
+        yield f"It still lacks {lost}."
+    if rq.SHARDED in by_reason:
+        then = aftermath.RESTORE if has_save else "load a checkpoint"
+        yield f"Build {quoted(by_reason[rq.SHARDED][0])} again on all ranks, then {then}."
+    if result.borrowed:
+        yield f"It has rank {source}'s {listed(result.borrowed, _LOSSES_LISTED)}, which may not be what it had itself."

@@ -1,0 +1,1 @@
+"""A rank's half of %dist_recover."""

@@ -1,0 +1,243 @@
+"""Gives a replaced rank a survivor's imports, definitions and replicated variables."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import importlib
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist._protocol import recovering, training, values
+from nbdist._protocol.recovering import GROUP, LITERAL, RANDOM, Refill, Refilled, Wanted
+from nbdist._worker.guard import internals
+from nbdist._worker.rank.transfer import between_ranks
+from nbdist._worker.recovering import sending, settings, sketches
+from nbdist._worker.recovering.units import Unit, Units, is_definition
+from nbdist._worker.training import finder
+from nbdist._worker.training.adapters import ddp
+from nbdist._worker.training.state import Entry, TrainingState
+from nbdist._worker.training.tensors import has_base, is_dtensor, is_sharded
+
+_HOOKS = "<hooks of parameters>"
+_ENDS_IN_A_NAME = re.compile(r"(\.\w+|\['[^']*'\])$")
+
+
+class _IsSharded(Exception):
+    pass
+
+
+def refill(request: Refill, units: Units, state: TrainingState, namespace: dict[str, Any], device: Any) -> Any:
+    result = None
+    if dist.get_rank() == request.source:
+        result = _Source(request, units, state, namespace, device).give()
+    elif dist.get_rank() == request.target:
+        _take(request, namespace, device)
+    ddp.reset_all()  # a model that is new to one rank must lay out its buckets as the others do
+    return result
+
+
+class _Source:
+    def __init__(
+        self, request: Refill, units: Units, state: TrainingState, namespace: dict[str, Any], device: Any
+    ) -> None:
+        self._request = request
+        self._units = units
+        self._state = state
+        self._namespace = namespace
+        self._device = device
+        self._lost: dict[str, str] = {}
+        self._borrowed: list[str] = []
+        self._forbidden = {id(module) for module in state.beyond_us}
+
+    def give(self) -> Refilled:
+        request = self._request
+        wanted = {name: each for name, each in request.wanted.items() if name in self._units.variables}
+        every = [unit for name in wanted for unit in self._units.of(name)]
+        for entry in self._state.entries:
+            self._forbid_shards(entry)
+        for unit in every:
+            if reason := self._difference(unit, wanted[unit.name]):
+                self._lost[unit.name + unit.path] = reason
+                if issubclass(type(unit.value), torch.nn.Module):  # its optimizer would bring the weights after all
+                    self._forbidden.update(map(id, unit.value.parameters()))
+        for unit in (unit for unit in every if unit.name + unit.path not in self._lost):
+            if reason := self._obstacle(unit, every):
+                self._lost[unit.name + unit.path] = reason
+        generators = {
+            name: sketches.GENERATORS[name][0]()
+            for name, each in request.wanted.items()
+            if name.startswith(RANDOM) and not (each.varied or each.unknown)
+        }
+        sending.send_object((settings.read(), generators), request.target)
+        with _without([unit for unit in every if unit.path and unit.name + unit.path in self._lost]):
+            copied = self._send(wanted)
+        kept = [path for path in self._borrowed if not any(finder.is_within(path, lost) for lost in self._lost)]
+        return Refilled(copied, self._lost, tuple(dict.fromkeys(kept)))
+
+    def _send(self, wanted: Mapping[str, Wanted]) -> tuple[str, ...]:
+        """Again without each variable that fails, here or there."""
+        while True:
+            chosen = {name: self._units.variables[name] for name in wanted if name not in self._lost}
+            try:
+                parts = values.dump(chosen | self._hooks(), self._namespace, self._special, bring_globals=False)
+            except values.Unpicklable as error:
+                failed = error.name
+            else:
+                sending.send(parts, self._request.target)
+                if (failed := sending.receive_object(self._request.target)) is None:
+                    return tuple(chosen)
+            self._lost[failed] = recovering.UNCOPYABLE
+
+    def _hooks(self) -> dict[str, Any]:
+        """Pickling drops a tensor's hooks."""
+        parameters = (p for entry in self._state.entries for p in entry.bundle.parameters.values())
+        found = [(p, p._backward_hooks or {}, p._post_accumulate_grad_hooks or {}) for p in parameters]
+        hooked = [entry for entry in found if any(entry[1:]) and id(entry[0]) not in self._forbidden]
+        return {_HOOKS: hooked} if hooked and _HOOKS not in self._lost else {}
+
+    def _forbid_shards(self, entry: Entry) -> None:
+        target = self._request.target
+        weights = [piece for piece in entry.pieces if piece.key.kind in (training.WEIGHTS, training.FROZEN)]
+        others = [piece for piece in weights if piece.key.peers and target not in piece.key.peers]
+        shared = any(target in piece.key.peers for piece in weights)
+        if (others and not shared) or any(map(is_sharded, entry.bundle.parameters.values())):
+            self._forbidden.update(entry.bundle.parameters, map(id, entry.objects))
+        elif others:
+            self._borrowed.append(f"{entry.name}.<the parameters that DDP ignores>")
+        self._forbidden.update(id(each) for each in entry.bundle.optimizers if is_sharded(each))
+
+    def _difference(self, unit: Unit, wanted: Wanted) -> str:
+        if id(unit.value) in self._forbidden:
+            return recovering.SHARDED
+        sketch = {unit.path + p: token for p, token in sketches.sketch(unit.value, skip=self._units.managed).items()}
+        varied, changed, unknown = (
+            [path for path in paths if path in sketch] for paths in (wanted.varied, wanted.changed, wanted.unknown)
+        )
+        own = [path for path in wanted.own if path in sketch]
+        if unit.path:  # in an object that holds a model, a counter that the survivors disagree on is the source's
+            changed += [path for path in varied if sketch[path].startswith(LITERAL)]
+            varied = [path for path in varied if path not in changed]
+        is_data = not unit.path and type(unit.value) in (*sketches.SCALARS, dict, list, tuple)
+        groups = (path for path in own if GROUP in (wanted.own[path][0], sketch[path][0]))
+        if varied or {*own} - {*groups} - {path for path in own if _ENDS_IN_A_NAME.search(path) and not is_data}:
+            return recovering.VARIES
+        holds_managed = len(sketch) < len(sketches.sketch(unit.value)) or not sketch
+        if unknown and not (unit.path or holds_managed or is_definition(unit.value)):
+            return recovering.UNKNOWN
+        if changed or (unknown and not holds_managed):
+            self._borrowed.append(unit.name + unit.path)
+        return ""
+
+    def _obstacle(self, unit: Unit, every: Sequence[Unit]) -> str:
+        """Found by a trial in which tensors, and the objects that are split into units, count as nothing."""
+        homes = {id(each.home) for each in every if each.path}
+
+        def stub(value: Any) -> Any:
+            if not isinstance(value, type) and id(getattr(value, "__dict__", None)) in homes:
+                return int, ()
+            return self._special(value) or ((int, ()) if type(value) in (torch.Tensor, torch.nn.Parameter) else None)
+
+        try:
+            values.dump({"": unit.value}, self._namespace, stub, bring_globals=False)
+        except values.Unpicklable as error:
+            return recovering.SHARDED if isinstance(error.__cause__, _IsSharded) else recovering.UNCOPYABLE
+        return ""
+
+    def _special(self, value: Any) -> Any:
+        kind = type(value)
+        if id(value) in self._forbidden or (is_dtensor(value) and is_sharded(value)):
+            raise _IsSharded
+        if issubclass(kind, io.IOBase) and kind not in (io.StringIO, io.BytesIO):
+            raise TypeError("an open file")
+        if kind is torch.device and value == self._device:
+            return _own_device, ()
+        if has_base(value, "DeviceMesh"):
+            state = {key: each for key, each in vars(value).items() if key != "_pg_registry"}
+            return _new, (kind,), state, None, None, _fill_mesh
+        if kind.__module__ == "accelerate.state" and "_shared_state" in vars(kind):
+            return _accelerate_state, (kind, dict(vars(value)))
+        if issubclass(kind, torch.optim.Optimizer) and kind.__getstate__ is torch.optim.Optimizer.__getstate__:
+            return _new, (kind,), {key: each for key, each in vars(value).items() if key != "step"}  # all, not three
+        return between_ranks(value)
+
+
+def _take(request: Refill, namespace: dict[str, Any], device: Any) -> None:
+    process, generators = sending.receive_object(request.source)
+    settings.apply(process)
+    while True:
+        try:
+            arrived = values.load(sending.receive(request.source), namespace, device)
+            for name in arrived.keys() & request.wanted.keys():
+                _put_back(arrived, name, request.wanted[name].own)
+            break
+        except values.Unloadable as error:
+            sending.send_object(error.name, request.source)
+    for parameter, before, after in arrived.pop(_HOOKS, ()):
+        for hook in before.values():
+            parameter.register_hook(hook)
+        for hook in after.values():
+            parameter.register_post_accumulate_grad_hook(hook)
+    namespace.update(arrived)
+    for name, state in generators.items():
+        sketches.GENERATORS[name][1](state)
+    sending.send_object(None, request.source)
+
+
+def _put_back(arrived: dict[str, Any], name: str, own: Mapping[str, str]) -> None:
+    """The small values that were this rank's own, such as a sampler's `rank`."""
+    for path, token in own.items():
+        try:
+            value = (
+                internals.c10d._resolve_process_group(token[1:]) if token[0] == GROUP else ast.literal_eval(token[1:])
+            )
+            finder.assign(arrived, name + path, value)
+        except (LookupError, AttributeError):  # it lay in a part that is lost
+            continue
+        except Exception as error:
+            raise values.Unloadable(name, error) from error
+
+
+@contextlib.contextmanager
+def _without(units: Sequence[Unit]) -> Iterator[None]:
+    """The only way to keep an item of a dict from the pickler."""
+    homes = {id(unit.home): (unit.home, dict(unit.home)) for unit in units}
+    try:
+        for unit in units:
+            unit.home.pop(unit.key, None)
+        yield
+    finally:
+        for home, before in homes.values():
+            home.clear()
+            home.update(before)
+
+
+def _new(kind: Any) -> Any:
+    return kind.__new__(kind)
+
+
+def _own_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
+
+
+def _fill_mesh(mesh: Any, state: dict[str, Any]) -> None:
+    """Raises unless this rank is in the same groups, as it is in a mesh of one dimension."""
+    groups = {name: internals.c10d._resolve_process_group(name) for name in state.get("_dim_group_names", ())}
+    vars(mesh).update(state, _pg_registry=groups, _rank=dist.get_rank())
+    (coordinate,) = (mesh.mesh == dist.get_rank()).nonzero().tolist()
+    mesh._coordinate_on_dim = type(state["_coordinate_on_dim"])(coordinate)
+
+
+def _accelerate_state(kind: Any, theirs: dict[str, Any]) -> Any:
+    """All instances share one dict, which also says which process this is."""
+    state = _new(kind)
+    state.__dict__ = kind._shared_state
+    if not kind._shared_state:
+        place = vars(importlib.import_module("accelerate").PartialState()) if "process_index" in theirs else {}
+        kind._shared_state.update({**theirs, **place})
+    return state

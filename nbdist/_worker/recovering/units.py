@@ -1,0 +1,72 @@
+"""Splits the variables into units, each of which a replaced rank gets whole or not at all."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from nbdist._protocol.recovering import GROUP, LITERAL, Variable
+from nbdist._worker.recovering import sketches
+from nbdist._worker.training import finder
+from nbdist._worker.training.state import TrainingState
+from nbdist._worker.training.tensors import digest
+
+
+class Unit(NamedTuple):
+    name: str
+    path: str
+    """Empty for a whole variable. An object that holds a model is split into its attributes, and a dict its items."""
+    value: Any
+    home: dict[Any, Any]
+    key: Any
+
+
+class Units:
+    def __init__(self, variables: dict[str, Any], state: TrainingState) -> None:
+        self.variables = variables
+        self.managed = {
+            id(each)
+            for entry in state.entries
+            if entry.team
+            for each in (*entry.bundle.parameters.values(), *entry.objects)
+            if not issubclass(type(each), torch.nn.Module)
+        }
+        """What a wrapper keeps equal or sharded. Its adapter speaks for it, and its values are not compared here."""
+        self._holders = state.found.holders_of(each for entry in state.entries for each in entry.objects)
+
+    def of(self, name: str) -> list[Unit]:
+        return list(self._split(Unit(name, "", self.variables[name], self.variables, name), ()))
+
+    def describe(self, with_checksums: bool) -> Mapping[str, Variable]:
+        found = {name: Variable(each) for name, each in sketches.sketch_generators().items()}
+        for name, value in self.variables.items():
+            sketch = sketches.sketch(value)
+            literals = {path for path, token in sketch.items() if token.startswith((LITERAL, GROUP))}
+            checksums = {unit.path: self._checksum(unit, literals) for unit in self.of(name) if with_checksums}
+            found[name] = Variable(sketch, checksums, is_definition(value))
+        return found
+
+    def _checksum(self, unit: Unit, literals: set[str]) -> str:
+        tokens = sketches.tokens_of(unit.value, sketches.WHOLE, True, self.managed)
+        return digest(sorted(entry for entry in tokens if unit.path + entry[0] not in literals))
+
+    def _split(self, unit: Unit, above: tuple[int, ...]) -> Iterator[Unit]:
+        value = unit.value
+        if id(value) in above:
+            return
+        how = finder.ITEM if issubclass(type(value), dict) else finder.ATTRIBUTE
+        home = value if how is finder.ITEM else getattr(value, "__dict__", None) if id(value) in self._holders else None
+        is_model = issubclass(type(value), (torch.nn.Module, torch.optim.Optimizer)) or id(value) in self.managed
+        if id(value) not in self._holders or is_model or is_definition(value) or not isinstance(home, dict):
+            yield unit
+            return
+        for key, part in list(home.items()):
+            inner = Unit(unit.name, unit.path + finder.spell(finder.Edge(how, key, part)), part, home, key)
+            yield from self._split(inner, (*above, id(value)))
+
+
+def is_definition(value: object) -> bool:
+    return issubclass(type(value), (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType))

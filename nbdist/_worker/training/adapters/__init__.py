@@ -1,0 +1,13 @@
+"""One adapter for each kind of training state. Nothing else knows the insides of a wrapper."""
+
+from nbdist._worker.training.adapters.accelerate import Accelerate
+from nbdist._worker.training.adapters.base import Adapter
+from nbdist._worker.training.adapters.ddp import Ddp
+from nbdist._worker.training.adapters.deepspeed import DeepSpeed
+from nbdist._worker.training.adapters.fsdp1 import Fsdp1
+from nbdist._worker.training.adapters.fsdp2 import Fsdp2
+from nbdist._worker.training.adapters.pipelines import Pipelines
+from nbdist._worker.training.adapters.scalers import Scalers
+
+ADAPTERS: tuple[Adapter, ...] = (Pipelines(), Fsdp2(), Fsdp1(), Ddp(), Scalers(), Accelerate(), DeepSpeed())
+"""Where several say how a parameter is laid out, the last is right."""

@@ -1,0 +1,68 @@
+"""What the rest of a rank asks of its training state."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from nbdist._worker import patches
+from nbdist._worker.training import gradients
+from nbdist._worker.training.adapters import ADAPTERS
+from nbdist._worker.training.adapters.accelerate import Accelerate, accumulation_counts
+from nbdist._worker.training.adapters.base import Fault, Reset
+from nbdist._worker.training.finder import Found
+from nbdist._worker.training.state import TrainingState, brief
+from nbdist._worker.training.steps import Steps
+from nbdist._worker.training.tensors import parameters_of
+
+
+class Trainings:
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.steps = Steps()
+        self._namespace = namespace
+
+    def install(self) -> None:
+        for adapter in ADAPTERS:
+            with patches.feature(adapter.name):
+                adapter.install()
+        self.steps.install()
+        gradients.install()
+
+    def begin_step_anew(self) -> None:
+        """At the start of a cell."""
+        gradients.backward.has_run = gradients.backward.has_failed = False
+        for adapter in ADAPTERS:
+            adapter.begin_cell()
+
+    def look(self) -> TrainingState:
+        """Never kept, since it would keep alive what the user deletes."""
+        return TrainingState(Found(self._namespace), self.steps)
+
+    def mid_step(self, fault: Fault) -> tuple[frozenset[str], tuple[int, ...]]:
+        """The adapters whose models are so, and accelerate's counters."""
+        found, names, counts = Found(self._namespace), set(), tuple[int, ...]()
+        for adapter in ADAPTERS:
+            try:
+                names |= {adapter.name} if adapter.is_mid_step(fault, found) else set()
+                counts += accumulation_counts(found) if isinstance(adapter, Accelerate) else ()
+            except Exception:  # then its reset is tried, and says so if it fails too
+                names.add(adapter.name)
+        return frozenset(names), counts
+
+    def reset(self, mid_step: Collection[str], rebuilt: bool) -> list[str]:
+        """Back to the start of a step. Returns what the user must know."""
+        found, notes = Found(self._namespace), list[str]()
+        for adapter in ADAPTERS:
+            reset = Reset(adapter.name in mid_step, rebuilt, found, notes)
+            try:
+                adapter.reset(reset)
+                gradients.drop_later(parameter for model in reset.unfinished for parameter in model.parameters())
+            except Exception as error:  # the groups and the weights are still worth having
+                notes.append(f"{adapter.name} could not be reset ({brief(error)}): build it again before training on.")
+        for optimizer in found.of_type(torch.optim.Optimizer):
+            was_cut = gradients.backward.has_failed or (rebuilt and gradients.backward.has_run)
+            if "param_groups" in vars(optimizer) and (was_cut or self.steps.has_stepped_in_this_cell(optimizer)):
+                gradients.drop_later(parameters_of(optimizer))
+        return notes
