@@ -9,8 +9,8 @@ EMULATED := .venv-emulated/bin/python
 EMULATE := PYTHON=$(EMULATED) tests/emulator/run
 GPU_TESTS := -m pytest tests/gpu $(ARGS)
 
-.PHONY: demo demo-emulated lab test test-gpu test-emulated test-versions wheels lint bench soak soak-emulated \
-	screenshots compiler
+.PHONY: demo demo-emulated lab test test-gpu test-emulated test-upstream test-versions wheels lint bench soak \
+	soak-emulated screenshots compiler
 
 demo: .venv/lab.installed
 	$(BIN)/python scripts/run_notebook.py notebooks/01_quickstart.ipynb
@@ -44,6 +44,9 @@ test-emulated: compiler .venv-emulated/test.installed
 	NBDIST_GPU_RANKS=2 $(EMULATE) 1 $(EMULATED) -m pytest tests/gpu/test_faults.py $(ARGS) || status=1; \
 	$(EMULATE) 4 $(EMULATED) -m pytest tests/workshop/test_course.py $(ARGS) || status=1; \
 	exit $$status
+
+test-upstream: .venv/test.installed
+	NBDIST_WHOLE_SUITES=1 $(BIN)/python -m pytest -s tests/upstream $(ARGS)
 
 wheels:
 	$(PYTHON) scripts/wheels.py fill $(ARGS)

@@ -58,7 +58,7 @@ def test_a_rejected_operation_can_be_tried_again(session, name, late):
 
 
 def test_every_rank_can_make_the_same_mistake_and_go_on_with_another_operation(session):
-    cell = "time.sleep(0.2 * rank)\nraises(dist.broadcast, t.to_sparse(), 0)\ndist.all_reduce(t)"
+    cell = "t = ones(2)\ntime.sleep(0.2 * rank)\nraises(dist.broadcast, t.to_sparse(), 0)\ndist.all_reduce(t)"
     assert assert_healthy(session, cell + "\nassert t[0] == 3").pool == []
 
 
@@ -73,6 +73,27 @@ if rank == 1:
     dist.recv(t, 0)"""
     assert failure_of(session, cell).report.kind == "mismatch"
     assert_works(session)
+
+
+AS_IF_ON_THREE_HOSTS = """
+import dataclasses, gc
+guard = next(each for each in gc.get_objects() if type(each).__name__ == "Guard" and hasattr(each, "journal"))
+guard.plan = dataclasses.replace(guard.plan, hosts=(0, 1, 2))
+"""
+
+
+def test_retries_and_splits_are_compared_in_the_store_too(pool):
+    session = pool(3)
+    session.run(PRELUDE + SET_UP + AS_IF_ON_THREE_HOSTS)
+    failure_of(session, "assert rank\ndist.barrier()")  # the new groups take the store's ledger
+    session.run("assert type(guard.groups[dist.group.WORLD].channel.ledger).__name__ == 'StoreLedger'")
+    for name, late in itertools.product(RETRIES, [0, 1]):
+        test_a_rejected_operation_can_be_tried_again(session, name, late)
+    test_every_rank_can_make_the_same_mistake_and_go_on_with_another_operation(session)
+    assert_healthy(session, "dist.all_to_all_single(ones(6), ones(3 * (rank + 1)), [1, 2, 3], [rank + 1] * 3)")
+    cell = "n = 2 if rank == last else 1\ndist.all_to_all_single(ones(3), ones(3 * n), [1] * 3, [n] * 3)"
+    report = failure_of(session, cell).report
+    assert (report.kind, report.blame) == ("mismatch", [2])
 
 
 TIMED = {

@@ -63,6 +63,7 @@ class Tap:
         self._reduction_at = position.get("reduce_op")
         self._root_at = position.get("root_rank")
         self._async_at = position.get("async_op", sys.maxsize)
+        self._aborts_gloo = name in ("reduce_scatter_", "_reduce_scatter_base_")  # on torch 2.8, if malformed
         self._timeout_at = position.get("timeout", sys.maxsize)
 
     def __call__(self, keys: Any, a: Sequence[Any], named: dict[str, Any], caller: Any) -> Any:
@@ -87,6 +88,8 @@ class Tap:
             launching.require_own_gpu(guard, sample.device, f"{self._kind.name} was given a tensor")
         elif stands_for_nccl:  # code that was written for NCCL expects a barrier to wait for the GPU
             host_waits.await_current_stream(guard)
+        if self._aborts_gloo and self._is_malformed(group, transport, a):
+            raise RuntimeError(f"{self._kind.name} needs an input with a part of the output's size for each rank")
         reduction = None if self._reduction_at is None else internals.reduction_of(a[self._reduction_at], caller)
         record = self._describe(group, transport, device, a, reduction)
         record.code, record.line, record.via, native = sites.locate(caller)
@@ -217,7 +220,9 @@ class Tap:
             agreed = ledger.agree(channel.id, record.seq, record.signature)
             if agreed and record.transfers:
                 agreed = ledger.agree_on_splits(channel.id, record.seq, group.rank, record.transfers)
-            if not agreed and (self._is_malformed(record, a) or not rejections.await_agreement(self._guard, record)):
+            if not agreed and (
+                self._is_malformed(group, record.transport, a) or not rejections.await_agreement(self._guard, record)
+            ):
                 return False
         reduces = record.name in ("all_reduce", "reduce") and not record.transport.on_stream
         if reduces and len(channel.members) > 2 and not record.via:
@@ -227,12 +232,11 @@ class Tap:
                 record.backup = tensor.detach().clone()
         return True
 
-    def _is_malformed(self, record: Record, a: Sequence[Any]) -> bool:
+    def _is_malformed(self, group: Group, transport: Transport, a: Sequence[Any]) -> bool:
         """Whether gloo is sure to reject it. NCCL checks less, and takes uneven sizes."""
-        if not isinstance(record.transport, Gloo):
-            return False
-        no_root = self._root_at is not None and record.root is None
-        return no_root or signatures.is_malformed(self._name, a, len(record.channel.members))
+        size = len(group.spec.members)
+        no_root = self._root_at is not None and not 0 <= a[self._root_at] < size
+        return isinstance(transport, Gloo) and (no_root or signatures.is_malformed(self._name, a, size))
 
     def _monitored_barrier(self, record: Record, keys: Any, a: Sequence[Any]) -> None:
         """It blocks inside the operator, and has no Work."""
