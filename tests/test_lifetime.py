@@ -179,3 +179,13 @@ def test_a_supervisor_that_runs_out_of_descriptors_keeps_its_other_ranks(pool):
     supervisor.rlimit(resource.RLIMIT_NOFILE, limits)
     session.restart(1)
     session.run(f"assert rank or kept == 0\n{ALL_REDUCE}")
+
+
+def test_a_save_on_a_full_disk_is_a_clear_error_and_the_earlier_one_stays(small_disk):
+    small_disk.run("%dist_init -n 2")
+    small_disk.run("%%distributed\nx = torch.full((9,), rank)")
+    small_disk.run("%dist_save x")
+    small_disk.run("%%distributed\nx = torch.rand(1_000_000)")
+    assert "No space left on device. Any earlier save is kept." in small_disk.attempt("%dist_save x").text
+    small_disk.run("%dist_restore")
+    small_disk.run("%%distributed\nassert x.tolist() == [rank] * 9")

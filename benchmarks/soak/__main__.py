@@ -5,9 +5,9 @@ import random
 import sys
 import time
 
-from soak import faults, healthy, leaks
+from soak import faults, healthy, leaks, stops
 
-PARTS = {"faults": faults.run, "healthy": healthy.run, "leaks": leaks.run}
+PARTS = {"faults": faults.run, "stops": stops.run, "healthy": healthy.run, "leaks": leaks.run}
 
 parser = argparse.ArgumentParser(prog="soak", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))

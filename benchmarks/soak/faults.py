@@ -1,9 +1,8 @@
-"""Faults at random moments of training, all in one pool."""
+"""Faults at random moments of training, all in one pool. After each, only the report's commands are run."""
 
 import collections
 import os
 import time
-from pathlib import Path
 
 import psutil
 
@@ -13,11 +12,12 @@ from nbdist._machine.survey import survey_host
 from nbdist._protocol.report_text import stack_text
 from nbdist._protocol.requests import Code
 from support import wait_until
+from support.recovering import LINES, REPLICATED, SHARDED, TRAINER, obey
 
 ON_GPUS = bool(visible_devices(survey_host(), os.environ))
 ROUNDS, SIZE = (200, 4) if ON_GPUS else (500, 3)
 SECONDS_UNTIL_A_STALL = 30
-KINDS = ("ddp", "amp", "fsdp", "pipeline", *["mesh"] * ON_GPUS)
+KINDS = ("ddp", "amp", "by hand", *SHARDED, *["mesh"] * ON_GPUS)
 VERDICTS = {
     "exception": {"error"},
     "mismatch": {"mismatch", "deadlock"},  # the others may be in another group, or in a send
@@ -29,7 +29,12 @@ VERDICTS = {
     "SIGKILL while healing": {"error", "died"},
     "interrupt while healing": {"error", "interrupted"},
 }
-SET_UP = (Path(__file__).parent / "training.py").read_text() + f"\nruns = {{kind: Training(kind) for kind in {KINDS}}}"
+# A second press of stop may come between an optimizer's step and its scheduler's, on every rank.
+CATCH_UP = """
+state = getattr(trainer.optimizer, "optim", trainer.optimizer).state.values()
+dist.all_reduce(taken := torch.tensor(max((int(each["step"]) for each in state), default=0)), dist.ReduceOp.MAX)
+if taken > trainer.steps: trainer.schedule.step()
+"""
 
 
 def run(chance, share):
@@ -39,7 +44,7 @@ def run(chance, share):
         _set_up(session)
         for number in range(round(ROUNDS * share)):
             kind, fault, victim = chance.choice(KINDS), chance.choice(list(VERDICTS)), chance.randrange(SIZE)
-            moment, delay = chance.randint(1, 60), chance.random()
+            moment, delay = (chance.choice(LINES), chance.randrange(4)), chance.random()
             seen[fault] += 1
             workloads[kind] += 1
             try:
@@ -57,15 +62,28 @@ def _stacks(session):
 
 
 def _set_up(session):
-    session.run(SET_UP + "\nfor each in runs.values(): each.train()", timeout=10 * SECONDS_UNTIL_A_STALL)
+    session.run(TRAINER + "\ntrainers = {}")
+
+
+def choose_trainer(session, kind):
+    """Each goes through several faults, but not so many steps that rounding errors add up."""
+    session.run(
+        f"if {kind!r} not in trainers or trainers[{kind!r}].steps > 20:\n"
+        f"    trainers[{kind!r}] = Trainer({kind!r})\n"
+        f"    trainers[{kind!r}].train(1)\n"
+        f"trainer = trainers[{kind!r}]",
+        timeout=10 * SECONDS_UNTIL_A_STALL,
+    )
 
 
 def _one_round(session, kind, fault, victim, moment, delay):
+    choose_trainer(session, kind)
+    save_every = None if kind in REPLICATED else session.save("trainer") and 1
     members = session._pool.members
     processes = [psutil.Process(member.pid) for member in members]
     injected = fault in ("exception", "mismatch", "missing") or "healing" in fault
-    cell = f"runs[{kind!r}].train_until({victim if injected else None}, {moment}, {fault!r})"
-    job = session.begin(Code(cell, "soak"), timeout=SECONDS_UNTIL_A_STALL)
+    cell = f"trainer.train(10**6, {(victim, *moment, fault) if injected else None}, pause=0.01)"
+    job = session.begin(Code(cell, "soak", save_every=save_every), timeout=SECONDS_UNTIL_A_STALL)
     if "healing" in fault:
         while not (session._pool.needs_healing or job.done):
             time.sleep(0.001)
@@ -76,7 +94,7 @@ def _one_round(session, kind, fault, victim, moment, delay):
     if "interrupt" in fault:
         job.stop()
     if fault == "double interrupt":
-        time.sleep(moment / 1000)
+        time.sleep(delay / 50)
         job.stop()
     if fault == "SIGSTOP":
         processes[victim].suspend()
@@ -102,11 +120,27 @@ def _one_round(session, kind, fault, victim, moment, delay):
         _notice_the_death(session, killed, processes)
     survivors = set(range(SIZE)) - killed
     assert all(members[rank].pid == processes[rank].pid for rank in survivors), f"a rank was lost: {story}"
-    session.run("for each in runs.values(): each.check()", survivors, SECONDS_UNTIL_A_STALL)
-    if killed:
-        session.run("runs = None\ndist.destroy_process_group()", timeout=SECONDS_UNTIL_A_STALL)
-        _set_up(session)
-    session.run(f"runs[{kind!r}].train()\nruns[{kind!r}].check([STEPS])", timeout=SECONDS_UNTIL_A_STALL)
+    try:
+        session.run("")  # a healing that was put off ends here, with a report of its own if there is work to do
+    except nbdist.RankError as error:
+        report = error.report
+    try:
+        _get_back(session, kind, report, killed)
+        session.run(CATCH_UP * (fault in ("double interrupt", "SIGSTOP")), timeout=SECONDS_UNTIL_A_STALL)
+        session.run("trainer.check()\ntrainer.train(2)\ntrainer.check()", timeout=SECONDS_UNTIL_A_STALL)
+    except nbdist.DistributedError as error:
+        raise AssertionError(f"{error}\nThat came after: {nbdist.DistributedError(report)}") from None
+
+
+def _get_back(session, kind, report, killed):
+    if not killed:
+        obey(session, report)
+        return
+    session.recover()
+    session.run(f"trainers = {{kind: trainers[kind] for kind in {REPLICATED} if kind in trainers}}")
+    if kind not in REPLICATED:  # as the report says: build it again, and restore
+        session.run(f"trainer = trainers[{kind!r}] = Trainer({kind!r})", timeout=10 * SECONDS_UNTIL_A_STALL)
+        session.restore()
 
 
 def _notice_the_death(session, killed, processes):

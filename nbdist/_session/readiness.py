@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from nbdist._diagnosis import explain, judge
-from nbdist._errors import OptionError, error_for
+from nbdist._errors import DistributedError, OptionError, error_for
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report
 from nbdist._protocol.requests import Refusal
@@ -29,13 +29,26 @@ def require_ready(pool: Pool, job: Job[Any], ranks: Collection[int]) -> None:
     if any(member.death for member in pool.members):
         raise error_for(death_report(pool, job))
     if pool.needs_healing or pool.restarts:
-        notes = healing.heal(pool, job).notes
+        result = healing.heal(pool, job)
+        notes = result.notes
         if pool.lost_hosts:
             _require_survivors(pool, ranks)
         if busy := [member.rank for member in pool.unavailable if member.rank in ranks]:
             summary = f"nothing was run, because {name_ranks(busy, 'is', 'are')} not free."
             raise error_for(Report("frozen", busy, summary, states(pool), pool=notes))
+        if result.commands:  # or the cell would train on from replicas that differ
+            summary = "nothing was run, because the recovery that has just been completed needs you."
+            raise error_for(Report("error", [], summary, states(pool), pool=notes, commands=result.commands))
         pool.listener.note(" ".join(notes))
+
+
+def require_ready_to_mend(pool: Pool, job: Job[Any]) -> None:
+    """For the commands that a report advises, which need not be told to run them."""
+    try:
+        require_ready(pool, job, range(len(pool.members)))
+    except DistributedError as error:
+        if not error.report.commands:
+            raise
 
 
 def ask_ready_ranks(pool: Pool, job: Job[Any], request: object, what: str) -> dict[int, Any]:

@@ -7,27 +7,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from nbdist._diagnosis import refilling, replicas
-from nbdist._errors import OptionError, RankDiedError
+from nbdist._errors import OptionError
 from nbdist._protocol import recovering as rq
-from nbdist._protocol.ranks import name_ranks, sentence
+from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.training import Survey, quoted
 from nbdist._session import aftermath, healing
 from nbdist._session.aftermath import listed
 from nbdist._session.cell import run_cell
 from nbdist._session.job import Job
 from nbdist._session.pool import Pool
-from nbdist._session.readiness import ask_ready_ranks, require_ready
+from nbdist._session.readiness import ask_ready_ranks, require_ready_to_mend
 
 _LOSSES_LISTED = 30
 
 
 def recover(pool: Pool, job: Job[Any], named: Sequence[str]) -> list[str]:
     """Returns sentences on what was done, and on what could not be."""
-    everyone, notes = range(len(pool.members)), []
-    try:
-        require_ready(pool, job, everyone)
-    except RankDiedError as error:  # which is what this mends
-        notes.append(sentence(error.report.summary.replace(", so nothing was run", "")))
+    everyone = range(len(pool.members))
+    notes = [f"Rank {member.rank} {member.death.how}." for member in pool.members if member.death]
+    require_ready_to_mend(pool, job)
     surveys = ask_ready_ranks(pool, job, rq.TakeSurvey(), "recover")
     aliases = {alias for survey in surveys.values() for each in survey.trainings for alias in each.aliases}
     if unknown := [name for name in named if not replicas.is_named(aliases, [name])]:

@@ -16,7 +16,7 @@ from nbdist._session.aftermath import RECOVER, listed
 from nbdist._session.cell import run_cell
 from nbdist._session.job import Job
 from nbdist._session.pool import Pool
-from nbdist._session.readiness import ask_ready_ranks, require_ready
+from nbdist._session.readiness import ask_ready_ranks, require_ready, require_ready_to_mend
 from nbdist._session.save_age import age_of, newest
 
 Folder = str | os.PathLike[str] | None
@@ -65,6 +65,7 @@ def periodic(pool: Pool, every: int, ranks: Sequence[int]) -> SaveOrder:
 def restore(pool: Pool, job: Job[Any], names: Sequence[str], source: Folder) -> str:
     if source is None and pool.last_save is None:
         raise OptionError("this pool has made no save. To load one from a folder, add --from DIR")
+    require_ready_to_mend(pool, job)
     folder = pool.last_save.folder if pool.last_save and source is None else _absolute(source)
     if not (views := newest(ask_ready_ranks(pool, job, ListSaves(folder), "restore").values())):
         raise OptionError(

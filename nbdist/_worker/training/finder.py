@@ -21,8 +21,10 @@ import torch
 from nbdist._worker.frames import is_user_file
 from nbdist._worker.training.tensors import has_base
 
-MOST_OBJECTS = 300_000
-_LARGE = 1000  # such a container is likelier to be data, and is searched last
+MOST_OBJECTS = 100_000
+_LARGE = 1000  # such a container is data
+_SAMPLED = 32
+_CONTAINERS = (dict, list, tuple, collections.deque)
 _MACHINERY = {"IPython", "ipykernel", "ipyparallel", "nbdist", "logging", "matplotlib"}
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
@@ -95,30 +97,51 @@ class Found:
     def _search(self, namespace: Mapping[str, Any]) -> None:
         """Breadth first, so that each object gets its shortest name. Names that can be typed come before others."""
         variables = [Edge(ATTRIBUTE, name, value) for name, value in list(namespace.items())]
-        near, far, last = (collections.deque[tuple[Any, list[Edge]]]() for _ in range(3))
+        near, far = (collections.deque[tuple[Any, list[Edge]]]() for _ in range(2))
         near.append((None, [edge for edge in variables if not edge.key.startswith("_")]))
         far.append((None, [edge for edge in variables if edge.key.startswith("_") and not edge.key.endswith("__")]))
-        while queue := near or far or last:
+        traits: dict[int, tuple[bool, bool]] = {}
+        while queue := near or far:
             parent, edges = queue.popleft()
             for edge in edges:
-                value = edge.value
-                if not (gc.is_tracked(value) and _may_hold_models(type(value))):
+                value, kind = edge.value, type(edge.value)
+                if id(kind) not in traits:
+                    traits[id(kind)] = _may_hold_models(kind), is_stateful(kind)
+                may_hold_models, has_state = traits[id(kind)]
+                if not (may_hold_models and gc.is_tracked(value)):
                     continue
                 if id(value) in self._edges:
-                    if is_stateful(type(value)):
-                        self._edges[id(value)].append((parent, edge))
+                    self._edges[id(value)] += [(parent, edge)] * has_state
                     continue
                 if len(self._edges) > MOST_OBJECTS:
                     self.is_complete = False
                     return
                 self._edges[id(value)] = [(parent, edge)]
-                self._by_type[id(type(value))].append(value)
-                if is_stateful(type(value)):
-                    self.objects.append(value)
-                onward = [each for each in edges_of(value, MOST_OBJECTS) if gc.is_tracked(each.value)]
-                (last if len(onward) > _LARGE else near).append((value, [e for e in onward if e.how is not HIDDEN]))
+                self._by_type[id(kind)].append(value)
+                self.objects += [value] * has_state
+                onward = [each for each in _edges_to_search(value) if gc.is_tracked(each.value)]
+                near.append((value, [each for each in onward if each.how is not HIDDEN]))
                 if hidden := [each for each in onward if each.how is HIDDEN]:
-                    (last if len(hidden) > _LARGE else far).append((value, hidden))
+                    far.append((value, hidden))
+
+
+def _edges_to_search(value: Any) -> Iterator[Edge]:
+    """Of a large container its first items, and any later one that is of another type or has a state."""
+    base: Any = next((each for each in _CONTAINERS if issubclass(type(value), each)), None)
+    if base is None or base.__len__(value) <= _LARGE:
+        yield from edges_of(value, _LARGE)
+        return
+    yield from edges_of(value, _SAMPLED)
+    items = list(dict.values(value) if base is dict else base.__iter__(value))
+    usual = {kind for kind in map(type, items[:_SAMPLED]) if not is_stateful(kind)}
+    if not usual.issuperset(map(type, items)):
+        keys = list(dict.keys(value)) if base is dict else range(len(items))
+        for position in (n for n in range(_SAMPLED, len(items)) if type(items[n]) not in usual):
+            yield _item(keys[position], position, items[position])
+
+
+def _item(key: Any, position: int, value: Any) -> Edge:
+    return Edge(ITEM, key, value) if type(key) in (str, int) else Edge(HIDDEN, f"item {position}", value)
 
 
 def spell(edge: Edge) -> str:
@@ -149,11 +172,10 @@ def edges_of(value: Any, most: int) -> Iterator[Edge]:
     kind = type(value)
     if issubclass(kind, dict):
         for position, (key, item) in enumerate(_first(dict.items(value), most)):
-            typeable = type(key) in (str, int)
-            yield Edge(ITEM, key, item) if typeable else Edge(HIDDEN, f"item {position}", item)
-            if not typeable:
+            yield (edge := _item(key, position, item))
+            if edge.how is HIDDEN:
                 yield Edge(HIDDEN, f"key {position}", key)
-    elif base := next((each for each in (list, tuple, collections.deque) if issubclass(kind, each)), None):
+    elif base := next((each for each in _CONTAINERS if issubclass(kind, each)), None):
         yield from (Edge(ITEM, index, item) for index, item in enumerate(_first(base.__iter__(value), most)))
     elif kind is types.FunctionType:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
@@ -167,7 +189,8 @@ def edges_of(value: Any, most: int) -> Iterator[Edge]:
         return
     elif not (kind.__dictoffset__ or _slots(kind)) or kind is functools.partial:
         yield from (Edge(HIDDEN, "", each) for each in gc.get_referents(value)[:most])
-    yield from _attributes(value)
+    if kind is not dict and kind is not list and kind is not tuple:
+        yield from _attributes(value)
 
 
 def _attributes(value: Any) -> Iterator[Edge]:

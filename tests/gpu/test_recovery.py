@@ -1,0 +1,39 @@
+"""Recovery, saves and the stop button with the state on GPUs."""
+
+import pytest
+
+from support import recovering
+from support.faults import PRELUDE, failure_of
+
+LINES = ("backward", "before step", "before schedule")
+
+
+@pytest.fixture
+def pair(nccl_pool):
+    session = nccl_pool(2)
+    session.run(PRELUDE)
+    return session
+
+
+@pytest.mark.parametrize("kind", ["amp", "fsdp", "fsdp1", "pipeline", "zero"])
+def test_the_commands_give_the_weights_of_one_process(pair, kind):
+    recovering.check_every_line(pair, kind, LINES)
+
+
+@pytest.mark.parametrize("kind", ["amp", "fsdp"])
+def test_training_goes_on_exactly_after_a_death(pair, kind):
+    recovering.check_a_death(pair, kind, victim=1)
+
+
+def test_a_replaced_rank_gets_its_tensors_on_its_own_gpu(pair):
+    pair.run("same, own, where = ones(3), ones(3) * rank, [device]\ntorch.cuda.synchronize()")
+    failure_of(pair, "if rank == 1: os._exit(1)\ndist.barrier()")
+    assert "`own` (its own)" in pair.recover()
+    pair.run("assert same.device == where[0] == device and same.tolist() == [1, 1, 1]")
+
+
+def test_a_stop_needs_no_repair(pair):
+    pair.run(f"{recovering.TRAINER}\ntrainer = Trainer('amp')\ntrainer.train(1)")
+    for seconds in (0.11, 0.17, 0.23):
+        assert failure_of(pair, "trainer.train(10**6)", timeout=seconds).report.commands == []
+        pair.run("trainer.check()")

@@ -1,0 +1,142 @@
+"""The decisions about training state, without processes."""
+
+import collections
+import random
+
+import pytest
+import torch
+
+from nbdist._diagnosis import replicas, stopping
+from nbdist._protocol import training
+from nbdist._protocol.training import Part, PartKey, Progress, Survey, Training
+from nbdist._worker.training import finder
+
+
+def random_training(chance, peers):
+    position, checksum = (1, chance.randint(1, 2)), chance.choice("abc")
+    part = Part(PartKey(training.WEIGHTS, 0, peers), "model", checksum, position)
+    flaws = {
+        "cut_short": chance.random() < 0.2,
+        "is_finite": checksum != "c",
+        "suspect": "why" * (chance.random() < 0.2),
+    }
+    return Training("model", frozenset({"model"}), 0, (part,), peers, position, **flaws)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_copy_stays_within_its_group_and_comes_from_the_soundest_rank(seed):
+    chance, copied = random.Random(seed), 0
+    for _ in range(500):
+        groups = chance.choice([[(0, 1, 2, 3)], [(0, 1), (2, 3)], [(0, 2), (1, 3)]])
+        held = {rank: random_training(chance, group) for group in groups for rank in group}
+        sums = {rank: each.parts[0].checksum for rank, each in held.items()}
+        vouched = {sums[rank] for rank, each in held.items() if not (each.suspect or each.cut_short)}
+        spoiled = {sums[rank] for rank, each in held.items() if each.suspect} - vouched
+        (finding,) = replicas.assess({rank: Survey((each,)) for rank, each in held.items()}, replicas.Memory())
+        for group in groups:
+            copies = [copy for copy in finding.copies if copy.key.peers == group]
+            usable = [rank for rank in group if sums[rank] not in spoiled]
+            assert len(copies) == (bool(usable) and len({sums[rank] for rank in group}) > 1)
+            for copy in copies:
+                copied += 1
+                assert copy.source in usable
+                assert set(copy.targets) == {rank for rank in group if sums[rank] != sums[copy.source]}
+                if sound := [rank for rank in usable if held[rank].is_finite and sums[rank] in vouched]:
+                    assert copy.source in sound and held[copy.source].position == max(held[r].position for r in sound)
+    assert copied > 100
+
+
+STEP, SCHEDULE = (True, "cell", 1), (False, "cell", 2)
+
+
+class Rank:
+    """Runs `reduce; step; schedule` for ever, and each of the last two takes two moves."""
+
+    def __init__(self):
+        self.moves, self.limits, self.begun, self.held_at = 0, None, collections.Counter(), None
+
+    def move(self, ranks):
+        loop, phase = divmod(self.moves, 5)
+        if phase == 0 and any(other.moves < self.moves for other in ranks):
+            return
+        if site := {1: STEP, 3: SCHEDULE}.get(phase):
+            self.held_at = site if self.limits is not None and loop >= self.limits.get(site, 0) else None
+            if self.held_at:
+                return
+            self.begun[site] += 1
+        self.moves += 1
+
+    def progress(self, ranks):
+        phase = self.moves % 5
+        blocked = phase == 0 and any(other.moves < self.moves for other in ranks)
+        return Progress(dict(self.begun), phase in (2, 4), bool(self.held_at), self.held_at, False, blocked)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ranks_that_are_asked_at_different_moments_stop_after_the_same_whole_step(seed):
+    chance = random.Random(seed)
+    for _ in range(200):
+        ranks, limits = [Rank() for _ in range(chance.randint(1, 5))], {}
+        for _ in range(chance.randrange(80)):
+            chance.choice(ranks).move(ranks)
+        for _ in range(500):
+            progress = {}
+            for index in chance.sample(range(len(ranks)), len(ranks)):
+                for _ in range(chance.randrange(6)):
+                    chance.choice(ranks).move(ranks)
+                ranks[index].limits = limits.get(index, {})
+                progress[index] = ranks[index].progress(ranks)
+            plan = stopping.plan(progress, frozenset(progress))
+            limits = plan.limits
+            if not plan.unready:
+                break
+        for _ in range(20):  # until the interrupt arrives
+            chance.choice(ranks).move(ranks)
+        assert not plan.unready and {rank.moves % 5 for rank in ranks} <= {0, 1}
+        assert len({count for rank in ranks for count in (rank.begun[STEP], rank.begun[SCHEDULE])}) == 1
+
+
+class Slotted:
+    __slots__ = ("inner",)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+
+class Hostile:
+    def __init__(self, inner):
+        object.__setattr__(self, "inner", inner)
+
+    def __getattribute__(self, name):
+        if name == "inner":
+            return object.__getattribute__(self, name)
+        raise SystemExit("the finder ran the user's code")
+
+
+WRAPPERS = (
+    lambda value: [1, value],
+    lambda value: (value,),
+    lambda value: {"a b": value},
+    lambda value: collections.defaultdict(list, {3: value}),
+    lambda value: collections.deque([value]),
+    Slotted,
+    Hostile,
+)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_name_of_a_model_in_any_structure_leads_to_it(seed):
+    chance = random.Random(seed)
+    for _ in range(100):
+        value = model = torch.nn.Linear(1, 1)
+        for wrap in chance.choices(WRAPPERS, k=chance.randrange(6)):
+            value = wrap(value)
+        found = finder.Found(namespace := {"held": value})
+        assert found.is_complete and eval(found.name(model), {}, namespace) is model
+
+
+def test_a_large_dataset_hides_no_model(monkeypatch):
+    monkeypatch.setattr(finder, "MOST_OBJECTS", 500)
+    found = finder.Found({"data": [*([n] for n in range(2000)), torch.nn.Linear(1, 1)], "run": [[[torch.nn.ReLU()]]]})
+    assert found.is_complete and list(map(found.name, found.modules())) == ["data[2000]", "run[0][0][0]"]
+    assert not finder.Found({"data": [[[n] for n in range(30)] for _ in range(30)]}).is_complete
