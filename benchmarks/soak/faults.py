@@ -57,8 +57,8 @@ def run(chance, share):
 
 
 def _stacks(session):
-    busy = (entry for entry in session.stacks() if entry.stack)
-    return "\n".join(f"rank {entry.rank} is at:\n{stack_text(entry.stack)}" for entry in busy)
+    busy = (entry for entry in session.stacks() if entry.frames)
+    return "\n".join(f"rank {entry.rank} is at:\n{stack_text(entry.frames)}" for entry in busy)
 
 
 def _set_up(session):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import importlib
 import io
@@ -53,6 +54,7 @@ class _Source:
         self._device = device
         self._lost: dict[str, str] = {}
         self._borrowed: list[str] = []
+        self._own: dict[str, dict[str, str]] = collections.defaultdict(dict)
         self._forbidden = {id(module) for module in state.beyond_us}
 
     def give(self) -> Refilled:
@@ -69,12 +71,16 @@ class _Source:
         for unit in (unit for unit in every if unit.name + unit.path not in self._lost):
             if reason := self._obstacle(unit, every):
                 self._lost[unit.name + unit.path] = reason
+            else:
+                sketch = sketches.sketch(unit.value, skip=self._units.managed)
+                own = wanted[unit.name].own
+                self._own[unit.name] |= {unit.path + p: own[unit.path + p] for p in sketch if unit.path + p in own}
         generators = {
             name: sketches.GENERATORS[name][0]()
             for name, each in request.wanted.items()
             if name.startswith(RANDOM) and not (each.varied or each.unknown)
         }
-        sending.send_object((settings.read(), generators), request.target)
+        sending.send_object((settings.read(), generators, self._own), request.target)
         with _without([unit for unit in every if unit.path and unit.name + unit.path in self._lost]):
             copied = self._send(wanted)
         kept = [path for path in self._borrowed if not any(finder.is_within(path, lost) for lost in self._lost)]
@@ -125,7 +131,9 @@ class _Source:
             varied = [path for path in varied if path not in changed]
         is_data = not unit.path and type(unit.value) in (*sketches.SCALARS, dict, list, tuple)
         groups = (path for path in own if GROUP in (wanted.own[path][0], sketch[path][0]))
-        if varied or {*own} - {*groups} - {path for path in own if _ENDS_IN_A_NAME.search(path) and not is_data}:
+        if varied or {*own} - {*groups} - {
+            path for path in own if _ENDS_IN_A_NAME.search(path) and not is_data and ".<" not in path
+        }:
             return recovering.VARIES
         holds_managed = len(sketch) < len(sketches.sketch(unit.value)) or not sketch
         if unknown and not (unit.path or holds_managed or is_definition(unit.value)):
@@ -168,13 +176,13 @@ class _Source:
 
 
 def _take(request: Refill, namespace: dict[str, Any], device: Any) -> None:
-    process, generators = sending.receive_object(request.source)
+    process, generators, own = sending.receive_object(request.source)
     settings.apply(process)
     while True:
         try:
             arrived = values.load(sending.receive(request.source), namespace, device)
-            for name in arrived.keys() & request.wanted.keys():
-                _put_back(arrived, name, request.wanted[name].own)
+            for name in arrived.keys() & own.keys():
+                _put_back(arrived, name, own[name])
             break
         except values.Unloadable as error:
             sending.send_object(error.name, request.source)
@@ -197,8 +205,6 @@ def _put_back(arrived: dict[str, Any], name: str, own: Mapping[str, str]) -> Non
                 internals.c10d._resolve_process_group(token[1:]) if token[0] == GROUP else ast.literal_eval(token[1:])
             )
             finder.assign(arrived, name + path, value)
-        except (LookupError, AttributeError):  # it lay in a part that is lost
-            continue
         except Exception as error:
             raise values.Unloadable(name, error) from error
 

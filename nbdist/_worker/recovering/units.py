@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from nbdist._worker.recovering import sketches
 from nbdist._worker.training import finder
 from nbdist._worker.training.state import TrainingState
 from nbdist._worker.training.tensors import digest
+
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
 
 class Unit(NamedTuple):
@@ -57,12 +60,15 @@ class Units:
         value = unit.value
         if id(value) in above:
             return
-        how = finder.ITEM if issubclass(type(value), dict) else finder.ATTRIBUTE
-        home = value if how is finder.ITEM else getattr(value, "__dict__", None) if id(value) in self._holders else None
-        is_model = issubclass(type(value), (torch.nn.Module, torch.optim.Optimizer)) or id(value) in self.managed
-        if id(value) not in self._holders or is_model or is_definition(value) or not isinstance(home, dict):
+        kind = type(value)
+        how = finder.ITEM if issubclass(kind, dict) else finder.ATTRIBUTE
+        # A library's object with parts missing would fail in ways that nobody could follow.
+        may_split = how is finder.ITEM or kind in _NAMESPACES or (kind.__dictoffset__ and finder.is_the_users(kind))
+        is_whole = issubclass(kind, (torch.nn.Module, torch.optim.Optimizer)) or id(value) in self.managed
+        if id(value) not in self._holders or not may_split or is_whole:
             yield unit
             return
+        home = value if how is finder.ITEM else vars(value)
         for key, part in list(home.items()):
             inner = Unit(unit.name, unit.path + finder.spell(finder.Edge(how, key, part)), part, home, key)
             yield from self._split(inner, (*above, id(value)))

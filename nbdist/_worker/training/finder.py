@@ -24,6 +24,7 @@ from nbdist._worker.training.tensors import has_base
 MOST_OBJECTS = 100_000
 _LARGE = 1000  # such a container is data
 _SAMPLED = 32
+_MOST_WAYS = 16
 _CONTAINERS = (dict, list, tuple, collections.deque)
 _MACHINERY = {"IPython", "ipykernel", "ipyparallel", "nbdist", "logging", "matplotlib"}
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
@@ -111,7 +112,7 @@ class Found:
                 if not (may_hold_models and gc.is_tracked(value)):
                     continue
                 if id(value) in self._edges:
-                    self._edges[id(value)] += [(parent, edge)] * has_state
+                    self._edges[id(value)] += [(parent, edge)] * (len(self._edges[id(value)]) < _MOST_WAYS)
                     continue
                 if len(self._edges) > MOST_OBJECTS:
                     self.is_complete = False
@@ -184,7 +185,7 @@ def edges_of(value: Any, most: int) -> Iterator[Edge]:
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
         yield from (Edge(HIDDEN, "", default) for default in defaults)
     elif issubclass(kind, (types.ModuleType, type)):
-        if _is_the_users(value):
+        if is_the_users(value):
             yield from (Edge(ATTRIBUTE, k, v) for k, v in list(vars(value).items()) if not k.startswith("__"))
         return
     elif not (kind.__dictoffset__ or _slots(kind)) or kind is functools.partial:
@@ -219,7 +220,7 @@ def _slots(kind: type) -> list[tuple[str, Any]]:
     return [(name, each) for own in owners for name, each in own.items() if type(each) is types.MemberDescriptorType]
 
 
-def _is_the_users(value: Any) -> bool:
+def is_the_users(value: Any) -> bool:
     """For a module or a class."""
     if issubclass(type(value), type):
         if (name := vars(value).get("__module__")) == "__main__":
