@@ -63,6 +63,8 @@ class Tap:
         self._reduction_at = position.get("reduce_op")
         self._root_at = position.get("root_rank")
         self._async_at = position.get("async_op", sys.maxsize)
+        self._reduces_in_place = self._kind.name in ("all_reduce", "reduce")
+        self._has_splits = name.startswith("alltoall")
         self._aborts_gloo = name in ("reduce_scatter_", "_reduce_scatter_base_")  # on torch 2.8, if malformed
         self._timeout_at = position.get("timeout", sys.maxsize)
 
@@ -204,7 +206,7 @@ class Tap:
         record.reduction = reduction
         if self._root_at is not None and 0 <= a[self._root_at] < len(members):
             record.root = members[a[self._root_at]]
-        if self._name.startswith("alltoall"):
+        if self._has_splits:
             record.transfers, counts = signatures.transfers(self._name, a, len(members)), None
         family = kind.family or self._name
         record.signature = digest((family, device, record.dtype, counts, order, record.reduction, record.root))
@@ -224,8 +226,7 @@ class Tap:
                 self._is_malformed(group, record.transport, a) or not rejections.await_agreement(self._guard, record)
             ):
                 return False
-        reduces = record.name in ("all_reduce", "reduce") and not record.transport.on_stream
-        if reduces and len(channel.members) > 2 and not record.via:
+        if self._reduces_in_place and len(channel.members) > 2 and not (record.via or record.transport.on_stream):
             # The ranks that have arrived start to add into each other's tensors, which a retry would count twice.
             tensor = record.written[0]
             if tensor.layout is torch.strided and tensor.nbytes <= _LARGEST_BACKUP:

@@ -14,12 +14,13 @@ import torch
 
 from nbdist._protocol import facts
 from nbdist._worker import patches
-from nbdist._worker.guard import internals, models
+from nbdist._worker.guard import internals
 from nbdist._worker.guard.guard import DROPPED, Guard
 from nbdist._worker.guard.internals import untraced
 from nbdist._worker.guard.journal import Record
 from nbdist._worker.guard.nccl import launching
 from nbdist._worker.guard.nccl.launches import Launch
+from nbdist._worker.training.adapters.ddp import any_with_comm_hook
 
 Awaitable = Record | Launch
 """An operation on the host, or a kernel of NCCL's."""
@@ -118,7 +119,7 @@ def _watch_futures(guard: Guard) -> None:
     def get_future(work: Any) -> Any:
         future = native_get_future(work)
         owners[future] = _operations_of(guard, work)
-        if internals.in_backward() and models.any_with_comm_hook():  # the reducer will wait for it
+        if internals.in_backward() and any_with_comm_hook():  # the reducer will wait for it
             for operation in owners[future]:
                 for record in _records_of(operation):
                     record.via, record.binding = facts.DDP_GRADIENTS, True
