@@ -21,7 +21,7 @@ demo-emulated: compiler .venv-emulated/lab.installed
 lab: .venv/lab.installed
 	$(BIN)/jupyter lab notebooks
 
-test: .venv/test.installed
+test: .venv/test.installed build/deepspeed.installed
 	$(BIN)/python -m pytest $(ARGS)
 
 # With the folder that `make wheels` fills, and a torch that is installed already, this needs no network.
@@ -74,6 +74,11 @@ screenshots: .venv/test.installed
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing nbdist[$*] into .venv. The first time takes a few minutes."
 	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable ".[$*]"
+	touch $@
+
+# Apart from the rest, since accelerate and transformers import DeepSpeed wherever they find it.
+build/deepspeed.installed: tests/deepspeed.txt | .venv/test.installed
+	DS_BUILD_OPS=0 $(BIN)/python $(INSTALL) --no-deps --upgrade --target build/deepspeed --requirement $<
 	touch $@
 
 .venv-emulated/%.installed: pyproject.toml constraints.txt | $(EMULATED)

@@ -11,8 +11,9 @@ for pair in "$@"; do
     env=build/versions/$(basename "$python")-torch$torch
     "$python" -m venv "$env" &&
         "$env/bin/python" -m pip install --quiet "torch==$torch" pytest pytest-timeout tqdm --editable . &&
-        "$env/bin/python" -m pytest -q -k "not trainer" \
-            tests/test_{internals,cells,magics,hangs,healing,healthy,debugging,variables,ecosystem}.py ||
+        "$env/bin/python" -m pytest -q -k "not (trainer or accelerate or fabric)" \
+            tests/test_{internals,cells,magics,hangs,healing,healthy,debugging,variables,ecosystem}.py \
+            tests/test_{transparency,patches,moved_code,recovery,stopping,saves}.py ||
         failed+=("$pair")
 done
 ((${#failed[@]} == 0)) || { echo "Failed: ${failed[*]}"; exit 1; }

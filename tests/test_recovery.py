@@ -140,6 +140,9 @@ def test_the_gradients_of_an_unfinished_step_can_be_looked_at_and_a_typo_keeps_t
     session.run(faults.DDP_MODEL)
     failure_of(session, "step(model, optimizer, 2)\nmodel(batch(3)).sum().backward()\ntypo")
     session.run("bias = model.module[2].bias\nassert bias.grad is not None\nmodel(batch(3)).sum().backward()")
+    session.restart(2)
+    session.recover()
+    session.run("if rank == 2: bias.grad = torch.full_like(bias, 6)")
     failure_of(session, "typo")
     session.run("model(batch(3)).sum().backward()\nassert bias.grad.tolist() == [12] * 4, bias.grad")
 

@@ -136,7 +136,10 @@ def _get_back(session, kind, report, killed):
     if not killed:
         obey(session, report)
         return
-    session.recover()
+    text = session.recover()
+    assert not any(
+        f"`trainers[{each!r}]" in text.partition("Checked")[0].partition("lacks")[2] for each in REPLICATED
+    ), text
     session.run(f"trainers = {{kind: trainers[kind] for kind in {REPLICATED} if kind in trainers}}")
     if kind not in REPLICATED:  # as the report says: build it again, and restore
         session.run(f"trainer = trainers[{kind!r}] = Trainer({kind!r})", timeout=10 * SECONDS_UNTIL_A_STALL)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -31,6 +32,20 @@ def plan(
     return wanted, [name for name in estate.own if name in gone and (name not in before or name in kept_somewhere)]
 
 
+def varying_literals(survivors: Mapping[int, Mapping[str, Variable]]) -> dict[str, frozenset[str]]:
+    """Those are judged one by one, so that a sampler's `rank` does not make its whole loader differ."""
+    tokens: dict[tuple[str, str], set[str]] = collections.defaultdict(set)
+    for variables in survivors.values():
+        for name, variable in variables.items():
+            for path, token in variable.sketch.items():
+                tokens[name, path].add(token)
+    varying = collections.defaultdict(set)
+    for (name, path), seen in tokens.items():
+        if len(seen) > 1 and all(token.startswith((LITERAL, GROUP)) for token in seen):
+            varying[name].add(path)
+    return {name: frozenset(paths) for name, paths in varying.items()}
+
+
 def _compare(now: Variable, peers: list[Variable], dead: Sketch | None, before: Sketch | None) -> Wanted:
     varied = {path for peer in peers for path in _differences(now.sketch, peer.sketch)}
     varied |= {path for peer in peers for path in _differences(now.checksums, peer.checksums)}
@@ -38,8 +53,10 @@ def _compare(now: Variable, peers: list[Variable], dead: Sketch | None, before: 
         unknown = () if peers or now.is_definition else now.sketch
         return Wanted(varied=frozenset(varied), unknown=frozenset(unknown))
     apart, changed = _differences(dead, before), _differences(now.sketch, before)
-    own = {path: dead[path] for path in apart - changed if dead.get(path, "").startswith((LITERAL, GROUP))}
-    varied -= {path for path in dead.keys() - apart - changed if dead[path].startswith((LITERAL, GROUP))}
+    own = {path: dead[path] for path in apart - changed if dead[path].startswith((LITERAL, GROUP))}
+    varied -= {
+        path for path in (dead.keys() & before.keys()) - apart - changed if dead[path].startswith((LITERAL, GROUP))
+    }
     unseen = {path for sketch in (dead, before) for path, token in sketch.items() if token == UNSEEN}
     if peers or now.is_definition:
         changed = unseen = set()
@@ -47,7 +64,9 @@ def _compare(now: Variable, peers: list[Variable], dead: Sketch | None, before: 
 
 
 def _differences(one: Sketch, other: Sketch) -> set[str]:
-    paths = one.keys() | other.keys()
+    """A path that only one has may be beyond the other's reach. Or else its container's token differs."""
     return {
-        path for path in paths if one.get(path) != other.get(path) and UNSEEN not in (one.get(path), other.get(path))
+        path
+        for path in one.keys() & other.keys()
+        if one[path] != other[path] and UNSEEN not in (one[path], other[path])
     }

@@ -100,7 +100,7 @@ class _Comparison:
         finding = self._finding
         self._find_the_unsound()
         for key, parts in sorted(self._parts.items(), key=lambda item: item[0].kind != kinds.WEIGHTS):
-            if len(parts) > 1:
+            if len(parts) > 1 or len(key.peers) > 1:
                 self._compare(key, parts)
         self._compare_steps()
         wrong = {*(copy.holder for copy in finding.copies), *finding.not_replicas, *finding.behind}
@@ -124,7 +124,7 @@ class _Comparison:
         if not usable and (key.peers or self._kept_equal_by_hand):
             finding.has_no_sound_copy = True
         elif are_equal:
-            finding.equal.append(holder)
+            finding.equal += [holder] * (len(parts) > 1)
         elif not (usable and self._are_replicas(key, parts)):
             finding.not_replicas.append(holder)
             finding.drifted |= key.kind == kinds.WEIGHTS and bool(key.peers)

@@ -17,6 +17,7 @@ FULL_TENSOR = "full_tensor"
 DTENSOR = "DTensor"
 CHECKPOINT = "checkpoint"
 PIPELINE = "pipeline"
+ZERO = "ZeroRedundancyOptimizer"
 GRAPH = "CUDA graph"
 
 GPU_SIDE = "/nccl"

@@ -54,14 +54,15 @@ class CopyParts:
 class ListVariables:
     """Replied to with a `Variable` by name."""
 
-    with_checksums: bool
+    unchecked: Mapping[str, frozenset[str]] | None = None
+    """By variable, the paths that the checksums leave out. With None there are no checksums."""
 
 
 @dataclass(frozen=True)
 class Variable:
     sketch: Sketch
     checksums: Mapping[str, str] = field(default_factory=dict)
-    """Of the whole value, or of each part of an object that holds models. They leave out the sketch's literals."""
+    """Of the whole value, or of each part of an object that holds models."""
     is_definition: bool = False
     """A module, a function or a class."""
 
@@ -87,6 +88,8 @@ class Refill:
     source: int
     target: int
     wanted: Mapping[str, Wanted]
+    unsound: frozenset[str] = frozenset()
+    """The source's trainings whose weights are suspect."""
 
 
 @dataclass(frozen=True)
@@ -101,4 +104,5 @@ class Refilled:
 VARIES = "its own"
 SHARDED = "shards, or what holds one"
 UNKNOWN = "not known to be equal on the ranks"
+UNSOUND = "no rank has a sound copy"
 UNCOPYABLE = "cannot be copied"

@@ -155,8 +155,8 @@ class Stock:
     groups: tuple[GroupSpec, ...]
     mid_step: frozenset[str]
     """The adapters whose models were left in the middle of a step."""
-    has_stepped: bool = False
-    """An optimizer has, in the latest cell."""
+    has_trained: bool = False
+    """The latest cell ran a backward pass or an optimizer's step."""
     vias_on_gpu: frozenset[str] = frozenset()
     accumulation: tuple[int, ...] = ()
     """The counters of accelerate's gradient accumulation."""
@@ -178,6 +178,8 @@ class Repair:
     clear_gradients: tuple[str, ...] = ()
     """The features whose operations were aborted on some rank."""
     last_save: SaveOrder | None = None
+    cell_failed: bool = False
+    """On any rank. Or else the healing comes after a healthy cell, whose gradients stay."""
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ def healthy(flight: Flight, finding: Finding, views: Sequence[RankView]) -> Repo
 def with_fault(flight: Flight, finding: Finding, views: Sequence[RankView]) -> Report:
     """Ranks that go on after their release, as in a `finally` block, are left to finish."""
     pool, report = flight.pool, _report(flight, finding, views)
+    pool.failed_cell = flight.cell
     healing.release(pool, flight.running)
     if not pool.wait(lambda: _over(flight) or flight.job.stop_requested, _TO_LEAVE_BY_THEMSELVES):
         were = sentence(name_ranks((member.rank for member in flight.running), "was", "were"))
@@ -72,6 +73,7 @@ def _healed(flight: Flight, report: Report) -> Report:
 
 def _interrupt(flight: Flight) -> None:
     pool = flight.pool
+    pool.failed_cell = flight.cell
     flight.prompts.closed, flight.job.stop_requested = True, False
     safe_points.reach(flight)
     flight.job.stop_requested = False

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nbdist._diagnosis import RankView, WaitGraph, judge, replicas
-from nbdist._diagnosis.counters import lagging_counters
-from nbdist._diagnosis.refilling import Estate
+from nbdist._diagnosis import RankView, WaitGraph, judge
 from nbdist._errors import StartupError
 from nbdist._protocol import requests as rq
 from nbdist._protocol import training
 from nbdist._protocol.facts import Snapshot
 from nbdist._protocol.ranks import name_ranks, sentence, span
-from nbdist._session import aftermath
+from nbdist._session import assessing
 from nbdist._session.aftermath import Aftermath
 from nbdist._session.host_reports import ways_on
 from nbdist._session.job import Job, Stopped
 from nbdist._session.pool import Member, Pool
-from nbdist._session.save_age import describe_last_save
 from nbdist._session.startup import Startup
 
 _ATTEMPTS = 5
@@ -104,12 +100,7 @@ def describe_unavailable(pool: Pool) -> str:
 def _replace_dead(pool: Pool, job: Job[Any]) -> None:
     dead = [member for member in pool.members if member.death]
     pool.replaced.update(member.rank for member in dead)
-    for member in dead:
-        others = {other.rank: other.sketches_before(member.died_in) for other in pool.members if other not in dead}
-        own, earlier = member.sketches_before(member.died_in), pool.estates.get(member.rank, Estate({}, {}))
-        # One that had not recovered from an earlier death still lacks what it lost then.
-        others = {r: {**s, **earlier.others.get(r, {}), **{n: s[n] for n in own if n in s}} for r, s in others.items()}
-        pool.estates[member.rank] = Estate({**earlier.own, **own}, others)
+    assessing.note_deaths(pool, dead)
     pool.launch((member.plan, member.host) for member in dead)
     if pool.restarts:  # requests in flight are lost, and the engines have to reconnect
         for member in pool.members:
@@ -146,12 +137,15 @@ def _repair(pool: Pool, job: Job[Any]) -> Aftermath:
     pool.mid_step.update(*(stock.mid_step for stock in stocks.values()))
     pool.aborted_vias.update(*(stock.vias_on_gpu for stock in stocks.values() if rebuild))
     counts = {stock.accumulation for stock in stocks.values()}
-    drops_gradients = training.DDP in pool.mid_step or any(stock.has_stepped for stock in stocks.values())
-    if len(counts) > 1 or (any(counts) and drops_gradients):
+    cell_failed = pool.failed_cell == pool.last_cell
+    cut_training = cell_failed and any(stock.has_trained for stock in stocks.values())
+    if len(counts) > 1 or (any(counts) and (cut_training or training.DDP in pool.mid_step)):
         pool.mid_step.add(training.ACCELERATE)
     count = max(1, *(stock.snapshot.group_count for stock in stocks.values()))  # new ranks lack the default group
     generation = pool.generation if rebuild else None
-    request = rq.Repair(generation, groups, count, frozenset(pool.mid_step), tuple(pool.aborted_vias), pool.last_save)
+    request = rq.Repair(
+        generation, groups, count, frozenset(pool.mid_step), tuple(pool.aborted_vias), pool.last_save, cell_failed
+    )
     repaired: dict[int, rq.Repaired] = _ask_all(pool, job, request, len(restarts))
 
     replaced, pool.replaced = pool.replaced, set()
@@ -164,30 +158,8 @@ def _repair(pool: Pool, job: Job[Any]) -> Aftermath:
             member.snapshot = None
     notes = [f"The pool's {restart.name} {restart.death.how}, and was started again." for restart in restarts]
     notes += ["The process groups were rebuilt."] if rebuild else []
-    if len(replaced) == len(pool.members):
-        pool.estates, pool.memory = {}, replicas.Memory()
-    findings = assess(pool, {rank: reply.survey for rank, reply in repaired.items()})
-    if any(stock.has_stepped for stock in stocks.values()):
-        before, after = ({m.rank: m.sketches_before(at) for m in pool.members} for at in (pool.last_cell, math.inf))
-        pool.counters = lagging_counters([copy for each in findings for copy in each.copies], before, after)
-    result = aftermath.describe(stocks, repaired, findings, replaced, describe_last_save(repaired))
-    if lacking := _lacking(pool):
-        result.notes.append(f"{sentence(name_ranks(lacking))} lost that name with its process: {aftermath.RECOVER}.")
-        result.commands = result.commands or [aftermath.RECOVER]
+    result = assessing.conclude(pool, stocks, repaired, replaced, cut_training)
     return Aftermath(notes + result.notes, result.commands)
-
-
-def _lacking(pool: Pool) -> list[int]:
-    """Replaced ranks whose cell failed on a name that they used to have."""
-    ends = {rank: pool.members[rank].ended for rank in pool.estates}
-    failures = {rank: end.failure for rank, end in ends.items() if end and end.cell == pool.last_cell}
-    return [rank for rank, failure in failures.items() if failure and failure.undefined in pool.estates[rank].own]
-
-
-def assess(pool: Pool, surveys: Mapping[int, training.Survey], named: Sequence[str] = ()) -> list[replicas.Finding]:
-    failures = {member.rank: member.ended.failure for member in pool.members if member.ended}
-    failed = [rank for rank, failure in failures.items() if failure and not failure.induced]
-    return replicas.assess(surveys, pool.memory, failed, named)
 
 
 def _gpus_are_at_work(stocks: Mapping[int, rq.Stock]) -> bool:

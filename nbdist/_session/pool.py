@@ -144,6 +144,8 @@ class Pool:
         """Asynchronous operations that a healthy cell left pending: rank, channel and sequence number."""
         self.guarded = options.guard
         self.last_cell = 0
+        self.failed_cell = -1
+        """The latest that ended with a fault."""
         self.closed = False
         self._sources: collections.OrderedDict[str, Code] = collections.OrderedDict()
         self._changed = threading.Condition()

@@ -11,7 +11,7 @@ from nbdist._errors import OptionError
 from nbdist._protocol import recovering as rq
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.training import Survey, quoted
-from nbdist._session import aftermath, healing
+from nbdist._session import aftermath, assessing
 from nbdist._session.aftermath import listed
 from nbdist._session.cell import run_cell
 from nbdist._session.job import Job
@@ -30,7 +30,7 @@ def recover(pool: Pool, job: Job[Any], named: Sequence[str]) -> list[str]:
     aliases = {alias for survey in surveys.values() for each in survey.trainings for alias in each.aliases}
     if unknown := [name for name in named if not replicas.is_named(aliases, [name])]:
         raise OptionError(f"`{unknown[0]}` holds no model or optimizer. To copy a variable: %dist_push --from-rank")
-    findings = healing.assess(pool, surveys, named)
+    findings = assessing.assess(pool, surveys, named)
     if copies := tuple(copy for finding in findings for copy in finding.copies):
         run_cell(pool, job, rq.CopyParts(copies, tuple(pool.counters)), everyone)
         ends = [member.ended for member in pool.members if member.ended]
@@ -41,27 +41,34 @@ def recover(pool: Pool, job: Job[Any], named: Sequence[str]) -> list[str]:
         notes += [f"Copied {listed(names)} {way}." for way, names in holders.items()]
         notes += [f"Moved {listed(counters)} on by one step there."] * bool(counters)
     refilled = bool(pool.estates)
-    notes += _refill_all(pool, job, surveys)
+    notes += _refill_all(pool, job, surveys, findings)
     if copies or refilled:
         surveys = ask_ready_ranks(pool, job, rq.TakeSurvey(), "recover")
-        findings = healing.assess(pool, surveys, named)
+        findings = assessing.assess(pool, surveys, named)
     problems = [note for finding in findings for note in aftermath.problems(finding)]
     checked = [*aftermath.describe_checked(findings), *aftermath.describe_unchecked(findings, surveys.values())]
     return [*(notes or ["There was nothing to copy."]), *problems, *checked]
 
 
-def _refill_all(pool: Pool, job: Job[Any], surveys: Mapping[int, Survey]) -> Iterator[str]:
+def _refill_all(
+    pool: Pool, job: Job[Any], surveys: Mapping[int, Survey], findings: Sequence[replicas.Finding]
+) -> Iterator[str]:
     ranks = [member.rank for member in pool.members if member.rank not in pool.estates]
     if not (pool.estates and ranks):
         yield from ["No rank has kept its variables: run the set-up cells again."] * bool(pool.estates)
         pool.estates = {}
         return
-    held = ask_ready_ranks(pool, job, rq.ListVariables(with_checksums=len(ranks) > 1), "recover")
+    held = ask_ready_ranks(pool, job, rq.ListVariables(), "recover")
+    if len(ranks) > 1:
+        unchecked = refilling.varying_literals({rank: held[rank] for rank in ranks})
+        held = ask_ready_ranks(pool, job, rq.ListVariables(unchecked), "recover")
     survivors = {rank: held[rank] for rank in ranks}
     for target, estate in sorted(pool.estates.items()):
         source = max(ranks, key=lambda rank: _kinship(estate, surveys[rank], rank, target))
+        suspect = {finding.name for finding in findings if finding.has_no_sound_copy}
+        unsound = frozenset(each.name for each in surveys[source].trainings if each.aliases & suspect)
         wanted, only_there = refilling.plan(estate, survivors, source, held[target])
-        run_cell(pool, job, rq.Refill(source, target, wanted), range(len(pool.members)))
+        run_cell(pool, job, rq.Refill(source, target, wanted, unsound), range(len(pool.members)))
         del pool.estates[target]
         ended = pool.members[source].ended
         assert ended is not None and isinstance(ended.value, rq.Refilled)

@@ -113,16 +113,17 @@ def test_weights_that_were_updated_by_hand_are_never_the_source(pair, spoiled):
     pair.run(faults.DDP_MODEL + BY_HAND + "before = weights(model)")
     error = failure_of(pair, f"if rank == {spoiled}: by_hand(2)")
     assert f"On rank {spoiled}: The weights of `model` are suspect" in str(error)
-    assert "were updated from" in str(error) and "`twin`" not in str(error)
-    later = failure_of(pair, "1 / 0")
-    assert follow_the_report(pair, later) == follow_the_report(pair, error) == 1 - spoiled
+    assert "were updated from" in str(error) and "`twin` are suspect" not in str(error)
+    assert follow_the_report(pair, failure_of(pair, "1 / 0")) == 1 - spoiled
     pair.run("assert torch.equal(weights(model), before)")
 
 
 def test_a_spoiled_survivor_is_not_offered_to_a_new_rank(pair):
     pair.run(faults.DDP_MODEL + BY_HAND)
     error = failure_of(pair, "if rank:\n    time.sleep(1)\n    os._exit(1)\nby_hand(2)")
-    assert "load a checkpoint" in str(error) and "%dist_push model" not in str(error)
+    assert "No rank has a replica of `model` that is known to be sound" in str(error)
+    assert "no rank has a sound copy" in pair.recover()
+    assert (pair.ranks_that_define("model"), pair.ranks_that_define("twin")) == ([0], [0, 1])
 
 
 def test_a_step_that_had_to_be_let_through_makes_the_weights_suspect(pair):

@@ -89,7 +89,7 @@ class Recovery:
             generations.build(self._guard, request.generation, request.groups)
             internals.world().group_count = request.group_count
         if not self.gpu_is_lost():
-            self._losses += self._trainings.reset(request.mid_step, rebuilt=request.generation is not None)
+            self._losses += self._trainings.reset(request)
             with contextlib.suppress(Exception):  # the next backward pass drops them in any case
                 self._clear_gradients(request.clear_gradients)
         return Repaired(self.survey(), tuple(dict.fromkeys(self._losses)), self._problem)
@@ -106,9 +106,9 @@ class Recovery:
             self._losses.append("The gradients of the unfinished step were cleared.")
 
     def _tap(self) -> None:
-        self._tapped = True
         try:
             tap.install(self._guard)
+            self._tapped = True
         except Exception as error:  # a torch that has moved something we rely on
             self._guard.recording = False
             self._problem = f"{type(error).__name__}: {error}"
@@ -116,7 +116,8 @@ class Recovery:
     def _tear_down(self) -> None:
         guard = self._guard
         if not self._tapped:  # without the guard, the tap only leads old group objects to the new backends
-            self._tap()
+            tap.install(guard)
+            self._tapped = True
         # Closing a connection in the middle of a transfer can strand one of gloo's threads.
         deadline = time.monotonic() + (0 if guard.released else _SECONDS_TO_DRAIN)
         moving = [record for record in guard.journal.pending if record.group and record.polled]

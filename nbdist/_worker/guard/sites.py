@@ -20,6 +20,7 @@ _ROLES = {
     "torch/distributed/fsdp/": facts.FSDP,
     "torch/distributed/checkpoint/": facts.CHECKPOINT,
     "torch/distributed/pipelining/": facts.PIPELINE,
+    "torch/distributed/optim/zero_redundancy_optimizer.py": facts.ZERO,
     "torch/distributed/tensor/": facts.DTENSOR,
 }
 _BUFFER_FUNCTIONS = ("_distributed_broadcast_coalesced", "_check_and_sync_module_buffers")

@@ -95,8 +95,8 @@ class Service:
                 reply = self._repair(request)
             case recovering.TakeSurvey():
                 reply = self._recovery.survey()
-            case recovering.ListVariables(with_checksums):
-                reply = Units(self._sketcher.variables(), self._trainings.look()).describe(with_checksums)
+            case recovering.ListVariables(unchecked):
+                reply = Units(self._sketcher.variables(), self._trainings.look()).describe(unchecked)
             case saves.CheckSave(order):
                 reply = self._saver.check(order)
             case saves.ListSaves():
@@ -164,7 +164,7 @@ class Service:
         may_ask = self._device.type == "cuda" and not (failed or self._guard.broken or (gpu and gpu.busy))
         with contextlib.suppress(RuntimeError):  # the GPU is lost
             if changed := self._sketcher.changes(
-                None if failed and self._trainings.steps.has_stepped else source,
+                None if failed and self._trainings.has_trained else source,
                 may_ask and torch.cuda.current_stream().query(),
             ):
                 self._uplink.send(recovering.Sketched(self._uplink.rank, self._cells.cell, changed))
@@ -184,7 +184,7 @@ class Service:
             snapshot,
             groups=tuple(group.describe() for group in guard.groups.values()),
             mid_step=mid_step,
-            has_stepped=self._trainings.steps.has_stepped,
+            has_trained=self._trainings.has_trained,
             vias_on_gpu=frozenset(recovery.vias_on_gpu()),
             accumulation=accumulation,
             release_has_ended=(ended := guard.release_has_ended),

@@ -53,6 +53,7 @@ class _Source:
         self._namespace = namespace
         self._device = device
         self._lost: dict[str, str] = {}
+        self._unsound: set[int] = set()
         self._borrowed: list[str] = []
         self._own: dict[str, dict[str, str]] = collections.defaultdict(dict)
         self._forbidden = {id(module) for module in state.beyond_us}
@@ -112,7 +113,10 @@ class _Source:
         weights = [piece for piece in entry.pieces if piece.key.kind in (training.WEIGHTS, training.FROZEN)]
         others = [piece for piece in weights if piece.key.peers and target not in piece.key.peers]
         shared = any(target in piece.key.peers for piece in weights)
-        if (others and not shared) or any(map(is_sharded, entry.bundle.parameters.values())):
+        if entry.name in self._request.unsound:
+            self._unsound.update(map(id, (*entry.objects, *entry.bundle.models)))
+            self._forbidden.update(entry.bundle.parameters, self._unsound)
+        elif (others and not shared) or any(map(is_sharded, entry.bundle.parameters.values())):
             self._forbidden.update(entry.bundle.parameters, map(id, entry.objects))
         elif others:
             self._borrowed.append(f"{entry.name}.<the parameters that DDP ignores>")
@@ -120,7 +124,7 @@ class _Source:
 
     def _difference(self, unit: Unit, wanted: Wanted) -> str:
         if id(unit.value) in self._forbidden:
-            return recovering.SHARDED
+            return recovering.UNSOUND if id(unit.value) in self._unsound else recovering.SHARDED
         sketch = {unit.path + p: token for p, token in sketches.sketch(unit.value, skip=self._units.managed).items()}
         varied, changed, unknown = (
             [path for path in paths if path in sketch] for paths in (wanted.varied, wanted.changed, wanted.unknown)

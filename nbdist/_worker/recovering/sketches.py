@@ -89,18 +89,20 @@ def sketch(value: Any, may_read_gpu: bool = True, skip: Collection[int] = ()) ->
 
 def tokens_of(value: Any, depth: Depth, may_read_gpu: bool, skip: Collection[int]) -> Iterator[tuple[str, str]]:
     """Breadth first, with no code of the user's run. Objects whose ids are in `skip` are not looked into."""
-    queue, seen = collections.deque([("", value)]), dict[int, Any]()
+    queue, in_modules = collections.deque([("", value)]), collections.deque[tuple[str, Any]]()
+    seen: dict[int, Any] = {}
     for _ in range(depth.parts):
-        if not queue:
+        if not (queue or in_modules):
             return
-        path, part = queue.popleft()
+        path, part = (queue or in_modules).popleft()
         if id(part) in skip:
             continue
         try:
             token = _token(part, depth, may_read_gpu)
             if token is None and id(part) not in seen:
                 seen[id(part)] = part
-                queue += ((path + finder.spell(edge), edge.value) for edge in _edges(part, depth))
+                later = in_modules if issubclass(type(part), torch.nn.Module) else queue  # layers come last
+                later += ((path + finder.spell(edge), edge.value) for edge in _edges(part, depth))
         except Exception:  # such as a tensor whose memory FSDP has freed
             token = UNSEEN
         yield path, token or type(part).__name__ + _size(part)
@@ -168,7 +170,10 @@ def _edges(value: Any, depth: Depth) -> Iterator[Edge]:
 
 
 def _size(value: Any) -> str:
-    return f" of {len(value)}" if type(value) in (list, tuple, dict, collections.deque) else ""
+    if issubclass(type(value), dict):
+        keys = [key for key in itertools.islice(dict.keys(value), SKETCH.elements) if type(key) in SCALARS]
+        return f" of {dict.__len__(value)} {digest(sorted(map(repr, keys)))}"
+    return f" of {len(value)}" if type(value) in (list, tuple, collections.deque) else ""
 
 
 def _hash(data: bytes) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbdist._protocol.recovering import GROUP, LITERAL, Variable
+from nbdist._protocol.recovering import Variable
 from nbdist._worker.recovering import sketches
 from nbdist._worker.training import finder
 from nbdist._worker.training.state import TrainingState
@@ -43,18 +43,17 @@ class Units:
     def of(self, name: str) -> list[Unit]:
         return list(self._split(Unit(name, "", self.variables[name], self.variables, name), ()))
 
-    def describe(self, with_checksums: bool) -> Mapping[str, Variable]:
+    def describe(self, unchecked: Mapping[str, frozenset[str]] | None) -> Mapping[str, Variable]:
         found = {name: Variable(each) for name, each in sketches.sketch_generators().items()}
         for name, value in self.variables.items():
-            sketch = sketches.sketch(value)
-            literals = {path for path, token in sketch.items() if token.startswith((LITERAL, GROUP))}
-            checksums = {unit.path: self._checksum(unit, literals) for unit in self.of(name) if with_checksums}
-            found[name] = Variable(sketch, checksums, is_definition(value))
+            units = self.of(name) if unchecked is not None else []
+            checksums = {unit.path: self._checksum(unit, (unchecked or {}).get(name, frozenset())) for unit in units}
+            found[name] = Variable(sketches.sketch(value), checksums, is_definition(value))
         return found
 
-    def _checksum(self, unit: Unit, literals: set[str]) -> str:
+    def _checksum(self, unit: Unit, unchecked: frozenset[str]) -> str:
         tokens = sketches.tokens_of(unit.value, sketches.WHOLE, True, self.managed)
-        return digest(sorted(entry for entry in tokens if unit.path + entry[0] not in literals))
+        return digest(sorted(entry for entry in tokens if unit.path + entry[0] not in unchecked))
 
     def _split(self, unit: Unit, above: tuple[int, ...]) -> Iterator[Unit]:
         value = unit.value

@@ -17,7 +17,7 @@ from nbdist._worker import patches
 from nbdist._worker.training.steps import run_eagerly
 
 _stale: list[tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor], int]] = []
-backward = types.SimpleNamespace(has_run=False, has_failed=False)
+backward = types.SimpleNamespace(has_run=False)
 """In the latest cell."""
 
 
@@ -27,13 +27,10 @@ def install() -> None:
 
         @functools.wraps(original)
         def run_backward(*arguments: Any, **named: Any) -> Any:
-            if not named.get("accumulate_grad"):
-                return original(*arguments, **named)
-            _drop()
-            backward.has_run = backward.has_failed = True
-            result = original(*arguments, **named)
-            backward.has_failed = False
-            return result
+            if named.get("accumulate_grad"):
+                backward.has_run = True
+                _drop()
+            return original(*arguments, **named)
 
         patches.replace(torch.autograd, "_engine_run_backward", run_eagerly(run_backward))
 

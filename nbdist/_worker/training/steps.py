@@ -109,10 +109,6 @@ class Steps:
         """Whether an optimizer has, in the latest cell."""
         return any(is_optimizer for is_optimizer, _, _ in list(self._begun))
 
-    def has_stepped_in_this_cell(self, owner: object) -> bool:
-        history = self._histories.get(id(owner))
-        return history is not None and history.position[0] == self.cell > 0
-
     def forget(self, owners: Iterable[object]) -> None:
         """Their state has been replaced, on every rank."""
         for owner in owners:

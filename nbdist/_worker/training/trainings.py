@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
 
+from nbdist._protocol.requests import Repair
 from nbdist._worker import patches
 from nbdist._worker.training import gradients
 from nbdist._worker.training.adapters import ADAPTERS
@@ -32,9 +32,14 @@ class Trainings:
 
     def begin_step_anew(self) -> None:
         """At the start of a cell."""
-        gradients.backward.has_run = gradients.backward.has_failed = False
+        gradients.backward.has_run = False
         for adapter in ADAPTERS:
             adapter.begin_cell()
+
+    @property
+    def has_trained(self) -> bool:
+        """In the latest cell."""
+        return gradients.backward.has_run or self.steps.has_stepped
 
     def look(self) -> TrainingState:
         """Never kept, since it would keep alive what the user deletes."""
@@ -51,18 +56,16 @@ class Trainings:
                 names.add(adapter.name)
         return frozenset(names), counts
 
-    def reset(self, mid_step: Collection[str], rebuilt: bool) -> list[str]:
+    def reset(self, request: Repair) -> list[str]:
         """Back to the start of a step. Returns what the user must know."""
         found, notes = Found(self._namespace), list[str]()
         for adapter in ADAPTERS:
-            reset = Reset(adapter.name in mid_step, rebuilt, found, notes)
+            reset = Reset(adapter.name in request.mid_step, request.generation is not None, found, notes)
             try:
                 adapter.reset(reset)
                 gradients.drop_later(parameter for model in reset.unfinished for parameter in model.parameters())
             except Exception as error:  # the groups and the weights are still worth having
                 notes.append(f"{adapter.name} could not be reset ({brief(error)}): build it again before training on.")
-        for optimizer in found.of_type(torch.optim.Optimizer):
-            was_cut = gradients.backward.has_failed or (rebuilt and gradients.backward.has_run)
-            if "param_groups" in vars(optimizer) and (was_cut or self.steps.has_stepped_in_this_cell(optimizer)):
-                gradients.drop_later(parameters_of(optimizer))
+        for optimizer in found.of_type(torch.optim.Optimizer) if request.cell_failed and self.has_trained else ():
+            gradients.drop_later(parameters_of(optimizer) if "param_groups" in vars(optimizer) else ())
         return notes

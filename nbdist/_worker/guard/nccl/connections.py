@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from nbdist._worker.guard import divergence, internals
+from nbdist._worker.guard import internals
 from nbdist._worker.guard.errands import Errand, poll
 from nbdist._worker.guard.groups import Group
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.journal import Record
 from nbdist._worker.guard.nccl.queue import Queue
+from nbdist._worker.training.tensors import fingerprint
 
 _T = TypeVar("_T")
 
@@ -46,7 +47,7 @@ def create_communicator(guard: Guard, group: Group) -> None:
 @functools.cache
 def _load_kernels(device: torch.device) -> None:
     """Those with which weights are checked before an abort. Loading one then could wait for the stuck kernel."""
-    divergence.fingerprint(torch.empty(2, dtype=dtype, device=device) for dtype in (torch.float32, torch.float16))
+    fingerprint(torch.empty(2, dtype=dtype, device=device) for dtype in (torch.float32, torch.float16))
 
 
 def connect_peers(guard: Guard, group: Group, records: Sequence[Record]) -> bool:
