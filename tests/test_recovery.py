@@ -138,7 +138,8 @@ def test_a_counter_of_steps_is_mended_with_the_weights(session):
 
 def test_the_gradients_of_an_unfinished_step_can_be_looked_at_and_a_typo_keeps_those_of_a_healthy_cell(session):
     session.run(faults.DDP_MODEL)
-    failure_of(session, "step(model, optimizer, 2)\nmodel(batch(3)).sum().backward()\ntypo")
+    error = failure_of(session, "step(model, optimizer, 2)\nmodel(batch(3)).sum().backward()\ntypo")
+    assert "drops the gradients" in str(error)
     session.run("bias = model.module[2].bias\nassert bias.grad is not None\nmodel(batch(3)).sum().backward()")
     session.restart(2)
     session.recover()
@@ -159,6 +160,8 @@ VARIABLES = """
 import torch.utils.data as data, xml.dom.minidom, dataclasses, threading, random
 torch.set_default_dtype(torch.float64)
 random.seed(1)
+os.chdir("/")
+os.environ.update(SHARED="yes", OWN=str(rank))
 print("side effect")
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -185,6 +188,7 @@ def test_a_replaced_rank_gets_what_is_equal_and_is_told_what_was_its_own(pool, s
         f"assert globals().keys().isdisjoint({[*lost, 'never_there']})\n"
         "assert alias is table and isinstance(config, Config) and config.rank == 1 and xml.dom.minidom\n"
         "assert next(iter(loader)).tolist() == [1, 1 + world_size] and torch.ones(1).dtype is torch.float64\n"
+        "assert (os.getcwd(), os.environ['SHARED'], os.environ.get('OWN')) == ('/', 'yes', None)\n"
         "config = Config(2, 1)\nassert scaled(2) == 4",
         ranks=1,
     )
@@ -224,3 +228,43 @@ def test_a_death_between_cells_and_a_second_one_are_mended_by_the_one_command(se
     failure_of(session, "import os\n" + DIE.format("1 or rank == 2"))
     session.recover()
     session.run(faults.TRAINS_AS_IF_UNDISTURBED)
+
+
+def test_the_source_that_a_report_names_stays_the_source_after_other_cells(pair):
+    pair.run(faults.DDP_MODEL)
+    assert "from rank 1" in str(failure_of(pair, "if rank == 0:\n    model.module[0].bias.data.zero_()\n    1 / 0"))
+    pair.run("print(rank)")
+    pair.recover()
+    pair.run(faults.TRAINS_AS_IF_UNDISTURBED)
+
+
+def test_a_counter_is_mended_when_only_it_is_behind(pair):
+    pair.run(faults.DDP_MODEL + "steps = 2")
+    error = failure_of(pair, "step(model, optimizer, 2)\nassert rank == 0\nsteps += 1")
+    assert "intact" not in str(error)
+    obey(pair, error.report)
+    assert pair.pull("steps") == [3, 3]
+
+
+def test_a_compiled_model_with_values_of_its_own_comes_back_and_flags_are_named(session):
+    session.run(faults.DDP_WITH_BUFFERS + "model.module.last = batch(0)\nmodel = torch.compile(model, backend='eager')")
+    failure_of(session, "is_main = rank == 0\n" + DIE.format(0))
+    borrowed = session.recover().partition("It has rank 1's")[2]
+    assert "module.last`" in borrowed and "`is_main`" in borrowed
+    session.run("step(model, optimizer, 2)")
+    assert session.diff("list(model.parameters())").entries == ()
+
+
+def test_a_death_in_the_middle_of_an_epoch_under_accelerate(pair):
+    require(importlib.util.find_spec("accelerate"), "needs accelerate")
+    pair.run(
+        "from accelerate import Accelerator\nacc, net = Accelerator(), nn.Linear(1, 1)\n"
+        "rows = torch.utils.data.DataLoader(torch.arange(8.0).view(8, 1))\n"
+        "net, opt, rows = acc.prepare(net, torch.optim.SGD(net.parameters()), rows)\n"
+        "def epoch(dies):\n    for x in rows:\n        if dies: os._exit(1)\n"
+        "        acc.backward(net(x).sum())\n        opt.step()\n    return x.item(), acc.process_index"
+    )
+    failure_of(pair, "epoch(dies=rank == 1)")
+    pair.recover()
+    assert pair.run("epoch(dies=False)").results == {0: "(6.0, 0)", 1: "(7.0, 1)"}
+    assert pair.diff("net").entries == ()

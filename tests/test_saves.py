@@ -135,6 +135,7 @@ def test_a_half_written_save_never_replaces_a_whole_one(session, tmp_path):
         ("model = nn.Linear(4, 4)", "not built as the saved one was"),
         ("model = DDP(nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 4)))", "has the shape"),
         ("optimizer = torch.optim.Adam(model.module[0].parameters())", "other parameters"),
+        ("optimizer = torch.optim.SGD(model.parameters())", "it is SGD, and was Adam"),
         ("if rank: optimizer = None", "is now a NoneType"),
     ],
 )
@@ -191,3 +192,20 @@ def test_a_periodic_save_comes_after_all_of_a_step(session, loop, saved):
     failure_of(session, f"for n in range(8): {loop}\ntypo", save_every=3)
     session.restore()
     session.run(f"assert (optimizer.state_dict()['state'][0]['step'] - 2, schedule.last_epoch) == {saved}")
+
+
+def test_a_save_of_everything_holds_a_gathered_model_and_parameters_outside_it(session):
+    anew = ANEW + "scale = nn.Parameter(torch.full((1,), {0}.0))\noptimizer.add_param_group({{'params': [scale]}})\n"
+    session.run(SHARDED + anew.replace("{}", "{0}").format(0) + "with torch.no_grad(): y = model.eval()(ones(4))")
+    session.save()
+    session.run(anew.replace("{}", "{0}").format(1))
+    session.restore()
+    session.run("assert scale.item() == 0 and torch.equal(model.eval()(ones(4)), y)")
+
+
+def test_a_counter_that_was_saved_in_mid_loop_is_named_and_never_restored_unasked(session):
+    session.run(faults.FSDP_MODEL + "n = 2")
+    session.save("model", "optimizer", "n")
+    cell = "while True:\n    model(batch(n)).sum().backward()\n    assert (rank, n) != (1, 3)\n    optimizer.step()\n"
+    assert failure_of(session, cell + "    n += 1", save_every=1).report.commands == []
+    assert "before the lines that follow had updated `n`" in session.restore()

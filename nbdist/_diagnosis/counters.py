@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 from nbdist._protocol.recovering import LITERAL, Counter, Sketch
-from nbdist._protocol.training import Copy
 
 Sketches = Mapping[int, Mapping[str, Sketch]]
 """By rank and variable."""
@@ -14,10 +13,10 @@ Sketches = Mapping[int, Mapping[str, Sketch]]
 _COUNTS_STEPS = re.compile(r"[^<]*(step|iter|epoch)\w*('\])?", re.IGNORECASE)
 
 
-def lagging_counters(copies: Sequence[Copy], before: Sketches, after: Sketches) -> list[Counter]:
-    """One that was equal before the cell, and is now exactly one less than on the source, wherever it is copied to."""
+def lagging_counters(pairs: Iterable[tuple[int, tuple[int, ...]]], before: Sketches, after: Sketches) -> list[Counter]:
+    """Each pair is a rank and those behind it. A counter was equal before the cell, and is now one less on those."""
     found = []
-    for source, targets in dict.fromkeys((copy.source, copy.targets) for copy in copies):
+    for source, targets in dict.fromkeys(pairs):
         for variable, path, value in _counts(after[source]):
             now = {after[rank].get(variable, {}).get(path) for rank in targets}
             earlier = {before[rank].get(variable, {}).get(path) for rank in (source, *targets)}

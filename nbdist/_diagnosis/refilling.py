@@ -6,7 +6,7 @@ import collections
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from nbdist._protocol.recovering import GROUP, LITERAL, RANDOM, UNSEEN, Sketch, Variable, Wanted
+from nbdist._protocol.recovering import GROUP, LITERAL, PROCESS, UNSEEN, Sketch, Variable, Wanted
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def plan(
     for name, variable in survivors[source].items():
         peers = [each[name] for rank, each in survivors.items() if rank != source and name in each]
         is_new_everywhere = name not in before and len(peers) == len(survivors) - 1
-        if (name in estate.own or is_new_everywhere) and (name not in present or name.startswith(RANDOM)):
+        if (name in estate.own or is_new_everywhere) and (name not in present or name == PROCESS):
             wanted[name] = _compare(variable, peers, estate.own.get(name), before.get(name))
     gone = estate.own.keys() - survivors[source].keys() - set(present)
     kept_somewhere = {name for each in survivors.values() for name in each}
@@ -51,7 +51,7 @@ def _compare(now: Variable, peers: list[Variable], dead: Sketch | None, before: 
     varied |= {path for peer in peers for path in _differences(now.checksums, peer.checksums)}
     if dead is None or before is None:
         unknown = () if peers or now.is_definition else now.sketch
-        return Wanted(varied=frozenset(varied), unknown=frozenset(unknown))
+        return Wanted(varied=frozenset(varied), changed=frozenset(_flags(now)), unknown=frozenset(unknown))
     apart, changed = _differences(dead, before), _differences(now.sketch, before)
     own = {path: dead[path] for path in apart - changed if dead[path].startswith((LITERAL, GROUP))}
     varied -= {
@@ -59,8 +59,14 @@ def _compare(now: Variable, peers: list[Variable], dead: Sketch | None, before: 
     }
     unseen = {path for sketch in (dead, before) for path, token in sketch.items() if token == UNSEEN}
     if peers or now.is_definition:
-        changed = unseen = set()
-    return Wanted(own, frozenset((varied | apart) - own.keys()), frozenset(changed), frozenset(unseen))
+        changed, unseen = changed & _flags(now), set()
+    equal = frozenset((dead.keys() & before.keys()) - apart - varied)
+    return Wanted(own, frozenset((varied | apart) - own.keys()), frozenset(changed), frozenset(unseen), equal)
+
+
+def _flags(variable: Variable) -> set[str]:
+    """The survivors agree on `is_main = rank == 0` when it is rank 0 that has died."""
+    return {""} if variable.sketch.get("") in (f"{LITERAL}True", f"{LITERAL}False", f"{LITERAL}None") else set()
 
 
 def _differences(one: Sketch, other: Sketch) -> set[str]:

@@ -21,6 +21,8 @@ class Memory:
 
     spoiled: set[str] = field(default_factory=set)
     """The checksums of weights that an abort has made suspect."""
+    chosen: set[str] = field(default_factory=set)
+    """Those of weights that a report has named as the source. Later cells erase some of the reasons."""
     replicas: set[tuple[int, int, PartKey]] = field(default_factory=set)
     """By rank and serial, the parts that a fault has driven apart. Training on does not make that intended."""
 
@@ -131,6 +133,8 @@ class _Comparison:
         else:
             self._memory.replicas.update((rank, self._copies[rank].serial, key) for rank in parts)
             source = self._soundest(usable)
+            self._memory.chosen -= {self._weights[rank] for rank in parts}
+            self._memory.chosen.add(self._weights[source])
             targets = tuple(rank for rank, part in parts.items() if part.checksum != parts[source].checksum)
             names = {rank: self._copies[rank].name for rank in (source, *targets)}
             finding.copies.append(Copy(names, key, holder, source, targets))
@@ -162,7 +166,8 @@ class _Comparison:
         def merit(rank: int) -> tuple[object, ...]:
             each, (ran_on, failed) = self._copies[rank], self._doubted[rank]
             whole = rank not in self._finding.cut_short
-            return each.is_finite, whole, each.position, not ran_on, votes[self._weights[rank]], not failed
+            was_chosen = self._weights[rank] in self._memory.chosen
+            return each.is_finite, whole, each.position, was_chosen, not ran_on, votes[self._weights[rank]], not failed
 
         return max(ranks, key=merit)
 

@@ -17,8 +17,8 @@ GROUP = "@"
 """Begins a token that is the name of a process group."""
 UNSEEN = "?"
 """The token of a tensor that could not be read without waiting for the GPU."""
-RANDOM = "random state of "
-"""Begins the name under which a library's generator is sketched, as if it were a variable."""
+PROCESS = "<process>"
+"""The name under which a rank's random generators, folder and environment are sketched, as if they were a variable."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,8 @@ class Wanted:
     """Those that were equal when last seen, have changed since, and have no second survivor to be compared with."""
     unknown: frozenset[str] = frozenset()
     """Those that were never compared with any other rank's."""
+    equal: frozenset[str] = frozenset()
+    """Those at which the dead rank agreed with the source, as the other survivors do."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Refill:
     source: int
     target: int
     wanted: Mapping[str, Wanted]
+    same_host: bool = False
     unsound: frozenset[str] = frozenset()
     """The source's trainings whose weights are suspect."""
 
@@ -99,6 +102,7 @@ class Refilled:
     """Variables and attributes, each with one of the reasons below."""
     borrowed: tuple[str, ...]
     """Parts that hold the source's value, though the dead rank's may have been another."""
+    has_random_state: bool
 
 
 VARIES = "its own"

@@ -189,6 +189,8 @@ class Repaired:
     """What could not be kept."""
     guard_problem: str = ""
     saves: tuple[Saved, ...] = ()
+    drops_gradients: bool = False
+    """Some that no optimizer has used yet."""
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,8 @@ class ListSaves:
 class Saved:
     name: str
     variables: tuple[str, ...]
+    in_mid_loop: tuple[str, ...]
+    """The plain variables of a periodic save, which the lines after the step had yet to update."""
     world_size: int
     size: int
     """In bytes, on this host."""

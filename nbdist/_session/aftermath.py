@@ -10,6 +10,7 @@ from nbdist._diagnosis.replicas import Finding
 from nbdist._protocol import requests as rq
 from nbdist._protocol import training
 from nbdist._protocol.ranks import name_ranks, sentence, span
+from nbdist._protocol.recovering import Counter
 from nbdist._protocol.training import Survey, quoted
 
 RECOVER = "%dist_recover"
@@ -17,6 +18,7 @@ RESTORE = "%dist_restore"
 
 _NAMES_LISTED = 8
 _LOSSES_LISTED = 8
+_GRADIENTS = "The next backward pass drops the gradients of the unfinished step."
 
 
 @dataclass
@@ -39,11 +41,15 @@ def describe(
     findings: Sequence[Finding],
     replaced: set[int],
     save: LastSave | None,
+    counters: Sequence[Counter],
 ) -> Aftermath:
     surveys = {rank: reply.survey for rank, reply in repaired.items()}
     notes = _losses(repaired, findings)
     notes += [note for finding in findings for note in problems(finding)]
-    commands = [RECOVER] * any(finding.copies for finding in findings)
+    if counters:
+        behind = name_ranks(rank for counter in counters for rank in counter.targets)
+        notes.append(f"{RECOVER} moves {listed(each.name for each in counters)} on by one step on {behind}.")
+    commands = [RECOVER] * bool(counters or any(finding.copies for finding in findings))
     has_bad_shards = any(finding.behind or (finding.cut_short and not finding.copies) for finding in findings)
     if without_gpu := [rank for rank, stock in stocks.items() if stock.gpu_is_lost]:
         notes.append(
@@ -57,10 +63,14 @@ def describe(
         notes.append(save.description)
         commands += [RESTORE] * (has_bad_shards and save.costs_nothing and not replaced)
     unchecked = describe_unchecked(findings, surveys.values())
+    dropped = [_GRADIENTS] * any(reply.drops_gradients for reply in repaired.values())
     if replaced:
         return Aftermath(notes + unchecked, commands)
-    kept = "The variables are still there." if unchecked else f"All {'other ' * bool(notes)}variables are intact."
-    return Aftermath([*notes, *describe_checked(findings), *unchecked, kept], commands)
+    if counters or any(finding.apart or finding.behind for finding in findings):
+        kept = "The other variables are still there, but any that the loop updates may be a step apart too."
+    else:
+        kept = "The variables are still there." if unchecked else f"All {'other ' * bool(notes)}variables are intact."
+    return Aftermath([*notes, *dropped, *describe_checked(findings), *unchecked, kept], commands)
 
 
 def problems(finding: Finding) -> Iterator[str]:
@@ -78,6 +88,8 @@ def problems(finding: Finding) -> Iterator[str]:
             what, why = f"The learning rates of {name} differ", ", since only some took the scheduler's last step"
         elif kinds == {training.SCALE}:
             what, why = f"The loss scale of {name} differs", ", since only some updated it"
+        elif training.WEIGHTS not in kinds and training.OPTIMIZER in kinds:
+            what, why = f"The state of {quoted(copies[0].holder)} differs", ", since they took other numbers of steps"
         else:
             what, why = f"The replicas of {name} differ", ", since only some took the last optimizer step"
         yield f"{what} between ranks{why * (finding.apart and not finding.suspects)}. {RECOVER} copies from {sources}."

@@ -31,9 +31,7 @@ def note_deaths(pool: Pool, dead: Sequence[Member]) -> None:
 
 
 def assess(pool: Pool, surveys: Mapping[int, Survey], named: Sequence[str] = ()) -> list[replicas.Finding]:
-    failures = {member.rank: member.ended.failure for member in pool.members if member.ended}
-    failed = [rank for rank, failure in failures.items() if failure and not failure.induced]
-    return replicas.assess(surveys, pool.memory, failed, named)
+    return replicas.assess(surveys, pool.memory, _failed(pool), named)
 
 
 def conclude(
@@ -45,13 +43,25 @@ def conclude(
     findings = assess(pool, {rank: reply.survey for rank, reply in repaired.items()})
     if trained:
         before, after = ({m.rank: m.sketches_before(at) for m in pool.members} for at in (pool.last_cell, math.inf))
-        pool.counters = lagging_counters([copy for each in findings for copy in each.copies], before, after)
-    result = aftermath.describe(stocks, repaired, findings, replaced, describe_last_save(repaired))
+        pairs = [(copy.source, copy.targets) for each in findings for copy in each.copies]
+        failed = tuple(_failed(pool))
+        healthy = [rank for rank in repaired if rank not in failed and rank not in replaced]
+        if not pairs and failed and healthy and any(each.equal or each.in_step for each in findings):
+            pairs = [(healthy[0], failed)]
+        pool.counters = lagging_counters(pairs, before, after)
+    counters = pool.counters if trained else []
+    result = aftermath.describe(stocks, repaired, findings, replaced, describe_last_save(repaired), counters)
     if lacking := _lacking(pool):
         had = sentence(name_ranks(lacking, "had that name until it was", "had that name until they were"))
         result.notes.insert(0, f"{had} replaced: {RECOVER} brings it back.")
         result.commands = result.commands or [RECOVER]
     return result
+
+
+def _failed(pool: Pool) -> list[int]:
+    """The ranks whose last cell ended with an exception of their own."""
+    failures = {member.rank: member.ended.failure for member in pool.members if member.ended}
+    return [rank for rank, failure in failures.items() if failure and not failure.induced]
 
 
 def _lacking(pool: Pool) -> list[int]:

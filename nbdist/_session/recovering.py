@@ -31,7 +31,8 @@ def recover(pool: Pool, job: Job[Any], named: Sequence[str]) -> list[str]:
     if unknown := [name for name in named if not replicas.is_named(aliases, [name])]:
         raise OptionError(f"`{unknown[0]}` holds no model or optimizer. To copy a variable: %dist_push --from-rank")
     findings = assessing.assess(pool, surveys, named)
-    if copies := tuple(copy for finding in findings for copy in finding.copies):
+    copies = tuple(copy for finding in findings for copy in finding.copies)
+    if copies or pool.counters:
         run_cell(pool, job, rq.CopyParts(copies, tuple(pool.counters)), everyone)
         ends = [member.ended for member in pool.members if member.ended]
         pool.counters, counters = [], [name for end in ends for name in end.value]
@@ -39,7 +40,7 @@ def recover(pool: Pool, job: Job[Any], named: Sequence[str]) -> list[str]:
         for copy in copies:
             holders[f"from rank {copy.source} to {name_ranks(copy.targets)}"].append(copy.holder)
         notes += [f"Copied {listed(names)} {way}." for way, names in holders.items()]
-        notes += [f"Moved {listed(counters)} on by one step there."] * bool(counters)
+        notes += [f"Moved {listed(counters)} on by one step."] * bool(counters)
     refilled = bool(pool.estates)
     notes += _refill_all(pool, job, surveys, findings)
     if copies or refilled:
@@ -67,8 +68,9 @@ def _refill_all(
         source = max(ranks, key=lambda rank: _kinship(estate, surveys[rank], rank, target))
         suspect = {finding.name for finding in findings if finding.has_no_sound_copy}
         unsound = frozenset(each.name for each in surveys[source].trainings if each.aliases & suspect)
+        same_host = pool.members[source].host is pool.members[target].host
         wanted, only_there = refilling.plan(estate, survivors, source, held[target])
-        run_cell(pool, job, rq.Refill(source, target, wanted, unsound), range(len(pool.members)))
+        run_cell(pool, job, rq.Refill(source, target, wanted, same_host, unsound), range(len(pool.members)))
         del pool.estates[target]
         ended = pool.members[source].ended
         assert ended is not None and isinstance(ended.value, rq.Refilled)
@@ -94,5 +96,9 @@ def _describe(result: rq.Refilled, only_there: list[str], source: int, target: i
     if rq.SHARDED in by_reason:
         then = aftermath.RESTORE if has_save else "load a checkpoint"
         yield f"Build {quoted(by_reason[rq.SHARDED][0])} again on all ranks, then {then}."
+    elif by_reason:
+        yield f"Make those that you need again there, as under %%rank {target}."
+    if not result.has_random_state:
+        yield "Its random state is new: set a seed there if you had one."
     if result.borrowed:
         yield f"It has rank {source}'s {listed(result.borrowed, _LOSSES_LISTED)}, which may not be what it had itself."

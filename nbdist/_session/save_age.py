@@ -29,4 +29,5 @@ def describe_last_save(repaired: Mapping[int, Repaired]) -> LastSave | None:
         return None
     names = listed(name for view in views for name in view.variables)
     steps = {view.steps_since for view in views}
-    return LastSave(f"The last save, of {names}, is {age_of(views)} old: {RESTORE} loads it.", steps in ({0}, {0, 1}))
+    costs_nothing = steps in ({0}, {0, 1}) and not views[0].in_mid_loop
+    return LastSave(f"The last save, of {names}, is {age_of(views)} old: {RESTORE} loads it.", costs_nothing)

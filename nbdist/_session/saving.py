@@ -84,6 +84,10 @@ def restore(pool: Pool, job: Job[Any], names: Sequence[str], source: Folder) -> 
     text = (
         f"Restored {listed(name for name in chosen if name not in left_out)} from a save that is {age_of(views)} old."
     )
+    if counters := [name for name in views[0].in_mid_loop if name in chosen]:
+        text += (
+            f" It was made right after an optimizer step, before the lines that follow had updated {listed(counters)}."
+        )
     if views[0].world_size != len(pool.members):
         own = f" and {listed(left_out)}" if left_out else ""
         text += f" It is of {views[0].world_size} ranks, so each rank's own random state{own} stayed as it was."

@@ -92,7 +92,8 @@ class Recovery:
             self._losses += self._trainings.reset(request)
             with contextlib.suppress(Exception):  # the next backward pass drops them in any case
                 self._clear_gradients(request.clear_gradients)
-        return Repaired(self.survey(), tuple(dict.fromkeys(self._losses)), self._problem)
+        lost, drops = tuple(dict.fromkeys(self._losses)), self._trainings.drops_unused_gradients
+        return Repaired(self.survey(), lost, self._problem, drops_gradients=drops)
 
     def survey(self) -> Survey:
         return Survey() if self.gpu_is_lost() else self._trainings.look().survey(self._suspects, self._ran_on)

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 from nbdist._protocol import recovering, training, values
-from nbdist._protocol.recovering import GROUP, LITERAL, RANDOM, Refill, Refilled, Wanted
+from nbdist._protocol.recovering import GROUP, LITERAL, PROCESS, Refill, Refilled, Wanted
 from nbdist._worker.guard import internals
 from nbdist._worker.rank.transfer import between_ranks
-from nbdist._worker.recovering import sending, settings, sketches
+from nbdist._worker.recovering import process, sending, sketches
 from nbdist._worker.recovering.units import Unit, Units, is_definition
 from nbdist._worker.training import finder
 from nbdist._worker.training.adapters import ddp
@@ -75,17 +75,15 @@ class _Source:
             else:
                 sketch = sketches.sketch(unit.value, skip=self._units.managed)
                 own = wanted[unit.name].own
-                self._own[unit.name] |= {unit.path + p: own[unit.path + p] for p in sketch if unit.path + p in own}
-        generators = {
-            name: sketches.GENERATORS[name][0]()
-            for name, each in request.wanted.items()
-            if name.startswith(RANDOM) and not (each.varied or each.unknown)
-        }
-        sending.send_object((settings.read(), generators, self._own), request.target)
+                self._own[unit.name] |= {
+                    path: own[path] for p in sketch if (path := unit.path + p) in own and ".<" not in p
+                }
+        settings = process.read(request.wanted.get(PROCESS), request.same_host)
+        sending.send_object((settings, self._own), request.target)
         with _without([unit for unit in every if unit.path and unit.name + unit.path in self._lost]):
             copied = self._send(wanted)
         kept = [path for path in self._borrowed if not any(finder.is_within(path, lost) for lost in self._lost)]
-        return Refilled(copied, self._lost, tuple(dict.fromkeys(kept)))
+        return Refilled(copied, self._lost, tuple(dict.fromkeys(kept)), "torch" in settings.shared)
 
     def _send(self, wanted: Mapping[str, Wanted]) -> tuple[str, ...]:
         """Again without each variable that fails, here or there."""
@@ -130,6 +128,10 @@ class _Source:
             [path for path in paths if path in sketch] for paths in (wanted.varied, wanted.changed, wanted.unknown)
         )
         own = [path for path in wanted.own if path in sketch]
+        holds_managed = id(unit.value) in self._units.near_managed
+        if holds_managed and issubclass(type(unit.value), torch.nn.Module):  # such as an activation that it keeps
+            self._borrowed += [unit.name + path for path in varied]
+            return ""
         if unit.path:  # in an object that holds a model, a counter that the survivors disagree on is the source's
             changed += [path for path in varied if sketch[path].startswith(LITERAL)]
             varied = [path for path in varied if path not in changed]
@@ -139,7 +141,6 @@ class _Source:
             path for path in own if _ENDS_IN_A_NAME.search(path) and not is_data and ".<" not in path
         }:
             return recovering.VARIES
-        holds_managed = len(sketch) < len(sketches.sketch(unit.value)) or not sketch
         if unknown and not (unit.path or holds_managed or is_definition(unit.value)):
             return recovering.UNKNOWN
         if changed or (unknown and not holds_managed):
@@ -173,15 +174,16 @@ class _Source:
             state = {key: each for key, each in vars(value).items() if key != "_pg_registry"}
             return _new, (kind,), state, None, None, _fill_mesh
         if kind.__module__ == "accelerate.state" and "_shared_state" in vars(kind):
-            return _accelerate_state, (kind, dict(vars(value)))
+            loops = {key: [None] for key in vars(value) if "dataloader_references" in key}  # none is under way there
+            return _accelerate_state, (kind, vars(value) | loops)
         if issubclass(kind, torch.optim.Optimizer) and kind.__getstate__ is torch.optim.Optimizer.__getstate__:
             return _new, (kind,), {key: each for key, each in vars(value).items() if key != "step"}  # all, not three
         return between_ranks(value)
 
 
 def _take(request: Refill, namespace: dict[str, Any], device: Any) -> None:
-    process, generators, own = sending.receive_object(request.source)
-    settings.apply(process)
+    settings, own = sending.receive_object(request.source)
+    process.apply(settings)
     while True:
         try:
             arrived = values.load(sending.receive(request.source), namespace, device)
@@ -196,8 +198,6 @@ def _take(request: Refill, namespace: dict[str, Any], device: Any) -> None:
         for hook in after.values():
             parameter.register_post_accumulate_grad_hook(hook)
     namespace.update(arrived)
-    for name, state in generators.items():
-        sketches.GENERATORS[name][1](state)
     sending.send_object(None, request.source)
 
 

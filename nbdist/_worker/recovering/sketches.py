@@ -9,29 +9,25 @@ import itertools
 import random
 import re
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
 import torch
 
-from nbdist._protocol.recovering import GROUP, LITERAL, RANDOM, UNSEEN, Sketch
+from nbdist._protocol.recovering import GROUP, LITERAL, UNSEEN, Sketch
 from nbdist._worker.guard import internals
 from nbdist._worker.leaves import Opaque, checksum_of, leaves_of
+from nbdist._worker.recovering import process
 from nbdist._worker.training import finder
 from nbdist._worker.training.finder import Edge
 from nbdist._worker.training.tensors import digest, has_base
 
-GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
-    f"{RANDOM}torch": (torch.get_rng_state, torch.set_rng_state),
-    f"{RANDOM}numpy": (numpy.random.get_state, numpy.random.set_state),
-    f"{RANDOM}random": (random.getstate, random.setstate),
-}
-
 SCALARS = (type(None), bool, int, float, str)
 _LONGEST_LITERAL = 200
 _NATIVE_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+_WRAPPERS = {"DistributedDataParallel": "module", "FullyShardedDataParallel": "module", "OptimizedModule": "_orig_mod"}
 _STEPPERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 
 
@@ -66,7 +62,7 @@ class Sketcher:
         words = set(variables if source is None else re.findall(r"\w+", source))
         due = {name: value for name, value in variables.items() if name in words or self._ids.get(name) != id(value)}
         sketches: dict[str, Sketch] = {name: sketch(value, may_read_gpu) for name, value in due.items()}
-        sketches |= sketch_generators() if words else {}
+        sketches |= process.sketch_all() if words else {}
         changed: dict[str, Sketch | None] = dict.fromkeys(self._ids.keys() - variables.keys())
         self._ids = {name: id(value) for name, value in variables.items()}
         for name in changed:
@@ -75,12 +71,6 @@ class Sketcher:
             if self._sent.get(name) != (summary := hash(tuple(each.items()))):
                 self._sent[name], changed[name] = summary, each
         return changed
-
-
-def sketch_generators() -> dict[str, Sketch]:
-    torchs, (_, numpys, position, *_), (_, pythons, _) = (read() for read, _ in GENERATORS.values())
-    tokens = _hash(torchs.numpy().tobytes()), _hash(numpys.tobytes()) + str(position), str(hash(pythons))
-    return {name: {"": token} for name, token in zip(GENERATORS, tokens, strict=True)}
 
 
 def sketch(value: Any, may_read_gpu: bool = True, skip: Collection[int] = ()) -> dict[str, str]:
@@ -157,8 +147,8 @@ def _tensor_token(tensor: Any, depth: Depth, may_read_gpu: bool) -> str:
 
 
 def _edges(value: Any, depth: Depth) -> Iterator[Edge]:
-    if has_base(value, "DistributedDataParallel") or has_base(value, "FullyShardedDataParallel"):
-        yield Edge(finder.ATTRIBUTE, "module", value._modules.get("module"))
+    if inner := next((name for wrapper, name in _WRAPPERS.items() if has_base(value, wrapper)), None):
+        yield Edge(finder.ATTRIBUTE, inner, getattr(value, inner))
         return
     if type(value) is types.FunctionType:
         yield Edge(finder.HIDDEN, "code", value.__code__.co_code)

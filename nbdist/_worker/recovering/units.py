@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nbdist._protocol.recovering import Variable
-from nbdist._worker.recovering import sketches
+from nbdist._worker.recovering import process, sketches
 from nbdist._worker.training import finder
 from nbdist._worker.training.state import TrainingState
 from nbdist._worker.training.tensors import digest
@@ -38,13 +38,17 @@ class Units:
             if not issubclass(type(each), torch.nn.Module)
         }
         """What a wrapper keeps equal or sharded. Its adapter speaks for it, and its values are not compared here."""
+        wrapped = [model for entry in state.entries if entry.team for model in entry.bundle.models]
+        layers = [layer for model in wrapped for layer in model.modules()]
+        self.near_managed = self.managed | {*map(id, layers)} | state.found.holders_of(wrapped)
+        """Those, with their modules and whatever holds them."""
         self._holders = state.found.holders_of(each for entry in state.entries for each in entry.objects)
 
     def of(self, name: str) -> list[Unit]:
         return list(self._split(Unit(name, "", self.variables[name], self.variables, name), ()))
 
     def describe(self, unchecked: Mapping[str, frozenset[str]] | None) -> Mapping[str, Variable]:
-        found = {name: Variable(each) for name, each in sketches.sketch_generators().items()}
+        found = {name: Variable(each) for name, each in process.sketch_all().items()}
         for name, value in self.variables.items():
             units = self.of(name) if unchecked is not None else []
             checksums = {unit.path: self._checksum(unit, (unchecked or {}).get(name, frozenset())) for unit in units}

@@ -33,6 +33,11 @@ class Save:
         return self.path / f"rank-{rank}"
 
     @property
+    def number(self) -> int:
+        """Periodic saves count from 1."""
+        return int(self.path.name.rpartition("-")[2])
+
+    @property
     def is_whole(self) -> bool:
         return (self.path / METADATA).exists()
 

@@ -121,6 +121,8 @@ class Reader:
             shapes = [list(parameter.shape) for parameter in slot.parameters()]
             if groups[0] != groups[1] or shapes != manifest["variables"][slot.name]["shapes"]:
                 problem = "it has other parameters"
+            elif (algorithm := manifest["variables"][slot.name]["algorithm"]) != slot.algorithm:
+                problem = f"it is {slot.algorithm}, and was {algorithm}"
         elif any("shards" in entry and not is_dtensor(own.get(key)) for key, entry in entries.items()):
             problem = "it was a DTensor, and must be one again"
         if problem:

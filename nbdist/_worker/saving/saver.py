@@ -120,9 +120,11 @@ class Saver:
         except (ValueError, KeyError) as error:
             raise Refused(f"{save.path} is damaged ({brief(error)})") from None
         first, made_at = next(iter(manifests.values())), self._steps_at.get(save.path.name)
+        plain = first["variables"].items() if save.number else ()
         return Saved(
             name=save.path.name,
             variables=tuple(dict.fromkeys(name for each in manifests.values() for name in each["variables"])),
+            in_mid_loop=tuple(name for name, each in plain if each["kind"] == slots.VALUE),
             world_size=first["world_size"],
             size=sum(file.stat().st_size for file in save.path.glob("rank-*/*.distcp")),
             age=max(0.0, time.time() - first["time"]),

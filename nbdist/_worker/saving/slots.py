@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,12 @@ import torch
 from nbdist._worker.rank.transfer import Refused
 from nbdist._worker.training import finder
 from nbdist._worker.training.adapters import fsdp1
-from nbdist._worker.training.bundles import name_of
+from nbdist._worker.training.bundles import name_of, trained_in
 from nbdist._worker.training.state import TrainingState
 from nbdist._worker.training.tensors import has_base, parameters_of
 
 MODULE, OPTIMIZER, STATEFUL, VALUE = "module", "optimizer", "stateful", "value"
+_LOOSE = "parameters"
 _WRAPPERS = {"module", "_orig_mod", "_forward_module"}
 _NAME_NODES = (ast.Expression, ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
 
@@ -23,7 +24,9 @@ _NAME_NODES = (ast.Expression, ast.Name, ast.Attribute, ast.Subscript, ast.Const
 class Slot:
     """A variable, or an attribute or item within one."""
 
-    def __init__(self, name: str, value: Any) -> None:
+    def __init__(self, name: str, value: Any, in_modules: Collection[int] = ()) -> None:
+        """An optimizer's parameters are saved with it, unless their ids are `in_modules`."""
+        self._in_modules = in_modules
         self.name = name
         self.value = value
         kinds = {torch.nn.Module: MODULE, torch.optim.Optimizer: OPTIMIZER}
@@ -39,12 +42,17 @@ class Slot:
             return dict(zip(_unwrapped(state), state.values(), strict=True))
         if self._owner is not self.value:
             self.value._sync_param_groups(self.value.param_groups, self._owner.param_groups)  # as its next step would
-        return self.value if self.kind == VALUE else self._owner.state_dict()
+        if self.kind == OPTIMIZER:
+            loose = {index: p.detach() for index, p in enumerate(self.parameters()) if id(p) not in self._in_modules}
+            return {**self._owner.state_dict(), _LOOSE: loose}
+        return self.value if self.kind == VALUE else self.value.state_dict()
 
     def write(self, state: Any, namespace: dict[str, Any]) -> None:
         if self.kind == VALUE:
             finder.assign(namespace, self.name, state)
         elif self.kind != MODULE:
+            for index, saved in state.pop(_LOOSE, {}).items() if self.kind == OPTIMIZER else ():
+                self.parameters()[index].detach().copy_(saved)
             self._owner.load_state_dict(state)
             if self._owner is not self.value:
                 self.value._sync_param_groups(self._owner.param_groups, self.value.param_groups)
@@ -56,6 +64,11 @@ class Slot:
     def parameters(self) -> list[Any]:
         """Of an optimizer, in the order in which its state_dict numbers them."""
         return list(parameters_of(self._owner)) if self.kind == OPTIMIZER else []
+
+    @property
+    def algorithm(self) -> str:
+        """Of an optimizer, within any wrapper."""
+        return type(getattr(self._owner, "optimizer", self._owner)).__name__ if self.kind == OPTIMIZER else ""
 
     def buffer_names(self) -> set[str]:
         names = [name for name, _ in self.value.named_buffers()] if self.kind == MODULE else []
@@ -86,8 +99,10 @@ def slots_for(names: Sequence[str], state: TrainingState, namespace: dict[str, A
         if hidden := [name for name in names if " inside " in name]:
             raise Refused(f"no variable names the {hidden[0]}: assign it to one, or name what to save")
     holders = state.found.holders_of(every)
-    found = {slot.name: slot for name in names for slot in _expand(name, look_up(name, namespace), holders, ())}
-    return list(found.values())
+    found = dict(each for name in names for each in _expand(name, look_up(name, namespace), holders, ()))
+    models = (model for entry in state.entries for model in entry.bundle.models)
+    in_modules = {id(parameter) for model in models for parameter in trained_in(model)}
+    return [Slot(name, value, in_modules) for name, value in found.items()]
 
 
 def look_up(name: str, namespace: dict[str, Any]) -> Any:
@@ -114,9 +129,9 @@ def tensors_by_key(key: str, state: Any) -> Iterator[tuple[str, torch.Tensor]]:
             yield from tensors_by_key(f"{key}.{index}", part)
 
 
-def _expand(name: str, value: Any, holders: set[int], above: tuple[int, ...]) -> Iterator[Slot]:
+def _expand(name: str, value: Any, holders: set[int], above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
     if finder.is_stateful(type(value)) or not (above or id(value) in holders):
-        yield Slot(name, value)
+        yield name, value
     elif id(value) in holders and id(value) not in above:
         for edge in finder.edges_of(value, finder.MOST_OBJECTS):
             if edge.how is not finder.HIDDEN:

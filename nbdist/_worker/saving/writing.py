@@ -89,6 +89,7 @@ class Part:
         variables = {
             slot.name: {
                 "kind": slot.kind,
+                "algorithm": slot.algorithm,
                 "checksum": fingerprint_state(without_tensors(self._pickles[slot.name])),
                 "shapes": [list(parameter.shape) for parameter in slot.parameters()],
             }

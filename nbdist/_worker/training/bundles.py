@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from nbdist._worker.training.adapters import fsdp2
 from nbdist._worker.training.finder import Found
 from nbdist._worker.training.tensors import parameters_of
 
@@ -26,6 +27,12 @@ def outermost_modules(found: Found) -> list[Any]:
     modules = found.modules()
     inner = {id(child) for module in modules for child in module._modules.values()}
     return [module for module in modules if id(module) not in inner]
+
+
+def trained_in(model: Any) -> list[torch.Tensor]:
+    """Its parameters as an optimizer holds them."""
+    shards = fsdp2.shards_of_gathered()
+    return [shards.get(id(parameter), parameter) for parameter in model.parameters()]
 
 
 def name_of(found: Found, value: Any) -> str:
@@ -48,7 +55,7 @@ def _is_wrapper(outer: Any, inner: Any) -> bool:
 
 def bundles_of(found: Found) -> list[Bundle]:
     optimizers = list(_real_optimizers(found))
-    bundles = [Bundle(models=[model], parameters=_by_id(model.parameters())) for model in outermost_modules(found)]
+    bundles = [Bundle(models=[model], parameters=_by_id(trained_in(model))) for model in outermost_modules(found)]
     for optimizer in optimizers:
         bundles.append(Bundle(optimizers=[optimizer], parameters=_by_id(parameters_of(optimizer))))
     bundles = _merge([bundle for bundle in bundles if bundle.parameters])

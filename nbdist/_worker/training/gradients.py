@@ -6,6 +6,7 @@ Until then the user can look at them. A loop that calls zero_grad() last would a
 from __future__ import annotations
 
 import functools
+import time
 import types
 import weakref
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ from nbdist._worker import patches
 from nbdist._worker.training.steps import run_eagerly
 
 _stale: list[tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor], int]] = []
-backward = types.SimpleNamespace(has_run=False)
+backward = types.SimpleNamespace(has_run=False, began=0.0)
 """In the latest cell."""
 
 
@@ -28,7 +29,7 @@ def install() -> None:
         @functools.wraps(original)
         def run_backward(*arguments: Any, **named: Any) -> Any:
             if named.get("accumulate_grad"):
-                backward.has_run = True
+                backward.has_run, backward.began = True, time.monotonic()
                 _drop()
             return original(*arguments, **named)
 
@@ -38,6 +39,10 @@ def install() -> None:
 def drop_later(parameters: Iterable[torch.Tensor]) -> None:
     with_gradients = ((p, p.grad) for p in parameters if p.is_leaf and p.grad is not None)
     _stale.extend((weakref.ref(p), weakref.ref(grad), grad._version) for p, grad in with_gradients)
+
+
+def any_are_stale() -> bool:
+    return any(gradient() is not None for _, gradient, _ in _stale)
 
 
 def _drop() -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from nbdist._protocol import training
 from nbdist._protocol.training import PartKey, Position
-from nbdist._worker.training.bundles import Bundle
+from nbdist._worker.training.bundles import Bundle, trained_in
 from nbdist._worker.training.steps import Steps
 from nbdist._worker.training.tensors import digest, fingerprint, has_base, is_dtensor, parameters_of
 
@@ -53,7 +53,7 @@ def pieces_of(bundle: Bundle, peers: Mapping[int, Peers], team: Peers, steps: St
 
     left = dict(bundle.parameters)
     for index, holder in enumerate([*bundle.models, *outer]):
-        listed = holder.parameters() if isinstance(holder, torch.nn.Module) else parameters_of(holder)
+        listed = trained_in(holder) if isinstance(holder, torch.nn.Module) else parameters_of(holder)
         by_key = collections.defaultdict(list)
         for parameter in (left.pop(id(each)) for each in listed if id(each) in left):
             # A wrapper keeps only what it trains equal: the user may have loaded other weights into the rest.

@@ -64,9 +64,9 @@ class TrainingState:
                     for parameter in layout.parameters:
                         peers[id(parameter)] = layout.peers
                         teams[id(parameter)] = {*layout.team}
-                for module, reason in adapter.cannot_check(found):
-                    self.unchecked.append(f"{quoted(found.name(module))}, {reason}")
-                    self.beyond_us.append(module)
+                for holder, reason in adapter.cannot_check(found):
+                    self.unchecked.append(f"{quoted(found.name(holder))}, {reason}")
+                    self.beyond_us += [holder] * isinstance(holder, torch.nn.Module)
         hidden = {id(parameter) for module in self.beyond_us for parameter in module.parameters()}
         for bundle in bundles_of(found):
             name = name_of(found, (bundle.models or bundle.optimizers)[0])

@@ -65,6 +65,8 @@ class _Call(threading.local):
 class Steps:
     def __init__(self) -> None:
         self.cell = 0
+        self.last_update = 0.0
+        """When an optimizer last ended a step."""
         self.total = 0
         """Of all optimizers, in all cells."""
         self.after_step: Callable[[Any], None] | None = None
@@ -178,6 +180,7 @@ class Steps:
         cell, count = history.position
         history.position, history.cut_short = (self.cell, count + 1 if cell == self.cell else 1), False
         if isinstance(owner, torch.optim.Optimizer):
+            self.last_update = time.monotonic()
             history.samples.append(Sample(history.position, owner))
         if not any(begun for _, begun in calls[:depth]):
             self.total += isinstance(owner, torch.optim.Optimizer)

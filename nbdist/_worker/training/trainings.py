@@ -41,6 +41,11 @@ class Trainings:
         """In the latest cell."""
         return gradients.backward.has_run or self.steps.has_stepped
 
+    @property
+    def drops_unused_gradients(self) -> bool:
+        backward = gradients.backward
+        return bool(backward.has_run and backward.began > self.steps.last_update and gradients.any_are_stale())
+
     def look(self) -> TrainingState:
         """Never kept, since it would keep alive what the user deletes."""
         return TrainingState(Found(self._namespace), self.steps)

@@ -6,8 +6,18 @@ from nbdist._worker.training.adapters.ddp import Ddp
 from nbdist._worker.training.adapters.deepspeed import DeepSpeed
 from nbdist._worker.training.adapters.fsdp1 import Fsdp1
 from nbdist._worker.training.adapters.fsdp2 import Fsdp2
+from nbdist._worker.training.adapters.lightning import Lightning
 from nbdist._worker.training.adapters.pipelines import Pipelines
 from nbdist._worker.training.adapters.scalers import Scalers
 
-ADAPTERS: tuple[Adapter, ...] = (Pipelines(), Fsdp2(), Fsdp1(), Ddp(), Scalers(), Accelerate(), DeepSpeed())
+ADAPTERS: tuple[Adapter, ...] = (
+    Pipelines(),
+    Fsdp2(),
+    Fsdp1(),
+    Ddp(),
+    Scalers(),
+    Accelerate(),
+    DeepSpeed(),
+    Lightning(),
+)
 """Where several say how a parameter is laid out, the last is right."""

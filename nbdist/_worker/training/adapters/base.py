@@ -67,7 +67,7 @@ class Adapter:
         return iter(())
 
     def cannot_check(self, found: Found) -> Iterator[tuple[Any, str]]:
-        """The modules whose state is beyond nbdist, each with the reason."""
+        """The objects whose state is beyond nbdist, each with the reason."""
         return iter(())
 
 

@@ -36,19 +36,19 @@ class Fsdp2(Adapter):
             reset.unfinished += modules()
 
     def layouts(self, found: Found) -> Iterator[Layout]:
-        """A module that is gathered at the moment shows other parameters than those that its optimizer holds."""
         known: dict[tuple[int, Any], tuple[tuple[int, ...], tuple[int, ...]]] = {}
-        shown = [(p, p) for module in found.modules() for p in module._parameters.values() if is_dtensor(p)]
-        managed = (each for state in _states() for group in _groups(state) for each in group.fsdp_params)
-        hidden = [
-            (getattr(p, name, None), p.sharded_param) for p in managed for name in ("sharded_param", "_unsharded_param")
-        ]
-        for parameter, shard in (*shown, *hidden):
-            if parameter is not None:
-                key = id(shard.device_mesh), shard.placements
-                if key not in known:
-                    known[key] = peers_of(shard), tuple(sorted(shard.device_mesh.mesh.flatten().tolist()))
-                yield Layout([parameter], *known[key])
+        shown = [p for module in found.modules() for p in module._parameters.values() if is_dtensor(p)]
+        for shard in (*shown, *shards_of_gathered().values()):
+            key = id(shard.device_mesh), shard.placements
+            if key not in known:
+                known[key] = peers_of(shard), tuple(sorted(shard.device_mesh.mesh.flatten().tolist()))
+            yield Layout([shard], *known[key])
+
+
+def shards_of_gathered() -> dict[int, Any]:
+    """By the id of each parameter that a module shows while it is gathered, as the root is after an evaluation."""
+    managed = (each for state in _states() for group in _groups(state) for each in group.fsdp_params)
+    return {id(each._unsharded_param): each.sharded_param for each in managed if hasattr(each, "_unsharded_param")}
 
 
 def peers_of(tensor: Any) -> tuple[int, ...]:

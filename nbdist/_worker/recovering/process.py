@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import hashlib
 import importlib
 import linecache
+import os
+import random
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 
 from nbdist._protocol.facts import cell_label
+from nbdist._protocol.recovering import PROCESS, Sketch, Wanted
 
 _FUNCTIONS = (
     (torch.get_default_dtype, torch.set_default_dtype),
@@ -22,6 +28,12 @@ _FUNCTIONS = (
     (torch.get_num_threads, torch.set_num_threads),
 )
 _CUDNN = ("benchmark", "deterministic", "allow_tf32")
+_GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
+    "torch": (torch.get_rng_state, torch.set_rng_state),
+    "numpy": (numpy.random.get_state, numpy.random.set_state),
+    "random": (random.getstate, random.setstate),
+}
+_FOLDER, _VARIABLE = "folder", "$"
 
 
 @dataclass(frozen=True)
@@ -30,9 +42,30 @@ class Settings:
     submodules: list[str]
     """`import a.b` binds only `a`."""
     of_torch: dict[int | str, Any]
+    shared: dict[str, Any]
+    """By their paths in the sketch, the generators, the folder and the variables that were equal on the ranks."""
 
 
-def read() -> Settings:
+def sketch_all() -> dict[str, Sketch]:
+    """Of what may well be each rank's own."""
+    torchs, (_, numpys, position, *_), (_, pythons, _) = (get() for get, _ in _GENERATORS.values())
+    states = torchs.numpy().tobytes(), numpys.tobytes() + b"%d" % position, b"%d" % hash(pythons)
+    parts = dict(zip(_GENERATORS, states, strict=True))
+    with contextlib.suppress(OSError):  # the folder has been removed
+        parts[_FOLDER] = os.getcwdb()
+    parts |= {_VARIABLE + os.fsdecode(name): value for name, value in os.environb.items()}
+    return {PROCESS: {path: hashlib.blake2b(state, digest_size=8).hexdigest() for path, state in parts.items()}}
+
+
+def read(wanted: Wanted | None, same_host: bool) -> Settings:
+    shared = {name: get() for name, (get, _) in _GENERATORS.items()}
+    if same_host:  # paths and secrets stay on their machine
+        shared |= {_FOLDER: os.getcwd(), **{_VARIABLE + name: value for name, value in os.environ.items()}}
+    kept = {path: value for path, value in shared.items() if wanted and path in wanted.equal}
+    return Settings(list(sys.path), [name for name in _dotted_imports() if name in sys.modules], _of_torch(), kept)
+
+
+def _of_torch() -> dict[int | str, Any]:
     of_torch: dict[int | str, Any] = {}
     for index, (get, _) in enumerate(_FUNCTIONS):
         with contextlib.suppress(RuntimeError):  # torch refuses, once its newer way to set the precision has been used
@@ -40,15 +73,22 @@ def read() -> Settings:
     for name in _CUDNN:
         with contextlib.suppress(RuntimeError):
             of_torch[name] = getattr(torch.backends.cudnn, name)
-    return Settings(list(sys.path), [name for name in _dotted_imports() if name in sys.modules], of_torch)
+    return of_torch
 
 
 def apply(settings: Settings) -> None:
+    for path, value in settings.shared.items():
+        if path in _GENERATORS:
+            _GENERATORS[path][1](value)
+        elif path == _FOLDER:
+            os.chdir(value)
+        else:
+            os.environ[path.removeprefix(_VARIABLE)] = value
     sys.path[:] = dict.fromkeys([*settings.search_path, *sys.path])
     for name in settings.submodules:
         with contextlib.suppress(ImportError):  # as on a host that lacks the package: the variable is then named
             importlib.import_module(name)
-    ours = read().of_torch
+    ours = _of_torch()
     for key, value in settings.of_torch.items():
         if value != ours.get(key) and isinstance(key, int):
             _FUNCTIONS[key][1](value)
