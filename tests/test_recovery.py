@@ -211,7 +211,7 @@ def test_a_trainer_comes_back_without_the_parts_that_were_its_own(session):
         "run.log = tempfile.TemporaryFile()"
     )
     text = after_a_death(session)
-    assert "`run.data`" in text and "`run.log` (cannot be copied)" in text
+    assert "`run.data`" in text and "`run.log` (cannot be copied: TypeError" in text
     session.run(
         "assert list(vars(run)) == ['model', 'opt', 'rank'] + ['data', 'log'] * (rank != 1)\n"
         "assert run.rank == rank and run.model is model and run.opt.extra == 7\n"
@@ -250,7 +250,7 @@ def test_a_compiled_model_with_values_of_its_own_comes_back_and_flags_are_named(
     session.run(faults.DDP_WITH_BUFFERS + "model.module.last = batch(0)\nmodel = torch.compile(model, backend='eager')")
     failure_of(session, "is_main = rank == 0\n" + DIE.format(0))
     borrowed = session.recover().partition("It has rank 1's")[2]
-    assert "module.last`" in borrowed and "`is_main`" in borrowed
+    assert "`model.last`" in borrowed and "`is_main`" in borrowed
     session.run("step(model, optimizer, 2)")
     assert session.diff("list(model.parameters())").entries == ()
 

@@ -28,5 +28,10 @@ def lagging_counters(pairs: Iterable[tuple[int, tuple[int, ...]]], before: Sketc
 def _counts(variables: Mapping[str, Sketch]) -> Iterator[tuple[str, str, int]]:
     for variable, sketch in variables.items():
         for path, token in sketch.items():
-            if token.startswith(LITERAL) and token[1:].isdecimal() and _COUNTS_STEPS.fullmatch(variable + path):
+            if (
+                token.startswith(LITERAL)
+                and token[1:].isdecimal()
+                and _COUNTS_STEPS.fullmatch(variable + path)
+                and "._" not in path
+            ):
                 yield variable, path, int(token[1:])

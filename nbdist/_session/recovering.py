@@ -97,7 +97,7 @@ def _describe(result: rq.Refilled, only_there: list[str], source: int, target: i
         then = aftermath.RESTORE if has_save else "load a checkpoint"
         yield f"Build {quoted(by_reason[rq.SHARDED][0])} again on all ranks, then {then}."
     elif by_reason:
-        yield f"Make those that you need again there, as under %%rank {target}."
+        yield "Make those that you need again."
     if not result.has_random_state:
         yield "Its random state is new: set a seed there if you had one."
     if result.borrowed:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import ast
 import collections
 import contextlib
-import importlib
-import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,13 +15,12 @@ import torch.distributed as dist
 from nbdist._protocol import recovering, training, values
 from nbdist._protocol.recovering import GROUP, LITERAL, PROCESS, Refill, Refilled, Wanted
 from nbdist._worker.guard import internals
-from nbdist._worker.rank.transfer import between_ranks
-from nbdist._worker.recovering import process, sending, sketches
+from nbdist._worker.recovering import process, reducers, sending, sketches
 from nbdist._worker.recovering.units import Unit, Units, is_definition
 from nbdist._worker.training import finder
 from nbdist._worker.training.adapters import ddp
-from nbdist._worker.training.state import Entry, TrainingState
-from nbdist._worker.training.tensors import has_base, is_dtensor, is_sharded
+from nbdist._worker.training.state import Entry, TrainingState, brief
+from nbdist._worker.training.tensors import is_dtensor, is_sharded
 
 _HOOKS = "<hooks of parameters>"
 _ENDS_IN_A_NAME = re.compile(r"(\.\w+|\['[^']*'\])$")
@@ -56,6 +53,7 @@ class _Source:
         self._unsound: set[int] = set()
         self._borrowed: list[str] = []
         self._own: dict[str, dict[str, str]] = collections.defaultdict(dict)
+        self._trained = {id(each) for entry in state.entries for each in entry.objects}
         self._forbidden = {id(module) for module in state.beyond_us}
 
     def give(self) -> Refilled:
@@ -92,12 +90,12 @@ class _Source:
             try:
                 parts = values.dump(chosen | self._hooks(), self._namespace, self._special, bring_globals=False)
             except values.Unpicklable as error:
-                failed = error.name
+                failed = error.name, _uncopyable(error)
             else:
                 sending.send(parts, self._request.target)
                 if (failed := sending.receive_object(self._request.target)) is None:
                     return tuple(chosen)
-            self._lost[failed] = recovering.UNCOPYABLE
+            self._lost.update([failed])
 
     def _hooks(self) -> dict[str, Any]:
         """Pickling drops a tensor's hooks."""
@@ -121,29 +119,34 @@ class _Source:
         self._forbidden.update(id(each) for each in entry.bundle.optimizers if is_sharded(each))
 
     def _difference(self, unit: Unit, wanted: Wanted) -> str:
+        """Why the ranks' values keep it from being copied, if they do."""
         if id(unit.value) in self._forbidden:
             return recovering.UNSOUND if id(unit.value) in self._unsound else recovering.SHARDED
         sketch = {unit.path + p: token for p, token in sketches.sketch(unit.value, skip=self._units.managed).items()}
-        varied, changed, unknown = (
-            [path for path in paths if path in sketch] for paths in (wanted.varied, wanted.changed, wanted.unknown)
-        )
-        own = [path for path in wanted.own if path in sketch]
-        holds_managed = id(unit.value) in self._units.near_managed
-        if holds_managed and issubclass(type(unit.value), torch.nn.Module):  # such as an activation that it keeps
-            self._borrowed += [unit.name + path for path in varied]
-            return ""
-        if unit.path:  # in an object that holds a model, a counter that the survivors disagree on is the source's
-            changed += [path for path in varied if sketch[path].startswith(LITERAL)]
-            varied = [path for path in varied if path not in changed]
+        varied, changed, unknown = (sketch.keys() & each for each in (wanted.varied, wanted.changed, wanted.unknown))
         is_data = not unit.path and type(unit.value) in (*sketches.SCALARS, dict, list, tuple)
-        groups = (path for path in own if GROUP in (wanted.own[path][0], sketch[path][0]))
-        if varied or {*own} - {*groups} - {
-            path for path in own if _ENDS_IN_A_NAME.search(path) and not is_data and ".<" not in path
-        }:
+        for path in sketch.keys() & wanted.own.keys():
+            is_group = GROUP in (wanted.own[path][0], sketch[path][0])
+            if ".<" in path or not (is_group or (_ENDS_IN_A_NAME.search(path) and not is_data)):
+                varied.add(path)
+        if issubclass(type(unit.value), torch.nn.Module):
+            weights = {path for path in sketch if sketch[path].startswith(sketches.PARAMETER)} | {unit.path}
+            if varied & weights:
+                return recovering.VARIES
+            if unknown & weights - {unit.path} and not any(
+                id(p) in self._units.managed for p in unit.value.parameters()
+            ):
+                return recovering.UNKNOWN
+            self._borrowed += [unit.name + _shortened(path, unit.path) for path in varied]
+        elif (
+            id(unit.value) in self._units.holders
+        ):  # such as a framework's trainer, which is worth more than is at risk
+            self._borrowed += [unit.name + _shortened(path, unit.path) for path in varied | changed]
+        elif varied and not (unit.path and all(sketch[path].startswith(LITERAL) for path in varied)):
             return recovering.VARIES
-        if unknown and not (unit.path or holds_managed or is_definition(unit.value)):
+        elif unknown and not (unit.path or is_definition(unit.value) or id(unit.value) in self._trained):
             return recovering.UNKNOWN
-        if changed or (unknown and not holds_managed):
+        elif (varied or changed or unknown) and id(unit.value) not in self._trained:
             self._borrowed.append(unit.name + unit.path)
         return ""
 
@@ -159,26 +162,13 @@ class _Source:
         try:
             values.dump({"": unit.value}, self._namespace, stub, bring_globals=False)
         except values.Unpicklable as error:
-            return recovering.SHARDED if isinstance(error.__cause__, _IsSharded) else recovering.UNCOPYABLE
+            return recovering.SHARDED if isinstance(error.__cause__, _IsSharded) else _uncopyable(error)
         return ""
 
     def _special(self, value: Any) -> Any:
-        kind = type(value)
         if id(value) in self._forbidden or (is_dtensor(value) and is_sharded(value)):
             raise _IsSharded
-        if issubclass(kind, io.IOBase) and kind not in (io.StringIO, io.BytesIO):
-            raise TypeError("an open file")
-        if kind is torch.device and value == self._device:
-            return _own_device, ()
-        if has_base(value, "DeviceMesh"):
-            state = {key: each for key, each in vars(value).items() if key != "_pg_registry"}
-            return _new, (kind,), state, None, None, _fill_mesh
-        if kind.__module__ == "accelerate.state" and "_shared_state" in vars(kind):
-            loops = {key: [None] for key in vars(value) if "dataloader_references" in key}  # none is under way there
-            return _accelerate_state, (kind, vars(value) | loops)
-        if issubclass(kind, torch.optim.Optimizer) and kind.__getstate__ is torch.optim.Optimizer.__getstate__:
-            return _new, (kind,), {key: each for key, each in vars(value).items() if key != "step"}  # all, not three
-        return between_ranks(value)
+        return reducers.for_another_rank(value, self._device)
 
 
 def _take(request: Refill, namespace: dict[str, Any], device: Any) -> None:
@@ -191,7 +181,7 @@ def _take(request: Refill, namespace: dict[str, Any], device: Any) -> None:
                 _put_back(arrived, name, own[name])
             break
         except values.Unloadable as error:
-            sending.send_object(error.name, request.source)
+            sending.send_object((error.name, _uncopyable(error)), request.source)
     for parameter, before, after in arrived.pop(_HOOKS, ()):
         for hook in before.values():
             parameter.register_hook(hook)
@@ -209,6 +199,8 @@ def _put_back(arrived: dict[str, Any], name: str, own: Mapping[str, str]) -> Non
                 internals.c10d._resolve_process_group(token[1:]) if token[0] == GROUP else ast.literal_eval(token[1:])
             )
             finder.assign(arrived, name + path, value)
+        except (AttributeError, LookupError):  # the object's own __getstate__ has left that part out
+            continue
         except Exception as error:
             raise values.Unloadable(name, error) from error
 
@@ -227,27 +219,12 @@ def _without(units: Sequence[Unit]) -> Iterator[None]:
             home.update(before)
 
 
-def _new(kind: Any) -> Any:
-    return kind.__new__(kind)
+def _uncopyable(error: Exception) -> str:
+    return f"{recovering.UNCOPYABLE}: {brief(error.__cause__ or error)}"
 
 
-def _own_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
-
-
-def _fill_mesh(mesh: Any, state: dict[str, Any]) -> None:
-    """Raises unless this rank is in the same groups, as it is in a mesh of one dimension."""
-    groups = {name: internals.c10d._resolve_process_group(name) for name in state.get("_dim_group_names", ())}
-    vars(mesh).update(state, _pg_registry=groups, _rank=dist.get_rank())
-    (coordinate,) = (mesh.mesh == dist.get_rank()).nonzero().tolist()
-    mesh._coordinate_on_dim = type(state["_coordinate_on_dim"])(coordinate)
-
-
-def _accelerate_state(kind: Any, theirs: dict[str, Any]) -> Any:
-    """All instances share one dict, which also says which process this is."""
-    state = _new(kind)
-    state.__dict__ = kind._shared_state
-    if not kind._shared_state:
-        place = vars(importlib.import_module("accelerate").PartialState()) if "process_index" in theirs else {}
-        kind._shared_state.update({**theirs, **place})
-    return state
+def _shortened(path: str, start: str) -> str:
+    """To its first attribute after `start`, without those of wrappers."""
+    return start + ".".join(
+        re.sub(r"\.(module|_orig_mod)\b", "", path.removeprefix(start)).partition(".<")[0].split(".")[:2]
+    )

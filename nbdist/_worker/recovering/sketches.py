@@ -25,6 +25,7 @@ from nbdist._worker.training.finder import Edge
 from nbdist._worker.training.tensors import digest, has_base
 
 SCALARS = (type(None), bool, int, float, str)
+PARAMETER = "parameter "
 _LONGEST_LITERAL = 200
 _NATIVE_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _WRAPPERS = {"DistributedDataParallel": "module", "FullyShardedDataParallel": "module", "OptimizedModule": "_orig_mod"}
@@ -143,7 +144,7 @@ def _tensor_token(tensor: Any, depth: Depth, may_read_gpu: bool) -> str:
         sample = sample.take(
             torch.arange(0, tensor.numel(), (tensor.numel() // depth.elements) | 1, device=tensor.device)
         )
-    return f"{list(tensor.shape)} {checksum_of(sample)[:32]}"
+    return f"{PARAMETER * (type(tensor) is torch.nn.Parameter)}{list(tensor.shape)} {checksum_of(sample)[:32]}"
 
 
 def _edges(value: Any, depth: Depth) -> Iterator[Edge]:

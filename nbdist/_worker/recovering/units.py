@@ -38,11 +38,7 @@ class Units:
             if not issubclass(type(each), torch.nn.Module)
         }
         """What a wrapper keeps equal or sharded. Its adapter speaks for it, and its values are not compared here."""
-        wrapped = [model for entry in state.entries if entry.team for model in entry.bundle.models]
-        layers = [layer for model in wrapped for layer in model.modules()]
-        self.near_managed = self.managed | {*map(id, layers)} | state.found.holders_of(wrapped)
-        """Those, with their modules and whatever holds them."""
-        self._holders = state.found.holders_of(each for entry in state.entries for each in entry.objects)
+        self.holders = state.found.holders_of(each for entry in state.entries for each in entry.objects)
 
     def of(self, name: str) -> list[Unit]:
         return list(self._split(Unit(name, "", self.variables[name], self.variables, name), ()))
@@ -56,7 +52,11 @@ class Units:
         return found
 
     def _checksum(self, unit: Unit, unchecked: frozenset[str]) -> str:
-        tokens = sketches.tokens_of(unit.value, sketches.WHOLE, True, self.managed)
+        """Of a module, only the parameters: its buffers and what it remembers are no reason to lose it."""
+        is_module = issubclass(type(unit.value), torch.nn.Module)
+        tokens = sketches.tokens_of(
+            list(unit.value.parameters()) if is_module else unit.value, sketches.WHOLE, True, self.managed
+        )
         return digest(sorted(entry for entry in tokens if unit.path + entry[0] not in unchecked))
 
     def _split(self, unit: Unit, above: tuple[int, ...]) -> Iterator[Unit]:
@@ -68,7 +68,7 @@ class Units:
         # A library's object with parts missing would fail in ways that nobody could follow.
         may_split = how is finder.ITEM or kind in _NAMESPACES or (kind.__dictoffset__ and finder.is_the_users(kind))
         is_whole = issubclass(kind, (torch.nn.Module, torch.optim.Optimizer)) or id(value) in self.managed
-        if id(value) not in self._holders or not may_split or is_whole:
+        if id(value) not in self.holders or not may_split or is_whole:
             yield unit
             return
         home = value if how is finder.ITEM else vars(value)

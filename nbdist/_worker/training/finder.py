@@ -96,7 +96,7 @@ class Found:
         return f"{inner}{spell(edge)}{inside}{outer}"
 
     def _search(self, namespace: Mapping[str, Any]) -> None:
-        """Breadth first, so that each object gets its shortest name. Names that can be typed come before others."""
+        """Breadth first, so that each object gets its shortest name. Public names come before others."""
         variables = [Edge(ATTRIBUTE, name, value) for name, value in list(namespace.items())]
         near, far = (collections.deque[tuple[Any, list[Edge]]]() for _ in range(2))
         near.append((None, [edge for edge in variables if not edge.key.startswith("_")]))
@@ -121,9 +121,13 @@ class Found:
                 self._by_type[id(kind)].append(value)
                 self.objects += [value] * has_state
                 onward = [each for each in _edges_to_search(value) if gc.is_tracked(each.value)]
-                near.append((value, [each for each in onward if each.how is not HIDDEN]))
-                if hidden := [each for each in onward if each.how is HIDDEN]:
+                near.append((value, [each for each in onward if _is_public(each)]))
+                if hidden := [each for each in onward if not _is_public(each)]:
                     far.append((value, hidden))
+
+
+def _is_public(edge: Edge) -> bool:
+    return edge.how is ITEM or (edge.how is ATTRIBUTE and not edge.key.startswith("_"))
 
 
 def _edges_to_search(value: Any) -> Iterator[Edge]:
