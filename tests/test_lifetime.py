@@ -161,7 +161,7 @@ def test_a_rank_that_runs_out_of_descriptors(pool):
     session.run("import resource\nkept = rank\nresource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))")
     with pytest.raises(nbdist.RankError, match="Too many open files") as raised:
         session.run("files = []\nwhile rank: files.append(open('/dev/null'))\ndist.barrier()")
-    assert raised.value.report.blame == [1]
+    assert raised.value.report.blame == [1] and "could not be rebuilt (rank 1: OSError" in str(raised.value)
     session.run("files.clear()")
     session.run(f"assert kept == rank\n{ALL_REDUCE}")
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import socket
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -17,6 +19,7 @@ from nbdist._worker.guard.groups import Group
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.nccl import connections
 
+_SPARE_DESCRIPTORS = 8
 _first_generation: dict[str, int] = {}
 """Of the default group, whose channel does not tell it from the one before a restart of all ranks."""
 
@@ -51,6 +54,7 @@ def _timed_backends(handle: Any) -> list[Any]:
 
 def build(guard: Guard, generation: int, specs: tuple[GroupSpec, ...]) -> None:
     rank = guard.plan.rank
+    _require_descriptors(guard.plan.world_size + _SPARE_DESCRIPTORS)
     guard.begin_generation(generation)
     held = {group.spec.channel: group for group in guard.groups.values()}
     ours = [spec for spec in specs if rank in spec.members]
@@ -81,6 +85,13 @@ def build(guard: Guard, generation: int, specs: tuple[GroupSpec, ...]) -> None:
         for group in connected:
             connections.create_communicator(guard, group)
     guard.broken = False
+
+
+def _require_descriptors(count: int) -> None:
+    """Without them, the store's client would try again for good."""
+    with contextlib.ExitStack() as opened:
+        for _ in range(count):
+            opened.enter_context(socket.socket())
 
 
 def _tell_new_ranks(guard: Guard) -> None:
