@@ -22,9 +22,14 @@ NAMES = {
     "_update_default_pg _resolve_process_group _unregister_process_group _get_split_source _new_group_with_tag "
     "_world.pg_map _world.pg_names _world.pg_backend_config _world.pg_to_tag _world.tags_to_pg",
     "torch.amp": "GradScaler._check_scale_growth_tracker",
+    "torch.optim": "Optimizer.profile_hook_step",
+    "torch.autograd": "_engine_run_backward",
+    "torch.distributed.optim": "ZeroRedundancyOptimizer._sync_param_groups",
+    "torch.distributed.fsdp._flat_param": "FlatParamHandle.reshard FlatParamHandle._free_low_precision_sharded_param",
     "torch.distributed.rendezvous": "_rendezvous_handlers",
     "torch.nn.parallel": "DistributedDataParallel._ddp_init_helper DistributedDataParallel._update_process_group "
-    "DistributedDataParallel._remove_autograd_hooks DistributedDataParallel._build_params_for_reducer",
+    "DistributedDataParallel._remove_autograd_hooks DistributedDataParallel._build_params_for_reducer "
+    "DistributedDataParallel._pre_forward",
     "torch.distributed._composable_state": "_module_state_mapping",
     "torch.distributed.fsdp._fully_shard._fsdp_state": "FSDPState",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group": "FSDPParamGroup._to_sharded",

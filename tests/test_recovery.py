@@ -268,3 +268,10 @@ def test_a_death_in_the_middle_of_an_epoch_under_accelerate(pair):
     pair.recover()
     assert pair.run("epoch(dies=False)").results == {0: "(6.0, 0)", 1: "(7.0, 1)"}
     assert pair.diff("net").entries == ()
+
+
+def test_a_rank_that_was_refilled_by_hand_can_be_the_source_later(pair):
+    pair.restart(1)
+    pair.run(PRELUDE + faults.DDP_MODEL + "globals()[1] = 'an odd key'")
+    after_a_death(pair, 0)
+    pair.run("globals().pop(1, None)\n" + faults.TRAINS_AS_IF_UNDISTURBED)

@@ -54,12 +54,17 @@ def recover(pool: Pool, job: Job[Any], named: Sequence[str]) -> list[str]:
 def _refill_all(
     pool: Pool, job: Job[Any], surveys: Mapping[int, Survey], findings: Sequence[replicas.Finding]
 ) -> Iterator[str]:
-    ranks = [member.rank for member in pool.members if member.rank not in pool.estates]
-    if not (pool.estates and ranks):
-        yield from ["No rank has kept its variables: run the set-up cells again."] * bool(pool.estates)
-        pool.estates = {}
+    if not pool.estates:
         return
     held = ask_ready_ranks(pool, job, rq.ListVariables(), "recover")
+    if len(pool.estates) == len(held):  # one that was replaced long ago may have been filled by running the cells again
+        fullest = max(held, key=lambda rank: len(held[rank]))
+        if held[fullest].keys() <= {rq.PROCESS}:
+            pool.estates = {}
+            yield "No rank has kept its variables: run the set-up cells again."
+            return
+        del pool.estates[fullest]
+    ranks = [rank for rank in held if rank not in pool.estates]
     if len(ranks) > 1:
         unchecked = refilling.varying_literals({rank: held[rank] for rank in ranks})
         held = ask_ready_ranks(pool, job, rq.ListVariables(unchecked), "recover")

@@ -96,7 +96,7 @@ class Service:
             case recovering.TakeSurvey():
                 reply = self._recovery.survey()
             case recovering.ListVariables(unchecked):
-                reply = Units(self._sketcher.variables(), self._trainings.look()).describe(unchecked)
+                reply = self._units().describe(unchecked)
             case saves.CheckSave(order):
                 reply = self._saver.check(order)
             case saves.ListSaves():
@@ -126,19 +126,14 @@ class Service:
         self._recovery.begin_cell()
         match request.work:
             case rq.Code() as code:
-                with (
-                    self._saver.periodically(code.save, self._uplink.notice) if code.save else contextlib.nullcontext()
-                ):
+                with self._saver.periodically(code.save, self._uplink.notice):
                     if (error := await self._kernel.shell.run_notebook_cell(request.cell, code)) is not None:
                         graphs.end_open_capture()
                         raise error
             case recovering.CopyParts() as copies:
                 return parts.copy_parts(copies, self._trainings, self._namespace)
             case recovering.Refill() as wanted:
-                state = self._trainings.look()
-                return refill.refill(
-                    wanted, Units(self._sketcher.variables(), state), state, self._namespace, self._device
-                )
+                return refill.refill(wanted, self._units(), self._namespace, self._device)
             case saves.SaveOrder() as order:
                 self._saver.save(order)
             case saves.Restore() as restore:
@@ -162,12 +157,13 @@ class Service:
         """Reading a GPU that is still at work would make the cell wait, perhaps for good."""
         gpu = self._guard.gpu
         may_ask = self._device.type == "cuda" and not (failed or self._guard.broken or (gpu and gpu.busy))
-        with contextlib.suppress(RuntimeError):  # the GPU is lost
-            if changed := self._sketcher.changes(
-                None if failed and self._trainings.has_trained else source,
-                may_ask and torch.cuda.current_stream().query(),
-            ):
+        code = None if failed and self._trainings.has_trained else source
+        with contextlib.suppress(Exception):  # as when the GPU is lost. The cell is none the worse
+            if changed := self._sketcher.changes(code, may_ask and torch.cuda.current_stream().query()):
                 self._uplink.send(recovering.Sketched(self._uplink.rank, self._cells.cell, changed))
+
+    def _units(self) -> Units:
+        return Units(self._sketcher.variables(), self._trainings.look())
 
     def _repair(self, request: rq.Repair) -> rq.Repaired:
         repaired, order = self._recovery.repair(request), request.last_save

@@ -19,7 +19,7 @@ from nbdist._worker.recovering import process, reducers, sending, sketches
 from nbdist._worker.recovering.units import Unit, Units, is_definition
 from nbdist._worker.training import finder
 from nbdist._worker.training.adapters import ddp
-from nbdist._worker.training.state import Entry, TrainingState, brief
+from nbdist._worker.training.state import Entry, brief
 from nbdist._worker.training.tensors import is_dtensor, is_sharded
 
 _HOOKS = "<hooks of parameters>"
@@ -30,10 +30,10 @@ class _IsSharded(Exception):
     pass
 
 
-def refill(request: Refill, units: Units, state: TrainingState, namespace: dict[str, Any], device: Any) -> Any:
+def refill(request: Refill, units: Units, namespace: dict[str, Any], device: Any) -> Any:
     result = None
     if dist.get_rank() == request.source:
-        result = _Source(request, units, state, namespace, device).give()
+        result = _Source(request, units, namespace, device).give()
     elif dist.get_rank() == request.target:
         _take(request, namespace, device)
     ddp.reset_all()  # a model that is new to one rank must lay out its buckets as the others do
@@ -41,12 +41,10 @@ def refill(request: Refill, units: Units, state: TrainingState, namespace: dict[
 
 
 class _Source:
-    def __init__(
-        self, request: Refill, units: Units, state: TrainingState, namespace: dict[str, Any], device: Any
-    ) -> None:
+    def __init__(self, request: Refill, units: Units, namespace: dict[str, Any], device: Any) -> None:
         self._request = request
         self._units = units
-        self._state = state
+        self._state = state = units.state
         self._namespace = namespace
         self._device = device
         self._lost: dict[str, str] = {}

@@ -26,6 +26,7 @@ from nbdist._worker.training.tensors import digest, has_base
 
 SCALARS = (type(None), bool, int, float, str)
 PARAMETER = "parameter "
+_SHELLS = re.compile(r"(_+i*\d*|__\w+__)$")
 _LONGEST_LITERAL = 200
 _NATIVE_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _WRAPPERS = {"DistributedDataParallel": "module", "FullyShardedDataParallel": "module", "OptimizedModule": "_orig_mod"}
@@ -54,7 +55,9 @@ class Sketcher:
 
     def variables(self) -> dict[str, Any]:
         """The user's, without those that the shell binds."""
-        theirs = ((n, value) for n, value in list(self._namespace.items()) if not re.fullmatch(r"_+i*\d*|__\w+__", n))
+        theirs = (
+            entry for entry in list(self._namespace.items()) if type(entry[0]) is str and not _SHELLS.match(entry[0])
+        )
         return {name: value for name, value in theirs if self._built_in.get(name) != id(value)}
 
     def changes(self, source: str | None, may_read_gpu: bool) -> dict[str, Sketch | None]:
@@ -103,7 +106,7 @@ def _token(value: Any, depth: Depth, may_read_gpu: bool) -> str | None:
     """None for a value that has parts."""
     kind = type(value)
     if kind in SCALARS:
-        text = repr(value)
+        text = repr(value[:: 1 + len(value) // (64 * depth.elements)] if kind is str else value)
         return LITERAL + text if len(text) <= _LONGEST_LITERAL and text not in ("nan", "inf", "-inf") else digest(text)
     if kind in (list, tuple) and len(value) > depth.items and type(value[0]) in SCALARS:
         return digest([len(value), *(x for x in value[:: 1 + len(value) // depth.elements] if type(x) in SCALARS)])

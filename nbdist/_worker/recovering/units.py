@@ -30,6 +30,7 @@ class Unit(NamedTuple):
 class Units:
     def __init__(self, variables: dict[str, Any], state: TrainingState) -> None:
         self.variables = variables
+        self.state = state
         self.managed = {
             id(each)
             for entry in state.entries

@@ -57,7 +57,10 @@ class Saver:
             raise SaveError(f"cannot save to {place}: {reason}. Any earlier save is kept.{mend}") from None
 
     @contextlib.contextmanager
-    def periodically(self, order: SaveOrder, notice: Callable[[str], None]) -> Iterator[None]:
+    def periodically(self, order: SaveOrder | None, notice: Callable[[str], None]) -> Iterator[None]:
+        if order is None:
+            yield
+            return
         timer, made = Timer(order.every, lambda: self._steppers(order)), 0
 
         def save() -> None:
@@ -105,13 +108,15 @@ class Saver:
         except Exception as error:
             raise Refused(f"{save.path} is damaged ({brief(error)})") from None
         if not request.only_check:
+            restored = {id(slot.value) for slot in reader.slots}
+            entries = [each for each in self._trainings.look().entries if restored & set(map(id, each.objects))]
+            for optimizer in (optimizer for entry in entries for optimizer in entry.bundle.optimizers):
+                self._steps.history(optimizer).cut_short = True  # should the load be stopped
             reader.load()
             self._steps_at[save.path.name] = self._steps.total
-            restored = {id(slot.value) for slot in reader.slots}
-            for entry in self._trainings.look().entries:
-                if any(id(each) in restored for each in entry.objects):
-                    gradients.drop_later(entry.bundle.parameters.values())
-                    self._steps.forget([*entry.objects, *entry.bundle.optimizers])
+            for entry in entries:
+                gradients.drop_later(entry.bundle.parameters.values())
+                self._steps.forget([*entry.objects, *entry.bundle.optimizers])
         return tuple(reader.left_out)
 
     def _describe(self, save: Save) -> Saved:

@@ -48,7 +48,10 @@ class Found:
         self._by_type: dict[int, list[Any]] = collections.defaultdict(list)
         self._edges: dict[int, list[tuple[Any, Edge]]] = {id(namespace): []}
         """The ways to each object, with the parent of each. A variable's parent is None."""
-        self._search(namespace)
+        try:
+            self._search(namespace)
+        except Exception:  # as when a thread of the user's changes what is being searched
+            self.is_complete = False
 
     def of_type(self, kind: type) -> list[Any]:
         return [each for each in self.objects if issubclass(type(each), kind)]
@@ -97,7 +100,7 @@ class Found:
 
     def _search(self, namespace: Mapping[str, Any]) -> None:
         """Breadth first, so that each object gets its shortest name. Public names come before others."""
-        variables = [Edge(ATTRIBUTE, name, value) for name, value in list(namespace.items())]
+        variables = [Edge(ATTRIBUTE, name, value) for name, value in list(namespace.items()) if type(name) is str]
         near, far = (collections.deque[tuple[Any, list[Edge]]]() for _ in range(2))
         near.append((None, [edge for edge in variables if not edge.key.startswith("_")]))
         far.append((None, [edge for edge in variables if edge.key.startswith("_") and not edge.key.endswith("__")]))

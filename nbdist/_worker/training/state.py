@@ -41,7 +41,9 @@ class TrainingState:
         """The modules of frameworks that have no adapter."""
         self._steps = steps
         if not found.is_complete:
-            self.unchecked.append(f"whatever lies beyond the {finder.MOST_OBJECTS:,} objects that were searched")
+            self.unchecked.append(
+                f"whatever the search for models did not reach (it ends at {finder.MOST_OBJECTS:,} objects)"
+            )
         with self._or_unchecked("any model"):
             self._collect()
 

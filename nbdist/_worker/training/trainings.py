@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -72,5 +73,6 @@ class Trainings:
             except Exception as error:  # the groups and the weights are still worth having
                 notes.append(f"{adapter.name} could not be reset ({brief(error)}): build it again before training on.")
         for optimizer in found.of_type(torch.optim.Optimizer) if request.cell_failed and self.has_trained else ():
-            gradients.drop_later(parameters_of(optimizer) if "param_groups" in vars(optimizer) else ())
+            with contextlib.suppress(Exception):  # a wrapper, or one whose constructor has failed
+                gradients.drop_later(parameters_of(optimizer))
         return notes
