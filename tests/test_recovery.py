@@ -275,3 +275,7 @@ def test_a_rank_that_was_refilled_by_hand_can_be_the_source_later(pair):
     pair.run(PRELUDE + faults.DDP_MODEL + "globals()[1] = 'an odd key'")
     after_a_death(pair, 0)
     pair.run("globals().pop(1, None)\n" + faults.TRAINS_AS_IF_UNDISTURBED)
+
+
+def test_a_mesh_that_is_built_again_after_a_death_uses_the_same_groups_on_every_rank(warm_pool):
+    recovering.check_a_death(warm_pool(4), "mesh", victim=1)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbdist._protocol import facts
+from nbdist._worker.guard import internals
 from nbdist._worker.training.adapters.base import Adapter, Fault, Layout, Reset, clear
 from nbdist._worker.training.finder import Found
 from nbdist._worker.training.tensors import is_dtensor
@@ -31,6 +32,7 @@ class Fsdp2(Adapter):
         return begun or facts.FSDP in fault.vias or fault.unknown
 
     def reset(self, reset: Reset) -> None:
+        internals.forget_meshes()  # a replaced rank has cached nothing, and would use other groups for a new mesh
         if reset.mid_step:
             _reset_all()
             reset.unfinished += modules()
