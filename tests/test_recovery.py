@@ -279,3 +279,11 @@ def test_a_rank_that_was_refilled_by_hand_can_be_the_source_later(pair):
 
 def test_a_mesh_that_is_built_again_after_a_death_uses_the_same_groups_on_every_rank(warm_pool):
     recovering.check_a_death(warm_pool(4), "mesh", victim=1)
+
+
+def test_replicas_without_a_wrapper_are_mended_in_the_first_step_after_a_death(session):
+    session.run(recovering.TRAINER)
+    recovering.begin_training(session, "by hand")
+    after_a_death(session)
+    obey(session, failure_of(session, "trainer.train(2, (1, 'before step', 0, 'raise'))").report)
+    recovering.assert_trains_on(session)

@@ -39,6 +39,11 @@ class Fatal:
         return int, ()
 x = Fatal()
 """
+ALL_THE_STATE = """
+tensors = [t for p in model.parameters() for t in (p, optimizer.state[p]["exp_avg"], optimizer.state[p]["exp_avg_sq"])]
+small = torch.tensor([schedule.last_epoch, optimizer.param_groups[0]["lr"]])
+ours = torch.cat([*(t.detach().full_tensor().flatten() for t in tensors), small, torch.rand(2)])
+"""
 ANEW = "model, optimizer, schedule = make({})\n"
 
 
@@ -84,9 +89,7 @@ def test_a_folder_loads_at_another_world_size(session, warm_pool, tmp_path, size
 def test_a_stored_folder_of_version_1_loads(session):
     session.run(SHARDED + ANEW.format(1))
     session.restore(source=STORED / "v1")
-    session.run(
-        "model.eval()\nours = torch.cat([train(6), torch.rand(2)])\nassert notes == {'rank': rank, 'seen': [1]}"
-    )
+    session.run(ALL_THE_STATE + "assert notes == {'rank': rank, 'seen': [1]}")
     torch.testing.assert_close(session.pull("ours", 0), torch.tensor(json.loads((STORED / "v1.json").read_text())))
 
 

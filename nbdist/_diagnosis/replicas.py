@@ -23,6 +23,8 @@ class Memory:
     """The checksums of weights that an abort has made suspect."""
     chosen: set[str] = field(default_factory=set)
     """Those of weights that a report has named as the source. Later cells erase some of the reasons."""
+    refilled: set[tuple[int, int, PartKey]] = field(default_factory=set)
+    """By rank and serial, trained weights that were found equal on a rank that had taken no step with them."""
     replicas: set[tuple[int, int, PartKey]] = field(default_factory=set)
     """By rank and serial, the parts that a fault has driven apart. Training on does not make that intended."""
 
@@ -126,6 +128,8 @@ class _Comparison:
         if not usable and (key.peers or self._kept_equal_by_hand):
             finding.has_no_sound_copy = True
         elif are_equal:
+            if any(part.samples for part in parts.values()):
+                self._memory.refilled.update((r, self._copies[r].serial, key) for r in parts if not parts[r].samples)
             finding.equal += [holder] * (len(parts) > 1)
         elif not (usable and self._are_replicas(key, parts)):
             finding.not_replicas.append(holder)
@@ -156,7 +160,7 @@ class _Comparison:
             return True
         common = sorted(set.intersection(*(set(part.samples) for part in parts.values())))[-_SAMPLES_COMPARED:]
         if not common or len(parts) < 2:
-            return None
+            return any((rank, self._copies[rank].serial, key) in self._memory.refilled for rank in parts) or None
         return all(len({part.samples[position] for part in parts.values()}) == 1 for position in common)
 
     def _soundest(self, ranks: list[int]) -> int:

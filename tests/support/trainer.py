@@ -105,13 +105,14 @@ class Trainer:
             from torch.distributed.tensor import Replicate
             from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-            plan = {"*.0": ColwiseParallel(output_layouts=Replicate())}
-            parallelize_module(net, init_device_mesh(here().type, (self.size,)), plan)
+            mesh = init_device_mesh(here().type, (self.size,))
+            for block in net:
+                parallelize_module(block[0], mesh, ColwiseParallel(output_layouts=Replicate()))
         elif self.kind == "pipeline":
             from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
             stage = PipelineStage(net[self.rank], self.rank, self.size, here())
-            self.pipeline = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
+            self.pipeline = ScheduleGPipe(stage, self.size, loss_fn=nn.functional.mse_loss)
             return net[self.rank]
         return net
 
@@ -149,6 +150,8 @@ class Trainer:
         with torch.autocast(here().type, torch.float16, enabled=self.kind == "amp"):
             share = rows if self.kind == "tensor parallel" else rows.chunk(self.size)[self.rank]
             loss = self.model(share).float().square().mean()
+        if self.kind in ("fsdp", "mesh") and torch.__version__ < "2.9" and loss.is_cpu:
+            loss = loss / self.size  # FSDP2 on gloo does not average there
         self._at("before backward")
         self.framework.backward(loss) if self.framework else self.scaler.scale(loss).backward()
         for parameter in self.model.parameters() if self.kind == "by hand" else ():

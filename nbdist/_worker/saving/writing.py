@@ -46,7 +46,7 @@ class Part:
                 buffers = set().union(*(slot.buffer_names() for slot in self._slots))
                 entries = {key: self._describe(key, key in buffers) for key in self.tensors}
                 ours = {entry["stored"]: self.tensors[key] for key, entry in entries.items() if _is_ours(save, entry)}
-                checkpoint.save(ours, checkpoint_id=path, no_dist=True)
+                checkpoint.save(ours, checkpoint_id=path, planner=_planner(checkpoint), no_dist=True)
                 folder.write_atomically(path / folder.VALUES, pickle.dumps((self._pickles, _random_state()), 4))
                 folder.write_atomically(path / folder.MANIFEST, json.dumps(self._manifest(entries)).encode())
         except BaseException:
@@ -124,6 +124,13 @@ def as_plain_errors() -> Iterator[Any]:
         while cause is not None and not isinstance(cause, OSError):
             cause = cause.__context__
         raise (cause or error) from None
+
+
+def _planner(checkpoint: Any) -> Any:
+    """For one rank's part. On older versions of torch, the default one insists on every shard of a DTensor."""
+    planner = checkpoint.DefaultSavePlanner()
+    planner.create_global_plan = checkpoint.default_planner.create_default_global_save_plan
+    return planner
 
 
 def _is_dense(value: Any) -> bool:
