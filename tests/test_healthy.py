@@ -132,3 +132,27 @@ def test_a_rank_that_is_stopped_and_continued_loses_nothing(session):
     row = wait_until(lambda: next((row for row in session.status() if row.state == "stopped"), None))
     psutil.Process(row.pid).resume()
     assert session.wait().report.kind == "ok"
+
+
+OWN_THREAD = """
+import os, sys, threading, time
+sys.setswitchinterval(1e-6)
+threads = set()
+class Local:
+    def __del__(self): threads.add(threading.current_thread().name)
+def work(depth):
+    local = Local()
+    return work(depth - 1) if depth else time.sleep(0.0001)
+while not os.path.exists(gate): work(20)
+"""
+
+
+def test_looking_at_a_rank_never_destroys_its_objects_on_another_thread(pool, tmp_path):
+    session = pool(2)
+    session.push(gate=str(tmp_path / "x"))
+    session.submit(OWN_THREAD)
+    for _ in range(100):
+        session.stacks()
+    (tmp_path / "x").touch()
+    session.wait()
+    assert session.pull("threads") == [{"MainThread"}] * 2

@@ -25,7 +25,8 @@ def train(until, dies_at=None):
     while schedule.last_epoch < until:
         if (rank, schedule.last_epoch) == (1, dies_at): os._exit(1)
         optimizer.zero_grad()
-        model(torch.randn(3, 4) if model.training else torch.eye(4)).square().mean().backward()
+        loss = model(torch.randn(3, 4) if model.training else torch.eye(4)).square().mean()
+        (loss / world_size if torch.__version__ < "2.9" else loss).backward()  # there, gloo does not average
         optimizer.step()
         schedule.step()
     return torch.cat([p.full_tensor().flatten() for p in model.parameters()]).detach()

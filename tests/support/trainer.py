@@ -151,7 +151,7 @@ class Trainer:
             share = rows if self.kind == "tensor parallel" else rows.chunk(self.size)[self.rank]
             loss = self.model(share).float().square().mean()
         if self.kind in ("fsdp", "mesh") and torch.__version__ < "2.9" and loss.is_cpu:
-            loss = loss / self.size  # FSDP2 on gloo does not average there
+            loss = loss / (2 if self.kind == "mesh" else self.size)  # there, gloo's reduce_scatter does not average
         self._at("before backward")
         self.framework.backward(loss) if self.framework else self.scaler.scale(loss).backward()
         for parameter in self.model.parameters() if self.kind == "by hand" else ():

@@ -21,7 +21,7 @@ from nbdist._worker.frames import stack_of
 from nbdist._worker.guard import internals
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.nccl.evidence import Evidence
-from nbdist._worker.rank import agents, failures
+from nbdist._worker.rank import agents, borrowed_frames, failures
 from nbdist._worker.rank.uplink import Uplink
 from nbdist._worker.training.adapters import ddp
 from nbdist._worker.training.steps import Steps
@@ -164,8 +164,7 @@ class Cells:
         posted, pending, recent = journal.evidence(self._guard.generation_began)
         queued, stalled_behind = self._gpu.collect(posted) if self._gpu else ((), ())
         pending = (*queued, *pending)
-        frames = sys._current_frames()
-        del frames[threading.get_ident()]  # that cycle would keep every frame's tensors alive until a collection
+        frames = borrowed_frames.borrow()
         blocked = {op.waiter: frames.get(op.waiter) for op in pending if op.waiter}
         blocked |= agents.callers_of_backward(frames, blocked)
         main = frames.get(self._main)
@@ -205,7 +204,7 @@ class Cells:
     def tensors(self, request: ListTensors) -> tuple[TensorInfo, ...]:
         if request.function == "<module>":
             return failures.tensors_in(self._namespace, request.names)
-        for frame, _ in traceback.walk_stack(sys._current_frames()[self._main]):
+        for frame, _ in traceback.walk_stack(borrowed_frames.borrow()[self._main]):
             if frame.f_code.co_name == request.function:
                 return failures.tensors_in(frame.f_locals, request.names)
         return ()

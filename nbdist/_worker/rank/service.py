@@ -20,7 +20,7 @@ from nbdist._protocol.hosts import StartRank
 from nbdist._worker.guard.guard import Guard
 from nbdist._worker.guard.nccl import graphs
 from nbdist._worker.guard.recovery import Recovery
-from nbdist._worker.rank import child_processes, debugger, notebook_magics
+from nbdist._worker.rank import borrowed_frames, child_processes, debugger, notebook_magics
 from nbdist._worker.rank.cells import Cells
 from nbdist._worker.rank.compare import compare
 from nbdist._worker.rank.rendezvous import Rendezvous
@@ -60,6 +60,12 @@ class Service:
 
     def answer_urgent(self, request: object) -> object:
         """On the control thread."""
+        try:
+            return self._answer_urgent(request)
+        finally:
+            borrowed_frames.give_back()
+
+    def _answer_urgent(self, request: object) -> object:
         match request:
             case rq.Observe():
                 return self._cells.snapshot()

@@ -1,0 +1,37 @@
+"""Lets the control thread read the other threads' frames, without ever being the last to hold one.
+
+A frame that is held keeps its variables after its function has returned. Some of torch's objects crash the process
+when another thread destroys them, as TorchScript's call stack does. So the frames are given back to the main thread.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+import traceback
+from types import FrameType
+
+_borrowed: list[FrameType] = []
+_returned: set[FrameType] = set()
+_call_on_main_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
+    ("Py_AddPendingCall", ctypes.pythonapi)
+)
+_CLEAR_SET = ctypes.cast(ctypes.pythonapi.PySet_Clear, ctypes.c_void_p)
+
+
+def borrow() -> dict[int, FrameType]:
+    """The innermost frame of every other thread."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # that cycle would keep every frame's tensors alive until a collection
+    if threading.current_thread() is not threading.main_thread():
+        _borrowed.extend(frame for top in frames.values() for frame, _ in traceback.walk_stack(top))
+    return frames
+
+
+def give_back() -> None:
+    """Once the control thread has no other reference to them."""
+    if _borrowed:
+        while _borrowed:
+            _returned.add(_borrowed.pop())
+        _call_on_main_thread(_CLEAR_SET, _returned)  # if its queue is full, an earlier call is still to come
