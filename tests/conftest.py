@@ -52,20 +52,22 @@ def warm_pool(_pools):
         if key not in _pools:
             options["env"] = {"CUDA_VISIBLE_DEVICES": "", **options.get("env", {})}
             _pools[key] = nbdist.start(size, quiet=True, **options)
+            _pools[key].run("_bound = set(globals())")
+            _NAMES_OF_A_NEW_RANK.update(_pools[key].pull("_bound", 0))
         _pools[key].interrupt()
         try:
-            _pools[key].run(_EMPTY)
+            _pools[key].run(_EMPTY.format(_NAMES_OF_A_NEW_RANK))
         except nbdist.DistributedError:  # one failed test must not fail the rest
             _pools[key].restart()
-            _pools[key].run(_EMPTY)
+            _pools[key].run(_EMPTY.format(_NAMES_OF_A_NEW_RANK))
         return _pools[key]
 
     return get
 
 
+_NAMES_OF_A_NEW_RANK = set()
 _EMPTY = """
-_bound = globals().setdefault("_bound", set(globals()))
-for _name in set(globals()) - _bound - {"_bound", "_name"}:
+for _name in set(globals()) - {} - {{"_name"}}:
     del globals()[_name]
 dist.destroy_process_group()
 """

@@ -146,6 +146,26 @@ def test_widgets_of_a_rank_work_both_ways_and_survive_a_reload(lab):
     expect(output).to_contain_text("THREE from 1")
 
 
+def test_a_stop_finishes_its_step_and_a_death_is_mended_by_the_copied_command(lab):
+    lab.run(
+        "%%distributed\nmodel = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))\n"
+        "class Slow(torch.optim.SGD):\n    def step(self):\n        print('updating')\n"
+        "        if rank == 1: wait_for('updated')\n        super().step()\n"
+        "optimizer = Slow(model.parameters())"
+    )
+    cell = lab.start("%%distributed\nwhile True:\n    model(torch.ones(2)).sum().backward()\n    optimizer.step()")
+    expect(cell.locator(".jp-OutputArea")).to_contain_text("updating")
+    lab.press_stop()
+    expect(cell).to_contain_text("Finishing step 1 on rank 1")
+    (lab.folder / "updated").touch()
+    expect(lab.finish(cell).locator(".nbd-pool")).to_contain_text("are equal across the ranks")
+
+    cell = lab.run("%%distributed\nif rank == 1: os._exit(1)\ndist.barrier()")
+    lab.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    cell.get_by_role("button", name="Copy", exact=True).click()
+    expect(lab.run(lab.page.evaluate("navigator.clipboard.readText()"))).to_contain_text("variables back, from rank")
+
+
 def test_a_hang_reads_in_both_themes_in_a_narrow_window_and_without_a_kernel(lab):
     cell = lab.run(HANG)
     expect(view(cell)).to_contain_text(re.compile("Ranks 0-1 wait in barrier #\\d+ for rank 2"))
@@ -169,23 +189,3 @@ def test_a_hang_reads_in_both_themes_in_a_narrow_window_and_without_a_kernel(lab
     lab.reopen_without_kernel()
     expect(view(cell).get_by_role("img", name="ranks 0-1 wait for rank 2")).to_be_visible()
     expect(view(cell)).to_have_css("border-left-width", "4px")
-
-
-def test_a_stop_finishes_its_step_and_a_death_is_mended_by_the_copied_command(lab):
-    lab.run(
-        "%%distributed\nmodel = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))\n"
-        "class Slow(torch.optim.SGD):\n    def step(self):\n        print('updating')\n"
-        "        if rank == 1: wait_for('updated')\n        super().step()\n"
-        "optimizer = Slow(model.parameters())"
-    )
-    cell = lab.start("%%distributed\nwhile True:\n    model(torch.ones(2)).sum().backward()\n    optimizer.step()")
-    expect(cell.locator(".jp-OutputArea")).to_contain_text("updating")
-    lab.press_stop()
-    expect(cell).to_contain_text("Finishing step 1 on rank 1")
-    (lab.folder / "updated").touch()
-    expect(lab.finish(cell).locator(".nbd-pool")).to_contain_text("are equal across the ranks")
-
-    cell = lab.run("%%distributed\nif rank == 1: os._exit(1)\ndist.barrier()")
-    lab.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    cell.get_by_role("button", name="Copy", exact=True).click()
-    expect(lab.run(lab.page.evaluate("navigator.clipboard.readText()"))).to_contain_text("variables back, from rank")
