@@ -21,7 +21,7 @@ from nbdist._version import VERSION as __version__
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from nbdist._session import CellResult, Session
+    from nbdist._client import CellResult, Session
 
 __all__ = [
     "CellResult",
@@ -49,9 +49,9 @@ def start(num_processes: int | None = None, *, quiet: bool = False, **options: A
 
     The ranks' output is shown as it happens, unless `quiet`.
     """
+    from nbdist._client import Session
     from nbdist._launch.options import Options
     from nbdist._protocol.listener import Listener
-    from nbdist._session import Session
     from nbdist._views import new_listener
 
     def listen() -> Listener:
@@ -84,5 +84,5 @@ def unload_ipython_extension(shell: InteractiveShell) -> None:
 
 def __getattr__(name: str) -> Any:
     if name in ("CellResult", "Session"):
-        return getattr(importlib.import_module("nbdist._session"), name)
+        return getattr(importlib.import_module("nbdist._client"), name)
     raise AttributeError(f"module 'nbdist' has no attribute {name!r}")

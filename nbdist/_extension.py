@@ -9,6 +9,7 @@ from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics
 
+from nbdist._client import Session
 from nbdist._magics.assistance import Assistance
 from nbdist._magics.cells import CellMagics
 from nbdist._magics.inspecting import InspectingMagics
@@ -18,7 +19,6 @@ from nbdist._magics.pool import PoolMagics
 from nbdist._magics.recovery import RecoveryMagics
 from nbdist._magics.routing import Router
 from nbdist._magics.variables import VariableMagics
-from nbdist._session import Session
 from nbdist._tools.magics import ToolMagics
 
 _GROUPS = (PoolMagics, CellMagics, VariableMagics, RecoveryMagics, InspectingMagics, ToolMagics, NbdistributedMagics)

@@ -11,12 +11,12 @@ from typing import Any
 import pytest
 
 import nbdist
+from nbdist._client import CellResult, Session
+from nbdist._client.job import Job
+from nbdist._client.session import Ranks
 from nbdist._launch.options import Options
 from nbdist._protocol.listener import ListenerFactory
 from nbdist._protocol.requests import Code
-from nbdist._session import CellResult, Session
-from nbdist._session.job import Job
-from nbdist._session.session import Ranks
 from nbdist._views import new_listener
 
 _MARKER = "nbdist(num_processes, **options): the options of nbdist.start for this test's dist_pool"

@@ -20,7 +20,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
-from nbdist._worker.host.keeper import adopt_orphans
+from nbdist._host.keeper import adopt_orphans
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _SECONDS_TO_END = 5.0

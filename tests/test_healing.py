@@ -177,7 +177,7 @@ def test_a_zero_redundancy_optimizer_counts_as_sharded(session):
     "part", ["rank.failures.describe", "rank.debugger.stop_tracing", "rank.agents.live_tasks", "rank.cells.stack_of"]
 )
 def test_a_fault_inside_nbdist_ends_the_cell_with_an_error(pool, part):
-    session, (module, _, function) = pool(2), f"nbdist._worker.{part}".rpartition(".")
+    session, (module, _, function) = pool(2), f"nbdist._{part}".rpartition(".")
     cell = f"import {module} as part\nif rank == 1:\n    part.{function} = None\n    1 / 0\ndist.barrier()"
     error = failure_of(session, cell)
     assert error.report.blame == [1] and ("nbdist itself failed" in str(error) or "ZeroDivision" in str(error))

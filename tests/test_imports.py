@@ -14,16 +14,20 @@ MAY_IMPORT = {
     "_diagnosis": {"_protocol"},
     "_machine": BASE,
     "_views": BASE,
-    "_worker": BASE | {"_machine"},
-    "_launch": BASE | {"_machine"},
-    "_session": BASE | {"_launch", "_diagnosis"},
-    "_magics": BASE | {"_session", "_launch", "_views"},
-    "_tools": BASE | {"_session", "_launch", "_machine", "_magics"},
-    "_extension": {"_magics", "_tools", "_session"},
+    "_transport": {"_protocol"},
+    "_guard": BASE | {"_transport", "_machine"},
+    "_host": BASE | {"_transport", "_machine", "_guard"},
+    "_rank": BASE | {"_transport", "_machine", "_guard", "_host"},
+    "_launch": BASE | {"_transport", "_machine"},
+    "_coordinator": BASE | {"_transport", "_launch", "_diagnosis"},
+    "_client": BASE | {"_transport", "_launch", "_diagnosis"},
+    "_magics": BASE | {"_transport", "_client", "_launch", "_views"},
+    "_tools": BASE | {"_client", "_launch", "_machine", "_magics"},
+    "_extension": {"_magics", "_tools", "_client"},
     "_cli": BASE | {"_tools"},
     "__main__": {"_cli"},
-    "testing": BASE | {"_session", "_launch", "_views"},
-    "__init__": BASE | {"_session", "_launch", "_views", "_extension"},
+    "testing": BASE | {"_client", "_launch", "_views"},
+    "__init__": BASE | {"_client", "_launch", "_views", "_extension"},
 }
 
 
@@ -50,9 +54,9 @@ def test_each_layer_imports_only_those_below_it():
     assert wrong == []
 
 
-def test_only_the_worker_imports_torch_on_loading():
+def test_only_what_runs_on_the_hosts_imports_torch_on_loading():
     layers = {layer for _, layer, tree in modules() for name in imports(tree.body) if name.split(".")[0] == "torch"}
-    assert layers == {"_worker"}
+    assert layers == {"_guard", "_host", "_rank"}
 
 
 def test_the_diagnosis_has_no_clock_and_no_io():

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from nbdist._protocol import values
+from nbdist._transport import values
 
 
 @pytest.fixture

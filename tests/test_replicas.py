@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from nbdist._diagnosis import replicas, stopping
+from nbdist._guard.models import finder
 from nbdist._protocol import training
 from nbdist._protocol.training import Part, PartKey, Progress, Survey, Training
-from nbdist._worker.training import finder
 
 
 def random_training(chance, peers):

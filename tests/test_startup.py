@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 import nbdist
+from nbdist._client.nccl_trial import gist
+from nbdist._client.startup import Startup
 from nbdist._launch.client import Client
 from nbdist._protocol import requests
-from nbdist._session.nccl_trial import gist
-from nbdist._session.startup import Startup
 from support import PATIENCE, is_running, wait_until
 
 CPU = {"CUDA_VISIBLE_DEVICES": ""}

@@ -7,7 +7,7 @@ import pytest
 
 from nbdist._launch.options import Options
 from nbdist._magics import surroundings
-from nbdist._worker.rank.surroundings import Follower
+from nbdist._rank.surroundings import Follower
 
 SHOW = "%%distributed\nimport os\nprint(os.path.basename(os.getcwd()), *map(os.getenv, {!r}.split()))"
 

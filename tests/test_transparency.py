@@ -7,7 +7,7 @@ import random
 import pytest
 import torch.distributed as dist
 
-from nbdist._worker.guard.ledger import SharedMemoryLedger, StoreLedger
+from nbdist._guard.ledger import SharedMemoryLedger, StoreLedger
 from support import PATIENCE
 from support.faults import PRELUDE, assert_works, failure_of
 

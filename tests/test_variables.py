@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import nbdist
-from nbdist._protocol import values
+from nbdist._client import healing
 from nbdist._protocol.listener import Listener
-from nbdist._session import healing
+from nbdist._transport import values
 from nbdist._views import comparison_view
 from support import faults, wait_until
 

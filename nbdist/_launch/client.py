@@ -15,9 +15,9 @@ from typing import Any
 import zmq
 from jupyter_client.session import Session
 
-from nbdist._protocol import wire
 from nbdist._protocol.hosts import LOOPBACK, Keys, Services
 from nbdist._protocol.requests import MESSAGE_TYPE, Urgent
+from nbdist._transport import wire
 
 
 class Call:

@@ -21,8 +21,9 @@ from ipyparallel.cluster.launcher import EngineLauncher
 
 from nbdist._launch import forks
 from nbdist._launch.options import Options
-from nbdist._protocol import hosts, wire
-from nbdist._protocol.seal import Seal
+from nbdist._protocol import hosts
+from nbdist._transport import wire
+from nbdist._transport.seal import Seal
 from nbdist._version import VERSION
 
 SECONDS_TO_HANG_UP = 3.0
@@ -36,7 +37,7 @@ _NO_INTERPRETER = 127
 _BOOT = (
     "import sys; sys.path[:] = filter(None, sys.path); {extend}import nbdist; "
     'nbdist.__version__ == "{version}" or sys.exit("found nbdist " + nbdist.__version__); '
-    "from nbdist._worker.host.keeper import main; main({arguments})"
+    "from nbdist._host.keeper import main; main({arguments})"
 )
 _FIRST_PYTHON = 'for p in "$0" python3; do command -v "$p" >/dev/null && break; done; exec "$p" "$@"'
 _THIS_PYTHON = 'case $0 in "~"/*) exec "$HOME${0#?}" "$@";; esac; exec "$0" "$@"'

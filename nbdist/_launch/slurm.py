@@ -20,7 +20,7 @@ from nbdist._launch import forks
 from nbdist._launch.launchers import SECONDS_TO_HANG_UP, HostLauncher, Loss, present, remote_command
 from nbdist._launch.options import Options
 from nbdist._launch.tether import tethered
-from nbdist._protocol.seal import Seal
+from nbdist._transport.seal import Seal
 
 _SECONDS_TO_ANSWER = 20.0
 _SECONDS_TO_GIVE_BACK = 1.0

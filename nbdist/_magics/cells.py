@@ -7,12 +7,12 @@ from argparse import Namespace
 
 from IPython.core.magic import cell_magic, line_magic, magics_class
 
+from nbdist._client import Session
 from nbdist._errors import OptionError
 from nbdist._magics import surroundings
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
 from nbdist._protocol.requests import Code
-from nbdist._session import Session
 
 _CELL_OPTIONS = (
     option("--show", metavar="RANKS", help="display the output of these ranks only; errors always show"),

@@ -11,11 +11,11 @@ from IPython.core.magic import Magics, magics_class
 from traitlets import Bool, Dict, Enum, Float, Int, List, Unicode
 
 from nbdist import _views
+from nbdist._client import Session
 from nbdist._errors import OptionError
 from nbdist._launch.options import Options
 from nbdist._protocol.listener import Listener
 from nbdist._protocol.requests import WidgetMessage
-from nbdist._session import Session
 
 
 def _optional(trait: Any, help: str) -> Any:

@@ -10,9 +10,9 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from nbdist._client import Session
 from nbdist._launch.options import Options
 from nbdist._protocol.surroundings import Change, Kind, Surroundings
-from nbdist._session import Session
 
 _PACKAGES = sysconfig.get_path("purelib")  # libraries add their own folders, and the ranks may run another Python
 _SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE|SESSION|DSN|WEBHOOK", re.IGNORECASE)

@@ -11,7 +11,7 @@ from IPython.core.magic import line_magic, magics_class
 from nbdist._errors import OptionError
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
-from nbdist._protocol import namespaces, values
+from nbdist._transport import namespaces, values
 
 _NAMES = option("names", nargs="*", metavar="NAME", help="variables")
 _RANKS = option("-r", "--ranks", nargs="+", help="such as 0,2-3; all by default")

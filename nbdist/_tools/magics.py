@@ -11,9 +11,9 @@ from typing import Any
 
 from IPython.core.magic import line_magic, magics_class
 
+from nbdist._client.job import Job
 from nbdist._magics.notebook import MagicGroup, NBDist
 from nbdist._magics.parsing import option, parsed
-from nbdist._session.job import Job
 
 # The tools are imported on use, since few sessions need them.
 

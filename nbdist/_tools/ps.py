@@ -15,7 +15,7 @@ import psutil
 
 from nbdist._machine.gpus import gpu_memory_by_pid, list_gpus
 
-_KEEPER = "from nbdist._worker.host.keeper import main"
+_KEEPER = "from nbdist._host.keeper import main"
 _HELD_OPEN_BY_A_RANK = re.compile(r"/rank-(\d+)\.stack$")
 
 

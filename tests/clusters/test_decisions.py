@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nbdist._client.watch import Signs, assess
 from nbdist._launch import routes, versions
 from nbdist._launch.options import Options
 from nbdist._protocol.hosts import Interface
-from nbdist._protocol.seal import MARK, Seal
-from nbdist._session.watch import Signs, assess
+from nbdist._transport.seal import MARK, Seal
 
 NETWORKS = {"lo": "127.0.0", "eth0": "10.0.0", "ib0": "10.1.0", "docker0": "172.17.0"}
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import nbdist
-from nbdist._session import nccl_trial
+from nbdist._client import nccl_trial
 from support import is_running, wait_until
 
 ADD_UP = "total = torch.full((1,), rank + 1.0, device=device)\ndist.all_reduce(total)\ntotal = total.item()"
@@ -81,7 +81,7 @@ def test_gloo_serves_after_any_other_failure(gpus, monkeypatch, capsys, trouble,
 
 def test_the_stop_button_ends_the_trial(gpus, new_notebook, tmp_path):
     stall = f"import time; open({str(tmp_path / 'stalled')!r}, 'w'); time.sleep(600)"
-    new_notebook.run(f"%load_ext nbdist\nfrom nbdist._session import nccl_trial\nnccl_trial._CODE = {stall!r}")
+    new_notebook.run(f"%load_ext nbdist\nfrom nbdist._client import nccl_trial\nnccl_trial._CODE = {stall!r}")
     cell = new_notebook.attempt(
         "%dist_init -n 2 -g 0 --backend nccl", stop_when=lambda _: (tmp_path / "stalled").exists()
     )

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from nbdist._worker.host.capture import Capture
+from nbdist._host.capture import Capture
 
 
 @pytest.fixture

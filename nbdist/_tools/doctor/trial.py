@@ -11,7 +11,7 @@ from nbdist._tools.doctor.verdict import Verdict
 
 _SECONDS_TO_REDUCE = 60.0
 _CODE = "total = torch.tensor([rank + 1.0], device=device); dist.all_reduce(total); total = total.item()"
-_READ_REGISTRY = "from nbdist._worker import patches; registry = patches.installed(), patches.failed()"
+_READ_REGISTRY = "from nbdist._guard import patches; registry = patches.installed(), patches.failed()"
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 Registry = tuple[list[str], dict[str, str]]
@@ -20,7 +20,7 @@ Registry = tuple[list[str], dict[str, str]]
 
 def all_reduce(options: Options, registries: list[Registry]) -> Verdict:
     """Adds each rank's registry of patches to `registries`."""
-    from nbdist._session import Session
+    from nbdist._client import Session
 
     began = time.monotonic()
     try:

@@ -1,0 +1,108 @@
+"""NCCL connects on first use, and blocks the host until the peers do too. The ranks first meet where that shows.
+
+Creating a communicator cannot be aborted, so it is left to a thread that the rank can walk away from.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from nbdist._guard import internals
+from nbdist._guard.backends.nccl.queue import Queue
+from nbdist._guard.errands import Errand, poll
+from nbdist._guard.groups import Group
+from nbdist._guard.guard import Guard
+from nbdist._guard.journal import Record
+from nbdist._guard.models.tensors import fingerprint
+
+_T = TypeVar("_T")
+
+
+def connect_group(guard: Guard, group: Group, reason: str, beside: Sequence[Record] = ()) -> None:
+    """`beside` is the operation that needs the communicator, if it needs every member too."""
+    if group.is_connected:
+        return
+    meeting = guard.open_meeting(reason, f"{group.gpu_channel.name}/connect", group.spec.members, listed=False)
+    meeting.group, meeting.text = group, "the group's first use of NCCL"
+    with _waiting(guard, [*beside, meeting]):
+        guard.await_members(meeting)
+        with group.connecting:  # two threads may have come for it
+            if not group.is_connected:
+                create_communicator(guard, group)
+    guard.journal.retire(meeting)
+
+
+def create_communicator(guard: Guard, group: Group) -> None:
+    """Only once every member is known to be doing the same."""
+    _aside(guard, functools.partial(group.verify, torch.device(guard.plan.device)))
+    _aside(guard, functools.partial(_load_kernels, torch.device(guard.plan.device)))
+    group.is_connected = group.was_connected = True
+
+
+@functools.cache
+def _load_kernels(device: torch.device) -> None:
+    """Those with which weights are checked before an abort. Loading one then could wait for the stuck kernel."""
+    fingerprint(torch.empty(2, dtype=dtype, device=device) for dtype in (torch.float32, torch.float16))
+
+
+def connect_peers(guard: Guard, group: Group, records: Sequence[Record]) -> bool:
+    """The first message each way needs its peer. True if there was one."""
+    first = {
+        record.channel.name: record
+        for record in reversed(records)
+        if record.is_message and record.channel.name not in group.connected_ways and record.peer != guard.plan.rank
+    }
+    keys = [f"connect/{record.channel.id}" for record in first.values()]
+    with _waiting(guard, list(first.values())):
+        for key in keys:
+            guard.store.add(key, 1)
+        poll(lambda: all(guard.store.add(key, 0) >= 2 for key in keys), guard.check)
+        for record in first.values():
+            if record.pair is not None and record.pair not in group.communicators:
+                _aside(guard, functools.partial(_greet, group, record, torch.device(guard.plan.device)))
+    group.connected_ways.update(first)
+    return bool(first)
+
+
+def _greet(group: Group, record: Record, device: torch.device) -> None:
+    """Has torch create the communicator of a pair."""
+    assert record.peer is not None
+    backend, peer = internals.native_backend(group.live, device), group.spec.members.index(record.peer)
+    greeting = backend.send if record.name == "send" else backend.recv
+    greeting([torch.empty(1, device=device)], peer, 0)
+
+
+@contextlib.contextmanager
+def _waiting(guard: Guard, records: Sequence[Record]) -> Iterator[None]:
+    try:
+        with guard.waiting_in(records):
+            yield
+    except BaseException:
+        guard.abandon(records)
+        raise
+
+
+def _aside(guard: Guard, call: Callable[[], object]) -> None:
+    assert guard.gpu is not None
+    Errand(on_own_stream(guard.gpu, call)).result(guard.check)
+
+
+def on_own_stream(gpu: Queue, call: Callable[[], _T]) -> Callable[[], _T]:
+    """For a side thread. The user's streams may be waiting for something else."""
+
+    def run() -> _T:
+        gpu.marks.runtime.set_device(gpu.device.index)
+        with gpu.marks.runtime.beside_captures(), torch.cuda.stream(_own_stream(gpu.device)):
+            return call()
+
+    return run
+
+
+@functools.cache
+def _own_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device, priority=-1)  # torch hands out the ordinary ones in turn, to several users

@@ -1,0 +1,91 @@
+"""NCCL's kernels, and the order in which a GPU must run them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from nbdist._guard.backends.nccl.marks import Mark
+from nbdist._guard.journal import Record
+
+
+class Communicator:
+    """It runs its kernels in the order of their launch, whatever their streams."""
+
+    def __init__(self) -> None:
+        self.launched = 0
+        self.completed = 0
+        self.pending: dict[int, Launch] = {}
+        """By position, counted from 1."""
+        self.clock: Clock = {}
+
+
+Clock = Mapping[Communicator, int]
+"""A vector clock: for each communicator, the position of the latest kernel that must complete first."""
+
+
+def merged(*clocks: Clock) -> Clock:
+    """Without what has completed, so that clocks stay small."""
+    result: dict[Communicator, int] = {}
+    for clock in clocks:
+        for communicator, position in clock.items():
+            if position > communicator.completed and position > result.get(communicator, 0):
+                result[communicator] = position
+    return result
+
+
+class Launch:
+    """One kernel: an operation, a batch of them, or those of one communicator in a graph's replay."""
+
+    work: Any = None
+    """Only until a stream waits for it, since a Work keeps its tensors alive."""
+    held_work: Callable[[], Any] | None = None
+    """A weak reference, for as long as the user holds it."""
+    result: Any = None
+    """Of an asynchronous one: the future that torch's watchdog completes, up to 0.1 s late."""
+    ready: Mark | None = None
+    """Where its stream was at the launch. Only for one that may complete without some member."""
+    before: Mark | None = None
+    after: Mark | None = None
+    """Around the first wait for it, on the stream that waits."""
+    awaited_at: float | None = None
+    running_since: float | None = None
+    is_stuck = False
+    """It has been seen to run for so long that it cannot be completing by itself."""
+    aborted = False
+    stepped_past = False
+    """An optimizer step was queued behind it."""
+
+    def __init__(self, records: Sequence[Record], communicator: Communicator, stream: Clock) -> None:
+        self.records = records
+        self.communicator = communicator
+        self.position = communicator.launched + 1
+        self.behind = merged(stream, communicator.clock)
+        self.clock: Clock = {**self.behind, communicator: self.position}
+
+    @property
+    def done(self) -> bool:
+        return self.position <= self.communicator.completed
+
+    def complete(self) -> None:
+        for communicator, position in self.clock.items():
+            communicator.completed = max(communicator.completed, position)
+
+
+def let_go_of_outputs(record: Record) -> None:
+    """FSDP frees its buffers while their operations are still queued, and must get that memory back."""
+    record.targets += tuple(storage_of(tensor) for tensor in record.written if tensor.layout is torch.strided)
+    record.written = ()
+
+
+def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def may_complete_early(record: Record) -> bool:
+    """NCCL buffers small sends, and builds these operations from sends."""
+    empty = any(0 in shape for shape in record.shapes)
+    return record.name == "send" or record.root is not None or record.transfers is not None or empty

@@ -1,0 +1,185 @@
+"""Hands operations to NCCL, alone or in batches, and has streams wait for them."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from nbdist._guard import internals, patches, rejections
+from nbdist._guard.backends.nccl import connections, graphs
+from nbdist._guard.backends.nccl.launches import Launch
+from nbdist._guard.errands import Errand, poll
+from nbdist._guard.groups import Group
+from nbdist._guard.guard import DROPPED, Guard
+from nbdist._guard.internals import untraced
+from nbdist._guard.journal import Record
+
+
+def require_own_gpu(guard: Guard, device: torch.device, what: str) -> None:
+    """torch would make a second communicator for that GPU, and wait for good for the peers to do the same."""
+    if str(device) != guard.plan.device:
+        raise ValueError(
+            f"{what} on {device}, but the GPU of rank {guard.plan.rank} is {guard.plan.device}. "
+            "Use the variable `device`, as in `.to(device)`."
+        )
+
+
+def launch(
+    guard: Guard, group: Group, records: Sequence[Record], call: Callable[[], Any], synchronous: bool
+) -> Launch | None:
+    """`call` issues the operations, and returns their Work if they have one. None while a graph is captured."""
+    assert guard.gpu is not None
+    gpu, first = guard.gpu, records[0]
+    if first.pair is None:
+        together = [record for record in records if not record.is_message]
+        connections.connect_group(guard, group, "batch_isend_irecv" if first.is_message else first.name, together)
+    if first.is_message and connections.connect_peers(guard, group, records) and first.pair is None:
+        call = _on_a_new_thread(guard, call)
+    communicator = group.communicators[first.pair]
+    if torch.cuda.is_current_stream_capturing():
+        graphs.capture(guard, records, communicator)
+        call()
+        return None
+    gpu.retire_completed()
+    queued = gpu.enqueue(records, communicator)
+    with _inside_nccl(guard, queued):
+        if synchronous:
+            gpu.begin_wait(queued)
+        work = call()
+    if work is None:  # it runs on the current stream
+        gpu.end_wait(queued)
+    else:
+        gpu.attach(queued, work)
+    guard.check()
+    return queued
+
+
+@contextlib.contextmanager
+def _inside_nccl(guard: Guard, queued: Launch) -> Iterator[None]:
+    """The call itself blocks for a barrier, and when NCCL first uses an algorithm. An abort lets it return."""
+    assert guard.gpu is not None
+    gpu = guard.gpu
+    gpu.calls_in_progress += 1
+    try:
+        guard.check()
+        with gpu.host_wait({queued.communicator: queued.position}):
+            yield
+    except Exception:
+        guard.check()
+        gpu.cancel(queued)
+        rejections.withdraw(guard, queued.records)
+        raise
+    finally:
+        gpu.calls_in_progress -= 1
+
+
+def _on_a_new_thread(guard: Guard, call: Callable[[], Any]) -> Callable[[], Any]:
+    """A batch that fails while NCCL connects leaves torch's count of open batches wrong, for good, on its thread."""
+    stream = torch.cuda.current_stream(guard.plan.device)
+
+    def run() -> Any:
+        torch.cuda.set_device(stream.device)
+        with torch.cuda.stream(stream):
+            return call()
+
+    return lambda: Errand(run, fresh_thread=True).result(guard.check)
+
+
+def wait(guard: Guard, queued: Launch, timeout: timedelta | None = None) -> None:
+    """Order the current stream after the kernel, as `work.wait()` does."""
+    assert guard.gpu is not None
+    gpu, work = guard.gpu, queued.held_work and queued.held_work()
+    if queued.aborted:
+        raise RuntimeError(DROPPED)
+    if queued.done or work is None or torch.cuda.is_current_stream_capturing():
+        if work is not None:
+            internals.native_wait(work)
+        return
+    if timeout:
+        _await_in_time(guard, queued, work, timeout)
+    guard.check()
+    gpu.begin_wait(queued)
+    try:
+        with gpu.host_wait(queued.clock) if queued.records[0].name == "barrier" else contextlib.nullcontext():
+            internals.native_wait(work)
+    except RuntimeError:  # torch has seen an error, and has aborted the communicator
+        guard.broken = True
+        gpu.announce_abort()
+        raise
+    gpu.end_wait(queued)
+    guard.check()
+
+
+def _await_in_time(guard: Guard, queued: Launch, work: Any, timeout: timedelta) -> None:
+    """torch's own time-out would abort the communicator, and spoil the peers' results without their knowing."""
+    assert guard.gpu is not None
+    deadline = time.monotonic() + timeout.total_seconds()
+    with guard.gpu.host_wait({queued.communicator: queued.position}, timed=True):
+        poll(lambda: work.is_completed() or time.monotonic() > deadline, guard.check)
+    if not work.is_completed():
+        guard.broken = True
+        raise torch.distributed.DistBackendError(f"{queued.records[0].as_op().title} timed out after {timeout}")
+
+
+def follow_batches(guard: Guard) -> None:
+    """These reach the backend without the dispatcher, so they too must follow a group to its replacement.
+
+    A batch is only collected, and launched at its end. torch does not close a batch that an exception
+    cuts short, and NCCL would then silently queue all later operations of the thread, on any group.
+    """
+    cls = internals.ProcessGroup
+
+    def live(handle: Any) -> Any:
+        return guard.groups[handle].live if handle in guard.groups else handle
+
+    @untraced
+    def start(handle: Any, device: torch.device) -> None:
+        guard.check()
+        group = guard.groups.get(handle)
+        if group and guard.recording and group.has_nccl and torch.device(device).type == "cuda":
+            guard.abandon([record for record, _ in group.batch or ()])
+            group.batch = []
+        else:
+            internals.start_batch(live(handle), device)
+
+    @untraced
+    def end(handle: Any, device: torch.device) -> Any:
+        group = guard.groups.get(handle)
+        if group is None or group.batch is None:
+            return internals.end_batch(live(handle), device)
+        batch, group.batch = group.batch, None
+        return launch_batch(guard, group, batch) if batch else None
+
+    patches.replace(cls, "_start_coalescing", start)
+    patches.replace(cls, "_end_coalescing", end)
+    patches.replace(
+        cls, "_get_backend", untraced(lambda handle, device: internals.native_backend(live(handle), device))
+    )
+
+
+def launch_batch(guard: Guard, group: Group, batch: Sequence[tuple[Record, Callable[[], object]]]) -> Any:
+    """Returns its Work."""
+    device, work = torch.device(guard.plan.device), None
+
+    def call() -> Any:
+        nonlocal work
+        internals.start_batch(group.live, device)
+        try:
+            for _, issue in batch:
+                issue()
+        finally:
+            work = internals.end_batch(group.live, device)
+        return work
+
+    records = [record for record, _ in batch]
+    try:
+        launch(guard, group, records, call, synchronous=False)
+    except BaseException:
+        guard.abandon([record for record in records if record in guard.journal.pending])
+        raise
+    return work

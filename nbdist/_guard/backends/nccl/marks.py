@@ -1,0 +1,50 @@
+"""Points in a GPU's streams, and when the GPU passed them."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+import torch
+
+from nbdist._guard.backends.nccl.runtime import Runtime
+
+
+class Mark(NamedTuple):
+    event: Any
+    set_at: float
+
+
+class Marks:
+    def __init__(self, device: torch.device) -> None:
+        self.runtime = Runtime()
+        self._device = device
+        self._spare: list[Any] = []
+        """Events are used again, since destroying one is a CUDA call that holds the GIL."""
+        self._origin: Mark | None = None
+        self._origin_passed_at = 0.0
+
+    def set(self) -> Mark:
+        """On the current stream."""
+        event = self._spare.pop() if self._spare else torch._C._CudaEventBase(enable_timing=True)
+        mark = Mark(event, time.time())
+        event.record(torch.cuda.current_stream(self._device))
+        return mark
+
+    def recycle(self, *marks: Mark | None) -> None:
+        self._spare += [mark.event for mark in marks if mark]
+
+    def restart_clock(self) -> None:
+        """CUDA measures time in 32-bit floats, which are exact only near their origin."""
+        self.recycle(self._origin)
+        self._origin = self.set()
+        self._origin_passed_at = self._origin.set_at
+
+    def passed_at(self, mark: Mark) -> float | None:
+        """By the host's clock. None if the GPU has not come that far."""
+        seconds = self.runtime.seconds_between(self._origin.event, mark.event) if self._origin else None
+        if seconds is None:
+            return None
+        # No mark is passed before it is set. If this one seems to be, the origin was passed later than we thought.
+        self._origin_passed_at = max(self._origin_passed_at, mark.set_at - seconds)
+        return self._origin_passed_at + seconds

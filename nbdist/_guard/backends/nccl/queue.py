@@ -1,0 +1,252 @@
+"""What a rank has queued on its GPU: which kernels are known to have completed, and who waits for the others."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbdist._guard import internals
+from nbdist._guard.backends.nccl.launches import (
+    Clock,
+    Communicator,
+    Launch,
+    let_go_of_outputs,
+    may_complete_early,
+    merged,
+)
+from nbdist._guard.backends.nccl.marks import Marks
+from nbdist._guard.backends.nccl.runtime import DeviceLost
+from nbdist._guard.errands import Errand
+from nbdist._guard.journal import MOST_PENDING, Journal, Record
+
+_SECONDS_FOR_A_QUERY = 0.2
+_SECONDS_UNTIL_STUCK = 1.0
+_SUCCESS = 0  # of c10d's WorkResult
+
+
+@dataclass
+class HostWait:
+    clock: Clock
+    optional: bool
+    """nbdist's own wait before an optimizer step or a save. Under torchrun the thread would go on."""
+    timed: bool
+    waived: bool = False
+
+
+class Queue:
+    """Shared by the threads that communicate and the one that asks the GPU, with only the GIL between them."""
+
+    def __init__(self, device: torch.device, journal: Journal, last_abort: memoryview) -> None:
+        self.device = device
+        self.marks = Marks(device)
+        self.busy: dict[Communicator, None] = {}
+        self.streams: dict[int, Clock] = {}
+        self.host_waits: dict[int, HostWait] = {}
+        """By thread."""
+        self.by_work: weakref.WeakKeyDictionary[Any, Launch] = weakref.WeakKeyDictionary()
+        self.total = 0
+        self.calls_in_progress = 0
+        self.lost = False
+        """The CUDA context is spoiled."""
+        self.graphs_reset = 0
+        self._journal = journal
+        self._last_abort = last_abort
+        """One word that the host's ranks share: one more than the latest generation that any has aborted."""
+        self._generation = 0
+        self._frozen = False
+        self._inquiry: Errand | None = None
+
+    def begin_cell(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the context is spoiled
+            if not torch.cuda.is_current_stream_capturing():
+                self.marks.restart_clock()
+
+    def begin_generation(self, generation: int) -> None:
+        for communicator in list(self.busy):
+            for launch in list(communicator.pending.values()):
+                launch.aborted = not launch.done
+                self._retire(launch)
+        self.streams, self._generation, self._frozen = {}, generation, False
+
+    def launches(self) -> list[Launch]:
+        """Those that are not known to have completed."""
+        found = (launch for communicator in list(self.busy) for launch in list(communicator.pending.values()))
+        return [launch for launch in found if not launch.done]
+
+    def latest(self, clock: Clock) -> list[Launch]:
+        """The kernels whose completion implies that of all the clock's."""
+        return [launch for key, position in clock.items() if (launch := key.pending.get(position))]
+
+    # The order of streams
+
+    def current_stream(self) -> int:
+        return internals.raw_stream(self.device)
+
+    def clock_of(self, stream: int) -> Clock:
+        return merged(self.streams.get(stream, {}))
+
+    def whole_clock(self) -> Clock:
+        return merged(*(communicator.clock for communicator in list(self.busy)))
+
+    def order(self, stream: int, clock: Clock) -> None:
+        self.streams[stream] = merged(self.streams.get(stream, {}), clock)
+
+    @contextlib.contextmanager
+    def host_wait(self, clock: Clock, optional: bool = False, timed: bool = False) -> Iterator[HostWait]:
+        """For the time in which this thread can do nothing until the clock's kernels complete."""
+        thread = threading.get_ident()
+        outer = self.host_waits.get(thread)
+        self.host_waits[thread] = wait = HostWait(clock, optional, timed)
+        try:
+            yield wait
+        finally:
+            self._journal.version += 1
+            self.host_waits.pop(thread, None)
+            if outer:
+                self.host_waits[thread] = outer
+
+    def waive_optional_waits(self) -> None:
+        for wait in list(self.host_waits.values()):
+            wait.waived = wait.optional
+
+    # A kernel's life
+
+    def enqueue(self, records: Sequence[Record], communicator: Communicator) -> Launch:
+        """Before the call to NCCL, which may block."""
+        launch = Launch(records, communicator, self.streams.get(self.current_stream(), {}))
+        if any(map(may_complete_early, records)):
+            launch.ready = self.marks.set()
+        communicator.pending[launch.position] = launch
+        communicator.launched, communicator.clock = launch.position, launch.clock
+        self.busy[communicator] = None
+        self.total += 1
+        for record in records:
+            self._journal.hand_over(record)
+        return launch
+
+    def cancel(self, launch: Launch) -> None:
+        """The backend has rejected its arguments."""
+        communicator = launch.communicator
+        communicator.launched, communicator.clock = launch.position - 1, launch.behind
+        self._retire(launch)
+
+    def attach(self, launch: Launch, work: Any) -> None:
+        launch.work, launch.held_work, launch.result = work, weakref.ref(work), work.get_future_result()
+        self.by_work[work] = launch
+
+    def begin_wait(self, launch: Launch) -> None:
+        """The current stream is about to be told to wait for it."""
+        if launch.before is None and not launch.done:
+            launch.before = self.marks.set()
+
+    def end_wait(self, launch: Launch) -> None:
+        if launch.done:
+            return
+        self.order(self.current_stream(), launch.clock)
+        launch.work, launch.awaited_at = None, launch.awaited_at or time.time()
+        binding = threading.current_thread() is threading.main_thread() or internals.in_backward()
+        for record in launch.records:
+            record.binding |= binding
+            let_go_of_outputs(record)
+        launch.after = launch.after or self.marks.set()
+
+    def retire_completed(self) -> None:
+        """Only for threads that communicate."""
+        with torch.cuda.device(self.device), self.marks.runtime.beside_captures():
+            self._advance()
+            for communicator in list(self.busy):
+                pending = communicator.pending
+                while (first := next(iter(pending.values()), None)) and (first.done or len(pending) > MOST_PENDING):
+                    self._retire(first)
+
+    def _retire(self, launch: Launch) -> None:
+        communicator, marks = launch.communicator, self.marks
+        if communicator.pending.pop(launch.position, None) is None:
+            return
+        if not communicator.pending:
+            self.busy.pop(communicator, None)
+        began = ended = None
+        if launch.done and launch.before and launch.after:  # how long the GPU waited, which the host cannot see
+            began, ended = marks.passed_at(launch.before), marks.passed_at(launch.after)
+        for record in launch.records:
+            self._journal.retire(record)
+            record.wait_began, record.ended = (began, ended) if began and ended else (launch.awaited_at, record.ended)
+        if launch.done:
+            marks.recycle(launch.ready, launch.before, launch.after)
+            launch.ready = launch.before = launch.after = None
+        launch.work = launch.result = None
+
+    # Asking the GPU
+
+    @property
+    def frozen(self) -> bool:
+        """A rank is about to abort, or has. Kernels then end with wrong values, also those of its peers."""
+        return self._frozen or self.abort_has_begun
+
+    @property
+    def abort_has_begun(self) -> bool:
+        return self._last_abort[0] > self._generation
+
+    def freeze(self) -> None:
+        """Take a last look. Whatever is not known to have completed by then counts as aborted."""
+        self.refresh(every_launch=True)
+        self._frozen = True
+
+    def announce_abort(self) -> None:
+        """For a rank on this host that could not be asked to freeze, such as one that is stopped."""
+        self._last_abort[0] = max(self._last_abort[0], self._generation + 1)
+
+    def has_completed(self, launches: Iterable[Launch]) -> bool:
+        """For threads that communicate, since it may block."""
+        with torch.cuda.device(self.device), self.marks.runtime.beside_captures():
+            return all(map(self._has_completed, launches))
+
+    def refresh(self, every_launch: bool = False) -> None:
+        """For any thread: it waits only briefly, and a query that blocks is left behind."""
+        if self.busy and (self._inquiry is None or self._inquiry.wait(_SECONDS_FOR_A_QUERY * every_launch)):
+            self._inquiry = inquiry = Errand(lambda: self._inquire(every_launch))
+            inquiry.wait(_SECONDS_FOR_A_QUERY)
+
+    def _inquire(self, every_launch: bool) -> None:
+        runtime = self.marks.runtime
+        runtime.set_device(self.device.index)
+        with runtime.beside_captures():
+            for launch in reversed(self.launches()) if every_launch else ():
+                self._has_completed(launch)
+            for launch in self._advance():
+                if (ready := launch.ready) and not merged(launch.behind) and self._has_passed(ready.event):
+                    launch.running_since = launch.running_since or time.monotonic()
+                    if time.monotonic() - launch.running_since > _SECONDS_UNTIL_STUCK:
+                        launch.is_stuck = not self._has_completed(launch)
+
+    def _advance(self) -> list[Launch]:
+        """Returns each communicator's first kernel that has not completed."""
+        firsts = []
+        for communicator in list(self.busy):
+            while (launch := communicator.pending.get(communicator.completed + 1)) and self._has_completed(launch):
+                pass
+            firsts += [launch] if launch else []
+        return firsts
+
+    def _has_completed(self, launch: Launch) -> bool:
+        if not launch.done:
+            result, after = launch.result, launch.after
+            succeeded = result is not None and result.done() and result.value() == _SUCCESS
+            # `frozen` is read last, because the answer to a query may have been held up until an abort.
+            if (succeeded or (after and self._has_passed(after.event))) and not self.frozen:
+                launch.complete()
+        return launch.done
+
+    def _has_passed(self, event: Any) -> bool:
+        try:
+            return self.marks.runtime.has_passed(event)
+        except DeviceLost:
+            self.lost = True
+            return False

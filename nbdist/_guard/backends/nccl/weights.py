@@ -1,0 +1,75 @@
+"""Finds the models whose weights were computed from an aborted operation.
+
+A plain optimizer's step waits until its gradients are final. An update that is written by hand does not, and runs
+once the abort frees its stream. So such weights are compared before and after the abort.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from nbdist._guard.backends.nccl.connections import on_own_stream
+from nbdist._guard.backends.nccl.launches import Launch, storage_of
+from nbdist._guard.backends.nccl.queue import Queue
+from nbdist._guard.backends.nccl.steps import Steps
+from nbdist._guard.errands import Errand
+from nbdist._guard.models.adapters import fsdp1, fsdp2
+from nbdist._guard.models.bundles import name_of, outermost_modules
+from nbdist._guard.models.finder import Found
+from nbdist._guard.models.tensors import fingerprint
+
+_SECONDS_TO_LOOK = 1.0
+
+
+class Weights:
+    def __init__(self, gpu: Queue, steps: Steps, namespace: Mapping[str, Any]) -> None:
+        self._gpu = gpu
+        self._steps = steps
+        self._namespace = namespace
+        self._before: dict[str, str] = {}
+
+    def look_before_abort(self) -> None:
+        """On any thread. The look may block behind the stuck kernels, and then proves nothing."""
+        self._before = {}
+        if any(record.written or record.targets for launch in self._gpu.launches() for record in launch.records):
+            look = Errand(on_own_stream(self._gpu, self._fingerprints))
+            if look.wait(_SECONDS_TO_LOOK) and not look.failed and not self._gpu.abort_has_begun:
+                self._before = look.result(lambda: None)
+
+    def find_suspects(self, aborted: Sequence[Launch]) -> dict[str, str]:
+        """By the model's name, the reason. Call it once the GPU is idle."""
+        records = [record for launch in aborted for record in launch.records]
+        overwritten = {target for record in records for target in record.targets}
+        stepped = self._steps.stepped_parameters() if any(launch.stepped_past for launch in aborted) else set()
+        before, self._before = self._before, {}
+        after = self._fingerprints() if overwritten else {}
+        suspects = {}
+        for name, model in self._models().items():
+            parameters = list(model.parameters())
+            if any(storage_of(p) in overwritten for p in parameters if type(p) is torch.nn.Parameter):
+                suspects[name] = "an aborted operation was writing to them"
+            elif not stepped.isdisjoint(map(id, parameters)):
+                suspects[name] = "an optimizer step was already queued behind the aborted operation"
+            elif name in after and name not in before:
+                suspects[name] = "it could not be checked whether the cell updated them from the aborted operation"
+            elif name in after and after[name] != before[name]:
+                suspects[name] = "they were updated from the result of the aborted operation"
+        return suspects
+
+    def _models(self) -> dict[str, torch.nn.Module]:
+        found = Found(self._namespace)
+        return {name_of(found, model): model for model in outermost_modules(found)}
+
+    def _fingerprints(self) -> dict[str, str]:
+        """FSDP frees its parameters' memory at any moment, so reading them from here could spoil the context."""
+        held, sharded, found = self._steps.protected_parameters(), set(map(id, fsdp2.modules())), {}
+        for name, model in self._models().items():
+            if any(id(part) in sharded or fsdp1.is_wrapper(part) for part in model.modules()):
+                continue
+            free = [p for p in model.parameters() if type(p) is torch.nn.Parameter and id(p) not in held]
+            if free := [p for p in free if p.requires_grad and p.device == self._gpu.device]:
+                found[name] = fingerprint(free)
+        return found

@@ -1,0 +1,102 @@
+"""The rank's process groups, and the live backend behind each group object that the user holds."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nbdist._guard import internals
+from nbdist._guard.backends.nccl.launches import Communicator
+from nbdist._guard.backends.transports import OTHER, TRANSPORTS, Gloo, Transport
+from nbdist._guard.journal import Channel, Record
+from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec
+
+
+class Group:
+    channel: Channel
+    gpu_channel: Channel
+    """Of its NCCL side, whose operations pair up apart from those of its gloo side."""
+
+    def __init__(self, spec: GroupSpec, handle: Any, rank: int) -> None:
+        self.spec = spec
+        self.handle = handle
+        """What the user, DDP and DeviceMesh hold. It never changes."""
+        self.rank = spec.members.index(rank)
+        self.label = "" if spec.channel == DEFAULT_CHANNEL else f"group {spec.name[:8]} of {name_ranks(spec.members)}"
+        self.transports = {
+            device: TRANSPORTS.get(backend, OTHER) for device, backend in internals.backend_names(spec.backend).items()
+        }
+        self.has_nccl = any(transport.on_stream for transport in self.transports.values())
+        self.was_connected = spec.connected
+        self.is_bound = False
+        """It was given a `device_id`, so it connects at once, and all its messages use the one communicator."""
+        self.plugin_options: object = None
+        """What the user passed for a backend other than NCCL."""
+        self.point_at(handle)
+        if spec.bound_to_gpu:
+            self.bind(torch.device("cuda", torch.cuda.current_device()))
+
+    def bind(self, device: torch.device | None) -> None:
+        self.handle.bound_device_id, self.is_bound = device, device is not None
+
+    def describe(self) -> GroupSpec:
+        """With all that another rank needs to build it again."""
+        settings = internals.nccl_settings(self.nccl_options()) if self.has_nccl else ()
+        return dataclasses.replace(self.spec, connected=self.was_connected, bound_to_gpu=self.is_bound, nccl=settings)
+
+    def nccl_options(self) -> Any:
+        return internals.native_backend(self.live, torch.device("cuda")).options
+
+    def nccl_has_failed(self) -> bool:
+        """As far as torch's watchdog has seen, without asking the GPU."""
+        return self.has_nccl and internals.native_backend(self.live, torch.device("cuda")).get_error().name != "SUCCESS"
+
+    def point_at(self, live: Any) -> None:
+        self.live = live
+        self.replacement = None if live is self.handle else live.boxed()
+        on_gloo = isinstance(self.transports.get("cpu"), Gloo)
+        self.cpu_gloo = _backend(live, torch.device("cpu")) if on_gloo else None
+        self.is_connected = False
+        self.connecting = threading.Lock()
+        self.connected_ways: set[str] = set()
+        """The channels on which NCCL has carried a message."""
+        self.communicators: dict[int | None, Communicator] = collections.defaultdict(Communicator)
+        """Under None the group's own, and under a peer that of the pair."""
+        self.any_source: list[Record] = []
+        self.batch: list[tuple[Record, Callable[[], object]]] | None = None
+        """The operations of an open batch, each with the call that issues it."""
+
+    def verify(self, device: torch.device) -> None:
+        """A real collective, on the backend itself so that it does not count as one of the user's."""
+        size = len(self.spec.members)
+        probe = torch.tensor([self.rank + 1], device=device)
+        internals.native_wait(_backend(self.live, device).allreduce([probe]))
+        if probe.item() != size * (size + 1) // 2:
+            raise RuntimeError(f"a test all_reduce on the new group gave {probe.item()}")
+
+    def backends(self) -> dict[Transport, Any]:
+        usable = [device for device in self.transports if torch.device(device) in self.live._device_types]
+        return {self.transports[name]: _backend(self.live, torch.device(name)) for name in usable}
+
+
+def _backend(live: Any, device: torch.device) -> Any:
+    """Where torch has moved the way to it there is no tap, and so the group itself will do."""
+    try:
+        return internals.native_backend(live, device)
+    except AttributeError:
+        return live
+
+
+def sever(groups: list[Group]) -> None:
+    by_transport = collections.defaultdict(list)
+    for group in sorted(groups, key=lambda group: group.spec, reverse=True):  # the same order on every rank
+        for transport, backend in group.backends().items():
+            by_transport[transport].append(backend)
+    for transport, backends in by_transport.items():
+        transport.sever(backends)

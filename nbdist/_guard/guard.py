@@ -1,0 +1,257 @@
+"""The guard's state, and every way in which a rank waits for its peers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist._guard import internals, resolver, sites
+from nbdist._guard.backends.nccl.launches import Launch
+from nbdist._guard.backends.nccl.queue import Queue
+from nbdist._guard.backends.transports import OTHER
+from nbdist._guard.errands import Errand, poll
+from nbdist._guard.groups import Group, sever
+from nbdist._guard.journal import Channel, Journal, Record
+from nbdist._guard.ledger import Ledger, SharedMemoryLedger, StoreLedger, shared_words
+from nbdist._protocol.facts import GPU_SIDE
+from nbdist._protocol.hosts import RankPlan, Services
+
+DROPPED = "this operation was still pending when the process groups were rebuilt, and never completed: post it again"
+
+_MOST_CHANNELS = 4096
+_DELAY_AFTER_THE_GPU = 0.005  # as a share of the wait, in which the GPU may stand idle
+
+
+class Released(BaseException):
+    """Ends a wait that could never finish. No Exception, so that `except Exception` does not swallow it."""
+
+
+class Guard:
+    def __init__(self, plan: RankPlan, services: Services, scratch: Path) -> None:
+        self.plan = plan
+        self.recording = plan.guard
+        self.journal = Journal()
+        self.groups: dict[Any, Group] = {}
+        self.closing: list[Group] = []
+        """Destroyed as far as the user can tell, while their operations may still need an abort."""
+        self.generation = 0
+        self.generation_began = 0.0
+        self.released = False
+        self.has_raised = False
+        """The user's code has been told of the release."""
+        self.network_failed = False
+        self.broken = False
+        self.outcomes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        """Work that must not be waited for again: true if it completed, false if a recovery dropped it."""
+        self.unfinished: list[Record] = []
+        """What the latest release cut short."""
+        self.gpu: Queue | None = None
+        if "nccl" in plan.backend:
+            self.gpu = Queue(torch.device(plan.device), self.journal, shared_words(scratch / "aborts", 1))
+        self.before_abort: Callable[[], None] = lambda: None
+        self.abort_nccl: Callable[[Sequence[Group]], None] = lambda groups: None
+        self._released_through = -1
+        self._services = services
+        self._scratch = scratch
+        self._local_ledger: Ledger | None = None
+        self._severed: Errand | None = None
+        self._main = threading.get_ident()
+        self._forked = False
+        os.register_at_fork(after_in_child=self._leave_to_the_parent)
+
+    def _leave_to_the_parent(self) -> None:
+        """A forked child shares the rank's ledger and sockets, so its operation would pass for the rank's own."""
+        self._forked = self.released = True
+        if self.gpu:
+            self.gpu.busy = {}  # CUDA is unusable here, so nothing may ask it
+
+    def check(self) -> None:
+        if self.released or (self.gpu and self.gpu.frozen):
+            if self._forked:
+                raise RuntimeError("a forked child cannot use the process groups of its rank: communicate in the rank")
+            self.has_raised = True
+            if self.network_failed:
+                raise Released("NCCL lost its connection to a peer. --env NCCL_DEBUG=WARN shows its own errors")
+            raise Released("the process groups were released after a fault, and are not rebuilt yet")
+
+    def connect(self, prefix: str) -> Any:
+        """A new connection to the store, since a client that blocks holds up all its users."""
+        with resolver.without_dns(), contextlib.nullcontext() if self.groups else resolver.without_stderr():
+            client = dist.TCPStore(self._services.address, self._services.ports["store"], timeout=internals.NEVER)
+        return dist.PrefixStore(f"{self.generation}/{prefix}", client)
+
+    def begin_generation(self, generation: int) -> None:
+        self.generation, self.generation_began = generation, time.time()
+        self.broken, self._severed = True, None  # broken until the groups are verified
+        self.released = self.has_raised = self.network_failed = False
+        self.released |= generation <= self._released_through  # the release may overtake the request to build
+        self.journal.reset()
+        if self.gpu:
+            self.gpu.begin_generation(generation)
+        self.store = Errand(lambda: self.connect("guard")).result(self.check)
+        self._store_ledger = StoreLedger(self.store, self.plan.rank)
+        if self.recording and self._local_ledger is None:
+            neighbours = self.plan.hosts.count(self.plan.hosts[self.plan.rank])
+            self._local_ledger = SharedMemoryLedger(self._scratch / "ledger", self.plan.local_rank, neighbours)
+
+    def adopt(self, group: Group) -> None:
+        self.groups[group.handle] = group
+        group.channel = self.channel(group.spec.channel, group.spec.members)
+        if group.has_nccl:
+            group.gpu_channel = self.channel(group.spec.channel + GPU_SIDE, group.spec.members)
+
+    def channel(self, name: str, members: tuple[int, ...], optional: bool = False) -> Channel:
+        channel = self.journal.channels.get(name)
+        if channel is None:
+            if optional and len(self.journal.channels) >= _MOST_CHANNELS:
+                self.journal.uncounted = True
+                return Channel(name, (), None, self.generation)
+            one_host = len({self.plan.hosts[member] for member in members}) == 1
+            ledger = self._local_ledger if one_host else self._store_ledger
+            channel = Channel(name, members, ledger if len(members) > 1 else None, self.generation)
+            self.journal.channels[name] = channel
+        return channel
+
+    def freeze(self, generation: int) -> None:
+        """Stop trusting the GPU's results. Every rank must do so before any aborts."""
+        if self.gpu and generation >= self.generation and not self.gpu.frozen:
+            self.gpu.freeze()
+            self.before_abort()
+
+    def release_through(self, generation: int) -> None:
+        self._released_through = max(self._released_through, generation)
+        if generation >= self.generation:
+            self.release()
+
+    def release(self) -> Errand:
+        """Free this rank from every operation, from any thread. Its peers see their connections close."""
+        self.released = self.broken = True
+        if self._severed is None:
+            pending = [record for record in list(self.journal.pending) if record.group]
+            self.unfinished = [record for record in pending if record.failed or not record.transport.succeeded(record)]
+            groups = [*self.groups.values(), *self.closing]
+            self._severed = Errand(lambda: self._sever(groups))
+        return self._severed
+
+    def _sever(self, groups: list[Group]) -> None:
+        sever(groups)
+        self.abort_nccl([group for group in groups if group.has_nccl])
+
+    def nccl_has_failed(self) -> bool:
+        if not (self.released or (self.gpu and self.gpu.frozen)):
+            self.network_failed = any(group.nccl_has_failed() for group in list(self.groups.values()))
+        return self.network_failed and not self.released
+
+    @property
+    def release_has_ended(self) -> bool:
+        return self._severed is not None and self._severed.done
+
+    def wait(self, record: Record, how: Callable[[Record, Callable[[], None]], None] | None = None) -> None:
+        """Block this thread until the operation completes, in a way that stop and release can end."""
+        thread = threading.get_ident()
+        record.binding |= thread == self._main
+        record.wait_began = record.wait_began or time.time()
+        record.waiter = thread
+        try:
+            (how or record.transport.wait)(record, self.check)
+        except RuntimeError:
+            self.broken = record.failed = True
+            self.check()
+            raise
+        finally:
+            record.waiter = None
+        if record.on_completion is not None:
+            record.on_completion()
+        if not record.polled and record.work is not None:
+            self.outcomes[record.work] = True
+        self.journal.retire(record)
+
+    def await_gpu(self, launches: Sequence[Launch], optional: bool = False) -> bool:
+        """Block this thread until the kernels complete. False if the wait is optional, and was waived."""
+        gpu = self.gpu
+        if gpu is None or gpu.has_completed(reversed(launches)):
+            return True
+
+        def check() -> None:
+            self.check()
+            if gpu.lost:
+                torch.cuda.current_stream(gpu.device).query()  # raises CUDA's own error
+
+        last = {launch.communicator: launch for launch in sorted(launches, key=lambda launch: launch.position)}
+        with gpu.host_wait({key: launch.position for key, launch in last.items()}, optional) as wait:
+            poll(lambda: wait.waived or gpu.has_completed(last.values()), check, _DELAY_AFTER_THE_GPU)
+        return not wait.waived
+
+    @contextlib.contextmanager
+    def waiting_in(self, records: Sequence[Record]) -> Iterator[None]:
+        """For the time in which this thread can do nothing until the peers post these operations."""
+        for record in records:
+            record.waiter, record.binding = threading.get_ident(), True
+            record.wait_began = record.wait_began or time.time()
+        try:
+            yield
+        finally:
+            self.journal.version += 1
+            for record in records:
+                record.waiter = None
+
+    def refuse(self, record: Record) -> None:
+        """Keep a mismatched operation from the backend, and stay here until the verdict releases us."""
+        record.refused = True
+        with self.waiting_in([record]):
+            poll(lambda: False, self.check)
+
+    def abandon(self, records: Sequence[Record]) -> None:
+        for record in records:
+            record.abandoned = self.broken = True
+
+    def meet(self, name: str, channel_name: str, members: Sequence[int], text: str = "") -> int:
+        """Wait until every member is here too, before a native call that would block for good without them."""
+        record = self.open_meeting(name, channel_name, members)
+        record.text = text
+        self.wait(record, lambda *_: self.await_members(record))
+        return record.seq
+
+    def open_meeting(self, name: str, channel_name: str, members: Sequence[int], listed: bool = True) -> Record:
+        self.check()
+        record = self.journal.open(name, self.channel(channel_name, tuple(members)), listed)
+        record.transport = OTHER
+        record.code, record.line, record.via, _ = sites.locate(sys._getframe(1))
+        return record
+
+    def await_members(self, meeting: Record) -> None:
+        key = f"meet/{meeting.channel.id}/{meeting.seq}"
+        self.store.add(key, 1)
+        poll(lambda: self.store.add(key, 0) >= len(meeting.channel.members), self.check)
+
+    def after_cell(self) -> None:
+        """An exception may have cut a batch short, or come between an operation's record and its launch."""
+        self.has_raised |= self.released
+        for group in self.groups.values():
+            group.batch = None
+        # Nothing would ever tell the end of a kernel that has neither of these.
+        untracked = [each for each in self.gpu.launches() if not (each.result or each.after)] if self.gpu else []
+        records = [*self.journal.pending, *(record for launch in untracked for record in launch.records)]
+        self.abandon([record for record in records if record.launched_by == self._main])
+
+    def finish_cell(self) -> None:
+        """Only what the user made asynchronous may outlive a cell."""
+        if self.broken:
+            return
+        for record in list(self.journal.pending):
+            if record.binding and record.waiter is None and record.work is not None:
+                self.wait(record)
+        self.journal.retire_completed()
+        if self.gpu and self.gpu.busy:
+            self.await_gpu([launch for launch in self.gpu.launches() if any(r.binding for r in launch.records)])
+            self.gpu.retire_completed()

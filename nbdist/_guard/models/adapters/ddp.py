@@ -1,0 +1,116 @@
+"""DistributedDataParallel."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from nbdist._guard import internals, patches
+from nbdist._guard.models.adapters.base import Adapter, Fault, Layout, Reset, members_of
+from nbdist._guard.models.finder import Found
+from nbdist._guard.models.tensors import is_dtensor
+from nbdist._protocol import facts, training
+
+_VIAS = (facts.DDP_GRADIENTS, facts.DDP_BUFFERS, facts.DDP_SETUP)
+_ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
+_group_of_one = functools.cache(lambda: internals.group_of_one())
+
+
+class Ddp(Adapter):
+    name = training.DDP
+
+    def install(self) -> None:
+        """Both the constructor and unpickling pass through this method."""
+        original: Any = DistributedDataParallel._ddp_init_helper
+
+        @functools.wraps(original)
+        def helper(model: Any, *arguments: Any, **named: Any) -> None:
+            original(model, *arguments, **named)
+            _ddp_models.add(model)
+
+        patches.replace(DistributedDataParallel, "_ddp_init_helper", helper)
+
+    def is_mid_step(self, fault: Fault, found: Found) -> bool:
+        return half_reduced() or not fault.vias.isdisjoint(_VIAS) or fault.unknown
+
+    def reset(self, reset: Reset) -> None:
+        if reset.mid_step:
+            reset_all()
+            reset.unfinished += models()
+            if hooks := stateful_comm_hooks():
+                reset.notes.append(f"The state of the communication hook {hooks[0]} was not checked: make it anew.")
+
+    def layouts(self, found: Found) -> Iterator[Layout]:
+        for model in models():
+            if members := members_of(model.process_group):
+                named = [(name, p) for name, p in model.module.named_parameters() if not is_dtensor(p)]
+                delayed = set(map(id, getattr(model, "_delay_all_reduce_params", ())))
+                own = {id(p) for name, p in named if name in model.parameters_to_ignore} - delayed
+                yield Layout([p for _, p in named if id(p) not in own], members, members)
+                yield Layout([p for _, p in named if id(p) in own], (dist.get_rank(),), members)
+
+
+def models() -> list[Any]:
+    return list(_ddp_models)
+
+
+def any_with_comm_hook() -> bool:
+    return any(getattr(model, "_comm_hooks", None) for model in _ddp_models)
+
+
+def stateful_comm_hooks() -> list[str]:
+    """Such as PowerSGD's, which remembers what it has reduced."""
+    hooks = (entry for model in _ddp_models for entry in getattr(model, "_comm_hooks", ()))
+    stateless = (type(None), internals.ProcessGroup)
+    return [getattr(hook, "__name__", "") for hook, state in hooks if not isinstance(state, stateless)]
+
+
+def half_reduced() -> bool:
+    """Main thread only: the reducer's lock may be held during a backward pass."""
+    for model in list(_ddp_models):
+        try:
+            model.reducer._check_reducer_finalized()
+        except RuntimeError:
+            return True
+    return False
+
+
+def reset_all() -> None:
+    for model in list(_ddp_models):
+        _reset(model)
+
+
+def _reset(model: Any) -> None:
+    """Forget the step in progress, and lay the buckets out alike on every rank.
+
+    DDP reorders its buckets after the first step. If only some ranks got that far, buckets of
+    equal size would add up the gradients of different parameters. A rebuild in parameter order,
+    on a group of one, needs no peer; the next step then reorders them again, on all ranks together.
+    """
+    reducer = model.reducer
+    reducer._reset_state()
+    if model.static_graph:
+        _replace_reducer(model)
+    else:
+        reducer._update_process_group(_group_of_one())
+        reducer._push_all_rebuilt_params()
+        reducer._rebuild_buckets()
+    model._update_process_group(model.process_group)
+    model.require_forward_param_sync = True
+
+
+def _replace_reducer(model: Any) -> None:
+    """With a static graph the reducer counts steps and hooks, and nothing resets that."""
+    model._remove_autograd_hooks()
+    parameters, sparse = model._build_params_for_reducer()
+    model._ddp_init_helper(parameters, sparse, model._build_debug_param_to_name_mapping(parameters), True)
+    model.reducer._set_static_graph()
+    model.logger._set_static_graph()
+    model._static_graph_delay_allreduce_enqueued = model._has_rebuilt_buckets = False
+    for hook, state in model._comm_hooks:
+        internals.native._distributed_c10d._register_comm_hook(model.reducer, state, hook)

@@ -1,0 +1,78 @@
+"""FullyShardedDataParallel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist._guard.models.adapters.base import Adapter, Fault, Layout, Reset, clear, members_of
+from nbdist._guard.models.finder import Found
+from nbdist._guard.models.tensors import has_base
+from nbdist._protocol import facts
+
+_WRAPPER = "FullyShardedDataParallel"
+
+
+class Fsdp1(Adapter):
+    name = "FSDP"
+
+    def is_mid_step(self, fault: Fault, found: Found) -> bool:
+        wrappers = found.with_base(_WRAPPER)
+        begun = any(each.training_state.name != "IDLE" or _awaits_backward(each._handle) for each in wrappers)
+        return begun or facts.FSDP in fault.vias or fault.unknown
+
+    def reset(self, reset: Reset) -> None:
+        for wrapper in reset.found.with_base(_WRAPPER) if reset.mid_step else ():
+            wrapper.training_state = type(wrapper.training_state).IDLE
+            wrapper._post_backward_callback_queued = False
+            if wrapper._is_root:
+                _forget_order(wrapper._exec_order_data)
+            if wrapper._handle and wrapper._is_root is not None:  # None until its first forward pass
+                _reset_handle(wrapper._handle)
+
+    def layouts(self, found: Found) -> Iterator[Layout]:
+        for wrapper in found.with_base(_WRAPPER):
+            if handle := wrapper._handle:
+                shards, flat = members_of(wrapper.process_group), handle.flat_param
+                across = getattr(wrapper, "_inter_node_pg", None)
+                own = members_of(across) if across else (dist.get_rank(),)
+                peers = own if across or handle.uses_sharded_strategy else shards
+                yield Layout([flat, *(flat._params or ())], peers, members_of(None) if across else shards)
+
+
+def is_wrapper(module: object) -> bool:
+    return has_base(module, _WRAPPER)
+
+
+def _awaits_backward(handle: Any) -> bool:
+    return bool(handle) and hasattr(handle.flat_param, "_post_backward_hook_state")
+
+
+def _forget_order(order: Any) -> None:
+    """In its first iteration FSDP compares the order of modules, with collectives. Only some ranks may have left it."""
+    for handle in order.handles_pre_forward_order:
+        handle._pre_forward_order_index = None
+    clear(order, "handles_pre_forward_order")
+    clear(order, "handles_post_forward_order")
+    order._iter = order.current_order_index = 0
+
+
+@torch.no_grad()
+def _reset_handle(handle: Any) -> None:
+    """What the end of a backward pass does, but the gradients go: they may be of the gathered size."""
+    flat = handle.flat_param
+    handle._training_state = type(handle._training_state).IDLE
+    handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
+    handle._post_forward_index = None
+    flat.grad, flat._post_backward_called = None, False
+    vars(flat).pop("_saved_grad_shard", None)
+    if hook := vars(flat).pop("_post_backward_hook_state", None):
+        hook[-1].remove()
+    handle.reshard(free_unsharded_flat_param=handle.uses_sharded_strategy)
+    if handle._uses_param_mixed_precision:
+        handle._free_low_precision_sharded_param()
+    for parameter in flat._params or ():
+        parameter.grad = None

@@ -1,0 +1,102 @@
+"""fully_shard, tensor parallelism, and whatever else has DTensors for parameters."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from nbdist._guard import internals
+from nbdist._guard.models.adapters.base import Adapter, Fault, Layout, Reset, clear
+from nbdist._guard.models.finder import Found
+from nbdist._guard.models.tensors import is_dtensor
+from nbdist._protocol import facts
+
+_GROUP_STATE = (
+    "_all_gather_result",
+    "_post_reduce_event",
+    "_all_reduce_state",
+    "_partial_reduce_output",
+    "_reshard_after_forward_event",
+    "_post_forward_indices",
+)
+
+
+class Fsdp2(Adapter):
+    name = "FSDP2"
+
+    def is_mid_step(self, fault: Fault, found: Found) -> bool:
+        begun = any(
+            s._training_state.name != "IDLE" or s._state_ctx.post_backward_final_callback_queued for s in _states()
+        )
+        return begun or facts.FSDP in fault.vias or fault.unknown
+
+    def reset(self, reset: Reset) -> None:
+        internals.forget_meshes()  # a replaced rank has cached nothing, and would use other groups for a new mesh
+        if reset.mid_step:
+            _reset_all()
+            reset.unfinished += modules()
+
+    def layouts(self, found: Found) -> Iterator[Layout]:
+        known: dict[tuple[int, Any], tuple[tuple[int, ...], tuple[int, ...]]] = {}
+        shown = [p for module in found.modules() for p in module._parameters.values() if is_dtensor(p)]
+        for shard in (*shown, *shards_of_gathered().values()):
+            key = id(shard.device_mesh), shard.placements
+            if key not in known:
+                known[key] = peers_of(shard), tuple(sorted(shard.device_mesh.mesh.flatten().tolist()))
+            yield Layout([shard], *known[key])
+
+
+def shards_of_gathered() -> dict[int, Any]:
+    """By the id of each parameter that a module shows while it is gathered, as the root is after an evaluation."""
+    managed = (each for state in _states() for group in _groups(state) for each in group.fsdp_params)
+    return {id(each._unsharded_param): each.sharded_param for each in managed if hasattr(each, "_unsharded_param")}
+
+
+def peers_of(tensor: Any) -> tuple[int, ...]:
+    """The ranks that hold the same part of a DTensor as this one."""
+    mesh = tensor.device_mesh
+    if (coordinate := mesh.get_coordinate()) is None:
+        return ()
+    along = zip(tensor.placements, coordinate, strict=True)
+    index = tuple(slice(None) if placement.is_replicate() else position for placement, position in along)
+    return tuple(sorted(mesh.mesh[index].flatten().tolist()))
+
+
+def _reset_all() -> None:
+    for state in _states():
+        idle = type(state._training_state).IDLE
+        state._training_state = idle
+        state._modules_to_run_forward.clear()
+        state._state_ctx.iter_forward_root = None
+        state._state_ctx.post_backward_final_callback_queued = False
+        if vars(state._comm_ctx):  # it is filled by the first forward pass
+            clear(state._comm_ctx, "all_gather_state")
+            clear(state._comm_ctx, "reduce_scatter_state", "reduce_scatter_states")
+            clear(state._comm_ctx, "post_forward_order", "_last_post_reduce_events")
+        for group in _groups(state):
+            for name in _GROUP_STATE:
+                clear(group, name)
+            group._training_state = idle
+            group._to_sharded()
+            for parameter in group.fsdp_params:
+                # The optimizer cannot see these, so zero_grad() would leave half a backward pass in them.
+                parameter.unsharded_accumulated_grad = None
+                if hasattr(parameter, "_unsharded_param"):
+                    parameter._unsharded_param.grad = None
+
+
+def modules() -> list[Any]:
+    return [module for state in _states() for module in state._modules]
+
+
+def _states() -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")
+    if fsdp is None:
+        return []
+    references = sys.modules["torch.distributed._composable_state"]._module_state_mapping.values()
+    return [state for reference in list(references) if isinstance(state := reference(), fsdp.FSDPState)]
+
+
+def _groups(state: Any) -> list[Any]:
+    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]))

@@ -1,0 +1,67 @@
+"""Fingerprints of tensors, and which of them are shards."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from nbdist._guard.leaves import Opaque, leaves_of, local_part
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def digest(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def fingerprint(tensors: Iterable[torch.Tensor]) -> str:
+    """Sums of the bit patterns: exact, whatever the order of addition, and computed on the device."""
+    bits = (tensor.detach().flatten().view(_INTEGERS[min(tensor.element_size(), 4)]) for tensor in tensors)
+    return digest([int(sum(part.sum() for part in each.split(1 << 24))) for each in bits])
+
+
+def fingerprint_state(state: object) -> str:
+    """Of tensors and plain values in any containers."""
+    leaves = sorted(leaves_of(state).items(), key=lambda entry: entry[0])
+    tensors = [local_part(leaf) for _, leaf in leaves if isinstance(leaf, torch.Tensor)]
+    layout = [(path, leaf if isinstance(leaf, (str, Opaque)) else tuple(leaf.shape)) for path, leaf in leaves]
+    return digest((layout, fingerprint(tensors)))
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """Without a temporary tensor of its size."""
+    judged = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() and not tensor.is_meta
+    return not judged or bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
+
+
+def parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and issubclass(type(value), module.DTensor)
+
+
+def has_base(value: object, name: str) -> bool:
+    """As isinstance, for a class whose package may not be imported."""
+    return any(kind.__name__ == name for kind in type(value).__mro__)
+
+
+def is_sharded(value: Any) -> bool:
+    """Whether a tensor, module or optimizer holds data that no other rank has."""
+    if has_base(value, "ZeroRedundancyOptimizer"):
+        return True
+    if issubclass(type(value), torch.nn.Module):
+        return any(map(is_sharded, value.parameters()))
+    if issubclass(type(value), torch.optim.Optimizer):
+        return any(map(is_sharded, parameters_of(value)))
+    if is_dtensor(value):
+        return not all(place.is_replicate() for place in value.placements)
+    return (
+        type(value) is not torch.Tensor and issubclass(type(value), torch.Tensor) and "_fsdp_flattened" in vars(value)
+    )

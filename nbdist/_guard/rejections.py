@@ -1,0 +1,70 @@
+"""An operation that the backend rejects was never posted: its caller may catch the error and try again.
+
+By then the peers may have compared theirs with it. So a rank that disagrees listens for rejections while it waits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+from nbdist._guard.errands import poll
+from nbdist._guard.guard import Guard
+from nbdist._guard.journal import Record
+
+
+def withdraw(guard: Guard, records: Sequence[Record]) -> None:
+    """Of a batch, the backend may have taken a part, so its operations keep their numbers."""
+    for record in records:
+        channel, group = record.channel, record.group
+        assert group is not None
+        if record in group.any_source:
+            group.any_source.remove(record)
+        if guard.journal.void(record, frees_number=len(records) == 1) and channel.ledger:
+            with contextlib.suppress(RuntimeError):  # a lost store must not hide the backend's own error
+                channel.ledger.withdraw(channel.id, record.seq)
+                if record.transfers:
+                    channel.ledger.withdraw_splits(channel.id, record.seq, group.rank, len(channel.members))
+                guard.store.append(_key(record), f"{record.signature} ")
+
+
+def await_agreement(guard: Guard, record: Record) -> bool:
+    """Hold an operation that disagrees with a peer's, until that is withdrawn or the verdict releases us.
+
+    False if a peer's equal operation was rejected: the backend must see this one, so that it can raise here too.
+    """
+    rejected: list[bytes] = []
+    agreed = False
+
+    def settled() -> bool:
+        nonlocal rejected, agreed
+        earlier, rejected = rejected, _rejected(guard, record)
+        # Only after a rejection, since the ledger also forgets entries that still count.
+        agreed = len(rejected) > len(earlier) and _agrees(record)
+        return agreed or str(record.signature).encode() in rejected
+
+    binding, record.refused = record.binding, True
+    with guard.waiting_in([record]):
+        poll(settled, guard.check)
+        record.refused, record.binding, record.wait_began = False, binding, None
+    return agreed
+
+
+def _agrees(record: Record) -> bool:
+    channel, ledger = record.channel, record.channel.ledger
+    assert ledger is not None and record.group is not None
+    return ledger.agree(channel.id, record.seq, record.signature) and (
+        not record.transfers or ledger.agree_on_splits(channel.id, record.seq, record.group.rank, record.transfers)
+    )
+
+
+def _rejected(guard: Guard, record: Record) -> list[bytes]:
+    """The signatures that were rejected in this operation's place."""
+    with contextlib.suppress(RuntimeError):
+        if guard.store.check([_key(record)]):
+            return list(guard.store.get(_key(record)).split())
+    return []
+
+
+def _key(record: Record) -> str:
+    return f"rejected/{record.channel.id}/{record.seq}"

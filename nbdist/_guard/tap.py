@@ -1,0 +1,256 @@
+"""Sits in torch's dispatcher under every distributed operator, whoever calls it."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from nbdist._guard import internals, messages, patches, rejections, signatures, sites, waits
+from nbdist._guard.backends import staging
+from nbdist._guard.backends.nccl import connections, host_waits, launching
+from nbdist._guard.backends.transports import OTHER, Gloo, Transport
+from nbdist._guard.errands import Errand
+from nbdist._guard.groups import Group
+from nbdist._guard.guard import Guard
+from nbdist._guard.journal import Record
+from nbdist._guard.signatures import Kind, digest
+
+_LARGEST_BACKUP = 1 << 20
+_unbox_group, _unbox_work, _META = internals.unbox_group, internals.unbox_work, internals.META
+
+
+def install(guard: Guard) -> None:
+    """Raises if it fails, and then leaves no patch."""
+    with patches.feature("guard"):
+        if guard.recording and internals.moved:
+            raise AttributeError(f"torch has no {', '.join(internals.moved)}")
+        _unbox_group(internals.ProcessGroup(0, 1).boxed())  # if this fails, so would every operation
+        for name, op in internals.distributed_operators():
+            tap = Tap(guard, name, op)
+            internals.intercept("c10d", name, _as_kernel(tap))
+            if name == "allreduce_":
+                patches.replace(internals.ProcessGroup, "allreduce", tap.shortcut(internals.ProcessGroup.allreduce))
+        waits.install(guard)
+        launching.follow_batches(guard)
+        if guard.gpu and guard.recording:
+            host_waits.install(guard, guard.gpu)
+    if reason := patches.failed().get("guard"):
+        raise RuntimeError(reason)
+
+
+def _as_kernel(tap: Tap) -> Any:
+    def kernel(keys: Any, *arguments: Any, **named: Any) -> Any:
+        return tap(keys, arguments, named, sys._getframe().f_back)
+
+    return kernel
+
+
+class Tap:
+    def __init__(self, guard: Guard, name: str, op: Any) -> None:
+        self._guard = guard
+        self._name = name
+        self._op = op
+        self._below = internals.keys_below_intercept()
+        self._kind = signatures.KINDS.get(name) or Kind(name.strip("_"), lambda a: ())
+        position = {argument: index for index, argument in enumerate(internals.argument_names(op))}
+        self._returns_tensors = internals.result_count(op) > 1
+        self._group_at = position["process_group"]
+        self._reduction_at = position.get("reduce_op")
+        self._root_at = position.get("root_rank")
+        self._async_at = position.get("async_op", sys.maxsize)
+        self._reduces_in_place = self._kind.name in ("all_reduce", "reduce")
+        self._has_splits = name.startswith("alltoall")
+        self._aborts_gloo = name in ("reduce_scatter_", "_reduce_scatter_base_")  # on torch 2.8, if malformed
+        self._timeout_at = position.get("timeout", sys.maxsize)
+
+    def __call__(self, keys: Any, a: Sequence[Any], named: dict[str, Any], caller: Any) -> Any:
+        guard, at = self._guard, self._group_at
+        group = guard.groups.get(_unbox_group(a[at]))
+        sample = _sample(a)
+        if group is None or sample is None or sample.is_meta or keys.has(_META):  # not ours, or only being traced
+            return self._op.redispatch(keys & self._below, *a, **named)
+        guard.check()
+        if group.replacement is not None:
+            a = (*a[:at], group.replacement, *a[at + 1 :])
+        device = "cpu" if sample.is_cpu else sample.device.type
+        transport = group.transports.get(device, OTHER)
+        staged = device != "cpu" and transport.ignores_strides and self._name in staging.OPERATORS
+        keys &= self._below
+        if not (guard.recording or staged) or (transport.on_stream and self._name == "recv_any_source_"):
+            return self._op.redispatch(keys, *a, **named)
+
+        synchronous = len(a) > self._async_at and not a[self._async_at]
+        stands_for_nccl = self._name == "barrier" and synchronous and group.has_nccl and not transport.on_stream
+        if transport.on_stream:
+            launching.require_own_gpu(guard, sample.device, f"{self._kind.name} was given a tensor")
+        elif stands_for_nccl:  # code that was written for NCCL expects a barrier to wait for the GPU
+            host_waits.await_current_stream(guard)
+        if self._aborts_gloo and self._is_malformed(group, transport, a):
+            raise RuntimeError(f"{self._kind.name} needs an input with a part of the output's size for each rank")
+        reduction = None if self._reduction_at is None else internals.reduction_of(a[self._reduction_at], caller)
+        record = self._describe(group, transport, device, a, reduction)
+        record.code, record.line, record.via, native = sites.locate(caller)
+        record.binding = bool(record.via)
+        if transport.on_stream:
+            return self._launch(record, group, partial(self._op.redispatch, keys, *a, **named), a, synchronous, native)
+        if len(a) > self._timeout_at and a[self._timeout_at] >= 0:
+            record.timed = self._name != "monitored_barrier_" or not internals.is_default_timeout(a[3], caller)
+        agreed = self._admit(record, group, a)
+        if stands_for_nccl:  # after NCCL's own barrier, a batch may leave some of the ranks out
+            connections.connect_group(guard, group, "barrier", [record])
+        if self._name == "monitored_barrier_":
+            return self._monitored_barrier(record, keys, a) if agreed else guard.refuse(record)
+        try:
+            out = staging.OPERATORS[self._name](record, group, a) if staged else self._op.redispatch(keys, *a, **named)
+        except Exception:
+            rejections.withdraw(guard, [record])
+            raise
+        if not agreed:
+            guard.refuse(record)
+        if (work := self._work_in(out)) is not None:
+            guard.journal.attach(record, work)
+        transport.issued(record)
+        if native:
+            waits.wait_for_native_caller(guard, record)
+        return out
+
+    def _launch(
+        self, record: Record, group: Group, issue: Callable[[], Any], a: Sequence[Any], synchronous: bool, native: bool
+    ) -> Any:
+        guard, record.launched_by = self._guard, threading.get_ident()
+        # A captured operation is compared at each replay.
+        agreed = torch.cuda.is_current_stream_capturing() or self._admit(record, group, a)
+        if group.batch is not None:
+            if not agreed:
+                guard.refuse(record)
+            group.batch.append((record, issue))
+            no_work = internals.Work.boxed(None)
+            return (a[0], no_work) if self._returns_tensors else no_work
+        if record.is_message and record.pair is None:  # a batch of one goes through the group's own communicator
+            batch = launching.launch_batch(guard, group, [(record, issue)])
+            return batch.boxed() if agreed else guard.refuse(record)
+        out = work = None
+
+        def call() -> Any:
+            nonlocal out, work
+            out = issue()
+            return (work := self._work_in(out))
+
+        queued = launching.launch(guard, group, [record], call, synchronous)
+        if not agreed:
+            guard.refuse(record)
+        if native and queued and work is not None:
+            waits.wait_for_native_caller(guard, queued)
+        return out
+
+    def _work_in(self, out: Any) -> Any:
+        return _unbox_work(out[-1] if self._returns_tensors else out)
+
+    def shortcut(self, dispatched: Any) -> Any:
+        """For all_reduce from Python on gloo: the way into the dispatcher and out again costs as much as the guard."""
+        guard = self._guard
+
+        @internals.untraced
+        def allreduce(handle: Any, *a: Any, **named: Any) -> Any:
+            group = guard.groups.get(handle)
+            gloo = group and guard.recording and group.cpu_gloo
+            if not (group and gloo and not named and internals.needs_no_dispatch(a)):
+                return dispatched(handle, *a, **named)
+            guard.check()
+            record = self._describe(group, group.transports["cpu"], "cpu", a, a[1].reduceOp.op.value)
+            record.code, record.line, record.via, _ = sites.locate(sys._getframe(1))
+            record.binding, record.options = bool(record.via), a[1]
+            agreed = self._admit(record, group, a)
+            try:
+                work = gloo.allreduce(*a)
+            except Exception:
+                rejections.withdraw(guard, [record])
+                raise
+            if not agreed:
+                guard.refuse(record)
+            guard.journal.attach(record, work)
+            return work
+
+        return allreduce
+
+    def _describe(
+        self, group: Group, transport: Transport, device: str, a: Sequence[Any], reduction: int | None
+    ) -> Record:
+        kind, members = self._kind, group.spec.members
+        order: tuple[int, ...] = ()
+        if transport.ignores_strides:
+            raw = kind.raw(a)
+            if len(raw) > 1 or (raw and not (raw[0].layout is torch.strided and raw[0].is_contiguous())):
+                order = signatures.memory_order(kind.name, raw, kind.apart)
+        if kind.family == "message":
+            record = messages.open_record(self._guard, group, transport, self._name, a)
+        else:
+            record = self._guard.journal.open(kind.name, group.gpu_channel if transport.on_stream else group.channel)
+        record.transport, record.group, record.device = transport, group, device
+        record.written = kind.written(a)
+        tensors = kind.compared(a)
+        counts: object = None
+        if tensors:
+            record.dtype = tensors[0].dtype
+            if len(tensors) == 1:
+                record.shapes, counts = (tensors[0].shape,), tensors[0].numel()
+            else:
+                record.shapes, counts = [tensor.shape for tensor in tensors], tuple(t.numel() for t in tensors)
+        if order:
+            record.order = order
+        record.reduction = reduction
+        if self._root_at is not None and 0 <= a[self._root_at] < len(members):
+            record.root = members[a[self._root_at]]
+        if self._has_splits:
+            record.transfers, counts = signatures.transfers(self._name, a, len(members)), None
+        family = kind.family or self._name
+        record.signature = digest((family, device, record.dtype, counts, order, record.reduction, record.root))
+        return record
+
+    def _admit(self, record: Record, group: Group, a: Sequence[Any]) -> bool:
+        """Everything that must happen before the backend sees the operation.
+
+        False for one that disagrees with a peer's, and goes on only so that the backend can reject it.
+        """
+        channel, ledger = record.channel, record.channel.ledger
+        if ledger is not None and not (record.is_message and group.any_source):
+            agreed = ledger.agree(channel.id, record.seq, record.signature)
+            if agreed and record.transfers:
+                agreed = ledger.agree_on_splits(channel.id, record.seq, group.rank, record.transfers)
+            if not agreed and (
+                self._is_malformed(group, record.transport, a) or not rejections.await_agreement(self._guard, record)
+            ):
+                return False
+        if self._reduces_in_place and len(channel.members) > 2 and not (record.via or record.transport.on_stream):
+            # The ranks that have arrived start to add into each other's tensors, which a retry would count twice.
+            tensor = record.written[0]
+            if tensor.layout is torch.strided and tensor.nbytes <= _LARGEST_BACKUP:
+                record.backup = tensor.detach().clone()
+        return True
+
+    def _is_malformed(self, group: Group, transport: Transport, a: Sequence[Any]) -> bool:
+        """Whether gloo is sure to reject it. NCCL checks less, and takes uneven sizes."""
+        size = len(group.spec.members)
+        no_root = self._root_at is not None and not 0 <= a[self._root_at] < size
+        return isinstance(transport, Gloo) and (no_root or signatures.is_malformed(self._name, a, size))
+
+    def _monitored_barrier(self, record: Record, keys: Any, a: Sequence[Any]) -> None:
+        """It blocks inside the operator, and has no Work."""
+        timeout = a[3] if record.timed else int(internals.NEVER.total_seconds() * 1000)
+        errand = Errand(lambda: self._op.redispatch(keys, *a[:3], timeout, *a[4:]))
+        self._guard.wait(record, lambda _, check: errand.result(check))
+
+
+def _sample(a: Sequence[Any]) -> torch.Tensor | None:
+    """Any tensor of the call. Off the root, a gather has none among its outputs."""
+    for argument in a[:2]:
+        while type(argument) is list and argument:
+            argument = argument[0]
+        if isinstance(argument, torch.Tensor):
+            return argument
+    return None

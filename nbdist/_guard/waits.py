@@ -1,0 +1,173 @@
+"""Finds every place where torch waits for an operation, and makes that wait visible and interruptible."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from nbdist._guard import internals, patches
+from nbdist._guard.backends.nccl import launching
+from nbdist._guard.backends.nccl.launches import Launch
+from nbdist._guard.guard import DROPPED, Guard
+from nbdist._guard.internals import untraced
+from nbdist._guard.journal import Record
+from nbdist._guard.models.adapters.ddp import any_with_comm_hook
+from nbdist._protocol import facts
+
+Awaitable = Record | Launch
+"""An operation on the host, or a kernel of NCCL's."""
+
+
+def install(guard: Guard) -> None:
+    _watch_work(guard)
+    _watch_futures(guard)
+    _watch_functional_collectives(guard)
+
+
+def await_operation(guard: Guard, operation: Awaitable) -> None:
+    """What waiting means for its transport: block the thread, or order the current stream after it."""
+    if isinstance(operation, Launch):
+        launching.wait(guard, operation)
+    elif operation in guard.journal.pending:
+        guard.wait(operation)
+
+
+def wait_for_native_caller(guard: Guard, operation: Awaitable) -> None:
+    wait = functools.partial(await_operation, guard, operation)
+    if not internals.in_backward():
+        wait()
+    elif isinstance(operation, Launch):
+        internals.after_backward(functools.partial(_around_the_reducer, guard, operation))
+    else:  # before DDP's own callback, in which the reducer would wait where nothing can free it
+        internals.after_backward(wait)
+
+
+def _around_the_reducer(guard: Guard, launch: Launch) -> None:
+    """Its callback comes next. Waiting before it would keep its copies from overlapping with the later buckets."""
+    assert guard.gpu is not None
+    guard.gpu.begin_wait(launch)
+    internals.after_backward(functools.partial(await_operation, guard, launch))
+
+
+def _operations_of(guard: Guard, work: Any) -> Sequence[Awaitable]:
+    launch = guard.gpu.by_work.get(work) if guard.gpu else None
+    return [launch] if launch else guard.journal.by_work.get(id(work), [])
+
+
+def _records_of(operation: Awaitable) -> Sequence[Record]:
+    return operation.records if isinstance(operation, Launch) else [operation]
+
+
+def _watch_work(guard: Guard) -> None:
+    @untraced
+    def wait(work: Any, timeout: timedelta | float | None = None) -> bool:
+        records = guard.journal.by_work.get(id(work))
+        if records is None:
+            if guard.gpu and (launch := guard.gpu.by_work.get(work)):
+                launching.wait(guard, launch, _as_timedelta(timeout) if timeout else None)
+                return True
+            outcome = guard.outcomes.get(work)
+            if outcome is False:
+                raise RuntimeError(DROPPED)
+            return outcome or (internals.native_wait(work, timeout) if timeout else internals.native_wait(work))
+        if timeout and records[0].transport.keeps_time(records[0]):
+            return _wait_with_timeout(guard, records, _as_timedelta(timeout))
+        for record in records:
+            await_operation(guard, record)
+        return True
+
+    patches.replace(internals.Work, "wait", wait)
+
+
+def _as_timedelta(timeout: timedelta | float) -> timedelta:
+    return timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+
+
+def _wait_with_timeout(guard: Guard, records: list[Record], timeout: timedelta) -> bool:
+    """It is shown and can be stopped like any wait, but it ends by itself, and so is no hang."""
+    first = records[0]
+    was_timed, first.timed = first.timed, True
+    first.waiter, first.wait_began = threading.get_ident(), first.wait_began or time.time()
+    try:
+        first.transport.wait(first, guard.check, timeout)
+    except RuntimeError:
+        guard.broken |= not first.polled  # gloo closes its connections when a message times out
+        guard.check()
+        raise
+    finally:
+        guard.journal.version += 1
+        first.waiter, first.timed = None, was_timed
+    for record in records:
+        guard.wait(record, lambda *_: None)
+    return True
+
+
+def _watch_futures(guard: Guard) -> None:
+    owners: weakref.WeakKeyDictionary[Any, Sequence[Awaitable]] = weakref.WeakKeyDictionary()
+    native_get_future, native_future_wait = internals.Work.get_future, internals.native.Future.wait
+    native_then, native_collect = internals.native.Future.then, internals.native._collect_all
+
+    @untraced
+    def get_future(work: Any) -> Any:
+        future = native_get_future(work)
+        owners[future] = _operations_of(guard, work)
+        if internals.in_backward() and any_with_comm_hook():  # the reducer will wait for it
+            for operation in owners[future]:
+                for record in _records_of(operation):
+                    record.via, record.binding = facts.DDP_GRADIENTS, True
+                wait_for_native_caller(guard, operation)
+        return future
+
+    @untraced
+    def then(future: Any, callback: Any) -> Any:
+        chained = native_then(future, callback)
+        if future in owners:
+            owners[chained] = owners[future]
+        return chained
+
+    @untraced
+    def wait(future: Any) -> Any:
+        # Inside a callback the future is done while its Work is not yet, and waiting for that would deadlock.
+        # NCCL's futures are done from the start.
+        for operation in owners.get(future, ()):
+            if isinstance(operation, Launch) or not future.done():
+                await_operation(guard, operation)
+        return native_future_wait(future)
+
+    @untraced
+    def collect_all(futures: list[Any]) -> Any:
+        whole = native_collect(futures)
+        owners[whole] = [operation for future in futures for operation in owners.get(future, ())]
+        return whole
+
+    patches.replace(internals.Work, "get_future", get_future)
+    patches.replace(internals.native, "_collect_all", collect_all)
+    patches.replace(internals.native.Future, "then", then)
+    patches.replace(internals.native.Future, "wait", wait)
+
+
+def _watch_functional_collectives(guard: Guard) -> None:
+    """DTensor and compiled code wait by tensor, in native code."""
+    op, below = internals.operator("_c10d_functional", "wait_tensor"), internals.keys_below_intercept()
+
+    def wait_tensor(keys: Any, tensor: torch.Tensor) -> Any:
+        gpu = guard.gpu
+        if (guard.journal.pending or (gpu and gpu.busy)) and not keys.has(internals.META):
+            storage = tensor.untyped_storage()
+            for operation in (*list(guard.journal.pending), *(gpu.launches() if gpu else ())):
+                written = (t for record in _records_of(operation) for t in record.written)
+                if any(t.layout is torch.strided and t.untyped_storage() is storage for t in written):
+                    if isinstance(operation, Launch) or not (operation.is_message or operation.transport.on_stream):
+                        await_operation(guard, operation)
+                    else:
+                        operation.binding = True  # gloo allows one wait for a message, and torch's comes next
+        return op.redispatch(keys & below, tensor)
+
+    internals.intercept("_c10d_functional", "wait_tensor", wait_tensor)

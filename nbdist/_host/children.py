@@ -1,0 +1,101 @@
+"""Starts a function in a new process, by fork or by spawn."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import os
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from nbdist._host.keeper import die_with_parent
+from nbdist._protocol.facts import Death
+
+_SPAWNED = "import sys; sys.path[:] = {path!r}; from nbdist._host.children import spawned; spawned({job})"
+
+
+@dataclass(frozen=True)
+class Job:
+    module: str
+    """Its `main` is called with the arguments."""
+    arguments: tuple[object, ...]
+    stdout: int
+    stderr: int
+    keep: tuple[int, ...]
+    """Descriptors that it inherits."""
+    environment: Mapping[str, str]
+
+
+def fork(job: Job, others: Iterable[int]) -> int:
+    """`others` are the parent's descriptors, which the child must not hold open."""
+    gc.freeze()  # a collection in the child would touch, and so copy, every page of torch's objects
+    pid = os.fork()
+    if pid == 0:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for descriptor in set(others) - {job.stdout, job.stderr, *job.keep}:
+            os.close(descriptor)
+        _run(job)
+    return pid
+
+
+def spawn(job: Job) -> int:
+    reader, writer = os.pipe()  # the job holds keys, so it is in no command line
+    passed = {reader, job.stdout, job.stderr, *job.keep}
+    for descriptor in passed:
+        os.set_inheritable(descriptor, True)
+    command = [sys.executable, "-u", "-c", _SPAWNED.format(path=sys.path, job=reader)]
+    try:
+        pid = os.posix_spawn(sys.executable, command, {**os.environ, **job.environment})
+    finally:
+        for descriptor in passed:
+            os.set_inheritable(descriptor, False)
+        os.close(reader)
+    with contextlib.suppress(BrokenPipeError), open(writer, "wb") as pipe:
+        pickle.dump(job, pipe)
+    return pid
+
+
+def spawned(descriptor: int) -> NoReturn:
+    with open(descriptor, "rb") as pipe:
+        job: Job = pickle.load(pipe)
+    for kept in job.keep:
+        os.set_inheritable(kept, False)
+    _run(job)
+
+
+def _run(job: Job) -> NoReturn:
+    try:
+        os.setpgid(0, 0)  # so that its own children can be ended with it
+        die_with_parent()
+        os.dup2(job.stdout, 1)
+        os.dup2(job.stderr, 2)
+        for descriptor in {job.stdout, job.stderr}:
+            os.close(descriptor)
+        os.environ.update(job.environment)
+        gc.enable()
+        importlib.import_module(job.module).main(*job.arguments)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def describe_exit(status: int) -> str:
+    if not os.WIFSIGNALED(status):
+        return f"exited with status {os.WEXITSTATUS(status)}"
+    number = os.WTERMSIG(status)
+    return f"was killed by {signal.Signals(number).name if number in set(signal.Signals) else f'signal {number}'}"
+
+
+def death_from_log(status: int, log: Path) -> Death:
+    with contextlib.suppress(OSError):
+        return Death(describe_exit(status), log.read_text(errors="replace")[-2000:])
+    return Death(describe_exit(status))

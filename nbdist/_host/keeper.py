@@ -1,0 +1,145 @@
+"""The first process on a host. It forks the supervisor, and then only waits to clean up.
+
+A supervisor can be killed, or stuck in an import. The keeper does nothing that can block, so
+the rule always holds: when standard input closes, every process and temporary file goes.
+On another machine than the kernel's it also holds a lifeline, and does the same when that fails.
+If the keeper itself is killed, the supervisor cleans up in the same way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from typing import NoReturn
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_SECONDS_TO_OBEY_SIGTERM = 1.0
+_SECONDS_TO_OBEY_SIGKILL = 10.0
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+
+class _Signalled(Exception):
+    pass
+
+
+def main(seconds_to_be_claimed: float | None = None, sealed: bool = False) -> NoReturn:
+    with contextlib.suppress(OSError):  # it already leads a session, under most launchers
+        os.setsid()
+    adopt_orphans()
+    session = os.getpid() if os.getsid(0) == os.getpid() else None
+    try:
+        scratch = tempfile.mkdtemp(prefix="nbdist-")
+    except OSError as error:
+        sys.exit(f"Cannot make a temporary folder ({error}). Free some space, or set TMPDIR.")
+    ours, theirs = socket.socketpair()
+    supervisor = os.fork()
+    if supervisor == 0:
+        ours.close()
+        _run_supervisor(scratch, theirs, session, sealed)
+    theirs.close()
+    status = 0
+    try:
+        for number in _ENDING_SIGNALS:
+            signal.signal(number, _on_signal)
+        if not _wait_for_hang_up(ours, seconds_to_be_claimed):
+            status = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
+    except _Signalled as signalled:
+        status = -signalled.args[0]
+    finally:
+        _clean_up(scratch, session)
+        os._exit(128 - status if status < 0 else status)
+
+
+def adopt_orphans() -> None:
+    """Keep every descendant in view, also one whose parent dies or that starts its own session."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def _on_signal(number: int, _: object) -> None:
+    _ignore_signals()
+    raise _Signalled(number)
+
+
+def _ignore_signals() -> None:
+    for number in _ENDING_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _run_supervisor(scratch: str, keeper: socket.socket, session: int | None, sealed: bool) -> NoReturn:
+    parent, status = os.getppid(), 0
+    try:
+        from nbdist._host.supervisor import Supervisor
+
+        Supervisor(scratch, keeper, sealed).run()
+    except BrokenPipeError:
+        pass  # the kernel has gone
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    finally:
+        if os.getppid() != parent or select.select([keeper], [], [], 0)[0]:
+            _clean_up(scratch, session)
+        os._exit(status)
+
+
+def _wait_for_hang_up(supervisor: socket.socket, seconds_to_be_claimed: float | None) -> bool:
+    """True when the kernel has gone, false when the supervisor ended. Reads no input: that is not ours."""
+    poller = select.poll()
+    poller.register(0, select.POLLHUP | getattr(select, "POLLRDHUP", 0))
+    poller.register(supervisor, select.POLLIN)
+    milliseconds = seconds_to_be_claimed and 1000 * seconds_to_be_claimed
+    while [descriptor for descriptor, _ in poller.poll(milliseconds)] == [supervisor.fileno()]:
+        _, lifelines, _, _ = socket.recv_fds(supervisor, 1, 1)
+        if not lifelines:
+            return False
+        poller.register(lifelines[0], select.POLLIN)
+        milliseconds = None
+    return True
+
+
+def _clean_up(scratch: str, session: int | None) -> None:
+    _ignore_signals()
+    # SIGTERM first: multiprocessing's resource tracker outlives it, and removes the ranks' semaphores.
+    began = time.monotonic()
+    while (processes := _our_processes(session)) and time.monotonic() - began < _SECONDS_TO_OBEY_SIGKILL:
+        patient = time.monotonic() - began < _SECONDS_TO_OBEY_SIGTERM
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGTERM if patient else signal.SIGKILL)
+                process.resume()
+        time.sleep(0.01)
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _our_processes(session: int | None) -> list[psutil.Process]:
+    """Our live descendants. Where orphans cannot be adopted, the session that we made still holds them."""
+    found = {process.pid for process in psutil.Process().children(recursive=True)}
+    alive = []
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            if pid != os.getpid() and (pid in found or os.getsid(pid) == session):
+                process = psutil.Process(pid)
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    alive.append(process)
+    return alive

@@ -1,0 +1,47 @@
+"""The supervisor's end of its line to the kernel: standard input and output."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from nbdist._transport import wire
+from nbdist._transport.seal import Seal
+
+
+class Link:
+    def __init__(self, sealed: bool) -> None:
+        # From here on a stray print cannot reach the kernel's channel, nor a stray read take from it.
+        self.commands, self.events = os.dup(0), os.dup(1)
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+        self.last_sent = time.monotonic()
+        self._unread = b""
+        self._seal = Seal(server=True) if sealed else None
+        while self._seal and not self._seal.ready:
+            self.read()
+            self._write(self._seal.greet())
+
+    def read(self) -> list[object]:
+        """The commands that have arrived. Raises BrokenPipeError once the kernel has gone."""
+        data = os.read(self.commands, 1 << 16)
+        if not data:
+            raise BrokenPipeError
+        *whole, self._unread = (self._unread + data).split(b"\n")
+        lines = [line + b"\n" for line in whole]
+        if self._seal:
+            lines = [inner for line in lines for inner in self._seal.unwrap(line)]
+        return [wire.from_line(line) for line in lines]
+
+    def tell(self, event: object) -> None:
+        self.send(wire.to_line(event))
+
+    def send(self, line: bytes) -> None:
+        self._write(self._seal.wrap(line) if self._seal else line)
+        self.last_sent = time.monotonic()
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(self.events, rest) :]

@@ -1,0 +1,158 @@
+"""One rank's process, as its supervisor sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from nbdist._host import faults
+from nbdist._host.capture import Capture
+from nbdist._host.children import Job, describe_exit
+from nbdist._machine import limits
+from nbdist._protocol import hosts
+from nbdist._protocol.facts import Death, Frame
+from nbdist._transport import wire
+
+CELL_BEGINS = b"begin\n"
+"""A line on the uplink that is for the supervisor alone."""
+
+_PIPE_BYTES = 1 << 16
+_SECONDS_TO_DUMP = 0.1
+
+
+def _open_channels() -> list[int]:
+    """Two pipes and a pair of sockets, or none of them."""
+    ends: list[int] = []
+    try:
+        ends += os.pipe()
+        ends += os.pipe()
+        return ends + [end.detach() for end in socket.socketpair()]
+    except OSError:
+        for end in ends:
+            os.close(end)
+        raise
+
+
+class RankProcess:
+    """Owns the rank's output pipes, so that its last words outlive it."""
+
+    def __init__(self, start: hosts.StartRank, settings: hosts.Prepare, scratch: Path, send: Callable[[bytes], None]):
+        self.rank = start.plan.rank
+        self.pid = 0
+        self._start = start
+        self._send = send
+        self._dump_file = scratch / f"rank-{self.rank}.stack"
+        self._dump_due: float | None = None
+        self._capture = Capture(
+            scratch / f"rank-{self.rank}.log",
+            settings.output_budget,
+            lambda stream, text: self._tell(hosts.Text(self.rank, stream, text)),
+        )
+        self._unread = bytearray()
+        self._kills_before = limits.out_of_memory_kills()
+        out, child_out, err, child_err, self._uplink, child_link = _open_channels()
+        self._streams = {out: "stdout", err: "stderr"}
+        self.descriptors = (out, err, self._uplink)
+        for descriptor in self.descriptors:
+            os.set_blocking(descriptor, False)
+        arguments = (start, settings.keys, child_link, scratch, self._dump_file)
+        environment = start.plan.environment
+        self.job = Job("nbdist._rank.engine", arguments, child_out, child_err, (child_link,), environment)
+
+    def started(self, pid: int) -> None:
+        self.pid = pid
+        for descriptor in (self.job.stdout, self.job.stderr, *self.job.keep):
+            os.close(descriptor)
+        self._tell(hosts.Forked(self.rank, pid))
+
+    def abandon(self) -> None:
+        """It could not be started."""
+        for descriptor in (*self.descriptors, self.job.stdout, self.job.stderr, *self.job.keep):
+            os.close(descriptor)
+
+    def read(self, descriptor: int) -> bool:
+        """Handle what has arrived. False at the end of the file."""
+        try:
+            data = os.read(descriptor, _PIPE_BYTES)
+        except BlockingIOError:
+            return True
+        except ConnectionError:
+            return False
+        if descriptor in self._streams:
+            self._capture.feed(self._streams[descriptor], data, time.monotonic())
+            return bool(data)
+        self._unread += data
+        if b"\n" in data:
+            *lines, self._unread = self._unread.split(b"\n")
+            for line in lines:
+                self._forward(bytes(line) + b"\n")
+        return bool(data)
+
+    @property
+    def deadline(self) -> float | None:
+        return min(filter(None, (self._capture.deadline, self._dump_due)), default=None)
+
+    def tick(self, now: float) -> None:
+        if now >= (self._capture.deadline or now + 1):
+            self._capture.flush()
+        if now >= (self._dump_due or now + 1):
+            self._dump_due = None
+            with contextlib.suppress(OSError):
+                self._tell(hosts.StackDump(self.rank, faults.split_dump(self._dump_file.read_text())[1]))
+
+    def signal(self, number: int) -> None:
+        os.kill(self.pid, number)  # safe: the id stays ours until we reap it
+
+    def dump_stack(self) -> None:
+        if self._dump_due is None:
+            with contextlib.suppress(OSError):
+                os.truncate(self._dump_file, 0)
+            self.signal(faults.DUMP_SIGNAL)
+            self._dump_due = time.monotonic() + _SECONDS_TO_DUMP
+
+    def usage(self, gpus: tuple[hosts.Gpu, ...], gpu_memory: dict[int, int]) -> hosts.RankUsage:
+        process = psutil.Process(self.pid)
+        memory = process.memory_full_info()
+        holding = [gpu for gpu in gpus if self.pid in gpu.pids]
+        gpu = next(iter(holding), None) or next((gpu for gpu in gpus if gpu.uuid == self._start.plan.gpu_uuid), None)
+        seconds = sum(process.cpu_times()[:2])
+        return hosts.RankUsage(seconds, getattr(memory, "pss", memory.rss), gpu, gpu_memory.get(self.pid))
+
+    def reaped(self, status: int) -> None:
+        with contextlib.suppress(OSError):
+            os.killpg(self.pid, signal.SIGKILL)  # its DataLoader workers
+        self.read(self._uplink)
+        self._drain()
+        stack: tuple[Frame, ...] = ()
+        with contextlib.suppress(OSError):
+            stack = faults.split_dump(self._dump_file.read_text(errors="replace").partition("Fatal Python error")[2])[1]
+        killed = os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
+        out_of_memory = killed and limits.out_of_memory_kills() > self._kills_before
+        last_words = "\n".join(self._capture.last_words.strip("\n").splitlines()[-12:])
+        self._tell(hosts.Exited(self.rank, Death(describe_exit(status), last_words, out_of_memory, stack)))
+
+    def _forward(self, line: bytes) -> None:
+        # The rank waits for our answer, so what is in its pipes now is exactly what it printed before this.
+        self._drain()
+        if line == CELL_BEGINS:
+            self._capture.begin_cell()
+            self._kills_before = limits.out_of_memory_kills()
+        else:
+            self._send(line)
+        with contextlib.suppress(OSError):
+            os.write(self._uplink, b".")
+
+    def _drain(self) -> None:
+        for descriptor in self._streams:
+            self.read(descriptor)  # one read takes all that a pipe can hold
+        self._capture.flush()
+
+    def _tell(self, event: hosts.RankEvent) -> None:
+        self._send(wire.to_line(event))

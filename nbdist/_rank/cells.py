@@ -1,0 +1,217 @@
+"""Runs one cell at a time, stops it on request, and tells what state it is in."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Awaitable, Callable
+from types import FrameType
+from typing import Any
+
+from nbdist._guard import internals
+from nbdist._guard.backends.nccl.evidence import Evidence
+from nbdist._guard.frames import stack_of
+from nbdist._guard.guard import Guard
+from nbdist._guard.models.adapters import ddp
+from nbdist._guard.models.steps import Steps
+from nbdist._protocol import hosts
+from nbdist._protocol.facts import Failure, Snapshot, TensorInfo, Timeline
+from nbdist._protocol.requests import Hold, ListTensors, RunCell
+from nbdist._protocol.training import Progress
+from nbdist._rank import agents, borrowed_frames, failures
+from nbdist._rank.uplink import Uplink
+
+Work = Callable[[RunCell], Awaitable[Any]]
+
+
+class Cells:
+    def __init__(self, guard: Guard, uplink: Uplink, namespace: dict[str, Any], steps: Steps) -> None:
+        self.cell = 0
+        self.last_failure: tuple[int, BaseException] | None = None
+        """The only traceback that is kept, since each pins its tensors."""
+        self._guard = guard
+        self._gpu = Evidence(guard.gpu) if guard.gpu else None
+        self._uplink = uplink
+        self._namespace = namespace
+        self._steps = steps
+        self._held_cell = 0
+        self._loop = asyncio.get_running_loop()
+        self._our_threads = {thread.ident for thread in threading.enumerate()}
+        self._main = threading.get_ident()
+        self._pid = os.getpid()
+        self._task: asyncio.Task[Any] | None = None
+        self._stop_cell = 0
+        self._half_reduced = False
+        self._began = (0.0, 0)
+        self._period = (0.0, 0.0, 0)
+        signal.signal(signal.SIGINT, self._on_sigint)
+
+    async def run(self, request: RunCell, work: Work, afterwards: Callable[[bool], None]) -> None:
+        if request.cell <= self.cell:
+            return  # sent again, because the controller died
+        try:
+            value, failure = await self._run(request, work, afterwards)
+            self._end(failure, value)
+        except BaseException as error:  # a fault of nbdist's own, after which the kernel would wait for good
+            self.cell, self._task, self._guard.broken = request.cell, None, True
+            text = "".join(traceback.format_exception(error, limit=-4)).encode(errors="replace").decode()
+            failure = Failure("InternalError", f"nbdist itself failed on this rank. Please report it.\n{text}")
+            snapshot = Snapshot(self._uplink.rank, self.cell, self._guard.journal.version + 1, broken=True)
+            self._guard.journal.version += 1
+            self._uplink.send(hosts.Ended(self._uplink.rank, self.cell, failure, snapshot, None))
+
+    async def _run(
+        self, request: RunCell, work: Work, afterwards: Callable[[bool], None]
+    ) -> tuple[Any, Failure | None]:
+        signal.signal(signal.SIGINT, self._on_sigint)  # Lightning, for one, leaves it ignored
+        internals.world().group_count = max(internals.world().group_count, request.group_count)
+        self._uplink.begin_cell()
+        self._began = began, total = time.time(), self._guard.journal.total
+        self._half_reduced = False
+        self._steps.begin_cell(request.cell)
+        if self._held_cell == request.cell:
+            self._steps.hold({}, blocked=False)
+        self._task = asyncio.ensure_future(self._stoppable(request, work))
+        self.cell = request.cell  # after the task, so that no snapshot shows this cell as begun and over
+        try:
+            value, error = await self._task
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            value, error = None, KeyboardInterrupt()
+        self._uplink.interrupt_is_due = False
+        self._steps.end_hold()
+        failure = self._note(error) if error is not None else None
+        afterwards(error is not None)
+        self._half_reduced = ddp.half_reduced()
+        if self._guard.journal.total > total or not self._period[0]:
+            self._period = (began, time.time(), total)
+        return value, failure
+
+    def _end(self, failure: Failure | None, value: Any) -> None:
+        self._task = None
+        self._guard.journal.version += 1
+        self._uplink.send(hosts.Ended(self._uplink.rank, self.cell, failure, self.snapshot(), value))
+
+    async def _stoppable(self, request: RunCell, work: Work) -> tuple[Any, BaseException | None]:
+        """SIGINT raises only while this frame is on the stack."""
+        try:
+            if self._stop_cell == request.cell:
+                raise KeyboardInterrupt
+            value = await self._in_this_process(work(request))
+            self._guard.finish_cell()
+            return value, None
+        except BaseException as error:
+            return None, error
+
+    async def _in_this_process(self, work: Awaitable[Any]) -> Any:
+        """A child of os.fork() that reaches the end of the cell must end there, and not go on as the rank."""
+        status = 0
+        try:
+            return await work
+        except BaseException as error:
+            code = error.code if isinstance(error, SystemExit) else None
+            status = code if isinstance(code, int) else 1
+            if os.getpid() != self._pid and not isinstance(code, int):
+                traceback.print_exc()
+            raise
+        finally:
+            if os.getpid() != self._pid:
+                sys.stdout.flush()
+                os._exit(status)
+
+    def _note(self, error: BaseException) -> Failure:
+        induced = ""
+        if self._stop_cell == self.cell or isinstance(error, KeyboardInterrupt):
+            induced = "interrupted"
+        elif failures.was_released(error):
+            induced = "released"
+        failure = failures.describe(error, induced)
+        failures.let_go_if_out_of_memory(error)
+        if self.last_failure and self.last_failure[1] is not error:
+            failures.let_go(self.last_failure[1])
+        self.last_failure = (self.cell, error)
+        return failure
+
+    def interrupt(self, cell: int) -> None:
+        self._stop_cell = cell
+        if self.cell == cell and self._task is not None:
+            signal.pthread_kill(self._main, signal.SIGINT)
+
+    def hold(self, request: Hold) -> Progress:
+        self._held_cell = request.cell
+        if self._steps.cell != request.cell:
+            return Progress()
+        return self._steps.hold(request.limits, blocked=self._task is not None and not self.snapshot().free)
+
+    def _on_sigint(self, number: int, frame: FrameType | None) -> None:
+        self._steps.end_hold()
+        codes = [entry.f_code for entry, _ in traceback.walk_stack(frame)] if frame else []
+        if Cells._stoppable.__code__ not in codes[1:]:
+            if self._task is not None:  # the cell awaits something
+                self._loop.call_soon_threadsafe(self._task.cancel)
+        elif Uplink.exchange.__code__ in codes:
+            self._uplink.interrupt_is_due = True
+        else:
+            raise KeyboardInterrupt
+
+    def snapshot(self) -> Snapshot:
+        journal = self._guard.journal
+        version, cell, task = journal.version, self.cell, self._task
+        posted, pending, recent = journal.evidence(self._guard.generation_began)
+        queued, stalled_behind = self._gpu.collect(posted) if self._gpu else ((), ())
+        pending = (*queued, *pending)
+        frames = borrowed_frames.borrow()
+        blocked = {op.waiter: frames.get(op.waiter) for op in pending if op.waiter}
+        blocked |= agents.callers_of_backward(frames, blocked)
+        main = frames.get(self._main)
+        main_is_blocked = self._main in blocked or (bool(blocked) and agents.joins_a_thread(main, blocked))
+        others = agents.live_agents(frames, self._our_threads, blocked)
+        if task is None:
+            others += agents.live_tasks(self._loop)
+        # What moved while we looked is no evidence of being stuck.
+        moved = version != journal.version
+        return Snapshot(
+            rank=self._uplink.rank,
+            cell=cell,
+            version=version,
+            free=moved or (task is not None and not main_is_blocked),
+            agents=tuple(others),
+            posted=posted,
+            uncounted=journal.uncounted,
+            pending=pending,
+            stalled_behind=() if moved or task is None else stalled_behind,
+            network_failed=bool(queued) and self._guard.nccl_has_failed(),
+            recent=recent,
+            stack=stack_of(main) or self._awaiting_stack(task) if task is not None else (),
+            prompt=self._uplink.prompt,
+            broken=self._guard.broken or journal.ends_in_void,
+            half_reduced=self._half_reduced,
+            group_count=internals.world().group_count,
+        )
+
+    @staticmethod
+    def _awaiting_stack(task: asyncio.Task[Any]) -> Any:
+        stack: Any = ()
+        link: Any = task.get_coro()
+        while frame := getattr(link, "cr_frame", None):
+            stack, link = (*stack, *stack_of(frame)), link.cr_await
+        return stack
+
+    def tensors(self, request: ListTensors) -> tuple[TensorInfo, ...]:
+        if request.function == "<module>":
+            return failures.tensors_in(self._namespace, request.names)
+        for frame, _ in traceback.walk_stack(borrowed_frames.borrow()[self._main]):
+            if frame.f_code.co_name == request.function:
+                return failures.tensors_in(frame.f_locals, request.names)
+        return ()
+
+    def timeline(self) -> Timeline:
+        """Of the running cell, or else of the last one that communicated."""
+        began, ended, total = self._period
+        if self._task is not None:
+            began, ended, total = self._began[0], time.time(), self._began[1]
+        return self._guard.journal.timeline(self._uplink.rank, began, ended, total)

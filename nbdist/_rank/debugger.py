@@ -1,0 +1,96 @@
+"""pdb, input() and getpass() on a rank, through the notebook's input box."""
+
+from __future__ import annotations
+
+import bdb
+import builtins
+import collections
+import getpass
+import pdb
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any
+
+import torch.distributed as dist
+
+from nbdist._guard.frames import is_user_file
+from nbdist._rank.uplink import Uplink
+
+_NOT_STEPPED_INTO = ("IPython.*", "ipykernel.*", "nbdist.*", "traitlets.*", "asyncio.*", "contextlib")
+
+
+class _Keyboard:
+    def __init__(self, uplink: Uplink) -> None:
+        self._uplink = uplink
+
+    def readline(self) -> str:
+        return self._uplink.ask("", "debugger") + "\n"
+
+
+class Debugger(pdb.Pdb):
+    def __init__(self, uplink: Uplink) -> None:
+        keyboard: Any = _Keyboard(uplink)
+        super().__init__(stdin=keyboard, stdout=sys.stdout, skip=_NOT_STEPPED_INTO, nosigint=True, readrc=False)
+        self.prompt = ""  # the kernel writes it, since it knows which other ranks have stopped
+        self.reset()
+
+    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[tuple[FrameType, int]], int]:
+        """Start at the user's innermost frame, and hide what runs the cell."""
+        stack, _ = super().get_stack(f, t)
+        mine = [index for index, (frame, _) in enumerate(stack) if is_user_file(frame.f_code.co_filename)] or [0]
+        return stack[mine[0] :], mine[-1] - mine[0] if t else len(stack) - 1 - mine[0]
+
+    def _cmdloop(self) -> None:
+        self.cmdloop()  # pdb's own would swallow the stop button
+
+    def pause(self, frame: FrameType, before_resuming: Callable[[], object] = lambda: None) -> None:
+        """Stop at this very line: `set_trace` waits for the next, and a cell may have none."""
+        for outer, _ in traceback.walk_stack(frame):
+            outer.f_trace, self.botframe = self.trace_dispatch, outer
+        self.enterframe = frame
+        self.interaction(frame, None)
+        if self.quitting:
+            raise bdb.BdbQuit("the debugger was quit")
+        before_resuming()
+        if self.stoplineno != -1 or self.breaks:
+            sys.settrace(self.trace_dispatch)
+
+
+def install(uplink: Uplink) -> None:
+    calls: collections.Counter[int] = collections.Counter()
+
+    def set_trace(*_: object, **__: object) -> None:
+        Debugger(uplink).pause(sys._getframe(1))
+
+    def distributed_breakpoint(rank: int = 0, skip: int = 0, timeout_s: int | None = None) -> None:
+        calls[skip] += 1
+        if calls[skip] <= skip:
+            return
+        if uplink.rank == rank:
+            Debugger(uplink).pause(sys._getframe(1), dist.barrier)
+        else:
+            dist.barrier()
+
+    def ask(prompt: object = "") -> str:
+        return uplink.ask(str(prompt), "input")
+
+    sys.breakpointhook = pdb.set_trace = set_trace
+    dist.breakpoint = distributed_breakpoint
+    builtins.input = ask
+    getpass.getpass = lambda prompt="Password: ", stream=None: uplink.ask(prompt, "password")
+
+
+def stop_tracing() -> None:
+    if isinstance(getattr(sys.gettrace(), "__self__", None), Debugger):
+        sys.settrace(None)
+
+
+def post_mortem(uplink: Uplink, error: BaseException | None, namespace: dict[str, Any]) -> None:
+    if error is not None and error.__traceback__ is not None:
+        Debugger(uplink).interaction(None, error.__traceback__)
+        return
+    uplink.notice(f"Rank {uplink.rank} did not fail or wait in that cell, so this opens among its variables.")
+    frame = eval(compile("__import__('sys')._getframe()", "<variables>", "eval"), namespace)
+    Debugger(uplink).interaction(None, TracebackType(None, frame, frame.f_lasti, 1))

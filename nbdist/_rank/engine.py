@@ -1,0 +1,219 @@
+"""A rank's process: ipyparallel's engine, with nbdist's requests added.
+
+Its use of the private API of ipyparallel and ipykernel is here, and that of IPython in `shell.py`.
+"""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import importlib
+import json
+import logging
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ipykernel.control import ControlThread
+from ipykernel.kernelbase import Kernel
+from ipyparallel.engine import app
+from ipyparallel.engine.kernel import IPythonParallelKernel
+from jupyter_client.jsonutil import json_default
+from traitlets import Type
+from traitlets.config import Config
+from zmq.eventloop.zmqstream import ZMQStream
+
+from nbdist._host.faults import DUMP_SIGNAL
+from nbdist._protocol import hosts
+from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Refusal, RunCell, WidgetMessage
+from nbdist._rank.shell import RankShell
+from nbdist._rank.surroundings import Follower
+from nbdist._transport import wire
+
+if TYPE_CHECKING:
+    from nbdist._rank.service import Service
+    from nbdist._rank.uplink import Uplink
+
+_FOR_THE_FRONT_END = {"display_data", "update_display_data", "execute_result", "clear_output"}
+_WIDGET_TRAFFIC = {"comm_open", "comm_msg", "comm_close"}
+_UNUSED_PORT = 0
+_SECONDS_TO_REGISTER = 3600.0  # the kernel keeps the deadline
+
+
+def preload() -> None:
+    """Import in the supervisor what each rank would otherwise import for itself."""
+    for module in ("nbdist._rank.service", "nbdist._host.controller", "nbdist._host.store"):
+        importlib.import_module(module)
+    _leave_out_debugpy()
+
+
+def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dump_file: Path) -> None:
+    sys.stdout = sys.__stdout__ = open(1, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # type: ignore[misc] # noqa: SIM115
+    sys.stderr = sys.__stderr__ = open(2, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # type: ignore[misc] # noqa: SIM115
+    dumps = os.open(dump_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC, 0o600)
+    faulthandler.enable(dumps, all_threads=False)
+    faulthandler.register(DUMP_SIGNAL, dumps, all_threads=False)  # walking a running thread's frames can crash
+    _leave_out_debugpy()
+    _reseed()
+    from nbdist._rank.service import Service
+    from nbdist._rank.uplink import Uplink
+
+    uplink = Uplink(start.plan.rank, link)
+
+    def on_start(kernel: RankKernel) -> Service:
+        _restore_environment()
+        atexit._clear()  # the supervisor's and the shell's; from here on they are the user's
+        _divert_output(kernel.session, uplink)
+        kernel.shell.follower = Follower(start.plan.environment, uplink.notice)
+        return Service(start, scratch, uplink, kernel)
+
+    # The user's IPython profile is for their notebook: its start-up files may well load nbdist.
+    inherited = os.environ.get("IPYTHONDIR")
+    os.environ["IPYTHONDIR"] = str(scratch / f"ipython-{start.plan.rank}")
+
+    def _restore_environment() -> None:
+        del os.environ["IPYTHONDIR"]
+        os.environ.update({"IPYTHONDIR": inherited} if inherited else {})
+
+    RankKernel.on_start = staticmethod(on_start)
+    RankKernel.on_ready = staticmethod(lambda: uplink.send(hosts.Registered(start.plan.rank)))
+    app.Kernel = RankKernel
+    engine = RankEngine(config=_config(), connection_info_env=_connection_info(start.services, keys))
+    engine.ident = start.identity
+    engine.log.setLevel(logging.ERROR)  # traitlets filters only in the handler, after formatting each record
+    engine.init_engine()
+    engine.start()
+
+
+class RankEngine(app.IPEngine):  # type: ignore[misc]
+    # The supervisor owns the pipes, so that a crash cannot take the last output with it.
+    out_stream_factory = display_hook_factory = None
+
+    def init_connector(self) -> tuple[Any, Any]:
+        connect, tunnel = super().init_connector()
+
+        def connect_if_used(socket: Any, url: str, **options: Any) -> None:
+            if not url.endswith(f":{_UNUSED_PORT}"):
+                socket.hwm = 0
+                connect(socket, url, **options)
+
+        return connect_if_used, tunnel
+
+    def init_signal(self) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def start_heartbeat(self, *arguments: Any) -> None:
+        """No heartbeat: it would unregister a rank that is stopped in a debugger."""
+        RankKernel.on_ready()
+
+
+class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
+    shell_class = Type(RankShell)
+    on_start: ClassVar[Any]
+    on_ready: ClassVar[Any]
+
+    def start(self) -> Any:
+        if self.control_thread is None:
+            _add_control_thread(self)
+        self.shell_handlers[MESSAGE_TYPE] = self._on_shell
+        self.control_handlers[MESSAGE_TYPE] = self._on_control
+        self._service: Service = self.on_start(self)
+        return Kernel.start(self)  # IPythonKernel's adds only debugpy
+
+    async def _on_shell(self, stream: Any, idents: Any, message: Any) -> None:
+        request = wire.unpack(message["content"]["body"])
+        try:
+            reply, buffers = await self._service.answer(request, message["buffers"])
+        except BaseException as error:
+            reply, buffers = _refusal(error), ()
+        if isinstance(reply, Refusal) or not isinstance(request, (RunCell, WidgetMessage)):
+            self.session.send(stream, REPLY_TYPE, {"body": wire.pack(reply)}, message, idents, list(buffers))
+
+    def _on_control(self, stream: Any, idents: Any, message: Any) -> None:
+        try:
+            reply = self._service.answer_urgent(wire.unpack(message["content"]["body"]))
+        except Exception as error:
+            reply = _refusal(error)
+        self.session.send(stream, REPLY_TYPE, {"body": wire.pack(reply)}, message, idents)
+
+    def _publish_status(self, *arguments: Any, **named: Any) -> None:
+        """Nobody listens."""
+
+    def pre_handler_hook(self) -> None:
+        """`Cells` handles SIGINT at all times."""
+
+    def post_handler_hook(self) -> None:
+        """As `pre_handler_hook`."""
+
+
+def _add_control_thread(kernel: RankKernel) -> None:
+    """ipyparallel 8 serves the control channel on the main thread, where a blocked rank could not answer."""
+    stream, thread = kernel.control_stream, ControlThread(daemon=True)
+    stream.io_loop.remove_handler(stream.socket)
+    kernel.control_thread, kernel.control_stream = thread, ZMQStream(stream.socket, thread.io_loop)
+    thread.start()
+
+
+def _refusal(error: BaseException) -> Refusal:
+    expected = type(error).__name__ in ("Refused", "Released")
+    return Refusal(str(error) if expected else "".join(traceback.format_exception(error, limit=-3)).strip())
+
+
+def _divert_output(session: Any, uplink: Uplink) -> None:
+    """Rich output takes the same way as printed text, which keeps the two in order."""
+    send = session.send
+
+    def divert(stream: Any, message: Any, content: Any = None, *arguments: Any, **named: Any) -> Any:
+        whole = message if isinstance(message, dict) else {"msg_type": message, "content": content, **named}
+        if whole["msg_type"] not in _FOR_THE_FRONT_END | _WIDGET_TRAFFIC:
+            return send(stream, message, content, *arguments, **named)
+        plain, metadata = _as_plain_json([whole["content"], whole.get("metadata") or {}])
+        buffers = tuple(bytes(buffer) for buffer in named.get("buffers") or ())
+        uplink.send(hosts.Published(uplink.rank, whole["msg_type"], plain, metadata, buffers))
+        return None
+
+    session.send = divert
+
+
+def _as_plain_json(value: object) -> Any:
+    """A lone surrogate, as in the name of a file that is not UTF-8, could be neither sent on nor saved."""
+    return json.loads(json.dumps(value, default=json_default, ensure_ascii=False).encode(errors="replace"))
+
+
+def _config() -> Config:
+    config = Config()
+    config.IPEngine.update(enable_nanny=False, timeout=_SECONDS_TO_REGISTER, log_level=logging.ERROR)
+    config.InteractiveShell.update(cache_size=0, display_page=True)  # Out and _ would pin tensors
+    config.HistoryManager.enabled = False
+    config.IPCompleter.use_jedi = False  # it takes seconds on torch, and a completion must not
+    config.Session.digest_history_size = 4096
+    return config
+
+
+def _connection_info(services: hosts.Services, keys: hosts.Keys) -> str:
+    unused = dict.fromkeys(("task", "iopub", "hb_ping", "hb_pong"), _UNUSED_PORT)
+    place = {"interface": f"tcp://{services.address}", "location": services.address, "broadcast": [_UNUSED_PORT]}
+    secrets = {"key": keys.signing, "curve_serverkey": keys.curve_public, "signature_scheme": "hmac-sha256"}
+    return json.dumps({**services.ports, **unused, **place, **secrets, "pack": "json", "unpack": "json"})
+
+
+def _leave_out_debugpy() -> None:
+    """ipykernel imports it if it can, which costs each rank more than all the rest of its start."""
+    if "debugpy" not in sys.modules:
+        sys.modules["debugpy"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("ipykernel.debugger")
+        finally:
+            del sys.modules["debugpy"]
+
+
+def _reseed() -> None:
+    """Forked ranks would all draw the same numbers. Python's own generator reseeds itself."""
+    import numpy
+    import torch
+
+    numpy.random.seed()
+    torch.default_generator.seed()

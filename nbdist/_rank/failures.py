@@ -1,0 +1,134 @@
+"""An exception as data."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nbdist._guard.frames import frames_of, is_user_file, make_frame
+from nbdist._guard.guard import Released
+from nbdist._protocol.facts import Failure, Frame, TensorInfo, user_frame
+
+_LONGEST_MESSAGE = 6000
+_MOST_TENSORS = 16
+_MOST_MEMBERS = 16
+_FILES_OF_MAGICS = ("IPython/core/interactiveshell.py", "IPython/core/magic", "<timed ", "<magic-timeit", "cProfile.py")
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_CONNECTION_LOST = re.compile(
+    r"Connection closed by peer|Connection reset by peer|pair closure|Read error \[|(writev?|read) \[.*Broken pipe"
+    r"|gloo/transport/tcp/pair|NCCL communicator was aborted|ncclRemoteError|remote process exited"
+)
+
+
+def was_released(error: BaseException) -> bool:
+    """Whether it stems from a release. torch's native code passes on only the text of what a hook has raised."""
+    return isinstance(error, Released) or isinstance(error.__context__, Released) or "Released: " in _text(repr, error)
+
+
+def describe(error: BaseException, induced: str = "", depth: int = 0) -> Failure:
+    """Never raises, although any attribute of an exception may."""
+    try:
+        return _describe(error, induced, depth)
+    except Exception:
+        return Failure(type(error).__name__, _text(str, error), _frames(error), induced=induced)
+
+
+def _text(convert: Callable[[object], str], value: object) -> str:
+    try:
+        return convert(value).encode(errors="backslashreplace").decode()
+    except BaseException:
+        return f"<its __{convert.__name__}__ failed>"
+
+
+def _frames(error: BaseException) -> tuple[Frame, ...]:
+    """Without those of a magic such as `%time`, between the cell's line and the code that it runs."""
+    frames = frames_of(error.__traceback__)
+    return tuple(frame for frame in frames if frame.user or not frame.file.startswith(_FILES_OF_MAGICS))
+
+
+def _describe(error: BaseException, induced: str, depth: int) -> Failure:
+    frames, message = _frames(error), _text(str, error)
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        frames, message = (*frames, make_frame(error.filename, error.lineno, "")), str(error.msg)
+    message = "\n".join([message, *(_text(str, note) for note in getattr(error, "__notes__", ())), *_members(error)])
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[: _LONGEST_MESSAGE // 2]}\n…\n{message[-_LONGEST_MESSAGE // 2 :]}"
+    earlier = error.__cause__ if error.__suppress_context__ else error.__context__
+    cause = describe(earlier, depth=depth + 1) if earlier is not None and depth < 3 else None
+    if not induced and isinstance(error, RuntimeError) and _CONNECTION_LOST.search(message):
+        induced = "peer"
+    frame = last_user_frame(error)
+    return Failure(
+        type=type(error).__name__,
+        message=_text(str, message),
+        frames=frames,
+        tensors=tensors_in(frame.f_locals, _names_used(frame)) if frame else (),
+        cause=cause,
+        induced=induced or (cause.induced if cause else ""),
+        undefined=(error.name or "") if isinstance(error, NameError) else "",
+    )
+
+
+def _members(error: BaseException) -> Iterator[str]:
+    """Of an ExceptionGroup, whose own message only counts them."""
+    is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
+    for member in getattr(error, "exceptions", ())[:_MOST_MEMBERS] if is_group else ():
+        failure = describe(member)
+        place = f" ({frame.place})" if (frame := user_frame(failure.frames)) else ""
+        first, *rest = f"{failure.type}: {failure.message}".splitlines()
+        yield from (f"  {line}" for line in (first + place, *rest))
+
+
+def last_user_frame(error: BaseException) -> FrameType | None:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_user_file(frame.f_code.co_filename)]
+    return frames[-1] if frames else None
+
+
+def tensors_in(variables: Mapping[str, Any], names: Iterable[str]) -> tuple[TensorInfo, ...]:
+    found = [(name, value) for name in names if issubclass(type(value := variables.get(name)), torch.Tensor)]
+    return tuple(_info(name, tensor) for name, tensor in found[:_MOST_TENSORS])
+
+
+def _info(name: str, tensor: Any) -> TensorInfo:
+    try:
+        shape = str(list(tensor.shape))
+    except RuntimeError:  # nested and uninitialised tensors have none
+        shape = "[?]"
+    return TensorInfo(name, shape, str(tensor.dtype).removeprefix("torch."), tensor.device.type)
+
+
+def _names_used(frame: FrameType) -> Iterable[str]:
+    """At the top level, only what the failing statement mentions."""
+    return frame.f_code.co_names if frame.f_locals is frame.f_globals else list(frame.f_locals)
+
+
+def let_go_if_out_of_memory(error: BaseException) -> None:
+    """The saved traceback would keep alive the very tensors that filled the device."""
+    if any(isinstance(link, (torch.OutOfMemoryError, MemoryError)) for link in _chain(error)):
+        let_go(error)
+
+
+def let_go(error: BaseException) -> None:
+    """Drop its frames' variables now: they are in cycles, where tensors and old backends would await a collection."""
+    for link in _chain(error):
+        for frame, _ in traceback.walk_tb(link.__traceback__):
+            resumable = frame.f_code.co_flags & _RESUMABLE and is_user_file(frame.f_code.co_filename)
+            if not resumable:  # clearing would close a generator that the user still holds
+                with contextlib.suppress(RuntimeError):  # it is still running
+                    frame.clear()
+                    len(frame.f_locals)  # before Python 3.13 this is a copy, which reading brings up to date
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and not any(error is link for link in chain):
+        chain.append(error)
+        error = error.__context__ if error.__cause__ is None else error.__cause__
+    return chain

@@ -1,0 +1,51 @@
+"""Copies parts of the training state from a sound rank, in place, so that all that points at them stays right."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist._guard.models import finder, gradients
+from nbdist._guard.models.trainings import Trainings
+from nbdist._protocol.recovering import CopyParts
+from nbdist._protocol.training import OPTIMIZER, WEIGHTS
+from nbdist._rank.recovering import sending
+from nbdist._transport import values
+
+
+def copy_parts(request: CopyParts, trainings: Trainings, namespace: dict[str, Any]) -> list[str]:
+    """Returns the counters that were set. If this is cut short, the source is still the soundest, as before."""
+    rank, entries = dist.get_rank(), {entry.name: entry for entry in trainings.look().entries}
+    rewritten = []
+    for copy in (copy for copy in request.copies if rank in copy.names):
+        entry = entries[copy.names[rank]]
+        piece = next(piece for piece in entry.pieces if piece.key == copy.key)
+        if rank == copy.source:
+            parts = values.dump({copy.holder: piece.read()}, namespace, bring_globals=False)
+            for target in copy.targets:
+                sending.send(parts, target)
+            continue
+        with torch.no_grad():
+            piece.write(values.load(sending.receive(copy.source), namespace, "cpu")[copy.holder])
+        if copy.key.kind in (WEIGHTS, OPTIMIZER):
+            rewritten.append(entry.bundle)
+    for bundle in rewritten:
+        gradients.drop_later(bundle.parameters.values())
+        for optimizer in bundle.optimizers:
+            trainings.steps.history(optimizer).cut_short = False
+    behind = [
+        each for each in request.counters if rank in each.targets and _value(each.name, namespace) == each.value - 1
+    ]
+    for counter in behind:
+        finder.assign(namespace, counter.name, counter.value)
+    return [counter.name for counter in behind]
+
+
+def _value(name: str, namespace: dict[str, Any]) -> int | None:
+    """The user may have changed or deleted it since the fault."""
+    with contextlib.suppress(Exception):
+        return value if type(value := eval(name, {}, namespace)) is int else None
+    return None

@@ -1,0 +1,63 @@
+"""Pickles the objects that belong to one rank, so that they arrive as the receiver's own."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist._guard import internals
+from nbdist._guard.models.tensors import has_base
+from nbdist._rank.transfer import between_ranks
+
+
+def for_another_rank(value: Any, device: torch.device) -> Any:
+    """A reducer for `values.dump`. `device` is the sender's."""
+    kind = type(value)
+    if (
+        kind is weakref.ref and (referent := value()) is not None
+    ):  # as in the `step` that a scheduler gives an optimizer
+        return weakref.ref, (referent,)
+    if issubclass(kind, io.IOBase) and kind not in (io.StringIO, io.BytesIO):
+        raise TypeError("an open file")
+    if kind is torch.device and value == device:
+        return _own_device, ()
+    if has_base(value, "DeviceMesh"):
+        state = {key: each for key, each in vars(value).items() if key != "_pg_registry"}
+        return _new, (kind,), state, None, None, _fill_mesh
+    if kind.__module__ == "accelerate.state" and "_shared_state" in vars(kind):
+        loops = {key: [None] for key in vars(value) if "dataloader_references" in key}  # none is under way there
+        return _accelerate_state, (kind, vars(value) | loops)
+    if issubclass(kind, torch.optim.Optimizer) and kind.__getstate__ is torch.optim.Optimizer.__getstate__:
+        return _new, (kind,), {key: each for key, each in vars(value).items() if key != "step"}  # all, not three
+    return between_ranks(value)
+
+
+def _new(kind: Any) -> Any:
+    return kind.__new__(kind)
+
+
+def _own_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
+
+
+def _fill_mesh(mesh: Any, state: dict[str, Any]) -> None:
+    """Raises unless this rank is in the same groups, as it is in a mesh of one dimension."""
+    groups = {name: internals.c10d._resolve_process_group(name) for name in state.get("_dim_group_names", ())}
+    vars(mesh).update(state, _pg_registry=groups, _rank=dist.get_rank())
+    (coordinate,) = (mesh.mesh == dist.get_rank()).nonzero().tolist()
+    mesh._coordinate_on_dim = type(state["_coordinate_on_dim"])(coordinate)
+
+
+def _accelerate_state(kind: Any, theirs: dict[str, Any]) -> Any:
+    """All instances share one dict, which also says which process this is."""
+    state = _new(kind)
+    state.__dict__ = kind._shared_state
+    if not kind._shared_state:
+        place = vars(importlib.import_module("accelerate").PartialState()) if "process_index" in theirs else {}
+        kind._shared_state.update({**theirs, **place})
+    return state

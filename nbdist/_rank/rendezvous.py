@@ -1,0 +1,149 @@
+"""Makes start-up code pasted from scripts join the pool, whatever address and port it names."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import urllib.parse
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from nbdist._guard import generations, internals, patches
+from nbdist._guard.groups import Group
+from nbdist._guard.guard import Guard
+from nbdist._protocol.requests import DEFAULT_CHANNEL, NCCL_AND_GLOO
+from nbdist._rank import child_processes
+from nbdist._rank.rpc import Rpc
+from nbdist._rank.subgroups import Subgroups
+from nbdist._rank.uplink import Uplink
+
+
+class Rendezvous:
+    """The default group is never really destroyed, only hidden, so the models built on it keep working."""
+
+    def __init__(self, guard: Guard, uplink: Uplink) -> None:
+        self._guard = guard
+        self._plan = guard.plan
+        self._uplink = uplink
+        self._pid = os.getpid()
+        self._subgroups = Subgroups(guard, uplink)
+
+    def install(self) -> None:
+        with patches.feature("rendezvous"):
+            self._replace(internals.init_process_group, self._init_process_group, self._init_in_fork)
+            self._replace(internals.destroy_process_group, self._destroy_process_group, self._destroy_in_fork)
+            for original, replacement in self._subgroups.install():
+                self._replace(original, replacement, functools.partial(self._make_group_in_fork, original))
+            handlers = internals.rendezvous_handlers()
+            self._stock_handlers = dict(handlers)
+            handlers.update(env=self._rendezvous, tcp=self._rendezvous)
+            patches.on_rollback(lambda: handlers.update(self._stock_handlers))
+        with patches.feature("RPC"):
+            for original, replacement in Rpc(self._guard, self._uplink, self._check_identity).install():
+                self._replace(original, replacement, original)
+        generations.install()
+
+    def _replace(self, original: Any, on_the_rank: Callable[[dict[str, Any]], Any], in_fork: Any) -> None:
+        signature = inspect.signature(original)
+
+        @functools.wraps(original)
+        def function(*arguments: Any, **named: Any) -> Any:
+            bound = signature.bind(*arguments, **named)
+            bound.apply_defaults()
+            return on_the_rank(dict(bound.arguments)) if os.getpid() == self._pid else in_fork(**bound.arguments)
+
+        internals.replace_everywhere(original, internals.untraced(function))
+
+    def _init_in_fork(self, **arguments: Any) -> None:
+        if dist.group.WORLD is None or dist.group.WORLD in self._guard.groups:
+            self._hide_the_ranks_groups()
+        internals.init_process_group(**arguments)
+
+    def _destroy_in_fork(self, group: Any) -> None:
+        if (group or dist.group.WORLD) not in self._guard.groups:
+            internals.destroy_process_group(group)
+        elif group in (None, dist.group.WORLD):
+            self._hide_the_ranks_groups()
+
+    def _make_group_in_fork(self, original: Any, **arguments: Any) -> Any:
+        if dist.group.WORLD in self._guard.groups:
+            self._guard.check()  # which refuses
+        return original(**arguments)
+
+    def _hide_the_ranks_groups(self) -> None:
+        """From a fork. To destroy them would close connections that it shares with the rank."""
+        for handle in self._guard.groups.keys() & internals.world().pg_map.keys():
+            internals.unregister(handle)
+        internals.set_default_group(None)
+        internals.world().group_count = 0
+
+    def after_cell(self) -> None:
+        self._subgroups.close_destroyed()
+        self._restore_default_group()
+
+    def _restore_default_group(self) -> None:
+        if default := self._default_group():
+            internals.set_default_group(default.handle)
+
+    def _default_group(self) -> Group | None:
+        return next((group for group in self._guard.groups.values() if group.spec.channel == DEFAULT_CHANNEL), None)
+
+    def _init_process_group(self, arguments: dict[str, Any]) -> None:
+        self._check_identity("init_process_group", arguments["rank"], arguments["world_size"], arguments["init_method"])
+        if not dist.is_initialized():
+            self._guard.meet("init_process_group", "init_process_group", range(self._plan.world_size))
+            self._restore_default_group()
+        asked, default = str(arguments["backend"]).lower(), self._default_group()
+        if default and not self._plan.guard:
+            generations.set_timeout(default, arguments["timeout"] or internals.NEVER)
+        if default and default.has_nccl:
+            self._set_up_nccl(default, asked, arguments["pg_options"], arguments["device_id"])
+        without_nccl = "nccl" in asked and "nccl" not in self._plan.backend
+        served = f" NCCL is not in use here, so {self._plan.backend} serves." if without_nccl else ""
+        self._uplink.notice(f"init_process_group joined the pool's own group; no address or port is needed.{served}")
+
+    def _set_up_nccl(self, default: Group, asked: str, options: Any, device: Any) -> None:
+        if default.spec.backend == NCCL_AND_GLOO:
+            internals.report_backend_as(default.handle, asked if ":" in asked else "nccl")
+        if isinstance(options, type(default.nccl_options())):
+            wanted = internals.nccl_settings(options)
+            if default.is_connected and not set(wanted).issubset(default.describe().nccl):
+                self._uplink.notice("NCCL is connected already, so pg_options apply only after %dist_restart.")
+            internals.nccl_options(wanted, default.nccl_options())
+        self._subgroups.bind(default, device, "init_process_group")
+
+    def _destroy_process_group(self, arguments: dict[str, Any]) -> None:
+        handle, default = arguments["group"], self._default_group()
+        if handle is not None and handle is not dist.group.WORLD:
+            self._subgroups.destroy(handle)
+            return
+        for other in [other for other in self._guard.groups if default and other is not default.handle]:
+            self._subgroups.destroy(other)
+        if default and default.is_bound:
+            default.bind(None)
+        internals.set_default_group(None)
+
+    def _rendezvous(self, url: str, **named: Any) -> Iterator[tuple[Any, int, int]]:
+        """For RPC, which asks for a store by URL."""
+        if os.getpid() != self._pid:
+            yield from self._stock_handlers[urllib.parse.urlparse(url).scheme](url, **named)
+        self._check_identity("The rendezvous", -1, -1, url)
+        seq = self._guard.meet("init_rpc", "rendezvous", range(self._plan.world_size))
+        yield self._guard.connect(f"rendezvous/{seq}"), self._plan.rank, self._plan.world_size
+
+    def _check_identity(self, what: str, rank: int, world_size: int | None, url: str | None) -> None:
+        child_processes.note_pools_port(url)
+        query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url or "").query))
+        by_environment = (url or "env://").startswith("env://")
+        for name, given, actual in (("world_size", world_size, self._plan.world_size), ("rank", rank, self._plan.rank)):
+            variable = os.environ.get(name.upper(), actual) if by_environment else actual
+            claimed = given if given not in (-1, None) else query.get(name, variable)
+            if str(claimed) != str(actual):
+                truth = f"this is rank {actual}" if name == "rank" else f"the pool has {actual} ranks"
+                raise ValueError(
+                    f"{what} was given {name}={claimed}, but {truth}. Pass the variables `rank` and `world_size`, "
+                    f"or leave them out. To change the number of ranks, run %dist_init -n N."
+                )

@@ -1,0 +1,201 @@
+"""Answers the kernel's requests on one rank."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import io
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist._guard.backends.nccl import graphs
+from nbdist._guard.guard import Guard
+from nbdist._guard.models.trainings import Trainings
+from nbdist._guard.recovery import Recovery
+from nbdist._protocol import recovering, saves
+from nbdist._protocol import requests as rq
+from nbdist._protocol.hosts import StartRank
+from nbdist._rank import borrowed_frames, child_processes, debugger, notebook_magics
+from nbdist._rank.cells import Cells
+from nbdist._rank.compare import compare
+from nbdist._rank.recovering import parts, refill
+from nbdist._rank.recovering.sketches import Sketcher
+from nbdist._rank.recovering.units import Units
+from nbdist._rank.rendezvous import Rendezvous
+from nbdist._rank.saving.saver import Saver
+from nbdist._rank.transfer import Transfer
+from nbdist._rank.uplink import Uplink
+
+
+class Service:
+    def __init__(self, start: StartRank, scratch: Path, uplink: Uplink, kernel: Any) -> None:
+        plan = start.plan
+        self._kernel = kernel
+        self._uplink = uplink
+        self._namespace: dict[str, Any] = kernel.shell.user_ns
+        self._device = torch.device(plan.device)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        bound = {"torch": torch, "dist": dist, "rank": plan.rank, "world_size": plan.world_size}
+        self._namespace.update(bound, local_rank=plan.local_rank, device=self._device, gpu_id=self._device.index)
+        self._namespace.update(__rank__=plan.rank, __world_size__=plan.world_size)  # as in nbdistributed
+        self._sketcher = Sketcher(self._namespace)
+        self._guard = Guard(plan, start.services, scratch)
+        self._trainings = Trainings(self._namespace)
+        self._recovery = Recovery(self._guard, self._namespace, self._trainings)
+        self._rendezvous = Rendezvous(self._guard, uplink)
+        self._rendezvous.install()
+        self._cells = Cells(self._guard, uplink, self._namespace, self._trainings.steps)
+        self._transfer = Transfer(self._namespace, self._device)
+        self._saver = Saver(plan, scratch, self._trainings, self._namespace)
+        child_processes.install(scratch)
+        debugger.install(uplink)
+        notebook_magics.install(kernel.shell)
+
+    def answer_urgent(self, request: object) -> object:
+        """On the control thread."""
+        try:
+            return self._answer_urgent(request)
+        finally:
+            borrowed_frames.give_back()
+
+    def _answer_urgent(self, request: object) -> object:
+        match request:
+            case rq.Observe():
+                return self._cells.snapshot()
+            case rq.ListTensors():
+                return self._cells.tensors(request)
+            case rq.GetTimeline():
+                return self._cells.timeline()
+            case rq.HasName(name):
+                return name in self._namespace
+            case rq.Interrupt(cell):
+                self._cells.interrupt(cell)
+            case rq.Hold():
+                return self._cells.hold(request)
+            case rq.Freeze(generation):
+                self._guard.freeze(generation)
+            case rq.WaiveHold() if self._guard.gpu:
+                self._guard.gpu.waive_optional_waits()
+            case rq.Release(generation):
+                self._guard.release_through(generation)
+            case rq.Answer(text):
+                self._uplink.answer(text)
+        return None
+
+    async def answer(self, request: object, buffers: Sequence[memoryview]) -> tuple[object, Sequence[memoryview]]:
+        """On the main thread, between cells."""
+        reply: object = None
+        match request:
+            case rq.RunCell():
+                await self._cells.run(request, self._work, partial(self._after_cell, request))
+            case rq.TakeStock():
+                reply = self._stock()
+            case rq.Repair():
+                reply = self._repair(request)
+            case recovering.TakeSurvey():
+                reply = self._recovery.survey()
+            case recovering.ListVariables(unchecked):
+                reply = self._units().describe(unchecked)
+            case saves.CheckSave(order):
+                reply = self._saver.check(order)
+            case saves.ListSaves():
+                reply = self._saver.find(request)
+            case saves.Restore():
+                reply = self._saver.restore(request)
+            case rq.Pack():
+                reply = self._transfer.pack(request)
+            case rq.Fetch():
+                return None, self._transfer.fetch(request)
+            case rq.Unpack():
+                self._transfer.unpack(request, buffers)
+            case rq.Settle():
+                self._transfer.settle(request)
+                self._send_sketches("", failed=False)
+            case rq.Complete(code, cursor):
+                reply = self._kernel.do_complete(code, cursor)
+            case rq.Inspect(code, cursor, detail):
+                reply = self._kernel.do_inspect(code, cursor, detail)
+            case rq.WidgetMessage(type, content, attached):
+                self._kernel.shell_handlers[type](None, None, {"content": content, "buffers": attached, "header": {}})
+            case rq.Quit():
+                self._quit()
+        return reply, ()
+
+    async def _work(self, request: rq.RunCell) -> object:
+        self._recovery.begin_cell()
+        match request.work:
+            case rq.Code() as code:
+                with self._saver.periodically(code.save, self._uplink.notice):
+                    if (error := await self._kernel.shell.run_notebook_cell(request.cell, code)) is not None:
+                        graphs.end_open_capture()
+                        raise error
+            case recovering.CopyParts() as copies:
+                return parts.copy_parts(copies, self._trainings, self._namespace)
+            case recovering.Refill() as wanted:
+                return refill.refill(wanted, self._units(), self._namespace, self._device)
+            case saves.SaveOrder() as order:
+                self._saver.save(order)
+            case saves.Restore() as restore:
+                self._saver.restore(restore)
+            case rq.Debug(cell):
+                failed_in, error = self._cells.last_failure or (0, None)
+                debugger.post_mortem(self._uplink, error if failed_in == cell else None, self._namespace)
+            case rq.Compare(expression):
+                return compare(expression, self._namespace, self._device)
+            case rq.Pack() as pack:
+                return self._transfer.pack(pack)
+        return None
+
+    def _after_cell(self, request: rq.RunCell, failed: bool) -> None:
+        debugger.stop_tracing()
+        self._guard.after_cell()
+        self._rendezvous.after_cell()
+        self._send_sketches(request.work.source if isinstance(request.work, rq.Code) else "", failed)
+
+    def _send_sketches(self, source: str, failed: bool) -> None:
+        """Reading a GPU that is still at work would make the cell wait, perhaps for good."""
+        gpu = self._guard.gpu
+        may_ask = self._device.type == "cuda" and not (failed or self._guard.broken or (gpu and gpu.busy))
+        code = None if failed and self._trainings.has_trained else source
+        with contextlib.suppress(Exception):  # as when the GPU is lost. The cell is none the worse
+            if changed := self._sketcher.changes(code, may_ask and torch.cuda.current_stream().query()):
+                self._uplink.send(recovering.Sketched(self._uplink.rank, self._cells.cell, changed))
+
+    def _units(self) -> Units:
+        return Units(self._sketcher.variables(), self._trainings.look())
+
+    def _repair(self, request: rq.Repair) -> rq.Repaired:
+        repaired, order = self._recovery.repair(request), request.last_save
+        with contextlib.suppress(Exception):  # a folder that cannot be read must not keep the pool from healing
+            found = self._saver.find(saves.ListSaves(order.folder, tidy=order.stamp)) if order else ()
+            return dataclasses.replace(repaired, saves=found)
+        return repaired
+
+    def _stock(self) -> rq.Stock:
+        guard, recovery, snapshot = self._guard, self._recovery, self._cells.snapshot()
+        failed_in, error = self._cells.last_failure or (0, None)
+        mid_step, accumulation = recovery.mid_step(error if failed_in == snapshot.cell else None)
+        return rq.Stock(
+            snapshot,
+            groups=tuple(group.describe() for group in guard.groups.values()),
+            mid_step=mid_step,
+            has_trained=self._trainings.has_trained,
+            vias_on_gpu=frozenset(recovery.vias_on_gpu()),
+            accumulation=accumulation,
+            release_has_ended=(ended := guard.release_has_ended),
+            gpu_is_lost=(ended or not guard.released) and recovery.gpu_is_lost(),
+        )
+
+    def _quit(self) -> None:
+        for value in list(self._namespace.values()):
+            with contextlib.suppress(Exception):
+                if isinstance(value, io.IOBase):
+                    value.flush()
+        atexit._run_exitfuncs()

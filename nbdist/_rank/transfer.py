@@ -1,0 +1,188 @@
+"""The rank's half of %dist_push and %dist_pull."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from nbdist._guard import internals
+from nbdist._guard.models.adapters import ddp
+from nbdist._guard.models.tensors import is_sharded
+from nbdist._protocol.transfers import Fetch, Pack, Parcel, Settle, Unpack
+from nbdist._rank import in_place
+from nbdist._transport import namespaces, values
+
+
+class Refused(Exception):
+    """Its message is all that the user needs."""
+
+
+class _NeedsEveryRank(BaseException):
+    pass
+
+
+class Transfer:
+    def __init__(self, namespace: dict[str, Any], device: torch.device) -> None:
+        self._namespace = namespace
+        self._device = device
+        self._parts: list[memoryview] = []
+        self._arrival = values.Arrival()
+        self._in_place: dict[str, Any] = {}
+        self._undo = contextlib.ExitStack()
+
+    def pack(self, request: Pack) -> Parcel:
+        self._forget()
+        namespace = self._namespace
+        if not request.names:
+            return Parcel(own=namespaces.signatures(namespaces.own_variables(namespace)))
+        if undefined := [name for name in request.names if name not in namespace]:
+            raise Refused(f"`{undefined[0]}` is not defined")
+        names = (*request.names, *self._companions(request.names)) if request.for_rank else request.names
+        chosen = {name: namespace[name] for name in names}
+        try:
+            packed = self._for_rank(chosen, request) if request.for_rank else self._for_notebook(chosen, request)
+        except _NeedsEveryRank:
+            return Parcel(needs_every_rank=True)
+        except values.Unpicklable as error:
+            raise Refused(str(error)) from None
+        self._parts = packed.parts
+        brought = {n: values.checksum(v, namespace) if request.checksums else None for n, v in packed.brought.items()}
+        sizes = tuple(part.nbytes for part in packed.parts)
+        return Parcel(sizes, tuple(chosen), used=tuple(packed.used), brought=brought)
+
+    def fetch(self, request: Fetch) -> list[memoryview]:
+        return [self._parts[part][offset : offset + length] for part, offset, length in request.pieces]
+
+    def unpack(self, request: Unpack, parts: Sequence[memoryview]) -> None:
+        self._forget()
+        is_own = functools.partial(namespaces.is_own, self._namespace)
+        try:
+            self._arrival = values.unpack(parts, self._namespace, self._device, is_own)
+        except values.Unloadable as error:
+            raise Refused(str(error)) from None
+        self._in_place = in_place.targets(self._arrival.values, self._namespace) if request.in_place else {}
+
+    def settle(self, request: Settle) -> None:
+        if request.commit:
+            self._commit()
+        else:
+            undo = self._undo.pop_all()
+            self._forget()
+            if request.undo:
+                undo.close()
+        if request.reset_ddp:
+            ddp.reset_all()
+
+    def _commit(self) -> None:
+        arrived = self._arrival.values
+        for name, held in self._in_place.items():
+            try:
+                in_place.load(held, arrived[name], self._undo)
+            except Exception as error:
+                raise Refused(f"`{name}` cannot load the state ({type(error).__name__}: {error})") from None
+        held_by_id = {id(arrived[name]): held for name, held in self._in_place.items()}
+        for value in arrived.values():
+            in_place.point_at_held_optimizer(value, held_by_id)
+        arrival = dataclasses.replace(self._arrival, values={**arrived, **self._in_place})
+        namespaces.assign(arrival, self._namespace, self._undo)
+
+    def _forget(self) -> None:
+        self._parts, self._arrival, self._in_place, self._undo = [], values.Arrival(), {}, contextlib.ExitStack()
+
+    def _for_notebook(self, chosen: dict[str, Any], request: Pack) -> values.Packed:
+        special = functools.partial(_to_notebook, collective=request.collective)
+        return values.pack(chosen, self._namespace, special, request.not_needed - chosen.keys())
+
+    def _for_rank(self, chosen: dict[str, Any], request: Pack) -> values.Packed:
+        """A global that cannot move stays behind: a replaced rank needs its functions before it has its model."""
+        for name, value in chosen.items():
+            if is_sharded(value):
+                raise Refused(f"`{name}` is sharded, so a lost shard is lost for good (reload a checkpoint)")
+        staying = set(request.not_needed - chosen.keys())
+        while True:
+            try:
+                return values.pack(chosen, self._namespace, _unless_sharded, staying)
+            except values.Unpicklable as error:
+                if error.used is None or error.used in staying:
+                    raise
+                staying.add(error.used)
+
+    def _companions(self, names: Sequence[str]) -> Iterator[str]:
+        """A model, its optimizers and their schedulers share parameters, and are of no use apart."""
+        shared = set().union(*(_parameter_ids(self._namespace[name]) for name in names))
+        public = [(name, value) for name, value in self._namespace.items() if not name.startswith("_")]
+        related = ((name, value) for name, value in public if shared & _parameter_ids(value))
+        return (name for name, value in related if not is_sharded(_optimizer_or_self(value)))
+
+
+def _optimizer_or_self(value: object) -> object:
+    return value.optimizer if isinstance(value, torch.optim.lr_scheduler.LRScheduler) else value
+
+
+def _parameter_ids(value: object) -> set[int]:
+    value = _optimizer_or_self(value)
+    if isinstance(value, torch.optim.Optimizer):
+        return {id(parameter) for group in value.param_groups for parameter in group["params"]}
+    return set(map(id, value.parameters())) if isinstance(value, torch.nn.Module) else set()
+
+
+def _is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def _to_notebook(value: Any, collective: bool) -> Any:
+    """The notebook has no process group: it gets the module inside a DDP, and the whole of a DTensor."""
+    if isinstance(value, DistributedDataParallel):
+        return tuple.__getitem__, ((value.module,), 0)
+    if _is_dtensor(value):
+        if not collective:
+            raise _NeedsEveryRank
+        whole = value.detach().full_tensor().requires_grad_(value.requires_grad)
+        return values.reduce_tensor(
+            torch.nn.Parameter(whole, value.requires_grad) if hasattr(value, "_is_param") else whole
+        )
+    if type(value).__name__ == "AsyncCollectiveTensor":
+        return values.reduce_tensor(value.wait())
+    if isinstance(value, torch.nn.Module) and hasattr(value, "_get_fsdp_state"):
+        raise TypeError("an FSDP module lives on its ranks: pull its state_dict() instead")
+    return None
+
+
+def _unless_sharded(value: Any) -> Any:
+    if isinstance(value, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)) and is_sharded(value):
+        raise ValueError("it holds a shard, which is right only on its own rank")
+    return between_ranks(value)
+
+
+def between_ranks(value: Any) -> Any:
+    """A reducer for `values.dump`: process groups and DDP models arrive as the receiver's."""
+    if isinstance(value, internals.ProcessGroup):
+        return _group_named, (value.group_name,)
+    if isinstance(value, DistributedDataParallel):
+        # Its own __getstate__ refuses any group but the default one.
+        return _rebuild_ddp, (type(value), {k: v for k, v in vars(value).items() if k not in ("reducer", "logger")})
+    return None
+
+
+def _group_named(name: str) -> Any:
+    return internals.c10d._resolve_process_group(name)
+
+
+def _rebuild_ddp(cls: Any, state: dict[str, Any]) -> Any:
+    state["device"] = own = next(state["_modules"]["module"].parameters()).device  # the sender's, until now
+    if state["device_ids"]:
+        state.update(device_ids=[own.index], output_device=own.index)
+    hooks, state["_comm_hooks"] = state.get("_comm_hooks", []), []
+    model = cls.__new__(cls)
+    model.__setstate__(state)
+    for hook, hook_state in hooks:
+        model.register_comm_hook(hook_state, hook)
+    return model

@@ -1,0 +1,86 @@
+"""A rank's line to the kernel, through its supervisor, which keeps it in order with the rank's printed output."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import queue
+import socket
+import sys
+import threading
+
+from nbdist._guard.errands import POLL_SECONDS
+from nbdist._host.ranks import CELL_BEGINS
+from nbdist._protocol import hosts
+from nbdist._transport import wire
+
+_libc = ctypes.CDLL(None)
+
+
+class NoInputError(RuntimeError):
+    pass
+
+
+class Uplink:
+    def __init__(self, rank: int, descriptor: int) -> None:
+        self.rank = rank
+        self.prompt = ""
+        self.interrupt_is_due = False
+        """Set by the SIGINT handler in place of raising, which would tear a message."""
+        self._socket = socket.socket(fileno=descriptor)
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._answers: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+
+    def send(self, event: hosts.RankEvent) -> None:
+        self._send_line(wire.to_line(event))
+
+    def notice(self, text: str) -> None:
+        self.send(hosts.Notice(self.rank, text))
+
+    def begin_cell(self) -> None:
+        self.interrupt_is_due = False
+        self._send_line(CELL_BEGINS)
+
+    def ask(self, text: str, kind: str) -> str:
+        """Ask in the notebook's input box."""
+        if os.getpid() != self._pid:
+            raise NoInputError("a child process of a rank, such as a DataLoader worker, cannot ask for input")
+        self._answers = queue.SimpleQueue()
+        self.prompt = "debugger" if kind == "debugger" else "input"
+        try:
+            self.send(hosts.Prompt(self.rank, text, kind))
+            while True:
+                with contextlib.suppress(queue.Empty):
+                    answer = self._answers.get(timeout=POLL_SECONDS)
+                    break
+        finally:
+            self.prompt = ""
+        if answer is None:
+            what = "The debugger" if kind == "debugger" else "input()"
+            raise NoInputError(f"{what} needs a front end that can ask for input, and this one cannot.")
+        return answer
+
+    def answer(self, text: str | None) -> None:
+        self._answers.put(text)
+
+    def _send_line(self, line: bytes) -> None:
+        if os.getpid() == self._pid:  # a forked DataLoader worker has the socket too
+            flush_output()
+            self.exchange(line)
+            if self.interrupt_is_due and threading.current_thread() is threading.main_thread():
+                self.interrupt_is_due = False
+                raise KeyboardInterrupt
+
+    def exchange(self, line: bytes) -> None:
+        with self._lock:
+            self._socket.sendall(line)
+            self._socket.recv(1)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__):
+        with contextlib.suppress(Exception):  # the user may have closed or replaced it
+            stream.flush()  # type: ignore[union-attr]
+    _libc.fflush(None)

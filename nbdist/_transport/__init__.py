@@ -1,0 +1,1 @@
+"""How messages and the user's values become bytes, and back."""

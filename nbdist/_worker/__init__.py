@@ -1,1 +1,0 @@
-"""Code that runs outside the notebook: in the supervisor of each host, and in the ranks."""
