@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from nbdist._client import CellResult, Session
+    from nbdist._launch.options import Options
 
 __all__ = [
     "CellResult",
@@ -35,6 +36,7 @@ __all__ = [
     "Session",
     "StartupError",
     "__version__",
+    "attach",
     "current",
     "load_ipython_extension",
     "start",
@@ -47,17 +49,27 @@ __all__ = [
 def start(num_processes: int | None = None, *, quiet: bool = False, **options: Any) -> Session:
     """Start a pool of ranks, with the options of `%dist_init` as keywords: see docs/reference.md.
 
-    The ranks' output is shown as it happens, unless `quiet`.
+    The ranks' output is shown as it happens, unless `quiet`. With `keep="NAME"`, a running pool of that name is joined.
     """
-    from nbdist._client import Session
     from nbdist._launch.options import Options
+
+    return _open(Options(num_processes, **options), quiet)
+
+
+def attach(name: str | None = None, *, quiet: bool = False) -> Session:
+    """Join a pool that was started with `keep`, and show what nobody has seen of it, unless `quiet`."""
+    return _open(name, quiet)
+
+
+def _open(pool: Options | str | None, quiet: bool) -> Session:
+    from nbdist._client import Session
     from nbdist._protocol.listener import Listener
     from nbdist._views import new_listener
 
     def listen() -> Listener:
         return new_listener(send_to_widget=lambda rank, message: session.send_to_widget(rank, message))
 
-    session: Session = Session(Options(num_processes, **options), Listener if quiet else listen)
+    session: Session = Session(pool, Listener if quiet else listen)
     return session
 
 

@@ -38,6 +38,13 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(run=run)
         return added
 
+    for name, run, help in (
+        ("attach", _attach, "open IPython on a kept pool; leaving it leaves the pool running"),
+        ("status", _status, "show a kept pool's ranks, what they are running, and where they are"),
+    ):
+        command(name, run, help).add_argument("name", nargs="?", help="it may be left out if you have only one")
+    command("stop", _stop, "end a kept pool, with its variables and any cell that it runs").add_argument("name")
+
     demo = command("demo", _demo, "copy the course's notebooks into a folder, overwriting nothing")
     demo.add_argument("folder", nargs="?", type=Path, default=Path("nbdist-course"), help="default: %(default)s")
 
@@ -54,6 +61,24 @@ def _parser() -> argparse.ArgumentParser:
     ps = command("ps", _ps, "list your pools on this machine, with their notebooks")
     ps.add_argument("--json", action="store_true", help="print the list as JSON")
     return parser
+
+
+def _attach(given: argparse.Namespace) -> None:
+    from nbdist._tools import kept
+
+    kept.attach(given.name)
+
+
+def _status(given: argparse.Namespace) -> None:
+    from nbdist._tools import kept
+
+    kept.status(given.name)
+
+
+def _stop(given: argparse.Namespace) -> None:
+    from nbdist._tools import kept
+
+    kept.stop(given.name)
 
 
 def _demo(given: argparse.Namespace) -> None:

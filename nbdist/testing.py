@@ -43,8 +43,10 @@ class _TimedSession(Session):
         timeout: float | None = None,
         background: bool = False,
         listen: ListenerFactory | None = None,
+        fail_fast: bool = False,
     ) -> Job[CellResult]:
-        return super().begin(code, ranks, self.default_timeout if timeout is None else timeout, background, listen)
+        timeout = self.default_timeout if timeout is None else timeout
+        return super().begin(code, ranks, timeout, background, listen, fail_fast)
 
 
 class _WarmPool:

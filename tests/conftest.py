@@ -1,7 +1,15 @@
+import os
+
 import pytest
 
 import nbdist
 from support.notebook import Notebook
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _state_folder(tmp_path_factory):
+    """The tests' logs and kept pools stay apart from the user's."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture

@@ -20,9 +20,9 @@ MAY_IMPORT = {
     "_rank": BASE | {"_transport", "_machine", "_guard", "_host"},
     "_launch": BASE | {"_transport", "_machine"},
     "_coordinator": BASE | {"_transport", "_launch", "_diagnosis"},
-    "_client": BASE | {"_transport", "_launch", "_diagnosis"},
+    "_client": BASE | {"_transport", "_launch"},
     "_magics": BASE | {"_transport", "_client", "_launch", "_views"},
-    "_tools": BASE | {"_client", "_launch", "_machine", "_magics"},
+    "_tools": BASE | {"_client", "_launch", "_machine", "_magics", "_views"},
     "_extension": {"_magics", "_tools", "_client"},
     "_cli": BASE | {"_tools"},
     "__main__": {"_cli"},
@@ -64,3 +64,12 @@ def test_the_diagnosis_has_no_clock_and_no_io():
         name.split(".")[0] for _, layer, tree in modules() if layer == "_diagnosis" for name in imports(ast.walk(tree))
     }
     assert used <= {"__future__", "collections", "dataclasses", "itertools", "nbdist", "re", "typing"}
+
+
+def test_the_coordinator_has_a_clock_and_io_only_in_its_server():
+    files = (tree for file, layer, tree in modules() if layer == "_coordinator" and file.stem != "server")
+    used = {name for tree in files for name in imports(ast.walk(tree))}
+    pure = {"__future__", "collections", "contextlib", "dataclasses", "enum", "heapq", "itertools", "math", "nbdist"}
+    assert {name.split(".")[0] for name in used} <= pure | {"pickle", "re", "traceback", "types", "typing"}
+    launching = {name.split(".")[2] for name in used if name.startswith(("nbdist._launch", "nbdist._transport"))}
+    assert launching <= {"hostlist", "options", "placement", "routes", "versions"}

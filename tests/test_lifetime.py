@@ -35,30 +35,35 @@ def kill(*processes):
             action(process)
 
 
-@pytest.mark.parametrize("end", ["restart", "kernel", "kernel with a fork", "supervisor", "keeper"])
+@pytest.mark.parametrize("end", ["restart", "kernel", "kernel with a fork", "supervisor", "keeper", "launcher"])
 def test_no_process_and_no_file_is_left(tmp_path, end):
     scratch = tmp_path / "tmp"
     scratch.mkdir()
     with Notebook(tmp_path, {**CPU, "TMPDIR": str(scratch)}) as notebook, contextlib.ExitStack() as afterwards:
         notebook.run("%load_ext nbdist\n%dist_init -n 2")
-        (keeper,) = notebook.process.children()
+        (launcher,) = notebook.process.children()
+        (keeper,) = [child for child in launcher.children() if child.children()]
         if end == "kernel with a fork":
             notebook.run("import os, time\nif not os.fork(): time.sleep(600); os._exit(0)")
-            afterwards.callback(kill, *set(notebook.process.children()) - {keeper})
+            afterwards.callback(kill, *set(notebook.process.children()) - {launcher})
         cell = notebook.submit(STUBBORN_WORK)
         notebook.until(lambda: "blocked" in cell.text)
-        processes = [keeper, *keeper.children(recursive=True)]
+        processes = [launcher, *launcher.children(recursive=True)]
         assert len(processes) >= 10 and any(scratch.glob("nbdist-*"))
         if end == "restart":
             notebook.manager.restart_kernel()
         else:
-            kill({"supervisor": processes[1], "keeper": keeper}.get(end, notebook.process))
-        wait_until(lambda: not any(map(is_running, processes)) and not any(scratch.iterdir()))
-        if end in ("supervisor", "keeper"):
-            assert "the supervisor on localhost was killed by SIGKILL" in notebook.finish(cell).text
+            kill(
+                {"supervisor": keeper.children()[0], "keeper": keeper, "launcher": launcher}.get(end, notebook.process)
+            )
+        if end in ("supervisor", "keeper", "launcher"):
+            cause = "launcher has ended" if end == "launcher" else "the supervisor on localhost was killed by SIGKILL"
+            assert cause in notebook.finish(cell).text
             assert "%dist_restart" in notebook.attempt("%%distributed\npass").text
             notebook.run("%dist_restart")
             notebook.run(f"%%distributed\n{ALL_REDUCE}")
+            notebook.run("%dist_shutdown")
+        wait_until(lambda: not any(map(is_running, processes)) and not any(scratch.iterdir()))
 
 
 def test_a_program_that_exits_without_a_shutdown_leaves_nothing(tmp_path):
@@ -67,7 +72,7 @@ def test_a_program_that_exits_without_a_shutdown_leaves_nothing(tmp_path):
     )
     env = {**os.environ, **CPU, "TMPDIR": str(tmp_path)}
     pids = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, check=True).stdout.split()
-    assert len(pids) == 5 and not any(psutil.pid_exists(int(pid)) for pid in pids)
+    assert len(pids) == 7 and not any(psutil.pid_exists(int(pid)) for pid in pids)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -82,7 +87,8 @@ def test_a_service_that_is_killed_between_cells_is_started_again(notebook, name)
     notebook.run("%%distributed\nkept = rank")
     logs = {process: [file.path for file in process.open_files()] for process in notebook.descendants()}
     kill(next(process for process, paths in logs.items() if any(path.endswith(f"/{name}.log") for path in paths)))
-    notebook.run("import nbdist\npool = nbdist.current()._pool\nassert pool.wait(lambda: pool.restarts, 100)")
+    log = Path(notebook.run("import nbdist\nprint(nbdist.current()._connection.place.log_file)").text.strip())
+    wait_until(lambda: f"the {name} was killed" in log.read_text())
     cell = notebook.run(f"%%distributed\nassert kept == rank\ndist.new_group([0, 1])\n{ALL_REDUCE}")
     assert f"The pool's {name} was killed by SIGKILL, and was started again." in cell.text
 
@@ -146,7 +152,7 @@ def test_a_kernel_that_runs_out_of_descriptors(new_notebook):
 import nbdist, psutil, resource
 limits = resource.getrlimit(resource.RLIMIT_NOFILE)"""
     )
-    for spare in (2, 8):  # too few for the supervisor's pipes; too few for the client's sockets
+    for spare in (1, 4):  # too few for one or another of the launcher's pipes
         new_notebook.run(
             f"resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + {spare}, limits[1]))"
         )

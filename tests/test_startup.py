@@ -1,5 +1,6 @@
 """A start succeeds, or says why not and leaves nothing behind. What it opens is closed to others."""
 
+import base64
 import concurrent.futures
 import dataclasses
 import ipaddress
@@ -10,14 +11,23 @@ import psutil
 import pytest
 
 import nbdist
-from nbdist._client.nccl_trial import gist
-from nbdist._client.startup import Startup
-from nbdist._launch.client import Client
+from nbdist._coordinator.nccl_trial import gist
 from nbdist._protocol import requests
+from nbdist._transport.engines import EngineClient
 from support import PATIENCE, is_running, wait_until
+from support.pools import engines, in_coordinator
 
 CPU = {"CUDA_VISIBLE_DEVICES": ""}
 ALL_REDUCE = "total = torch.tensor([rank + 1])\ndist.all_reduce(total)\ntotal = total.item()"
+# The deadline comes then, however slow the machine.
+ONCE_THE_OTHERS_ARE_UP = """
+from nbdist._coordinator.startup import Startup
+async def await_ranks(startup, members, stock=Startup.await_ranks):
+    await startup._pool.wait(lambda: sum(member.registered for member in members) == 2 and os.path.exists("{}"), None)
+    startup.deadline._end = 0
+    await stock(startup, members)
+Startup.await_ranks = await_ranks
+"""
 
 
 @pytest.fixture
@@ -55,8 +65,8 @@ faulthandler.register = register
 
 def processes_of(session):
     session.run("import os; supervisor = os.getppid()")
-    keeper = psutil.Process(session.pull("supervisor", 0)).parent()
-    return [keeper, *keeper.children(recursive=True)]
+    launcher = psutil.Process(session.pull("supervisor", 0)).parent().parent()
+    return [launcher, *launcher.children(recursive=True)]
 
 
 def test_ten_pools_at_once_never_collide(leaves_nothing):
@@ -72,7 +82,7 @@ def test_ten_pools_at_once_never_collide(leaves_nothing):
 def test_spawned_ranks_work_and_are_replaced(leaves_nothing):
     with nbdist.start(2, quiet=True, env=CPU, start_method="spawn") as session:
         session.run("import psutil\nline = ' '.join(psutil.Process().cmdline())")
-        assert all("spawned" in line and session._pool.keys.signing not in line for line in session.pull("line"))
+        assert all("spawned" in line and engines(session).keys.signing not in line for line in session.pull("line"))
         session.restart(1)
         session.run(ALL_REDUCE)
         assert session.pull("total") == [3, 3]
@@ -94,16 +104,8 @@ def test_a_rank_that_dies_while_starting_is_named_with_its_last_output(leaves_no
 
 
 def test_a_rank_that_never_arrives_is_named_with_its_stack(leaves_nothing, sabotage, monkeypatch, tmp_path):
-    stock = Startup.await_ranks
-
-    def once_the_others_are_up(startup, members):
-        """The deadline comes then, however slow the machine."""
-        wait_until(lambda: sum(member.registered for member in members) == 2 and (tmp_path / "stuck").exists())
-        startup.deadline._end = 0
-        stock(startup, members)
-
-    monkeypatch.setattr(Startup, "await_ranks", once_the_others_are_up)
     sabotage(in_rank(1, f"print('waiting for a licence', flush=True); os.mkdir('{tmp_path}/stuck'); time.sleep(600)"))
+    monkeypatch.setenv("PYTHONPATH", in_coordinator(tmp_path, ONCE_THE_OTHERS_ARE_UP.format(tmp_path / "stuck")))
     with pytest.raises(nbdist.StartupError, match=r"(?s)rank 1 did not start within.*in register.*licence"):
         nbdist.start(3, quiet=True, env=CPU)
 
@@ -153,7 +155,8 @@ def test_a_torch_that_cannot_be_imported_is_quoted(leaves_nothing, tmp_path):
 
 
 def test_another_build_of_nbdist_is_noticed(leaves_nothing, sabotage):
-    sabotage("import base64; print('@nbdist', base64.b64encode(b'cnbdist\\nUnheardOf\\n.').decode(), flush=True)")
+    message = base64.b64encode(b"cnbdist\nUnheardOf\n.").decode()
+    sabotage(f"import sys\nif 'keeper' in sys.orig_argv[-1]: print('@nbdist {message}', flush=True)")
     with pytest.raises(nbdist.StartupError, match=r"(?s)cannot be read.*the same build of nbdist"):
         nbdist.start(1, quiet=True)
 
@@ -209,15 +212,14 @@ def test_one_host_listens_on_loopback_only(pool):
 @pytest.mark.parametrize("key", ["", "0" * 64])
 def test_a_message_without_the_key_runs_nothing(pool, key):
     session = pool(2)
-    inner = session._pool
-    stranger = Client(inner.services, dataclasses.replace(inner.keys, signing=key), inner.notify)
+    real, replies = engines(session), []
+    stranger = EngineClient(real.services, dataclasses.replace(real.keys, signing=key), replies.append)
     try:
-        identity, code = inner.members[0].identity, requests.Code("intruded = True", "stranger")
-        stranger.send(identity, requests.RunCell(inner.last_cell + 1, code, 0))
+        stranger.send("1", real.identities[0], requests.RunCell(10**6, requests.Code("intruded = True", "stranger"), 0))
         # A signed message follows on the same connection: once it is answered, the first has been dealt with.
-        stranger._post(lambda: setattr(stranger._session, "key", inner.keys.signing.encode()))
-        ping = stranger.send(identity, requests.Ping())
-        wait_until(lambda: ping.done)
+        stranger._post(lambda: setattr(stranger._session, "key", real.keys.signing.encode()))
+        stranger.send("2", real.identities[0], requests.Ping())
+        wait_until(lambda: replies)
     finally:
         stranger.close()
     assert session.ranks_that_define("intruded") == []
@@ -225,9 +227,11 @@ def test_a_message_without_the_key_runs_nothing(pool, key):
 
 def test_the_key_is_in_no_command_line_environment_or_file(pool):
     session = pool(2)
-    key, scratch = session._pool.keys.signing, Path(session._pool.hosts[0].prepared.scratch)
+    key, files = engines(session).keys.signing, (file for each in processes_of(session) for file in each.open_files())
+    folders = {Path(file.path).parent for file in files if file.path.endswith((".stack", ".log"))}
+    folders.add(Path(session._connection.place._address).parent)
     assert not any(key in repr((process.cmdline(), process.environ())) for process in processes_of(session))
     session.run("import os\nvariables = repr(os.environ)")
     assert key not in repr(session.pull("variables"))
-    assert stat.S_IMODE(scratch.stat().st_mode) == 0o700
-    assert not any(key.encode() in path.read_bytes() for path in scratch.rglob("*") if path.is_file())
+    assert len(folders) == 3 and all(stat.S_IMODE(folder.stat().st_mode) == 0o700 for folder in folders)
+    assert not any(key.encode() in path.read_bytes() for each in folders for path in each.rglob("*") if path.is_file())

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import nbdist
-from nbdist._client import healing
 from nbdist._protocol.listener import Listener
 from nbdist._transport import values
 from nbdist._views import comparison_view
 from support import faults, wait_until
+from support.pools import log_of
 
 
 @pytest.fixture
@@ -154,7 +154,7 @@ def test_a_stop_between_the_ranks_commits_undoes_them(session, tmp_path):
     def stop():
         wait_until(reached.exists)
         session._job.stop()
-        wait_until(lambda: not session._job.stop_requested)
+        wait_until(lambda: "asks to stop" in log_of(session).rpartition("%dist_push begins")[2])
         go_on.touch()
 
     threading.Thread(target=stop, daemon=True).start()
@@ -163,14 +163,11 @@ def test_a_stop_between_the_ranks_commits_undoes_them(session, tmp_path):
     session.run("assert state() == before")
 
 
-def test_a_death_between_the_ranks_commits_undoes_them_and_heals_outside_the_lock(session, monkeypatch):
-    heal, locked = healing.heal, []
-    monkeypatch.setattr(healing, "heal", lambda pool, job: locked.append(pool._changed._is_owned()) or heal(pool, job))
+def test_a_death_between_the_ranks_commits_undoes_them(session):
     session.run(TRAINED + "if rank == 2: trouble = lambda: os._exit(1)")
     with pytest.raises(nbdist.RankDiedError):
         session.push_from(0, "step", "model")
     session.run("assert state() == before", ranks=[0, 1])
-    assert locked == [False]
 
 
 def test_functions_and_classes_of_the_notebook(notebook):

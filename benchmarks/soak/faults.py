@@ -79,13 +79,14 @@ def choose_trainer(session, kind):
 def _one_round(session, kind, fault, victim, moment, delay):
     choose_trainer(session, kind)
     save_every = None if kind in REPLICATED else session.save("trainer") and 1
-    members = session._pool.members
-    processes = [psutil.Process(member.pid) for member in members]
+    processes = [psutil.Process(pid) for pid in _pids(session)]
     injected = fault in ("exception", "mismatch", "missing") or "healing" in fault
     cell = f"trainer.train(10**6, {(victim, *moment, fault) if injected else None}, pause=0.01)"
+    log = open(session._connection.place.log_file)  # noqa: SIM115
+    log.seek(0, os.SEEK_END)
     job = session.begin(Code(cell, "soak", save_every=save_every), timeout=SECONDS_UNTIL_A_STALL)
-    if "healing" in fault:
-        while not (session._pool.needs_healing or job.done):
+    with log:
+        while "healing" in fault and not ("healing begins" in log.read() or job.done):
             time.sleep(0.001)
     time.sleep(delay * (0.02 if injected else 0.3))
     killed = {(victim + ("healing" in fault)) % SIZE} if "SIGKILL" in fault else set()
@@ -115,11 +116,12 @@ def _one_round(session, kind, fault, victim, moment, delay):
     elif report.kind != "interrupted":
         assert set(report.blame) - killed == {victim} - killed, f"wrong blame: {story}"
     if fault == "SIGSTOP":
-        wait_until(lambda: members[victim].state == "idle", SECONDS_UNTIL_A_STALL)
+        wait_until(lambda: session.stacks()[victim].state == "idle", SECONDS_UNTIL_A_STALL)
     if killed:
         _notice_the_death(session, killed, processes)
     survivors = set(range(SIZE)) - killed
-    assert all(members[rank].pid == processes[rank].pid for rank in survivors), f"a rank was lost: {story}"
+    pids = _pids(session)
+    assert all(pids[rank] == processes[rank].pid for rank in survivors), f"a rank was lost: {story}"
     try:
         session.run("")  # a healing that was put off ends here, with a report of its own if there is work to do
     except nbdist.RankError as error:
@@ -130,6 +132,10 @@ def _one_round(session, kind, fault, victim, moment, delay):
         session.run("trainer.check()\ntrainer.train(2)\ntrainer.check()", timeout=SECONDS_UNTIL_A_STALL)
     except nbdist.DistributedError as error:
         raise AssertionError(f"{error}\nThat came after: {nbdist.DistributedError(report)}") from None
+
+
+def _pids(session):
+    return [row.pid for row in session.status()]
 
 
 def _get_back(session, kind, report, killed):
@@ -148,9 +154,9 @@ def _get_back(session, kind, report, killed):
 
 def _notice_the_death(session, killed, processes):
     """One that came after the healing is reported by the next cell."""
-    (rank,), members = killed, session._pool.members
-    wait_until(lambda: members[rank].death or members[rank].pid != processes[rank].pid)
-    if members[rank].death:
+    (rank,) = killed
+    wait_until(lambda: (row := session.status()[rank]).state == "dead" or row.pid != processes[rank].pid)
+    if session.status()[rank].state == "dead":
         try:
             session.run("")
         except nbdist.RankDiedError as error:

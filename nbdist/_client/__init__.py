@@ -1,4 +1,4 @@
-"""A pool's life: starting it, running one cell, healing it."""
+"""A pool as a notebook, a terminal or a program sees it: one of its coordinator's clients."""
 
 from nbdist._client.recorder import CellResult
 from nbdist._client.session import Session

@@ -1,68 +1,185 @@
-"""Work on the pool runs on its own thread, so that a KeyboardInterrupt never lands in the middle of it."""
+"""A request on its way through the coordinator. A KeyboardInterrupt never lands in it: it only asks it to stop."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import getpass
+import logging
 import queue
-import threading
+import sys
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
+
+from nbdist._client.replay import show
+from nbdist._errors import DistributedError, OptionError, error_for
+from nbdist._protocol import clients
+from nbdist._protocol.listener import Listener
 
 _T = TypeVar("_T")
 
+_log = logging.getLogger(__name__)
 
-class Stopped(Exception):
-    """The user asked the job to stop."""
+
+class Link(Protocol):
+    @property
+    def is_cut_off(self) -> bool: ...
+
+    def send(self, message: object) -> None: ...
 
 
 class Job(Generic[_T]):
-    def __init__(self, work: Callable[[Job[_T]], _T]) -> None:
-        self.stop_requested = False
-        self.forced = False
-        """Its ranks are about to end, so no step of training is worth finishing."""
-        self.done = False
-        self._work = work
-        self._error: BaseException | None = None
-        self._errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="nbdist-job", daemon=True)
+    def __init__(
+        self,
+        link: Link,
+        id: str,
+        request: object | None,
+        listener: Listener | None = None,
+        conclude: Callable[[clients.Finished], _T] = lambda finished: finished.value,
+        on_data: Callable[[object], None] = lambda body: None,
+        on_failure: Callable[[DistributedError], None] = lambda error: None,
+        after: int = 0,
+    ) -> None:
+        """Without a request it follows a job that is running. The callbacks run on the connection's thread."""
+        self.id = id
+        self.listener = listener or Listener()
+        self.is_displayed = listener is not None
+        self.is_followed = request is None
+        self.accepted = self.done = self.stop_requested = False
+        self.error: BaseException | None = None
+        self._link = link
+        self._request = request
+        self._is_query = request is not None and not isinstance(request, clients.JobRequest)
+        self._conclude, self._on_data, self._on_failure = conclude, on_data, on_failure
+        self._last_event = after
+        self._question: clients.Question | None = None
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def start(self) -> Job[_T]:
-        self._thread.start()
-        return self
+    def submission(self) -> clients.Submit:
+        return clients.Submit(self.id, self._request, self._last_event)
 
     def stop(self) -> None:
         self.stop_requested = True
-
-    def check(self) -> None:
-        """Raise once for each request to stop."""
-        if self.stop_requested:
-            self.stop_requested = False
-            raise Stopped
-
-    def on_waiting_thread(self, errand: Callable[[], None]) -> None:
-        """Only the notebook's main thread can ask for input."""
-        self._errands.put(errand)
+        self._link.send(clients.Stop(self.id))
 
     def result(self) -> _T:
-        """Wait for the end. A KeyboardInterrupt asks the work to stop, and the wait goes on."""
-        while not self.done:
-            try:
-                while not self.done:
-                    with contextlib.suppress(queue.Empty):
-                        self._errands.get(timeout=0.05)()
-            except KeyboardInterrupt:
-                self.stop_requested = True
-        if self._error is not None:
-            raise self._error
+        """Wait for the end, and ask the ranks' questions meanwhile: only the waiting thread can."""
+        self._wait(lambda: self.done, asks=True)
+        if self.error is not None:
+            raise self.error
         return self._value
 
-    def _run(self) -> None:
+    def take_result(self) -> _T:
+        """As `result`, for a value that is too large to stay here."""
+        value = self.result()
+        del self._value
+        return value
+
+    def await_acceptance(self) -> None:
+        """Raises if the coordinator refuses the job."""
+        self._wait(lambda: self.accepted or self.done)
+        if self.error is not None and not self.accepted:
+            raise self.error
+
+    def await_end(self) -> None:
+        self._wait(lambda: self.done)
+
+    def on_event(self, event: clients.Event) -> None:
+        if 0 < event.number <= self._last_event:
+            return
+        self._last_event = event.number or self._last_event
+        match body := event.body:
+            case clients.Began():
+                self.accepted, self._request = True, None
+                self._news.put(None)
+            case clients.Question():
+                self._question = body
+                self._news.put(None)
+            case clients.Finished():
+                self.finish(body)
+            case clients.Packed() | clients.Chunk():
+                self._on_data(body)
+                if isinstance(body, clients.Chunk):
+                    self._link.send(clients.ChunkReceived(self.id))
+            case _:
+                try:
+                    show(body, self.listener)
+                except Exception:  # a fault in a view must not cost the connection
+                    _log.exception("nbdist could not show a message of the pool")
+
+    def reconnected(self) -> None:
+        self.listener.progress("")
+
+    def finish(self, finished: clients.Finished) -> None:
+        if self.done:
+            return
+        report, self._request = finished.report, None
         try:
-            self._value = self._work(self)
-        except Stopped:
-            self._error = KeyboardInterrupt()
+            if finished.error is not None:
+                raise self._explained(finished)
+            self._value = self._conclude(finished)
+        except DistributedError as error:
+            report, error.shown = error.report, self.listener.shows_faults
+            self.error = error.with_traceback(None)
+            self._on_failure(error)
         except BaseException as error:
-            self._error = error
+            self.error = error.with_traceback(None) if error is finished.error else error
+        try:
+            self.listener.finish(report)
         finally:
+            self._conclude = self._on_data = _forgotten  # they may hold a gigabyte
             self.done = True
-            self._errands.put(lambda: None)
+            self._news.put(None)
+
+    def _explained(self, finished: clients.Finished) -> BaseException:
+        error = finished.error
+        assert error is not None
+        if type(error) is KeyboardInterrupt and not self.stop_requested:
+            return OptionError("that was stopped by another client, or by a lost connection. Run it again")
+        if isinstance(error, DistributedError) and (advice := _advice_on_names(finished.undefined)):
+            return error_for(dataclasses.replace(error.report, advice=[*error.report.advice, *advice]))
+        return error
+
+    def _wait(self, condition: Callable[[], bool], asks: bool = False) -> None:
+        while not condition():
+            try:
+                while not condition():
+                    if asks and (question := self._question) and not self.stop_requested:
+                        self._question = None
+                        self._ask(question)
+                    with contextlib.suppress(queue.Empty):
+                        self._news.get(timeout=0.05)
+                    if self._is_query and self._link.is_cut_off:
+                        raise OptionError(
+                            "the pool does not answer. Its ranks go on, and nbdist keeps trying to reach it"
+                        )
+            except KeyboardInterrupt:
+                if self._is_query:
+                    raise
+                self.stop()
+                if self._link.is_cut_off:
+                    self._request = None  # one that never arrived must not run later
+                    raise OptionError("the pool does not answer. The cell is stopped as soon as it does") from None
+
+    def _ask(self, question: clients.Question) -> None:
+        self.listener.flush()
+        try:
+            text = (getpass.getpass if question.is_secret else input)(question.text)
+        except (NotImplementedError, EOFError, OSError):  # ipykernel raises the first when there is no input box
+            text = None
+        self._link.send(clients.Answer(question.id, text))
+
+
+def _forgotten(_: object) -> Any:
+    return None
+
+
+def _advice_on_names(undefined: tuple[str, ...]) -> list[str]:
+    namespace = vars(sys.modules["__main__"])
+    return [
+        f"`{name}` is a module imported in the notebook: import it in a distributed cell too."
+        if isinstance(namespace[name], type(sys))
+        else f"`{name}` exists in the notebook, but not on the ranks. Copy it with: %dist_push {name}"
+        for name in undefined
+        if name in namespace
+    ]

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import atexit
-import dataclasses
+import datetime
 import os
 import sys
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from signal import Signals
+from typing import Any
 
-from nbdist._client import healing, inspection, saving
-from nbdist._client.cell import run_cell
-from nbdist._client.deadline import name_hosts
-from nbdist._client.idleness import IdleClock
+from nbdist._client import joining, replay, transfer
+from nbdist._client.connection import Connection
 from nbdist._client.job import Job
-from nbdist._client.pool import Member, Pool
 from nbdist._client.recorder import CellResult, Recorder
-from nbdist._client.recovering import recover
-from nbdist._client.revival import revive_hosts
-from nbdist._client.startup import start_pool
-from nbdist._client.transfer import Transfer
 from nbdist._errors import DistributedError, OptionError
 from nbdist._launch.options import Options, check_seconds
+from nbdist._protocol import clients
 from nbdist._protocol import requests as rq
 from nbdist._protocol.comparison import Comparison
 from nbdist._protocol.facts import Timeline
@@ -31,75 +25,69 @@ from nbdist._protocol.ranks import name_ranks, parse_numbers
 from nbdist._protocol.report import Report
 from nbdist._protocol.status import RankStack, RankStatus
 
-_T = TypeVar("_T")
 Ranks = int | str | Iterable[int] | None
-
-_SECONDS_TO_QUIT = 2.0
-_SECONDS_TO_DIE = 10.0
-_SHUT_DOWN = "this pool has been shut down"
 
 
 class Session:
-    """A pool of ranks. Make one with `nbdist.start`.
+    """A pool of ranks. Make one with `nbdist.start`, or join a kept one with `nbdist.attach`.
 
     Wherever a method takes `ranks`, that is a rank, a list of ranks, text such as `"0,2-3"`, or None for all.
     """
 
-    def __init__(self, options: Options, listen: ListenerFactory = Listener) -> None:
+    def __init__(self, options: Options | str | None, listen: ListenerFactory = Listener) -> None:
+        """Options start a pool, unless one is kept under their name. A name, or None, only attaches."""
         self.last_report: Report | None = None
         """Of the latest cell that failed."""
         self._listen = listen
         self._job: Job[Any] | None = None
         self._background: Job[CellResult] | None = None
-        self._failed_cell = 0
         self._owner = os.getpid()
-        self._why_closed = _SHUT_DOWN
-        self._idle_clock = IdleClock(self._shut_down_if_idle)
-        self._pool: Pool = self._start(lambda job, listener: self._start_pool(options, job, listener)).result()
+        if not isinstance(options, Options):
+            self._join(joining.attach_by_name(options))
+        elif options.keep and (connection := joining.attach(options.keep, options)):
+            self._join(connection)
+            self.options = options  # the time-outs may differ
+        else:
+            self._start_pool(options)
 
     @property
     def options(self) -> Options:
-        return self._pool.options
+        options: Options = self._connection.pool.options
+        return options
 
     @options.setter
     def options(self, options: Options) -> None:
-        if options != self._pool.options:
+        if options != self.options:
             raise OptionError("only the time-outs of a running pool can be changed")
-        self._pool.options = options
-        self._idle_clock.restart(options.idle_timeout)
+        self._connection.ask(clients.SetOptions(options))
 
     @property
     def world_size(self) -> int:
-        return len(self._pool.members)
+        return self._connection.pool.world_size
 
     @property
     def is_alive(self) -> bool:
-        return not self._pool.must_start_anew
+        return self._connection.pool.is_alive and not self._connection.why_ended
 
     @property
     def description(self) -> str:
-        pool = self._pool
-        gpus = sum(len(share.devices) for share in pool.placement.shares)
-        where = f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "the CPU"
-        if len(pool.hosts) > 1:
-            where += f" of {name_hosts([host for host in pool.hosts if host.share])}"
-        return f"{self.world_size} rank{'s' * (self.world_size > 1)} on {where} ({pool.placement.backend})"
+        return self._connection.pool.description
 
     def run(
         self, code: str, ranks: Ranks = None, timeout: float | None = None, save_every: int | None = None
     ) -> CellResult:
         """Run code on the ranks. Raises a `DistributedError` if it fails, hangs or is interrupted."""
-        return self.begin(self._code(code, save_every), ranks, timeout).result()
+        return self.begin(rq.Code(code, "", save_every=save_every), ranks, timeout).result()
 
     def submit(
         self, code: str, ranks: Ranks = None, timeout: float | None = None, save_every: int | None = None
     ) -> None:
         """As `run`, but return at once. Follow with `wait` or `interrupt`."""
-        self.begin(self._code(code, save_every), ranks, timeout, background=True)
+        self.begin(rq.Code(code, "", save_every=save_every), ranks, timeout, background=True)
 
     def wait(self) -> CellResult | None:
-        """Wait for the background cell, and raise its error. None if there is none."""
-        job, self._background = self._background, None
+        """Wait for the background cell, or another client's, and raise its error. None if there is none."""
+        job, self._background = self._background or self._follow_running_job(), None
         try:
             return job.result() if job else None
         except DistributedError as error:
@@ -108,16 +96,12 @@ class Session:
 
     def interrupt(self) -> bool:
         """Stop the cell that is running, and wait until it has stopped. False if none runs."""
-        job = self._job
-        if job is None or job.done:
-            return False
-        job.stop()
-        while not job.done:
-            try:
-                time.sleep(0.01)
-            except KeyboardInterrupt:  # as a second press of the stop button
-                job.stop()
-        return True
+        running = (job for job in (self._job, self._background) if job and not job.done)
+        job = next(running, None) or self._follow_running_job()
+        if job:
+            job.stop()
+            job.await_end()
+        return job is not None
 
     def begin(
         self,
@@ -126,35 +110,30 @@ class Session:
         timeout: float | None = None,
         background: bool = False,
         listen: ListenerFactory | None = None,
+        fail_fast: bool = False,
     ) -> Job[CellResult]:
-        """What `run`, `submit` and the magics share."""
-        chosen = self.select(ranks)
+        """What `run`, `submit` and the magics share. With `fail_fast`, the first proven fault ends the cell."""
         check_seconds("the time-out", timeout)
-        if code.save_every is not None:
-            code = dataclasses.replace(code, save=saving.periodic(self._pool, code.save_every, chosen))
-
-        def work(job: Job[CellResult], recorder: Recorder) -> CellResult:
-            try:
-                return recorder.result(run_cell(self._pool, job, code, chosen, timeout))
-            except DistributedError as error:
-                self.last_report, self._failed_cell = error.report, self._pool.last_cell
-                raise
-
-        job = self._start_on_pool(work, listen)
-        self._background = job if background else self._background
+        job = self._begin_cell(clients.Run(code, self._ranks(ranks), timeout, fail_fast, _stamp()), listen)
+        if background:
+            job.await_acceptance()
+            self._background = job
         return job
 
     def push(
         self, variables: Mapping[str, Any] | None = None, /, *, ranks: Ranks = None, scatter: bool = False, **more: Any
     ) -> None:
         """Copy values to the ranks. `scatter` splits each along its first dimension."""
-        chosen, everything = self.select(ranks), {**(variables or {}), **more}
-        self._start_on_pool(lambda job, _: self._transfer(job).push(everything, chosen, scatter)).result()
+        everything = {**(variables or {}), **more}
+        self._require_free()
+        request, notes = transfer.prepare_push(everything, self.select(ranks), scatter, _namespace(), self._run)
+        listener = self._listen()
+        self._begin(request, listener, conclude=lambda _: list(map(listener.note, notes))).result()
 
     def push_from(self, source: int, *names: str, ranks: Ranks = None) -> tuple[str, ...]:
         """Copy variables from one rank to others, a model together with its optimizers. Returns the names."""
-        chosen, (origin,) = self.select(ranks), self.select(source)
-        return self._start_on_pool(lambda job, _: self._transfer(job).push_from(origin, names, chosen)).result()
+        (origin,) = self.select(source)
+        return tuple(self._run(clients.PushFrom(names, self._ranks(ranks), origin)))
 
     def pull(self, name: str, ranks: Ranks = None) -> Any:
         """A list of the variable's values by rank, or the value itself if `ranks` names one rank."""
@@ -163,31 +142,32 @@ class Session:
     def pull_many(self, names: Sequence[str], ranks: Ranks = None) -> dict[str, Any]:
         """As `pull`, by name. Objects that the variables share stay shared."""
         chosen = self.select(ranks)
-        found = self._start_on_pool(lambda job, _: self._transfer(job).pull(names, chosen)).result()
+        pull, listener = transfer.Pull(names, chosen, _namespace()), self._listen()
+        found = self._begin(
+            pull.request, listener, on_data=pull.on_data, conclude=lambda end: pull.load(end.value, listener.note)
+        ).take_result()
         single = ranks is not None and len(chosen) == 1
         return {name: found[0][name] if single else [of_rank[name] for of_rank in found] for name in names}
 
     def diff(self, expression: str) -> Comparison:
         """Compare a tensor, module, optimizer or container of them across the ranks."""
-        self._run_work(rq.Compare(expression), self.select(None))
-        ended = self._pool.members[0].ended
-        assert ended is not None and isinstance(ended.value, Comparison)
-        return ended.value
+        comparison: Comparison = self._run(clients.Run(rq.Compare(expression), self._ranks(None)))
+        return comparison
 
     def recover(self, *names: str) -> str:
         """Make the replicas agree again, and refill replaced ranks. Returns what was done, and what is lost.
 
         Models that `names` hold count as replicas, even where nothing shows that they are meant to be.
         """
-        return " ".join(self._start_on_pool(lambda job, _: recover(self._pool, job, names)).result())
+        return str(self._run(clients.Recover(names)))
 
     def save(self, *names: str, to: str | os.PathLike[str] | None = None) -> str:
         """Save variables, sharded too, where they outlive a rank: by default all models and what trains them."""
-        return self._start_on_pool(lambda job, _: saving.save(self._pool, job, names, to)).result()
+        return str(self._run(clients.Save(names, _absolute(to), _stamp())))
 
     def restore(self, *names: str, source: str | os.PathLike[str] | None = None) -> str:
         """Load the last save, or the one in the folder `source`, into the variables of the same names."""
-        return self._start_on_pool(lambda job, _: saving.restore(self._pool, job, names, source)).result()
+        return str(self._run(clients.Restore(names, _absolute(source))))
 
     def debug(self, rank: int | None = None) -> None:
         """Open the post-mortem debugger on a rank: by default, the one that the last failure points at."""
@@ -199,54 +179,80 @@ class Session:
                 r for r in (*self.last_report.blame, *states) if states.get(r) not in ("finished", "idle", "dead")
             ]
             rank = next(iter(with_frames), 0)
-        self._run_work(rq.Debug(self._failed_cell), self.select(rank))
+        self._run(clients.Run(rq.Debug(0), self._ranks(rank)))
 
     def barrier(self) -> None:
-        self._run_work(rq.Code("__import__('torch').distributed.barrier()", "%sync"), self.select(None))
+        self._run(clients.Run(rq.Code("__import__('torch').distributed.barrier()", "%sync"), self._ranks(None)))
 
     def status(self) -> list[RankStatus]:
-        return inspection.status(self._open_pool())
+        return list(self._connection.ask(clients.GetStatus()))
 
     def stacks(self) -> list[RankStack]:
-        return inspection.stacks(self._open_pool())
+        return list(self._connection.ask(clients.GetStacks()))
 
     def timeline(self) -> list[Timeline]:
         """The operations of the running cell, or of the last one that had any."""
-        return inspection.timelines(self._open_pool())
+        return list(self._connection.ask(clients.GetTimelines()))
+
+    def activity(self) -> str:
+        """A sentence on what the pool is doing for whom, and on who else is attached."""
+        return joining.describe_activity(self._connection.ask(clients.GetActivity()))
+
+    def log(self, ranks: Ranks = None, tail: int | None = None) -> bool:
+        """Show the ranks' recent output and reports, or only each rank's last `tail` lines. False if there is none."""
+        if tail is not None and not (isinstance(tail, int) and tail >= 1):
+            raise OptionError(f"--tail takes a number of lines, from 1 up, not {tail!r}")
+        events = self._connection.ask(clients.ReadLog())
+        return replay.replay(replay.select(events, self.select(ranks), tail), self._listen)
 
     def ranks_that_define(self, name: str) -> list[int]:
-        return inspection.ranks_that_define(self._open_pool(), name)
+        return list(self._connection.ask(clients.FindName(name)))
 
     def ask_idle_rank(self, request: object, ranks: Ranks = None) -> object:
-        return inspection.ask_idle_rank(self._open_pool(), self.select(ranks), request)
+        return self._connection.ask(clients.AskIdleRank(request, self._ranks(ranks))) if self.is_alive else None
 
     def send_to_widget(self, rank: int, message: rq.WidgetMessage) -> None:
         if self.is_alive:
-            self._pool.tell([self._pool.members[rank]], message)
+            self._connection.begin(clients.TellRank(message, rank))
+
+    def signal(self, name: str, ranks: Ranks = None) -> None:
+        """Send a signal, such as `SIGUSR1`, to the ranks' processes."""
+        if name not in Signals.__members__:
+            raise OptionError(f"there is no signal {name!r}: write a name such as SIGUSR1")
+        self._connection.begin(clients.SignalRanks(name, self._ranks(ranks)))
 
     def restart(self, ranks: Ranks = None) -> None:
         """Replace ranks by empty ones: by default those of lost hosts, or else all. The others keep their variables."""
-        pool = self._pool
-        chosen = [] if pool.lost_hosts and ranks is None else self.select(ranks)
-        self.interrupt()
-        if pool.must_start_anew:
-            pool.close()
-            self._start(lambda job, listener: self._start_pool(pool.options, job, listener)).result()
+        chosen = None if ranks is None else self._ranks(ranks)
+        if self._job and not (self._job.done or self._job.is_followed):
+            self.interrupt()
+        if self.is_alive:
+            self._run(clients.Restart(chosen))
         else:
-            self._start_on_pool(lambda job, listener: self._restart(job, listener, chosen)).result()
+            self.shutdown()
+            self._start_pool(self.options)
 
     def shutdown(self) -> None:
-        """End every process of the pool."""
-        if os.getpid() == self._owner and not self._pool.closed:
-            atexit.unregister(self.shutdown)
-            try:
-                if self._job:
-                    self._job.forced = True
-                self.interrupt()
-                self._quit(self._pool.members)
-            finally:
-                self._idle_clock.restart(None)
-                self._pool.close()
+        """End every process of the pool, also if it is kept."""
+        if self._connection.is_detached:
+            raise OptionError(self._connection.why_ended)
+        if os.getpid() == self._owner:
+            atexit.unregister(self.close)
+            if not joining.shut_down(self._connection) and self.options.keep:
+                name = self.options.keep
+                raise OptionError(f"{name} does not answer, and may still be running: try `nbdist stop {name}` later")
+
+    def detach(self) -> None:
+        """Leave a kept pool running, with any cell that it runs."""
+        if not (name := self.options.keep):
+            raise OptionError("this pool ends with its kernel. Start one that does not with %dist_init --keep NAME")
+        if os.getpid() == self._owner:
+            atexit.unregister(self.close)
+            self._connection.detach(f"this session has left the pool. Join it again with %dist_attach {name}")
+
+    def close(self) -> None:
+        """Leave a kept pool, and end any other."""
+        (self.detach if self.options.keep else self.shutdown)()
 
     def select(self, ranks: Ranks) -> list[int]:
         """The ranks that an argument names, checked against the pool."""
@@ -256,91 +262,80 @@ class Session:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.shutdown()
+        self.close()
 
     def __repr__(self) -> str:
         return f"<nbdist.Session: {self.description}{'' if self.is_alive else ', ended'}>"
 
-    def _start_pool(self, options: Options, job: Job[Any], listener: Listener) -> Pool:
-        began = time.monotonic()
-        self._pool = pool = start_pool(options, job, listener)
-        self._why_closed, self._background, self.last_report = _SHUT_DOWN, None, None
-        atexit.register(self.shutdown)
-        notes = [f"Started {self.description} in {time.monotonic() - began:.1f} s.", *pool.placement.notes]
-        if not pool.guarded:
-            notes.append("The guard is off: hangs and mismatched operations are neither explained nor ended for you.")
-        listener.note(" ".join(notes))
-        return pool
+    def _ranks(self, ranks: Ranks) -> tuple[int, ...]:
+        return tuple(self.select(ranks))
 
-    def _restart(self, job: Job[Any], listener: Listener, ranks: list[int]) -> None:
-        pool = self._pool
-        if pool.lost_hosts:
-            revive_hosts(pool, job)  # one that has come back by itself keeps its ranks
-        members = [pool.members[rank] for rank in ranks]
-        self._quit(members)
-        pool.signal(members, "SIGKILL")
-        pool.needs_healing = True
-        if not pool.wait(lambda: all(member.death for member in members), _SECONDS_TO_DIE, job.check):
-            survivors = name_ranks(member.rank for member in members if not member.death)
-            raise OptionError(f"{survivors} outlived SIGKILL, as in a stuck driver or file system. Try again later")
-        notes = healing.heal(pool, job).notes
-        whole = len(ranks) == self.world_size and not pool.needs_healing
-        listener.note(f"Restarted {self.description}." if whole else " ".join(notes))
+    def _start_pool(self, options: Options) -> None:
+        self._connection: Connection = joining.start(options, self._listen())
+        self._job = self._background = self.last_report = None
+        atexit.register(self.close)
 
-    def _shut_down_if_idle(self, seconds: float) -> None:
-        if self._job is None or self._job.done:
-            self._why_closed = f"the pool and its variables ended after {seconds:g} s without a cell (--idle-timeout)"
-            self.shutdown()
+    def _join(self, connection: Connection) -> None:
+        """Shows what nobody has seen, and takes a running cell for the background cell."""
+        self._connection = connection
+        atexit.register(self.close)
+        activity: clients.Activity = connection.ask(clients.GetActivity())
+        listener, running = self._listen(), activity.running
+        listener.note(f"Attached to {self.options.keep}: {self.description}. {joining.describe_activity(activity)}")
+        listener.finish(None)
+        unseen: list[clients.Event] = connection.ask(clients.ReadLog(only_unseen=True))
+        ended = [event for event in unseen if not (running and event.id == running.id)]
+        replay.replay(ended, self._listen, always={e.id for e in ended if isinstance(e.body, clients.Finished)})
+        connection.send(clients.Seen({event.id: event.number for event in ended}))
+        self.last_report = activity.last_report
+        if running and running.is_cell:
+            self._background = self._follow(running, clients.UNSEEN)
 
-    def _quit(self, members: Sequence[Member]) -> None:
-        self._pool.ask((member for member in members if member.state == "idle"), rq.Quit(), _SECONDS_TO_QUIT)
+    def _follow_running_job(self) -> Job[CellResult] | None:
+        running = self._connection.ask(clients.GetActivity()).running if self.options.keep and self.is_alive else None
+        return running and self._follow(running, 0)
 
-    def _code(self, source: str, save_every: int | None) -> rq.Code:
-        return rq.Code(source, f"cell {self._pool.last_cell + 1}", save_every=save_every)
+    def _follow(self, job: clients.Began, after: int) -> Job[CellResult]:
+        return self._begin_cell(None, None, id=job.id, after=after)
 
-    def _transfer(self, job: Job[Any]) -> Transfer:
-        return Transfer(self._pool, job, vars(sys.modules["__main__"]))
+    def _begin_cell(self, request: clients.Run | None, listen: ListenerFactory | None, **more: Any) -> Job[CellResult]:
+        def remember(error: DistributedError) -> None:
+            self.last_report = error.report
 
-    def _run_work(self, work: object, ranks: list[int]) -> None:
-        self._start_on_pool(lambda job, _: run_cell(self._pool, job, work, ranks)).result()
+        def result(end: clients.Finished) -> CellResult:
+            return recorder.result(end.report or Report("ok", [], ""))
 
-    def _open_pool(self) -> Pool:
-        if self._pool.closed:
-            raise OptionError(f"{self._why_closed}. Start it again with %dist_restart")
-        return self._pool
+        self._require_free()
+        recorder = Recorder((listen or self._listen)())
+        return self._begin(request, recorder, conclude=result, on_failure=remember, **more)
 
-    def _start_on_pool(self, work: Callable[[Job[_T], Recorder], _T], listen: ListenerFactory | None = None) -> Job[_T]:
-        self._idle_clock.restart(None)
-        pool = self._open_pool()
-        if self._job and not self._job.done:
+    def _run(self, request: object) -> Any:
+        return self._begin(request, self._listen()).result()
+
+    def _begin(self, request: object, listener: Listener, **more: Any) -> Job[Any]:
+        self._require_free()
+        self._connection.flush_output()
+        self._job = job = self._connection.begin(request, listener, **more)
+        return job
+
+    def _require_free(self) -> None:
+        """For another client's cell it is the coordinator that refuses, and says whose it is."""
+        if self._job and not (self._job.done or self._job.is_followed):
             raise OptionError("a background cell is still running: use %dist_wait or %dist_interrupt first")
 
-        def listened(job: Job[_T], recorder: Recorder) -> _T:
-            pool.listener.flush()
-            pool.listener = recorder
-            return work(job, recorder)
 
-        return self._start(listened, listen)
+def _namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
 
-    def _start(self, work: Callable[[Job[_T], Recorder], _T], listen: ListenerFactory | None = None) -> Job[_T]:
-        recorder = Recorder((listen or self._listen)())
 
-        def reported(job: Job[_T]) -> _T:
-            report = None
-            try:
-                value = work(job, recorder)
-                report = value.report if isinstance(value, CellResult) else value if isinstance(value, Report) else None
-                return value
-            except DistributedError as error:
-                report, error.shown = error.report, recorder.shows_faults
-                raise error.with_traceback(None) from None
-            finally:
-                recorder.finish(report)
-                if hasattr(self, "_pool") and not self._pool.closed:
-                    self._idle_clock.restart(self.options.idle_timeout)
+def _stamp() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).strftime("%Y%m%dT%H%M%S.%f")
 
-        self._job = job = Job(reported)
-        return job.start()
+
+def _absolute(folder: str | os.PathLike[str] | None) -> str | None:
+    if folder is not None and not os.fspath(folder):
+        raise OptionError("the folder's name is empty")
+    return None if folder is None else os.path.abspath(os.path.expanduser(folder))
 
 
 def select_ranks(ranks: Ranks, world_size: int) -> list[int]:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from nbdist._host.keeper import die_with_parent
+from nbdist._protocol import facts
 from nbdist._protocol.facts import Death
 
 _SPAWNED = "import sys; sys.path[:] = {path!r}; from nbdist._host.children import spawned; spawned({job})"
@@ -89,10 +90,7 @@ def _run(job: Job) -> NoReturn:
 
 
 def describe_exit(status: int) -> str:
-    if not os.WIFSIGNALED(status):
-        return f"exited with status {os.WEXITSTATUS(status)}"
-    number = os.WTERMSIG(status)
-    return f"was killed by {signal.Signals(number).name if number in set(signal.Signals) else f'signal {number}'}"
+    return facts.describe_exit(os.waitstatus_to_exitcode(status))
 
 
 def death_from_log(status: int, log: Path) -> Death:

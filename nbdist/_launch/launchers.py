@@ -1,4 +1,4 @@
-"""ipyparallel launchers that start one supervisor on a host, and talk to it over its standard streams."""
+"""Each of these starts one supervisor on a host, and talks to it over its standard streams."""
 
 from __future__ import annotations
 
@@ -13,15 +13,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from ipyparallel.cluster.launcher import EngineLauncher
-
-from nbdist._launch import forks
 from nbdist._launch.options import Options
 from nbdist._protocol import hosts
+from nbdist._protocol.launcher import Loss as Loss
 from nbdist._transport import wire
 from nbdist._transport.seal import Seal
 from nbdist._version import VERSION
@@ -43,26 +40,17 @@ _FIRST_PYTHON = 'for p in "$0" python3; do command -v "$p" >/dev/null && break; 
 _THIS_PYTHON = 'case $0 in "~"/*) exec "$HOME${0#?}" "$@";; esac; exec "$0" "$@"'
 
 
-@dataclass(frozen=True)
-class Loss:
-    """Why a host no longer serves."""
-
-    summary: str
-    """A clause that names the host, such as `gpu2 refused the ssh key`."""
-    advice: str = ""
-    last_words: str = ""
-    may_return: bool = False
-    """Its ranks may well be alive, and hold their variables."""
-    by_network: bool = False
+_log = logging.getLogger(__name__)
 
 
-class HostLauncher(EngineLauncher):  # type: ignore[misc]
+class HostLauncher:
     """Subclasses say how to reach the host, in `find_args`. Closing the link ends all that runs there."""
 
     is_remote = False
 
     def __init__(self, name: str, seal: Seal | None = None) -> None:
-        super().__init__(log=logging.getLogger("nbdist.launch"), name=name)
+        self.name = name
+        self.running = False
         self._seal = seal
         self._last_lines: collections.deque[str] = collections.deque(maxlen=15)
         self._lock = threading.Lock()
@@ -70,7 +58,6 @@ class HostLauncher(EngineLauncher):  # type: ignore[misc]
     def start(self, on_event: Callable[[object], None]) -> None:
         """`on_event` is called on another thread, and last of all with a `Loss`."""
         self._on_event = on_event
-        # A session of its own: the stop button signals the kernel's whole process group.
         self._process = subprocess.Popen(
             self.find_args(),
             stdin=subprocess.PIPE,
@@ -79,12 +66,14 @@ class HostLauncher(EngineLauncher):  # type: ignore[misc]
             env=self.get_env(),
             start_new_session=True,
         )
-        forks.keep_from_forks(present(self._process.stdin))
         self._errors = threading.Thread(target=self._read_errors, name="nbdist-host-errors", daemon=True)
         self._events = threading.Thread(target=self._read_events, name="nbdist-host-events", daemon=True)
-        self.notify_start(self._process.pid)
+        self.running = True
         self._errors.start()
         self._events.start()
+
+    def find_args(self) -> list[str]:
+        raise NotImplementedError
 
     def get_env(self) -> Mapping[str, str] | None:
         return None
@@ -96,14 +85,14 @@ class HostLauncher(EngineLauncher):  # type: ignore[misc]
 
     def stop(self) -> None:
         """Returns at once; `join` waits."""
-        if self.state != "before":
-            forks.close(present(self._process.stdin))
+        with contextlib.suppress(OSError):
+            present(self._process.stdin).close()
 
     def join(self, timeout: float = _SECONDS_TO_CLEAN_UP) -> None:
-        if self.state != "before":
-            self._events.join(timeout)
-            if self._events.is_alive():
-                self._process.kill()
+        self._events.join(timeout)
+        if self._events.is_alive():
+            _log.warning("the link to %s did not close in time, and is killed", self.name)
+            self._process.kill()
 
     @property
     def last_output(self) -> str:
@@ -128,10 +117,13 @@ class HostLauncher(EngineLauncher):  # type: ignore[misc]
         return Loss(f"the supervisor on {name} {how}", "", output)
 
     def _write(self, make_line: Callable[[], bytes]) -> None:
-        with self._lock, contextlib.suppress(OSError, ValueError):
-            link = present(self._process.stdin)
-            link.write(make_line())
-            link.flush()
+        try:
+            with self._lock:
+                link = present(self._process.stdin)
+                link.write(make_line())
+                link.flush()
+        except (OSError, ValueError) as error:
+            _log.info("a message to %s was not sent: %r", self.name, error)
 
     def _read_events(self) -> None:
         seal, unreadable = self._seal, None
@@ -151,7 +143,7 @@ class HostLauncher(EngineLauncher):  # type: ignore[misc]
         status = self._process.wait()
         self._errors.join(1.0)
         self.stop()
-        self.notify_stop({"exit_code": status})
+        self.running = False
         if unreadable:
             advice = "Install the same build of nbdist there as in the notebook."
             self._deliver(Loss(f"{self.name} sent a message that cannot be read", advice, repr(unreadable)))
@@ -159,10 +151,7 @@ class HostLauncher(EngineLauncher):  # type: ignore[misc]
             self._deliver(self.describe_end(status))
 
     def _deliver(self, event: object) -> None:
-        try:
-            self._on_event(event)
-        except Exception:  # a fault in a view must not cost the pool
-            self.log.exception("nbdist could not show a message from %s", self.name)
+        self._on_event(event)
 
     def _read_errors(self) -> None:
         with present(self._process.stderr) as lines:

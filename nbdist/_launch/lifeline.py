@@ -1,4 +1,4 @@
-"""An idle TCP connection from a host's keeper to the kernel, by which each knows that the other can be reached.
+"""An idle TCP connection from a host's keeper to the launcher, by which each knows that the other can be reached.
 
 Traffic on the ssh link cannot tell: TCP retries ever more slowly, so a short outage looks like a long one,
 and a supervisor that is only busy looks like one that is cut off.
@@ -10,7 +10,6 @@ import contextlib
 import secrets
 import socket
 
-from nbdist._launch import forks
 from nbdist._machine import network
 from nbdist._protocol.hosts import Endpoint, HoldOn
 
@@ -35,7 +34,6 @@ class Lifeline:
                 caller.setblocking(False)
                 caller.recv(len(self.invitation.endpoint.token))
                 network.keep_watch(caller, self.invitation.seconds)
-                forks.keep_from_forks(caller)
                 self._connection = caller
         return self._connection is not None
 
@@ -58,7 +56,7 @@ class Lifeline:
     def close(self) -> None:
         """The host then ends all that runs there."""
         for end in filter(None, (self._listener, self._connection, *self._callers)):
-            forks.close(end)
+            end.close()
 
     def _knows_the_token(self, caller: socket.socket) -> bool:
         with contextlib.suppress(OSError):

@@ -18,6 +18,7 @@ from nbdist._launch.hostlist import HostSpec
 
 MOST_RANKS = 1024
 
+_POOL_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _READ_EARLY = re.compile(r"(PYTHON|LD_|DYLD_|MALLOC_)\w+|TMPDIR|NCCL_CONF_FILE|ROCR_VISIBLE_DEVICES")
 
 
@@ -44,6 +45,9 @@ class Options:
     frozen_timeout: float = field(default=60.0, compare=False)
     host_timeout: float = field(default=8.0, compare=False)
     idle_timeout: float | None = field(default=None, compare=False)
+    keep: str | None = None
+    """The name under which the pool outlives its client."""
+    keep_timeout: float = field(default=12 * 3600.0, compare=False)
 
     host_list: tuple[HostSpec, ...] = field(init=False)
     """From `hosts` or `hostfile`; this machine without either. Slurm has its own list."""
@@ -63,6 +67,10 @@ class Options:
         check_seconds("the time-out for a host that is cut off", self.host_timeout)
         check_seconds("the time after which a host that is cut off ends its ranks", self.orphan_timeout)
         check_seconds("the idle time-out", self.idle_timeout)
+        check_seconds("the time after which a forgotten pool ends", self.keep_timeout)
+        if self.keep is not None:
+            check_name(self.keep)
+        object.__setattr__(self, "env", dict(self.env))
         for name, value in self.env.items():
             if not (isinstance(value, str) and name and "=" not in name and "\0" not in name + value):
                 raise OptionError(f"cannot set {name!r} to {value!r}: write --env NAME=VALUE, with text for both")
@@ -124,6 +132,11 @@ class Options:
 def _check_count(count: int | None) -> None:
     if count is not None and not (isinstance(count, int) and 1 <= count <= MOST_RANKS):
         raise OptionError(f"cannot start {count!r} ranks: give a whole number from 1 to {MOST_RANKS}")
+
+
+def check_name(name: str) -> None:
+    if not (isinstance(name, str) and _POOL_NAME.fullmatch(name)):
+        raise OptionError(f"{name!r} cannot name a pool: use up to 64 letters, digits, dots, dashes and underscores")
 
 
 def check_seconds(what: str, seconds: float | None) -> None:

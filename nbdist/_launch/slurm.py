@@ -13,13 +13,12 @@ import shutil
 import subprocess
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from nbdist._errors import OptionError
-from nbdist._launch import forks
 from nbdist._launch.launchers import SECONDS_TO_HANG_UP, HostLauncher, Loss, present, remote_command
 from nbdist._launch.options import Options
 from nbdist._launch.tether import tethered
+from nbdist._protocol.launcher import Node as Node
 from nbdist._transport.seal import Seal
 
 _SECONDS_TO_ANSWER = 20.0
@@ -37,12 +36,6 @@ _ENDINGS = (
 
 class SlurmError(Exception):
     pass
-
-
-@dataclass(frozen=True)
-class Node:
-    name: str
-    gpus: int
 
 
 class Allocation:
@@ -103,7 +96,7 @@ class Allocation:
 
     def release(self) -> None:
         if self._salloc is not None:
-            forks.close(present(self._salloc.stdin))
+            present(self._salloc.stdin).close()
             self._reader.join(_SECONDS_TO_ANSWER)
 
     def _request(self, arguments: list[str]) -> None:
@@ -117,7 +110,6 @@ class Allocation:
             env=outside_any_job(),
             start_new_session=True,
         )
-        forks.keep_from_forks(present(self._salloc.stdin))
         self._reader = threading.Thread(target=self._follow, args=(self._salloc,), name="nbdist-salloc", daemon=True)
         self._reader.start()
 

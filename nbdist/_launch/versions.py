@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Mapping
 
-from nbdist._launch.launchers import Loss
+from nbdist._protocol.launcher import Loss
 
 Versions = Mapping[str, Mapping[str, str]]
 """By host, then by package."""

@@ -22,6 +22,8 @@ class InspectingMagics(MagicGroup):
         """Show each rank's host, process, device, state, load and memory."""
         if session := self.notebook.session:
             display(_views.status_view(session.status(), session.description))
+            if session.options.keep:
+                print(f"It is kept as {session.options.keep}. {session.activity()}")
         else:
             print("No pool is running. Start one with %dist_init.")
 
@@ -30,6 +32,21 @@ class InspectingMagics(MagicGroup):
     def dist_stacks(self, arguments: Namespace) -> None:
         """Show where every rank is, as one tree. Works during a background cell."""
         display(_views.stacks_view(self.notebook.running_session().stacks()))
+
+    @line_magic
+    @parsed(
+        option("-r", "--ranks", nargs="+", help="such as 0,2-3; all by default"),
+        option("--tail", type=int, metavar="LINES", help="only so many of each rank's last lines"),
+    )
+    def dist_log(self, arguments: Namespace) -> None:
+        """Show the ranks' recent output and reports, also those of other clients' cells.
+
+        Example::
+
+            %dist_log -r 0 --tail 20
+        """
+        if not self.notebook.running_session().log(" ".join(arguments.ranks or ()) or None, arguments.tail):
+            print("The log holds no output and no report.")
 
     @line_magic
     @parsed(option("--save", metavar="FILE", help="also write a trace that Perfetto opens"))

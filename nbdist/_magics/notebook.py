@@ -38,6 +38,7 @@ class NBDist(Magics):
         config=True
     )
     idle_timeout = _optional(Float, "Shut the pool down after this many seconds without a cell.")
+    keep_timeout = Float(Options.keep_timeout, help="Seconds that a kept pool waits for a client.").tag(config=True)
     hosts = _optional(Unicode, "Machines to reach through ssh, such as 'gpu1:4,gpu2:4'.")
     hostfile = _optional(Unicode, "A file that lists them.")
     ssh_config = _optional(Unicode, "Another configuration file for ssh.")
@@ -56,8 +57,8 @@ class NBDist(Magics):
         chosen["env"] = {**self.env, **chosen.get("env", {})}
         return Options(**{**{name: getattr(self, name) for name in names}, **chosen})
 
-    def start(self, options: Options) -> Session:
-        """The running pool ends only once the new one is up."""
+    def start(self, options: Options | str | None) -> Session:
+        """Or attach, as `Session` does. The running pool is closed only once the new one is there."""
         session = Session(options, self.listener)
         self.replace_session(session)
         return session
@@ -66,7 +67,7 @@ class NBDist(Magics):
         old, self.session = self.session, session
         if old is not None:
             try:
-                old.shutdown()
+                old.close()
             finally:
                 _views.close_views()
 

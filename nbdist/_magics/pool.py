@@ -7,6 +7,7 @@ from argparse import Namespace
 from IPython.core.magic import line_magic, magics_class
 
 from nbdist._errors import OptionError
+from nbdist._launch.options import Options
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
 from nbdist._protocol.ranks import parse_numbers
@@ -25,6 +26,8 @@ class PoolMagics(MagicGroup):
         option("--start-method", choices=("fork", "spawn"), help="by default fork, where that is safe"),
         option("--frozen-timeout", type=float, metavar="SECONDS", help="how long a cell waits for a stopped rank"),
         option("--idle-timeout", type=float, metavar="SECONDS", help="shut down after this long without a cell"),
+        option("--keep", metavar="NAME", help="outlive the kernel; if that pool is running, attach to it"),
+        option("--keep-timeout", type=float, metavar="SECONDS", help="end it after this long with no client or cell"),
         option("--no-guard", dest="guard", action="store_const", const=False, help="do not watch the operations"),
         option("--auto", action="store_true", help="send plain cells to the ranks, as %%dist_mode -e does"),
         option("--hosts", metavar="NAMES", help="such as gpu1:4,gpu2:4; without a count, one rank per GPU"),
@@ -41,6 +44,7 @@ class PoolMagics(MagicGroup):
         Example::
 
             %dist_init -n 4
+            %dist_init -n 4 --keep train
             %dist_init --hosts gpu1:4,gpu2:4
         """
         notebook, given = self.notebook, vars(arguments)
@@ -53,13 +57,36 @@ class PoolMagics(MagicGroup):
         else:
             if session and session.is_alive and session.options.salloc_arguments() and options.salloc_arguments():
                 print("The running pool holds its Slurm job until the new one is up. %dist_shutdown frees it first.")
-            had_a_pool = bool(session and session.is_alive)
-            notebook.start(options)
-            if had_a_pool:
-                print("The options have changed, so the earlier pool has ended, and its variables with it.")
+            self._switch_to(options)
         notebook.auto |= auto
         if notebook.auto:
             print("Plain cells now run on the ranks. Begin a cell with %%local to run it in the notebook.")
+
+    @line_magic
+    @parsed(option("name", nargs="?", help="as given to --keep; it may be left out if you have only one"))
+    def dist_attach(self, arguments: Namespace) -> None:
+        """Join a kept pool, and show the output and reports that nobody has seen.
+
+        Example::
+
+            %dist_attach train
+        """
+        session = self.notebook.session
+        if session and session.is_alive and session.options.keep and arguments.name in (None, session.options.keep):
+            print(f"Already attached to {session.options.keep}: {session.description}. {session.activity()}")
+        elif session and session.is_alive and not session.options.keep:
+            raise OptionError("attaching would end this notebook's pool and its variables: run %dist_shutdown first")
+        else:
+            self._switch_to(arguments.name)
+
+    @line_magic
+    @parsed()
+    def dist_detach(self, arguments: Namespace) -> None:
+        """Leave a kept pool running, with any cell that it runs."""
+        session = self.notebook.running_session()
+        session.detach()
+        self.notebook.replace_session(None)
+        print(f"Detached from {session.options.keep}. %dist_attach {session.options.keep} joins it again.")
 
     @line_magic
     @parsed(option("ranks", nargs="*", help="such as 1 or 0,2-3; by default those of lost hosts, or else all"))
@@ -85,9 +112,19 @@ class PoolMagics(MagicGroup):
     @parsed()
     def dist_shutdown(self, arguments: Namespace) -> None:
         """End the pool, and every process of it."""
-        was_running = self.notebook.session is not None
+        session = self.notebook.session
+        if session:
+            session.shutdown()
         self.notebook.replace_session(None)
-        print("The pool has been shut down." if was_running else "No pool is running.")
+        print("The pool has been shut down." if session else "No pool is running.")
+
+    def _switch_to(self, pool: Options | str | None) -> None:
+        earlier = self.notebook.session.options if self.notebook.session and self.notebook.session.is_alive else None
+        self.notebook.start(pool)
+        if earlier and earlier.keep:
+            print(f"The pool {earlier.keep} goes on running: `nbdist stop {earlier.keep}` ends it.")
+        elif earlier:
+            print("The options have changed, so the earlier pool has ended, and its variables with it.")
 
 
 def _gpu_ids(text: str | None) -> list[int] | None:

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import sysconfig
+import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ class _History:
     def __init__(self, start: _State) -> None:
         self._state = start
         self._changes: dict[tuple[Kind, str], Change] = {}
-        self._count = 0
+        self._count = time.time_ns()  # a kept pool has followed the changes of earlier kernels
 
     def update(self, now: _State, options: Options) -> Surroundings | None:
         for kind, name, value in _differences(self._state, now, options) if now != self._state else ():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -192,6 +193,13 @@ class Death:
     out_of_memory: bool = False
     """The cgroup's count of out-of-memory kills rose with it."""
     stack: tuple[Frame, ...] = ()
+
+
+def describe_exit(code: int) -> str:
+    """`code` is as in `subprocess`: a negative one is a signal."""
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"was killed by {signal.Signals(-code).name if -code in set(signal.Signals) else f'signal {-code}'}"
 
 
 @dataclass(frozen=True)

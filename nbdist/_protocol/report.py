@@ -103,6 +103,14 @@ class Report:
         return _build(cls, data)
 
 
+def advice_on_shortages(said: str) -> list[str]:
+    fixes = {
+        "No space left on device": "The temporary folder is full. Free some space, or set TMPDIR to another folder.",
+        "Too many open files": "Close some files, or raise `ulimit -n`.",
+    }
+    return [fix for sign, fix in fixes.items() if sign in said]
+
+
 _NESTED: dict[tuple[type, str], type] = {
     (Report, "ranks"): RankState,
     (Report, "rows"): Row,

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.report import RankState, Report
+
+BOUND_NAMES = ("rank", "world_size", "local_rank", "device", "gpu_id")
+"""Each rank has its own."""
+UNCHANGED = "Nothing was changed."
 
 
 @dataclass(frozen=True)
@@ -54,3 +61,14 @@ class Settle:
     commit: bool
     reset_ddp: bool = False
     undo: bool = False
+
+
+def fill(parts: Sequence[bytearray], request: Fetch, buffers: Sequence[memoryview]) -> None:
+    """Copies the reply to a `Fetch` straight into the memory that the tensors will keep."""
+    for (part, offset, length), data in zip(request.pieces, buffers, strict=True):
+        memoryview(parts[part])[offset : offset + length] = data
+
+
+def failure_report(what: str, ranks: list[int], reason: str, states: Sequence[RankState]) -> Report:
+    states = [RankState(each.rank, "failed") if each.rank in ranks else each for each in states]
+    return Report("error", ranks, f"cannot {what}: on {name_ranks(ranks)}, {reason}.", states, pool=[UNCHANGED])

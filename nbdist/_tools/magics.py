@@ -58,7 +58,7 @@ class ToolMagics(MagicGroup):
         if arguments.notebook:
             source = export.read_notebook(Path(arguments.notebook).expanduser())
         else:
-            failed = {number: () for job, number in self._background_cells.items() if _has_failed(job)}
+            failed = {number: () for job, number in self._background_cells.items() if job.error}
             running = [number for job, number in self._background_cells.items() if not job.done]
             source = export.read_history(self._inputs()[:-1], self._failed_cells | failed, running, self._auto_at_first)
         output = Path(arguments.output).expanduser() if arguments.output else None
@@ -82,12 +82,3 @@ class ToolMagics(MagicGroup):
 
 def _is_cell(frame: FrameType) -> bool:
     return frame.f_code.co_name.startswith(("<module>", "<cell line"))  # the latter in IPython 7
-
-
-def _has_failed(job: Job[Any]) -> bool:
-    try:
-        if job.done:
-            job.result()
-    except (Exception, KeyboardInterrupt):
-        return True
-    return False

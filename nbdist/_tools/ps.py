@@ -13,9 +13,11 @@ from dataclasses import dataclass
 
 import psutil
 
+from nbdist._launch import registry
 from nbdist._machine.gpus import gpu_memory_by_pid, list_gpus
 
 _KEEPER = "from nbdist._host.keeper import main"
+_LAUNCHER = "from nbdist._launch.main import main"
 _HELD_OPEN_BY_A_RANK = re.compile(r"/rank-(\d+)\.stack$")
 
 
@@ -24,7 +26,7 @@ class RunningPool:
     """Of a pool that spans several hosts, the part that is on this one."""
 
     pid: int
-    """The keeper's. SIGTERM to it ends the pool."""
+    """SIGTERM to it ends the pool."""
     owner_pid: int
     notebook: str | None
     program: str
@@ -34,6 +36,8 @@ class RunningPool:
     memory: int
     gpu_memory: int
     started: float
+    keep: str | None = None
+    """The name of a kept pool."""
 
 
 def own_pools() -> list[RunningPool]:
@@ -58,6 +62,8 @@ def show(pools: Sequence[RunningPool], as_json: bool) -> None:
         for row in rows:
             print("  ".join(map(str.ljust, row, widths)).rstrip())
         print("\nEnd a pool with %dist_shutdown in its notebook, or with `kill PID`. Its variables are lost.")
+        if any(pool.keep for pool in pools):
+            print("`nbdist status NAME` shows what a kept pool is doing, and `nbdist stop NAME` ends it.")
 
 
 def _is_own_keeper(process: psutil.Process) -> bool:
@@ -77,6 +83,12 @@ def _runs_the_keeper(process: psutil.Process) -> bool:
     return False
 
 
+def _runs_the_launcher(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.AccessDenied):
+        return _LAUNCHER in "".join(process.cmdline()[-1:])
+    return False
+
+
 def _describe(keeper: psutil.Process, users: Mapping[int, set[int]], gpu_memory: Mapping[int, int]) -> RunningPool:
     family = [keeper, *keeper.children(recursive=True)]
     ranks, memory, pids = set(), 0, {process.pid for process in family}
@@ -85,17 +97,21 @@ def _describe(keeper: psutil.Process, users: Mapping[int, set[int]], gpu_memory:
             ranks |= {match[1] for file in process.open_files() if (match := _HELD_OPEN_BY_A_RANK.search(file.path))}
             use = process.memory_full_info()
             memory += getattr(use, "pss", use.rss)
+    parent = keeper.parent()
+    launcher = parent if parent and _runs_the_launcher(parent) else keeper  # on other hosts there is none
+    entry = registry.by_pid().get(launcher.pid)
     return RunningPool(
-        pid=keeper.pid,
-        owner_pid=keeper.ppid(),
+        pid=launcher.pid,
+        owner_pid=launcher.ppid(),
         notebook=keeper.environ().get("JPY_SESSION_NAME"),
-        program=_program(keeper.ppid()),
+        program=_program(launcher.ppid()),
         folder=keeper.cwd(),
         ranks=len(ranks),
         gpus=[index for index, using in users.items() if using & pids],
         memory=memory,
         gpu_memory=sum(gpu_memory.get(pid, 0) for pid in pids),
         started=keeper.create_time(),
+        keep=entry.name if entry else None,
     )
 
 
@@ -112,4 +128,6 @@ def _row(pool: RunningPool) -> tuple[str, ...]:
     gpus = f"{','.join(map(str, pool.gpus))} ({pool.gpu_memory / 1e9:.1f} GB)" if pool.gpus else "-"
     hours, minutes = divmod(max(0, int(time.time() - pool.started)) // 60, 60)
     origin = pool.notebook or f"{pool.program} (pid {pool.owner_pid}) in {pool.folder}"
+    if pool.keep:
+        origin = f"kept as {pool.keep}, from {pool.notebook or pool.folder}"
     return str(pool.pid), str(pool.ranks), gpus, f"{pool.memory / 1e6:,.0f} MB", f"{hours}h{minutes:02}m", origin

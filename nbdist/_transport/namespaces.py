@@ -7,10 +7,8 @@ from collections.abc import Iterable, Mapping
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+from nbdist._protocol.transfers import BOUND_NAMES as BOUND_NAMES
 from nbdist._transport.values import Arrival, checksum
-
-BOUND_NAMES = ("rank", "world_size", "local_rank", "device", "gpu_id")
-"""Each rank has its own."""
 
 # Kept in the namespace, so that %reset forgets it. It holds ids, since references would keep memory after a `del`.
 _CAME_ALONG = "__nbdist_came_along__"

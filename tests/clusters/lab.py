@@ -27,6 +27,10 @@ WORKERS = ("gpu1", "gpu2")
 DECOY = "172.17.0.1"
 PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
+ENGINES = """import nbdist
+from nbdist._protocol.clients import GetEngines
+engines = nbdist.current()._connection.ask(GetEngines())
+"""
 ALL_REDUCE = """%%distributed
 total = torch.tensor([rank + 1])
 dist.all_reduce(total)

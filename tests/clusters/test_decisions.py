@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbdist._client.watch import Signs, assess
+from nbdist._coordinator.watch import Signs, assess
 from nbdist._launch import routes, versions
 from nbdist._launch.options import Options
 from nbdist._protocol.hosts import Interface

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from pathlib import Path
 
 import psutil
 import pytest
@@ -92,17 +93,16 @@ def test_a_host_that_dies_is_named_once_and_restarted(lab, cluster):
 
 def test_a_host_that_reboots_unseen_is_restarted(lab, cluster):
     set_host_timeout(cluster, 2)
-    cluster.run(
-        "import pathlib, threading\n"
-        "def once_lost(): session._pool.wait(lambda: session._pool.lost_hosts, 100); pathlib.Path('enough').touch()\n"
-        "threading.Thread(target=once_lost).start()"
-    )
+    log = Path(cluster.run("print(session._connection.place.log_file)").text.strip())
+    log.write_text("")
     elsewhere = cluster.submit(
         "%%rank 0\nimport os, time\nprint('begun')\nwhile not os.path.exists('enough'): time.sleep(0.01)"
     )
     cluster.until(lambda: "begun" in elsewhere.text)
     with lab.outage("gpu2"):
         kill_everything_on(lab, "gpu2")
+        wait_until(lambda: "host gpu2 is" in log.read_text())
+        (cluster.folder / "enough").touch()
         assert cluster.finish(elsewhere).status == "ok", elsewhere.text  # it needs nothing of gpu2
         assert "gpu2 is down or cut off" in cluster.attempt(ALL_REDUCE).text
     set_host_timeout(cluster, 8)

@@ -5,7 +5,7 @@ import contextlib
 import psutil
 import pytest
 
-from clusters.lab import ALL_REDUCE, pulled
+from clusters.lab import ALL_REDUCE, ENGINES, pulled
 from support import is_running, wait_until
 
 
@@ -50,7 +50,7 @@ def test_an_allocation_is_requested_used_and_given_back(lab, login, slurm, nothi
         started = login.run('%dist_init --slurm "-N 2 --gpus-per-node 2 -t 60"')
         login.run("%%distributed\nimport os\nkept = rank\nprint('x' * 100_000)")
     assert "4 ranks on the CPU of gpu1 and gpu2" in started.text
-    key = login.run("import nbdist; print(nbdist.current()._pool.keys.signing)").text.strip()
+    key = login.run(ENGINES + "print(engines.keys.signing)").text.strip()
     assert b"@nbdist-sealed " in packets and b"@nbdist " not in packets and key.encode() not in packets
     login.run(ALL_REDUCE)
     found = pulled(login, "os.uname().nodename, os.environ['SLURM_PROCID'], os.environ['CUDA_VISIBLE_DEVICES']")

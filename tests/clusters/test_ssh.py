@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from clusters.lab import ADDRESSES, ALL_REDUCE, WORKERS, pulled
+from clusters.lab import ADDRESSES, ALL_REDUCE, ENGINES, WORKERS, pulled
 
 VARIABLES = "--env PYTHONHASHSEED=7 --env 'TOKEN=open sesame; $(true)'"
 
@@ -108,7 +108,7 @@ def test_everything_listens_on_the_chosen_interface_or_on_loopback(lab, cluster)
 
 
 def test_no_key_is_in_a_command_line_an_environment_or_a_file(lab, cluster):
-    keys = json.loads(cluster.run("import json, nbdist; print(json.dumps(vars(nbdist.current()._pool.keys)))").text)
+    keys = json.loads(cluster.run(ENGINES + "import json; print(json.dumps(vars(engines.keys)))").text)
     processes = [process for host in lab.hosts.values() for process in host.guests()]
     places = [repr((process.cmdline(), process.environ())).encode() for process in processes]
     places += [path.read_bytes() for name in lab.hosts for path in lab.scratch(name).rglob("*") if path.is_file()]
@@ -124,36 +124,34 @@ def test_code_and_output_do_not_cross_the_network_in_the_clear(lab, cluster):
     assert not any(sign in packets for sign in (b"secret", b"nbdist_request", b"@nbdist"))
 
 
-def test_only_a_client_with_both_keys_runs_code(cluster):
+def test_only_a_client_with_both_keys_is_obeyed(cluster):
     cluster.run(
-        """
-import dataclasses, nbdist, zmq
-from nbdist._launch.client import Client
+        ENGINES
+        + """
+import dataclasses, queue, zmq
 from nbdist._protocol import requests
+from nbdist._transport.engines import EngineClient
 
-pool = nbdist.current()._pool
+replies = queue.SimpleQueue()
 
-def client_that_runs(name, cell=10**6, **changes):
-    client = Client(pool.services, dataclasses.replace(pool.keys, **changes), pool.notify)
-    client.send(pool.members[2].identity, requests.RunCell(cell, requests.Code(f"{name} = 1", name), 0))
+def client_that_asks(name, **changes):
+    client = EngineClient(engines.services, dataclasses.replace(engines.keys, **changes), replies.put)
+    client.send(name, engines.identities[2], requests.Ping())
     return client
 
 clients = [
-    client_that_runs("no_keys", signing="", curve_public=""),
-    client_that_runs("no_curve", curve_public=""),
-    client_that_runs("wrong_curve", curve_public=zmq.curve_keypair()[0].decode()),
-    client_that_runs("unsigned", signing=""),
-    client_that_runs("wrongly_signed", signing="0" * 64),
+    client_that_asks("no_keys", signing="", curve_public=""),
+    client_that_asks("no_curve", curve_public=""),
+    client_that_asks("wrong_curve", curve_public=zmq.curve_keypair()[0].decode()),
+    client_that_asks("unsigned", signing=""),
+    client_that_asks("wrongly_signed", signing="0" * 64),
 ]
-pool.last_cell += 1
-clients.append(client_that_runs("both_keys", pool.last_cell))
-assert pool.wait(lambda: pool.members[2].ended.cell == pool.last_cell, 100)
+clients.append(client_that_asks("both_keys"))
+assert replies.get(timeout=100).id == "both_keys"
 """
     )
     cluster.run(ALL_REDUCE)
-    cluster.run("for client in clients: client.close()")
-    names = ["no_keys", "no_curve", "wrong_curve", "unsigned", "wrongly_signed", "both_keys"]
-    assert pulled(cluster, f"[name for name in {names} if name in globals()]", 2) == ["both_keys"]
+    cluster.run("for client in clients: client.close()\nassert replies.empty()")
 
 
 def test_shutdown_leaves_nothing_anywhere(lab, cluster):

@@ -86,7 +86,7 @@ def nccl_pool(gpus, gpu_pool):
     def get(size, gpu_ids=None, **options):
         gpu_ids = gpu_ids or range(min(size, gpus))
         session = gpu_pool(size, gpu_ids, **({"backend": "nccl"} if len(gpu_ids) < size else {}), **options)
-        assert "nccl" in session.description, " ".join(session._pool.placement.notes)
+        assert "nccl" in session.description
         return session
 
     return get

@@ -212,10 +212,8 @@ def test_an_error_in_the_middle_of_a_capture_ends_the_capture(pair):
     assert_works(pair)
 
 
-def test_a_kernel_that_no_abort_ends_is_named_and_the_next_cell_heals(pair, monkeypatch):
-    monkeypatch.setattr("nbdist._client.healing._SECONDS_FOR_THE_GPUS", 0.5)
-    cell = "if rank == 0:\n    with torch.cuda.stream(torch.cuda.Stream()): torch.cuda._sleep(8_000_000_000)\n"
+def test_a_kernel_that_no_abort_ends_is_named_and_the_next_cell_heals(pair):
+    cell = "if rank == 0:\n    with torch.cuda.stream(torch.cuda.Stream()): torch.cuda._sleep(26_000_000_000)\n"
     error = failure_of(pair, cell + "    dist.all_reduce(t)")
     assert "GPU of rank 0 is still running" in str(error) and "intact" not in str(error)
-    monkeypatch.undo()
     assert_works(pair)

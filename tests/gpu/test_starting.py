@@ -6,10 +6,11 @@ import psutil
 import pytest
 
 import nbdist
-from nbdist._client import nccl_trial
 from support import is_running, wait_until
+from support.pools import in_coordinator
 
 ADD_UP = "total = torch.full((1,), rank + 1.0, device=device)\ndist.all_reduce(total)\ntotal = total.item()"
+TRIAL = "from nbdist._coordinator import nccl_trial as trial"
 SHARED = {"gpu_ids": [0], "backend": "nccl"}
 
 
@@ -53,7 +54,7 @@ def test_nccl_connects_ranks_that_share_a_gpu_and_their_replacements(nccl_pool, 
 def test_the_trial_leaves_no_trace(gpus, capsys):
     with nbdist.start(2, **SHARED) as session:
         assert "through sockets" in capsys.readouterr().out
-        assert session.ranks_that_define("total") == [] and session._pool.last_cell == 0
+        assert session.ranks_that_define("total") == []
         assert session.run("torch.cuda.max_memory_allocated() < 1 << 20").results == {0: "True", 1: "True"}
 
 
@@ -71,17 +72,18 @@ def test_a_refusal_is_quoted_and_gloo_serves(in_ranks, capsys):
     ],
     ids=["crash", "stall", "wrong sum"],
 )
-def test_gloo_serves_after_any_other_failure(gpus, monkeypatch, capsys, trouble, cause):
-    monkeypatch.setattr(nccl_trial, "_CODE", f"if rank == 1: {trouble}\n{nccl_trial._CODE}")
-    if "sleep" in trouble:
-        monkeypatch.setattr(nccl_trial, "TRIAL_TIMEOUT_SECONDS", 2.0)
+def test_gloo_serves_after_any_other_failure(gpus, monkeypatch, capsys, tmp_path, trouble, cause):
+    code = f"{TRIAL}\ntrial._CODE = 'if rank == 1: {trouble}' + trial._CODE"
+    code += "\ntrial.TRIAL_TIMEOUT_SECONDS = 2.0" * ("sleep" in trouble)
+    monkeypatch.setenv("PYTHONPATH", in_coordinator(tmp_path, code))
     with nbdist.start(2, **SHARED) as session:
         assert_fell_back(session, capsys, cause)
 
 
 def test_the_stop_button_ends_the_trial(gpus, new_notebook, tmp_path):
     stall = f"import time; open({str(tmp_path / 'stalled')!r}, 'w'); time.sleep(600)"
-    new_notebook.run(f"%load_ext nbdist\nfrom nbdist._client import nccl_trial\nnccl_trial._CODE = {stall!r}")
+    path = in_coordinator(tmp_path, f"{TRIAL}\ntrial._CODE = {stall!r}")
+    new_notebook.run(f"%load_ext nbdist\nimport os\nos.environ['PYTHONPATH'] = {path!r}")
     cell = new_notebook.attempt(
         "%dist_init -n 2 -g 0 --backend nccl", stop_when=lambda _: (tmp_path / "stalled").exists()
     )

@@ -18,7 +18,8 @@ from nbdist._tools.doctor import machine, software
 from support import PATIENCE
 from support.moved_names import without_name
 
-NAMES = ["versions", "gpus", "shared memory", "memory", "open files", "host name", "widgets", "all_reduce", "patches"]
+NAMES = ["versions", "gpus", "shared memory", "memory", "open files", "host name", "widgets"]
+NAMES += ["kept pools", "logs", "all_reduce", "patches"]
 
 
 def doctor(*options, env=None, before=None):

@@ -14,6 +14,7 @@ from nbdist._launch.placement import place
 from nbdist._protocol.hosts import Gpu, HostFacts
 from support import PATIENCE, is_running, require, wait_until
 from support.notebook import Notebook
+from support.pools import engines
 
 # It gives up root only after its imports, since the interpreter may lie in root's home.
 AS_ANOTHER_USER = """
@@ -49,8 +50,8 @@ def test_ps_lists_a_pool_with_its_notebook_and_its_pid_ends_it(tmp_path, capsys)
         (row,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith(f"{pool['pid']} ")]
         assert row.endswith("/course/my lesson.ipynb")
 
-        (keeper,) = [process for process in processes if process.pid == pool["pid"]]
-        keeper.send_signal(signal.SIGTERM)
+        (launcher,) = [process for process in processes if process.pid == pool["pid"]]
+        launcher.send_signal(signal.SIGTERM)
         wait_until(lambda: not any(map(is_running, processes)))
         assert pools_of(capsys, notebook.process.pid) == []
 
@@ -64,11 +65,12 @@ def test_another_user_sees_neither_files_nor_keys_nor_the_pool(tmp_path):
         os.umask(umask)
     with session:
         session.run("print('a private result')")
-        key, prepared = session._pool.keys.signing, session._pool.hosts[0].prepared
-        keeper = psutil.Process(prepared.pid).parent()
-        family = [keeper, *keeper.children(recursive=True)]
-        files = [prepared.scratch]
-        files += [f"{top}/{name}" for top, *groups in os.walk(prepared.scratch) for group in groups for name in group]
+        key, rank = engines(session).keys.signing, psutil.Process(session.status()[0].pid)
+        (scratch,) = {os.path.dirname(file.path) for file in rank.open_files() if file.path.endswith(".stack")}
+        launcher = rank.parents()[2]
+        family = [launcher, *launcher.children(recursive=True)]
+        files = [scratch, session._connection.place.log_file, os.path.dirname(session._connection.place._address)]
+        files += [f"{top}/{name}" for top, *groups in os.walk(scratch) for group in groups for name in group]
         public = [f"/proc/{process.pid}/{name}" for process in family for name in ("cmdline", "environ")]
 
         def seen_by(user):
@@ -76,7 +78,7 @@ def test_another_user_sees_neither_files_nor_keys_nor_the_pool(tmp_path):
             return json.loads(subprocess.check_output(command, input=paths, text=True, timeout=PATIENCE))
 
         owner, other = seen_by("root"), seen_by("nobody")
-    assert len(files) > 1 and set(files) <= set(owner["readable"]) and keeper.pid in owner["pools"]
+    assert len(files) > 1 and set(files) <= set(owner["readable"]) and launcher.pid in owner["pools"]
     assert set(other["readable"]) == {path for path in public if path.endswith("cmdline")}
     assert not any(key in text for text in other["readable"].values())
     assert keeper.pid not in other["pools"]

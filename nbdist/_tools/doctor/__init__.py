@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 
 from nbdist._launch.options import Options
-from nbdist._tools.doctor import machine, software, trial
+from nbdist._tools.doctor import machine, pools, software, trial
 from nbdist._tools.doctor.verdict import Verdict
 
 __all__ = ["Options", "examine", "is_healthy", "show"]
@@ -26,6 +26,8 @@ def examine(options: Options) -> Checks:
         ("open files", machine.open_files),
         ("host name", machine.host_name),
         ("widgets", software.widgets),
+        ("kept pools", pools.kept),
+        ("logs", pools.log_folder),
         ("all_reduce", lambda: trial.all_reduce(options, registries)),
         ("patches", lambda: trial.patches(registries)),
     )

@@ -169,7 +169,9 @@ class _Reader:
                 given = _parse(CellMagics.dist_mode, escape)
                 self.auto = given.enable or (self.auto and not given.disable)
                 self.session = self.session or (self._shape({}) if given.enable else None)
-            case "dist_shutdown":
+            case "dist_attach":
+                raise ValueError("the pool that it joins holds what other cells have made, and a script starts empty")
+            case "dist_shutdown" | "dist_detach":
                 self.session = None
                 self.steps.append(Restart(cell))
             case "dist_restart" if _parse(PoolMagics.dist_restart, escape).ranks:

@@ -1,0 +1,123 @@
+"""Gives a session its connection: to a new pool, or to a kept one that is running."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from pathlib import Path
+
+from nbdist._client import places
+from nbdist._client.connection import Connection
+from nbdist._client.places import Place
+from nbdist._client.places import PoolHasEnded as PoolHasEnded
+from nbdist._errors import OptionError, RankDiedError
+from nbdist._launch import registry
+from nbdist._launch.options import Options
+from nbdist._protocol import clients
+from nbdist._protocol.durations import describe_duration
+from nbdist._protocol.listener import Listener
+
+_SECONDS_TO_SHUT_DOWN = 60.0
+_SECONDS_BETWEEN_LOOKS = 0.1
+_OPTION_NAMES = {"host_list": "hosts", "pythons": "python", "guard": "no-guard"}
+
+
+def start(options: Options, listener: Listener) -> Connection:
+    place = places.launch(options)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(place.release)
+        try:
+            place.dial().close()
+        except OSError as error:
+            places.fail_to_start(error.strerror or str(error))
+        except places.PoolGone:
+            places.fail_to_start("its launcher has ended", _end_of_log(place))
+        connection = Connection(place)
+        on_failure.callback(shut_down, connection)
+
+        def announce(_: object) -> None:
+            if options.keep:
+                place.keep()
+                listener.note(describe_keeping(options))
+
+        try:
+            connection.begin(clients.Start(), listener, conclude=announce).result()
+        except RankDiedError:
+            places.fail_to_start("its coordinator has ended", _end_of_log(place))
+        on_failure.pop_all()
+    return connection
+
+
+def attach(name: str, wanted: Options | None = None) -> Connection | None:
+    """None if there is no pool of that name. Whatever this raises, the pool is untouched."""
+    if (place := places.find(name)) is None:
+        return None
+    connection = Connection(place)
+    try:
+        connection.ask(clients.GetActivity())
+        if not connection.pool.description:
+            raise OptionError(f"the pool {name} is still starting: run this again when it is up")
+        if wanted and (differing := _differences(connection.pool.options, wanted)):
+            raise OptionError(
+                f"the pool {name} is running with other options ({', '.join(differing)}). Join it as it is with "
+                f"%dist_attach {name}, end it with `nbdist stop {name}`, or choose another name"
+            )
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def attach_by_name(name: str | None) -> Connection:
+    """Without a name, the only one that there is."""
+    known = registry.names()
+    if name is None and len(known) > 1:
+        raise OptionError(f"name one of your kept pools: {', '.join(known)}")
+    if (chosen := name or next(iter(known), None)) and (connection := attach(chosen)):
+        return connection
+    others = f"You have {', '.join(known)}" if known else "Start one with %dist_init --keep NAME"
+    raise OptionError(f"you have no kept pool{f' named {name}' * bool(name)}. {others}")
+
+
+def shut_down(connection: Connection) -> bool:
+    """Returns once every process of the pool has gone. False if it does not answer."""
+    try:
+        with contextlib.suppress(OptionError, RankDiedError):  # it has ended already
+            connection.begin(clients.Shutdown())
+        for _ in range(int(_SECONDS_TO_SHUT_DOWN / _SECONDS_BETWEEN_LOOKS)):
+            if (has_ended := connection.await_end(_SECONDS_BETWEEN_LOOKS)) or connection.is_cut_off:
+                break
+        return has_ended
+    finally:
+        connection.close(clients.SHUT_DOWN)
+        connection.place.release()
+
+
+def describe_keeping(options: Options) -> str:
+    name, limit = options.keep, options.keep_timeout
+    end = f", or by itself after {describe_duration(limit)} with no client and no cell" if limit < math.inf else ""
+    joins = f"It is kept as {name}: %dist_attach {name} joins it again."
+    return f"{joins} It ends with %dist_shutdown or `nbdist stop {name}`{end}."
+
+
+def describe_activity(activity: clients.Activity) -> str:
+    time, job = describe_duration(activity.seconds), activity.running
+    doing = f"It is running {job.title} for {job.who}, begun {time} ago." if job else f"It has been idle for {time}."
+    return f"{doing} Attached: {', '.join(activity.clients)}." if activity.clients else doing
+
+
+def _differences(running: Options, wanted: Options) -> list[str]:
+    names = [field.name for field in dataclasses.fields(Options) if field.compare]
+    differing = [name for name in names if getattr(running, name) != getattr(wanted, name)]
+    if "num_processes" in differing and [host.name for host in running.host_list] == [
+        host.name for host in wanted.host_list
+    ]:
+        differing = [name for name in differing if name != "host_list"]
+    return [f"--{_OPTION_NAMES.get(name, name).replace('_', '-')}" for name in differing]
+
+
+def _end_of_log(place: Place) -> str:
+    with contextlib.suppress(OSError):
+        return Path(place.log_file).read_text(errors="replace")[-2000:]
+    return ""

@@ -1,0 +1,175 @@
+"""Runs one cell: sends it, and watches it until there is a reason to end it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from nbdist._coordinator import ending, healing
+from nbdist._coordinator.host_reports import lost_host_report, quiet_host_report
+from nbdist._coordinator.job import Job
+from nbdist._coordinator.pool import Pool
+from nbdist._coordinator.readiness import require_ready
+from nbdist._coordinator.running_cell import RunningCell, begin_cell
+from nbdist._diagnosis import Finding, RankView, explain, judge
+from nbdist._errors import error_for
+from nbdist._protocol import requests as rq
+from nbdist._protocol.ranks import name_ranks, sentence
+from nbdist._protocol.report import HEALTHY_KINDS, Report
+
+_SECONDS_TO_THE_FIRST_LOOK = 0.25
+_SECONDS_BETWEEN_LOOKS = 0.5
+_SECONDS_AFTER_A_CHANGE = 0.05
+_SNAPSHOT_TIMEOUT_SECONDS = 1.5
+_SNAPSHOT_TIMEOUT_SECONDS_AT_A_STOP = 0.2
+_SECONDS_UNTIL_A_FAULT_IS_SHOWN = 0.3
+_SECONDS_FOR_NEWS_OF_A_DEATH = 0.5
+_SECONDS_UNTIL_POLLERS_ARE_RELEASED = 3.0
+
+
+async def run_cell(pool: Pool, job: Job, work: object, ranks: Sequence[int]) -> Report:
+    """Raises the report of a fault."""
+    await require_ready(pool, job, ranks)
+    begin_cell(pool, job, work, ranks)
+    return await watch_cell(pool, job)
+
+
+async def watch_cell(pool: Pool, job: Job) -> Report:
+    """A new coordinator also calls this, for the cell that it finds running."""
+    cell = RunningCell(pool, job)
+    report = await (ending.resume(cell, job.verdict) if job.verdict else _Watch(cell).until_the_end())
+    # A host can go while the verdict is formed, and its ranks then look idle. Or their peers' errors come first.
+    if cell.lost_a_host and (report.is_fault or any(member.running for member in cell.members)):
+        report = lost_host_report(pool)
+    if report.is_fault:
+        raise error_for(report)
+    return report
+
+
+class _Watch:
+    def __init__(self, cell: RunningCell) -> None:
+        self._cell = cell
+        self._pool = cell.pool
+        self._fault_since: float | None = None
+        self._network_failed_at: float | None = None
+
+    async def until_the_end(self) -> Report:
+        cell, pause, previous = self._cell, _SECONDS_TO_THE_FIRST_LOOK, Finding("running")
+        while True:
+            await self._pause(pause)
+            if cell.lost_a_host:
+                return await ending.with_lost_host(cell)
+            if not cell.running and (views := cell.last_known()) and (finding := judge(views)).kind == "ok":
+                return await ending.healthy(cell, finding, views)
+            if cell.running and cell.must_stop:
+                return await self._stop("interrupted" if cell.job.stop_requested else "timeout")
+            if quiet := quiet_host_report(self._pool, cell.seconds, cell.ranks):  # no verdict without its ranks
+                self._pool.listener.update(quiet)
+                await self._pool.sleep(_SECONDS_AFTER_A_CHANGE)
+                continue
+            views = await cell.look(_SNAPSHOT_TIMEOUT_SECONDS, give_up=lambda: cell.job.stop_requested and cell.running)
+            finding = judge(views)
+            if report := await self._act_on(finding, views, confirmed=finding.evidence == previous.evidence):
+                return report
+            previous, pause = finding, max(_SECONDS_BETWEEN_LOOKS, len(views) / 50)
+            if finding.kind in HEALTHY_KINDS:
+                self._fault_since, pause = None, _SECONDS_AFTER_A_CHANGE if finding.held_in_vain else pause
+            else:
+                pause = _SECONDS_AFTER_A_CHANGE if self._fault_age < 1 or finding.settled else pause / 2
+                self._fault_since = self._fault_since or self._pool.now
+
+    async def _act_on(self, finding: Finding, views: Sequence[RankView], confirmed: bool) -> Report | None:
+        """The final report, if the cell is over."""
+        cell = self._cell
+        if cell.lost_a_host:
+            return await ending.with_lost_host(cell)
+        if finding.kind == "ok":
+            return await ending.healthy(cell, finding, views)
+        is_fault = finding.kind not in HEALTHY_KINDS
+        if is_fault and self._cause_is_known(finding, views):
+            if finding.settled and (confirmed or not finding.waits):
+                return await ending.with_fault(cell, finding, views)
+            if cell.job.fail_fast and confirmed:
+                return await ending.by_force(cell, finding, views)
+        if frozen := self._frozen(finding, views):
+            return await self._stop("frozen", frozen)
+        if is_fault:
+            await self._attend_to_unsettled(finding, views, confirmed)
+        else:
+            await self._attend_to_gpus(finding, views, confirmed)
+            self._pool.listener.update(explain(_with_stopped(finding, views), views, cell.seconds))
+        return None
+
+    async def _pause(self, seconds: float) -> None:
+        """Until the next look is due, which is soon after any rank has ended."""
+        cell, count = self._cell, len(self._cell.running)
+
+        def urgent() -> object:
+            cell.prompts.serve()
+            return not cell.running or cell.must_stop or cell.lost_a_host
+
+        if await self._pool.wait(lambda: urgent() or len(cell.running) < count, seconds):
+            await self._pool.wait(urgent, _SECONDS_AFTER_A_CHANGE)
+        if not count and self._fault_since:
+            await self._pool.sleep(_SECONDS_AFTER_A_CHANGE)
+
+    @property
+    def _fault_age(self) -> float:
+        return self._pool.now - self._fault_since if self._fault_since else 0.0
+
+    def _cause_is_known(self, finding: Finding, views: Sequence[RankView]) -> bool:
+        """A peer's closed connection can be noticed before its death is."""
+        failures = (views[rank].failure for rank in finding.blame)
+        only_symptoms = finding.kind == "error" and all(failure and failure.induced for failure in failures)
+        return not only_symptoms or self._fault_age > _SECONDS_FOR_NEWS_OF_A_DEATH
+
+    async def _attend_to_unsettled(self, finding: Finding, views: Sequence[RankView], confirmed: bool) -> None:
+        """Show the fault, and leave the ranks that have work of their own to finish it."""
+        pool, proven = self._pool, confirmed or finding.kind in ("error", "died")
+        if proven and self._fault_age > _SECONDS_UNTIL_A_FAULT_IS_SHOWN:
+            busy = [view.rank for view in views if view.status == "running" and view.rank not in finding.waits]
+            note = f"{sentence(name_ranks(busy, 'is', 'are'))} left to finish; the stop button ends the cell."
+            report = explain(finding, views, self._cell.seconds)
+            pool.listener.update(dataclasses.replace(report, pool=[note] if busy else []))
+        gone = {view.rank for view in views if view.status in ("failed", "dead")}
+        overdue = self._fault_age > _SECONDS_UNTIL_POLLERS_ARE_RELEASED
+        if not pool.guarded:  # closing the failed ranks' connections frees exactly those that wait for them on gloo
+            await healing.release(pool, [pool.members[rank] for rank in gone if overdue or not pool.uses_nccl])
+        elif overdue:  # as in `while not work.is_completed()`
+            # Also ranks that wait in vain, but count as able to move because they serve RPC.
+            waits = {**finding.unmatched, **{rank: wait for rank, wait in finding.waits.items() if wait.hopeless}}
+            stranded = {rank for rank, wait in waits.items() if gone.intersection(wait.absent)}
+            stranded.update(view.rank for view in views if view.snapshot and view.snapshot.network_failed)
+            await healing.release(pool, [pool.members[rank] for rank in stranded])
+
+    async def _attend_to_gpus(self, finding: Finding, views: Sequence[RankView], confirmed: bool) -> None:
+        pool = self._pool
+        if confirmed:
+            pool.tell((pool.members[rank] for rank in finding.held_in_vain), rq.WaiveHold())
+        if any(view.snapshot and view.snapshot.network_failed for view in views):
+            self._network_failed_at = self._network_failed_at or pool.now
+            if pool.now - self._network_failed_at > _SECONDS_FOR_NEWS_OF_A_DEATH:
+                await healing.release_all(pool)
+
+    def _frozen(self, finding: Finding, views: Sequence[RankView]) -> tuple[int, ...]:
+        """Ranks stopped for too long, once all the others are only waiting."""
+        limit = self._pool.now - self._pool.options.frozen_timeout
+        frozen = [m.rank for m in self._pool.members if m.stopped_since is not None and m.stopped_since < limit]
+        if not frozen or any(v.status == "running" and not v.stopped and v.rank not in finding.waits for v in views):
+            return ()
+        needed = {rank for wait in finding.waits.values() for rank in wait.absent} | self._cell.ranks
+        return tuple(rank for rank in frozen if rank in needed)
+
+    async def _stop(self, kind: str, blame: tuple[int, ...] = ()) -> Report:
+        """A fault that has already been seen remains the verdict."""
+        views = await self._cell.look(_SNAPSHOT_TIMEOUT_SECONDS_AT_A_STOP)
+        finding = judge(views) if self._fault_since else _with_stopped(judge(views, patience=0.5), views)
+        if finding.kind in HEALTHY_KINDS or not self._fault_since:
+            waits = finding.waits if finding.blame else {}
+            finding = Finding(kind, blame or (finding.blame if finding.kind == "waiting" else ()), waits)
+        return await ending.by_force(self._cell, finding, views)
+
+
+def _with_stopped(finding: Finding, views: Sequence[RankView]) -> Finding:
+    stopped = tuple(view.rank for view in views if view.stopped and view.status == "running")
+    return dataclasses.replace(finding, kind="waiting", blame=stopped) if stopped else finding

@@ -1,0 +1,266 @@
+"""The state machine that runs a pool: events and the time go in, and commands come out."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import pickle
+import traceback
+from collections.abc import Awaitable, Iterable
+from dataclasses import dataclass
+
+from nbdist._coordinator import healing, requests
+from nbdist._coordinator.job import Job, Publisher, Stopped
+from nbdist._coordinator.loop import ConnectToEngines, Loop
+from nbdist._coordinator.pool import Pool
+from nbdist._coordinator.startup import describe_pool
+from nbdist._coordinator.watch import watch_hosts
+from nbdist._errors import DistributedError, OptionError
+from nbdist._protocol import clients, hosts, launcher
+from nbdist._protocol.durations import describe_duration
+
+_EVENTS_BETWEEN_CHECKPOINTS = 1000
+_CLIENTS_REMEMBERED = 64
+_SECONDS_FOR_A_JOB_TO_END = 5.0
+
+
+@dataclass(frozen=True)
+class FromClient:
+    client: str
+    message: object
+
+
+@dataclass(frozen=True)
+class ClientLeft:
+    client: str
+
+
+class Coordinator:
+    def __init__(self, setup: launcher.Setup, keys: hosts.Keys, token: str, now: float) -> None:
+        self._loop = Loop(token)
+        self._loop.now = self._idle_since = self._alone_since = now
+        self._clients: dict[str, str] = {}
+        self._info: clients.PoolInfo | None = None
+        self._why_ended = ""
+        self.pool = Pool(self._loop, setup, keys)
+        if setup.inheritance:
+            self._inherit(setup.inheritance)
+
+    @property
+    def next_wake(self) -> float:
+        """When `handle` must be called even without an event."""
+        return min(self._loop.next_wake, self._expiry()[0])
+
+    def handle(self, events: Iterable[object], now: float) -> list[object]:
+        loop, pool = self._loop, self.pool
+        loop.now = now
+        for event in events:
+            self._apply(event)
+        if now >= (expiry := self._expiry())[0]:
+            self._end(expiry[1])
+        loop.step()
+        if pool.last_event - pool.last_saved_event > _EVENTS_BETWEEN_CHECKPOINTS + 10 * len(pool.members):
+            pool.checkpoint()
+        self._announce()
+        commands, loop.commands = loop.commands, []
+        return commands
+
+    def _apply(self, event: object) -> None:
+        match event:
+            case launcher.FromHost():
+                self.pool.on_event(event)
+            case launcher.Reply():
+                self._loop.deliver(event)
+            case launcher.Lifelines(health):
+                for id in health.keys() & self.pool.links.keys():
+                    self.pool.links[id].lifeline = health[id]
+            case launcher.SlurmJob():
+                self.pool.slurm = event
+            case FromClient(client, message):
+                self._on_message(client, message)
+            case ClientLeft(client):
+                self._loop.log(f"{self._clients.pop(client, 'a client')} has left")
+                self._alone_since = self._loop.now
+                self._stop_pull_of(client)
+            case _:
+                self._loop.log(f"ignored {type(event).__name__}")
+
+    def _on_message(self, client: str, message: object) -> None:
+        job = self._running
+        match message:
+            case clients.Hello(_, name):
+                self._loop.log(f"{name} has connected")
+                self._clients[client], self._info = name, None
+                self._stop_pull_of(client)
+            case clients.Submit(id, clients.JobRequest() | None as request):
+                self._submit(client, id, request)
+            case clients.Submit(id, request):
+                self._loop.spawn(self._answer(client, id, request))
+            case clients.Stop(id) if job and job.id == id:
+                self._loop.log(f"{self._clients.get(client)} asks to stop {job.began.title}")
+                job.stop_requested = True
+            case clients.Answer(question, text) if job:
+                job.answers[question] = text
+            case clients.ChunkReceived(id) if job and job.id == id:
+                job.chunks_unconfirmed -= 1
+            case clients.Stop() | clients.Answer() | clients.ChunkReceived():
+                pass  # the job has finished meanwhile
+            case _:
+                self._loop.log(f"ignored {type(message).__name__} from a client")
+
+    @property
+    def _running(self) -> Job | None:
+        return self.pool.job if self.pool.job and not self.pool.job.finished else None
+
+    def _stop_pull_of(self, client: str) -> None:
+        """Its chunks are not logged, so those that were on their way have been lost with the connection."""
+        if (job := self._running) and job.client == client and job.kind is clients.Pull:
+            job.stop_requested = True
+
+    def _submit(self, client: str, id: str, request: clients.JobRequest | None) -> None:
+        pool = self.pool
+        if pool.job and pool.job.id == id:
+            self._loop.emit(launcher.Reply(id, pool.job.finished or pool.job.began))
+            return
+        try:
+            if request is None or pool.last_jobs.get(client) == id:
+                raise OptionError("the pool no longer knows how this cell ended. %dist_log shows what it has kept")
+            self._require_free(client)
+            request = requests.complete(pool, request)
+        except OptionError as error:
+            self._loop.emit(launcher.Reply(id, clients.Finished(error=error)))
+            return
+        began = requests.describe(id, self._clients.get(client, ""), request)
+        pool.job = job = Job(began, client, type(request), pool.now)
+        pool.last_jobs = dict([*pool.last_jobs.items()][-_CLIENTS_REMEMBERED:])
+        pool.last_jobs.pop(client, None)
+        pool.last_jobs[client] = id
+        pool.listener = Publisher(self._loop, id)
+        pool.listener.publish(began)
+        if not isinstance(request, clients.Run):  # a cell does this as it begins
+            pool.log(f"{began.title} begins")
+            pool.checkpoint_job()
+        self._loop.spawn(self._run(job, requests.run_job(pool, job, request)))
+
+    def _require_free(self, client: str) -> None:
+        if self._why_ended:
+            raise OptionError(self._why_ended)
+        if job := self._running:
+            whose = "" if job.client == client else f" for {job.began.who}"
+            time = describe_duration(self.pool.now - job.since)
+            raise OptionError(
+                f"the pool is running {job.began.title}{whose}, begun {time} ago: "
+                "%dist_wait follows it, and %dist_interrupt stops it"
+            )
+
+    async def _run(self, job: Job, work: Awaitable[clients.Finished]) -> None:
+        pool = self.pool
+        finished = await self._outcome(work)
+        job.finished = finished = dataclasses.replace(finished, undefined=job.undefined)
+        job.work, self._idle_since = None, pool.now
+        outcome = finished.report.kind if finished.report else type(finished.error).__name__ if finished.error else "ok"
+        pool.log(f"{job.began.title} ends: {outcome}")
+        if job.began.is_cell and finished.error and finished.report:
+            pool.last_failure = pool.last_cell, finished.report
+        self._announce()
+        if finished.error or job.kind in (clients.Start, clients.Restart, clients.Recover, clients.Save):
+            pool.checkpoint()
+        else:
+            pool.checkpoint_job()
+        pool.listener.publish(finished)
+
+    async def _answer(self, client: str, id: str, request: object) -> None:
+        async def answer() -> clients.Finished:
+            match request:
+                case clients.Shutdown():
+                    self._end("")
+                    return clients.Finished()
+                case clients.GetActivity():
+                    return clients.Finished(self._activity(client))
+            return clients.Finished(await requests.answer_query(self.pool, request))
+
+        self._loop.emit(launcher.Reply(id, await self._outcome(answer())))
+
+    def _activity(self, client: str) -> clients.Activity:
+        pool, job = self.pool, self._running
+        others = tuple(name for other, name in self._clients.items() if other != client)
+        failure = pool.last_failure[1] if pool.last_failure else None
+        if job is None:
+            return clients.Activity(None, pool.now - self._idle_since, others, failure, None)
+        return clients.Activity(job.began, pool.now - job.since, others, failure, pool.listener.board)
+
+    async def _outcome(self, work: Awaitable[clients.Finished]) -> clients.Finished:
+        try:
+            return await work
+        except DistributedError as error:
+            return clients.Finished(report=error.report, error=error)
+        except OptionError as error:
+            return clients.Finished(error=error)
+        except Stopped:
+            return clients.Finished(error=KeyboardInterrupt())
+        except Exception:
+            self._loop.log(text := f"nbdist's coordinator failed. Please report it.\n{traceback.format_exc()}")
+            return clients.Finished(error=RuntimeError(text))
+
+    def _announce(self) -> None:
+        pool = self.pool
+        is_alive = pool.has_started and not (self._why_ended or pool.must_start_anew)
+        description = describe_pool(pool) if pool.has_started else ""
+        info = clients.PoolInfo(pool.options, len(pool.members), description, is_alive, self._why_ended)
+        if self._info is None or self._info.options is not info.options or self._info != info:
+            self._info = info
+            self._loop.emit(info)
+
+    def _expiry(self) -> tuple[float, str]:
+        """When the pool ends if nothing happens, and why."""
+        options, ends = self.pool.options, [(math.inf, "")]
+        if self._running or self._why_ended:
+            return ends[0]
+        if options.idle_timeout is not None:
+            why = f"after {options.idle_timeout:g} s without a cell (--idle-timeout)"
+            ends.append((self._idle_since + options.idle_timeout, why))
+        if options.keep and not self._clients and options.keep_timeout < math.inf:
+            why = f"after {describe_duration(options.keep_timeout)} without a client or a cell (--keep-timeout)"
+            ends.append((max(self._idle_since, self._alone_since) + options.keep_timeout, why))
+        when, why = min(ends)
+        return when, f"the pool and its variables ended {why}"
+
+    def _end(self, reason: str) -> None:
+        async def end() -> None:
+            if job := self._running:
+                job.stop_requested = job.forced = True
+                await self.pool.wait(lambda: job.finished, _SECONDS_FOR_A_JOB_TO_END)
+            await requests.quit_ranks(self.pool, self.pool.members)
+            self._loop.emit(launcher.Exit(reason))
+
+        if not self._why_ended:
+            self._why_ended = reason or clients.SHUT_DOWN
+            self._loop.log(self._why_ended)
+            self._loop.spawn(end())
+
+    def _inherit(self, inheritance: launcher.Inheritance) -> None:
+        """Takes over from a coordinator that has died: its last checkpoint, and what the hosts have said since."""
+        loop = self._loop
+        self.pool = pool = pickle.loads(inheritance.pool)
+        pool.loop, pool.listener = loop, Publisher(loop, "")
+        if inheritance.job:
+            saved_cell = pool.last_cell
+            pool.job, pool.last_jobs, pool.last_cell, pool.carried = pickle.loads(inheritance.job)
+            for rank in pool.job.ranks if pool.job.cell > saved_cell else ():
+                pool.members[rank].running = pool.job.cell
+        loop.emit(ConnectToEngines(pool.services, pool.keys))
+        pool.links = {host.id: host for host in pool.hosts}
+        for id in set(inheritance.hosts) - pool.links.keys():  # they were being started in the place of lost ones
+            loop.emit(launcher.StopHost(id))
+        for event in inheritance.events:
+            pool.on_event(event)
+        for member in pool.members:
+            member.observing = None
+        pool.log(f"the coordinator {inheritance.death.how}, and was started again")
+        pool.restarts.append(hosts.ServiceRestarted("coordinator", inheritance.death))
+        pool.listener = Publisher(loop, pool.job.id)
+        loop.spawn(watch_hosts(pool))
+        if pool.needs_healing:  # some ranks may be waiting in a rebuild that the others never heard of
+            loop.spawn(healing.release_all(pool))
+        if job := self._running:
+            loop.spawn(self._run(job, requests.resume_job(pool, job)))

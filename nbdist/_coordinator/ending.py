@@ -1,0 +1,135 @@
+"""The ways in which a cell ends. Each frees the ranks, heals the pool if need be, and gives the final Report."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from nbdist._coordinator import healing, safe_points
+from nbdist._coordinator.host_reports import lost_host_report
+from nbdist._coordinator.pool import Pool
+from nbdist._coordinator.running_cell import RunningCell
+from nbdist._diagnosis import Finding, RankView, explain
+from nbdist._protocol import requests as rq
+from nbdist._protocol.facts import user_frame
+from nbdist._protocol.ranks import name_ranks, sentence
+from nbdist._protocol.report import Report
+
+_SECONDS_TO_LIST_TENSORS = 0.2
+_SECONDS_TO_LEAVE_UNAIDED = 1.0
+_SECONDS_TO_OBEY_AN_INTERRUPT = 0.6
+_SECONDS_TO_OBEY_A_RELEASE = 0.7
+_SECONDS_BETWEEN_RELEASES = 2.0  # a request is lost if the controller dies
+
+
+async def healthy(cell: RunningCell, finding: Finding, views: Sequence[RankView]) -> Report:
+    pool, report = cell.pool, explain(finding, views, cell.seconds)
+    snapshots = [view.snapshot for view in views if view.snapshot]
+    earlier, pool.carried = pool.carried, {(s.rank, op.channel, op.seq) for s in snapshots for op in s.pending}
+    if pool.carried <= earlier:
+        report = dataclasses.replace(report, pool=[])  # they have been warned of
+    caught_an_error = any(snapshot.broken for snapshot in snapshots)
+    if not (pool.restarts or caught_an_error):
+        return report
+    _decide(cell, report)
+    return await _healed(cell, report)
+
+
+async def with_fault(cell: RunningCell, finding: Finding, views: Sequence[RankView]) -> Report:
+    """Ranks that go on after their release, as in a `finally` block, are left to finish."""
+    pool, job, report = cell.pool, cell.job, await _report(cell, finding, views)
+    await healing.release(pool, cell.running)
+    patience = _SECONDS_TO_OBEY_AN_INTERRUPT if job.fail_fast else _SECONDS_TO_LEAVE_UNAIDED
+    if not (await pool.wait(lambda: _over(cell) or job.stop_requested, patience) or job.fail_fast):
+        were = sentence(name_ranks((member.rank for member in cell.running), "was", "were"))
+        note = f"{were} released, and still at work. The stop button ends the cell."
+        pool.listener.update(dataclasses.replace(report, pool=[note]))
+        while not await pool.wait(lambda: _over(cell) or cell.must_stop, _SECONDS_BETWEEN_RELEASES, cell.prompts.serve):
+            await healing.release(pool, cell.running)
+    return await resume(cell, report)
+
+
+async def by_force(cell: RunningCell, finding: Finding, views: Sequence[RankView]) -> Report:
+    report = await _report(cell, finding, views)
+    await _interrupt(cell)
+    return await _healed(cell, dataclasses.replace(report, blame=report.blame or [m.rank for m in cell.running]))
+
+
+async def resume(cell: RunningCell, verdict: Report) -> Report:
+    if not _over(cell):
+        await _interrupt(cell)
+    return await _healed(cell, verdict)
+
+
+async def with_lost_host(cell: RunningCell) -> Report:
+    pool = cell.pool
+    pool.needs_healing = True
+    pool.listener.update(lost_host_report(pool))
+    await healing.release_all(pool)
+    while not cell.job.fail_fast and not await pool.wait(
+        lambda: not cell.running or cell.must_stop or pool.hosts[0].lost, _SECONDS_BETWEEN_RELEASES
+    ):
+        healing.end_lost_cells(pool)
+        await healing.release_all(pool)
+    await _interrupt(cell)
+    return lost_host_report(pool)
+
+
+def _over(cell: RunningCell) -> bool:
+    return all(member.stopped_since is not None for member in cell.running)
+
+
+def _decide(cell: RunningCell, report: Report) -> None:
+    """Freeing the ranks destroys the evidence, so a coordinator's successor must inherit the verdict."""
+    pool = cell.pool
+    pool.log(f"cell {cell.number} is judged {report.kind}, with the blame on ranks {report.blame}")
+    cell.job.verdict, pool.failed_cell = report, cell.number if report.is_fault else pool.failed_cell
+    pool.checkpoint()
+
+
+async def _healed(cell: RunningCell, report: Report) -> Report:
+    if cell.job.fail_fast:
+        cell.pool.needs_healing = True
+        return report
+    result = await healing.heal(cell.pool, cell.job)
+    return dataclasses.replace(report, pool=result.notes, commands=result.commands)
+
+
+async def _interrupt(cell: RunningCell) -> None:
+    pool = cell.pool
+    pool.failed_cell = cell.number
+    cell.prompts.closed, cell.job.stop_requested = True, False
+    if not cell.job.fail_fast:
+        await safe_points.reach(cell)
+    cell.job.stop_requested = False
+    calls = {member: pool.call(member, rq.Interrupt(cell.number)) for member in cell.running}
+    healing.end_lost_cells(pool)
+    if not pool.guarded:
+        await healing.release_all(pool)
+    if not await pool.wait(lambda: _over(cell), _SECONDS_TO_OBEY_AN_INTERRUPT):
+        # Some native code holds the GIL, which silences the control thread, and yet checks for signals.
+        pool.signal((member for member in cell.running if not calls[member].done), "SIGINT")
+        await healing.release_all(pool)
+        await pool.wait(lambda: _over(cell), _SECONDS_TO_OBEY_A_RELEASE)
+    for call in calls.values():
+        pool.forget(call)
+    cell.job.stop_requested = False  # a double click is one request
+
+
+async def _report(cell: RunningCell, finding: Finding, views: Sequence[RankView]) -> Report:
+    cell.job.undefined = tuple(dict.fromkeys(v.failure.undefined for v in views if v.failure and v.failure.undefined))
+    report = await _with_healthy_tensors(cell.pool, explain(finding, views, cell.seconds), finding, views)
+    _decide(cell, report)
+    return report
+
+
+async def _with_healthy_tensors(pool: Pool, report: Report, finding: Finding, views: Sequence[RankView]) -> Report:
+    well = next((v.rank for v in views if v.rank not in finding.blame and v.status in ("running", "finished")), None)
+    if well is None or not (report.causes and (cause := report.causes[0]).tensors):
+        return report
+    frame = user_frame(tuple(cause.frames))
+    request = rq.ListTensors(frame.function if frame else "", tuple(tensor.name for tensor in cause.tensors))
+    reply = (await pool.ask([pool.members[well]], request, _SECONDS_TO_LIST_TENSORS)).get(well)
+    if reply and isinstance(reply.value, tuple) and reply.value:
+        cause = dataclasses.replace(cause, healthy_rank=well, healthy_tensors=list(reply.value))
+    return dataclasses.replace(report, causes=[cause, *report.causes[1:]])

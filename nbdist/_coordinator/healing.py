@@ -1,0 +1,249 @@
+"""Brings the pool back in step after a fault, and says what was kept and what was not."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from nbdist._coordinator import assessing
+from nbdist._coordinator.aftermath import Aftermath
+from nbdist._coordinator.host_reports import describe_next_steps
+from nbdist._coordinator.job import Job, Stopped
+from nbdist._coordinator.members import Member
+from nbdist._coordinator.pool import Pool
+from nbdist._coordinator.startup import Startup
+from nbdist._diagnosis import RankView, WaitGraph, judge
+from nbdist._errors import StartupError
+from nbdist._protocol import requests as rq
+from nbdist._protocol import training
+from nbdist._protocol.facts import Snapshot
+from nbdist._protocol.ranks import name_ranks, sentence, span
+
+_ATTEMPTS = 5
+_SECONDS_TO_FREEZE = 2.0
+_SECONDS_FOR_THE_GPUS = 10.0
+
+
+class _Setback(Exception):
+    """A second fault, during the healing."""
+
+
+class _StillBusy(Exception):
+    """A GPU has not come to rest. Its message is for the user."""
+
+
+async def heal(pool: Pool, job: Job) -> Aftermath:
+    """`pool.needs_healing` stays set unless it is in step again."""
+    pool.needs_healing = True
+    pool.log("healing begins")
+    pool.checkpoint()
+    try:
+        return await _heal(pool, job)
+    finally:
+        pool.log(f"healing ends {'unfinished' if pool.needs_healing else f'in generation {pool.generation}'}")
+
+
+async def _heal(pool: Pool, job: Job) -> Aftermath:
+    notes: list[str] = []
+    for attempt in range(_ATTEMPTS):
+        if pool.lost_hosts:
+            await release_all(pool)
+            return Aftermath([*notes, *describe_next_steps(pool)])
+        try:
+            if attempt:
+                notes += [f"Rank {m.rank} {m.death.how} during the recovery." for m in pool.members if m.death]
+            await _replace_dead(pool, job)
+            if pool.unavailable:
+                end_lost_cells(pool)
+                await release_all(pool)
+                return Aftermath([*notes, describe_unavailable(pool)])
+            result = await _repair(pool, job)
+            return Aftermath(notes + result.notes, result.commands)
+        except (_Setback, StartupError) as error:
+            setback = str(error)
+            pool.log(f"attempt {attempt + 1} at healing has failed")
+            await release_all(pool)
+        except _StillBusy as error:
+            return Aftermath([*notes, str(error)])
+        except Stopped:
+            await release_all(pool)
+            notes.append("The recovery was stopped. The next cell completes it; the variables are still there.")
+            return Aftermath(notes)
+        finally:
+            pool.listener.progress("")
+    notes.append(
+        f"The process groups could not be rebuilt ({setback}), so they refuse all operations. "
+        "Cells that do not communicate still run: save what you need, then %dist_restart."
+    )
+    return Aftermath(notes)
+
+
+async def release_all(pool: Pool) -> None:
+    await release(pool, pool.members)
+
+
+async def release(pool: Pool, members: Sequence[Member]) -> None:
+    """On NCCL it is all ranks or none, because one rank's abort can give its peers wrong values."""
+    if members and pool.uses_nccl:
+        members = pool.members
+        if pool.frozen_generation < pool.generation:
+            pool.frozen_generation = pool.generation
+            able = (member for member in members if member.is_able and member.reachable)
+            await pool.ask(able, rq.Freeze(pool.generation), _SECONDS_TO_FREEZE)
+    pool.tell(members, rq.Release(pool.generation))
+
+
+def end_lost_cells(pool: Pool) -> None:
+    """A rank whose request was lost would count as running for good. One that has begun the cell ignores this."""
+    for member in pool.members:
+        if member.running:
+            pool.tell([member], rq.RunCell(member.running, None, 0))
+
+
+def describe_unavailable(pool: Pool) -> str:
+    ranks = [member.rank for member in pool.unavailable]
+    stopped = all(member.stopped_since for member in pool.unavailable)
+    state = (
+        name_ranks(ranks, "is stopped", "are stopped")
+        if stopped
+        else name_ranks(ranks, "does not respond", "do not respond")
+    )
+    return (
+        f"{sentence(state)}, so the process groups cannot be rebuilt yet. Wait and run the next cell, or replace "
+        f"{'it' if len(ranks) == 1 else 'them'} with %dist_restart {span(ranks)}; the other ranks keep their variables."
+    )
+
+
+async def _replace_dead(pool: Pool, job: Job) -> None:
+    dead = [member for member in pool.members if member.death]
+    pool.replaced.update(member.rank for member in dead)
+    assessing.note_deaths(pool, dead)
+    pool.launch((member.plan, member.host) for member in dead)
+    if pool.restarts:  # requests in flight are lost, and the engines have to reconnect
+        for member in pool.members:
+            member.reachable, member.observing = False, None
+    unavailable = pool.unavailable
+    if arriving := [member for member in pool.members if not member.reachable and member not in unavailable]:
+        await Startup(pool, job).await_ranks(arriving)
+
+
+async def _repair(pool: Pool, job: Job) -> Aftermath:
+    restarts = list(pool.restarts)
+
+    async def take_stock(while_busy: Callable[[Mapping[int, rq.Stock]], object]) -> dict[int, rq.Stock]:
+        began = pool.now
+        while while_busy(stocks := await _ask_all(pool, job, rq.TakeStock(), len(restarts))):
+            if (seconds := pool.now - began) > _SECONDS_FOR_THE_GPUS:
+                break
+            pool.listener.progress("Waiting for the GPUs…" if seconds > 1 else "")
+            await pool.sleep(0.01 + seconds / 10)
+        return stocks
+
+    # An abort would spoil what is about to complete.
+    stocks = await take_stock(lambda stocks: pool.frozen_generation < pool.generation and _gpus_are_at_work(stocks))
+    rebuild = _out_of_step(pool, stocks) or any(restart.name == "store" for restart in restarts)
+    if rebuild and pool.uses_nccl:
+        await release_all(pool)
+        stocks = await take_stock(lambda stocks: not all(stock.release_has_ended for stock in stocks.values()))
+        if busy := [rank for rank, stock in stocks.items() if not stock.release_has_ended]:
+            raise _StillBusy(_describe_busy_gpus(busy))
+    without_gpu = [rank for rank, stock in stocks.items() if stock.gpu_is_lost]
+    groups = _groups_to_build(pool, stocks, without_gpu)
+    pool.generation += rebuild
+    # Remembered across attempts: a rebuild that fails half-way has already erased the evidence on some ranks.
+    pool.mid_step.update(*(stock.mid_step for stock in stocks.values()))
+    pool.aborted_vias.update(*(stock.vias_on_gpu for stock in stocks.values() if rebuild))
+    counts = {stock.accumulation for stock in stocks.values()}
+    cell_failed = pool.failed_cell == pool.last_cell
+    cut_training = cell_failed and any(stock.has_trained for stock in stocks.values())
+    if len(counts) > 1 or (any(counts) and (cut_training or training.DDP in pool.mid_step)):
+        pool.mid_step.add(training.ACCELERATE)
+    count = max(1, *(stock.snapshot.group_count for stock in stocks.values()))  # new ranks lack the default group
+    generation = pool.generation if rebuild else None
+    request = rq.Repair(
+        generation, groups, count, frozenset(pool.mid_step), tuple(pool.aborted_vias), pool.last_save, cell_failed
+    )
+    pool.checkpoint()
+    repaired: dict[int, rq.Repaired] = await _ask_all(pool, job, request, len(restarts))
+
+    replaced, pool.replaced = pool.replaced, set()
+    pool.aborted_vias, pool.mid_step = set(), set()
+    del pool.restarts[: len(restarts)]
+    pool.needs_healing = False
+    if rebuild:
+        pool.carried = set()
+        for member in pool.members:
+            member.snapshot = None
+    notes = [f"The pool's {restart.name} {restart.death.how}, and was started again." for restart in restarts]
+    notes += ["The process groups were rebuilt."] if rebuild else []
+    result = assessing.conclude(pool, stocks, repaired, replaced, cut_training)
+    return Aftermath(notes + result.notes, result.commands)
+
+
+def _gpus_are_at_work(stocks: Mapping[int, rq.Stock]) -> bool:
+    snapshots = [stock.snapshot for stock in stocks.values()]
+    if any(s.network_failed for s in snapshots) or not any(op.on_stream for s in snapshots for op in s.pending):
+        return False
+    graph = WaitGraph([RankView(s.rank, "failed", s) for s in snapshots])
+    queued = ((s.rank, op) for s in snapshots for op in s.pending if op.on_stream)
+    return any(graph.may_complete(rank, op) and not graph.gap(rank, op).absent for rank, op in queued)
+
+
+def _describe_busy_gpus(ranks: Sequence[int]) -> str:
+    return (
+        f"NCCL was aborted, but the GPU of {name_ranks(ranks)} is still running other kernels, so the process groups "
+        "cannot be rebuilt yet, and nothing was checked. Wait and run the next cell. If those kernels never end, as "
+        f"when they wait for a peer through another library, use %dist_restart {span(ranks)}."
+    )
+
+
+def _groups_to_build(
+    pool: Pool, stocks: Mapping[int, rq.Stock], without_gpu: Sequence[int]
+) -> tuple[rq.GroupSpec, ...]:
+    specs = [spec for stock in stocks.values() for spec in stock.groups]
+    specs.append(rq.GroupSpec(rq.DEFAULT_CHANNEL, "0", tuple(stocks), pool.placement.backend))
+    connected = {spec for spec in specs if spec.connected and set(without_gpu).isdisjoint(spec.members)}
+    return tuple(dataclasses.replace(spec, connected=spec in connected) for spec in dict.fromkeys(specs))
+
+
+async def _ask_all(pool: Pool, job: Job, request: object, known_restarts: int) -> dict[int, Any]:
+    calls = {member: pool.call(member, request) for member in pool.members}
+
+    def check() -> None:
+        job.check()
+        if pool.lost_hosts or pool.unavailable or len(pool.restarts) > known_restarts or any(m.death for m in calls):
+            raise _Setback("processes kept failing")
+
+    def refusals() -> dict[int, rq.Refusal]:
+        return {member.rank: call.value for member, call in calls.items() if isinstance(call.value, rq.Refusal)}
+
+    def finished() -> object:
+        return all(call.done for call in calls.values()) or refusals()
+
+    try:
+        if not await pool.wait(finished, 2.0, check):
+            late = name_ranks(member.rank for member, call in calls.items() if not call.done)
+            pool.listener.progress(f"Rebuilding the process groups: waiting for {late}…")
+            if not await pool.wait(finished, pool.options.start_timeout, check):
+                raise _Setback(f"{late} did not answer")
+        for rank, refusal in refusals().items():
+            await pool.wait(bool, 0.1, check)  # a death is the likeliest cause, and its news may be on the way
+            raise _Setback(f"rank {rank}: {refusal.message.splitlines()[-1]}")
+    finally:
+        for call in calls.values():
+            pool.forget(call)
+    return {member.rank: call.value for member, call in calls.items()}
+
+
+def _out_of_step(pool: Pool, stocks: Mapping[int, rq.Stock]) -> bool:
+    """An error that strands nobody needs no rebuild."""
+    snapshots = [stock.snapshot for stock in stocks.values()]
+    if not pool.guarded or any(stock.snapshot.broken or not stock.groups for stock in stocks.values()):
+        return True
+    if {(s.rank, op.channel, op.seq) for s in snapshots for op in s.pending} - pool.carried:
+        return True
+    quiet = [
+        RankView(s.rank, "finished", Snapshot(s.rank, s.cell, posted=s.posted, recent=s.recent)) for s in snapshots
+    ]
+    return judge(quiet).kind != "ok"

@@ -1,0 +1,81 @@
+"""A client's request that needs the pool for itself, and the events by which it is followed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from nbdist._coordinator.loop import Loop
+from nbdist._protocol import clients
+from nbdist._protocol.listener import Listener, Output
+from nbdist._protocol.report import Report
+
+
+class Stopped(Exception):
+    """The user asked the job to stop."""
+
+
+@dataclass(eq=False)
+class Job:
+    began: clients.Began
+    client: str
+    kind: type
+    """The class of its request."""
+    since: float
+    stop_requested: bool = False
+    forced: bool = False
+    """Its ranks are about to end, so no step of training is worth finishing."""
+    cell: int = 0
+    """The latest that it has sent to the ranks."""
+    ranks: frozenset[int] = frozenset()
+    timeout: float | None = None
+    fail_fast: bool = False
+    work: object = None
+    verdict: Report | None = None
+    """On that cell, once a fault or a stop has decided it."""
+    undefined: tuple[str, ...] = ()
+    answers: dict[str, str | None] = field(default_factory=dict)
+    chunks_unconfirmed: int = 0
+    finished: clients.Finished | None = None
+
+    @property
+    def id(self) -> str:
+        return self.began.id
+
+    def check(self) -> None:
+        """Raise once for each request to stop."""
+        if self.stop_requested or self.forced:
+            self.stop_requested = False
+            raise Stopped
+
+
+class Publisher(Listener):
+    def __init__(self, loop: Loop, id: str) -> None:
+        self._loop = loop
+        self._id = id
+        self._progress = ""
+        self.board: Report | None = None
+
+    def publish(self, body: object) -> None:
+        self._loop.emit(clients.Event(self._id, body))
+
+    def begin(self, ranks: Sequence[int]) -> None:
+        self.publish(clients.CellSent(tuple(ranks)))
+
+    def output(self, event: Output) -> None:
+        self.publish(event)
+
+    def rank_ended(self, rank: int) -> None:
+        self.publish(clients.RankEnded(rank))
+
+    def progress(self, text: str) -> None:
+        if text != self._progress:
+            self._progress = text
+            self.publish(clients.Progress(text))
+
+    def note(self, text: str) -> None:
+        self.publish(clients.Note(text))
+
+    def update(self, report: Report) -> None:
+        self.board = report
+        self.publish(clients.Update(report))

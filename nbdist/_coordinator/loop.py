@@ -1,0 +1,122 @@
+"""Steps the coordinator's coroutines. Time comes in from outside, and all that they do goes out as commands.
+
+So the same events at the same times always give the same commands, and a test can choose their order.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import types
+from collections.abc import Callable, Coroutine, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nbdist._protocol.hosts import Keys, Services
+from nbdist._protocol.launcher import Reply
+
+_SECONDS_BETWEEN_CHECKS = 0.05  # a condition may depend on the time
+
+
+@dataclass(frozen=True)
+class ConnectToEngines:
+    services: Services
+    keys: Keys
+
+
+@dataclass(frozen=True)
+class ToRank:
+    id: str
+    identity: str
+    request: object
+    buffers: Sequence[Any] = ()
+
+
+@dataclass(frozen=True)
+class Log:
+    """A line for the debug log. It holds none of the user's code, values or output."""
+
+    text: str
+
+
+@dataclass(eq=False)
+class Call:
+    """A request, and its reply once that has come."""
+
+    id: str
+    sent: float
+    done: bool = False
+    value: Any = None
+    buffers: Sequence[memoryview] = ()
+
+
+@types.coroutine
+def _pause(until: float) -> Generator[float, None, None]:
+    yield until
+
+
+class Loop:
+    def __init__(self, token: str) -> None:
+        """`token` is random, so that ids differ from those of an earlier coordinator."""
+        self.now = 0.0
+        self.commands: list[object] = []
+        self._ids = (f"{token}{number:08x}" for number in itertools.count())
+        self._calls: dict[str, Call] = {}
+        self._tasks: dict[Coroutine[float, None, None], float] = {}
+
+    @property
+    def next_wake(self) -> float:
+        return min(self._tasks.values(), default=math.inf)
+
+    def new_id(self) -> str:
+        return next(self._ids)
+
+    def emit(self, command: object) -> None:
+        self.commands.append(command)
+
+    def log(self, text: str) -> None:
+        self.emit(Log(text))
+
+    def new_call(self) -> Call:
+        call = Call(self.new_id(), self.now)
+        self._calls[call.id] = call
+        return call
+
+    def forget(self, call: Call) -> None:
+        self._calls.pop(call.id, None)
+
+    def deliver(self, reply: Reply) -> None:
+        if call := self._calls.pop(reply.id, None):
+            call.done, call.value, call.buffers = True, reply.value, reply.buffers
+
+    def spawn(self, task: Coroutine[Any, None, None]) -> None:
+        self._tasks[task] = self.now
+
+    def step(self) -> None:
+        """Lets every task go as far as it can. One that ends or begins may be what another waits for."""
+        stepped = None
+        while stepped != (tasks := list(self._tasks)):
+            stepped = tasks
+            for task in tasks:
+                try:
+                    self._tasks[task] = task.send(None)
+                except StopIteration:
+                    del self._tasks[task]
+
+    async def wait(
+        self, condition: Callable[[], object], timeout: float | None, check: Callable[[], None] | None = None
+    ) -> bool:
+        """False if the time ran out. `check` raises to give up."""
+        deadline = self.now + (math.inf if timeout is None else timeout)
+        while not condition():
+            if check:
+                check()
+            if self.now >= deadline:
+                return False
+            await _pause(min(deadline, self.now + _SECONDS_BETWEEN_CHECKS))
+        return True
+
+    async def sleep(self, seconds: float) -> None:
+        deadline = self.now + seconds
+        while self.now < deadline:
+            await _pause(deadline)

@@ -1,0 +1,103 @@
+"""What the coordinator knows of each host and each rank."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass, field
+
+from nbdist._coordinator.loop import Call
+from nbdist._launch.placement import Share
+from nbdist._protocol import hosts
+from nbdist._protocol.facts import Death, Frame, Snapshot
+from nbdist._protocol.launcher import LinkHealth, Loss, Node
+from nbdist._protocol.recovering import Sketch
+
+
+class State(enum.Enum):
+    IDLE = "idle"
+    RUNNING = "running"
+    STOPPED = "stopped"
+    DEAD = "dead"
+
+
+@dataclass(eq=False)
+class Host:
+    id: str
+    name: str
+    is_remote: bool = False
+    count: int | None = 0
+    """The ranks that were asked for there. None leaves it to the placement."""
+    node: Node | None = None
+    facts: hosts.HostFacts | None = None
+    share: Share | None = None
+    listening: hosts.Listening | None = None
+    dialled: hosts.Dialled | None = None
+    interface: hosts.Interface | None = None
+    lifeline: LinkHealth | None = None
+    prepared: hosts.Prepared | None = None
+    usage: hosts.Usage | None = None
+    silence: float = 0.0
+    """Seconds since its last message."""
+    quiet_for: float = 0.0
+    """Seconds for which it has not answered, or 0 while that is nothing unusual."""
+    answers: bool = True
+    """Its operating system does, whatever the supervisor is doing."""
+    lost: Loss | None = None
+
+    @property
+    def is_back(self) -> bool:
+        """It was given up, and answers again."""
+        return bool(self.lost and self.lost.may_return and not self.quiet_for)
+
+
+@dataclass(eq=False)
+class Member:
+    """One process in the place of a rank. A replacement is a new Member."""
+
+    plan: hosts.RankPlan
+    host: Host
+    identity: str
+    pid: int | None = None
+    registered: bool = False
+    reachable: bool = False
+    stopped_since: float | None = None
+    death: Death | None = None
+    running: int | None = None
+    """The cell that it has been sent and has not ended."""
+    ended: hosts.Ended | None = None
+    snapshot: Snapshot | None = None
+    observing: Call | None = None
+    asked_since: float = 0.0
+    """When it was first asked for the snapshot that it owes."""
+    dumped_stack: tuple[Frame, ...] | None = None
+    prompt: hosts.Prompt | None = None
+    died_in: float = math.inf
+    """The cell in which it died, if any."""
+    sketches: dict[str, list[tuple[int, Sketch | None]]] = field(default_factory=dict)
+    """Of each variable, the last two, each with its cell."""
+
+    @property
+    def rank(self) -> int:
+        return self.plan.rank
+
+    @property
+    def state(self) -> State:
+        if self.death or (self.host.lost and not self.host.lost.may_return):
+            return State.DEAD
+        if self.stopped_since is not None or self.host.quiet_for:
+            return State.STOPPED
+        return State.RUNNING if self.running else State.IDLE
+
+    @property
+    def is_able(self) -> bool:
+        """It can be expected to answer."""
+        return self.state in (State.IDLE, State.RUNNING)
+
+    def die(self, death: Death) -> None:
+        self.death, self.died_in = death, self.running or math.inf
+        self.running = self.prompt = self.stopped_since = None
+
+    def sketches_before(self, cell: float) -> dict[str, Sketch]:
+        latest = {name: [s for at, s in kept if at < cell][-1:] for name, kept in self.sketches.items()}
+        return {name: found[0] for name, found in latest.items() if found and found[0] is not None}

@@ -1,0 +1,76 @@
+"""Asks the ranks what they are doing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection
+
+from nbdist._coordinator.members import Member
+from nbdist._coordinator.pool import Pool
+from nbdist._diagnosis import RankView
+from nbdist._protocol import hosts
+from nbdist._protocol import requests as rq
+from nbdist._protocol.facts import Snapshot
+
+_SECONDS_UNTIL_SILENT = 1.0
+
+
+async def observe(
+    pool: Pool, participants: Collection[int], cell: int, patience: float, give_up: Callable[[], object]
+) -> list[RankView]:
+    """Fresh views. A rank that has not answered in time is not waited for again, and is asked ever more rarely."""
+    for member in pool.members:
+        if (call := member.observing) is None:
+            member.asked_since = pool.now
+        elif call.done or pool.now - call.sent < max(_SECONDS_UNTIL_SILENT, call.sent - member.asked_since):
+            continue
+        else:  # the request may have been lost
+            pool.forget(call)
+        member.observing = None if member.death else pool.call(member, rq.Observe())
+
+    def awaited(member: Member) -> bool:
+        pending = member.observing and not member.observing.done
+        return bool(pending and member.is_able and not member.host.lost and pool.now - member.asked_since < patience)
+
+    await pool.wait(lambda: give_up() or not any(map(awaited, pool.members)), patience)
+    return [view_of(member, participants, cell, _answer(pool, member)) for member in pool.members]
+
+
+def _answer(pool: Pool, member: Member) -> Snapshot | None:
+    if (call := member.observing) and call.done:
+        member.observing = member.dumped_stack = None
+        if not isinstance(call.value, Snapshot):
+            pool.log(f"rank {member.rank} could not take a snapshot: {call.value}")
+            return None
+        if member.snapshot is None or call.value.version >= member.snapshot.version:
+            member.snapshot = call.value
+        return member.snapshot
+    if call and pool.now - member.asked_since > _SECONDS_UNTIL_SILENT and member.is_able:
+        # Native code that holds the GIL silences the control thread, but not faulthandler.
+        pool.command(member.host, hosts.DumpStack(member.rank))
+    return None
+
+
+def view_of(member: Member, participants: Collection[int], cell: int, snapshot: Snapshot | None) -> RankView:
+    """`snapshot` is None for a rank that is silent."""
+    ended = member.ended if member.running is None and member.ended and member.ended.cell == cell else None
+    failure = ended.failure if ended else None
+    if member.host.lost:  # that has a report of its own, and the other ranks may still run cells
+        return RankView(member.rank, "idle", member.snapshot or Snapshot(member.rank, 0), host=member.host.name)
+    if member.death:
+        status = "dead"
+    elif member.running is not None or (member.rank in participants and not ended):
+        status = "running"
+    else:
+        status = "idle" if not ended else "failed" if failure else "finished"
+    if ended and snapshot and snapshot.version < ended.snapshot.version:
+        snapshot = ended.snapshot
+    if snapshot is None and failure:
+        snapshot = member.snapshot
+    elif snapshot is None or (status == "running" and snapshot.cell < (member.running or cell)):
+        known = member.snapshot or Snapshot(member.rank, 0)
+        snapshot = dataclasses.replace(known, free=True, pending=(), stack=member.dumped_stack or ())
+    stopped = member.stopped_since is not None
+    return RankView(
+        member.rank, status, snapshot, None if member.death else failure, member.death, stopped, member.host.name
+    )

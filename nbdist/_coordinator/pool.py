@@ -1,0 +1,281 @@
+"""The state of a pool. Events change it, and jobs wait for it to change."""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from nbdist._coordinator.job import Job, Publisher
+from nbdist._coordinator.loop import Call, Loop, ToRank
+from nbdist._coordinator.members import Host, Member
+from nbdist._diagnosis.refilling import Estate
+from nbdist._diagnosis.replicas import Memory
+from nbdist._launch.options import Options
+from nbdist._launch.placement import Placement
+from nbdist._protocol import hosts, launcher
+from nbdist._protocol.facts import Frame
+from nbdist._protocol.launcher import Loss
+from nbdist._protocol.recovering import Counter, Sketched
+from nbdist._protocol.report import Report
+from nbdist._protocol.requests import Code
+from nbdist._protocol.saves import SaveOrder
+
+_SOURCES_KEPT = 500
+
+
+class Pool:
+    placement: Placement
+
+    def __init__(self, loop: Loop, setup: launcher.Setup, keys: hosts.Keys) -> None:
+        self.loop = loop
+        self.listener = Publisher(loop, "")
+        """That of the latest job, which also gets what threads print after it."""
+        self.options: Options = setup.options
+        self.folder = setup.folder
+        self.python_version = setup.python_version
+        self.keys = keys
+        self.hosts: list[Host] = []
+        """The first is on the coordinator's machine, and runs the controller and the store. It may have no ranks."""
+        self.links: dict[str, Host] = {}
+        """By id: the hosts, and those that are being started in the place of lost ones."""
+        self.slurm: launcher.SlurmJob | None = None
+        self.notes: list[str] = []
+        """What the user should know about the start."""
+        self.members: list[Member] = []
+        self.has_started = False
+        self.services: hosts.Services | None = None
+        self.restarts: list[hosts.ServiceRestarted] = []
+        """Of the coordinator, the controller and the store, until a job has told the user."""
+        self.generation = -1
+        self.frozen_generation = -1
+        """The latest in which the ranks were told to stop trusting their GPUs' results."""
+        self.needs_healing = False
+        self.mid_step: set[str] = set()
+        """The adapters whose models a fault has left so, until a repair has reset them."""
+        self.aborted_vias: set[str] = set()
+        self.memory = Memory()
+        self.replaced: set[int] = set()
+        """New ranks, until the user has been told what they lack."""
+        self.estates: dict[int, Estate] = {}
+        """What each replaced rank has lost, until %dist_recover has given it what it can."""
+        self.counters: list[Counter] = []
+        """Those that the latest fault in training has left behind."""
+        self.last_save: SaveOrder | None = None
+        self.carried: set[tuple[int, str, int]] = set()
+        """Asynchronous operations that a healthy cell left pending: rank, channel and sequence number."""
+        self.guarded = self.options.guard
+        self.last_cell = 0
+        self.failed_cell = -1
+        """The latest that ended with a fault."""
+        self.last_failure: tuple[int, Report] | None = None
+        """Of the latest cell of the user's own that failed."""
+        self.job: Job | None = None
+        """The latest, which may have finished."""
+        self.last_jobs: dict[str, str] = {}
+        """By client. A client submits its job again after a lost connection."""
+        self.last_event = self.last_saved_event = 0
+        self._sources: dict[str, Code] = {}
+
+    def on_event(self, message: launcher.FromHost) -> None:
+        self.last_event = message.number or self.last_event
+        if (host := self.links.get(message.host)) is None:
+            return
+        host.silence = 0.0
+        match event := message.event:
+            case hosts.Beat():
+                pass
+            case hosts.RankEvent() if self.members[event.rank].host is not host:  # the host has been replaced
+                pass
+            case hosts.Text() | hosts.Published() | hosts.Notice():
+                self.listener.output(event)
+            case hosts.RankEvent():
+                self._on_rank_event(self.members[event.rank], event)
+            case hosts.HostFacts():
+                host.facts = event
+            case hosts.Listening():
+                host.listening = event
+            case hosts.Dialled():
+                host.dialled = event
+            case hosts.Services():
+                self.services = event
+            case hosts.Prepared():
+                host.prepared = event
+            case hosts.Usage():
+                host.usage = event
+            case hosts.ServiceRestarted():
+                self.log(f"the {event.name} {event.death.how}, and was started again")
+                self.restarts.append(event)
+            case Loss():
+                self.lose(host, event)
+            case _:
+                self.log(f"ignored {type(event).__name__} from {host.name}")
+
+    def lose(self, host: Host, loss: Loss) -> None:
+        """The first final word on a host stands."""
+        if host.lost is None or host.lost.may_return:
+            self.log(f"host {host.name} is {'away' if loss.may_return else 'lost'}: {loss.summary}")
+            host.lost = loss
+        if not loss.may_return:
+            self.stop_host(host)
+
+    def regain_hosts(self) -> list[Host]:
+        """Only a job may do this, so that a host never stops being lost in the middle of one."""
+        returned = [host for host in self.hosts if host.is_back]
+        for host in returned:
+            self.log(f"host {host.name} is back")
+            host.lost, self.needs_healing = None, True
+        return returned
+
+    def _on_rank_event(self, member: Member, event: hosts.RankEvent) -> None:
+        match event:
+            case hosts.Forked(_, pid):
+                self.log(f"rank {member.rank} is process {pid} on {member.host.name}")
+                member.pid = pid
+            case hosts.Registered():
+                member.registered = True
+            case hosts.Paused(_, stopped):
+                self.log(f"rank {member.rank} was {'stopped' if stopped else 'continued'} by a signal")
+                member.stopped_since = self.now if stopped else None
+            case hosts.StackDump(_, stack):
+                member.dumped_stack = self._with_source(stack)
+            case hosts.Prompt():
+                member.prompt = event
+            case Sketched(_, cell, changed):
+                for name, sketch in changed.items():
+                    earlier = [entry for entry in member.sketches.get(name, ()) if entry[0] < cell]
+                    member.sketches[name] = [*earlier[-1:], (cell, sketch)]
+            case hosts.Exited(_, death):
+                self.log(f"rank {member.rank} {death.how}")
+                self.listener.rank_ended(member.rank)
+                member.die(dataclasses.replace(death, stack=self._with_source(death.stack)))
+            case hosts.Ended():
+                member.ended, member.snapshot = event, event.snapshot
+                if event.cell >= (member.running or 0):  # a new coordinator also hears of earlier cells
+                    self.listener.rank_ended(member.rank)
+                    member.running = member.prompt = None
+            case _:
+                self.log(f"ignored {type(event).__name__} from rank {member.rank}")
+
+    @property
+    def now(self) -> float:
+        return self.loop.now
+
+    def log(self, text: str) -> None:
+        self.loop.log(text)
+
+    async def wait(
+        self, condition: Callable[[], object], timeout: float | None, check: Callable[[], None] | None = None
+    ) -> bool:
+        return await self.loop.wait(condition, timeout, check)
+
+    async def sleep(self, seconds: float) -> None:
+        await self.loop.sleep(seconds)
+
+    def tell(self, members: Iterable[Member], request: object) -> None:
+        for member in members:
+            self.loop.emit(ToRank(self.loop.new_id(), member.identity, request))
+
+    def call(self, member: Member, request: object, buffers: Sequence[Any] = ()) -> Call:
+        call = self.loop.new_call()
+        self.loop.emit(ToRank(call.id, member.identity, request, buffers))
+        return call
+
+    def forget(self, call: Call) -> None:
+        self.loop.forget(call)
+
+    async def ask(
+        self,
+        members: Iterable[Member],
+        request: object,
+        timeout: float | None,
+        check: Callable[[], None] | None = None,
+        buffers: Sequence[Any] = (),
+    ) -> dict[int, Call]:
+        """The replies that came in time, by rank. A rank that dies is not waited for."""
+        calls = {member: self.call(member, request, buffers) for member in members}
+        try:
+            await self.wait(lambda: all(c.done or m.death or m.host.lost for m, c in calls.items()), timeout, check)
+        finally:
+            for call in calls.values():
+                self.forget(call)
+        return {member.rank: call for member, call in calls.items() if call.done}
+
+    async def ask_launcher(self, request: object, check: Callable[[], None] | None = None) -> Any:
+        """Raises what the launcher has raised."""
+        call = self.loop.new_call()
+        self.loop.emit(launcher.Request(call.id, request))
+        await self.wait(lambda: call.done, None, check)
+        if isinstance(call.value, Exception):
+            raise call.value
+        return call.value
+
+    def command(self, host: Host, command: object) -> None:
+        self.loop.emit(launcher.ToHost(host.id, command))
+
+    def stop_host(self, host: Host) -> None:
+        self.loop.emit(launcher.StopHost(host.id))
+
+    def launch(self, plans: Iterable[tuple[hosts.RankPlan, Host]]) -> None:
+        assert self.services is not None
+        new = [Member(plan, host, self.loop.new_id()) for plan, host in plans]
+        for member in new:
+            if member.rank < len(self.members) and (call := self.members[member.rank].observing):
+                self.forget(call)
+            self.members[member.rank : member.rank + 1] = [member]
+        if new:
+            self.checkpoint()
+        for member in new:
+            self.command(member.host, hosts.StartRank(member.plan, self.services, member.identity))
+
+    def signal(self, members: Iterable[Member], name: str) -> None:
+        for member in members:
+            self.command(member.host, hosts.SignalRank(member.rank, name))
+
+    def checkpoint(self) -> None:
+        """Call this before any command that a successor could not learn of from the hosts' events."""
+        if self.has_started:
+            self.last_saved_event = self.last_event
+            self.loop.emit(launcher.Checkpoint(pickle.dumps(self), self.last_event))
+
+    def checkpoint_job(self) -> None:
+        state = self.job, self.last_jobs, self.last_cell, self.carried
+        self.loop.emit(launcher.JobCheckpoint(pickle.dumps(state)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("loop", "listener")}
+
+    @property
+    def uses_nccl(self) -> bool:
+        return "nccl" in self.placement.backend
+
+    @property
+    def lost_hosts(self) -> list[Host]:
+        return [host for host in self.hosts if host.lost]
+
+    @property
+    def must_start_anew(self) -> bool:
+        """No rank can be kept: the controller and the store have gone, or the Slurm job has."""
+        head = self.hosts[0]
+        return bool(head.lost and not head.is_back) or bool(self.slurm and self.slurm.ending)
+
+    @property
+    def unavailable(self) -> list[Member]:
+        """Alive, but stopped or still in a cell."""
+        return [m for m in self.members if not m.death and (m.running is not None or m.stopped_since is not None)]
+
+    def remember(self, code: Code) -> None:
+        self._sources[code.label] = code
+        if len(self._sources) > _SOURCES_KEPT:
+            del self._sources[next(iter(self._sources))]
+
+    def _with_source(self, stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
+        """The supervisor, which reads such stacks, has never seen the cells."""
+
+        def source(frame: Frame) -> str:
+            code = self._sources.get(frame.file)
+            lines = code.source.splitlines()[frame.line - code.first_line :] if code else []
+            return lines[0].strip() if lines else frame.source
+
+        return tuple(dataclasses.replace(frame, source=source(frame)) for frame in stack)

@@ -1,0 +1,143 @@
+"""What the coordinator does for each request of a client."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from nbdist._coordinator import healing, inspection, saving
+from nbdist._coordinator.cell import run_cell, watch_cell
+from nbdist._coordinator.host_reports import states
+from nbdist._coordinator.job import Job
+from nbdist._coordinator.members import Member, State
+from nbdist._coordinator.pool import Pool
+from nbdist._coordinator.recovering import recover
+from nbdist._coordinator.revival import revive_hosts
+from nbdist._coordinator.startup import describe_pool, start_pool
+from nbdist._coordinator.transfer import Transaction
+from nbdist._errors import OptionError, error_for
+from nbdist._protocol import clients
+from nbdist._protocol import requests as rq
+from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.report import Report
+
+_SECONDS_TO_QUIT = 2.0
+_SECONDS_TO_DIE = 10.0
+_TITLES = {
+    clients.Start: "the start",
+    clients.Restart: "%dist_restart",
+    clients.Recover: "%dist_recover",
+    clients.Save: "%dist_save",
+    clients.Restore: "%dist_restore",
+    clients.Pull: "%dist_pull",
+    rq.Debug: "%dist_debug",
+    rq.Compare: "%dist_diff",
+}
+
+
+def complete(pool: Pool, request: clients.JobRequest) -> clients.JobRequest:
+    """Fills in what only the coordinator knows. Raises if the request cannot be accepted."""
+    if not isinstance(request, clients.Run):
+        return request
+    work = request.work
+    if isinstance(work, rq.Debug):
+        work = rq.Debug(pool.last_failure[0] if pool.last_failure else 0)
+    elif isinstance(work, rq.Code):
+        work = dataclasses.replace(work, label=work.label or f"cell {pool.last_cell + 1}")
+        if work.save_every is not None:
+            save = saving.periodic(pool, work.save_every, request.ranks, request.save_stamp)
+            work = dataclasses.replace(work, save=save)
+    return dataclasses.replace(request, work=work)
+
+
+def describe(id: str, who: str, request: clients.JobRequest) -> clients.Began:
+    work = request.work if isinstance(request, clients.Run) else request
+    if isinstance(work, rq.Code):
+        return clients.Began(id, work.label, who, is_cell=True)
+    return clients.Began(id, _TITLES.get(type(work), "%dist_push"), who, is_cell=False)
+
+
+async def run_job(pool: Pool, job: Job, request: clients.JobRequest) -> clients.Finished:
+    value: object = None
+    match request:
+        case clients.Start():
+            await start_pool(pool, job)
+        case clients.Run():
+            job.timeout, job.fail_fast = request.timeout, request.fail_fast
+            return _ended(pool, job, await run_cell(pool, job, request.work, request.ranks))
+        case clients.Restart(ranks):
+            await _restart(pool, job, ranks)
+        case clients.Recover(names):
+            value = " ".join(await recover(pool, job, names))
+        case clients.Save(names, folder, stamp):
+            value = await saving.save(pool, job, names, folder, stamp)
+        case clients.Restore(names, folder):
+            value = await saving.restore(pool, job, names, folder)
+        case clients.Transfer():
+            value = await Transaction(pool, job, request).run()
+        case _:
+            raise TypeError(f"{request} is no job")
+    return clients.Finished(value)
+
+
+async def resume_job(pool: Pool, job: Job) -> clients.Finished:
+    """For one that was running when the last coordinator died. A cell goes on; other work has to be asked for again."""
+    if job.kind is clients.Run:
+        return _ended(pool, job, await watch_cell(pool, job))
+    if any(member.running == job.cell for member in pool.members):
+        await watch_cell(pool, job)
+    if issubclass(job.kind, clients.Transfer):
+        pool.tell(pool.members, rq.Settle(commit=False, reset_ddp=job.kind is clients.PushFrom, undo=True))
+    summary = f"{job.began.title} may have been cut short, because the pool's coordinator ended. Run it again."
+    raise error_for(Report("error", [], summary, states(pool)))
+
+
+async def answer_query(pool: Pool, request: object) -> object:
+    match request:
+        case clients.GetStatus():
+            return await inspection.status(pool)
+        case clients.GetStacks():
+            return await inspection.stacks(pool)
+        case clients.GetTimelines():
+            return await inspection.timelines(pool)
+        case clients.FindName(name):
+            return await inspection.ranks_that_define(pool, name)
+        case clients.AskIdleRank(question, ranks):
+            return await inspection.ask_idle_rank(pool, ranks, question)
+        case clients.GetEngines() if pool.services:
+            return clients.Engines(pool.services, pool.keys, tuple(member.identity for member in pool.members))
+        case clients.TellRank(message, rank):
+            pool.tell([pool.members[rank]], message)
+        case clients.SignalRanks(name, ranks):
+            pool.signal((pool.members[rank] for rank in ranks), name)
+        case clients.SetOptions(options):
+            pool.options = options
+            pool.checkpoint()
+        case _:
+            raise TypeError(f"{request} is no query")
+    return None
+
+
+async def quit_ranks(pool: Pool, members: Sequence[Member]) -> None:
+    await pool.ask((m for m in members if m.state is State.IDLE and m.reachable), rq.Quit(), _SECONDS_TO_QUIT)
+
+
+def _ended(pool: Pool, job: Job, report: Report) -> clients.Finished:
+    ended = pool.members[min(job.ranks)].ended
+    return clients.Finished(ended.value if ended else None, report)
+
+
+async def _restart(pool: Pool, job: Job, ranks: Sequence[int] | None) -> None:
+    if ranks is None:
+        ranks = () if pool.lost_hosts else range(len(pool.members))
+    if pool.lost_hosts:
+        await revive_hosts(pool, job)  # one that has come back by itself keeps its ranks
+    members = [pool.members[rank] for rank in ranks]
+    await quit_ranks(pool, members)
+    pool.signal(members, "SIGKILL")
+    if not await pool.wait(lambda: all(m.death or m.host.lost for m in members), _SECONDS_TO_DIE, job.check):
+        survivors = name_ranks(member.rank for member in members if not member.death)
+        raise OptionError(f"{survivors} outlived SIGKILL, as in a stuck driver or file system. Try again later")
+    notes = (await healing.heal(pool, job)).notes
+    whole = len(ranks) == len(pool.members) and not pool.needs_healing
+    pool.listener.note(f"Restarted {describe_pool(pool)}." if whole else " ".join(notes))

@@ -1,0 +1,105 @@
+"""A cell that has been sent to its ranks: which still run it, for how long, and what they are doing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection
+
+from nbdist._coordinator.job import Job
+from nbdist._coordinator.members import Member
+from nbdist._coordinator.observing import observe, view_of
+from nbdist._coordinator.pool import Pool
+from nbdist._coordinator.prompts import Prompts
+from nbdist._diagnosis import RankView
+from nbdist._protocol import requests as rq
+from nbdist._protocol.ranks import name_ranks
+
+_SECONDS_UNTIL_A_REQUEST_IS_LOST = 1.0
+
+
+def begin_cell(pool: Pool, job: Job, work: object, ranks: Collection[int]) -> None:
+    job.cell = pool.last_cell = pool.last_cell + 1
+    job.work, job.ranks, job.verdict, job.since = work, frozenset(ranks), None, pool.now
+    pool.log(f"cell {job.cell} ({type(work).__name__}) begins on {name_ranks(ranks)}")
+    pool.listener.begin(sorted(job.ranks))
+    for rank in job.ranks:
+        pool.members[rank].running = job.cell
+    pool.checkpoint_job()
+
+
+class RunningCell:
+    """The job's latest cell. A rank ignores a cell that it has begun, so sending one again does no harm."""
+
+    def __init__(self, pool: Pool, job: Job) -> None:
+        self.pool = pool
+        self.job = job
+        self.number = job.cell
+        self.ranks = job.ranks
+        self.members = [pool.members[rank] for rank in sorted(self.ranks)]
+        self.prompts = Prompts(pool, job)
+        self._seconds_at_prompts = 0.0
+        self._clock_read = self._sent = pool.now
+        if isinstance(job.work, rq.Code):
+            pool.remember(job.work)
+        if job.verdict is None:
+            self._send(self.running)
+
+    @property
+    def running(self) -> list[Member]:
+        return [member for member in self.members if member.running == self.number and not member.host.lost]
+
+    @property
+    def lost_a_host(self) -> bool:
+        """One that this cell needs. A cell on the other hosts is healthy, and goes on."""
+        return bool(self.pool.hosts[0].lost) or any(member.host.lost for member in self.members)
+
+    @property
+    def seconds(self) -> float:
+        return self.pool.now - self.job.since
+
+    @property
+    def must_stop(self) -> bool:
+        """By the stop button or the time-out, whose clock stands while a rank waits for the user."""
+        if self.job.stop_requested or self.job.timeout is None:
+            return self.job.stop_requested
+        if self.prompts.waiting:
+            self._seconds_at_prompts += self.pool.now - self._clock_read
+        self._clock_read = self.pool.now
+        return self.seconds - self._seconds_at_prompts > self.job.timeout
+
+    async def look(self, patience: float, give_up: Callable[[], object] = bool) -> list[RankView]:
+        """Ask every rank."""
+        views = await observe(self.pool, self.ranks, self.number, patience, give_up)
+        self._send_again_if_lost()
+        return self._without_leftovers(views)
+
+    def _send_again_if_lost(self) -> None:
+        """Ever more rarely, since a rank that is merely busy gets every copy in the end."""
+        if self.pool.now - self._sent > max(_SECONDS_UNTIL_A_REQUEST_IS_LOST, self.seconds / 4):
+            self._send([m for m in self.running if not m.snapshot or m.snapshot.cell < self.number])
+
+    def last_known(self) -> list[RankView] | None:
+        """Each rank's end brings its snapshot, so the common case needs no request. None where that is too little."""
+        members = self.pool.members
+        if any(m.snapshot is None for m in members) and any(m.snapshot and m.snapshot.posted for m in self.members):
+            return None
+        return self._without_leftovers([view_of(m, self.ranks, self.number, m.snapshot) for m in members])
+
+    def _send(self, members: list[Member]) -> None:
+        count = max((member.snapshot.group_count for member in self.pool.members if member.snapshot), default=0)
+        self._sent = self.pool.now
+        self.pool.tell(members, rq.RunCell(self.number, self.job.work, count))
+
+    def _without_leftovers(self, views: list[RankView]) -> list[RankView]:
+        """Groups that await healing refuse operations, so any that a rank still shows are from an earlier cell.
+
+        So is whatever a rank outside this cell still runs.
+        """
+        if not self.pool.needs_healing:
+            return views
+        cleared = (v.snapshot and dataclasses.replace(v.snapshot, posted={}, pending=(), recent=()) for v in views)
+        statuses = ("idle" if v.status == "running" and v.rank not in self.ranks else v.status for v in views)
+        return [
+            dataclasses.replace(view, snapshot=snapshot, status=status)
+            for view, snapshot, status in zip(views, cleared, statuses, strict=True)
+        ]

@@ -1,0 +1,183 @@
+"""The coordinator's process: it feeds the state machine from its sockets, and carries out the commands."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import logging
+import math
+import os
+import queue
+import secrets
+import shutil
+import socket
+import threading
+import time
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
+
+import zmq
+
+from nbdist._coordinator.core import ClientLeft, Coordinator, FromClient
+from nbdist._coordinator.eventlog import EventLog
+from nbdist._coordinator.loop import ConnectToEngines, Log, ToRank
+from nbdist._launch import logs
+from nbdist._protocol import clients, launcher
+from nbdist._protocol.hosts import Beat, Keys
+from nbdist._transport.channel import Channel, encode
+
+if TYPE_CHECKING:
+    from nbdist._transport.engines import EngineClient
+
+_MOST_BACKLOG_BYTES = 256 << 20
+_SECONDS_UNTIL_A_SILENT_CLIENT_IS_DROPPED = 300
+_JOBS_FOLLOWED = 8
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Client:
+    channel: Channel
+    id: str = ""
+    jobs: dict[str, None] = field(default_factory=dict)
+    """Those that it follows, oldest first."""
+
+
+class Server:
+    def __init__(self, to_launcher: socket.socket, listener: socket.socket, folder: str) -> None:
+        self._launcher = Channel(to_launcher)
+        self._listener = listener
+        self._folder = folder
+        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._clients: dict[str, _Client] = {}
+        self._askers: dict[str, _Client] = {}
+        self._question: tuple[str, clients.Question] | None = None
+        """The one that is open, with its job."""
+        self._events = EventLog(time.time_ns())  # the numbers go on from those of an earlier coordinator
+        self._engines: EngineClient | None = None
+        keys = Keys(secrets.token_hex(32), *(key.decode() for key in zmq.curve_keypair()))
+        self._core = Coordinator(self._launcher.receive(), keys, secrets.token_hex(12), time.monotonic())
+
+    def run(self) -> NoReturn:
+        # That import takes a while, which is better spent while the supervisors import torch.
+        for task in (self._read_launcher, self._accept, partial(importlib.import_module, "nbdist._transport.engines")):
+            threading.Thread(target=task, daemon=True).start()
+        next_beat = -math.inf
+        while True:
+            self._serve(min(self._core.next_wake, next_beat))
+            if time.monotonic() >= next_beat:
+                next_beat = time.monotonic() + clients.SECONDS_BETWEEN_BEATS
+                for channel in (self._launcher, *(client.channel for client in self._clients.values())):
+                    channel.send(Beat())
+
+    def _serve(self, until: float) -> None:
+        arrived: list[object] = []
+        with contextlib.suppress(queue.Empty):
+            arrived.append(self._inbox.get(timeout=max(0.0, until - time.monotonic())))
+        arrived += [self._inbox.get() for _ in range(self._inbox.qsize())]
+        events = [self._on_client(*each) if isinstance(each, tuple) else each for each in arrived]
+        for command in self._core.handle(filter(None, events), time.monotonic()):
+            self._obey(command)
+
+    def _on_client(self, client: _Client, message: object) -> object:
+        """The event for the state machine, if this is one."""
+        match message:
+            case clients.Hello(id):
+                if earlier := self._clients.get(id):
+                    earlier.channel.hang_up()
+                client.id, self._clients[id] = id, client
+            case None if self._clients.get(client.id) is client:
+                del self._clients[client.id]
+                self._askers = {id: asker for id, asker in self._askers.items() if asker is not client}
+                return ClientLeft(client.id)
+            case None | Beat():
+                return None
+            case clients.Seen(numbers):
+                self._events.mark_seen(numbers)
+                return None
+            case clients.Submit(id, clients.ReadLog(only_unseen)):
+                events = self._events.unseen() if only_unseen else list(self._events.everything())
+                client.channel.send(clients.Event(id, clients.Finished(events)))
+                return None
+            case clients.Submit(id, request, after):
+                self._askers[id] = client
+                if request is None or isinstance(request, clients.JobRequest):
+                    self._follow(client, id, after)
+            case clients.Answer(question) if self._question and self._question[1].id == question:
+                self._question = None
+        return FromClient(client.id, message)
+
+    def _follow(self, client: _Client, id: str, after: int) -> None:
+        client.jobs = dict.fromkeys([*client.jobs, id][-_JOBS_FOLLOWED:])
+        for event in self._events.of_job(id, after):
+            client.channel.send(event)
+        if self._question and self._question[0] == id:
+            client.channel.send(clients.Event(*self._question))
+
+    def _obey(self, command: object) -> None:
+        match command:
+            case ToRank(id, identity, request, buffers) if self._engines:
+                self._engines.send(id, identity, request, buffers)
+            case clients.Event():
+                self._publish(command)
+            case launcher.Reply(id, body):
+                if asker := self._askers.pop(id, None):
+                    asker.channel.send(clients.Event(id, body))
+            case clients.PoolInfo():
+                for client in self._clients.values():
+                    client.channel.send(command)
+            case Log(text):
+                _log.info(text)
+            case ConnectToEngines(services, keys):
+                from nbdist._transport.engines import EngineClient
+
+                self._engines = EngineClient(services, keys, self._inbox.put)
+            case _:
+                self._launcher.send(command)
+                self._launcher.flush()  # a checkpoint must be safe before the next command is carried out
+
+    def _publish(self, event: clients.Event) -> None:
+        if not event.id:
+            return
+        frames = encode(event := self._events.stamp(event))
+        self._events.add(event, sum(map(len, frames)))
+        if isinstance(event.body, clients.Began):
+            self._askers.pop(event.id, None)
+        elif isinstance(event.body, (clients.Question, clients.Finished)):
+            self._question = (event.id, event.body) if isinstance(event.body, clients.Question) else None
+        for client in self._clients.values():
+            if client.channel.backlog > _MOST_BACKLOG_BYTES:  # it catches up from the log when it connects again
+                client.channel.hang_up()
+            elif event.id in client.jobs:
+                client.channel.send_frames(frames)
+
+    def _read_launcher(self) -> NoReturn:
+        with contextlib.suppress(EOFError):
+            while True:
+                self._inbox.put(self._launcher.receive())
+        _log.error("the launcher has gone, and the ranks with it")
+        shutil.rmtree(self._folder, ignore_errors=True)
+        os._exit(0)
+
+    def _accept(self) -> NoReturn:
+        while True:
+            client = _Client(Channel(self._listener.accept()[0]))
+            threading.Thread(target=self._read_client, args=(client,), daemon=True).start()
+
+    def _read_client(self, client: _Client) -> None:
+        client.channel.notice_silence(_SECONDS_UNTIL_A_SILENT_CLIENT_IS_DROPPED)
+        try:
+            while True:
+                self._inbox.put((client, client.channel.receive(on_silence=client.channel.hang_up)))
+        except EOFError:
+            pass
+        finally:
+            self._inbox.put((client, None))
+            client.channel.close()
+
+
+def main(to_launcher: int, listener: int, folder: str, log_file: str) -> NoReturn:
+    logs.write_to(log_file)
+    Server(socket.socket(fileno=to_launcher), socket.socket(fileno=listener), folder).run()

@@ -1,0 +1,148 @@
+"""The launcher's links to the hosts and to Slurm, which it works on the coordinator's behalf."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from nbdist._errors import OptionError
+from nbdist._launch.hostlist import HostSpec
+from nbdist._launch.launchers import HostLauncher, LocalLauncher
+from nbdist._launch.lifeline import Lifeline
+from nbdist._launch.slurm import Allocation, SlurmError, SlurmLauncher
+from nbdist._launch.ssh import SshLauncher
+from nbdist._protocol import launcher as protocol
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+_log = logging.getLogger(__name__)
+
+
+class Links:
+    def __init__(self, report: Callable[[object], None]) -> None:
+        self.launchers: dict[str, HostLauncher] = {}
+        self._report = report
+        self._lifelines: dict[str, Lifeline] = {}
+        self._allocation: Allocation | None = None
+        self._watching = False
+        self._closed = False
+        self._lock = threading.RLock()
+
+    def obey(self, command: object) -> None:
+        match command:
+            case protocol.ToHost(host, message) if host in self.launchers:
+                self.launchers[host].send(message)
+            case protocol.StopHost(host):
+                self._stop(host)
+            case protocol.Request(id, body):  # some take seconds
+                threading.Thread(target=self._reply, args=(id, body), daemon=True).start()
+            case _:
+                _log.info("ignored %s", type(command).__name__)
+
+    def report_slurm(self) -> None:
+        with self._lock:
+            if job := self._allocation:
+                ending = job.find_ending("") if job.refused and job.job else job.ending
+                self._report(protocol.SlurmJob(job.job, job.granted, job.refused, ending, job.last_output))
+
+    def close(self) -> None:
+        """Returns once every process on the hosts has gone, and Slurm has its nodes back."""
+        with self._lock:
+            self._closed, launchers = True, dict(self.launchers)
+        for host in launchers:
+            self._stop(host)
+        for launcher in launchers.values():
+            launcher.join()
+        if self._allocation:
+            self._allocation.release()
+
+    def _reply(self, id: str, request: object) -> None:
+        try:
+            value = self._answer(request)
+        except (OptionError, OSError) as error:
+            value = error
+        except Exception as error:
+            _log.exception("the launcher failed")
+            value = RuntimeError(repr(error))
+        self._report(protocol.Reply(id, value))
+
+    def _answer(self, request: object) -> object:
+        match request:
+            case protocol.StartHost():
+                self._start(request)
+            case protocol.AwaitExit(hosts):
+                for host in self.launchers.keys() & set(hosts):
+                    self.launchers[host].join()
+                    del self.launchers[host]
+            case protocol.GetLastOutput(host):
+                return self.launchers[host].last_output if host in self.launchers else ""
+            case protocol.OpenLifeline():
+                self._open_lifeline(request)
+            case protocol.Allocate(arguments):
+                with self._lock:
+                    self._allocation = None if self._closed else Allocation(list(arguments), self.report_slurm)
+                self.report_slurm()
+            case protocol.GetQueueState() if self._allocation:
+                return self._allocation.queue_state()
+            case protocol.ListNodes() if self._allocation:
+                try:
+                    return self._allocation.nodes()
+                except SlurmError as error:
+                    return str(error)
+            case protocol.Resolve(name):
+                with contextlib.suppress(OSError, ValueError):
+                    return socket.gethostbyname(name)
+                return name
+        return None
+
+    def _start(self, request: protocol.StartHost) -> None:
+        name, options = request.name, request.options
+        launcher: HostLauncher
+        if request.node and self._allocation:
+            launcher = SlurmLauncher(request.node, self._allocation, options)
+        elif request.is_head:
+            launcher = LocalLauncher(name, sys.executable, {})
+        elif HostSpec(name).is_local:
+            launcher = LocalLauncher(name, options.local_python(name), options.early_env)
+        else:
+            launcher = SshLauncher(name, options)
+        with self._lock:
+            if not self._closed:
+                launcher.start(partial(self._on_event, request.host))
+                self.launchers[request.host] = launcher
+
+    def _on_event(self, host: str, event: object) -> None:
+        if isinstance(event, protocol.Loss):
+            self.report_slurm()  # the end of the job may be the cause
+        self._report(protocol.FromHost(host, event))
+
+    def _stop(self, host: str) -> None:
+        with self._lock:
+            if launcher := self.launchers.get(host):
+                launcher.stop()
+            if lifeline := self._lifelines.pop(host, None):
+                lifeline.close()
+
+    def _open_lifeline(self, request: protocol.OpenLifeline) -> None:
+        with self._lock:
+            self._lifelines[request.host] = lifeline = Lifeline(request.address, request.seconds)
+            self.launchers[request.host].send(lifeline.invitation)
+            if not self._watching:
+                self._watching = True
+                threading.Thread(target=self._watch_lifelines, daemon=True).start()
+
+    def _watch_lifelines(self) -> None:
+        while True:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            with self._lock:
+                called = {host: lifeline for host, lifeline in self._lifelines.items() if lifeline.accept()}
+                health = {
+                    host: protocol.LinkHealth(each.seconds_unanswered(), each.ending()) for host, each in called.items()
+                }
+            self._report(protocol.Lifelines(health))

@@ -1,0 +1,48 @@
+"""The debug log of a pool: its transitions, and whatever went wrong in its launcher and coordinator."""
+
+from __future__ import annotations
+
+import logging
+import logging.handlers
+import os
+import time
+from pathlib import Path
+
+LOGS_KEPT = 50
+_MOST_BYTES = 5_000_000
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "nbdist")
+
+
+def log_folder() -> Path:
+    return state_folder() / "logs"
+
+
+def make_log_folder() -> Path:
+    state_folder().mkdir(0o700, parents=True, exist_ok=True)
+    log_folder().mkdir(0o700, exist_ok=True)
+    return log_folder()
+
+
+def new_log(name: str | None) -> Path:
+    """Removes the oldest logs. Raises OSError where the folder cannot be written."""
+    folder = make_log_folder()
+    for old in sorted(folder.glob("*.log*"), key=_last_written)[:-LOGS_KEPT]:
+        old.unlink(missing_ok=True)
+    path = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{name or 'pool'}-{os.getpid()}.log"
+    path.touch(0o600)
+    return path
+
+
+def write_to(path: str) -> None:
+    handler = logging.handlers.RotatingFileHandler(path, maxBytes=_MOST_BYTES, backupCount=1, encoding="utf-8")
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(process)d] %(message)s", handlers=[handler])
+
+
+def _last_written(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except FileNotFoundError:  # another pool has just removed it
+        return 0.0

@@ -1,0 +1,184 @@
+"""The launcher: a pool's first process. It holds what the ranks' lives depend on, so that the coordinator may die.
+
+That is the links to the hosts, the clients' socket, and the checkpoint from which a new coordinator goes on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import os
+import queue
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from typing import NoReturn
+
+from nbdist._errors import OptionError
+from nbdist._launch import logs, registry
+from nbdist._launch.interpreter import own_command
+from nbdist._launch.links import Links
+from nbdist._protocol import hosts
+from nbdist._protocol import launcher as protocol
+from nbdist._protocol.facts import Death, describe_exit
+from nbdist._transport import wire
+from nbdist._transport.channel import Channel
+
+_NOT_KEPT = (hosts.Beat, hosts.Text, hosts.Published, hosts.Notice, hosts.Usage, hosts.StackDump)
+_LONGEST_TEMPORARY_FOLDER = 70  # a socket's whole path must fit in 104 bytes
+_SECONDS_OF_SILENCE = 10
+_SILENCES_UNTIL_IT_IS_REPLACED = 3  # one alone may be a suspension of the whole machine
+_MOST_FAILED_STARTS = 5
+
+_log = logging.getLogger(__name__)
+
+
+class Launcher:
+    def __init__(self, setup: protocol.Setup, cleanup: contextlib.ExitStack) -> None:
+        parent = tempfile.gettempdir()
+        parent = parent if len(os.fsencode(parent)) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
+        self._folder = tempfile.mkdtemp(prefix="nbdist-", dir=parent)
+        cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
+        self.address = os.path.join(self._folder, "socket")
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(self.address)
+        self._listener.listen(128)
+        try:
+            self.log_file = str(logs.new_log(setup.options.keep))
+        except OSError:  # a home folder that is full or read-only must not keep a pool from starting
+            self.log_file = os.path.join(self._folder, "pool.log")
+        logs.write_to(self.log_file)
+        self._entry = registry.Entry(setup.options.keep, self.address, os.getpid()) if setup.options.keep else None
+        if self._entry:
+            registry.claim(self._entry)
+        self._setup = setup
+        self._links = Links(self._report)
+        self._endings: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._is_ending = False
+        self._checkpoint: bytes | None = None
+        self._job_checkpoint: bytes | None = None
+        self._events: list[protocol.FromHost] = []
+        self._last_event = 0
+        self._failed_starts = 0
+
+    def run(self) -> None:
+        reason = ""
+        try:
+            for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+                signal.signal(number, self._on_signal)
+            threading.Thread(target=self._watch_starter, daemon=True).start()
+            self._start_coordinator(None)
+            threading.Thread(target=self._serve, daemon=True).start()
+            reason = self._endings.get()
+            _log.info("the launcher ends the pool. %s", reason)
+            self._links.close()
+        finally:
+            if self._entry:
+                with contextlib.suppress(OSError, OptionError):
+                    registry.release(self._entry, reason)
+            shutil.rmtree(self._folder, ignore_errors=True)
+        with self._lock:  # the clients take the end of their connections for the end of everything else
+            self._is_ending = True
+            self._coordinator.kill()
+            self._coordinator.wait()
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._endings.put(f"the pool and its variables were ended by {signal.Signals(number).name}")
+
+    def _watch_starter(self) -> None:
+        """A client that keeps the pool says so once it is up. Otherwise the pool ends with its client."""
+        if not os.read(0, 1):
+            self._endings.put("")
+
+    def _start_coordinator(self, inheritance: protocol.Inheritance | None) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            passed = theirs.fileno(), self._listener.fileno()
+            command = own_command("nbdist._coordinator.server", *passed, self._folder, self.log_file)
+            self._coordinator = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=passed)
+        _log.info("the coordinator is process %d", self._coordinator.pid)
+        self._channel = Channel(ours)
+        self._channel.notice_silence(_SECONDS_OF_SILENCE)
+        self._channel.send(dataclasses.replace(self._setup, inheritance=inheritance))
+
+    def _report(self, event: object) -> None:
+        with self._lock:
+            if isinstance(event, protocol.FromHost) and not isinstance(event.event, _NOT_KEPT):
+                self._last_event += 1
+                event = dataclasses.replace(event, number=self._last_event)
+                self._events.append(event)
+            self._channel.send(event)
+
+    def _serve(self) -> None:
+        try:
+            while True:
+                death = self._obey_until_it_dies()
+                with self._lock:
+                    if self._is_ending:
+                        return
+                    _log.error("the coordinator %s", death.how)
+                    self._failed_starts += self._coordinator.returncode >= 0
+                    if self._checkpoint is None or self._failed_starts >= _MOST_FAILED_STARTS:
+                        break
+                    saved = self._checkpoint, self._job_checkpoint, tuple(self._events), tuple(self._links.launchers)
+                    self._start_coordinator(protocol.Inheritance(death, *saved))
+                self._links.report_slurm()
+        except Exception:
+            _log.exception("the launcher failed")
+        self._endings.put(f"the pool ended because its coordinator could not run, as {self.log_file} shows")
+
+    def _obey_until_it_dies(self) -> Death:
+        silences = 0
+
+        def on_silence() -> None:
+            nonlocal silences
+            if (silences := silences + 1) >= _SILENCES_UNTIL_IT_IS_REPLACED and self._checkpoint:
+                self._coordinator.kill()
+
+        with contextlib.closing(self._channel), contextlib.suppress(EOFError):
+            while True:
+                self._obey(self._channel.receive(on_silence))
+                silences = 0
+        status = self._coordinator.wait()
+        return Death("stopped answering" if silences >= _SILENCES_UNTIL_IT_IS_REPLACED else describe_exit(status))
+
+    def _obey(self, command: object) -> None:
+        match command:
+            case hosts.Beat():
+                pass
+            case protocol.Checkpoint(state, number):
+                with self._lock:
+                    self._checkpoint, self._job_checkpoint = state, None
+                    self._events = [event for event in self._events if event.number > number]
+            case protocol.JobCheckpoint(state):
+                self._job_checkpoint, self._failed_starts = state, 0
+            case protocol.Exit(reason):
+                self._endings.put(reason)
+            case _:
+                self._links.obey(command)
+
+
+def main() -> NoReturn:
+    """Reads a `Setup` from standard input, and answers with `Launched` or an error."""
+    setup = wire.from_line(sys.stdin.buffer.readline())
+    if not isinstance(setup, protocol.Setup) or (setup.options.keep and os.fork()):  # a kept pool is nobody's child
+        os._exit(0)
+    with contextlib.ExitStack() as cleanup:
+        try:
+            launcher = Launcher(setup, cleanup)
+            log = os.open(launcher.log_file, os.O_WRONLY | os.O_APPEND)
+        except (OptionError, OSError) as error:
+            os.write(1, wire.to_line(error))
+        else:
+            with contextlib.suppress(BrokenPipeError):  # `run` notices that the client has gone
+                os.write(1, wire.to_line(protocol.Launched(launcher.address, launcher.log_file)))
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            launcher.run()
+    os._exit(0)

@@ -1,0 +1,100 @@
+"""The user's kept pools: one JSON file each, which says where to find it. It holds no key."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import socket
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbdist._errors import OptionError
+from nbdist._launch.logs import state_folder
+from nbdist._launch.options import check_name
+from nbdist._version import VERSION
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    address: str
+    """The launcher's Unix socket."""
+    pid: int
+    """The launcher's. SIGTERM to it ends the pool."""
+    hostname: str = dataclasses.field(default_factory=socket.gethostname)
+    nbdist: str = VERSION
+    why_ended: str = ""
+    """It stays until the user has been told."""
+    version: int = FORMAT_VERSION
+
+
+def path_of(name: str) -> Path:
+    check_name(name)
+    return state_folder() / "pools" / f"{name}.json"
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in (state_folder() / "pools").glob("*.json"))
+
+
+def read(name: str) -> Entry | None:
+    path = path_of(name)
+    try:
+        data = json.loads(path.read_bytes())
+        if data["version"] > FORMAT_VERSION:
+            raise OptionError(f"the pool {name} was started by a newer nbdist ({data.get('nbdist')}): upgrade this one")
+        return Entry(**{key: value for key, value in data.items() if key in Entry.__annotations__})
+    except FileNotFoundError:
+        return None
+    except PermissionError:
+        raise OptionError(f"{path} belongs to another user, and only a pool's owner can attach to it") from None
+    except OptionError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise OptionError(f"cannot read {path} ({error!r}): remove that file, or choose another name") from None
+
+
+def by_pid() -> dict[int, Entry]:
+    """Those of this machine that can be read, and are not known to have ended."""
+    entries = []
+    for name in names():
+        with contextlib.suppress(OptionError):
+            entries.append(read(name))
+    return {e.pid: e for e in entries if e and e.hostname == socket.gethostname() and not e.why_ended}
+
+
+def claim(entry: Entry) -> None:
+    try:
+        draft = _write_draft(entry)
+        try:
+            os.link(draft, path_of(entry.name))  # unlike a rename, this never replaces another's
+        finally:
+            os.unlink(draft)
+    except FileExistsError:
+        raise OptionError(f"a pool named {entry.name} has just been started: run this again to attach") from None
+    except OSError as error:
+        raise OptionError(
+            f"cannot keep a pool, since {state_folder()} cannot be written ({error.strerror}): set XDG_STATE_HOME"
+        ) from None
+
+
+def release(entry: Entry, why_ended: str = "") -> None:
+    """Leaves alone a newer pool of the same name."""
+    if (current := read(entry.name)) and (current.address, current.hostname) == (entry.address, entry.hostname):
+        if why_ended:
+            os.replace(_write_draft(dataclasses.replace(entry, why_ended=why_ended)), path_of(entry.name))
+        else:
+            path_of(entry.name).unlink(missing_ok=True)
+
+
+def _write_draft(entry: Entry) -> str:
+    state_folder().mkdir(0o700, parents=True, exist_ok=True)
+    (folder := path_of(entry.name).parent).mkdir(0o700, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=folder, suffix=".draft", delete=False) as file:
+        json.dump(dataclasses.asdict(entry), file)
+    return file.name

@@ -1,0 +1,313 @@
+"""What a client and a pool's coordinator say to each other. Every request has an id, and its events carry it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nbdist._protocol.hosts import Keys, Services
+from nbdist._protocol.report import Report
+from nbdist._protocol.transfers import Fetch, Parcel
+
+SECONDS_BETWEEN_BEATS = 2
+UNSEEN = -1
+SHUT_DOWN = "this pool has been shut down"
+
+
+# From a client
+
+
+@dataclass(frozen=True)
+class Hello:
+    client: str
+    """It stays the same when the client connects again."""
+    name: str
+    """For people, such as `train.ipynb on laptop`."""
+
+
+@dataclass(frozen=True)
+class Submit:
+    """Sent again after a lost connection: the coordinator never runs a job twice."""
+
+    id: str
+    request: object | None
+    """None only follows the job."""
+    after: int = 0
+    """The last event that the client has had, or `UNSEEN` for all that no client has displayed."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    id: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    text: str | None
+    """None when the front end cannot ask."""
+
+
+@dataclass(frozen=True)
+class ChunkReceived:
+    id: str
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The client has displayed these jobs' events, up to these numbers."""
+
+    numbers: Mapping[str, int]
+
+
+# Jobs: one runs at a time, and its events are logged
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    pass
+
+
+@dataclass(frozen=True)
+class Start(JobRequest):
+    pass
+
+
+@dataclass(frozen=True)
+class Run(JobRequest):
+    """Its value is that of the first rank's work."""
+
+    work: object
+    ranks: tuple[int, ...]
+    timeout: float | None = None
+    fail_fast: bool = False
+    """End with the first proven fault, and leave the healing to the next job."""
+    save_stamp: str = ""
+
+
+@dataclass(frozen=True)
+class Restart(JobRequest):
+    ranks: tuple[int, ...] | None
+    """None for those of lost hosts, or else all."""
+
+
+@dataclass(frozen=True)
+class Recover(JobRequest):
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Save(JobRequest):
+    names: tuple[str, ...]
+    folder: str | None
+    stamp: str
+
+
+@dataclass(frozen=True)
+class Restore(JobRequest):
+    names: tuple[str, ...]
+    folder: str | None
+
+
+@dataclass(frozen=True)
+class Transfer(JobRequest):
+    names: tuple[str, ...]
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ListOwnVariables(Transfer):
+    """Before a push of code. Its value holds each rank's signatures."""
+
+
+@dataclass(frozen=True)
+class Push(Transfer):
+    parcels: Sequence[tuple[Sequence[int], Sequence[memoryview]]]
+    """Each with the ranks that get it."""
+
+
+@dataclass(frozen=True)
+class PushFrom(Transfer):
+    source: int
+
+
+@dataclass(frozen=True)
+class Pull(Transfer):
+    """The values arrive as `Chunk`s. Its value is the ranks' states, for the report if they cannot be loaded."""
+
+    not_needed: frozenset[str]
+
+
+# Queries: they run beside a job and each other
+
+
+@dataclass(frozen=True)
+class GetStatus:
+    pass
+
+
+@dataclass(frozen=True)
+class GetStacks:
+    pass
+
+
+@dataclass(frozen=True)
+class GetTimelines:
+    pass
+
+
+@dataclass(frozen=True)
+class FindName:
+    name: str
+
+
+@dataclass(frozen=True)
+class AskIdleRank:
+    request: object
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TellRank:
+    request: object
+    rank: int
+
+
+@dataclass(frozen=True)
+class SignalRanks:
+    signal: str
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SetOptions:
+    options: Any
+
+
+@dataclass(frozen=True)
+class GetActivity:
+    """Its value is an `Activity`."""
+
+
+@dataclass(frozen=True)
+class GetEngines:
+    """Its value is an `Engines`."""
+
+
+@dataclass(frozen=True)
+class ReadLog:
+    """Its value is a list of `Event`s."""
+
+    only_unseen: bool = False
+
+
+@dataclass(frozen=True)
+class Shutdown:
+    pass
+
+
+@dataclass(frozen=True)
+class Began:
+    """The first event of a job that the coordinator has accepted."""
+
+    id: str
+    title: str
+    who: str
+    is_cell: bool
+
+
+@dataclass(frozen=True)
+class Activity:
+    running: Began | None
+    seconds: float
+    """For which it has run, or else for which the pool has been idle."""
+    clients: tuple[str, ...]
+    """Other than the one that asks."""
+    last_report: Report | None
+    board: Report | None
+    """The latest on the running cell."""
+
+
+@dataclass(frozen=True)
+class Engines:
+    services: Services
+    keys: Keys
+    identities: tuple[str, ...]
+
+
+# From the coordinator
+
+
+@dataclass(frozen=True)
+class PoolInfo:
+    """Sent on connecting, and whenever it changes."""
+
+    options: Any
+    world_size: int = 0
+    description: str = ""
+    is_alive: bool = False
+    """False once no rank can be kept."""
+    why_ended: str = ""
+
+
+@dataclass(frozen=True)
+class Event:
+    id: str
+    body: object
+    """One of the classes below, `Began`, or a rank's output."""
+    number: int = 0
+    """Its place in the log, or 0 for an event that is not kept."""
+
+
+@dataclass(frozen=True)
+class CellSent:
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class RankEnded:
+    rank: int
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    text: str
+
+
+@dataclass(frozen=True)
+class Update:
+    report: Report
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    text: str
+    is_secret: bool = False
+
+
+@dataclass(frozen=True)
+class Packed:
+    parcels: Mapping[int, Parcel]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    rank: int
+    request: Fetch
+    buffers: Sequence[memoryview]
+
+
+@dataclass(frozen=True)
+class Finished:
+    value: Any = None
+    report: Report | None = None
+    error: BaseException | None = None
+    undefined: tuple[str, ...] = ()
+    """Names that the ranks lacked, which the client may have."""

@@ -1,0 +1,190 @@
+"""What the coordinator and the launcher say to each other. The launcher holds the links to the hosts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nbdist._protocol.facts import Death
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Why a host no longer serves."""
+
+    summary: str
+    """A clause that names the host, such as `gpu2 refused the ssh key`."""
+    advice: str = ""
+    last_words: str = ""
+    may_return: bool = False
+    """Its ranks may well be alive, and hold their variables."""
+    by_network: bool = False
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    gpus: int
+
+
+# From the coordinator
+
+
+@dataclass(frozen=True)
+class ToHost:
+    host: str
+    command: object
+
+
+@dataclass(frozen=True)
+class StopHost:
+    host: str
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The pickled state of the pool, for the coordinator's successor. It includes the events up to `number`."""
+
+    state: bytes
+    number: int
+
+
+@dataclass(frozen=True)
+class JobCheckpoint:
+    """The little that changes with every cell."""
+
+    state: bytes
+
+
+@dataclass(frozen=True)
+class Exit:
+    reason: str
+    """For a user who comes back to a kept pool. Empty if the user has ended it."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """Answered by a `Reply`."""
+
+    id: str
+    body: object
+
+
+@dataclass(frozen=True)
+class StartHost:
+    host: str
+    name: str
+    options: Any
+    node: Node | None = None
+    is_head: bool = False
+    """It has no ranks, and runs the launcher's own interpreter."""
+
+
+@dataclass(frozen=True)
+class AwaitExit:
+    hosts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GetLastOutput:
+    host: str
+
+
+@dataclass(frozen=True)
+class OpenLifeline:
+    """The host calls this address. `LinkHealth` tells when it has."""
+
+    host: str
+    address: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Allocate:
+    arguments: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GetQueueState:
+    pass
+
+
+@dataclass(frozen=True)
+class ListNodes:
+    """Its value is a list of `Node`s, or the reason why there are none."""
+
+
+@dataclass(frozen=True)
+class Resolve:
+    name: str
+
+
+# From the launcher
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Also from a rank."""
+
+    id: str
+    value: Any
+    buffers: Sequence[memoryview] = ()
+
+
+@dataclass(frozen=True)
+class FromHost:
+    host: str
+    event: object
+    number: int = 0
+    """Events that change the pool's state are counted, and kept until a checkpoint includes them."""
+
+
+@dataclass(frozen=True)
+class LinkHealth:
+    seconds_unanswered: float | None
+    """None where the operating system does not tell."""
+    ending: str = ""
+
+
+@dataclass(frozen=True)
+class Lifelines:
+    health: Mapping[str, LinkHealth]
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    id: str = ""
+    granted: bool = False
+    refused: bool = False
+    ending: str = ""
+    last_output: str = ""
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What a coordinator gets from one that has died."""
+
+    death: Death
+    pool: bytes
+    job: bytes | None
+    events: tuple[FromHost, ...]
+    hosts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The first message to a launcher, and from there to each coordinator."""
+
+    options: Any
+    folder: str
+    python_version: str
+    inheritance: Inheritance | None = None
+
+
+@dataclass(frozen=True)
+class Launched:
+    """The launcher's answer to the client that has started it."""
+
+    address: str
+    log_file: str

@@ -1,0 +1,110 @@
+"""Pickled messages over a stream socket between processes of one user. Large buffers are not copied."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+import queue
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+_LENGTH = struct.Struct("!Q")
+
+Frames = list[memoryview]
+
+
+class _Pickler(pickle.Pickler):
+    dispatch_table: ClassVar[Any] = {memoryview: lambda view: (memoryview, (pickle.PickleBuffer(view),))}  # type: ignore[misc]
+
+
+def encode(message: object) -> Frames:
+    body, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    _Pickler(body, protocol=5, buffer_callback=buffers.append).dump(message)
+    views = [buffer.raw() for buffer in buffers]
+    lengths = [1 + len(views), body.tell(), *(view.nbytes for view in views)]
+    return [memoryview(b"".join([*map(_LENGTH.pack, lengths), body.getbuffer()])), *views]
+
+
+class Channel:
+    """One thread may receive, and any may send. A peer that has gone is reported by `receive` alone."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.backlog = 0
+        """Bytes that the peer has not taken yet."""
+        self._outbox: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
+        self._lock = threading.Condition()
+        self._writer = threading.Thread(target=self._write, name="nbdist-channel", daemon=True)
+        self._writer.start()
+
+    def send(self, message: object) -> None:
+        """Never blocks."""
+        self.send_frames(encode(message))
+
+    def send_frames(self, frames: Frames) -> None:
+        with self._lock:
+            for frame in frames:
+                if not self.backlog:  # this spares most messages a change of thread
+                    with contextlib.suppress(OSError):
+                        frame = frame[self.socket.send(frame, socket.MSG_DONTWAIT) :]
+                if frame:
+                    self.backlog += len(frame)
+                    self._outbox.put(frame)
+
+    def flush(self) -> None:
+        """Returns once all that was sent would reach the peer even if this process died."""
+        with self._lock:
+            self._lock.wait_for(lambda: not self.backlog)
+
+    def receive(self, on_silence: Callable[[], None] = lambda: None) -> Any:
+        """Raises EOFError once the connection has ended. `on_silence` may raise to give up."""
+        (count,) = _LENGTH.unpack(self._read(_LENGTH.size, on_silence))
+        lengths = _LENGTH.iter_unpack(self._read(count * _LENGTH.size, on_silence))
+        body, *buffers = (self._read(length, on_silence) for (length,) in lengths)
+        return pickle.loads(body, buffers=buffers)
+
+    def notice_silence(self, seconds: int) -> None:
+        """From now on `receive` calls `on_silence` whenever nothing has come for this long."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
+
+    def hang_up(self) -> None:
+        """Ends a `receive` at both ends. For any thread."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """For the thread that receives."""
+        self.hang_up()
+        self._outbox.put(None)
+        self._writer.join()
+        with self._lock:
+            self.socket.close()
+
+    def _read(self, length: int, on_silence: Callable[[], None]) -> bytearray:
+        data = bytearray(length)
+        rest = memoryview(data)
+        while rest:
+            try:
+                count = self.socket.recv_into(rest)
+            except BlockingIOError:
+                on_silence()
+                continue
+            except OSError as error:
+                raise EOFError from error
+            if not count:
+                raise EOFError
+            rest = rest[count:]
+        return data
+
+    def _write(self) -> None:
+        while (frame := self._outbox.get()) is not None:
+            with contextlib.suppress(OSError):
+                self.socket.sendall(frame)
+            with self._lock:
+                self.backlog -= len(frame)
+                self._lock.notify_all()
+            del frame  # it may hold a gigabyte
