@@ -81,7 +81,7 @@ def test_another_user_sees_neither_files_nor_keys_nor_the_pool(tmp_path):
     assert len(files) > 1 and set(files) <= set(owner["readable"]) and launcher.pid in owner["pools"]
     assert set(other["readable"]) == {path for path in public if path.endswith("cmdline")}
     assert not any(key in text for text in other["readable"].values())
-    assert keeper.pid not in other["pools"]
+    assert launcher.pid not in other["pools"]
 
 
 def test_an_idle_pool_ends_and_the_next_cell_says_why(new_notebook):
