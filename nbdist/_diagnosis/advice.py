@@ -147,15 +147,15 @@ def _mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
 
 
 def _same_tensors(ops: Sequence[Op]) -> bool:
-    return len({op.detail.partition("]")[0] for op in ops}) == 1 and not ops[0].transfers
+    return len({(op.arguments.dtype, op.arguments.shapes[:1]) for op in ops}) == 1 and not ops[0].transfers
 
 
 def _argument_fix(ops: Sequence[Op]) -> str:
-    if len({op.detail.partition(" ")[0] for op in ops}) > 1:
+    if len({op.arguments.dtype for op in ops}) > 1:
         return "Every rank must pass the same dtype, or the bytes are misread. Convert with `.to(dtype)`."
     if ops[0].transfers:
         return "What each rank sends to another must be what that rank expects. Exchange the split sizes first."
-    if len({"not contiguous" in op.detail for op in ops}) > 1:
+    if len({op.arguments.contiguous for op in ops}) > 1:
         return (
             "The tensors are laid out differently in memory, so gloo would mix their elements up. Use `.contiguous()`."
         )

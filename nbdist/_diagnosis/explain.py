@@ -164,7 +164,7 @@ def _rows(finding: Finding, views: Sequence[RankView], states: Sequence[str]) ->
     for index, ranks in enumerate(groups.values()):
         row, op = rows[ranks[0]]
         if len({rows[rank][0].doing for rank in ranks}) > 1:
-            row = dataclasses.replace(row, doing=op.name if op else "")
+            row = dataclasses.replace(row, activity=op.name if op else "", context="", arguments="")
         absent = {id(wait.absent): wait.absent for rank in ranks if (wait := finding.waits.get(rank))}
         waits_for = sorted(set().union(*absent.values()))
         snapshot = views[ranks[0]].snapshot
@@ -178,17 +178,20 @@ def _rows(finding: Finding, views: Sequence[RankView], states: Sequence[str]) ->
 def _row(view: RankView, state: str, finding: Finding) -> tuple[Row, Op | None]:
     snapshot = view.snapshot
     if op := finding.disagreement.get(view.rank):
-        return Row([], state, f"{op.title}   {op.detail}".strip(), op.site), op
+        return Row([], state, op.site, activity=op.label, context=op.context, arguments=op.detail), op
     if wait := finding.waits.get(view.rank):
-        return Row([], state, wait.op.title, wait.op.site), wait.op
+        return Row([], state, wait.op.site, activity=wait.op.label, context=wait.op.context), wait.op
     if view.failure:
-        return Row([], state, "" if view.failure.induced else view.failure.type, user_frame(view.failure.frames)), None
+        raised = "" if view.failure.induced else view.failure.type
+        return Row([], state, user_frame(view.failure.frames), activity=raised), None
     if view.death:
-        return Row([], state, view.death.how, user_frame(view.death.stack)), None
+        return Row([], state, user_frame(view.death.stack), activity=view.death.how), None
     if snapshot and view.status == "running":
-        return Row([], state, "", user_frame(snapshot.stack)), None
-    last = snapshot.recent[-1] if snapshot and snapshot.recent and state == "finished" else None
-    return Row([], state, f"after {last.title}" if last else ""), None
+        return Row([], state, user_frame(snapshot.stack)), None
+    if snapshot and snapshot.recent and state == "finished":
+        last = snapshot.recent[-1]
+        return Row([], state, activity=f"after {last.label}", context=last.context), None
+    return Row([], state), None
 
 
 def _step(op: Op) -> Step:

@@ -215,10 +215,10 @@ class Guard:
         for record in records:
             record.abandoned = self.broken = True
 
-    def meet(self, name: str, channel_name: str, members: Sequence[int], text: str = "") -> int:
+    def meet(self, name: str, channel_name: str, members: Sequence[int], description: str = "") -> int:
         """Wait until every member is here too, before a native call that would block for good without them."""
         record = self.open_meeting(name, channel_name, members)
-        record.text = text
+        record.description = description
         self.wait(record, lambda *_: self.await_members(record))
         return record.seq
 

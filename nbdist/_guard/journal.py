@@ -15,7 +15,7 @@ import torch
 
 from nbdist._guard.frames import make_frame
 from nbdist._guard.signatures import REDUCTIONS, Transfers, digest
-from nbdist._protocol.facts import Frame, Op, Span, Timeline
+from nbdist._protocol.facts import SHAPES_SHOWN, Arguments, Frame, Op, Span, Timeline
 
 if TYPE_CHECKING:
     from nbdist._guard.backends.transports import Transport
@@ -55,7 +55,7 @@ class Record:
     reduction: int | None = None
     root: int | None = None
     transfers: Transfers | None = None
-    text = ""
+    description = ""
     peer: int | None = None
     tag = 0
     any_source = False
@@ -101,18 +101,15 @@ class Record:
         return make_frame(self.code.co_filename, self.line, self.code.co_name) if self.code else None
 
     @property
-    def detail(self) -> str:
-        if self.dtype is None:
-            return self.text or (f"on {self.device}" if self.device != "cpu" else "")
-        shapes = ", ".join(str(list(shape)) for shape in self.shapes[:4]) + (", …" if len(self.shapes) > 4 else "")
-        parts = [f"{str(self.dtype).removeprefix('torch.')} {shapes}"]
-        parts += [f"on {self.device}"] if self.device != "cpu" else []
-        parts += ["not contiguous"] if self.order else []
-        parts += [REDUCTIONS.get(self.reduction, "?")] if self.reduction else []
-        parts += [f"root {self.root}"] if self.root is not None else []
-        if self.transfers and len(self.transfers[0]) <= 16:
-            parts.append(f"sends {list(self.transfers[0])}, expects {list(self.transfers[1])}")
-        return ", ".join(parts)
+    def arguments(self) -> Arguments:
+        return Arguments(
+            dtype="" if self.dtype is None else str(self.dtype).removeprefix("torch."),
+            shapes=tuple(map(tuple, self.shapes[: SHAPES_SHOWN + 1])),
+            device=self.device,
+            contiguous=not self.order,
+            reduction=REDUCTIONS.get(self.reduction, "?") if self.reduction else "",
+            root=self.root,
+        )
 
     @property
     def stands_for_nccl(self) -> bool:
@@ -134,7 +131,8 @@ class Record:
             channel=self.channel.name,
             seq=self.seq,
             members=self.channel.members,
-            detail=self.detail,
+            arguments=self.arguments,
+            description=self.description,
             signature=self.signature,
             group=self.group.label if self.group else "",
             peer=self.peer,

@@ -24,6 +24,10 @@ GRAPH = "CUDA graph"
 GPU_SIDE = "/nccl"
 """After a group's channel, it names that of the group's NCCL side."""
 
+SHAPES_SHOWN = 4
+_MOST_SPLITS_SHOWN = 16
+_GROUP_CONSTRUCTORS = ("new_group", "init_process_group")
+
 OpKey = tuple[str, int]
 """An operation's channel and sequence number."""
 
@@ -60,6 +64,20 @@ def user_frame(stack: tuple[Frame, ...]) -> Frame | None:
 
 
 @dataclass(frozen=True)
+class Arguments:
+    """What an operation was called with, as far as its members must agree on it."""
+
+    dtype: str = ""
+    """Empty if the operation takes no tensor."""
+    shapes: tuple[tuple[int, ...], ...] = ()
+    """The shapes of the first few tensors. One more than `SHAPES_SHOWN` tells that the list goes on."""
+    device: str = "cpu"
+    contiguous: bool = True
+    reduction: str = ""
+    root: int | None = None
+
+
+@dataclass(frozen=True)
 class Op:
     """One operation of one rank.
 
@@ -71,8 +89,9 @@ class Op:
     channel: str
     seq: int
     members: tuple[int, ...]
-    detail: str = ""
-    """Dtype, shape, reduction and root, for people."""
+    arguments: Arguments = Arguments()
+    description: str = ""
+    """Shown in place of the arguments for an operation that takes no tensor, such as new_group."""
     signature: int = 0
     """Equal on all members when they agree."""
     group: str = ""
@@ -112,16 +131,45 @@ class Op:
         return self.channel, self.seq
 
     @property
-    def title(self) -> str:
-        if self.name in ("new_group", "init_process_group"):
+    def label(self) -> str:
+        """Such as `send #3 to rank 1`."""
+        if self.name in _GROUP_CONSTRUCTORS:
             return f"{self.name}({self.detail})"
         if self.any_source:
-            text = "recv from any rank"
-        else:
-            toward = "" if self.peer is None else f" {'to' if self.name == 'send' else 'from'} rank {self.peer}"
-            text = f"{self.name} #{self.seq}{toward}"
-        notes = [note for note in (self.via, self.group, f"tag {self.tag}" if self.tag else "") if note]
-        return f"{text} ({', '.join(notes)})" if notes else text
+            return "recv from any rank"
+        toward = "" if self.peer is None else f" {'to' if self.name == 'send' else 'from'} rank {self.peer}"
+        return f"{self.name} #{self.seq}{toward}"
+
+    @property
+    def context(self) -> str:
+        """The issuer, the group and the tag, where they are not the defaults."""
+        if self.name in _GROUP_CONSTRUCTORS:
+            return ""
+        return ", ".join(filter(None, [self.via, self.group, f"tag {self.tag}" if self.tag else ""]))
+
+    @property
+    def title(self) -> str:
+        return with_context(self.label, self.context)
+
+    @property
+    def detail(self) -> str:
+        """The arguments in words, such as `float32 [8, 4], on cuda, root 0`."""
+        given = self.arguments
+        device = "" if given.device == "cpu" else f"on {given.device}"
+        if not given.dtype:
+            return self.description or device
+        shapes = [str(list(shape)) for shape in given.shapes[:SHAPES_SHOWN]]
+        parts = [f"{given.dtype} {', '.join(shapes)}", "…" if len(given.shapes) > SHAPES_SHOWN else "", device]
+        parts += ["" if given.contiguous else "not contiguous", given.reduction]
+        if given.root is not None:
+            parts.append(f"root {given.root}")
+        if self.transfers and len(self.transfers[0]) <= _MOST_SPLITS_SHOWN:
+            parts.append(f"sends {list(self.transfers[0])}, expects {list(self.transfers[1])}")
+        return ", ".join(filter(None, parts))
+
+
+def with_context(label: str, context: str) -> str:
+    return f"{label} ({context})" if context else label
 
 
 def message_channel(group_channel: str, source: int, destination: int, tag: int) -> str:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from nbdist._protocol.facts import Frame, TensorInfo
+from nbdist._protocol.facts import Frame, TensorInfo, with_context
 
 MIME_TYPE = "application/vnd.nbdist.report+json"
 VERSION = 1
 HEALTHY_KINDS = ("running", "waiting", "ok")
+
+_BEFORE_ARGUMENTS = "   "
 
 _T = TypeVar("_T")
 
@@ -40,11 +43,25 @@ class Row:
 
     ranks: list[int]
     state: str
-    doing: str = ""
+    doing: str = field(init=False)
+    """`activity`, `context` and `arguments` as one text."""
     site: Frame | None = None
     waits_for: list[int] = field(default_factory=list)
     stack: list[Frame] = field(default_factory=list)
     history: list[Step] = field(default_factory=list)
+    activity: str = ""
+    """The ranks' operation, such as `all_reduce #3`, or else how they ended."""
+    context: str = ""
+    """The operation's issuer, group and tag."""
+    arguments: str = ""
+    """The operation's arguments, if the ranks disagree on it."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "doing", _BEFORE_ARGUMENTS.join(filter(None, [self.title, self.arguments])))
+
+    @property
+    def title(self) -> str:
+        return with_context(self.activity, self.context)
 
 
 @dataclass(frozen=True)
@@ -127,7 +144,17 @@ _NESTED: dict[tuple[type, str], type] = {
 
 def _build(cls: type[_T], data: Mapping[str, Any]) -> _T:
     values = {name: value for name, value in data.items() if name in cls.__annotations__}
+    if cls is Row:
+        values = {**_parts_of_doing(values.pop("doing", "")), **values}
     for name, value in values.items():
         if value is not None and (inner := _NESTED.get((cls, name))):
             values[name] = [_build(inner, item) for item in value] if isinstance(value, list) else _build(inner, value)
     return cls(**values)
+
+
+def _parts_of_doing(doing: str) -> dict[str, str]:
+    """Recover a row's fields for a report that was stored with `doing` alone."""
+    title, _, arguments = doing.partition(_BEFORE_ARGUMENTS)
+    match = re.fullmatch(r"(.+?) \((.+)\)", title)
+    activity, context = match.groups() if match else (title, "")
+    return {"activity": activity, "context": context, "arguments": arguments}

@@ -19,7 +19,7 @@ _Key = tuple[str, int]
 
 def history_html(report: Report) -> Html:
     blame = set(report.blame)
-    known = [row for row in report.rows if row.history or (row.state == "finished" and not row.doing)]
+    known = [row for row in report.rows if row.history or (row.state == "finished" and not row.activity)]
     blamed = [row for row in known if blame.intersection(row.ranks)]
     others = [row for row in known if row not in blamed]
     chosen = (blamed[: _MOST_COLUMNS - bool(others)] + others)[:_MOST_COLUMNS]
@@ -76,8 +76,7 @@ def _is_message(key: _Key) -> bool:
 
 
 def _stuck_at(row: Row) -> _Key | None:
-    title = row.doing.partition("   ")[0]
-    return next(((step.channel, step.seq) for step in reversed(row.history) if step.title == title), None)
+    return next(((step.channel, step.seq) for step in reversed(row.history) if step.title == row.title), None)
 
 
 def _is_awaited(key: _Key, row: Row, rows: Sequence[Row]) -> bool:

@@ -75,12 +75,11 @@ def _waits(report: Report, libraries: str, clickable: bool) -> Html:
 
 def _row(row: Row, with_awaited: bool) -> Html:
     awaited = tag("span.awaited", f" → {name_ranks(row.waits_for)}") if with_awaited and row.waits_for else None
-    operation, _, arguments = row.doing.partition("   ")
     return tag(
         "tr",
         tag("th", name_ranks(row.ranks), scope="row"),
         tag("td", state_label(row.state)),
-        tag("td.doing", operation, awaited, (" ", tag("code.arguments", arguments)) if arguments else None),
+        tag("td.doing", row.title, awaited, (" ", tag("code.arguments", row.arguments)) if row.arguments else None),
         tag("td", (tag("span.place", row.site.place), " ", tag("code", row.site.source)) if row.site else None),
     )
 

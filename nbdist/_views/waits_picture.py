@@ -16,6 +16,7 @@ _MARGIN = 6
 _ACROSS, _DOWN = 352, 88
 """From the centre of one box to that of the next."""
 _SMALLEST_SCALE = 0.6
+_RANKS_CHARACTERS, _ACTIVITY_CHARACTERS = 24, 36
 
 _Point = tuple[float, float]
 
@@ -66,19 +67,20 @@ def _ring(count: int) -> list[_Point]:
 
 def _box(row: Row, centre: _Point, blamed: bool) -> Html:
     x, y = map(round, centre)
-    doing = row.doing.partition("   ")[0]
-    what = f"in {doing}" if row.state == "waiting" and doing else f"{in_words(row.state)} {doing}"
+    lead = "in" if row.state == "waiting" and row.activity else in_words(row.state)
+    what = f"{lead} {row.title}"
+    if len(what) > _ACTIVITY_CHARACTERS:
+        what = f"{lead} {row.activity}"
     return tag(
         f"g.node.{state_class(row.state)}.{'blamed' * blamed}",
         tag("rect", x=x - _WIDTH // 2, y=y - _HEIGHT // 2, width=_WIDTH, height=_HEIGHT, rx=8),
-        tag("text.who", f"{glyph(row.state)} {_fit(name_ranks(row.ranks), 24)}", x=x, y=y - 4),
-        tag("text.what", _fit(what, 36), x=x, y=y + 14),
+        tag("text.who", f"{glyph(row.state)} {_fit(name_ranks(row.ranks), _RANKS_CHARACTERS)}", x=x, y=y - 4),
+        tag("text.what", _fit(what, _ACTIVITY_CHARACTERS), x=x, y=y + 14),
     )
 
 
 def _fit(text: str, width: int) -> str:
-    brief = text if len(text) <= width else text.partition(" (")[0]
-    return textwrap.shorten(brief, width, placeholder=" …")
+    return textwrap.shorten(text, width, placeholder=" …")
 
 
 def _arrow(start: _Point, end: _Point, mutual: bool) -> Html:

@@ -1,7 +1,7 @@
 """Pools of any size, judged by the real diagnosis."""
 
 from nbdist._diagnosis import RankView, explain, judge
-from nbdist._protocol.facts import Failure, Frame, Op, Snapshot, Span, TensorInfo, Timeline, message_channel
+from nbdist._protocol.facts import Arguments, Failure, Frame, Op, Snapshot, Span, TensorInfo, Timeline, message_channel
 
 
 def stack(text="loss.backward()", line=5):
@@ -17,7 +17,8 @@ def _view(rank, status, ops, pending=(), failure=None, host="node"):
 
 def _all_reduces(members, last, line=5):
     site = stack(line=line)[0]
-    return [Op("all_reduce", "world", seq, members, "float32 [650]", site=site) for seq in range(last - 7, last + 1)]
+    arguments = Arguments("float32", ((650,),))
+    return [Op("all_reduce", "world", seq, members, arguments, site=site) for seq in range(last - 7, last + 1)]
 
 
 def _blocked(op):

@@ -28,7 +28,7 @@ def connect_group(guard: Guard, group: Group, reason: str, beside: Sequence[Reco
     if group.is_connected:
         return
     meeting = guard.open_meeting(reason, f"{group.gpu_channel.name}/connect", group.spec.members, listed=False)
-    meeting.group, meeting.text = group, "the group's first use of NCCL"
+    meeting.group, meeting.description = group, "the group's first use of NCCL"
     with _waiting(guard, [*beside, meeting]):
         guard.await_members(meeting)
         with group.connecting:  # two threads may have come for it
