@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import ipaddress
+import json
 import re
 import socket
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ NAME = re.compile(r"(?:\w[\w.-]*@)?\w[\w.-]*", re.ASCII)
 _ENTRY = re.compile(r"(?P<name>[^\s:]+)(?:(?: ?: ?| )(?P<count>[^\s=]+))?(?P<settings>(?: [\w-]+=\S*)*)")
 _SLOTS = ("slots", "count", "cpu", "max_slots", "max-slots")  # Open MPI's spellings, by precedence
 _FORMS = "write `name`, `name:4` or `name slots=4`"
-_LARGEST_FILE = 1 << 20
+_LARGEST_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,17 @@ def parse_hosts(hosts: str | Sequence[str] | Mapping[str, int]) -> tuple[HostSpe
 def read_hostfile(path: str | Path) -> tuple[HostSpec, ...]:
     try:
         with Path(path).expanduser().open("rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
+            data = file.read(_LARGEST_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
-        raise OptionError(f"cannot read the host file {path}: {getattr(error, 'strerror', error)}") from None
-    if len(data) > _LARGEST_FILE:
-        raise OptionError(f"{path} is too large to be a host file")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # what PowerShell's `>` writes
-    lines = re.split(r"\r\n?|\n", data.decode("utf-16" if wide else "utf-8", "replace").replace("\ufeff", ""))
-    entries = ((f"{path}, line {number}", line.partition("#")[0]) for number, line in enumerate(lines, 1))
+        reason = getattr(error, "strerror", error)
+        raise OptionError(f"cannot read the host file {path}: {reason}. Check its path and permissions") from None
+    if len(data) > _LARGEST_FILE_BYTES:
+        raise OptionError(f"{path} is too large to be a host file: give a text file with one host a line")
+    # PowerShell's `>` writes UTF-16. A comment may be in any encoding, and `cat` leaves a BOM in the middle.
+    lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), "replace").replace("\ufeff", ""))
+    entries = [(f"{path}, line {number}", line.partition("#")[0]) for number, line in enumerate(lines, 1)]
+    if garbled := [place for place, text in entries if "\ufffd" in text]:
+        raise OptionError(f"{garbled[0]}: this is neither UTF-8 nor UTF-16 text. Save the file as plain text in UTF-8")
     return _read_entries(entries, str(path))
 
 

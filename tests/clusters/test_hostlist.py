@@ -54,6 +54,12 @@ def test_a_bad_host_file_is_refused_with_its_line(tmp_path, content, words):
         Options(hostfile=tmp_path / "hosts")
 
 
+def test_a_host_file_in_another_encoding_is_refused_with_the_fix(tmp_path):
+    (tmp_path / "hosts").write_bytes("gpu1\ngpu2\u00a0slots=2\n".encode("latin-1"))
+    with pytest.raises(OptionError, match=r"line 2: this is neither UTF-8 nor UTF-16 text\. Save"):
+        Options(hostfile=tmp_path / "hosts")
+
+
 @SEEDED
 @given(st.text("ab1-_.@:, \n\t=$`;'\"%/\\é\0", max_size=8))
 def test_a_name_can_never_become_an_option_or_a_command(text):

@@ -335,6 +335,10 @@ def test_a_file_that_is_no_notebook_is_refused(export, file):
     assert "is not a notebook that can be read" in export(file, fails=True)
 
 
+def test_a_notebook_in_another_encoding_is_refused_with_the_fix(export):
+    assert "neither UTF-8 nor UTF-16" in export('{"cells": ["café"]}'.encode("latin-1"), fails=True)
+
+
 def test_bad_requests_are_refused(export, tmp_path):
     assert "no cell of lesson.ipynb runs on the ranks" in export(["x = 1"], fails=True)
     assert "--skip names no code cell" in export(PLAIN, "--skip", "40", fails=True)

@@ -84,12 +84,18 @@ def read_history(
 def read_notebook(path: Path) -> Source:
     try:
         data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
-        raise OptionError(f"cannot read {path}: {error.strerror}") from None
+        raise OptionError(f"cannot read {path}: {error.strerror}. Check its path and permissions") from None
+    except UnicodeDecodeError:
+        raise OptionError(
+            f"{path} is not a notebook that can be read (it is neither UTF-8 nor UTF-16 text). "
+            "Give an .ipynb file as Jupyter saves it, in UTF-8"
+        ) from None
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about cell ids and the like, which do not matter here
-            notebook = nbformat.convert(nbformat.reader.reads(data.decode(json.detect_encoding(data))), 4)
+            notebook = nbformat.convert(nbformat.reader.reads(text), 4)
         return Source(path.name, _code_cells(notebook.cells))
     except Exception as error:  # nbformat raises whatever a damaged file leads it into
         reason = textwrap.shorten(str(error.__cause__ or error), 100)
