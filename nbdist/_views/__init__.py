@@ -6,10 +6,10 @@ from collections.abc import Collection
 
 from nbdist._protocol.listener import Listener
 from nbdist._views.comparison import comparison_view
+from nbdist._views.display_loop import DISPLAY_LOOP
 from nbdist._views.following import Follower
 from nbdist._views.lanes import perfetto_trace
 from nbdist._views.outlets import LATEST_CELL, current_outlet
-from nbdist._views.pump import PUMP
 from nbdist._views.relay import RELAY, SendToWidget
 from nbdist._views.stacks import stacks_view
 from nbdist._views.status import status_view
@@ -40,4 +40,4 @@ def close_views() -> None:
     """The pool has ended, or the extension is unloaded: drop widgets, relays and threads."""
     RELAY.close()
     LATEST_CELL.close()
-    PUMP.retire()
+    DISPLAY_LOOP.stop()

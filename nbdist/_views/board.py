@@ -21,7 +21,8 @@ _WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 
 def report_bundle(report: Report, board: str = "") -> Bundle:
     """`board` names a live board."""
-    return {"text/plain": report_text(report), "text/html": report_html(report, board), MIME_TYPE: report.to_json()}
+    html = str(report_html(report, board))
+    return {"text/plain": report_text(report), "text/html": html, MIME_TYPE: report.to_json()}
 
 
 class Board:

@@ -9,8 +9,8 @@ from nbdist._protocol.hosts import Notice, Text
 from nbdist._protocol.listener import Listener, Output
 from nbdist._protocol.report import Report
 from nbdist._views.board import Board
+from nbdist._views.display_loop import DISPLAY_LOOP
 from nbdist._views.outlets import LATEST_CELL, Outlet
-from nbdist._views.pump import PUMP
 from nbdist._views.relay import RELAY, SendToWidget
 from nbdist._views.transcript import Transcript
 
@@ -39,14 +39,14 @@ class Follower(Listener):
 
     def rank_ended(self, rank: int) -> None:
         if self._is_used:
-            PUMP.call(lambda: self._on_rank_ended(rank))
+            DISPLAY_LOOP.call(lambda: self._on_rank_ended(rank))
         else:  # a cell without output never wakes the pump. At worst, a race costs a line its full hold
             self._transcript.stop_waiting_for(rank)
             RELAY.stop_capturing(rank)
 
     def flush(self) -> None:
         if self._is_used:
-            PUMP.call_and_wait(self._flush)
+            DISPLAY_LOOP.call_and_wait(self._flush)
 
     def progress(self, text: str) -> None:
         self._call(lambda: self._transcript.progress(text))
@@ -68,13 +68,13 @@ class Follower(Listener):
                 self._board.finish(report, worth_showing)
 
         if self._is_used or worth_showing:
-            PUMP.call_and_wait(finish)
+            DISPLAY_LOOP.call_and_wait(finish)
         else:
             self._has_finished, self._transcript.active = True, None
 
     def _call(self, task: Callable[[], None]) -> None:
         self._is_used = True
-        PUMP.call(task)
+        DISPLAY_LOOP.call(task)
 
     def _on_rank_ended(self, rank: int) -> None:
         self._transcript.end_rank(rank)

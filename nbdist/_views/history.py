@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from markupsafe import Markup
+
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report, Row, Step
-from nbdist._views.markup import Html, join, table, tag
+from nbdist._views.markup import join, table, tag
 from nbdist._views.parts import section
 
 _MOST_COLUMNS = 4
@@ -17,7 +19,7 @@ _Key = tuple[str, int]
 """Operations pair up by channel and sequence number."""
 
 
-def history_html(report: Report) -> Html:
+def history_html(report: Report) -> Markup:
     blame = set(report.blame)
     known = [row for row in report.rows if row.history or (row.state == "finished" and not row.activity)]
     blamed = [row for row in known if blame.intersection(row.ranks)]
@@ -83,7 +85,7 @@ def _is_awaited(key: _Key, row: Row, rows: Sequence[Row]) -> bool:
     return any(_stuck_at(other) == key and set(other.waits_for) & set(row.ranks) for other in rows)
 
 
-def _cell(step: Step | None, awaited: bool) -> Html:
+def _cell(step: Step | None, awaited: bool) -> Markup:
     if step is None:
         return tag("td.absent", "not posted") if awaited else tag("td")
     return tag(

@@ -1,43 +1,39 @@
-"""HTML in which everything is text unless this module made it."""
+"""Builds HTML. A string is escaped, and loses its terminal codes, unless it is `Markup`."""
 
 from __future__ import annotations
 
 import functools
-import html
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from markupsafe import Markup, escape
+
 from nbdist._views.screen import without_escapes
-
-
-class Html(str):
-    """Markup, as opposed to text."""
-
 
 Content = str | None | Iterable["Content"]
 
 
-def join(*children: Content) -> Html:
-    return Html("".join(map(_markup, children)))
+def join(*children: Content) -> Markup:
+    return Markup("".join(map(_markup, children)))
 
 
-def tag(name: str, *children: Content, **attributes: object) -> Html:
+def tag(name: str, *children: Content, **attributes: object) -> Markup:
     """`name` may carry classes, as in `td.number`. Attributes that are None are left out."""
     element, *classes = name.split(".")
     named = {"class": " ".join(f"nbd-{word}" for word in classes if word) or None, **attributes}
     written = "".join(
-        f' {key.replace("_", "-")}="{html.escape(str(value))}"' for key, value in named.items() if value is not None
+        f' {key.replace("_", "-")}="{escape(value)}"' for key, value in named.items() if value is not None
     )
-    return Html(f"<{element}{written}>{join(*children)}</{element}>")
+    return Markup(f"<{element}{written}>{join(*children)}</{element}>")
 
 
-def prose(text: str) -> Html:
+def prose(text: str) -> Markup:
     """nbdist's own sentences, in which backticks mark code."""
     return join(tag("code", part) if index % 2 else part for index, part in enumerate(re.split(r"`([^`]+)`", text)))
 
 
-def table(head: Iterable[Content], rows: Iterable[Content], name: str = "table") -> Html:
+def table(head: Iterable[Content], rows: Iterable[Content], name: str = "table") -> Markup:
     """It scrolls by itself in a narrow window. The rows are `tr` elements."""
     titles = [tag("th", title, scope="col") for title in head]
     return tag("div.scroll", tag(name, tag("thead", tag("tr", titles)) if titles else None, tag("tbody", rows)))
@@ -45,10 +41,10 @@ def table(head: Iterable[Content], rows: Iterable[Content], name: str = "table")
 
 def panel(
     *children: Content, tone: str = "plain", styled: bool = True, tools: bool = False, **attributes: object
-) -> Html:
+) -> Markup:
     """The frame of every view. It brings its style, for saved notebooks and exports."""
     classes = f"nbdist nbd-tone-{tone} tex2jax_ignore mathjax_ignore"  # or `$a$` would be typeset
-    style = Html(f"<style>{stylesheet()}{stylesheet('tools.css') if tools else ''}</style>") if styled else None
+    style = Markup(f"<style>{stylesheet()}{stylesheet('tools.css') if tools else ''}</style>") if styled else None
     return join(style, tag("div", *children, **{"class": classes}, **attributes))
 
 
@@ -63,8 +59,8 @@ def stylesheet(name: str = "views.css") -> str:
 
 
 def _markup(child: Content) -> str:
-    if isinstance(child, Html):
+    if isinstance(child, Markup):
         return child
     if isinstance(child, str):
-        return html.escape(without_escapes(child), quote=False)
+        return escape(without_escapes(child))
     return "" if child is None else join(*child)

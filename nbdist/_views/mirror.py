@@ -12,8 +12,8 @@ from ipywidgets.widgets.widget import _put_buffers
 
 from nbdist._protocol.hosts import Published, Text
 from nbdist._protocol.requests import WidgetMessage
+from nbdist._views.display_loop import DISPLAY_LOOP
 from nbdist._views.outlets import KernelOutlet
-from nbdist._views.pump import PUMP
 
 _MOST_OUTPUTS = 100
 _LONGEST_STREAM = 100_000
@@ -94,7 +94,7 @@ class Mirror(ipywidgets.Widget):  # type: ignore[misc]
         if data.get("method") == "update":
             # The front end ignores changes to a value until it has had the echo, under this message's header.
             self.comm.send({**data, "method": "echo_update"}, buffers=list(buffers))
-            PUMP.call(lambda: self._remember(data, buffers))
+            DISPLAY_LOOP.call(lambda: self._remember(data, buffers))
         if self._send_to_rank:
             self._send_to_rank(self._rank, WidgetMessage("comm_msg", content, buffers))
 

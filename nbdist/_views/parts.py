@@ -6,8 +6,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from markupsafe import Markup
+
 from nbdist._protocol.facts import Frame
-from nbdist._views.markup import Content, Html, join, tag
+from nbdist._views.markup import Content, join, tag
 
 _GLYPHS = {
     "running": "►",
@@ -51,20 +53,20 @@ def state_class(state: str) -> str:
     return f"is-{state if state in _GLYPHS else 'idle'}"
 
 
-def state_label(state: str, count: int | None = None) -> Html:
+def state_label(state: str, count: int | None = None) -> Markup:
     words = in_words(state) if count is None else f"{count} {in_words(state)}"
     return tag(f"span.state.{state_class(state)}", tag("i", glyph(state), aria_hidden="true"), f" {words}")
 
 
-def header(badge: str, *finding: Content) -> Html:
+def header(badge: str, *finding: Content) -> Markup:
     return tag("div.head", tag("span.badge", badge), " ", tag("strong.finding", finding))
 
 
-def section(title: Content, *children: Content) -> Html:
+def section(title: Content, *children: Content) -> Markup:
     return tag("div.section", tag("div.title", title), children)
 
 
-def stack_html(frames: Sequence[Frame], libraries: str = "folded") -> Html:
+def stack_html(frames: Sequence[Frame], libraries: str = "folded") -> Markup:
     """Each run of library frames is `folded`, `counted` or `open`. Updating HTML would close a fold again."""
     innermost = max((index for index, frame in enumerate(frames) if frame.user), default=-1)
     parts = []
@@ -81,7 +83,7 @@ def stack_html(frames: Sequence[Frame], libraries: str = "folded") -> Html:
     return tag("div.stack", parts) if parts else join()
 
 
-def _frame(frame: Frame, innermost: bool) -> Html:
+def _frame(frame: Frame, innermost: bool) -> Markup:
     kind = "innermost" if innermost else "" if frame.user else "library"
     return tag(f"div.frame.{kind}", tag("span.place", frame.place), " ", tag("code", frame.source))
 

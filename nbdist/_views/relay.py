@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from nbdist._protocol.hosts import Published, Text
 from nbdist._protocol.requests import WidgetMessage
+from nbdist._views.display_loop import DISPLAY_LOOP, Throttle
 from nbdist._views.outlets import KernelOutlet, Outlet
-from nbdist._views.pump import PUMP, Alarm
 
 if TYPE_CHECKING:
     from nbdist._views.mirror import Mirror
@@ -26,7 +26,7 @@ class Relay:
         self._changed: dict[str, Mirror] = {}
         self._capturing: dict[int, list[Mirror]] = {}
         """By rank: the Output widgets in whose `with` block it is."""
-        self._alarm = Alarm(self.flush, _SECONDS_BETWEEN_UPDATES)
+        self._flusher = Throttle(self.flush, _SECONDS_BETWEEN_UPDATES)
 
     def takes(self, event: Text | Published, outlet: Outlet, send: SendToWidget | None) -> bool:
         """Whether the event is for a widget, and not for the cell."""
@@ -45,13 +45,13 @@ class Relay:
 
     def flush(self) -> None:
         changed, self._changed = self._changed, {}
-        self._alarm.gap = max(_SECONDS_BETWEEN_UPDATES, len(changed) / _UPDATES_PER_SECOND)
+        self._flusher.gap = max(_SECONDS_BETWEEN_UPDATES, len(changed) / _UPDATES_PER_SECOND)
         for mirror in changed.values():
             mirror.send_changes()
 
     def close(self) -> None:
         if self._mirrors:
-            PUMP.call_and_wait(self._close)
+            DISPLAY_LOOP.call_and_wait(self._close)
 
     def _close(self) -> None:
         self.flush()
@@ -87,7 +87,7 @@ class Relay:
 
     def _note_change(self, mirror: Mirror) -> None:
         self._changed[mirror.model_id] = mirror
-        self._alarm.set(time.monotonic())
+        self._flusher.schedule(time.monotonic())
 
 
 RELAY = Relay()

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+from markupsafe import Markup
+
 from nbdist._protocol.facts import TensorInfo
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Cause, Report, Row
 from nbdist._protocol.report_text import awaited_rows
 from nbdist._views.history import history_html
-from nbdist._views.markup import Html, join, panel, prose, static_file, table, tag
+from nbdist._views.markup import join, panel, prose, static_file, table, tag
 from nbdist._views.parts import header, section, stack_html, state_label
 from nbdist._views.tiles import tiles_html
 from nbdist._views.waits_picture import waits_picture
 
 
-def report_html(report: Report, board: str = "") -> Html:
+def report_html(report: Report, board: str = "") -> Markup:
     """`board` names a live board: the widget of that name hides this."""
-    script = Html(f"<script>{static_file('copy.js')}</script>") if report.commands else None
+    script = Markup(f"<script>{static_file('copy.js')}</script>") if report.commands else None
     body = _body(report, live=bool(board), clickable=False)
     return panel(body, script, tone=_tone(report), data_board=board or None)
 
 
-def board_html(report: Report) -> Html:
+def board_html(report: Report) -> Markup:
     """For the widget, which has its own stylesheet and fills the inspector."""
     return panel(_body(report, live=True, clickable=True), tag("div.inspector"), tone=_tone(report), styled=False)
 
@@ -31,7 +33,7 @@ def _tone(report: Report) -> str:
     )
 
 
-def _body(report: Report, live: bool, clickable: bool) -> Html:
+def _body(report: Report, live: bool, clickable: bool) -> Markup:
     minutes, seconds = divmod(int(report.seconds), 60)
     clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
     notes = tag("div.pool", prose(" ".join(report.pool))) if report.pool else None
@@ -50,14 +52,14 @@ def _body(report: Report, live: bool, clickable: bool) -> Html:
     )
 
 
-def _commands(report: Report) -> Html:
+def _commands(report: Report) -> Markup:
     if not report.commands:
         return join()
     copy = tag("nbdist-copy", data_lm_suppress_shortcuts="true")  # or JupyterLab takes Enter for itself
     return section("Run next", tag("div.commands", tag("pre", tag("code", "\n".join(report.commands))), copy))
 
 
-def _waits(report: Report, libraries: str, clickable: bool) -> Html:
+def _waits(report: Report, libraries: str, clickable: bool) -> Markup:
     if report.kind == "running":  # its rows change with every look, and the page would jump
         return join()
     stacks = [
@@ -73,7 +75,7 @@ def _waits(report: Report, libraries: str, clickable: bool) -> Html:
     )
 
 
-def _row(row: Row, with_awaited: bool) -> Html:
+def _row(row: Row, with_awaited: bool) -> Markup:
     awaited = tag("span.awaited", f" → {name_ranks(row.waits_for)}") if with_awaited and row.waits_for else None
     return tag(
         "tr",
@@ -84,7 +86,7 @@ def _row(row: Row, with_awaited: bool) -> Html:
     )
 
 
-def _cause(cause: Cause, libraries: str, titled: bool) -> Html:
+def _cause(cause: Cause, libraries: str, titled: bool) -> Markup:
     if not (titled or cause.frames or cause.text or cause.earlier):
         return join()
     title = f"Cause on {name_ranks(cause.ranks)}" if cause.ranks else "Cause"
@@ -96,12 +98,12 @@ def _cause(cause: Cause, libraries: str, titled: bool) -> Html:
     )
 
 
-def _traceback(cause: Cause, libraries: str, titled: bool = True) -> Html:
+def _traceback(cause: Cause, libraries: str, titled: bool = True) -> Markup:
     text = tag("pre.text", cause.text) if cause.text else None
     return join(stack_html(cause.frames, libraries), tag("div.exception", cause.title) if titled else None, text)
 
 
-def _earlier(cause: Cause | None, libraries: str) -> Html:
+def _earlier(cause: Cause | None, libraries: str) -> Markup:
     if cause is None:
         return join()
     inner = _traceback(cause, libraries), _earlier(cause.earlier, libraries)
@@ -110,7 +112,7 @@ def _earlier(cause: Cause | None, libraries: str) -> Html:
     return tag("details.earlier", tag("summary", f"It followed {cause.title}"), inner)
 
 
-def _tensors(cause: Cause) -> Html:
+def _tensors(cause: Cause) -> Markup:
     if not cause.tensors:
         return join()
     healthy = {tensor.name: tensor for tensor in cause.healthy_tensors}
@@ -125,6 +127,6 @@ def _tensors(cause: Cause) -> Html:
     return table(head, lines, "table.tensors")
 
 
-def _tensor(tensor: TensorInfo, other: TensorInfo) -> Html:
+def _tensor(tensor: TensorInfo, other: TensorInfo) -> Markup:
     pairs = ((tensor.shape, other.shape), (tensor.dtype, other.dtype), (tensor.device, other.device))
     return join((tag("code" if own == theirs else "code.odd", own), " ") for own, theirs in pairs)

@@ -7,11 +7,13 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from markupsafe import Markup
+
 from nbdist._protocol.facts import Frame
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report_text import stack_text
 from nbdist._protocol.status import RankStack
-from nbdist._views.markup import Html, join, panel, tag
+from nbdist._views.markup import join, panel, tag
 from nbdist._views.parts import View, header, in_words, plural, stack_html, state_label
 
 _MOST_PLACES = 12
@@ -76,7 +78,7 @@ def _text(branch: _Branch) -> str:
     return "\n".join(filter(None, lines))
 
 
-def _html(branch: _Branch) -> Html:
+def _html(branch: _Branch) -> Markup:
     state = join(" ", state_label(branch.state), f", {_NATIVE}" * branch.native) if branch.state else None
     title = tag("div", tag("strong", name_ranks(branch.ranks)), state)
     return tag("div.branch", title, stack_html(branch.frames), map(_html, branch.children))

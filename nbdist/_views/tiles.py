@@ -6,9 +6,11 @@ import collections
 import itertools
 from collections.abc import Iterable, Sequence
 
+from markupsafe import Markup
+
 from nbdist._protocol.ranks import name_ranks, span
 from nbdist._protocol.report import Report
-from nbdist._views.markup import Html, join, tag
+from nbdist._views.markup import join, tag
 from nbdist._views.parts import glyph, in_words, state_class, state_label
 
 _MOST_FULL_BUTTONS = 128
@@ -16,7 +18,7 @@ _MOST_STATIC_TILES = 32
 _MOST_HOSTS = 16
 
 
-def tiles_html(report: Report, clickable: bool = False) -> Html:
+def tiles_html(report: Report, clickable: bool = False) -> Markup:
     """In a large pool, clickable tiles shrink, and the others stand for all ranks of a state."""
     states = {entry.rank: entry.state for entry in report.ranks}
     if len(states) < 2 and not clickable:
@@ -29,7 +31,7 @@ def tiles_html(report: Report, clickable: bool = False) -> Html:
     def alike(rank: int) -> tuple[str, bool]:
         return states[rank], rank in blame
 
-    def tiles(ranks: Sequence[int]) -> Iterable[Html]:
+    def tiles(ranks: Sequence[int]) -> Iterable[Markup]:
         if clickable or not crowded:
             return (_tile([rank], *alike(rank), clickable) for rank in ranks)
         groups = collections.defaultdict(list)
@@ -48,7 +50,7 @@ def tiles_html(report: Report, clickable: bool = False) -> Html:
     return tag("div.hosts", shown, tag("div.legend", legend), role="group", aria_label="Ranks")
 
 
-def _tile(ranks: Sequence[int], state: str, blamed: bool, clickable: bool) -> Html:
+def _tile(ranks: Sequence[int], state: str, blamed: bool, clickable: bool) -> Markup:
     name = f"tile.{state_class(state)}.{'blamed' * blamed}"
     title = f"{name_ranks(ranks)}: {in_words(state)}"
     text = span(ranks) if len(span(ranks)) <= 24 else f"{len(ranks)} ranks"

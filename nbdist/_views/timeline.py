@@ -6,11 +6,13 @@ import collections
 import itertools
 from collections.abc import Sequence
 
+from markupsafe import Markup
+
 from nbdist._protocol.facts import Timeline
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report_text import columns_text
 from nbdist._views.lanes import Interval, Lane, lanes_of, of_latest_cell, stragglers, waits_in
-from nbdist._views.markup import Html, join, panel, table, tag
+from nbdist._views.markup import join, panel, table, tag
 from nbdist._views.parts import View, duration, header, plural, section
 
 _MOST_LANES = 64
@@ -115,7 +117,7 @@ def _shaded(lane: Lane, window: Interval) -> str:
     return "".join(" " if share is None else _SHADES[round(share * (len(_SHADES) - 1))] for share in shares)
 
 
-def _chart(lanes: Sequence[Lane], slow: Sequence[int], window: Interval) -> Html:
+def _chart(lanes: Sequence[Lane], slow: Sequence[int], window: Interval) -> Markup:
     count, length = min(_MOST_BINS, _BINS_OF_ALL_LANES // len(lanes)), window[1] - window[0]
     rows = [
         (
@@ -132,7 +134,7 @@ def _chart(lanes: Sequence[Lane], slow: Sequence[int], window: Interval) -> Html
     return join(tag(f"div.lanes.{thin}", rows, tag("span"), tag("div.axis.muted", ticks), tag("span")), legend)
 
 
-def _lane(lane: Lane, window: Interval, count: int) -> Html:
+def _lane(lane: Lane, window: Interval, count: int) -> Markup:
     """Where waits are too short to see, the height of the bar is the share of computing."""
     levels = [None if share is None else round(share * _LEVELS) for share in _computing(lane, window, count)]
     compute, outside, place = f"M0 {_LEVELS}", "", 0

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 from nbdist._protocol.hosts import Published, Text
 from nbdist._protocol.ranks import span
+from nbdist._views.display_loop import Throttle
 from nbdist._views.merging import HOLD, Merger
 from nbdist._views.outlets import BLANK, Bundle, Outlet, Slot
-from nbdist._views.pump import Alarm
 from nbdist._views.screen import Screen, without_escapes
 
 _HOLDS = {"execute_result": 1.0, "display_data": 0.5}
@@ -53,8 +53,8 @@ class Transcript:
         self._on_clear = on_clear
         self._merger: Merger[_Item] = Merger()
         self._screens: dict[tuple[int, str], Screen] = collections.defaultdict(Screen)
-        self._writer = Alarm(self._write_ripe, _SECONDS_BETWEEN_WRITES)
-        self._redrawer = Alarm(self._redraw, _SECONDS_BETWEEN_REDRAWS)
+        self._writer = Throttle(self._write_ripe, _SECONDS_BETWEEN_WRITES)
+        self._redrawer = Throttle(self._redraw, _SECONDS_BETWEEN_REDRAWS)
         self._live = Slot(outlet)
         self._progress, self._progress_due = "", 0.0
         self._shown: collections.deque[tuple[tuple[int, ...], _Item]] = collections.deque(maxlen=_LINES_REMEMBERED)
@@ -72,7 +72,7 @@ class Transcript:
         screen = self._screens[event.rank, event.stream]
         self._add_lines(event.rank, event.stream, screen.feed(event.text, now))
         if self._live.is_used or screen.deadline or screen.live or self.outlet.kernel is None:
-            self._redrawer.set(now + HOLD)
+            self._redrawer.schedule(now + HOLD)
 
     def add_rich(self, event: Published) -> None:
         content = event.content
@@ -89,12 +89,12 @@ class Transcript:
         elif event.type != "update_display_data":
             self._settle(event.rank, "stdout", "stderr")
         self._merger.add(event.rank, [item], time.monotonic() + (0 if name else _HOLDS.get(event.type, HOLD)))
-        self._writer.set()
+        self._writer.schedule()
 
     def end_rank(self, rank: int) -> None:
         self._close_screens(rank)
         self.stop_waiting_for(rank)
-        self._writer.set()
+        self._writer.schedule()
 
     def stop_waiting_for(self, rank: int) -> None:
         if active := self.active:
@@ -105,7 +105,7 @@ class Transcript:
             self._progress_due = time.monotonic() + _SECONDS_BEFORE_PROGRESS
         self._progress = text
         if text:
-            self._redrawer.set(self._progress_due)
+            self._redrawer.schedule(self._progress_due)
         else:
             self._redraw()
 
@@ -124,7 +124,7 @@ class Transcript:
     def _add_lines(self, rank: int, stream: str, lines: Sequence[str]) -> None:
         if lines:
             self._merger.add(rank, zip(itertools.repeat(stream), lines), time.monotonic() + HOLD)
-            self._writer.set()
+            self._writer.schedule()
 
     def _settle(self, rank: int, *streams: str) -> None:
         """Output by another way shows that the bars above the cursor have ended, and they came first."""
@@ -137,7 +137,7 @@ class Transcript:
             if screen := self._screens.pop((rank, stream), None):
                 self._add_lines(rank, stream, screen.close())
         if self._live.is_used:
-            self._redrawer.set()
+            self._redrawer.schedule()
 
     def _redraw(self) -> None:
         now = time.monotonic()
@@ -145,7 +145,7 @@ class Transcript:
         for (rank, stream), screen in sorted(self._screens.items()):
             self._add_lines(rank, stream, screen.settle(now))
             if screen.deadline:
-                self._redrawer.set(screen.deadline)
+                self._redrawer.schedule(screen.deadline)
             for row in screen.live:
                 alike[without_escapes(row[-_LIVE_WIDTH:])].append(rank)
         rows = [f"[{span(ranks)}] {row}" for row, ranks in alike.items()]
@@ -153,7 +153,7 @@ class Transcript:
             others = {rank for ranks in list(alike.values())[_MOST_LIVE_ROWS:] for rank in ranks}
             rows[_MOST_LIVE_ROWS:] = [f"[{span(others)}] … {len(rows) - _MOST_LIVE_ROWS} more"]
         if self._progress and now < self._progress_due:
-            self._redrawer.set(self._progress_due)
+            self._redrawer.schedule(self._progress_due)
         elif self._progress:
             rows.append(self._progress)
         self._live.show({"text/plain": "\n".join(rows)} if rows else BLANK)
@@ -161,7 +161,7 @@ class Transcript:
     def _write_ripe(self) -> None:
         self._write(self._merger.release(time.monotonic(), self.active))
         if self._merger.deadline is not None:
-            self._writer.set(self._merger.deadline + 0.005)  # a little late, so that near neighbours come in order
+            self._writer.schedule(self._merger.deadline + 0.005)  # a little late, so that near neighbours come in order
 
     def _write(self, runs: Iterable[_Run]) -> None:
         fresh: list[_Run] = []

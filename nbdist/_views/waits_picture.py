@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import textwrap
 
+from markupsafe import Markup
+
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report, Row
-from nbdist._views.markup import Html, join, tag
+from nbdist._views.markup import join, tag
 from nbdist._views.parts import glyph, in_words, state_class
 
 _MOST_BOXES = 8
@@ -21,7 +23,7 @@ _RANKS_CHARACTERS, _ACTIVITY_CHARACTERS = 24, 36
 _Point = tuple[float, float]
 
 
-def waits_picture(report: Report) -> Html:
+def waits_picture(report: Report) -> Markup:
     blame = set(report.blame)
     awaited = {rank for row in report.rows for rank in row.waits_for}
     involved = [row for row in report.rows if row.waits_for or awaited.intersection(row.ranks)]
@@ -65,7 +67,7 @@ def _ring(count: int) -> list[_Point]:
     return [*left[:1], *right, *bottom, *left[:0:-1]]
 
 
-def _box(row: Row, centre: _Point, blamed: bool) -> Html:
+def _box(row: Row, centre: _Point, blamed: bool) -> Markup:
     x, y = map(round, centre)
     lead = "in" if row.state == "waiting" and row.activity else in_words(row.state)
     what = f"{lead} {row.title}"
@@ -83,7 +85,7 @@ def _fit(text: str, width: int) -> str:
     return textwrap.shorten(text, width, placeholder=" …")
 
 
-def _arrow(start: _Point, end: _Point, mutual: bool) -> Html:
+def _arrow(start: _Point, end: _Point, mutual: bool) -> Markup:
     length = math.dist(start, end)
     dx, dy = (end[0] - start[0]) / length, (end[1] - start[1]) / length
     inside = min(_WIDTH / 2 / max(abs(dx), 1e-6), _HEIGHT / 2 / max(abs(dy), 1e-6)) + 6
@@ -102,7 +104,7 @@ def _arrow(start: _Point, end: _Point, mutual: bool) -> Html:
     return join(tag("path.arrow", d=f"M{point(inside)}L{point(tip - 4)}{head}"), label)
 
 
-def _loop(centre: _Point) -> Html:
+def _loop(centre: _Point) -> Markup:
     """For ranks of one box that wait for each other."""
     x, y = round(centre[0]), round(centre[1] - _HEIGHT / 2 - 3)
     return join(
