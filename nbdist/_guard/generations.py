@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from nbdist._guard import internals, patches
 from nbdist._guard.backends.nccl import connections
-from nbdist._guard.errands import Errand, discard, poll
+from nbdist._guard.background import BackgroundCall, discard, poll
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._protocol.requests import DEFAULT_CHANNEL, NCCL_AND_GLOO, GroupSpec
@@ -61,19 +61,19 @@ def build(guard: Guard, generation: int, specs: tuple[GroupSpec, ...]) -> None:
     _tell_new_ranks(guard)
     _first_generation[DEFAULT_CHANNEL] = int(guard.store.compare_set("first generation", "", str(generation)))
     for spec in ours:
-        connection = Errand(partial(guard.connect, spec.channel)).result(guard.check)
+        connection = BackgroundCall(partial(guard.connect, spec.channel)).result(guard.check)
         if group := held.get(spec.channel):
-            live = Errand(partial(_rebuild, guard, group, connection)).result(guard.check)
+            live = BackgroundCall(partial(_rebuild, guard, group, connection)).result(guard.check)
             old = [group.live, group.replacement, group.cpu_gloo]
             group.point_at(live)
             discard(old)
         else:
-            handle = Errand(partial(_create, guard, spec, connection)).result(guard.check)
+            handle = BackgroundCall(partial(_create, guard, spec, connection)).result(guard.check)
             group = held[spec.channel] = Group(spec, handle, rank)
         guard.adopt(group)
         set_store(group, connection)
         if "cpu" in group.transports:
-            Errand(partial(group.verify, torch.device("cpu"))).result(guard.check)
+            BackgroundCall(partial(group.verify, torch.device("cpu"))).result(guard.check)
     for spec in ours:
         if not guard.plan.guard and guard.store.check([key := f"timeout/{spec.channel}"]):
             set_timeout(held[spec.channel], timedelta(seconds=float(guard.store.get(key))))

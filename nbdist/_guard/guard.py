@@ -19,7 +19,7 @@ from nbdist._guard import internals, resolver, sites
 from nbdist._guard.backends.nccl.launches import Launch
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.backends.transports import OTHER
-from nbdist._guard.errands import Errand, poll
+from nbdist._guard.background import BackgroundCall, poll
 from nbdist._guard.groups import Group, sever
 from nbdist._guard.journal import Channel, Journal, Record
 from nbdist._guard.ledger import Ledger, SharedMemoryLedger, StoreLedger, shared_words
@@ -64,7 +64,7 @@ class Guard:
         self._services = services
         self._scratch = scratch
         self._local_ledger: Ledger | None = None
-        self._severed: Errand | None = None
+        self._severed: BackgroundCall | None = None
         self._main = threading.get_ident()
         self._forked = False
         os.register_at_fork(after_in_child=self._leave_to_the_parent)
@@ -98,7 +98,7 @@ class Guard:
         self.journal.reset()
         if self.gpu:
             self.gpu.begin_generation(generation)
-        self.store = Errand(lambda: self.connect("guard")).result(self.check)
+        self.store = BackgroundCall(lambda: self.connect("guard")).result(self.check)
         self._store_ledger = StoreLedger(self.store, self.plan.rank)
         if self.recording and self._local_ledger is None:
             neighbours = self.plan.hosts.count(self.plan.hosts[self.plan.rank])
@@ -133,14 +133,14 @@ class Guard:
         if generation >= self.generation:
             self.release()
 
-    def release(self) -> Errand:
+    def release(self) -> BackgroundCall:
         """Free this rank from every operation, from any thread. Its peers see their connections close."""
         self.released = self.broken = True
         if self._severed is None:
             pending = [record for record in list(self.journal.pending) if record.group]
             self.unfinished = [record for record in pending if record.failed or not record.transport.succeeded(record)]
             groups = [*self.groups.values(), *self.closing]
-            self._severed = Errand(lambda: self._sever(groups))
+            self._severed = BackgroundCall(lambda: self._sever(groups))
         return self._severed
 
     def _sever(self, groups: list[Group]) -> None:

@@ -72,7 +72,7 @@ class Record:
     """Weak references to the memory of `written`, once that has been let go."""
     backup: torch.Tensor | None = None
     on_completion: Callable[[], object] | None = None
-    errand: Any = None
+    background_wait: Any = None
     waiter: int | None = None
     launched_by: int | None = None
     """The thread that hands it to NCCL."""
@@ -200,7 +200,7 @@ class Journal:
         self.pending.pop(record, None)
         if record.work is not None:
             self.by_work.pop(id(record.work), None)
-        record.work = record.backup = record.errand = record.on_completion = record.waiter = None
+        record.work = record.backup = record.background_wait = record.on_completion = record.waiter = None
         record.written = record.targets = ()
         record.ended = time.time()
         self.version += 1

@@ -16,7 +16,7 @@ from nbdist._guard import generations, internals, losses, tap
 from nbdist._guard.backends.nccl import aborting, graphs
 from nbdist._guard.backends.nccl.steps import Steps
 from nbdist._guard.backends.nccl.weights import Weights
-from nbdist._guard.errands import discard, poll
+from nbdist._guard.background import discard, poll
 from nbdist._guard.guard import Guard
 from nbdist._guard.models.adapters import ddp, fsdp2
 from nbdist._guard.models.adapters.base import Fault
@@ -123,7 +123,7 @@ class Recovery:
         deadline = time.monotonic() + (0 if guard.released else _SECONDS_TO_DRAIN)
         moving = [record for record in guard.journal.pending if record.group and record.polled]
         poll(lambda: time.monotonic() > deadline or all(r.transport.completed(r) for r in moving), lambda: None)
-        guard.release().result(lambda: None)
+        guard.release().result()
         guard.has_raised = True
         if guard.gpu and not self.gpu_is_lost():
             self._account_for_abort()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from nbdist._guard.errands import poll
+from nbdist._guard.background import poll
 from nbdist._guard.guard import Guard
 from nbdist._guard.journal import Record
 

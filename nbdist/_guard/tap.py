@@ -14,7 +14,7 @@ from nbdist._guard import internals, messages, patches, rejections, signatures, 
 from nbdist._guard.backends import staging
 from nbdist._guard.backends.nccl import connections, host_waits, launching
 from nbdist._guard.backends.transports import OTHER, Gloo, Transport
-from nbdist._guard.errands import Errand
+from nbdist._guard.background import BackgroundCall
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.journal import Record
@@ -242,8 +242,8 @@ class Tap:
     def _monitored_barrier(self, record: Record, keys: Any, a: Sequence[Any]) -> None:
         """It blocks inside the operator, and has no Work."""
         timeout = a[3] if record.timed else int(internals.NEVER.total_seconds() * 1000)
-        errand = Errand(lambda: self._op.redispatch(keys, *a[:3], timeout, *a[4:]))
-        self._guard.wait(record, lambda _, check: errand.result(check))
+        barrier = BackgroundCall(lambda: self._op.redispatch(keys, *a[:3], timeout, *a[4:]))
+        self._guard.wait(record, lambda _, check: barrier.result(check))
 
 
 def _sample(a: Sequence[Any]) -> torch.Tensor | None:

@@ -11,7 +11,7 @@ from multiprocessing.pool import ThreadPool
 from types import CodeType, FrameType
 from typing import Any
 
-from nbdist._guard import errands, internals
+from nbdist._guard import background, internals
 from nbdist._guard.frames import is_user_file
 
 # Threads that libraries keep for themselves. Some are no daemons, and some wrap the user's objects.
@@ -44,7 +44,7 @@ def live_agents(
 
 def _may_post(thread: threading.Thread, stack: Sequence[FrameType]) -> bool:
     """When in doubt, yes: stopping a healthy cell is worse than showing a wait."""
-    if thread.name == errands.THREAD_NAME:
+    if thread.name == background.THREAD_NAME:
         return False
     files, innermost = [entry.f_code.co_filename for entry in stack], stack[0].f_code.co_name
     if isinstance(thread, threading.Timer) or _runs_code_that_communicates(stack):

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbdist._guard import patches
-from nbdist._guard.errands import poll
+from nbdist._guard.background import poll
 from nbdist._guard.guard import Guard
 from nbdist._machine.limits import usable_cpus
 from nbdist._rank.uplink import Uplink

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from nbdist._guard import generations, internals, patches
 from nbdist._guard.backends.nccl import connections, graphs, launching
 from nbdist._guard.backends.nccl.launches import Launch
-from nbdist._guard.errands import Errand, discard
+from nbdist._guard.background import BackgroundCall, discard
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.signatures import digest
@@ -86,7 +86,7 @@ class Subgroups:
         """Only with nothing pending: NCCL's shutdown would wait for it, and lock an abort out meanwhile."""
         self._guard.closing.remove(group)
         graphs.reset_those_of(list(group.communicators.values()))
-        Errand(group.live.shutdown).wait(_SECONDS_TO_SHUT_DOWN)
+        BackgroundCall(group.live.shutdown).wait(_SECONDS_TO_SHUT_DOWN)
         discard([group])
 
     def _new_group(self, arguments: dict[str, Any]) -> Any:
@@ -147,9 +147,9 @@ class Subgroups:
         spec = GroupSpec(f"{key}:{guard.generation}.{seq}", name, members, backend)
 
         try:
-            connection = Errand(partial(guard.connect, spec.channel)).result(guard.check)
+            connection = BackgroundCall(partial(guard.connect, spec.channel)).result(guard.check)
             create = partial(internals.create_group, **{**arguments, "store": connection, "timeout": internals.NEVER})
-            handle, store = Errand(create).result(guard.check)
+            handle, store = BackgroundCall(create).result(guard.check)
         except BaseException:
             guard.broken = True  # the peers may have the group, and we do not
             raise

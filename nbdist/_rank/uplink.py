@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 
-from nbdist._guard.errands import POLL_SECONDS
+from nbdist._guard.background import POLL_SECONDS
 from nbdist._host.ranks import CELL_BEGINS
 from nbdist._protocol import hosts
 from nbdist._transport import wire

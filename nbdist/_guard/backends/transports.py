@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from nbdist._guard import internals
-from nbdist._guard.errands import POLL_SECONDS, Errand
+from nbdist._guard.background import POLL_SECONDS, BackgroundCall
 from nbdist._guard.journal import Record
 
 _POLL = timedelta(seconds=POLL_SECONDS)
@@ -43,14 +43,14 @@ class Transport:
 
     def wait(self, record: Record, check: Callable[[], None], timeout: timedelta | None = None) -> None:
         """Do what `work.wait(timeout)` does, but give up when `check` raises."""
-        if record.errand is None:
+        if record.background_wait is None:
             stream = torch.cuda.current_stream() if record.device == "cuda" else None
-            record.errand = Errand(partial(_wait_as_caller, record.work, stream, timeout))
+            record.background_wait = BackgroundCall(partial(_wait_as_caller, record.work, stream, timeout))
         try:
-            record.errand.result(check)
+            record.background_wait.result(check)
         except RuntimeError:
             if record.polled:  # after a time-out it may be waited for again
-                record.errand = None
+                record.background_wait = None
             raise
 
     def needs(self, record: Record) -> tuple[int, ...] | None:
@@ -59,8 +59,8 @@ class Transport:
 
     def sever(self, backends: Sequence[Any]) -> None:
         """End every operation of these backends, for good. Called on a side thread."""
-        for abort in [Errand(backend.abort) for backend in backends]:
-            abort.result(lambda: None)
+        for abort in [BackgroundCall(backend.abort) for backend in backends]:
+            abort.result()
 
 
 class Gloo(Transport):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from nbdist._guard import internals
 from nbdist._guard.backends.nccl import graphs
-from nbdist._guard.errands import Errand, poll
+from nbdist._guard.background import BackgroundCall, poll
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 
@@ -26,7 +26,7 @@ def abort(guard: Guard, groups: Sequence[Group]) -> None:
     deadline = time.monotonic() + _SECONDS_TO_LEAVE_NCCL
     poll(lambda: not gpu.calls_in_progress or time.monotonic() > deadline, lambda: None)
     # All at once: the abort of one communicator can wait for a kernel of another.
-    aborts = [Errand(internals.native_backend(group.live, gpu.device).abort) for group in groups]
+    aborts = [BackgroundCall(internals.native_backend(group.live, gpu.device).abort) for group in groups]
     gpu.marks.runtime.set_device(gpu.device.index)
     with contextlib.suppress(RuntimeError):  # the context is spoiled, which the report says
         gpu.graphs_reset += graphs.reset_those_of([c for group in groups for c in group.communicators.values()])
@@ -35,6 +35,6 @@ def abort(guard: Guard, groups: Sequence[Group]) -> None:
             gpu.graphs_reset += graphs.reset_those_of(None)
     for each in aborts:
         with contextlib.suppress(RuntimeError):
-            each.result(lambda: None)
+            each.result()
     with contextlib.suppress(RuntimeError), gpu.marks.runtime.beside_captures():
         internals.synchronize(gpu.device.index)

@@ -14,7 +14,7 @@ import torch
 
 from nbdist._guard import internals
 from nbdist._guard.backends.nccl.queue import Queue
-from nbdist._guard.errands import Errand, poll
+from nbdist._guard.background import BackgroundCall, poll
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.journal import Record
@@ -89,7 +89,7 @@ def _waiting(guard: Guard, records: Sequence[Record]) -> Iterator[None]:
 
 def _aside(guard: Guard, call: Callable[[], object]) -> None:
     assert guard.gpu is not None
-    Errand(on_own_stream(guard.gpu, call)).result(guard.check)
+    BackgroundCall(on_own_stream(guard.gpu, call)).result(guard.check)
 
 
 def on_own_stream(gpu: Queue, call: Callable[[], _T]) -> Callable[[], _T]:

@@ -13,7 +13,7 @@ import torch
 from nbdist._guard import internals, patches, rejections
 from nbdist._guard.backends.nccl import connections, graphs
 from nbdist._guard.backends.nccl.launches import Launch
-from nbdist._guard.errands import Errand, poll
+from nbdist._guard.background import BackgroundCall, poll
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import DROPPED, Guard
 from nbdist._guard.internals import untraced
@@ -87,7 +87,7 @@ def _on_a_new_thread(guard: Guard, call: Callable[[], Any]) -> Callable[[], Any]
         with torch.cuda.stream(stream):
             return call()
 
-    return lambda: Errand(run, fresh_thread=True).result(guard.check)
+    return lambda: BackgroundCall(run, fresh_thread=True).result(guard.check)
 
 
 def wait(guard: Guard, queued: Launch, timeout: timedelta | None = None) -> None:

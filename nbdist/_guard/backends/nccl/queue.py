@@ -23,7 +23,7 @@ from nbdist._guard.backends.nccl.launches import (
 )
 from nbdist._guard.backends.nccl.marks import Marks
 from nbdist._guard.backends.nccl.runtime import DeviceLost
-from nbdist._guard.errands import Errand
+from nbdist._guard.background import BackgroundCall
 from nbdist._guard.journal import MOST_PENDING, Journal, Record
 
 _SECONDS_FOR_A_QUERY = 0.2
@@ -61,7 +61,7 @@ class Queue:
         """One word that the host's ranks share: one more than the latest generation that any has aborted."""
         self._generation = 0
         self._frozen = False
-        self._inquiry: Errand | None = None
+        self._inquiry: BackgroundCall | None = None
 
     def begin_cell(self) -> None:
         with contextlib.suppress(RuntimeError):  # the context is spoiled
@@ -211,7 +211,7 @@ class Queue:
     def refresh(self, every_launch: bool = False) -> None:
         """For any thread: it waits only briefly, and a query that blocks is left behind."""
         if self.busy and (self._inquiry is None or self._inquiry.wait(_SECONDS_FOR_A_QUERY * every_launch)):
-            self._inquiry = inquiry = Errand(lambda: self._inquire(every_launch))
+            self._inquiry = inquiry = BackgroundCall(lambda: self._inquire(every_launch))
             inquiry.wait(_SECONDS_FOR_A_QUERY)
 
     def _inquire(self, every_launch: bool) -> None:

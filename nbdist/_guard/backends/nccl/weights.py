@@ -15,7 +15,7 @@ from nbdist._guard.backends.nccl.connections import on_own_stream
 from nbdist._guard.backends.nccl.launches import Launch, storage_of
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.backends.nccl.steps import Steps
-from nbdist._guard.errands import Errand
+from nbdist._guard.background import BackgroundCall
 from nbdist._guard.models.adapters import fsdp1, fsdp2
 from nbdist._guard.models.bundles import name_of, outermost_modules
 from nbdist._guard.models.finder import Found
@@ -35,9 +35,9 @@ class Weights:
         """On any thread. The look may block behind the stuck kernels, and then proves nothing."""
         self._before = {}
         if any(record.written or record.targets for launch in self._gpu.launches() for record in launch.records):
-            look = Errand(on_own_stream(self._gpu, self._fingerprints))
+            look = BackgroundCall(on_own_stream(self._gpu, self._fingerprints))
             if look.wait(_SECONDS_TO_LOOK) and not look.failed and not self._gpu.abort_has_begun:
-                self._before = look.result(lambda: None)
+                self._before = look.result()
 
     def find_suspects(self, aborted: Sequence[Launch]) -> dict[str, str]:
         """By the model's name, the reason. Call it once the GPU is idle."""

@@ -1,4 +1,4 @@
-"""Runs a native call that cannot be interrupted on a spare thread, so that its caller can walk away."""
+"""Interruptible waits. A native call that blocks runs on a spare thread, so that its caller can give up on it."""
 
 from __future__ import annotations
 
@@ -9,14 +9,20 @@ from collections.abc import Callable
 from typing import Any
 
 POLL_SECONDS = 0.05
-THREAD_NAME = "nbdist-errand"
+THREAD_NAME = "nbdist-background"
 
-_idle: list[queue.SimpleQueue[Errand]] = []
+_idle: list[queue.SimpleQueue[BackgroundCall]] = []
 
 
-class Errand:
+class BackgroundCall:
+    """A call on a daemon thread, since it may never return.
+
+    `concurrent.futures.Future` does not serve here. A KeyboardInterrupt in its wait can leave its lock held, which
+    would block the thread for good. It would also add about 4 µs to each gloo message and reduce-scatter.
+    """
+
     def __init__(self, call: Callable[[], Any], fresh_thread: bool = False) -> None:
-        """`fresh_thread` is for a call that may leave its thread unfit for others."""
+        """Pass `fresh_thread` if the call may leave its thread unfit for other calls."""
         self.done = False
         self._call: Callable[[], Any] | None = call
         self._value: Any = None
@@ -38,18 +44,18 @@ class Errand:
         return self._error is not None
 
     def wait(self, seconds: float) -> bool:
-        """Whether it has ended by then."""
+        """Return whether the call has ended within this time."""
         return self.done or self._finished.acquire(timeout=seconds) or self.done
 
-    def result(self, check: Callable[[], None]) -> Any:
-        """Wait, calling `check` now and then: it raises to give up."""
+    def result(self, check: Callable[[], None] = lambda: None) -> Any:
+        """Wait for the call's result. `check` is called now and then, and raises to give up."""
         while not self.wait(POLL_SECONDS):
             check()
         if self._error is not None:
             raise self._error
         return self._value
 
-    def run(self, inbox: queue.SimpleQueue[Errand] | None = None) -> None:
+    def run(self, inbox: queue.SimpleQueue[BackgroundCall] | None = None) -> None:
         call, self._call = self._call, None
         try:
             self._value = call() if call else None
@@ -62,19 +68,19 @@ class Errand:
         self._finished.release()
 
 
-def poll(condition: Callable[[], bool], check: Callable[[], None], delay: float = 0.05) -> None:
-    """Ends later than the condition holds by at most `delay`, as a share of the wait."""
+def poll(condition: Callable[[], bool], check: Callable[[], None], overshoot: float = 0.05) -> None:
+    """Wait until the condition holds. The pauses grow, but add at most the share `overshoot` to the wait."""
     began = time.monotonic()
     while not condition():
         check()
-        time.sleep(min(POLL_SECONDS, 0.00005 + (time.monotonic() - began) * delay))
+        time.sleep(min(POLL_SECONDS, 0.00005 + (time.monotonic() - began) * overshoot))
 
 
 def discard(box: list[Any]) -> None:
-    """Drop the last references to backends elsewhere: their destructors wait for threads that may be stuck."""
-    Errand(box.clear)
+    """Drop the last references to backends on another thread, since their destructors may wait for stuck threads."""
+    BackgroundCall(box.clear)
 
 
-def _serve(inbox: queue.SimpleQueue[Errand]) -> None:
+def _serve(inbox: queue.SimpleQueue[BackgroundCall]) -> None:
     while True:
         inbox.get().run(inbox)
