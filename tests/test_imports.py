@@ -1,6 +1,7 @@
 """Imports point one way: see docs/architecture.md."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import nbdist
@@ -52,6 +53,16 @@ def test_each_layer_imports_only_those_below_it():
         if name.startswith("nbdist.") and name.split(".")[1] not in {layer, *MAY_IMPORT[layer]}
     ]
     assert wrong == []
+
+
+def test_the_guard_has_no_circle_of_imports():
+    trees = {".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): tree for file, _, tree in modules()}
+    graph = {
+        module: {name if name in trees else name.rpartition(".")[0] for name in imports(ast.walk(tree))}
+        for module, tree in trees.items()
+        if module.startswith("nbdist._guard.")
+    }
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_only_what_runs_on_the_hosts_imports_torch_on_loading():

@@ -21,8 +21,9 @@ from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.backends.transports import OTHER
 from nbdist._guard.background import BackgroundCall, poll
 from nbdist._guard.groups import Group, sever
-from nbdist._guard.journal import Channel, Journal, Record
+from nbdist._guard.journal import Journal
 from nbdist._guard.ledger import Ledger, SharedMemoryLedger, StoreLedger, shared_words
+from nbdist._guard.records import Channel, Record
 from nbdist._protocol.facts import GPU_SIDE
 from nbdist._protocol.hosts import RankPlan, Services
 

@@ -9,8 +9,8 @@ import torch
 
 from nbdist._guard.backends.nccl.launches import Launch, let_go_of_outputs, storage_of
 from nbdist._guard.guard import Guard
-from nbdist._guard.journal import Record
 from nbdist._guard.models.adapters import ddp
+from nbdist._guard.records import Record
 from nbdist._protocol import facts
 
 _MOST_NAMES = 4

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from nbdist._guard.backends.transports import Transport
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
-from nbdist._guard.journal import Channel, Record
+from nbdist._guard.records import Channel, Record, Transport
 from nbdist._protocol.facts import message_channel
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from nbdist._guard.background import poll
 from nbdist._guard.guard import Guard
-from nbdist._guard.journal import Record
+from nbdist._guard.records import Record
 
 
 def withdraw(guard: Guard, records: Sequence[Record]) -> None:

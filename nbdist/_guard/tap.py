@@ -13,11 +13,11 @@ import torch
 from nbdist._guard import internals, messages, patches, rejections, signatures, sites, waits
 from nbdist._guard.backends import staging
 from nbdist._guard.backends.nccl import connections, host_waits, launching
-from nbdist._guard.backends.transports import OTHER, Gloo, Transport
+from nbdist._guard.backends.transports import OTHER, Gloo
 from nbdist._guard.background import BackgroundCall
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
-from nbdist._guard.journal import Record
+from nbdist._guard.records import Record, Transport
 from nbdist._guard.signatures import Kind, digest
 
 _LARGEST_BACKUP = 1 << 20

@@ -17,8 +17,8 @@ from nbdist._guard.backends.nccl import launching
 from nbdist._guard.backends.nccl.launches import Launch
 from nbdist._guard.guard import DROPPED, Guard
 from nbdist._guard.internals import untraced
-from nbdist._guard.journal import Record
 from nbdist._guard.models.adapters.ddp import any_with_comm_hook
+from nbdist._guard.records import Record
 from nbdist._protocol import facts
 
 Awaitable = Record | Launch

@@ -9,7 +9,7 @@ import torch
 
 from nbdist._guard import internals
 from nbdist._guard.groups import Group
-from nbdist._guard.journal import Record
+from nbdist._guard.records import Record
 
 
 def _message_through_cpu(record: Record, group: Group, a: Sequence[Any]) -> Any:

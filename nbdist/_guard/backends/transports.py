@@ -1,4 +1,4 @@
-"""How gloo and NCCL differ, behind one small interface."""
+"""The transports of gloo and NCCL."""
 
 from __future__ import annotations
 
@@ -6,61 +6,16 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
 
 from nbdist._guard import internals
-from nbdist._guard.background import POLL_SECONDS, BackgroundCall
-from nbdist._guard.journal import Record
+from nbdist._guard.background import POLL_SECONDS
+from nbdist._guard.records import Record, Transport
 
 _POLL = timedelta(seconds=POLL_SECONDS)
 _UNUSED_TAG = 0x7FFFFFF0
-
-
-class Transport:
-    """A backend of which we know nothing but the Work interface."""
-
-    on_stream = False
-    """Calls return before they run, and waiting for one only orders a stream after it."""
-    ignores_strides = False
-    uses_tags = True
-
-    def issued(self, record: Record) -> None:
-        """The backend has taken the operation."""
-
-    def completed(self, record: Record) -> bool:
-        """Whether it has run. Safe on any thread, and never blocks."""
-        return bool(record.polled and record.work is not None and record.work.is_completed())
-
-    def succeeded(self, record: Record) -> bool:
-        return self.completed(record)
-
-    def keeps_time(self, record: Record) -> bool:
-        """Whether a wait for it ends at its time-out."""
-        return True
-
-    def wait(self, record: Record, check: Callable[[], None], timeout: timedelta | None = None) -> None:
-        """Do what `work.wait(timeout)` does, but give up when `check` raises."""
-        if record.background_wait is None:
-            stream = torch.cuda.current_stream() if record.device == "cuda" else None
-            record.background_wait = BackgroundCall(partial(_wait_as_caller, record.work, stream, timeout))
-        try:
-            record.background_wait.result(check)
-        except RuntimeError:
-            if record.polled:  # after a time-out it may be waited for again
-                record.background_wait = None
-            raise
-
-    def needs(self, record: Record) -> tuple[int, ...] | None:
-        """The members that a rooted operation cannot complete without."""
-        return None
-
-    def sever(self, backends: Sequence[Any]) -> None:
-        """End every operation of these backends, for good. Called on a side thread."""
-        for abort in [BackgroundCall(backend.abort) for backend in backends]:
-            abort.result()
 
 
 class Gloo(Transport):
@@ -127,12 +82,6 @@ class Nccl(Transport):
 
     def sever(self, backends: Sequence[Any]) -> None:
         """Left to `nccl.aborting`."""
-
-
-def _wait_as_caller(work: Any, stream: Any, timeout: timedelta | None) -> None:
-    """gloo finishes a reduce-scatter inside `wait`, with a copy that must be allowed on any tensor."""
-    with torch.inference_mode(), torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-        internals.native_wait(work, timeout or timedelta(0))
 
 
 TRANSPORTS: dict[str, Transport] = {"gloo": Gloo(), "nccl": Nccl()}

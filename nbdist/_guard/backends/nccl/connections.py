@@ -17,8 +17,8 @@ from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.background import BackgroundCall, poll
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
-from nbdist._guard.journal import Record
 from nbdist._guard.models.tensors import fingerprint
+from nbdist._guard.records import Record
 
 _T = TypeVar("_T")
 

@@ -17,7 +17,7 @@ from nbdist._guard import patches, sites
 from nbdist._guard.backends.nccl.launches import Communicator, let_go_of_outputs
 from nbdist._guard.guard import Guard
 from nbdist._guard.internals import untraced
-from nbdist._guard.journal import Record
+from nbdist._guard.records import Record
 from nbdist._protocol import facts
 
 Captured = dict[Communicator, list[Record]]

@@ -9,7 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from nbdist._guard.backends.nccl.marks import Mark
-from nbdist._guard.journal import Record
+from nbdist._guard.records import Record
 
 
 class Communicator:

@@ -17,7 +17,7 @@ from nbdist._guard.background import BackgroundCall, poll
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import DROPPED, Guard
 from nbdist._guard.internals import untraced
-from nbdist._guard.journal import Record
+from nbdist._guard.records import Record
 
 
 def require_own_gpu(guard: Guard, device: torch.device, what: str) -> None:

@@ -24,7 +24,8 @@ from nbdist._guard.backends.nccl.launches import (
 from nbdist._guard.backends.nccl.marks import Marks
 from nbdist._guard.backends.nccl.runtime import DeviceLost
 from nbdist._guard.background import BackgroundCall
-from nbdist._guard.journal import MOST_PENDING, Journal, Record
+from nbdist._guard.journal import MOST_PENDING, Journal
+from nbdist._guard.records import Record
 
 _SECONDS_FOR_A_QUERY = 0.2
 _SECONDS_UNTIL_STUCK = 1.0
