@@ -2,6 +2,6 @@
 
 from nbdist._diagnosis.explain import explain
 from nbdist._diagnosis.judge import Finding, judge
-from nbdist._diagnosis.waits import RankView, WaitGraph
+from nbdist._diagnosis.wait_graph import RankView, WaitGraph
 
 __all__ = ["Finding", "RankView", "WaitGraph", "explain", "judge"]

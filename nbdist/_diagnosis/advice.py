@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from nbdist._diagnosis.judge import OVERSIZED_MESSAGE, Finding
-from nbdist._diagnosis.waits import RankView
+from nbdist._diagnosis.wait_graph import RankView
 from nbdist._protocol import facts
 from nbdist._protocol.facts import Op
 from nbdist._protocol.ranks import name_ranks, sentence
@@ -28,7 +28,7 @@ _FIRST_BATCH = (
     "NCCL connects a group at its first use, and that needs every member. Before a batch among only some of them, "
     "call dist.barrier() on all, or pass device_id=device to init_process_group."
 )
-_HIDDEN = {
+_IMPLICIT_COLLECTIVES = {
     facts.DDP_BUFFERS: "A DDP forward pass broadcasts the model's buffers, such as BatchNorm's, so every rank must run "
     "it. To evaluate on one rank, call `model.module(x)`.",
     facts.FULL_TENSOR: "full_tensor() gathers the shards from all ranks. Call it on every rank, and put only the use "
@@ -90,22 +90,22 @@ def _missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
     )
     if all(views[rank].status == "idle" for rank in blamed):
         return [f"{absent} did not run this cell, but {op.name} needs {'it' if len(blamed) == 1 else 'them'}. "
-                "Use %%distributed for a cell that communicates.", *filter(None, [_HIDDEN.get(op.via)])]  # fmt: skip
+                "Use %%distributed for a cell that communicates.", *filter(None, [_IMPLICIT_COLLECTIVES.get(op.issuer)])]  # fmt: skip
     if op.name in ("new_group", "init_process_group"):
         return [_NEW_GROUP if op.name == "new_group" else "Call init_process_group on every rank, or on none."]
     if any(snapshot.half_reduced for snapshot in snapshots):
         return [_UNUSED]
-    trained = any(o.via == facts.DDP_GRADIENTS for snapshot in snapshots for o in snapshot.recent)
-    if op.via == facts.DDP_GRADIENTS or (op.via == facts.DDP_SETUP and trained):
+    trained = any(o.issuer == facts.DDP_GRADIENTS for snapshot in snapshots for o in snapshot.recent)
+    if op.issuer == facts.DDP_GRADIENTS or (op.issuer == facts.DDP_SETUP and trained):
         return [f"{absent} ran fewer steps than the others, which usually means uneven batches.", _UNEVEN_FIX]
     if op.channel.endswith("/connect") and op.name == "batch_isend_irecv":
         return [_FIRST_BATCH]
-    if op.via == facts.DDP_SETUP:
+    if op.issuer == facts.DDP_SETUP:
         return ["Wrapping a model in DDP is collective: do it on every rank."]
-    if op.via == facts.DDP_BUFFERS and trained:
-        return [_HIDDEN[op.via], f"If this is a training loop, the batches are uneven. {_UNEVEN_FIX}"]
-    if op.via in _HIDDEN:
-        return [_HIDDEN[op.via]]
+    if op.issuer == facts.DDP_BUFFERS and trained:
+        return [_IMPLICIT_COLLECTIVES[op.issuer], f"If this is a training loop, the batches are uneven. {_UNEVEN_FIX}"]
+    if op.issuer in _IMPLICIT_COLLECTIVES:
+        return [_IMPLICIT_COLLECTIVES[op.issuer]]
     if op.peer is not None or op.any_source:
         other = "recv" if op.name == "send" else "send"
         return [f"This {op.name} has no matching {other}. Both sides must count the same messages, with the same tags."]
@@ -115,22 +115,22 @@ def _missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
             "Give every rank the same number of steps, and agree on when to stop with an all_reduce of the decision.",
         ]
     return [
-        f"Every rank of the group must call {op.via or op.name}. "
+        f"Every rank of the group must call {op.issuer or op.name}. "
         "Is it under `if rank == 0`? Move it out of the condition."
     ]
 
 
 def _mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
     ops = list(finding.disagreement.values())
-    vias = {op.via for op in ops}
+    issuers = {op.issuer for op in ops}
     if any(view.snapshot and view.snapshot.half_reduced for view in views):
         return [_UNUSED]
-    if facts.DDP_SETUP in vias and len(vias) == 1:
+    if facts.DDP_SETUP in issuers and len(issuers) == 1:
         return [_DIFFERENT_MODELS]
-    if hidden := [_HIDDEN[via] for via in _HIDDEN if via in vias]:
+    if hidden := [_IMPLICIT_COLLECTIVES[issuer] for issuer in _IMPLICIT_COLLECTIVES if issuer in issuers]:
         return hidden
-    if vias & {facts.DDP_GRADIENTS, facts.DDP_SETUP}:
-        if len(vias) == 1:
+    if issuers & {facts.DDP_GRADIENTS, facts.DDP_SETUP}:
+        if len(issuers) == 1:
             return ["The ranks reduce different gradients: they run different DDP models, or in a different order."]
         return [
             "Some ranks are still training while others have moved on, which usually means uneven batches.",

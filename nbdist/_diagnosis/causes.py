@@ -6,7 +6,7 @@ import collections
 from collections.abc import Sequence
 
 from nbdist._diagnosis.judge import Finding
-from nbdist._diagnosis.waits import RankView
+from nbdist._diagnosis.wait_graph import RankView
 from nbdist._protocol.facts import Death, Failure, Frame
 from nbdist._protocol.report import Cause
 

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from nbdist._diagnosis.advice import advise
 from nbdist._diagnosis.causes import causes_of, fewer_frames
 from nbdist._diagnosis.judge import Finding, Wait
-from nbdist._diagnosis.waits import RankView
+from nbdist._diagnosis.wait_graph import RankView
 from nbdist._protocol.facts import Op, user_frame
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import RankState, Report, Row, Step

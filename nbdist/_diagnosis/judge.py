@@ -7,12 +7,12 @@ import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nbdist._diagnosis.waits import Gap, Node, RankView, Start, Unblocked, WaitGraph
+from nbdist._diagnosis.wait_graph import Gap, Node, RankView, Start, Unblocked, WaitGraph
 from nbdist._protocol.facts import GPU_SIDE, Op, OpKey
 
 SECONDS_BEFORE_A_WAIT_IS_SHOWN = 3.0
 _SECONDS_BEFORE_A_PEER_IS_GIVEN_UP = 1.0
-_OF_A_RANK = (int, Start, Unblocked)
+_NODES_OF_A_RANK = (int, Start, Unblocked)
 OVERSIZED_MESSAGE = "op.preamble.length <= op.nbytes"
 """What gloo says as it aborts a rank that was sent more than it expected."""
 
@@ -46,7 +46,7 @@ def judge(views: Sequence[RankView], patience: float = SECONDS_BEFORE_A_WAIT_IS_
     graph = WaitGraph(views)
     cycle = graph.deadlocked()
     waits, unmatched = _waits(graph, cycle)
-    deadlocked = {node if isinstance(node, int) else node.rank for node in cycle if isinstance(node, _OF_A_RANK)}
+    deadlocked = {node if isinstance(node, int) else node.rank for node in cycle if isinstance(node, _NODES_OF_A_RANK)}
     deadlocked &= waits.keys()
     disagreement = _disagreement(views) or _across_sides({rank: waits[rank].op for rank in deadlocked})
     running = [view.rank for view in views if view.status == "running"]
@@ -151,7 +151,7 @@ def _without_time_outs(views: Sequence[RankView], patience: float) -> Finding | 
 def _waits(graph: WaitGraph, cycle: set[Node]) -> tuple[dict[int, Wait], dict[int, Wait]]:
     """Each rank's most telling operation; and what it left to be matched later."""
     waits, unmatched = dict[int, Wait](), dict[int, Wait]()
-    may_close: dict[Gap, bool] = {}
+    absent_may_post: dict[Gap, bool] = {}
     deserted: dict[Gap, bool] = {}
     never = _never_complete(graph, cycle)
     for view in graph.views:
@@ -161,19 +161,19 @@ def _waits(graph: WaitGraph, cycle: set[Node]) -> tuple[dict[int, Wait], dict[in
         is_running = view.status == "running"
         is_stuck = is_running and view.rank not in graph.movable
         # An operation can complete without a peer, and must be matched all the same.
-        for op in (*view.snapshot.pending, *(op for op in view.snapshot.recent if op.binding and not op.any_source)):
+        for op in (*view.snapshot.pending, *(op for op in view.snapshot.recent if op.must_match and not op.any_source)):
             gap = graph.gap(view.rank, op)
-            if gap not in may_close:
-                may_close[gap] = graph.may_close(gap)
+            if gap not in absent_may_post:
+                absent_may_post[gap] = graph.absent_may_post(gap)
                 deserted[gap] = bool(_gone(graph, Wait(op, gap.absent)))
             if not (gap.absent or op.waiter or op.on_stream or op.refused):
                 continue
-            blocked = bool(op.waiter) and is_stuck and not (may_close[gap] and graph.may_complete(view.rank, op))
-            hopeless = op.refused or (op.binding and deserted[gap]) or blocked or (view.rank, op.key) in never
+            blocked = bool(op.waiter) and is_stuck and not (absent_may_post[gap] and graph.may_complete(view.rank, op))
+            hopeless = op.refused or (op.must_match and deserted[gap]) or blocked or (view.rank, op.key) in never
             on_gpu = op.awaited and (bool(gap.absent) or op.key in view.snapshot.stalled_behind)
             if hopeless or (is_running and (op.waiter is not None or on_gpu)):
                 options.append((Wait(op, gap.absent or _others(gap.queued, view.rank), hopeless), gap))
-            elif gap.absent and not op.binding:
+            elif gap.absent and not op.must_match:
                 unmatched.setdefault(view.rank, Wait(op, gap.absent))
         if options:
             waits[view.rank], _ = max(options, key=lambda o: (o[0].hopeless, deserted[o[1]], bool(o[0].absent)))
@@ -190,7 +190,7 @@ def _never_complete(graph: WaitGraph, cycle: set[Node]) -> set[tuple[int, OpKey]
         (view.rank, op)
         for view in graph.views
         for op in (view.snapshot.pending if view.snapshot else ())
-        if op.on_stream and (op.binding or Start(view.rank, op.key) in cycle)
+        if op.on_stream and (op.must_match or Start(view.rank, op.key) in cycle)
     ]
     found: set[tuple[int, OpKey]] = set()
     followed: set[OpKey] = set()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nbdist._protocol.training import Progress, Site
 
-_LARGEST_GAP = 2  # ranks that are further apart do not train in step
+_LARGEST_GAP_IN_STEPS = 2  # ranks that are further apart do not train in step
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,9 @@ def plan(progress: Mapping[int, Progress], running: frozenset[int], may_extend: 
         # A rank that has never been at a site may have another role, unless the others have only just got there.
         gaps = {site: count - each.begun.get(site, 0) for site, count in furthest.items()}
         limits[rank] = {
-            site: furthest[site] for site, gap in gaps.items() if 0 < gap <= (_LARGEST_GAP if site in each.begun else 1)
+            site: furthest[site]
+            for site, gap in gaps.items()
+            if 0 < gap <= (_LARGEST_GAP_IN_STEPS if site in each.begun else 1)
         }
         if (tail := each.held_at) and not tail[0] and step and may_extend:  # the rest of an optimizer's step
             limits[rank][tail] = each.begun.get(tail, 0) + 1

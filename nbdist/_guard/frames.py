@@ -20,7 +20,7 @@ PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _MOST_FRAMES = 60
-_SOURCE_WIDTH = 200
+_SOURCE_CHARACTERS = 200
 
 
 @functools.lru_cache(maxsize=4096)
@@ -55,7 +55,7 @@ def _recorded_files(folder: Path) -> frozenset[str]:
 def make_frame(file: str, line: int, function: str) -> Frame:
     user = is_user_file(file)
     function = "<module>" if function.startswith("<cell line") else function  # IPython 7
-    source = linecache.getline(file, line).strip()[:_SOURCE_WIDTH]
+    source = linecache.getline(file, line).strip()[:_SOURCE_CHARACTERS]
     return Frame(cell_label(file) or _short_path(file), line, function, source, user)
 
 

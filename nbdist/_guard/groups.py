@@ -64,7 +64,7 @@ class Group:
         self.cpu_gloo = _backend(live, torch.device("cpu")) if on_gloo else None
         self.is_connected = False
         self.connecting = threading.Lock()
-        self.connected_ways: set[str] = set()
+        self.connected_channels: set[str] = set()
         """The channels on which NCCL has carried a message."""
         self.communicators: dict[int | None, Communicator] = collections.defaultdict(Communicator)
         """Under None the group's own, and under a peer that of the pair."""

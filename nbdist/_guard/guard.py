@@ -30,7 +30,7 @@ from nbdist._protocol.hosts import RankPlan, Services
 DROPPED = "this operation was still pending when the process groups were rebuilt, and never completed: post it again"
 
 _MOST_CHANNELS = 4096
-_DELAY_AFTER_THE_GPU = 0.005  # as a share of the wait, in which the GPU may stand idle
+_GPU_WAIT_OVERSHOOT_SHARE = 0.005  # as a share of the wait, in which the GPU may stand idle
 
 
 class Released(BaseException):
@@ -160,7 +160,7 @@ class Guard:
     def wait(self, record: Record, how: Callable[[Record, Callable[[], None]], None] | None = None) -> None:
         """Block this thread until the operation completes, in a way that stop and release can end."""
         thread = threading.get_ident()
-        record.binding |= thread == self._main
+        record.must_match |= thread == self._main
         record.wait_began = record.wait_began or time.time()
         record.waiter = thread
         try:
@@ -190,14 +190,14 @@ class Guard:
 
         last = {launch.communicator: launch for launch in sorted(launches, key=lambda launch: launch.position)}
         with gpu.host_wait({key: launch.position for key, launch in last.items()}, optional) as wait:
-            poll(lambda: wait.waived or gpu.has_completed(last.values()), check, _DELAY_AFTER_THE_GPU)
+            poll(lambda: wait.waived or gpu.has_completed(last.values()), check, _GPU_WAIT_OVERSHOOT_SHARE)
         return not wait.waived
 
     @contextlib.contextmanager
     def waiting_in(self, records: Sequence[Record]) -> Iterator[None]:
         """For the time in which this thread can do nothing until the peers post these operations."""
         for record in records:
-            record.waiter, record.binding = threading.get_ident(), True
+            record.waiter, record.must_match = threading.get_ident(), True
             record.wait_began = record.wait_began or time.time()
         try:
             yield
@@ -227,7 +227,7 @@ class Guard:
         self.check()
         record = self.journal.open(name, self.channel(channel_name, tuple(members)), listed)
         record.transport = OTHER
-        record.code, record.line, record.via, _ = sites.locate(sys._getframe(1))
+        record.code, record.line, record.issuer, _ = sites.locate(sys._getframe(1))
         return record
 
     def await_members(self, meeting: Record) -> None:
@@ -250,9 +250,9 @@ class Guard:
         if self.broken:
             return
         for record in list(self.journal.pending):
-            if record.binding and record.waiter is None and record.work is not None:
+            if record.must_match and record.waiter is None and record.work is not None:
                 self.wait(record)
         self.journal.retire_completed()
         if self.gpu and self.gpu.busy:
-            self.await_gpu([launch for launch in self.gpu.launches() if any(r.binding for r in launch.records)])
+            self.await_gpu([launch for launch in self.gpu.launches() if any(r.must_match for r in launch.records)])
             self.gpu.retire_completed()

@@ -10,9 +10,9 @@ from typing import Any
 from nbdist._guard.records import Channel, Record
 from nbdist._protocol.facts import Op, Timeline
 
-HISTORY = 8192
+_RECORDS_KEPT = 8192
 MOST_PENDING = 4096
-_RECENT = 8
+_RECENT_SHOWN = 8
 _PENDING_SHOWN = 64
 
 
@@ -26,7 +26,7 @@ class Journal:
         self.uncounted = False
         self.pending: dict[Record, None] = {}
         self.by_work: dict[int, list[Record]] = {}
-        self.history: collections.deque[Record] = collections.deque(maxlen=HISTORY)
+        self.history: collections.deque[Record] = collections.deque(maxlen=_RECORDS_KEPT)
         self._last_void: dict[str, tuple[int, int]] = {}
         """For a channel: its count after its latest rejected operation, and the count that peers can rely on."""
 
@@ -113,10 +113,10 @@ class Journal:
                 posted[record.channel.name] = min(posted.get(record.channel.name, 0), record.seq - 1)
             if record.waiter or record.refused or len(pending) < _PENDING_SHOWN:
                 pending.append(record.as_op(record.waiter))
-        latest = [self.history[-back] for back in range(min(_RECENT, len(self.history)), 0, -1)]
+        latest = [self.history[-back] for back in range(min(_RECENT_SHOWN, len(self.history)), 0, -1)]
         recent = tuple(record.as_op() for record in latest if record.posted >= generation_began and not record.void)
         return posted, tuple(pending), recent
 
     def timeline(self, rank: int, began: float, ended: float, total_before: int) -> Timeline:
         spans = tuple(record.as_span() for record in list(self.history) if began <= record.posted <= ended)
-        return Timeline(rank, began, ended, spans, max(0, self.total - total_before - HISTORY))
+        return Timeline(rank, began, ended, spans, max(0, self.total - total_before - _RECORDS_KEPT))

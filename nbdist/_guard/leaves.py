@@ -13,13 +13,13 @@ import numpy
 import torch
 
 _MOST_PARTS = 1_000_000
-_DEEPEST = 100
+_MOST_LEVELS = 100
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray, range, torch.dtype, torch.Size)
 _NAMED = (type, types.ModuleType, types.BuiltinFunctionType)
 _SEQUENCES = (list, tuple, collections.deque)
 
 
-class Step(NamedTuple):
+class PathStep(NamedTuple):
     """From a value to one of its parts."""
 
     label: str
@@ -33,7 +33,7 @@ class Opaque(NamedTuple):
     reason: str
 
 
-Path = tuple[Step, ...]
+Path = tuple[PathStep, ...]
 Leaf = torch.Tensor | str | Opaque
 
 
@@ -70,7 +70,7 @@ class _Walk:
         if id(value) in self._ancestors:
             yield path, f"<the value {len(self._ancestors) - self._ancestors.index(id(value))} levels up>"
             return
-        if self._count > _MOST_PARTS or len(self._ancestors) > _DEEPEST:
+        if self._count > _MOST_PARTS or len(self._ancestors) > _MOST_LEVELS:
             yield path, Opaque("too large or too deep")
             return
         self._ancestors.append(id(value))
@@ -83,7 +83,7 @@ class _Walk:
             yield path, f"<empty {type(value).__name__}>" if leaf is None else leaf
         for step, part in parts:
             yield from self.leaves((*path, step), part)
-            if self._count > _MOST_PARTS + _DEEPEST:
+            if self._count > _MOST_PARTS + _MOST_LEVELS:
                 break
         self._ancestors.pop()
 
@@ -119,7 +119,7 @@ def _is_plain(value: object) -> bool:
     return type(value) in _PLAIN or isinstance(value, (enum.Enum, numpy.generic))
 
 
-def _parts_of(value: Any) -> list[tuple[Step, Any]]:
+def _parts_of(value: Any) -> list[tuple[PathStep, Any]]:
     if callable(getattr(type(value), "state_dict", None)):  # modules, optimizers, schedulers and scalers
         return _items(value.state_dict())
     if isinstance(value, torch.Tensor):
@@ -133,7 +133,7 @@ def _parts_of(value: Any) -> list[tuple[Step, Any]]:
     if isinstance(value, _SEQUENCES):
         labels = getattr(value, "_fields", None) or map(str, range(len(value)))
         kind = "list" if isinstance(value, list) else "tuple"
-        return [(Step(label, kind), item) for label, item in zip(labels, value, strict=True)] + _attributes(own)
+        return [(PathStep(label, kind), item) for label, item in zip(labels, value, strict=True)] + _attributes(own)
     return _attributes(_state_of(value))
 
 
@@ -157,16 +157,16 @@ def _state_of(value: Any) -> dict[str, Any]:
     return found | (state if named else {} if state is None else {"(state)": state})
 
 
-def _attributes(values: Mapping[str, Any]) -> list[tuple[Step, Any]]:
-    return [(Step(name, "attribute"), value) for name, value in values.items()]
+def _attributes(values: Mapping[str, Any]) -> list[tuple[PathStep, Any]]:
+    return [(PathStep(name, "attribute"), value) for name, value in values.items()]
 
 
-def _items(mapping: Mapping[Any, Any]) -> list[tuple[Step, Any]]:
+def _items(mapping: Mapping[Any, Any]) -> list[tuple[PathStep, Any]]:
     """A key that has no text of its own, such as a tensor, counts by its position."""
-    parts: list[tuple[Step, Any]] = []
+    parts: list[tuple[PathStep, Any]] = []
     for position, (key, item) in enumerate(mapping.items()):
         if _is_plain(key) or (type(key) is tuple and all(map(_is_plain, key))):
-            parts.append((Step(str(key), type(key).__name__), item))
+            parts.append((PathStep(str(key), type(key).__name__), item))
         else:
-            parts += [(Step(f"(key {position})", "key"), key), (Step(f"(value {position})", "key"), item)]
+            parts += [(PathStep(f"(key {position})", "key"), key), (PathStep(f"(value {position})", "key"), item)]
     return parts

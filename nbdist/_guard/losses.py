@@ -28,13 +28,13 @@ def on_the_host(guard: Guard, namespace: Mapping[str, Any]) -> list[str]:
 def _abandon(guard: Guard, record: Record, namespace: Mapping[str, Any]) -> str | None:
     if record.work is not None:
         guard.outcomes[record.work] = False
-    if record.refused or record.via or record.transport.on_stream or (not record.written and record.binding):
+    if record.refused or record.issuer or record.transport.on_stream or (not record.written and record.must_match):
         return None
     if record.backup is not None:
         with torch.inference_mode():
             record.written[0].detach().copy_(record.backup)
     title = record.as_op().title
-    if not record.binding and record.wait_began is None:
+    if not record.must_match and record.wait_began is None:
         return f"The asynchronous {title} was dropped before it {'completed' if record.polled else 'was waited for'}."
     reduces = record.written and record.name in ("all_reduce", "reduce")
     if reduces and record.backup is None and len(record.channel.members) > 2:
@@ -53,15 +53,15 @@ def on_the_gpu(guard: Guard, aborted: Sequence[Launch], namespace: Mapping[str, 
     ran_on = [record for launch in aborted if launch.awaited_at for record in launch.records if record.targets]
     if first := min(ran_on, key=lambda record: record.posted, default=None):
         what = "anything that the cell computed from those gradients is invalid"
-        if first.via != facts.DDP_GRADIENTS:
+        if first.issuer != facts.DDP_GRADIENTS:
             what = "its result is invalid, and so is anything that the cell computed from it"
         losses.append(f"{first.as_op().title} was aborted: {what}.")
-    if any(record.via == facts.DDP_GRADIENTS for record in ran_on) and (hooks := ddp.stateful_comm_hooks()):
+    if any(record.issuer == facts.DDP_GRADIENTS for record in ran_on) and (hooks := ddp.stateful_comm_hooks()):
         losses.append(f"That includes the state of the communication hook {hooks[0]}.")
     if any(launch.stepped_past for launch in aborted):
         losses.append("An optimizer step was queued behind it, so the weights that it updated are suspect.")
-    dropped = (record for launch in aborted if not launch.awaited_at for record in launch.records if not record.via)
-    if first := next((record for record in dropped if record.targets or not record.binding), None):
+    dropped = (record for launch in aborted if not launch.awaited_at for record in launch.records if not record.issuer)
+    if first := next((record for record in dropped if record.targets or not record.must_match), None):
         losses.append(f"The asynchronous {first.as_op().title} was dropped before it completed.")
     if names := _variables_in({target for record in records for target in record.targets}, namespace):
         losses.append(f"The abort may have left wrong values in {', '.join(names[:_MOST_NAMES])}.")

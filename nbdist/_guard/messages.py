@@ -27,8 +27,8 @@ def open_record(guard: Guard, group: Group, transport: Transport, operator: str,
         source, destination = (me, peer) if operator == "send" else (peer, me)
         # On NCCL, a message outside a batch has a communicator for its pair, and never meets one in a batch.
         paired = transport.on_stream and group.batch is None and not group.is_bound
-        way = group.gpu_channel.name + "/pairs" * paired if transport.on_stream else group.channel.name
-        record = guard.journal.open(operator.strip("_"), _channel(guard, way, source, destination, tag))
+        prefix = group.gpu_channel.name + "/pairs" * paired if transport.on_stream else group.channel.name
+        record = guard.journal.open(operator.strip("_"), _channel(guard, prefix, source, destination, tag))
         record.peer, record.pair = peer, peer if paired else None
     if record.name == "recv":
         for other in group.any_source:
@@ -39,8 +39,8 @@ def open_record(guard: Guard, group: Group, transport: Transport, operator: str,
     return record
 
 
-def _channel(guard: Guard, way: str, source: int, destination: int, tag: int) -> Channel:
-    name = message_channel(way, source, destination, tag)
+def _channel(guard: Guard, prefix: str, source: int, destination: int, tag: int) -> Channel:
+    name = message_channel(prefix, source, destination, tag)
     return guard.channel(name, (source, destination), optional=True)
 
 

@@ -48,7 +48,7 @@ class Record:
     transport: Transport
     code: CodeType | None = None
     line = 0
-    via = ""
+    issuer = ""
     signature = 0
     dtype: torch.dtype | None = None
     device = "cpu"
@@ -78,7 +78,7 @@ class Record:
     waiter: int | None = None
     launched_by: int | None = None
     """The thread that hands it to NCCL."""
-    binding = False
+    must_match = False
     timed = False
     """The call, or the wait that it is in, has a time-out of its own."""
     options: Any = None
@@ -116,11 +116,13 @@ class Record:
     @property
     def stands_for_nccl(self) -> bool:
         beside_nccl = self.group is not None and self.group.has_nccl and not self.transport.on_stream
-        return beside_nccl and (self.name == "barrier" or "_object" in self.via)
+        return beside_nccl and (self.name == "barrier" or "_object" in self.issuer)
 
     def as_span(self) -> Span:
         place = site.place if (site := self.site) else ""
-        return Span(self.name, self.channel.name, self.seq, self.via, place, self.posted, self.wait_began, self.ended)
+        return Span(
+            self.name, self.channel.name, self.seq, self.issuer, place, self.posted, self.wait_began, self.ended
+        )
 
     def as_op(self, waiter: int | None = None) -> Op:
         needs = self.transport.needs(self) if self.root is not None and self.group is not None else None
@@ -142,10 +144,10 @@ class Record:
             any_source=self.any_source,
             needs=needs,
             site=self.site,
-            via=self.via,
+            issuer=self.issuer,
             waiter=waiter,
             waited=time.time() - (self.wait_began or self.posted) if waiter else 0.0,
-            binding=not timed and (self.binding or waiter == threading.main_thread().ident),
+            must_match=not timed and (self.must_match or waiter == threading.main_thread().ident),
             timed=timed,
             refused=self.refused,
             transfers=self.transfers,

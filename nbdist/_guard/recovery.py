@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from nbdist._guard import generations, internals, losses, tap
 from nbdist._guard.backends.nccl import aborting, graphs
-from nbdist._guard.backends.nccl.steps import Steps
+from nbdist._guard.backends.nccl.step_gate import StepGate
 from nbdist._guard.backends.nccl.weights import Weights
 from nbdist._guard.background import discard, poll
 from nbdist._guard.guard import Guard
@@ -40,12 +40,15 @@ class Recovery:
         self._suspects: dict[str, str] = {}
         self._ran_on = False
         if guard.gpu:
-            self._steps = Steps(guard, guard.gpu)
-            self._weights = Weights(guard.gpu, self._steps, namespace)
-            guard.before_abort, guard.abort_nccl = self._weights.look_before_abort, partial(aborting.abort, guard)
+            self._step_gate = StepGate(guard, guard.gpu)
+            self._weights = Weights(guard.gpu, self._step_gate, namespace)
+            guard.before_abort, guard.abort_nccl = (
+                self._weights.fingerprint_before_abort,
+                partial(aborting.abort, guard),
+            )
             graphs.install(guard)
             if guard.recording:
-                self._steps.install()
+                self._step_gate.install()
         trainings.install()
         if guard.recording:
             self._tap()
@@ -59,19 +62,19 @@ class Recovery:
             self._trainings.begin_step_anew()
             if self._guard.gpu:
                 self._guard.gpu.begin_cell()
-                self._steps.begin_cell()
+                self._step_gate.begin_cell()
 
     def mid_step(self, error: BaseException | None) -> tuple[frozenset[str], tuple[int, ...]]:
         """`error` is the one that ended the latest cell."""
         guard = self._guard
-        vias = {record.via for record in guard.journal.pending} | self.vias_on_gpu()
+        issuers = {record.issuer for record in guard.journal.pending} | self.vias_on_gpu()
         files = {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)}
-        return self._trainings.mid_step(Fault(vias, not guard.recording and guard.broken, files))
+        return self._trainings.mid_step(Fault(issuers, not guard.recording and guard.broken, files))
 
     def vias_on_gpu(self) -> set[str]:
         """The features whose operations are pending there, or were aborted."""
         launches = self._guard.gpu.launches() if self._guard.gpu else []
-        return {record.via for launch in launches for record in launch.records}
+        return {record.issuer for launch in launches for record in launch.records}
 
     def gpu_is_lost(self) -> bool:
         if self._guard.plan.device == "cpu":
@@ -98,10 +101,10 @@ class Recovery:
     def survey(self) -> Survey:
         return Survey() if self.gpu_is_lost() else self._trainings.look().survey(self._suspects, self._ran_on)
 
-    def _clear_gradients(self, vias: tuple[str, ...]) -> None:
+    def _clear_gradients(self, issuers: tuple[str, ...]) -> None:
         """A loop that calls zero_grad() last would add the next step's gradients to those that the abort left."""
-        spoiled = ddp.models() if facts.DDP_GRADIENTS in vias else []
-        spoiled += fsdp2.modules() if facts.FSDP in vias else []
+        spoiled = ddp.models() if facts.DDP_GRADIENTS in issuers else []
+        spoiled += fsdp2.modules() if facts.FSDP in issuers else []
         for parameter in (p for model in spoiled for p in model.parameters() if p.grad is not None):
             parameter.grad = None
             self._losses.append("The gradients of the unfinished step were cleared.")

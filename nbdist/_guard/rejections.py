@@ -43,10 +43,10 @@ def await_agreement(guard: Guard, record: Record) -> bool:
         agreed = len(rejected) > len(earlier) and _agrees(record)
         return agreed or str(record.signature).encode() in rejected
 
-    binding, record.refused = record.binding, True
+    must_match, record.refused = record.must_match, True
     with guard.waiting_in([record]):
         poll(settled, guard.check)
-        record.refused, record.binding, record.wait_began = False, binding, None
+        record.refused, record.must_match, record.wait_began = False, must_match, None
     return agreed
 
 

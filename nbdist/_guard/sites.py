@@ -43,22 +43,22 @@ def locate(caller: FrameType | None) -> tuple[CodeType | None, int, str, bool]:
         code, line, _, _ = locate(main) if main else (None, 0, "", False)
         return code, line, facts.DDP_GRADIENTS, True
     first = _role(caller.f_code.co_filename)
-    via = facts.DDP_GRADIENTS if first is _AUTOGRAD else ""
+    issuer = facts.DDP_GRADIENTS if first is _AUTOGRAD else ""
     frame: FrameType | None = caller
     while frame is not None:
         code = frame.f_code
         role = _role(code.co_filename)
         if role is _USER:
-            return code, frame.f_lineno, via, first is _AUTOGRAD or first is _DDP
+            return code, frame.f_lineno, issuer, first is _AUTOGRAD or first is _DDP
         if role is _C10D:
-            via = via or (code.co_name if "_object" in code.co_name else "")
+            issuer = issuer or (code.co_name if "_object" in code.co_name else "")
         elif role is _DDP:
-            via = via or (facts.DDP_BUFFERS if code.co_name in _BUFFER_FUNCTIONS else facts.DDP_SETUP)
+            issuer = issuer or (facts.DDP_BUFFERS if code.co_name in _BUFFER_FUNCTIONS else facts.DDP_SETUP)
         elif role is facts.DTENSOR:
-            via = facts.FULL_TENSOR if code.co_name == "full_tensor" else via or role
+            issuer = facts.FULL_TENSOR if code.co_name == "full_tensor" else issuer or role
         elif role is facts.CHECKPOINT:
-            via = role
+            issuer = role
         elif role and role is not _AUTOGRAD:
-            via = role if not via or "_object" in via else via
+            issuer = role if not issuer or "_object" in issuer else issuer
         frame = frame.f_back
-    return None, 0, via, first is _AUTOGRAD or first is _DDP
+    return None, 0, issuer, first is _AUTOGRAD or first is _DDP

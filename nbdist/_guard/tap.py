@@ -20,7 +20,7 @@ from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record, Transport
 from nbdist._guard.signatures import Kind, digest
 
-_LARGEST_BACKUP = 1 << 20
+_LARGEST_BACKUP_BYTES = 1 << 20
 _unbox_group, _unbox_work, _META = internals.unbox_group, internals.unbox_work, internals.META
 
 
@@ -94,8 +94,8 @@ class Tap:
             raise RuntimeError(f"{self._kind.name} needs an input with a part of the output's size for each rank")
         reduction = None if self._reduction_at is None else internals.reduction_of(a[self._reduction_at], caller)
         record = self._describe(group, transport, device, a, reduction)
-        record.code, record.line, record.via, native = sites.locate(caller)
-        record.binding = bool(record.via)
+        record.code, record.line, record.issuer, native = sites.locate(caller)
+        record.must_match = bool(record.issuer)
         if transport.on_stream:
             return self._launch(record, group, partial(self._op.redispatch, keys, *a, **named), a, synchronous, native)
         if len(a) > self._timeout_at and a[self._timeout_at] >= 0:
@@ -163,8 +163,8 @@ class Tap:
                 return dispatched(handle, *a, **named)
             guard.check()
             record = self._describe(group, group.transports["cpu"], "cpu", a, a[1].reduceOp.op.value)
-            record.code, record.line, record.via, _ = sites.locate(sys._getframe(1))
-            record.binding, record.options = bool(record.via), a[1]
+            record.code, record.line, record.issuer, _ = sites.locate(sys._getframe(1))
+            record.must_match, record.options = bool(record.issuer), a[1]
             agreed = self._admit(record, group, a)
             try:
                 work = gloo.allreduce(*a)
@@ -226,10 +226,10 @@ class Tap:
                 self._is_malformed(group, record.transport, a) or not rejections.await_agreement(self._guard, record)
             ):
                 return False
-        if self._reduces_in_place and len(channel.members) > 2 and not (record.via or record.transport.on_stream):
+        if self._reduces_in_place and len(channel.members) > 2 and not (record.issuer or record.transport.on_stream):
             # The ranks that have arrived start to add into each other's tensors, which a retry would count twice.
             tensor = record.written[0]
-            if tensor.layout is torch.strided and tensor.nbytes <= _LARGEST_BACKUP:
+            if tensor.layout is torch.strided and tensor.nbytes <= _LARGEST_BACKUP_BYTES:
                 record.backup = tensor.detach().clone()
         return True
 

@@ -121,7 +121,7 @@ def _watch_futures(guard: Guard) -> None:
         if internals.in_backward() and any_with_comm_hook():  # the reducer will wait for it
             for operation in owners[future]:
                 for record in _records_of(operation):
-                    record.via, record.binding = facts.DDP_GRADIENTS, True
+                    record.issuer, record.must_match = facts.DDP_GRADIENTS, True
                 wait_for_native_caller(guard, operation)
         return future
 
@@ -167,7 +167,7 @@ def _watch_functional_collectives(guard: Guard) -> None:
                     if isinstance(operation, Launch) or not (operation.is_message or operation.transport.on_stream):
                         await_operation(guard, operation)
                     else:
-                        operation.binding = True  # gloo allows one wait for a message, and torch's comes next
+                        operation.must_match = True  # gloo allows one wait for a message, and torch's comes next
         return op.redispatch(keys & below, tensor)
 
     internals.intercept("_c10d_functional", "wait_tensor", wait_tensor)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 _CELL_FILE = re.compile(r"<(.+) #\d+>")
 
-# Values of Op.via that the diagnosis and the recovery act on.
+# Values of Op.issuer that the diagnosis and the recovery act on.
 DDP_GRADIENTS = "DDP gradients"
 DDP_BUFFERS = "DDP buffers"
 DDP_SETUP = "DDP set-up"
@@ -102,12 +102,12 @@ class Op:
     needs: tuple[int, ...] | None = None
     """The members without which it cannot complete, where that is not all of them."""
     site: Frame | None = None
-    via: str = ""
+    issuer: str = ""
     """The library feature that issued it on the user's behalf."""
     waiter: int | None = None
     """The thread that can do nothing else until it completes."""
     waited: float = 0.0
-    binding: bool = False
+    must_match: bool = False
     """It must be matched within its cell: the user did not make it asynchronous."""
     timed: bool = False
     """The call has a time-out of its own: it need not be matched, and its wait ends once `needs` have posted."""
@@ -145,7 +145,7 @@ class Op:
         """The issuer, the group and the tag, where they are not the defaults."""
         if self.name in _GROUP_CONSTRUCTORS:
             return ""
-        return ", ".join(filter(None, [self.via, self.group, f"tag {self.tag}" if self.tag else ""]))
+        return ", ".join(filter(None, [self.issuer, self.group, f"tag {self.tag}" if self.tag else ""]))
 
     @property
     def title(self) -> str:
@@ -258,6 +258,7 @@ class Span:
     channel: str
     seq: int
     via: str
+    """The operation's issuer. `Session.timeline()` and the Perfetto trace publish it under this name."""
     place: str
     posted: float
     wait_began: float | None

@@ -7,8 +7,8 @@ from collections.abc import Collection
 from nbdist._protocol.listener import Listener
 from nbdist._views.comparison import comparison_view
 from nbdist._views.display_loop import DISPLAY_LOOP
-from nbdist._views.following import Follower
 from nbdist._views.lanes import perfetto_trace
+from nbdist._views.listener import DisplayListener
 from nbdist._views.outlets import LATEST_CELL, current_outlet
 from nbdist._views.relay import RELAY, SendToWidget
 from nbdist._views.stacks import stacks_view
@@ -33,7 +33,7 @@ def new_listener(
     send_to_widget: SendToWidget | None = None,
 ) -> Listener:
     """Call on the thread that runs the notebook's cell. `widgets` is auto, always or never."""
-    return Follower(current_outlet(), in_magic, show, widgets, send_to_widget)
+    return DisplayListener(current_outlet(), in_magic, show, widgets, send_to_widget)
 
 
 def close_views() -> None:

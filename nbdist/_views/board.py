@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from nbdist._protocol.report import MIME_TYPE, Report
 from nbdist._protocol.report_text import headline, report_text
-from nbdist._views.outlets import BLANK, Bundle, Outlet, Slot
+from nbdist._views.outlets import BLANK, Bundle, Outlet, UpdatingDisplay
 from nbdist._views.report_html import report_html
 
 if TYPE_CHECKING:
@@ -35,10 +35,10 @@ class Board:
         self._outlet = outlet
         self._wants_widget = widgets == "always" or (widgets == "auto" and outlet.is_attended)
         self._tails = tails
-        self._html, self._widget_slot = Slot(outlet), Slot(outlet)
+        self._html, self._widget_display = UpdatingDisplay(outlet), UpdatingDisplay(outlet)
         self._widget: BoardWidget | None = None
         self._verdict: object = None
-        self._told: set[object] = set()
+        self._printed: set[object] = set()
         self._drawn = 0.0
         self._name = f"b{time.time_ns():x}"
 
@@ -47,7 +47,7 @@ class Board:
             return
         verdict, now = (report.kind, tuple(report.blame), (*report.pool, *report.commands)), time.monotonic()
         if self._outlet.kernel is None:
-            self._tell(report, verdict)
+            self._show_as_text(report, verdict)
         else:
             if verdict != self._verdict or now - self._drawn > _SECONDS_BETWEEN_REDRAWS:
                 self._drawn = now
@@ -57,9 +57,9 @@ class Board:
         self._verdict = verdict
 
     def finish(self, report: Report | None, visible: bool) -> None:
-        in_place = self._html.is_used and (self._widget_slot if self._widget else self._html).is_last
+        in_place = self._html.is_used and (self._widget_display if self._widget else self._html).is_last
         if self._widget:
-            self._widget_slot.show(BLANK)
+            self._widget_display.show(BLANK)
         if report and visible and in_place:
             self._html.show(report_bundle(report))
         elif report and visible:  # below the output, where the user is looking
@@ -71,21 +71,21 @@ class Board:
             self._widget.close()
             self._widget = None
 
-    def make_way(self) -> None:
+    def hide_for_prompt(self) -> None:
         """For a prompt on a terminal."""
         if self._outlet.kernel is None:
             self._html.show(BLANK)
 
     def restore(self) -> None:
         self._html.restore()
-        self._widget_slot.restore()
+        self._widget_display.restore()
 
-    def _tell(self, report: Report, verdict: object) -> None:
+    def _show_as_text(self, report: Report, verdict: object) -> None:
         asking = any(entry.state in ("debugger", "input") for entry in report.ranks)
         if self._outlet.can_redraw:
             self._html.show(BLANK if asking or report.kind == "running" else {"text/plain": report_text(report)})
-        elif report.kind != "running" and not asking and verdict not in self._told:
-            self._told.add(verdict)
+        elif report.kind != "running" and not asking and verdict not in self._printed:
+            self._printed.add(verdict)
             self._outlet.write("stderr", " ".join([headline(report), *report.pool]) + "\n")
 
     def _update_widget(self, report: Report) -> None:
@@ -96,4 +96,4 @@ class Board:
             self._widget, self._wants_widget = BoardWidget(board=self._name), True
         self._widget.show(report, self._tails)
         view = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
-        self._widget_slot.show({**BLANK, _WIDGET_TYPE: view})
+        self._widget_display.show({**BLANK, _WIDGET_TYPE: view})

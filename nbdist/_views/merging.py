@@ -8,11 +8,11 @@ from typing import Generic, TypeVar
 
 _T = TypeVar("_T", bound=Hashable)
 
-HOLD = 0.08
+HOLD_SECONDS = 0.08
 """Seconds that a line waits for the other ranks to print it too."""
 
-_SAVED_ONCE_ALL_HAVE_SPOKEN = 0.05
-_EXTRA_WHILE_RANKS_JOIN = 0.3
+_SECONDS_SAVED_ONCE_ALL_HAVE_PRINTED = 0.05
+_EXTRA_SECONDS_WHILE_RANKS_JOIN = 0.3
 
 
 class Merger(Generic[_T]):
@@ -39,16 +39,16 @@ class Merger(Generic[_T]):
         self.deadline, runs = None, []
         while groups := self._groups():
             speakers = {rank for ranks in groups for rank in ranks}
-            all_have_spoken = active is not None and active <= speakers
-            horizon = now + _SAVED_ONCE_ALL_HAVE_SPOKEN * all_have_spoken
-            if all_have_spoken and (len(groups) == 1 or not active):
+            all_have_printed = active is not None and active <= speakers
+            horizon = now + _SECONDS_SAVED_ONCE_ALL_HAVE_PRINTED * all_have_printed
+            if all_have_printed and (len(groups) == 1 or not active):
                 horizon = float("inf")
-            if not (ripe := [ranks for ranks in groups if self._due_of(ranks) <= horizon]):
+            if not (overdue := [ranks for ranks in groups if self._due_of(ranks) <= horizon]):
                 self.deadline = min(map(self._due_of, groups)) - (horizon - now)
                 break
             # A line that another rank has further back lets that rank catch up first.
             free = groups if len(groups) == 1 else [ranks for ranks in groups if not self._is_behind_another(ranks)]
-            for ranks in [ranks for ranks in free if self._due_of(ranks) <= horizon] or free or ripe[:1]:
+            for ranks in [ranks for ranks in free if self._due_of(ranks) <= horizon] or free or overdue[:1]:
                 runs.append((ranks, self._take_run(ranks, horizon, alone=len(groups) == 1)))
         for rank, count in self._taken.items():
             del self._items[rank][:count], self._due[rank][:count]
@@ -66,7 +66,7 @@ class Merger(Generic[_T]):
         if len(ranks) == 1:
             return self._due[ranks[0]][self._taken[ranks[0]]]
         dues = [self._due[rank][self._taken[rank]] for rank in ranks]
-        return min(max(dues), min(dues) + _EXTRA_WHILE_RANKS_JOIN)
+        return min(max(dues), min(dues) + _EXTRA_SECONDS_WHILE_RANKS_JOIN)
 
     def _is_behind_another(self, ranks: tuple[int, ...]) -> bool:
         if self._last_places is None:

@@ -16,7 +16,7 @@ from nbdist._views.display_loop import DISPLAY_LOOP
 from nbdist._views.outlets import KernelOutlet
 
 _MOST_OUTPUTS = 100
-_LONGEST_STREAM = 100_000
+_MOST_STREAM_CHARACTERS = 100_000
 
 
 class Mirror(ipywidgets.Widget):  # type: ignore[misc]
@@ -65,7 +65,9 @@ class Mirror(ipywidgets.Widget):  # type: ignore[misc]
         if isinstance(event, Text):
             name = "stderr" if event.stream == "stderr" else "stdout"
             before = outputs.pop()["text"] if outputs and outputs[-1].get("name") == name else ""
-            outputs.append({"output_type": "stream", "name": name, "text": (before + event.text)[-_LONGEST_STREAM:]})
+            outputs.append(
+                {"output_type": "stream", "name": name, "text": (before + event.text)[-_MOST_STREAM_CHARACTERS:]}
+            )
         else:
             shown = {"data": event.content["data"], "metadata": event.content.get("metadata") or {}}
             outputs.append({"output_type": "display_data", **shown})

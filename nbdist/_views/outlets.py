@@ -122,7 +122,7 @@ class KernelOutlet(Outlet):
         self.send(kind, content)
 
 
-class Slot:
+class UpdatingDisplay:
     """A display that changes in place. On a terminal, its text stays at the bottom until it is emptied."""
 
     def __init__(self, outlet: Outlet) -> None:

@@ -85,7 +85,7 @@ class Screen:
             elif token == "\b":
                 self._column = max(0, self._column - 1)
             else:
-                self._obey(token[-1], int(token[2:-1]) if token[2:-1].isdigit() and len(token) < 9 else 0, now)
+                self._apply_escape(token[-1], int(token[2:-1]) if token[2:-1].isdigit() and len(token) < 9 else 0, now)
         return lines
 
     def _write(self, text: str) -> None:
@@ -97,7 +97,7 @@ class Screen:
             row.redrawn |= self._returned
             self._column += len(text)
 
-    def _obey(self, command: str, number: int, now: float) -> None:
+    def _apply_escape(self, command: str, number: int, now: float) -> None:
         row = self._rows[self._row]
         if command in "AF":
             self._row, self._column, self._returned = max(0, self._row - (number or 1)), 0, True

@@ -12,18 +12,18 @@ from dataclasses import dataclass, field
 from nbdist._protocol.hosts import Published, Text
 from nbdist._protocol.ranks import span
 from nbdist._views.display_loop import Throttle
-from nbdist._views.merging import HOLD, Merger
-from nbdist._views.outlets import BLANK, Bundle, Outlet, Slot
+from nbdist._views.merging import HOLD_SECONDS, Merger
+from nbdist._views.outlets import BLANK, Bundle, Outlet, UpdatingDisplay
 from nbdist._views.screen import Screen, without_escapes
 
-_HOLDS = {"execute_result": 1.0, "display_data": 0.5}
+_HOLD_SECONDS_BY_TYPE = {"execute_result": 1.0, "display_data": 0.5}
 """Longer than for lines: ranks take their time over a figure, and end at different moments."""
 _SECONDS_BETWEEN_WRITES = 0.02  # Jupyter's server drops output beyond 1,000 messages a second
 _SECONDS_BETWEEN_REDRAWS = 0.2
 _SECONDS_BEFORE_PROGRESS = 0.5
 _MOST_LIVE_ROWS = 16
-_LIVE_WIDTH = 240
-_LONGEST_TEXT = 100_000
+_LIVE_ROW_CHARACTERS = 240
+_MOST_TEXT_CHARACTERS = 100_000
 _CHARACTERS_REMEMBERED = 4_000_000
 _LINES_REMEMBERED = 200
 _MOST_SWITCHES_OF_STREAM = 8
@@ -53,9 +53,9 @@ class Transcript:
         self._on_clear = on_clear
         self._merger: Merger[_Item] = Merger()
         self._screens: dict[tuple[int, str], Screen] = collections.defaultdict(Screen)
-        self._writer = Throttle(self._write_ripe, _SECONDS_BETWEEN_WRITES)
+        self._writer = Throttle(self._write_due, _SECONDS_BETWEEN_WRITES)
         self._redrawer = Throttle(self._redraw, _SECONDS_BETWEEN_REDRAWS)
-        self._live = Slot(outlet)
+        self._live = UpdatingDisplay(outlet)
         self._progress, self._progress_due = "", 0.0
         self._shown: collections.deque[tuple[tuple[int, ...], _Item]] = collections.deque(maxlen=_LINES_REMEMBERED)
         self._updates: dict[str, tuple[tuple[int, ...], _Rich]] = {}
@@ -72,13 +72,13 @@ class Transcript:
         screen = self._screens[event.rank, event.stream]
         self._add_lines(event.rank, event.stream, screen.feed(event.text, now))
         if self._live.is_used or screen.deadline or screen.live or self.outlet.kernel is None:
-            self._redrawer.schedule(now + HOLD)
+            self._redrawer.schedule(now + HOLD_SECONDS)
 
     def add_rich(self, event: Published) -> None:
         content = event.content
         data, name = dict(content.get("data", {})), (content.get("transient") or {}).get("display_id") or ""
-        if len(text := str(data.get("text/plain", ""))) > _LONGEST_TEXT:
-            keep = _LONGEST_TEXT // 2
+        if len(text := str(data.get("text/plain", ""))) > _MOST_TEXT_CHARACTERS:
+            keep = _MOST_TEXT_CHARACTERS // 2
             data["text/plain"] = f"{text[:keep]}\n… {len(text) - 2 * keep:,} characters were cut …\n{text[-keep:]}"
         name = name and f"{name}-rank-{event.rank}"  # each rank updates its own
         # The text of a rich object is often its address, which differs between ranks that show the same.
@@ -88,7 +88,9 @@ class Transcript:
             self._close_screens(event.rank)
         elif event.type != "update_display_data":
             self._settle(event.rank, "stdout", "stderr")
-        self._merger.add(event.rank, [item], time.monotonic() + (0 if name else _HOLDS.get(event.type, HOLD)))
+        self._merger.add(
+            event.rank, [item], time.monotonic() + (0 if name else _HOLD_SECONDS_BY_TYPE.get(event.type, HOLD_SECONDS))
+        )
         self._writer.schedule()
 
     def end_rank(self, rank: int) -> None:
@@ -123,7 +125,7 @@ class Transcript:
 
     def _add_lines(self, rank: int, stream: str, lines: Sequence[str]) -> None:
         if lines:
-            self._merger.add(rank, zip(itertools.repeat(stream), lines), time.monotonic() + HOLD)
+            self._merger.add(rank, zip(itertools.repeat(stream), lines), time.monotonic() + HOLD_SECONDS)
             self._writer.schedule()
 
     def _settle(self, rank: int, *streams: str) -> None:
@@ -147,7 +149,7 @@ class Transcript:
             if screen.deadline:
                 self._redrawer.schedule(screen.deadline)
             for row in screen.live:
-                alike[without_escapes(row[-_LIVE_WIDTH:])].append(rank)
+                alike[without_escapes(row[-_LIVE_ROW_CHARACTERS:])].append(rank)
         rows = [f"[{span(ranks)}] {row}" for row, ranks in alike.items()]
         if len(rows) > _MOST_LIVE_ROWS:
             others = {rank for ranks in list(alike.values())[_MOST_LIVE_ROWS:] for rank in ranks}
@@ -158,7 +160,7 @@ class Transcript:
             rows.append(self._progress)
         self._live.show({"text/plain": "\n".join(rows)} if rows else BLANK)
 
-    def _write_ripe(self) -> None:
+    def _write_due(self) -> None:
         self._write(self._merger.release(time.monotonic(), self.active))
         if self._merger.deadline is not None:
             self._writer.schedule(self._merger.deadline + 0.005)  # a little late, so that near neighbours come in order

@@ -13,9 +13,9 @@ from nbdist._views.markup import join, tag
 from nbdist._views.parts import glyph, in_words, state_class
 
 _MOST_BOXES = 8
-_WIDTH, _HEIGHT = 224, 50
-_MARGIN = 6
-_ACROSS, _DOWN = 352, 88
+_BOX_WIDTH_PX, _BOX_HEIGHT_PX = 224, 50
+_MARGIN_PX = 6
+_COLUMN_PITCH_PX, _ROW_PITCH_PX = 352, 88
 """From the centre of one box to that of the next."""
 _SMALLEST_SCALE = 0.6
 _RANKS_CHARACTERS, _ACTIVITY_CHARACTERS = 24, 36
@@ -36,10 +36,10 @@ def waits_picture(report: Report) -> Markup:
         return join()
     centres = _ring(len(rows))
     loops = any(a == b for a, b in arrows)
-    left = min(x for x, _ in centres) - _WIDTH / 2 - _MARGIN
-    top = min(y for _, y in centres) - _HEIGHT / 2 - _MARGIN - 24 * loops
-    width = max(x for x, _ in centres) + _WIDTH / 2 + _MARGIN - left
-    height = max(y for _, y in centres) + _HEIGHT / 2 + _MARGIN - top
+    left = min(x for x, _ in centres) - _BOX_WIDTH_PX / 2 - _MARGIN_PX
+    top = min(y for _, y in centres) - _BOX_HEIGHT_PX / 2 - _MARGIN_PX - 24 * loops
+    width = max(x for x, _ in centres) + _BOX_WIDTH_PX / 2 + _MARGIN_PX - left
+    height = max(y for _, y in centres) + _BOX_HEIGHT_PX / 2 + _MARGIN_PX - top
     picture = tag(
         "svg.picture",
         (_loop(centres[a]) if a == b else _arrow(centres[a], centres[b], (b, a) in arrows) for a, b in arrows),
@@ -61,9 +61,9 @@ def waits_picture(report: Report) -> Markup:
 def _ring(count: int) -> list[_Point]:
     """Clockwise from the top left, in two columns."""
     pairs, odd = divmod(count, 2)
-    right = [(_ACROSS, row * _DOWN) for row in range(pairs)]
-    bottom = [(_ACROSS / 2, pairs * _DOWN)] * odd
-    left = [(0, row * _DOWN) for row in range(pairs)]
+    right = [(_COLUMN_PITCH_PX, row * _ROW_PITCH_PX) for row in range(pairs)]
+    bottom = [(_COLUMN_PITCH_PX / 2, pairs * _ROW_PITCH_PX)] * odd
+    left = [(0, row * _ROW_PITCH_PX) for row in range(pairs)]
     return [*left[:1], *right, *bottom, *left[:0:-1]]
 
 
@@ -75,7 +75,14 @@ def _box(row: Row, centre: _Point, blamed: bool) -> Markup:
         what = f"{lead} {row.activity}"
     return tag(
         f"g.node.{state_class(row.state)}.{'blamed' * blamed}",
-        tag("rect", x=x - _WIDTH // 2, y=y - _HEIGHT // 2, width=_WIDTH, height=_HEIGHT, rx=8),
+        tag(
+            "rect",
+            x=x - _BOX_WIDTH_PX // 2,
+            y=y - _BOX_HEIGHT_PX // 2,
+            width=_BOX_WIDTH_PX,
+            height=_BOX_HEIGHT_PX,
+            rx=8,
+        ),
         tag("text.who", f"{glyph(row.state)} {_fit(name_ranks(row.ranks), _RANKS_CHARACTERS)}", x=x, y=y - 4),
         tag("text.what", _fit(what, _ACTIVITY_CHARACTERS), x=x, y=y + 14),
     )
@@ -88,7 +95,7 @@ def _fit(text: str, width: int) -> str:
 def _arrow(start: _Point, end: _Point, mutual: bool) -> Markup:
     length = math.dist(start, end)
     dx, dy = (end[0] - start[0]) / length, (end[1] - start[1]) / length
-    inside = min(_WIDTH / 2 / max(abs(dx), 1e-6), _HEIGHT / 2 / max(abs(dy), 1e-6)) + 6
+    inside = min(_BOX_WIDTH_PX / 2 / max(abs(dx), 1e-6), _BOX_HEIGHT_PX / 2 / max(abs(dy), 1e-6)) + 6
     aside = 8 * mutual
 
     def point(along: float, across: float = 0) -> str:
@@ -106,7 +113,7 @@ def _arrow(start: _Point, end: _Point, mutual: bool) -> Markup:
 
 def _loop(centre: _Point) -> Markup:
     """For ranks of one box that wait for each other."""
-    x, y = round(centre[0]), round(centre[1] - _HEIGHT / 2 - 3)
+    x, y = round(centre[0]), round(centre[1] - _BOX_HEIGHT_PX / 2 - 3)
     return join(
         tag("path.arrow.open", d=f"M{x - 24} {y}c0 -28 48 -28 48 -6"), tag("path.arrow", d=f"M{x + 24} {y}l-5 -8h9Z")
     )

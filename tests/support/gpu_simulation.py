@@ -70,7 +70,7 @@ class Rank:
             self.waits_for = set(self.streams[step.stream])
         else:
             self.posted[step.channel] += 1
-            op = Op("all_reduce", step.channel, self.posted[step.channel], step.members, binding=True)
+            op = Op("all_reduce", step.channel, self.posted[step.channel], step.members, must_match=True)
             if step.action == "launch":
                 earlier = self.streams[step.stream] | {key for key in self.pending if key[0] == step.channel}
                 op = replace(op, on_stream=True, awaited=True, behind=tuple(sorted(earlier)))

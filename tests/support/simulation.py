@@ -104,7 +104,9 @@ class Simulation:
             seq = self._posted[rank][call.channel] + 1
             refused = self._ledger.setdefault((call.channel, seq), call.signature) != call.signature
             self._posted[rank][call.channel] += not refused
-            op = Op(call.name, call.channel, seq, call.members, signature=call.signature, peer=call.peer, binding=True)
+            op = Op(
+                call.name, call.channel, seq, call.members, signature=call.signature, peer=call.peer, must_match=True
+            )
             self._ops[rank].append(replace(op, refused=refused))
             self._blocked[rank] = True
         else:

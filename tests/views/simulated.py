@@ -22,7 +22,7 @@ def _all_reduces(members, last, line=5):
 
 
 def _blocked(op):
-    return (Op(**{**vars(op), "waiter": 1, "waited": 40.0, "binding": True}),)
+    return (Op(**{**vars(op), "waiter": 1, "waited": 40.0, "must_match": True}),)
 
 
 def _report(views):

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbdist._views.merging import HOLD, Merger
+from nbdist._views.merging import HOLD_SECONDS, Merger
 
 
 def flat(runs):
@@ -11,7 +11,7 @@ def flat(runs):
 def merged(*outputs):
     merger = Merger()
     for rank, lines in enumerate(outputs):
-        merger.add(rank, lines, HOLD)
+        merger.add(rank, lines, HOLD_SECONDS)
     return flat(merger.release(0.0, set()))
 
 
@@ -20,7 +20,7 @@ def merged(*outputs):
 def test_every_rank_keeps_its_lines_in_their_order(steps):
     merger, now, shown = Merger(), 0.0, []
     for rank, lines, pause in steps:
-        merger.add(rank, lines, now + HOLD)
+        merger.add(rank, lines, now + HOLD_SECONDS)
         now += pause
         shown += flat(merger.release(now, {0, 1, 2, 3}))
         assert merger.deadline is None or merger.deadline > now - 1e-9
@@ -32,25 +32,25 @@ def test_every_rank_keeps_its_lines_in_their_order(steps):
 
 def test_a_line_goes_out_as_soon_as_every_active_rank_has_printed_it():
     merger = Merger()
-    merger.add(0, ["hello"], HOLD)
+    merger.add(0, ["hello"], HOLD_SECONDS)
     assert merger.release(0.0, {0, 1}) == []
-    merger.add(1, ["hello"], HOLD)
+    merger.add(1, ["hello"], HOLD_SECONDS)
     assert merger.release(0.0, {0, 1}) == [((0, 1), ["hello"])]
 
 
 def test_a_line_of_one_rank_waits_no_longer_than_the_hold():
     merger = Merger()
-    merger.add(1, ["alone"], HOLD)
+    merger.add(1, ["alone"], HOLD_SECONDS)
     assert merger.release(0.0, {0, 1}) == []
-    assert merger.deadline == HOLD
-    assert merger.release(HOLD, {0, 1}) == [((1,), ["alone"])]
+    assert merger.deadline == HOLD_SECONDS
+    assert merger.release(HOLD_SECONDS, {0, 1}) == [((1,), ["alone"])]
 
 
 def test_a_line_does_not_wait_behind_a_figure():
     merger = Merger()
     merger.add(0, ["figure"], 10.0)
-    merger.add(0, ["line"], HOLD)
-    assert merger.release(HOLD, {0, 1}) == [((0,), ["figure", "line"])]
+    merger.add(0, ["line"], HOLD_SECONDS)
+    assert merger.release(HOLD_SECONDS, {0, 1}) == [((0,), ["figure", "line"])]
 
 
 def test_an_extra_line_on_one_rank_does_not_spoil_the_merging():

@@ -14,7 +14,7 @@ from nbdist._guard import internals
 from nbdist._guard.background import POLL_SECONDS
 from nbdist._guard.records import Record, Transport
 
-_POLL = timedelta(seconds=POLL_SECONDS)
+_POLL_INTERVAL = timedelta(seconds=POLL_SECONDS)
 _UNUSED_TAG = 0x7FFFFFF0
 
 
@@ -43,7 +43,7 @@ class Gloo(Transport):
         deadline = time.monotonic() + timeout.total_seconds() if timeout else None
         while True:
             try:
-                internals.native_wait(work, min(timeout, _POLL) if timeout else _POLL)
+                internals.native_wait(work, min(timeout, _POLL_INTERVAL) if timeout else _POLL_INTERVAL)
                 return None
             except RuntimeError as error:
                 if "Operation timed out" not in str(error) or (deadline and time.monotonic() >= deadline):

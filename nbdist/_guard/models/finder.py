@@ -22,9 +22,9 @@ from nbdist._guard.frames import is_user_file
 from nbdist._guard.models.tensors import has_base
 
 MOST_OBJECTS = 100_000
-_LARGE = 1000  # such a container is data
-_SAMPLED = 32
-_MOST_WAYS = 16
+_LARGE_CONTAINER_ITEMS = 1000  # such a container is data
+_ITEMS_SAMPLED = 32
+_MOST_ALIASES = 16
 _CONTAINERS = (dict, list, tuple, collections.deque)
 _MACHINERY = {"IPython", "ipykernel", "ipyparallel", "nbdist", "logging", "matplotlib"}
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
@@ -115,7 +115,7 @@ class Found:
                 if not (may_hold_models and gc.is_tracked(value)):
                     continue
                 if id(value) in self._edges:
-                    self._edges[id(value)] += [(parent, edge)] * (len(self._edges[id(value)]) < _MOST_WAYS)
+                    self._edges[id(value)] += [(parent, edge)] * (len(self._edges[id(value)]) < _MOST_ALIASES)
                     continue
                 if len(self._edges) > MOST_OBJECTS:
                     self.is_complete = False
@@ -136,15 +136,15 @@ def _is_public(edge: Edge) -> bool:
 def _edges_to_search(value: Any) -> Iterator[Edge]:
     """Of a large container its first items, and any later one that is of another type or has a state."""
     base: Any = next((each for each in _CONTAINERS if issubclass(type(value), each)), None)
-    if base is None or base.__len__(value) <= _LARGE:
-        yield from edges_of(value, _LARGE)
+    if base is None or base.__len__(value) <= _LARGE_CONTAINER_ITEMS:
+        yield from edges_of(value, _LARGE_CONTAINER_ITEMS)
         return
-    yield from edges_of(value, _SAMPLED)
+    yield from edges_of(value, _ITEMS_SAMPLED)
     items = list(dict.values(value) if base is dict else base.__iter__(value))
-    usual = {kind for kind in map(type, items[:_SAMPLED]) if not is_stateful(kind)}
+    usual = {kind for kind in map(type, items[:_ITEMS_SAMPLED]) if not is_stateful(kind)}
     if not usual.issuperset(map(type, items)):
         keys = list(dict.keys(value)) if base is dict else range(len(items))
-        for position in (n for n in range(_SAMPLED, len(items)) if type(items[n]) not in usual):
+        for position in (n for n in range(_ITEMS_SAMPLED, len(items)) if type(items[n]) not in usual):
             yield _item(keys[position], position, items[position])
 
 

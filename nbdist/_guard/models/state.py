@@ -21,7 +21,7 @@ from nbdist._protocol.training import Part, PartKey, Position, Survey, Training,
 
 
 @dataclass
-class Entry:
+class TrainingEntry:
     name: str
     bundle: Bundle
     team: Peers
@@ -35,9 +35,9 @@ class Entry:
 class TrainingState:
     def __init__(self, found: finder.Found, steps: Steps) -> None:
         self.found = found
-        self.entries: list[Entry] = []
+        self.entries: list[TrainingEntry] = []
         self.unchecked: list[str] = []
-        self.beyond_us: list[Any] = []
+        self.unsupported: list[Any] = []
         """The modules of frameworks that have no adapter."""
         self._steps = steps
         if not found.is_complete:
@@ -68,25 +68,27 @@ class TrainingState:
                         teams[id(parameter)] = {*layout.team}
                 for holder, reason in adapter.cannot_check(found):
                     self.unchecked.append(f"{quoted(found.name(holder))}, {reason}")
-                    self.beyond_us += [holder] * isinstance(holder, torch.nn.Module)
-        hidden = {id(parameter) for module in self.beyond_us for parameter in module.parameters()}
+                    self.unsupported += [holder] * isinstance(holder, torch.nn.Module)
+        hidden = {id(parameter) for module in self.unsupported for parameter in module.parameters()}
         for bundle in bundles_of(found):
             name = name_of(found, (bundle.models or bundle.optimizers)[0])
             if hidden.isdisjoint(bundle.parameters) and not any(self._is_within(each) for each in bundle.optimizers):
                 team = tuple(sorted(set().union(*(teams.get(key, ()) for key in bundle.parameters))))
                 with self._or_unchecked(quoted(name)):
-                    self.entries.append(Entry(name, bundle, team, list(pieces_of(bundle, peers, team, self._steps))))
+                    self.entries.append(
+                        TrainingEntry(name, bundle, team, list(pieces_of(bundle, peers, team, self._steps)))
+                    )
         for scaler in filter(torch.amp.GradScaler.is_enabled, found.of_type(torch.amp.GradScaler)):
             piece = whole(PartKey(training.SCALE, 0, ()), scaler, self._steps.history(scaler).position, {})
-            self.entries.append(Entry(found.name(scaler), Bundle(), (), [piece]))
+            self.entries.append(TrainingEntry(found.name(scaler), Bundle(), (), [piece]))
 
     def _is_within(self, value: Any) -> bool:
         """Whether a framework without an adapter holds it."""
-        while value is not None and not any(value is module for module in self.beyond_us):
+        while value is not None and not any(value is module for module in self.unsupported):
             value = self.found.parent(value)
         return value is not None
 
-    def _describe(self, entry: Entry, suspects: Mapping[str, str]) -> Training:
+    def _describe(self, entry: TrainingEntry, suspects: Mapping[str, str]) -> Training:
         parts = []
         for piece in entry.pieces:
             checksum = "" if len(piece.key.peers) == 1 else fingerprint_state(piece.read())

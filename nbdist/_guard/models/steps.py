@@ -22,9 +22,9 @@ from nbdist._guard.internals import untraced
 from nbdist._protocol.training import Position, Progress, Site
 
 _SAMPLES_KEPT = 6
-_SAMPLE_LENGTH = 32
+_ELEMENTS_SAMPLED = 32
 _SECONDS_FOR_THE_REST_OF_A_STEP = 0.3  # such as zero_grad(), a counter, or the update of an average
-_SECONDS_BETWEEN_LOOKS = 0.002
+_SECONDS_BETWEEN_POLLS = 0.002
 
 
 class History:
@@ -51,7 +51,7 @@ class Sample:
             self.parameter = id(parameter)
             plain = (t for t in (parameter, parameter.grad) if type(t) in (torch.Tensor, torch.nn.Parameter))
             dense = (tensor.detach() for tensor in plain if tensor.layout is torch.strided and 0 not in tensor.stride())
-            self.values = tuple(t.as_strided((min(t.numel(), _SAMPLE_LENGTH),), (1,)).clone() for t in dense)
+            self.values = tuple(t.as_strided((min(t.numel(), _ELEMENTS_SAMPLED),), (1,)).clone() for t in dense)
 
 
 class _Call(threading.local):
@@ -214,7 +214,7 @@ class Steps:
         try:
             while (limits := self._limits) is not None and must_wait(limits):
                 self._held_at, self._held = site, True
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                time.sleep(_SECONDS_BETWEEN_POLLS)
         finally:
             self._held, self._held_at = False, None
 

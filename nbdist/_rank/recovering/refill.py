@@ -15,7 +15,7 @@ import torch.distributed as dist
 from nbdist._guard import internals
 from nbdist._guard.models import finder
 from nbdist._guard.models.adapters import ddp
-from nbdist._guard.models.state import Entry, brief
+from nbdist._guard.models.state import TrainingEntry, brief
 from nbdist._guard.models.tensors import is_dtensor, is_sharded
 from nbdist._protocol import recovering, training
 from nbdist._protocol.recovering import GROUP, LITERAL, PROCESS, Refill, Refilled, Wanted
@@ -53,7 +53,7 @@ class _Source:
         self._borrowed: list[str] = []
         self._own: dict[str, dict[str, str]] = collections.defaultdict(dict)
         self._trained = {id(each) for entry in state.entries for each in entry.objects}
-        self._forbidden = {id(module) for module in state.beyond_us}
+        self._forbidden = {id(module) for module in state.unsupported}
 
     def give(self) -> Refilled:
         request = self._request
@@ -103,7 +103,7 @@ class _Source:
         hooked = [entry for entry in found if any(entry[1:]) and id(entry[0]) not in self._forbidden]
         return {_HOOKS: hooked} if hooked and _HOOKS not in self._lost else {}
 
-    def _forbid_shards(self, entry: Entry) -> None:
+    def _forbid_shards(self, entry: TrainingEntry) -> None:
         target = self._request.target
         weights = [piece for piece in entry.pieces if piece.key.kind in (training.WEIGHTS, training.FROZEN)]
         others = [piece for piece in weights if piece.key.peers and target not in piece.key.peers]

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 from nbdist._tools.export import preamble, process_state
 from nbdist._tools.export.code import Statement
+from nbdist._tools.export.dependencies import Notebook
 from nbdist._tools.export.escapes import escapes_in
-from nbdist._tools.export.feeding import Notebook
-from nbdist._tools.export.steps import Local, OnRanks, PoolShape, Push, Step
+from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, PoolShape, Push
 
 # IPython adds to the builtins of the process that runs %dist_export.
 BUILTINS = frozenset(dir(builtins)) - {"_", "get_ipython", "display", "__IPYTHON__"}
@@ -19,7 +19,7 @@ _SET_BY_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _BIND_UNSEEN = {"*", "exec", "globals"}
 
 
-def check(steps: Sequence[Step], pool: PoolShape) -> None:
+def check(steps: Sequence[NotebookStep], pool: PoolShape) -> None:
     for step, statement in statements_of(steps, OnRanks, Local):
         if problem := _problem(statement):
             raise step.cell.error(problem)
@@ -34,7 +34,9 @@ def check(steps: Sequence[Step], pool: PoolShape) -> None:
     _check_definitions(steps)
 
 
-def statements_of(steps: Sequence[Step], *kinds: type[OnRanks | Local]) -> Iterator[tuple[Step, Statement]]:
+def statements_of(
+    steps: Sequence[NotebookStep], *kinds: type[OnRanks | Local]
+) -> Iterator[tuple[NotebookStep, Statement]]:
     return ((step, statement) for step in steps if isinstance(step, kinds) for statement in step.statements)
 
 
@@ -78,7 +80,7 @@ def _local_problem(statement: Statement, pool: PoolShape) -> str | None:
     return None
 
 
-def _check_defined(statements: Sequence[tuple[Step, Statement]], given: set[str]) -> None:
+def _check_defined(statements: Sequence[tuple[NotebookStep, Statement]], given: set[str]) -> None:
     known = set(BUILTINS) | given
     for step, statement in statements:
         known |= statement.binds | (statement.reads & _BIND_UNSEEN)
@@ -89,7 +91,7 @@ def _check_defined(statements: Sequence[tuple[Step, Statement]], given: set[str]
             raise step.cell.error(f"it uses `{unknown[0]}`, which no exported cell before it defines {where}")
 
 
-def _check_definitions(steps: Sequence[Step]) -> None:
+def _check_definitions(steps: Sequence[NotebookStep]) -> None:
     """The notebook's variables are renamed where they clash with the ranks'. Its imports and functions are not."""
     on_ranks = [statement for _, statement in statements_of(steps, OnRanks)]
     for step, statement in statements_of(steps, Local):

@@ -6,13 +6,13 @@ import ast
 from collections.abc import Iterable, Sequence
 
 from nbdist._tools.export.code import Statement
-from nbdist._tools.export.feeding import Notebook, surely_bound
+from nbdist._tools.export.dependencies import Notebook, surely_bound
 from nbdist._tools.export.preamble import OWN_TO_A_RANK
-from nbdist._tools.export.steps import OnRanks, Push, Step
+from nbdist._tools.export.steps import NotebookStep, OnRanks, Push
 
 
 class PushedGlobals:
-    def __init__(self, steps: Sequence[Step], notebook: Notebook, renamed: Iterable[str]) -> None:
+    def __init__(self, steps: Sequence[NotebookStep], notebook: Notebook, renamed: Iterable[str]) -> None:
         self._notebook = notebook
         self._ranks = Notebook(steps, OnRanks)
         self._renamed = set(renamed)

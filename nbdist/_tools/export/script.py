@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 from nbdist._errors import OptionError
 from nbdist._tools.export import checks
-from nbdist._tools.export.carrying import Carrier, guarded
 from nbdist._tools.export.code import Statement, replace_nodes
-from nbdist._tools.export.feeding import Notebook
+from nbdist._tools.export.dependencies import Notebook
+from nbdist._tools.export.local_code import LocalCodeWriter, guarded
 from nbdist._tools.export.preamble import preamble
 from nbdist._tools.export.sources import Cell, Source
-from nbdist._tools.export.steps import Local, OnRanks, PoolShape, Push, Restart, Step
+from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, PoolShape, Push, Restart
 
 _WAIT_BEFORE_A_BROADCAST = re.compile(r"^wait_for_all_ranks\(\)\n(?=[\w, ]+ = from_rank_0\()", re.MULTILINE)
 _ASK_FOR_THE_RANK = ("dist.get_rank()", "torch.distributed.get_rank()")
@@ -45,25 +45,25 @@ class Script:
         return "\n".join([*comments, "", self.code])
 
 
-def write_script(source: Source, every_step: Sequence[Step], pool: PoolShape) -> Script:
-    feeding = Notebook(every_step).feeding_steps()
-    steps = [step for step in every_step if isinstance(step, (OnRanks, Push, Restart)) or step in feeding]
+def write_script(source: Source, every_step: Sequence[NotebookStep], pool: PoolShape) -> Script:
+    needed = Notebook(every_step).needed_steps()
+    steps = [step for step in every_step if isinstance(step, (OnRanks, Push, Restart)) or step in needed]
     if not any(checks.statements_of(steps, OnRanks)):
         raise OptionError(f"no cell of {source.name} runs on the ranks. Begin some with %%distributed")
     checks.check(steps, pool)
     rank = "torch.distributed.get_rank()" if any(map(_takes_the_name_rank, steps)) else "rank"
-    carrier = Carrier(steps, rank)
+    writer = LocalCodeWriter(steps, rank)
     blocks: dict[Cell, list[str]] = collections.defaultdict(list)
     for step in steps:
         if isinstance(step, OnRanks):
-            carrier.pushed_globals.on_ranks(step)
+            writer.pushed_globals.on_ranks(step)
             blocks[step.cell].append(_on_ranks(step, rank))
         elif isinstance(step, Local):
-            blocks[step.cell].append(carrier.local(step))
+            blocks[step.cell].append(writer.local(step))
         elif isinstance(step, Push):
-            blocks[step.cell].append(carrier.push(step))
+            blocks[step.cell].append(writer.push(step))
         elif isinstance(step, Restart):
-            blocks[step.cell].append(carrier.restart())
+            blocks[step.cell].append(writer.restart())
     local_cells = {step.cell for step in steps if not isinstance(step, OnRanks)}
     codes = {cell: "\n".join(filter(None, parts)).strip("\n") for cell, parts in blocks.items()}
     body = "\n\n\n".join(f"{_title(cell, cell in local_cells)}\n{code}" for cell, code in codes.items() if code)
@@ -106,7 +106,7 @@ def _printing_its_value(statement: Statement) -> str | None:
     return replace_nodes(statement.text, [(last, f"print({text})")])
 
 
-def _takes_the_name_rank(step: Step) -> bool:
+def _takes_the_name_rank(step: NotebookStep) -> bool:
     """As in `for rank in …`, or for the rank of a matrix."""
     if isinstance(step, Push):
         return "rank" in step.names
@@ -125,7 +125,7 @@ def _title(cell: Cell, is_local: bool) -> str:
     return f"# {title}: {cell.heading}" if cell.heading else f"# {title}"
 
 
-def _notes(source: Source, every_step: Sequence[Step], steps: Sequence[Step]) -> list[str]:
+def _notes(source: Source, every_step: Sequence[NotebookStep], steps: Sequence[NotebookStep]) -> list[str]:
     reasons = {cell: cell.left_out for cell in source.cells if cell.left_out}
     unneeded = (step.cell for step in every_step if isinstance(step, Local) and step not in steps)
     reasons |= dict.fromkeys(unneeded, "as the notebook's own code that feeds no push")

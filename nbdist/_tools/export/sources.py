@@ -32,7 +32,7 @@ class Cell:
     left_out: str = ""
     """Why, if it is."""
     kept: bool = False
-    """The notebook's own code is carried along even if it feeds no push."""
+    """The notebook's own code is exported along even if it feeds no push."""
     failed_at: tuple[int, ...] = ()
     """The line at which its local code failed, and then the line in the body of a magic such as %%time."""
     problem: str = ""

@@ -34,40 +34,40 @@ _SAVE_EVERY = re.compile(r"--save-every[ =]+\S+")
 _ONLY_FOR_A_NOTEBOOK = re.compile(r"dist_\w+|sync|timeline_\w+|config|\w*load_ext")
 _SETTING = re.compile(r"NBDist\.(auto|num_processes|backend|env|gpu_ids)\s*=\s*(.+)")
 _EXPANSION = re.compile(r"\{[^{}]*\}|\$[\w.]+")
-_UNKNOWN = 987654
+_UNKNOWN_VALUE = 987654
 """Stands for an expansion, so that the other options of its line can still be parsed."""
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class NotebookStep:
     cell: Cell
 
 
 @dataclass(frozen=True, eq=False)
-class OnRanks(Step):
+class OnRanks(NotebookStep):
     statements: list[Statement]
     ranks: list[int] | None
 
 
 @dataclass(frozen=True, eq=False)
-class Local(Step):
+class Local(NotebookStep):
     statements: list[Statement]
 
 
 @dataclass(frozen=True, eq=False)
-class Push(Step):
+class Push(NotebookStep):
     names: list[str]
     ranks: list[int] | None
     scatter: bool
 
 
 @dataclass(frozen=True, eq=False)
-class Pull(Step):
+class Pull(NotebookStep):
     names: list[str]
 
 
 @dataclass(frozen=True, eq=False)
-class Restart(Step):
+class Restart(NotebookStep):
     """The ranks lose their variables."""
 
 
@@ -82,7 +82,7 @@ class PoolShape:
     env: dict[str, str] = field(default_factory=dict)
 
 
-def read_steps(source: Source) -> tuple[list[Step], PoolShape]:
+def read_steps(source: Source) -> tuple[list[NotebookStep], PoolShape]:
     reader = _Reader(source.auto, source.has_run)
     for cell in source.cells:
         try:
@@ -115,7 +115,7 @@ class _Reader:
         self.auto = auto
         self.session: PoolShape | None = None
         self.used_shape: PoolShape | None = None
-        self.steps: list[Step] = []
+        self.steps: list[NotebookStep] = []
         self._defaults: dict[str, Any] = {}
         self._has_run = has_run
         self._in_background: Cell | None = None
@@ -207,7 +207,7 @@ class _Reader:
 
     def _init(self, escape: Escape) -> None:
         given = vars(_parse(PoolMagics.dist_init, _with_unknowns(escape)))
-        if str(_UNKNOWN) in f"{given['env']}{given['backend']}":
+        if str(_UNKNOWN_VALUE) in f"{given['env']}{given['backend']}":
             raise ValueError(f"the values in `{escape}` are known only to a kernel. Write them out")
         self.auto |= given["auto"]
         self.session = self._shape({name: value for name, value in given.items() if value is not None})
@@ -215,11 +215,11 @@ class _Reader:
     def _shape(self, given: dict[str, Any]) -> PoolShape:
         chosen = {**self._defaults, **given}
         gpus = parse_numbers(given["gpu_ids"]) if "gpu_ids" in given else chosen.get("gpu_ids")
-        gpus = None if gpus and _UNKNOWN in gpus else gpus
+        gpus = None if gpus and _UNKNOWN_VALUE in gpus else gpus
         size = chosen.get("num_processes") or (len(gpus) if gpus else None)
         env = {**self._defaults.get("env", {}), **dict(item.partition("=")[::2] for item in given.get("env", ()))}
         several_hosts = any(name in chosen for name in ("hosts", "hostfile", "slurm"))
-        return PoolShape(None if size == _UNKNOWN else size, several_hosts, gpus, chosen.get("backend"), env)
+        return PoolShape(None if size == _UNKNOWN_VALUE else size, several_hosts, gpus, chosen.get("backend"), env)
 
     def _select(self, text: str | None) -> list[int] | None:
         """The ranks for a step that is about to use the pool."""
@@ -250,7 +250,7 @@ def _rank_statements(body: str) -> list[Statement]:
     return split_statements(plain_python(code))
 
 
-def _with_unknowns(escape: Escape, word: str = str(_UNKNOWN)) -> Escape:
+def _with_unknowns(escape: Escape, word: str = str(_UNKNOWN_VALUE)) -> Escape:
     return Escape(escape.node, escape.prefix, escape.name, _EXPANSION.sub(word, escape.line))
 
 

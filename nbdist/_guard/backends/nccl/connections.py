@@ -39,8 +39,8 @@ def connect_group(guard: Guard, group: Group, reason: str, beside: Sequence[Reco
 
 def create_communicator(guard: Guard, group: Group) -> None:
     """Only once every member is known to be doing the same."""
-    _aside(guard, functools.partial(group.verify, torch.device(guard.plan.device)))
-    _aside(guard, functools.partial(_load_kernels, torch.device(guard.plan.device)))
+    _run_in_background(guard, functools.partial(group.verify, torch.device(guard.plan.device)))
+    _run_in_background(guard, functools.partial(_load_kernels, torch.device(guard.plan.device)))
     group.is_connected = group.was_connected = True
 
 
@@ -55,7 +55,7 @@ def connect_peers(guard: Guard, group: Group, records: Sequence[Record]) -> bool
     first = {
         record.channel.name: record
         for record in reversed(records)
-        if record.is_message and record.channel.name not in group.connected_ways and record.peer != guard.plan.rank
+        if record.is_message and record.channel.name not in group.connected_channels and record.peer != guard.plan.rank
     }
     keys = [f"connect/{record.channel.id}" for record in first.values()]
     with _waiting(guard, list(first.values())):
@@ -64,17 +64,19 @@ def connect_peers(guard: Guard, group: Group, records: Sequence[Record]) -> bool
         poll(lambda: all(guard.store.add(key, 0) >= 2 for key in keys), guard.check)
         for record in first.values():
             if record.pair is not None and record.pair not in group.communicators:
-                _aside(guard, functools.partial(_greet, group, record, torch.device(guard.plan.device)))
-    group.connected_ways.update(first)
+                _run_in_background(
+                    guard, functools.partial(_create_pair_communicator, group, record, torch.device(guard.plan.device))
+                )
+    group.connected_channels.update(first)
     return bool(first)
 
 
-def _greet(group: Group, record: Record, device: torch.device) -> None:
+def _create_pair_communicator(group: Group, record: Record, device: torch.device) -> None:
     """Has torch create the communicator of a pair."""
     assert record.peer is not None
     backend, peer = internals.native_backend(group.live, device), group.spec.members.index(record.peer)
-    greeting = backend.send if record.name == "send" else backend.recv
-    greeting([torch.empty(1, device=device)], peer, 0)
+    transfer = backend.send if record.name == "send" else backend.recv
+    transfer([torch.empty(1, device=device)], peer, 0)
 
 
 @contextlib.contextmanager
@@ -87,7 +89,7 @@ def _waiting(guard: Guard, records: Sequence[Record]) -> Iterator[None]:
         raise
 
 
-def _aside(guard: Guard, call: Callable[[], object]) -> None:
+def _run_in_background(guard: Guard, call: Callable[[], object]) -> None:
     assert guard.gpu is not None
     BackgroundCall(on_own_stream(guard.gpu, call)).result(guard.check)
 

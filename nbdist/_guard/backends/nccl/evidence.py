@@ -18,7 +18,7 @@ from nbdist._protocol.facts import Op, OpKey
 _LAUNCHES_SHOWN = 4
 _OPS_OF_A_LAUNCH_SHOWN = 256
 _DEFAULT_STREAM = 0
-_SECONDS_UNTIL_DEAF = 1.0
+_SECONDS_TO_HANDLE_A_SIGNAL = 1.0
 
 
 class Evidence:
@@ -26,8 +26,8 @@ class Evidence:
         self._queue = queue
         self._main = threading.main_thread().ident or 0
         self._ahead: set[OpKey] = set()
-        self._knocked_at: float | None = None
-        signal.signal(signal.SIGURG, self._on_knock)
+        self._signalled_at: float | None = None
+        signal.signal(signal.SIGURG, self._on_signal)
 
     def collect(self, posted: dict[str, int]) -> tuple[tuple[Op, ...], tuple[OpKey, ...]]:
         """The pending operations, and those behind which the main thread seems blocked. Corrects `posted`."""
@@ -51,28 +51,28 @@ class Evidence:
                         optional=bool(wait and wait.optional),
                     )
                     if wait and wait.timed:
-                        op = dataclasses.replace(op, timed=True, needs=(), binding=record.binding)
+                        op = dataclasses.replace(op, timed=True, needs=(), must_match=record.must_match)
                     ops.append(op)
                     if (
                         queue.lost or record.abandoned
                     ):  # it will never run, so its peers wait as if it had not been posted
                         posted[op.channel] = min(posted.get(op.channel, 0), op.seq - 1)
         ahead = _latest(queue.clock_of(_DEFAULT_STREAM), shown)
-        return tuple(ops), _keys(ahead) if self._main_is_deaf(ahead) else ()
+        return tuple(ops), _keys(ahead) if self._main_ignores_signals(ahead) else ()
 
-    def _main_is_deaf(self, ahead: list[Launch]) -> bool:
+    def _main_ignores_signals(self, ahead: list[Launch]) -> bool:
         """Any CUDA call may block behind a stuck stream. Unlike Python code or a sleep, it then ignores signals."""
         earlier, self._ahead = self._ahead, set(_keys(ahead))
-        if not ahead or self._main in self._queue.host_waits or signal.getsignal(signal.SIGURG) != self._on_knock:
+        if not ahead or self._main in self._queue.host_waits or signal.getsignal(signal.SIGURG) != self._on_signal:
             return False
-        knocked_at = self._knocked_at
-        if knocked_at is None and earlier & self._ahead:  # a GPU that makes progress is left in peace
-            self._knocked_at = time.monotonic()
+        signalled_at = self._signalled_at
+        if signalled_at is None and earlier & self._ahead:  # a GPU that makes progress is left in peace
+            self._signalled_at = time.monotonic()
             signal.pthread_kill(self._main, signal.SIGURG)
-        return knocked_at is not None and time.monotonic() - knocked_at > _SECONDS_UNTIL_DEAF
+        return signalled_at is not None and time.monotonic() - signalled_at > _SECONDS_TO_HANDLE_A_SIGNAL
 
-    def _on_knock(self, number: int, frame: FrameType | None) -> None:
-        self._knocked_at = None
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self._signalled_at = None
 
 
 def _first_launches(communicator: Communicator) -> list[Launch]:

@@ -62,7 +62,7 @@ class Queue:
         """One word that the host's ranks share: one more than the latest generation that any has aborted."""
         self._generation = 0
         self._frozen = False
-        self._inquiry: BackgroundCall | None = None
+        self._query: BackgroundCall | None = None
 
     def begin_cell(self) -> None:
         with contextlib.suppress(RuntimeError):  # the context is spoiled
@@ -152,9 +152,9 @@ class Queue:
             return
         self.order(self.current_stream(), launch.clock)
         launch.work, launch.awaited_at = None, launch.awaited_at or time.time()
-        binding = threading.current_thread() is threading.main_thread() or internals.in_backward()
+        must_match = threading.current_thread() is threading.main_thread() or internals.in_backward()
         for record in launch.records:
-            record.binding |= binding
+            record.must_match |= must_match
             let_go_of_outputs(record)
         launch.after = launch.after or self.marks.set()
 
@@ -211,11 +211,11 @@ class Queue:
 
     def refresh(self, every_launch: bool = False) -> None:
         """For any thread: it waits only briefly, and a query that blocks is left behind."""
-        if self.busy and (self._inquiry is None or self._inquiry.wait(_SECONDS_FOR_A_QUERY * every_launch)):
-            self._inquiry = inquiry = BackgroundCall(lambda: self._inquire(every_launch))
-            inquiry.wait(_SECONDS_FOR_A_QUERY)
+        if self.busy and (self._query is None or self._query.wait(_SECONDS_FOR_A_QUERY * every_launch)):
+            self._query = query = BackgroundCall(lambda: self._query_gpu(every_launch))
+            query.wait(_SECONDS_FOR_A_QUERY)
 
-    def _inquire(self, every_launch: bool) -> None:
+    def _query_gpu(self, every_launch: bool) -> None:
         runtime = self.marks.runtime
         runtime.set_device(self.device.index)
         with runtime.beside_captures():

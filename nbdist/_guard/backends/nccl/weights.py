@@ -14,36 +14,36 @@ import torch
 from nbdist._guard.backends.nccl.connections import on_own_stream
 from nbdist._guard.backends.nccl.launches import Launch, storage_of
 from nbdist._guard.backends.nccl.queue import Queue
-from nbdist._guard.backends.nccl.steps import Steps
+from nbdist._guard.backends.nccl.step_gate import StepGate
 from nbdist._guard.background import BackgroundCall
 from nbdist._guard.models.adapters import fsdp1, fsdp2
 from nbdist._guard.models.bundles import name_of, outermost_modules
 from nbdist._guard.models.finder import Found
 from nbdist._guard.models.tensors import fingerprint
 
-_SECONDS_TO_LOOK = 1.0
+_SECONDS_TO_FINGERPRINT = 1.0
 
 
 class Weights:
-    def __init__(self, gpu: Queue, steps: Steps, namespace: Mapping[str, Any]) -> None:
+    def __init__(self, gpu: Queue, step_gate: StepGate, namespace: Mapping[str, Any]) -> None:
         self._gpu = gpu
-        self._steps = steps
+        self._step_gate = step_gate
         self._namespace = namespace
         self._before: dict[str, str] = {}
 
-    def look_before_abort(self) -> None:
+    def fingerprint_before_abort(self) -> None:
         """On any thread. The look may block behind the stuck kernels, and then proves nothing."""
         self._before = {}
         if any(record.written or record.targets for launch in self._gpu.launches() for record in launch.records):
             look = BackgroundCall(on_own_stream(self._gpu, self._fingerprints))
-            if look.wait(_SECONDS_TO_LOOK) and not look.failed and not self._gpu.abort_has_begun:
+            if look.wait(_SECONDS_TO_FINGERPRINT) and not look.failed and not self._gpu.abort_has_begun:
                 self._before = look.result()
 
     def find_suspects(self, aborted: Sequence[Launch]) -> dict[str, str]:
         """By the model's name, the reason. Call it once the GPU is idle."""
         records = [record for launch in aborted for record in launch.records]
         overwritten = {target for record in records for target in record.targets}
-        stepped = self._steps.stepped_parameters() if any(launch.stepped_past for launch in aborted) else set()
+        stepped = self._step_gate.stepped_parameters() if any(launch.stepped_past for launch in aborted) else set()
         before, self._before = self._before, {}
         after = self._fingerprints() if overwritten else {}
         suspects = {}
@@ -65,7 +65,7 @@ class Weights:
 
     def _fingerprints(self) -> dict[str, str]:
         """FSDP frees its parameters' memory at any moment, so reading them from here could spoil the context."""
-        held, sharded, found = self._steps.protected_parameters(), set(map(id, fsdp2.modules())), {}
+        held, sharded, found = self._step_gate.protected_parameters(), set(map(id, fsdp2.modules())), {}
         for name, model in self._models().items():
             if any(id(part) in sharded or fsdp1.is_wrapper(part) for part in model.modules()):
                 continue

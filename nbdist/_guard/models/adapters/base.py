@@ -17,7 +17,7 @@ from nbdist._guard.models.finder import Found
 class Fault:
     """What this rank knows of where the cell was cut."""
 
-    vias: set[str] = field(default_factory=set)
+    issuers: set[str] = field(default_factory=set)
     """The features whose operations were pending."""
     unknown: bool = False
     """The guard was off, so anything may have been."""

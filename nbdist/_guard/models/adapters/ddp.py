@@ -16,7 +16,7 @@ from nbdist._guard.models.finder import Found
 from nbdist._guard.models.tensors import is_dtensor
 from nbdist._protocol import facts, training
 
-_VIAS = (facts.DDP_GRADIENTS, facts.DDP_BUFFERS, facts.DDP_SETUP)
+_ISSUERS = (facts.DDP_GRADIENTS, facts.DDP_BUFFERS, facts.DDP_SETUP)
 _ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
 _group_of_one = functools.cache(lambda: internals.group_of_one())
 
@@ -36,7 +36,7 @@ class Ddp(Adapter):
         patches.replace(DistributedDataParallel, "_ddp_init_helper", helper)
 
     def is_mid_step(self, fault: Fault, found: Found) -> bool:
-        return half_reduced() or not fault.vias.isdisjoint(_VIAS) or fault.unknown
+        return half_reduced() or not fault.issuers.isdisjoint(_ISSUERS) or fault.unknown
 
     def reset(self, reset: Reset) -> None:
         if reset.mid_step:

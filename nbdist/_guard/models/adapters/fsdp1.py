@@ -22,7 +22,7 @@ class Fsdp1(Adapter):
     def is_mid_step(self, fault: Fault, found: Found) -> bool:
         wrappers = found.with_base(_WRAPPER)
         begun = any(each.training_state.name != "IDLE" or _awaits_backward(each._handle) for each in wrappers)
-        return begun or facts.FSDP in fault.vias or fault.unknown
+        return begun or facts.FSDP in fault.issuers or fault.unknown
 
     def reset(self, reset: Reset) -> None:
         for wrapper in reset.found.with_base(_WRAPPER) if reset.mid_step else ():

@@ -29,7 +29,7 @@ class Fsdp2(Adapter):
         begun = any(
             s._training_state.name != "IDLE" or s._state_ctx.post_backward_final_callback_queued for s in _states()
         )
-        return begun or facts.FSDP in fault.vias or fault.unknown
+        return begun or facts.FSDP in fault.issuers or fault.unknown
 
     def reset(self, reset: Reset) -> None:
         internals.forget_meshes()  # a replaced rank has cached nothing, and would use other groups for a new mesh

@@ -17,7 +17,7 @@ from nbdist._views.transcript import Transcript
 _TAIL_CHARACTERS = 4000
 
 
-class Follower(Listener):
+class DisplayListener(Listener):
     def __init__(
         self, outlet: Outlet, in_magic: bool, show: Collection[int] | None, widgets: str, send: SendToWidget | None
     ) -> None:
@@ -81,7 +81,7 @@ class Follower(Listener):
         RELAY.stop_capturing(rank)
 
     def _flush(self) -> None:
-        self._board.make_way()
+        self._board.hide_for_prompt()
         RELAY.flush()
         self._transcript.flush()
 

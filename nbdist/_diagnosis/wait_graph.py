@@ -93,7 +93,7 @@ class WaitGraph:
                 self._gaps[key] = Gap(absent, queued)
         return self._gaps[key]
 
-    def may_close(self, gap: Gap) -> bool:
+    def absent_may_post(self, gap: Gap) -> bool:
         """Whether the ranks that are absent may all still come."""
         coming = (rank in self.movable for rank in gap.absent)
         return any(coming) if gap.one_is_enough and gap.absent else all(coming)

@@ -19,7 +19,7 @@ from nbdist._guard.models.tensors import parameters_of
 Optimizer = torch.optim.Optimizer
 
 
-class Steps:
+class StepGate:
     def __init__(self, guard: Guard, gpu: Queue) -> None:
         self._guard = guard
         self._gpu = gpu

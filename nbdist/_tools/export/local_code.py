@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from nbdist._tools.export import preamble, process_state
 from nbdist._tools.export.checks import BUILTINS, statements_of
 from nbdist._tools.export.code import Statement, indent, replace_nodes
-from nbdist._tools.export.feeding import Notebook, seeds
+from nbdist._tools.export.dependencies import Notebook, seeds
 from nbdist._tools.export.pushed_globals import PushedGlobals
-from nbdist._tools.export.steps import Local, OnRanks, Push, Restart, Step
+from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, Push, Restart
 
 
-class Carrier:
-    def __init__(self, steps: Sequence[Step], rank: str) -> None:
+class LocalCodeWriter:
+    def __init__(self, steps: Sequence[NotebookStep], rank: str) -> None:
         """`rank` is the expression that gives the rank."""
         self._rank = rank
         self._notebook = Notebook(steps)
@@ -91,7 +91,7 @@ class Carrier:
         self.pushed_globals.restart()
         return "\n".join(f"globals().pop({name!r}, None)" for name in sorted(self._two_sided - preamble.PROVIDED))
 
-    def _choose_names(self, steps: Sequence[Step]) -> dict[str, str]:
+    def _choose_names(self, steps: Sequence[NotebookStep]) -> dict[str, str]:
         """A variable of the notebook keeps its name, unless the ranks need that name for something else."""
         notebook = self._notebook
         clashes = set(BUILTINS | preamble.PROVIDED).union(*(s.binds for _, s in statements_of(steps, OnRanks)))
@@ -123,7 +123,7 @@ class Carrier:
             return not statement.reads_now & self._only_on_rank_0
         return statement.is_inert and (has_function or not statement.reads_now & self._only_on_rank_0)
 
-    def _rename(self, statement: Statement, step: Step) -> str:
+    def _rename(self, statement: Statement, step: NotebookStep) -> str:
         called = self._notebook.captured_by(statement.reads_now) | (
             set() if statement.is_inert else statement.reads_later
         )

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from nbdist._tools.export.code import Statement, root_name
 from nbdist._tools.export.process_state import changes_surroundings
-from nbdist._tools.export.steps import Local, OnRanks, Pull, Push, Step
+from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, Pull, Push
 
 _RANDOM_STATE = "<random state>"
 _SURROUNDINGS = "<folder, environment and search path>"
@@ -21,7 +21,7 @@ _SESSION_METHODS = ("run", "submit", "push", "push_from")
 class Notebook:
     """How the names of the notebook's own namespace, or of the ranks', depend on one another."""
 
-    def __init__(self, steps: Sequence[Step], side: type[Local | OnRanks] = Local) -> None:
+    def __init__(self, steps: Sequence[NotebookStep], side: type[Local | OnRanks] = Local) -> None:
         self._steps = steps
         self._made_from: dict[str, set[str]] = collections.defaultdict(set)
         self._modules: dict[str, str] = {}
@@ -73,10 +73,10 @@ class Notebook:
         values = {name for name in self.reach(statement.reads_now) if not self.is_immutable(name)}
         return {name for name in values if not any(name in s.definitions for s in self.bindings[name])}
 
-    def feeding_steps(self) -> set[Local]:
+    def needed_steps(self) -> set[Local]:
         self._refuse_the_python_api()
         needed: set[str] = set()
-        carried = set()
+        exported = set()
         for index, step in reversed(list(enumerate(self._steps))):
             if isinstance(step, Push):
                 if missing := [name for name in step.names if not self._is_bound_before(name, index)]:
@@ -89,12 +89,12 @@ class Notebook:
                     f"it pulls `{pulled[0]}`, which a later cell sends back. Compute that on the ranks instead"
                 )
             elif isinstance(step, Local) and (step.cell.kept or needed & self._effects(step, index)):
-                carried.add(step)
+                exported.add(step)
                 for statement in reversed(step.statements):
                     needed -= surely_bound(statement)
                     needed |= statement.reads | self.captured_by(statement.reads_now)
                     needed |= {_RANDOM_STATE} if self._draws(statement) else set()
-        return carried
+        return exported
 
     def _effects(self, step: Local, index: int) -> set[str]:
         effects = set()
