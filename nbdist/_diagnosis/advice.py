@@ -28,7 +28,7 @@ _FIRST_BATCH = (
     "NCCL connects a group at its first use, and that needs every member. Before a batch among only some of them, "
     "call dist.barrier() on all, or pass device_id=device to init_process_group."
 )
-_IMPLICIT_COLLECTIVES = {
+_BY_ISSUER = {
     facts.DDP_BUFFERS: "A DDP forward pass broadcasts the model's buffers, such as BatchNorm's, so every rank must run "
     "it. To evaluate on one rank, call `model.module(x)`.",
     facts.FULL_TENSOR: "full_tensor() gathers the shards from all ranks. Call it on every rank, and put only the use "
@@ -89,8 +89,11 @@ def _missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
         (o.site, o.name, o.channel) == (op.site, op.name, op.channel) for s in snapshots for o in s.recent if op.site
     )
     if all(views[rank].status == "idle" for rank in blamed):
-        return [f"{absent} did not run this cell, but {op.name} needs {'it' if len(blamed) == 1 else 'them'}. "
-                "Use %%distributed for a cell that communicates.", *filter(None, [_IMPLICIT_COLLECTIVES.get(op.issuer)])]  # fmt: skip
+        left_out = (
+            f"{absent} did not run this cell, but {op.name} needs {'it' if len(blamed) == 1 else 'them'}. "
+            "Use %%distributed for a cell that communicates."
+        )
+        return [left_out, *filter(None, [_BY_ISSUER.get(op.issuer)])]
     if op.name in ("new_group", "init_process_group"):
         return [_NEW_GROUP if op.name == "new_group" else "Call init_process_group on every rank, or on none."]
     if any(snapshot.half_reduced for snapshot in snapshots):
@@ -103,9 +106,9 @@ def _missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
     if op.issuer == facts.DDP_SETUP:
         return ["Wrapping a model in DDP is collective: do it on every rank."]
     if op.issuer == facts.DDP_BUFFERS and trained:
-        return [_IMPLICIT_COLLECTIVES[op.issuer], f"If this is a training loop, the batches are uneven. {_UNEVEN_FIX}"]
-    if op.issuer in _IMPLICIT_COLLECTIVES:
-        return [_IMPLICIT_COLLECTIVES[op.issuer]]
+        return [_BY_ISSUER[op.issuer], f"If this is a training loop, the batches are uneven. {_UNEVEN_FIX}"]
+    if op.issuer in _BY_ISSUER:
+        return [_BY_ISSUER[op.issuer]]
     if op.peer is not None or op.any_source:
         other = "recv" if op.name == "send" else "send"
         return [f"This {op.name} has no matching {other}. Both sides must count the same messages, with the same tags."]
@@ -127,7 +130,7 @@ def _mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
         return [_UNUSED]
     if facts.DDP_SETUP in issuers and len(issuers) == 1:
         return [_DIFFERENT_MODELS]
-    if hidden := [_IMPLICIT_COLLECTIVES[issuer] for issuer in _IMPLICIT_COLLECTIVES if issuer in issuers]:
+    if hidden := [_BY_ISSUER[issuer] for issuer in _BY_ISSUER if issuer in issuers]:
         return hidden
     if issuers & {facts.DDP_GRADIENTS, facts.DDP_SETUP}:
         if len(issuers) == 1:

@@ -24,7 +24,7 @@ def causes_of(finding: Finding, views: Sequence[RankView]) -> list[Cause]:
             deaths[view.death.how, view.death.stack].append(view.rank)
         elif view.failure and view.rank in blamed:
             failures[view.failure.type, view.failure.message, view.failure.frames].append(view.rank)
-    if len(failures) > MOST_CAUSES:  # the messages differ, by a rank or an index: one speaks for each traceback
+    if len(failures) > MOST_CAUSES:  # if the messages differ only by a rank or an index, group by traceback
         exact, failures = failures, collections.defaultdict(list)
         for ranks in exact.values():
             failure = views[ranks[0]].failure
@@ -41,7 +41,7 @@ def _death(ranks: list[int], death: Death, share: int) -> Cause:
 
 
 def _failure(ranks: list[int], failure: Failure, share: int) -> Cause:
-    """Causes divide the room among them, and each earlier exception gets a quarter: saved reports stay small."""
+    """The cause gets one of `share` parts of the size limit, and the exception before it a quarter of that."""
     first, _, rest = failure.message.strip().partition("\n")
     title = f"{failure.type}: {first[:300]}" if first else failure.type
     text, half = failure.message.strip() if len(first) > 300 else rest, _MOST_CHARACTERS // share // 2
@@ -52,6 +52,6 @@ def _failure(ranks: list[int], failure: Failure, share: int) -> Cause:
 
 
 def fewer_frames(frames: Sequence[Frame], most: int) -> list[Frame]:
-    """The innermost frame, then the user's own, then the others from the inside out."""
+    """Keep `most` frames: first the innermost, then the user's, then the others from the inside out."""
     by_worth = sorted(range(len(frames)), key=lambda i: (i == len(frames) - 1, frames[i].user, i), reverse=True)
     return [frames[index] for index in sorted(by_worth[:most])]

@@ -1,4 +1,4 @@
-"""Finds the user's own counts of steps that a fault has left behind, together with the weights."""
+"""Finds the user's step counters that lag on the same ranks as the weights do after a fault."""
 
 from __future__ import annotations
 
@@ -8,13 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from nbdist._protocol.recovering import LITERAL, Counter, Sketch
 
 Sketches = Mapping[int, Mapping[str, Sketch]]
-"""By rank and variable."""
+"""The sketch of each variable, by rank and then by name."""
 
 _COUNTS_STEPS = re.compile(r"[^<]*(step|iter|epoch)\w*('\])?", re.IGNORECASE)
 
 
 def lagging_counters(pairs: Iterable[tuple[int, tuple[int, ...]]], before: Sketches, after: Sketches) -> list[Counter]:
-    """Each pair is a rank and those behind it. A counter was equal before the cell, and is now one less on those."""
+    """Find the counters that were equal before the cell, and are now one less on the lagging ranks.
+
+    Each pair holds a rank that is ahead, and the ranks that lag behind it.
+    """
     found = []
     for source, targets in dict.fromkeys(pairs):
         for variable, path, value in _counts(after[source]):

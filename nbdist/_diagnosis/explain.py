@@ -153,7 +153,7 @@ def _rows(finding: Finding, views: Sequence[RankView], states: Sequence[str]) ->
     blamed = set(finding.blame)
     rows = [_row(view, state, finding) for view, state in zip(views, states, strict=True)]
     groups: dict[Hashable, list[int]] = {}
-    for detail in (3, 2, 1):  # the finest grouping that stays readable
+    for detail in (3, 2, 1):  # use the finest grouping that fits in MOST_ROWS
         groups = collections.defaultdict(list)
         for rank, (row, op) in enumerate(rows):
             finer = (op and op.name, row.site) if detail > 1 else ()

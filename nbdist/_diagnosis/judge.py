@@ -21,7 +21,7 @@ OVERSIZED_MESSAGE = "op.preamble.length <= op.nbytes"
 class Wait:
     op: Op
     absent: tuple[int, ...]
-    """The members that have not posted it, or else those whose GPUs have not come to it."""
+    """The members that have not posted the operation or, if all have, those whose GPUs have not reached it."""
     hopeless: bool = False
 
 
@@ -38,7 +38,7 @@ class Finding:
     unmatched: Mapping[int, Wait] = field(default_factory=dict)
     """Asynchronous operations that a peer has yet to post."""
     held_in_vain: tuple[int, ...] = ()
-    """Ranks that nbdist holds before a step or a save, for operations that in turn need what comes after it."""
+    """The ranks whose wait before a step or a save is the only cause of a hang, and must be waived."""
 
 
 def judge(views: Sequence[RankView], patience: float = SECONDS_BEFORE_A_WAIT_IS_SHOWN) -> Finding:
@@ -89,7 +89,7 @@ def _fault(
 
 
 def _doomed(views: Sequence[RankView], waits: Mapping[int, Wait], disagreement: Mapping[int, Op]) -> set[int]:
-    """Once there is a fault: the ranks that are not waited for, since any call to their GPU may block for good."""
+    """After a fault, find the ranks not to wait for, because any call to their GPU may block for good."""
     doomed = {rank for rank, op in disagreement.items() if op.on_stream or (op.waiter and rank in waits)}
     doomed |= {rank for rank, wait in waits.items() if wait.hopeless and wait.op.on_stream}
     # Not every order between streams is known, so what a stuck GPU has posted may never start.
@@ -112,7 +112,7 @@ def _across_sides(ops: Mapping[int, Op]) -> dict[int, Op]:
 
 
 def _without_holds(views: Sequence[RankView], disagreement: Mapping[int, Op], patience: float) -> Finding | None:
-    """The finding, if the cell would be healthy but for nbdist's own waits before a step or a save."""
+    """Return a healthy finding if only nbdist's own waits before a step or a save block the cell."""
     held = tuple(view.rank for view in views if any(op.optional for op in view.blocking))
     if not held or any(op.refused for op in disagreement.values()):
         return None
@@ -121,7 +121,7 @@ def _without_holds(views: Sequence[RankView], disagreement: Mapping[int, Op], pa
         if view.snapshot is None or view.rank not in held:
             return view
         ops = tuple(dataclasses.replace(op, waiter=None, optional=False) for op in view.snapshot.pending)
-        ahead = tuple(op.key for op in view.blocking)  # whatever it then gave its GPU would be queued behind these
+        ahead = tuple(op.key for op in view.blocking)  # its further GPU work would queue behind these
         snapshot = dataclasses.replace(view.snapshot, free=True, pending=ops, stalled_behind=ahead)
         return dataclasses.replace(view, snapshot=snapshot)
 
@@ -133,7 +133,7 @@ def _without_holds(views: Sequence[RankView], disagreement: Mapping[int, Op], pa
 
 
 def _without_time_outs(views: Sequence[RankView], patience: float) -> Finding | None:
-    """Once there is a fault, nobody is left to sit out a time-out for a peer that cannot come."""
+    """Judge again as if no call had a time-out, so that after a fault no rank waits one out in vain."""
     if not any(op.timed for view in views for op in view.blocking):
         return None
 
@@ -149,7 +149,7 @@ def _without_time_outs(views: Sequence[RankView], patience: float) -> Finding | 
 
 
 def _waits(graph: WaitGraph, cycle: set[Node]) -> tuple[dict[int, Wait], dict[int, Wait]]:
-    """Each rank's most telling operation; and what it left to be matched later."""
+    """Return each rank's most significant wait, and the asynchronous operation that it left unmatched."""
     waits, unmatched = dict[int, Wait](), dict[int, Wait]()
     absent_may_post: dict[Gap, bool] = {}
     deserted: dict[Gap, bool] = {}
@@ -185,7 +185,7 @@ def _others(ranks: tuple[int, ...], rank: int) -> tuple[int, ...]:
 
 
 def _never_complete(graph: WaitGraph, cycle: set[Node]) -> set[tuple[int, OpKey]]:
-    """Operations on a GPU that cannot complete, although the cell needs them, or what is queued behind them."""
+    """Find the GPU operations that cannot complete although the cell needs them, directly or through the queue."""
     needed = [
         (view.rank, op)
         for view in graph.views
@@ -253,7 +253,7 @@ def _minority(ops: Mapping[int, Op]) -> set[int]:
 
 
 def _wrong_splits(ops: Mapping[int, Op]) -> set[int]:
-    """In an all_to_all: the ranks that are at odds with the most others."""
+    """Find the ranks whose split sizes in an all_to_all conflict with those of the most peers."""
     members = next(iter(ops.values())).members
     splits = {members.index(rank): op.transfers for rank, op in ops.items() if op.transfers}
     conflicts: collections.Counter[int] = collections.Counter()

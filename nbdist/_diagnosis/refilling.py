@@ -20,7 +20,7 @@ class Estate:
 def plan(
     estate: Estate, survivors: Mapping[int, Mapping[str, Variable]], source: int, present: Collection[str]
 ) -> tuple[dict[str, Wanted], list[str]]:
-    """What to ask of the source, and the variables that the dead rank had and the source has not."""
+    """Return what to copy from the source rank, and the dead rank's variables that the source lacks."""
     wanted, before = {}, estate.others.get(source, {})
     for name, variable in survivors[source].items():
         peers = [each[name] for rank, each in survivors.items() if rank != source and name in each]
@@ -33,7 +33,10 @@ def plan(
 
 
 def varying_literals(survivors: Mapping[int, Mapping[str, Variable]]) -> dict[str, frozenset[str]]:
-    """Those are judged one by one, so that a sampler's `rank` does not make its whole loader differ."""
+    """Find the paths of literals that differ between the survivors, by variable.
+
+    These are judged one by one, so that a sampler's `rank` does not make its whole loader differ.
+    """
     tokens: dict[tuple[str, str], set[str]] = collections.defaultdict(set)
     for variables in survivors.values():
         for name, variable in variables.items():
@@ -65,12 +68,15 @@ def _compare(now: Variable, peers: list[Variable], dead: Sketch | None, before: 
 
 
 def _flags(variable: Variable) -> set[str]:
-    """The survivors agree on `is_main = rank == 0` when it is rank 0 that has died."""
+    """Distrust a bool or None: the survivors agree on `is_main = rank == 0` if rank 0 is the one that died."""
     return {""} if variable.sketch.get("") in (f"{LITERAL}True", f"{LITERAL}False", f"{LITERAL}None") else set()
 
 
 def _differences(one: Sketch, other: Sketch) -> set[str]:
-    """A path that only one has may be beyond the other's reach. Or else its container's token differs."""
+    """Compare the paths that both sketches have.
+
+    A path that only one has was either beyond the other's size limit, or shows as a difference in its container.
+    """
     return {
         path
         for path in one.keys() & other.keys()

@@ -12,7 +12,7 @@ from nbdist._protocol.training import Copy, Part, PartKey, Survey, Training
 _SAMPLES_COMPARED = 3  # local SGD agrees after every few steps
 
 Copies = Mapping[int, Training]
-"""One training, by rank."""
+"""Each rank's copy of one training."""
 
 
 @dataclass
@@ -22,16 +22,16 @@ class Memory:
     spoiled: set[str] = field(default_factory=set)
     """The checksums of weights that an abort has made suspect."""
     chosen: set[str] = field(default_factory=set)
-    """Those of weights that a report has named as the source. Later cells erase some of the reasons."""
+    """The checksums of weights that a report has named as the source. Later cells erase some of the reasons."""
     refilled: set[tuple[int, int, PartKey]] = field(default_factory=set)
-    """By rank and serial, trained weights that were found equal on a rank that had taken no step with them."""
+    """The trained parts, by rank and serial, that were found equal on a rank that had taken no step with them."""
     replicas: set[tuple[int, int, PartKey]] = field(default_factory=set)
-    """By rank and serial, the parts that a fault has driven apart. Training on does not make that intended."""
+    """The parts, by rank and serial, that a fault has driven apart. They stay replicas even if training goes on."""
 
 
 @dataclass
 class Finding:
-    """About one training."""
+    """What the comparison of the ranks found about one training."""
 
     name: str
     copies: list[Copy] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Finding:
     not_replicas: list[str] = field(default_factory=list)
     """Holders that are not equal, and may not be meant to be."""
     drifted: bool = False
-    """Replicas that were not equal before the fault either."""
+    """The replicas were not equal before the fault either."""
     suspects: dict[int, str] = field(default_factory=dict)
     cut_short: list[int] = field(default_factory=list)
     has_no_sound_copy: bool = False
@@ -55,13 +55,17 @@ class Finding:
 def assess(
     surveys: Mapping[int, Survey], memory: Memory, failed: Collection[int] = (), named: Collection[str] = ()
 ) -> list[Finding]:
-    """`failed` raised exceptions of their own. `named` are replicas on the user's word. Adds to `memory`."""
+    """Compare each training across the ranks, and add what was learnt to `memory`.
+
+    `failed` are the ranks that raised an exception of their own. The user has declared the variables in `named` to be
+    replicas.
+    """
     doubted = {rank: (survey.ran_on, rank in failed) for rank, survey in surveys.items()}
     return [_Comparison(copies, memory, doubted, named).run() for copies in match(surveys)]
 
 
 def match(surveys: Mapping[int, Survey]) -> list[Copies]:
-    """By any name that they share, since a rank may have more names for an object than the others have."""
+    """Pair the ranks' trainings by any name that they share, since one rank may have more names for an object."""
     matched: list[dict[int, Training]] = []
     by_alias: dict[str, dict[int, Training]] = {}
     for rank, survey in sorted(surveys.items()):
@@ -76,7 +80,7 @@ def match(surveys: Mapping[int, Survey]) -> list[Copies]:
 
 
 def is_named(aliases: Collection[str], named: Collection[str]) -> bool:
-    """`trainer` names `trainer.model` too."""
+    """Return whether the user named any of the aliases. `trainer` also names `trainer.model`."""
     return any(alias == name or alias.startswith((f"{name}.", f"{name}[")) for alias in aliases for name in named)
 
 
@@ -155,7 +159,7 @@ class _Comparison:
         return agreed is not False and bool(key.peers or self._kept_equal_by_hand)
 
     def _agreed(self, key: PartKey, parts: Mapping[int, Part]) -> bool | None:
-        """After the last steps that all of them took. None if there is no such step."""
+        """Return whether the ranks were equal after the last steps that all of them took, or None if there are none."""
         if any((rank, self._copies[rank].serial, key) in self._memory.replicas for rank in parts):
             return True
         common = sorted(set.intersection(*(set(part.samples) for part in parts.values())))[-_SAMPLES_COMPARED:]
@@ -164,7 +168,10 @@ class _Comparison:
         return all(len({part.samples[position] for part in parts.values()}) == 1 for position in common)
 
     def _soundest(self, ranks: list[int]) -> int:
-        """A rank that refused to step on a NaN is behind, and right."""
+        """Pick the rank to copy from.
+
+        Finite weights count most, since a rank that skipped a NaN is behind but right.
+        """
         votes = collections.Counter(self._weights[rank] for rank in ranks)
 
         def merit(rank: int) -> tuple[object, ...]:

@@ -37,7 +37,7 @@ def plan(progress: Mapping[int, Progress], running: frozenset[int], may_extend: 
             for site, gap in gaps.items()
             if 0 < gap <= (_LARGEST_GAP_IN_STEPS if site in each.begun else 1)
         }
-        if (tail := each.held_at) and not tail[0] and step and may_extend:  # the rest of an optimizer's step
+        if (tail := each.held_at) and not tail[0] and step and may_extend:  # let a scheduler or scaler finish the step
             limits[rank][tail] = each.begun.get(tail, 0) + 1
         if each.held:
             may_go_on = each.held_at in limits[rank] if each.held_at else bool(limits[rank])

@@ -20,7 +20,7 @@ class RankView:
     status: str
     """running, finished, failed, dead, or idle for a rank that the cell leaves out."""
     snapshot: Snapshot | None = None
-    """None if it has not answered."""
+    """The rank's latest snapshot, or None if it has not answered."""
     failure: Failure | None = None
     death: Death | None = None
     stopped: bool = False
@@ -36,9 +36,9 @@ class Gap:
     """The members that keep an operation from completing. Ranks that wait in the same one share it."""
 
     absent: tuple[int, ...]
-    """They have not posted it."""
+    """The members that have not posted the operation."""
     queued: tuple[int, ...] = ()
-    """They have, but their GPUs must first complete other operations."""
+    """The members that have posted it, but whose GPUs must first complete other operations."""
     one_is_enough: bool = False
 
 
@@ -50,21 +50,21 @@ class Start(NamedTuple):
 
 
 class Unblocked(NamedTuple):
-    """A rank's thread leaves its wait. With no thread: its default stream does, and so the native call behind it."""
+    """A rank's thread leaves its wait. If `thread` is None, the default stream does, which frees a native call."""
 
     rank: int
     thread: int | None
 
 
 Node = int | Gap | Start | Unblocked | None
-"""Something that may yet happen. A rank stands for its posting anything more, and None for what never happens."""
+"""An event that may yet happen. An int means that this rank posts another operation, and None never happens."""
 
 
 class WaitGraph:
     def __init__(self, views: Sequence[RankView]) -> None:
         self.views = views
         self.needs: dict[Node, list[Node]] = {}
-        """What must happen first: all of these, but for a rank and for a receive from any rank just one."""
+        """The events that must precede each node. A rank, or a receive from any rank, needs only one of them."""
         self._gaps: dict[Hashable, Gap] = {}
         self._offers: dict[tuple[str, int], set[int]] = collections.defaultdict(set)
         self._on_gpu: dict[OpKey, dict[int, Op]] = collections.defaultdict(dict)
@@ -99,7 +99,7 @@ class WaitGraph:
         return any(coming) if gap.one_is_enough and gap.absent else all(coming)
 
     def may_complete(self, rank: int, op: Op) -> bool:
-        """For an operation that is pending on a GPU, or that a thread waits in."""
+        """Return whether an operation that is pending on a GPU, or that a thread waits in, can still complete."""
         return self._possible.issuperset(self._completion(rank, op))
 
     def ahead_of(self, op: Op) -> Iterator[tuple[int, Op]]:
@@ -128,7 +128,10 @@ class WaitGraph:
         return [node for op in ops for node in self._completion(rank, op)]
 
     def _is_stalled(self, member: int, op: Op) -> bool:
-        """A native call may be mere computing. So it only bars what NCCL's rules put behind the stuck stream anyway."""
+        """Return whether the member's stuck stream keeps it from this operation.
+
+        Its native call may be mere computing, so this holds only for what NCCL would queue behind that stream anyway.
+        """
         snapshot = self.views[member].snapshot
         stalled = snapshot is not None and bool(snapshot.stalled_behind) and not snapshot.agents
         return stalled and (op.on_stream or op.stands_for_nccl)
@@ -194,7 +197,7 @@ def _moves_by_itself(view: RankView) -> bool:
     snapshot = view.snapshot
     if snapshot is None or snapshot.free or snapshot.agents:
         return True
-    return view.status == "running" and not view.blocking  # its end has not reached us yet
+    return view.status == "running" and not view.blocking  # the news that its cell ended is still on its way
 
 
 def on_cycles(edges: Mapping[_Node, Iterable[_Node]]) -> set[_Node]:

@@ -32,7 +32,7 @@ def is_user_file(file: str) -> bool:
 
 
 def _installed_path(file: str) -> str:
-    """Relative to the folder into which the file was installed, or empty if it was not."""
+    """Return the file's path within the folder that it was installed into, or "" if it was not installed."""
     for marker in _INSTALLED:
         if marker in file:
             return file.rpartition(marker)[2]
@@ -54,7 +54,7 @@ def _recorded_files(folder: Path) -> frozenset[str]:
 
 def make_frame(file: str, line: int, function: str) -> Frame:
     user = is_user_file(file)
-    function = "<module>" if function.startswith("<cell line") else function  # IPython 7
+    function = "<module>" if function.startswith("<cell line") else function  # IPython 7 names a cell's frame so
     source = linecache.getline(file, line).strip()[:_SOURCE_CHARACTERS]
     return Frame(cell_label(file) or _short_path(file), line, function, source, user)
 

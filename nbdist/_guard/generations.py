@@ -20,7 +20,7 @@ from nbdist._protocol.requests import DEFAULT_CHANNEL, NCCL_AND_GLOO, GroupSpec
 
 _SPARE_DESCRIPTORS = 8
 _first_generation: dict[str, int] = {}
-"""Of the default group, whose channel does not tell it from the one before a restart of all ranks."""
+"""The generation in which the default group was first built. Its channel alone is the same after a full restart."""
 
 
 def install() -> None:
@@ -34,14 +34,14 @@ def install() -> None:
 
 
 def set_store(group: Group, connection: Any) -> None:
-    """The user's keys last as long as the group does, so they lie apart from those of any one generation."""
+    """Give the group a store whose keys outlast each generation, as the group itself does."""
     channel, registry = group.spec.channel, internals.world().pg_map
     store = dist.PrefixStore(f"user/{channel}/{_first_generation.get(channel, '')}", connection.underlying_store)
     registry[group.handle] = (registry[group.handle][0], store)
 
 
 def set_timeout(group: Group, timeout: timedelta) -> None:
-    """The handle's own backends keep it for later generations."""
+    """Set the group's time-out, also on the handle's original backends, which remember it for later generations."""
     for backend in (*_timed_backends(group.handle), *_timed_backends(group.live)):
         backend._set_default_timeout(timeout)
 
@@ -77,24 +77,24 @@ def build(guard: Guard, generation: int, specs: tuple[GroupSpec, ...]) -> None:
     for spec in ours:
         if not guard.plan.guard and guard.store.check([key := f"timeout/{spec.channel}"]):
             set_timeout(held[spec.channel], timedelta(seconds=float(guard.store.get(key))))
-    # Only now that every rank is known to be here, since creating a communicator cannot be interrupted.
-    # Each costs GPU memory, but code that relies on having one, as a batch among some ranks does, must find it.
+    # Creating a communicator cannot be interrupted, so this comes only once every rank is known to be here.
+    # Each costs GPU memory, but code may rely on having one, as a batch among only some of the ranks does.
     if connected := [held[spec.channel] for spec in ours if spec.connected]:
-        torch.cuda.empty_cache()  # NCCL allocates beside torch
+        torch.cuda.empty_cache()  # NCCL cannot use the memory that torch has cached
         for group in connected:
             connections.create_communicator(guard, group)
     guard.broken = False
 
 
 def _require_descriptors(count: int) -> None:
-    """Without them, the store's client would try again for good."""
+    """Raise if too few file descriptors are free, since the store's client would then retry for good."""
     with contextlib.ExitStack() as opened:
         for _ in range(count):
             opened.enter_context(socket.socket())
 
 
 def _tell_new_ranks(guard: Guard) -> None:
-    """What only those that hold a group know of it. Returns once every rank has told."""
+    """Publish what replaced ranks cannot know about the groups, and wait until every rank has done so."""
     store = guard.store
     if _first_generation:
         store.set("first generation", str(_first_generation[DEFAULT_CHANNEL]))
@@ -107,7 +107,7 @@ def _tell_new_ranks(guard: Guard) -> None:
 
 
 def _rebuild(guard: Guard, group: Group, connection: Any) -> Any:
-    """With torch's own creator, under a name of its own. Its keys in the store are those that `_create` uses."""
+    """Build new backends for an existing group, under a temporary name and with the same store keys as `_create`."""
     spec = group.describe()
     members = [] if spec.channel == DEFAULT_CHANNEL else list(spec.members)
     live, _ = internals.create_group(
@@ -127,7 +127,7 @@ def _rebuild(guard: Guard, group: Group, connection: Any) -> Any:
 
 
 def _create(guard: Guard, spec: GroupSpec, connection: Any) -> Any:
-    """A group that this rank lacks: it is new, or was interrupted while the others made it."""
+    """Create a group that this rank lacks, because the rank is new or was interrupted while the others made it."""
     rank, size = spec.members.index(guard.plan.rank), len(spec.members)
     store = dist.PrefixStore(str(guard.generation), connection)
     options = internals.nccl_options(spec.nccl) if spec.nccl else None

@@ -21,7 +21,7 @@ from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec
 class Group:
     channel: Channel
     gpu_channel: Channel
-    """Of its NCCL side, whose operations pair up apart from those of its gloo side."""
+    """The channel of the group's NCCL operations, which pair up apart from its gloo operations."""
 
     def __init__(self, spec: GroupSpec, handle: Any, rank: int) -> None:
         self.spec = spec
@@ -46,7 +46,7 @@ class Group:
         self.handle.bound_device_id, self.is_bound = device, device is not None
 
     def describe(self) -> GroupSpec:
-        """With all that another rank needs to build it again."""
+        """Return all that another rank needs to build this group again."""
         settings = internals.nccl_settings(self.nccl_options()) if self.has_nccl else ()
         return dataclasses.replace(self.spec, connected=self.was_connected, bound_to_gpu=self.is_bound, nccl=settings)
 
@@ -54,7 +54,7 @@ class Group:
         return internals.native_backend(self.live, torch.device("cuda")).options
 
     def nccl_has_failed(self) -> bool:
-        """As far as torch's watchdog has seen, without asking the GPU."""
+        """Return whether torch's watchdog has seen an NCCL error. This does not ask the GPU."""
         return self.has_nccl and internals.native_backend(self.live, torch.device("cuda")).get_error().name != "SUCCESS"
 
     def point_at(self, live: Any) -> None:
@@ -67,13 +67,13 @@ class Group:
         self.connected_channels: set[str] = set()
         """The channels on which NCCL has carried a message."""
         self.communicators: dict[int | None, Communicator] = collections.defaultdict(Communicator)
-        """Under None the group's own, and under a peer that of the pair."""
+        """The group's own communicator is under None, and that of a pair is under the peer's rank."""
         self.any_source: list[Record] = []
         self.batch: list[tuple[Record, Callable[[], object]]] | None = None
         """The operations of an open batch, each with the call that issues it."""
 
     def verify(self, device: torch.device) -> None:
-        """A real collective, on the backend itself so that it does not count as one of the user's."""
+        """Test the group with an all_reduce, directly on the backend so that it does not count as the user's."""
         size = len(self.spec.members)
         probe = torch.tensor([self.rank + 1], device=device)
         internals.native_wait(_backend(self.live, device).allreduce([probe]))
@@ -86,7 +86,7 @@ class Group:
 
 
 def _backend(live: Any, device: torch.device) -> Any:
-    """Where torch has moved the way to it there is no tap, and so the group itself will do."""
+    """Return the device's backend. If torch has moved `_get_backend` there is no tap, so the group itself will do."""
     try:
         return internals.native_backend(live, device)
     except AttributeError:

@@ -30,11 +30,11 @@ from nbdist._protocol.hosts import RankPlan, Services
 DROPPED = "this operation was still pending when the process groups were rebuilt, and never completed: post it again"
 
 _MOST_CHANNELS = 4096
-_GPU_WAIT_OVERSHOOT_SHARE = 0.005  # as a share of the wait, in which the GPU may stand idle
+_GPU_WAIT_OVERSHOOT_SHARE = 0.005  # the GPU may stand idle for this share of a wait
 
 
 class Released(BaseException):
-    """Ends a wait that could never finish. No Exception, so that `except Exception` does not swallow it."""
+    """Ends a wait that could never finish. As a BaseException, it is not swallowed by `except Exception`."""
 
 
 class Guard:
@@ -44,7 +44,7 @@ class Guard:
         self.journal = Journal()
         self.groups: dict[Any, Group] = {}
         self.closing: list[Group] = []
-        """Destroyed as far as the user can tell, while their operations may still need an abort."""
+        """The groups that the user has destroyed, but whose operations may still need an abort."""
         self.generation = 0
         self.generation_began = 0.0
         self.released = False
@@ -55,7 +55,7 @@ class Guard:
         self.outcomes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         """Work that must not be waited for again: true if it completed, false if a recovery dropped it."""
         self.unfinished: list[Record] = []
-        """What the latest release cut short."""
+        """The operations that the latest release cut short."""
         self.gpu: Queue | None = None
         if "nccl" in plan.backend:
             self.gpu = Queue(torch.device(plan.device), self.journal, shared_words(scratch / "aborts", 1))
@@ -86,7 +86,7 @@ class Guard:
             raise Released("the process groups were released after a fault, and are not rebuilt yet")
 
     def connect(self, prefix: str) -> Any:
-        """A new connection to the store, since a client that blocks holds up all its users."""
+        """Open a new connection to the store, since a client that blocks holds up everything else that uses it."""
         with resolver.without_dns(), contextlib.nullcontext() if self.groups else resolver.without_stderr():
             client = dist.TCPStore(self._services.address, self._services.ports["store"], timeout=internals.NEVER)
         return dist.PrefixStore(f"{self.generation}/{prefix}", client)
@@ -178,7 +178,7 @@ class Guard:
         self.journal.retire(record)
 
     def await_gpu(self, launches: Sequence[Launch], optional: bool = False) -> bool:
-        """Block this thread until the kernels complete. False if the wait is optional, and was waived."""
+        """Block this thread until the kernels complete. Return False if the wait was optional and has been waived."""
         gpu = self.gpu
         if gpu is None or gpu.has_completed(reversed(launches)):
             return True
@@ -195,7 +195,7 @@ class Guard:
 
     @contextlib.contextmanager
     def waiting_in(self, records: Sequence[Record]) -> Iterator[None]:
-        """For the time in which this thread can do nothing until the peers post these operations."""
+        """Mark this thread as blocked, within the block, until the peers post these operations."""
         for record in records:
             record.waiter, record.must_match = threading.get_ident(), True
             record.wait_began = record.wait_began or time.time()
@@ -236,17 +236,17 @@ class Guard:
         poll(lambda: self.store.add(key, 0) >= len(meeting.channel.members), self.check)
 
     def after_cell(self) -> None:
-        """An exception may have cut a batch short, or come between an operation's record and its launch."""
+        """Clean up after an exception that cut a batch short, or came between an operation's record and its launch."""
         self.has_raised |= self.released
         for group in self.groups.values():
             group.batch = None
-        # Nothing would ever tell the end of a kernel that has neither of these.
+        # Without a future or an event, nothing would ever report that a kernel has ended.
         untracked = [each for each in self.gpu.launches() if not (each.result or each.after)] if self.gpu else []
         records = [*self.journal.pending, *(record for launch in untracked for record in launch.records)]
         self.abandon([record for record in records if record.launched_by == self._main])
 
     def finish_cell(self) -> None:
-        """Only what the user made asynchronous may outlive a cell."""
+        """Wait for the cell's operations. Only those that the user made asynchronous may outlive it."""
         if self.broken:
             return
         for record in list(self.journal.pending):

@@ -32,7 +32,7 @@ moved: list[str] = []
 
 
 def _find(path: str) -> Any:
-    """For a name that has moved, a function that raises when it is called."""
+    """Look a name up in torch. If it has moved, return a function that raises when it is called."""
 
     def gone(*_: object, **__: object) -> None:
         raise AttributeError(f"torch has no {path}")
@@ -44,7 +44,7 @@ def _find(path: str) -> Any:
         return gone
 
 
-# Torch's own versions, from before nbdist replaces them.
+# These are torch's own versions, taken before nbdist replaces them.
 native_wait: Callable[..., bool] = Work.wait
 native_backend: Callable[..., Any] = _find("distributed.ProcessGroup._get_backend")
 start_batch: Callable[..., None] = _find("distributed.ProcessGroup._start_coalescing")
@@ -85,7 +85,7 @@ def rendezvous_handlers() -> Any:
 
 
 def replace_everywhere(original: object, replacement: object) -> None:
-    """Also where a module of torch.distributed has already imported it by name."""
+    """Replace an object in every module of torch.distributed that has imported it by name."""
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.distributed"):
             for attribute in [key for key, value in vars(module).items() if value is original]:
@@ -94,7 +94,7 @@ def replace_everywhere(original: object, replacement: object) -> None:
 
 def untraced(function: _F) -> _F:
     """Keep torch.compile out of a function and all that it calls, without importing Dynamo."""
-    with contextlib.suppress(AttributeError, TypeError):  # it is a decorator, so this would stop an import
+    with contextlib.suppress(AttributeError, TypeError):  # an error in a decorator would stop the import
         _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
     return function
 
@@ -133,7 +133,7 @@ def intercept(namespace: str, name: str, kernel: Callable[..., Any]) -> None:
 
 
 def wrap_cuda_kernel(name: str, wrapper: Callable[..., Any]) -> bool:
-    """Put `wrapper(call, *arguments)` around an operator of ATen, for CUDA alone. False where torch cannot."""
+    """Put `wrapper(call, *arguments)` around an ATen operator's CUDA kernel. Return False if torch cannot."""
     if not hasattr(torch.library, "get_kernel"):
         return False
     original = torch.library.get_kernel(f"aten::{name}", "CUDA")
@@ -142,7 +142,7 @@ def wrap_cuda_kernel(name: str, wrapper: Callable[..., Any]) -> bool:
         return wrapper(lambda: original.call_boxed(keys, *arguments), *arguments)
 
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel is overridden
+        warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
         _register("aten", name, kernel, "CUDA")
     return True
 
@@ -170,7 +170,10 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def reduction_of(op: Any, caller: FrameType | None) -> int:
-    """Of a ReduceOp as the dispatcher passes it. torch 2.8 gives that no methods, but a caller in Python has it too."""
+    """Return the number of a ReduceOp from the dispatcher.
+
+    On torch 2.8 that object has no methods, so the number is read from the options of the Python caller.
+    """
     try:
         return int(op.op())
     except AttributeError:
@@ -196,12 +199,12 @@ def forbid_splits() -> None:
 
 
 def report_backend_as(group: Any, name: str) -> None:
-    """What `dist.get_backend` returns."""
+    """Set the name that `dist.get_backend` returns for the group."""
     world().pg_map[group] = (dist.Backend(name), world().pg_map[group][1])
 
 
 def unregister(group: Any) -> None:
-    """What destroy_process_group does, but the backends stay as they are."""
+    """Remove a group from torch's registry, as destroy_process_group does, but leave its backends running."""
     registry = world()
     for table in ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_coalesce_state", "pg_to_tag"):
         getattr(registry, table).pop(group, None)
@@ -228,7 +231,7 @@ def forget_meshes() -> None:
 
 
 def nccl_settings(options: Any) -> tuple[tuple[str, object], ...]:
-    """Those of a ProcessGroupNCCL.Options that differ from the defaults, as plain values."""
+    """Return the settings of a ProcessGroupNCCL.Options that differ from the defaults, as plain values."""
     config, default = options.config, c10d.ProcessGroupNCCL.Options().config
     names = [name for name in dir(config) if not name.startswith("_") and not callable(getattr(config, name))]
     changed = [(name, getattr(config, name)) for name in names if getattr(config, name) != getattr(default, name)]
@@ -236,7 +239,7 @@ def nccl_settings(options: Any) -> tuple[tuple[str, object], ...]:
 
 
 def nccl_options(settings: Iterable[tuple[str, object]], options: Any = None) -> Any:
-    """The reverse of `nccl_settings`. Changes `options`, if given."""
+    """Apply the result of `nccl_settings` to `options`, or to new options if none are given."""
     options = options or c10d.ProcessGroupNCCL.Options()
     for name, value in settings:
         setattr(options if name == "is_high_priority_stream" else options.config, name, value)
@@ -244,7 +247,7 @@ def nccl_options(settings: Iterable[tuple[str, object]], options: Any = None) ->
 
 
 def group_of_one() -> Any:
-    """On gloo, and outside torch's registry."""
+    """Make a gloo group of this rank alone, outside torch's registry."""
     store = dist.HashStore()
     group, gloo = ProcessGroup(store, 0, 1), c10d.ProcessGroupGloo(store, 0, 1, timeout=NEVER)
     group._set_default_backend(ProcessGroup.BackendType.GLOO)
@@ -254,7 +257,7 @@ def group_of_one() -> Any:
 
 
 def backend_names(config: str) -> dict[str, str]:
-    """Device type to backend."""
+    """Return the backend's name for each device type."""
     return dict(c10d.BackendConfig(dist.Backend(config)).get_device_backend_map())
 
 

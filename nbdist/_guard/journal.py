@@ -17,7 +17,7 @@ _PENDING_SHOWN = 64
 
 
 class Journal:
-    """Written by the threads that communicate and read by the control thread, with only the GIL between them."""
+    """The communicating threads write it and the control thread reads it, with no lock but the GIL."""
 
     def __init__(self) -> None:
         self.version = 0
@@ -28,10 +28,10 @@ class Journal:
         self.by_work: dict[int, list[Record]] = {}
         self.history: collections.deque[Record] = collections.deque(maxlen=_RECORDS_KEPT)
         self._last_void: dict[str, tuple[int, int]] = {}
-        """For a channel: its count after its latest rejected operation, and the count that peers can rely on."""
+        """Each channel's count after its latest rejected operation, and the count that its peers can rely on."""
 
     def open(self, name: str, channel: Channel, listed: bool = True) -> Record:
-        """One that is not `listed` is nbdist's own, and stays out of the history."""
+        """Record a new operation. If it is not `listed`, it is nbdist's own and stays out of the history."""
         if self.pending:
             self.retire_completed(only_oldest=True)
         record = Record(name, channel)
@@ -43,12 +43,12 @@ class Journal:
         return record
 
     def hand_over(self, record: Record) -> None:
-        """From here on the GPU's queue keeps track of it."""
+        """Leave the operation to the GPU's queue, which tracks it from here on."""
         self.pending.pop(record, None)
         self.version += 1
 
     def retract(self, record: Record) -> None:
-        """As if it had never been opened. Only for its channel's latest."""
+        """Undo `open`. The record must be the latest of its channel."""
         self.hand_over(record)
         record.channel.count -= 1
         self.total -= 1
@@ -70,7 +70,10 @@ class Journal:
         self.version += 1
 
     def void(self, record: Record, frees_number: bool) -> bool:
-        """Whether the channel's next operation takes its number, which it cannot if another thread came between."""
+        """Retire an operation that the backend rejected, and return whether its number is free again.
+
+        The number stays taken if another thread has posted on the channel since.
+        """
         record.void, channel = True, record.channel
         freed = frees_number and channel.count == record.seq
         channel.count -= freed
@@ -80,12 +83,15 @@ class Journal:
 
     @property
     def ends_in_void(self) -> bool:
-        """Nothing has then shown that the backend still works: it also rejects a message to a peer that is gone."""
+        """Whether the latest operation of some channel was rejected.
+
+        Nothing has then shown that the backend still works, since it also rejects a message to a peer that is gone.
+        """
         counts = ((self.channels.get(name), count) for name, (count, _) in list(self._last_void.items()))
         return any(channel and channel.count == count for channel, count in counts)
 
     def retire_completed(self, only_oldest: bool = False) -> None:
-        """Native code waits for its operations without telling us."""
+        """Retire what has completed unnoticed, since native code waits for its operations without telling the guard."""
         while len(self.pending) > MOST_PENDING:
             self.retire(next(iter(self.pending)))
         for record in list(self.pending):

@@ -20,15 +20,15 @@ _SEQUENCES = (list, tuple, collections.deque)
 
 
 class PathStep(NamedTuple):
-    """From a value to one of its parts."""
+    """One step of the path from a value to one of its parts."""
 
     label: str
     kind: str = ""
-    """Tells the key 1 from the key "1", and both from an attribute."""
+    """The kind tells the key 1 from the key "1", and both from an attribute."""
 
 
 class Opaque(NamedTuple):
-    """In place of what cannot be compared."""
+    """Stands in for a value that cannot be compared."""
 
     reason: str
 
@@ -50,7 +50,7 @@ def checksum_of(leaf: torch.Tensor | str) -> str:
         return hashlib.sha256(leaf.encode(errors="surrogatepass")).hexdigest()
     checksum = hashlib.sha256(f"{leaf.dtype} {leaf.shape}".encode())
     for piece in local_part(leaf).flatten().split(1 << 22) if leaf.numel() else ():
-        # A copy, since the storage behind a NumPy array can never be resized again, as FSDP must.
+        # The piece is copied, since the storage behind a NumPy array can never be resized again, as FSDP requires.
         checksum.update(piece.to("cpu", copy=True).view(torch.uint8).numpy().data)
     return checksum.hexdigest()
 
@@ -105,7 +105,7 @@ class _Walk:
         return None
 
     def _text_of(self, item: object) -> str:
-        """For the items of a set, which have no order."""
+        """Describe an item of a set in a text that can be sorted, since sets have no order."""
         if _is_plain(item):
             return repr(item)
         found = sorted(self.leaves((), item), key=lambda entry: entry[0])
@@ -124,7 +124,7 @@ def _parts_of(value: Any) -> list[tuple[PathStep, Any]]:
         return _items(value.state_dict())
     if isinstance(value, torch.Tensor):
         return _parts_of(value.unbind())
-    if type(value).__module__.startswith("pandas.") and hasattr(value, "to_dict"):  # its blocks differ between equals
+    if type(value).__module__.startswith("pandas.") and hasattr(value, "to_dict"):  # equal tables may differ inside
         table = value.to_frame() if hasattr(value, "to_frame") else value
         return _items(table.to_dict("split"))
     own = {} if type(value) is collections.OrderedDict else getattr(value, "__dict__", {})
@@ -147,7 +147,7 @@ def _state_of(value: Any) -> dict[str, Any]:
         return {"function": value.__func__, "self": value.__self__}
     if isinstance(value, types.MappingProxyType):
         return {"items": dict(value)}
-    # What pickle would keep, which includes slots and the state of native objects.
+    # Take what pickle would keep, which includes slots and the state of native objects.
     reduced: list[Any] = [*value.__reduce_ex__(4), None, None, None]
     arguments, state, items, entries = reduced[1:5]
     found = {"__class__": type(value), "(arguments)": [a for a in arguments if a is not type(value)]}

@@ -17,15 +17,15 @@ _SIGNATURE_BITS = 20
 _SIGNATURES = 1_048_573  # the largest prime that fits
 _TAGS = (1 << 63 - _SIGNATURE_BITS) - 1
 _KEYS_KEPT = 2048
-_TABLES_KEPT = 16  # of splits, which grow with the square of a group's size
+_TABLES_KEPT = 16  # a table of splits grows with the square of the group's size
 
 
 class Ledger(Protocol):
     def agree(self, channel: int, seq: int, signature: int) -> bool:
-        """Enter an operation. False if a peer has entered another in its place."""
+        """Enter an operation. Return False if a peer has entered a different one in its place."""
 
     def agree_on_splits(self, channel: int, seq: int, me: int, transfers: Transfers) -> bool:
-        """For an all_to_all: False if a peer sends another count than we expect, or the reverse."""
+        """Enter an all_to_all's split sizes. Return False if a peer sends or expects other counts than we do."""
 
     def withdraw(self, channel: int, seq: int) -> None:
         """Take our entry back."""
@@ -37,14 +37,14 @@ def shared_words(path: Path, count: int) -> memoryview:
     """Integers that the ranks of a host share. They begin as 0."""
     with open(path, "a+b") as file:
         fcntl.lockf(file, fcntl.LOCK_EX)
-        # Real blocks, not a hole: touching a hole on a full disk would be SIGBUS.
+        # Write real blocks, since touching a hole in a file on a full disk raises SIGBUS.
         file.write(bytes(max(0, 8 * count - os.fstat(file.fileno()).st_size)))
         file.flush()
         return memoryview(mmap.mmap(file.fileno(), 8 * count)).cast("q")
 
 
 class SharedMemoryLedger:
-    """For ranks on one host. It takes no lock, since one costs a fifth of a small all_reduce.
+    """The ledger for ranks on one host. It takes no lock, since one costs a fifth of a small all_reduce.
 
     Each rank writes one word in its own column of the operation's row, and then reads the row: of any two, at
     least one sees the other. An entry that is overwritten before a peer reads it only skips one check.
@@ -89,7 +89,7 @@ class SharedMemoryLedger:
 
 
 class StoreLedger:
-    """For groups that span hosts: one round trip to the store, and one more for the first to arrive."""
+    """The ledger for groups that span hosts. It costs one round trip to the store, and two for the first rank."""
 
     def __init__(self, store: Any, rank: int) -> None:
         self._store = store

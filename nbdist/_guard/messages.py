@@ -53,4 +53,4 @@ def _learn_source(guard: Guard, group: Group, record: Record) -> None:
     record.any_source = False
     if record.alone and channel.ledger and not channel.ledger.agree(channel.id, record.seq, record.signature):
         record.work = None
-        guard.refuse(record)  # too late for the backend, but not for the user's code
+        guard.refuse(record)  # the backend has the data, but the user's code is kept from it

@@ -17,7 +17,10 @@ _open: list[list[Callable[[], object]]] = []
 
 @contextlib.contextmanager
 def feature(name: str) -> Iterator[None]:
-    """An exception in the block is recorded, not raised. A feature is rolled back with any that encloses it."""
+    """Install the block's patches as one feature. If the block raises, they are undone and the error is recorded.
+
+    A feature is also rolled back with any feature that encloses it.
+    """
     undos: list[Callable[[], object]] = []
     _open.append(undos)
     try:
@@ -39,7 +42,7 @@ def feature(name: str) -> Iterator[None]:
 
 
 def replace(owner: object, attribute: str, new: object) -> None:
-    """Raises if the attribute is gone, since a patch that nothing calls would fail silently."""
+    """Replace an attribute. Raise if it is gone, since a patch that nothing calls would fail silently."""
     old = getattr(owner, attribute)
     own = getattr(owner, "__dict__", {attribute: old})  # getattr would unwrap a static method or a descriptor
     undo = partial(setattr, owner, attribute, own[attribute]) if attribute in own else None
@@ -48,7 +51,7 @@ def replace(owner: object, attribute: str, new: object) -> None:
 
 
 def on_rollback(undo: Callable[[], object]) -> None:
-    """For a patch that is no attribute, such as a hook or a kernel."""
+    """Register how to undo a patch that is not an attribute, such as a hook or a kernel."""
     if _open:
         _open[-1].append(undo)
 
@@ -63,7 +66,7 @@ def failed() -> dict[str, str]:
 
 
 def _uncover(owner: object, attribute: str, old: object) -> None:
-    """The old value was inherited, or came from a property."""
+    """Undo the patch of an attribute whose old value was inherited, or came from a property."""
     if attribute in vars(owner):
         delattr(owner, attribute)
     else:

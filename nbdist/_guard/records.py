@@ -62,7 +62,7 @@ class Record:
     tag = 0
     any_source = False
     alone = False
-    """For a receive from any source: no other receive has been pending beside it."""
+    """This receive from any source has never had another receive pending beside it."""
     is_message = False
     pair: int | None = None
     """The peer, if the message goes through a communicator that NCCL makes for these two alone."""
@@ -71,7 +71,7 @@ class Record:
     work: Any = None
     written: Sequence[torch.Tensor] = ()
     targets: tuple[object, ...] = ()
-    """Weak references to the memory of `written`, once that has been let go."""
+    """Weak references to the storages of `written`, which replace it once the tensors have been let go."""
     backup: torch.Tensor | None = None
     on_completion: Callable[[], object] | None = None
     background_wait: BackgroundCall | None = None
@@ -82,7 +82,7 @@ class Record:
     timed = False
     """The call, or the wait that it is in, has a time-out of its own."""
     options: Any = None
-    """They may hold a time-out too. Reading that is slow, and so left to `as_op`."""
+    """The call's options, which may hold a time-out. Reading it is slow, so only `as_op` does."""
     refused = False
     abandoned = False
     """It was counted as posted, but an exception kept it from the backend."""
@@ -127,7 +127,7 @@ class Record:
     def as_op(self, waiter: int | None = None) -> Op:
         needs = self.transport.needs(self) if self.root is not None and self.group is not None else None
         if timed := self.timed or (self.options is not None and self.options.timeout >= timedelta(0)):
-            # Only the first member of a monitored barrier keeps the time, and the others wait for its word.
+            # Only the first member of a monitored barrier watches the time-out, and the others wait for that member.
             follows = self.name == "monitored_barrier" and self.group is not None and self.group.rank > 0
             needs = self.channel.members[:1] if follows else ()
         return Op(
@@ -165,17 +165,17 @@ class Transport:
     uses_tags = True
 
     def issued(self, record: Record) -> None:
-        """The backend has taken the operation."""
+        """Note that the backend has accepted the operation."""
 
     def completed(self, record: Record) -> bool:
-        """Whether it has run. Safe on any thread, and never blocks."""
+        """Return whether the operation has run. This is safe on any thread, and never blocks."""
         return bool(record.polled and record.work is not None and record.work.is_completed())
 
     def succeeded(self, record: Record) -> bool:
         return self.completed(record)
 
     def keeps_time(self, record: Record) -> bool:
-        """Whether a wait for it ends at its time-out."""
+        """Return whether a wait for the operation honours a time-out."""
         return True
 
     def wait(self, record: Record, check: Callable[[], None], timeout: timedelta | None = None) -> None:
@@ -195,7 +195,7 @@ class Transport:
         return None
 
     def sever(self, backends: Sequence[Any]) -> None:
-        """End every operation of these backends, for good. Called on a side thread."""
+        """End every operation of these backends, for good. This runs on a background thread."""
         for abort in [BackgroundCall(backend.abort) for backend in backends]:
             abort.result()
 

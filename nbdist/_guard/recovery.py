@@ -36,7 +36,7 @@ class Recovery:
         self._tapped = False
         self._problem = ""
         self._losses: list[str] = []
-        """Kept until the next cell, since a repair that fails on another rank is never reported."""
+        """The losses are kept until the next cell, since a repair that fails on another rank is never reported."""
         self._suspects: dict[str, str] = {}
         self._ran_on = False
         if guard.gpu:
@@ -52,7 +52,8 @@ class Recovery:
         trainings.install()
         if guard.recording:
             self._tap()
-            if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # its own checks block where no verdict reaches
+            # Torch's checks at that level block where nbdist cannot free them.
+            if dist.get_debug_level() == dist.DebugLevel.DETAIL:
                 dist.set_debug_level(dist.DebugLevel.INFO)
 
     def begin_cell(self) -> None:
@@ -72,7 +73,7 @@ class Recovery:
         return self._trainings.mid_step(Fault(issuers, not guard.recording and guard.broken, files))
 
     def vias_on_gpu(self) -> set[str]:
-        """The features whose operations are pending there, or were aborted."""
+        """The issuers of the operations that are pending on the GPU, or were aborted there."""
         launches = self._guard.gpu.launches() if self._guard.gpu else []
         return {record.issuer for launch in launches for record in launch.records}
 
@@ -102,7 +103,7 @@ class Recovery:
         return Survey() if self.gpu_is_lost() else self._trainings.look().survey(self._suspects, self._ran_on)
 
     def _clear_gradients(self, issuers: tuple[str, ...]) -> None:
-        """A loop that calls zero_grad() last would add the next step's gradients to those that the abort left."""
+        """Clear the gradients that an abort left, since a loop that calls zero_grad() last would add to them."""
         spoiled = ddp.models() if facts.DDP_GRADIENTS in issuers else []
         spoiled += fsdp2.modules() if facts.FSDP in issuers else []
         for parameter in (p for model in spoiled for p in model.parameters() if p.grad is not None):
@@ -113,7 +114,7 @@ class Recovery:
         try:
             tap.install(self._guard)
             self._tapped = True
-        except Exception as error:  # a torch that has moved something we rely on
+        except Exception as error:  # this version of torch has moved something that the tap needs
             self._guard.recording = False
             self._problem = f"{type(error).__name__}: {error}"
 

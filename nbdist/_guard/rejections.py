@@ -14,7 +14,7 @@ from nbdist._guard.records import Record
 
 
 def withdraw(guard: Guard, records: Sequence[Record]) -> None:
-    """Of a batch, the backend may have taken a part, so its operations keep their numbers."""
+    """Take back rejected operations. Those of a batch keep their numbers, since the backend may have taken some."""
     for record in records:
         channel, group = record.channel, record.group
         assert group is not None
@@ -31,7 +31,7 @@ def withdraw(guard: Guard, records: Sequence[Record]) -> None:
 def await_agreement(guard: Guard, record: Record) -> bool:
     """Hold an operation that disagrees with a peer's, until that is withdrawn or the verdict releases us.
 
-    False if a peer's equal operation was rejected: the backend must see this one, so that it can raise here too.
+    Return False if a peer's equal operation was rejected: the backend must see this one, so that it can raise here too.
     """
     rejected: list[bytes] = []
     agreed = False
@@ -39,7 +39,7 @@ def await_agreement(guard: Guard, record: Record) -> bool:
     def settled() -> bool:
         nonlocal rejected, agreed
         earlier, rejected = rejected, _rejected(guard, record)
-        # Only after a rejection, since the ledger also forgets entries that still count.
+        # Compare again only after a new rejection, since the ledger also forgets entries that still count.
         agreed = len(rejected) > len(earlier) and _agrees(record)
         return agreed or str(record.signature).encode() in rejected
 

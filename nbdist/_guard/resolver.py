@@ -17,7 +17,7 @@ _RETRY = 1  # the second field of glibc's `_res`: see resolver(3)
 
 @contextlib.contextmanager
 def without_dns() -> Iterator[None]:
-    """For this thread. Other C libraries than glibc are left as they are."""
+    """Turn DNS queries off for this thread. This works only with glibc, and does nothing elsewhere."""
     if not hasattr(_libc, "gnu_get_libc_version"):
         yield
         return
@@ -34,7 +34,7 @@ def without_dns() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_stderr() -> Iterator[None]:
-    """torch warns of the first lookup that fails, and then makes no more."""
+    """Hide the warning that torch prints about the first lookup that fails. It makes no more lookups after that."""
     saved = os.dup(2)
     with open(os.devnull, "wb") as nothing:
         os.dup2(nothing.fileno(), 2)

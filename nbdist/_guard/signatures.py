@@ -21,16 +21,16 @@ REDUCTIONS = {value.value: name for name, value in dist.ReduceOp.RedOpType.__mem
 @dataclass(frozen=True)
 class Kind:
     name: str
-    """As users call it."""
+    """The name by which users call the operator."""
     compared: Tensors
-    """The tensors whose element counts must agree. Shapes need not, nor what only a root passes."""
+    """The tensors whose element counts must agree. Their shapes may differ, and so may what only a root passes."""
     written: Tensors = lambda a: ()
     raw: Tensors = lambda a: ()
     """The tensors whose memory gloo reads or writes with no regard to their strides."""
     family: str = ""
     """Operators of one family pair with each other."""
     apart: bool = False
-    """Each of `raw` travels by itself, so their layouts may differ."""
+    """Each tensor of `raw` is sent by itself, so their layouts may differ."""
 
 
 def _first(a: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -79,7 +79,7 @@ KINDS = {
 
 @functools.lru_cache(maxsize=4096)
 def digest(facts: object) -> int:
-    """The same in every process, which `hash` is not."""
+    """Return a hash that is the same in every process, which that of `hash` is not."""
     return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest(), "big") >> 1
 
 
@@ -109,7 +109,7 @@ def _order(tensor: torch.Tensor) -> tuple[int, ...] | None:
 
 
 def _cloned(tensor: torch.Tensor) -> torch.Tensor:
-    """Stands for the copy that gloo makes, which keeps a permutation and closes gaps."""
+    """Return a tensor that is laid out like gloo's copy of this one: with its order of dimensions, but no gaps."""
     return tensor if _order(tensor) is not None else torch.empty_like(tensor, device="meta")
 
 

@@ -38,7 +38,7 @@ def locate(caller: FrameType | None) -> tuple[CodeType | None, int, str, bool]:
 
     Native code waits where Python cannot see or interrupt it, so the tap waits in its place.
     """
-    if caller is None:  # autograd's thread for a GPU: the line is the one that called backward
+    if caller is None:  # on autograd's thread for a GPU, use the line that called backward
         main = sys._current_frames().get(_MAIN_THREAD().ident or 0)
         code, line, _, _ = locate(main) if main else (None, 0, "", False)
         return code, line, facts.DDP_GRADIENTS, True

@@ -25,7 +25,7 @@ _unbox_group, _unbox_work, _META = internals.unbox_group, internals.unbox_work, 
 
 
 def install(guard: Guard) -> None:
-    """Raises if it fails, and then leaves no patch."""
+    """Install the tap. If that fails, undo every patch and raise."""
     with patches.feature("guard"):
         if guard.recording and internals.moved:
             raise AttributeError(f"torch has no {', '.join(internals.moved)}")
@@ -65,7 +65,8 @@ class Tap:
         self._async_at = position.get("async_op", sys.maxsize)
         self._reduces_in_place = self._kind.name in ("all_reduce", "reduce")
         self._has_splits = name.startswith("alltoall")
-        self._aborts_gloo = name in ("reduce_scatter_", "_reduce_scatter_base_")  # on torch 2.8, if malformed
+        # On torch 2.8, if the call is malformed.
+        self._aborts_gloo = name in ("reduce_scatter_", "_reduce_scatter_base_")
         self._timeout_at = position.get("timeout", sys.maxsize)
 
     def __call__(self, keys: Any, a: Sequence[Any], named: dict[str, Any], caller: Any) -> Any:
@@ -152,7 +153,7 @@ class Tap:
         return _unbox_work(out[-1] if self._returns_tensors else out)
 
     def shortcut(self, dispatched: Any) -> Any:
-        """For all_reduce from Python on gloo: the way into the dispatcher and out again costs as much as the guard."""
+        """Wrap all_reduce so that a plain call on gloo skips the dispatcher, which costs as much as the guard does."""
         guard = self._guard
 
         @internals.untraced
@@ -213,9 +214,9 @@ class Tap:
         return record
 
     def _admit(self, record: Record, group: Group, a: Sequence[Any]) -> bool:
-        """Everything that must happen before the backend sees the operation.
+        """Compare the operation with the peers' and back its tensor up, before the backend sees it.
 
-        False for one that disagrees with a peer's, and goes on only so that the backend can reject it.
+        Return False if it disagrees with a peer's, and may go on only so that the backend can reject it.
         """
         channel, ledger = record.channel, record.channel.ledger
         if ledger is not None and not (record.is_message and group.any_source):
@@ -240,14 +241,14 @@ class Tap:
         return isinstance(transport, Gloo) and (no_root or signatures.is_malformed(self._name, a, size))
 
     def _monitored_barrier(self, record: Record, keys: Any, a: Sequence[Any]) -> None:
-        """It blocks inside the operator, and has no Work."""
+        """Run monitored_barrier in the background, since it blocks inside the operator and has no Work."""
         timeout = a[3] if record.timed else int(internals.NEVER.total_seconds() * 1000)
         barrier = BackgroundCall(lambda: self._op.redispatch(keys, *a[:3], timeout, *a[4:]))
         self._guard.wait(record, lambda _, check: barrier.result(check))
 
 
 def _sample(a: Sequence[Any]) -> torch.Tensor | None:
-    """Any tensor of the call. Off the root, a gather has none among its outputs."""
+    """Return any tensor of the call. Only on the root does a gather have one among its outputs."""
     for argument in a[:2]:
         while type(argument) is list and argument:
             argument = argument[0]

@@ -32,7 +32,7 @@ def install(guard: Guard) -> None:
 
 
 def await_operation(guard: Guard, operation: Awaitable) -> None:
-    """What waiting means for its transport: block the thread, or order the current stream after it."""
+    """Wait as the operation's backend does: block the thread, or order the current stream after the kernel."""
     if isinstance(operation, Launch):
         launching.wait(guard, operation)
     elif operation in guard.journal.pending:
@@ -45,12 +45,12 @@ def wait_for_native_caller(guard: Guard, operation: Awaitable) -> None:
         wait()
     elif isinstance(operation, Launch):
         internals.after_backward(functools.partial(_around_the_reducer, guard, operation))
-    else:  # before DDP's own callback, in which the reducer would wait where nothing can free it
+    else:  # wait before DDP's callback does, since nothing can free the reducer from its wait
         internals.after_backward(wait)
 
 
 def _around_the_reducer(guard: Guard, launch: Launch) -> None:
-    """Its callback comes next. Waiting before it would keep its copies from overlapping with the later buckets."""
+    """Wait after the reducer's callback, which runs next, so that its copies can overlap with the later buckets."""
     assert guard.gpu is not None
     guard.gpu.begin_wait(launch)
     internals.after_backward(functools.partial(await_operation, guard, launch))
@@ -91,7 +91,7 @@ def _as_timedelta(timeout: timedelta | float) -> timedelta:
 
 
 def _wait_with_timeout(guard: Guard, records: list[Record], timeout: timedelta) -> bool:
-    """It is shown and can be stopped like any wait, but it ends by itself, and so is no hang."""
+    """Wait with the user's time-out. The wait is shown and can be stopped, but never counts as a hang."""
     first = records[0]
     was_timed, first.timed = first.timed, True
     first.waiter, first.wait_began = threading.get_ident(), first.wait_began or time.time()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nbdist._errors import OptionError
 
-# ssh pastes the name into ProxyCommand, so nothing that a shell reads may pass; nor a leading dash.
+# ssh pastes the name into ProxyCommand, so it may neither hold shell syntax nor begin with a dash.
 NAME = re.compile(r"(?:\w[\w.-]*@)?\w[\w.-]*", re.ASCII)
 
 _ENTRY = re.compile(r"(?P<name>[^\s:]+)(?:(?: ?: ?| )(?P<count>[^\s=]+))?(?P<settings>(?: [\w-]+=\S*)*)")

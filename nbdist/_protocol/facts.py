@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 _CELL_FILE = re.compile(r"<(.+) #\d+>")
 
-# Values of Op.issuer that the diagnosis and the recovery act on.
+# The values of Op.issuer that the diagnosis and the recovery act on.
 DDP_GRADIENTS = "DDP gradients"
 DDP_BUFFERS = "DDP buffers"
 DDP_SETUP = "DDP set-up"
@@ -22,7 +22,7 @@ ZERO = "ZeroRedundancyOptimizer"
 GRAPH = "CUDA graph"
 
 GPU_SIDE = "/nccl"
-"""After a group's channel, it names that of the group's NCCL side."""
+"""This suffix turns the name of a group's channel into that of its NCCL operations."""
 
 SHAPES_SHOWN = 4
 _MOST_SPLITS_SHOWN = 16
@@ -68,9 +68,9 @@ class Arguments:
     """What an operation was called with, as far as its members must agree on it."""
 
     dtype: str = ""
-    """Empty if the operation takes no tensor."""
+    """The tensors' dtype, or empty if the operation takes no tensor."""
     shapes: tuple[tuple[int, ...], ...] = ()
-    """The shapes of the first few tensors. One more than `SHAPES_SHOWN` tells that the list goes on."""
+    """The shapes of the first few tensors. Only `SHAPES_SHOWN` are shown, and one more means that others follow."""
     device: str = "cpu"
     contiguous: bool = True
     reduction: str = ""
@@ -91,11 +91,11 @@ class Op:
     members: tuple[int, ...]
     arguments: Arguments = Arguments()
     description: str = ""
-    """Shown in place of the arguments for an operation that takes no tensor, such as new_group."""
+    """The text that stands for the arguments of an operation without tensors, such as new_group."""
     signature: int = 0
-    """Equal on all members when they agree."""
+    """A hash of the arguments, which is equal on all members that agree."""
     group: str = ""
-    """Empty for the default group."""
+    """The group's label, which is empty for the default group."""
     peer: int | None = None
     tag: int = 0
     any_source: bool = False
@@ -108,7 +108,7 @@ class Op:
     """The thread that can do nothing else until it completes."""
     waited: float = 0.0
     must_match: bool = False
-    """It must be matched within its cell: the user did not make it asynchronous."""
+    """The peers must match it within this cell, because the user did not make it asynchronous."""
     timed: bool = False
     """The call has a time-out of its own: it need not be matched, and its wait ends once `needs` have posted."""
     refused: bool = False
@@ -122,7 +122,7 @@ class Op:
     stands_for_nccl: bool = False
     """gloo carries it, but under torchrun NCCL would: a barrier or an object collective, on a group that has both."""
     optional: bool = False
-    """Only nbdist keeps its waiter from an optimizer step or a save; under torchrun it would go on."""
+    """Its waiter is blocked only by nbdist's wait before an optimizer step or a save, which torchrun lacks."""
     transfers: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     """For all_to_all: how many elements it sends to, and expects from, each member."""
 
@@ -132,7 +132,7 @@ class Op:
 
     @property
     def label(self) -> str:
-        """Such as `send #3 to rank 1`."""
+        """The operation's short name, such as `send #3 to rank 1`."""
         if self.name in _GROUP_CONSTRUCTORS:
             return f"{self.name}({self.detail})"
         if self.any_source:
@@ -184,14 +184,14 @@ class Snapshot:
     cell: int
     """The latest cell that it began."""
     version: int = 0
-    """Changes whenever it posts or completes an operation, or begins or ends a cell."""
+    """A counter that changes whenever the rank posts or completes an operation, or begins or ends a cell."""
     free: bool = False
     """The cell's own code is running, and not blocked in an operation."""
     agents: tuple[str, ...] = ()
     """Threads, tasks and RPC agents that could still post an operation."""
     posted: Mapping[str, int] = field(default_factory=dict)
     uncounted: bool = False
-    """It has used too many tags to count them all: a channel missing from `posted` proves nothing."""
+    """The rank has used too many tags to count them all, so a channel missing from `posted` proves nothing."""
     pending: tuple[Op, ...] = ()
     stalled_behind: tuple[OpKey, ...] = ()
     """The default stream waits for these, and the cell's code is in a native call that has ignored a signal."""
@@ -226,7 +226,7 @@ class Failure:
     tensors: tuple[TensorInfo, ...] = ()
     cause: Failure | None = None
     induced: str = ""
-    """`released`, `interrupted`, or `peer` when a connection to another rank failed."""
+    """What outside the rank caused it: `released`, `interrupted`, or `peer` for a failed connection."""
     undefined: str = ""
     """The name that a NameError is about."""
 
@@ -236,7 +236,7 @@ class Death:
     """The end of a process."""
 
     how: str
-    """Such as `was killed by SIGSEGV` or `exited with status 3`."""
+    """How the process ended, such as `was killed by SIGSEGV` or `exited with status 3`."""
     last_words: str = ""
     out_of_memory: bool = False
     """The cgroup's count of out-of-memory kills rose with it."""
@@ -252,7 +252,7 @@ def describe_exit(code: int) -> str:
 
 @dataclass(frozen=True)
 class Span:
-    """An operation in time, in seconds since the epoch."""
+    """When one operation was posted, waited for and ended, in seconds since the epoch."""
 
     name: str
     channel: str
@@ -267,11 +267,11 @@ class Span:
 
 @dataclass(frozen=True)
 class Timeline:
-    """A rank's latest cell in time."""
+    """When a rank's latest cell ran, and when its operations did."""
 
     rank: int
     began: float
     ended: float
     spans: tuple[Span, ...]
     dropped: int
-    """Earlier operations of the cell that the bounded record no longer holds."""
+    """The number of the cell's earliest operations that the journal no longer holds."""

@@ -97,7 +97,7 @@ class Report:
     seconds: float = 0.0
     version: int = VERSION
     commands: list[str] = field(default_factory=list)
-    """The lines that it advises, ready to run in order."""
+    """The commands that the report advises, ready to run in order."""
 
     @property
     def is_fault(self) -> bool:

@@ -32,7 +32,7 @@ def new_listener(
     widgets: str = "auto",
     send_to_widget: SendToWidget | None = None,
 ) -> Listener:
-    """Call on the thread that runs the notebook's cell. `widgets` is auto, always or never."""
+    """Call this on the thread that runs the notebook's cell. `widgets` is auto, always or never."""
     return DisplayListener(current_outlet(), in_magic, show, widgets, send_to_widget)
 
 

@@ -20,15 +20,15 @@ _WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 
 
 def report_bundle(report: Report, board: str = "") -> Bundle:
-    """`board` names a live board."""
+    """Return the report as text, HTML and JSON. `board` is the name of the widget that hides this HTML, if any."""
     html = str(report_html(report, board))
     return {"text/plain": report_text(report), "text/html": html, MIME_TYPE: report.to_json()}
 
 
 class Board:
-    """A busy kernel cannot ask whether the front end shows widgets.
+    """Shows a running cell's report. A busy kernel cannot ask whether the front end shows widgets.
 
-    So it sends updating HTML in any case, and the widget, where it works, hides that.
+    So the board always sends updating HTML, which the widget hides if it works.
     """
 
     def __init__(self, outlet: Outlet, widgets: str, tails: Mapping[int, str]) -> None:
@@ -62,7 +62,7 @@ class Board:
             self._widget_display.show(BLANK)
         if report and visible and in_place:
             self._html.show(report_bundle(report))
-        elif report and visible:  # below the output, where the user is looking
+        elif report and visible:  # show it below the output, where the user is looking
             self._html.show(BLANK)
             self._outlet.display(report_bundle(report))
         else:
@@ -72,7 +72,7 @@ class Board:
             self._widget = None
 
     def hide_for_prompt(self) -> None:
-        """For a prompt on a terminal."""
+        """Clear the report from a terminal, so that a prompt can take its place."""
         if self._outlet.kernel is None:
             self._html.show(BLANK)
 
@@ -90,7 +90,7 @@ class Board:
 
     def _update_widget(self, report: Report) -> None:
         if self._widget is None:
-            self._wants_widget = False  # stays so if the widget cannot be made
+            self._wants_widget = False  # this stays False if the widget cannot be made
             from nbdist._views.widget import BoardWidget  # anywidget takes a while to import
 
             self._widget, self._wants_widget = BoardWidget(board=self._name), True

@@ -1,4 +1,4 @@
-"""`%dist_diff`"""
+"""The view of `%dist_diff`: which values differ between the ranks."""
 
 from __future__ import annotations
 
@@ -88,5 +88,5 @@ def _lines(entry: Entry, expression: str) -> list[tuple[str, ...]]:
 
 
 def _line(path: str, variant: Variant) -> tuple[str, ...]:
-    difference = f"{variant.largest_difference:.3g}" if variant.largest_difference else ""  # it ignores NaN
+    difference = f"{variant.largest_difference:.3g}" if variant.largest_difference else ""  # NaN is left out of it
     return path, name_ranks(variant.ranks), variant.description, difference, variant.non_finite

@@ -59,7 +59,7 @@ def _in_order(columns: Sequence[Mapping[_Key, Step]]) -> list[_Key]:
 
 
 def _differs(key: _Key, rows: Sequence[Row], columns: Sequence[Mapping[_Key, Step]]) -> bool:
-    """That a rank lacks an operation means little in itself: it may not belong to that group."""
+    """A missing operation counts only if a peer waits for it, since the rank may not belong to that group."""
     if any(key not in column and _is_awaited(key, row, rows) for row, column in zip(rows, columns, strict=True)):
         return True
     steps = {column[key] for column in columns if key in column}
@@ -73,7 +73,7 @@ def _from_different_lines(key: _Key, columns: Sequence[Mapping[_Key, Step]]) -> 
 
 
 def _is_message(key: _Key) -> bool:
-    """Its two ends have different names and lines by nature."""
+    """The two ends of a message always differ in name and line, so those are not compared."""
     return ">" in key[0]
 
 

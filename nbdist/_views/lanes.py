@@ -21,7 +21,7 @@ class Lane:
     began: float
     ended: float
     waits: list[Interval]
-    """In order, and without overlaps."""
+    """The rank's waits, in order and without overlaps."""
 
     @property
     def waited(self) -> float:
@@ -29,7 +29,7 @@ class Lane:
 
 
 def of_latest_cell(timelines: Sequence[Timeline]) -> list[Timeline]:
-    """Each rank tells of the last cell in which it communicated, and that need not be the same cell."""
+    """Keep the timelines of the latest cell. Each rank reports the last cell in which it communicated."""
     latest = max((line for line in timelines if line.spans), key=lambda line: line.ended, default=None)
     if latest is None:
         return []
@@ -47,7 +47,7 @@ def _wait_of(span: Span, timeline: Timeline) -> Interval | None:
 
 
 def waits_in(spans: Iterable[Span], timeline: Timeline) -> list[Interval]:
-    """In order. Operations that are waited for together, such as those of a batch, count once."""
+    """Return the waits in order. Operations that are waited for together, such as those of a batch, count once."""
     waits: list[Interval] = []
     for start, end in sorted(filter(None, (_wait_of(span, timeline) for span in spans))):
         if waits and start <= waits[-1][1]:
@@ -58,7 +58,7 @@ def waits_in(spans: Iterable[Span], timeline: Timeline) -> list[Interval]:
 
 
 def lanes_of(timelines: Sequence[Timeline]) -> list[Lane]:
-    """They begin where every rank's bounded record still reaches."""
+    """Make a lane for each rank. The lanes begin at the earliest moment that all the ranks' journals still cover."""
     cut = max((line.spans[0].posted for line in timelines if line.dropped and line.spans), default=0.0)
     lanes = []
     for line in timelines:
@@ -83,7 +83,7 @@ def stragglers(lanes: Sequence[Lane]) -> tuple[list[int], float]:
 
 
 def perfetto_trace(timelines: Sequence[Timeline]) -> str:
-    """In the Trace Event Format: a process per rank."""
+    """Write the timelines in the Trace Event Format, with a process for each rank."""
     lines = of_latest_cell(timelines)
     origin = min((line.began for line in lines), default=0.0)
     events = [event for line, lane in zip(lines, lanes_of(lines), strict=True) for event in _events(line, lane, origin)]

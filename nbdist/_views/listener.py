@@ -1,4 +1,4 @@
-"""The Listener that displays: it hands each event to the part that shows it, on the pump's thread."""
+"""The Listener that displays a cell. It hands each event to the part that shows it, on the display loop."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class DisplayListener(Listener):
     def rank_ended(self, rank: int) -> None:
         if self._is_used:
             DISPLAY_LOOP.call(lambda: self._on_rank_ended(rank))
-        else:  # a cell without output never wakes the pump. At worst, a race costs a line its full hold
+        else:  # a cell without output never starts the loop; at worst, a race holds a line back for its full time
             self._transcript.stop_waiting_for(rank)
             RELAY.stop_capturing(rank)
 

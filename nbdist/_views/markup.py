@@ -29,12 +29,12 @@ def tag(name: str, *children: Content, **attributes: object) -> Markup:
 
 
 def prose(text: str) -> Markup:
-    """nbdist's own sentences, in which backticks mark code."""
+    """Render one of nbdist's own sentences, in which backticks mark code."""
     return join(tag("code", part) if index % 2 else part for index, part in enumerate(re.split(r"`([^`]+)`", text)))
 
 
 def table(head: Iterable[Content], rows: Iterable[Content], name: str = "table") -> Markup:
-    """It scrolls by itself in a narrow window. The rows are `tr` elements."""
+    """Make a table that scrolls by itself in a narrow window. The rows are `tr` elements."""
     titles = [tag("th", title, scope="col") for title in head]
     return tag("div.scroll", tag(name, tag("thead", tag("tr", titles)) if titles else None, tag("tbody", rows)))
 
@@ -42,7 +42,7 @@ def table(head: Iterable[Content], rows: Iterable[Content], name: str = "table")
 def panel(
     *children: Content, tone: str = "plain", styled: bool = True, tools: bool = False, **attributes: object
 ) -> Markup:
-    """The frame of every view. It brings its style, for saved notebooks and exports."""
+    """Make the frame of a view. It includes the stylesheet, so that saved notebooks and exports keep their look."""
     classes = f"nbdist nbd-tone-{tone} tex2jax_ignore mathjax_ignore"  # or `$a$` would be typeset
     style = Markup(f"<style>{stylesheet()}{stylesheet('tools.css') if tools else ''}</style>") if styled else None
     return join(style, tag("div", *children, **{"class": classes}, **attributes))

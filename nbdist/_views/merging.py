@@ -18,7 +18,7 @@ _EXTRA_SECONDS_WHILE_RANKS_JOIN = 0.3
 class Merger(Generic[_T]):
     def __init__(self) -> None:
         self.deadline: float | None = None
-        """When the last `release` would have given more."""
+        """The time at which `release` will have more to give, as of its last call."""
         self._items: dict[int, list[_T]] = collections.defaultdict(list)
         self._due: dict[int, list[float]] = collections.defaultdict(list)
         self._taken: dict[int, int] = {}
@@ -26,7 +26,7 @@ class Merger(Generic[_T]):
 
     def add(self, rank: int, items: Iterable[_T], due: float) -> None:
         dues = self._due[rank]
-        for index in range(len(dues) - 1, -1, -1):  # what may wait longer must not hold these back
+        for index in range(len(dues) - 1, -1, -1):  # earlier items with a later due time must not hold these back
             if dues[index] <= due:
                 break
             dues[index] = due
@@ -34,7 +34,7 @@ class Merger(Generic[_T]):
         dues.extend([due] * (len(self._items[rank]) - len(dues)))
 
     def release(self, now: float, active: Set[int] | None) -> list[tuple[tuple[int, ...], list[_T]]]:
-        """Runs of items, each with the ranks that share it. `active` are the ranks that may add more, if known."""
+        """Return the runs of items that are due, each with its ranks. `active` ranks may still add more, if known."""
         self._taken, self._last_places = dict.fromkeys(sorted(self._items), 0), None
         self.deadline, runs = None, []
         while groups := self._groups():
@@ -46,7 +46,7 @@ class Merger(Generic[_T]):
             if not (overdue := [ranks for ranks in groups if self._due_of(ranks) <= horizon]):
                 self.deadline = min(map(self._due_of, groups)) - (horizon - now)
                 break
-            # A line that another rank has further back lets that rank catch up first.
+            # If another rank has the same line further back in its queue, let that rank catch up first.
             free = groups if len(groups) == 1 else [ranks for ranks in groups if not self._is_behind_another(ranks)]
             for ranks in [ranks for ranks in free if self._due_of(ranks) <= horizon] or free or overdue[:1]:
                 runs.append((ranks, self._take_run(ranks, horizon, alone=len(groups) == 1)))
@@ -55,7 +55,7 @@ class Merger(Generic[_T]):
         return runs
 
     def _groups(self) -> list[tuple[int, ...]]:
-        """The ranks, by their next item."""
+        """Group the ranks by their next item."""
         groups: dict[_T, list[int]] = {}
         for rank, place in self._taken.items():
             if place < len(self._items[rank]):
@@ -78,7 +78,7 @@ class Merger(Generic[_T]):
         return len(places) > len(ranks) and any(at >= self._taken[r] and r not in ranks for r, at in places.items())
 
     def _take_run(self, ranks: tuple[int, ...], horizon: float, alone: bool) -> list[_T]:
-        """As many as these ranks share, so that a printed matrix stays in one piece."""
+        """Take as many items as these ranks share, so that a printed matrix stays in one piece."""
         queues, taken, run = [self._items[rank] for rank in ranks], self._taken, list[_T]()
         places = [range(taken[rank], len(self._items[rank])) for rank in ranks]
         for heads in zip(*map(map, (queue.__getitem__ for queue in queues), places), strict=False):

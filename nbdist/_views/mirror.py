@@ -54,7 +54,7 @@ class Mirror(ipywidgets.Widget):  # type: ignore[misc]
             self._remember(event.content["data"], event.buffers)
 
     def capture(self, event: Text | Published) -> None:
-        """Do an Output widget's work: the front end would take in the output of every rank."""
+        """Capture output for an Output widget here, since the front end would capture that of every rank."""
         outputs = list(self._copy.get("outputs", ()))
         if isinstance(event, Published) and event.type == "clear_output":
             self._clear_before_next = bool(event.content.get("wait"))
@@ -77,7 +77,7 @@ class Mirror(ipywidgets.Widget):  # type: ignore[misc]
         return dict(self._copy)
 
     def notify_change(self, change: Any) -> None:
-        """Only what the rank says goes to the front end."""
+        """Skip ipywidgets' own update, so that only the rank's changes reach the front end."""
         super(ipywidgets.Widget, self).notify_change(change)
 
     def _remember(self, data: Mapping[str, Any], buffers: tuple[bytes, ...]) -> None:

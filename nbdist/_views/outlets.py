@@ -16,7 +16,7 @@ BLANK: Bundle = {"text/plain": "", "text/html": ""}
 
 
 class Outlet:
-    """For terminals, `%%capture` and plain Python."""
+    """Writes to a terminal, to `%%capture`, or to the stdout of plain Python."""
 
     kernel: Any = None
     is_attended = False
@@ -24,7 +24,7 @@ class Outlet:
 
     def __init__(self, shell: Any = None) -> None:
         self.sent = 0
-        """Counts what was added to the output, which tells a display whether it is still the last."""
+        """The number of outputs so far, which tells a display whether it is still the last."""
         self._shell = shell
         self._stdout = sys.stdout
         self._footers: dict[object, str] = {}
@@ -52,11 +52,11 @@ class Outlet:
             self.write("stdout", f"{data['text/plain']}\n")
 
     def clear(self, wait: bool) -> bool:
-        """False if what was written cannot be taken back."""
+        """Clear the cell's output. Return False if what was written cannot be taken back."""
         return False
 
     def set_footer(self, owner: object, text: str) -> None:
-        """Lines that stay below all others on a terminal."""
+        """Set the lines that stay below all others on a terminal."""
         self._erase_footer()
         self._footers[owner] = text
         self._draw_footer()
@@ -153,13 +153,13 @@ class UpdatingDisplay:
             self._position = self._outlet.sent
 
     def restore(self) -> None:
-        """After the cell's output was cleared."""
+        """Show the display again after the cell's output was cleared."""
         data, self._data, self._name = self._data, BLANK, ""
         self.show(data)
 
 
 class LatestCell:
-    """Output that outlives its cell goes to the latest one, since nbclient and a reloaded page hear no other."""
+    """Tracks the latest cell, which gets the output of ended cells: nbclient and a reloaded page hear no other."""
 
     def __init__(self) -> None:
         self.outlet: KernelOutlet | None = None
@@ -195,6 +195,6 @@ def current_outlet() -> Outlet:
 
 
 def _publishes_directly(shell: Any) -> bool:
-    """Not under `%%capture` or `redirect_stdout`."""
+    """Return whether output goes straight to a Jupyter front end, unlike under `%%capture` or `redirect_stdout`."""
     in_kernel = hasattr(getattr(shell, "kernel", None), "iopub_socket")
     return in_kernel and hasattr(shell.display_pub, "parent_header") and hasattr(sys.stdout, "set_parent")

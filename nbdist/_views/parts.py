@@ -29,7 +29,7 @@ _WORDS = {"debugger": "in the debugger", "input": "asking for input"}
 
 @dataclass(frozen=True, repr=False)
 class View:
-    """For IPython's `display`."""
+    """A view in text and HTML, of which IPython's `display` picks one."""
 
     text: str
     html: str
@@ -67,7 +67,10 @@ def section(title: Content, *children: Content) -> Markup:
 
 
 def stack_html(frames: Sequence[Frame], libraries: str = "folded") -> Markup:
-    """Each run of library frames is `folded`, `counted` or `open`. Updating HTML would close a fold again."""
+    """Render a stack, with its library frames `folded`, `counted` or `open`.
+
+    Live views avoid `folded`, since each update would close an opened fold.
+    """
     innermost = max((index for index, frame in enumerate(frames) if frame.user), default=-1)
     parts = []
     for by_user, run in itertools.groupby(enumerate(frames), lambda entry: entry[1].user):

@@ -25,11 +25,11 @@ class Relay:
         self._mirrors: dict[str, Mirror] = {}
         self._changed: dict[str, Mirror] = {}
         self._capturing: dict[int, list[Mirror]] = {}
-        """By rank: the Output widgets in whose `with` block it is."""
+        """For each rank, the Output widgets whose `with` block it is in."""
         self._flusher = Throttle(self.flush, _SECONDS_BETWEEN_UPDATES)
 
     def takes(self, event: Text | Published, outlet: Outlet, send: SendToWidget | None) -> bool:
-        """Whether the event is for a widget, and not for the cell."""
+        """Handle the event and return True if it is meant for a widget rather than for the cell."""
         if isinstance(event, Published) and event.type.startswith("comm_"):
             if isinstance(outlet, KernelOutlet):
                 self._forward(event, outlet, send)
@@ -40,7 +40,7 @@ class Relay:
         return bool(capturing)
 
     def stop_capturing(self, rank: int) -> None:
-        """A rank that dies inside a `with` block must not leave its successor mute. For any thread."""
+        """Stop capturing, from any thread, or a rank that died in a `with` block would silence its replacement."""
         self._capturing.pop(rank, None)
 
     def flush(self) -> None:

@@ -16,14 +16,14 @@ from nbdist._views.waits_picture import waits_picture
 
 
 def report_html(report: Report, board: str = "") -> Markup:
-    """`board` names a live board: the widget of that name hides this."""
+    """Render the report. If `board` is given, the live widget of that name hides this HTML."""
     script = Markup(f"<script>{static_file('copy.js')}</script>") if report.commands else None
     body = _body(report, live=bool(board), clickable=False)
     return panel(body, script, tone=_tone(report), data_board=board or None)
 
 
 def board_html(report: Report) -> Markup:
-    """For the widget, which has its own stylesheet and fills the inspector."""
+    """Render the report for the widget, which has its own stylesheet and fills the inspector."""
     return panel(_body(report, live=True, clickable=True), tag("div.inspector"), tone=_tone(report), styled=False)
 
 
@@ -60,7 +60,7 @@ def _commands(report: Report) -> Markup:
 
 
 def _waits(report: Report, libraries: str, clickable: bool) -> Markup:
-    if report.kind == "running":  # its rows change with every look, and the page would jump
+    if report.kind == "running":  # its rows change with every snapshot, and the page would jump
         return join()
     stacks = [
         section(f"Where {name_ranks(row.ranks, 'is', 'are')}", stack_html(row.stack, libraries))

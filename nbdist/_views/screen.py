@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 SECONDS_TO_SETTLE = 0.3
-"""tqdm goes down to a nested bar with the same newline that ends a bar, but then comes straight back."""
+"""A bar counts as finished only after this long, since tqdm also uses a newline to move down to a nested bar."""
 
 _MOST_ROWS = 2000
 _ESCAPE = r"\x1b\[[0-?]*[@-~]"
@@ -49,7 +49,7 @@ class Screen:
         return not any(row.text for row in self._rows[self._row :])
 
     def feed(self, text: str, now: float) -> list[str]:
-        """The lines that this text finishes."""
+        """Take in more text, and return the lines that it finishes."""
         text, self._unread = self._unread + text, ""
         if "\x1b" in text[-24:] and (unfinished := _UNFINISHED_ESCAPE.search(text)):
             text, self._unread = text[: unfinished.start()], unfinished[0]

@@ -26,7 +26,7 @@ class _Branch:
     frames: tuple[Frame, ...]
     children: list[_Branch]
     state: str = ""
-    """Only at the ends of the tree."""
+    """The ranks' state, which only the leaves of the tree have."""
     native: bool = False
 
 
@@ -35,7 +35,7 @@ def stacks_view(stacks: Sequence[RankStack]) -> View:
     for stack in stacks:
         places[stack.frames, stack.state, stack.native].append(stack)
     by_size = sorted(places.values(), key=len)
-    if len(by_size) > _MOST_PLACES:  # the odd ones out, and the crowd to hold them against
+    if len(by_size) > _MOST_PLACES:  # keep the rarest places, and the commonest for comparison
         by_size[_MOST_PLACES - 1 : -1] = []
     kept = sorted((stack for group in by_size for stack in group), key=lambda stack: stack.rank)
     left_out = {stack.rank for stack in stacks} - {stack.rank for stack in kept}

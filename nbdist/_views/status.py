@@ -1,4 +1,4 @@
-"""`%dist_status`"""
+"""The view of `%dist_status`: each rank's process, state and load."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ _MOST_HOSTS = 16
 
 
 def tiles_html(report: Report, clickable: bool = False) -> Markup:
-    """In a large pool, clickable tiles shrink, and the others stand for all ranks of a state."""
+    """Render the tiles. In a large pool clickable tiles shrink, and a static tile stands for all ranks in a state."""
     states = {entry.rank: entry.state for entry in report.ranks}
     if len(states) < 2 and not clickable:
         return join()
@@ -61,7 +61,7 @@ def _tile(ranks: Sequence[int], state: str, blamed: bool, clickable: bool) -> Ma
 
 
 def _fewer_hosts(hosts: Sequence[tuple[str, list[int], set[tuple[str, bool]]]]) -> list[tuple[str, list[int]]]:
-    """Neighbours whose ranks are in the same states share an entry, and so do all beyond the first few."""
+    """Merge neighbouring hosts whose ranks are in the same states, and all the hosts beyond the first few."""
     runs = [list(run) for _, run in itertools.groupby(hosts, lambda host: host[2])]
     if len(runs) > _MOST_HOSTS:
         runs[_MOST_HOSTS:] = [[host for run in runs[_MOST_HOSTS:] for host in run]]

@@ -107,7 +107,7 @@ def _coverage(intervals: Sequence[Interval], window: Interval, count: int) -> li
 
 
 def _computing(lane: Lane, window: Interval, count: int) -> list[float | None]:
-    """The share of each part that the rank spent computing. None outside its cell."""
+    """Return the share of each part that the rank spent computing, or None for a part outside its cell."""
     inside, waiting = _coverage([(lane.began, lane.ended)], window, count), _coverage(lane.waits, window, count)
     return [max(0.0, 1 - wait / time) if time > 0 else None for time, wait in zip(inside, waiting, strict=True)]
 

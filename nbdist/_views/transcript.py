@@ -17,7 +17,7 @@ from nbdist._views.outlets import BLANK, Bundle, Outlet, UpdatingDisplay
 from nbdist._views.screen import Screen, without_escapes
 
 _HOLD_SECONDS_BY_TYPE = {"execute_result": 1.0, "display_data": 0.5}
-"""Longer than for lines: ranks take their time over a figure, and end at different moments."""
+"""Displays are held longer than lines, since ranks take their time over a figure and end at different moments."""
 _SECONDS_BETWEEN_WRITES = 0.02  # Jupyter's server drops output beyond 1,000 messages a second
 _SECONDS_BETWEEN_REDRAWS = 0.2
 _SECONDS_BEFORE_PROGRESS = 0.5
@@ -40,7 +40,7 @@ class _Rich:
 
 
 _Item = tuple[str, str] | _Rich
-"""A stream's name and a line, or anything else."""
+"""An item is a line with its stream's name, or a rich output."""
 _Run = tuple[tuple[int, ...], list[_Item]]
 
 
@@ -129,7 +129,10 @@ class Transcript:
             self._writer.schedule()
 
     def _settle(self, rank: int, *streams: str) -> None:
-        """Output by another way shows that the bars above the cursor have ended, and they came first."""
+        """Finish the progress bars of these streams.
+
+        The rank has written something else, so the bars above its cursor have ended, and belong before that output.
+        """
         for stream in streams:
             if (screen := self._screens.get((rank, stream))) and screen.is_at_the_bottom:
                 self._add_lines(rank, stream, screen.settle(float("inf")))
@@ -163,7 +166,8 @@ class Transcript:
     def _write_due(self) -> None:
         self._write(self._merger.release(time.monotonic(), self.active))
         if self._merger.deadline is not None:
-            self._writer.schedule(self._merger.deadline + 0.005)  # a little late, so that near neighbours come in order
+            # A small delay keeps lines that are due together in order.
+            self._writer.schedule(self._merger.deadline + 0.005)
 
     def _write(self, runs: Iterable[_Run]) -> None:
         fresh: list[_Run] = []

@@ -16,7 +16,7 @@ _MOST_BOXES = 8
 _BOX_WIDTH_PX, _BOX_HEIGHT_PX = 224, 50
 _MARGIN_PX = 6
 _COLUMN_PITCH_PX, _ROW_PITCH_PX = 352, 88
-"""From the centre of one box to that of the next."""
+"""The distances from the centre of one box to that of the next."""
 _SMALLEST_SCALE = 0.6
 _RANKS_CHARACTERS, _ACTIVITY_CHARACTERS = 24, 36
 
@@ -54,12 +54,13 @@ def waits_picture(report: Report) -> Markup:
     )
     left_out = len(involved) - len(rows)
     note = tag("div.muted", f"{left_out} more are in the table.") if left_out else None
-    # The stylesheet shows it. Jupyter strips that from an untrusted notebook, and of a picture leaves only the words.
+    # Only the stylesheet unhides the picture: in an untrusted notebook, Jupyter strips both it and the shapes, and
+    # would leave stray words.
     return tag("div.scroll.drawing", picture, note, style="display:none")
 
 
 def _ring(count: int) -> list[_Point]:
-    """Clockwise from the top left, in two columns."""
+    """Place the boxes in two columns, clockwise from the top left."""
     pairs, odd = divmod(count, 2)
     right = [(_COLUMN_PITCH_PX, row * _ROW_PITCH_PX) for row in range(pairs)]
     bottom = [(_COLUMN_PITCH_PX / 2, pairs * _ROW_PITCH_PX)] * odd
@@ -112,7 +113,7 @@ def _arrow(start: _Point, end: _Point, mutual: bool) -> Markup:
 
 
 def _loop(centre: _Point) -> Markup:
-    """For ranks of one box that wait for each other."""
+    """Draw the arrow for ranks of one box that wait for each other."""
     x, y = round(centre[0]), round(centre[1] - _BOX_HEIGHT_PX / 2 - 3)
     return join(
         tag("path.arrow.open", d=f"M{x - 24} {y}c0 -28 48 -28 48 -6"), tag("path.arrow", d=f"M{x + 24} {y}l-5 -8h9Z")

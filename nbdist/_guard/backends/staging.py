@@ -1,4 +1,4 @@
-"""Operations for which gloo would take a GPU's memory for the CPU's, and crash. Ranks that share a GPU need them."""
+"""Workarounds for operations in which gloo would crash on GPU tensors. Ranks that share a GPU need them."""
 
 from __future__ import annotations
 

@@ -81,7 +81,7 @@ class Nccl(Transport):
     uses_tags = False
 
     def sever(self, backends: Sequence[Any]) -> None:
-        """Left to `nccl.aborting`."""
+        """Do nothing, since `nccl.aborting` ends NCCL's operations."""
 
 
 TRANSPORTS: dict[str, Transport] = {"gloo": Gloo(), "nccl": Nccl()}

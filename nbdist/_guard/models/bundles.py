@@ -30,13 +30,13 @@ def outermost_modules(found: Found) -> list[Any]:
 
 
 def trained_in(model: Any) -> list[torch.Tensor]:
-    """Its parameters as an optimizer holds them."""
+    """Return the model's parameters as an optimizer holds them, which under FSDP are the shards."""
     shards = fsdp2.shards_of_gathered()
     return [shards.get(id(parameter), parameter) for parameter in model.parameters()]
 
 
 def name_of(found: Found, value: Any) -> str:
-    """As the user would call it: a wrapper that a framework holds goes by the name of the user's own object."""
+    """Name an object as the user would. A framework's wrapper goes by the name of the user's own object."""
     if issubclass(type(value), torch.nn.Module):
         chain = [value]
         while len(children := list(chain[-1]._modules.values())) == 1 and children[0] and not chain[-1]._parameters:
@@ -72,7 +72,7 @@ def bundles_of(found: Found) -> list[Bundle]:
 
 
 def _real_optimizers(found: Found) -> Iterator[Any]:
-    """Not those of accelerate, Fabric or PostLocalSGD, which only pass calls on to another."""
+    """Yield the optimizers, but not the wrappers of accelerate, Fabric or PostLocalSGD, which only pass calls on."""
     by_groups = collections.defaultdict(list)
     for optimizer in found.of_type(torch.optim.Optimizer):
         if "param_groups" in vars(optimizer):
@@ -83,7 +83,7 @@ def _real_optimizers(found: Found) -> Iterator[Any]:
 
 
 def _is_scheduler(value: Any) -> bool:
-    """Also timm's, which have no base class of torch's."""
+    """Recognise a scheduler by its shape, since timm's have no base class of torch's."""
     if issubclass(type(value), (torch.optim.Optimizer, torch.nn.Module)) or not hasattr(type(value), "step"):
         return False
     own = getattr(value, "__dict__", {})
@@ -97,7 +97,7 @@ def _by_id(parameters: Any) -> dict[int, torch.Tensor]:
 
 
 def _merge(bundles: list[Bundle]) -> list[Bundle]:
-    """Those that share a parameter become one."""
+    """Merge the bundles that share a parameter."""
     owners: dict[int, Bundle] = {}
     for bundle in bundles:
         for other in dict.fromkeys(owners[key] for key in bundle.parameters if key in owners):

@@ -22,7 +22,7 @@ from nbdist._guard.frames import is_user_file
 from nbdist._guard.models.tensors import has_base
 
 MOST_OBJECTS = 100_000
-_LARGE_CONTAINER_ITEMS = 1000  # such a container is data
+_LARGE_CONTAINER_ITEMS = 1000  # a larger container is taken for data, and only sampled
 _ITEMS_SAMPLED = 32
 _MOST_ALIASES = 16
 _CONTAINERS = (dict, list, tuple, collections.deque)
@@ -33,7 +33,7 @@ ATTRIBUTE, ITEM, HIDDEN = "attribute", "item", "hidden"
 
 
 class Edge(NamedTuple):
-    """From an object to one that it holds."""
+    """A reference from an object to one that it holds."""
 
     how: str
     key: Any
@@ -43,11 +43,11 @@ class Edge(NamedTuple):
 class Found:
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self.objects: list[Any] = []
-        """All that have a state_dict, the nearest first."""
+        """The objects that have a state_dict, beginning with those nearest to a variable."""
         self.is_complete = True
         self._by_type: dict[int, list[Any]] = collections.defaultdict(list)
         self._edges: dict[int, list[tuple[Any, Edge]]] = {id(namespace): []}
-        """The ways to each object, with the parent of each. A variable's parent is None."""
+        """The references to each object, each with its parent. A variable's parent is None."""
         try:
             self._search(namespace)
         except Exception:  # as when a thread of the user's changes what is being searched
@@ -57,15 +57,15 @@ class Found:
         return [each for each in self.objects if issubclass(type(each), kind)]
 
     def with_base(self, name: str) -> list[Any]:
-        """Whether they have a state_dict or not."""
+        """Return the objects with a base class of this name, whether or not they have a state_dict."""
         return [each for same in self._by_type.values() if has_base(same[0], name) for each in same]
 
     def modules(self) -> list[Any]:
-        """Without any whose constructor failed at once."""
+        """Return the modules, except any whose constructor failed before `Module.__init__`."""
         return [module for module in self.of_type(torch.nn.Module) if "_modules" in vars(module)]
 
     def name(self, value: object) -> str:
-        """An expression for it, or else such as "model inside step"."""
+        """Return an expression for the object or, if there is none, a phrase such as "model inside step"."""
         return self._name(*self._edges[id(value)][0])
 
     def aliases(self, value: object) -> set[str]:
@@ -81,7 +81,7 @@ class Found:
         return 0 if value is None else 1 + self.depth(self.parent(value))
 
     def holders_of(self, values: Iterable[object]) -> set[int]:
-        """The ids of all objects on the ways to these."""
+        """Return the ids of all objects through which a variable leads to these values."""
         holders, waiting = set[int](), list(values)
         for value in waiting:
             for parent, _ in self._edges.get(id(value), ()):
@@ -99,7 +99,7 @@ class Found:
         return f"{inner}{spell(edge)}{inside}{outer}"
 
     def _search(self, namespace: Mapping[str, Any]) -> None:
-        """Breadth first, so that each object gets its shortest name. Public names come before others."""
+        """Search breadth first, so that each object gets its shortest name. Public names come before others."""
         variables = [Edge(ATTRIBUTE, name, value) for name, value in list(namespace.items()) if type(name) is str]
         near, far = (collections.deque[tuple[Any, list[Edge]]]() for _ in range(2))
         near.append((None, [edge for edge in variables if not edge.key.startswith("_")]))
@@ -134,7 +134,7 @@ def _is_public(edge: Edge) -> bool:
 
 
 def _edges_to_search(value: Any) -> Iterator[Edge]:
-    """Of a large container its first items, and any later one that is of another type or has a state."""
+    """Sample a large container: its first items, and any later one that has another type or a state."""
     base: Any = next((each for each in _CONTAINERS if issubclass(type(value), each)), None)
     if base is None or base.__len__(value) <= _LARGE_CONTAINER_ITEMS:
         yield from edges_of(value, _LARGE_CONTAINER_ITEMS)
@@ -161,7 +161,7 @@ def is_within(name: str, outer: str) -> bool:
 
 
 def assign(namespace: dict[str, Any], name: str, value: Any) -> None:
-    """For a name that the finder gave. Also in frozen dataclasses and DataLoaders, which refuse new values."""
+    """Assign to a name that the finder gave, even in a frozen dataclass or a DataLoader, which refuse that."""
     target = ast.parse(name, mode="eval").body
     if isinstance(target, ast.Attribute):
         object.__setattr__(eval(ast.unparse(target.value), {}, namespace), target.attr, value)
@@ -176,7 +176,7 @@ def is_stateful(kind: type) -> bool:
 
 
 def edges_of(value: Any, most: int) -> Iterator[Edge]:
-    """Of a container, only its first items."""
+    """Yield what the value refers to. Of a container, yield only the first `most` items."""
     kind = type(value)
     if issubclass(kind, dict):
         for position, (key, item) in enumerate(_first(dict.items(value), most)):
@@ -218,7 +218,7 @@ def _attributes(value: Any) -> Iterator[Edge]:
 
 
 def _first(items: Any, most: int) -> list[Any]:
-    """In one step, since the thread that runs the cell may change the container meanwhile."""
+    """Copy the first items in one step, since the thread that runs the cell may change the container meanwhile."""
     return list(itertools.islice(items, most))
 
 
@@ -228,7 +228,7 @@ def _slots(kind: type) -> list[tuple[str, Any]]:
 
 
 def is_the_users(value: Any) -> bool:
-    """For a module or a class."""
+    """Return whether the user wrote this Python module or class."""
     if issubclass(type(value), type):
         if (name := vars(value).get("__module__")) == "__main__":
             return True
@@ -238,7 +238,7 @@ def is_the_users(value: Any) -> bool:
 
 
 def is_machinery(kind: type) -> bool:
-    """It belongs to the process, and leads to no state of the user's."""
+    """Return whether objects of this type belong to the process, and so lead to no state of the user's."""
     native = (types.TracebackType, types.FrameType, types.CodeType)
     return issubclass(kind, native) or str(kind.__module__).partition(".")[0] in _MACHINERY
 

@@ -19,7 +19,7 @@ from nbdist._guard.models.steps import run_eagerly
 
 _stale: list[tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor], int]] = []
 backward = types.SimpleNamespace(has_run=False, began=0.0)
-"""In the latest cell."""
+"""Whether the latest cell has run a backward pass, and when the last one began."""
 
 
 def install() -> None:
@@ -46,7 +46,7 @@ def any_are_stale() -> bool:
 
 
 def _drop() -> None:
-    """Not those that the user has replaced or changed since."""
+    """Drop the stale gradients, except those that the user has replaced or changed since."""
     while _stale:
         weak_parameter, weak_gradient, version = _stale.pop()
         parameter, gradient = weak_parameter(), weak_gradient()

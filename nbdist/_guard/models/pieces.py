@@ -25,24 +25,24 @@ class Piece:
     key: PartKey
     holder: Any
     read: Callable[[], Any]
-    """Gives plain tensors and values, without communicating."""
+    """This returns plain tensors and values, without communicating."""
     write: Callable[[Any], None]
     position: Position = (0, 0)
     samples: Mapping[Position, str] = field(default_factory=dict)
 
 
 class _Held(NamedTuple):
-    """A tensor of an optimizer's state, with what a receiver needs that has not made it yet."""
+    """A tensor of an optimizer's state, with what a receiving rank needs to create it if it has none yet."""
 
     tensor: torch.Tensor
     is_beside_parameter: bool
     placements: tuple[Any, ...] = ()
-    """Of a DTensor, whose local part the tensor then is."""
+    """The placements if the state is a DTensor, of which `tensor` is then the local part."""
     layout: Mapping[str, Any] = {}
 
 
 def pieces_of(bundle: Bundle, peers: Mapping[int, Peers], team: Peers, steps: Steps) -> Iterator[Piece]:
-    """`peers` is by the id of a parameter."""
+    """`peers` maps the id of each parameter to the ranks on which it should be equal."""
     within_zero = {id(each.optim): each for each in bundle.optimizers if _is_zero(each) and hasattr(each, "optim")}
     outer = [each for each in bundle.optimizers if id(each) not in within_zero]
     samples = [sample for optimizer in outer for sample in steps.history(optimizer).samples]
@@ -102,7 +102,7 @@ def _overwrite(tensors: Sequence[Any], new: Sequence[torch.Tensor]) -> None:
 
 
 def _read_state(optimizer: Any, parameters: Sequence[Any], with_the_rest: bool) -> tuple[list[Any], dict[str, Any]]:
-    """Some optimizers keep more under keys of their own, as MADGRAD does."""
+    """Read the parameters' state. `with_the_rest` adds what an optimizer such as MADGRAD keeps under other keys."""
 
     def local(value: Any) -> Any:
         if is_dtensor(value):
@@ -141,7 +141,7 @@ def _write_rates(optimizer: Any, new: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _in_place(old: Any, new: Any) -> Any:
-    """A CUDA graph or compiled code may point at the old tensor."""
+    """Overwrite a tensor in place, since a CUDA graph or compiled code may point at it."""
     if type(old) is type(new) is torch.Tensor and (old.shape, old.dtype) == (new.shape, new.dtype):
         return old.copy_(new)
     return new

@@ -1,4 +1,4 @@
-"""All the training state of a rank at one moment. A check that fails is named, and harms nothing."""
+"""All the training state of a rank at one moment. A check that raises is listed as unchecked, and does no harm."""
 
 from __future__ import annotations
 

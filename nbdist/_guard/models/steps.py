@@ -28,7 +28,7 @@ _SECONDS_BETWEEN_POLLS = 0.002
 
 
 class History:
-    """Of one model, optimizer, scheduler or scaler."""
+    """The steps that one model, optimizer, scheduler or scaler has taken."""
 
     def __init__(self) -> None:
         self.serial = time.time_ns()
@@ -67,9 +67,9 @@ class Steps:
         self.last_update = 0.0
         """When an optimizer last ended a step."""
         self.total = 0
-        """Of all optimizers, in all cells."""
+        """The number of steps of all optimizers, in all cells."""
         self.after_step: Callable[[Any], None] | None = None
-        """Called with the object that has stepped. A stop waits for it as for the step."""
+        """This is called with the object that has stepped. A stop waits for it as for the step itself."""
         self._histories: dict[int, History] = {}
         self._calls = _Call()
         self._main = threading.get_ident()
@@ -80,7 +80,7 @@ class Steps:
         self._last_activity = 0.0
 
     def install(self) -> None:
-        """After any hook that waits for gradients, so that such a wait does not count as the update."""
+        """Call this after any hook that waits for gradients is installed, or that wait would count as the update."""
         with patches.feature("safe points"):
             optimizer, scaler, ddp = torch.optim.Optimizer, torch.amp.GradScaler, DistributedDataParallel
             profiled = optimizer.profile_hook_step
@@ -107,17 +107,17 @@ class Steps:
 
     @property
     def has_stepped(self) -> bool:
-        """Whether an optimizer has, in the latest cell."""
+        """Whether an optimizer has begun a step in the latest cell."""
         return any(is_optimizer for is_optimizer, _, _ in list(self._begun))
 
     def forget(self, owners: Iterable[object]) -> None:
-        """Their state has been replaced, on every rank."""
+        """Forget the steps of objects whose state has been replaced on every rank."""
         for owner in owners:
             if id(owner) in self._histories:
                 self._histories[id(owner)] = History()
 
     def hold(self, limits: Mapping[Site, int], blocked: bool) -> Progress:
-        """From the control thread: begin no step beyond these counts."""
+        """Let the rank begin no step beyond these counts. The control thread calls this."""
         self._limits = limits
         in_step, held, held_at = self._in_step, self._held, self._held_at
         at_rest = time.monotonic() - self._last_activity > _SECONDS_FOR_THE_REST_OF_A_STEP
@@ -146,7 +146,10 @@ class Steps:
 
     @untraced
     def _before_update(self, optimizer: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        """torch's optimizers change nothing before their closure returns, in which Lightning runs a whole pass."""
+        """Begin the update after its closure.
+
+        Lightning runs a whole pass in there, and torch's optimizers change nothing until it returns.
+        """
         if torch.compiler.is_compiling() or not self._calls.open:
             return None
         closure: Any = named.get("closure", arguments[1] if len(arguments) == 2 else None)
@@ -166,7 +169,8 @@ class Steps:
         calls = self._calls.open
         if threading.get_ident() == self._main and not any(begun for _, begun in calls):
             site = (is_optimizer, *_users_line())
-            self._in_step = True  # before the limits are read, so that `hold` sees the one or causes the other
+            # This comes before the limits are read, so that `hold` either sees it or stops the step.
+            self._in_step = True
             self._wait_while(site, lambda limits: self._begun[site] >= limits.get(site, 0))
             self._begun[site] += 1
         calls[-1][1] = self.history(calls[-1][0]).cut_short = True
@@ -174,7 +178,7 @@ class Steps:
     @untraced
     def _end(self, owner: Any, depth: int) -> None:
         calls, history = self._calls.open, self.history(owner)
-        if any(outer is owner for outer, _ in calls[:depth]):  # super().step()
+        if any(outer is owner for outer, _ in calls[:depth]):  # the call was super().step()
             return
         cell, count = history.position
         history.position, history.cut_short = (self.cell, count + 1 if cell == self.cell else 1), False
@@ -220,7 +224,7 @@ class Steps:
 
 
 def _users_line() -> tuple[str, int]:
-    """The cell's number in a file name is the same on every rank."""
+    """Return the user's line that is stepping. A cell's file name is the same on every rank."""
     frame: Any = sys._getframe(2)
     while frame is not None and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back

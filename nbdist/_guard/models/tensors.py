@@ -19,13 +19,13 @@ def digest(facts: object) -> str:
 
 
 def fingerprint(tensors: Iterable[torch.Tensor]) -> str:
-    """Sums of the bit patterns: exact, whatever the order of addition, and computed on the device."""
+    """Hash the sums of the tensors' bit patterns, which the device computes exactly in any order of addition."""
     bits = (tensor.detach().flatten().view(_INTEGERS[min(tensor.element_size(), 4)]) for tensor in tensors)
     return digest([int(sum(part.sum() for part in each.split(1 << 24))) for each in bits])
 
 
 def fingerprint_state(state: object) -> str:
-    """Of tensors and plain values in any containers."""
+    """Fingerprint tensors and plain values in any containers."""
     leaves = sorted(leaves_of(state).items(), key=lambda entry: entry[0])
     tensors = [local_part(leaf) for _, leaf in leaves if isinstance(leaf, torch.Tensor)]
     layout = [(path, leaf if isinstance(leaf, (str, Opaque)) else tuple(leaf.shape)) for path, leaf in leaves]
@@ -33,7 +33,7 @@ def fingerprint_state(state: object) -> str:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """Without a temporary tensor of its size."""
+    """Check for NaN and inf without allocating a tensor of the same size."""
     judged = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() and not tensor.is_meta
     return not judged or bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
 
@@ -48,7 +48,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def has_base(value: object, name: str) -> bool:
-    """As isinstance, for a class whose package may not be imported."""
+    """This is isinstance for a class whose package may not be imported."""
     return any(kind.__name__ == name for kind in type(value).__mro__)
 
 

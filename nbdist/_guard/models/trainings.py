@@ -1,4 +1,4 @@
-"""What the rest of a rank asks of its training state."""
+"""The interface through which the rest of a rank reaches its training state."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ class Trainings:
         gradients.install()
 
     def begin_step_anew(self) -> None:
-        """At the start of a cell."""
+        """Call this at the start of a cell."""
         gradients.backward.has_run = False
         for adapter in ADAPTERS:
             adapter.begin_cell()
 
     @property
     def has_trained(self) -> bool:
-        """In the latest cell."""
+        """Whether the latest cell ran a backward pass or an optimizer step."""
         return gradients.backward.has_run or self.steps.has_stepped
 
     @property
@@ -48,11 +48,11 @@ class Trainings:
         return bool(backward.has_run and backward.began > self.steps.last_update and gradients.any_are_stale())
 
     def look(self) -> TrainingState:
-        """Never kept, since it would keep alive what the user deletes."""
+        """Find the present training state. Do not keep it, since it would keep alive what the user deletes."""
         return TrainingState(Found(self._namespace), self.steps)
 
     def mid_step(self, fault: Fault) -> tuple[frozenset[str], tuple[int, ...]]:
-        """The adapters whose models are so, and accelerate's counters."""
+        """Return the adapters whose models were left in mid-step, and accelerate's counters."""
         found, names, counts = Found(self._namespace), set(), tuple[int, ...]()
         for adapter in ADAPTERS:
             try:
@@ -63,7 +63,7 @@ class Trainings:
         return frozenset(names), counts
 
     def reset(self, request: Repair) -> list[str]:
-        """Back to the start of a step. Returns what the user must know."""
+        """Put every model back to the start of a step, and return what the user must be told."""
         found, notes = Found(self._namespace), list[str]()
         for adapter in ADAPTERS:
             reset = Reset(adapter.name in request.mid_step, request.generation is not None, found, notes)

@@ -1,6 +1,7 @@
 """Turns a notebook's distributed cells into a script for torchrun.
 
-sources reads cells; steps says where each ran; feeding picks the local code that pushes need; script writes it out.
+`sources` reads the cells, `steps` says where each ran, `dependencies` picks the local code that the pushes need,
+and `script` writes it all out.
 """
 
 from __future__ import annotations

@@ -39,7 +39,7 @@ class Statement:
 
     @cached_property
     def reads_now(self) -> set[str]:
-        """Without what its functions read once they are called."""
+        """The globals that it reads as it runs, without those that its functions read once they are called."""
         updated = [node.target for node in ast.walk(self.tree) if isinstance(node, ast.AugAssign)]
         now = (name for name, later in self.mentions if not later)
         return {name.id for name in now if not isinstance(name.ctx, ast.Store) or name in updated}
@@ -65,16 +65,19 @@ class Statement:
 
     @cached_property
     def calls(self) -> list[str]:
-        """Such as `torch.manual_seed`, wherever in it they are."""
+        """The functions that it calls anywhere, such as `torch.manual_seed`."""
         return [ast.unparse(node.func) for node in ast.walk(self.tree) if isinstance(node, ast.Call)]
 
     @cached_property
     def is_inert(self) -> bool:
-        """It only defines things, and calls nothing: every process that runs it gets the same."""
+        """Whether it only defines things and calls nothing, so that every process that runs it gets the same result."""
         return all(isinstance(node, _DEFINITIONS) or _assigns_without_calls(node) for node in self.tree.body)
 
     def _visit(self, nodes: Iterable[ast.AST], own: frozenset[str], enclosing: frozenset[str], later: bool) -> None:
-        """A class's names are its `own`, but not `enclosing` ones: its methods cannot see them."""
+        """Collect the mentions of globals.
+
+        A class's names are `own` but not `enclosing`, as its methods cannot see them.
+        """
         for node in nodes:
             if isinstance(node, ast.Name):
                 if node.id not in own:
@@ -128,14 +131,14 @@ def replace_nodes(code: str, edits: Iterable[tuple[_Located, str]]) -> str:
 
 
 def indent(code: str) -> str:
-    """Lines inside a string stay as they are."""
+    """Indent code by one level, but leave the lines inside strings as they are."""
     strings = [node for node in ast.walk(ast.parse(code)) if isinstance(node, (ast.Constant, ast.JoinedStr))]
     inside = {number for node in strings for number in range(node.lineno, node.end_lineno or 0)}
     return "\n".join(line if n in inside or not line else f"    {line}" for n, line in enumerate(code.split("\n")))
 
 
 def root_name(node: ast.AST) -> str:
-    """`a` of `a.b[0].c()`"""
+    """Return the name that an expression begins with, such as `a` in `a.b[0].c()`."""
     while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
         node = node.func if isinstance(node, ast.Call) else node.value
     return node.id if isinstance(node, ast.Name) else ""

@@ -1,4 +1,4 @@
-"""Which of the notebook's own code feeds a push. When in doubt, it does."""
+"""Finds the notebook's own code that a push depends on. In case of doubt, the code is kept."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Notebook:
         return {name for statement in statements for name in statement.reads_later} & set(self.bindings)
 
     def changes_surroundings(self, statement: Statement) -> bool:
-        """It changes the folder, the environment or the search path, itself or through a function."""
+        """Return whether it changes the folder, the environment or the search path, itself or through a function."""
         called = (s for name in self.reach(statement.reads_now) for s in self.bindings.get(name, ()) if s.is_inert)
         return not statement.is_inert and any(map(changes_surroundings, [statement, *called]))
 
@@ -67,7 +67,7 @@ class Notebook:
         return all(_binds_constants(statement) for statement in self.bindings.get(name, ()))
 
     def may_change(self, statement: Statement) -> set[str]:
-        """In place: `optimizer.step()` changes the model that the optimizer was made from."""
+        """Return the variables that it may change in place, as `optimizer.step()` changes the optimizer's model."""
         if statement.is_inert or all(map(self._only_looks, statement.tree.body)):
             return set()
         values = {name for name in self.reach(statement.reads_now) if not self.is_immutable(name)}
@@ -106,7 +106,7 @@ class Notebook:
         return effects
 
     def _modules_set_up_by(self, statement: Statement) -> set[str]:
-        """As in `torch.set_default_dtype(…)`."""
+        """Return the modules that the statement configures, as `torch.set_default_dtype(…)` does torch."""
         return _changed_roots(statement) & set(self._modules)
 
     def _draws(self, statement: Statement) -> bool:
@@ -141,14 +141,14 @@ def seeds(statement: Statement) -> bool:
 
 
 def _changed_roots(statement: Statement) -> set[str]:
-    """`a` of `a.b()` on a line of its own, and of `a.b = c`."""
+    """Return the names that it may change: `a` for `a.b()` on a line of its own, and for `a.b = c`."""
     nodes = [] if statement.is_inert else list(ast.walk(statement.tree))
     called = {root_name(n.value) for n in nodes if isinstance(n, ast.Expr) and isinstance(n.value, ast.Call)}
     return called | {root_name(n) for n in nodes if isinstance(getattr(n, "ctx", None), ast.Store)}
 
 
 def surely_bound(statement: Statement) -> set[str]:
-    """`import a.b` adds to an earlier `import a.c`, and a loop or an `if` may bind nothing."""
+    """Return the names that it replaces for sure. An import may only add to a package, and a loop may not run."""
     kinds = (ast.Assign, ast.FunctionDef, ast.ClassDef)
     return statement.binds - statement.reads if all(isinstance(n, kinds) for n in statement.tree.body) else set()
 

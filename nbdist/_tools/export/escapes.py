@@ -12,7 +12,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from nbdist._tools.export.code import replace_nodes
 
 TRANSPARENT_CELL_MAGICS = ("time", "capture", "prun")
-"""They run their body once, in the cell's namespace."""
+"""These magics run their body once, in the cell's namespace."""
 
 _WITHOUT_EFFECT = re.compile(r"(load_ext|reload_ext) +autoreload|(autoreload|matplotlib|pip|conda|pinfo2?|whos?)\b")
 _SETS_A_VARIABLE = re.compile(r"(?:set_)?env (\w+)(?: *=| ) *(\S.*)")
@@ -51,13 +51,13 @@ def escapes_in(tree: ast.AST) -> Iterator[Escape]:
 
 
 def plain_python(code: str) -> str:
-    """Of code that IPython has transformed. What has no translation stays a call of `get_ipython`."""
+    """Translate code that IPython has transformed. What has no translation stays a call of `get_ipython`."""
     edits = [(found.node, text) for found in escapes_in(ast.parse(code)) if (text := _translation(found))]
     return replace_nodes(code, edits)
 
 
 def has_expansion(line: str) -> bool:
-    """IPython would put the values of variables into it."""
+    """Return whether IPython would put the values of variables into this line."""
     return bool(_EXPANDED.search(line))
 
 

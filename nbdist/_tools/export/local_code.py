@@ -26,7 +26,7 @@ class LocalCodeWriter:
         self._renamed = self._choose_names(steps)
         pushed = [name for step in steps if isinstance(step, Push) for name in step.names]
         self._two_sided = self._notebook.captured_by(pushed) & set(self._renamed)
-        """Globals of pushed code that mean one thing when the notebook calls it, and another when a rank does."""
+        """The globals of pushed code that mean one thing when the notebook calls it, and another when a rank does."""
         self._only_on_rank_0: set[str] = set()
         self._brought: set[str] = set()
         self.pushed_globals = PushedGlobals(steps, self._notebook, self._renamed)
@@ -67,7 +67,7 @@ class LocalCodeWriter:
         named = [name for name in step.names if name in self._renamed or name in self._only_on_rank_0]
         to_all = not (step.scatter or step.ranks)
         constants = [name for name in named if to_all and name in self._renamed and self._notebook.is_immutable(name)]
-        # One copy of all, so that what they share stays shared.
+        # Copy all the values together, so that the objects that they share stay shared.
         targets = {name: name if to_all else f"pushed_{name}" for name in named if name not in constants}
         targets |= {name: name for name in sorted(along & self._only_on_rank_0)}
         targets |= {name: f"pushed_{name}" for name in brought}
@@ -87,7 +87,7 @@ class LocalCodeWriter:
         return "\n".join([*lines, f"del {temporary}"] if temporary else lines)
 
     def restart(self) -> str:
-        """What comes along with code depends on what the ranks have."""
+        """Delete the globals that came with code, since what a later push brings depends on what the ranks have."""
         self.pushed_globals.restart()
         return "\n".join(f"globals().pop({name!r}, None)" for name in sorted(self._two_sided - preamble.PROVIDED))
 

@@ -1,4 +1,4 @@
-"""Recognises code that changes its whole process. In a script, the notebook's code shares rank 0's."""
+"""Recognises code that changes its whole process. In a script, the notebook's code shares a process with rank 0."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _CHANGED_TARGET = re.compile(r"(.*\.)?(environ|sys\.path)\b")
 _CHANGING_MAGIC = re.compile(r"%(cd|pushd|popd|dotenv|set_env)\b|%env \S+[ =]")
 _SAME_ON_EVERY_RANK = ("os.path.expanduser", "os.path.join")
 
-# By the name of the setter: how to read the setting, how to write it, and its value in a new process.
+# For each setter: how to read the setting, how to write it, and its value in a new process.
 _DTYPE = "torch.get_default_dtype, torch.set_default_dtype, torch.float32"
 _TORCH_SETTINGS = {
     "set_default_dtype": _DTYPE,
@@ -33,7 +33,7 @@ _PRECISION_FLAG = re.compile(r".*backends\..*(tf32|precision).*")
 
 
 def changes_surroundings(statement: Statement) -> bool:
-    """The folder, the environment or the search path, all of which the ranks follow. Also inside its functions."""
+    """Return whether it, or a function in it, changes the folder, the environment or the search path."""
     return (
         any(map(_CHANGING_CALL.fullmatch, statement.calls))
         or any(map(_CHANGED_TARGET.match, _targets(statement)))
@@ -42,7 +42,7 @@ def changes_surroundings(statement: Statement) -> bool:
 
 
 def only_changes_surroundings(statement: Statement) -> bool:
-    """And computes nothing, so that every rank may run it."""
+    """Return whether it changes the surroundings and computes nothing, so that every rank may run it."""
     plain = (_CHANGING_CALL.fullmatch(call) or call in _SAME_ON_EVERY_RANK for call in statement.calls)
     return changes_surroundings(statement) and all(plain)
 
@@ -54,7 +54,7 @@ def setting_swaps(statements: Iterable[Statement]) -> list[str]:
 
 
 def precision_flag(statement: Statement) -> str | None:
-    """One that it assigns. These cannot be swapped, since torch refuses to read some after others were set."""
+    """Return a precision flag that it sets. These cannot be swapped: torch refuses to read some once others are set."""
     return next(filter(_PRECISION_FLAG.fullmatch, _targets(statement)), None)
 
 

@@ -24,10 +24,10 @@ class PushedGlobals:
         self._holds: dict[str, set[str]] = {}
         """For each pushed name, the globals that its code may use."""
         self._own: set[str] = set()
-        """Pushed by name, or bound on the ranks: nothing that comes along with code replaces these."""
+        """The names that were pushed or bound on the ranks. Nothing that comes along with code replaces these."""
         self._maybe_own: set[str] = set()
         self._changed: set[str] = set()
-        """By the notebook, since they went to the ranks."""
+        """The names that the notebook has changed since they went to the ranks."""
 
     def local(self, statement: Statement, changed: set[str]) -> None:
         self._latest |= dict.fromkeys(statement.binds, statement)
@@ -35,7 +35,10 @@ class PushedGlobals:
         self._changed |= (changed - statement.imports) & sent
 
     def on_ranks(self, step: OnRanks) -> None:
-        """A function or class has one name in a script, so the ranks would see a change that was never pushed."""
+        """Refuse a change that was never pushed.
+
+        The ranks would see it, since a script has one copy of a definition.
+        """
         reads = {name for statement in step.statements for name in statement.reads}
         used = reads | self._ranks.captured_by(reads)
         used = used.union(*(self._holds.get(name, ()) for name in self._ranks.reach(reads)))
@@ -50,10 +53,10 @@ class PushedGlobals:
             self._own -= {name.id for name, _ in statement.mentions if isinstance(name.ctx, ast.Del)}
 
     def push(self, step: Push) -> set[str]:
-        """Returns the globals that may come along."""
+        """Note a push, and return the globals that may come along with its code."""
         along = self._notebook.captured_by(step.names) - OWN_TO_A_RANK - set(step.names) - self._own
         watched = self._read_on_ranks.union(*(held for name, held in self._holds.items() if name not in step.names))
-        # Where no one else looks, a refresh is right whether or not the notebook made it.
+        # If no other code reads a global, refreshing it is right whether or not the notebook's push did so.
         refreshed = along & (self._surely_along(step.names) | (along - watched))
         if unsure := sorted((along & self._changed & self._renamed) - refreshed):
             raise step.cell.error(
@@ -68,7 +71,7 @@ class PushedGlobals:
         return along
 
     def _surely_along(self, names: Iterable[str]) -> set[str]:
-        """The globals of plain definitions. What a computed value holds cannot be read from its code."""
+        """Return the globals of plain definitions. What a computed value holds cannot be read from its code."""
         found, seen, waiting = set[str](), set[str](), list(names)
         while waiting:
             name = waiting.pop()

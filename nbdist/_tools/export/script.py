@@ -86,7 +86,7 @@ def _on_ranks(step: OnRanks, rank: str) -> str:
 
 
 def _without_rendezvous(statement: Statement) -> str:
-    """On a pool these calls do no harm. In a script that has its group already, they would."""
+    """Drop the calls that make or destroy the default group. They are harmless on a pool, but not in the script."""
     edits = []
     for node in ast.walk(statement.tree):
         if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
@@ -98,7 +98,7 @@ def _without_rendezvous(statement: Statement) -> str:
 
 
 def _printing_its_value(statement: Statement) -> str | None:
-    """A cell shows its last expression. A call is left as it is, since most return None."""
+    """Print a last expression, as a cell would show it. A call is left as it is, since most return None."""
     last = statement.tree.body[-1]
     if not isinstance(last, ast.Expr) or isinstance(last.value, (ast.Call, ast.Constant)) or statement.text[-1] == ";":
         return None
@@ -107,7 +107,7 @@ def _printing_its_value(statement: Statement) -> str | None:
 
 
 def _takes_the_name_rank(step: NotebookStep) -> bool:
-    """As in `for rank in …`, or for the rank of a matrix."""
+    """Return whether the step gives `rank` another meaning, as in `for rank in …` or the rank of a matrix."""
     if isinstance(step, Push):
         return "rank" in step.names
     binding = (s for s in step.statements if "rank" in s.binds) if isinstance(step, OnRanks) else ()

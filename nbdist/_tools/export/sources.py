@@ -25,18 +25,18 @@ _FENCED_CODE = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
 @dataclass(frozen=True)
 class Cell:
     number: int
-    """What --skip takes: the position in a saved notebook, or the number in `In[7]`."""
+    """The number that --skip takes: the position in a saved notebook, or the number in `In[7]`."""
     name: str
     code: str
     heading: str = ""
     left_out: str = ""
-    """Why, if it is."""
+    """Why the cell is left out, or empty if it is not."""
     kept: bool = False
-    """The notebook's own code is exported along even if it feeds no push."""
+    """The cell's local code is exported even if no push depends on it."""
     failed_at: tuple[int, ...] = ()
     """The line at which its local code failed, and then the line in the body of a magic such as %%time."""
     problem: str = ""
-    """Why it is not known what the cell did."""
+    """Why the cell's effect is unknown, or empty if it is known."""
 
     def error(self, problem: str) -> OptionError:
         lines = [line for line in map(str.strip, self.code.splitlines()) if line and not line.startswith("#")]
@@ -54,7 +54,7 @@ class Source:
     auto: bool = False
     """`NBDist.auto` before the first cell."""
     has_run: bool = False
-    """It is a kernel's history, of which it is known how each cell ended."""
+    """The source is a kernel's history, so it is known how each cell ended."""
 
     def without(self, numbers: Collection[int]) -> Source:
         if numbers and not any(cell.number in numbers for cell in self.cells):

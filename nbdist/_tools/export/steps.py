@@ -35,7 +35,7 @@ _ONLY_FOR_A_NOTEBOOK = re.compile(r"dist_\w+|sync|timeline_\w+|config|\w*load_ex
 _SETTING = re.compile(r"NBDist\.(auto|num_processes|backend|env|gpu_ids)\s*=\s*(.+)")
 _EXPANSION = re.compile(r"\{[^{}]*\}|\$[\w.]+")
 _UNKNOWN_VALUE = 987654
-"""Stands for an expansion, so that the other options of its line can still be parsed."""
+"""This number stands in for an expansion, so that the other options of its line can still be parsed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +98,7 @@ def read_steps(source: Source) -> tuple[list[NotebookStep], PoolShape]:
 
 
 class _Router(Router):
-    """The notebook's own rules, with no kernel behind them."""
+    """Routes cells by the same rules as in a notebook, but with no kernel behind them."""
 
     def __init__(self, notebook: Any, typed: bool) -> None:
         super().__init__(notebook)
@@ -121,7 +121,10 @@ class _Reader:
         self._in_background: Cell | None = None
 
     def read(self, cell: Cell, code: str, typed: bool, failed_at: Sequence[int] = ()) -> None:
-        """What ran before a failure has had its effect, so it counts."""
+        """Add the steps of a cell.
+
+        If it failed, the statements before the failure count, since they had their effect.
+        """
         transformer = TransformerManager()
         transformer.cleanup_transforms.append(_Router(self, typed))
         last_line = 0
@@ -222,7 +225,7 @@ class _Reader:
         return PoolShape(None if size == _UNKNOWN_VALUE else size, several_hosts, gpus, chosen.get("backend"), env)
 
     def _select(self, text: str | None) -> list[int] | None:
-        """The ranks for a step that is about to use the pool."""
+        """Note that a step uses the pool, and return the ranks that it selects, or None for all."""
         self.session = self.session or self._shape({})
         if self.used_shape not in (None, self.session):
             raise ValueError(

@@ -1,1 +1,1 @@
-"""The guard's part for NCCL, whose operations are queued on a GPU and run after their calls have returned."""
+"""Tracks NCCL's operations, which are queued on a GPU and run after their calls have returned."""

@@ -17,15 +17,15 @@ _SECONDS_BEFORE_GRAPHS_ARE_SUSPECTED = 2.0
 
 
 def abort(guard: Guard, groups: Sequence[Group]) -> None:
-    """On a side thread. It never returns if the GPU runs a kernel that is not NCCL's and never ends."""
+    """Abort the groups, on a background thread. This never returns if a kernel other than NCCL's never ends."""
     assert guard.gpu is not None
     gpu = guard.gpu
     guard.freeze(guard.generation)
     gpu.announce_abort()
-    # NCCL's manual wants no thread inside it. One that is still there after this needs the abort to get out.
+    # NCCL's manual asks that no thread be inside NCCL. One that is still there by then needs the abort to get out.
     deadline = time.monotonic() + _SECONDS_TO_LEAVE_NCCL
     poll(lambda: not gpu.calls_in_progress or time.monotonic() > deadline, lambda: None)
-    # All at once: the abort of one communicator can wait for a kernel of another.
+    # Start all aborts at once, since that of one communicator can wait for a kernel of another.
     aborts = [BackgroundCall(internals.native_backend(group.live, gpu.device).abort) for group in groups]
     gpu.marks.runtime.set_device(gpu.device.index)
     with contextlib.suppress(RuntimeError):  # the context is spoiled, which the report says

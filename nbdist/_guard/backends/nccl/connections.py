@@ -1,4 +1,4 @@
-"""NCCL connects on first use, and blocks the host until the peers do too. The ranks first meet where that shows.
+"""NCCL connects on first use, and blocks until the peers do too. So the ranks first meet in a wait that the guard sees.
 
 Creating a communicator cannot be aborted, so it is left to a thread that the rank can walk away from.
 """
@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 
 
 def connect_group(guard: Guard, group: Group, reason: str, beside: Sequence[Record] = ()) -> None:
-    """`beside` is the operation that needs the communicator, if it needs every member too."""
+    """Give the group its communicator. `beside` holds the operations that wait for it and need every member too."""
     if group.is_connected:
         return
     meeting = guard.open_meeting(reason, f"{group.gpu_channel.name}/connect", group.spec.members, listed=False)
@@ -38,7 +38,7 @@ def connect_group(guard: Guard, group: Group, reason: str, beside: Sequence[Reco
 
 
 def create_communicator(guard: Guard, group: Group) -> None:
-    """Only once every member is known to be doing the same."""
+    """Call this only once every member is known to be doing the same."""
     _run_in_background(guard, functools.partial(group.verify, torch.device(guard.plan.device)))
     _run_in_background(guard, functools.partial(_load_kernels, torch.device(guard.plan.device)))
     group.is_connected = group.was_connected = True
@@ -46,12 +46,12 @@ def create_communicator(guard: Guard, group: Group) -> None:
 
 @functools.cache
 def _load_kernels(device: torch.device) -> None:
-    """Those with which weights are checked before an abort. Loading one then could wait for the stuck kernel."""
+    """Load the kernels that fingerprint weights, since loading them just before an abort could block."""
     fingerprint(torch.empty(2, dtype=dtype, device=device) for dtype in (torch.float32, torch.float16))
 
 
 def connect_peers(guard: Guard, group: Group, records: Sequence[Record]) -> bool:
-    """The first message each way needs its peer. True if there was one."""
+    """Wait for the peer before the first message in each direction. Return whether there was such a message."""
     first = {
         record.channel.name: record
         for record in reversed(records)
@@ -72,7 +72,7 @@ def connect_peers(guard: Guard, group: Group, records: Sequence[Record]) -> bool
 
 
 def _create_pair_communicator(group: Group, record: Record, device: torch.device) -> None:
-    """Has torch create the communicator of a pair."""
+    """Make torch create the communicator of a pair, by exchanging one element."""
     assert record.peer is not None
     backend, peer = internals.native_backend(group.live, device), group.spec.members.index(record.peer)
     transfer = backend.send if record.name == "send" else backend.recv
@@ -95,7 +95,7 @@ def _run_in_background(guard: Guard, call: Callable[[], object]) -> None:
 
 
 def on_own_stream(gpu: Queue, call: Callable[[], _T]) -> Callable[[], _T]:
-    """For a side thread. The user's streams may be waiting for something else."""
+    """Wrap a background call so that it uses a stream of its own, since the user's streams may be stuck."""
 
     def run() -> _T:
         gpu.marks.runtime.set_device(gpu.device.index)
@@ -107,4 +107,4 @@ def on_own_stream(gpu: Queue, call: Callable[[], _T]) -> Callable[[], _T]:
 
 @functools.cache
 def _own_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device, priority=-1)  # torch hands out the ordinary ones in turn, to several users
+    return torch.cuda.Stream(device, priority=-1)  # torch shares the streams of ordinary priority among users

@@ -1,4 +1,4 @@
-"""The GPU's queue, as the diagnosis wants it."""
+"""Describes the GPU's queue as pending operations, for the diagnosis."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nbdist._guard.backends.nccl.launches import Clock, Communicator, Launch, ma
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._protocol.facts import Op, OpKey
 
-# A communicator's first kernels hold up all its others, so they tell the whole story.
+# A communicator's first kernels hold up all its others, so only they are reported.
 _LAUNCHES_SHOWN = 4
 _OPS_OF_A_LAUNCH_SHOWN = 256
 _DEFAULT_STREAM = 0
@@ -30,7 +30,7 @@ class Evidence:
         signal.signal(signal.SIGURG, self._on_signal)
 
     def collect(self, posted: dict[str, int]) -> tuple[tuple[Op, ...], tuple[OpKey, ...]]:
-        """The pending operations, and those behind which the main thread seems blocked. Corrects `posted`."""
+        """Return the pending operations and those that seem to block the main thread, and correct `posted`."""
         queue = self._queue
         queue.refresh()
         shown = {communicator: _first_launches(communicator) for communicator in list(queue.busy)}
@@ -53,20 +53,18 @@ class Evidence:
                     if wait and wait.timed:
                         op = dataclasses.replace(op, timed=True, needs=(), must_match=record.must_match)
                     ops.append(op)
-                    if (
-                        queue.lost or record.abandoned
-                    ):  # it will never run, so its peers wait as if it had not been posted
+                    if queue.lost or record.abandoned:  # it will never run, so it counts as not posted
                         posted[op.channel] = min(posted.get(op.channel, 0), op.seq - 1)
         ahead = _latest(queue.clock_of(_DEFAULT_STREAM), shown)
         return tuple(ops), _keys(ahead) if self._main_ignores_signals(ahead) else ()
 
     def _main_ignores_signals(self, ahead: list[Launch]) -> bool:
-        """Any CUDA call may block behind a stuck stream. Unlike Python code or a sleep, it then ignores signals."""
+        """Detect a CUDA call that blocks behind a stuck stream. Unlike Python code or a sleep, it ignores signals."""
         earlier, self._ahead = self._ahead, set(_keys(ahead))
         if not ahead or self._main in self._queue.host_waits or signal.getsignal(signal.SIGURG) != self._on_signal:
             return False
         signalled_at = self._signalled_at
-        if signalled_at is None and earlier & self._ahead:  # a GPU that makes progress is left in peace
+        if signalled_at is None and earlier & self._ahead:  # signal only if the GPU has made no progress
             self._signalled_at = time.monotonic()
             signal.pthread_kill(self._main, signal.SIGURG)
         return signalled_at is not None and time.monotonic() - signalled_at > _SECONDS_TO_HANDLE_A_SIGNAL

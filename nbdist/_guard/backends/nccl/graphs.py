@@ -28,7 +28,7 @@ _graphs: weakref.WeakKeyDictionary[Any, Captured] = weakref.WeakKeyDictionary()
 _were_reset: weakref.WeakSet[Any] = weakref.WeakSet()
 _being_captured: Captured = collections.defaultdict(list)
 _capture_streams: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-"""Of the graph whose capture was the last to begin."""
+"""The stream of the graph whose capture was the last to begin."""
 
 
 def install(guard: Guard) -> None:
@@ -69,7 +69,7 @@ def _watch(guard: Guard) -> None:
 
 
 def end_open_capture() -> None:
-    """After an exception between capture_begin and capture_end. Until it ends, most CUDA calls fail."""
+    """End a capture that an exception has left open, since most CUDA calls fail until then."""
     for graph, stream in list(_capture_streams.items()):
         with contextlib.suppress(RuntimeError), torch.cuda.stream(stream):
             if torch.cuda.is_current_stream_capturing():
@@ -78,7 +78,7 @@ def end_open_capture() -> None:
 
 
 def capture(guard: Guard, records: Sequence[Record], communicator: Communicator) -> None:
-    """They are not posted now, but kept as the pattern for each replay."""
+    """Keep captured operations as the pattern for each replay. They do not count as posted now."""
     for record in reversed(records):
         guard.journal.retract(record)
         let_go_of_outputs(record)
@@ -118,7 +118,7 @@ def _post_again(guard: Guard, pattern: Record) -> Record:
 
 
 def reset_those_of(communicators: Collection[Communicator] | None) -> int:
-    """None means every graph. Returns how many there were."""
+    """Reset the graphs that use these communicators, or all graphs for None. Return how many were reset."""
     holding = [
         graph
         for graph, captured in list(_graphs.items())

@@ -35,7 +35,7 @@ def install(guard: Guard, gpu: Queue) -> None:
 
 
 def blocking(guard: Guard, gpu: Queue, clock: Clock, call: Callable[[], Any]) -> Any:
-    """Make a call that waits for the clock's kernels. If they were aborted meanwhile, its value is not returned."""
+    """Make a call that waits for the clock's kernels. If they were aborted meanwhile, raise and drop its value."""
     if not clock or guard.has_raised:  # clean-up code may still read the GPU
         return call()
     with gpu.host_wait(clock):
@@ -54,7 +54,7 @@ def await_current_stream(guard: Guard) -> None:
 
 
 def _follow_events(guard: Guard, gpu: Queue) -> None:
-    """torch's wait_stream and wait_event end in these."""
+    """Follow the order that events put on streams. torch's wait_stream and wait_event use these methods too."""
     cls: Any = torch.cuda.Event
     native_record, native_wait, native_synchronize = cls.record, cls.wait, cls.synchronize
 
@@ -103,7 +103,7 @@ def _watch_synchronize(guard: Guard, gpu: Queue) -> None:
 
 
 def _watch_scalars(guard: Guard, gpu: Queue) -> bool:
-    """Under item(), and under a tensor that is given for a number, as in `torch.zeros(count)`. False on torch 2.8."""
+    """Watch item(), and tensors that are used as numbers, as in `torch.zeros(count)`. Return False on torch 2.8."""
 
     def read(native: Callable[[], Any], tensor: torch.Tensor) -> Any:
         if gpu.busy and tensor.device == gpu.device and gpu.clock_of(gpu.current_stream()):
@@ -114,7 +114,7 @@ def _watch_scalars(guard: Guard, gpu: Queue) -> bool:
 
 
 def _watch_storages(guard: Guard, gpu: Queue) -> None:
-    """Under pickling, torch.save and torch.load."""
+    """Watch the copies of storages that pickling, torch.save and torch.load make."""
 
     def watch(name: str, waits: Callable[..., bool]) -> None:
         native = getattr(torch.UntypedStorage, name)
@@ -137,7 +137,7 @@ def _watch_storages(guard: Guard, gpu: Queue) -> None:
 
 
 def _hold_saves(guard: Guard, gpu: Queue) -> None:
-    """Before the file is opened, so that an abort leaves the last checkpoint as it was."""
+    """Make torch.save wait for the GPU before it opens the file, so that an abort spares the last checkpoint."""
     native = torch.save
 
     @functools.wraps(native)

@@ -13,13 +13,13 @@ from nbdist._guard.records import Record
 
 
 class Communicator:
-    """It runs its kernels in the order of their launch, whatever their streams."""
+    """An NCCL communicator, which runs its kernels in the order of their launch, whatever their streams."""
 
     def __init__(self) -> None:
         self.launched = 0
         self.completed = 0
         self.pending: dict[int, Launch] = {}
-        """By position, counted from 1."""
+        """The pending kernels by position, counted from 1."""
         self.clock: Clock = {}
 
 
@@ -28,7 +28,7 @@ Clock = Mapping[Communicator, int]
 
 
 def merged(*clocks: Clock) -> Clock:
-    """Without what has completed, so that clocks stay small."""
+    """Merge clocks, and leave out what has completed so that they stay small."""
     result: dict[Communicator, int] = {}
     for clock in clocks:
         for communicator, position in clock.items():
@@ -41,16 +41,16 @@ class Launch:
     """One kernel: an operation, a batch of them, or those of one communicator in a graph's replay."""
 
     work: Any = None
-    """Only until a stream waits for it, since a Work keeps its tensors alive."""
+    """The Work is kept only until a stream waits for it, since it keeps its tensors alive."""
     held_work: Callable[[], Any] | None = None
-    """A weak reference, for as long as the user holds it."""
+    """A weak reference to the Work, which lives for as long as the user holds it."""
     result: Any = None
-    """Of an asynchronous one: the future that torch's watchdog completes, up to 0.1 s late."""
+    """The future of an asynchronous kernel, which torch's watchdog completes up to 0.1 s late."""
     ready: Mark | None = None
-    """Where its stream was at the launch. Only for one that may complete without some member."""
+    """Marks its stream at the launch. It is set only if the kernel may complete without some member."""
     before: Mark | None = None
     after: Mark | None = None
-    """Around the first wait for it, on the stream that waits."""
+    """`before` and `after` enclose the first wait for the kernel, on the stream that waits."""
     awaited_at: float | None = None
     running_since: float | None = None
     is_stuck = False
@@ -76,7 +76,7 @@ class Launch:
 
 
 def let_go_of_outputs(record: Record) -> None:
-    """FSDP frees its buffers while their operations are still queued, and must get that memory back."""
+    """Hold the outputs only weakly, since FSDP frees buffers whose operations are queued and needs that memory."""
     record.targets += tuple(storage_of(tensor) for tensor in record.written if tensor.layout is torch.strided)
     record.written = ()
 
@@ -86,6 +86,6 @@ def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
 
 
 def may_complete_early(record: Record) -> bool:
-    """NCCL buffers small sends, and builds these operations from sends."""
+    """Return whether it may complete without a peer: NCCL buffers small sends, and builds these from sends."""
     empty = any(0 in shape for shape in record.shapes)
     return record.name == "send" or record.root is not None or record.transfers is not None or empty

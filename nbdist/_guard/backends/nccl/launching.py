@@ -21,7 +21,7 @@ from nbdist._guard.records import Record
 
 
 def require_own_gpu(guard: Guard, device: torch.device, what: str) -> None:
-    """torch would make a second communicator for that GPU, and wait for good for the peers to do the same."""
+    """Refuse another GPU, for which torch would make a second communicator and wait for good for the peers."""
     if str(device) != guard.plan.device:
         raise ValueError(
             f"{what} on {device}, but the GPU of rank {guard.plan.rank} is {guard.plan.device}. "
@@ -32,7 +32,7 @@ def require_own_gpu(guard: Guard, device: torch.device, what: str) -> None:
 def launch(
     guard: Guard, group: Group, records: Sequence[Record], call: Callable[[], Any], synchronous: bool
 ) -> Launch | None:
-    """`call` issues the operations, and returns their Work if they have one. None while a graph is captured."""
+    """Queue a kernel and return it, or None during a graph's capture. `call` issues it and returns any Work."""
     assert guard.gpu is not None
     gpu, first = guard.gpu, records[0]
     if first.pair is None:
@@ -61,7 +61,7 @@ def launch(
 
 @contextlib.contextmanager
 def _inside_nccl(guard: Guard, queued: Launch) -> Iterator[None]:
-    """The call itself blocks for a barrier, and when NCCL first uses an algorithm. An abort lets it return."""
+    """Mark a call to NCCL as a wait. It blocks in a barrier and at an algorithm's first use, until an abort."""
     assert guard.gpu is not None
     gpu = guard.gpu
     gpu.calls_in_progress += 1
@@ -79,7 +79,10 @@ def _inside_nccl(guard: Guard, queued: Launch) -> Iterator[None]:
 
 
 def _on_a_new_thread(guard: Guard, call: Callable[[], Any]) -> Callable[[], Any]:
-    """A batch that fails while NCCL connects leaves torch's count of open batches wrong, for good, on its thread."""
+    """Wrap the call in a thread of its own.
+
+    A batch that fails while NCCL connects leaves torch's count of open batches wrong for good on its thread.
+    """
     stream = torch.cuda.current_stream(guard.plan.device)
 
     def run() -> Any:
@@ -116,7 +119,7 @@ def wait(guard: Guard, queued: Launch, timeout: timedelta | None = None) -> None
 
 
 def _await_in_time(guard: Guard, queued: Launch, work: Any, timeout: timedelta) -> None:
-    """torch's own time-out would abort the communicator, and spoil the peers' results without their knowing."""
+    """Apply the time-out here. torch's would abort the communicator, and silently spoil the peers' results."""
     assert guard.gpu is not None
     deadline = time.monotonic() + timeout.total_seconds()
     with guard.gpu.host_wait({queued.communicator: queued.position}, timed=True):
@@ -127,7 +130,7 @@ def _await_in_time(guard: Guard, queued: Launch, work: Any, timeout: timedelta) 
 
 
 def follow_batches(guard: Guard) -> None:
-    """These reach the backend without the dispatcher, so they too must follow a group to its replacement.
+    """Patch the methods that bypass the dispatcher, so that they too follow a group to its replacement.
 
     A batch is only collected, and launched at its end. torch does not close a batch that an exception
     cuts short, and NCCL would then silently queue all later operations of the thread, on any group.
@@ -163,7 +166,7 @@ def follow_batches(guard: Guard) -> None:
 
 
 def launch_batch(guard: Guard, group: Group, batch: Sequence[tuple[Record, Callable[[], object]]]) -> Any:
-    """Returns its Work."""
+    """Launch the batch as one kernel, and return its Work."""
     device, work = torch.device(guard.plan.device), None
 
     def call() -> Any:

@@ -25,7 +25,7 @@ class Marks:
         self._origin_passed_at = 0.0
 
     def set(self) -> Mark:
-        """On the current stream."""
+        """Set a mark on the current stream."""
         event = self._spare.pop() if self._spare else torch._C._CudaEventBase(enable_timing=True)
         mark = Mark(event, time.time())
         event.record(torch.cuda.current_stream(self._device))
@@ -35,13 +35,13 @@ class Marks:
         self._spare += [mark.event for mark in marks if mark]
 
     def restart_clock(self) -> None:
-        """CUDA measures time in 32-bit floats, which are exact only near their origin."""
+        """Set a new origin, since CUDA measures time in 32-bit floats, which are exact only near it."""
         self.recycle(self._origin)
         self._origin = self.set()
         self._origin_passed_at = self._origin.set_at
 
     def passed_at(self, mark: Mark) -> float | None:
-        """By the host's clock. None if the GPU has not come that far."""
+        """Return when the GPU passed the mark, by the host's clock, or None if it has not come that far."""
         seconds = self.runtime.seconds_between(self._origin.event, mark.event) if self._origin else None
         if seconds is None:
             return None

@@ -36,13 +36,13 @@ _SUCCESS = 0  # of c10d's WorkResult
 class HostWait:
     clock: Clock
     optional: bool
-    """nbdist's own wait before an optimizer step or a save. Under torchrun the thread would go on."""
+    """The wait is nbdist's own, before an optimizer step or a save. Under torchrun the thread would go on."""
     timed: bool
     waived: bool = False
 
 
 class Queue:
-    """Shared by the threads that communicate and the one that asks the GPU, with only the GIL between them."""
+    """The communicating threads share it with the one that queries the GPU, with no lock but the GIL."""
 
     def __init__(self, device: torch.device, journal: Journal, last_abort: memoryview) -> None:
         self.device = device
@@ -50,7 +50,7 @@ class Queue:
         self.busy: dict[Communicator, None] = {}
         self.streams: dict[int, Clock] = {}
         self.host_waits: dict[int, HostWait] = {}
-        """By thread."""
+        """The wait that each thread is in."""
         self.by_work: weakref.WeakKeyDictionary[Any, Launch] = weakref.WeakKeyDictionary()
         self.total = 0
         self.calls_in_progress = 0
@@ -77,7 +77,7 @@ class Queue:
         self.streams, self._generation, self._frozen = {}, generation, False
 
     def launches(self) -> list[Launch]:
-        """Those that are not known to have completed."""
+        """Return the kernels that are not known to have completed."""
         found = (launch for communicator in list(self.busy) for launch in list(communicator.pending.values()))
         return [launch for launch in found if not launch.done]
 
@@ -101,7 +101,7 @@ class Queue:
 
     @contextlib.contextmanager
     def host_wait(self, clock: Clock, optional: bool = False, timed: bool = False) -> Iterator[HostWait]:
-        """For the time in which this thread can do nothing until the clock's kernels complete."""
+        """Mark this thread as blocked, within the block, until the clock's kernels complete."""
         thread = threading.get_ident()
         outer = self.host_waits.get(thread)
         self.host_waits[thread] = wait = HostWait(clock, optional, timed)
@@ -120,7 +120,7 @@ class Queue:
     # A kernel's life
 
     def enqueue(self, records: Sequence[Record], communicator: Communicator) -> Launch:
-        """Before the call to NCCL, which may block."""
+        """Add a kernel to the queue. This comes before the call to NCCL, which may block."""
         launch = Launch(records, communicator, self.streams.get(self.current_stream(), {}))
         if any(map(may_complete_early, records)):
             launch.ready = self.marks.set()
@@ -133,7 +133,7 @@ class Queue:
         return launch
 
     def cancel(self, launch: Launch) -> None:
-        """The backend has rejected its arguments."""
+        """Remove a kernel whose arguments the backend has rejected."""
         communicator = launch.communicator
         communicator.launched, communicator.clock = launch.position - 1, launch.behind
         self._retire(launch)
@@ -143,7 +143,7 @@ class Queue:
         self.by_work[work] = launch
 
     def begin_wait(self, launch: Launch) -> None:
-        """The current stream is about to be told to wait for it."""
+        """Note that the current stream is about to wait for the kernel."""
         if launch.before is None and not launch.done:
             launch.before = self.marks.set()
 
@@ -159,7 +159,7 @@ class Queue:
         launch.after = launch.after or self.marks.set()
 
     def retire_completed(self) -> None:
-        """Only for threads that communicate."""
+        """Drop the kernels that have completed. Only a communicating thread may call this."""
         with torch.cuda.device(self.device), self.marks.runtime.beside_captures():
             self._advance()
             for communicator in list(self.busy):
@@ -196,21 +196,24 @@ class Queue:
         return self._last_abort[0] > self._generation
 
     def freeze(self) -> None:
-        """Take a last look. Whatever is not known to have completed by then counts as aborted."""
+        """Query the GPU one last time. Whatever is not known to have completed by then counts as aborted."""
         self.refresh(every_launch=True)
         self._frozen = True
 
     def announce_abort(self) -> None:
-        """For a rank on this host that could not be asked to freeze, such as one that is stopped."""
+        """Freeze the ranks of this host that could not be asked to, such as one that is stopped."""
         self._last_abort[0] = max(self._last_abort[0], self._generation + 1)
 
     def has_completed(self, launches: Iterable[Launch]) -> bool:
-        """For threads that communicate, since it may block."""
+        """Ask the GPU whether the kernels have completed.
+
+        This may block, so only a communicating thread may call it.
+        """
         with torch.cuda.device(self.device), self.marks.runtime.beside_captures():
             return all(map(self._has_completed, launches))
 
     def refresh(self, every_launch: bool = False) -> None:
-        """For any thread: it waits only briefly, and a query that blocks is left behind."""
+        """Query the GPU from any thread. This waits only briefly, and leaves behind a query that blocks."""
         if self.busy and (self._query is None or self._query.wait(_SECONDS_FOR_A_QUERY * every_launch)):
             self._query = query = BackgroundCall(lambda: self._query_gpu(every_launch))
             query.wait(_SECONDS_FOR_A_QUERY)
@@ -228,7 +231,7 @@ class Queue:
                         launch.is_stuck = not self._has_completed(launch)
 
     def _advance(self) -> list[Launch]:
-        """Returns each communicator's first kernel that has not completed."""
+        """Note what has completed, and return each communicator's first kernel that has not."""
         firsts = []
         for communicator in list(self.busy):
             while (launch := communicator.pending.get(communicator.completed + 1)) and self._has_completed(launch):

@@ -32,7 +32,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def beside_captures(self) -> Iterator[None]:
-        """By default a query or a wait, from any thread, spoils a CUDA graph that is being captured."""
+        """Allow queries and waits in the block. By default they spoil a graph that any thread is capturing."""
         mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
         self._swap_capture_mode(mode)
         try:
@@ -49,7 +49,7 @@ class Runtime:
         return not status
 
     def seconds_between(self, first: Any, second: Any) -> float | None:
-        """None unless both events have passed."""
+        """Return the time between two events, or None unless the GPU has passed both."""
         milliseconds, events = ctypes.c_float(), (ctypes.c_void_p(event.cuda_event) for event in (first, second))
         if self._elapsed(ctypes.byref(milliseconds), *events):
             self._clear_error()

@@ -26,7 +26,7 @@ class StepGate:
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._communicating: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._updating_since: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        """The count of launches at which each began the update that it is making."""
+        """For each optimizer that is updating, the count of launches when its update began."""
 
     def install(self) -> None:
         with patches.feature("hold before a step"):
@@ -38,11 +38,11 @@ class StepGate:
         self._updating_since.clear()
 
     def stepped_parameters(self) -> set[int]:
-        """The ids of those whose optimizer has come to a step in this cell."""
+        """Return the ids of the parameters whose optimizer has come to a step in this cell."""
         return _ids(list(self._stepped))
 
     def protected_parameters(self) -> set[int]:
-        """Without those whose optimizer communicates in the middle of its update, where no hold can reach."""
+        """Return the stepped parameters, less those whose optimizer communicates in mid-update, past the gate."""
         cut_short = [each for each, count in list(self._updating_since.items()) if count < self._gpu.total]
         return self.stepped_parameters() - _ids([*self._communicating, *cut_short])
 
@@ -62,7 +62,7 @@ class StepGate:
             self._communicating.add(optimizer)
 
     def _held_after(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
-        """Lightning and LBFGS run the backward pass inside the step."""
+        """Hold the step again after its closure, since Lightning and LBFGS run the backward pass in there."""
 
         def held(*arguments: Any, **named: Any) -> Any:
             self._after_step(optimizer)

@@ -32,7 +32,7 @@ class Weights:
         self._before: dict[str, str] = {}
 
     def fingerprint_before_abort(self) -> None:
-        """On any thread. The look may block behind the stuck kernels, and then proves nothing."""
+        """Fingerprint the weights, from any thread. If that blocks behind the stuck kernels, they stay unchecked."""
         self._before = {}
         if any(record.written or record.targets for launch in self._gpu.launches() for record in launch.records):
             look = BackgroundCall(on_own_stream(self._gpu, self._fingerprints))
@@ -40,7 +40,7 @@ class Weights:
                 self._before = look.result()
 
     def find_suspects(self, aborted: Sequence[Launch]) -> dict[str, str]:
-        """By the model's name, the reason. Call it once the GPU is idle."""
+        """Return the reason for each suspect model, by its name. Call this once the GPU is idle."""
         records = [record for launch in aborted for record in launch.records]
         overwritten = {target for record in records for target in record.targets}
         stepped = self._step_gate.stepped_parameters() if any(launch.stepped_past for launch in aborted) else set()
@@ -64,7 +64,7 @@ class Weights:
         return {name_of(found, model): model for model in outermost_modules(found)}
 
     def _fingerprints(self) -> dict[str, str]:
-        """FSDP frees its parameters' memory at any moment, so reading them from here could spoil the context."""
+        """Skip FSDP's models: it frees their memory at any moment, so reading it could spoil the CUDA context."""
         held, sharded, found = self._step_gate.protected_parameters(), set(map(id, fsdp2.modules())), {}
         for name, model in self._models().items():
             if any(id(part) in sharded or fsdp1.is_wrapper(part) for part in model.modules()):

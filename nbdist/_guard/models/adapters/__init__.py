@@ -20,4 +20,4 @@ ADAPTERS: tuple[Adapter, ...] = (
     DeepSpeed(),
     Lightning(),
 )
-"""Where several say how a parameter is laid out, the last is right."""
+"""If several adapters give the layout of one parameter, the last one counts."""

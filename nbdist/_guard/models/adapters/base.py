@@ -18,19 +18,19 @@ class Fault:
     """What this rank knows of where the cell was cut."""
 
     issuers: set[str] = field(default_factory=set)
-    """The features whose operations were pending."""
+    """The issuers of the operations that were pending."""
     unknown: bool = False
-    """The guard was off, so anything may have been."""
+    """The guard was off, so any operation may have been pending."""
     files: set[str] = field(default_factory=set)
-    """Those in the traceback of its exception."""
+    """The files in the traceback of the rank's exception."""
 
 
 @dataclass
 class Reset:
-    """What the ranks have agreed on, and what an adapter has to say."""
+    """The reset that the ranks have agreed on. An adapter adds its results to `notes` and `unfinished`."""
 
     mid_step: bool
-    """On any rank."""
+    """Some rank left a model of this kind in the middle of a step."""
     rebuilt: bool
     found: Found
     notes: list[str] = field(default_factory=list)
@@ -61,24 +61,24 @@ class Adapter:
         return False
 
     def reset(self, reset: Reset) -> None:
-        """Back to the start of a step, without communicating."""
+        """Put the models back to the start of a step, without communicating."""
 
     def layouts(self, found: Found) -> Iterator[Layout]:
         return iter(())
 
     def cannot_check(self, found: Found) -> Iterator[tuple[Any, str]]:
-        """The objects whose state is beyond nbdist, each with the reason."""
+        """Yield the objects whose state nbdist cannot check, each with the reason."""
         return iter(())
 
 
 def members_of(group: Any) -> tuple[int, ...]:
-    """Empty for a group that was destroyed."""
+    """Return the group's global ranks, or nothing if it was destroyed."""
     group = group or dist.group.WORLD
     return tuple(sorted(internals.world().pg_group_ranks.get(group, ())))
 
 
 def clear(owner: object, *names: str) -> None:
-    """Versions of torch differ in which of these they have. With none, the state has moved and was not reset."""
+    """Empty those of the attributes that this version of torch has. Raise if it has none, as nothing was reset."""
     if not any(hasattr(owner, name) for name in names):
         raise AttributeError(f"this version of torch has no {type(owner).__name__}.{names[0]}")
     for name in names:

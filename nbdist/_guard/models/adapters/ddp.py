@@ -25,7 +25,7 @@ class Ddp(Adapter):
     name = training.DDP
 
     def install(self) -> None:
-        """Both the constructor and unpickling pass through this method."""
+        """Register each DDP model, in a method that both the constructor and unpickling call."""
         original: Any = DistributedDataParallel._ddp_init_helper
 
         @functools.wraps(original)
@@ -64,14 +64,14 @@ def any_with_comm_hook() -> bool:
 
 
 def stateful_comm_hooks() -> list[str]:
-    """Such as PowerSGD's, which remembers what it has reduced."""
+    """Name the hooks that keep a state, such as PowerSGD's, which remembers what it has reduced."""
     hooks = (entry for model in _ddp_models for entry in getattr(model, "_comm_hooks", ()))
     stateless = (type(None), internals.ProcessGroup)
     return [getattr(hook, "__name__", "") for hook, state in hooks if not isinstance(state, stateless)]
 
 
 def half_reduced() -> bool:
-    """Main thread only: the reducer's lock may be held during a backward pass."""
+    """Call this only on the main thread, since a backward pass may hold the reducer's lock."""
     for model in list(_ddp_models):
         try:
             model.reducer._check_reducer_finalized()

@@ -52,7 +52,10 @@ def _awaits_backward(handle: Any) -> bool:
 
 
 def _forget_order(order: Any) -> None:
-    """In its first iteration FSDP compares the order of modules, with collectives. Only some ranks may have left it."""
+    """Put FSDP back into its first iteration on every rank.
+
+    In that iteration it compares the order of modules with collectives, and only some ranks may have got past it.
+    """
     for handle in order.handles_pre_forward_order:
         handle._pre_forward_order_index = None
     clear(order, "handles_pre_forward_order")
@@ -62,7 +65,7 @@ def _forget_order(order: Any) -> None:
 
 @torch.no_grad()
 def _reset_handle(handle: Any) -> None:
-    """What the end of a backward pass does, but the gradients go: they may be of the gathered size."""
+    """Do what the end of a backward pass does, but drop the gradients, which may have the gathered size."""
     flat = handle.flat_param
     handle._training_state = type(handle._training_state).IDLE
     handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False

@@ -48,7 +48,7 @@ class Fsdp2(Adapter):
 
 
 def shards_of_gathered() -> dict[int, Any]:
-    """By the id of each parameter that a module shows while it is gathered, as the root is after an evaluation."""
+    """Map the id of each gathered parameter to its shard. The root module stays gathered after an evaluation."""
     managed = (each for state in _states() for group in _groups(state) for each in group.fsdp_params)
     return {id(each._unsharded_param): each.sharded_param for each in managed if hasattr(each, "_unsharded_param")}
 

@@ -19,7 +19,7 @@ class Scalers(Adapter):
         self._used: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def install(self) -> None:
-        """unscale_, step and update all pass through this method, also in subclasses."""
+        """Register each scaler, in a method that unscale_, step and update all call, also in subclasses."""
         original = torch.amp.GradScaler._check_scale_growth_tracker
 
         @functools.wraps(original)
@@ -34,9 +34,9 @@ class Scalers(Adapter):
         self._used.clear()
 
     def reset(self, reset: Reset) -> None:
-        """One that was stopped before its update would take the next gradients for unscaled, and ruin the weights."""
+        """Reset the scalers. One that was stopped before its update would treat the next gradients as unscaled."""
         for scaler in list(self._used):
             scaler._per_optimizer_states.clear()
         for optimizer in reset.found.of_type(torch.optim.Optimizer) if self._used else ():
-            for name in ("grad_scale", "found_inf"):  # a fused one would multiply the next scale by this one
+            for name in ("grad_scale", "found_inf"):  # a fused optimizer would apply the old scale again
                 vars(optimizer).pop(name, None)
