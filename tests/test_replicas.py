@@ -32,7 +32,7 @@ def test_a_copy_stays_within_its_group_and_comes_from_the_soundest_rank(seed):
         sums = {rank: each.parts[0].checksum for rank, each in held.items()}
         vouched = {sums[rank] for rank, each in held.items() if not (each.suspect or each.cut_short)}
         spoiled = {sums[rank] for rank, each in held.items() if each.suspect} - vouched
-        (finding,) = replicas.assess({rank: Survey((each,)) for rank, each in held.items()}, replicas.Memory())
+        (finding,) = replicas.assess({rank: Survey((each,)) for rank, each in held.items()}, replicas.FaultHistory())
         for group in groups:
             copies = [copy for copy in finding.copies if copy.key.peers == group]
             usable = [rank for rank in group if sums[rank] not in spoiled]

@@ -7,21 +7,21 @@ import os
 from typing import Protocol
 
 
-class Link(Protocol):
+class Closable(Protocol):
     def fileno(self) -> int: ...
 
     def close(self) -> None: ...
 
 
-_links: set[Link] = set()
+_links: set[Closable] = set()
 
 
-def keep_from_forks(link: Link) -> None:
+def keep_from_forks(link: Closable) -> None:
     """For a pipe or socket whose closing tells the other side to end."""
     _links.add(link)
 
 
-def close(link: Link) -> None:
+def close(link: Closable) -> None:
     with contextlib.suppress(OSError):
         link.close()
     _links.discard(link)

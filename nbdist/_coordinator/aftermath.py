@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nbdist._diagnosis.replicas import Finding
+from nbdist._diagnosis.replicas import ReplicaFinding
 from nbdist._protocol import requests as rq
 from nbdist._protocol import training
 from nbdist._protocol.ranks import name_ranks, sentence, span
@@ -36,9 +36,9 @@ class LastSave:
 
 
 def describe(
-    stocks: Mapping[int, rq.Stock],
+    states: Mapping[int, rq.HealingState],
     repaired: Mapping[int, rq.Repaired],
-    findings: Sequence[Finding],
+    findings: Sequence[ReplicaFinding],
     replaced: set[int],
     save: LastSave | None,
     counters: Sequence[Counter],
@@ -51,14 +51,14 @@ def describe(
         notes.append(f"{RECOVER} moves {listed(each.name for each in counters)} on by one step on {behind}.")
     commands = [RECOVER] * bool(counters or any(finding.copies for finding in findings))
     has_bad_shards = any(finding.behind or (finding.cut_short and not finding.copies) for finding in findings)
-    if without_gpu := [rank for rank, stock in stocks.items() if stock.gpu_is_lost]:
+    if without_gpu := [rank for rank, state in states.items() if state.gpu_is_lost]:
         notes.append(
             f"The GPU state of {name_ranks(without_gpu)} is lost, with every tensor there. Save what you need from "
             f"the CPU, then %dist_restart {span(without_gpu)}."
         )
     if replaced:
-        notes += _replaced(replaced, stocks, surveys, save)
-        commands = [RECOVER] * (len(replaced) < len(stocks))
+        notes += _replaced(replaced, states, surveys, save)
+        commands = [RECOVER] * (len(replaced) < len(states))
     if save and (replaced or has_bad_shards or any(finding.suspects for finding in findings)):
         notes.append(save.description)
         commands += [RESTORE] * (has_bad_shards and save.costs_nothing and not replaced)
@@ -73,7 +73,7 @@ def describe(
     return Aftermath([*notes, *dropped, *describe_checked(findings), *unchecked, kept], commands)
 
 
-def problems(finding: Finding) -> Iterator[str]:
+def problems(finding: ReplicaFinding) -> Iterator[str]:
     name = quoted(finding.name)
     if finding.has_no_sound_copy:
         yield f"No rank has a replica of {name} that is known to be sound: load a checkpoint."
@@ -105,7 +105,7 @@ def problems(finding: Finding) -> Iterator[str]:
         )
 
 
-def describe_checked(findings: Sequence[Finding]) -> list[str]:
+def describe_checked(findings: Sequence[ReplicaFinding]) -> list[str]:
     equal = [name for finding in findings for name in finding.equal]
     in_step = [name for finding in findings for name in finding.in_step]
     found = [f"{listed(equal)} {'is' if len(equal) == 1 else 'are'} equal across the ranks"] * bool(equal)
@@ -113,7 +113,7 @@ def describe_checked(findings: Sequence[Finding]) -> list[str]:
     return [f"Checked: {', and '.join(found)}."] * bool(found)
 
 
-def describe_unchecked(findings: Sequence[Finding], surveys: Iterable[Survey]) -> list[str]:
+def describe_unchecked(findings: Sequence[ReplicaFinding], surveys: Iterable[Survey]) -> list[str]:
     reasons = list(dict.fromkeys(reason for survey in surveys for reason in survey.unchecked))
     if unknown := [name for finding in findings if not finding.drifted for name in finding.not_replicas]:
         reasons.append(f"{listed(unknown)}, where the ranks' values vary and nothing says that they should not")
@@ -126,7 +126,7 @@ def listed(names: Iterable[str], most: int = _NAMES_LISTED) -> str:
     return ", ".join(map(quoted, distinct[:most])) + more
 
 
-def _losses(repaired: Mapping[int, rq.Repaired], findings: Sequence[Finding]) -> list[str]:
+def _losses(repaired: Mapping[int, rq.Repaired], findings: Sequence[ReplicaFinding]) -> list[str]:
     ranks_by_text = collections.defaultdict(list)
     for rank, reply in repaired.items():
         suspects = ((each.name, each.suspects[rank]) for each in findings if rank in each.suspects)
@@ -142,10 +142,10 @@ def _losses(repaired: Mapping[int, rq.Repaired], findings: Sequence[Finding]) ->
 
 
 def _replaced(
-    replaced: set[int], stocks: Mapping[int, rq.Stock], surveys: Mapping[int, Survey], save: LastSave | None
+    replaced: set[int], states: Mapping[int, rq.HealingState], surveys: Mapping[int, Survey], save: LastSave | None
 ) -> list[str]:
     new = sentence(name_ranks(replaced, "was replaced by an empty one", "were replaced by empty ones"))
-    if len(replaced) == len(stocks):
+    if len(replaced) == len(states):
         return [f"{new}: run the set-up cells again{f', then {RESTORE}' * bool(save)}."]
     notes = [
         f"{new}; the other ranks keep their variables.",

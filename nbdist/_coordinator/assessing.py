@@ -12,7 +12,7 @@ from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.save_age import describe_last_save
 from nbdist._diagnosis import replicas
 from nbdist._diagnosis.counters import lagging_counters
-from nbdist._diagnosis.refilling import Estate
+from nbdist._diagnosis.refilling import LostVariables
 from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.training import Survey
@@ -22,25 +22,32 @@ def note_deaths(pool: Pool, dead: Sequence[Member]) -> None:
     """Before the members are replaced. One that has died before may still lack what it lost then."""
     survivors = [member for member in pool.members if not member.death]
     for member in dead:
-        own, earlier = member.sketches_before(member.died_in), pool.estates.get(member.rank, Estate({}, {}))
+        own, earlier = (
+            member.sketches_before(member.died_in),
+            pool.lost_variables.get(member.rank, LostVariables({}, {})),
+        )
         others = {}
         for other in survivors:
             sketches = other.sketches_before(member.died_in)
             then = {name: sketch for name, sketch in earlier.others.get(other.rank, {}).items() if name not in own}
             others[other.rank] = sketches | then
-        pool.estates[member.rank] = Estate({**earlier.own, **own}, others)
+        pool.lost_variables[member.rank] = LostVariables({**earlier.own, **own}, others)
 
 
-def assess(pool: Pool, surveys: Mapping[int, Survey], named: Sequence[str] = ()) -> list[replicas.Finding]:
+def assess(pool: Pool, surveys: Mapping[int, Survey], named: Sequence[str] = ()) -> list[replicas.ReplicaFinding]:
     return replicas.assess(surveys, pool.memory, _failed(pool), named)
 
 
 def conclude(
-    pool: Pool, stocks: Mapping[int, rq.Stock], repaired: Mapping[int, rq.Repaired], replaced: set[int], trained: bool
+    pool: Pool,
+    states: Mapping[int, rq.HealingState],
+    repaired: Mapping[int, rq.Repaired],
+    replaced: set[int],
+    trained: bool,
 ) -> Aftermath:
     """`trained` tells that the fault came in a cell that trained."""
     if len(replaced) == len(pool.members):
-        pool.estates, pool.memory = {}, replicas.Memory()
+        pool.lost_variables, pool.memory = {}, replicas.FaultHistory()
     findings = assess(pool, {rank: reply.survey for rank, reply in repaired.items()})
     if trained:
         before, after = ({m.rank: m.sketches_before(at) for m in pool.members} for at in (pool.last_cell, math.inf))
@@ -51,7 +58,7 @@ def conclude(
             pairs = [(healthy[0], failed)]
         pool.counters = lagging_counters(pairs, before, after)
     counters = pool.counters if trained else []
-    result = aftermath.describe(stocks, repaired, findings, replaced, describe_last_save(repaired), counters)
+    result = aftermath.describe(states, repaired, findings, replaced, describe_last_save(repaired), counters)
     if lacking := _lacking(pool):
         had = sentence(name_ranks(lacking, "had that name until it was", "had that name until they were"))
         result.notes.insert(0, f"{had} replaced: {RECOVER} brings it back.")
@@ -67,6 +74,8 @@ def _failed(pool: Pool) -> list[int]:
 
 def _lacking(pool: Pool) -> list[int]:
     """Replaced ranks whose cell failed on a name that they used to have."""
-    ends = {rank: pool.members[rank].ended for rank in pool.estates}
+    ends = {rank: pool.members[rank].ended for rank in pool.lost_variables}
     failures = {rank: end.failure for rank, end in ends.items() if end and end.cell == pool.last_cell}
-    return [rank for rank, failure in failures.items() if failure and failure.undefined in pool.estates[rank].own]
+    return [
+        rank for rank, failure in failures.items() if failure and failure.undefined in pool.lost_variables[rank].own
+    ]

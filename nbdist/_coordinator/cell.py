@@ -73,7 +73,7 @@ class _Watch:
                 return report
             previous, pause = finding, max(_SECONDS_BETWEEN_LOOKS, len(views) / 50)
             if finding.kind in HEALTHY_KINDS:
-                self._fault_since, pause = None, _SECONDS_AFTER_A_CHANGE if finding.held_in_vain else pause
+                self._fault_since, pause = None, _SECONDS_AFTER_A_CHANGE if finding.needlessly_held else pause
             else:
                 pause = _SECONDS_AFTER_A_CHANGE if self._fault_age < 1 or finding.settled else pause / 2
                 self._fault_since = self._fault_since or self._pool.now
@@ -145,7 +145,7 @@ class _Watch:
     async def _attend_to_gpus(self, finding: Finding, views: Sequence[RankView], confirmed: bool) -> None:
         pool = self._pool
         if confirmed:
-            pool.tell((pool.members[rank] for rank in finding.held_in_vain), rq.WaiveHold())
+            pool.tell((pool.members[rank] for rank in finding.needlessly_held), rq.WaiveHold())
         if any(view.snapshot and view.snapshot.network_failed for view in views):
             self._network_failed_at = self._network_failed_at or pool.now
             if pool.now - self._network_failed_at > _SECONDS_FOR_NEWS_OF_A_DEATH:

@@ -131,44 +131,46 @@ async def _replace_dead(pool: Pool, job: Job) -> None:
 async def _repair(pool: Pool, job: Job) -> Aftermath:
     restarts = list(pool.restarts)
 
-    async def take_stock(while_busy: Callable[[Mapping[int, rq.Stock]], object]) -> dict[int, rq.Stock]:
+    async def ask_for_states(
+        while_busy: Callable[[Mapping[int, rq.HealingState]], object],
+    ) -> dict[int, rq.HealingState]:
         began = pool.now
-        while while_busy(stocks := await _ask_all(pool, job, rq.TakeStock(), len(restarts))):
+        while while_busy(states := await _ask_all(pool, job, rq.GetHealingState(), len(restarts))):
             if (seconds := pool.now - began) > _SECONDS_FOR_THE_GPUS:
                 break
             pool.listener.progress("Waiting for the GPUs…" if seconds > 1 else "")
             await pool.sleep(0.01 + seconds / 10)
-        return stocks
+        return states
 
     # An abort would spoil what is about to complete.
-    stocks = await take_stock(lambda stocks: pool.frozen_generation < pool.generation and _gpus_are_at_work(stocks))
-    rebuild = _out_of_step(pool, stocks) or any(restart.name == "store" for restart in restarts)
+    states = await ask_for_states(lambda states: pool.frozen_generation < pool.generation and _gpus_are_at_work(states))
+    rebuild = _out_of_step(pool, states) or any(restart.name == "store" for restart in restarts)
     if rebuild and pool.uses_nccl:
         await release_all(pool)
-        stocks = await take_stock(lambda stocks: not all(stock.release_has_ended for stock in stocks.values()))
-        if busy := [rank for rank, stock in stocks.items() if not stock.release_has_ended]:
+        states = await ask_for_states(lambda states: not all(state.release_has_ended for state in states.values()))
+        if busy := [rank for rank, state in states.items() if not state.release_has_ended]:
             raise _StillBusy(_describe_busy_gpus(busy))
-    without_gpu = [rank for rank, stock in stocks.items() if stock.gpu_is_lost]
-    groups = _groups_to_build(pool, stocks, without_gpu)
+    without_gpu = [rank for rank, state in states.items() if state.gpu_is_lost]
+    groups = _groups_to_build(pool, states, without_gpu)
     pool.generation += rebuild
     # Remembered across attempts: a rebuild that fails half-way has already erased the evidence on some ranks.
-    pool.mid_step.update(*(stock.mid_step for stock in stocks.values()))
-    pool.aborted_vias.update(*(stock.vias_on_gpu for stock in stocks.values() if rebuild))
-    counts = {stock.accumulation for stock in stocks.values()}
+    pool.mid_step.update(*(state.mid_step for state in states.values()))
+    pool.aborted_issuers.update(*(state.issuers_on_gpu for state in states.values() if rebuild))
+    counts = {state.accumulation for state in states.values()}
     cell_failed = pool.failed_cell == pool.last_cell
-    cut_training = cell_failed and any(stock.has_trained for stock in stocks.values())
+    cut_training = cell_failed and any(state.has_trained for state in states.values())
     if len(counts) > 1 or (any(counts) and (cut_training or training.DDP in pool.mid_step)):
         pool.mid_step.add(training.ACCELERATE)
-    count = max(1, *(stock.snapshot.group_count for stock in stocks.values()))  # new ranks lack the default group
+    count = max(1, *(state.snapshot.group_count for state in states.values()))  # new ranks lack the default group
     generation = pool.generation if rebuild else None
     request = rq.Repair(
-        generation, groups, count, frozenset(pool.mid_step), tuple(pool.aborted_vias), pool.last_save, cell_failed
+        generation, groups, count, frozenset(pool.mid_step), tuple(pool.aborted_issuers), pool.last_save, cell_failed
     )
     pool.checkpoint()
     repaired: dict[int, rq.Repaired] = await _ask_all(pool, job, request, len(restarts))
 
     replaced, pool.replaced = pool.replaced, set()
-    pool.aborted_vias, pool.mid_step = set(), set()
+    pool.aborted_issuers, pool.mid_step = set(), set()
     del pool.restarts[: len(restarts)]
     pool.needs_healing = False
     if rebuild:
@@ -177,12 +179,12 @@ async def _repair(pool: Pool, job: Job) -> Aftermath:
             member.snapshot = None
     notes = [f"The pool's {restart.name} {restart.death.how}, and was started again." for restart in restarts]
     notes += ["The process groups were rebuilt."] if rebuild else []
-    result = assessing.conclude(pool, stocks, repaired, replaced, cut_training)
+    result = assessing.conclude(pool, states, repaired, replaced, cut_training)
     return Aftermath(notes + result.notes, result.commands)
 
 
-def _gpus_are_at_work(stocks: Mapping[int, rq.Stock]) -> bool:
-    snapshots = [stock.snapshot for stock in stocks.values()]
+def _gpus_are_at_work(states: Mapping[int, rq.HealingState]) -> bool:
+    snapshots = [state.snapshot for state in states.values()]
     if any(s.network_failed for s in snapshots) or not any(op.on_stream for s in snapshots for op in s.pending):
         return False
     graph = WaitGraph([RankView(s.rank, "failed", s) for s in snapshots])
@@ -199,10 +201,10 @@ def _describe_busy_gpus(ranks: Sequence[int]) -> str:
 
 
 def _groups_to_build(
-    pool: Pool, stocks: Mapping[int, rq.Stock], without_gpu: Sequence[int]
+    pool: Pool, states: Mapping[int, rq.HealingState], without_gpu: Sequence[int]
 ) -> tuple[rq.GroupSpec, ...]:
-    specs = [spec for stock in stocks.values() for spec in stock.groups]
-    specs.append(rq.GroupSpec(rq.DEFAULT_CHANNEL, "0", tuple(stocks), pool.placement.backend))
+    specs = [spec for state in states.values() for spec in state.groups]
+    specs.append(rq.GroupSpec(rq.DEFAULT_CHANNEL, "0", tuple(states), pool.placement.backend))
     connected = {spec for spec in specs if spec.connected and set(without_gpu).isdisjoint(spec.members)}
     return tuple(dataclasses.replace(spec, connected=spec in connected) for spec in dict.fromkeys(specs))
 
@@ -236,10 +238,10 @@ async def _ask_all(pool: Pool, job: Job, request: object, known_restarts: int) -
     return {member.rank: call.value for member, call in calls.items()}
 
 
-def _out_of_step(pool: Pool, stocks: Mapping[int, rq.Stock]) -> bool:
+def _out_of_step(pool: Pool, states: Mapping[int, rq.HealingState]) -> bool:
     """An error that strands nobody needs no rebuild."""
-    snapshots = [stock.snapshot for stock in stocks.values()]
-    if not pool.guarded or any(stock.snapshot.broken or not stock.groups for stock in stocks.values()):
+    snapshots = [state.snapshot for state in states.values()]
+    if not pool.guarded or any(state.snapshot.broken or not state.groups for state in states.values()):
         return True
     if {(s.rank, op.channel, op.seq) for s in snapshots for op in s.pending} - pool.carried:
         return True

@@ -10,8 +10,8 @@ from typing import Any
 from nbdist._coordinator.job import Job, Publisher
 from nbdist._coordinator.loop import Call, Loop, ToRank
 from nbdist._coordinator.members import Host, Member
-from nbdist._diagnosis.refilling import Estate
-from nbdist._diagnosis.replicas import Memory
+from nbdist._diagnosis.refilling import LostVariables
+from nbdist._diagnosis.replicas import FaultHistory
 from nbdist._launch.options import Options
 from nbdist._launch.placement import Placement
 from nbdist._protocol import hosts, launcher
@@ -54,11 +54,11 @@ class Pool:
         self.needs_healing = False
         self.mid_step: set[str] = set()
         """The adapters whose models a fault has left so, until a repair has reset them."""
-        self.aborted_vias: set[str] = set()
-        self.memory = Memory()
+        self.aborted_issuers: set[str] = set()
+        self.memory = FaultHistory()
         self.replaced: set[int] = set()
         """New ranks, until the user has been told what they lack."""
-        self.estates: dict[int, Estate] = {}
+        self.lost_variables: dict[int, LostVariables] = {}
         """What each replaced rank has lost, until %dist_recover has given it what it can."""
         self.counters: list[Counter] = []
         """Those that the latest fault in training has left behind."""

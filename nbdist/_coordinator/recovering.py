@@ -40,7 +40,7 @@ async def recover(pool: Pool, job: Job, named: Sequence[str]) -> list[str]:
             holders[f"from rank {copy.source} to {name_ranks(copy.targets)}"].append(copy.holder)
         notes += [f"Copied {listed(names)} {way}." for way, names in holders.items()]
         notes += [f"Moved {listed(counters)} on by one step."] * bool(counters)
-    refilled = bool(pool.estates)
+    refilled = bool(pool.lost_variables)
     notes += await _refill_all(pool, job, surveys, findings)
     if copies or refilled:
         surveys = await ask_ready_ranks(pool, job, rq.TakeSurvey(), "recover")
@@ -51,41 +51,43 @@ async def recover(pool: Pool, job: Job, named: Sequence[str]) -> list[str]:
 
 
 async def _refill_all(
-    pool: Pool, job: Job, surveys: Mapping[int, Survey], findings: Sequence[replicas.Finding]
+    pool: Pool, job: Job, surveys: Mapping[int, Survey], findings: Sequence[replicas.ReplicaFinding]
 ) -> list[str]:
-    if not pool.estates:
+    if not pool.lost_variables:
         return []
     held = await ask_ready_ranks(pool, job, rq.ListVariables(), "recover")
-    if len(pool.estates) == len(held):  # one that was replaced long ago may have been filled by running the cells again
+    if len(pool.lost_variables) == len(
+        held
+    ):  # one that was replaced long ago may have been filled by running the cells again
         fullest = max(held, key=lambda rank: len(held[rank]))
         if held[fullest].keys() <= {rq.PROCESS}:
-            pool.estates = {}
+            pool.lost_variables = {}
             return ["No rank has kept its variables: run the set-up cells again."]
-        del pool.estates[fullest]
-    ranks = [rank for rank in held if rank not in pool.estates]
+        del pool.lost_variables[fullest]
+    ranks = [rank for rank in held if rank not in pool.lost_variables]
     if len(ranks) > 1:
         unchecked = refilling.varying_literals({rank: held[rank] for rank in ranks})
         held = await ask_ready_ranks(pool, job, rq.ListVariables(unchecked), "recover")
     survivors = {rank: held[rank] for rank in ranks}
     notes: list[str] = []
-    for target, estate in sorted(pool.estates.items()):
-        source = max(ranks, key=lambda rank: _kinship(estate, surveys[rank], rank, target))
+    for target, lost in sorted(pool.lost_variables.items()):
+        source = max(ranks, key=lambda rank: _kinship(lost, surveys[rank], rank, target))
         suspect = {finding.name for finding in findings if finding.has_no_sound_copy}
         unsound = frozenset(each.name for each in surveys[source].trainings if each.aliases & suspect)
         same_host = pool.members[source].host is pool.members[target].host
-        wanted, only_there = refilling.plan(estate, survivors, source, held[target])
+        wanted, only_there = refilling.plan(lost, survivors, source, held[target])
         await run_cell(pool, job, rq.Refill(source, target, wanted, same_host, unsound), range(len(pool.members)))
-        del pool.estates[target]
+        del pool.lost_variables[target]
         ended = pool.members[source].ended
         assert ended is not None and isinstance(ended.value, rq.Refilled)
         notes += _describe(ended.value, only_there, source, target, pool.last_save is not None)
     return notes
 
 
-def _kinship(estate: refilling.Estate, survey: Survey, rank: int, target: int) -> tuple[int, ...]:
+def _kinship(lost: refilling.LostVariables, survey: Survey, rank: int, target: int) -> tuple[int, ...]:
     """The best source has the most replicas in common with the dead rank, then the most variables."""
     parts = sum(target in part.key.peers for each in survey.trainings for part in each.parts)
-    alike = sum(estate.own.get(name) == sketch for name, sketch in estate.others.get(rank, {}).items())
+    alike = sum(lost.own.get(name) == sketch for name, sketch in lost.others.get(rank, {}).items())
     return parts, -sum(bool(each.suspect) for each in survey.trainings), alike
 
 

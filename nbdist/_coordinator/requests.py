@@ -87,7 +87,7 @@ async def resume_job(pool: Pool, job: Job) -> clients.Finished:
     if any(member.running == job.cell for member in pool.members):
         await watch_cell(pool, job)
     if issubclass(job.kind, clients.Transfer):
-        pool.tell(pool.members, rq.Settle(commit=False, reset_ddp=job.kind is clients.PushFrom, undo=True))
+        pool.tell(pool.members, rq.ResolveTransfer(commit=False, reset_ddp=job.kind is clients.PushFrom, undo=True))
     summary = f"{job.began.title} may have been cut short, because the pool's coordinator ended. Run it again."
     raise error_for(Report("error", [], summary, states(pool)))
 

@@ -23,7 +23,7 @@ async def save(pool: Pool, job: Job, names: Sequence[str], to: str | None, stamp
     held = await ask_ready_ranks(pool, job, CheckSave(order), "save")
     if not any(held.values()):
         raise OptionError("the ranks hold no model that is being trained: name the variables to save")
-    if emptied := [rank for rank in pool.estates if set(held[rank]) < set().union(*held.values())]:
+    if emptied := [rank for rank in pool.lost_variables if set(held[rank]) < set().union(*held.values())]:
         raise OptionError(f"{name_ranks(emptied)} lost a part of what would be saved: run {RECOVER} first")
     try:
         await run_cell(pool, job, order, everyone)

@@ -64,7 +64,7 @@ class Transaction:
         parts = [bytearray(size) for size in parcel.sizes]
         async for chunk in self._fetch(source, parcel):
             fill(parts, chunk.request, chunk.buffers)
-        self._pool.tell([self._pool.members[source]], rq.Settle(commit=False))
+        self._pool.tell([self._pool.members[source]], rq.ResolveTransfer(commit=False))
         await self._send([([rank], parts) for rank in receivers], between_ranks=True)
         await self._commit(everyone, between_ranks=True)
         # Ranks have run the same cells, so it is no news that a receiver has its own globals.
@@ -81,7 +81,9 @@ class Transaction:
                 await run_cell(pool, job, dataclasses.replace(pack, collective=True), range(len(pool.members)))
                 parcels = {m.rank: m.ended.value for m in pool.members if m.ended and m.rank in ranks}
             finally:
-                pool.tell((member for member in pool.members if member.rank not in ranks), rq.Settle(commit=False))
+                pool.tell(
+                    (member for member in pool.members if member.rank not in ranks), rq.ResolveTransfer(commit=False)
+                )
         pool.listener.publish(clients.Packed(parcels))
         for rank in ranks:
             async for chunk in self._fetch(rank, parcels[rank]):
@@ -109,7 +111,7 @@ class Transaction:
                 pool.listener.note(self._doubt())
             raise
         finally:
-            pool.tell((pool.members[rank] for rank in ranks), rq.Settle(commit=False))
+            pool.tell((pool.members[rank] for rank in ranks), rq.ResolveTransfer(commit=False))
 
     async def _own_variables(self, ranks: Sequence[int]) -> dict[int, moved_globals.Signatures]:
         return {rank: call.value.own for rank, call in (await self._ask(ranks, rq.Pack(()))).items()}
@@ -128,11 +130,11 @@ class Transaction:
         self._check(ranks)
         try:
             # A DDP model that is new to one rank must lay out its buckets as the others do.
-            await self._ask(ranks, rq.Settle(commit=True, reset_ddp=between_ranks))
+            await self._ask(ranks, rq.ResolveTransfer(commit=True, reset_ddp=between_ranks))
         except Exception:
             # A rank takes requests in order, so one that is slow or stopped still undoes its commit in the end.
             members = [self._pool.members[rank] for rank in ranks]
-            request = rq.Settle(commit=False, reset_ddp=between_ranks, undo=True)
+            request = rq.ResolveTransfer(commit=False, reset_ddp=between_ranks, undo=True)
             calls = await self._pool.ask(members, request, _UNDO_TIMEOUT_SECONDS)
             undone = {rank for rank, call in calls.items() if not isinstance(call.value, rq.Refusal)}
             self._not_undone = [member.rank for member in members if member.rank not in undone and not member.death]

@@ -7,12 +7,12 @@ import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nbdist._diagnosis.wait_graph import Gap, Node, RankView, Start, Unblocked, WaitGraph
+from nbdist._diagnosis.wait_graph import Gap, Node, RankView, StartedOnGpu, Unblocked, WaitGraph
 from nbdist._protocol.facts import GPU_SIDE, Op, OpKey
 
 SECONDS_BEFORE_A_WAIT_IS_SHOWN = 3.0
 _SECONDS_BEFORE_A_PEER_IS_GIVEN_UP = 1.0
-_NODES_OF_A_RANK = (int, Start, Unblocked)
+_NODES_OF_A_RANK = (int, StartedOnGpu, Unblocked)
 OVERSIZED_MESSAGE = "op.preamble.length <= op.nbytes"
 """What gloo says as it aborts a rank that was sent more than it expected."""
 
@@ -37,7 +37,7 @@ class Finding:
     """Snapshots are taken at different moments: act on a hang only when a second set gives equal evidence."""
     unmatched: Mapping[int, Wait] = field(default_factory=dict)
     """Asynchronous operations that a peer has yet to post."""
-    held_in_vain: tuple[int, ...] = ()
+    needlessly_held: tuple[int, ...] = ()
     """The ranks whose wait before a step or a save is the only cause of a hang, and must be waived."""
 
 
@@ -129,7 +129,7 @@ def _without_holds(views: Sequence[RankView], disagreement: Mapping[int, Op], pa
     if finding.kind not in ("running", "waiting"):
         return None
     versions = tuple(view.snapshot and view.snapshot.version for view in views if view.blocking)
-    return dataclasses.replace(finding, held_in_vain=held, evidence=("held", versions))
+    return dataclasses.replace(finding, needlessly_held=held, evidence=("held", versions))
 
 
 def _without_time_outs(views: Sequence[RankView], patience: float) -> Finding | None:
@@ -190,7 +190,7 @@ def _never_complete(graph: WaitGraph, cycle: set[Node]) -> set[tuple[int, OpKey]
         (view.rank, op)
         for view in graph.views
         for op in (view.snapshot.pending if view.snapshot else ())
-        if op.on_stream and (op.must_match or Start(view.rank, op.key) in cycle)
+        if op.on_stream and (op.must_match or StartedOnGpu(view.rank, op.key) in cycle)
     ]
     found: set[tuple[int, OpKey]] = set()
     followed: set[OpKey] = set()

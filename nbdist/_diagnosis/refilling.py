@@ -10,7 +10,7 @@ from nbdist._protocol.recovering import GROUP, LITERAL, PROCESS, UNSEEN, Sketch,
 
 
 @dataclass(frozen=True)
-class Estate:
+class LostVariables:
     """The sketches from before the cell in which a rank died."""
 
     own: Mapping[str, Sketch]
@@ -18,18 +18,18 @@ class Estate:
 
 
 def plan(
-    estate: Estate, survivors: Mapping[int, Mapping[str, Variable]], source: int, present: Collection[str]
+    lost: LostVariables, survivors: Mapping[int, Mapping[str, Variable]], source: int, present: Collection[str]
 ) -> tuple[dict[str, Wanted], list[str]]:
     """Return what to copy from the source rank, and the dead rank's variables that the source lacks."""
-    wanted, before = {}, estate.others.get(source, {})
+    wanted, before = {}, lost.others.get(source, {})
     for name, variable in survivors[source].items():
         peers = [each[name] for rank, each in survivors.items() if rank != source and name in each]
         is_new_everywhere = name not in before and len(peers) == len(survivors) - 1
-        if (name in estate.own or is_new_everywhere) and (name not in present or name == PROCESS):
-            wanted[name] = _compare(variable, peers, estate.own.get(name), before.get(name))
-    gone = estate.own.keys() - survivors[source].keys() - set(present)
+        if (name in lost.own or is_new_everywhere) and (name not in present or name == PROCESS):
+            wanted[name] = _compare(variable, peers, lost.own.get(name), before.get(name))
+    gone = lost.own.keys() - survivors[source].keys() - set(present)
     kept_somewhere = {name for each in survivors.values() for name in each}
-    return wanted, [name for name in estate.own if name in gone and (name not in before or name in kept_somewhere)]
+    return wanted, [name for name in lost.own if name in gone and (name not in before or name in kept_somewhere)]
 
 
 def varying_literals(survivors: Mapping[int, Mapping[str, Variable]]) -> dict[str, frozenset[str]]:

@@ -16,7 +16,7 @@ Copies = Mapping[int, Training]
 
 
 @dataclass
-class Memory:
+class FaultHistory:
     """What earlier faults have shown, which the ranks' present state no longer does."""
 
     spoiled: set[str] = field(default_factory=set)
@@ -30,7 +30,7 @@ class Memory:
 
 
 @dataclass
-class Finding:
+class ReplicaFinding:
     """What the comparison of the ranks found about one training."""
 
     name: str
@@ -53,8 +53,8 @@ class Finding:
 
 
 def assess(
-    surveys: Mapping[int, Survey], memory: Memory, failed: Collection[int] = (), named: Collection[str] = ()
-) -> list[Finding]:
+    surveys: Mapping[int, Survey], memory: FaultHistory, failed: Collection[int] = (), named: Collection[str] = ()
+) -> list[ReplicaFinding]:
     """Compare each training across the ranks, and add what was learnt to `memory`.
 
     `failed` are the ranks that raised an exception of their own. The user has declared the variables in `named` to be
@@ -86,13 +86,13 @@ def is_named(aliases: Collection[str], named: Collection[str]) -> bool:
 
 class _Comparison:
     def __init__(
-        self, copies: Copies, memory: Memory, doubted: Mapping[int, tuple[bool, bool]], named: Collection[str]
+        self, copies: Copies, memory: FaultHistory, doubted: Mapping[int, tuple[bool, bool]], named: Collection[str]
     ) -> None:
         self._copies = copies
         self._memory = memory
         self._doubted = doubted
         self._is_named = any(is_named(each.aliases, named) for each in copies.values())
-        self._finding = Finding(_most_common([each.name for each in copies.values()]))
+        self._finding = ReplicaFinding(_most_common([each.name for each in copies.values()]))
         self._parts: dict[PartKey, dict[int, Part]] = collections.defaultdict(dict)
         for rank, each in copies.items():
             for part in each.parts:
@@ -104,7 +104,7 @@ class _Comparison:
         }
         self._kept_equal_by_hand = any(not key.peers and self._agreed(key, parts) for key, parts in weights.items())
 
-    def run(self) -> Finding:
+    def run(self) -> ReplicaFinding:
         finding = self._finding
         self._find_the_unsound()
         for key, parts in sorted(self._parts.items(), key=lambda item: item[0].kind != kinds.WEIGHTS):

@@ -42,7 +42,7 @@ class Gap:
     one_is_enough: bool = False
 
 
-class Start(NamedTuple):
+class StartedOnGpu(NamedTuple):
     """A rank's GPU starts an operation."""
 
     rank: int
@@ -56,7 +56,7 @@ class Unblocked(NamedTuple):
     thread: int | None
 
 
-Node = int | Gap | Start | Unblocked | None
+Node = int | Gap | StartedOnGpu | Unblocked | None
 """An event that may yet happen. An int means that this rank posts another operation, and None never happens."""
 
 
@@ -121,8 +121,8 @@ class WaitGraph:
         gap = self.gap(rank, op, needed_only=True)
         if gap not in self.needs:
             stalled = [Unblocked(member, None) for member in gap.absent if self._is_stalled(member, op)]
-            self.needs[gap] = [*gap.absent, *stalled, *(Start(member, op.key) for member in gap.queued)]
-        return [gap, Start(rank, op.key)] if op.behind else [gap]
+            self.needs[gap] = [*gap.absent, *stalled, *(StartedOnGpu(member, op.key) for member in gap.queued)]
+        return [gap, StartedOnGpu(rank, op.key)] if op.behind else [gap]
 
     def _completions(self, rank: int, ops: Iterable[Op]) -> list[Node]:
         return [node for op in ops for node in self._completion(rank, op)]
@@ -143,7 +143,7 @@ class WaitGraph:
             if op.on_stream:
                 self._completion(rank, op)
             if op.behind:
-                self.needs[Start(rank, op.key)] = self._completions(rank, self._listed(rank, op.behind))
+                self.needs[StartedOnGpu(rank, op.key)] = self._completions(rank, self._listed(rank, op.behind))
             if op.waiter is not None and view.status not in ("failed", "dead"):
                 threads[Unblocked(rank, op.waiter)].append(op)
         for thread, ops in threads.items():

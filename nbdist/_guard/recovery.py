@@ -68,11 +68,11 @@ class Recovery:
     def mid_step(self, error: BaseException | None) -> tuple[frozenset[str], tuple[int, ...]]:
         """`error` is the one that ended the latest cell."""
         guard = self._guard
-        issuers = {record.issuer for record in guard.journal.pending} | self.vias_on_gpu()
+        issuers = {record.issuer for record in guard.journal.pending} | self.issuers_on_gpu()
         files = {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)}
         return self._trainings.mid_step(Fault(issuers, not guard.recording and guard.broken, files))
 
-    def vias_on_gpu(self) -> set[str]:
+    def issuers_on_gpu(self) -> set[str]:
         """The issuers of the operations that are pending on the GPU, or were aborted there."""
         launches = self._guard.gpu.launches() if self._guard.gpu else []
         return {record.issuer for launch in launches for record in launch.records}

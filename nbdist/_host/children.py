@@ -23,7 +23,7 @@ _SPAWNED = "import sys; sys.path[:] = {path!r}; from nbdist._host.children impor
 
 
 @dataclass(frozen=True)
-class Job:
+class ChildSpec:
     module: str
     """Its `main` is called with the arguments."""
     arguments: tuple[object, ...]
@@ -34,7 +34,7 @@ class Job:
     environment: Mapping[str, str]
 
 
-def fork(job: Job, others: Iterable[int]) -> int:
+def fork(job: ChildSpec, others: Iterable[int]) -> int:
     """`others` are the parent's descriptors, which the child must not hold open."""
     gc.freeze()  # a collection in the child would touch, and so copy, every page of torch's objects
     pid = os.fork()
@@ -47,7 +47,7 @@ def fork(job: Job, others: Iterable[int]) -> int:
     return pid
 
 
-def spawn(job: Job) -> int:
+def spawn(job: ChildSpec) -> int:
     reader, writer = os.pipe()  # the job holds keys, so it is in no command line
     passed = {reader, job.stdout, job.stderr, *job.keep}
     for descriptor in passed:
@@ -66,13 +66,13 @@ def spawn(job: Job) -> int:
 
 def spawned(descriptor: int) -> NoReturn:
     with open(descriptor, "rb") as pipe:
-        job: Job = pickle.load(pipe)
+        job: ChildSpec = pickle.load(pipe)
     for kept in job.keep:
         os.set_inheritable(kept, False)
     _run(job)
 
 
-def _run(job: Job) -> NoReturn:
+def _run(job: ChildSpec) -> NoReturn:
     try:
         os.setpgid(0, 0)  # so that its own children can be ended with it
         die_with_parent()

@@ -14,7 +14,7 @@ import psutil
 
 from nbdist._host import faults
 from nbdist._host.capture import Capture
-from nbdist._host.children import Job, describe_exit
+from nbdist._host.children import ChildSpec, describe_exit
 from nbdist._machine import limits
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death, Frame
@@ -64,7 +64,7 @@ class RankProcess:
             os.set_blocking(descriptor, False)
         arguments = (start, settings.keys, child_link, scratch, self._dump_file)
         environment = start.plan.environment
-        self.job = Job("nbdist._rank.engine", arguments, child_out, child_err, (child_link,), environment)
+        self.job = ChildSpec("nbdist._rank.engine", arguments, child_out, child_err, (child_link,), environment)
 
     def started(self, pid: int) -> None:
         self.pid = pid

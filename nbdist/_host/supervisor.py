@@ -79,7 +79,7 @@ class Supervisor:
                 self._answer_calls_on(addresses)
             case hosts.Dial():
                 self._tell(hosts.Dialled(self._probe.dial(command)))
-            case hosts.HoldOn(endpoint, seconds):
+            case hosts.ConnectLifeline(endpoint, seconds):
                 self._hold_on(endpoint, seconds)
             case hosts.Prepare():
                 self._prepare(command)
@@ -143,7 +143,7 @@ class Supervisor:
         if name == "store":
             arguments = (listeners, self._serving.address, self._serving.ports["store"])
         log = os.open(self._scratch / f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        job = children.Job(f"nbdist._host.{name}", arguments, log, log, tuple(listeners.values()), {})
+        job = children.ChildSpec(f"nbdist._host.{name}", arguments, log, log, tuple(listeners.values()), {})
         self._services[self._start(job)] = name, time.monotonic()
         os.close(log)
 
@@ -163,7 +163,7 @@ class Supervisor:
         for descriptor in process.descriptors:
             self._watch(descriptor, partial(self._read_rank, process, descriptor))
 
-    def _start(self, job: children.Job, our_ends: tuple[int, ...] = ()) -> int:
+    def _start(self, job: children.ChildSpec, our_ends: tuple[int, ...] = ()) -> int:
         return children.fork(job, {*self._descriptors, *our_ends}) if self._settings.fork else children.spawn(job)
 
     def _measure(self) -> None:

@@ -11,7 +11,7 @@ import secrets
 import socket
 
 from nbdist._machine import network
-from nbdist._protocol.hosts import Endpoint, HoldOn
+from nbdist._protocol.hosts import ConnectLifeline, Endpoint
 
 
 class Lifeline:
@@ -21,7 +21,9 @@ class Lifeline:
         self._callers: list[socket.socket] = []
         self._connection: socket.socket | None = None
         self._ending = ""
-        self.invitation = HoldOn(Endpoint(address, self._listener.getsockname()[1], secrets.token_hex(16)), seconds)
+        self.invitation = ConnectLifeline(
+            Endpoint(address, self._listener.getsockname()[1], secrets.token_hex(16)), seconds
+        )
 
     def accept(self) -> bool:
         """True once the host has called. Never blocks."""

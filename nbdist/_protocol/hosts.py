@@ -122,7 +122,7 @@ class Dial:
 
 
 @dataclass(frozen=True)
-class HoldOn:
+class ConnectLifeline:
     """Connect to the kernel, and end everything when that connection closes, or is cut for this long."""
 
     endpoint: Endpoint

@@ -15,7 +15,7 @@ from nbdist._protocol.training import Site, Survey
 from nbdist._protocol.transfers import Fetch as Fetch
 from nbdist._protocol.transfers import Pack as Pack
 from nbdist._protocol.transfers import Parcel as Parcel
-from nbdist._protocol.transfers import Settle as Settle
+from nbdist._protocol.transfers import ResolveTransfer as ResolveTransfer
 from nbdist._protocol.transfers import Unpack as Unpack
 
 MESSAGE_TYPE = "nbdist_request"
@@ -145,19 +145,19 @@ class GroupSpec:
 
 
 @dataclass(frozen=True)
-class TakeStock:
-    """Replied to with a `Stock`."""
+class GetHealingState:
+    """Replied to with a `HealingState`."""
 
 
 @dataclass(frozen=True)
-class Stock:
+class HealingState:
     snapshot: Snapshot
     groups: tuple[GroupSpec, ...]
     mid_step: frozenset[str]
     """The adapters whose models were left in the middle of a step."""
     has_trained: bool = False
     """The latest cell ran a backward pass or an optimizer's step."""
-    vias_on_gpu: frozenset[str] = frozenset()
+    issuers_on_gpu: frozenset[str] = frozenset()
     accumulation: tuple[int, ...] = ()
     """The counters of accelerate's gradient accumulation."""
     gpu_is_lost: bool = False
@@ -174,7 +174,7 @@ class Repair:
     groups: tuple[GroupSpec, ...] = ()
     group_count: int = 0
     mid_step: frozenset[str] = frozenset()
-    """As in `Stock`, on any rank."""
+    """As in `HealingState`, on any rank."""
     clear_gradients: tuple[str, ...] = ()
     """The features whose operations were aborted on some rank."""
     last_save: SaveOrder | None = None

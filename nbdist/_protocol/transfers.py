@@ -55,7 +55,7 @@ class Unpack:
 
 
 @dataclass(frozen=True)
-class Settle:
+class ResolveTransfer:
     """Assign the values that were kept aside, in a way that can be undone. Without `commit`, end the transfer."""
 
     commit: bool

@@ -95,8 +95,8 @@ class Service:
         match request:
             case rq.RunCell():
                 await self._cells.run(request, self._work, partial(self._after_cell, request))
-            case rq.TakeStock():
-                reply = self._stock()
+            case rq.GetHealingState():
+                reply = self._healing_state()
             case rq.Repair():
                 reply = self._repair(request)
             case recovering.TakeSurvey():
@@ -115,8 +115,8 @@ class Service:
                 return None, self._transfer.fetch(request)
             case rq.Unpack():
                 self._transfer.unpack(request, buffers)
-            case rq.Settle():
-                self._transfer.settle(request)
+            case rq.ResolveTransfer():
+                self._transfer.resolve(request)
                 self._send_sketches("", failed=False)
             case rq.Complete(code, cursor):
                 reply = self._kernel.do_complete(code, cursor)
@@ -178,16 +178,16 @@ class Service:
             return dataclasses.replace(repaired, saves=found)
         return repaired
 
-    def _stock(self) -> rq.Stock:
+    def _healing_state(self) -> rq.HealingState:
         guard, recovery, snapshot = self._guard, self._recovery, self._cells.snapshot()
         failed_in, error = self._cells.last_failure or (0, None)
         mid_step, accumulation = recovery.mid_step(error if failed_in == snapshot.cell else None)
-        return rq.Stock(
+        return rq.HealingState(
             snapshot,
             groups=tuple(group.describe() for group in guard.groups.values()),
             mid_step=mid_step,
             has_trained=self._trainings.has_trained,
-            vias_on_gpu=frozenset(recovery.vias_on_gpu()),
+            issuers_on_gpu=frozenset(recovery.issuers_on_gpu()),
             accumulation=accumulation,
             release_has_ended=(ended := guard.release_has_ended),
             gpu_is_lost=(ended or not guard.released) and recovery.gpu_is_lost(),

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nbdist._guard import internals
 from nbdist._guard.models.adapters import ddp
 from nbdist._guard.models.tensors import is_sharded
-from nbdist._protocol.transfers import Fetch, Pack, Parcel, Settle, Unpack
+from nbdist._protocol.transfers import Fetch, Pack, Parcel, ResolveTransfer, Unpack
 from nbdist._rank import in_place
 from nbdist._transport import namespaces, values
 
@@ -69,7 +69,7 @@ class Transfer:
             raise Refused(str(error)) from None
         self._in_place = in_place.targets(self._arrival.values, self._namespace) if request.in_place else {}
 
-    def settle(self, request: Settle) -> None:
+    def resolve(self, request: ResolveTransfer) -> None:
         if request.commit:
             self._commit()
         else:

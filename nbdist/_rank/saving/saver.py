@@ -19,7 +19,7 @@ from nbdist._rank.saving import folder, slots
 from nbdist._rank.saving.folder import Save
 from nbdist._rank.saving.reading import Reader
 from nbdist._rank.saving.timing import Timer
-from nbdist._rank.saving.writing import Part
+from nbdist._rank.saving.writing import RankSave
 from nbdist._rank.transfer import Refused
 
 
@@ -39,14 +39,14 @@ class Saver:
 
     def check(self, order: SaveOrder) -> tuple[str, ...]:
         chosen = self._slots(order)
-        Part(chosen)
+        RankSave(chosen)
         return tuple(slot.name for slot in chosen)
 
     def save(self, order: SaveOrder, number: int = 0) -> None:
         place, writers = self._folder(order.folder), self._writers(order.folder)
         save = folder.new_save(place, order.stamp, number)
         try:
-            Part(self._slots(order)).write(save)
+            RankSave(self._slots(order)).write(save)
             self._steps_at = {**dict(list(self._steps_at.items())[-3:]), save.path.name: self._steps.total}
             if self._complete(save, writers):
                 # A host that keeps its own saves cannot tell whether the others have finished this one.

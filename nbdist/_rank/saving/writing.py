@@ -28,7 +28,7 @@ from nbdist._rank.transfer import Refused
 _BYTES_WORTH_A_CLAIM = 1 << 18
 
 
-class Part:
+class RankSave:
     """A rank's values as pickles, with their tensors apart."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:

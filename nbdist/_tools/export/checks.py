@@ -11,7 +11,7 @@ from nbdist._tools.export import preamble, process_state
 from nbdist._tools.export.code import Statement
 from nbdist._tools.export.dependencies import Notebook
 from nbdist._tools.export.escapes import escapes_in
-from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, PoolShape, Push
+from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, PoolShape, PushStep
 
 # IPython adds to the builtins of the process that runs %dist_export.
 BUILTINS = frozenset(dir(builtins)) - {"_", "get_ipython", "display", "__IPYTHON__"}
@@ -26,7 +26,7 @@ def check(steps: Sequence[NotebookStep], pool: PoolShape) -> None:
     for step, statement in statements_of(steps, Local):
         if problem := _local_problem(statement, pool):
             raise step.cell.error(problem)
-    pushed = {name for step in steps if isinstance(step, Push) for name in step.names}
+    pushed = {name for step in steps if isinstance(step, PushStep) for name in step.names}
     _check_defined(
         list(statements_of(steps, OnRanks)), pushed | Notebook(steps).captured_by(pushed) | preamble.PROVIDED | {"os"}
     )

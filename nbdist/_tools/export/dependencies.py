@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from nbdist._tools.export.code import Statement, root_name
 from nbdist._tools.export.process_state import changes_surroundings
-from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, Pull, Push
+from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, PullStep, PushStep
 
 _RANDOM_STATE = "<random state>"
 _SURROUNDINGS = "<folder, environment and search path>"
@@ -78,13 +78,13 @@ class Notebook:
         needed: set[str] = set()
         exported = set()
         for index, step in reversed(list(enumerate(self._steps))):
-            if isinstance(step, Push):
+            if isinstance(step, PushStep):
                 if missing := [name for name in step.names if not self._is_bound_before(name, index)]:
                     raise step.cell.error(f"it pushes `{missing[0]}`, which no exported cell assigns before it")
                 needed |= {*step.names, *self.captured_by(step.names), _STAR_IMPORT, _SURROUNDINGS}
             elif isinstance(step, OnRanks):
                 needed.add(_SURROUNDINGS)
-            elif isinstance(step, Pull) and (pulled := sorted(needed & set(step.names))):
+            elif isinstance(step, PullStep) and (pulled := sorted(needed & set(step.names))):
                 raise step.cell.error(
                     f"it pulls `{pulled[0]}`, which a later cell sends back. Compute that on the ranks instead"
                 )
@@ -125,7 +125,7 @@ class Notebook:
         return [statement for step in self._steps[:index] if isinstance(step, Local) for statement in step.statements]
 
     def _is_bound_before(self, name: str, index: int) -> bool:
-        pulled = any(isinstance(step, Pull) and name in step.names for step in self._steps[:index])
+        pulled = any(isinstance(step, PullStep) and name in step.names for step in self._steps[:index])
         return pulled or any(statement.binds & {name, _STAR_IMPORT} for statement in self._statements_before(index))
 
     def _refuse_the_python_api(self) -> None:

@@ -15,7 +15,7 @@ from nbdist._tools.export.checks import BUILTINS, statements_of
 from nbdist._tools.export.code import Statement, indent, replace_nodes
 from nbdist._tools.export.dependencies import Notebook, seeds
 from nbdist._tools.export.pushed_globals import PushedGlobals
-from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, Push, Restart
+from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, PushStep, RestartStep
 
 
 class LocalCodeWriter:
@@ -24,7 +24,7 @@ class LocalCodeWriter:
         self._rank = rank
         self._notebook = Notebook(steps)
         self._renamed = self._choose_names(steps)
-        pushed = [name for step in steps if isinstance(step, Push) for name in step.names]
+        pushed = [name for step in steps if isinstance(step, PushStep) for name in step.names]
         self._two_sided = self._notebook.captured_by(pushed) & set(self._renamed)
         """The globals of pushed code that mean one thing when the notebook calls it, and another when a rank does."""
         self._only_on_rank_0: set[str] = set()
@@ -61,7 +61,7 @@ class LocalCodeWriter:
         swaps = self._setting_swaps if any(statement.calls for statement in step.statements) else []
         return "\n".join([*swaps, *blocks, *swaps])
 
-    def push(self, step: Push) -> str:
+    def push(self, step: PushStep) -> str:
         along = self.pushed_globals.push(step)
         brought = sorted(along & set(self._renamed))
         named = [name for name in step.names if name in self._renamed or name in self._only_on_rank_0]
@@ -97,12 +97,12 @@ class LocalCodeWriter:
         clashes = set(BUILTINS | preamble.PROVIDED).union(*(s.binds for _, s in statements_of(steps, OnRanks)))
         sent, before_a_restart = set[str](), set[str]()
         for step in steps:
-            if isinstance(step, Push):
+            if isinstance(step, PushStep):
                 along = notebook.captured_by(step.names)
                 clashes |= set(step.names) if step.scatter or step.ranks else sent & set(step.names)
                 clashes |= before_a_restart & along
                 sent |= {*step.names, *along}
-            elif isinstance(step, Restart):
+            elif isinstance(step, RestartStep):
                 before_a_restart |= sent
             elif isinstance(step, Local):
                 for statement in step.statements:

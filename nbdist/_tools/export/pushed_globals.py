@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from nbdist._tools.export.code import Statement
 from nbdist._tools.export.dependencies import Notebook, surely_bound
 from nbdist._tools.export.preamble import OWN_TO_A_RANK
-from nbdist._tools.export.steps import NotebookStep, OnRanks, Push
+from nbdist._tools.export.steps import NotebookStep, OnRanks, PushStep
 
 
 class PushedGlobals:
@@ -52,7 +52,7 @@ class PushedGlobals:
             self._own |= surely_bound(statement) if step.ranks is None else set()
             self._own -= {name.id for name, _ in statement.mentions if isinstance(name.ctx, ast.Del)}
 
-    def push(self, step: Push) -> set[str]:
+    def push(self, step: PushStep) -> set[str]:
         """Note a push, and return the globals that may come along with its code."""
         along = self._notebook.captured_by(step.names) - OWN_TO_A_RANK - set(step.names) - self._own
         watched = self._read_on_ranks.union(*(held for name, held in self._holds.items() if name not in step.names))

@@ -17,7 +17,7 @@ from nbdist._tools.export.dependencies import Notebook
 from nbdist._tools.export.local_code import LocalCodeWriter, guarded
 from nbdist._tools.export.preamble import preamble
 from nbdist._tools.export.sources import Cell, Source
-from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, PoolShape, Push, Restart
+from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, PoolShape, PushStep, RestartStep
 
 _WAIT_BEFORE_A_BROADCAST = re.compile(r"^wait_for_all_ranks\(\)\n(?=[\w, ]+ = from_rank_0\()", re.MULTILINE)
 _ASK_FOR_THE_RANK = ("dist.get_rank()", "torch.distributed.get_rank()")
@@ -47,7 +47,7 @@ class Script:
 
 def write_script(source: Source, every_step: Sequence[NotebookStep], pool: PoolShape) -> Script:
     needed = Notebook(every_step).needed_steps()
-    steps = [step for step in every_step if isinstance(step, (OnRanks, Push, Restart)) or step in needed]
+    steps = [step for step in every_step if isinstance(step, (OnRanks, PushStep, RestartStep)) or step in needed]
     if not any(checks.statements_of(steps, OnRanks)):
         raise OptionError(f"no cell of {source.name} runs on the ranks. Begin some with %%distributed")
     checks.check(steps, pool)
@@ -60,9 +60,9 @@ def write_script(source: Source, every_step: Sequence[NotebookStep], pool: PoolS
             blocks[step.cell].append(_on_ranks(step, rank))
         elif isinstance(step, Local):
             blocks[step.cell].append(writer.local(step))
-        elif isinstance(step, Push):
+        elif isinstance(step, PushStep):
             blocks[step.cell].append(writer.push(step))
-        elif isinstance(step, Restart):
+        elif isinstance(step, RestartStep):
             blocks[step.cell].append(writer.restart())
     local_cells = {step.cell for step in steps if not isinstance(step, OnRanks)}
     codes = {cell: "\n".join(filter(None, parts)).strip("\n") for cell, parts in blocks.items()}
@@ -108,7 +108,7 @@ def _printing_its_value(statement: Statement) -> str | None:
 
 def _takes_the_name_rank(step: NotebookStep) -> bool:
     """Return whether the step gives `rank` another meaning, as in `for rank in …` or the rank of a matrix."""
-    if isinstance(step, Push):
+    if isinstance(step, PushStep):
         return "rank" in step.names
     binding = (s for s in step.statements if "rank" in s.binds) if isinstance(step, OnRanks) else ()
     return any(ast.unparse(s.tree).removeprefix("rank = ") not in _ASK_FOR_THE_RANK for s in binding)

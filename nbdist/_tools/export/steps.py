@@ -55,19 +55,19 @@ class Local(NotebookStep):
 
 
 @dataclass(frozen=True, eq=False)
-class Push(NotebookStep):
+class PushStep(NotebookStep):
     names: list[str]
     ranks: list[int] | None
     scatter: bool
 
 
 @dataclass(frozen=True, eq=False)
-class Pull(NotebookStep):
+class PullStep(NotebookStep):
     names: list[str]
 
 
 @dataclass(frozen=True, eq=False)
-class Restart(NotebookStep):
+class RestartStep(NotebookStep):
     """The ranks lose their variables."""
 
 
@@ -176,11 +176,11 @@ class _Reader:
                 raise ValueError("the pool that it joins holds what other cells have made, and a script starts empty")
             case "dist_shutdown" | "dist_detach":
                 self.session = None
-                self.steps.append(Restart(cell))
+                self.steps.append(RestartStep(cell))
             case "dist_restart" if _parse(PoolMagics.dist_restart, escape).ranks:
                 raise ValueError("a script cannot replace some of its ranks")
             case "dist_restart" | "dist_reset":
-                self.steps.append(Restart(cell))
+                self.steps.append(RestartStep(cell))
             case "dist_restore":
                 raise ValueError("%dist_restore has no translation. Load a checkpoint in a distributed cell")
             case "dist_wait":
@@ -192,10 +192,10 @@ class _Reader:
                 if given.from_rank is not None:
                     raise ValueError("--from-rank has no translation. Use dist.broadcast in a distributed cell")
                 names, ranks = names_and_ranks(given)
-                self.steps.append(Push(cell, names, self._select(ranks), given.scatter))
+                self.steps.append(PushStep(cell, names, self._select(ranks), given.scatter))
             case "dist_pull":
                 given = _parse(VariableMagics.dist_pull, _with_unknowns(escape, "unknown"))
-                self.steps.append(Pull(cell, names_and_ranks(given)[0]))
+                self.steps.append(PullStep(cell, names_and_ranks(given)[0]))
             case "config" if setting := _SETTING.fullmatch(escape.line.strip()):
                 self._configure(*setting.groups())
             case "load_ext" if escape.line.strip() == "nbdistributed":
