@@ -287,3 +287,19 @@ def test_replicas_without_a_wrapper_are_mended_in_the_first_step_after_a_death(s
     after_a_death(session)
     obey(session, failure_of(session, "trainer.train(2, (1, 'before step', 0, 'raise'))").report)
     recovering.assert_trains_on(session)
+
+
+def test_a_zero_step_that_no_rank_finished_is_completed_by_the_owners(pair):
+    pair.run(recovering.TRAINER + "\ntrainer = Trainer('zero')\ntrainer.train(2)")
+    pair.run("zero = trainer.optimizer\nzero._sync_params = lambda: (vars(zero).pop('_sync_params'), 1 / 0)")
+    error = failure_of(pair, "trainer.train(1)")
+    assert "copies from the ranks that update each parameter" in str(error)
+    assert "cut short" not in pair.recover()
+    pair.run("trainer.schedule.step()\ntrainer.check()\ntrainer.train(2)\ntrainer.check()")
+
+
+def test_a_copy_of_a_step_that_was_cut_short_everywhere_is_not_called_sound(pair):
+    pair.run(faults.DDP_MODEL + "step(model, optimizer, 0)")
+    pair.run("optimizer.register_step_post_hook(lambda *_: (model.module[0].bias.data.add_(rank), 1 / 0))")
+    failure_of(pair, "step(model, optimizer, 1)")
+    assert "may be half done" in pair.recover()

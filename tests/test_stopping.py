@@ -75,6 +75,13 @@ def test_a_stop_says_which_step_it_is_finishing(session, finishing, tmp_path):
     assert session.diff("model").entries == ()
 
 
+def test_the_scheduler_follows_an_update_however_long_that_took(session):
+    session.run(faults.DDP_MODEL + "taken = []\nschedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)")
+    session.run("optimizer.register_step_post_hook(lambda *_: taken.append(time.sleep(1.5)))")
+    failure_of(session, "while True:\n    step(model, optimizer, 0)\n    schedule.step()", timeout=0.5)
+    session.run("assert schedule.last_epoch == len(taken)")
+
+
 def test_a_second_stop_acts_at_once_and_the_report_mends_what_it_cut(session, finishing):
     finishing.stop()
     error = stopped(finishing)

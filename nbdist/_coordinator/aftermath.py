@@ -15,6 +15,7 @@ from nbdist._protocol.training import Survey, quoted
 
 RECOVER = "%dist_recover"
 RESTORE = "%dist_restore"
+OWNERS = "the ranks that update each parameter"
 
 _NAMES_LISTED = 8
 _LOSSES_LISTED = 8
@@ -83,6 +84,7 @@ def problems(finding: ReplicaFinding) -> Iterator[str]:
         yield f"On {name_ranks(finding.cut_short)} an optimizer step of {name} was cut short, and may be half done."
     if copies := finding.copies:
         sources = name_ranks(copy.source for copy in copies)
+        sources = OWNERS if any(copy.from_owners for copy in copies) else sources
         kinds = {copy.key.kind for copy in copies}
         if kinds <= {training.RATES, training.SCHEDULE}:
             what, why = f"The learning rates of {name} differ", ", since only some took the scheduler's last step"

@@ -262,5 +262,8 @@ class Coordinator:
         loop.spawn(watch_hosts(pool))
         if pool.needs_healing:  # some ranks may be waiting in a rebuild that the others never heard of
             loop.spawn(healing.release_all(pool))
-        if job := self._running:
+        if (job := self._running) and job.kind is clients.Run and not job.cell:  # its client submits it again
+            pool.job = None
+            del pool.last_jobs[job.client]
+        elif job:
             loop.spawn(self._run(job, requests.resume_job(pool, job)))

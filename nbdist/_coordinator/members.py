@@ -61,6 +61,8 @@ class Member:
     pid: int | None = None
     registered: bool = False
     reachable: bool = False
+    is_new: bool = True
+    """It has never been reached, so it holds nothing of the user's."""
     stopped_since: float | None = None
     death: Death | None = None
     running: int | None = None

@@ -37,7 +37,8 @@ async def recover(pool: Pool, job: Job, named: Sequence[str]) -> list[str]:
         pool.counters, counters = [], [name for end in ends for name in end.value]
         holders = collections.defaultdict(list)
         for copy in copies:
-            holders[f"from rank {copy.source} to {name_ranks(copy.targets)}"].append(copy.holder)
+            way = aftermath.OWNERS if copy.from_owners else f"rank {copy.source} to {name_ranks(copy.targets)}"
+            holders[f"from {way}"].append(copy.holder)
         notes += [f"Copied {listed(names)} {way}." for way, names in holders.items()]
         notes += [f"Moved {listed(counters)} on by one step."] * bool(counters)
     refilled = bool(pool.lost_variables)

@@ -84,7 +84,7 @@ async def resume_job(pool: Pool, job: Job) -> clients.Finished:
     """For one that was running when the last coordinator died. A cell goes on; other work has to be asked for again."""
     if job.kind is clients.Run:
         return _ended(pool, job, await watch_cell(pool, job))
-    if any(member.running == job.cell for member in pool.members):
+    if job.cell and any(member.running == job.cell for member in pool.members):
         await watch_cell(pool, job)
     if issubclass(job.kind, clients.Transfer):
         pool.tell(pool.members, rq.ResolveTransfer(commit=False, reset_ddp=job.kind is clients.PushFrom, undo=True))

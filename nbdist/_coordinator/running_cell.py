@@ -77,6 +77,8 @@ class RunningCell:
         """Ever more rarely, since a rank that is merely busy gets every copy in the end."""
         if self.pool.now - self._sent > max(_SECONDS_UNTIL_A_REQUEST_IS_LOST, self.seconds / 4):
             self._send([m for m in self.running if not m.snapshot or m.snapshot.cell < self.number])
+            if self.pool.needs_healing:  # no operation is watched then, so every one must be refused
+                self.pool.tell(self.running, rq.Release(self.pool.generation))
 
     def last_known(self) -> list[RankView] | None:
         """Each rank's end brings its snapshot, so the common case needs no request. None where that is too little."""

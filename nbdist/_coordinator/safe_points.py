@@ -12,7 +12,7 @@ _SECONDS_TO_ANSWER = 0.5
 _SECONDS_UNTIL_IT_IS_SHOWN = 0.7
 _SECONDS_TO_CATCH_UP = 5.0
 _SECONDS_FOR_AN_UPDATE = 120.0
-_SECONDS_FOR_SCHEDULERS = 1.0  # a loop may do nothing but step one
+_MOST_SCHEDULER_STEPS = 30  # a loop may do nothing but step one
 _SECONDS_BETWEEN_LOOKS = 0.005
 
 
@@ -21,6 +21,7 @@ async def reach(cell: RunningCell) -> None:
     pool, job, began = cell.pool, cell.job, cell.pool.now
     limits: dict[int, dict[Site, int]] = {}
     progress: dict[int, Progress] = {}
+    scheduler_steps = 0
 
     def must_end() -> bool:
         return job.stop_requested or job.forced
@@ -34,7 +35,8 @@ async def reach(cell: RunningCell) -> None:
         answered = {member.rank: call.value for member, call in calls.items() if isinstance(call.value, Progress)}
         progress |= answered
         running, seconds = frozenset(m.rank for m in cell.running if m in calls), pool.now - began
-        plan = stopping.plan(progress, running, may_extend=seconds < _SECONDS_FOR_SCHEDULERS or not limits)
+        scheduler_steps += any(each.held_at and not each.held_at[0] for each in answered.values())
+        plan = stopping.plan(progress, running, may_extend=scheduler_steps <= _MOST_SCHEDULER_STEPS)
         limits, unready = plan.limits, {*plan.unready, *(running - answered.keys() if plan.step else ())}
         updating = any(each.in_step and not each.blocked for rank, each in answered.items() if rank in running)
         if not unready or seconds > (_SECONDS_FOR_AN_UPDATE if updating else _SECONDS_TO_CATCH_UP):

@@ -129,6 +129,7 @@ class Startup:
             shell, control = [await pool.ask(waiting, ping, patience, check) for ping in (rq.Ping(), rq.Urgent())]
             for member in waiting:
                 member.reachable = member.rank in shell and member.rank in control
+                member.is_new &= not member.reachable
             patience = min(2 * patience, 2.0)
             self._check(members)
 
@@ -170,8 +171,8 @@ class Startup:
         first, ranks = late[0], [member.rank for member in late]
         self._pool.command(first.host, hosts.DumpStack(first.rank))
         await self._pool.wait(lambda: first.dumped_stack is not None, 0.5)
-        self._pool.signal(late, "SIGKILL")  # its end brings its last output
-        await self._pool.wait(lambda: first.death, 2.0)
+        self._pool.signal((member for member in late if member.is_new), "SIGKILL")  # its end brings its last output
+        await self._pool.wait(lambda: first.death or not first.is_new, 2.0)
         death = Death(what, first.death.last_words if first.death else "", stack=first.dumped_stack or ())
         fail(f"{self._name(late)} {what} {self.deadline.within}.", ranks, last_words(ranks, death), [MORE_TIME])
 

@@ -144,9 +144,14 @@ class _Comparison:
             self._memory.chosen -= {self._weights[rank] for rank in parts}
             self._memory.chosen.add(self._weights[source])
             targets = tuple(rank for rank, part in parts.items() if part.checksum != parts[source].checksum)
-            names = {rank: self._copies[rank].name for rank in (source, *targets)}
-            finding.copies.append(Copy(names, key, holder, source, targets))
+            from_owners = key.kind == kinds.WEIGHTS and source in finding.cut_short and self._has_all_owners(key)
+            names = {rank: self._copies[rank].name for rank in (parts if from_owners else (source, *targets))}
+            finding.copies.append(Copy(names, key, holder, source, targets, from_owners))
             finding.apart |= len({self._copies[rank].position for rank in parts}) > 1
+
+    def _has_all_owners(self, key: PartKey) -> bool:
+        is_whole = set(key.peers) == set(self._parts[key]) and not self._finding.suspects
+        return is_whole and all(each.uses_zero for each in self._copies.values())
 
     def _are_replicas(self, key: PartKey, parts: Mapping[int, Part]) -> bool:
         if self._is_named:

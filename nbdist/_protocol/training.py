@@ -66,6 +66,7 @@ class Training:
     is_finite: bool = True
     suspect: str = ""
     """Why its weights may have been computed from an aborted operation."""
+    uses_zero: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class Copy:
     holder: str
     source: int
     targets: tuple[int, ...]
+    from_owners: bool = False
+    """No rank has finished ZeRO's step, so each parameter comes from the rank that updates it."""
 
 
 # Safe points

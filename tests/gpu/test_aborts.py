@@ -8,6 +8,7 @@ import pytest
 
 from support import PATIENCE, faults, wait_until
 from support.faults import PRELUDE, assert_works, failure_of
+from support.pools import in_coordinator
 
 BY_HAND = """
 def by_hand(number):
@@ -212,8 +213,12 @@ def test_an_error_in_the_middle_of_a_capture_ends_the_capture(pair):
     assert_works(pair)
 
 
-def test_a_kernel_that_no_abort_ends_is_named_and_the_next_cell_heals(pair):
-    cell = "if rank == 0:\n    with torch.cuda.stream(torch.cuda.Stream()): torch.cuda._sleep(26_000_000_000)\n"
+def test_a_kernel_that_no_abort_ends_is_named_and_the_next_cell_heals(nccl_pool, monkeypatch, tmp_path):
+    impatient = "from nbdist._coordinator import healing\nhealing._SECONDS_FOR_THE_GPUS = 0.5"
+    monkeypatch.setenv("PYTHONPATH", in_coordinator(tmp_path, impatient))
+    pair = nccl_pool(2, frozen_timeout=61)  # an option of its own gives it a pool of its own
+    pair.run(PRELUDE + "dist.all_reduce(t := ones(1))", timeout=PATIENCE)
+    cell = "if rank == 0:\n    with torch.cuda.stream(torch.cuda.Stream()): torch.cuda._sleep(8_000_000_000)\n"
     error = failure_of(pair, cell + "    dist.all_reduce(t)")
     assert "GPU of rank 0 is still running" in str(error) and "intact" not in str(error)
     assert_works(pair)

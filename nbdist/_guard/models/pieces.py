@@ -43,7 +43,7 @@ class _Held(NamedTuple):
 
 def pieces_of(bundle: Bundle, peers: Mapping[int, Peers], team: Peers, steps: Steps) -> Iterator[Piece]:
     """`peers` maps the id of each parameter to the ranks on which it should be equal."""
-    within_zero = {id(each.optim): each for each in bundle.optimizers if _is_zero(each) and hasattr(each, "optim")}
+    within_zero = {id(each.optim): each for each in bundle.optimizers if is_zero(each) and hasattr(each, "optim")}
     outer = [each for each in bundle.optimizers if id(each) not in within_zero]
     samples = [sample for optimizer in outer for sample in steps.history(optimizer).samples]
 
@@ -69,8 +69,8 @@ def pieces_of(bundle: Bundle, peers: Mapping[int, Peers], team: Peers, steps: St
         history = steps.history(optimizer)
         by_peers = collections.defaultdict(list)
         for parameter in parameters_of(optimizer):
-            by_peers[(dist.get_rank(),) if _is_zero(optimizer) else peers.get(id(parameter), ())].append(parameter)
-        position = steps.history(getattr(optimizer, "optim", optimizer) if _is_zero(optimizer) else optimizer).position
+            by_peers[(dist.get_rank(),) if is_zero(optimizer) else peers.get(id(parameter), ())].append(parameter)
+        position = steps.history(getattr(optimizer, "optim", optimizer) if is_zero(optimizer) else optimizer).position
         for spread, chosen in by_peers.items():
             which = optimizer, chosen, len(by_peers) == 1
             read, write = partial(_read_state, *which), partial(_write_state, *which)
@@ -88,7 +88,7 @@ def whole(key: PartKey, holder: Any, position: Position, samples: Mapping[Positi
     return Piece(key, holder, holder.state_dict, holder.load_state_dict, position, samples)
 
 
-def _is_zero(optimizer: Any) -> bool:
+def is_zero(optimizer: Any) -> bool:
     return has_base(optimizer, "ZeroRedundancyOptimizer")
 
 

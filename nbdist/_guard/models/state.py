@@ -13,7 +13,7 @@ from nbdist._guard import patches
 from nbdist._guard.models import finder
 from nbdist._guard.models.adapters import ADAPTERS
 from nbdist._guard.models.bundles import Bundle, bundles_of, name_of
-from nbdist._guard.models.pieces import Peers, Piece, pieces_of, whole
+from nbdist._guard.models.pieces import Peers, Piece, is_zero, pieces_of, whole
 from nbdist._guard.models.steps import Steps
 from nbdist._guard.models.tensors import fingerprint_state, is_finite
 from nbdist._protocol import training
@@ -106,6 +106,7 @@ class TrainingState:
             any(self._steps.history(optimizer).cut_short for optimizer in bundle.optimizers),
             all(is_finite(t) for p in entry.pieces if p.key.kind == training.WEIGHTS for t in p.read()),
             next(filter(None, (suspects.get(name_of(self.found, model)) for model in bundle.models)), ""),
+            any(map(is_zero, bundle.optimizers)),
         )
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist._guard.models import finder, gradients
+from nbdist._guard.models.pieces import is_zero
 from nbdist._guard.models.trainings import Trainings
 from nbdist._protocol.recovering import CopyParts
 from nbdist._protocol.training import OPTIMIZER, WEIGHTS
@@ -23,19 +24,27 @@ def copy_parts(request: CopyParts, trainings: Trainings, namespace: dict[str, An
     for copy in (copy for copy in request.copies if rank in copy.names):
         entry = entries[copy.names[rank]]
         piece = next(piece for piece in entry.pieces if piece.key == copy.key)
+        if copy.from_owners:
+            for zero in filter(is_zero, entry.bundle.optimizers):
+                zero._sync_params()
+                trainings.steps.history(zero).cut_short = False
+            gradients.drop_later(entry.bundle.parameters.values())
+            continue
         if rank == copy.source:
-            parts = values.dump({copy.holder: piece.read()}, namespace, bring_globals=False)
+            cut_short = any(trainings.steps.history(each).cut_short for each in entry.bundle.optimizers)
+            parts = values.dump({copy.holder: (piece.read(), cut_short)}, namespace, bring_globals=False)
             for target in copy.targets:
                 sending.send(parts, target)
             continue
         with torch.no_grad():
-            piece.write(values.load(sending.receive(copy.source), namespace, "cpu")[copy.holder])
+            state, cut_short = values.load(sending.receive(copy.source), namespace, "cpu")[copy.holder]
+            piece.write(state)
         if copy.key.kind in (WEIGHTS, OPTIMIZER):
-            rewritten.append(entry.bundle)
-    for bundle in rewritten:
+            rewritten.append((entry.bundle, cut_short))
+    for bundle, cut_short in rewritten:
         gradients.drop_later(bundle.parameters.values())
         for optimizer in bundle.optimizers:
-            trainings.steps.history(optimizer).cut_short = False
+            trainings.steps.history(optimizer).cut_short = cut_short  # a copy is no sounder than its source
     behind = [
         each for each in request.counters if rank in each.targets and _value(each.name, namespace) == each.value - 1
     ]
