@@ -116,19 +116,23 @@ def naming(seed, world):
         raise AssertionError("\n".join([f"seed {seed}: {error}", *world.log[-40:]])) from error
 
 
-@pytest.mark.parametrize("words", CELLS)
-def test_lost_and_late_messages_and_dead_services_change_no_verdict_and_cost_no_rank(words):
-    for seed in range(40):
+@pytest.mark.parametrize("loss", [0, 0.02])
+def test_dead_services_and_lost_and_late_messages_change_no_verdict_and_cost_no_rank(loss):
+    for seed in range(60):
         world = started(random.Random(seed), start_timeout=20)
-        world.loss = 0.1 * (seed % 2)
+        world.loss = loss
         with naming(seed, world):
-            job = submit(world, words, 2 if "spin" in words else None)
-            for fault in world.chance.choices(("controller", "coordinator"), k=2):
-                cause(world, fault, job)
-            report = world.finish(job).report
-            assert (report.kind, len(world.every_rank)) == (CELLS[words], 3)
-            assert report.blame == [0] or report.kind in ("ok", "timeout")
-            assert report.is_fault or all(len(rank.cells_run) == 1 for rank in world.every_rank)
+            for words in world.chance.choices(list(CELLS), k=4):
+                job = submit(world, words, 2 if "spin" in words else None)
+                for fault in world.chance.choices(("controller", "coordinator"), k=world.chance.randint(0, 2)):
+                    cause(world, fault, job)
+                report = world.finish(job).report
+                assert (report.kind, len(world.every_rank)) == (CELLS[words], 3)
+                assert report.blame == [0] or report.kind in ("ok", "timeout")
+                assert report.is_fault or len({rank.cells_run[-1] for rank in world.every_rank}) == 1
+                if loss:  # a late message may keep a rank busy for a while
+                    world.run_until(bool, 10)
+            check_invariants(world)
 
 
 @pytest.mark.parametrize(

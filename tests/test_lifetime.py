@@ -12,8 +12,10 @@ import psutil
 import pytest
 
 import nbdist
+from nbdist._protocol.listener import Listener
 from support import is_running, require, wait_until
 from support.notebook import Notebook
+from support.pools import coordinator_of, log_of
 
 CPU = {"CUDA_VISIBLE_DEVICES": ""}
 ALL_REDUCE = "total = torch.tensor([rank + 1])\ndist.all_reduce(total)\nassert total.item() == 3"
@@ -195,3 +197,39 @@ def test_a_save_on_a_full_disk_is_a_clear_error_and_the_earlier_one_stays(small_
     assert "No space left on device. Any earlier save is kept." in small_disk.attempt("%dist_save x").text
     small_disk.run("%dist_restore")
     small_disk.run("%%distributed\nassert x.tolist() == [rank] * 9")
+
+
+def test_a_killed_coordinator_costs_no_variable_no_cell_and_no_verdict(pool, tmp_path):
+    session = pool(2)
+    session.run("import os\nkept, runs = rank, 0")
+    coordinator_of(session).kill()
+    session.run(f"runs += 1\n{ALL_REDUCE}")
+    for last_line in (ALL_REDUCE, "if rank: dist.barrier()"):
+        gate = tmp_path / str(len(last_line))
+        waits = f"inside = 1\nwhile not os.path.exists({str(gate)!r}): pass\ndel inside"
+        session.submit(f"runs += 1\n{waits}\nprint('on')\n{last_line}")
+        wait_until(lambda: len(session.ranks_that_define("inside")) == 2)
+        kill(victim := coordinator_of(session))
+        wait_until(lambda: not is_running(victim))
+        gate.touch()
+        try:
+            result = session.wait()
+            assert last_line == ALL_REDUCE and result.stdout == {0: "on\n", 1: "on\n"}
+            assert "The pool's coordinator was killed by SIGKILL" in " ".join(result.report.pool)
+        except nbdist.HangError as error:
+            assert last_line != ALL_REDUCE and (error.report.kind, error.report.blame) == ("missing", [0])
+    session.run(f"assert (kept, runs) == (rank, 3)\n{ALL_REDUCE}")
+    assert "is judged missing, with the blame on ranks [0]" in log_of(session)
+
+
+def test_a_coordinator_that_does_not_answer_is_named_and_then_replaced(tmp_path, monkeypatch):
+    impatient = "if 'nbdist._launch' in sys.orig_argv[-1]:\n    from nbdist._launch import main\n"
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\n{impatient}    main._SECONDS_OF_SILENCE = 3")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    shown = []
+    monkeypatch.setattr(Listener, "progress", lambda _, text: shown.append(text))
+    with nbdist.start(1, quiet=True, env=CPU) as session:
+        session.run("kept = 1")
+        coordinator_of(session).suspend()
+        assert session.run("kept").results == {0: "1"}
+        assert any("has not answered" in text for text in shown) and "stopped answering" in log_of(session)

@@ -58,6 +58,7 @@ class Coordinator:
             self._apply(event)
         if now >= (expiry := self._expiry())[0]:
             self._end(expiry[1])
+        self._announce()
         loop.step()
         if pool.last_event - pool.last_saved_event > _EVENTS_BETWEEN_CHECKPOINTS + 10 * len(pool.members):
             pool.checkpoint()
@@ -242,12 +243,13 @@ class Coordinator:
         """Takes over from a coordinator that has died: its last checkpoint, and what the hosts have said since."""
         loop = self._loop
         self.pool = pool = pickle.loads(inheritance.pool)
-        pool.loop, pool.listener = loop, Publisher(loop, "")
+        pool.loop = loop
         if inheritance.job:
             saved_cell = pool.last_cell
             pool.job, pool.last_jobs, pool.last_cell, pool.carried = pickle.loads(inheritance.job)
             for rank in pool.job.ranks if pool.job.cell > saved_cell else ():
                 pool.members[rank].running = pool.job.cell
+        pool.listener = Publisher(loop, pool.job.id if pool.job else "")
         loop.emit(ConnectToEngines(pool.services, pool.keys))
         pool.links = {host.id: host for host in pool.hosts}
         for id in set(inheritance.hosts) - pool.links.keys():  # they were being started in the place of lost ones
@@ -258,7 +260,6 @@ class Coordinator:
             member.observing = None
         pool.log(f"the coordinator {inheritance.death.how}, and was started again")
         pool.restarts.append(hosts.ServiceRestarted("coordinator", inheritance.death))
-        pool.listener = Publisher(loop, pool.job.id)
         loop.spawn(watch_hosts(pool))
         if pool.needs_healing:  # some ranks may be waiting in a rebuild that the others never heard of
             loop.spawn(healing.release_all(pool))

@@ -42,6 +42,7 @@ async def heal(pool: Pool, job: Job) -> Aftermath:
         return await _heal(pool, job)
     finally:
         pool.log(f"healing ends {'unfinished' if pool.needs_healing else f'in generation {pool.generation}'}")
+        pool.checkpoint()
 
 
 async def _heal(pool: Pool, job: Job) -> Aftermath:

@@ -79,7 +79,7 @@ class Pool:
         self._sources: dict[str, Code] = {}
 
     def on_event(self, message: launcher.FromHost) -> None:
-        self.last_event = message.number or self.last_event
+        self.last_event = max(message.number, self.last_event)
         if (host := self.links.get(message.host)) is None:
             return
         host.silence = 0.0

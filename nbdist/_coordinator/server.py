@@ -58,7 +58,10 @@ class Server:
         self._events = EventLog(time.time_ns())  # the numbers go on from those of an earlier coordinator
         self._engines: EngineClient | None = None
         keys = Keys(secrets.token_hex(32), *(key.decode() for key in zmq.curve_keypair()))
-        self._core = Coordinator(self._launcher.receive(), keys, secrets.token_hex(12), time.monotonic())
+        setup: launcher.Setup = self._launcher.receive()
+        self._core = Coordinator(setup, keys, secrets.token_hex(12), time.monotonic())
+        if setup.inheritance and setup.inheritance.events:
+            self._launcher.send(launcher.OutputHandled(setup.inheritance.events[-1].number))
 
     def run(self) -> NoReturn:
         # That import takes a while, which is better spent while the supervisors import torch.
@@ -80,6 +83,8 @@ class Server:
         events = [self._on_client(*each) if isinstance(each, tuple) else each for each in arrived]
         for command in self._core.handle(filter(None, events), time.monotonic()):
             self._obey(command)
+        if numbers := [each.number for each in arrived if isinstance(each, launcher.FromHost) and each.is_output]:
+            self._launcher.send(launcher.OutputHandled(numbers[-1]))
 
     def _on_client(self, client: _Client, message: object) -> object:
         """The event for the state machine, if this is one."""

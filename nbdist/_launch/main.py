@@ -5,6 +5,7 @@ That is the links to the hosts, the clients' socket, and the checkpoint from whi
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import logging
@@ -29,7 +30,7 @@ from nbdist._protocol.facts import Death, describe_exit
 from nbdist._transport import wire
 from nbdist._transport.channel import Channel
 
-_NOT_KEPT = (hosts.Beat, hosts.Text, hosts.Published, hosts.Notice, hosts.Usage, hosts.StackDump)
+_NOT_KEPT = (hosts.Beat, hosts.Usage, hosts.StackDump)
 _LONGEST_TEMPORARY_FOLDER = 70  # a socket's whole path must fit in 104 bytes
 _SECONDS_OF_SILENCE = 10
 _SILENCES_UNTIL_IT_IS_REPLACED = 3  # one alone may be a suspension of the whole machine
@@ -64,6 +65,7 @@ class Launcher:
         self._checkpoint: bytes | None = None
         self._job_checkpoint: bytes | None = None
         self._events: list[protocol.FromHost] = []
+        self._output: collections.deque[protocol.FromHost] = collections.deque()
         self._last_event = 0
         self._failed_starts = 0
 
@@ -112,7 +114,7 @@ class Launcher:
             if isinstance(event, protocol.FromHost) and not isinstance(event.event, _NOT_KEPT):
                 self._last_event += 1
                 event = dataclasses.replace(event, number=self._last_event)
-                self._events.append(event)
+                (self._output if event.is_output else self._events).append(event)
             self._channel.send(event)
 
     def _serve(self) -> None:
@@ -126,7 +128,8 @@ class Launcher:
                     self._failed_starts += self._coordinator.returncode >= 0
                     if self._checkpoint is None or self._failed_starts >= _MOST_FAILED_STARTS:
                         break
-                    saved = self._checkpoint, self._job_checkpoint, tuple(self._events), tuple(self._links.launchers)
+                    events = sorted([*self._events, *self._output], key=lambda event: event.number)
+                    saved = self._checkpoint, self._job_checkpoint, tuple(events), tuple(self._links.launchers)
                     self._start_coordinator(protocol.Inheritance(death, *saved))
                 self._links.report_slurm()
         except Exception:
@@ -156,6 +159,9 @@ class Launcher:
                 with self._lock:
                     self._checkpoint, self._job_checkpoint = state, None
                     self._events = [event for event in self._events if event.number > number]
+            case protocol.OutputHandled(number):
+                while self._output and self._output[0].number <= number:
+                    self._output.popleft()
             case protocol.JobCheckpoint(state):
                 self._job_checkpoint, self._failed_starts = state, 0
             case protocol.Exit(reason):

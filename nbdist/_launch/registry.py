@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import glob
 import json
 import os
 import socket
@@ -39,7 +40,7 @@ def path_of(name: str) -> Path:
 
 
 def names() -> list[str]:
-    return sorted(path.stem for path in (state_folder() / "pools").glob("*.json"))
+    return sorted(Path(file).stem for file in glob.glob("*.json", root_dir=state_folder() / "pools"))
 
 
 def read(name: str) -> Entry | None:

@@ -17,6 +17,8 @@ _RUNS_PYTHON = re.compile(r"%+(time|timeit|capture|prun|run|whos?|autoreload|aim
 class Router:
     """An input transformer."""
 
+    has_side_effects = True  # IPython then leaves it out when it asks whether a terminal's input is complete
+
     def __init__(self, notebook: NBDist) -> None:
         self._notebook = notebook
         surroundings.before_cell(notebook.session)

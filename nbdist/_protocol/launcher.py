@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbdist._protocol.facts import Death
+from nbdist._protocol.hosts import Notice, Published, Text
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,11 @@ class JobCheckpoint:
     """The little that changes with every cell."""
 
     state: bytes
+
+
+@dataclass(frozen=True)
+class OutputHandled:
+    number: int
 
 
 @dataclass(frozen=True)
@@ -137,7 +143,11 @@ class FromHost:
     host: str
     event: object
     number: int = 0
-    """Events that change the pool's state are counted, and kept until a checkpoint includes them."""
+    """The launcher keeps an event until a checkpoint includes it, or for output, until it has been handled."""
+
+    @property
+    def is_output(self) -> bool:
+        return isinstance(self.event, (Text, Published, Notice))
 
 
 @dataclass(frozen=True)

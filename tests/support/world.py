@@ -131,7 +131,8 @@ class World:
 
     def _start_coordinator(self, setup):
         self.core = Coordinator(setup, hosts.Keys("key"), f"{next(self._order):024x}", self.now)
-        self.say(clients.Hello("a", "a.ipynb"))
+        for command in self.core.handle([FromClient("a", clients.Hello("a", "a.ipynb"))], self.now):
+            self._obey(command)
 
     def _obey(self, command):
         match command:
@@ -240,9 +241,9 @@ class World:
                 rank.released_through = max(rank.released_through, generation)
                 if rank.released and rank.doing == "sum":
                     self._end(rank, "released")
-            case rq.TakeStock():
+            case rq.GetHealingState():
                 world = rq.GroupSpec(rq.DEFAULT_CHANNEL, "0", (), "gloo")
-                reply = rq.Stock(self._snapshot(rank), (world,) * (rank.generation >= 0), frozenset())
+                reply = rq.HealingState(self._snapshot(rank), (world,) * (rank.generation >= 0), frozenset())
             case rq.Repair(generation):
                 if generation is not None:
                     assert generation > rank.generation, "a generation was built twice"
@@ -282,7 +283,7 @@ class World:
 
     def _snapshot(self, rank):
         self._members = getattr(self, "_members", None) or tuple(range(len(self.pool.members)))
-        op = Op("all_reduce", "world", rank.posted, self._members, waiter=1, binding=True)
+        op = Op("all_reduce", "world", rank.posted, self._members, waiter=1, must_match=True)
         return Snapshot(
             rank.number,
             rank.cell,

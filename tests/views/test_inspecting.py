@@ -39,11 +39,11 @@ def test_stacks_find_a_rank_that_native_code_has_silenced(notebook):
     )
     try:
         text = wait_until(
-            lambda: "native" in (text := notebook.run("%dist_stacks").text) and "in stuck" in text and text
+            lambda: "rank 0: waiting" in (text := notebook.run("%dist_stacks").text) and "in stuck" in text and text
         )
     finally:
         notebook.run("%dist_interrupt")
-    assert "rank 0: waiting" in text and "rank 1: running, in native code" in text and "re.match(" in text
+    assert "rank 1: running, in native code" in text and "re.match(" in text
 
 
 def test_stacks_branch_where_the_ranks_part():

@@ -1,0 +1,210 @@
+"""Pools that outlive their kernels."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pexpect
+import psutil
+import pytest
+
+import nbdist
+from nbdist._cli import main
+from nbdist._launch import registry
+from nbdist._protocol.clients import ReadLog
+from nbdist._tools.doctor import pools as doctor
+from support import PATIENCE, is_running, require, wait_until
+from support.notebook import Notebook
+
+CPU = {"CUDA_VISIBLE_DEVICES": ""}
+INIT = "%load_ext nbdist\n%dist_init -n 2 --env CUDA_VISIBLE_DEVICES= --keep shared"
+TRAIN = """%%distributed --background
+import os, time
+def after(name):
+    while not os.path.exists(os.path.join({folder!r}, name)): time.sleep(0.01)
+print("seen")
+after("first")
+print("missed")
+open(os.path.join({folder!r}, f"printed {{rank}}"), "w").close()
+after("second")
+print("live")
+assert rank == 0
+"""
+# It gives up root only after its imports, since the interpreter may lie in root's home.
+AS_NOBODY = """
+import os, pwd, socket, sys
+import nbdist._client, nbdist._views
+user = pwd.getpwnam("nobody")
+os.setgroups([]); os.setgid(user.pw_gid); os.setuid(user.pw_uid)
+for attempt in (lambda: nbdist.attach("shared"), lambda: socket.socket(socket.AF_UNIX).connect(sys.argv[1])):
+    try:
+        attempt()
+    except Exception as error:
+        print(error)
+"""
+
+
+@pytest.fixture(scope="module")
+def _kept():
+    session = nbdist.start(2, quiet=True, env=CPU, keep="shared")
+    session.detach()
+    yield
+    main(["stop", "shared"])
+
+
+@pytest.fixture
+def kept(_kept):
+    """A client of the module's pool."""
+    with nbdist.attach("shared", quiet=True) as session:
+        session.run("mine = rank")
+        yield session
+        session.interrupt()
+        session.run("assert mine == rank\ndist.barrier()")
+
+
+def family(name):
+    launcher = psutil.Process(registry.read(name).pid)
+    return [launcher, *launcher.children(recursive=True)]
+
+
+def test_a_pool_outlives_kernels_and_says_so(tmp_path, capsys):
+    init = "%load_ext nbdist\n%dist_init -n 2 --keep own"
+    with Notebook(tmp_path, CPU) as notebook:
+        assert "by itself after 12 hours with no client and no cell" in notebook.run(init).text
+        notebook.run("%%distributed\nmodel = torch.nn.Linear(2, 2)")
+        processes = family("own")
+        notebook.manager.restart_kernel()
+        notebook.client.wait_for_ready(PATIENCE)
+        assert "Attached to own: 2 ranks" in notebook.run(init).text
+        notebook.run("%%distributed\nmodel(torch.ones(2))\ndist.barrier()")
+        assert "Detached from own" in notebook.run("%dist_detach").text
+    assert main(["ps"]) == 0 and "kept as own" in capsys.readouterr().out
+    assert "own is running, with 2 ranks" in doctor.kept().finding
+    assert main(["stop", "own"]) == 0
+    wait_until(lambda: not any(map(is_running, processes)))
+    assert "own" not in registry.names()
+
+
+def test_after_a_sigkill_the_cell_goes_on_and_attaching_shows_what_nobody_saw(kept, tmp_path):
+    with Notebook(tmp_path) as first:
+        first.run(INIT)
+        cell = first.run(TRAIN.format(folder=str(tmp_path)))
+        first.until(lambda: "seen" in cell.text)
+        wait_until(lambda: "seen" not in str(kept._connection.ask(ReadLog(only_unseen=True))))
+        first.process.kill()
+    (tmp_path / "first").touch()
+    wait_until(lambda: len(list(tmp_path.glob("printed *"))) == 2)
+    with Notebook(tmp_path) as second:
+        attached = second.run(INIT)
+        assert "It is running In[2] for a kernel" in attached.text
+        second.until(lambda: "missed" in attached.text)
+        assert "%dist_wait follows it" in second.attempt("%%distributed\npass").text
+        (tmp_path / "second").touch()
+        assert "rank 1 raised AssertionError" in second.attempt("%dist_wait").text
+        assert "live" in attached.text and "seen" not in attached.text
+        log = second.run("%dist_log -r 1 --tail 2")
+        assert "[1] missed\n[1] live\n" in log.text and "seen" not in log.text and log.report["blame"] == [1]
+
+
+def test_a_report_that_nobody_saw_is_shown_once_and_opens_in_the_debugger(kept, new_notebook, tmp_path, capsys):
+    with nbdist.attach("shared", quiet=True) as starter:
+        starter.submit(f"import os\nwhile not os.path.exists({str(tmp_path / 'go')!r}): pass\nshare = 1 / rank")
+    (tmp_path / "go").touch()
+    wait_until(lambda: "idle" in kept.activity())
+    assert main(["status", "shared"]) == 0 and "rank 0 raised ZeroDivisionError" in capsys.readouterr().out
+    assert new_notebook.run("%load_ext nbdist\n%dist_attach shared").report["blame"] == [0]
+    assert "1000" in new_notebook.run("%dist_debug", answers=["p 1000 + rank", "q"]).text
+    assert new_notebook.run("%dist_detach\n%dist_attach shared").reports == []
+
+
+def test_several_clients_watch_and_one_runs(kept, tmp_path, capsys):
+    kept.submit(f"import os\nprint('begun')\nwhile not os.path.exists({str(tmp_path / 'go')!r}): pass\nprint('done')")
+    with nbdist.attach("shared", quiet=True) as watcher:
+        for request in (lambda: watcher.run("pass"), watcher.restart, lambda: watcher.pull("mine")):
+            with pytest.raises(nbdist.OptionError, match=rf"is running cell \d+ for .*pid {os.getpid()}"):
+                request()
+        assert main(["status", "shared"]) == 0 and "while not os.path.exists" in capsys.readouterr().out
+        (tmp_path / "go").touch()
+        assert watcher.wait().stdout[1].endswith("done\n") and kept.wait().stdout[1] == "begun\ndone\n"
+        kept.submit("while True: pass")
+        assert watcher.interrupt()
+        with pytest.raises(nbdist.Interrupted):
+            kept.wait()
+    with pytest.raises(nbdist.OptionError, match="%dist_attach shared"):
+        watcher.run("pass")
+
+
+def test_the_terminal_attaches_and_leaves(kept):
+    environment = {**os.environ, "IPY_TEST_SIMPLE_PROMPT": "1"}
+    terminal = pexpect.spawn(sys.executable, ["-m", "nbdist", "attach", "shared"], PATIENCE, env=environment)
+    terminal.expect(r"Attached to shared(?s:.*)In \[1\]")
+    terminal.sendline("from_the_terminal = 7 * 6")
+    terminal.expect(r"In \[2\]")
+    terminal.sendline("exit")
+    terminal.expect(pexpect.EOF)
+    terminal.close()
+    assert kept.pull("from_the_terminal") == [42, 42]
+
+
+def test_a_new_kernel_is_followed_into_its_folder(kept, tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        with Notebook(tmp_path) as notebook:
+            notebook.run(INIT)
+            notebook.run(f"%cd {name}")
+            notebook.run(f"%%distributed\nimport os\nassert os.getcwd().endswith('/{name}')")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"nbdist": "0.0.1"}, "runs nbdist 0.0.1, and this is"),
+        ({"version": 2}, "started by a newer nbdist"),
+        ({"hostname": "login2", "address": "/no/socket"}, "started on login2: attach from there"),
+        ({"version": None}, "cannot read"),
+    ],
+)
+def test_an_entry_that_does_not_fit_is_a_clear_error_and_stays(kept, change, words):
+    path = registry.path_of("other")
+    path.write_text(json.dumps({**json.loads(registry.path_of("shared").read_text()), "name": "other", **change}))
+    with pytest.raises(nbdist.OptionError, match=words):
+        nbdist.start(2, keep="other")
+    path.unlink()
+
+
+def test_bad_requests_leave_the_pool_untouched(kept, capsys):
+    with pytest.raises(nbdist.OptionError, match=r"other options \(--num-processes\)"):
+        nbdist.start(3, env=CPU, keep="shared")
+    for name, words in (("../x", "cannot name a pool"), ("absent", "no kept pool named absent. You have shared")):
+        assert main(["stop", name]) == 2 and words in capsys.readouterr().err
+
+
+def test_another_user_cannot_attach(kept):
+    require(sys.platform == "linux" and os.getuid() == 0, "acting as another user needs root on Linux")
+    command = [sys.executable, "-c", AS_NOBODY, registry.read("shared").address]
+    by_name, by_socket = subprocess.check_output(command, text=True, timeout=PATIENCE).splitlines()
+    assert "only a pool's owner can attach" in by_name and "Permission denied" in by_socket
+
+
+@pytest.mark.parametrize(("end", "words"), [("forgotten", "without a client or a cell"), ("killed", "have gone")])
+def test_the_end_of_a_pool_is_told_once(end, words):
+    nbdist.start(1, quiet=True, env=CPU, keep=end, keep_timeout=1 if end == "forgotten" else PATIENCE).detach()
+    processes = family(end)
+    if end == "killed":
+        processes[0].send_signal(signal.SIGKILL)
+    wait_until(lambda: not any(map(is_running, processes)))
+    with pytest.raises(nbdist.OptionError, match=f"no longer running: .*{words}"):
+        nbdist.start(1, keep=end)
+    assert end not in registry.names()
+
+
+def test_an_entry_of_format_1_opens():
+    stored = (
+        '{"name": "old", "address": "/a", "pid": 7, "hostname": "h", "nbdist": "1", "why_ended": "x", "version": 1}'
+    )
+    registry.path_of("old").parent.mkdir(parents=True, exist_ok=True)
+    registry.path_of("old").write_text(stored)
+    assert registry.read("old") == registry.Entry("old", "/a", 7, "h", "1", "x")
+    registry.path_of("old").unlink()
