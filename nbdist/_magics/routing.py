@@ -6,11 +6,14 @@ import re
 import sys
 import traceback
 
+from IPython.terminal.interactiveshell import TerminalInteractiveShell
+
 from nbdist._magics import surroundings
 from nbdist._magics.notebook import NBDist
 
 _HEADER = re.compile(r"%%(distributed|rank|local)\b")
 _FOR_THE_NOTEBOOK = re.compile(r"\s*(\w+\s*=\s*)?%+(dist_\w+|sync\b|timeline_\w+|config\b|\w*load_ext\s+nbdist)")
+_LEAVES = re.compile(r"\s*(exit|quit)(\(\))?\s*")
 _RUNS_PYTHON = re.compile(r"%+(time|timeit|capture|prun|run|whos?|autoreload|aimport|load_ext\s+autoreload)\b")
 
 
@@ -41,6 +44,8 @@ class Router:
         """For a cell without a header."""
         code = [line for line in lines if _is_code(line)]
         if not (self._notebook.auto and self._notebook.session and code) or any(map(_FOR_THE_NOTEBOOK.match, code)):
+            return False
+        if _LEAVES.fullmatch("".join(code)) and isinstance(self._notebook.shell, TerminalInteractiveShell):
             return False
         if code[0].startswith("%%"):
             return bool(_RUNS_PYTHON.match(code[0])) and find_header(code[1:])[1] is None
