@@ -15,7 +15,9 @@ _UNHEALTHY, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
-    given = parser.parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # `run` has a parser of its own, since the words after its script are the script's.
+    given = parser.parse_args(words[:1] if words[:1] == ["run"] else words, argparse.Namespace(words=words[1:]))
     if given.command is None:
         parser.print_help()
         return _BAD_INPUT
@@ -44,6 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     ):
         command(name, run, help).add_argument("name", nargs="?", help="it may be left out if you have only one")
     command("stop", _stop, "end a kept pool, with its variables and any cell that it runs").add_argument("name")
+
+    command("run", _run, "run a script in place of torchrun; a hang or an error ends it at once, with its cause")
 
     demo = command("demo", _demo, "copy the course's notebooks into a folder, overwriting nothing")
     demo.add_argument("folder", nargs="?", type=Path, default=Path("nbdist-course"), help="default: %(default)s")
@@ -79,6 +83,11 @@ def _stop(given: argparse.Namespace) -> None:
     from nbdist._tools import kept
 
     kept.stop(given.name)
+
+def _run(given: argparse.Namespace) -> int:
+    from nbdist._tools import run
+
+    return run.main(given.words)
 
 
 def _demo(given: argparse.Namespace) -> None:

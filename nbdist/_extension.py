@@ -18,10 +18,20 @@ from nbdist._magics.notebook import NBDist
 from nbdist._magics.pool import PoolMagics
 from nbdist._magics.recovery import RecoveryMagics
 from nbdist._magics.routing import Router
+from nbdist._magics.scripts import ScriptMagics
 from nbdist._magics.variables import VariableMagics
 from nbdist._tools.magics import ToolMagics
 
-_GROUPS = (PoolMagics, CellMagics, VariableMagics, RecoveryMagics, InspectingMagics, ToolMagics, NbdistributedMagics)
+_GROUPS = (
+    PoolMagics,
+    CellMagics,
+    ScriptMagics,
+    VariableMagics,
+    RecoveryMagics,
+    InspectingMagics,
+    ToolMagics,
+    NbdistributedMagics,
+)
 _loaded: dict[InteractiveShell, tuple[NBDist, contextlib.ExitStack]] = {}
 
 

@@ -10,7 +10,7 @@ import linecache
 import os
 import sysconfig
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import FrameType, TracebackType
 
@@ -21,14 +21,22 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _MOST_FRAMES = 60
 _SOURCE_WIDTH = 200
+_also_the_users: set[str] = set()
 
 
 @functools.lru_cache(maxsize=4096)
 def is_user_file(file: str) -> bool:
     if file.startswith("<"):
         return cell_label(file) is not None
+    if file.startswith(tuple(_also_the_users)):
+        return True
     generated = "torchinductor" in file
     return not (generated or file.startswith((PACKAGE, _STANDARD_LIBRARY)) or _installed_path(file))
+
+
+def count_as_the_users(prefixes: Iterable[str]) -> None:
+    _also_the_users.update(prefixes)
+    is_user_file.cache_clear()
 
 
 def _installed_path(file: str) -> str:

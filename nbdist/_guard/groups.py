@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import threading
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ class Group:
         """It was given a `device_id`, so it connects at once, and all its messages use the one communicator."""
         self.plugin_options: object = None
         """What the user passed for a backend other than NCCL."""
+        self.timeout: timedelta | None = None
+        """Only while a script runs."""
         self.point_at(handle)
         if spec.bound_to_gpu:
             self.bind(torch.device("cuda", torch.cuda.current_device()))

@@ -9,13 +9,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from nbdist._guard import internals, resolver, sites
+from nbdist._guard import internals, resolver, sites, timeouts
 from nbdist._guard.backends.nccl.launches import Launch
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.backends.transports import OTHER
@@ -50,6 +51,8 @@ class Guard:
         self.has_raised = False
         """The user's code has been told of the release."""
         self.network_failed = False
+        self.timed_out = ""
+        """The operation on NCCL that has outlasted a script's time-out, which counts as a failure of the network."""
         self.broken = False
         self.outcomes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         """Work that must not be waited for again: true if it completed, false if a recovery dropped it."""
@@ -80,6 +83,8 @@ class Guard:
             if self._forked:
                 raise RuntimeError("a forked child cannot use the process groups of its rank: communicate in the rank")
             self.has_raised = True
+            if self.network_failed and self.timed_out:
+                raise timeouts.CollectiveTimeout(self.timed_out)
             if self.network_failed:
                 raise Released("NCCL lost its connection to a peer. --env NCCL_DEBUG=WARN shows its own errors")
             raise Released("the process groups were released after a fault, and are not rebuilt yet")
@@ -149,7 +154,9 @@ class Guard:
 
     def nccl_has_failed(self) -> bool:
         if not (self.released or (self.gpu and self.gpu.frozen)):
-            self.network_failed = any(group.nccl_has_failed() for group in list(self.groups.values()))
+            self.timed_out = timeouts.overdue(self.gpu.launches() if self.gpu else ())
+            failed = (group.nccl_has_failed() for group in list(self.groups.values()))
+            self.network_failed = bool(self.timed_out) or any(failed)
         return self.network_failed and not self.released
 
     @property
@@ -215,11 +222,13 @@ class Guard:
         for record in records:
             record.abandoned = self.broken = True
 
-    def meet(self, name: str, channel_name: str, members: Sequence[int], text: str = "") -> int:
+    def meet(
+        self, name: str, channel_name: str, members: Sequence[int], text: str = "", timeout: timedelta | None = None
+    ) -> int:
         """Wait until every member is here too, before a native call that would block for good without them."""
         record = self.open_meeting(name, channel_name, members)
         record.text = text
-        self.wait(record, lambda *_: self.await_members(record))
+        self.wait(record, lambda *_: self.await_members(record, timeout))
         return record.seq
 
     def open_meeting(self, name: str, channel_name: str, members: Sequence[int], listed: bool = True) -> Record:
@@ -229,10 +238,17 @@ class Guard:
         record.code, record.line, record.via, _ = sites.locate(sys._getframe(1))
         return record
 
-    def await_members(self, meeting: Record) -> None:
+    def await_members(self, meeting: Record, timeout: timedelta | None = None) -> None:
         key = f"meet/{meeting.channel.id}/{meeting.seq}"
+        timeout = timeout or (meeting.group.timeout if meeting.group else None)
+
+        def check() -> None:
+            self.check()
+            if timeout and time.time() - meeting.posted > (seconds := timeout.total_seconds()):
+                raise dist.DistStoreError(f"Timed out after {seconds:g} s, waiting for the others in {meeting.name}")
+
         self.store.add(key, 1)
-        poll(lambda: self.store.add(key, 0) >= len(meeting.channel.members), self.check)
+        poll(lambda: self.store.add(key, 0) >= len(meeting.channel.members), check)
 
     def after_cell(self) -> None:
         """An exception may have cut a batch short, or come between an operation's record and its launch."""

@@ -33,6 +33,10 @@ def _role(file: str) -> str:
     return next((role for part, role in _ROLES.items() if part in path), _USER if is_user_file(file) else "")
 
 
+def forget_roles() -> None:
+    _role.cache_clear()
+
+
 def locate(caller: FrameType | None) -> tuple[CodeType | None, int, str, bool]:
     """The user's code and line, the feature, and whether DDP's native code made the call.
 

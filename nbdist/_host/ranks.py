@@ -14,6 +14,7 @@ import psutil
 
 from nbdist._host import faults
 from nbdist._host.capture import Capture
+from nbdist._host.passthrough import Passthrough
 from nbdist._host.children import Job, describe_exit
 from nbdist._machine import limits
 from nbdist._protocol import hosts
@@ -21,7 +22,8 @@ from nbdist._protocol.facts import Death, Frame
 from nbdist._transport import wire
 
 CELL_BEGINS = b"begin\n"
-"""A line on the uplink that is for the supervisor alone."""
+OUTPUT_UNCHANGED = b"unchanged\n"
+"""Lines on the uplink that are for the supervisor alone."""
 
 _PIPE_BYTES = 1 << 16
 _SECONDS_TO_DUMP = 0.1
@@ -50,11 +52,12 @@ class RankProcess:
         self._send = send
         self._dump_file = scratch / f"rank-{self.rank}.stack"
         self._dump_due: float | None = None
-        self._capture = Capture(
+        self._for_cells = Capture(
             scratch / f"rank-{self.rank}.log",
             settings.output_budget,
             lambda stream, text: self._tell(hosts.Text(self.rank, stream, text)),
         )
+        self._capture: Capture | Passthrough = self._for_cells
         self._unread = bytearray()
         self._kills_before = limits.out_of_memory_kills()
         out, child_out, err, child_err, self._uplink, child_link = _open_channels()
@@ -108,7 +111,9 @@ class RankProcess:
                 self._tell(hosts.StackDump(self.rank, faults.split_dump(self._dump_file.read_text())[1]))
 
     def signal(self, number: int) -> None:
-        os.kill(self.pid, number)  # safe: the id stays ours until we reap it
+        """A script's children get it too, as under torchrun. The id is safe, since it stays ours until we reap it."""
+        with_children = isinstance(self._capture, Passthrough) and number != faults.DUMP_SIGNAL
+        (os.killpg if with_children else os.kill)(self.pid, number)
 
     def dump_stack(self) -> None:
         if self._dump_due is None:
@@ -142,8 +147,11 @@ class RankProcess:
         # The rank waits for our answer, so what is in its pipes now is exactly what it printed before this.
         self._drain()
         if line == CELL_BEGINS:
+            self._capture = self._for_cells
             self._capture.begin_cell()
             self._kills_before = limits.out_of_memory_kills()
+        elif line == OUTPUT_UNCHANGED:
+            self._capture = Passthrough(self.rank, self._tell)
         else:
             self._send(line)
         with contextlib.suppress(OSError):

@@ -6,7 +6,7 @@ import argparse
 import functools
 import itertools
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from IPython.core import magic_arguments
@@ -23,8 +23,11 @@ def option(*names: str, **settings: Any) -> Decorator:
     return decorator
 
 
-def parsed(*options: Decorator) -> Decorator:
-    """The method gets the parsed options in place of the line, and `?` lists them."""
+def parsed(*options: Decorator, with_command: bool = False) -> Decorator:
+    """The method gets the parsed options in place of the line, and `?` lists them.
+
+    `with_command` leaves the first word that is no option, and all after it, unparsed in `command`.
+    """
 
     def decorate(method: Magic) -> Magic:
         described = method
@@ -36,7 +39,11 @@ def parsed(*options: Decorator) -> Decorator:
         @plain_errors
         @functools.wraps(described)
         def magic(self: object, line: str = "", *cell: str) -> Any:
-            return method(self, parser.parse_args(_words(line, parser)), *cell)
+            words, command = split_command(_split(line, parser), parser) if with_command else (_split(line, parser), [])
+            arguments = parser.parse_args(join_foreign_values(words, parser))
+            if with_command:
+                arguments.command = command
+            return method(self, arguments, *cell)
 
         return magic
 
@@ -54,14 +61,37 @@ def plain_errors(method: Magic) -> Magic:
     return magic
 
 
+def split_command(words: Sequence[str], parser: argparse.ArgumentParser) -> tuple[list[str], list[str]]:
+    """Our options, and a script with its own. argparse would take the script's `--s` for an abbreviation of ours."""
+    known, index = parser._option_string_actions, 0
+    while index < len(words) and (word := words[index]).startswith("-"):
+        index += 1
+        if word == "--":
+            return list(words[: index - 1]), list(words[index:])
+        action = known.get(word) or next((known[name] for name in known if word[2:] and name.startswith(word)), None)
+        following = words[index] if index < len(words) else ""
+        if action and action.nargs == "?":  # only --slurm, whose value begins with an option of salloc's
+            index += following.startswith("-") and (" " in following or following.partition("=")[0] not in known)
+        elif action:
+            index += action.nargs != 0
+    return list(words[:index]), list(words[index:])
+
+
 def _words(line: str, parser: argparse.ArgumentParser) -> list[str]:
+    return join_foreign_values(_split(line, parser), parser)
+
+
+def _split(line: str, parser: argparse.ArgumentParser) -> list[str]:
     """As a shell reads them, up to a comment. IPython's own splitting keeps the quotes."""
     lexer = shlex.shlex(line, posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     try:
-        written = list(itertools.takewhile(lambda word: not word.startswith("#"), lexer))
+        return list(itertools.takewhile(lambda word: not word.startswith("#"), lexer))
     except ValueError as error:
         raise OptionError(f"cannot read the options of {parser.prog}: {str(error).lower()}") from None
+
+
+def join_foreign_values(written: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
     words: list[str] = []
     for word in written:
         # argparse would read the value in `--slurm "-n 2"` as an option of ours.

@@ -249,6 +249,8 @@ class Text(RankEvent):
     stream: str
     """`stdout`, `stderr`, or `note` for a line that stands where output was cut."""
     text: str
+    data: bytes | None = None
+    """For a script's output that is not UTF-8: the bytes that were written."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ def live_agents(
     in_backward = any(_is(top, "autograd/graph.py", "_engine_run_backward") for top in frames.values())
     for ident, stack in stacks.items():
         is_main = ident == threading.main_thread().ident
-        aside = not _find(stack, "shell.py", "run_notebook_cell") if is_main else not (ident in threads or in_backward)
+        in_cell = _find(stack, "shell.py", "run_notebook_cell") or _find(stack, "scripts/runner.py", "run_script")
+        aside = not in_cell if is_main else not (ident in threads or in_backward)
         if aside and ident not in blocked and _runs_code_that_communicates(stack):
             agents.append("a callback")
     if signal.getitimer(signal.ITIMER_REAL)[0] and callable(signal.getsignal(signal.SIGALRM)):
@@ -107,6 +108,8 @@ def joins_a_thread(frame: FrameType | None, blocked: Mapping[int, FrameType | No
     for entry, _ in traceback.walk_stack(frame) if frame else ():
         if _is(entry, "/threading.py", "join"):
             return entry.f_locals.get("timeout") is None and entry.f_locals["self"].ident in blocked
+        if _is(entry, "/threading.py", "_shutdown"):  # a script has ended, and waits for all but the daemons
+            return any(thread.ident in blocked and not thread.daemon for thread in threading.enumerate())
         if _is(entry, "concurrent/futures/_base.py", "result"):
             stacks = (inner for top in blocked.values() if top for inner, _ in traceback.walk_stack(top))
             running = [inner.f_locals["self"].future for inner in stacks if _is(inner, "futures/thread.py", "run")]

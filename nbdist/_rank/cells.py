@@ -34,6 +34,9 @@ class Cells:
         self.cell = 0
         self.last_failure: tuple[int, BaseException] | None = None
         """The only traceback that is kept, since each pins its tensors."""
+        self.stop_signal = signal.SIGINT
+        self.has_exited = False
+        """A script has ended as its process would have, so the threads that it left count for nothing."""
         self._guard = guard
         self._gpu = Evidence(guard.gpu) if guard.gpu else None
         self._uplink = uplink
@@ -72,7 +75,8 @@ class Cells:
         internals.world().group_count = max(internals.world().group_count, request.group_count)
         self._uplink.begin_cell()
         self._began = began, total = time.time(), self._guard.journal.total
-        self._half_reduced = False
+        self._half_reduced = self.has_exited = False
+        self.stop_signal = signal.SIGINT
         self._steps.begin_cell(request.cell)
         if self._held_cell == request.cell:
             self._steps.hold({}, blocked=False)
@@ -90,6 +94,11 @@ class Cells:
         if self._guard.journal.total > total or not self._period[0]:
             self._period = (began, time.time(), total)
         return value, failure
+
+    def end_as_exited(self) -> None:
+        """For work that has succeeded, but will never return."""
+        self.has_exited = True
+        self._end(None, None)
 
     def _end(self, failure: Failure | None, value: Any) -> None:
         self._task = None
@@ -139,7 +148,7 @@ class Cells:
     def interrupt(self, cell: int) -> None:
         self._stop_cell = cell
         if self.cell == cell and self._task is not None:
-            signal.pthread_kill(self._main, signal.SIGINT)
+            signal.pthread_kill(self._main, self.stop_signal)
 
     def hold(self, request: Hold) -> Progress:
         self._held_cell = request.cell
@@ -179,7 +188,7 @@ class Cells:
             cell=cell,
             version=version,
             free=moved or (task is not None and not main_is_blocked),
-            agents=tuple(others),
+            agents=() if self.has_exited else tuple(others),
             posted=posted,
             uncounted=journal.uncounted,
             pending=pending,

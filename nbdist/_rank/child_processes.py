@@ -54,9 +54,14 @@ def note_pools_port(url: str | None) -> None:
 def _by_value_while_spawning(_: object, value: object) -> Any:
     """A spawned child has no `__main__` in which to look a cell's class up by name."""
     definition = isinstance(value, (type, types.FunctionType)) and getattr(value, "__module__", "") == "__main__"
-    if definition and multiprocessing.context.get_spawning_popen() is not None:
+    if definition and multiprocessing.context.get_spawning_popen() is not None and not _main_is_a_script():
         return _define, (cloudpickle.dumps((value, _classes_it_uses(value))),)
     return NotImplemented
+
+
+def _main_is_a_script() -> bool:
+    """The child then imports it, and copies would be other classes than those that its own code names."""
+    return vars(sys.modules["__main__"]).get("__loader__") is not None and hasattr(sys.modules["__main__"], "__file__")
 
 
 def _classes_it_uses(value: object) -> list[type]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
@@ -11,10 +12,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from nbdist._guard import generations, internals, patches
+from nbdist._guard import generations, internals, patches, timeouts
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._protocol.requests import DEFAULT_CHANNEL, NCCL_AND_GLOO
+from nbdist._protocol.scripts import Standalone
 from nbdist._rank import child_processes
 from nbdist._rank.rpc import Rpc
 from nbdist._rank.subgroups import Subgroups
@@ -30,6 +32,8 @@ class Rendezvous:
         self._uplink = uplink
         self._pid = os.getpid()
         self._subgroups = Subgroups(guard, uplink)
+        self._in_script = False
+        self._may_step_aside = False
 
     def install(self) -> None:
         with patches.feature("rendezvous"):
@@ -80,6 +84,20 @@ class Rendezvous:
         internals.set_default_group(None)
         internals.world().group_count = 0
 
+    @contextlib.contextmanager
+    def for_script(self, standalone: Standalone | None) -> Iterator[None]:
+        """A script finds no default group, gets the backend that it asks for, and its time-outs hold."""
+        subgroups = self._subgroups
+        self._in_script = subgroups.keeps_timeouts = True
+        self._may_step_aside = subgroups.keeps_default_timeouts = standalone is not None
+        internals.set_default_group(None)
+        try:
+            yield
+        finally:
+            self._in_script = self._may_step_aside = subgroups.keeps_timeouts = False
+            for group in [group for group in self._guard.groups.values() if group.timeout]:
+                timeouts.limit(group, None)
+
     def after_cell(self) -> None:
         self._subgroups.close_destroyed()
         self._restore_default_group()
@@ -92,18 +110,54 @@ class Rendezvous:
         return next((group for group in self._guard.groups.values() if group.spec.channel == DEFAULT_CHANNEL), None)
 
     def _init_process_group(self, arguments: dict[str, Any]) -> None:
+        if self._in_script and dist.is_initialized():
+            raise ValueError("trying to initialize the default process group twice!")
+        if self._may_step_aside and self._is_for_other_ranks(arguments):
+            self._step_aside(arguments)
+            return
         self._check_identity("init_process_group", arguments["rank"], arguments["world_size"], arguments["init_method"])
-        if not dist.is_initialized():
-            self._guard.meet("init_process_group", "init_process_group", range(self._plan.world_size))
-            self._restore_default_group()
         asked, default = str(arguments["backend"]).lower(), self._default_group()
+        timeout = self._subgroups.timeout_for(arguments["timeout"], asked)
+        if not dist.is_initialized():
+            self._guard.meet("init_process_group", "init_process_group", range(self._plan.world_size), "", timeout)
+            self._restore_default_group()
+        if self._in_script and not self._pool_serves(asked):
+            handle = dist.new_group(timeout=arguments["timeout"], backend=asked, pg_options=arguments["pg_options"])
+            internals.set_default_group(handle)
+            if group := self._guard.groups.get(handle):
+                self._subgroups.bind(group, arguments["device_id"], "init_process_group")
+            return
+        if default and timeout:
+            timeouts.limit(default, timeout)
         if default and not self._plan.guard:
             generations.set_timeout(default, arguments["timeout"] or internals.NEVER)
         if default and default.has_nccl:
             self._set_up_nccl(default, asked, arguments["pg_options"], arguments["device_id"])
         without_nccl = "nccl" in asked and "nccl" not in self._plan.backend
         served = f" NCCL is not in use here, so {self._plan.backend} serves." if without_nccl else ""
-        self._uplink.notice(f"init_process_group joined the pool's own group; no address or port is needed.{served}")
+        joined = (
+            "" if self._in_script else "init_process_group joined the pool's own group; no address or port is needed."
+        )
+        if joined or served:
+            self._uplink.notice(f"{joined}{served}".strip())
+
+    def _pool_serves(self, asked: str) -> bool:
+        """gloo stands in for NCCL where the pool has none."""
+        return asked in ("none", "undefined", self._plan.backend) or "nccl" in asked
+
+    def _is_for_other_ranks(self, arguments: dict[str, Any]) -> bool:
+        """A group on a store, file or port of its own, in which the ranks have other numbers."""
+        has_own_store = arguments["store"] is not None or not (arguments["init_method"] or "env:").startswith("env:")
+        numbers = (arguments["rank"], self._plan.rank), (arguments["world_size"], self._plan.world_size)
+        return has_own_store and any(given not in (-1, None, actual) for given, actual in numbers)
+
+    def _step_aside(self, arguments: dict[str, Any]) -> None:
+        """From here on the rank makes its groups as a fork does, with torch alone."""
+        self._uplink.notice("The script's group has other ranks than the job, so its hangs are not detected.")
+        self._pid = 0
+        self._hide_the_ranks_groups()
+        self._guard.groups.clear()
+        internals.init_process_group(**arguments)
 
     def _set_up_nccl(self, default: Group, asked: str, options: Any, device: Any) -> None:
         if default.spec.backend == NCCL_AND_GLOO:
@@ -120,7 +174,10 @@ class Rendezvous:
         if handle is not None and handle is not dist.group.WORLD:
             self._subgroups.destroy(handle)
             return
-        for other in [other for other in self._guard.groups if default and other is not default.handle]:
+        # A script's default group on another backend is only hidden too.
+        for other in [
+            other for other in self._guard.groups if default and other not in (default.handle, dist.group.WORLD)
+        ]:
             self._subgroups.destroy(other)
         if default and default.is_bound:
             default.bind(None)

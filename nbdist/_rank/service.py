@@ -21,6 +21,8 @@ from nbdist._guard.recovery import Recovery
 from nbdist._protocol import recovering, saves
 from nbdist._protocol import requests as rq
 from nbdist._protocol.hosts import StartRank
+from nbdist._protocol.surroundings import Surroundings
+from nbdist._protocol.scripts import Script
 from nbdist._rank import borrowed_frames, child_processes, debugger, notebook_magics
 from nbdist._rank.cells import Cells
 from nbdist._rank.compare import compare
@@ -29,6 +31,7 @@ from nbdist._rank.recovering.sketches import Sketcher
 from nbdist._rank.recovering.units import Units
 from nbdist._rank.rendezvous import Rendezvous
 from nbdist._rank.saving.saver import Saver
+from nbdist._rank.scripts.runner import Runner
 from nbdist._rank.transfer import Transfer
 from nbdist._rank.uplink import Uplink
 
@@ -52,6 +55,7 @@ class Service:
         self._rendezvous = Rendezvous(self._guard, uplink)
         self._rendezvous.install()
         self._cells = Cells(self._guard, uplink, self._namespace, self._trainings.steps)
+        self._scripts = Runner(self._guard, self._cells, self._rendezvous, uplink, self._namespace, scratch)
         self._transfer = Transfer(self._namespace, self._device)
         self._saver = Saver(plan, scratch, self._trainings, self._namespace)
         child_processes.install(scratch)
@@ -131,6 +135,8 @@ class Service:
     async def _work(self, request: rq.RunCell) -> object:
         self._recovery.begin_cell()
         match request.work:
+            case Script() as script:
+                self._run_script(script)
             case rq.Code() as code:
                 with self._saver.periodically(code.save, self._uplink.notice):
                     if (error := await self._kernel.shell.run_notebook_cell(request.cell, code)) is not None:
@@ -153,13 +159,25 @@ class Service:
                 return self._transfer.pack(pack)
         return None
 
+    def _run_script(self, script: Script) -> None:
+        if isinstance(script.surroundings, Surroundings):
+            self._kernel.shell.follower.follow(script.surroundings)
+        try:
+            self._scripts.run_script(script)
+        except BaseException:
+            graphs.end_open_capture()
+            raise
+
     def _after_cell(self, request: rq.RunCell, failed: bool) -> None:
         debugger.stop_tracing()
         self._guard.after_cell()
         self._rendezvous.after_cell()
-        self._send_sketches(request.work.source if isinstance(request.work, rq.Code) else "", failed)
+        work = request.work
+        if not (isinstance(work, Script) and work.standalone and not work.standalone.is_kept):
+            source = work.source if isinstance(work, rq.Code) else ""
+            self._send_sketches(None if isinstance(work, Script) else source, failed)
 
-    def _send_sketches(self, source: str, failed: bool) -> None:
+    def _send_sketches(self, source: str | None, failed: bool) -> None:
         """Reading a GPU that is still at work would make the cell wait, perhaps for good."""
         gpu = self._guard.gpu
         may_ask = self._device.type == "cuda" and not (failed or self._guard.broken or (gpu and gpu.busy))

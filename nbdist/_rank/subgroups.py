@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from nbdist._guard import generations, internals, patches
+from nbdist._guard import generations, internals, patches, timeouts
 from nbdist._guard.backends.nccl import connections, graphs, launching
 from nbdist._guard.backends.nccl.launches import Launch
 from nbdist._guard.errands import Errand, discard
@@ -29,6 +30,16 @@ class Subgroups:
         self._guard = guard
         self._plan = guard.plan
         self._uplink = uplink
+        self.keeps_timeouts = False
+        """While a script runs, those that it gives hold."""
+        self.keeps_default_timeouts = False
+        self._timeout: timedelta | None = None
+        """Of the group that is being made. torch has put its default in place of None before `_create` sees it."""
+
+    def timeout_for(self, given: timedelta | None, backend: str) -> timedelta | None:
+        if not self.keeps_timeouts:
+            return None
+        return given or (timeouts.default_for(backend) if self.keeps_default_timeouts else None)
 
     def install(self) -> list[tuple[Any, Callable[[dict[str, Any]], Any]]]:
         """Returns torch's functions, each with what should take its place."""
@@ -91,9 +102,17 @@ class Subgroups:
 
     def _new_group(self, arguments: dict[str, Any]) -> Any:
         """On NCCL and with no backend named, it has both of the default group's, and calls itself what that does."""
-        inherits = self._guard.gpu and not arguments["backend"]
+        default = self._guard.groups.get(dist.group.WORLD)
+        inherits = self._guard.gpu and not arguments["backend"] and (default is None or default.has_nccl)
         backend = self._plan.backend if inherits else arguments["backend"]
-        handle = internals.new_group(**{**arguments, "backend": backend})
+        timeout = self.timeout_for(arguments["timeout"], str(arguments["backend"] or dist.get_backend()))
+        self._timeout = timeout
+        try:
+            handle = internals.new_group(**{**arguments, "backend": backend})
+        finally:
+            self._timeout = None
+        if timeout and handle in self._guard.groups:
+            timeouts.limit(self._guard.groups[handle], timeout)
         if arguments["timeout"] and not self._plan.guard and handle in self._guard.groups:
             generations.set_timeout(self._guard.groups[handle], arguments["timeout"])
         if inherits and handle in self._guard.groups:
@@ -143,7 +162,7 @@ class Subgroups:
             arguments.update(backend=dist.Backend(backend), backend_options=None)
         key = f"{int(name):08}" if name.isdigit() else name
         key = f"{key}:{digest(members):x}"
-        seq = guard.meet("new_group", f"new_group/{key}", members, _listed(members))
+        seq = guard.meet("new_group", f"new_group/{key}", members, _listed(members), self._timeout)
         spec = GroupSpec(f"{key}:{guard.generation}.{seq}", name, members, backend)
 
         try:

@@ -11,7 +11,7 @@ import sys
 import threading
 
 from nbdist._guard.errands import POLL_SECONDS
-from nbdist._host.ranks import CELL_BEGINS
+from nbdist._host.ranks import CELL_BEGINS, OUTPUT_UNCHANGED
 from nbdist._protocol import hosts
 from nbdist._transport import wire
 
@@ -42,6 +42,10 @@ class Uplink:
     def begin_cell(self) -> None:
         self.interrupt_is_due = False
         self._send_line(CELL_BEGINS)
+
+    def pass_output_unchanged(self) -> None:
+        """Until the next cell."""
+        self._send_line(OUTPUT_UNCHANGED)
 
     def ask(self, text: str, kind: str) -> str:
         """Ask in the notebook's input box."""

@@ -29,7 +29,7 @@ from nbdist._tools.export.escapes import (
 )
 from nbdist._tools.export.sources import Cell, Source
 
-_CHANGE_THE_POOL = re.compile(r"dist_(init|mode|push|pull|reset|restart|restore|shutdown)")
+_CHANGE_THE_POOL = re.compile(r"dist_(init|mode|push|pull|reset|restart|restore|run|shutdown)")
 _SAVE_EVERY = re.compile(r"--save-every[ =]+\S+")
 _ONLY_FOR_A_NOTEBOOK = re.compile(r"dist_\w+|sync|timeline_\w+|config|\w*load_ext")
 _SETTING = re.compile(r"NBDist\.(auto|num_processes|backend|env|gpu_ids)\s*=\s*(.+)")
@@ -180,6 +180,11 @@ class _Reader:
                 self.steps.append(Restart(cell))
             case "dist_restore":
                 raise ValueError("%dist_restore has no translation. Load a checkpoint in a distributed cell")
+            case "dist_run":
+                raise ValueError(
+                    "%dist_run has no translation, since its script runs as it is under `nbdist run` or torchrun. "
+                    "To build on it, import it in a distributed cell"
+                )
             case "dist_wait":
                 self._in_background = None
             case "dist_interrupt" if self._in_background and not self._has_run:

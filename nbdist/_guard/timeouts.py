@@ -1,0 +1,37 @@
+"""A group's time-out, for scripts. In a cell none applies, since it would kill a rank whose peer is in the debugger."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from datetime import timedelta
+
+from nbdist._guard import internals
+from nbdist._guard.backends.nccl.launches import Launch
+from nbdist._guard.groups import Group
+
+
+class CollectiveTimeout(BaseException):
+    """No Exception, since under torchrun NCCL's watchdog ends the process, which no handler could catch either."""
+
+
+def default_for(backend: str) -> timedelta:
+    timeout: timedelta = internals.c10d._get_default_timeout(backend)
+    return timeout
+
+
+def limit(group: Group, timeout: timedelta | None) -> None:
+    """gloo keeps the time itself. NCCL's watchdog must not, as its errors would keep the pool from healing."""
+    group.timeout = timeout
+    for transport, backend in group.backends().items():
+        if not transport.on_stream and hasattr(backend, "_set_default_timeout"):
+            backend._set_default_timeout(min(timeout or internals.NEVER, internals.NEVER))
+
+
+def overdue(launches: Iterable[Launch]) -> str:
+    """Describes an operation on the GPU that has outlasted its group's time-out, counted from its call as in torch."""
+    for record in (launch.records[0] for launch in launches if launch.records and not launch.done):
+        timeout = record.group.timeout if record.group else None
+        if timeout and time.time() - record.posted > timeout.total_seconds():
+            return f"{record.name} #{record.seq} ran into its group's time-out of {timeout.total_seconds():g} s"
+    return ""

@@ -1,0 +1,35 @@
+"""A script, as work for the ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from nbdist._protocol.requests import Code
+
+
+@dataclass(frozen=True)
+class Standalone:
+    """The ranks were started for this one script, so it has their processes to itself, as under torchrun."""
+
+    is_kept: bool = False
+    """They stay after a failure, so the script's end must leave its variables."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    error_folder: str = ""
+    """Under it lies each rank's TORCHELASTIC_ERROR_FILE. By default that is in the pool's temporary folder."""
+    one_stream: bool = False
+    """stdout and stderr go to the same file. Only a shared pipe keeps them in order."""
+
+
+@dataclass(frozen=True)
+class Script(Code):
+    """Runs as `__main__`."""
+
+    source: str = ""
+    label: str = ""
+    target: str = ""
+    """A path, or the name of a module."""
+    arguments: tuple[str, ...] = ()
+    is_module: bool = False
+    standalone: Standalone | None = None
+    """None on a notebook's pool, which goes on afterwards."""

@@ -1,0 +1,1 @@
+"""Runs a script on a rank as `python script.py` would."""

@@ -1,0 +1,72 @@
+"""What Python does between a script's last line and the end of its process. A rank's process goes on."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import io
+import logging
+import multiprocessing.util
+import threading
+import traceback
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+_finalize: Any = weakref.finalize
+
+
+class Exit:
+    """Make it before the script starts, so that it can tell the script's own things from the rank's."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._finalizers = set(_finalize._registry)
+        self._files = weakref.WeakSet(_open_files())
+        # The rank has dropped the supervisor's handlers. These two are registered only when first imported.
+        atexit.register(logging.shutdown)
+        atexit.register(vars(multiprocessing.util)["_exit_function"])
+
+    def run_handlers(self) -> None:
+        """After the threads that are no daemons have ended."""
+        vars(threading)["_shutdown"]()
+        atexit._run_exitfuncs()
+
+    def flush_files(self) -> None:
+        for file in _open_files():
+            if file not in self._files:
+                with contextlib.suppress(Exception):  # it is closed, or only for reading
+                    file.flush()
+
+    def drop_variables(self) -> None:
+        """So that a temporary folder is removed, and a compressed file that was left open gets its last block."""
+        threading.excepthook = lambda _: None  # Python would have frozen the daemons that now lose their globals
+        for finalizer in reversed(list(_finalize._registry)):
+            if finalizer not in self._finalizers and finalizer.atexit:
+                try:
+                    finalizer()
+                except Exception:
+                    traceback.print_exc()
+        self.flush_files()
+        for name in [name for name in self._namespace if not name.startswith("__")]:
+            self._namespace.pop(name, None)
+        gc.collect()
+
+
+def join_threads(earlier: Collection[threading.Thread]) -> None:
+    """For a pool that goes on. An executor's workers end only with the process, so they are left."""
+    while threads := [t for t in threading.enumerate() if not (t.daemon or t in earlier or _serves_an_executor(t))]:
+        threads[0].join()
+
+
+def _serves_an_executor(thread: threading.Thread) -> bool:
+    owner = getattr(thread, "_target", None) or type(thread)
+    return str(getattr(owner, "__module__", "")).startswith("concurrent.futures")
+
+
+def _open_files() -> list[Any]:
+    """Quick, since the objects from before the fork are frozen, and so not listed."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
+    return [value for value in objects if type(value) in kinds]

@@ -1,0 +1,81 @@
+"""Gives a script the modules that a new process would import, although the rank has imported many already."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import linecache
+import os
+import pkgutil
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+
+from nbdist._guard import frames, sites
+
+_NEVER_REPLACED = {"__main__", "nbdist", "torch", *sys.builtin_module_names}
+
+
+class Imports:
+    def __init__(self) -> None:
+        self._stamps: dict[str, tuple[str, object]] = {}
+        """The user's modules that earlier scripts have imported, each with its file and that file's state."""
+
+    @contextlib.contextmanager
+    def from_folder(self, folder: str) -> Iterator[None]:
+        self._forget_if_edited()
+        importlib.invalidate_caches()
+        linecache.checkcache()
+        shadowed = _take_shadowed(folder)
+        before, had_working_folder = set(sys.modules), "" in sys.path
+        sys.path[:] = [folder, *filter(None, sys.path)]
+        try:
+            yield
+        finally:
+            for name in sys.modules.keys() - before:
+                if (file := _file_of(sys.modules[name])).endswith(".py") and frames.is_user_file(file):
+                    self._stamps[name] = file, _stamp(file)
+            sys.modules.update(shadowed)
+            # The folder stays, though last, since the script's functions may import from it later.
+            sys.path[:] = dict.fromkeys([*[""] * had_working_folder, *(e for e in sys.path if e != folder), folder])
+
+    def _forget_if_edited(self) -> None:
+        """All of them, since an unchanged module may hold names from an edited one."""
+        if any(_stamp(file) != stamp for file, stamp in self._stamps.values()):
+            for name in self._stamps:
+                sys.modules.pop(name, None)
+            self._stamps.clear()
+
+
+def count_as_the_users(module: str) -> None:
+    """Reports point at the user's lines, and the package that -m runs is the user's even if it is installed."""
+    package = module.partition(".")[0]
+    with contextlib.suppress(ImportError, ValueError):  # running it will say what is wrong
+        if package not in _NEVER_REPLACED and (spec := importlib.util.find_spec(package)):
+            folders = [folder + os.sep for folder in spec.submodule_search_locations or ()]
+            frames.count_as_the_users(folders or filter(None, [spec.origin]))
+            sites.forget_roles()
+
+
+def _take_shadowed(folder: str) -> dict[str, ModuleType]:
+    """A `comm.py` or a `profile.py` beside the script must win over the one that the rank's IPython uses."""
+    own = {found.name for found in pkgutil.iter_modules([folder])} - _NEVER_REPLACED
+    taken = {name for name in own & sys.modules.keys() if not _file_of(sys.modules[name]).startswith(folder + os.sep)}
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in taken}
+
+
+def _file_of(module: object) -> str:
+    """Without getattr, which wakes lazy modules."""
+    try:
+        return str(object.__getattribute__(module, "__dict__").get("__file__") or "")
+    except AttributeError:
+        return ""
+
+
+def _stamp(file: str) -> object:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size

@@ -1,0 +1,68 @@
+"""Makes the rank's namespace a script's `__main__`, and runs the script in it."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import importlib.machinery
+import io
+import os
+import pkgutil
+import runpy
+import socket
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from nbdist._protocol.scripts import Script
+
+_OF_A_MODULE = ("__doc__", "__package__", "__loader__", "__spec__")
+_OF_A_FILE = ("__file__", "__cached__")
+
+
+@contextlib.contextmanager
+def emptied(namespace: dict[str, Any]) -> Iterator[None]:
+    """The script sees no earlier variable. Those that it does not replace come back afterwards.
+
+    It runs in the very same dictionary, so that its functions and later cells share their globals.
+    """
+    earlier = dict(namespace)
+    namespace.clear()
+    namespace.update(dict.fromkeys(_OF_A_MODULE), __name__="__main__", __builtins__=builtins)
+    try:
+        yield
+    finally:
+        for name in (*_OF_A_MODULE, *_OF_A_FILE):  # or a later cell's spawned children would import the script
+            namespace.pop(name, None)
+        namespace.update({name: value for name, value in earlier.items() if name not in namespace})
+
+
+def first_on_path(script: Script) -> str:
+    """What Python puts at `sys.path[0]`."""
+    if script.is_module:
+        return os.getcwd()
+    if _is_archive(script.target):
+        return os.path.abspath(script.target)
+    return os.path.dirname(os.path.realpath(script.target))
+
+
+def execute(script: Script, namespace: dict[str, Any]) -> None:
+    if script.is_module or _is_archive(script.target):
+        # The interpreter calls this for -m. The public `run_module` would use a namespace of its own.
+        name = script.target if script.is_module else "__main__"
+        vars(runpy)["_run_module_as_main"](name, alter_argv=script.is_module)
+        return
+    path = os.path.join(os.getcwd(), script.target)
+    try:
+        with io.open_code(path) as file:
+            source = file.read()
+    except OSError as error:
+        problem = f"cannot open {path} on {socket.gethostname()} ({error.strerror}). Every host needs the script"
+        raise type(error)(problem) from None
+    namespace.update(__file__=path, __cached__=None, __loader__=importlib.machinery.SourceFileLoader("__main__", path))
+    exec(compile(source, path, "exec", dont_inherit=True), namespace)
+
+
+def _is_archive(path: str) -> bool:
+    """A folder or a zip file, of which Python runs `__main__.py`."""
+    return os.path.exists(path) and pkgutil.get_importer(os.path.abspath(path)) is not None

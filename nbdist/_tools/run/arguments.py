@@ -1,0 +1,94 @@
+"""The command line: torchrun's options, those of %dist_init, and a few of our own."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from nbdist._errors import OptionError
+from nbdist._magics.parsing import join_foreign_values, split_command
+from nbdist._magics.pool import PoolMagics
+
+ENDING_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+
+_WITHOUT_EFFECT = ("rdzv-backend", "rdzv-endpoint", "rdzv-conf", "master-port", "local-addr", "monitor-interval")
+_REFUSED = {
+    "no_python": "only Python code can be watched. Give the script, or -m and the module behind the command",
+    "logs_specs": "its plug-ins are torchrun's. Use --log-dir, --redirects and --tee",
+    "event_log_handler": "there are no elastic events. --report FILE.json records how the job ended",
+    "numa_binding": "ranks are not pinned. Use `numactl nbdist run …`, or os.sched_setaffinity in the script",
+    "auto": "it chooses where a notebook's cells run. Leave it out",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message}. `nbdist run --help` lists the options")
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    options, command = split_command(words, parser)
+    given = parser.parse_args(join_foreign_values(options, parser))
+    for name, reason in _REFUSED.items():
+        if getattr(given, name) not in (None, False, "null"):
+            raise OptionError(f"--{name.replace('_', '-')} has no meaning here: {reason}")
+    if not command:
+        raise OptionError("name a script, as in: nbdist run --nproc-per-node 4 train.py --lr 3e-4")
+    given.script, *given.arguments = command
+    return given
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="nbdist run",
+        usage="nbdist run [OPTIONS] [-m] SCRIPT [ARGS]",
+        description="Run a script as torchrun does. A hang or an error ends the job at once, with its cause.",
+        epilog=f"One node needs no rendezvous, so these are accepted and have no effect: --standalone, --run-path, "
+        f"{', '.join(f'--{name}' for name in _WITHOUT_EFFECT)}.",
+        parents=[vars(PoolMagics.dist_init)["parser"]],
+        conflict_handler="resolve",
+    )
+    parser.add_argument("--auto", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--keep", metavar="NAME", help="a job that fails stays under this name, for %%dist_attach")
+    parser.add_argument("--report", metavar="FILE", help="write how the job ended, as .json or .html")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="stop the job after this long")
+    torchrun = parser.add_argument_group("as for torchrun, also with underscores and as PET_ variables")
+
+    def add(name: str, *short: str, default: Any = None, help: str = argparse.SUPPRESS, **settings: Any) -> None:
+        underscored = name.replace("-", "_")
+        variable = f"PET_{underscored.upper()}"
+        default = os.environ.get(variable, default)
+        if settings.get("action") == "store_true":
+            if not str(default or 0).isdecimal():
+                raise OptionError(f"{variable} must be 0 or 1, not {default!r}")
+            default = bool(int(default or 0))
+        torchrun.add_argument(*short, f"--{name}", default=default, help=help, **settings)
+        if underscored != name:
+            torchrun.add_argument(f"--{underscored}", default=default, help=argparse.SUPPRESS, **settings)
+
+    add("nproc-per-node", metavar="N", help="ranks on each host: a number, gpu, cpu or auto; default: 1")
+    add("nnodes", metavar="N", help="1, or as many as --hosts or --slurm give")
+    add("module", "-m", action="store_true", help="SCRIPT names a module, as for python -m")
+    add("max-restarts", type=int, default=0, metavar="N", help="start a job that fails again, so many times")
+    add("role", default="default", help="the value of ROLE_NAME")
+    add("rdzv-id", metavar="ID", help="the value of TORCHELASTIC_RUN_ID")
+    add("log-dir", metavar="DIR", help="where the logs of --redirects and --tee go")
+    add("redirects", "-r", default="0", metavar="STREAMS", help="to logs: 1 stdout, 2 stderr, 3 both; or as 0:1,1:3")
+    add("tee", "-t", default="0", metavar="STREAMS", help="to logs, and to the console with the rank's label")
+    add("local-ranks-filter", default="", metavar="RANKS", help="show only these local ranks on the console")
+    for stream in ("stdout", "stderr"):
+        add(f"duplicate-{stream}-filters", default="", metavar="WORDS", help="copy the lines of --tee that hold one")
+    add("signals-to-handle", default=ENDING_SIGNALS, metavar="NAMES", help="pass these on, and then end the job")
+    add("shutdown-timeout", type=float, metavar="SECONDS", help="from such a signal to SIGKILL; default: 30")
+    add("virtual-local-rank", action="store_true", help="each rank sees only its own GPU, and LOCAL_RANK is 0")
+    add("start-method", choices=("fork", "spawn", "forkserver"), help="by default fork, where that is safe")
+    add("master-addr", "-a", metavar="ADDRESS", help="with several hosts: this machine's address, as they reach it")
+    add("node-rank", type=int, default=0)
+    for name in (*_WITHOUT_EFFECT, "logs-specs", "event-log-handler", "numa-binding"):
+        add(name)
+    for name in ("standalone", "run-path", "no-python"):
+        add(name, action="store_true")
+    return parser

@@ -1,0 +1,90 @@
+"""Writes the ranks' output as they wrote it: to our own streams, and to the log files."""
+
+from __future__ import annotations
+
+import collections
+import os
+import select
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from nbdist._protocol.hosts import Notice, Text
+from nbdist._protocol.listener import Listener, Output
+from nbdist._tools.run.logs import LogSettings
+
+_DESCRIPTORS = {"stdout": 1, "stderr": 2}
+
+
+def say(text: str) -> None:
+    """nbdist's own words go to stderr, and never among the script's results."""
+    try:
+        _write(2, f"{text}\n".encode(sys.stderr.encoding or "utf-8", "replace"))
+    except OSError:  # nobody is left to tell
+        return
+
+
+class Console(Listener):
+    def __init__(
+        self, settings: LogSettings, folder: Path | None, local_ranks: Sequence[int], give_up: Callable[[], None]
+    ) -> None:
+        self.problem = ""
+        """Why output could not be written, which fails the job as it would fail the script."""
+        self._settings = settings
+        self._folder = folder
+        self._local_ranks = local_ranks
+        self._give_up = give_up
+        self._notices: set[str] = set()
+        self._lines: dict[tuple[int, str], bytes] = collections.defaultdict(bytes)
+        """The unfinished ones, of --tee."""
+
+    def output(self, event: Output) -> None:
+        if isinstance(event, Notice) and event.text not in self._notices:
+            self._notices.add(event.text)
+            say(f"nbdist: {event.text}")
+        elif isinstance(event, Text) and event.stream not in _DESCRIPTORS:
+            say(f"nbdist: {event.text}")
+        elif isinstance(event, Text) and not self.problem:
+            try:
+                self._route(event.rank, event.stream, event.data or event.text.encode())
+            except OSError as error:
+                self.problem = f"cannot write to {error.filename or event.stream}: {error.strerror}"
+                self._give_up()
+
+    def _route(self, rank: int, stream: str, data: bytes) -> None:
+        settings, local_rank = self._settings, self._local_ranks[rank]
+        is_shown = settings.shown is None or local_rank in settings.shown
+        is_teed = settings.tee.has(local_rank, stream)
+        if is_teed or settings.redirects.has(local_rank, stream):
+            self._log(f"{rank}/{stream}.log", data)
+            if is_teed and is_shown:
+                self._tee(rank, stream, data)
+        elif is_shown:
+            _write(_DESCRIPTORS[stream], data)
+
+    def _tee(self, rank: int, stream: str, data: bytes) -> None:
+        label, shown = self._settings.label(rank, self._local_ranks[rank]), []
+        for piece in data.splitlines(keepends=True):
+            begun = self._lines.pop((rank, stream), b"")
+            shown.append(piece if begun else label + piece)
+            if not piece.endswith((b"\n", b"\r")):
+                self._lines[rank, stream] = begun + piece
+            elif any(word in begun + piece for word in self._settings.filters[stream]):
+                self._log(f"filtered_{stream}.log", label + begun + piece)
+        _write(_DESCRIPTORS[stream], b"".join(shown))
+
+    def _log(self, name: str, data: bytes) -> None:
+        """Opened each time, since a large job has more logs than a process may hold open."""
+        if self._folder:
+            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with open(self._folder / name, "ab") as file:
+                file.write(data)
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:  # another user of the pipe, such as ssh, has made it non-blocking
+            select.select([], [descriptor], [])

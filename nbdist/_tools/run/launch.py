@@ -1,0 +1,139 @@
+"""Turns the command line into what is to be started, or says why it cannot be."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import signal
+import uuid
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbdist._client.scripts import describe_script
+from nbdist._errors import OptionError
+from nbdist._launch.options import Options, ScriptLayout, check_seconds
+from nbdist._launch.placement import visible_devices
+from nbdist._machine.survey import survey_host
+from nbdist._magics.pool import given_options
+from nbdist._protocol.scripts import Script
+from nbdist._tools.run.logs import LogSettings, read_log_settings
+from nbdist._tools.run.reporting import check_report_file
+
+_ONE_COMMAND = (
+    "one command starts every node here. Run it once, with --hosts gpu1,gpu2 or --slurm, "
+    "and leave out --node-rank and the rendezvous"
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    options: Options
+    script: Script
+    environment: dict[str, str]
+    logs: LogSettings
+    report_file: Path | None
+    timeout: float | None
+    max_restarts: int
+    ending_signals: frozenset[signal.Signals]
+    seconds_after_a_signal: float
+    seconds_after_a_fault: float
+    """For the handlers of the ranks that are still at work. Only if asked for, since a fault should end the job."""
+
+
+def read_launch(given: Namespace) -> Launch:
+    options = _options(given)
+    _check_nodes(given, options)
+    if given.max_restarts < 0:
+        raise OptionError(f"--max-restarts cannot be {given.max_restarts}: give 0 or more")
+    check_seconds("--timeout", given.timeout)
+    run_id = given.rdzv_id if given.rdzv_id and not given.standalone else str(uuid.uuid4())
+    environment = {
+        "ROLE_NAME": given.role,
+        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_MAX_RESTARTS": str(given.max_restarts),
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": given.signals_to_handle,
+    }
+    grace = _shutdown_timeout(given.shutdown_timeout)
+    return Launch(
+        options,
+        describe_script(given.script, given.arguments, given.module, options),
+        environment,
+        read_log_settings(given, run_id),
+        check_report_file(given.report),
+        given.timeout,
+        given.max_restarts,
+        frozenset(map(_signal, filter(None, given.signals_to_handle.split(",")))),
+        30.0 if grace is None else grace,
+        grace or 0.0,
+    )
+
+
+def _options(given: Namespace) -> Options:
+    names = {field.name for field in dataclasses.fields(Options) if field.init}
+    chosen = given_options({name: value for name, value in vars(given).items() if name in names})
+    has_hosts = any(chosen.get(name) for name in ("hosts", "hostfile", "slurm"))
+    if not has_hosts:
+        chosen.pop("master_addr", None)
+    if chosen.get("start_method") == "forkserver":
+        chosen["start_method"] = "fork"  # which is from a server here too
+    if python := os.environ.get("PYTHON_EXEC"):
+        chosen.setdefault("python", python)
+    if given.nproc_per_node is None:
+        per_host = None if has_hosts or "num_processes" in chosen or "gpu_ids" in chosen else 1
+    elif "num_processes" in chosen:
+        raise OptionError("-n counts all ranks, and --nproc-per-node (or PET_NPROC_PER_NODE) those of a host: give one")
+    else:
+        per_host = _per_host(given.nproc_per_node, has_hosts, chosen["env"])
+    return Options(**chosen, script_layout=ScriptLayout(per_host, given.virtual_local_rank))
+
+
+def _per_host(text: str, has_hosts: bool, environment: dict[str, str]) -> int | None:
+    """None stands for a rank on each GPU."""
+    if text.isdecimal():
+        return int(text)
+    if text not in ("auto", "gpu", "cpu"):
+        raise OptionError(f"--nproc-per-node takes a number, gpu, cpu or auto, not {text!r}")
+    if has_hosts:
+        if text == "cpu":
+            raise OptionError("with several hosts, give --nproc-per-node a number, or count as in --hosts a:8,b:16")
+        return None
+    facts = survey_host()
+    gpus = len(visible_devices(facts, {**facts.environment, **environment}))
+    if text == "gpu" and not gpus:
+        raise OptionError("--nproc-per-node gpu found no GPU that torch can use. Give a number")
+    return gpus if gpus and text != "cpu" else facts.cpus
+
+
+def _check_nodes(given: Namespace, options: Options) -> None:
+    if given.node_rank:
+        raise OptionError(f"--node-rank has no meaning here: {_ONE_COMMAND}")
+    if given.nnodes is None:
+        return
+    if not (match := re.fullmatch(r"([1-9]\d*)(?::(\d+))?", given.nnodes)):
+        raise OptionError(f"--nnodes takes a number of nodes, not {given.nnodes!r}")
+    if match[2] and match[2] != match[1]:
+        raise OptionError(f"--nnodes {given.nnodes} has no meaning here: a job has a fixed size, and {_ONE_COMMAND}")
+    if options.salloc_arguments():
+        raise OptionError(f'--nnodes has no meaning beside salloc\'s options. Write --slurm "-N {match[1]} …"')
+    hosts = len(options.host_list) or int(os.environ.get("SLURM_JOB_NUM_NODES", match[1]))
+    if hosts != int(match[1]):
+        if options.hosts or options.hostfile or options.slurm:
+            raise OptionError(f"--nnodes is {match[1]}, but the job has {hosts}. Leave --nnodes out")
+        raise OptionError(f"--nnodes {given.nnodes} needs hosts: {_ONE_COMMAND}")
+
+
+def _shutdown_timeout(given: float | None) -> float | None:
+    text = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") if given is None else str(given)
+    if text is not None and not re.fullmatch(r"\d+(\.\d*)?", text):
+        raise OptionError(f"--shutdown-timeout (or TORCH_ELASTIC_SHUTDOWN_TIMEOUT) takes seconds, not {text!r}")
+    return None if text is None else float(text)
+
+
+def _signal(name: str) -> signal.Signals:
+    number = signal.Signals.__members__.get(name.strip())
+    if number in (None, signal.SIGKILL, signal.SIGSTOP):
+        raise OptionError(f"--signals-to-handle cannot handle {name!r}: give names such as SIGTERM,SIGUSR1")
+    assert number is not None
+    return number
