@@ -19,7 +19,7 @@ NAMES = {
     "ProcessGroup._set_default_backend ProcessGroup._set_group_name ProcessGroup._device_types "
     "Reducer._reset_state Reducer._check_reducer_finalized Reducer._push_all_rebuilt_params Reducer._rebuild_buckets",
     "torch.distributed.distributed_c10d": "_world.group_count _world.pg_group_ranks _world.pg_coalesce_state "
-    "_update_default_pg _resolve_process_group _unregister_process_group _get_split_source _new_group_with_tag "
+    "_get_default_timeout _update_default_pg _resolve_process_group _unregister_process_group _get_split_source _new_group_with_tag "
     "_world.pg_map _world.pg_names _world.pg_backend_config _world.pg_to_tag _world.tags_to_pg",
     "torch.amp": "GradScaler._check_scale_growth_tracker",
     "torch.optim": "Optimizer.profile_hook_step",
@@ -34,6 +34,11 @@ NAMES = {
     "torch.distributed.fsdp._fully_shard._fsdp_state": "FSDPState",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group": "FSDPParamGroup._to_sharded",
     "torch.distributed.pipelining.schedules": "_PipelineSchedule",
+    "asyncio": "_enter_task _leave_task _set_running_loop",
+    "multiprocessing.util": "_exit_function",
+    "runpy": "_run_module_as_main",
+    "threading": "_shutdown",
+    "weakref": "finalize._registry",
     "ipyparallel.engine.app": "Kernel IPEngine.init_connector IPEngine.init_signal IPEngine.out_stream_factory",
     "ipyparallel.controller.hub": "Hub.register_engine Hub.finish_registration",
     "ipykernel.kernelbase": "Kernel._publish_status Kernel.pre_handler_hook",

@@ -4,10 +4,11 @@ import argparse
 import collections
 import statistics
 
-from speed import alone, guard, rivals
+from speed import alone, guard, rivals, scripts
 
 PARTS = {
     "start": rivals.start,
+    "scripts": scripts.start,
     "cells": rivals.cells,
     "guard": guard.overhead,
     "faults": alone.faults,

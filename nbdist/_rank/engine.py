@@ -61,14 +61,14 @@ def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dum
     from nbdist._rank.service import Service
     from nbdist._rank.uplink import Uplink
 
-    uplink = Uplink(start.plan.rank, link)
+    uplink, environment = Uplink(start.plan.rank, link), dict(os.environ)
 
     def on_start(kernel: RankKernel) -> Service:
         _restore_environment()
         atexit._clear()  # the supervisor's and the shell's; from here on they are the user's
         _divert_output(kernel.session, uplink)
         kernel.shell.follower = Follower(start.plan.environment, uplink.notice)
-        return Service(start, scratch, uplink, kernel)
+        return Service(start, scratch, uplink, kernel, environment)
 
     # The user's IPython profile is for their notebook: its start-up files may well load nbdist.
     inherited = os.environ.get("IPYTHONDIR")

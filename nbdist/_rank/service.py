@@ -37,7 +37,10 @@ from nbdist._rank.uplink import Uplink
 
 
 class Service:
-    def __init__(self, start: StartRank, scratch: Path, uplink: Uplink, kernel: Any) -> None:
+    def __init__(
+        self, start: StartRank, scratch: Path, uplink: Uplink, kernel: Any, environment: dict[str, str]
+    ) -> None:
+        """`environment` is the one from before the engine, which sets variables for a notebook's sake."""
         plan = start.plan
         self._kernel = kernel
         self._uplink = uplink
@@ -55,7 +58,9 @@ class Service:
         self._rendezvous = Rendezvous(self._guard, uplink)
         self._rendezvous.install()
         self._cells = Cells(self._guard, uplink, self._namespace, self._trainings.steps)
-        self._scripts = Runner(self._guard, self._cells, self._rendezvous, uplink, self._namespace, scratch)
+        self._scripts = Runner(
+            self._guard, self._cells, self._rendezvous, uplink, self._namespace, scratch, environment
+        )
         self._transfer = Transfer(self._namespace, self._device)
         self._saver = Saver(plan, scratch, self._trainings, self._namespace)
         child_processes.install(scratch)

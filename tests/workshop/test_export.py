@@ -256,6 +256,7 @@ def test_the_script_says_how_to_run_it(export, options, command):
         ),
         (["k = 1\ndef f(): return k\n%dist_push f", "k = 2\nx = f()\n%dist_push x"], "Push `k` too"),
         (["%dist_restore"], "%dist_restore has no translation"),
+        (["%dist_run train.py --lr 3"], "%dist_run has no translation"),
         (["%%distributed --background\npass", "%dist_interrupt"], "it stops cell 3"),
         ([tagged("x = 1\n%dist_push x\n1 / 0", "raises-exception")], "before its push or after it"),
     ],

@@ -14,6 +14,10 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from nbdist._host.faults import DUMP_SIGNAL
+
+_PASSED_ON = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
 
 @contextlib.contextmanager
 def replaced(owner: object, **attributes: object) -> Iterator[None]:
@@ -67,6 +71,13 @@ def own_signal_handlers() -> Iterator[None]:
         for number, handler in earlier.items():
             if handler is not None and signal.getsignal(number) != handler:
                 signal.signal(number, handler)
+
+
+def ignore_signals() -> None:
+    """For a script that has ended: its process would be gone, so no handler of its own may run any more."""
+    handled = {number for number in signal.valid_signals() if callable(signal.getsignal(number))}
+    for number in {*handled, *_PASSED_ON} - {DUMP_SIGNAL}:
+        signal.signal(number, signal.SIG_DFL if number in (signal.SIGTERM, signal.SIGCHLD) else signal.SIG_IGN)
 
 
 def unbuffer_output(one_stream: bool) -> None:

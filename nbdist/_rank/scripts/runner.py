@@ -36,6 +36,7 @@ class Runner:
         uplink: Uplink,
         namespace: dict[str, Any],
         scratch: Path,
+        environment: dict[str, str],
     ) -> None:
         self._guard = guard
         self._cells = cells
@@ -43,6 +44,7 @@ class Runner:
         self._uplink = uplink
         self._namespace = namespace
         self._scratch = scratch
+        self._environment = environment
         self._imports = imports.Imports()
         self._pid = os.getpid()
 
@@ -78,9 +80,13 @@ class Runner:
     def _run_standalone(self, script: Script, standalone: Standalone) -> None:
         self._uplink.pass_output_unchanged()
         interpreter.unbuffer_output(standalone.one_stream)
-        folder = Path(standalone.error_folder or self._scratch / "errors", str(self._guard.plan.local_rank))
+        folder = Path(standalone.error_folder or self._scratch / "errors", str(self._guard.plan.rank))
         folder.mkdir(parents=True, exist_ok=True)
-        os.environ.update(standalone.environment, TORCHELASTIC_ERROR_FILE=str(folder / "error.json"))
+        for name in os.environ.keys() - self._environment.keys():
+            del os.environ[name]
+        os.environ.update(
+            self._environment | dict(standalone.environment), TORCHELASTIC_ERROR_FILE=str(folder / "error.json")
+        )
         if not standalone.is_kept:
             self._cells.stop_signal = signal.SIGTERM  # as torchrun sends it to the peers of a rank that has failed
         exit = exiting.Exit(self._namespace)
@@ -96,6 +102,8 @@ class Runner:
         except BaseException:
             exit.flush_files()  # the report must not wait for the exit handlers, which run when the pool ends
             raise
+        finally:
+            interpreter.ignore_signals()
         self._cells.has_exited = True
         if standalone.is_kept:
             exit.flush_files()
@@ -134,10 +142,7 @@ class Runner:
 
     def _stand_still(self) -> NoReturn:
         """Until the job's end, and with no `finally` block or handler of the script's running any more."""
-        for number in signal.valid_signals():
-            if callable(signal.getsignal(number)):
-                signal.signal(number, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        interpreter.ignore_signals()
         self._cells.end_as_exited()
         while True:
             signal.pause()

@@ -1,0 +1,69 @@
+"""Passes our signals on to the ranks, and kills those that outlast one that should end the job."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import signal
+import threading
+import time
+from collections.abc import Collection
+
+from nbdist._client import Session
+from nbdist._errors import OptionError
+
+_ALWAYS_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+class HungUp(BaseException):
+    """The terminal of a kept job has gone, and the job goes on without it."""
+
+
+class Forwarder:
+    """A handler only queues its signal, since it may have interrupted the session's own code."""
+
+    def __init__(self, ending: Collection[signal.Signals], grace_seconds: float, is_kept: bool) -> None:
+        self.session: Session | None = None
+        """Set while a script runs."""
+        self.ended_by: signal.Signals | None = None
+        self._ending = {*ending, signal.SIGINT}
+        self._grace_seconds = grace_seconds
+        self._is_kept = is_kept
+        self._queue: queue.SimpleQueue[signal.Signals] = queue.SimpleQueue()
+        self._may_abort = True
+
+    def install(self) -> None:
+        for number in (*self._ending, *_ALWAYS_PASSED_ON):
+            if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # under nohup
+                signal.signal(number, self._on_signal)
+        threading.Thread(target=self._serve, name="nbdist-signals", daemon=True).start()
+
+    def begin(self, session: Session) -> None:
+        self.session, self._may_abort = session, False
+
+    def end(self) -> None:
+        self.session = None
+
+    def _on_signal(self, value: int, _: object) -> None:
+        number = signal.Signals(value)
+        if self.session and self._is_kept and number == signal.SIGHUP:
+            raise HungUp
+        is_repeated = number == signal.SIGINT and self.ended_by is not None
+        if number in self._ending:
+            self.ended_by = self.ended_by or number
+            if self._may_abort:  # the ranks are still starting
+                raise KeyboardInterrupt
+        self._queue.put(signal.SIGKILL if is_repeated else number)
+
+    def _serve(self) -> None:
+        deadline = None
+        while True:
+            try:
+                number = self._queue.get(timeout=None if deadline is None else max(0.0, deadline - time.monotonic()))
+            except queue.Empty:
+                number, deadline = signal.SIGKILL, None
+            if number in self._ending and deadline is None:
+                deadline = time.monotonic() + self._grace_seconds
+            if session := self.session:
+                with contextlib.suppress(OptionError):  # the pool has just ended
+                    session.signal(number.name, ends_job=number in self._ending)

@@ -1,0 +1,277 @@
+"""`nbdist run` and `%dist_run`. A start costs seconds, so each job checks several things."""
+
+import gzip
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+import nbdist
+from nbdist._cli import main
+from support import wait_until
+from support.scripts import TORCHRUN, finish, launch, started, write
+
+TWO = ("--nproc-per-node", "2")
+
+LOOKS_AROUND = """
+import asyncio, atexit, builtins, gzip, json, multiprocessing, pickle, tempfile, threading
+import comm
+
+class Item:
+    pass
+
+class Items(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return index
+
+def child(item):
+    sys.exit(7 if type(item) is Item else 1)
+
+def at_exit():
+    dist.all_reduce(total := torch.ones(1))
+    seen["at exit"] = [total.item(), late]
+    json.dump(seen, open(f"{sys.argv[1]}-{rank}.json", "w"))
+
+def after_main():
+    threading.main_thread().join()
+    late.append("thread")
+
+if __name__ == "__main__":
+    seen, late = {"had a group": dist.is_initialized(), "environment": dict(os.environ)}, []
+    dist.init_process_group("gloo")
+    seen |= {"argv": [sys.argv[0], *sys.argv[2:]], "path": sys.path[0], "file": __file__, "comm": comm.OWN}
+    seen |= {"names": sorted(globals().keys() - {"__annotations__"}), "threads": torch.get_num_threads()}
+    seen |= {"backend": dist.get_backend(), "asyncio": asyncio.run(asyncio.sleep(0, "ran"))}
+    seen["IPython"] = hasattr(builtins, "__IPYTHON__")
+    seen["pickled"] = type(pickle.loads(pickle.dumps(Item()))) is Item
+    seen["batches"] = [batch.item() for batch in torch.utils.data.DataLoader(Items(), num_workers=1)]
+    if rank == 0:
+        process = multiprocessing.get_context("spawn").Process(target=child, args=(Item(),))
+        process.start()
+        process.join()
+        seen["spawned"] = process.exitcode
+    unclosed = gzip.open(f"{sys.argv[1]}-{rank}.gz", "wt")
+    unclosed.write("whole")
+    temporary = tempfile.TemporaryDirectory(dir=".", prefix="temporary")
+    threading.Thread(target=after_main).start()
+    atexit.register(at_exit)
+"""
+OF_ONE_RUN = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE"}
+
+
+def test_a_script_finds_what_it_finds_under_torchrun(tmp_path):
+    write(tmp_path, LOOKS_AROUND, "code/job.py")
+    (tmp_path / "code/comm.py").write_text("OWN = True")  # ipykernel has imported a package of that name
+    options = ("--nproc_per_node=2", "--role", "trainer", "--rdzv_id", "7", "--rdzv-backend=c10d", "code/job.py")
+    options = ("--rdzv-endpoint", "localhost:0", *options)
+    words = ("--lr", "a b", "-m", "--tee", "${local_rank}")
+    env = {"PET_MAX_RESTARTS": "1", "OMP_NUM_THREADS": None}
+    with started(tmp_path, *options, "theirs", *words, launcher=TORCHRUN, env=env) as torchrun:
+        job, theirs = launch(tmp_path, *options, "ours", *words, env=env), finish(torchrun)
+    assert (job.returncode, job.stdout, job.stderr, theirs.returncode) == (0, b"", "", 0), theirs.stderr
+    for rank in range(2):
+        ours, theirs = (json.loads((tmp_path / f"{who}-{rank}.json").read_text()) for who in ("ours", "theirs"))
+        environment, expected = ours.pop("environment"), theirs.pop("environment")
+        assert ours == theirs
+        assert ours["at exit"] == [2.0, ["thread"]]
+        assert OF_ONE_RUN <= environment.keys()
+        different = {name for name, _ in environment.items() ^ expected.items()} - OF_ONE_RUN
+        assert {n for n in different if not (n.startswith("TORCH_NCCL_") or n.endswith("_SOCKET_IFNAME"))} == set()
+        assert gzip.decompress((tmp_path / f"ours-{rank}.gz").read_bytes()) == b"whole"
+    assert not list(tmp_path.glob("temporary*"))
+
+
+def test_output_passes_unchanged_and_an_exit_with_zero_is_a_success(tmp_path):
+    write(
+        tmp_path,
+        """
+        import atexit
+        dist.init_process_group("gloo")
+        print("the same", __spec__.name, sys.path[0] == os.getcwd(), os.path.basename(sys.argv[0]))
+        dist.barrier()
+        if rank == 0:
+            sys.exit(0)
+        sys.stdout.buffer.write(b"\\xff\\x00\\r\\x1b[1m\\n" + "é123456789\\n".encode() * 500_000 + b"no end")
+        print("an error", file=sys.stderr)
+        atexit.register(print, "skipped")
+        try:
+            os._exit(0)
+        finally:
+            print("skipped")
+        """,
+        "package/job.py",
+    )
+    job = launch(tmp_path, "--report", "report.json", "-m", "package.job", env={"PET_NPROC_PER_NODE": "2"})
+    assert (job.returncode, job.stderr) == (0, "an error\n")
+    line = b"the same package.job True job.py\n"
+    assert job.stdout.count(line) == 2
+    assert job.stdout.replace(line, b"") == b"\xff\x00\r\x1b[1m\n" + "é123456789\n".encode() * 500_000 + b"no end"
+    assert json.loads((tmp_path / "report.json").read_text())["kind"] == "ok"
+
+
+def test_each_fault_ends_an_attempt_with_its_report(tmp_path):
+    write(
+        tmp_path,
+        """
+        import datetime, threading
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=3 if attempt == 3 else 600))
+        print("attempt", attempt)
+        if rank == 1:
+            threading.Thread(target=lambda: time.sleep(600), daemon=True).start()
+            [lambda: sys.exit(0), lambda: os._exit(0), lambda: os._exit(3), lambda: time.sleep(600), lambda: 1 / 0][attempt]()
+        time.sleep(600) if attempt == 4 else dist.barrier()
+        """,
+    )
+    logs = ("--log-dir", "logs", "-t", "1", "--local_ranks_filter", "1", "--duplicate-stdout-filters", "4,5")
+    job = launch(tmp_path, *TWO, "--max-restarts", "4", *logs, "--report", "report.html", "job.py")
+    reports = job.stderr.split("nbdist: starting again")
+    assert job.returncode == 1
+    missing = "rank 0 waits in barrier #1 for rank 1, which has finished the script"
+    expected = (missing, missing, "rank 1 exited with status 3", "Timed out", "rank 1 raised ZeroDivisionError")
+    assert [text for text, report in zip(expected, reports, strict=True) if text not in report] == [], job.stderr
+    assert "job.py, line 10" in reports[-1]
+    assert "%dist" not in job.stderr
+    assert "ZeroDivisionError" in (tmp_path / "report.html").read_text()
+    assert job.stdout.decode().splitlines() == [f"[default1]:attempt {number}" for number in range(5)]
+    (run,) = (tmp_path / "logs").iterdir()
+    assert (run / "attempt_2/0/stdout.log").read_text() == "attempt 2\n"
+    assert (run / "attempt_4/filtered_stdout.log").read_text() == "[default1]:attempt 4\n"
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_signals_reach_the_handlers_and_one_rank_s_end_does_not_cut_another_s_short(tmp_path, ending):
+    write(
+        tmp_path,
+        """
+        import signal
+        dist.init_process_group("gloo")
+
+        def note(number, frame):
+            open(f"{signal.Signals(number).name}-{rank}", "w").close()
+
+        def end(number, frame):
+            note(number, frame)
+            if rank == 0:
+                os._exit(5)
+            while not os.path.exists("SIGHUP-1"):
+                time.sleep(0.01)
+            print("saved")
+            sys.exit(0)
+
+        for number, handler in {"SIGUSR1": note, "SIGHUP": note, "SIGINT": end, "SIGTERM": end}.items():
+            signal.signal(signal.Signals[number], handler)
+        open(f"ready-{rank}", "w").write(str(os.getpid()))
+        dist.barrier() if rank == 0 else time.sleep(600)
+        """,
+    )
+
+    def both_made(name):
+        return all((tmp_path / f"{name}-{rank}").exists() for rank in range(2))
+
+    with started(tmp_path, *TWO, "job.py", stderr=subprocess.STDOUT) as process:
+        wait_until(lambda: both_made("ready"))
+        process.send_signal(signal.SIGUSR1)
+        wait_until(lambda: both_made("SIGUSR1"))
+        process.send_signal(ending)
+        wait_until(lambda: both_made(ending.name) and not os.path.exists(f"/proc/{(tmp_path / 'ready-0').read_text()}"))
+        process.send_signal(signal.SIGHUP)
+        job = finish(process)
+    assert job.returncode == 1
+    assert job.stdout.decode().startswith(f"saved\nnbdist: received {ending.name}")
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("--nnodes 2 job.py", "--hosts"),
+        ("--nnodes 1:4 job.py", "fixed size"),
+        ("--node_rank=1 job.py", "--slurm"),
+        ("--nnodes 3 --hosts localhost job.py", "the job has 1"),
+        ("--no_python job.py", "-m"),
+        ("--numa-binding node job.py", "numactl"),
+        ("--nproc-per-node many job.py", "a number"),
+        ("--nproc-per-node 0 job.py", "from 1"),
+        ("-n 2 --nproc-per-node 2 job.py", "give one"),
+        ("--tee 4 job.py", "3 for both"),
+        ("--signals-to-handle SIGNONE job.py", "SIGTERM"),
+        ("--report report.txt job.py", ".json or .html"),
+        ("--report nowhere/report.json job.py", "a folder that exists"),
+        ("--typo job.py", "--help"),
+        ("-m job.py", "Leave -m out"),
+        ("job", "add -m"),
+        ("--standalone", "name a script"),
+    ],
+)
+def test_a_bad_command_says_what_to_write(tmp_path, monkeypatch, capsys, words, advice):
+    write(tmp_path, "")
+    monkeypatch.chdir(tmp_path)
+    assert main(["run", *words.split()]) == 2
+    assert advice in capsys.readouterr().err
+
+
+def test_a_pool_runs_a_script_afresh_and_keeps_its_variables(tmp_path, pool):
+    session = pool(2)
+    (tmp_path / "settings.py").write_text("SCALE = 1")
+    write(
+        tmp_path,
+        """
+        import datetime, signal, threading, settings
+        assert "earlier" not in globals() and not dist.is_initialized()
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=2))
+        signal.signal(signal.SIGUSR1, print)
+        total = torch.tensor([int(sys.argv[1]) * settings.SCALE])
+        threading.Thread(target=dist.all_reduce, args=(total,)).start() if sys.argv[2:] == [] else None
+        def doubled():
+            return 2 * total.item()
+        if sys.argv[2:] and rank == 1:
+            os._exit(0)
+        if sys.argv[2:]:
+            dist.barrier()
+        """,
+    )
+    session.run("earlier = 'kept'")
+    session.run_script(tmp_path / "job.py", 2)
+    assert session.run("earlier, doubled()").results == dict.fromkeys(range(2), "('kept', 8)")
+    (tmp_path / "settings.py").write_text("SCALE = 100")
+    with pytest.raises(nbdist.HangError) as raised:
+        session.run_script(tmp_path / "job.py", 3, "leave")
+    assert (raised.value.report.kind, raised.value.report.blame) == ("missing", [1])
+    assert session.pull("total") == [300, 300]
+    session.run_script(tmp_path / "job.py", 1)
+    later = "total = torch.ones(1); dist.all_reduce(total); doubled(), signal.getsignal(signal.SIGUSR1) is print"
+    assert session.run(later).results == dict.fromkeys(range(2), "(4.0, False)")
+    timeout = "dist.group.WORLD._get_backend(device).options._timeout.days"
+    assert int(session.run(timeout).results[0]) > 1
+
+
+def test_a_kept_job_is_debugged_from_a_notebook_and_then_runs_scripts_there(new_notebook, tmp_path):
+    name = f"job-{os.getpid()}"
+    write(
+        tmp_path,
+        """
+        def step(secret):
+            return secret // (int(sys.argv[2]) - rank)
+
+        dist.init_process_group("gloo")
+        dist.all_reduce(total := torch.tensor([step(40 + rank)]))
+        """,
+    )
+    try:
+        job = launch(tmp_path, *TWO, "--keep", name, "--report", "report.json", "job.py", "--s", "1")
+        report = json.loads((tmp_path / "report.json").read_text())
+        assert (job.returncode, report["kind"], report["blame"]) == (1, "error", [1]), job.stderr
+        attach, debug = report["commands"]
+        new_notebook.run(f"%load_ext nbdist\n{attach}")
+        shown = new_notebook.run(debug, answers=["p secret + 1000", "c"]).text
+        assert "step()" in shown and "1041" in shown
+        new_notebook.run("%dist_run --show 0 job.py --s 2")
+        new_notebook.run("%%distributed\nassert total.item() == 61")
+        assert "no script 'typo.py'" in new_notebook.attempt("%dist_run typo.py").text
+    finally:
+        main(["stop", name])
