@@ -29,8 +29,8 @@ class Items(torch.utils.data.Dataset):
     def __getitem__(self, index):
         return index
 
-def child(item):
-    sys.exit(7 if type(item) is Item else 1)
+def child(item, results):
+    results.put((type(item) is Item, Item()))
 
 def at_exit():
     dist.all_reduce(total := torch.ones(1))
@@ -51,10 +51,9 @@ if __name__ == "__main__":
     seen["pickled"] = type(pickle.loads(pickle.dumps(Item()))) is Item
     seen["batches"] = [batch.item() for batch in torch.utils.data.DataLoader(Items(), num_workers=1)]
     if rank == 0:
-        process = multiprocessing.get_context("spawn").Process(target=child, args=(Item(),))
-        process.start()
-        process.join()
-        seen["spawned"] = process.exitcode
+        results = (spawn := multiprocessing.get_context("spawn")).SimpleQueue()
+        spawn.Process(target=child, args=(Item(), results)).start()
+        seen["spawned"] = [each is True or type(each) is Item for each in results.get()]
     unclosed = gzip.open(f"{sys.argv[1]}-{rank}.gz", "wt")
     unclosed.write("whole")
     temporary = tempfile.TemporaryDirectory(dir=".", prefix="temporary")
@@ -92,7 +91,7 @@ def test_output_passes_unchanged_and_an_exit_with_zero_is_a_success(tmp_path):
         """
         import atexit
         dist.init_process_group("gloo")
-        print("the same", __spec__.name, sys.path[0] == os.getcwd(), os.path.basename(sys.argv[0]))
+        print("the same", sys.modules["__main__"].__spec__.name, sys.path[0] == os.getcwd(), os.path.basename(sys.argv[0]))
         dist.barrier()
         if rank == 0:
             sys.exit(0)

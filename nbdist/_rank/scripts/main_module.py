@@ -12,10 +12,12 @@ import runpy
 import socket
 import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 from nbdist._protocol.scripts import Script
 
+_MAIN_NAMES = ("__main__", "__mp_main__")  # a spawned child pickles the script's classes under the second
 _OF_A_MODULE = ("__doc__", "__package__", "__loader__", "__spec__")
 _OF_A_FILE = ("__file__", "__cached__")
 
@@ -26,15 +28,37 @@ def emptied(namespace: dict[str, Any]) -> Iterator[None]:
 
     It runs in the very same dictionary, so that its functions and later cells share their globals.
     """
-    earlier = dict(namespace)
+    earlier, shells_main = dict(namespace), sys.modules["__main__"]
+    sys.modules.update(dict.fromkeys(_MAIN_NAMES, _module_over(namespace)))
     namespace.clear()
     namespace.update(dict.fromkeys(_OF_A_MODULE), __name__="__main__", __builtins__=builtins)
     try:
         yield
     finally:
+        sys.modules.update(dict.fromkeys(_MAIN_NAMES, shells_main))
         for name in (*_OF_A_MODULE, *_OF_A_FILE):  # or a later cell's spawned children would import the script
             namespace.pop(name, None)
         namespace.update({name: value for name, value in earlier.items() if name not in namespace})
+
+
+def _module_over(namespace: dict[str, Any]) -> ModuleType:
+    """A module cannot be given its dictionary. IPython's stand-in hides `__spec__`, which spawned children need."""
+
+    class Main(ModuleType):
+        def __getattribute__(self, name: str) -> Any:
+            if name == "__dict__":
+                return namespace
+            return namespace[name] if name in namespace else super().__getattribute__(name)
+
+        def __setattr__(self, name: str, value: object) -> None:
+            namespace[name] = value
+
+        def __delattr__(self, name: str) -> None:
+            if name not in namespace:
+                raise AttributeError(name)
+            del namespace[name]
+
+    return Main("__main__")
 
 
 def first_on_path(script: Script) -> str:

@@ -116,7 +116,7 @@ class Runner:
             main_module.execute(script, self._namespace)
         except SystemExit as error:
             if error.code not in (None, 0):
-                raise
+                raise error from None  # as in Python, an exit shows no exception that led to it
         except Exception as error:
             if sys.excepthook is not sys.__excepthook__ and not failures.was_released(error):
                 with contextlib.suppress(Exception):  # the script's own hook must not hide its error
