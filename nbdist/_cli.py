@@ -84,6 +84,7 @@ def _stop(given: argparse.Namespace) -> None:
 
     kept.stop(given.name)
 
+
 def _run(given: argparse.Namespace) -> int:
     from nbdist._tools import run
 

@@ -19,8 +19,9 @@ NAMES = {
     "ProcessGroup._set_default_backend ProcessGroup._set_group_name ProcessGroup._device_types "
     "Reducer._reset_state Reducer._check_reducer_finalized Reducer._push_all_rebuilt_params Reducer._rebuild_buckets",
     "torch.distributed.distributed_c10d": "_world.group_count _world.pg_group_ranks _world.pg_coalesce_state "
-    "_get_default_timeout _update_default_pg _resolve_process_group _unregister_process_group _get_split_source _new_group_with_tag "
-    "_world.pg_map _world.pg_names _world.pg_backend_config _world.pg_to_tag _world.tags_to_pg",
+    "_update_default_pg _resolve_process_group _unregister_process_group _get_split_source _new_group_with_tag "
+    "_world.pg_map _world.pg_names _world.pg_backend_config _world.pg_to_tag _world.tags_to_pg "
+    "_get_default_timeout",
     "torch.amp": "GradScaler._check_scale_growth_tracker",
     "torch.optim": "Optimizer.profile_hook_step",
     "torch.autograd": "_engine_run_backward",

@@ -78,7 +78,7 @@ def test_a_script_finds_what_it_finds_under_torchrun(tmp_path):
         environment, expected = ours.pop("environment"), theirs.pop("environment")
         assert ours == theirs
         assert ours["at exit"] == [2.0, ["thread"]]
-        assert OF_ONE_RUN <= environment.keys()
+        assert environment.keys() >= OF_ONE_RUN
         different = {name for name, _ in environment.items() ^ expected.items()} - OF_ONE_RUN
         assert {n for n in different if not (n.startswith("TORCH_NCCL_") or n.endswith("_SOCKET_IFNAME"))} == set()
         assert gzip.decompress((tmp_path / f"ours-{rank}.gz").read_bytes()) == b"whole"
@@ -91,7 +91,8 @@ def test_output_passes_unchanged_and_an_exit_with_zero_is_a_success(tmp_path):
         """
         import atexit
         dist.init_process_group("gloo")
-        print("the same", sys.modules["__main__"].__spec__.name, sys.path[0] == os.getcwd(), os.path.basename(sys.argv[0]))
+        import __main__
+        print("the same", __main__.__spec__.name, sys.path[0] == os.getcwd(), os.path.basename(sys.argv[0]))
         dist.barrier()
         if rank == 0:
             sys.exit(0)
@@ -119,11 +120,11 @@ def test_each_fault_ends_an_attempt_with_its_report(tmp_path):
         """
         import datetime, threading
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=3 if attempt == 3 else 600))
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=4 if attempt == 3 else 600))
         print("attempt", attempt)
         if rank == 1:
             threading.Thread(target=lambda: time.sleep(600), daemon=True).start()
-            [lambda: sys.exit(0), lambda: os._exit(0), lambda: os._exit(3), lambda: time.sleep(600), lambda: 1 / 0][attempt]()
+            eval(["sys.exit(0)", "os._exit(0)", "os._exit(3)", "time.sleep(600)", "1 / 0"][attempt])
         time.sleep(600) if attempt == 4 else dist.barrier()
         """,
     )
@@ -222,7 +223,7 @@ def test_a_pool_runs_a_script_afresh_and_keeps_its_variables(tmp_path, pool):
         """
         import datetime, signal, threading, settings
         assert "earlier" not in globals() and not dist.is_initialized()
-        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=2))
+        dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=10))
         signal.signal(signal.SIGUSR1, print)
         total = torch.tensor([int(sys.argv[1]) * settings.SCALE])
         threading.Thread(target=dist.all_reduce, args=(total,)).start() if sys.argv[2:] == [] else None
@@ -265,6 +266,7 @@ def test_a_kept_job_is_debugged_from_a_notebook_and_then_runs_scripts_there(new_
         job = launch(tmp_path, *TWO, "--keep", name, "--report", "report.json", "job.py", "--s", "1")
         report = json.loads((tmp_path / "report.json").read_text())
         assert (job.returncode, report["kind"], report["blame"]) == (1, "error", [1]), job.stderr
+        assert main(["run", "--keep", name, str(tmp_path / "job.py")]) == 2  # it would replace what was kept
         attach, debug = report["commands"]
         new_notebook.run(f"%load_ext nbdist\n{attach}")
         shown = new_notebook.run(debug, answers=["p secret + 1000", "c"]).text

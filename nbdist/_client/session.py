@@ -14,6 +14,7 @@ from nbdist._client import joining, replay, transfer
 from nbdist._client.connection import Connection
 from nbdist._client.job import Job
 from nbdist._client.recorder import CellResult, Recorder
+from nbdist._client.scripts import describe_script
 from nbdist._errors import DistributedError, OptionError
 from nbdist._launch.options import Options, check_seconds
 from nbdist._protocol import clients
@@ -78,6 +79,12 @@ class Session:
     ) -> CellResult:
         """Run code on the ranks. Raises a `DistributedError` if it fails, hangs or is interrupted."""
         return self.begin(rq.Code(code, "", save_every=save_every), ranks, timeout).result()
+
+    def run_script(
+        self, script: str | os.PathLike[str], *arguments: object, module: bool = False, timeout: float | None = None
+    ) -> CellResult:
+        """Run a script, or a module, as `__main__` on every rank. Its variables stay there."""
+        return self.begin(describe_script(script, arguments, module, self.options), timeout=timeout).result()
 
     def submit(
         self, code: str, ranks: Ranks = None, timeout: float | None = None, save_every: int | None = None
@@ -215,11 +222,14 @@ class Session:
         if self.is_alive:
             self._connection.begin(clients.TellRank(message, rank))
 
-    def signal(self, name: str, ranks: Ranks = None) -> None:
-        """Send a signal, such as `SIGUSR1`, to the ranks' processes."""
+    def signal(self, name: str, ranks: Ranks = None, ends_job: bool = False) -> None:
+        """Send a signal, such as `SIGUSR1`, to the ranks' processes.
+
+        With `ends_job`, a rank that then fails no longer cuts the others' handlers short, as `fail_fast` would.
+        """
         if name not in Signals.__members__:
             raise OptionError(f"there is no signal {name!r}: write a name such as SIGUSR1")
-        self._connection.begin(clients.SignalRanks(name, self._ranks(ranks)))
+        self._connection.begin(clients.SignalRanks(name, self._ranks(ranks), ends_job))
 
     def restart(self, ranks: Ranks = None) -> None:
         """Replace ranks by empty ones: by default those of lost hosts, or else all. The others keep their variables."""

@@ -89,7 +89,7 @@ class _Watch:
         if is_fault and self._cause_is_known(finding, views):
             if finding.settled and (confirmed or not finding.waits):
                 return await ending.with_fault(cell, finding, views)
-            if cell.job.fail_fast and confirmed:
+            if cell.job.cuts_ranks_short and confirmed:
                 return await ending.by_force(cell, finding, views)
         if frozen := self._frozen(finding, views):
             return await self._stop("frozen", frozen)

@@ -14,6 +14,7 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import user_frame
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Report
+from nbdist._protocol.scripts import Script
 
 _SECONDS_TO_LIST_TENSORS = 0.2
 _SECONDS_TO_LEAVE_UNAIDED = 1.0
@@ -40,7 +41,7 @@ async def with_fault(cell: RunningCell, finding: Finding, views: Sequence[RankVi
     pool, job, report = cell.pool, cell.job, await _report(cell, finding, views)
     await healing.release(pool, cell.running)
     patience = _SECONDS_TO_OBEY_AN_INTERRUPT if job.fail_fast else _SECONDS_TO_LEAVE_UNAIDED
-    if not (await pool.wait(lambda: _over(cell) or job.stop_requested, patience) or job.fail_fast):
+    if not (await pool.wait(lambda: _over(cell) or job.stop_requested, patience) or job.cuts_ranks_short):
         were = sentence(name_ranks((member.rank for member in cell.running), "was", "were"))
         note = f"{were} released, and still at work. The stop button ends the cell."
         pool.listener.update(dataclasses.replace(report, pool=[note]))
@@ -117,7 +118,9 @@ async def _interrupt(cell: RunningCell) -> None:
 
 
 async def _report(cell: RunningCell, finding: Finding, views: Sequence[RankView]) -> Report:
-    cell.job.undefined = tuple(dict.fromkeys(v.failure.undefined for v in views if v.failure and v.failure.undefined))
+    if not isinstance(cell.job.work, Script):  # which would not see a pushed variable either
+        names = (view.failure.undefined for view in views if view.failure and view.failure.undefined)
+        cell.job.undefined = tuple(dict.fromkeys(names))
     report = await _with_healthy_tensors(cell.pool, explain(finding, views, cell.seconds), finding, views)
     _decide(cell, report)
     return report

@@ -30,6 +30,8 @@ class Job:
     ranks: frozenset[int] = frozenset()
     timeout: float | None = None
     fail_fast: bool = False
+    is_winding_down: bool = False
+    """A signal has told its ranks to end, and each may take its time, as to write a checkpoint."""
     work: object = None
     verdict: Report | None = None
     """On that cell, once a fault or a stop has decided it."""
@@ -41,6 +43,10 @@ class Job:
     @property
     def id(self) -> str:
         return self.began.id
+
+    @property
+    def cuts_ranks_short(self) -> bool:
+        return self.fail_fast and not self.is_winding_down
 
     def check(self) -> None:
         """Raise once for each request to stop."""

@@ -108,7 +108,9 @@ async def answer_query(pool: Pool, request: object) -> object:
             return clients.Engines(pool.services, pool.keys, tuple(member.identity for member in pool.members))
         case clients.TellRank(message, rank):
             pool.tell([pool.members[rank]], message)
-        case clients.SignalRanks(name, ranks):
+        case clients.SignalRanks(name, ranks, ends_job):
+            if ends_job and pool.job:
+                pool.job.is_winding_down = True
             pool.signal((pool.members[rank] for rank in ranks), name)
         case clients.SetOptions(options):
             pool.options = options

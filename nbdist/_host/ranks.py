@@ -14,8 +14,8 @@ import psutil
 
 from nbdist._host import faults
 from nbdist._host.capture import Capture
-from nbdist._host.passthrough import Passthrough
 from nbdist._host.children import Job, describe_exit
+from nbdist._host.passthrough import Passthrough
 from nbdist._machine import limits
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death, Frame

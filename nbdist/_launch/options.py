@@ -23,6 +23,15 @@ _READ_EARLY = re.compile(r"(PYTHON|LD_|DYLD_|MALLOC_)\w+|TMPDIR|NCCL_CONF_FILE|R
 
 
 @dataclass(frozen=True)
+class ScriptLayout:
+    """For `nbdist run`: the ranks get their GPUs and their environment as from torchrun."""
+
+    per_host: int | None = None
+    """For hosts without a count of their own."""
+    virtual_local_rank: bool = False
+
+
+@dataclass(frozen=True)
 class Options:
     """The options of `%dist_init`, and the keyword arguments of `nbdist.start`."""
 
@@ -48,6 +57,7 @@ class Options:
     keep: str | None = None
     """The name under which the pool outlives its client."""
     keep_timeout: float = field(default=12 * 3600.0, compare=False)
+    script_layout: ScriptLayout | None = field(default=None, compare=False)
 
     host_list: tuple[HostSpec, ...] = field(init=False)
     """From `hosts` or `hostfile`; this machine without either. Slurm has its own list."""
@@ -56,6 +66,7 @@ class Options:
 
     def __post_init__(self) -> None:
         _check_count(self.num_processes)
+        _check_count(self.script_layout.per_host if self.script_layout else None)
         if self.gpu_ids is not None:
             object.__setattr__(self, "gpu_ids", tuple(self.gpu_ids))
             if not self.gpu_ids:

@@ -166,6 +166,7 @@ def _choose_backend(asked: str, shares: Sequence[Share]) -> tuple[str, list[str]
 
 def _share(options: Options, facts: HostFacts, count: int | None, taken: Collection[str]) -> Share:
     visible = visible_devices(facts, {**facts.environment, **options.env})
+    count = count or (options.script_layout.per_host if options.script_layout else None)
     if options.gpu_ids is not None:
         if unknown := [index for index in options.gpu_ids if not 0 <= index < len(visible)]:
             known = f"the visible GPUs are numbered 0 to {len(visible) - 1}" if visible else "no GPU is visible"
@@ -176,7 +177,15 @@ def _share(options: Options, facts: HostFacts, count: int | None, taken: Collect
         count = count or len(visible) or DEFAULT_CPU_RANKS
         free_first = sorted(visible, key=lambda device: (device.identity in taken, _busy_bytes(device.gpu)))[:count]
         devices = [device for device in visible if device in free_first]
+        if _shows_all_gpus(options):
+            devices = visible[:count]
     return Share(facts, count, tuple(devices))
+
+
+def _shows_all_gpus(options: Options) -> bool:
+    """A script takes `cuda:LOCAL_RANK` among all that are visible, and may use the others too."""
+    layout = options.script_layout
+    return bool(layout and not layout.virtual_local_rank and options.gpu_ids is None)
 
 
 def _check_memory(options: Options, facts: HostFacts, count: int) -> None:
@@ -213,6 +222,9 @@ def host_environment(
         defaults["ACCELERATE_USE_CPU"] = "true"  # without it, accelerate silently sees one process
     if share.devices and share.count > (1 if share.has_mig else len(share.devices)):
         defaults["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # without it, DDP is given LOCAL_RANK as its device
+    if options.script_layout:  # as torchrun, since the number of threads changes the order of sums
+        defaults = {name: value for name, value in defaults.items() if name.endswith("_SOCKET_IFNAME")}
+        defaults |= {"OMP_NUM_THREADS": "1"} if share.count > 1 else {}
     return {
         **defaults,
         **{name: inherited[name] for name in defaults if name in inherited},
@@ -223,6 +235,7 @@ def host_environment(
 
 def rank_plans(options: Options, placement: Placement, services: Services, run_id: str) -> list[RankPlan]:
     hosts, plans = placement.hosts, list[RankPlan]()
+    is_virtual = bool(options.script_layout and options.script_layout.virtual_local_rank)
     for number, share in enumerate(placement.shares):
         for local_rank in range(share.count):
             rank = len(plans)
@@ -230,6 +243,7 @@ def rank_plans(options: Options, placement: Placement, services: Services, run_i
             numbers |= {"WORLD_SIZE": len(hosts), "ROLE_WORLD_SIZE": len(hosts), "LOCAL_WORLD_SIZE": share.count}
             numbers |= {"GROUP_WORLD_SIZE": len(placement.shares), "MASTER_PORT": services.ports["store"]}
             numbers |= {"TORCHELASTIC_RESTART_COUNT": 0, "TORCHELASTIC_MAX_RESTARTS": 0}
+            numbers |= {"LOCAL_RANK": 0} if is_virtual else {}
             if options.slurm:  # what scripts written for one task per rank read
                 numbers |= {"SLURM_PROCID": rank, "SLURM_LOCALID": local_rank, "SLURM_NODEID": number}
                 numbers |= {
@@ -246,10 +260,11 @@ def rank_plans(options: Options, placement: Placement, services: Services, run_i
             device, uuid = "cpu", ""
             if share.devices:
                 own = share.devices[local_rank % len(share.devices)]
-                seen = [own] if share.has_mig else share.devices  # CUDA shows one MIG instance
-                environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.token for device in seen)
-                if share.facts.torch_has_rocm:
-                    environment["HIP_VISIBLE_DEVICES"] = environment["CUDA_VISIBLE_DEVICES"]
+                seen = [own] if share.has_mig or is_virtual else share.devices  # CUDA shows one MIG instance
+                if share.has_mig or not _shows_all_gpus(options):
+                    environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.token for device in seen)
+                    if share.facts.torch_has_rocm:
+                        environment["HIP_VISIBLE_DEVICES"] = environment["CUDA_VISIBLE_DEVICES"]
                 device, uuid = f"cuda:{seen.index(own)}", own.gpu.uuid
             plans.append(RankPlan(rank, local_rank, hosts, device, placement.backend, environment, options.guard, uuid))
     return plans

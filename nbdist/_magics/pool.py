@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
 
 from IPython.core.magic import line_magic, magics_class
 
@@ -49,8 +51,7 @@ class PoolMagics(MagicGroup):
         """
         notebook, given = self.notebook, vars(arguments)
         auto = given.pop("auto")
-        given.update(gpu_ids=_gpu_ids(arguments.gpu_ids), env=_environment(arguments.env or []))
-        options, session = notebook.options(**given), notebook.session
+        options, session = notebook.options(**given_options(given)), notebook.session
         if session and session.is_alive and session.options == options:
             session.options = options  # the time-outs may differ
             print(f"Keeping the pool of {session.description}, and its variables. %dist_restart empties it.")
@@ -125,6 +126,12 @@ class PoolMagics(MagicGroup):
             print(f"The pool {earlier.keep} goes on running: `nbdist stop {earlier.keep}` ends it.")
         elif earlier:
             print("The options have changed, so the earlier pool has ended, and its variables with it.")
+
+
+def given_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The parsed options of %dist_init, as arguments for `Options`."""
+    read = {**given, "gpu_ids": _gpu_ids(given["gpu_ids"]), "env": _environment(given["env"] or [])}
+    return {name: value for name, value in read.items() if value is not None}
 
 
 def _gpu_ids(text: str | None) -> list[int] | None:

@@ -178,6 +178,7 @@ class TellRank:
 class SignalRanks:
     signal: str
     ranks: tuple[int, ...]
+    ends_job: bool = False
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from nbdist._guard.recovery import Recovery
 from nbdist._protocol import recovering, saves
 from nbdist._protocol import requests as rq
 from nbdist._protocol.hosts import StartRank
-from nbdist._protocol.surroundings import Surroundings
 from nbdist._protocol.scripts import Script
+from nbdist._protocol.surroundings import Surroundings
 from nbdist._rank import borrowed_frames, child_processes, debugger, notebook_magics
 from nbdist._rank.cells import Cells
 from nbdist._rank.compare import compare

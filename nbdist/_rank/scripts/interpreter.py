@@ -57,7 +57,8 @@ def without_shell() -> Iterator[None]:
             if vars(kind).get("_instance") is not None:
                 undo.enter_context(replaced(kind, _instance=None))
         names = vars(builtins)
-        undo.callback(names.update, {name: names.pop(name) for name in ("__IPYTHON__", "display") if name in names})
+        taken: dict[str, Any] = {name: names.pop(name) for name in ("__IPYTHON__", "display") if name in names}
+        undo.callback(lambda: names.update(taken))
         yield
 
 

@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         conflict_handler="resolve",
     )
     parser.add_argument("--auto", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("-n", "--num-processes", type=int, metavar="N", help="ranks to start, on all hosts together")
     parser.add_argument("--keep", metavar="NAME", help="a job that fails stays under this name, for %%dist_attach")
     parser.add_argument("--report", metavar="FILE", help="write how the job ended, as .json or .html")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="stop the job after this long")

@@ -38,6 +38,9 @@ class Console(Listener):
         self._lines: dict[tuple[int, str], bytes] = collections.defaultdict(bytes)
         """The unfinished ones, of --tee."""
 
+    def note(self, text: str) -> None:
+        say(f"nbdist: {text}")
+
     def output(self, event: Output) -> None:
         if isinstance(event, Notice) and event.text not in self._notices:
             self._notices.add(event.text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -11,6 +12,7 @@ from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
+from nbdist._client import places
 from nbdist._client.scripts import describe_script
 from nbdist._errors import OptionError
 from nbdist._launch.options import Options, ScriptLayout, check_seconds
@@ -45,6 +47,7 @@ class Launch:
 def read_launch(given: Namespace) -> Launch:
     options = _options(given)
     _check_nodes(given, options)
+    _require_free_name(options.keep)
     if given.max_restarts < 0:
         raise OptionError(f"--max-restarts cannot be {given.max_restarts}: give 0 or more")
     check_seconds("--timeout", given.timeout)
@@ -122,6 +125,13 @@ def _check_nodes(given: Namespace, options: Options) -> None:
         if options.hosts or options.hostfile or options.slurm:
             raise OptionError(f"--nnodes is {match[1]}, but the job has {hosts}. Leave --nnodes out")
         raise OptionError(f"--nnodes {given.nnodes} needs hosts: {_ONE_COMMAND}")
+
+
+def _require_free_name(name: str | None) -> None:
+    """A session would attach to that pool, and the script would replace the variables that were kept."""
+    with contextlib.suppress(places.PoolHasEnded):
+        if name and places.find(name):
+            raise OptionError(f"a pool is kept as {name} already. End it with `nbdist stop {name}`, or change --keep")
 
 
 def _shutdown_timeout(given: float | None) -> float | None:

@@ -35,7 +35,7 @@ def for_a_job(report: Report, kept_as: str | None) -> Report:
     advice = [" ".join(part for part in parts if kept_as or not _FOR_A_NOTEBOOK.search(part)) for parts in sentences]
     pool, commands = [], []
     if kept_as:
-        pool = [f"The ranks stay, until `nbdist stop {kept_as}`. In a notebook, or after `nbdist attach {kept_as}`:"]
+        pool = [f"The ranks stay, until `nbdist stop {kept_as}`. To debug them in a notebook:"]
         commands = [f"%dist_attach {kept_as}", "%dist_debug"]
     return dataclasses.replace(report, summary=summary, advice=list(filter(None, advice)), pool=pool, commands=commands)
 

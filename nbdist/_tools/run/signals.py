@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import queue
 import signal
 import threading
@@ -10,9 +11,10 @@ import time
 from collections.abc import Collection
 
 from nbdist._client import Session
-from nbdist._errors import OptionError
+from nbdist._errors import OptionError, RankDiedError
 
 _ALWAYS_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+_SECONDS_TO_END_AFTER_SIGKILL = 30.0
 
 
 class HungUp(BaseException):
@@ -64,6 +66,10 @@ class Forwarder:
                 number, deadline = signal.SIGKILL, None
             if number in self._ending and deadline is None:
                 deadline = time.monotonic() + self._grace_seconds
+            if number == signal.SIGKILL:  # we may be stuck too, writing to a pipe that nobody reads
+                last_resort = threading.Timer(_SECONDS_TO_END_AFTER_SIGKILL, os._exit, (1,))
+                last_resort.daemon = True
+                last_resort.start()
             if session := self.session:
-                with contextlib.suppress(OptionError):  # the pool has just ended
+                with contextlib.suppress(OptionError, RankDiedError):  # the pool has just ended
                     session.signal(number.name, ends_job=number in self._ending)
