@@ -91,6 +91,7 @@ class Coordinator:
             case clients.Hello(_, name):
                 self._loop.log(f"{name} has connected")
                 self._clients[client], self._info = name, None
+                self._announce()  # before the reply to any request that has come with the greeting
                 self._stop_pull_of(client)
             case clients.Submit(id, clients.JobRequest() | None as request):
                 self._submit(client, id, request)
