@@ -250,6 +250,26 @@ def test_a_pool_runs_a_script_afresh_and_keeps_its_variables(tmp_path, pool):
     assert int(session.run(timeout).results[0]) > 1
 
 
+def test_a_short_time_out_that_a_script_catches_is_no_hang(tmp_path, pool):
+    write(
+        tmp_path,
+        """
+        import datetime
+        dist.init_process_group("gloo")
+        hasty = dist.new_group(timeout=datetime.timedelta(seconds=2))
+        try:
+            outcome = dist.barrier(hasty) if rank == 0 else "absent"
+        except RuntimeError as error:
+            outcome = str(error)
+        dist.barrier()
+        """,
+    )
+    session = pool(2)
+    session.run_script(tmp_path / "job.py")
+    assert "Timed out" in session.pull("outcome", 0)
+    session.run("dist.barrier(hasty)")
+
+
 def test_a_kept_job_is_debugged_from_a_notebook_and_then_runs_scripts_there(new_notebook, tmp_path):
     name = f"job-{os.getpid()}"
     write(

@@ -167,6 +167,8 @@ class Guard:
         """Block this thread until the operation completes, in a way that stop and release can end."""
         thread = threading.get_ident()
         record.binding |= thread == self._main
+        if how is None and record.group and record.group.timeout:
+            record.timed |= timeouts.is_expected(record.group.timeout)
         record.wait_began = record.wait_began or time.time()
         record.waiter = thread
         try:

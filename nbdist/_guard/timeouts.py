@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Iterable
 from datetime import timedelta
 
-from nbdist._guard import internals
+from nbdist._guard import handlers, internals
 from nbdist._guard.backends.nccl.launches import Launch
 from nbdist._guard.groups import Group
+
+_LONGEST_EXPECTED = timedelta(minutes=1)
 
 
 class CollectiveTimeout(BaseException):
@@ -26,6 +29,11 @@ def limit(group: Group, timeout: timedelta | None) -> None:
     for transport, backend in group.backends().items():
         if not transport.on_stream and hasattr(backend, "_set_default_timeout"):
             backend._set_default_timeout(min(timeout or internals.NEVER, internals.NEVER))
+
+
+def is_expected(timeout: timedelta) -> bool:
+    """A short one whose error the caller would catch is part of the script's plan, so waiting for it is no hang."""
+    return timeout <= _LONGEST_EXPECTED and handlers.would_catch(sys._getframe())
 
 
 def overdue(launches: Iterable[Launch]) -> str:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
-from nbdist._guard import frames, sites
+from nbdist._guard import frames, handlers, sites
 
 _NEVER_REPLACED = {"__main__", "nbdist", "torch", *sys.builtin_module_names}
 
@@ -27,6 +27,7 @@ class Imports:
         self._forget_if_edited()
         importlib.invalidate_caches()
         linecache.checkcache()
+        handlers.forget_sources()
         shadowed = _take_shadowed(folder)
         before, had_working_folder = set(sys.modules), "" in sys.path
         sys.path[:] = [folder, *filter(None, sys.path)]
