@@ -58,7 +58,6 @@ class Coordinator:
             self._apply(event)
         if now >= (expiry := self._expiry())[0]:
             self._end(expiry[1])
-        self._announce()
         loop.step()
         if pool.last_event - pool.last_saved_event > _EVENTS_BETWEEN_CHECKPOINTS + 10 * len(pool.members):
             pool.checkpoint()
@@ -92,6 +91,7 @@ class Coordinator:
             case clients.Hello(_, name):
                 self._loop.log(f"{name} has connected")
                 self._clients[client], self._info = name, None
+                self._announce()  # before the reply to any request that has come with the greeting
                 self._stop_pull_of(client)
             case clients.Submit(id, clients.JobRequest() | None as request):
                 self._submit(client, id, request)

@@ -28,6 +28,7 @@ class GroupInfo(Protocol):
     label: str
     has_nccl: bool
     any_source: list[Record]
+    timeout: timedelta | None
 
 
 class Channel:
