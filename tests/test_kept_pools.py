@@ -136,6 +136,15 @@ def test_several_clients_watch_and_one_runs(kept, tmp_path, capsys):
         watcher.run("pass")
 
 
+def test_attaching_tells_of_a_death_that_no_cell_has_reported(kept, capsys):
+    psutil.Process(kept.status()[1].pid).kill()
+    wait_until(lambda: kept.status()[1].state == "dead")
+    with nbdist.attach("shared") as session:
+        assert "Rank 1 has died." in capsys.readouterr().out
+        session.recover()
+        session.run("mine = rank")
+
+
 def test_the_terminal_attaches_and_leaves(kept):
     environment = {**os.environ, "IPY_TEST_SIMPLE_PROMPT": "1"}
     terminal = pexpect.spawn(sys.executable, ["-m", "nbdist", "attach", "shared"], PATIENCE, env=environment)

@@ -104,7 +104,8 @@ def describe_keeping(options: Options) -> str:
 def describe_activity(activity: clients.Activity) -> str:
     time, job = describe_duration(activity.seconds), activity.running
     doing = f"It is running {job.title} for {job.who}, begun {time} ago." if job else f"It has been idle for {time}."
-    return f"{doing} Attached: {', '.join(activity.clients)}." if activity.clients else doing
+    others = [f"Attached: {', '.join(activity.clients)}."] if activity.clients else []
+    return " ".join([*activity.trouble, doing, *others])
 
 
 def _differences(running: Options, wanted: Options) -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 
 from nbdist._coordinator import healing, requests
+from nbdist._coordinator.host_reports import describe_trouble
 from nbdist._coordinator.job import Job, Publisher, Stopped
 from nbdist._coordinator.loop import ConnectToEngines, Loop
 from nbdist._coordinator.pool import Pool
@@ -187,8 +188,10 @@ class Coordinator:
         others = tuple(name for other, name in self._clients.items() if other != client)
         failure = pool.last_failure[1] if pool.last_failure else None
         if job is None:
-            return clients.Activity(None, pool.now - self._idle_since, others, failure, None)
-        return clients.Activity(job.began, pool.now - job.since, others, failure, pool.listener.board)
+            return clients.Activity(None, pool.now - self._idle_since, others, failure, None, describe_trouble(pool))
+        return clients.Activity(
+            job.began, pool.now - job.since, others, failure, pool.listener.board, describe_trouble(pool)
+        )
 
     async def _outcome(self, work: Awaitable[clients.Finished]) -> clients.Finished:
         try:

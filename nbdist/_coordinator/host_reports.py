@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Collection, Sequence
 
 from nbdist._coordinator.deadline import last_words, name_hosts
 from nbdist._coordinator.members import Host
 from nbdist._coordinator.pool import Pool
 from nbdist._protocol.facts import Death
-from nbdist._protocol.ranks import name_ranks, span
+from nbdist._protocol.ranks import name_ranks, sentence, span
 from nbdist._protocol.report import RankState, Report
 
 
@@ -60,6 +61,17 @@ def describe_next_steps(pool: Pool) -> list[str]:
         notes.append(f"Meanwhile {keep} variables, for cells that do not communicate: %%rank {span(survivors)}.")
     when = " once it can be reached, if its ranks have ended" if absent else ", with empty ranks"
     return [*notes, f"%dist_restart brings {name_hosts(lost)} back{when}."]
+
+
+def describe_trouble(pool: Pool) -> tuple[str, ...]:
+    """What has happened that the next cell would report."""
+    if pool.has_started and pool.lost_hosts:
+        return sentence(lost_host_report(pool).summary), *describe_next_steps(pool)
+    ranks_by_fate = collections.defaultdict(list)
+    for member in pool.members:
+        if not member.is_able:
+            ranks_by_fate["died" if member.death else "stopped answering"].append(member.rank)
+    return tuple(f"{sentence(name_ranks(ranks, 'has', 'have'))} {fate}." for fate, ranks in ranks_by_fate.items())
 
 
 def states(pool: Pool) -> list[RankState]:

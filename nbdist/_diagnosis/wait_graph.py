@@ -14,7 +14,7 @@ _Node = TypeVar("_Node", bound=Hashable)
 
 @dataclass(frozen=True)
 class RankView:
-    """All that the kernel knows of a rank."""
+    """All that the coordinator knows of a rank."""
 
     rank: int
     status: str

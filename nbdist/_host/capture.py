@@ -1,4 +1,4 @@
-"""A rank's output on its way to the kernel: decoded, logged, and cut when it floods."""
+"""A rank's output on its way to the coordinator: decoded, logged, and cut when it floods."""
 
 from __future__ import annotations
 

@@ -228,6 +228,8 @@ class Activity:
     last_report: Report | None
     board: Report | None
     """The latest on the running cell."""
+    trouble: tuple[str, ...]
+    """Sentences on hosts and ranks that have gone or stopped."""
 
 
 @dataclass(frozen=True)

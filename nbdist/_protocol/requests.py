@@ -1,4 +1,4 @@
-"""What the kernel asks of a rank, through ipyparallel.
+"""What the coordinator asks of a rank, through ipyparallel.
 
 Requests derived from `Urgent` go to the engine's control thread, which answers during a cell.
 """

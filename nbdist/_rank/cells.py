@@ -60,7 +60,7 @@ class Cells:
         try:
             value, failure = await self._run(request, work, afterwards)
             self._end(failure, value)
-        except BaseException as error:  # a fault of nbdist's own, after which the kernel would wait for good
+        except BaseException as error:  # a fault of nbdist's own, after which the coordinator would wait for good
             self.cell, self._task, self._guard.broken = request.cell, None, True
             text = "".join(traceback.format_exception(error, limit=-4)).encode(errors="replace").decode()
             failure = Failure("InternalError", f"nbdist itself failed on this rank. Please report it.\n{text}")

@@ -1,4 +1,4 @@
-"""Answers the kernel's requests on one rank."""
+"""Answers the coordinator's requests on one rank."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A rank's line to the kernel, through its supervisor, which keeps it in order with the rank's printed output."""
+"""A rank's line to the coordinator, through its supervisor, which keeps it in order with what the rank prints."""
 
 from __future__ import annotations
 

@@ -33,6 +33,7 @@ class Channel:
     """One thread may receive, and any may send. A peer that has gone is reported by `receive` alone."""
 
     def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(None)  # the user may have set a default
         self.socket = connection
         self.backlog = 0
         """Bytes that the peer has not taken yet."""

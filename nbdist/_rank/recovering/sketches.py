@@ -1,4 +1,4 @@
-"""Small summaries of the variables, which the kernel keeps. After a death they tell what the rank held of its own."""
+"""Small summaries of the variables, kept by the coordinator. After a death they tell what a rank held of its own."""
 
 from __future__ import annotations
 
