@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nbdist._errors import OptionError
 from nbdist._guard import internals, resolver, sites, timeouts
 from nbdist._guard.backends.nccl.launches import Launch
 from nbdist._guard.backends.nccl.queue import Queue
@@ -54,6 +55,8 @@ class Guard:
         self.network_failed = False
         self.timed_out = ""
         """The operation on NCCL that has outlasted a script's time-out, which counts as a failure of the network."""
+        self.outside_cells = False
+        """The main thread runs code whose operations could pair up with those of a peer's next cell."""
         self.broken = False
         self.outcomes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         """Work that must not be waited for again: true if it completed, false if a recovery dropped it."""
@@ -80,6 +83,8 @@ class Guard:
             self.gpu.busy = {}  # CUDA is unusable here, so nothing may ask it
 
     def check(self) -> None:
+        if self.outside_cells and threading.get_ident() == self._main:
+            raise OptionError("ranks communicate only in cells, where a hang can be explained: use %%distributed")
         if self.released or (self.gpu and self.gpu.frozen):
             if self._forked:
                 raise RuntimeError("a forked child cannot use the process groups of its rank: communicate in the rank")

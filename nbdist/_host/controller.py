@@ -1,4 +1,4 @@
-"""ipyparallel's controller, cut down to what a pool uses: the Hub for registration, and two relays.
+"""ipyparallel's controller, cut down to what a pool uses: the Hub, and the relays for requests and output.
 
 The stock IPController picks ports and binds them later, which can collide, and takes nine processes.
 """
@@ -6,61 +6,52 @@ The stock IPController picks ports and binds them later, which can collide, and 
 from __future__ import annotations
 
 import asyncio
-import logging
 import threading
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
 
 import zmq
-from ipyparallel.controller.dictdb import NoDB
-from ipyparallel.controller.hub import Hub
 from jupyter_client.session import Session
-from tornado.ioloop import IOLoop
 from zmq.devices import monitored_queue
 from zmq.eventloop.zmqstream import ZMQStream
 
+from nbdist._host.hub import RankHub, refuse_task
 from nbdist._protocol.hosts import LOOPBACK, Keys
-
-
-class _Hub(Hub):  # type: ignore[misc]
-    def register_engine(self, reg: Any, msg: Any) -> None:
-        """Do not wait for a heartbeat: the supervisor knows better which engines live."""
-        super().register_engine(reg, msg)
-        self.finish_registration(msg["content"]["uuid"].encode())
+from nbdist._transport import stock_key
 
 
 def main(keys: Keys, listeners: Mapping[str, int]) -> None:
     """Serve on sockets that the supervisor has bound, and keeps bound should this process die."""
     context = zmq.Context()
 
-    def listen(name: str) -> zmq.Socket[bytes]:
-        socket = context.socket(zmq.ROUTER)
+    def listen(kind: int, *ports: str) -> zmq.Socket[bytes]:
+        """A port keeps the key that its socket had when it was bound, so the stock client's comes last."""
+        socket = context.socket(kind)
         socket.hwm = 0
-        socket.identity = name.encode()
-        if keys.curve_secret:
-            socket.curve_secretkey = keys.curve_secret.encode()
-            socket.curve_server = True
-        socket.setsockopt(zmq.USE_FD, listeners[name])
-        socket.bind(f"tcp://{LOOPBACK}:*")  # with USE_FD, the address is only a label
+        socket.identity = ports[0].encode()
+        for port in ports:
+            secret = stock_key.secret_key(keys) if port.startswith("stock") else keys.curve_secret.encode()
+            if secret and not zmq.has("curve"):  # only the stock client is then shut out, and it is told why
+                continue
+            if secret:
+                socket.curve_secretkey = secret
+                socket.curve_server = True
+            socket.setsockopt(zmq.USE_FD, listeners[port])
+            socket.bind(f"tcp://{LOOPBACK}:*")  # with USE_FD, the address is only a label
         return socket
 
     for channel in ("mux", "control"):
-        ends = listen(f"client_{channel}"), listen(channel), context.socket(zmq.PUB)
-        threading.Thread(target=monitored_queue, args=ends, daemon=True).start()
+        clients, engines = listen(zmq.ROUTER, f"client_{channel}", f"stock_{channel}"), listen(zmq.ROUTER, channel)
+        threading.Thread(target=monitored_queue, args=(clients, engines, context.socket(zmq.PUB)), daemon=True).start()
 
     async def serve() -> None:
-        idle = {name: ZMQStream(context.socket(zmq.PAIR)) for name in ("monitor", "resubmit")}
-        _Hub(
-            loop=IOLoop.current(),
-            session=Session(key=keys.signing.encode()),
-            query=ZMQStream(listen("registration")),
-            notifier=ZMQStream(context.socket(zmq.PUB)),
-            db=NoDB(),
-            heartmonitor_period=0,
-            registration_timeout=60,
-            log=logging.getLogger("nbdist.hub"),
-            **idle,
-        )
+        session = Session(key=keys.signing.encode())
+        queries = listen(zmq.ROUTER, "registration", "stock_registration")
+        RankHub(session, queries, listen(zmq.XPUB, "stock_notification"))
+        output = ZMQStream(listen(zmq.SUB, "iopub"))
+        output.socket.subscribe(b"")
+        output.on_recv(listen(zmq.PUB, "stock_iopub").send_multipart)
+        ZMQStream(listen(zmq.ROUTER, "stock_task")).on_recv_stream(partial(refuse_task, session))
         await asyncio.Event().wait()
 
     asyncio.run(serve())

@@ -31,7 +31,13 @@ from nbdist._machine.survey import survey_host
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death
 
-_CONTROLLER_PORTS = ("registration", "mux", "control", "client_mux", "client_control")
+_PORTS_FOR_ENGINES = ("registration", "mux", "control", "iopub")
+_PORTS_FOR_CLIENTS = (
+    "client_mux",
+    "client_control",
+    *(f"stock_{channel}" for channel in (*_PORTS_FOR_ENGINES, "notification", "task")),  # ipyparallel's own Client
+)
+_CONTROLLER_PORTS = (*_PORTS_FOR_ENGINES, *_PORTS_FOR_CLIENTS)
 _SECONDS_FOR_A_SOUND_START = 1.0
 _MOST_FAILED_STARTS = 5
 _SECONDS_TO_CALL_THE_KERNEL = 10.0
@@ -131,7 +137,7 @@ class Supervisor:
 
     def _listen(self, name: str, address: str) -> int:
         """The operating system picks the port, and it stays ours for the life of the pool."""
-        listener = socket.create_server((hosts.LOOPBACK if name.startswith("client") else address, 0), backlog=4096)
+        listener = socket.create_server((hosts.LOOPBACK if name in _PORTS_FOR_CLIENTS else address, 0), backlog=4096)
         port: int = listener.getsockname()[1]
         self._listeners[name] = listener.detach()
         self._descriptors.add(self._listeners[name])

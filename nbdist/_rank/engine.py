@@ -1,6 +1,6 @@
 """A rank's process: ipyparallel's engine, with nbdist's requests added.
 
-Its use of the private API of ipyparallel and ipykernel is here, and that of IPython in `shell.py`.
+It overrides private parts of ipyparallel's engine and of ipykernel's kernel, which tests/test_internals.py lists.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import zmq
 from ipykernel.control import ControlThread
 from ipykernel.kernelbase import Kernel
 from ipyparallel.engine import app
@@ -30,6 +31,7 @@ from nbdist._host.faults import DUMP_SIGNAL
 from nbdist._protocol import hosts
 from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Refusal, RunCell, WidgetMessage
 from nbdist._rank.shell import RankShell
+from nbdist._rank.stock_requests import StockRequests
 from nbdist._rank.surroundings import Follower
 from nbdist._transport import wire
 
@@ -66,9 +68,11 @@ def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dum
     def on_start(kernel: RankKernel) -> Service:
         _restore_environment()
         atexit._clear()  # the supervisor's and the shell's; from here on they are the user's
-        _divert_output(kernel.session, uplink)
+        _divert_output(kernel, uplink)
         kernel.shell.follower = Follower(start.plan.environment, uplink.notice)
-        return Service(start, scratch, uplink, kernel, environment)
+        service = Service(start, scratch, uplink, kernel, environment)
+        kernel.stock_requests = StockRequests(kernel, uplink, service.outside_cells)
+        return service
 
     # The user's IPython profile is for their notebook: its start-up files may well load nbdist.
     inherited = os.environ.get("IPYTHONDIR")
@@ -82,7 +86,7 @@ def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dum
     RankKernel.on_ready = staticmethod(lambda: uplink.send(hosts.Registered(start.plan.rank)))
     app.Kernel = RankKernel
     engine = RankEngine(config=_config(), connection_info_env=_connection_info(start.services, keys))
-    engine.ident = start.identity
+    engine.ident, engine.id = start.identity, start.plan.rank
     engine.log.setLevel(logging.ERROR)  # traitlets filters only in the handler, after formatting each record
     engine.init_engine()
     engine.start()
@@ -106,7 +110,14 @@ class RankEngine(app.IPEngine):  # type: ignore[misc]
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def start_heartbeat(self, *arguments: Any) -> None:
-        """No heartbeat: it would unregister a rank that is stopped in a debugger."""
+        """In place of a heartbeat the Hub watches our connection, so each new connection must be registered."""
+        socket = self.registrar
+        if isinstance(socket, ZMQStream):  # ipyparallel 8 would start a second kernel on the Hub's reply
+            socket.on_recv(lambda reply: None)
+            socket = socket.socket
+        request = {"uuid": self.ident, "id": self.id}
+        self._reconnections = ZMQStream(socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED))
+        self._reconnections.on_recv(lambda event: self.session.send(self.registrar, "registration_request", request))
         RankKernel.on_ready()
 
 
@@ -114,6 +125,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     shell_class = Type(RankShell)
     on_start: ClassVar[Any]
     on_ready: ClassVar[Any]
+    stock_requests: StockRequests | None = None
 
     def start(self) -> Any:
         if self.control_thread is None:
@@ -124,7 +136,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         return Kernel.start(self)  # IPythonKernel's adds only debugpy
 
     async def _on_shell(self, stream: Any, idents: Any, message: Any) -> None:
-        request = wire.unpack(message["content"]["body"])
+        request = self._unpack(message)
         try:
             reply, buffers = await self._service.answer(request, message["buffers"])
         except BaseException as error:
@@ -134,13 +146,22 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
 
     def _on_control(self, stream: Any, idents: Any, message: Any) -> None:
         try:
-            reply = self._service.answer_urgent(wire.unpack(message["content"]["body"]))
+            reply = self._service.answer_urgent(self._unpack(message))
         except Exception as error:
             reply = _refusal(error)
         self.session.send(stream, REPLY_TYPE, {"body": wire.pack(reply)}, message, idents)
 
+    def _unpack(self, message: Any) -> object:
+        request = wire.unpack(message["content"]["body"])
+        if self.stock_requests:
+            self.stock_requests.make_way_for(request)
+        return request
+
     def _publish_status(self, *arguments: Any, **named: Any) -> None:
-        """Nobody listens."""
+        """Only a stock client listens, and `StockRequests` tells it."""
+
+    def _abort_queues(self, *arguments: Any) -> None:
+        """`Client.abort()` calls this on the control thread, which must not take the requests that are queued."""
 
     def pre_handler_hook(self) -> None:
         """`Cells` handles SIGINT at all times."""
@@ -162,20 +183,23 @@ def _refusal(error: BaseException) -> Refusal:
     return Refusal(str(error) if expected else "".join(traceback.format_exception(error, limit=-3)).strip())
 
 
-def _divert_output(session: Any, uplink: Uplink) -> None:
+def _divert_output(kernel: RankKernel, uplink: Uplink) -> None:
     """Rich output takes the same way as printed text, which keeps the two in order."""
-    send = session.send
+    send = kernel.session.send
 
     def divert(stream: Any, message: Any, content: Any = None, *arguments: Any, **named: Any) -> Any:
         whole = message if isinstance(message, dict) else {"msg_type": message, "content": content, **named}
-        if whole["msg_type"] not in _FOR_THE_FRONT_END | _WIDGET_TRAFFIC:
+        stock_request = kernel.stock_requests and kernel.stock_requests.running
+        if stock_request and whole["msg_type"] == "execute_result" and stock_request["content"].get("silent"):
+            return None
+        if whole["msg_type"] not in (_WIDGET_TRAFFIC if stock_request else _FOR_THE_FRONT_END | _WIDGET_TRAFFIC):
             return send(stream, message, content, *arguments, **named)
         plain, metadata = _as_plain_json([whole["content"], whole.get("metadata") or {}])
         buffers = tuple(bytes(buffer) for buffer in named.get("buffers") or ())
         uplink.send(hosts.Published(uplink.rank, whole["msg_type"], plain, metadata, buffers))
         return None
 
-    session.send = divert
+    kernel.session.send = divert
 
 
 def _as_plain_json(value: object) -> Any:
@@ -194,7 +218,7 @@ def _config() -> Config:
 
 
 def _connection_info(services: hosts.Services, keys: hosts.Keys) -> str:
-    unused = dict.fromkeys(("task", "iopub", "hb_ping", "hb_pong"), _UNUSED_PORT)
+    unused = dict.fromkeys(("task", "hb_ping", "hb_pong"), _UNUSED_PORT)
     place = {"interface": f"tcp://{services.address}", "location": services.address, "broadcast": [_UNUSED_PORT]}
     secrets = {"key": keys.signing, "curve_serverkey": keys.curve_public, "signature_scheme": "hmac-sha256"}
     return json.dumps({**services.ports, **unused, **place, **secrets, "pack": "json", "unpack": "json"})

@@ -6,7 +6,7 @@ import atexit
 import contextlib
 import dataclasses
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nbdist._guard import internals
 from nbdist._guard.backends.nccl import graphs
 from nbdist._guard.guard import Guard
 from nbdist._guard.models.trainings import Trainings
@@ -136,6 +137,18 @@ class Service:
             case rq.Quit():
                 self._quit()
         return reply, ()
+
+    @contextlib.contextmanager
+    def outside_cells(self, source: str) -> Iterator[None]:
+        """For the user's code that no verdict covers, which therefore must not wait for a peer or for input."""
+        self._guard.outside_cells = self._uplink.outside_cells = True
+        group_count = internals.world().group_count
+        try:
+            yield
+        finally:
+            self._guard.outside_cells = self._uplink.outside_cells = False
+            internals.world().group_count = group_count  # torch has counted a group that was refused
+            self._send_sketches(source, failed=False)
 
     async def _work(self, request: rq.RunCell) -> object:
         self._recovery.begin_cell()

@@ -26,6 +26,7 @@ class Uplink:
     def __init__(self, rank: int, descriptor: int) -> None:
         self.rank = rank
         self.prompt = ""
+        self.outside_cells = False
         self.interrupt_is_due = False
         """Set by the SIGINT handler in place of raising, which would tear a message."""
         self._socket = socket.socket(fileno=descriptor)
@@ -51,6 +52,8 @@ class Uplink:
         """Ask in the notebook's input box."""
         if os.getpid() != self._pid:
             raise NoInputError("a child process of a rank, such as a DataLoader worker, cannot ask for input")
+        if self.outside_cells:
+            raise NoInputError("only a cell can ask for input")
         self._answers = queue.SimpleQueue()
         self.prompt = "debugger" if kind == "debugger" else "input"
         try:

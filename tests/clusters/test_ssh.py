@@ -104,7 +104,7 @@ def test_everything_listens_on_the_chosen_interface_or_on_loopback(lab, cluster)
     for name, host in lab.hosts.items():
         ours = {place for place in host.listening() if place.rpartition(":")[2] not in ("22", "6817", "6818")}
         assert {place.rpartition(":")[0] for place in ours} - {"127.0.0.1"} == {ADDRESSES[name]}
-    assert sum(place.startswith(ADDRESSES["login"]) for place in lab.login.listening()) == 4  # controller's 3, store
+    assert sum(place.startswith(ADDRESSES["login"]) for place in lab.login.listening()) == 5  # controller's 4, store
 
 
 def test_no_key_is_in_a_command_line_an_environment_or_a_file(lab, cluster):

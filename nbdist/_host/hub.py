@@ -1,0 +1,87 @@
+"""ipyparallel's Hub, which tells its clients which engines there are. An engine's id is its rank."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from typing import Any
+
+import zmq
+from ipyparallel.controller.dictdb import NoDB
+from ipyparallel.controller.hub import Hub
+from jupyter_client.session import Session
+from tornado.ioloop import IOLoop
+from zmq.eventloop.zmqstream import ZMQStream
+from zmq.utils.monitor import parse_monitor_message
+
+_NO_SCHEDULER = "a pool has no scheduler for load-balanced and broadcast views: use a direct view, as in client[:]"
+
+
+class RankHub(Hub):  # type: ignore[misc]
+    """An engine lives as long as its connection does. A heartbeat would drop one that is stopped in a debugger."""
+
+    def __init__(self, session: Session, query: zmq.Socket[bytes], notifier: zmq.Socket[bytes]) -> None:
+        notifier.xpub_verbose = True
+        super().__init__(
+            loop=IOLoop.current(),
+            session=session,
+            query=ZMQStream(query),
+            notifier=ZMQStream(notifier),
+            db=NoDB(),
+            heartmonitor_period=0,
+            registration_timeout=60,
+            log=logging.getLogger("nbdist.hub"),
+            **{name: ZMQStream(query.context.socket(zmq.PAIR)) for name in ("monitor", "resubmit")},
+        )
+        self._descriptor_of_query = -1
+        self._engine_by_descriptor: dict[int, bytes] = {}
+        self._disconnections = ZMQStream(query.get_monitor_socket(zmq.EVENT_DISCONNECTED))
+        self._disconnections.on_recv(self._on_disconnection)
+        self.query.on_recv(self._on_query, copy=False)
+        self.notifier.on_recv(self._announce_engines)
+
+    def register_engine(self, reg: Any, msg: Any) -> None:
+        rank, identity = msg["content"]["id"], msg["content"]["uuid"].encode()
+        if identity not in self.by_ident:  # otherwise it has only reconnected
+            if rank in self.engines:  # a host that has vanished closes no connection
+                self.unregister_engine(None, {"content": {"id": rank}})
+            super().register_engine(reg, msg)
+            self.finish_registration(identity)
+        others = {number: other for number, other in self._engine_by_descriptor.items() if other != identity}
+        self._engine_by_descriptor = {**others, self._descriptor_of_query: identity}
+
+    def shutdown_request(self, client_id: Any, msg: Any) -> None:
+        self.session.send(self.query, "shutdown_reply", refusal("end a pool with %dist_shutdown"), msg, client_id)
+
+    async def _on_query(self, frames: list[zmq.Frame]) -> None:
+        self._disconnections.flush(zmq.POLLIN)  # the descriptor may have been another connection's
+        self._descriptor_of_query = frames[-1].get(zmq.SRCFD)
+        await self.dispatch_query([frame.bytes for frame in frames])
+
+    def _on_disconnection(self, event: list[bytes]) -> None:
+        identity = self._engine_by_descriptor.pop(int(parse_monitor_message(event)["value"]), None)
+        if identity in self.by_ident:
+            self.unregister_engine(None, {"content": {"id": self.by_ident[identity]}})
+
+    def _announce_engines(self, subscription: list[bytes]) -> None:
+        """A client misses what is announced while it connects, or reconnects to a new controller."""
+        for rank, engine in self.engines.items() if subscription[0].startswith(b"\1") else ():
+            self.session.send(self.notifier, "registration_notification", {"id": rank, "uuid": engine.uuid})
+
+
+def refuse_task(session: Session, stream: ZMQStream, frames: list[bytes]) -> None:
+    """Stands in for ipyparallel's schedulers, without which such a request would wait for good."""
+    with contextlib.suppress(ValueError, TypeError, IndexError):  # not signed with our key
+        client, rest = session.feed_identities(frames)
+        request = session.deserialize(rest)
+        header, metadata = request["header"], request["metadata"]
+        expected = [header["msg_id"]]
+        if metadata.get("is_broadcast") and not metadata.get("is_coalescing"):
+            expected = [f"{header['msg_id']}_{identity}" for identity, _ in metadata["targets"]]
+        for message_id in expected:
+            session.send(stream, "apply_reply", refusal(_NO_SCHEDULER), {**header, "msg_id": message_id}, client[0])
+
+
+def refusal(reason: str) -> dict[str, Any]:
+    """The content of a reply that the Client raises as a RemoteError."""
+    return {"status": "error", "ename": "NotSupported", "evalue": reason, "traceback": [f"NotSupported: {reason}"]}
