@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import time
 import weakref
@@ -15,6 +16,8 @@ import torch
 from nbdist._guard import internals, patches
 from nbdist._guard.backends.nccl import launching
 from nbdist._guard.backends.nccl.launches import Launch
+from nbdist._guard.backends.transports import Gloo
+from nbdist._guard.frames import PACKAGE
 from nbdist._guard.guard import DROPPED, Guard
 from nbdist._guard.internals import untraced
 from nbdist._guard.models.adapters.ddp import any_with_comm_hook
@@ -27,6 +30,8 @@ Awaitable = Record | Launch
 
 def install(guard: Guard) -> None:
     _watch_work(guard)
+    if not Gloo.can_sever:
+        _release_pollers(guard)
     _watch_futures(guard)
     _watch_functional_collectives(guard)
 
@@ -84,6 +89,20 @@ def _watch_work(guard: Guard) -> None:
         return True
 
     patches.replace(internals.Work, "wait", wait)
+
+
+def _release_pollers(guard: Guard) -> None:
+    """Where a release completes no operation, `while not work.is_completed()` would go on for good."""
+    native_is_completed = internals.Work.is_completed
+
+    @untraced
+    def is_completed(work: Any) -> bool:
+        completed: bool = native_is_completed(work)
+        if not (completed or sys._getframe(1).f_code.co_filename.startswith(PACKAGE)):
+            guard.check()
+        return completed
+
+    patches.replace(internals.Work, "is_completed", is_completed)
 
 
 def _as_timedelta(timeout: timedelta | float) -> timedelta:

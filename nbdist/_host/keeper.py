@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import os
 import select
 import shutil
@@ -27,6 +28,8 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_OBEY_SIGTERM = 1.0
 _SECONDS_TO_OBEY_SIGKILL = 10.0
+# macOS's poll() forgets a wait for POLLHUP as soon as data arrives, so there it is renewed now and then.
+_SECONDS_PER_POLL = math.inf if sys.platform == "linux" else 0.25
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
@@ -105,13 +108,17 @@ def _wait_for_hang_up(supervisor: socket.socket, seconds_to_be_claimed: float | 
     poller = select.poll()
     poller.register(0, select.POLLHUP | getattr(select, "POLLRDHUP", 0))
     poller.register(supervisor, select.POLLIN)
-    milliseconds = seconds_to_be_claimed and 1000 * seconds_to_be_claimed
-    while [descriptor for descriptor, _ in poller.poll(milliseconds)] == [supervisor.fileno()]:
-        _, lifelines, _, _ = socket.recv_fds(supervisor, 1, 1)
-        if not lifelines:
-            return False
-        poller.register(lifelines[0], select.POLLIN)
-        milliseconds = None
+    deadline = time.monotonic() + (seconds_to_be_claimed or math.inf)
+    while (seconds := min(deadline - time.monotonic(), _SECONDS_PER_POLL)) > 0:
+        ready = dict(poller.poll(None if seconds == math.inf else 1000 * seconds))
+        if ready.keys() - {supervisor.fileno()}:
+            break
+        if ready:
+            _, lifelines, _, _ = socket.recv_fds(supervisor, 1, 1)
+            if not lifelines:
+                return False
+            poller.register(lifelines[0], select.POLLIN)
+            deadline = math.inf
     return True
 
 

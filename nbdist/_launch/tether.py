@@ -13,6 +13,8 @@ import subprocess
 import sys
 
 _SECONDS_TO_OBEY_SIGTERM = 1.0
+# macOS's poll() forgets a wait for POLLHUP as soon as data arrives, so there it is renewed now and then.
+_MILLISECONDS_PER_POLL = None if sys.platform == "linux" else 250
 
 
 def tethered(command: list[str], grace: float) -> list[str]:
@@ -28,8 +30,9 @@ def main(grace: float, command: list[str]) -> int:
     poller = select.poll()
     poller.register(0, select.POLLHUP)
     poller.register(ended, select.POLLIN)
-    while child.poll() is None and all(descriptor != 0 for descriptor, _ in poller.poll()):
-        os.read(ended, 64)
+    while child.poll() is None and 0 not in (ready := dict(poller.poll(_MILLISECONDS_PER_POLL))):
+        if ready:
+            os.read(ended, 64)
     for seconds, number in ((grace, signal.SIGTERM), (_SECONDS_TO_OBEY_SIGTERM, signal.SIGKILL)):
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(seconds)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -20,6 +21,8 @@ _UNUSED_TAG = 0x7FFFFFF0
 
 class Gloo(Transport):
     ignores_strides = True
+    can_sever = sys.platform != "darwin"
+    """On macOS gloo runs on libuv, where neither a time-out nor a closed connection wakes those that wait."""
 
     def issued(self, record: Record) -> None:
         if record.is_message or record.name.startswith("reduce_scatter"):
@@ -67,7 +70,8 @@ class Gloo(Transport):
     def sever(self, backends: Sequence[Any]) -> None:
         # abort() frees nothing on gloo, but a receive that times out closes every connection.
         # Each peer is tried, because a connection that is already closed raises without closing the others.
-        for backend in backends:
+        # Where nothing can, gloo's threads stay behind, and the guard's own waits end at their next check.
+        for backend in backends if self.can_sever else ():
             for peer in set(range(backend.size())) - {backend.rank()}:
                 with contextlib.suppress(RuntimeError):
                     work = backend.recv([torch.empty(1)], peer, _UNUSED_TAG)
