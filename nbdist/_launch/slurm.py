@@ -23,8 +23,8 @@ from nbdist._transport.seal import Seal
 
 _SECONDS_TO_ANSWER = 20.0
 _SECONDS_TO_GIVE_BACK = 1.0
-_HOLD = 'echo "nbdist holds job $SLURM_JOB_ID" >&2; exec cat'
-_SITE_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+_HOLD = 'echo "nbdist holds job $SLURM_JOB_ID $SLURM_NETWORK" >&2; exec cat'
+_SITE_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_NETWORK", "SRUN_CONTAINER")
 _ENDINGS = (
     (r"DUE TO TIME LIMIT|exceeded its time limit|JobState=TIMEOUT|Reason=TimeLimit", "reached its time limit"),
     (r"DUE TO PREEMPTION|JobState=PREEMPTED", "was preempted"),
@@ -52,6 +52,8 @@ class Allocation:
         self.granted = not arguments
         self.ending = ""
         """How the job ended, once that is known."""
+        self.network = ""
+        """The `--network` of our salloc, which it would pass on to steps that it started itself."""
         self._on_change = on_change
         self._lines: collections.deque[str] = collections.deque(maxlen=15)
         self._asking = threading.Lock()
@@ -76,7 +78,7 @@ class Allocation:
         return ""
 
     def nodes(self) -> list[Node]:
-        description = _ask("scontrol", "--details", "show", "job", self.job)
+        description = self._describe("--details")
         if ending := _ending(description):
             raise SlurmError(f"job {self.job} {ending}")
         return [
@@ -91,13 +93,18 @@ class Allocation:
             self.ending = self.ending or _ending(f"{step_output}\n{self.last_output}")
             if not self.ending:
                 with contextlib.suppress(SlurmError):
-                    self.ending = _ending(_ask("scontrol", "show", "job", self.job, timeout=5.0))
+                    self.ending = _ending(self._describe(timeout=5.0))
             return self.ending
 
     def release(self) -> None:
         if self._salloc is not None:
             present(self._salloc.stdin).close()
             self._reader.join(_SECONDS_TO_ANSWER)
+
+    def _describe(self, *flags: str, timeout: float = _SECONDS_TO_ANSWER) -> str:
+        """scontrol also shows the other components of a heterogeneous job, and the other tasks of an array."""
+        records = re.split(r"(?m)^(?=JobId=)", _ask("scontrol", *flags, "show", "job", self.job, timeout=timeout))
+        return "".join(record for record in records if record.startswith(f"JobId={self.job} "))
 
     def _request(self, arguments: list[str]) -> None:
         # --no-kill: when one node fails, the ranks on the others keep their variables.
@@ -117,7 +124,8 @@ class Allocation:
         with present(salloc.stderr) as lines:
             for line in (raw.decode(errors="replace").strip() for raw in lines):
                 self._lines.append(line[:500])
-                if found := re.search(r"(Pending job allocation|nbdist holds job) (\d+)", line):
+                if found := re.search(r"(Pending job allocation|nbdist holds job) (\d+) ?(\S*)", line):
+                    self.network = found[3]
                     self.job, self.granted = found[2], found[1].startswith("nbdist")
                     self._on_change()
         salloc.wait()
@@ -144,7 +152,8 @@ class SlurmLauncher(HostLauncher):
         return tethered([*step, "--job-name=nbdist", *command], SECONDS_TO_HANG_UP)
 
     def get_env(self) -> dict[str, str]:
-        return outside_any_job()
+        network = self._allocation.network
+        return {**outside_any_job(), **({"SLURM_NETWORK": network} if network else {})}
 
     def stop(self) -> None:
         self._stopped_by_us |= self.running and self._process.returncode is None

@@ -84,7 +84,7 @@ def start_slurm(lab):
         SelectType=select/cons_tres
         SelectTypeParameters=CR_Core
         SlurmdParameters=config_overrides
-        SchedulerParameters=sched_interval=1,sched_min_interval=0
+        SchedulerParameters=sched_interval=1,sched_min_interval=0,bf_interval=1
         ReturnToService=2
         GresTypes=gpu
         PartitionName=all Nodes=ALL Default=YES

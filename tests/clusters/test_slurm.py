@@ -1,6 +1,8 @@
 """Pools through a real Slurm, with two nodes."""
 
 import contextlib
+import shlex
+import sys
 
 import psutil
 import pytest
@@ -47,7 +49,7 @@ def waiting_cell(notebook):
 
 def test_an_allocation_is_requested_used_and_given_back(lab, login, slurm, nothing_left):
     with lab.capture() as packets:
-        started = login.run('%dist_init --slurm "-N 2 --gpus-per-node 2 -t 60"')
+        started = login.run('%dist_init --slurm "-N 2 --gpus-per-node 2 -t 60 --network=job_vni"')
         login.run("%%distributed\nimport os\nkept = rank\nprint('x' * 100_000)")
     assert "4 ranks on the CPU of gpu1 and gpu2" in started.text
     key = login.run(ENGINES + "print(engines.keys.signing)").text.strip()
@@ -55,6 +57,8 @@ def test_an_allocation_is_requested_used_and_given_back(lab, login, slurm, nothi
     login.run(ALL_REDUCE)
     found = pulled(login, "os.uname().nodename, os.environ['SLURM_PROCID'], os.environ['CUDA_VISIBLE_DEVICES']")
     assert found == [("gpu1", "0", "0,1"), ("gpu1", "1", "0,1"), ("gpu2", "2", "0,1"), ("gpu2", "3", "0,1")]
+
+    assert pulled(login, "os.environ['SLURM_NETWORK']") == ["job_vni"] * 4
 
     supervisor = psutil.Process(pulled(login, "os.getppid()", 3))
     cell = login.submit("%%distributed\nprint('begun')\nwhile True: dist.barrier()")
@@ -108,13 +112,31 @@ def test_inside_an_allocation_its_nodes_and_gpus_are_used_and_it_is_kept(lab, sl
     with someone_elses_job(slurm, "-N 2 --gpus 3 --ntasks 6") as job:
         # What a notebook that srun started would inherit.
         step = {"SLURM_NTASKS": "6", "SLURM_GPUS": "3", "SLURM_CPU_BIND": "mask_cpu:0xF0", "CUDA_VISIBLE_DEVICES": "7"}
-        with lab.notebook(tmp_path, SLURM_JOB_ID=job, **step, **slurm_env) as notebook:
+        with lab.notebook(tmp_path, SLURM_JOB_ID=job, SLURM_NETWORK="single_node_vni", **step, **slurm_env) as notebook:
             notebook.run("%dist_init --slurm -n 2")
             notebook.run(ALL_REDUCE + "import os")
             assert sorted(pulled(notebook, "os.environ['CUDA_VISIBLE_DEVICES']")) == ["0", "0,1"]
+            assert pulled(notebook, "os.environ['SLURM_NETWORK']") == ["single_node_vni"] * 2
             notebook.run("%dist_shutdown")
         lab.await_nothing_left()
         assert slurm("squeue -h -o %i,%T") == f"{job},RUNNING"
+    nothing_left()
+
+
+@pytest.mark.parametrize(
+    "request_",
+    ["-w gpu1 : -w gpu2", "-N 1 --exclusive --array 0-1"],
+    ids=["component of a heterogeneous job", "task of an array"],
+)
+def test_a_job_is_told_from_its_siblings(slurm, nothing_left, request_):
+    job = slurm(f"sbatch --parsable -o /dev/null {request_} --wrap 'sleep 600'")
+    try:
+        wait_until(lambda: slurm("squeue -h -o %T").split() == ["RUNNING"] * 2)
+        (node,) = (line.split()[1] for line in slurm("squeue -h -o '%A %N'").splitlines() if line.split()[0] == job)
+        code = "from nbdist._launch.slurm import Allocation; print(*(n.name for n in Allocation([], print).nodes()))"
+        assert slurm(f"SLURM_JOB_ID={job} {shlex.join([sys.executable, '-c', code])}") == node
+    finally:
+        slurm(f"scancel {job}")
     nothing_left()
 
 
