@@ -33,8 +33,10 @@ class RankHub(Hub):  # type: ignore[misc]
             log=logging.getLogger("nbdist.hub"),
             **{name: ZMQStream(query.context.socket(zmq.PAIR)) for name in ("monitor", "resubmit")},
         )
-        self._descriptor_of_query = -1
-        self._engine_by_descriptor: dict[int, bytes] = {}
+        self._identities: dict[int, bytes] = {}
+        """Each rank's latest, also if it has died."""
+        self._senders: dict[int, bytes] = {}
+        """By the descriptor of their connection. An engine's routing id is its identity."""
         self._disconnections = ZMQStream(query.get_monitor_socket(zmq.EVENT_DISCONNECTED))
         self._disconnections.on_recv(self._on_disconnection)
         self.query.on_recv(self._on_query, copy=False)
@@ -42,31 +44,34 @@ class RankHub(Hub):  # type: ignore[misc]
 
     def register_engine(self, reg: Any, msg: Any) -> None:
         rank, identity = msg["content"]["id"], msg["content"]["uuid"].encode()
-        if identity not in self.by_ident:  # otherwise it has only reconnected
-            if rank in self.engines:  # a host that has vanished closes no connection
-                self.unregister_engine(None, {"content": {"id": rank}})
-            super().register_engine(reg, msg)
-            self.finish_registration(identity)
-        others = {number: other for number, other in self._engine_by_descriptor.items() if other != identity}
-        self._engine_by_descriptor = {**others, self._descriptor_of_query: identity}
+        if identity in self.by_ident:  # it has only reconnected
+            return
+        if rank in self.engines:  # a host that has vanished closes no connection
+            self.unregister_engine(None, {"content": {"id": rank}})
+        super().register_engine(reg, msg)
+        self.finish_registration(identity)
+        self._identities[rank] = identity
+        if identity not in self._senders.values():  # it has died while its request was queued
+            self.unregister_engine(None, {"content": {"id": rank}})
 
     def shutdown_request(self, client_id: Any, msg: Any) -> None:
         self.session.send(self.query, "shutdown_reply", refusal("end a pool with %dist_shutdown"), msg, client_id)
 
-    async def _on_query(self, frames: list[zmq.Frame]) -> None:
+    def _on_query(self, frames: list[zmq.Frame]) -> None:
         self._disconnections.flush(zmq.POLLIN)  # the descriptor may have been another connection's
-        self._descriptor_of_query = frames[-1].get(zmq.SRCFD)
-        await self.dispatch_query([frame.bytes for frame in frames])
+        self._senders[frames[-1].get(zmq.SRCFD)] = frames[0].bytes
+        self.dispatch_query([frame.bytes for frame in frames])
 
     def _on_disconnection(self, event: list[bytes]) -> None:
-        identity = self._engine_by_descriptor.pop(int(parse_monitor_message(event)["value"]), None)
+        identity = self._senders.pop(int(parse_monitor_message(event)["value"]), None)
         if identity in self.by_ident:
             self.unregister_engine(None, {"content": {"id": self.by_ident[identity]}})
 
     def _announce_engines(self, subscription: list[bytes]) -> None:
         """A client misses what is announced while it connects, or reconnects to a new controller."""
-        for rank, engine in self.engines.items() if subscription[0].startswith(b"\1") else ():
-            self.session.send(self.notifier, "registration_notification", {"id": rank, "uuid": engine.uuid})
+        for rank, identity in self._identities.items() if subscription[0].startswith(b"\1") else ():
+            kind = "registration_notification" if rank in self.engines else "unregistration_notification"
+            self.session.send(self.notifier, kind, {"id": rank, "uuid": identity.decode()})
 
 
 def refuse_task(session: Session, stream: ZMQStream, frames: list[bytes]) -> None:
