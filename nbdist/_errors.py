@@ -47,6 +47,10 @@ class OptionError(ValueError):
     """A request that cannot be met as it stands. The pool is untouched."""
 
 
+class NotebookUnreachable(OptionError):
+    """The hosts cannot call the notebook's machine, so the start is repeated with the coordinator on the first host."""
+
+
 def error_for(report: Report) -> DistributedError:
     kinds = (StartupError, RankError, RankDiedError, HangError, Interrupted)
     return next(kind for kind in kinds if kind.__name__ == report.error_name)(report)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import ipyparallel
 import numpy
@@ -12,15 +13,10 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 import nbdist
-from nbdist._client import ipyparallel_client
 from support import PATIENCE, wait_until
 
 ALL_REDUCE = "total = torch.tensor([rank + 1])\ndist.all_reduce(total)\nassert total.item() == 3"
 BUSY = "import time\nprint('begun')\nwhile True: time.sleep(0.01)"
-
-
-def _connect(session):
-    return ipyparallel_client.connect(session._pool.services, session._pool.keys, 2)
 
 
 @pytest.fixture
@@ -30,7 +26,7 @@ def session(pool):
 
 @pytest.fixture
 def client(session):
-    with _connect(session) as client:
+    with session.ipyparallel_client() as client:
         yield client
 
 
@@ -139,12 +135,22 @@ def test_a_rank_keeps_its_id_through_its_death_and_the_controllers(session, clie
     kill_rank_0()
     supervisor = psutil.Process(client[0].apply_sync(os.getppid))
     (controller,) = (p for p in supervisor.children() if any("controller.log" in f.path for f in p.open_files()))
+    (log,) = {Path(file.path) for file in controller.open_files()}
     controller.kill()
     wait_until(lambda: not psutil.pid_exists(controller.pid))
-    with _connect(session) as second:
+    with session.ipyparallel_client() as second:
         session.run(ALL_REDUCE)
         assert second[:]["rank"] == [0, 1]
     kill_rank_0()
+    assert log.read_text() == ""
+
+
+def test_it_is_closed_with_its_session():
+    with nbdist.start(1, quiet=True, env={"CUDA_VISIBLE_DEVICES": ""}) as session:
+        client = session.ipyparallel_client()
+        assert client[0]["world_size"] == 1
+    with pytest.raises(RuntimeError, match="closed"):
+        client[0]["world_size"]
 
 
 def test_output_cannot_be_read_without_the_key(session, client):

@@ -38,6 +38,7 @@ class Connection:
         self.is_detached = False
         self.silence = 0.0
         """Seconds for which the coordinator has not been heard."""
+        self.on_end: list[Callable[[], object]] = []
         self._hello = clients.Hello(secrets.token_hex(8), _own_name())
         self._channel: Channel | None = None
         self._jobs: dict[str, Job[Any]] = {}
@@ -108,13 +109,17 @@ class Connection:
             while not self._closing.is_set():
                 began = time.monotonic()
                 with contextlib.suppress(OSError, EOFError):
-                    self._converse(self.place.dial())
+                    connection = self.place.dial()
+                    try:
+                        self._converse(connection)
+                    finally:
+                        began = time.monotonic()  # it has counted its own silence
                 if self.info and self.info.why_ended:
                     break
                 if self.silence:
                     pause = min(2 * pause, _MOST_SECONDS_BETWEEN_DIALS)
                     self._closing.wait(pause)
-                self._note_silence(min(time.monotonic() - began, pause) if self.silence else 0.01)
+                self._note_silence(min(time.monotonic() - began, _SECONDS_UNTIL_IT_DIALS_AGAIN) + 0.01)
         except PoolGone:
             pass
         finally:
@@ -180,7 +185,7 @@ class Connection:
         self.silence += seconds
         if self.is_cut_off:
             text = f"The pool has not answered for {self.silence:.0f} s. Its ranks go on; trying to reach it…"
-            self._tell_jobs(lambda job: job.listener.progress(text))
+            self._tell_jobs(lambda job: job.listener.progress(f"{text} {self.place.obstacle}".rstrip()))
 
     def _tell_jobs(self, tell: Callable[[Job[Any]], None]) -> None:
         for job in list(self._jobs.values()):
@@ -193,14 +198,15 @@ class Connection:
         error = self._ended_error()
         report = error.report if isinstance(error, RankDiedError) else None
         self._tell_jobs(lambda job: job.finish(clients.Finished(report=report, error=error)))
+        for callback in self.on_end:
+            callback()
 
     def _ended_error(self) -> Exception:
         if self.why_ended != _LOST:
             return OptionError(self.why_ended + ". Start it again with %dist_restart" * (not self.is_detached))
         ranks = list(range(self.info.world_size if self.info else 0))
-        return RankDiedError(
-            Report("died", ranks, f"{_LOST}.", pool=["%dist_restart starts it anew, with empty ranks."])
-        )
+        notes = [*self.place.advice_on_loss, "%dist_restart starts it anew, with empty ranks."]
+        return RankDiedError(Report("died", ranks, f"{_LOST}.", pool=notes))
 
 
 def _own_name() -> str:

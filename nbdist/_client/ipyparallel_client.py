@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
+import time
+import weakref
 from typing import TYPE_CHECKING
 
+from nbdist._client.connection import Connection
 from nbdist._errors import OptionError
+from nbdist._protocol import clients
 from nbdist._protocol.hosts import LOOPBACK, Keys, Services
 
 if TYPE_CHECKING:
     import ipyparallel
 
 _SECONDS_TO_CONNECT = 30.0
+
+
+def for_connection(connection: Connection) -> ipyparallel.Client:
+    if host := connection.place.host:
+        raise OptionError(
+            f"an ipyparallel client must run on {host}, since this pool's controller admits clients only there. "
+            f"Start the pool with --keep NAME, and call nbdist.attach(NAME).ipyparallel_client() on {host}"
+        )
+    engines: clients.Engines = connection.ask(clients.GetEngines())
+    alive = sum(rank.state not in ("dead", "stopped") for rank in connection.ask(clients.GetStacks()))
+    client = connect(engines.services, engines.keys, alive)
+    close = weakref.WeakMethod(client.close)
+    connection.on_end.append(lambda: (method := close()) and method(linger=0))  # or it would dial those ports for good
+    return client
 
 
 def connect(services: Services, keys: Keys, engines: int) -> ipyparallel.Client:
@@ -39,7 +57,11 @@ def connect(services: Services, keys: Keys, engines: int) -> ipyparallel.Client:
     }
     client = ipyparallel.Client(connection_info, timeout=_SECONDS_TO_CONNECT)
     try:
-        client.wait_for_engines(engines, timeout=_SECONDS_TO_CONNECT, interactive=False)
+        deadline = time.monotonic() + _SECONDS_TO_CONNECT
+        while len(client) < engines:  # wait_for_engines would raise on the news of a rank that is dead
+            if time.monotonic() > deadline:
+                raise OptionError("some ranks have not registered with the controller: try again when they are idle")
+            time.sleep(0.01)
     except BaseException:
         client.close(linger=0)
         raise

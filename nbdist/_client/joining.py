@@ -5,34 +5,53 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from pathlib import Path
 
-from nbdist._client import places
+from nbdist._client import places, remote_place
 from nbdist._client.connection import Connection
 from nbdist._client.places import Place
 from nbdist._client.places import PoolHasEnded as PoolHasEnded
-from nbdist._errors import OptionError, RankDiedError
+from nbdist._errors import NotebookUnreachable, OptionError, RankDiedError
 from nbdist._launch import registry
 from nbdist._launch.options import Options
 from nbdist._protocol import clients
 from nbdist._protocol.durations import describe_duration
-from nbdist._protocol.listener import Listener
+from nbdist._protocol.listener import Listener, ListenerFactory
 
 _SECONDS_TO_SHUT_DOWN = 60.0
 _SECONDS_BETWEEN_LOOKS = 0.1
 _OPTION_NAMES = {"host_list": "hosts", "pythons": "python", "guard": "no-guard"}
 
 
-def start(options: Options, listener: Listener) -> Connection:
-    place = places.launch(options)
+def start(options: Options, listen: ListenerFactory) -> Connection:
+    remark = ""
+    if not options.starts_on_first_host:
+        try:
+            return _start(places.launch(options), options, listen())
+        except NotebookUnreachable as error:
+            first = options.host_list[0].name
+            remark = f"{error}, so the coordinator runs on {first}. --coordinator first-host goes there at once."
+    listener = listen()
+    if remark:
+        listener.note(remark)
+    listener.progress(f"Reaching {options.host_list[0].name}…")
+    try:
+        place = remote_place.launch(options)
+    except BaseException:
+        listener.progress("")
+        listener.finish(None)
+        raise
+    return _start(place, options, listener)
+
+
+def _start(place: Place, options: Options, listener: Listener) -> Connection:
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(place.release)
         try:
-            place.dial().close()
+            place.check()
         except OSError as error:
             places.fail_to_start(error.strerror or str(error))
         except places.PoolGone:
-            places.fail_to_start("its launcher has ended", _end_of_log(place))
+            places.fail_to_start("its launcher has ended", place.end_of_log())
         connection = Connection(place)
         on_failure.callback(shut_down, connection)
 
@@ -44,14 +63,16 @@ def start(options: Options, listener: Listener) -> Connection:
         try:
             connection.begin(clients.Start(), listener, conclude=announce).result()
         except RankDiedError:
-            places.fail_to_start("its coordinator has ended", _end_of_log(place))
+            places.fail_to_start("its coordinator has ended", place.end_of_log())
         on_failure.pop_all()
     return connection
 
 
 def attach(name: str, wanted: Options | None = None) -> Connection | None:
     """None if there is no pool of that name. Whatever this raises, the pool is untouched."""
-    if (place := places.find(name)) is None:
+    entry = registry.read(name)
+    place = remote_place.find(entry) if entry and entry.needs_ssh else places.find(name)
+    if place is None:
         return None
     connection = Connection(place)
     try:
@@ -76,6 +97,7 @@ def attach_by_name(name: str | None) -> Connection:
         raise OptionError(f"name one of your kept pools: {', '.join(known)}")
     if (chosen := name or next(iter(known), None)) and (connection := attach(chosen)):
         return connection
+    known = registry.names()  # one that has ended on another machine has just been forgotten
     others = f"You have {', '.join(known)}" if known else "Start one with %dist_init --keep NAME"
     raise OptionError(f"you have no kept pool{f' named {name}' * bool(name)}. {others}")
 
@@ -88,6 +110,8 @@ def shut_down(connection: Connection) -> bool:
         for _ in range(int(_SECONDS_TO_SHUT_DOWN / _SECONDS_BETWEEN_LOOKS)):
             if (has_ended := connection.await_end(_SECONDS_BETWEEN_LOOKS)) or connection.is_cut_off:
                 break
+        if has_ended:
+            connection.place.forget()
         return has_ended
     finally:
         connection.close(clients.SHUT_DOWN)
@@ -116,9 +140,3 @@ def _differences(running: Options, wanted: Options) -> list[str]:
     ]:
         differing = [name for name in differing if name != "host_list"]
     return [f"--{_OPTION_NAMES.get(name, name).replace('_', '-')}" for name in differing]
-
-
-def _end_of_log(place: Place) -> str:
-    with contextlib.suppress(OSError):
-        return Path(place.log_file).read_text(errors="replace")[-2000:]
-    return ""

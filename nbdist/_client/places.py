@@ -7,6 +7,7 @@ import os
 import platform
 import socket
 import subprocess
+from pathlib import Path
 from typing import NoReturn
 
 from nbdist._client import forks
@@ -35,6 +36,12 @@ class PoolHasEnded(OptionError):
 class Place:
     """A launcher on this machine."""
 
+    host = ""
+    """The machine that it is on, if that is another."""
+    obstacle = ""
+    """Why the latest dial has failed, where that is known."""
+    advice_on_loss: tuple[str, ...] = ()
+
     def __init__(self, address: str, process: subprocess.Popen[bytes] | None = None, log_file: str = "") -> None:
         self.log_file = log_file
         self._address = address
@@ -52,6 +59,18 @@ class Place:
                 raise PoolGone from error
             on_failure.pop_all()
             return connection
+
+    def check(self) -> None:
+        """Raises as `dial` does."""
+        self.dial().close()
+
+    def forget(self) -> None:
+        """The pool has ended. A launcher on this machine has seen to the registry itself."""
+
+    def end_of_log(self) -> str:
+        with contextlib.suppress(OSError):
+            return Path(self.log_file).read_text(errors="replace")[-2000:]
+        return ""
 
     def keep(self) -> None:
         """From now on the pool outlives this process."""
@@ -83,7 +102,7 @@ def launch(options: Options) -> Place:
     with contextlib.ExitStack() as on_failure, process.stdout:
         on_failure.callback(Place("", process).release)
         with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(wire.to_line(Setup(options, _working_folder(), platform.python_version())))
+            process.stdin.write(wire.to_line(Setup(options, working_folder(), platform.python_version())))
             process.stdin.flush()
         said, answer = [], None
         for line in process.stdout:
@@ -112,20 +131,24 @@ def find(name: str) -> Place | None:
                 f"If it has ended, remove {registry.path_of(name)}"
             )
         try:
-            place.dial().close()
+            place.check()
         except PoolGone as error:
             if isinstance(error.__cause__, PermissionError):
                 raise OptionError(f"the pool {name} belongs to another user, and only its owner can attach") from None
-            why_ended = "the pool's processes have gone, with its variables, as after a restart of the machine"
+            why_ended = registry.VANISHED
     if why_ended:
         registry.release(entry)
         raise PoolHasEnded(name, why_ended)
+    require_our_version(entry)
+    return place
+
+
+def require_our_version(entry: registry.Entry) -> None:
     if entry.nbdist != VERSION:
         raise OptionError(
-            f"the pool {name} runs nbdist {entry.nbdist}, and this is {VERSION}. "
-            f"Attach with that version, or end it with `kill {entry.pid}`"
+            f"the pool {entry.name} runs nbdist {entry.nbdist}, and this is {VERSION}. Attach with that version, "
+            f"or end it with `kill {entry.pid}`{f' on {entry.hostname}' * entry.needs_ssh}"
         )
-    return place
 
 
 def fail_to_start(cause: str, output: str = "") -> NoReturn:
@@ -134,7 +157,7 @@ def fail_to_start(cause: str, output: str = "") -> NoReturn:
     raise StartupError(Report("startup", [], f"the pool could not be started: {cause}.", causes=causes, advice=advice))
 
 
-def _working_folder() -> str:
+def working_folder() -> str:
     try:
         return os.getcwd()
     except FileNotFoundError:  # it has been deleted

@@ -8,9 +8,9 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from signal import Signals
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nbdist._client import joining, replay, transfer
+from nbdist._client import ipyparallel_client, joining, replay, transfer
 from nbdist._client.connection import Connection
 from nbdist._client.job import Job
 from nbdist._client.recorder import CellResult, Recorder
@@ -25,6 +25,9 @@ from nbdist._protocol.listener import Listener, ListenerFactory
 from nbdist._protocol.ranks import name_ranks, parse_numbers
 from nbdist._protocol.report import Report
 from nbdist._protocol.status import RankStack, RankStatus
+
+if TYPE_CHECKING:
+    import ipyparallel
 
 Ranks = int | str | Iterable[int] | None
 
@@ -212,6 +215,10 @@ class Session:
         events = self._connection.ask(clients.ReadLog())
         return replay.replay(replay.select(events, self.select(ranks), tail), self._listen)
 
+    def ipyparallel_client(self) -> ipyparallel.Client:
+        """ipyparallel's own Client, whose engine ids are the ranks. It is closed when this session ends."""
+        return ipyparallel_client.for_connection(self._connection)
+
     def ranks_that_define(self, name: str) -> list[int]:
         return list(self._connection.ask(clients.FindName(name)))
 
@@ -281,7 +288,7 @@ class Session:
         return tuple(self.select(ranks))
 
     def _start_pool(self, options: Options) -> None:
-        self._connection: Connection = joining.start(options, self._listen())
+        self._connection: Connection = joining.start(options, self._listen)
         self._job = self._background = self.last_report = None
         atexit.register(self.close)
 

@@ -218,7 +218,7 @@ class Coordinator:
     def _expiry(self) -> tuple[float, str]:
         """When the pool ends if nothing happens, and why."""
         options, ends = self.pool.options, [(math.inf, "")]
-        if self._running or self._why_ended:
+        if self._running or self._why_ended or not self.pool.has_started:  # its starter may still be dialling
             return ends[0]
         if options.idle_timeout is not None:
             why = f"after {options.idle_timeout:g} s without a cell (--idle-timeout)"

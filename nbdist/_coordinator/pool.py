@@ -35,6 +35,8 @@ class Pool:
         self.options: Options = setup.options
         self.folder = setup.folder
         self.python_version = setup.python_version
+        self.notebook = setup.notebook
+        """None if it is on the coordinator's machine."""
         self.keys = keys
         self.hosts: list[Host] = []
         """The first is on the coordinator's machine, and runs the controller and the store. It may have no ranks."""

@@ -48,7 +48,7 @@ async def start_pool(pool: Pool, job: Job) -> None:
 def describe_pool(pool: Pool) -> str:
     size, gpus = len(pool.members), sum(len(share.devices) for share in pool.placement.shares)
     where = f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "the CPU"
-    if len(pool.hosts) > 1:
+    if len(pool.hosts) > 1 or pool.notebook:
         where += f" of {name_hosts([host for host in pool.hosts if host.share])}"
     return f"{size} rank{'s' * (size > 1)} on {where} ({pool.placement.backend})"
 

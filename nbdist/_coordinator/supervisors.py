@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from nbdist._coordinator.connecting import connect_hosts
 from nbdist._coordinator.deadline import Deadline, fail, name_hosts
@@ -23,7 +23,8 @@ def new_host(pool: Pool, name: str, count: int | None, nodes: Sequence[Node]) ->
     node = next((node for node in nodes if node.name == name), None)
     if pool.slurm and node is None:
         fail(f"{name} is no longer part of Slurm job {pool.slurm.id}.", advice=["Start anew with %dist_init."])
-    return Host(pool.loop.new_id(), name, bool(node) or not HostSpec(name).is_local, count, node)
+    is_local = name == pool.notebook.route.host if pool.notebook else HostSpec(name).is_local
+    return Host(pool.loop.new_id(), name, bool(node) or not is_local, count, node)
 
 
 async def stop_supervisors(pool: Pool, hosts: Sequence[Host]) -> None:
@@ -78,20 +79,22 @@ async def _launch(pool: Pool, hosts: Sequence[Host], deadline: Deadline) -> None
         pool.links[host.id] = host
         await pool.ask_launcher(StartHost(host.id, host.name, pool.options, host.node, is_head=host.count == 0))
     await deadline.await_hosts(hosts, lambda host: host.facts, "did not start a supervisor")
-    notebook = pool.hosts[0].facts
+    head = pool.hosts[0].facts
     for host in hosts:
-        assert host.facts is not None and notebook is not None
-        host.facts = _with_notebook_interfaces(host.facts, notebook)
+        assert host.facts is not None and head is not None
+        host.facts = _with_notebook_interfaces(
+            host.facts, pool.notebook.variables if pool.notebook else head.environment
+        )
         if any(each.is_remote for each in pool.hosts):  # a site's file must not take a pool off loopback
             environment = {**host.facts.site_environment, **host.facts.environment}
             host.facts = dataclasses.replace(host.facts, environment=environment)
 
 
-def _with_notebook_interfaces(facts: protocol.HostFacts, notebook: protocol.HostFacts) -> protocol.HostFacts:
+def _with_notebook_interfaces(facts: protocol.HostFacts, notebook: Mapping[str, str]) -> protocol.HostFacts:
     """ssh passes no variables on. The notebook's choice of interface applies wherever it names one."""
     usable = {
         name: value
-        for name, value in notebook.environment.items()
+        for name, value in notebook.items()
         if name.endswith("_SOCKET_IFNAME")
         and any(routes.nccl_allows(value if "NCCL" in name else f"={value}", each.name) for each in facts.interfaces)
     }
@@ -132,7 +135,7 @@ async def _prepare(pool: Pool, hosts: Sequence[Host], everyone: Sequence[Host], 
         serve_on = head.interface.address if host is head else None
         fork = placement.uses_fork(options, host.facts)
         pool.command(host, protocol.Prepare(keys, folder, environment, fork, budget, serve_on))
-    await deadline.await_hosts(hosts, lambda host: not host.is_remote or host.lifeline, "did not call the notebook")
+    await deadline.await_hosts(hosts, lambda host: not host.is_remote or host.lifeline, "did not call the coordinator")
     await deadline.await_hosts(hosts, lambda host: host.prepared, "did not finish importing torch")
     if elsewhere := {
         host: host.prepared.other_folder for host in hosts if host.prepared and host.prepared.other_folder

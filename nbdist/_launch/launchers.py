@@ -27,14 +27,16 @@ SECONDS_TO_HANG_UP = 3.0
 """How long ssh and srun get to end by themselves, once the link is closed."""
 
 _SECONDS_TO_CLEAN_UP = 15.0
-_NO_INTERPRETER = 127
+_CANNOT_RUN = 127  # the status of a shell that finds no such program, and of a loader that lacks a library
+_MISSING_LIBRARY = re.compile(r"(?:while loading shared libraries:|Error loading shared library) ([^\s:]+)")
+_KEEPER = "nbdist._host.keeper"
 
 # `-c` puts the working folder first on the path, where a user's random.py would break the supervisor.
 # The versions are compared here, because another release may not understand our messages.
 _BOOT = (
     "import sys; sys.path[:] = filter(None, sys.path); {extend}import nbdist; "
     'nbdist.__version__ == "{version}" or sys.exit("found nbdist " + nbdist.__version__); '
-    "from nbdist._host.keeper import main; main({arguments})"
+    "from {module} import {function}; {call}"
 )
 _FIRST_PYTHON = 'for p in "$0" python3; do command -v "$p" >/dev/null && break; done; exec "$p" "$@"'
 _THIS_PYTHON = 'case $0 in "~"/*) exec "$HOME${0#?}" "$@";; esac; exec "$0" "$@"'
@@ -99,22 +101,7 @@ class HostLauncher:
         return "\n".join(self._last_lines)
 
     def describe_end(self, status: int) -> Loss:
-        name, output = self.name, self.last_output
-        other_python = f"or choose another interpreter with --python {f'{name}=' * self.is_remote}PATH"
-        if missing := re.search(r"No module named '([\w-]+)", output) if status == 1 else None:
-            package = "torch" if missing[1] == "torch" else f"nbdist {VERSION}"
-            advice = f"Install {package} there, {other_python}."
-            return Loss(f"the Python on {name} lacks the package {missing[1]}", advice, output)
-        if found := re.search(r"^found nbdist (\S+)$", output, re.MULTILINE):
-            advice = f"Install nbdist {VERSION} there, {other_python}."
-            return Loss(f"{name} has nbdist {found[1]}, but this notebook has {VERSION}", advice)
-        if status == _NO_INTERPRETER:
-            advice = f"Give the path of a Python that has nbdist, with --python {name}=PATH."
-            return Loss(f"the interpreter was not found on {name}", advice, output)
-        number = -status if status < 0 else status - 128
-        known = number in set(signal.Signals)
-        how = f"was killed by {signal.Signals(number).name}" if known else f"exited with status {status}"
-        return Loss(f"the supervisor on {name} {how}", "", output)
+        return describe_exit(self.name, status, self.last_output, self.is_remote)
 
     def _write(self, make_line: Callable[[], bytes]) -> None:
         try:
@@ -170,7 +157,7 @@ class LocalLauncher(HostLauncher):
         # The kernel may have found nbdist through a change to sys.path.
         home = str(Path(__file__).parents[2])
         extend = f"sys.path.append({home!r}); " if self._python == sys.executable else ""
-        return [self._python, "-u", "-c", _BOOT.format(extend=extend, version=VERSION, arguments="")]
+        return [self._python, *call_arguments(_KEEPER, "main()", extend)]
 
     def get_env(self) -> dict[str, str]:
         return {**os.environ, **self._variables}
@@ -183,25 +170,48 @@ class LocalLauncher(HostLauncher):
         super()._deliver(event)
 
 
-def remote_command(host: str, options: Options, sealed: bool = False) -> list[str]:
-    """By default the notebook's own interpreter, where the host has that path, and else its python3.
+def remote_command(host: str, options: Options, sealed: bool = False, notebook_python: str | None = None) -> list[str]:
+    """It holds no newline, backslash or exclamation mark, which csh and fish would read even inside quotes."""
+    call = f"main(seconds_to_be_claimed={min(options.start_timeout, 86_400) + 10:.0f}, sealed={sealed})"
+    return [*interpreter_command(host, options, notebook_python), *call_arguments(_KEEPER, call)]
 
-    It holds no newline, backslash or exclamation mark, which csh and fish would read even inside quotes.
-    """
-    arguments = f"seconds_to_be_claimed={min(options.start_timeout, 86_400) + 10:.0f}, sealed={sealed}"
-    boot = _BOOT.format(extend="", version=VERSION, arguments=arguments)
+
+def interpreter_command(host: str, options: Options, notebook_python: str | None = None) -> list[str]:
+    """By default the notebook's own interpreter, where the host has that path, and else its python3."""
     python, variables = options.python_for(host), [f"{name}={value}" for name, value in options.early_env.items()]
-    return [
-        "env",
-        *variables,
-        "sh",
-        "-c",
-        _THIS_PYTHON if python else _FIRST_PYTHON,
-        python or sys.executable,
-        "-u",
-        "-c",
-        boot,
-    ]
+    script = _THIS_PYTHON if python else _FIRST_PYTHON
+    return ["env", *variables, "sh", "-c", script, python or notebook_python or sys.executable]
+
+
+def call_arguments(module: str, call: str, extend: str = "") -> list[str]:
+    """For an interpreter, to call a function of that module. `extend` may change the search path first."""
+    function = call.partition("(")[0]
+    return ["-u", "-c", _BOOT.format(extend=extend, version=VERSION, module=module, function=function, call=call)]
+
+
+def describe_exit(name: str, status: int, output: str, is_remote: bool = True, what: str = "supervisor") -> Loss:
+    """Of the interpreter that was started on the host of that name."""
+    other_python = f"or choose another interpreter with --python {f'{name}=' * is_remote}PATH"
+    if missing := re.search(r"No module named '([\w-]+)", output) if status == 1 else None:
+        package = "torch" if missing[1] == "torch" else f"nbdist {VERSION}"
+        advice = f"Install {package} there, {other_python}."
+        return Loss(f"the Python on {name} lacks the package {missing[1]}", advice, output)
+    if found := re.search(r"^found nbdist (\S+)$", output, re.MULTILINE):
+        advice = f"Install nbdist {VERSION} there, {other_python}."
+        return Loss(f"{name} has nbdist {found[1]}, but this notebook has {VERSION}", advice)
+    if status == _CANNOT_RUN and (library := _MISSING_LIBRARY.search(output)):
+        advice = (
+            "A Python from a module needs that module's libraries: give their folder with "
+            f"--env LD_LIBRARY_PATH=FOLDER, {other_python}."
+        )
+        return Loss(f"the Python on {name} cannot load {library[1]}", advice, output)
+    if status == _CANNOT_RUN:
+        advice = f"Give the path of a Python that has nbdist, with --python {name}=PATH."
+        return Loss(f"the interpreter was not found on {name}", advice, output)
+    number = -status if status < 0 else status - 128
+    known = number in set(signal.Signals)
+    how = f"was killed by {signal.Signals(number).name}" if known else f"exited with status {status}"
+    return Loss(f"the {what} on {name} {how}", "", output)
 
 
 def present(stream: IO[bytes] | None) -> IO[bytes]:

@@ -16,7 +16,7 @@ from nbdist._launch.hostlist import HostSpec
 from nbdist._launch.launchers import HostLauncher, LocalLauncher
 from nbdist._launch.lifeline import Lifeline
 from nbdist._launch.slurm import Allocation, SlurmError, SlurmLauncher
-from nbdist._launch.ssh import SshLauncher
+from nbdist._launch.ssh import OnwardSshLauncher, Ssh, SshLauncher
 from nbdist._protocol import launcher as protocol
 
 _SECONDS_BETWEEN_LOOKS = 0.25
@@ -25,9 +25,11 @@ _log = logging.getLogger(__name__)
 
 
 class Links:
-    def __init__(self, report: Callable[[object], None]) -> None:
+    def __init__(self, report: Callable[[object], None], notebook: protocol.RemoteNotebook | None, folder: str) -> None:
         self.launchers: dict[str, HostLauncher] = {}
         self._report = report
+        self._notebook = notebook
+        self._folder = folder
         self._lifelines: dict[str, Lifeline] = {}
         self._allocation: Allocation | None = None
         self._watching = False
@@ -108,10 +110,14 @@ class Links:
             launcher = SlurmLauncher(request.node, self._allocation, options)
         elif request.is_head:
             launcher = LocalLauncher(name, sys.executable, {})
+        elif self._notebook and name == self._notebook.route.host:
+            launcher = LocalLauncher(name, sys.executable, options.early_env)
+        elif self._notebook:
+            launcher = OnwardSshLauncher(name, options, self._notebook, self._folder)
         elif HostSpec(name).is_local:
             launcher = LocalLauncher(name, options.local_python(name), options.early_env)
         else:
-            launcher = SshLauncher(name, options)
+            launcher = SshLauncher(Ssh.from_config(name, options.ssh_config), options)
         with self._lock:
             if not self._closed:
                 launcher.start(partial(self._on_event, request.host))

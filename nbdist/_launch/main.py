@@ -54,11 +54,12 @@ class Launcher:
         except OSError:  # a home folder that is full or read-only must not keep a pool from starting
             self.log_file = os.path.join(self._folder, "pool.log")
         logs.write_to(self.log_file)
-        self._entry = registry.Entry(setup.options.keep, self.address, os.getpid()) if setup.options.keep else None
-        if self._entry:
-            registry.claim(self._entry)
+        name, route = setup.options.keep, setup.notebook.route if setup.notebook else None
+        self.entry = registry.Entry(name, self.address, os.getpid(), route=route) if name else None
+        if self.entry:
+            registry.claim(self.entry)
         self._setup = setup
-        self._links = Links(self._report)
+        self._links = Links(self._report, setup.notebook, self._folder)
         self._endings: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._is_ending = False
@@ -81,9 +82,9 @@ class Launcher:
             _log.info("the launcher ends the pool. %s", reason)
             self._links.close()
         finally:
-            if self._entry:
+            if self.entry:
                 with contextlib.suppress(OSError, OptionError):
-                    registry.release(self._entry, reason)
+                    registry.release(self.entry, reason)
             shutil.rmtree(self._folder, ignore_errors=True)
         with self._lock:  # the clients take the end of their connections for the end of everything else
             self._is_ending = True
@@ -183,7 +184,7 @@ def main() -> NoReturn:
             os.write(1, wire.to_line(error))
         else:
             with contextlib.suppress(BrokenPipeError):  # `run` notices that the client has gone
-                os.write(1, wire.to_line(protocol.Launched(launcher.address, launcher.log_file)))
+                os.write(1, wire.to_line(protocol.Launched(launcher.address, launcher.log_file, launcher.entry)))
             os.dup2(log, 1)
             os.dup2(log, 2)
             launcher.run()

@@ -18,6 +18,10 @@ from nbdist._launch.hostlist import HostSpec
 
 MOST_RANKS = 1024
 
+COORDINATORS = ("notebook", "first-host")
+
+# These would run something else in a step, or take its standard streams, which are the link to the node.
+_NOT_FOR_SRUN = re.compile(r"--|:|--(pty|multi-prog|label|input|output|error)(=.*)?|-[lioe].*")
 _POOL_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _READ_EARLY = re.compile(r"(PYTHON|LD_|DYLD_|MALLOC_)\w+|TMPDIR|NCCL_CONF_FILE|ROCR_VISIBLE_DEVICES")
 
@@ -48,6 +52,10 @@ class Options:
     ssh_config: str | Path | None = None
     slurm: bool | str = False
     """True for the allocation that the notebook runs in, or the options with which salloc asks for one."""
+    srun: str | None = None
+    """More options for the job step on each node."""
+    coordinator: str | None = None
+    """Where it runs when the hosts are reached by ssh: `notebook` or `first-host`."""
     master_addr: str | None = None
     orphan_timeout: float = 600.0
     start_timeout: float = field(default=120.0, compare=False)
@@ -67,6 +75,9 @@ class Options:
     def __post_init__(self) -> None:
         _check_count(self.num_processes)
         _check_count(self.script_layout.per_host if self.script_layout else None)
+        for name in ("python", "hostfile", "ssh_config"):  # another version of Python may not unpickle a Path
+            if isinstance(path := getattr(self, name), Path):
+                object.__setattr__(self, name, str(path))
         if self.gpu_ids is not None:
             object.__setattr__(self, "gpu_ids", tuple(self.gpu_ids))
             if not self.gpu_ids:
@@ -88,13 +99,30 @@ class Options:
         if self.ssh_config is not None and not os.path.exists(os.path.expanduser(self.ssh_config)):
             raise OptionError(f"there is no ssh configuration at {self.ssh_config}")
         self.salloc_arguments()
+        self.srun_arguments()
         object.__setattr__(self, "host_list", self._read_hosts())
         object.__setattr__(self, "pythons", self._read_pythons())
+        self._check_coordinator()
 
     @property
     def early_env(self) -> dict[str, str]:
         """What is read while a supervisor starts and surveys its host. The rest, with any secrets, goes by the link."""
         return {name: value for name, value in self.env.items() if _READ_EARLY.fullmatch(name)}
+
+    @property
+    def starts_on_first_host(self) -> bool:
+        """A kept pool must not depend on a notebook's machine that has no ranks."""
+        wanted = self.coordinator == "first-host" or (self.coordinator is None and self.keep is not None)
+        return wanted and self._all_by_ssh
+
+    @property
+    def may_move_to_first_host(self) -> bool:
+        """If the hosts cannot call the notebook. An address that the user has given for that is not passed over."""
+        return self.coordinator is None and self.master_addr is None and self._all_by_ssh
+
+    @property
+    def _all_by_ssh(self) -> bool:
+        return bool(self.host_list) and not any(host.is_local for host in self.host_list)
 
     def python_for(self, host: str) -> str | None:
         return self.pythons.get(host, self.pythons.get(""))
@@ -107,14 +135,31 @@ class Options:
         return found
 
     def salloc_arguments(self) -> list[str]:
-        try:
-            words = shlex.split(self.slurm) if isinstance(self.slurm, str) else []
-        except ValueError as error:
-            raise OptionError(f"cannot read the options of --slurm: {str(error).lower()}") from None
+        words = _split("--slurm", self.slurm) if isinstance(self.slurm, str) else []
         # salloc would run a leading word as a command, and with --no-shell nothing would give the job back.
         if words and (not words[0].startswith("-") or any(w in ("--", ":") or w.startswith("--no-s") for w in words)):
             raise OptionError('--slurm takes the options of one plain salloc job, as in --slurm "-N 2 -t 60"')
         return words
+
+    def srun_arguments(self) -> list[str]:
+        words = _split("--srun", self.srun or "")
+        if words and not self.slurm:
+            raise OptionError("--srun adds options to Slurm's job steps, so it needs --slurm")
+        if words and not words[0].startswith("-"):
+            raise OptionError('--srun takes options of srun, and no command: --srun "--container-image IMAGE"')
+        if barred := next(filter(_NOT_FOR_SRUN.fullmatch, words), None):
+            raise OptionError(f"--srun cannot take {barred}: nbdist needs each step's one task and its streams")
+        return words
+
+    def _check_coordinator(self) -> None:
+        if self.coordinator not in (None, *COORDINATORS):
+            raise OptionError(f"the coordinator cannot run on {self.coordinator!r}: use {' or '.join(COORDINATORS)}")
+        if self.coordinator == "first-host" and not (
+            self._all_by_ssh or (self.host_list and self.host_list[0].is_local)
+        ):
+            raise OptionError(
+                "--coordinator first-host needs --hosts or --hostfile, and this machine can only be the first of them"
+            )
 
     def _read_hosts(self) -> tuple[HostSpec, ...]:
         if sum((self.hosts is not None, self.hostfile is not None, bool(self.slurm))) > 1:
@@ -138,6 +183,13 @@ class Options:
                 raise OptionError(f"{entry!r} is no interpreter: write --python PATH, or --python HOST=PATH")
             pythons[host] = path
         return pythons
+
+
+def _split(option: str, text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise OptionError(f"cannot read the options of {option}: {str(error).lower()}") from None
 
 
 def _check_count(count: int | None) -> None:

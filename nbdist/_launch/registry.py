@@ -15,9 +15,11 @@ from pathlib import Path
 from nbdist._errors import OptionError
 from nbdist._launch.logs import state_folder
 from nbdist._launch.options import check_name
+from nbdist._protocol.launcher import Route
 from nbdist._version import VERSION
 
 FORMAT_VERSION = 1
+VANISHED = "the pool's processes have gone, with its variables, as after a restart of the machine"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,14 @@ class Entry:
     why_ended: str = ""
     """It stays until the user has been told."""
     version: int = FORMAT_VERSION
+    route: Route | None = None
+    """For a pool that was started through ssh. The notebook's machine has a copy of its entry."""
+
+    @property
+    def needs_ssh(self) -> bool:
+        """Two machines can have one name, as containers do."""
+        here = socket.gethostname()
+        return self.route is not None and (self.hostname != here or self.route.origin == here)
 
 
 def path_of(name: str) -> Path:
@@ -49,6 +59,7 @@ def read(name: str) -> Entry | None:
         data = json.loads(path.read_bytes())
         if data["version"] > FORMAT_VERSION:
             raise OptionError(f"the pool {name} was started by a newer nbdist ({data.get('nbdist')}): upgrade this one")
+        data["route"] = Route(**data["route"]) if data.get("route") else None
         return Entry(**{key: value for key, value in data.items() if key in Entry.__annotations__})
     except FileNotFoundError:
         return None
@@ -82,6 +93,15 @@ def claim(entry: Entry) -> None:
         raise OptionError(
             f"cannot keep a pool, since {state_folder()} cannot be written ({error.strerror}): set XDG_STATE_HOME"
         ) from None
+
+
+def remember(entry: Entry) -> None:
+    """For a launcher on another machine. Where the two share a home folder, its own entry is here already."""
+    try:
+        claim(entry)
+    except OptionError:
+        if not ((current := read(entry.name)) and current.address == entry.address):
+            raise
 
 
 def release(entry: Entry, why_ended: str = "") -> None:

@@ -144,7 +144,8 @@ class SlurmLauncher(HostLauncher):
 
     def find_args(self) -> list[str]:
         node, options = self._node, self._options
-        step = ["srun", f"--jobid={self._allocation.job}", f"--nodelist={node.name}", "--nodes=1", "--ntasks=1"]
+        step = ["srun", *options.srun_arguments()]  # where an option is given twice, the later one counts
+        step += [f"--jobid={self._allocation.job}", f"--nodelist={node.name}", "--nodes=1", "--ntasks=1"]
         # All that the job has on the node, also where the notebook's own step already holds it.
         step += ["--overlap", "--whole", "--mem=0", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
         step += [f"--gpus={node.gpus}"] if node.gpus else []  # --gres is refused in a job that asked with --gpus

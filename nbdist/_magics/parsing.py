@@ -96,7 +96,7 @@ def join_foreign_values(written: Sequence[str], parser: argparse.ArgumentParser)
     for word in written:
         # argparse would read the value in `--slurm "-n 2"` as an option of ours.
         foreign = " " in word or (
-            words[-1:] == ["--slurm"] and word.partition("=")[0] not in parser._option_string_actions
+            words[-1:] in (["--slurm"], ["--srun"]) and word.partition("=")[0] not in parser._option_string_actions
         )
         if word.startswith("-") and foreign and words and words[-1].startswith("--") and "=" not in words[-1]:
             words[-1] += f"={word}"

@@ -9,7 +9,7 @@ from typing import Any
 from IPython.core.magic import line_magic, magics_class
 
 from nbdist._errors import OptionError
-from nbdist._launch.options import Options
+from nbdist._launch.options import COORDINATORS, Options
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
 from nbdist._protocol.ranks import parse_numbers
@@ -36,9 +36,11 @@ class PoolMagics(MagicGroup):
         option("--hostfile", metavar="FILE", help="a host on each line: `name slots=4`, `name:4` or `name`"),
         option("--ssh-config", metavar="FILE", help="in place of ~/.ssh/config"),
         option("--slurm", nargs="?", const=True, metavar="OPTIONS", help='use this job, or ask for one: "-N 2 -t 60"'),
+        option("--srun", metavar="OPTIONS", help='more options for each job step: "--container-image IMAGE"'),
+        option("--coordinator", choices=COORDINATORS, help="with first-host, no host needs to call this machine"),
         option("--host-timeout", type=float, metavar="SECONDS", help="how long a cell waits for a cut-off host"),
         option("--orphan-timeout", type=float, metavar="SECONDS", help="how long a cut-off host keeps its ranks"),
-        option("-a", "--master-addr", metavar="ADDRESS", help="this machine's address, as other hosts reach it"),
+        option("-a", "--master-addr", metavar="ADDRESS", help="the coordinator's address, as other hosts reach it"),
     )
     def dist_init(self, arguments: Namespace) -> None:
         """Start a pool of ranks. Run again with the same options, it keeps the pool.

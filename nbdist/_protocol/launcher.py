@@ -183,6 +183,38 @@ class Inheritance:
 
 
 @dataclass(frozen=True)
+class Route:
+    """How a notebook's machine reaches a launcher on the first host."""
+
+    host: str
+    ssh_config: str | None
+    interpreter: Sequence[str]
+    """The command that runs Python there."""
+    origin: str
+    """The name of the notebook's machine."""
+
+
+@dataclass(frozen=True)
+class SshLogin:
+    """A host as the notebook's ssh knows it."""
+
+    hostname: str
+    flags: tuple[str, ...]
+    known_keys: str
+
+
+@dataclass(frozen=True)
+class RemoteNotebook:
+    """All that a launcher on the first host learns of the notebook's machine."""
+
+    route: Route
+    python: str
+    variables: Mapping[str, str]
+    """Those that choose a network."""
+    logins: Mapping[str, SshLogin]
+
+
+@dataclass(frozen=True)
 class Setup:
     """The first message to a launcher, and from there to each coordinator."""
 
@@ -190,6 +222,8 @@ class Setup:
     folder: str
     python_version: str
     inheritance: Inheritance | None = None
+    notebook: RemoteNotebook | None = None
+    """None if it is on the launcher's own machine."""
 
 
 @dataclass(frozen=True)
@@ -198,3 +232,15 @@ class Launched:
 
     address: str
     log_file: str
+    entry: Any = None
+    """A kept pool's, in the registry."""
+
+
+@dataclass(frozen=True)
+class Relaying:
+    """From the first host: the bytes that follow are the coordinator's."""
+
+
+@dataclass(frozen=True)
+class NoPool:
+    why_ended: str

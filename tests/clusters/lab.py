@@ -194,6 +194,15 @@ class Lab:
         finally:
             packets += recorder.communicate()[0]
 
+    def kill_everything_on(self, name):
+        processes = self.hosts[name].guests()
+        for action in (psutil.Process.suspend, psutil.Process.kill):
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    action(process)
+        for folder in self.scratch(name).glob("nbdist-*"):  # as a reboot would
+            shutil.rmtree(folder)
+
     def await_nothing_left(self, names=WORKERS):
         wait_until(lambda: not any(self.hosts[name].guests() for name in names))
         assert [path for name in names for path in self.scratch(name).glob("nbdist-*")] == []

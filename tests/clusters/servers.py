@@ -8,6 +8,7 @@ from clusters.lab import ADDRESSES, PATH, WORKERS, require_tools
 from support import wait_until
 
 GPUS_PER_NODE = 2
+SECOND_SSH_PORT = 2022
 
 
 def start_sshd(lab):
@@ -16,16 +17,21 @@ def start_sshd(lab):
     folder = lab.folder
     for key in ("host_key", "user_key", "wrong_key"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
+    # The hosts' own ssh has no key, and knows no host.
+    (folder / "bare_config").write_text(
+        "IdentityFile none\nUserKnownHostsFile /dev/null\nGlobalKnownHostsFile /dev/null\n"
+    )
     for name in WORKERS:
         passed_on = {**lab.env, "TMPDIR": lab.scratch(name), "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+        passed_on["XDG_STATE_HOME"] = folder / f"state-{name}"
         (folder / f"sshd-{name}").write_text(
             f"HostKey {folder}/host_key\nAuthorizedKeysFile {folder}/user_key.pub\nPidFile none\nStrictModes no\n"
-            f"UsePAM no\nPermitRootLogin yes\nPasswordAuthentication yes\n"
+            f"Port 22\nPort {SECOND_SSH_PORT}\nUsePAM no\nPermitRootLogin yes\nPasswordAuthentication yes\n"
             """ForceCommand printf 'A login script prints this'; eval "$SSH_ORIGINAL_COMMAND"\n"""
             f"SetEnv {' '.join(f'{variable}={value}' for variable, value in passed_on.items())}\n"
         )
         host = lab.hosts[name]
-        host.run("mount -t tmpfs tmpfs /run; mkdir /run/sshd")
+        host.run(f"mount -t tmpfs tmpfs /run; mkdir /run/sshd; mount --bind {folder}/bare_config /etc/ssh/ssh_config")
         host.serve(
             shutil.which("sshd", path=PATH), "-De", "-f", folder / f"sshd-{name}", log=folder / f"sshd-{name}.log"
         )
@@ -60,6 +66,16 @@ def start_sshd(lab):
         """
     )
     return config
+
+
+def start_agent(lab):
+    """On the login host, with the user's key. Returns its socket."""
+    require_tools("ssh-agent", "ssh-add")
+    agent = lab.folder / "agent"
+    lab.login.serve("ssh-agent", "-D", "-a", agent, log=lab.folder / "agent.log")
+    wait_until(agent.exists)
+    lab.login.run(f"ssh-add -q {lab.folder}/user_key", SSH_AUTH_SOCK=str(agent))
+    return agent
 
 
 def start_slurm(lab):

@@ -1,7 +1,9 @@
 """A start that cannot succeed names the host, the cause and the fix, and leaves nothing running anywhere."""
 
 import shlex
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -62,6 +64,15 @@ def test_a_missing_interpreter_and_a_path_that_stays_text(lab, refused, tmp_path
     assert list(tmp_path.iterdir()) == []
 
 
+def test_an_interpreter_that_lacks_its_library(refused, tmp_path):
+    """As a Python from an environment module does, outside that module."""
+    program = Path(shutil.which("true")).read_bytes()
+    (tmp_path / "python").write_bytes(program.replace(b"libc.so.6\0", b"libX.so.6\0"))
+    (tmp_path / "python").chmod(0o755)
+    text = refused(f"--hosts gpu2 --python {tmp_path}/python")
+    assert "the Python on gpu2 cannot load libX.so.6" in text and "--env LD_LIBRARY_PATH" in text
+
+
 @pytest.mark.parametrize(
     ("code", "words"),
     [
@@ -87,7 +98,7 @@ def test_software_that_does_not_fit(refused, python_that, code, words):
 )
 def test_a_blocked_port(lab, refused, blocked, words):
     with lab.firewall(blocked, f"iifname gpu1 oifname {blocked} tcp flags == syn"):
-        text = refused("--hosts gpu1,gpu2")
+        text = refused("--hosts gpu1,gpu2 --coordinator notebook")
     assert words in text and f"{ADDRESSES[blocked]} (data0): no answer" in text and "Allow TCP" in text
 
 
@@ -97,7 +108,7 @@ def test_a_blocked_port(lab, refused, blocked, words):
         ("--env GLOO_SOCKET_IFNAME=ib0", "GLOO_SOCKET_IFNAME is ib0, but gpu1 has no such interface"),
         ("--env GLOO_SOCKET_IFNAME=adecoy0", "Only that address was tried, because of GLOO_SOCKET_IFNAME"),
         (f"-a {DECOY}", "Only that address was tried, because of -a"),
-        ("-a 10.77.0.99", "-a 10.77.0.99 is no address of the notebook's machine"),
+        ("-a 10.77.0.99", "-a 10.77.0.99 is no address of the coordinator's machine"),
     ],
 )
 def test_a_choice_of_network_is_respected_even_when_wrong(refused, options, words):

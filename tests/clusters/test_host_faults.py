@@ -1,7 +1,5 @@
 """Hosts that go quiet, are cut off or die; and a kernel that is killed."""
 
-import contextlib
-import shutil
 from pathlib import Path
 
 import psutil
@@ -44,16 +42,6 @@ def set_host_timeout(notebook, seconds):
     notebook.run(f"session.options = dataclasses.replace(session.options, host_timeout={seconds})")
 
 
-def kill_everything_on(lab, name):
-    processes = lab.hosts[name].guests()
-    for action in (psutil.Process.suspend, psutil.Process.kill):
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                action(process)
-    for folder in lab.scratch(name).glob("nbdist-*"):  # as a reboot would
-        shutil.rmtree(folder)
-
-
 def test_a_five_second_outage_is_a_wait_and_loses_nothing(lab, cluster):
     cell = looping(cluster)
     with lab.outage("gpu2", seconds=5):
@@ -81,7 +69,7 @@ def test_a_host_that_is_cut_off_is_named_and_comes_back_with_its_variables(lab, 
 
 def test_a_host_that_dies_is_named_once_and_restarted(lab, cluster):
     cell = looping(cluster)
-    kill_everything_on(lab, "gpu2")
+    lab.kill_everything_on("gpu2")
     report = cluster.finish(cell).report
     assert (report["kind"], report["blame"]) == ("died", [1, 2])
     assert "gpu2" in report["summary"] and "ranks 1-2 ended with it" in report["summary"]
@@ -100,7 +88,7 @@ def test_a_host_that_reboots_unseen_is_restarted(lab, cluster):
     )
     cluster.until(lambda: "begun" in elsewhere.text)
     with lab.outage("gpu2"):
-        kill_everything_on(lab, "gpu2")
+        lab.kill_everything_on("gpu2")
         wait_until(lambda: "host gpu2 is" in log.read_text())
         (cluster.folder / "enough").touch()
         assert cluster.finish(elsewhere).status == "ok", elsewhere.text  # it needs nothing of gpu2

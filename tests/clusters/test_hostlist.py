@@ -89,6 +89,12 @@ def test_n_is_spread_over_the_hosts_without_a_count():
         ({"hostfile": "/no/such/file"}, "cannot read the host file /no/such/file: No such file"),
         ({"ssh_config": "/no/such/file"}, "no ssh configuration"),
         ({"hosts": "a", "python": ["b=/bin/python"]}, "names b, which is not among the hosts"),
+        ({"srun": "--container /x"}, "needs --slurm"),
+        ({"slurm": True, "srun": "touch x"}, "and no command"),
+        ({"slurm": True, "srun": "--network job_vni --pty"}, "cannot take --pty"),
+        ({"hosts": "a", "coordinator": "a"}, "use notebook or first-host"),
+        ({"slurm": True, "coordinator": "first-host"}, "needs --hosts or --hostfile"),
+        ({"hosts": "a,localhost", "coordinator": "first-host"}, "can only be the first"),
         ({"slurm": "touch x"}, "one plain salloc job"),
         ({"slurm": "-J 'open"}, "no closing quotation"),
     ],
@@ -96,6 +102,24 @@ def test_n_is_spread_over_the_hosts_without_a_count():
 def test_options_that_contradict_each_other(options, words):
     with pytest.raises(OptionError, match=re.escape(words)):
         Options(**options)
+
+
+@pytest.mark.parametrize(
+    ("options", "at_once", "if_need_be"),
+    [
+        ({"hosts": "a,b"}, False, True),
+        ({"hosts": "a,b", "master_addr": "10.0.0.1"}, False, False),
+        ({"hosts": "a,b", "coordinator": "first-host"}, True, False),
+        ({"hosts": "a,b", "keep": "x"}, True, True),
+        ({"hosts": "a,b", "keep": "x", "coordinator": "notebook"}, False, False),
+        ({"hosts": "a,localhost", "keep": "x"}, False, False),
+        ({"hosts": "localhost,a", "coordinator": "first-host"}, False, False),
+        ({"slurm": True, "keep": "x"}, False, False),
+    ],
+)
+def test_when_the_coordinator_runs_on_the_first_host(options, at_once, if_need_be):
+    options = Options(**options)
+    assert (options.starts_on_first_host, options.may_move_to_first_host) == (at_once, if_need_be)
 
 
 def test_each_host_can_have_its_own_python():

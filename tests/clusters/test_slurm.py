@@ -109,14 +109,18 @@ def test_a_killed_kernel_gives_back_its_jobs_running_or_queued(lab, slurm_env, n
 
 
 def test_inside_an_allocation_its_nodes_and_gpus_are_used_and_it_is_kept(lab, slurm, slurm_env, nothing_left, tmp_path):
+    prolog = tmp_path / "prolog"
+    prolog.write_text("#!/bin/sh\necho export FROM_PROLOG=1")
+    prolog.chmod(0o755)
     with someone_elses_job(slurm, "-N 2 --gpus 3 --ntasks 6") as job:
         # What a notebook that srun started would inherit.
         step = {"SLURM_NTASKS": "6", "SLURM_GPUS": "3", "SLURM_CPU_BIND": "mask_cpu:0xF0", "CUDA_VISIBLE_DEVICES": "7"}
         with lab.notebook(tmp_path, SLURM_JOB_ID=job, SLURM_NETWORK="single_node_vni", **step, **slurm_env) as notebook:
-            notebook.run("%dist_init --slurm -n 2")
+            notebook.run(f"%dist_init --slurm -n 2 --srun --task-prolog={prolog}")
             notebook.run(ALL_REDUCE + "import os")
             assert sorted(pulled(notebook, "os.environ['CUDA_VISIBLE_DEVICES']")) == ["0", "0,1"]
             assert pulled(notebook, "os.environ['SLURM_NETWORK']") == ["single_node_vni"] * 2
+            assert pulled(notebook, "os.environ['FROM_PROLOG']") == ["1", "1"]
             notebook.run("%dist_shutdown")
         lab.await_nothing_left()
         assert slurm("squeue -h -o %i,%T") == f"{job},RUNNING"
@@ -146,6 +150,7 @@ def test_a_job_is_told_from_its_siblings(slurm, nothing_left, request_):
         ("--slurm", "this notebook runs in no Slurm allocation"),
         ('--slurm "-p nowhere"', "invalid partition"),
         ('--slurm "-N 1 --no-shell"', "one plain salloc job"),
+        ('--slurm "-N 1" --srun --no-such-option', "unrecognized option '--no-such-option'"),
         ('--slurm "-N 1" --python /no/python', "the interpreter was not found on gpu1"),
     ],
 )

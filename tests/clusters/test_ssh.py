@@ -102,7 +102,7 @@ rpc.shutdown()"""
 
 def test_everything_listens_on_the_chosen_interface_or_on_loopback(lab, cluster):
     for name, host in lab.hosts.items():
-        ours = {place for place in host.listening() if place.rpartition(":")[2] not in ("22", "6817", "6818")}
+        ours = {place for place in host.listening() if place.rpartition(":")[2] not in ("22", "2022", "6817", "6818")}
         assert {place.rpartition(":")[0] for place in ours} - {"127.0.0.1"} == {ADDRESSES[name]}
     assert sum(place.startswith(ADDRESSES["login"]) for place in lab.login.listening()) == 5  # controller's 4, store
 

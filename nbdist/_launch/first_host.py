@@ -1,0 +1,124 @@
+"""What a notebook runs on the first host through ssh, when the launcher is to be there: `start`, and then `relay`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+from typing import NoReturn
+
+from nbdist._errors import OptionError
+from nbdist._launch import registry
+from nbdist._launch.interpreter import own_command
+from nbdist._launch.launchers import present
+from nbdist._launch.options import Options
+from nbdist._launch.ssh_logins import AGENT_PREFIX
+from nbdist._protocol.launcher import NoPool, Relaying, Setup
+from nbdist._transport import wire
+
+KEEP = b"."
+_CHUNK_BYTES = 1 << 18
+_LONGEST_WAIT_SECONDS = 1e8
+
+
+def start() -> None:
+    """Stands in for the notebook as the launcher's starter, for as long as the notebook's pulse comes."""
+    setup = wire.from_line(line := sys.stdin.buffer.readline())
+    if not isinstance(setup, Setup):
+        return
+    try:
+        obstacle: object = setup.options.keep and _running_pool(setup.options.keep)
+    except OptionError as error:
+        obstacle = error
+    if obstacle:
+        _answer(obstacle)
+        return
+    command = own_command("nbdist._launch.main")
+    launcher = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    with launcher, contextlib.suppress(BrokenPipeError), present(launcher.stdin) as link:
+        link.write(line)
+        link.flush()
+        os.write(1, answer := present(launcher.stdout).read())
+        if wire.MARK not in answer:
+            sys.exit(1)
+        if _await_word(setup.options, launcher):
+            link.write(KEEP)
+
+
+def _await_word(options: Options, launcher: subprocess.Popen[bytes]) -> bool:
+    """Whether to keep the pool. False once the notebook has gone or has been cut off for too long."""
+    while select.select([0], [], [], min(options.orphan_timeout, _LONGEST_WAIT_SECONDS))[0]:
+        if KEEP in (heard := os.read(0, 4096)):
+            return True
+        if not heard or (launcher.poll() is not None and not options.keep):  # a kept pool's launcher has forked
+            break
+    return False
+
+
+def relay(address: str, name: str | None) -> NoReturn:
+    """Joins the standard streams to the launcher's socket, after a line that says whether there is one."""
+    if (connection := _connect(address)) is None:
+        _answer(NoPool(_find_ending(address, name) if name else ""))
+        os._exit(0)
+    agent = os.path.join(os.path.dirname(address), f"{AGENT_PREFIX}{os.getpid()}")
+    with contextlib.suppress(KeyError, OSError):
+        os.symlink(os.environ["SSH_AUTH_SOCK"], agent)
+    _answer(Relaying())
+    threading.Thread(target=_pass_input_on, args=(connection,), daemon=True).start()
+    with contextlib.suppress(OSError), open(1, "wb", closefd=False) as output:
+        while data := connection.recv(_CHUNK_BYTES):
+            output.write(data)
+            output.flush()
+    with contextlib.suppress(OSError):
+        os.unlink(agent)
+    os._exit(0)
+
+
+def _pass_input_on(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        while data := os.read(0, _CHUNK_BYTES):
+            connection.sendall(data)
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_WR)
+
+
+def _connect(address: str) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX)
+    with contextlib.suppress(FileNotFoundError, ConnectionRefusedError, PermissionError):
+        if os.stat(address).st_uid == os.getuid():  # whoever listens there is trusted with the notebook's process
+            connection.connect(address)
+            return connection
+    connection.close()
+    return None
+
+
+def _running_pool(name: str) -> registry.Entry | None:
+    """Another notebook's machine may have started one of that name. One that has ended makes way."""
+    if (entry := registry.read(name)) is None:
+        return None
+    if not entry.why_ended:
+        if entry.hostname != socket.gethostname():
+            raise OptionError(
+                f"a pool named {name} was started on {entry.hostname}: end it there, or choose another name"
+            )
+        if connection := _connect(entry.address):
+            connection.close()
+            return entry
+    registry.release(entry)
+    return None
+
+
+def _find_ending(address: str, name: str) -> str:
+    """Empty if its user has ended it."""
+    with contextlib.suppress(OptionError):
+        if (entry := registry.read(name)) and entry.address == address:
+            return entry.why_ended or registry.VANISHED
+    return ""
+
+
+def _answer(message: object) -> None:
+    os.write(1, wire.to_line(message))
