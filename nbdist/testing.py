@@ -12,7 +12,7 @@ import pytest
 
 import nbdist
 from nbdist._client import CellResult, Session
-from nbdist._client.job import Job
+from nbdist._client.job import JobHandle
 from nbdist._client.session import Ranks
 from nbdist._launch.options import Options
 from nbdist._protocol.listener import ListenerFactory
@@ -44,7 +44,7 @@ class _TimedSession(Session):
         background: bool = False,
         listen: ListenerFactory | None = None,
         fail_fast: bool = False,
-    ) -> Job[CellResult]:
+    ) -> JobHandle[CellResult]:
         timeout = self.default_timeout if timeout is None else timeout
         return super().begin(code, ranks, timeout, background, listen, fail_fast)
 

@@ -215,5 +215,5 @@ def test_an_entry_of_format_1_opens():
     )
     registry.path_of("old").parent.mkdir(parents=True, exist_ok=True)
     registry.path_of("old").write_text(stored)
-    assert registry.read("old") == registry.Entry("old", "/a", 7, "h", "1", "x")
+    assert registry.read("old") == registry.KeptPool("old", "/a", 7, "h", "1", "x")
     registry.path_of("old").unlink()

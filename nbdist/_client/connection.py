@@ -14,14 +14,14 @@ from collections.abc import Callable
 from typing import Any
 
 from nbdist._client import forks
-from nbdist._client.job import Job
+from nbdist._client.job import JobHandle
 from nbdist._client.places import Place, PoolGone
 from nbdist._errors import OptionError, RankDiedError
 from nbdist._protocol import clients
 from nbdist._protocol.hosts import Beat
 from nbdist._protocol.listener import Listener
 from nbdist._protocol.report import Report
-from nbdist._transport.channel import Channel
+from nbdist._transport.message_socket import MessageSocket
 
 _SECONDS_UNTIL_SILENCE_IS_SHOWN = 3 * clients.SECONDS_BETWEEN_BEATS
 _SECONDS_UNTIL_IT_DIALS_AGAIN = 12 * clients.SECONDS_BETWEEN_BEATS
@@ -40,9 +40,9 @@ class Connection:
         """Seconds for which the coordinator has not been heard."""
         self.on_end: list[Callable[[], object]] = []
         self._hello = clients.Hello(secrets.token_hex(8), _own_name())
-        self._channel: Channel | None = None
-        self._jobs: dict[str, Job[Any]] = {}
-        self._latest: Job[Any] | None = None
+        self._channel: MessageSocket | None = None
+        self._jobs: dict[str, JobHandle[Any]] = {}
+        self._latest: JobHandle[Any] | None = None
         self._unsent: collections.deque[object] = collections.deque()
         self._seen: dict[str, int] = {}
         self._last_receipt = 0.0
@@ -61,8 +61,8 @@ class Connection:
     def is_cut_off(self) -> bool:
         return self.silence >= _SECONDS_UNTIL_SILENCE_IS_SHOWN
 
-    def begin(self, request: object, listener: Listener | None = None, id: str = "", **more: Any) -> Job[Any]:
-        job: Job[Any] = Job(self, id or secrets.token_hex(8), request, listener, **more)
+    def begin(self, request: object, listener: Listener | None = None, id: str = "", **more: Any) -> JobHandle[Any]:
+        job: JobHandle[Any] = JobHandle(self, id or secrets.token_hex(8), request, listener, **more)
         with self._lock:
             if self.why_ended:
                 raise self._ended_error()
@@ -79,7 +79,7 @@ class Connection:
         with self._lock:
             (self._channel.send if self._channel else self._unsent.append)(message)
 
-    def forget(self, job: Job[Any]) -> None:
+    def forget(self, job: JobHandle[Any]) -> None:
         self._jobs.pop(job.id, None)
 
     def flush_output(self) -> None:
@@ -126,7 +126,7 @@ class Connection:
             self._end()
 
     def _converse(self, connection: socket.socket) -> None:
-        channel, silences = Channel(connection), 0
+        channel, silences = MessageSocket(connection), 0
         forks.keep_from_forks(connection)
         channel.notice_silence(_SECONDS_UNTIL_SILENCE_IS_SHOWN)
 
@@ -187,7 +187,7 @@ class Connection:
             text = f"The pool has not answered for {self.silence:.0f} s. Its ranks go on; trying to reach it…"
             self._tell_jobs(lambda job: job.listener.progress(f"{text} {self.place.obstacle}".rstrip()))
 
-    def _tell_jobs(self, tell: Callable[[Job[Any]], None]) -> None:
+    def _tell_jobs(self, tell: Callable[[JobHandle[Any]], None]) -> None:
         for job in list(self._jobs.values()):
             if not job.done:
                 tell(job)

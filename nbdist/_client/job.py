@@ -21,17 +21,17 @@ _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 
-class Link(Protocol):
+class Sender(Protocol):
     @property
     def is_cut_off(self) -> bool: ...
 
     def send(self, message: object) -> None: ...
 
 
-class Job(Generic[_T]):
+class JobHandle(Generic[_T]):
     def __init__(
         self,
-        link: Link,
+        sender: Sender,
         id: str,
         request: object | None,
         listener: Listener | None = None,
@@ -47,7 +47,7 @@ class Job(Generic[_T]):
         self.is_followed = request is None
         self.accepted = self.done = self.stop_requested = False
         self.error: BaseException | None = None
-        self._link = link
+        self._sender = sender
         self._request = request
         self._is_query = request is not None and not isinstance(request, clients.JobRequest)
         self._conclude, self._on_data, self._on_failure = conclude, on_data, on_failure
@@ -60,7 +60,7 @@ class Job(Generic[_T]):
 
     def stop(self) -> None:
         self.stop_requested = True
-        self._link.send(clients.Stop(self.id))
+        self._sender.send(clients.Stop(self.id))
 
     def result(self) -> _T:
         """Wait for the end, and ask the ranks' questions meanwhile: only the waiting thread can."""
@@ -100,7 +100,7 @@ class Job(Generic[_T]):
             case clients.Packed() | clients.Chunk():
                 self._on_data(body)
                 if isinstance(body, clients.Chunk):
-                    self._link.send(clients.ChunkReceived(self.id))
+                    self._sender.send(clients.ChunkReceived(self.id))
             case _:
                 try:
                     show(body, self.listener)
@@ -149,7 +149,7 @@ class Job(Generic[_T]):
                         self._ask(question)
                     with contextlib.suppress(queue.Empty):
                         self._news.get(timeout=0.05)
-                    if self._is_query and self._link.is_cut_off:
+                    if self._is_query and self._sender.is_cut_off:
                         raise OptionError(
                             "the pool does not answer. Its ranks go on, and nbdist keeps trying to reach it"
                         )
@@ -157,7 +157,7 @@ class Job(Generic[_T]):
                 if self._is_query:
                     raise
                 self.stop()
-                if self._link.is_cut_off:
+                if self._sender.is_cut_off:
                     self._request = None  # one that never arrived must not run later
                     raise OptionError("the pool does not answer. The cell is stopped as soon as it does") from None
 
@@ -167,7 +167,7 @@ class Job(Generic[_T]):
             text = (getpass.getpass if question.is_secret else input)(question.text)
         except (NotImplementedError, EOFError, OSError):  # ipykernel raises the first when there is no input box
             text = None
-        self._link.send(clients.Answer(question.id, text))
+        self._sender.send(clients.Answer(question.id, text))
 
 
 def _forgotten(_: object) -> Any:

@@ -143,7 +143,7 @@ def find(name: str) -> Place | None:
     return place
 
 
-def require_our_version(entry: registry.Entry) -> None:
+def require_our_version(entry: registry.KeptPool) -> None:
     if entry.nbdist != VERSION:
         raise OptionError(
             f"the pool {entry.name} runs nbdist {entry.nbdist}, and this is {VERSION}. Attach with that version, "

@@ -94,7 +94,9 @@ class _Call:
 
 
 class RemotePlace(Place):
-    def __init__(self, route: Route, address: str, entry: registry.Entry | None, starter: _Call | None = None) -> None:
+    def __init__(
+        self, route: Route, address: str, entry: registry.KeptPool | None, starter: _Call | None = None
+    ) -> None:
         super().__init__(address)
         self.host = route.host
         self._route = route
@@ -190,7 +192,7 @@ def launch(options: Options) -> RemotePlace:
             _fail(error.loss)
         except OSError as error:
             places.fail_to_start(error.strerror or str(error))
-        if isinstance(answer, registry.Entry):
+        if isinstance(answer, registry.KeptPool):
             registry.remember(dataclasses.replace(answer, route=route))
             raise OptionError(f"a pool named {answer.name} is already running on {first}: run this again to attach")
         if isinstance(answer, OptionError):
@@ -203,7 +205,7 @@ def launch(options: Options) -> RemotePlace:
     return place
 
 
-def find(entry: registry.Entry) -> RemotePlace | None:
+def find(entry: registry.KeptPool) -> RemotePlace | None:
     """None if its user has ended it from elsewhere."""
     assert entry.route is not None
     places.require_our_version(entry)

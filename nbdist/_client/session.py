@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbdist._client import ipyparallel_client, joining, replay, transfer
 from nbdist._client.connection import Connection
-from nbdist._client.job import Job
+from nbdist._client.job import JobHandle
 from nbdist._client.recorder import CellResult, Recorder
 from nbdist._client.scripts import describe_script
 from nbdist._errors import DistributedError, OptionError
@@ -43,8 +43,8 @@ class Session:
         self.last_report: Report | None = None
         """Of the latest cell that failed."""
         self._listen = listen
-        self._job: Job[Any] | None = None
-        self._background: Job[CellResult] | None = None
+        self._job: JobHandle[Any] | None = None
+        self._background: JobHandle[CellResult] | None = None
         self._owner = os.getpid()
         if not isinstance(options, Options):
             self._join(joining.attach_by_name(options))
@@ -121,7 +121,7 @@ class Session:
         background: bool = False,
         listen: ListenerFactory | None = None,
         fail_fast: bool = False,
-    ) -> Job[CellResult]:
+    ) -> JobHandle[CellResult]:
         """What `run`, `submit` and the magics share. With `fail_fast`, the first proven fault ends the cell."""
         check_seconds("the time-out", timeout)
         job = self._begin_cell(clients.Run(code, self._ranks(ranks), timeout, fail_fast, _stamp()), listen)
@@ -308,14 +308,16 @@ class Session:
         if running and running.is_cell:
             self._background = self._follow(running, clients.UNSEEN)
 
-    def _follow_running_job(self) -> Job[CellResult] | None:
+    def _follow_running_job(self) -> JobHandle[CellResult] | None:
         running = self._connection.ask(clients.GetActivity()).running if self.options.keep and self.is_alive else None
         return running and self._follow(running, 0)
 
-    def _follow(self, job: clients.Began, after: int) -> Job[CellResult]:
+    def _follow(self, job: clients.Began, after: int) -> JobHandle[CellResult]:
         return self._begin_cell(None, None, id=job.id, after=after)
 
-    def _begin_cell(self, request: clients.Run | None, listen: ListenerFactory | None, **more: Any) -> Job[CellResult]:
+    def _begin_cell(
+        self, request: clients.Run | None, listen: ListenerFactory | None, **more: Any
+    ) -> JobHandle[CellResult]:
         def remember(error: DistributedError) -> None:
             self.last_report = error.report
 
@@ -329,7 +331,7 @@ class Session:
     def _run(self, request: object) -> Any:
         return self._begin(request, self._listen()).result()
 
-    def _begin(self, request: object, listener: Listener, **more: Any) -> Job[Any]:
+    def _begin(self, request: object, listener: Listener, **more: Any) -> JobHandle[Any]:
         self._require_free()
         self._connection.flush_output()
         self._job = job = self._connection.begin(request, listener, **more)

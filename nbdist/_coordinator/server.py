@@ -25,7 +25,7 @@ from nbdist._coordinator.loop import ConnectToEngines, Log, ToRank
 from nbdist._launch import logs
 from nbdist._protocol import clients, launcher
 from nbdist._protocol.hosts import Beat, Keys
-from nbdist._transport.channel import Channel, encode
+from nbdist._transport.message_socket import MessageSocket, encode
 
 if TYPE_CHECKING:
     from nbdist._transport.engines import EngineClient
@@ -39,7 +39,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Client:
-    channel: Channel
+    channel: MessageSocket
     id: str = ""
     jobs: dict[str, None] = field(default_factory=dict)
     """Those that it follows, oldest first."""
@@ -47,7 +47,7 @@ class _Client:
 
 class Server:
     def __init__(self, to_launcher: socket.socket, listener: socket.socket, folder: str) -> None:
-        self._launcher = Channel(to_launcher)
+        self._launcher = MessageSocket(to_launcher)
         self._listener = listener
         self._folder = folder
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
@@ -168,7 +168,7 @@ class Server:
 
     def _accept(self) -> NoReturn:
         while True:
-            client = _Client(Channel(self._listener.accept()[0]))
+            client = _Client(MessageSocket(self._listener.accept()[0]))
             threading.Thread(target=self._read_client, args=(client,), daemon=True).start()
 
     def _read_client(self, client: _Client) -> None:

@@ -96,7 +96,7 @@ def _connect(address: str) -> socket.socket | None:
     return None
 
 
-def _running_pool(name: str) -> registry.Entry | None:
+def _running_pool(name: str) -> registry.KeptPool | None:
     """Another notebook's machine may have started one of that name. One that has ended makes way."""
     if (entry := registry.read(name)) is None:
         return None

@@ -28,7 +28,7 @@ from nbdist._protocol import hosts
 from nbdist._protocol import launcher as protocol
 from nbdist._protocol.facts import Death, describe_exit
 from nbdist._transport import wire
-from nbdist._transport.channel import Channel
+from nbdist._transport.message_socket import MessageSocket
 
 _NOT_KEPT = (hosts.Beat, hosts.Usage, hosts.StackDump)
 _LONGEST_TEMPORARY_FOLDER = 70  # a socket's whole path must fit in 104 bytes
@@ -55,7 +55,7 @@ class Launcher:
             self.log_file = os.path.join(self._folder, "pool.log")
         logs.write_to(self.log_file)
         name, route = setup.options.keep, setup.notebook.route if setup.notebook else None
-        self.entry = registry.Entry(name, self.address, os.getpid(), route=route) if name else None
+        self.entry = registry.KeptPool(name, self.address, os.getpid(), route=route) if name else None
         if self.entry:
             registry.claim(self.entry)
         self._setup = setup
@@ -106,7 +106,7 @@ class Launcher:
             command = own_command("nbdist._coordinator.server", *passed, self._folder, self.log_file)
             self._coordinator = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=passed)
         _log.info("the coordinator is process %d", self._coordinator.pid)
-        self._channel = Channel(ours)
+        self._channel = MessageSocket(ours)
         self._channel.notice_silence(_SECONDS_OF_SILENCE)
         self._channel.send(dataclasses.replace(self._setup, inheritance=inheritance))
 

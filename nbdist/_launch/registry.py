@@ -23,7 +23,7 @@ VANISHED = "the pool's processes have gone, with its variables, as after a resta
 
 
 @dataclass(frozen=True)
-class Entry:
+class KeptPool:
     name: str
     address: str
     """The launcher's Unix socket."""
@@ -53,14 +53,14 @@ def names() -> list[str]:
     return sorted(Path(file).stem for file in glob.glob("*.json", root_dir=state_folder() / "pools"))
 
 
-def read(name: str) -> Entry | None:
+def read(name: str) -> KeptPool | None:
     path = path_of(name)
     try:
         data = json.loads(path.read_bytes())
         if data["version"] > FORMAT_VERSION:
             raise OptionError(f"the pool {name} was started by a newer nbdist ({data.get('nbdist')}): upgrade this one")
         data["route"] = Route(**data["route"]) if data.get("route") else None
-        return Entry(**{key: value for key, value in data.items() if key in Entry.__annotations__})
+        return KeptPool(**{key: value for key, value in data.items() if key in KeptPool.__annotations__})
     except FileNotFoundError:
         return None
     except PermissionError:
@@ -71,7 +71,7 @@ def read(name: str) -> Entry | None:
         raise OptionError(f"cannot read {path} ({error!r}): remove that file, or choose another name") from None
 
 
-def by_pid() -> dict[int, Entry]:
+def by_pid() -> dict[int, KeptPool]:
     """Those of this machine that can be read, and are not known to have ended."""
     entries = []
     for name in names():
@@ -80,7 +80,7 @@ def by_pid() -> dict[int, Entry]:
     return {e.pid: e for e in entries if e and e.hostname == socket.gethostname() and not e.why_ended}
 
 
-def claim(entry: Entry) -> None:
+def claim(entry: KeptPool) -> None:
     try:
         draft = _write_draft(entry)
         try:
@@ -95,7 +95,7 @@ def claim(entry: Entry) -> None:
         ) from None
 
 
-def remember(entry: Entry) -> None:
+def remember(entry: KeptPool) -> None:
     """For a launcher on another machine. Where the two share a home folder, its own entry is here already."""
     try:
         claim(entry)
@@ -104,7 +104,7 @@ def remember(entry: Entry) -> None:
             raise
 
 
-def release(entry: Entry, why_ended: str = "") -> None:
+def release(entry: KeptPool, why_ended: str = "") -> None:
     """Leaves alone a newer pool of the same name."""
     if (current := read(entry.name)) and (current.address, current.hostname) == (entry.address, entry.hostname):
         if why_ended:
@@ -113,7 +113,7 @@ def release(entry: Entry, why_ended: str = "") -> None:
             path_of(entry.name).unlink(missing_ok=True)
 
 
-def _write_draft(entry: Entry) -> str:
+def _write_draft(entry: KeptPool) -> str:
     state_folder().mkdir(0o700, parents=True, exist_ok=True)
     (folder := path_of(entry.name).parent).mkdir(0o700, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=folder, suffix=".draft", delete=False) as file:

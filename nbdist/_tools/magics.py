@@ -11,7 +11,7 @@ from typing import Any
 
 from IPython.core.magic import line_magic, magics_class
 
-from nbdist._client.job import Job
+from nbdist._client.job import JobHandle
 from nbdist._magics.notebook import MagicGroup, NBDist
 from nbdist._magics.parsing import option, parsed
 
@@ -23,7 +23,7 @@ class ToolMagics(MagicGroup):
     def __init__(self, notebook: NBDist) -> None:
         super().__init__(notebook)
         self._failed_cells: dict[int, tuple[int, ...]] = {}
-        self._background_cells: dict[Job[Any], int] = {}
+        self._background_cells: dict[JobHandle[Any], int] = {}
         self._auto_at_first = notebook.auto
 
     def install(self, undo: contextlib.ExitStack) -> None:

@@ -29,7 +29,7 @@ def encode(message: object) -> Frames:
     return [memoryview(b"".join([*map(_LENGTH.pack, lengths), body.getbuffer()])), *views]
 
 
-class Channel:
+class MessageSocket:
     """One thread may receive, and any may send. A peer that has gone is reported by `receive` alone."""
 
     def __init__(self, connection: socket.socket) -> None:
