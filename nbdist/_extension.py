@@ -49,7 +49,7 @@ def load(shell: InteractiveShell) -> None:
     shell.input_transformers_cleanup.append(router)
     undo.callback(shell.input_transformers_cleanup.remove, router)
     Assistance(notebook, router).install(undo)
-    undo.callback(notebook.replace_session, None)
+    undo.callback(notebook.close)
 
 
 def unload(shell: InteractiveShell) -> None:

@@ -82,7 +82,11 @@ def test_a_pool_outlives_kernels_and_says_so(tmp_path, capsys):
         assert "Detached from own" in notebook.run("%dist_detach").text
     assert main(["ps"]) == 0 and "kept as own" in capsys.readouterr().out
     assert "own is running, with 2 ranks" in doctor.kept().finding
-    assert main(["stop", "own"]) == 0
+    with nbdist.attach("own", quiet=True) as session:
+        session.submit("while True: pass")
+        assert main(["stop", "own"]) == 0
+        with pytest.raises(nbdist.Interrupted, match=r"(?s)has been shut down by .*Its variables are gone"):
+            session.wait()
     wait_until(lambda: not any(map(is_running, processes)))
     assert "own" not in registry.names()
 
@@ -102,8 +106,9 @@ def test_after_a_sigkill_the_cell_goes_on_and_attaching_shows_what_nobody_saw(ke
         second.until(lambda: "missed" in attached.text)
         assert "%dist_wait follows it" in second.attempt("%%distributed\npass").text
         (tmp_path / "second").touch()
-        assert "rank 1 raised AssertionError" in second.attempt("%dist_wait").text
-        assert "live" in attached.text and "seen" not in attached.text
+        shown = second.attempt("%dist_wait").text
+        assert "rank 1 raised AssertionError" in shown and "live" in attached.text + shown
+        assert "seen" not in attached.text
         log = second.run("%dist_log -r 1 --tail 2")
         assert "[1] missed\n[1] live\n" in log.text and "seen" not in log.text and log.report["blame"] == [1]
 
@@ -157,13 +162,34 @@ def test_the_terminal_attaches_and_leaves(kept):
     assert kept.pull("from_the_terminal") == [42, 42]
 
 
-def test_a_new_kernel_is_followed_into_its_folder(kept, tmp_path):
-    for name in "ab":
-        (tmp_path / name).mkdir()
-        with Notebook(tmp_path) as notebook:
-            notebook.run(INIT)
-            notebook.run(f"%cd {name}")
-            notebook.run(f"%%distributed\nimport os\nassert os.getcwd().endswith('/{name}')")
+def test_the_ranks_follow_the_latest_settings_of_any_kernel_and_a_new_rank_catches_up(kept, tmp_path):
+    def settings(notebook):
+        return notebook.run("%%distributed\nimport os\nprint(os.environ['LR'], os.path.basename(os.getcwd()))").text
+
+    (tmp_path / "data").mkdir()
+    with Notebook(tmp_path) as first, Notebook(tmp_path) as second:
+        first.run("%env LR=1\n%cd data")
+        first.run(INIT)
+        assert settings(first) == "[0-1] 1 data\n"
+        second.run("%load_ext nbdist\n%dist_attach shared")
+        for notebook, rate in ((second, 2), (first, 3)):
+            notebook.run(f"%env LR={rate}")
+            assert settings(notebook) == f"[0-1] {rate} data\n"
+        first.run("%dist_restart 1")
+        assert "has run %dist_restart" in (text := settings(second)) and text.endswith("[0-1] 3 data\n")
+        assert "Detached from shared" in second.run("%reload_ext nbdist").text
+    kept.recover()
+    kept.run("mine = rank")
+
+
+def test_the_stop_button_of_a_watcher_ends_only_its_waiting(kept, new_notebook):
+    kept.submit("import time\nwhile True: print('on'); time.sleep(0.05)")
+    new_notebook.run(INIT)
+    waiting = new_notebook.attempt("%dist_wait", stop_when=lambda cell: "on" in cell.text)
+    assert "The cell goes on" in waiting.text and "is running" in kept.activity()
+    new_notebook.run("%dist_interrupt")
+    with pytest.raises(nbdist.Interrupted, match=r"a kernel \(pid .*\) stopped the cell"):
+        kept.wait()
 
 
 @pytest.mark.parametrize(
@@ -204,6 +230,7 @@ def test_the_end_of_a_pool_is_told_once(end, words):
     if end == "killed":
         processes[0].send_signal(signal.SIGKILL)
     wait_until(lambda: not any(map(is_running, processes)))
+    assert main(["status", end]) == 2
     with pytest.raises(nbdist.OptionError, match=f"no longer running: .*{words}"):
         nbdist.start(1, keep=end)
     assert end not in registry.names()

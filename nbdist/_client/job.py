@@ -62,9 +62,9 @@ class JobHandle(Generic[_T]):
         self.stop_requested = True
         self._sender.send(clients.Stop(self.id))
 
-    def result(self) -> _T:
+    def result(self, before_a_question: Callable[[], None] = lambda: None) -> _T:
         """Wait for the end, and ask the ranks' questions meanwhile: only the waiting thread can."""
-        self._wait(lambda: self.done, asks=True)
+        self._wait(lambda: self.done, before_a_question)
         if self.error is not None:
             raise self.error
         return self._value
@@ -140,12 +140,14 @@ class JobHandle(Generic[_T]):
             return error_for(dataclasses.replace(error.report, advice=[*error.report.advice, *advice]))
         return error
 
-    def _wait(self, condition: Callable[[], bool], asks: bool = False) -> None:
+    def _wait(self, condition: Callable[[], bool], before_a_question: Callable[[], None] | None = None) -> None:
+        """Questions are asked only with `before_a_question`."""
         while not condition():
             try:
                 while not condition():
-                    if asks and (question := self._question) and not self.stop_requested:
+                    if before_a_question and (question := self._question) and not self.stop_requested:
                         self._question = None
+                        before_a_question()
                         self._ask(question)
                     with contextlib.suppress(queue.Empty):
                         self._news.get(timeout=0.05)
@@ -156,6 +158,8 @@ class JobHandle(Generic[_T]):
             except KeyboardInterrupt:
                 if self._is_query:
                     raise
+                if self.is_followed and not self.stop_requested:  # Jupyter also presses stop before it ends a kernel
+                    raise OptionError("no longer waiting. The cell goes on: %dist_interrupt stops it") from None
                 self.stop()
                 if self._sender.is_cut_off:
                     self._request = None  # one that never arrived must not run later

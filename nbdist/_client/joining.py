@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 
 from nbdist._client import places, remote_place
 from nbdist._client.connection import Connection
@@ -66,6 +67,15 @@ def _start(place: Place, options: Options, listener: Listener) -> Connection:
             places.fail_to_start("its coordinator has ended", place.end_of_log())
         on_failure.pop_all()
     return connection
+
+
+@contextlib.contextmanager
+def telling_of_an_end_once() -> Iterator[None]:
+    try:
+        yield
+    except PoolHasEnded as ended:
+        registry.release(ended.entry)
+        raise
 
 
 def attach(name: str, wanted: Options | None = None) -> Connection | None:

@@ -28,8 +28,10 @@ class PoolGone(Exception):
 
 
 class PoolHasEnded(OptionError):
-    def __init__(self, name: str, cause: str) -> None:
-        super().__init__(f"{name} is no longer running: {cause}. `%dist_init --keep {name}` now starts a new one")
+    def __init__(self, entry: registry.KeptPool, cause: str) -> None:
+        self.entry, name = entry, entry.name
+        next_step = f"`%dist_init --keep {name}` says this once, and then starts a new one"
+        super().__init__(f"{name} is no longer running: {cause}. {next_step}")
         self.cause = cause
 
 
@@ -120,7 +122,7 @@ def launch(options: Options) -> Place:
 
 
 def find(name: str) -> Place | None:
-    """The kept pool of that name, if there is one. Says once that it has ended, and then forgets it."""
+    """The kept pool of that name, if there is one."""
     if (entry := registry.read(name)) is None:
         return None
     why_ended, place = entry.why_ended, Place(entry.address)
@@ -137,8 +139,7 @@ def find(name: str) -> Place | None:
                 raise OptionError(f"the pool {name} belongs to another user, and only its owner can attach") from None
             why_ended = registry.VANISHED
     if why_ended:
-        registry.release(entry)
-        raise PoolHasEnded(name, why_ended)
+        raise PoolHasEnded(entry, why_ended)
     require_our_version(entry)
     return place
 

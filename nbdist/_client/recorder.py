@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,6 +34,17 @@ class Recorder(Listener):
         self._sizes: collections.Counter[tuple[int, str]] = collections.Counter()
         self._trimmed: set[tuple[int, str]] = set()
         self._results: dict[int, str] = {}
+        self._has_finished = False
+        self._lock = threading.Lock()
+
+    def redirect(self, inner: Listener) -> bool:
+        """Displays the rest elsewhere. False if there is no more."""
+        with self._lock:
+            if not self._has_finished:
+                inner.begin(self._ranks)
+                earlier, self._inner = self._inner, inner
+                earlier.finish(None)
+            return not self._has_finished
 
     def result(self, report: Report) -> CellResult:
         out, err = ({r: self._text(r, name) for r in self._ranks} for name in ("stdout", "stderr"))
@@ -78,4 +90,6 @@ class Recorder(Listener):
         self._inner.update(report)
 
     def finish(self, report: Report | None) -> None:
+        with self._lock:
+            self._has_finished = True
         self._inner.finish(report)

@@ -218,9 +218,9 @@ def find(entry: registry.KeptPool) -> RemotePlace | None:
             f"If it has ended for good, remove {registry.path_of(entry.name)}\n{error.loss.last_words}".strip()
         ) from None
     except PoolGone as gone:
-        place.forget()
         if why_ended := str(gone):
-            raise PoolHasEnded(entry.name, why_ended) from None
+            raise PoolHasEnded(entry, why_ended) from None
+        place.forget()
         return None
     return place
 

@@ -28,19 +28,22 @@ def show(body: object, listener: Listener) -> None:
             listener.update(report)
 
 
-def replay(events: Sequence[clients.Event], listen: ListenerFactory, always: Collection[str] = ()) -> bool:
-    """Each job under a heading, if it has anything to show or is among `always`. False if there was none."""
+def replay(events: Sequence[clients.Event], listen: ListenerFactory, names_silent_cells: bool = False) -> bool:
+    """Each job under a heading, if it has anything to show. False if there was none."""
     jobs: dict[str, list[object]] = collections.defaultdict(list)
     for event in events:
         if not (isinstance(event.body, Published) and event.body.type.startswith("comm_")):  # their widgets have gone
             jobs[event.id].append(event.body)
-    shown = [bodies for id, bodies in jobs.items() if id in always or any(map(_is_news, bodies))]
-    for bodies in shown:
-        listener = listen()
+    shown = 0
+    for bodies in jobs.values():
         began = next((body for body in bodies if isinstance(body, clients.Began)), None)
         end = next((body for body in bodies if isinstance(body, clients.Finished)), None)
-        outcome = "" if end is None else ", which failed" if end.error else ", which has finished"
-        listener.note(f"{began.title if began else 'An earlier cell'}{outcome}:")
+        is_cell = began is None or began.is_cell
+        if not (any(map(_is_news, bodies)) or (names_silent_cells and is_cell and end)):
+            continue
+        listener, shown = listen(), shown + 1
+        if is_cell:
+            listener.note(f"{began.title if began else 'An earlier cell'}{_outcome(end)}:")
         for body in bodies:
             show(body, listener)
         if end and end.report and end.report.is_fault and not listener.shows_faults:
@@ -73,6 +76,14 @@ def select(events: Sequence[clients.Event], ranks: Collection[int], tail: int | 
     was_cut = bool(tail) and any(count > (tail or 0) for count in line_ends.values())
     jobs = {event.id for event in kept if event.number >= oldest or not was_cut}
     return [event for event in reversed(kept) if event.id in jobs]
+
+
+def _outcome(end: clients.Finished | None) -> str:
+    if end is None:
+        return ""
+    if isinstance(end.error, KeyboardInterrupt):
+        return ", which was stopped"
+    return ", which failed" if end.error else ", which finished"
 
 
 def _is_news(body: object) -> bool:

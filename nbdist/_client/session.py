@@ -46,13 +46,15 @@ class Session:
         self._job: JobHandle[Any] | None = None
         self._background: JobHandle[CellResult] | None = None
         self._owner = os.getpid()
-        if not isinstance(options, Options):
-            self._join(joining.attach_by_name(options))
-        elif options.keep and (connection := joining.attach(options.keep, options)):
-            self._join(connection)
-            self.options = options  # the time-outs may differ
-        else:
-            self._start_pool(options)
+        self.was_attached = False
+        with joining.telling_of_an_end_once():
+            if not isinstance(options, Options):
+                self._join(joining.attach_by_name(options))
+            elif options.keep and (connection := joining.attach(options.keep, options)):
+                self._join(connection)
+                self.options = options  # the time-outs may differ
+            else:
+                self._start_pool(options)
 
     @property
     def options(self) -> Options:
@@ -72,6 +74,10 @@ class Session:
     @property
     def is_alive(self) -> bool:
         return self._connection.pool.is_alive and not self._connection.why_ended
+
+    @property
+    def is_detached(self) -> bool:
+        return self._connection.is_detached
 
     @property
     def description(self) -> str:
@@ -97,12 +103,24 @@ class Session:
 
     def wait(self) -> CellResult | None:
         """Wait for the background cell, or another client's, and raise its error. None if there is none."""
-        job, self._background = self._background or self._follow_running_job(), None
+        is_displayed_here = self._background is None
+        if (job := self._background or self._follow_running_job()) is None:
+            return None
+
+        def display_here() -> None:
+            nonlocal is_displayed_here
+            if not is_displayed_here and isinstance(job.listener, Recorder):
+                is_displayed_here = job.listener.redirect(self._listen())
+
+        if job.is_followed:
+            display_here()
         try:
-            return job.result() if job else None
+            return job.result(before_a_question=display_here)
         except DistributedError as error:
-            error.shown = False  # its report is under another cell, where nbclient does not even keep it
+            error.shown &= is_displayed_here  # under another cell, nbclient does not even keep the report
             raise
+        finally:
+            self._background = None if job.done else job
 
     def interrupt(self) -> bool:
         """Stop the cell that is running, and wait until it has stopped. False if none runs."""
@@ -294,7 +312,7 @@ class Session:
 
     def _join(self, connection: Connection) -> None:
         """Shows what nobody has seen, and takes a running cell for the background cell."""
-        self._connection = connection
+        self._connection, self.was_attached = connection, True
         atexit.register(self.close)
         activity: clients.Activity = connection.ask(clients.GetActivity())
         listener, running = self._listen(), activity.running
@@ -302,7 +320,7 @@ class Session:
         listener.finish(None)
         unseen: list[clients.Event] = connection.ask(clients.ReadLog(only_unseen=True))
         ended = [event for event in unseen if not (running and event.id == running.id)]
-        replay.replay(ended, self._listen, always={e.id for e in ended if isinstance(e.body, clients.Finished)})
+        replay.replay(ended, self._listen, names_silent_cells=True)
         connection.send(clients.Seen({event.id: event.number for event in ended}))
         self.last_report = activity.last_report
         if running and running.is_cell:

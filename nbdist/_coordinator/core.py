@@ -16,7 +16,7 @@ from nbdist._coordinator.loop import ConnectToEngines, Loop
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.startup import describe_pool
 from nbdist._coordinator.watch import watch_hosts
-from nbdist._errors import DistributedError, OptionError
+from nbdist._errors import DistributedError, OptionError, error_for
 from nbdist._protocol import clients, hosts, launcher
 from nbdist._protocol.durations import describe_duration
 
@@ -100,6 +100,8 @@ class Coordinator:
                 self._loop.spawn(self._answer(client, id, request))
             case clients.Stop(id) if job and job.id == id:
                 self._loop.log(f"{self._clients.get(client)} asks to stop {job.began.title}")
+                if job.client != client and job.client in self._clients:
+                    job.stopped_by = self._clients[client]
                 job.stop_requested = True
             case clients.Answer(question, text) if job:
                 job.answers[question] = text
@@ -128,7 +130,7 @@ class Coordinator:
             if request is None or pool.last_jobs.get(client) == id:
                 raise OptionError("the pool no longer knows how this cell ended. %dist_log shows what it has kept")
             self._require_free(client)
-            request = requests.complete(pool, request)
+            request = requests.complete(pool, client, request)
         except OptionError as error:
             self._loop.emit(launcher.Reply(id, clients.Finished(error=error)))
             return
@@ -139,6 +141,8 @@ class Coordinator:
         pool.last_jobs[client] = id
         pool.listener = Publisher(self._loop, id)
         pool.listener.publish(began)
+        if news := pool.news.pop(client, None):
+            pool.listener.note(news)
         if not isinstance(request, clients.Run):  # a cell does this as it begins
             pool.log(f"{began.title} begins")
             pool.checkpoint_job()
@@ -157,7 +161,10 @@ class Coordinator:
 
     async def _run(self, job: Job, work: Awaitable[clients.Finished]) -> None:
         pool = self.pool
-        finished = await self._outcome(work)
+        finished = self._with_the_cause_of_a_stop(job, await self._outcome(work))
+        if job.kind is clients.Restart and not finished.error:
+            others = self._clients.keys() - {job.client}
+            pool.news |= dict.fromkeys(others, f"Since your last cell, {job.began.who} has run %dist_restart.")
         job.finished = finished = dataclasses.replace(finished, undefined=job.undefined)
         job.work, self._idle_since = None, pool.now
         outcome = finished.report.kind if finished.report else type(finished.error).__name__ if finished.error else "ok"
@@ -171,11 +178,22 @@ class Coordinator:
             pool.checkpoint_job()
         pool.listener.publish(finished)
 
+    def _with_the_cause_of_a_stop(self, job: Job, finished: clients.Finished) -> clients.Finished:
+        report = finished.report
+        if job.forced and report and report.is_fault:
+            summary = f"{job.began.title} was stopped, because {self._why_ended}."
+            report = dataclasses.replace(report, summary=summary, pool=["Its variables are gone."], commands=[])
+        elif job.stopped_by and report and report.kind == "interrupted":
+            report = dataclasses.replace(report, summary=report.summary.replace("you", job.stopped_by, 1))
+        else:
+            return finished
+        return clients.Finished(report=report, error=error_for(report))
+
     async def _answer(self, client: str, id: str, request: object) -> None:
         async def answer() -> clients.Finished:
             match request:
                 case clients.Shutdown():
-                    self._end("")
+                    self._end("", by=self._clients.get(client, "") if self.pool.options.keep else "")
                     return clients.Finished()
                 case clients.GetActivity():
                     return clients.Finished(self._activity(client))
@@ -229,7 +247,7 @@ class Coordinator:
         when, why = min(ends)
         return when, f"the pool and its variables ended {why}"
 
-    def _end(self, reason: str) -> None:
+    def _end(self, reason: str, by: str = "") -> None:
         async def end() -> None:
             if job := self._running:
                 job.stop_requested = job.forced = True
@@ -238,7 +256,7 @@ class Coordinator:
             self._loop.emit(launcher.Exit(reason))
 
         if not self._why_ended:
-            self._why_ended = reason or clients.SHUT_DOWN
+            self._why_ended = reason or clients.SHUT_DOWN + f" by {by}" * bool(by)
             self._loop.log(self._why_ended)
             self._loop.spawn(end())
 
@@ -270,4 +288,8 @@ class Coordinator:
             pool.job = None
             del pool.last_jobs[job.client]
         elif job:
+            pool.listener.publish(job.began)
             loop.spawn(self._run(job, requests.resume_job(pool, job)))
+        elif pool.job and pool.job.began.is_cell and pool.job.finished.error:  # nobody may have seen its report
+            pool.listener.publish(pool.job.began)
+            pool.listener.publish(pool.job.finished)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from nbdist._protocol import clients
 from nbdist._protocol.hosts import Notice, Published, Text
 
-MOST_OUTPUT_BYTES = 8 << 20
+MOST_OUTPUT_BYTES = 2 << 20  # Jupyter's server would drop a replay of more than 3 MB
 MOST_MARKS = 2000
 
 _OUTPUT = (Text, Published, Notice)

@@ -23,6 +23,8 @@ class Job:
     """The class of its request."""
     since: float
     stop_requested: bool = False
+    stopped_by: str = ""
+    """The other client that has asked it to stop, if any."""
     forced: bool = False
     """Its ranks are about to end, so no step of training is worth finishing."""
     cell: int = 0

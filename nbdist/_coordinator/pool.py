@@ -21,6 +21,7 @@ from nbdist._protocol.recovering import Counter, Sketched
 from nbdist._protocol.report import Report
 from nbdist._protocol.requests import Code
 from nbdist._protocol.saves import SaveOrder
+from nbdist._protocol.surroundings import Merger
 
 _SOURCES_KEPT = 500
 
@@ -77,6 +78,9 @@ class Pool:
         """The latest, which may have finished."""
         self.last_jobs: dict[str, str] = {}
         """By client. A client submits its job again after a lost connection."""
+        self.surroundings = Merger(setup.folder)
+        self.news: dict[str, str] = {}
+        """By client: what another has done, to be told with its next job."""
         self.last_event = self.last_saved_event = 0
         self._sources: dict[str, Code] = {}
 

@@ -20,6 +20,7 @@ from nbdist._protocol import clients
 from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report
+from nbdist._protocol.surroundings import Surroundings
 
 _SECONDS_TO_QUIT = 2.0
 _SECONDS_TO_DIE = 10.0
@@ -35,7 +36,7 @@ _TITLES = {
 }
 
 
-def complete(pool: Pool, request: clients.JobRequest) -> clients.JobRequest:
+def complete(pool: Pool, client: str, request: clients.JobRequest) -> clients.JobRequest:
     """Fills in what only the coordinator knows. Raises if the request cannot be accepted."""
     if not isinstance(request, clients.Run):
         return request
@@ -43,7 +44,10 @@ def complete(pool: Pool, request: clients.JobRequest) -> clients.JobRequest:
     if isinstance(work, rq.Debug):
         work = rq.Debug(pool.last_failure[0] if pool.last_failure else 0)
     elif isinstance(work, rq.Code):
-        work = dataclasses.replace(work, label=work.label or f"cell {pool.last_cell + 1}")
+        if isinstance(work.surroundings, Surroundings) and pool.surroundings.add(client, work.surroundings):
+            pool.checkpoint()
+        label = work.label or f"cell {pool.last_cell + 1}"
+        work = dataclasses.replace(work, label=label, surroundings=pool.surroundings.merged)
         if work.save_every is not None:
             save = saving.periodic(pool, work.save_every, request.ranks, request.save_stamp)
             work = dataclasses.replace(work, save=save)

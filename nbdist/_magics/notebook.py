@@ -71,6 +71,14 @@ class NBDist(Magics):
             finally:
                 _views.close_views()
 
+    def close(self) -> None:
+        name = (
+            self.session.options.keep if self.session and (self.session.is_alive or self.session.is_detached) else None
+        )
+        self.replace_session(None)
+        if name:
+            print(f"Detached from {name}. %dist_attach {name} joins it again.")
+
     def running_session(self) -> Session:
         if self.session is None:
             raise OptionError("no pool is running: start one with %dist_init")

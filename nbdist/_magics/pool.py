@@ -10,6 +10,7 @@ from IPython.core.magic import line_magic, magics_class
 
 from nbdist._errors import OptionError
 from nbdist._launch.options import COORDINATORS, Options
+from nbdist._magics import surroundings
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
 from nbdist._protocol.ranks import parse_numbers
@@ -86,10 +87,8 @@ class PoolMagics(MagicGroup):
     @parsed()
     def dist_detach(self, arguments: Namespace) -> None:
         """Leave a kept pool running, with any cell that it runs."""
-        session = self.notebook.running_session()
-        session.detach()
-        self.notebook.replace_session(None)
-        print(f"Detached from {session.options.keep}. %dist_attach {session.options.keep} joins it again.")
+        self.notebook.running_session().detach()
+        self.notebook.close()
 
     @line_magic
     @parsed(option("ranks", nargs="*", help="such as 1 or 0,2-3; by default those of lost hosts, or else all"))
@@ -123,7 +122,9 @@ class PoolMagics(MagicGroup):
 
     def _switch_to(self, pool: Options | str | None) -> None:
         earlier = self.notebook.session.options if self.notebook.session and self.notebook.session.is_alive else None
-        self.notebook.start(pool)
+        session = self.notebook.start(pool)
+        if session.was_attached and isinstance(pool, Options):
+            surroundings.impose_on(session)
         if earlier and earlier.keep:
             print(f"The pool {earlier.keep} goes on running: `nbdist stop {earlier.keep}` ends it.")
         elif earlier:

@@ -6,10 +6,11 @@ import os
 import re
 import sys
 import sysconfig
-import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+import psutil
 
 from nbdist._client import Session
 from nbdist._launch.options import Options
@@ -34,7 +35,7 @@ class _History:
     def __init__(self, start: _State) -> None:
         self._state = start
         self._changes: dict[tuple[Kind, str], Change] = {}
-        self._count = time.time_ns()  # a kept pool has followed the changes of earlier kernels
+        self._count = 0
 
     def update(self, now: _State, options: Options) -> Surroundings | None:
         for kind, name, value in _differences(self._state, now, options) if now != self._state else ():
@@ -55,6 +56,13 @@ def before_cell(session: object) -> None:
     if isinstance(session, Session):  # an export only pretends to have one
         _history(session)
     _before_the_cell = _look()
+
+
+def impose_on(session: Session) -> None:
+    """Gives a kept pool the folder and the variables that a new one would have got from this kernel's earlier cells."""
+    now = _look()
+    inherits = bool(session.options.slurm) or all(host.is_local for host in session.options.host_list)
+    _histories[session] = _History(_State(None, psutil.Process().environ() if inherits else now.variables, now.path))
 
 
 def describe(session: Session) -> Surroundings | None:

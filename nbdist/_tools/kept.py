@@ -38,7 +38,8 @@ def status(name: str | None) -> None:
 
 def stop(name: str) -> None:
     try:
-        connection = joining.attach_by_name(name)
+        with joining.telling_of_an_end_once():
+            connection = joining.attach_by_name(name)
     except joining.PoolHasEnded as error:
         print(f"{name} had already ended: {error.cause}.")
         return
