@@ -101,7 +101,7 @@ def test_the_failing_tensors_stand_beside_a_healthy_ranks(session):
     "cell", ["x = (", "  x = 1\n y = 2\nif", "%no_such_magic", "exit()", "raise KeyboardInterrupt"]
 )
 def test_odd_failures_end_the_cell_and_nothing_else(session, cell):
-    assert failure_of(session, cell).report.is_fault
+    assert failure_of(session, cell).report.kind == "error"
     assert_works(session)
 
 

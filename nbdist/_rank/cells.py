@@ -49,6 +49,7 @@ class Cells:
         self._pid = os.getpid()
         self._task: asyncio.Task[Any] | None = None
         self._stop_cell = 0
+        self._got_sigint = False
         self._half_reduced = False
         self._began = (0.0, 0)
         self._period = (0.0, 0.0, 0)
@@ -75,7 +76,7 @@ class Cells:
         internals.world().group_count = max(internals.world().group_count, request.group_count)
         self._uplink.begin_cell()
         self._began = began, total = time.time(), self._guard.journal.total
-        self._half_reduced = self.has_exited = False
+        self._half_reduced = self.has_exited = self._got_sigint = False
         self.stop_signal = signal.SIGINT
         self._steps.begin_cell(request.cell)
         if self._held_cell == request.cell:
@@ -134,7 +135,7 @@ class Cells:
 
     def _note(self, error: BaseException) -> Failure:
         induced = ""
-        if self._stop_cell == self.cell or isinstance(error, KeyboardInterrupt):
+        if self._stop_cell == self.cell or (self._got_sigint and isinstance(error, KeyboardInterrupt)):
             induced = "interrupted"
         elif failures.was_released(error):
             induced = "released"
@@ -157,6 +158,7 @@ class Cells:
         return self._steps.hold(request.limits, blocked=self._task is not None and not self.snapshot().free)
 
     def _on_sigint(self, number: int, frame: FrameType | None) -> None:
+        self._got_sigint = True
         self._steps.end_hold()
         codes = [entry.f_code for entry, _ in traceback.walk_stack(frame)] if frame else []
         if Cells._stoppable.__code__ not in codes[1:]:
