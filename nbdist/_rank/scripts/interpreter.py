@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -17,6 +18,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbdist._host.faults import DUMP_SIGNAL
 
 _PASSED_ON = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_SIGNS_OF_A_NOTEBOOK = ("IPython", "ipykernel")
 
 
 @contextlib.contextmanager
@@ -57,9 +59,22 @@ def without_shell() -> Iterator[None]:
             if vars(kind).get("_instance") is not None:
                 undo.enter_context(replaced(kind, _instance=None))
         names = vars(builtins)
-        taken: dict[str, Any] = {name: names.pop(name) for name in ("__IPYTHON__", "display") if name in names}
+        taken: dict[str, Any] = {
+            name: names.pop(name) for name in ("__IPYTHON__", "display", "get_ipython") if name in names
+        }
         undo.callback(lambda: names.update(taken))
+        undo.callback(_return_modules, _take_modules())
         yield
+
+
+def _take_modules() -> dict[str, ModuleType]:
+    """The engine holds on to what it uses. A script that imports them gets copies of its own, with no shell."""
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in _SIGNS_OF_A_NOTEBOOK}
+
+
+def _return_modules(modules: dict[str, ModuleType]) -> None:
+    _take_modules()  # a part of the script's copy would not fit the rank's
+    sys.modules.update(modules)
 
 
 @contextlib.contextmanager
