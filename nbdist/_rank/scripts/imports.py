@@ -21,10 +21,15 @@ class Imports:
     def __init__(self) -> None:
         self._stamps: dict[str, tuple[str, object]] = {}
         """The user's modules that earlier scripts have imported, each with its file and that file's state."""
+        self._must_run_again = False
+
+    def import_anew_next_time(self) -> None:
+        """For when a setting has been put back, since one of the user's modules may have made it on import."""
+        self._must_run_again = True
 
     @contextlib.contextmanager
     def from_folder(self, folder: str) -> Iterator[None]:
-        self._forget_if_edited()
+        self._forget_if_stale()
         importlib.invalidate_caches()
         linecache.checkcache()
         handlers.forget_sources()
@@ -41,12 +46,27 @@ class Imports:
             # The folder stays, though last, since the script's functions may import from it later.
             sys.path[:] = dict.fromkeys([*[""] * had_working_folder, *(e for e in sys.path if e != folder), folder])
 
-    def _forget_if_edited(self) -> None:
+    def _forget_if_stale(self) -> None:
         """All of them, since an unchanged module may hold names from an edited one."""
-        if any(_stamp(file) != stamp for file, stamp in self._stamps.values()):
+        if self._must_run_again or any(_stamp(file) != stamp for file, stamp in self._stamps.values()):
             for name in self._stamps:
                 sys.modules.pop(name, None)
             self._stamps.clear()
+        self._must_run_again = False
+
+
+def is_library(package: str) -> bool:
+    """Whether it has been imported, and is not the user's."""
+    module = sys.modules.get(package)
+    if module is None or package == "__main__":
+        return False
+    return not frames.is_user_file(file) if (file := _file_of(module)) else _has_library_parts(package)
+
+
+def _has_library_parts(package: str) -> bool:
+    """A namespace package has no file of its own."""
+    files = (_file_of(module) for name, module in list(sys.modules.items()) if name.startswith(f"{package}."))
+    return any(file and not frames.is_user_file(file) for file in files)
 
 
 def count_as_the_users(module: str) -> None:

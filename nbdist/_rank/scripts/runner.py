@@ -17,7 +17,7 @@ from nbdist._protocol.scripts import Script, Standalone
 from nbdist._rank import failures
 from nbdist._rank.cells import Cells
 from nbdist._rank.rendezvous import Rendezvous
-from nbdist._rank.scripts import exiting, imports, interpreter, main_module
+from nbdist._rank.scripts import exiting, imports, interpreter, main_module, settings
 from nbdist._rank.uplink import Uplink, flush_output
 
 _exit_process = os._exit
@@ -73,7 +73,11 @@ class Runner:
     def _run_on_a_pool(self, script: Script) -> None:
         """Its exit handlers wait for the pool's end, since they would tear down what later cells are to use."""
         threads = threading.enumerate()
-        with interpreter.own_signal_handlers():
+        with (
+            interpreter.own_signal_handlers(),
+            settings.put_back(on_change=self._imports.import_anew_next_time),
+            settings.fresh_accelerate(),
+        ):
             self._execute(script)
             exiting.join_threads(threads)
 
