@@ -121,6 +121,7 @@ class _Watch:
         """A peer's closed connection can be noticed before its death is."""
         failures = (views[rank].failure for rank in finding.blame)
         only_symptoms = finding.kind == "error" and all(failure and failure.induced for failure in failures)
+        only_symptoms |= finding.kind == "missing" and any(views[rank].has_exited for rank in finding.blame)
         return not only_symptoms or self._fault_age > _SECONDS_FOR_NEWS_OF_A_DEATH
 
     async def _attend_to_unsettled(self, finding: Finding, views: Sequence[RankView], confirmed: bool) -> None:

@@ -12,7 +12,9 @@ from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.prompts import Prompts
 from nbdist._diagnosis import RankView
 from nbdist._protocol import requests as rq
+from nbdist._protocol.facts import Snapshot, describe_exit
 from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.scripts import Script
 
 _SECONDS_UNTIL_A_REQUEST_IS_LOST = 1.0
 
@@ -71,7 +73,7 @@ class RunningCell:
         """Ask every rank."""
         views = await observe(self.pool, self.ranks, self.number, patience, give_up)
         self._send_again_if_lost()
-        return self._without_leftovers(views)
+        return self._without_leftovers(self._with_exits(views))
 
     def _send_again_if_lost(self) -> None:
         """Ever more rarely, since a rank that is merely busy gets every copy in the end."""
@@ -85,12 +87,28 @@ class RunningCell:
         members = self.pool.members
         if any(m.snapshot is None for m in members) and any(m.snapshot and m.snapshot.posted for m in self.members):
             return None
-        return self._without_leftovers([view_of(m, self.ranks, self.number, m.snapshot) for m in members])
+        views = [view_of(member, self.ranks, self.number, member.snapshot) for member in members]
+        return self._without_leftovers(self._with_exits(views))
 
     def _send(self, members: list[Member]) -> None:
         count = max((member.snapshot.group_count for member in self.pool.members if member.snapshot), default=0)
         self._sent = self.pool.now
         self.pool.tell(members, rq.RunCell(self.number, self.job.work, count))
+
+    def _with_exits(self, views: list[RankView]) -> list[RankView]:
+        """Under `nbdist run` a process that ends with status 0 has finished, even if it did so behind Python's back."""
+        if not (isinstance(self.job.work, Script) and self.job.work.standalone):
+            return views
+        return [self._as_exited(view) if self._has_exited(view) else view for view in views]
+
+    def _has_exited(self, view: RankView) -> bool:
+        ended = self.pool.members[view.rank].ended
+        has_failed = ended is not None and ended.cell == self.number and ended.failure is not None
+        return view.death is not None and view.death.how == describe_exit(0) and not has_failed
+
+    def _as_exited(self, view: RankView) -> RankView:
+        snapshot = Snapshot(view.rank, self.number, free=False, uncounted=True)  # it may have posted anything
+        return RankView(view.rank, "finished", snapshot, host=view.host, has_exited=True)
 
     def _without_leftovers(self, views: list[RankView]) -> list[RankView]:
         """Groups that await healing refuse operations, so any that a rank still shows are from an earlier cell.

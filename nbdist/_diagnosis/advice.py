@@ -82,6 +82,8 @@ def advise(finding: Finding, views: Sequence[RankView]) -> list[str]:
 
 def _missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
     blamed = set(finding.blame)
+    if any(views[rank].has_exited for rank in blamed):
+        return ["A rank may exit only after its last operation with the others."]
     op = next(wait.op for wait in finding.waits.values() if wait.hopeless and not blamed.isdisjoint(wait.absent))
     absent = sentence(name_ranks(blamed))
     snapshots = [snapshot for rank in finding.blame if (snapshot := views[rank].snapshot)]

@@ -59,6 +59,10 @@ def _summary(finding: Finding, views: Sequence[RankView], states: Sequence[str],
             return f"{name_ranks([v.rank for v in views if v.status != 'idle'])} finished in {_duration(seconds)}."
         case "running":
             return f"{name_ranks([v.rank for v in views if v.status == 'running'], 'is', 'are')} running."
+        case "missing" if all(views[rank].has_exited for rank in blame):
+            needing = [view.rank for view in views if view.failure or view.rank in waits]
+            exited = f"{name_ranks(blame)}, which exited with status 0"
+            return f"{name_ranks(needing) if needing else 'the other ranks'} still needed {exited}."
         case "missing":
             blamed = set(blame)
             deserted = {

@@ -12,6 +12,7 @@ from nbdist._protocol.facts import GPU_SIDE, Op, OpKey
 
 SECONDS_BEFORE_A_WAIT_IS_SHOWN = 3.0
 _SECONDS_BEFORE_A_PEER_IS_GIVEN_UP = 1.0
+_SECONDS_FOR_DATA_AFTER_AN_EXIT = 3.0
 _NODES_OF_A_RANK = (int, StartedOnGpu, Unblocked)
 OVERSIZED_MESSAGE = "op.preamble.length <= op.nbytes"
 """What gloo says as it aborts a rank that was sent more than it expected."""
@@ -80,12 +81,28 @@ def _fault(
         return ("died" if dead else "error"), dead | failed
     if disagreement:
         return "mismatch", _minority(disagreement)
+    if needed := _exited_too_early(views):
+        return "missing", needed
     if induced := {view.rank: view.failure.induced for view in views if view.failure}:
         return ("interrupted", set()) if "interrupted" in induced.values() else ("error", set(induced))
     gaps = {id(wait.absent): wait for wait in waits.values() if wait.hopeless}.values()
     if gone := {rank for wait in gaps for rank in _gone(graph, wait)}:
         return "missing", gone
     return ("deadlock" if deadlocked else ""), deadlocked
+
+
+def _exited_too_early(views: Sequence[RankView]) -> set[int]:
+    """Their records went with them. So the proof is a peer's broken connection, or data that never arrives."""
+    exited = {view.rank for view in views if view.has_exited}
+    if not exited or any(view.failure and view.failure.induced == "peer" for view in views):
+        return exited
+    needed: set[int] = set()
+    for view in views:
+        for op in view.snapshot.pending if view.snapshot and view.status == "running" else ():
+            is_overdue = (op.waiter is not None or op.awaited) and op.waited > _SECONDS_FOR_DATA_AFTER_AN_EXIT
+            if is_overdue and (not op.any_source or exited >= set(op.members) - {view.rank}):
+                needed |= exited.intersection(op.members)
+    return needed
 
 
 def _doomed(views: Sequence[RankView], waits: Mapping[int, Wait], disagreement: Mapping[int, Op]) -> set[int]:

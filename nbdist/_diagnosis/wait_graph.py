@@ -25,6 +25,8 @@ class RankView:
     death: Death | None = None
     stopped: bool = False
     host: str = ""
+    has_exited: bool = False
+    """It has finished by ending its process with status 0, so what it posted before that is unknown."""
 
     @property
     def blocking(self) -> list[Op]:
