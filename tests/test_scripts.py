@@ -47,7 +47,8 @@ if __name__ == "__main__":
     seen |= {"argv": [sys.argv[0], *sys.argv[2:]], "path": sys.path[0], "file": __file__, "comm": comm.OWN}
     seen |= {"names": sorted(globals().keys() - {"__annotations__"}), "threads": torch.get_num_threads()}
     seen |= {"backend": dist.get_backend(), "asyncio": asyncio.run(asyncio.sleep(0, "ran"))}
-    seen["IPython"] = hasattr(builtins, "__IPYTHON__")
+    seen["IPython"] = [name for name in ("__IPYTHON__", "get_ipython", "display") if hasattr(builtins, name)]
+    seen["IPython"] += [name for name in sys.modules if name.startswith(("IPython", "ipykernel"))]
     seen["pickled"] = type(pickle.loads(pickle.dumps(Item()))) is Item
     seen["batches"] = [batch.item() for batch in torch.utils.data.DataLoader(Items(), num_workers=1)]
     if rank == 0:
@@ -112,6 +113,29 @@ def test_output_passes_unchanged_and_an_exit_with_zero_is_a_success(tmp_path):
     assert job.stdout.count(line) == 2
     assert job.stdout.replace(line, b"") == b"\xff\x00\r\x1b[1m\n" + "é123456789\n".encode() * 500_000 + b"no end"
     assert json.loads((tmp_path / "report.json").read_text())["kind"] == "ok"
+
+
+def test_an_exit_with_zero_that_bypasses_python_is_a_success_unless_a_peer_needs_the_rank(tmp_path):
+    write(
+        tmp_path,
+        """
+        import ctypes
+        dist.init_process_group("gloo")
+        pids = [None, None]
+        dist.all_gather_object(pids, os.getpid())
+        if rank == 0:
+            os.execvp("true", ["true"])
+        while os.path.exists(f"/proc/{pids[0]}"):
+            time.sleep(0.01)
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            dist.barrier()
+        print("went on")
+        ctypes.CDLL(None)._exit(0)
+        """,
+    )
+    job = launch(tmp_path, *TWO, "--max-restarts", "1", "job.py")
+    assert (job.returncode, job.stdout) == (0, b"went on\n"), job.stderr
+    assert "HangError: rank 1 still needed rank 0, which exited with status 0" in job.stderr
 
 
 def test_each_fault_ends_an_attempt_with_its_report(tmp_path):
@@ -250,6 +274,46 @@ def test_a_pool_runs_a_script_afresh_and_keeps_its_variables(tmp_path, pool):
     assert int(session.run(timeout).results[0]) > 1
 
 
+def test_a_script_s_settings_end_with_it_and_those_of_cells_stay(tmp_path, pool):
+    (tmp_path / "on_import.py").write_text("import os; os.environ['IMPORTED'] = 'yes'")
+    write(
+        tmp_path,
+        """
+        import logging, on_import
+        found = [os.getcwd(), os.getenv("OWN"), os.getenv("CELLS"), os.getenv("IMPORTED")]
+        found += [str(torch.get_default_dtype()), torch.is_grad_enabled(), torch.get_num_threads()]
+        os.chdir(os.path.dirname(__file__))
+        logging.basicConfig(filename=f"{sys.argv[1]}.log", format="%(message)s")
+        logging.getLogger(__name__).addHandler(logging.FileHandler(f"{sys.argv[1]}.log"))
+        logging.getLogger(__name__).warning(sys.argv[1])
+        os.environ.update(OWN="script", CELLS="script")
+        torch.set_default_dtype(torch.float64), torch.set_grad_enabled(False), torch.set_num_threads(3)
+        """,
+    )
+    session = pool(1)
+    session.run("import os; os.environ['CELLS'] = 'cell'; folder = os.getcwd(); torch.set_num_threads(2)")
+    for name in "ab":
+        session.run_script(tmp_path / "job.py", name)
+        assert session.pull("found", 0) == [session.pull("folder", 0), None, "cell", "yes", "torch.float32", True, 2]
+    assert [(tmp_path / f"{name}.log").read_text() for name in "ab"] == ["a\na\n", "b\nb\n"]
+
+
+def test_each_script_has_accelerate_to_itself(tmp_path, pool):
+    pytest.importorskip("accelerate")
+    write(
+        tmp_path,
+        """
+        from accelerate import Accelerator
+        globals().update({name: Accelerator(cpu=True, mixed_precision=name) for name in sys.argv[1:]})
+        """,
+    )
+    session = pool(1)
+    for precisions in (["no"], ["bf16"], []):
+        session.run_script(tmp_path / "job.py", *precisions)
+    later = "bf16.prepare(torch.nn.Linear(1, 1)); no.mixed_precision, bf16.mixed_precision"
+    assert session.run(later).results == {0: "('no', 'bf16')"}
+
+
 def test_a_short_time_out_that_a_script_catches_is_no_hang(tmp_path, pool):
     write(
         tmp_path,
@@ -275,6 +339,9 @@ def test_a_kept_job_is_debugged_from_a_notebook_and_then_runs_scripts_there(new_
     write(
         tmp_path,
         """
+        import IPython
+        assert (IPython.get_ipython() is None) == (sys.argv[2] == "1")
+
         def step(secret):
             return secret // (int(sys.argv[2]) - rank)
 
@@ -292,7 +359,7 @@ def test_a_kept_job_is_debugged_from_a_notebook_and_then_runs_scripts_there(new_
         shown = new_notebook.run(debug, answers=["p secret + 1000", "c"]).text
         assert "step()" in shown and "1041" in shown
         new_notebook.run("%dist_run --show 0 job.py --s 2")
-        new_notebook.run("%%distributed\nassert total.item() == 61")
+        new_notebook.run("%%distributed\nassert total.item() == 61 and IPython.get_ipython() is get_ipython()")
         assert "no script 'typo.py'" in new_notebook.attempt("%dist_run typo.py").text
     finally:
         main(["stop", name])
