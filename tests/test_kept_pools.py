@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pexpect
 import psutil
@@ -12,7 +13,7 @@ import pytest
 
 import nbdist
 from nbdist._cli import main
-from nbdist._launch import registry
+from nbdist._launch import logs, registry
 from nbdist._protocol.clients import ReadLog
 from nbdist._tools.doctor import pools as doctor
 from support import PATIENCE, is_running, require, wait_until
@@ -234,6 +235,21 @@ def test_the_end_of_a_pool_is_told_once(end, words):
     with pytest.raises(nbdist.OptionError, match=f"no longer running: .*{words}"):
         nbdist.start(1, keep=end)
     assert end not in registry.names()
+
+
+def test_a_restart_brings_back_a_pool_that_was_ended_and_its_log_outlives_newer_ones():
+    with nbdist.start(1, quiet=True, env=CPU, keep="idle") as session:
+        log = Path(session._connection.place.log_file)
+        for number in range(logs.LOGS_KEPT + 1):
+            (log.parent / f"newer-{90_000_000 + number}.log").touch()
+        logs.new_log(None)
+        assert log.exists() and len(list(log.parent.glob("newer-*"))) <= logs.LOGS_KEPT
+        processes = family("idle")
+        processes[0].terminate()
+        wait_until(lambda: not any(map(is_running, processes)) and not session.is_alive)
+        session.restart()
+        session.run("pass")
+        session.shutdown()
 
 
 def test_an_entry_of_format_1_opens():

@@ -78,6 +78,12 @@ def telling_of_an_end_once() -> Iterator[None]:
         raise
 
 
+def forget_if_ended(name: str | None) -> None:
+    with contextlib.suppress(PoolHasEnded), telling_of_an_end_once():
+        if name and (connection := attach(name)):
+            connection.close()
+
+
 def attach(name: str, wanted: Options | None = None) -> Connection | None:
     """None if there is no pool of that name. Whatever this raises, the pool is untouched."""
     entry = registry.read(name)

@@ -265,6 +265,7 @@ class Session:
             self._run(clients.Restart(chosen))
         else:
             self.shutdown()
+            joining.forget_if_ended(self.options.keep)
             self._start_pool(self.options)
 
     def shutdown(self) -> None:

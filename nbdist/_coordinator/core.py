@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 import pickle
@@ -212,12 +213,13 @@ class Coordinator:
         )
 
     async def _outcome(self, work: Awaitable[clients.Finished]) -> clients.Finished:
+        """An error is copied, since the log would keep its traceback, and with that a push's values."""
         try:
             return await work
         except DistributedError as error:
-            return clients.Finished(report=error.report, error=error)
+            return clients.Finished(report=error.report, error=copy.copy(error))
         except OptionError as error:
-            return clients.Finished(error=error)
+            return clients.Finished(error=copy.copy(error))
         except Stopped:
             return clients.Finished(error=KeyboardInterrupt())
         except Exception:

@@ -52,7 +52,7 @@ class Server:
         self._folder = folder
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._clients: dict[str, _Client] = {}
-        self._askers: dict[str, _Client] = {}
+        self._askers: dict[str, list[_Client]] = {}
         self._question: tuple[str, clients.Question] | None = None
         """The one that is open, with its job."""
         self._events = EventLog(time.time_ns())  # the numbers go on from those of an earlier coordinator
@@ -95,7 +95,6 @@ class Server:
                 client.id, self._clients[id] = id, client
             case None if self._clients.get(client.id) is client:
                 del self._clients[client.id]
-                self._askers = {id: asker for id, asker in self._askers.items() if asker is not client}
                 return ClientLeft(client.id)
             case None | Beat():
                 return None
@@ -107,7 +106,7 @@ class Server:
                 client.channel.send(clients.Event(id, clients.Finished(events)))
                 return None
             case clients.Submit(id, request, after):
-                self._askers[id] = client
+                self._askers.setdefault(id, []).append(client)
                 if request is None or isinstance(request, clients.JobRequest):
                     self._follow(client, id, after)
             case clients.Answer(question) if self._question and self._question[1].id == question:
@@ -128,7 +127,7 @@ class Server:
             case clients.Event():
                 self._publish(command)
             case launcher.Reply(id, body):
-                if asker := self._askers.pop(id, None):
+                for asker in self._askers.pop(id, ()):
                     asker.channel.send(clients.Event(id, body))
             case clients.PoolInfo():
                 for client in self._clients.values():

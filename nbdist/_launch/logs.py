@@ -5,8 +5,11 @@ from __future__ import annotations
 import logging
 import logging.handlers
 import os
+import re
 import time
 from pathlib import Path
+
+import psutil
 
 LOGS_KEPT = 50
 _MOST_BYTES = 5_000_000
@@ -27,10 +30,11 @@ def make_log_folder() -> Path:
 
 
 def new_log(name: str | None) -> Path:
-    """Removes the oldest logs. Raises OSError where the folder cannot be written."""
+    """Removes the oldest logs of pools that have ended. Raises OSError where the folder cannot be written."""
     folder = make_log_folder()
     for old in sorted(folder.glob("*.log*"), key=_last_written)[:-LOGS_KEPT]:
-        old.unlink(missing_ok=True)
+        if not any(psutil.pid_exists(int(pid)) for pid in re.findall(r"-(\d{1,8})\.log", old.name)):
+            old.unlink(missing_ok=True)
     path = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{name or 'pool'}-{os.getpid()}.log"
     path.touch(0o600)
     return path

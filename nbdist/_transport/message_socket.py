@@ -48,7 +48,7 @@ class MessageSocket:
 
     def send_frames(self, frames: Frames) -> None:
         with self._lock:
-            for frame in frames:
+            for frame in frames if self.socket.fileno() >= 0 else ():
                 if not self.backlog:  # this spares most messages a change of thread
                     with contextlib.suppress(OSError):
                         frame = frame[self.socket.send(frame, socket.MSG_DONTWAIT) :]
