@@ -12,6 +12,7 @@ PARTS = {
     "cells": rivals.cells,
     "guard": guard.overhead,
     "faults": alone.faults,
+    "attaching": alone.attaching,
     "footprint": alone.footprint,
     "scale": alone.scale,
 }

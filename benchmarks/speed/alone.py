@@ -1,5 +1,6 @@
 """Measures that have no rival."""
 
+import os
 import random
 import re
 import time
@@ -40,6 +41,17 @@ def _hang(tool, kind, delay):
     report = tool.attempt(f"%%distributed\ntime.sleep({delay})\n{HANGS[kind]}").report
     assert report["kind"] == kind
     return report["seconds"] - delay, time.perf_counter() - began - report["seconds"]
+
+
+def attaching(rounds):
+    init = f"%load_ext nbdist\n%dist_init -n 4 --keep bench-{os.getpid()} --keep-timeout 60"
+    with Nbdist() as tool:
+        tool.run(init)
+        tool.run("%%distributed --background\nimport time\nwhile True: time.sleep(0.1); print('step')")
+    for number in range(rounds):
+        with Nbdist() as tool:
+            yield "Attaching a new kernel to 4 busy ranks, with `%load_ext`", "s", tool.name, tool.seconds(init)
+            tool.run("%dist_shutdown" if number == rounds - 1 else "%dist_detach")
 
 
 def footprint(rounds):
