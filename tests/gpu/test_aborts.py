@@ -221,4 +221,5 @@ def test_a_kernel_that_no_abort_ends_is_named_and_the_next_cell_heals(nccl_pool,
     cell = "if rank == 0:\n    with torch.cuda.stream(torch.cuda.Stream()): torch.cuda._sleep(8_000_000_000)\n"
     error = failure_of(pair, cell + "    dist.all_reduce(t)")
     assert "GPU of rank 0 is still running" in str(error) and "intact" not in str(error)
+    pair.run("torch.cuda.synchronize()", timeout=PATIENCE)
     assert_works(pair)

@@ -189,5 +189,6 @@ class Trainer:
                 dist.all_reduce(extra := torch.ones(7, device=here()))
                 extra.tolist()
             if action == "exit":
+                torch.zeros(1, device=here()).item()  # or it is left to chance whether its peers get its gradients
                 os._exit(1)
             raise Leave if action == "missing" else KeyError("injected")
