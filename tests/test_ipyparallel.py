@@ -45,7 +45,8 @@ def test_it_shares_the_namespace_of_the_cells(session, client):
     client[:].execute("both = (mine + weights).tolist(), int(large[-1]), list(part)", block=True)
     assert session.pull("both") == [([1, 1], (1 << 18) - 1, [0, 1]), ([2, 2], (1 << 18) - 1, [2, 3])]
     assert (client[0]["large"] == numpy.arange(1 << 18)).all()
-    assert client[:].apply_sync(lambda a, b: a + b, ipyparallel.Reference("rank"), b=10) == [10, 11]
+    add = ipyparallel.interactive(lambda a, b: a + b)  # or the ranks would import this module
+    assert client[:].apply_sync(add, ipyparallel.Reference("rank"), b=10) == [10, 11]
     assert client[:].map_sync(abs, range(-4, 0)) == [4, 3, 2, 1]
     session.run(ALL_REDUCE)
 
