@@ -48,6 +48,7 @@ def attaching(rounds):
     with Nbdist() as tool:
         tool.run(init)
         tool.run("%%distributed --background\nimport time\nwhile True: time.sleep(0.1); print('step')")
+        tool.run("%dist_detach")
     for number in range(rounds):
         with Nbdist() as tool:
             yield "Attaching a new kernel to 4 busy ranks, with `%load_ext`", "s", tool.name, tool.seconds(init)
