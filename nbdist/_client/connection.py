@@ -155,7 +155,7 @@ class Connection:
 
     def _on_message(self, message: object) -> None:
         if self.is_cut_off:
-            self._tell_jobs(lambda job: job.reconnected())
+            self._tell_jobs(lambda job: job.listener.progress(""))
         self.silence = 0.0
         match message:
             case Beat():

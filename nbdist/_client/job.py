@@ -107,9 +107,6 @@ class JobHandle(Generic[_T]):
                 except Exception:  # a fault in a view must not cost the connection
                     _log.exception("nbdist could not show a message of the pool")
 
-    def reconnected(self) -> None:
-        self.listener.progress("")
-
     def finish(self, finished: clients.Finished) -> None:
         if self.done:
             return

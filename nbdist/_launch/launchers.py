@@ -18,7 +18,7 @@ from typing import IO
 
 from nbdist._launch.options import Options
 from nbdist._protocol import hosts
-from nbdist._protocol.launcher import Loss as Loss
+from nbdist._protocol.launcher import Loss
 from nbdist._transport import wire
 from nbdist._transport.seal import Seal
 from nbdist._version import VERSION

@@ -15,10 +15,10 @@ import threading
 from collections.abc import Callable
 
 from nbdist._errors import OptionError
-from nbdist._launch.launchers import SECONDS_TO_HANG_UP, HostLauncher, Loss, present, remote_command
+from nbdist._launch.launchers import SECONDS_TO_HANG_UP, HostLauncher, present, remote_command
 from nbdist._launch.options import Options
 from nbdist._launch.tether import tethered
-from nbdist._protocol.launcher import Node as Node
+from nbdist._protocol.launcher import Loss, Node
 from nbdist._transport.seal import Seal
 
 _SECONDS_TO_ANSWER = 20.0

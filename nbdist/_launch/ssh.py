@@ -14,10 +14,10 @@ from pathlib import Path
 
 from nbdist._errors import OptionError
 from nbdist._launch import ssh_logins
-from nbdist._launch.launchers import SECONDS_TO_HANG_UP, HostLauncher, Loss, describe_exit, remote_command
+from nbdist._launch.launchers import SECONDS_TO_HANG_UP, HostLauncher, describe_exit, remote_command
 from nbdist._launch.options import Options
 from nbdist._launch.tether import tethered
-from nbdist._protocol.launcher import RemoteNotebook
+from nbdist._protocol.launcher import Loss, RemoteNotebook
 
 _SSH_FAILED = 255
 _SECONDS_TO_CONNECT = 20

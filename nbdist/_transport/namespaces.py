@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from nbdist._protocol.transfers import BOUND_NAMES as BOUND_NAMES
 from nbdist._transport.values import Arrival, checksum
 
 # Kept in the namespace, so that %reset forgets it. It holds ids, since references would keep memory after a `del`.
