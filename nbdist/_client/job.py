@@ -62,6 +62,12 @@ class JobHandle(Generic[_T]):
         self.stop_requested = True
         self._sender.send(clients.Stop(self.id))
 
+    def pause(self) -> None:
+        self._sender.send(clients.SetPaused(self.id, True))
+
+    def resume(self) -> None:
+        self._sender.send(clients.SetPaused(self.id, False))
+
     def result(self, before_a_question: Callable[[], None] = lambda: None) -> _T:
         """Wait for the end, and ask the ranks' questions meanwhile: only the waiting thread can."""
         self._wait(lambda: self.done, before_a_question)

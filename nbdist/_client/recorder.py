@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbdist._protocol.hosts import Published, Text
-from nbdist._protocol.listener import Listener, Output
+from nbdist._protocol.listener import Controls, Listener, Output
 from nbdist._protocol.report import Report
 
 _CHARACTERS_KEPT = 1_000_000
@@ -57,6 +57,9 @@ class Recorder(Listener):
     def begin(self, ranks: Sequence[int]) -> None:
         self._ranks = ranks
         self._inner.begin(ranks)
+
+    def offer(self, controls: Controls) -> None:
+        self._inner.offer(controls)
 
     def output(self, event: Output) -> None:
         if isinstance(event, Text):

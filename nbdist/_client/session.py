@@ -145,6 +145,7 @@ class Session:
         job = self._begin_cell(clients.Run(code, self._ranks(ranks), timeout, fail_fast, _stamp()), listen)
         if background:
             job.await_acceptance()
+            job.listener.offer(job)
             self._background = job
         return job
 
@@ -243,6 +244,9 @@ class Session:
     def ask_idle_rank(self, request: object, ranks: Ranks = None) -> object:
         return self._connection.ask(clients.AskIdleRank(request, self._ranks(ranks))) if self.is_alive else None
 
+    def ask_ranks(self, request: object, ranks: Ranks, seconds: float) -> dict[int, Any]:
+        return dict(self._connection.ask(clients.AskRanks(request, self._ranks(ranks), seconds)))
+
     def send_to_widget(self, rank: int, message: rq.WidgetMessage) -> None:
         if self.is_alive:
             self._connection.begin(clients.TellRank(message, rank))
@@ -326,6 +330,7 @@ class Session:
         self.last_report = activity.last_report
         if running and running.is_cell:
             self._background = self._follow(running, clients.UNSEEN)
+            self._background.listener.offer(self._background)
 
     def _follow_running_job(self) -> JobHandle[CellResult] | None:
         running = self._connection.ask(clients.GetActivity()).running if self.options.keep and self.is_alive else None

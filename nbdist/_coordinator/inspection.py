@@ -66,6 +66,11 @@ async def ask_idle_rank(pool: Pool, ranks: Collection[int], request: object) -> 
     return next((reply for reply in replies if not isinstance(reply, rq.Refusal)), None)
 
 
+async def ask_ranks(pool: Pool, ranks: Collection[int], request: object, seconds: float) -> dict[int, object]:
+    calls = await pool.ask((member for member in _able(pool) if member.rank in ranks), request, seconds)
+    return {rank: call.value for rank, call in calls.items()}
+
+
 def _able(pool: Pool) -> list[Member]:
     return [member for member in pool.members if member.is_able]
 

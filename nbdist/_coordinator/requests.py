@@ -108,6 +108,8 @@ async def answer_query(pool: Pool, request: object) -> object:
             return await inspection.ranks_that_define(pool, name)
         case clients.AskIdleRank(question, ranks):
             return await inspection.ask_idle_rank(pool, ranks, question)
+        case clients.AskRanks(question, ranks, seconds):
+            return await inspection.ask_ranks(pool, ranks, question, seconds)
         case clients.GetEngines() if pool.services:
             return clients.Engines(pool.services, pool.keys, tuple(member.identity for member in pool.members))
         case clients.TellRank(message, rank):

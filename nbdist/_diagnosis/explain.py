@@ -31,7 +31,7 @@ def explain(finding: Finding, views: Sequence[RankView], seconds: float = 0.0) -
         kind=finding.kind,
         blame=list(finding.blame),
         summary=_summary(finding, views, states, seconds) or _failure_summary(finding, views),
-        ranks=[RankState(view.rank, state) for view, state in zip(views, states, strict=True)],
+        ranks=[_with_steps(view, state) for view, state in zip(views, states, strict=True)],
         rows=_rows(finding, views, states),
         causes=causes,
         casualties=_casualties(finding, views) if causes else "",
@@ -39,7 +39,14 @@ def explain(finding: Finding, views: Sequence[RankView], seconds: float = 0.0) -
         pool=_unmatched(finding) if finding.kind == "ok" else [],
         hosts=dict(hosts),
         seconds=round(seconds, 2),
+        curves=[curve for view in views if view.snapshot and view.status != "idle" for curve in view.snapshot.curves],
     )
+
+
+def _with_steps(view: RankView, state: str) -> RankState:
+    if view.snapshot is None or view.status == "idle":
+        return RankState(view.rank, state)
+    return RankState(view.rank, state, view.snapshot.steps, view.snapshot.steps_per_second)
 
 
 def _state(view: RankView, finding: Finding) -> str:

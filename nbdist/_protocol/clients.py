@@ -43,6 +43,14 @@ class Stop:
 
 
 @dataclass(frozen=True)
+class SetPaused:
+    """As a board's button does it: the cell's own events tell what comes of it."""
+
+    id: str
+    paused: bool
+
+
+@dataclass(frozen=True)
 class Answer:
     question: str
     text: str | None
@@ -166,6 +174,15 @@ class FindName:
 class AskIdleRank:
     request: object
     ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class AskRanks:
+    """Its value holds the replies that came in time, by rank."""
+
+    request: object
+    ranks: tuple[int, ...]
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -177,6 +177,21 @@ def message_channel(group_channel: str, source: int, destination: int, tag: int)
 
 
 @dataclass(frozen=True)
+class Curve:
+    """The values of a watched expression on one rank. A long run is thinned out, so that its size is bounded."""
+
+    expression: str
+    rank: int
+    unit: str
+    """What `x` counts: `step`, or `s` in a cell in which no optimizer steps."""
+    x: list[float]
+    y: list[float | None]
+    """None stands for NaN and inf, which JSON cannot hold."""
+    problem: str = ""
+    """Why the expression has no value."""
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """A rank at one moment."""
 
@@ -206,6 +221,10 @@ class Snapshot:
     half_reduced: bool = False
     """A DDP model began a reduction that its backward pass did not finish."""
     group_count: int = 0
+    steps: int = 0
+    """The optimizer steps of its latest cell."""
+    steps_per_second: float | None = None
+    curves: tuple[Curve, ...] = ()
 
 
 @dataclass(frozen=True)

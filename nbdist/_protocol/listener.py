@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from nbdist._protocol.hosts import Notice, Published, Text
 from nbdist._protocol.report import Report
 
 Output = Text | Published | Notice
+
+
+class Controls(Protocol):
+    """What a board's buttons do to a background cell. Each returns at once, on any thread."""
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+    def stop(self) -> None: ...
 
 
 class Listener:
@@ -18,6 +29,9 @@ class Listener:
 
     def begin(self, ranks: Sequence[int]) -> None:
         """These ranks take part."""
+
+    def offer(self, controls: Controls) -> None:
+        """The cell runs in the background."""
 
     def output(self, event: Output) -> None:
         """Also after `finish`, for what a thread prints later."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from nbdist._protocol.facts import Frame, TensorInfo, with_context
+from nbdist._protocol.facts import Curve, Frame, TensorInfo, with_context
 
 MIME_TYPE = "application/vnd.nbdist.report+json"
 VERSION = 1
@@ -23,7 +23,11 @@ _T = TypeVar("_T")
 class RankState:
     rank: int
     state: str
-    """running, waiting, finished, failed, dead, stopped, debugger, input, interrupted, released or idle."""
+    """running, waiting, paused, finished, failed, dead, stopped, debugger, input, interrupted, released or idle."""
+    steps: int = 0
+    """The optimizer steps that it has taken in the cell."""
+    steps_per_second: float | None = None
+    """Over the last few seconds."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,8 @@ class Report:
     version: int = VERSION
     commands: list[str] = field(default_factory=list)
     """The commands that the report advises, ready to run in order."""
+    curves: list[Curve] = field(default_factory=list)
+    """Those of `--watch`, one for each expression and rank."""
 
     @property
     def is_fault(self) -> bool:
@@ -132,6 +138,7 @@ _NESTED: dict[tuple[type, str], type] = {
     (Report, "ranks"): RankState,
     (Report, "rows"): Row,
     (Report, "causes"): Cause,
+    (Report, "curves"): Curve,
     (Row, "site"): Frame,
     (Row, "stack"): Frame,
     (Row, "history"): Step,
