@@ -24,9 +24,16 @@ def borrow() -> dict[int, FrameType]:
     """The innermost frame of every other thread."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]  # that cycle would keep every frame's tensors alive until a collection
-    if threading.current_thread() is not threading.main_thread():
-        _borrowed.extend(frame for top in frames.values() for frame, _ in traceback.walk_stack(top))
+    for top in frames.values():
+        keep(top)
     return frames
+
+
+def keep(top: FrameType | None) -> FrameType | None:
+    """Hold a stack until it is given back."""
+    if top and threading.current_thread() is not threading.main_thread():
+        _borrowed.extend(frame for frame, _ in traceback.walk_stack(top))
+    return top
 
 
 def give_back() -> None:

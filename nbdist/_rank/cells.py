@@ -23,7 +23,7 @@ from nbdist._protocol import hosts
 from nbdist._protocol.facts import Failure, Snapshot, TensorInfo, Timeline
 from nbdist._protocol.requests import Hold, ListTensors, RunCell
 from nbdist._protocol.training import Progress
-from nbdist._rank import agents, borrowed_frames, failures
+from nbdist._rank import agents, borrowed_frames, failures, stack_copies
 from nbdist._rank.uplink import Uplink
 
 Work = Callable[[RunCell], Awaitable[Any]]
@@ -175,7 +175,7 @@ class Cells:
         posted, pending, recent = journal.evidence(self._guard.generation_began)
         queued, stalled_behind = self._gpu.collect(posted) if self._gpu else ((), ())
         pending = (*queued, *pending)
-        frames = borrowed_frames.borrow()
+        frames = stack_copies.innermost_frames()
         blocked = {op.waiter: frames.get(op.waiter) for op in pending if op.waiter}
         blocked |= agents.callers_of_backward(frames, blocked)
         main = frames.get(self._main)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from nbdist._protocol.requests import Code
 from support import PATIENCE, faults
 from support.faults import PRELUDE, assert_works, failure_of
 
@@ -194,7 +195,10 @@ def test_an_fsdp_step_peaks_as_high_as_under_torchrun(pair, tmp_path):
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", script]
     stock = subprocess.run(launch, capture_output=True, text=True, timeout=PATIENCE, check=True).stdout
     pair.restart()
-    ours = pair.run(FSDP_PEAK, timeout=PATIENCE).stdout[0]
+    job = pair.begin(Code(FSDP_PEAK, ""), timeout=PATIENCE, background=True)
+    while not job.done:  # a look at a rank must not keep its tensors alive
+        pair.stacks()
+    ours = pair.wait().stdout[0]
     stock_peak, our_peak = (int(re.search(r"peak (\d+)", text)[1]) for text in (stock, ours))
     print(f"peak: {our_peak} bytes, and {stock_peak} under torchrun")
     assert our_peak == pytest.approx(stock_peak, rel=0.02)
