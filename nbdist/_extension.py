@@ -13,6 +13,7 @@ from nbdist._client import Session
 from nbdist._magics.assistance import Assistance
 from nbdist._magics.cells import CellMagics
 from nbdist._magics.inspecting import InspectingMagics
+from nbdist._magics.live import LiveMagics
 from nbdist._magics.nbdistributed import NbdistributedMagics
 from nbdist._magics.notebook import NBDist
 from nbdist._magics.pool import PoolMagics
@@ -25,6 +26,7 @@ from nbdist._tools.magics import ToolMagics
 _GROUPS = (
     PoolMagics,
     CellMagics,
+    LiveMagics,
     ScriptMagics,
     VariableMagics,
     RecoveryMagics,

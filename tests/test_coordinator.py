@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import random
 
 import pytest
@@ -31,9 +32,9 @@ def started(chance, size=3, **options):
     return world
 
 
-def submit(world, words, timeout=None, client="a"):
-    label = f"cell {len(world.finished)}"
-    return world.submit(clients.Run(Code(words, label), tuple(range(len(world.ranks))), timeout), client)
+def submit(world, words, timeout=None, client="a", ranks=None):
+    label = f"cell {world.chance.random()}"
+    return world.submit(clients.Run(Code(words, label), tuple(ranks or range(len(world.ranks))), timeout), client)
 
 
 def cause(world, fault, job):
@@ -105,6 +106,32 @@ def test_every_job_reaches_a_verdict_and_the_pool_comes_back(block):
             world.run_until(bool, 30)
             check_invariants(world)
             assert comes_back(world)
+            check_invariants(world)
+
+
+@pytest.mark.parametrize("faults", [("controller", "coordinator"), FAULTS], ids=["of services", "of any kind"])
+def test_cells_run_in_a_pause_or_beside_a_cell_and_only_its_own_faults_end_it(faults):
+    for seed in range(int(os.environ.get("NBDIST_SEEDS", 60))):
+        chance = random.Random(seed)
+        world = started(chance, 4, frozen_timeout=5, start_timeout=20)
+        world.loss = chance.choice((0, 0, 0.02))
+        with naming(seed, world):
+            own = range(chance.choice((2, 4)))
+            long = submit(world, "spin", ranks=own)
+            world.run_until(lambda: all(world.ranks[rank].doing for rank in own), 30)  # noqa: B023
+            for _ in range(5):
+                words, ranks = chance.choice([*CELLS, "raise"]), chance.choice((None, (2, 3)))
+                request = chance.choice((clients.Pause(), clients.Resume(), None, None))
+                job = world.submit(request) if request else submit(world, words, 2, ranks=ranks)
+                for fault in chance.choices(faults, k=chance.randint(0, 2)):
+                    cause(world, fault, job)
+                world.finish(job)
+            world.run_until(bool, 30)
+            assert faults is FAULTS or long not in world.finished, world.finished[long].report.summary
+            assert world.pool.jobs or long in world.finished
+            world.say(clients.Stop(long))
+            world.finish(long)
+            assert comes_back(world) and not any(rank.is_paused for rank in world.ranks.values())
             check_invariants(world)
 
 

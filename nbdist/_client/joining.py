@@ -142,8 +142,10 @@ def describe_keeping(options: Options) -> str:
 
 
 def describe_activity(activity: clients.Activity) -> str:
-    time, job = describe_duration(activity.seconds), activity.running
+    time, job = describe_duration(activity.seconds), next(iter(activity.jobs), None)
     doing = f"It is running {job.title} for {job.who}, begun {time} ago." if job else f"It has been idle for {time}."
+    doing += " That is paused." * bool(job and job.id in activity.paused)
+    doing += "".join(f" Beside it runs {other.title} for {other.who}." for other in activity.jobs[1:])
     others = [f"Attached: {', '.join(activity.clients)}."] if activity.clients else []
     return " ".join([*activity.trouble, doing, *others])
 

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from signal import Signals
 from typing import TYPE_CHECKING, Any
 
-from nbdist._client import ipyparallel_client, joining, replay, transfer
+from nbdist._client import ipyparallel_client, joining, peeking, replay, transfer
 from nbdist._client.connection import Connection
+from nbdist._client.expressions import check_expression, watched
 from nbdist._client.job import JobHandle
 from nbdist._client.recorder import CellResult, Recorder
 from nbdist._client.scripts import describe_script
@@ -44,7 +45,7 @@ class Session:
         """Of the latest cell that failed."""
         self._listen = listen
         self._job: JobHandle[Any] | None = None
-        self._background: JobHandle[CellResult] | None = None
+        self._backgrounds: list[JobHandle[CellResult]] = []
         self._owner = os.getpid()
         self.was_attached = False
         with joining.telling_of_an_end_once():
@@ -84,10 +85,18 @@ class Session:
         return self._connection.pool.description
 
     def run(
-        self, code: str, ranks: Ranks = None, timeout: float | None = None, save_every: int | None = None
+        self,
+        code: str,
+        ranks: Ranks = None,
+        timeout: float | None = None,
+        save_every: int | None = None,
+        watch: str | Iterable[str] = (),
     ) -> CellResult:
-        """Run code on the ranks. Raises a `DistributedError` if it fails, hangs or is interrupted."""
-        return self.begin(rq.Code(code, "", save_every=save_every), ranks, timeout).result()
+        """Run code on the ranks. Raises a `DistributedError` if it fails, hangs or is interrupted.
+
+        The values of the expressions in `watch` are sampled after optimizer steps, for the report's `curves`.
+        """
+        return self.begin(rq.Code(code, "", save_every=save_every, watch=watched(watch)), ranks, timeout).result()
 
     def run_script(
         self, script: str | os.PathLike[str], *arguments: object, module: bool = False, timeout: float | None = None
@@ -96,17 +105,27 @@ class Session:
         return self.begin(describe_script(script, arguments, module, self.options), timeout=timeout).result()
 
     def submit(
-        self, code: str, ranks: Ranks = None, timeout: float | None = None, save_every: int | None = None
+        self,
+        code: str,
+        ranks: Ranks = None,
+        timeout: float | None = None,
+        save_every: int | None = None,
+        watch: str | Iterable[str] = (),
     ) -> None:
         """As `run`, but return at once. Follow with `wait` or `interrupt`."""
-        self.begin(rq.Code(code, "", save_every=save_every), ranks, timeout, background=True)
+        self.begin(rq.Code(code, "", save_every=save_every, watch=watched(watch)), ranks, timeout, background=True)
 
     def wait(self) -> CellResult | None:
-        """Wait for the background cell, or another client's, and raise its error. None if there is none."""
-        is_displayed_here = self._background is None
-        if (job := self._background or self._follow_running_job()) is None:
-            return None
+        """Wait for the background cells, or another client's, and raise the first error. None if there is none."""
+        if not self._backgrounds:
+            job = self._follow_running_job()
+            return self._wait_for(job, is_displayed_here=True) if job else None
+        paused = self._activity().paused if self.is_alive and not all(job.done for job in self._backgrounds) else ()
+        if not (jobs := [job for job in self._backgrounds if job.id not in paused]):
+            raise OptionError("the background cell is paused, and would never end: %dist_resume goes on with it")
+        return [self._wait_for(job, is_displayed_here=False) for job in jobs][-1]
 
+    def _wait_for(self, job: JobHandle[CellResult], is_displayed_here: bool) -> CellResult:
         def display_here() -> None:
             nonlocal is_displayed_here
             if not is_displayed_here and isinstance(job.listener, Recorder):
@@ -120,16 +139,29 @@ class Session:
             error.shown &= is_displayed_here  # under another cell, nbclient does not even keep the report
             raise
         finally:
-            self._background = None if job.done else job
+            self._backgrounds = [other for other in self._backgrounds if other is not job] + [job] * (not job.done)
 
     def interrupt(self) -> bool:
-        """Stop the cell that is running, and wait until it has stopped. False if none runs."""
-        running = (job for job in (self._job, self._background) if job and not job.done)
+        """Stop the cell that is running, or the latest of several, and wait until it has. False if none runs."""
+        running = (job for job in (self._job, *reversed(self._backgrounds)) if job and not job.done)
         job = next(running, None) or self._follow_running_job()
         if job:
             job.stop()
             job.await_end()
         return job is not None
+
+    def pause(self) -> str:
+        """Hold the running cells between two steps, the same on all ranks. Other cells can then run."""
+        return str(self._run(clients.Pause()))
+
+    def resume(self) -> str:
+        """Go on with the paused cells."""
+        return str(self._run(clients.Resume()))
+
+    def peek(self, expression: str, ranks: Ranks = None) -> Any:
+        """As `pull`, but at once, and without stopping a cell. It sees the running function's variables too."""
+        found = peeking.values_of(expression, self.select(ranks), _namespace(), self.ask_ranks)
+        return found[0] if ranks is not None and len(found) == 1 else found
 
     def begin(
         self,
@@ -146,7 +178,7 @@ class Session:
         if background:
             job.await_acceptance()
             job.listener.offer(job)
-            self._background = job
+            self._backgrounds = [*(other for other in self._backgrounds if not other.done), job]
         return job
 
     def push(
@@ -154,7 +186,6 @@ class Session:
     ) -> None:
         """Copy values to the ranks. `scatter` splits each along its first dimension."""
         everything = {**(variables or {}), **more}
-        self._require_free()
         request, notes = transfer.prepare_push(everything, self.select(ranks), scatter, _namespace(), self._run)
         listener = self._listen()
         self._begin(request, listener, conclude=lambda _: list(map(listener.note, notes))).result()
@@ -165,12 +196,15 @@ class Session:
         return tuple(self._run(clients.PushFrom(names, self._ranks(ranks), origin)))
 
     def pull(self, name: str, ranks: Ranks = None) -> Any:
-        """A list of the variable's values by rank, or the value itself if `ranks` names one rank."""
+        """A variable's or an expression's values by rank, or the value itself if `ranks` names one rank.
+
+        A running cell is paused for it, so that all values are from the same step.
+        """
         return self.pull_many([name], ranks)[name]
 
     def pull_many(self, names: Sequence[str], ranks: Ranks = None) -> dict[str, Any]:
         """As `pull`, by name. Objects that the variables share stay shared."""
-        chosen = self.select(ranks)
+        chosen, names = self.select(ranks), [check_expression(name) for name in names]
         pull, listener = transfer.Pull(names, chosen, _namespace()), self._listen()
         found = self._begin(
             pull.request, listener, on_data=pull.on_data, conclude=lambda end: pull.load(end.value, listener.note)
@@ -180,7 +214,7 @@ class Session:
 
     def diff(self, expression: str) -> Comparison:
         """Compare a tensor, module, optimizer or container of them across the ranks."""
-        comparison: Comparison = self._run(clients.Run(rq.Compare(expression), self._ranks(None)))
+        comparison: Comparison = self._run(clients.Run(rq.Compare(check_expression(expression)), self._ranks(None)))
         return comparison
 
     def recover(self, *names: str) -> str:
@@ -225,7 +259,7 @@ class Session:
 
     def activity(self) -> str:
         """A sentence on what the pool is doing for whom, and on who else is attached."""
-        return joining.describe_activity(self._connection.ask(clients.GetActivity()))
+        return joining.describe_activity(self._activity())
 
     def log(self, ranks: Ranks = None, tail: int | None = None) -> bool:
         """Show the ranks' recent output and reports, or only each rank's last `tail` lines. False if there is none."""
@@ -263,8 +297,10 @@ class Session:
     def restart(self, ranks: Ranks = None) -> None:
         """Replace ranks by empty ones: by default those of lost hosts, or else all. The others keep their variables."""
         chosen = None if ranks is None else self._ranks(ranks)
-        if self._job and not (self._job.done or self._job.is_followed):
-            self.interrupt()
+        for job in (self._job, *reversed(self._backgrounds)):
+            if job and not (job.done or job.is_followed):
+                job.stop()
+                job.await_end()
         if self.is_alive:
             self._run(clients.Restart(chosen))
         else:
@@ -312,29 +348,32 @@ class Session:
 
     def _start_pool(self, options: Options) -> None:
         self._connection: Connection = joining.start(options, self._listen)
-        self._job = self._background = self.last_report = None
+        self._job, self._backgrounds, self.last_report = None, [], None
         atexit.register(self.close)
 
     def _join(self, connection: Connection) -> None:
-        """Shows what nobody has seen, and takes a running cell for the background cell."""
+        """Shows what nobody has seen, and takes the running cells for background cells."""
         self._connection, self.was_attached = connection, True
         atexit.register(self.close)
-        activity: clients.Activity = connection.ask(clients.GetActivity())
-        listener, running = self._listen(), activity.running
+        activity, listener = self._activity(), self._listen()
         listener.note(f"Attached to {self.options.keep}: {self.description}. {joining.describe_activity(activity)}")
         listener.finish(None)
         unseen: list[clients.Event] = connection.ask(clients.ReadLog(only_unseen=True))
-        ended = [event for event in unseen if not (running and event.id == running.id)]
+        ended = [event for event in unseen if all(event.id != job.id for job in activity.jobs)]
         replay.replay(ended, self._listen, names_silent_cells=True)
         connection.send(clients.Seen({event.id: event.number for event in ended}))
         self.last_report = activity.last_report
-        if running and running.is_cell:
-            self._background = self._follow(running, clients.UNSEEN)
-            self._background.listener.offer(self._background)
+        self._backgrounds = [self._follow(job, clients.UNSEEN) for job in activity.jobs if job.is_cell]
+        for background in self._backgrounds:
+            background.listener.offer(background)
+
+    def _activity(self) -> clients.Activity:
+        activity: clients.Activity = self._connection.ask(clients.GetActivity())
+        return activity
 
     def _follow_running_job(self) -> JobHandle[CellResult] | None:
-        running = self._connection.ask(clients.GetActivity()).running if self.options.keep and self.is_alive else None
-        return running and self._follow(running, 0)
+        jobs = self._activity().jobs if self.options.keep and self.is_alive else ()
+        return self._follow(jobs[-1], 0) if jobs else None
 
     def _follow(self, job: clients.Began, after: int) -> JobHandle[CellResult]:
         return self._begin_cell(None, None, id=job.id, after=after)
@@ -348,7 +387,6 @@ class Session:
         def result(end: clients.Finished) -> CellResult:
             return recorder.result(end.report or Report("ok", [], ""))
 
-        self._require_free()
         recorder = Recorder((listen or self._listen)())
         return self._begin(request, recorder, conclude=result, on_failure=remember, **more)
 
@@ -356,15 +394,9 @@ class Session:
         return self._begin(request, self._listen()).result()
 
     def _begin(self, request: object, listener: Listener, **more: Any) -> JobHandle[Any]:
-        self._require_free()
         self._connection.flush_output()
         self._job = job = self._connection.begin(request, listener, **more)
         return job
-
-    def _require_free(self) -> None:
-        """For another client's cell it is the coordinator that refuses, and says whose it is."""
-        if self._job and not (self._job.done or self._job.is_followed):
-            raise OptionError("a background cell is still running: use %dist_wait or %dist_interrupt first")
 
 
 def _namespace() -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from nbdist._coordinator import ending, healing
+from nbdist._coordinator import ending, pausing
 from nbdist._coordinator.host_reports import lost_host_report, quiet_host_report
 from nbdist._coordinator.job import Job
 from nbdist._coordinator.pool import Pool
@@ -36,8 +36,14 @@ async def run_cell(pool: Pool, job: Job, work: object, ranks: Sequence[int]) -> 
 
 async def watch_cell(pool: Pool, job: Job) -> Report:
     """A new coordinator also calls this, for the cell that it finds running."""
-    cell = RunningCell(pool, job)
-    report = await (ending.resume(cell, job.verdict) if job.verdict else _Watch(cell).until_the_end())
+    report, loss = None, ""
+    while report is None:
+        if job.paused:
+            loss = await pausing.stay_paused(RunningCell(pool, job))
+        cell = RunningCell(pool, job)
+        report = await (ending.resume(cell, job.verdict) if job.verdict else _Watch(cell).until_the_end())
+    if loss and report.kind == "interrupted":
+        report = dataclasses.replace(report, summary=loss)
     # A host can go while the verdict is formed, and its ranks then look idle. Or their peers' errors come first.
     if cell.lost_a_host and (report.is_fault or any(member.running for member in cell.members)):
         report = lost_host_report(pool)
@@ -50,10 +56,13 @@ class _Watch:
     def __init__(self, cell: RunningCell) -> None:
         self._cell = cell
         self._pool = cell.pool
+        self._listener = cell.job.listener
+        self._agreement = pausing.Agreement(cell)
         self._fault_since: float | None = None
         self._network_failed_at: float | None = None
 
-    async def until_the_end(self) -> Report:
+    async def until_the_end(self) -> Report | None:
+        """None once it has paused."""
         cell, pause, previous = self._cell, _SECONDS_TO_THE_FIRST_LOOK, Finding("running")
         while True:
             await self._pause(pause)
@@ -64,16 +73,20 @@ class _Watch:
             if cell.running and cell.must_stop:
                 return await self._stop("interrupted" if cell.job.stop_requested else "timeout")
             if quiet := quiet_host_report(self._pool, cell.seconds, cell.ranks):  # no verdict without its ranks
-                self._pool.listener.update(quiet)
+                self._listener.update(quiet)
                 await self._pool.sleep(_SECONDS_AFTER_A_CHANGE)
                 continue
+            await self._agreement.propose(is_wanted=self._must_pause)
             views = await cell.look(_SNAPSHOT_TIMEOUT_SECONDS, give_up=lambda: cell.job.stop_requested and cell.running)
             finding = judge(views)
             if report := await self._act_on(finding, views, confirmed=finding.evidence == previous.evidence):
                 return report
+            if self._agreement.conclude(finding, views):
+                return None
             previous, pause = finding, max(_SECONDS_BETWEEN_LOOKS, len(views) / 50)
             if finding.kind in HEALTHY_KINDS:
                 self._fault_since, pause = None, _SECONDS_AFTER_A_CHANGE if finding.needlessly_held else pause
+                pause = self._agreement.seconds_to_the_next_round if self._must_pause else pause
             else:
                 pause = _SECONDS_AFTER_A_CHANGE if self._fault_age < 1 or finding.settled else pause / 2
                 self._fault_since = self._fault_since or self._pool.now
@@ -97,7 +110,7 @@ class _Watch:
             await self._attend_to_unsettled(finding, views, confirmed)
         else:
             await self._attend_to_gpus(finding, views, confirmed)
-            self._pool.listener.update(explain(_with_stopped(finding, views), views, cell.seconds))
+            self._agreement.show(explain(_with_stopped(finding, views), views, cell.seconds))
         return None
 
     async def _pause(self, seconds: float) -> None:
@@ -106,12 +119,17 @@ class _Watch:
 
         def urgent() -> object:
             cell.prompts.serve()
-            return not cell.running or cell.must_stop or cell.lost_a_host
+            is_news = self._must_pause != self._agreement.is_under_way
+            return not cell.running or cell.must_stop or cell.lost_a_host or is_news
 
         if await self._pool.wait(lambda: urgent() or len(cell.running) < count, seconds):
             await self._pool.wait(urgent, _SECONDS_AFTER_A_CHANGE)
         if not count and self._fault_since:
             await self._pool.sleep(_SECONDS_AFTER_A_CHANGE)
+
+    @property
+    def _must_pause(self) -> bool:
+        return self._pool.must_pause(self._cell.job) and not self._fault_since
 
     @property
     def _fault_age(self) -> float:
@@ -131,17 +149,17 @@ class _Watch:
             busy = [view.rank for view in views if view.status == "running" and view.rank not in finding.waits]
             note = f"{sentence(name_ranks(busy, 'is', 'are'))} left to finish; the stop button ends the cell."
             report = explain(finding, views, self._cell.seconds)
-            pool.listener.update(dataclasses.replace(report, pool=[note] if busy else []))
+            self._listener.update(dataclasses.replace(report, pool=[note] if busy else []))
         gone = {view.rank for view in views if view.status in ("failed", "dead")}
         overdue = self._fault_age > _SECONDS_UNTIL_POLLERS_ARE_RELEASED
         if not pool.guarded:  # closing the failed ranks' connections frees exactly those that wait for them on gloo
-            await healing.release(pool, [pool.members[rank] for rank in gone if overdue or not pool.uses_nccl])
+            await ending.release(self._cell, [pool.members[rank] for rank in gone if overdue or not pool.uses_nccl])
         elif overdue:  # as in `while not work.is_completed()`
             # Also ranks that wait in vain, but count as able to move because they serve RPC.
             waits = {**finding.unmatched, **{rank: wait for rank, wait in finding.waits.items() if wait.hopeless}}
             stranded = {rank for rank, wait in waits.items() if gone.intersection(wait.absent)}
             stranded.update(view.rank for view in views if view.snapshot and view.snapshot.network_failed)
-            await healing.release(pool, [pool.members[rank] for rank in stranded])
+            await ending.release(self._cell, [pool.members[rank] for rank in stranded])
 
     async def _attend_to_gpus(self, finding: Finding, views: Sequence[RankView], confirmed: bool) -> None:
         pool = self._pool
@@ -150,7 +168,7 @@ class _Watch:
         if any(view.snapshot and view.snapshot.network_failed for view in views):
             self._network_failed_at = self._network_failed_at or pool.now
             if pool.now - self._network_failed_at > _SECONDS_FOR_NEWS_OF_A_DEATH:
-                await healing.release_all(pool)
+                await ending.release(self._cell, pool.members)
 
     def _frozen(self, finding: Finding, views: Sequence[RankView]) -> tuple[int, ...]:
         """Ranks stopped for too long, once all the others are only waiting."""

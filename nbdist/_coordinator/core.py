@@ -10,11 +10,12 @@ import traceback
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 
-from nbdist._coordinator import healing, requests
+from nbdist._coordinator import healing, requests, sharing
 from nbdist._coordinator.host_reports import describe_trouble
 from nbdist._coordinator.job import Job, Publisher, Stopped
 from nbdist._coordinator.loop import ConnectToEngines, Loop
 from nbdist._coordinator.pool import Pool
+from nbdist._coordinator.running_cell import mark_running
 from nbdist._coordinator.startup import describe_pool
 from nbdist._coordinator.watch import watch_hosts
 from nbdist._errors import DistributedError, OptionError, error_for
@@ -88,7 +89,6 @@ class Coordinator:
                 self._loop.log(f"ignored {type(event).__name__}")
 
     def _on_message(self, client: str, message: object) -> None:
-        job = self._running
         match message:
             case clients.Hello(_, name):
                 self._loop.log(f"{name} has connected")
@@ -99,66 +99,61 @@ class Coordinator:
                 self._submit(client, id, request)
             case clients.Submit(id, request):
                 self._loop.spawn(self._answer(client, id, request))
-            case clients.Stop(id) if job and job.id == id:
+            case clients.Stop(id) if job := self._job(id):
                 self._loop.log(f"{self._clients.get(client)} asks to stop {job.began.title}")
                 if job.client != client and job.client in self._clients:
                     job.stopped_by = self._clients[client]
                 job.stop_requested = True
-            case clients.Answer(question, text) if job:
-                job.answers[question] = text
-            case clients.ChunkReceived(id) if job and job.id == id:
+            case clients.SetPaused(id, paused) if job := self._job(id):
+                job.pause_requested, self._idle_since = paused, self._loop.now
+                self.pool.checkpoint_job()
+            case clients.Answer(question, text):
+                for job in self.pool.jobs:
+                    job.answers[question] = text
+            case clients.ChunkReceived(id) if job := self._job(id):
                 job.chunks_unconfirmed -= 1
-            case clients.Stop() | clients.Answer() | clients.ChunkReceived():
+            case clients.Stop() | clients.SetPaused() | clients.ChunkReceived():
                 pass  # the job has finished meanwhile
             case _:
                 self._loop.log(f"ignored {type(message).__name__} from a client")
 
-    @property
-    def _running(self) -> Job | None:
-        return self.pool.job if self.pool.job and not self.pool.job.finished else None
+    def _job(self, id: str) -> Job | None:
+        return next((job for job in self.pool.jobs if job.id == id), None)
 
     def _stop_pull_of(self, client: str) -> None:
         """Its chunks are not logged, so those that were on their way have been lost with the connection."""
-        if (job := self._running) and job.client == client and job.kind is clients.Pull:
-            job.stop_requested = True
+        for job in self.pool.jobs:
+            job.stop_requested |= job.client == client and job.kind is clients.Pull
 
     def _submit(self, client: str, id: str, request: clients.JobRequest | None) -> None:
         pool = self.pool
-        if pool.job and pool.job.id == id:
-            self._loop.emit(launcher.Reply(id, pool.job.finished or pool.job.began))
+        if known := pool.job if pool.job and pool.job.id == id else self._job(id):
+            self._loop.emit(launcher.Reply(id, known.finished or known.began))
             return
         try:
             if request is None or pool.last_jobs.get(client) == id:
                 raise OptionError("the pool no longer knows how this cell ended. %dist_log shows what it has kept")
-            self._require_free(client)
+            if self._why_ended:
+                raise OptionError(self._why_ended)
+            ranks = sharing.admit(pool, client, request)
             request = requests.complete(pool, client, request)
         except OptionError as error:
             self._loop.emit(launcher.Reply(id, clients.Finished(error=error)))
             return
         began = requests.describe(id, self._clients.get(client, ""), request)
-        pool.job = job = Job(began, client, type(request), pool.now)
+        pool.job = job = Job(began, client, type(request), pool.now, Publisher(self._loop, id), ranks=ranks)
+        job.can_pause = began.is_cell and not any(other.ranks & ranks for other in pool.jobs)
+        pool.jobs.append(job)
         pool.last_jobs = dict([*pool.last_jobs.items()][-_CLIENTS_REMEMBERED:])
         pool.last_jobs.pop(client, None)
         pool.last_jobs[client] = id
-        pool.listener = Publisher(self._loop, id)
-        pool.listener.publish(began)
+        job.listener.publish(began)
         if news := pool.news.pop(client, None):
-            pool.listener.note(news)
+            job.listener.note(news)
         if not isinstance(request, clients.Run):  # a cell does this as it begins
             pool.log(f"{began.title} begins")
             pool.checkpoint_job()
         self._loop.spawn(self._run(job, requests.run_job(pool, job, request)))
-
-    def _require_free(self, client: str) -> None:
-        if self._why_ended:
-            raise OptionError(self._why_ended)
-        if job := self._running:
-            whose = "" if job.client == client else f" for {job.began.who}"
-            time = describe_duration(self.pool.now - job.since)
-            raise OptionError(
-                f"the pool is running {job.began.title}{whose}, begun {time} ago: "
-                "%dist_wait follows it, and %dist_interrupt stops it"
-            )
 
     async def _run(self, job: Job, work: Awaitable[clients.Finished]) -> None:
         pool = self.pool
@@ -168,16 +163,18 @@ class Coordinator:
             pool.news |= dict.fromkeys(others, f"Since your last cell, {job.began.who} has run %dist_restart.")
         job.finished = finished = dataclasses.replace(finished, undefined=job.undefined)
         job.work, self._idle_since = None, pool.now
+        pool.jobs.remove(job)
+        pool.job = job if pool.job and pool.job.finished else pool.job
         outcome = finished.report.kind if finished.report else type(finished.error).__name__ if finished.error else "ok"
         pool.log(f"{job.began.title} ends: {outcome}")
         if job.began.is_cell and finished.error and finished.report:
-            pool.last_failure = pool.last_cell, finished.report
+            pool.last_failure = job.cell, finished.report
         self._announce()
         if finished.error or job.kind in (clients.Start, clients.Restart, clients.Recover, clients.Save):
             pool.checkpoint()
         else:
             pool.checkpoint_job()
-        pool.listener.publish(finished)
+        job.listener.publish(finished)
 
     def _with_the_cause_of_a_stop(self, job: Job, finished: clients.Finished) -> clients.Finished:
         report = finished.report
@@ -203,13 +200,15 @@ class Coordinator:
         self._loop.emit(launcher.Reply(id, await self._outcome(answer())))
 
     def _activity(self, client: str) -> clients.Activity:
-        pool, job = self.pool, self._running
-        others = tuple(name for other, name in self._clients.items() if other != client)
-        failure = pool.last_failure[1] if pool.last_failure else None
-        if job is None:
-            return clients.Activity(None, pool.now - self._idle_since, others, failure, None, describe_trouble(pool))
+        pool, first = self.pool, next(iter(self.pool.jobs), None)
         return clients.Activity(
-            job.began, pool.now - job.since, others, failure, pool.listener.board, describe_trouble(pool)
+            jobs=tuple(job.began for job in pool.jobs),
+            paused=frozenset(job.id for job in pool.jobs if job.pause_requested),
+            seconds=pool.now - (first.since if first else self._idle_since),
+            clients=tuple(name for other, name in self._clients.items() if other != client),
+            last_report=pool.last_failure[1] if pool.last_failure else None,
+            board=first.listener.board if first else None,
+            trouble=describe_trouble(pool),
         )
 
     async def _outcome(self, work: Awaitable[clients.Finished]) -> clients.Finished:
@@ -238,7 +237,8 @@ class Coordinator:
     def _expiry(self) -> tuple[float, str]:
         """When the pool ends if nothing happens, and why."""
         options, ends = self.pool.options, [(math.inf, "")]
-        if self._running or self._why_ended or not self.pool.has_started:  # its starter may still be dialling
+        is_busy = not all(job.paused and job.pause_requested for job in self.pool.jobs)
+        if is_busy or self._why_ended or not self.pool.has_started:  # its starter may still be dialling
             return ends[0]
         if options.idle_timeout is not None:
             why = f"after {options.idle_timeout:g} s without a cell (--idle-timeout)"
@@ -251,9 +251,9 @@ class Coordinator:
 
     def _end(self, reason: str, by: str = "") -> None:
         async def end() -> None:
-            if job := self._running:
+            for job in self.pool.jobs:
                 job.stop_requested = job.forced = True
-                await self.pool.wait(lambda: job.finished, _SECONDS_FOR_A_JOB_TO_END)
+            await self.pool.wait(lambda: not self.pool.jobs, _SECONDS_FOR_A_JOB_TO_END)
             await requests.quit_ranks(self.pool, self.pool.members)
             self._loop.emit(launcher.Exit(reason))
 
@@ -269,10 +269,13 @@ class Coordinator:
         pool.loop = loop
         if inheritance.job:
             saved_cell = pool.last_cell
-            pool.job, pool.last_jobs, pool.last_cell, pool.carried = pickle.loads(inheritance.job)
-            for rank in pool.job.ranks if pool.job.cell > saved_cell else ():
-                pool.members[rank].running = pool.job.cell
-        pool.listener = Publisher(loop, pool.job.id if pool.job else "")
+            pool.job, pool.jobs, pool.last_jobs, pool.last_cell, pool.carried = pickle.loads(inheritance.job)
+            for job in sorted([*pool.jobs, *filter(None, [pool.job])], key=lambda job: job.cell):
+                if job.cell > saved_cell:
+                    mark_running(pool, job)
+        pool.healer = None
+        for job in (*pool.jobs, *filter(None, [pool.job])):
+            job.listener = Publisher(loop, job.id)
         loop.emit(ConnectToEngines(pool.services, pool.keys))
         pool.links = {host.id: host for host in pool.hosts}
         for id in set(inheritance.hosts) - pool.links.keys():  # they were being started in the place of lost ones
@@ -286,12 +289,14 @@ class Coordinator:
         loop.spawn(watch_hosts(pool))
         if pool.needs_healing:  # some ranks may be waiting in a rebuild that the others never heard of
             loop.spawn(healing.release_all(pool))
-        if (job := self._running) and job.kind is clients.Run and not job.cell:  # its client submits it again
-            pool.job = None
-            del pool.last_jobs[job.client]
-        elif job:
-            pool.listener.publish(job.began)
-            loop.spawn(self._run(job, requests.resume_job(pool, job)))
-        elif pool.job and pool.job.began.is_cell and pool.job.finished.error:  # nobody may have seen its report
-            pool.listener.publish(pool.job.began)
-            pool.listener.publish(pool.job.finished)
+        if pool.job and (end := pool.job.finished) and pool.job.began.is_cell and end.error:
+            pool.listener.publish(pool.job.began)  # nobody may have seen its report
+            pool.listener.publish(end)
+        for job in list(pool.jobs):
+            if job.kind is clients.Run and not job.cell:  # its client submits it again
+                pool.jobs.remove(job)
+                pool.job = None if pool.job is job else pool.job
+                pool.last_jobs.pop(job.client, None)
+            else:
+                job.listener.publish(job.began)
+                loop.spawn(self._run(job, requests.resume_job(pool, job)))

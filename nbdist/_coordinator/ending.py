@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from nbdist._coordinator import healing, safe_points
+from nbdist._coordinator import healing, safe_points, sharing
 from nbdist._coordinator.host_reports import lost_host_report
+from nbdist._coordinator.members import Member
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.running_cell import RunningCell
 from nbdist._diagnosis import Finding, RankView, explain
@@ -39,14 +40,18 @@ async def healthy(cell: RunningCell, finding: Finding, views: Sequence[RankView]
 async def with_fault(cell: RunningCell, finding: Finding, views: Sequence[RankView]) -> Report:
     """Ranks that go on after their release, as in a `finally` block, are left to finish."""
     pool, job, report = cell.pool, cell.job, await _report(cell, finding, views)
-    await healing.release(pool, cell.running)
+    if cell.running and sharing.bystanders(pool, job):
+        job.listener.update(report)
+        if not await sharing.await_bystanders(pool, job):
+            return await resume(cell, report)
+    await release(cell, cell.running)
     patience = _SECONDS_TO_OBEY_AN_INTERRUPT if job.fail_fast else _SECONDS_TO_LEAVE_UNAIDED
     if not (await pool.wait(lambda: _over(cell) or job.stop_requested, patience) or job.cuts_ranks_short):
         were = sentence(name_ranks((member.rank for member in cell.running), "was", "were"))
         note = f"{were} released, and still at work. The stop button ends the cell."
-        pool.listener.update(dataclasses.replace(report, pool=[note]))
+        cell.job.listener.update(dataclasses.replace(report, pool=[note]))
         while not await pool.wait(lambda: _over(cell) or cell.must_stop, _SECONDS_BETWEEN_RELEASES, cell.prompts.serve):
-            await healing.release(pool, cell.running)
+            await release(cell, cell.running)
     return await resume(cell, report)
 
 
@@ -65,15 +70,21 @@ async def resume(cell: RunningCell, verdict: Report) -> Report:
 async def with_lost_host(cell: RunningCell) -> Report:
     pool = cell.pool
     pool.needs_healing = True
-    pool.listener.update(lost_host_report(pool))
+    cell.job.listener.update(lost_host_report(pool))
     await healing.release_all(pool)
     while not cell.job.fail_fast and not await pool.wait(
         lambda: not cell.running or cell.must_stop or pool.hosts[0].lost, _SECONDS_BETWEEN_RELEASES
     ):
-        healing.end_lost_cells(pool)
+        healing.end_lost_cells(pool, cell.members)
         await healing.release_all(pool)
     await _interrupt(cell)
     return lost_host_report(pool)
+
+
+async def release(cell: RunningCell, members: Sequence[Member]) -> None:
+    """A release could end another cell's healthy operations. So that cell is paused first, and a later call acts."""
+    if members and not sharing.hold_bystanders(cell.pool, cell.job):
+        await healing.release(cell.pool, members)
 
 
 def _over(cell: RunningCell) -> bool:
@@ -92,8 +103,17 @@ async def _healed(cell: RunningCell, report: Report) -> Report:
     if cell.job.fail_fast:
         cell.pool.needs_healing = True
         return report
+    if sharing.bystanders(cell.pool, cell.job):
+        if report.is_fault and _has_left_no_trace(cell):
+            return dataclasses.replace(report, pool=["It did not communicate, so there is nothing to mend."])
+        cell.job.listener.update(report)
     result = await healing.heal(cell.pool, cell.job)
     return dataclasses.replace(report, pool=result.notes, commands=result.commands)
+
+
+def _has_left_no_trace(cell: RunningCell) -> bool:
+    ends = [None if member.running or member.death else member.ended for member in cell.members]
+    return cell.pool.guarded and all(end and not (end.snapshot.has_communicated or end.snapshot.steps) for end in ends)
 
 
 async def _interrupt(cell: RunningCell) -> None:
@@ -104,13 +124,13 @@ async def _interrupt(cell: RunningCell) -> None:
         await safe_points.reach(cell)
     cell.job.stop_requested = False
     calls = {member: pool.call(member, rq.Interrupt(cell.number)) for member in cell.running}
-    healing.end_lost_cells(pool)
+    healing.end_lost_cells(pool, cell.members)
     if not pool.guarded:
-        await healing.release_all(pool)
+        await release(cell, pool.members)
     if not await pool.wait(lambda: _over(cell), _SECONDS_TO_OBEY_AN_INTERRUPT):
         # Some native code holds the GIL, which silences the control thread, and yet checks for signals.
         pool.signal((member for member in cell.running if not calls[member].done), "SIGINT")
-        await healing.release_all(pool)
+        await release(cell, pool.members)
         await pool.wait(lambda: _over(cell), _SECONDS_TO_OBEY_A_RELEASE)
     for call in calls.values():
         pool.forget(call)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nbdist._coordinator import assessing
+from nbdist._coordinator import assessing, sharing
 from nbdist._coordinator.aftermath import Aftermath
 from nbdist._coordinator.host_reports import describe_next_steps
 from nbdist._coordinator.job import Job, Stopped
@@ -35,12 +35,16 @@ class _StillBusy(Exception):
 
 async def heal(pool: Pool, job: Job) -> Aftermath:
     """`pool.needs_healing` stays set unless it is in step again."""
-    pool.needs_healing = True
+    if not await sharing.make_room_to_heal(pool, job):
+        pool.healing_is_due = True
+        return Aftermath([sharing.describe_deferred_healing(pool, job)])
+    pool.needs_healing, pool.healing_is_due, pool.healer = True, False, job.id
     pool.log("healing begins")
     pool.checkpoint()
     try:
         return await _heal(pool, job)
     finally:
+        pool.healer = None
         pool.log(f"healing ends {'unfinished' if pool.needs_healing else f'in generation {pool.generation}'}")
         pool.checkpoint()
 
@@ -56,7 +60,7 @@ async def _heal(pool: Pool, job: Job) -> Aftermath:
                 notes += [f"Rank {m.rank} {m.death.how} during the recovery." for m in pool.members if m.death]
             await _replace_dead(pool, job)
             if pool.unavailable:
-                end_lost_cells(pool)
+                end_lost_cells(pool, pool.members)
                 await release_all(pool)
                 return Aftermath([*notes, describe_unavailable(pool)])
             result = await _repair(pool, job)
@@ -72,7 +76,7 @@ async def _heal(pool: Pool, job: Job) -> Aftermath:
             notes.append("The recovery was stopped. The next cell completes it; the variables are still there.")
             return Aftermath(notes)
         finally:
-            pool.listener.progress("")
+            job.listener.progress("")
     notes.append(
         f"The process groups could not be rebuilt ({setback}), so they refuse all operations. "
         "Cells that do not communicate still run: save what you need, then %dist_restart."
@@ -95,11 +99,11 @@ async def release(pool: Pool, members: Sequence[Member]) -> None:
     pool.tell(members, rq.Release(pool.generation))
 
 
-def end_lost_cells(pool: Pool) -> None:
+def end_lost_cells(pool: Pool, members: Sequence[Member]) -> None:
     """A rank whose request was lost would count as running for good. One that has begun the cell ignores this."""
-    for member in pool.members:
+    for member in members:
         if member.running:
-            pool.tell([member], rq.RunCell(member.running, None, 0))
+            pool.tell([member], rq.RunCell(member.running, rq.Resume(stop=True) if member.is_resuming else None, 0))
 
 
 def describe_unavailable(pool: Pool) -> str:
@@ -139,7 +143,7 @@ async def _repair(pool: Pool, job: Job) -> Aftermath:
         while while_busy(states := await _ask_all(pool, job, rq.GetHealingState(), len(restarts))):
             if (seconds := pool.now - began) > _SECONDS_FOR_THE_GPUS:
                 break
-            pool.listener.progress("Waiting for the GPUs…" if seconds > 1 else "")
+            job.listener.progress("Waiting for the GPUs…" if seconds > 1 else "")
             await pool.sleep(0.01 + seconds / 10)
         return states
 
@@ -158,7 +162,7 @@ async def _repair(pool: Pool, job: Job) -> Aftermath:
     pool.mid_step.update(*(state.mid_step for state in states.values()))
     pool.aborted_issuers.update(*(state.issuers_on_gpu for state in states.values() if rebuild))
     counts = {state.accumulation for state in states.values()}
-    cell_failed = pool.failed_cell == pool.last_cell
+    cell_failed = pool.failed_cell in (pool.last_cell, job.cell)
     cut_training = cell_failed and any(state.has_trained for state in states.values())
     if len(counts) > 1 or (any(counts) and (cut_training or training.DDP in pool.mid_step)):
         pool.mid_step.add(training.ACCELERATE)
@@ -227,7 +231,7 @@ async def _ask_all(pool: Pool, job: Job, request: object, known_restarts: int) -
     try:
         if not await pool.wait(finished, 2.0, check):
             late = name_ranks(member.rank for member, call in calls.items() if not call.done)
-            pool.listener.progress(f"Rebuilding the process groups: waiting for {late}…")
+            job.listener.progress(f"Rebuilding the process groups: waiting for {late}…")
             if not await pool.wait(finished, pool.options.start_timeout, check):
                 raise _Setback(f"{late} did not answer")
         for rank, refusal in refusals().items():

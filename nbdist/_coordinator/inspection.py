@@ -81,6 +81,8 @@ async def _snapshots(pool: Pool) -> dict[int, Snapshot]:
 
 
 def _state(member: Member, snapshot: Snapshot | None) -> str:
+    if member.state is State.IDLE and member.has_paused:
+        return "paused"
     if member.state is not State.RUNNING or snapshot is None:
         return member.state.value
     waits = snapshot.stalled_behind or any(op.waiter is not None for op in snapshot.pending)

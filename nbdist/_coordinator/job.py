@@ -1,4 +1,4 @@
-"""A client's request that needs the pool for itself, and the events by which it is followed."""
+"""A client's request that needs ranks for itself, and the events by which it is followed."""
 
 from __future__ import annotations
 
@@ -15,6 +15,14 @@ class Stopped(Exception):
     """The user asked the job to stop."""
 
 
+@dataclass(frozen=True)
+class PausedCell:
+    since: float
+    board: Report
+    identities: dict[int, str]
+    """Of the ranks that hold it. The others had finished."""
+
+
 @dataclass(eq=False)
 class Job:
     began: clients.Began
@@ -22,6 +30,7 @@ class Job:
     kind: type
     """The class of its request."""
     since: float
+    listener: Publisher
     stop_requested: bool = False
     stopped_by: str = ""
     """The other client that has asked it to stop, if any."""
@@ -30,8 +39,19 @@ class Job:
     cell: int = 0
     """The latest that it has sent to the ranks."""
     ranks: frozenset[int] = frozenset()
+    can_pause: bool = False
+    """It is a cell of the user's, and does not itself run inside a paused one."""
+    pause_requested: bool = False
+    held_for: set[str] = field(default_factory=set)
+    """The jobs that need it to be paused until they end."""
+    paused: PausedCell | None = None
+    awaits_healing: bool = False
+    declines_to_wait: bool = False
+    """The user has stopped its wait for the other cells to pause."""
     timeout: float | None = None
     fail_fast: bool = False
+    is_standalone: bool = False
+    """It is the script of `nbdist run`."""
     is_winding_down: bool = False
     """A signal has told its ranks to end, and each may take its time, as to write a checkpoint."""
     work: object = None
@@ -45,6 +65,9 @@ class Job:
     @property
     def id(self) -> str:
         return self.began.id
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "listener"}
 
     @property
     def cuts_ranks_short(self) -> bool:

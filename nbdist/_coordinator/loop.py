@@ -29,7 +29,8 @@ class ToRank:
     id: str
     identity: str
     request: object
-    buffers: Sequence[Any] = ()
+    buffers: Sequence[Any]
+    on_control: bool
 
 
 @dataclass(frozen=True)

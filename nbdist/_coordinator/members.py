@@ -67,6 +67,10 @@ class Member:
     death: Death | None = None
     running: int | None = None
     """The cell that it has been sent and has not ended."""
+    has_paused: bool = False
+    """It may be inside a paused cell, where only the control channel reaches it."""
+    is_resuming: bool = False
+    """The cell that it runs is the rest of a paused one."""
     ended: hosts.Ended | None = None
     snapshot: Snapshot | None = None
     observing: Call | None = None

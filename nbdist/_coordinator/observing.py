@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection
 
+from nbdist._coordinator.loop import Call
 from nbdist._coordinator.members import Member
 from nbdist._coordinator.pool import Pool
 from nbdist._diagnosis import RankView
@@ -28,17 +29,20 @@ async def observe(
             pool.forget(call)
         member.observing = None if member.death else pool.call(member, rq.Observe())
 
+    calls = {member: member.observing for member in pool.members}  # another job may take the same replies
+
     def awaited(member: Member) -> bool:
-        pending = member.observing and not member.observing.done
+        pending = (call := calls.get(member)) and not call.done
         return bool(pending and member.is_able and not member.host.lost and pool.now - member.asked_since < patience)
 
     await pool.wait(lambda: give_up() or not any(map(awaited, pool.members)), patience)
-    return [view_of(member, participants, cell, _answer(pool, member)) for member in pool.members]
+    return [view_of(member, participants, cell, _answer(pool, member, calls.get(member))) for member in pool.members]
 
 
-def _answer(pool: Pool, member: Member) -> Snapshot | None:
-    if (call := member.observing) and call.done:
-        member.observing = member.dumped_stack = None
+def _answer(pool: Pool, member: Member, call: Call | None) -> Snapshot | None:
+    if call and call.done:
+        if member.observing is call:
+            member.observing = member.dumped_stack = None
         if not isinstance(call.value, Snapshot):
             pool.log(f"rank {member.rank} could not take a snapshot: {call.value}")
             return None
@@ -70,6 +74,8 @@ def view_of(member: Member, participants: Collection[int], cell: int, snapshot: 
     elif snapshot is None or (status == "running" and snapshot.cell < (member.running or cell)):
         known = member.snapshot or Snapshot(member.rank, 0)
         snapshot = dataclasses.replace(known, free=True, pending=(), stack=member.dumped_stack or ())
+    if snapshot and snapshot.is_paused and status != "running":  # that is where another cell has paused
+        snapshot = dataclasses.replace(snapshot, stack=())
     stopped = member.stopped_since is not None
     return RankView(
         member.rank, status, snapshot, None if member.death else failure, member.death, stopped, member.host.name

@@ -19,7 +19,7 @@ from nbdist._protocol.facts import Frame
 from nbdist._protocol.launcher import Loss
 from nbdist._protocol.recovering import Counter, Sketched
 from nbdist._protocol.report import Report
-from nbdist._protocol.requests import Code
+from nbdist._protocol.requests import Code, Urgent
 from nbdist._protocol.saves import SaveOrder
 from nbdist._protocol.surroundings import Merger
 
@@ -31,8 +31,6 @@ class Pool:
 
     def __init__(self, loop: Loop, setup: launcher.Setup, keys: hosts.Keys) -> None:
         self.loop = loop
-        self.listener = Publisher(loop, "")
-        """That of the latest job, which also gets what threads print after it."""
         self.options: Options = setup.options
         self.folder = setup.folder
         self.python_version = setup.python_version
@@ -76,6 +74,12 @@ class Pool:
         """Of the latest cell of the user's own that failed."""
         self.job: Job | None = None
         """The latest, which may have finished."""
+        self.jobs: list[Job] = []
+        """Those that have not finished, the oldest first."""
+        self.healer: str | None = None
+        """The job that is healing the pool."""
+        self.healing_is_due = False
+        """A cell has failed beside another, which could not be paused for the healing."""
         self.last_jobs: dict[str, str] = {}
         """By client. A client submits its job again after a lost connection."""
         self.surroundings = Merger(setup.folder)
@@ -95,7 +99,7 @@ class Pool:
             case hosts.RankEvent() if self.members[event.rank].host is not host:  # the host has been replaced
                 pass
             case hosts.Text() | hosts.Published() | hosts.Notice():
-                self.listener.output(event)
+                self._listener_of(self.members[event.rank]).output(event)
             case hosts.RankEvent():
                 self._on_rank_event(self.members[event.rank], event)
             case hosts.HostFacts():
@@ -154,15 +158,28 @@ class Pool:
                     member.sketches[name] = [*earlier[-1:], (cell, sketch)]
             case hosts.Exited(_, death):
                 self.log(f"rank {member.rank} {death.how}")
-                self.listener.rank_ended(member.rank)
+                self._listener_of(member).rank_ended(member.rank)
                 member.die(dataclasses.replace(death, stack=self._with_source(death.stack)))
             case hosts.Ended():
                 member.ended, member.snapshot = event, event.snapshot
                 if event.cell >= (member.running or 0):  # a new coordinator also hears of earlier cells
-                    self.listener.rank_ended(member.rank)
+                    if not any(job.paused and job.cell == event.cell for job in self.jobs):
+                        self._listener_of(member).rank_ended(member.rank)
                     member.running = member.prompt = None
+                    member.has_paused = event.snapshot.is_paused
             case _:
                 self.log(f"ignored {type(event).__name__} from rank {member.rank}")
+
+    def _listener_of(self, member: Member) -> Publisher:
+        return next((job.listener for job in self.jobs if job.cell == member.running), None) or self.listener
+
+    @property
+    def listener(self) -> Publisher:
+        """That of the latest job, which also gets what threads print after it."""
+        return self.job.listener if self.job else Publisher(self.loop, "")
+
+    def must_pause(self, job: Job) -> bool:
+        return job.can_pause and (job.pause_requested or any(other.id in job.held_for for other in self.jobs))
 
     @property
     def now(self) -> float:
@@ -181,12 +198,15 @@ class Pool:
 
     def tell(self, members: Iterable[Member], request: object) -> None:
         for member in members:
-            self.loop.emit(ToRank(self.loop.new_id(), member.identity, request))
+            self._send(self.loop.new_id(), member, request, ())
 
     def call(self, member: Member, request: object, buffers: Sequence[Any] = ()) -> Call:
         call = self.loop.new_call()
-        self.loop.emit(ToRank(call.id, member.identity, request, buffers))
+        self._send(call.id, member, request, buffers)
         return call
+
+    def _send(self, id: str, member: Member, request: object, buffers: Sequence[Any]) -> None:
+        self.loop.emit(ToRank(id, member.identity, request, buffers, isinstance(request, Urgent) or member.has_paused))
 
     def forget(self, call: Call) -> None:
         self.loop.forget(call)
@@ -246,11 +266,11 @@ class Pool:
             self.loop.emit(launcher.Checkpoint(pickle.dumps(self), self.last_event))
 
     def checkpoint_job(self) -> None:
-        state = self.job, self.last_jobs, self.last_cell, self.carried
+        state = self.job, self.jobs, self.last_jobs, self.last_cell, self.carried
         self.loop.emit(launcher.JobCheckpoint(pickle.dumps(state)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("loop", "listener")}
+        return {name: value for name, value in vars(self).items() if name != "loop"}
 
     @property
     def uses_nccl(self) -> bool:

@@ -30,7 +30,7 @@ class Prompts:
 
     @property
     def waiting(self) -> list[Member]:
-        return [member for member in self._pool.members if member.prompt]
+        return [m for m in self._pool.members if m.prompt and m.running in (None, self._job.cell)]
 
     def serve(self) -> None:
         """Called now and then by the cell's job."""
@@ -47,7 +47,7 @@ class Prompts:
             return
         if self._hold_until is None:
             self._hold_until = self._pool.now + _SECONDS_FOR_OTHERS_TO_STOP
-        everyone_is_here = all(member.prompt or member.running is None for member in self._pool.members)
+        everyone_is_here = all(member.prompt or member.running != self._job.cell for member in self._pool.members)
         if self._current in waiting or everyone_is_here or self._pool.now > self._hold_until:
             self._current = self._current if self._current and self._current.prompt else waiting[0]
             self._ask(self._current)
@@ -60,11 +60,11 @@ class Prompts:
             if len(stopped) > 1 and not self._explained:
                 self._explained = True
                 names = name_ranks(stopped)
-                self._pool.listener.note(
+                self._job.listener.note(
                     f"Stopped on {names}. `rank N` switches rank, and `continue all` (or `ca`) resumes them all."
                 )
         self._question = Question(self._pool.loop.new_id(), text, member.prompt.kind == "password")
-        self._pool.listener.publish(self._question)
+        self._job.listener.publish(self._question)
 
     def _take_answer(self, member: Member, text: str | None) -> None:
         if text is None:
@@ -82,9 +82,7 @@ class Prompts:
         if switch := re.fullmatch(r"rank (\d+)", words):
             self._current = stopped.get(int(switch[1]), member)
             if int(switch[1]) not in stopped:
-                self._pool.listener.note(
-                    f"Rank {switch[1]} is not in the debugger; {name_ranks(stopped, 'is', 'are')}."
-                )
+                self._job.listener.note(f"Rank {switch[1]} is not in the debugger; {name_ranks(stopped, 'is', 'are')}.")
         elif words in ("ca", "continue all", "c all", *_QUIT):
             self._hold_until = None
             for other in stopped.values():

@@ -8,7 +8,7 @@ from typing import Any
 
 from nbdist._coordinator import healing
 from nbdist._coordinator.host_reports import describe_next_steps, lost_host_report, states
-from nbdist._coordinator.job import Job
+from nbdist._coordinator.job import Job, Stopped
 from nbdist._coordinator.observing import view_of
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.revival import welcome_back
@@ -21,6 +21,7 @@ from nbdist._protocol.requests import Refusal
 
 async def require_ready(pool: Pool, job: Job, ranks: Collection[int]) -> None:
     """Raises rather than run on a rank that has lost its variables unnoticed, or that is still busy."""
+    await pool.wait(lambda: pool.healer is None, None, job.check)
     if pool.hosts[0].lost or any(pool.members[rank].host.lost for rank in ranks):
         await welcome_back(pool, job)
     if pool.lost_hosts:
@@ -28,18 +29,20 @@ async def require_ready(pool: Pool, job: Job, ranks: Collection[int]) -> None:
         return
     if any(member.death for member in pool.members):
         raise error_for(await death_report(pool, job))
-    if pool.needs_healing or pool.restarts:
+    if pool.needs_healing or pool.restarts or pool.healing_is_due:
         result = await healing.heal(pool, job)
         notes = result.notes
         if pool.lost_hosts:
             await _require_survivors(pool, ranks)
+        if pool.healing_is_due:
+            raise Stopped
         if busy := [member.rank for member in pool.unavailable if member.rank in ranks]:
             summary = f"nothing was run, because {name_ranks(busy, 'is', 'are')} not free."
             raise error_for(Report("frozen", busy, summary, states(pool), pool=notes))
         if result.commands:  # or the cell would train on from replicas that differ
             summary = "nothing was run, because the recovery that has just been completed needs you."
             raise error_for(Report("error", [], summary, states(pool), pool=notes, commands=result.commands))
-        pool.listener.note(" ".join(notes))
+        job.listener.note(" ".join(notes))
 
 
 async def require_ready_to_mend(pool: Pool, job: Job) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from nbdist._coordinator import healing, inspection, saving
+from nbdist._coordinator import healing, inspection, saving, sharing
 from nbdist._coordinator.cell import run_cell, watch_cell
 from nbdist._coordinator.host_reports import states
 from nbdist._coordinator.job import Job
@@ -20,6 +20,7 @@ from nbdist._protocol import clients
 from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report
+from nbdist._protocol.scripts import Script
 from nbdist._protocol.surroundings import Surroundings
 
 _SECONDS_TO_QUIT = 2.0
@@ -27,6 +28,8 @@ _SECONDS_TO_DIE = 10.0
 _TITLES = {
     clients.Start: "the start",
     clients.Restart: "%dist_restart",
+    clients.Pause: "%dist_pause",
+    clients.Resume: "%dist_resume",
     clients.Recover: "%dist_recover",
     clients.Save: "%dist_save",
     clients.Restore: "%dist_restore",
@@ -68,7 +71,14 @@ async def run_job(pool: Pool, job: Job, request: clients.JobRequest) -> clients.
             await start_pool(pool, job)
         case clients.Run():
             job.timeout, job.fail_fast = request.timeout, request.fail_fast
+            job.is_standalone = isinstance(request.work, Script) and request.work.standalone is not None
+            if isinstance(request.work, rq.Compare):
+                await sharing.hold_cells(pool, job, request.ranks)
             return _ended(pool, job, await run_cell(pool, job, request.work, request.ranks))
+        case clients.Pause():
+            value = await sharing.pause_cells(pool, job)
+        case clients.Resume():
+            value = await sharing.resume_cells(pool, job)
         case clients.Restart(ranks):
             await _restart(pool, job, ranks)
         case clients.Recover(names):
@@ -91,7 +101,8 @@ async def resume_job(pool: Pool, job: Job) -> clients.Finished:
     if job.cell and any(member.running == job.cell for member in pool.members):
         await watch_cell(pool, job)
     if issubclass(job.kind, clients.Transfer):
-        pool.tell(pool.members, rq.ResolveTransfer(commit=False, reset_ddp=job.kind is clients.PushFrom, undo=True))
+        members = [pool.members[rank] for rank in job.ranks]
+        pool.tell(members, rq.ResolveTransfer(commit=False, reset_ddp=job.kind is clients.PushFrom, undo=True))
     summary = f"{job.began.title} may have been cut short, because the pool's coordinator ended. Run it again."
     raise error_for(Report("error", [], summary, states(pool)))
 
@@ -115,8 +126,8 @@ async def answer_query(pool: Pool, request: object) -> object:
         case clients.TellRank(message, rank):
             pool.tell([pool.members[rank]], message)
         case clients.SignalRanks(name, ranks, ends_job):
-            if ends_job and pool.job:
-                pool.job.is_winding_down = True
+            for job in pool.jobs if ends_job else ():
+                job.is_winding_down = True
             pool.signal((pool.members[rank] for rank in ranks), name)
         case clients.SetOptions(options):
             pool.options = options
@@ -148,4 +159,4 @@ async def _restart(pool: Pool, job: Job, ranks: Sequence[int] | None) -> None:
         raise OptionError(f"{survivors} outlived SIGKILL, as in a stuck driver or file system. Try again later")
     notes = (await healing.heal(pool, job)).notes
     whole = len(ranks) == len(pool.members) and not pool.needs_healing
-    pool.listener.note(f"Restarted {describe_pool(pool)}." if whole else " ".join(notes))
+    job.listener.note(f"Restarted {describe_pool(pool)}." if whole else " ".join(notes))

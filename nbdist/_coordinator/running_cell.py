@@ -14,19 +14,25 @@ from nbdist._diagnosis import RankView
 from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Snapshot, describe_exit
 from nbdist._protocol.ranks import name_ranks
-from nbdist._protocol.scripts import Script
 
 _SECONDS_UNTIL_A_REQUEST_IS_LOST = 1.0
 
 
 def begin_cell(pool: Pool, job: Job, work: object, ranks: Collection[int]) -> None:
     job.cell = pool.last_cell = pool.last_cell + 1
-    job.work, job.ranks, job.verdict, job.since = work, frozenset(ranks), None, pool.now
+    job.work, job.ranks, job.verdict = work, frozenset(ranks), None
     pool.log(f"cell {job.cell} ({type(work).__name__}) begins on {name_ranks(ranks)}")
-    pool.listener.begin(sorted(job.ranks))
-    for rank in job.ranks:
-        pool.members[rank].running = job.cell
+    if not isinstance(work, rq.Resume):
+        job.since = pool.now
+        job.listener.begin(sorted(job.ranks))
+    mark_running(pool, job)
     pool.checkpoint_job()
+
+
+def mark_running(pool: Pool, job: Job) -> None:
+    for member in (pool.members[rank] for rank in job.ranks):
+        if not member.death:
+            member.running, member.is_resuming = job.cell, isinstance(job.work, rq.Resume)
 
 
 class RunningCell:
@@ -43,7 +49,7 @@ class RunningCell:
         self._clock_read = self._sent = pool.now
         if isinstance(job.work, rq.Code):
             pool.remember(job.work)
-        if job.verdict is None:
+        if job.verdict is None and job.paused is None:
             self._send(self.running)
 
     @property
@@ -73,7 +79,7 @@ class RunningCell:
         """Ask every rank."""
         views = await observe(self.pool, self.ranks, self.number, patience, give_up)
         self._send_again_if_lost()
-        return self._without_leftovers(self._with_exits(views))
+        return self._without_other_cells(self._without_leftovers(self._with_exits(views)))
 
     def _send_again_if_lost(self) -> None:
         """Ever more rarely, since a rank that is merely busy gets every copy in the end."""
@@ -88,7 +94,7 @@ class RunningCell:
         if any(m.snapshot is None for m in members) and any(m.snapshot and m.snapshot.posted for m in self.members):
             return None
         views = [view_of(member, self.ranks, self.number, member.snapshot) for member in members]
-        return self._without_leftovers(self._with_exits(views))
+        return self._without_other_cells(self._without_leftovers(self._with_exits(views)))
 
     def _send(self, members: list[Member]) -> None:
         count = max((member.snapshot.group_count for member in self.pool.members if member.snapshot), default=0)
@@ -97,7 +103,7 @@ class RunningCell:
 
     def _with_exits(self, views: list[RankView]) -> list[RankView]:
         """Under `nbdist run` a process that ends with status 0 has finished, even if it did so behind Python's back."""
-        if not (isinstance(self.job.work, Script) and self.job.work.standalone):
+        if not self.job.is_standalone:
             return views
         return [self._as_exited(view) if self._has_exited(view) else view for view in views]
 
@@ -109,6 +115,20 @@ class RunningCell:
     def _as_exited(self, view: RankView) -> RankView:
         snapshot = Snapshot(view.rank, self.number, free=False, uncounted=True)  # it may have posted anything
         return RankView(view.rank, "finished", snapshot, host=view.host, has_exited=True)
+
+    def _without_other_cells(self, views: list[RankView]) -> list[RankView]:
+        """Another cell's waits and faults have a verdict of their own. Here its ranks are only possible peers."""
+        pool = self.pool
+        theirs = {rank for job in pool.jobs if job is not self.job for rank in job.ranks}
+        theirs = (set(range(len(views))) if pool.healing_is_due else theirs) - self.ranks
+
+        def as_peer(view: RankView) -> RankView:
+            agents = ("another cell",) if view.status == "running" else ()
+            posted, uncounted = (view.snapshot.posted, view.snapshot.uncounted) if view.snapshot else ({}, False)
+            snapshot = Snapshot(view.rank, 0, agents=agents, posted=posted, uncounted=uncounted)
+            return RankView(view.rank, "idle", snapshot, host=view.host)
+
+        return [as_peer(view) if view.rank in theirs else view for view in views]
 
     def _without_leftovers(self, views: list[RankView]) -> list[RankView]:
         """Groups that await healing refuse operations, so any that a rank still shows are from an earlier cell.

@@ -42,9 +42,9 @@ async def reach(cell: RunningCell) -> None:
         if not unready or seconds > (_SECONDS_FOR_AN_UPDATE if updating else _SECONDS_TO_CATCH_UP):
             break
         if seconds > _SECONDS_UNTIL_IT_IS_SHOWN:
-            pool.listener.progress(
+            job.listener.progress(
                 f"Finishing step {plan.step} on {name_ranks(unready)}, so that all ranks stop at the same one. "
                 "Press stop again to end the cell at once."
             )
         await pool.sleep(_SECONDS_BETWEEN_LOOKS + seconds / 50)
-    pool.listener.progress("")
+    job.listener.progress("")

@@ -53,8 +53,8 @@ class Server:
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._clients: dict[str, _Client] = {}
         self._askers: dict[str, list[_Client]] = {}
-        self._question: tuple[str, clients.Question] | None = None
-        """The one that is open, with its job."""
+        self._questions: dict[str, clients.Question] = {}
+        """Those that are open, by job."""
         self._events = EventLog(time.time_ns())  # the numbers go on from those of an earlier coordinator
         self._engines: EngineClient | None = None
         keys = Keys(secrets.token_hex(32), *(key.decode() for key in zmq.curve_keypair()))
@@ -109,21 +109,22 @@ class Server:
                 self._askers.setdefault(id, []).append(client)
                 if request is None or isinstance(request, clients.JobRequest):
                     self._follow(client, id, after)
-            case clients.Answer(question) if self._question and self._question[1].id == question:
-                self._question = None
+            case clients.Answer(question):
+                self._questions = {job: open for job, open in self._questions.items() if open.id != question}
         return FromClient(client.id, message)
 
     def _follow(self, client: _Client, id: str, after: int) -> None:
-        client.jobs = dict.fromkeys([*client.jobs, id][-_JOBS_FOLLOWED:])
+        running = [job.id for job in self._core.pool.jobs if job.id in client.jobs]
+        client.jobs = dict.fromkeys([*running, *[*client.jobs, id][-_JOBS_FOLLOWED:]])
         for event in self._events.of_job(id, after):
             client.channel.send(event)
-        if self._question and self._question[0] == id:
-            client.channel.send(clients.Event(*self._question))
+        if question := self._questions.get(id):
+            client.channel.send(clients.Event(id, question))
 
     def _obey(self, command: object) -> None:
         match command:
-            case ToRank(id, identity, request, buffers) if self._engines:
-                self._engines.send(id, identity, request, buffers)
+            case ToRank(id, identity, request, buffers, on_control) if self._engines:
+                self._engines.send(id, identity, request, buffers, on_control)
             case clients.Event():
                 self._publish(command)
             case launcher.Reply(id, body):
@@ -149,8 +150,10 @@ class Server:
         self._events.add(event, sum(map(len, frames)))
         if isinstance(event.body, clients.Began):
             self._askers.pop(event.id, None)
-        elif isinstance(event.body, (clients.Question, clients.Finished)):
-            self._question = (event.id, event.body) if isinstance(event.body, clients.Question) else None
+        elif isinstance(event.body, clients.Question):
+            self._questions[event.id] = event.body
+        elif isinstance(event.body, clients.Finished):
+            self._questions.pop(event.id, None)
         for client in self._clients.values():
             if client.channel.backlog > _MOST_BACKLOG_BYTES:  # it catches up from the log when it connects again
                 client.channel.hang_up()

@@ -71,6 +71,7 @@ async def _start(pool: Pool, job: Job) -> None:
 class Startup:
     def __init__(self, pool: Pool, job: Job) -> None:
         self._pool = pool
+        self._job = job
         self.deadline = Deadline(pool, job)
 
     async def launch_ranks(self) -> None:
@@ -83,10 +84,10 @@ class Startup:
 
     async def try_nccl(self) -> str:
         """What went wrong, if anything. It has ranks of its own, so that the user's bear no trace of it."""
-        pool, listener = self._pool, self._pool.listener
+        pool, listener = self._pool, self._job.listener
         listener.progress("Testing NCCL on ranks that share a GPU…")
         if "NCCL_DEBUG" not in pool.options.env:
-            pool.listener = Publisher(pool.loop, "")  # for nobody: a failure comes with pages of C++ frames
+            self._job.listener = Publisher(pool.loop, "")  # for nobody: a failure comes with pages of C++ frames
         try:
             await self.launch_ranks()
             try:
@@ -96,7 +97,7 @@ class Startup:
                 problem = error.report.summary.rstrip(".")
             await self._kill_ranks()
         finally:
-            pool.listener = listener
+            self._job.listener = listener
         pool.guarded = pool.options.guard
         return problem
 
@@ -117,7 +118,9 @@ class Startup:
         pool = self._pool
 
         def check() -> None:
-            pool.listener.progress(f"Starting ranks: {sum(m.registered for m in members)} of {len(members)} are up…")
+            self._job.listener.progress(
+                f"Starting ranks: {sum(m.registered for m in members)} of {len(members)} are up…"
+            )
             self._check(members)
 
         if not await pool.wait(lambda: all(member.registered for member in members), self.deadline.left, check):
@@ -136,7 +139,7 @@ class Startup:
     async def connect_ranks(self) -> None:
         """Give ranks that are all new their default group."""
         pool = self._pool
-        pool.listener.progress("Connecting the ranks…")
+        self._job.listener.progress("Connecting the ranks…")
         pool.generation += 1
         world = rq.GroupSpec(rq.DEFAULT_CHANNEL, "0", tuple(range(len(pool.members))), pool.placement.backend)
         calls = {m: pool.call(m, rq.Repair(pool.generation, (world,), 1)) for m in pool.members}

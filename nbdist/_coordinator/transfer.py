@@ -5,9 +5,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
+from nbdist._coordinator import sharing
 from nbdist._coordinator.cell import run_cell
 from nbdist._coordinator.host_reports import states
 from nbdist._coordinator.job import Job, Stopped
@@ -41,6 +42,8 @@ class Transaction:
     async def run(self) -> object:
         request = self._request
         ranks = range(len(self._pool.members)) if isinstance(request, clients.PushFrom) else request.ranks
+        if isinstance(request, clients.Pull):
+            await sharing.hold_cells(self._pool, self._job, ranks)
         async with self._settled(ranks):
             match request:
                 case clients.Push():
@@ -69,27 +72,37 @@ class Transaction:
         await self._commit(everyone, between_ranks=True)
         # Ranks have run the same cells, so it is no news that a receiver has its own globals.
         for note in moved_globals.lacking_note(parcel, own):
-            self._pool.listener.note(note)
+            self._job.listener.note(note)
         return parcel.names
 
     async def _pull(self, request: clients.Pull) -> None:
         pool, job, ranks = self._pool, self._job, request.ranks
         pack = rq.Pack(request.names, not_needed=request.not_needed, checksums=len(ranks) > 1)
-        parcels = {rank: call.value for rank, call in (await self._ask(ranks, pack)).items()}
+        if all(name.isidentifier() for name in request.names):
+            parcels = {rank: call.value for rank, call in (await self._ask(ranks, pack)).items()}
+        else:  # an expression may communicate
+            parcels = await self._pack_in_a_cell(
+                dataclasses.replace(pack, collective=len(ranks) == len(pool.members)), ranks
+            )
         if any(parcel.needs_every_rank for parcel in parcels.values()):
+            everyone = range(len(pool.members))
+            await sharing.hold_cells(pool, job, everyone)
             try:
-                await run_cell(pool, job, dataclasses.replace(pack, collective=True), range(len(pool.members)))
-                parcels = {m.rank: m.ended.value for m in pool.members if m.ended and m.rank in ranks}
+                parcels = await self._pack_in_a_cell(dataclasses.replace(pack, collective=True), everyone)
             finally:
-                pool.tell(
-                    (member for member in pool.members if member.rank not in ranks), rq.ResolveTransfer(commit=False)
-                )
-        pool.listener.publish(clients.Packed(parcels))
+                pool.tell((m for m in pool.members if m.rank not in ranks), rq.ResolveTransfer(commit=False))
+        self._job.listener.publish(clients.Packed(parcels))
         for rank in ranks:
             async for chunk in self._fetch(rank, parcels[rank]):
-                pool.listener.publish(chunk)
+                self._job.listener.publish(chunk)
                 job.chunks_unconfirmed += 1
                 await pool.wait(lambda: job.chunks_unconfirmed < _CHUNKS_IN_FLIGHT, None, job.check)
+
+    async def _pack_in_a_cell(self, pack: rq.Pack, ranks: Sequence[int]) -> dict[int, rq.Parcel]:
+        await run_cell(self._pool, self._job, pack, ranks)
+        parcels = {m.rank: m.ended.value for m in self._pool.members if m.ended and m.rank in self._request.ranks}
+        self._require_success(parcels)
+        return parcels
 
     @contextlib.asynccontextmanager
     async def _settled(self, ranks: Sequence[int]) -> AsyncIterator[None]:
@@ -108,7 +121,7 @@ class Transaction:
             raise
         except Stopped:
             if self._not_undone:
-                pool.listener.note(self._doubt())
+                self._job.listener.note(self._doubt())
             raise
         finally:
             pool.tell((pool.members[rank] for rank in ranks), rq.ResolveTransfer(commit=False))
@@ -123,7 +136,7 @@ class Transaction:
             for i in range(0, len(ranks), _RANKS_AT_ONCE)
         ]
         for done, (ranks, parts) in enumerate(batches):
-            self._pool.listener.progress(f"Sending {_size(sum(map(len, parts)))}: {done} of {len(batches)} done…")
+            self._job.listener.progress(f"Sending {_size(sum(map(len, parts)))}: {done} of {len(batches)} done…")
             await self._ask(ranks, rq.Unpack(in_place=between_ranks), parts)
 
     async def _commit(self, ranks: Sequence[int], between_ranks: bool) -> None:
@@ -156,7 +169,9 @@ class Transaction:
                 await pool.wait(lambda: flying[0][1].done, None, lambda: self._check([rank]))
                 request, call = flying.popleft()
                 arrived += sum(map(len, call.buffers))
-                pool.listener.progress(f"Receiving from rank {rank}: {_size(arrived)} of {_size(sum(parcel.sizes))}…")
+                self._job.listener.progress(
+                    f"Receiving from rank {rank}: {_size(arrived)} of {_size(sum(parcel.sizes))}…"
+                )
                 yield clients.Chunk(rank, request, call.buffers)
         finally:
             for _, call in flying:
@@ -167,10 +182,14 @@ class Transaction:
         calls = await self._pool.ask(members, request, None, lambda: self._check(ranks), parts)
         if len(calls) < len(members):
             raise _RankLost
-        if refusals := {rank: call.value.message for rank, call in calls.items() if isinstance(call.value, rq.Refusal)}:
-            first = next(iter(refusals.values()))
-            raise self._failure([rank for rank, message in refusals.items() if message == first], first)
+        self._require_success({rank: call.value for rank, call in calls.items()})
         return calls
+
+    def _require_success(self, replies: Mapping[int, object]) -> None:
+        problems = {rank: reply.message for rank, reply in replies.items() if isinstance(reply, rq.Refusal)}
+        problems |= {rank: r.problem for rank, r in replies.items() if isinstance(r, rq.Parcel) and r.problem}
+        if first := next(iter(problems.values()), None):
+            raise self._failure([rank for rank, message in problems.items() if message == first], first)
 
     def _check(self, ranks: Sequence[int]) -> None:
         pool = self._pool

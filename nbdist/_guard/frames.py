@@ -67,9 +67,9 @@ def make_frame(file: str, line: int, function: str) -> Frame:
     return Frame(cell_label(file) or _short_path(file), line, function, source, user)
 
 
-def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
+def stack_of(frame: FrameType | None, without_outermost: int = 0) -> tuple[Frame, ...]:
     entries = list(traceback.walk_stack(frame)) if frame else []
-    return _frames(entries[::-1])
+    return _frames(entries[::-1][without_outermost:])
 
 
 def frames_of(tb: TracebackType | None) -> tuple[Frame, ...]:

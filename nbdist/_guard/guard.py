@@ -55,8 +55,8 @@ class Guard:
         self.network_failed = False
         self.timed_out = ""
         """The operation on NCCL that has outlasted a script's time-out, which counts as a failure of the network."""
-        self.outside_cells = False
-        """The main thread runs code whose operations could pair up with those of a peer's next cell."""
+        self._refusals: dict[int, str] = {}
+        """The threads whose operations could pair up with those of a peer's cell, each with what to tell it."""
         self.broken = False
         self.outcomes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         """Work that must not be waited for again: true if it completed, false if a recovery dropped it."""
@@ -82,9 +82,23 @@ class Guard:
         if self.gpu:
             self.gpu.busy = {}  # CUDA is unusable here, so nothing may ask it
 
+    @contextlib.contextmanager
+    def refusing_operations(self, reason: str) -> Iterator[None]:
+        """Those of this thread, within the block."""
+        try:
+            self._refusals[threading.get_ident()] = reason
+            yield
+        finally:
+            self._refusals.pop(threading.get_ident(), None)
+
+    @property
+    def is_onlooker(self) -> bool:
+        """This thread only reads the cell's variables, so its waits are no evidence on the cell."""
+        return (thread := threading.get_ident()) in self._refusals and thread != self._main
+
     def check(self) -> None:
-        if self.outside_cells and threading.get_ident() == self._main:
-            raise OptionError("ranks communicate only in cells, where a hang can be explained: use %%distributed")
+        if self._refusals and (reason := self._refusals.get(threading.get_ident())):
+            raise OptionError(reason)
         if self.released or (self.gpu and self.gpu.frozen):
             if self._forked:
                 raise RuntimeError("a forked child cannot use the process groups of its rank: communicate in the rank")
@@ -171,7 +185,8 @@ class Guard:
 
     def wait(self, record: Record, how: Callable[[Record, Callable[[], None]], None] | None = None) -> None:
         """Block this thread until the operation completes, in a way that stop and release can end."""
-        thread = threading.get_ident()
+        if (thread := threading.get_ident()) in self._refusals:
+            self.check()
         record.must_match |= thread == self._main
         if how is None and record.group and record.group.timeout:
             record.timed |= timeouts.is_expected(record.group.timeout)

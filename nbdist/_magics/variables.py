@@ -6,11 +6,12 @@ import contextlib
 import re
 from argparse import Namespace
 
-from IPython.core.magic import line_magic, magics_class
+from IPython.core.magic import line_magic, magics_class, no_var_expand
 
 from nbdist._errors import OptionError
+from nbdist._magics.expressions import assignments, has_assignment, split_off_ranks
 from nbdist._magics.notebook import MagicGroup
-from nbdist._magics.parsing import option, parsed
+from nbdist._magics.parsing import option, parsed, plain_errors
 from nbdist._transport import namespaces, values
 
 _NAMES = option("names", nargs="*", metavar="NAME", help="variables")
@@ -50,20 +51,41 @@ class VariableMagics(MagicGroup):
         variables = {name: self.shell.user_ns[name] for name in names}
         self.notebook.session_or_default().push(variables, ranks=ranks, scatter=arguments.scatter)
 
+    @no_var_expand
     @line_magic
-    @parsed(_NAMES, _RANKS)
-    def dist_pull(self, arguments: Namespace) -> None:
-        """Copy variables to the notebook: a list by rank, or the value itself if -r names one rank.
+    @plain_errors
+    def dist_pull(self, line: str) -> None:
+        """Copy NAME or NAME=EXPR to the notebook: a list by rank, or the value itself if -r RANKS names one rank.
+
+        During a cell, all values are from the same step.
 
         Example::
 
             %dist_pull losses -r 0
+            %dist_pull tail=losses[-10:] weight=model.module.weight
         """
-        pulled = self.notebook.running_session().pull_many(*names_and_ranks(arguments))
+        wanted, ranks = read_pull(line if has_assignment(line) else self.shell.var_expand(line, depth=4))
+        found = self.notebook.running_session().pull_many(list(wanted.values()), ranks)
+        pulled = {name: found[expression] for name, expression in wanted.items()}
         namespaces.assign(values.Arrival(pulled), self.shell.user_ns, contextlib.ExitStack())
 
 
-def names_and_ranks(arguments: Namespace) -> tuple[list[str], str | None]:
+def read_pull(line: str) -> tuple[dict[str, str], str | None]:
+    """The expression for each name, and the ranks."""
+    if has_assignment(line):
+        text, ranks = split_off_ranks(line)
+        return assignments(text), ranks
+    names, ranks = dist_pull(None, line)
+    return {name: name for name in names}, ranks
+
+
+@parsed(_NAMES, _RANKS)
+def dist_pull(_: None, arguments: Namespace) -> tuple[list[str], str | None]:
+    """Parses a line without expressions. Its errors bear this function's name."""
+    return names_and_ranks(arguments, "write NAME={}")
+
+
+def names_and_ranks(arguments: Namespace, fix: str = "assign it to one first") -> tuple[list[str], str | None]:
     """In `-r 0 1 loss`, argparse gives the name to -r."""
     words = arguments.ranks or []
     count = next((index for index, word in enumerate(words) if index and not _PART_OF_RANKS.match(word)), len(words))
@@ -71,5 +93,5 @@ def names_and_ranks(arguments: Namespace) -> tuple[list[str], str | None]:
     if not names:
         raise OptionError("name the variables to copy")
     if odd := [name for name in names if not name.isidentifier()]:
-        raise OptionError(f"{odd[0]!r} is not a variable's name: assign it to one first")
+        raise OptionError(f"{odd[0]!r} is not a variable's name: {fix.format(odd[0])}")
     return list(dict.fromkeys(names)), " ".join(words[:count]) if words else None

@@ -69,7 +69,7 @@ class Seen:
     numbers: Mapping[str, int]
 
 
-# Jobs: one runs at a time, and its events are logged
+# Jobs: each has its ranks for itself, and its events are logged
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,16 @@ class Run(JobRequest):
 class Restart(JobRequest):
     ranks: tuple[int, ...] | None
     """None for those of lost hosts, or else all."""
+
+
+@dataclass(frozen=True)
+class Pause(JobRequest):
+    """Its value says where the running cells have paused."""
+
+
+@dataclass(frozen=True)
+class Resume(JobRequest):
+    """Its value says which cells go on."""
 
 
 @dataclass(frozen=True)
@@ -237,14 +247,17 @@ class Began:
 
 @dataclass(frozen=True)
 class Activity:
-    running: Began | None
+    jobs: tuple[Began, ...]
+    """Those that have not finished, the oldest first."""
+    paused: frozenset[str]
+    """The ids of those that the user has paused."""
     seconds: float
-    """For which it has run, or else for which the pool has been idle."""
+    """For which the first has run, or else for which the pool has been idle."""
     clients: tuple[str, ...]
     """Other than the one that asks."""
     last_report: Report | None
     board: Report | None
-    """The latest on the running cell."""
+    """The latest on the first job."""
     trouble: tuple[str, ...]
     """Sentences on hosts and ranks that have gone or stopped."""
 

@@ -225,6 +225,12 @@ class Snapshot:
     """The optimizer steps of its latest cell."""
     steps_per_second: float | None = None
     curves: tuple[Curve, ...] = ()
+    has_communicated: bool = False
+    """In its latest cell."""
+    is_pausing: bool = False
+    """It has been asked to hold at the next turn of its loop."""
+    is_paused: bool = False
+    """It answers requests from inside a paused cell."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ MESSAGE_TYPE = "nbdist_request"
 REPLY_TYPE = "nbdist_reply"
 DEFAULT_CHANNEL = "world"
 NCCL_AND_GLOO = "cpu:gloo,cuda:nccl"
+GIVEN_UP = "it did not end in time, and was given up"
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Code:
     save_every: int | None = None
     save: SaveOrder | None = None
     """What to save so often, which the session fills in."""
+    watch: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,49 @@ class Hold(Urgent):
 
     cell: int
     limits: Mapping[Site, int]
+
+
+@dataclass(frozen=True)
+class Pause(Urgent):
+    """Hold at a turn of the cell's loop. Replied to with a `Turn`."""
+
+    cell: int
+    steps: Mapping[Site, int]
+    """Those to take first, at the sites that the rank has been to."""
+    passes: int
+    """The number of turns so far that it was to go on from."""
+    is_final: bool = False
+    """The ranks agree. Each sends `Ended`, and takes requests again, on the control channel."""
+
+
+@dataclass(frozen=True)
+class CancelPause(Urgent):
+    pass
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Work for a cell: the paused one goes on, under the new number."""
+
+    stop: bool = False
+
+
+@dataclass(frozen=True)
+class Peek(Urgent):
+    """Replied to with a `Peeked`."""
+
+    expression: str
+    seconds: float
+    not_needed: frozenset[str] | None = None
+    """As in `Pack`. None asks for the value's text only."""
+
+
+@dataclass(frozen=True)
+class Peeked:
+    text: str
+    function: str = ""
+    """The running function whose variable it has read, if any."""
+    parts: tuple[bytearray, ...] = ()
 
 
 @dataclass(frozen=True)

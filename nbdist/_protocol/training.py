@@ -110,3 +110,12 @@ class Progress:
     """Its last step ended so long ago that whatever belongs to that step has had its time."""
     blocked: bool = False
     """It waits for a peer."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Where a rank is while a pause is being agreed."""
+
+    begun: Mapping[Site, int] = field(default_factory=dict)
+    is_held: bool = False
+    """It waits at a turn of its loop."""

@@ -18,6 +18,7 @@ class Pack:
     """Pickle variables, to be fetched. Replied to with a `Parcel`, which without names tells what the rank has."""
 
     names: tuple[str, ...]
+    """For the notebook they may be expressions."""
     for_rank: bool = False
     collective: bool = False
     """Every rank packs, as work for a cell, so that DTensors can be gathered."""
@@ -32,6 +33,8 @@ class Parcel:
     """Of its parts. The first is the pickle, and the others are the memory of tensors and arrays."""
     names: tuple[str, ...] = ()
     needs_every_rank: bool = False
+    problem: str = ""
+    """Why an expression has no value."""
     used: tuple[str, ...] = ()
     """The globals of the code in it."""
     brought: Mapping[str, bytes | None] = field(default_factory=dict)

@@ -12,11 +12,10 @@ import threading
 import traceback
 from types import FrameType
 
+from nbdist._rank.main_thread import add_pending_call
+
 _borrowed: list[FrameType] = []
 _returned: set[FrameType] = set()
-_call_on_main_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
-    ("Py_AddPendingCall", ctypes.pythonapi)
-)
 _CLEAR_SET = ctypes.cast(ctypes.pythonapi.PySet_Clear, ctypes.c_void_p)
 
 
@@ -41,4 +40,4 @@ def give_back() -> None:
     if _borrowed:
         while _borrowed:
             _returned.add(_borrowed.pop())
-        _call_on_main_thread(_CLEAR_SET, _returned)  # if its queue is full, an earlier call is still to come
+        add_pending_call(_CLEAR_SET, _returned)  # if its queue is full, an earlier call is still to come

@@ -20,11 +20,12 @@ from nbdist._guard.guard import Guard
 from nbdist._guard.models.adapters import ddp
 from nbdist._guard.models.steps import Steps
 from nbdist._protocol import hosts
-from nbdist._protocol.facts import Failure, Snapshot, TensorInfo, Timeline
-from nbdist._protocol.requests import Hold, ListTensors, RunCell
+from nbdist._protocol.facts import Failure, Frame, Snapshot, TensorInfo, Timeline
+from nbdist._protocol.requests import Code, Hold, ListTensors, Resume, RunCell
 from nbdist._protocol.training import Progress
 from nbdist._rank import agents, borrowed_frames, failures, stack_copies
 from nbdist._rank.uplink import Uplink
+from nbdist._rank.watching import Watcher
 
 Work = Callable[[RunCell], Awaitable[Any]]
 
@@ -37,6 +38,11 @@ class Cells:
         self.stop_signal = signal.SIGINT
         self.has_exited = False
         """A script has ended as its process would have, so the threads that it left count for nothing."""
+        self.is_pausing = False
+        self.watcher: Watcher | None = None
+        self._paused_stack: tuple[Frame, ...] = ()
+        self._paused_depth = 0
+        """The number of frames that belong to a paused cell, and not to the one that runs inside it."""
         self._guard = guard
         self._gpu = Evidence(guard.gpu) if guard.gpu else None
         self._uplink = uplink
@@ -54,6 +60,10 @@ class Cells:
         self._began = (0.0, 0)
         self._period = (0.0, 0.0, 0)
         signal.signal(signal.SIGINT, self._on_sigint)
+
+    @property
+    def is_running(self) -> bool:
+        return self._task is not None
 
     async def run(self, request: RunCell, work: Work, afterwards: Callable[[bool], None]) -> None:
         if request.cell <= self.cell:
@@ -73,28 +83,59 @@ class Cells:
         self, request: RunCell, work: Work, afterwards: Callable[[bool], None]
     ) -> tuple[Any, Failure | None]:
         signal.signal(signal.SIGINT, self._on_sigint)  # Lightning, for one, leaves it ignored
-        internals.world().group_count = max(internals.world().group_count, request.group_count)
         self._uplink.begin_cell()
         self._began = began, total = time.time(), self._guard.journal.total
-        self._half_reduced = self.has_exited = self._got_sigint = False
         self.stop_signal = signal.SIGINT
         self._steps.begin_cell(request.cell)
-        if self._held_cell == request.cell:
-            self._steps.hold({}, blocked=False)
-        self._task = asyncio.ensure_future(self._stoppable(request, work))
-        self.cell = request.cell  # after the task, so that no snapshot shows this cell as begun and over
+        watched = request.work.watch if isinstance(request.work, Code) else ()
+        self.watcher = Watcher(watched, self._namespace, self._guard) if watched else None
+        self._steps.on_update = self.watcher.after_step if self.watcher else None
+        self._begin(request, task := asyncio.ensure_future(self._stoppable(request, work)))
         try:
-            value, error = await self._task
+            value, error = await task
         except (asyncio.CancelledError, KeyboardInterrupt):
             value, error = None, KeyboardInterrupt()
         self._uplink.interrupt_is_due = False
         self._steps.end_hold()
+        self._steps.on_update = None
+        if self.watcher and self.watcher.samples_by_time and error is None:
+            self.watcher.sample_now(None)
         failure = self._note(error) if error is not None else None
         afterwards(error is not None)
         self._half_reduced = ddp.half_reduced()
         if self._guard.journal.total > total or not self._period[0]:
             self._period = (began, time.time(), total)
         return value, failure
+
+    def _begin(self, request: RunCell, task: asyncio.Task[Any] | None) -> None:
+        internals.world().group_count = max(internals.world().group_count, request.group_count)
+        self._half_reduced = self.has_exited = self._got_sigint = False
+        if self._held_cell == request.cell:
+            self._steps.hold({}, blocked=False)
+        self._task = task
+        self.cell = request.cell  # after the task, so that no snapshot shows this cell as begun and over
+
+    def pause(self, frame: FrameType) -> Callable[[RunCell], None]:
+        """To the coordinator the cell ends here, and the result makes its rest a new one."""
+        task, handler = self._task, signal.signal(signal.SIGINT, self._on_sigint)
+        kept = self._began, self.stop_signal, self.watcher
+        self._paused_stack, self._paused_depth = stack_of(frame), len(list(traceback.walk_stack(frame)))
+        self._task = None
+        resume_steps = self._steps.set_aside()
+        self._end(None, None)
+
+        def resume(request: RunCell) -> None:
+            self._began, self.stop_signal, self.watcher = kept
+            resume_steps(request.cell)
+            self._paused_stack, self._paused_depth = (), 0
+            self._guard.journal.version += 1
+            self._begin(request, task)
+            signal.signal(signal.SIGINT, handler)
+            if self._stop_cell == request.cell or request.work == Resume(stop=True):
+                self._stop_cell = request.cell
+                raise KeyboardInterrupt
+
+        return resume
 
     def end_as_exited(self) -> None:
         """For work that has succeeded, but will never return."""
@@ -161,9 +202,9 @@ class Cells:
         self._got_sigint = True
         self._steps.end_hold()
         codes = [entry.f_code for entry, _ in traceback.walk_stack(frame)] if frame else []
-        if Cells._stoppable.__code__ not in codes[1:]:
+        if Cells._stoppable.__code__ not in codes[1 : len(codes) - self._paused_depth]:
             if self._task is not None:  # the cell awaits something
-                self._loop.call_soon_threadsafe(self._task.cancel)
+                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
         elif Uplink.exchange.__code__ in codes:
             self._uplink.interrupt_is_due = True
         else:
@@ -197,11 +238,17 @@ class Cells:
             stalled_behind=() if moved or task is None else stalled_behind,
             network_failed=bool(queued) and self._guard.nccl_has_failed(),
             recent=recent,
-            stack=stack_of(main) or self._awaiting_stack(task) if task is not None else (),
+            stack=stack_of(main, self._paused_depth) or self._awaiting_stack(task) if task else self._paused_stack,
             prompt=self._uplink.prompt,
             broken=self._guard.broken or journal.ends_in_void,
             half_reduced=self._half_reduced,
             group_count=internals.world().group_count,
+            steps=self._steps.pace.count,
+            steps_per_second=self._steps.pace.steps_per_second,
+            curves=self.watcher.curves() if self.watcher else (),
+            has_communicated=journal.total > self._began[1],
+            is_pausing=self.is_pausing,
+            is_paused=bool(self._paused_depth),
         )
 
     @staticmethod

@@ -29,8 +29,8 @@ class _Summary(NamedTuple):
 _MISSING = _Summary("missing")
 
 
-def compare(expression: str, namespace: dict[str, Any], device: torch.device) -> Comparison:
-    leaves = leaves_of(eval(expression, namespace))
+def compare(expression: str, value: object, device: torch.device) -> Comparison:
+    leaves = leaves_of(value)
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, {path: _summarise(leaf) for path, leaf in leaves.items()})
     entries, uncompared, equal, sharded = list[Entry](), list[str](), 0, 0

@@ -14,6 +14,8 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -23,13 +25,14 @@ from ipykernel.kernelbase import Kernel
 from ipyparallel.engine import app
 from ipyparallel.engine.kernel import IPythonParallelKernel
 from jupyter_client.jsonutil import json_default
+from tornado.ioloop import IOLoop
 from traitlets import Type
 from traitlets.config import Config
 from zmq.eventloop.zmqstream import ZMQStream
 
 from nbdist._host.faults import DUMP_SIGNAL
 from nbdist._protocol import hosts
-from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Refusal, RunCell, WidgetMessage
+from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Peek, Refusal, RunCell, Urgent, WidgetMessage
 from nbdist._rank.shell import RankShell
 from nbdist._rank.stock_requests import StockRequests
 from nbdist._rank.surroundings import Follower
@@ -136,20 +139,31 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         return Kernel.start(self)  # IPythonKernel's adds only debugpy
 
     async def _on_shell(self, stream: Any, idents: Any, message: Any) -> None:
-        request = self._unpack(message)
+        await self._answer(self._unpack(message), message, partial(self._reply, stream, idents, message))
+
+    async def _answer(self, request: object, message: Any, send: Callable[..., None]) -> None:
         try:
             reply, buffers = await self._service.answer(request, message["buffers"])
         except BaseException as error:
             reply, buffers = _refusal(error), ()
         if isinstance(reply, Refusal) or not isinstance(request, (RunCell, WidgetMessage)):
-            self.session.send(stream, REPLY_TYPE, {"body": wire.pack(reply)}, message, idents, list(buffers))
+            send(reply, buffers)
 
     def _on_control(self, stream: Any, idents: Any, message: Any) -> None:
+        send = partial(self._reply, stream, idents, message)
+        send_from_any_thread = partial(IOLoop.current().add_callback, send)
         try:
-            reply = self._service.answer_urgent(self._unpack(message))
+            if isinstance(request := self._unpack(message), Peek):
+                self._service.peeker.peek(request, send_from_any_thread)
+            elif isinstance(request, Urgent):
+                send(self._service.answer_urgent(request))
+            else:  # the shell channel is not read while a cell is paused
+                self._service.pauser.enqueue(request, partial(self._answer, request, message, send_from_any_thread))
         except Exception as error:
-            reply = _refusal(error)
-        self.session.send(stream, REPLY_TYPE, {"body": wire.pack(reply)}, message, idents)
+            send(_refusal(error))
+
+    def _reply(self, stream: Any, idents: Any, message: Any, reply: object, buffers: Sequence[Any] = ()) -> None:
+        self.session.send(stream, REPLY_TYPE, {"body": wire.pack(reply)}, message, idents, list(buffers))
 
     def _unpack(self, message: Any) -> object:
         request = wire.unpack(message["content"]["body"])

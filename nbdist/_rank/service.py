@@ -9,6 +9,7 @@ import io
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -27,14 +28,20 @@ from nbdist._protocol.surroundings import Surroundings
 from nbdist._rank import borrowed_frames, child_processes, debugger, notebook_magics
 from nbdist._rank.cells import Cells
 from nbdist._rank.compare import compare
+from nbdist._rank.pausing.pauser import Pauser
+from nbdist._rank.pausing.setting_aside import set_aside
+from nbdist._rank.peeking import Peeker
 from nbdist._rank.recovering import parts, refill
 from nbdist._rank.recovering.sketches import Sketcher
 from nbdist._rank.recovering.units import Units
 from nbdist._rank.rendezvous import Rendezvous
 from nbdist._rank.saving.saver import Saver
+from nbdist._rank.scope import scope_of
 from nbdist._rank.scripts.runner import Runner
 from nbdist._rank.transfer import Transfer
 from nbdist._rank.uplink import Uplink
+
+_ONLY_IN_CELLS = "ranks communicate only in cells, where a hang can be explained: use %%distributed"
 
 
 class Service:
@@ -50,7 +57,8 @@ class Service:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         bound = {"torch": torch, "dist": dist, "rank": plan.rank, "world_size": plan.world_size}
-        self._namespace.update(bound, local_rank=plan.local_rank, device=self._device, gpu_id=self._device.index)
+        self._bound = bound | {"local_rank": plan.local_rank, "device": self._device, "gpu_id": self._device.index}
+        self._namespace.update(self._bound)
         self._namespace.update(__rank__=plan.rank, __world_size__=plan.world_size)  # as in nbdistributed
         self._sketcher = Sketcher(self._namespace)
         self._guard = Guard(plan, start.services, scratch)
@@ -62,7 +70,9 @@ class Service:
         self._scripts = Runner(
             self._guard, self._cells, self._rendezvous, uplink, self._namespace, scratch, environment
         )
-        self._transfer = Transfer(self._namespace, self._device)
+        self.pauser = Pauser(self._guard, self._cells, self._trainings.steps, self._set_aside)
+        self.peeker = Peeker(self._guard, self._namespace)
+        self._transfer = Transfer(self._namespace, self._device, self._evaluate)
         self._saver = Saver(plan, scratch, self._trainings, self._namespace)
         child_processes.install(scratch)
         debugger.install(uplink)
@@ -78,6 +88,8 @@ class Service:
     def _answer_urgent(self, request: object) -> object:
         match request:
             case rq.Observe():
+                if self._cells.watcher and self._cells.is_running:
+                    self.peeker.sample(self._cells.watcher)
                 return self._cells.snapshot()
             case rq.ListTensors():
                 return self._cells.tensors(request)
@@ -88,7 +100,12 @@ class Service:
             case rq.Interrupt(cell):
                 self._cells.interrupt(cell)
             case rq.Hold():
+                self.pauser.request(None)
                 return self._cells.hold(request)
+            case rq.Pause():
+                return self.pauser.request(request)
+            case rq.CancelPause():
+                self.pauser.request(None)
             case rq.Freeze(generation):
                 self._guard.freeze(generation)
             case rq.WaiveHold() if self._guard.gpu:
@@ -103,6 +120,9 @@ class Service:
         """On the main thread, between cells."""
         reply: object = None
         match request:
+            case rq.RunCell(cell, rq.Resume()) if self.pauser.frame and cell > self._cells.cell:
+                self._recovery.begin_cell()
+                self.pauser.resume(request)
             case rq.RunCell():
                 await self._cells.run(request, self._work, partial(self._after_cell, request))
             case rq.GetHealingState():
@@ -141,14 +161,26 @@ class Service:
     @contextlib.contextmanager
     def outside_cells(self, source: str) -> Iterator[None]:
         """For the user's code that no verdict covers, which therefore must not wait for a peer or for input."""
-        self._guard.outside_cells = self._uplink.outside_cells = True
+        self._uplink.outside_cells = True
         group_count = internals.world().group_count
         try:
-            yield
+            with self._guard.refusing_operations(_ONLY_IN_CELLS):
+                yield
         finally:
-            self._guard.outside_cells = self._uplink.outside_cells = False
+            self._uplink.outside_cells = False
             internals.world().group_count = group_count  # torch has counted a group that was refused
             self._send_sketches(source, failed=False)
+
+    def _set_aside(self, frame: FrameType) -> contextlib.AbstractContextManager[None]:
+        self._trainings.begin_step_anew()
+        self._send_sketches(None, failed=False)
+        bound = {**self._bound, "get_ipython": self._kernel.shell.get_ipython}
+        return set_aside(frame, self._namespace, bound, self._device, self._uplink.notice)
+
+    def _evaluate(self, expression: str) -> Any:
+        """During a pause it sees the paused functions' variables first."""
+        frame = self.pauser.frame
+        return eval(expression.strip(), scope_of(frame, self._namespace) if frame else self._namespace)
 
     async def _work(self, request: rq.RunCell) -> object:
         self._recovery.begin_cell()
@@ -172,7 +204,7 @@ class Service:
                 failed_in, error = self._cells.last_failure or (0, None)
                 debugger.post_mortem(self._uplink, error if failed_in == cell else None, self._namespace)
             case rq.Compare(expression):
-                return compare(expression, self._namespace, self._device)
+                return compare(expression, self._evaluate(expression), self._device)
             case rq.Pack() as pack:
                 return self._transfer.pack(pack)
         return None
@@ -187,6 +219,7 @@ class Service:
             raise
 
     def _after_cell(self, request: rq.RunCell, failed: bool) -> None:
+        self.pauser.after_cell()
         debugger.stop_tracing()
         self._guard.after_cell()
         self._rendezvous.after_cell()

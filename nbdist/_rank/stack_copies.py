@@ -25,10 +25,16 @@ def innermost_frames() -> dict[int, FrameType]:
     for thread in set(itertools.chain.from_iterable(_current_frames())) - {threading.get_ident()}:
         top = None if thread in helpers else _copy(thread)
         if top is None or top.f_code.co_filename == threading.__file__:  # its variables tell whom it waits for
-            top = borrowed_frames.keep(next(_innermost(thread)))
+            top = borrowed_frames.keep(innermost(thread))
         if top is not None:
             frames[thread] = top
     return frames
+
+
+def innermost(thread: int) -> FrameType | None:
+    """The real frame, for a reader of its variables."""
+    frame: FrameType | None = next(_innermost(thread))
+    return frame
 
 
 def _copy(thread: int) -> Any:

@@ -6,17 +6,19 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from nbdist._errors import OptionError
 from nbdist._guard import internals
 from nbdist._guard.models.adapters import ddp
 from nbdist._guard.models.tensors import is_sharded
 from nbdist._protocol.transfers import Fetch, Pack, Parcel, ResolveTransfer, Unpack
 from nbdist._rank import in_place
+from nbdist._rank.scope import describe_error
 from nbdist._transport import namespaces, values
 
 
@@ -29,7 +31,8 @@ class _NeedsEveryRank(BaseException):
 
 
 class Transfer:
-    def __init__(self, namespace: dict[str, Any], device: torch.device) -> None:
+    def __init__(self, namespace: dict[str, Any], device: torch.device, evaluate: Callable[[str], Any]) -> None:
+        self._evaluate = evaluate
         self._namespace = namespace
         self._device = device
         self._parts: list[memoryview] = []
@@ -42,16 +45,18 @@ class Transfer:
         namespace = self._namespace
         if not request.names:
             return Parcel(own=namespaces.signatures(namespaces.own_variables(namespace)))
-        if undefined := [name for name in request.names if name not in namespace]:
-            raise Refused(f"`{undefined[0]}` is not defined")
-        names = (*request.names, *self._companions(request.names)) if request.for_rank else request.names
-        chosen = {name: namespace[name] for name in names}
+        try:
+            chosen = {name: self._evaluate(name) for name in request.names}
+        except Exception as error:
+            return Parcel(problem=describe_error(error))
+        if request.for_rank:
+            chosen |= {name: namespace[name] for name in self._companions(chosen.values())}
         try:
             packed = self._for_rank(chosen, request) if request.for_rank else self._for_notebook(chosen, request)
         except _NeedsEveryRank:
             return Parcel(needs_every_rank=True)
         except values.Unpicklable as error:
-            raise Refused(str(error)) from None
+            return Parcel(problem=str(error))
         self._parts = packed.parts
         brought = {n: values.checksum(v, namespace) if request.checksums else None for n, v in packed.brought.items()}
         sizes = tuple(part.nbytes for part in packed.parts)
@@ -114,12 +119,25 @@ class Transfer:
                     raise
                 staying.add(error.used)
 
-    def _companions(self, names: Sequence[str]) -> Iterator[str]:
+    def _companions(self, chosen: Iterable[object]) -> Iterator[str]:
         """A model, its optimizers and their schedulers share parameters, and are of no use apart."""
-        shared = set().union(*(_parameter_ids(self._namespace[name]) for name in names))
+        shared = set().union(*map(_parameter_ids, chosen))
         public = [(name, value) for name, value in self._namespace.items() if not name.startswith("_")]
         related = ((name, value) for name, value in public if shared & _parameter_ids(value))
         return (name for name, value in related if not is_sharded(_optimizer_or_self(value)))
+
+
+def pack_alone(name: str, value: Any, namespace: dict[str, Any], not_needed: frozenset[str]) -> tuple[bytearray, ...]:
+    """For the notebook, without the other ranks. The parts are copies, since the cell goes on."""
+    try:
+        packed = values.pack({name: value}, namespace, functools.partial(_to_notebook, collective=False), not_needed)
+    except _NeedsEveryRank:
+        raise OptionError(
+            "it is a DTensor, which only all ranks can gather: take its .to_local(), or pull it"
+        ) from None
+    except values.Unpicklable as error:
+        raise OptionError(str(error)) from None
+    return tuple(map(bytearray, packed.parts))
 
 
 def _optimizer_or_self(value: object) -> object:

@@ -29,7 +29,7 @@ def status(name: str | None) -> None:
         activity: clients.Activity = connection.ask(clients.GetActivity())
         print(_views.status_view(connection.ask(clients.GetStatus()), connection.pool.description).text)
         print(f"\n{joining.describe_activity(activity)}")
-        if activity.running:
+        if activity.jobs:
             print(f"\n{report_text(activity.board)}\n" if activity.board else "")
             print(_views.stacks_view(connection.ask(clients.GetStacks())).text)
         elif activity.last_report:

@@ -18,7 +18,7 @@ from jupyter_client.session import Session
 
 from nbdist._protocol.hosts import LOOPBACK, Keys, Services
 from nbdist._protocol.launcher import Reply
-from nbdist._protocol.requests import MESSAGE_TYPE, Urgent
+from nbdist._protocol.requests import MESSAGE_TYPE
 from nbdist._transport import wire
 
 _log = logging.getLogger(__name__)
@@ -35,10 +35,12 @@ class EngineClient:
         self._thread = threading.Thread(target=self._serve, name="nbdist-engines", daemon=True)
         self._thread.start()
 
-    def send(self, id: str, identity: str, request: object, buffers: Sequence[Any] = ()) -> None:
+    def send(
+        self, id: str, identity: str, request: object, buffers: Sequence[Any] = (), on_control: bool = False
+    ) -> None:
         message = self._session.msg(MESSAGE_TYPE, {"body": wire.pack(request)})
         message["header"]["msg_id"] = message["msg_id"] = id
-        channel = self._control if isinstance(request, Urgent) else self._shell
+        channel = self._control if on_control else self._shell
         self._post(lambda: self._session.send(channel, message, ident=identity.encode(), buffers=list(buffers)))
 
     def close(self) -> None:

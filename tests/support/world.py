@@ -10,7 +10,7 @@ from nbdist._coordinator.loop import Log, ToRank
 from nbdist._protocol import clients, hosts, launcher
 from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Death, Failure, Op, Snapshot
-from nbdist._protocol.training import Progress
+from nbdist._protocol.training import Progress, Turn
 
 KILLED = Death("was killed by SIGKILL")
 NETWORK = (hosts.Interface("eth0", "10.0.0.1", "10.0.0.0/24"),)
@@ -18,7 +18,10 @@ NETWORK = (hosts.Interface("eth0", "10.0.0.1", "10.0.0.0/24"),)
 
 @dataclass(eq=False)
 class Rank:
-    """Its cells are words, one for each rank: `sum` is an all_reduce, and the others are `pass`, `raise` and `spin`."""
+    """Its cells are words, one for each rank: `sum` is an all_reduce, and the others are `pass`, `raise` and `spin`.
+
+    Only `spin` can pause.
+    """
 
     number: int
     host: str
@@ -32,6 +35,8 @@ class Rank:
     generation: int = -1
     released_through: int = -1
     interrupted: int = 0
+    is_pausing: bool = False
+    is_paused: bool = False
     cells_run: list = field(default_factory=list)
     backlog: list = field(default_factory=list)
 
@@ -143,8 +148,8 @@ class World:
                 if isinstance(body, clients.Finished):
                     self.finished.setdefault(id, pickle.loads(pickle.dumps(body)))
                     self._unanswered.pop(id, None)
-            case ToRank(_, identity, request) if rank := self._by_identity.get(identity):
-                self._relay(rank, isinstance(request, rq.Urgent), lambda: self._on_request(rank, command))
+            case ToRank(_, identity) if rank := self._by_identity.get(identity):
+                self._relay(rank, command.on_control, lambda: self._on_request(rank, command))
             case launcher.Checkpoint(state, number):
                 self._checkpoint, self._job_checkpoint = state, None
                 self._journal = [event for event in self._journal if event.number > number]
@@ -223,7 +228,10 @@ class World:
         request = message.request
         if not rank.alive or rank.stopped:
             return self._act(rank, lambda: self._on_request(rank, message))
-        if rank.doing and not isinstance(request, rq.Urgent):  # the main thread is busy
+        if rank.is_pausing and isinstance(request, rq.RunCell) and request.cell > rank.cell:
+            self._pause_cell(rank)
+        is_unread = rank.is_paused and not message.on_control
+        if is_unread or (rank.doing and not isinstance(request, rq.Urgent)):  # the main thread is busy
             return self.later(0.5, lambda: self._on_request(rank, message))
         reply = None
         match request:
@@ -231,7 +239,15 @@ class World:
                 return cell > rank.cell and self._begin(rank, cell, work)
             case rq.Observe():
                 reply = self._snapshot(rank)
+            case rq.Pause(cell, _, _, is_final):
+                rank.is_pausing |= cell == rank.cell and rank.doing == "spin" and not rank.is_paused
+                reply = Turn({}, rank.is_pausing)
+                if is_final and rank.is_pausing and cell == rank.cell:
+                    self._pause_cell(rank)
+            case rq.CancelPause():
+                rank.is_pausing = False
             case rq.Hold():
+                rank.is_pausing = False
                 reply = Progress(at_rest=True)
             case rq.Interrupt(cell):
                 rank.interrupted = cell
@@ -251,11 +267,18 @@ class World:
                 reply = rq.Repaired()
         return self._relay(rank, "reply", lambda: self._inbox.append(launcher.Reply(message.id, reply)))
 
+    def _pause_cell(self, rank):
+        rank.is_paused = True
+        self._end(rank, "")
+
     def _begin(self, rank, cell, work):
         rank.cell, rank.version, rank.doing = cell, rank.version + 1, "pass"
-        if rank.interrupted == cell:
+        is_stopped = rank.interrupted == cell
+        if isinstance(work, rq.Resume) and rank.is_paused:
+            rank.is_paused, rank.doing, is_stopped = False, "spin", is_stopped or work.stop
+        if is_stopped:
             return self._end(rank, "interrupted")
-        if work:
+        if isinstance(work, rq.Code):
             rank.cells_run.append(work.label)
             words = work.source.split()
             rank.doing = words[min(rank.number, len(words) - 1)]
@@ -278,7 +301,7 @@ class World:
         if rank.doing:
             failure = Failure("Error", "", induced=induced) if induced or rank.doing == "raise" else None
             rank.released_through = rank.generation if failure and rank.doing == "sum" else rank.released_through
-            rank.doing, rank.version = "", rank.version + 1
+            rank.doing, rank.version, rank.is_pausing = "", rank.version + 1, False
             self._tell(rank.host, hosts.Ended(rank.number, rank.cell, failure, self._snapshot(rank)))
 
     def _snapshot(self, rank):
@@ -292,4 +315,7 @@ class World:
             posted={"world": rank.posted},
             pending=(op,) * (rank.doing == "sum"),
             broken=rank.released and rank.generation >= 0,
+            has_communicated=bool(rank.posted),
+            is_pausing=rank.is_pausing,
+            is_paused=rank.is_paused,
         )

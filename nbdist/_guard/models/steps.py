@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from nbdist._guard import internals, patches
 from nbdist._guard.frames import is_user_file
 from nbdist._guard.internals import untraced
+from nbdist._guard.models.pace import Pace
 from nbdist._protocol.training import Position, Progress, Site
 
 _SAMPLES_KEPT = 6
@@ -70,6 +71,9 @@ class Steps:
         """The number of steps of all optimizers, in all cells."""
         self.after_step: Callable[[Any], None] | None = None
         """This is called with the object that has stepped. A stop waits for it as for the step itself."""
+        self.on_update: Callable[[int], None] | None = None
+        """This is called with `total`, after an optimizer's step."""
+        self.pace = Pace()
         self._histories: dict[int, History] = {}
         self._calls = _Call()
         self._main = threading.get_ident()
@@ -98,6 +102,32 @@ class Steps:
         self.cell, self._begun, self._last_activity = cell, collections.Counter(), 0.0
         self._limits, self._in_step = None, False
         self._calls.open.clear()
+        self.pace = Pace()
+
+    def set_aside(self) -> Callable[[int], None]:
+        """For a pause. The result counts on from here, under the cell's new number."""
+        counts = [(each, each.position[1]) for each in self._histories.values() if each.position[0] == self.cell]
+        begun, pace, hooks = self._begun, self.pace, (self.after_step, self.on_update)
+        self.begin_cell(self.cell)
+        self.after_step = self.on_update = None
+        paused_at = time.monotonic()
+
+        def resume(cell: int) -> None:
+            self.begin_cell(cell)
+            pace.leave_out(time.monotonic() - paused_at)
+            self._begun, self.pace, (self.after_step, self.on_update) = begun, pace, hooks
+            for history, count in counts:
+                history.position = cell, count
+
+        return resume
+
+    @property
+    def begun(self) -> dict[Site, int]:
+        return dict(self._begun)
+
+    @property
+    def is_in_step(self) -> bool:
+        return bool(self._calls.open)
 
     def history(self, owner: object) -> History:
         if (history := self._histories.get(id(owner))) is None:  # by id, since the user's class may define __eq__
@@ -186,7 +216,11 @@ class Steps:
             self.last_update = time.monotonic()
             history.samples.append(Sample(history.position, owner))
         if not any(begun for _, begun in calls[:depth]):
-            self.total += isinstance(owner, torch.optim.Optimizer)
+            if isinstance(owner, torch.optim.Optimizer):
+                self.total += 1
+                self.pace.note(self.last_update)
+                if self.on_update:
+                    self.on_update(self.pace.count)
             if self.after_step and threading.get_ident() == self._main:
                 self.after_step(owner)
 

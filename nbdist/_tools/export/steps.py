@@ -14,9 +14,10 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 from nbdist._magics import parsing
 from nbdist._magics.cells import CellMagics
+from nbdist._magics.expressions import has_assignment
 from nbdist._magics.pool import PoolMagics
 from nbdist._magics.routing import Router
-from nbdist._magics.variables import VariableMagics, names_and_ranks
+from nbdist._magics.variables import VariableMagics, names_and_ranks, read_pull
 from nbdist._protocol.ranks import parse_numbers
 from nbdist._tools.export.code import Statement, split_statements
 from nbdist._tools.export.escapes import (
@@ -30,7 +31,7 @@ from nbdist._tools.export.escapes import (
 from nbdist._tools.export.sources import Cell, Source
 
 _CHANGE_THE_POOL = re.compile(r"dist_(init|mode|push|pull|reset|restart|restore|run|shutdown)")
-_SAVE_EVERY = re.compile(r"--save-every[ =]+\S+")
+_WITHOUT_EFFECT = re.compile(r"""--(save-every|watch)[ =]+("[^"]*"|'[^']*'|\S+)""")
 _ONLY_FOR_A_NOTEBOOK = re.compile(r"dist_\w+|sync|timeline_\w+|config|\w*load_ext")
 _SETTING = re.compile(r"NBDist\.(auto|num_processes|backend|env|gpu_ids)\s*=\s*(.+)")
 _EXPANSION = re.compile(r"\{[^{}]*\}|\$[\w.]+")
@@ -156,7 +157,7 @@ class _Reader:
         if escape.name in TRANSPARENT_CELL_MAGICS:
             self.read(cell, escape.body, typed=False)
         elif escape.name in ("distributed", "rank"):
-            given = _parse(getattr(CellMagics, escape.name), replace(escape, line=_SAVE_EVERY.sub("", escape.line)))
+            given = _parse(getattr(CellMagics, escape.name), replace(escape, line=_WITHOUT_EFFECT.sub("", escape.line)))
             ranks, self._in_background = given.ranks, cell if given.background else None
             self.steps.append(OnRanks(cell, _rank_statements(escape.body), self._select(" ".join(ranks or ()))))
         elif re.search(r"^\s*%+(distributed|rank|dist_push)\b", escape.body, re.MULTILINE) and escape.name == "timeit":
@@ -199,8 +200,10 @@ class _Reader:
                 names, ranks = names_and_ranks(given)
                 self.steps.append(PushStep(cell, names, self._select(ranks), given.scatter))
             case "dist_pull":
-                given = _parse(VariableMagics.dist_pull, _with_unknowns(escape, "unknown"))
-                self.steps.append(PullStep(cell, names_and_ranks(given)[0]))
+                line = escape.line if has_assignment(escape.line) else _with_unknowns(escape, "unknown").line
+                self.steps.append(PullStep(cell, list(read_pull(line)[0])))
+            case "dist_pause":
+                raise ValueError("a script cannot run cells inside a paused one")
             case "config" if setting := _SETTING.fullmatch(escape.line.strip()):
                 self._configure(*setting.groups())
             case "load_ext" if escape.line.strip() == "nbdistributed":

@@ -6,12 +6,14 @@ Some of torch's waits hold the GIL. Nothing could then report the stall or abort
 from __future__ import annotations
 
 import functools
+import time
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from nbdist._errors import OptionError
 from nbdist._guard import internals, patches
 from nbdist._guard.backends.nccl.launches import Clock, merged
 from nbdist._guard.backends.nccl.queue import Queue
@@ -21,6 +23,7 @@ from nbdist._guard.internals import untraced
 _READS = ("tolist", "cpu", "__repr__")
 _SCALAR_READS = ("item", "__bool__", "__float__", "__int__")
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_SECONDS_FOR_AN_ONLOOKER = 1.0
 
 
 def install(guard: Guard, gpu: Queue) -> None:
@@ -38,12 +41,25 @@ def blocking(guard: Guard, gpu: Queue, clock: Clock, call: Callable[[], Any]) ->
     """Make a call that waits for the clock's kernels. If they were aborted meanwhile, raise and drop its value."""
     if not clock or guard.has_raised:  # clean-up code may still read the GPU
         return call()
+    if guard.is_onlooker:
+        _await_as_onlooker(gpu, clock)
+        return call()
     with gpu.host_wait(clock):
         value = call()
         gpu.has_completed(gpu.latest(clock))
         if merged(clock):
             guard.check()
     return value
+
+
+def _await_as_onlooker(gpu: Queue, clock: Clock) -> None:
+    """A call that blocked in CUDA could hold up the cell's own calls, and could not be given up."""
+    deadline = time.monotonic() + _SECONDS_FOR_AN_ONLOOKER
+    while merged(clock):
+        if gpu.frozen or time.monotonic() > deadline:
+            raise OptionError("the GPU is waiting in a collective, and its tensors cannot be read before that ends")
+        gpu.refresh()
+        time.sleep(0.001)
 
 
 def await_current_stream(guard: Guard) -> None:

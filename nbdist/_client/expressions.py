@@ -1,0 +1,25 @@
+"""Checks the user's expressions in the notebook, where a mistake costs no rank anything."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+from nbdist._errors import OptionError
+
+_MOST_WATCHED = 16
+
+
+def check_expression(text: str) -> str:
+    try:
+        ast.parse(text.strip(), mode="eval")
+    except (SyntaxError, ValueError) as error:
+        raise OptionError(f"`{text}` is not an expression: {getattr(error, 'msg', error)}") from None
+    return text
+
+
+def watched(expressions: str | Iterable[str]) -> tuple[str, ...]:
+    texts = tuple(dict.fromkeys([expressions] if isinstance(expressions, str) else expressions))
+    if len(texts) > _MOST_WATCHED:
+        raise OptionError(f"a cell can watch at most {_MOST_WATCHED} expressions, not {len(texts)}")
+    return tuple(map(check_expression, texts))

@@ -1,0 +1,161 @@
+"""Which jobs may run at the same time, and how one has the others' cells pause for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from nbdist._coordinator.job import Job, Stopped
+from nbdist._coordinator.pool import Pool
+from nbdist._errors import OptionError
+from nbdist._protocol import clients
+from nbdist._protocol import requests as rq
+from nbdist._protocol.durations import describe_duration
+from nbdist._protocol.ranks import name_ranks, sentence, span
+
+_SECONDS_UNTIL_A_WAIT_IS_SHOWN = 1.0
+_SECONDS_TO_FIND_A_LOOP = 10.0
+
+
+def admit(pool: Pool, client: str, request: clients.JobRequest) -> frozenset[int]:
+    """The ranks that the request takes. Raises if another job stands in its way."""
+    everyone = frozenset(range(len(pool.members)))
+    names_its_ranks = isinstance(request, (clients.Run, clients.Push, clients.Pull, clients.ListOwnVariables))
+    ranks = frozenset(getattr(request, "ranks", ())) if names_its_ranks else everyone
+    pauses_cells = isinstance(request, (clients.Pause, clients.Pull)) or isinstance(
+        getattr(request, "work", None), rq.Compare
+    )
+    for job in reversed(pool.jobs):
+        is_in_order = job.began.is_cell and not (
+            job.verdict or job.stop_requested or isinstance(request, clients.Restart)
+        )
+        if job.paused and job.pause_requested:
+            is_clear = True
+        elif isinstance(request, clients.Resume):
+            is_clear = job.can_pause
+        else:
+            is_clear = (pauses_cells and job.can_pause) or (ranks.isdisjoint(job.ranks) and not pool.healing_is_due)
+        if not (is_in_order and is_clear):
+            raise OptionError(_describe_obstacle(pool, client, job))
+    return frozenset() if isinstance(request, (clients.Pause, clients.Resume)) else ranks
+
+
+def _describe_obstacle(pool: Pool, client: str, job: Job) -> str:
+    what = job.began.title + ("" if job.client == client else f" for {job.began.who}")
+    if job.paused and job.pause_requested:
+        return f"{what} is paused: %dist_resume goes on with it, and %dist_interrupt stops it"
+    text = f"the pool is still running {what}, begun {describe_duration(pool.now - job.since)} ago: "
+    text += "%dist_wait follows it, " + "%dist_pause holds it, " * job.can_pause + "and %dist_interrupt stops it"
+    free = set(range(len(pool.members))).difference(*(other.ranks for other in pool.jobs))
+    offers_others = free and job.began.is_cell and not (job.verdict or pool.healing_is_due)
+    return f"{text}. %%rank {span(free)} runs beside it" if offers_others else text
+
+
+async def pause_cells(pool: Pool, job: Job) -> str:
+    if not (cells := [other for other in pool.jobs if other.can_pause]):
+        raise OptionError("no cell is running. Start one with %%distributed --background")
+    await _hold(pool, job, cells)
+    for cell in cells:
+        cell.pause_requested = True
+    if ended := [cell.began.title for cell in cells if not cell.paused]:
+        raise OptionError(f"{ended[0]} ended before it could pause: %dist_wait tells how")
+    return " ".join(sentence(cell.paused.board.summary) for cell in cells if cell.paused)
+
+
+async def resume_cells(pool: Pool, job: Job) -> str:
+    if not (cells := [other for other in pool.jobs if other.pause_requested]):
+        raise OptionError("no cell is paused")
+    for cell in cells:
+        cell.pause_requested = False
+    await pool.wait(lambda: all(not cell.paused or cell.pause_requested for cell in cells), None, job.check)
+    if kept := [cell.began.title for cell in cells if cell.pause_requested]:
+        raise OptionError(f"{kept[0]} stays paused, because the pool is not ready. Its output says why")
+    return " ".join(f"{cell.began.title} goes on." for cell in cells)
+
+
+async def hold_cells(pool: Pool, job: Job, ranks: Collection[int]) -> None:
+    """Pause the cells on these ranks until the job ends, so that it sees one and the same step on all."""
+    cells = [other for other in pool.jobs if other is not job and not other.ranks.isdisjoint(ranks)]
+    if busy := [other for other in cells if not other.can_pause]:
+        raise OptionError(_describe_obstacle(pool, job.client, busy[0]))
+    await _hold(pool, job, cells)
+    for board in (cell.paused.board for cell in cells if cell.paused):
+        if len({entry.steps for entry in board.ranks if entry.steps and entry.rank in ranks}) > 1:
+            job.listener.note(f"The ranks do not keep in step: {board.summary}")
+
+
+async def _hold(pool: Pool, job: Job, cells: Sequence[Job]) -> None:
+    began = pool.now
+
+    def check() -> None:
+        job.check()
+        for cell in cells if pool.now - began > _SECONDS_TO_FIND_A_LOOP else ():
+            board = cell.listener.board
+            if board and not (cell.paused or cell.finished or board.is_fault or any(r.steps for r in board.ranks)):
+                raise OptionError(
+                    f"{cell.began.title} cannot pause: for {_SECONDS_TO_FIND_A_LOOP:g} s, not all of its ranks came to "
+                    f"the end of a step or a turn of a loop{_places(cell)}. %dist_peek looks without a pause"
+                )
+
+    await _await_paused(pool, job, lambda: [cell for cell in cells if not (cell.paused or cell.finished)], check)
+    await pool.wait(lambda: not any(m.running == cell.cell for cell in cells for m in pool.members), None, job.check)
+
+
+def bystanders(pool: Pool, job: Job) -> list[Job]:
+    """The other cells that are running well, as far as anyone knows."""
+    running = {member.running for member in pool.members}
+    return [other for other in pool.jobs if other is not job and other.cell in running and not other.verdict]
+
+
+def hold_bystanders(pool: Pool, job: Job) -> list[Job]:
+    """Ask them to pause until the job ends, and return those that have not yet."""
+    for other in pool.jobs:
+        if other is not job and other.can_pause:
+            other.held_for.add(job.id)
+    return bystanders(pool, job)
+
+
+async def await_bystanders(pool: Pool, job: Job) -> bool:
+    """False if the user will not wait."""
+    try:
+        await _await_paused(pool, job, lambda: hold_bystanders(pool, job), job.check)
+    except Stopped:
+        job.declines_to_wait = True
+    return not job.declines_to_wait
+
+
+async def make_room_to_heal(pool: Pool, job: Job) -> bool:
+    """Healing takes every rank. Cells that have failed at the same time heal in turn."""
+    if hold_bystanders(pool, job) and (job.declines_to_wait or not await await_bystanders(pool, job)):
+        return False
+    job.awaits_healing = True
+    await pool.wait(lambda: not (pool.healer or any(o.verdict and not o.awaits_healing for o in pool.jobs)), None)
+    return True
+
+
+def describe_deferred_healing(pool: Pool, job: Job) -> str:
+    titles = " and ".join(other.began.title for other in bystanders(pool, job))
+    return f"Nothing was checked or mended yet. The first cell after {titles} does that, and none runs before."
+
+
+async def _await_paused(pool: Pool, job: Job, running: Callable[[], list[Job]], check: Callable[[], None]) -> None:
+    began = pool.now
+
+    def are_paused() -> bool:
+        for cell in (cells := running()):
+            cell.held_for.add(job.id)
+        if cells and pool.now - began > _SECONDS_UNTIL_A_WAIT_IS_SHOWN:
+            job.listener.progress(
+                f"Waiting for {cells[0].began.title} to finish a step{_places(cells[0])}. The stop button gives up."
+            )
+        return not cells
+
+    try:
+        await pool.wait(are_paused, None, check)
+    finally:
+        job.listener.progress("")
+
+
+def _places(cell: Job) -> str:
+    rows = [row for row in cell.listener.board.rows if row.site] if cell.listener.board else []
+    places = [f"{name_ranks(row.ranks)} at {row.site.place}" for row in rows[:3] if row.site]
+    return f" ({'; '.join(places)})" if places else ""

@@ -1,0 +1,30 @@
+"""Decides which of the ranks that wait at a turn of their loop must go round again, so that all pause at one step."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from nbdist._diagnosis.judge import Finding
+from nbdist._diagnosis.wait_graph import RankView
+from nbdist._protocol.training import Site, Turn
+
+
+def furthest_steps(turns: Iterable[Turn]) -> dict[Site, int]:
+    """Of optimizers, at each line. A rank that has never been at a line has another role."""
+    furthest: dict[Site, int] = {}
+    for turn in turns:
+        for site, count in turn.begun.items():
+            if site[0]:
+                furthest[site] = max(count, furthest.get(site, 0))
+    return furthest
+
+
+def behind(held: Collection[int], finding: Finding, views: Sequence[RankView]) -> set[int]:
+    """The held ranks that a peer waits for, or that have yet to join a collective which a peer has launched."""
+    awaited = {rank for waiter, wait in finding.waits.items() if waiter not in held for rank in wait.absent}
+    posted = {view.rank: view.snapshot.posted for view in views if view.snapshot}
+    launched = {op.key: op for view in views if view.snapshot for op in view.snapshot.recent if op.peer is None}
+    for (channel, seq), op in launched.items():
+        if not op.any_source:
+            awaited.update(rank for rank in op.members if posted.get(rank, {}).get(channel, 0) < seq)
+    return awaited.intersection(held)

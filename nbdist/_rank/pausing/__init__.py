@@ -1,0 +1,1 @@
+"""Pauses a cell between two steps, and runs other cells inside it."""

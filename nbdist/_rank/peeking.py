@@ -1,0 +1,118 @@
+"""Evaluates an expression on a thread of its own, while the cell goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nbdist._guard.background import BackgroundCall
+from nbdist._guard.frames import PACKAGE
+from nbdist._guard.guard import Guard
+from nbdist._protocol.requests import GIVEN_UP, Peek, Peeked, Refusal
+from nbdist._rank import main_thread, scope, stack_copies
+from nbdist._rank.transfer import pack_alone
+from nbdist._rank.watching import Watcher
+
+_SECONDS_TO_AWAIT_A_NAME = 0.1  # a function's variable exists for only a part of each step
+_LONGEST_TEXT = 4000
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_COMMUNICATES = "it would communicate, or change a model in mid-step. Use %dist_pull, or %dist_pause and a cell"
+# The guard may be off, and most of these change a model's or a group's state before they get to an operation.
+_REFUSED_CALLS = {
+    "nn/parallel/distributed.py": ("forward", "__init__"),
+    "distributed/fsdp/": ("forward", "_pre_forward", "unshard", "_unshard_params", "_pre_state_dict_hook"),
+    "distributed/c10d_logger.py": ("wrapper",),
+    "distributed/distributed_c10d.py": ("isend", "irecv", "batch_isend_irecv", "destroy_process_group"),
+    "distributed/_functional_collectives.py": ("_resolve_group_name", "_resolve_group"),
+    "distributed/pipelining/": ("step", "eval"),
+    "autograd/__init__.py": ("backward",),
+}
+
+
+class _GivenUp(BaseException):
+    pass
+
+
+class Peeker:
+    def __init__(self, guard: Guard, namespace: dict[str, Any]) -> None:
+        self._guard = guard
+        self._namespace = namespace
+        self._main = threading.get_ident()
+        self._sampling: BackgroundCall | None = None
+
+    def peek(self, request: Peek, reply: Callable[[object], None]) -> None:
+        self._aside(lambda: reply(self._answer(request)))
+
+    def sample(self, watcher: Watcher) -> None:
+        """Where no optimizer steps, each look at the rank adds a point."""
+        if watcher.samples_by_time and (self._sampling is None or self._sampling.done):
+            self._sampling = self._aside(lambda: watcher.sample_now(stack_copies.innermost(self._main)))
+
+    def _aside(self, call: Callable[[], object]) -> BackgroundCall:
+        """Make a call that reads the main thread's variables, and that may not communicate."""
+
+        def run() -> None:
+            gpu = self._guard.gpu
+            if (device := torch.device(self._guard.plan.device)).type == "cuda":
+                torch.cuda.set_device(device)
+            beside_captures = gpu.marks.runtime.beside_captures() if gpu else contextlib.nullcontext()
+            try:
+                with self._guard.refusing_operations(_COMMUNICATES), beside_captures:
+                    call()
+            finally:
+                main_thread.call_soon(scope.drop_copies)
+
+        return BackgroundCall(run, fresh_thread=True)
+
+    def _answer(self, request: Peek) -> Peeked | Refusal:
+        try:
+            expression = scope.Expression(request.expression)
+            variables, function = self._await_variables(expression)
+            sys.settrace(_refusing(time.monotonic() + request.seconds))
+            value = eval(expression.code, variables)
+            if request.not_needed is None:
+                text = repr(value)
+                return Peeked(text[:_LONGEST_TEXT] + "…" * (len(text) > _LONGEST_TEXT), function)
+            return Peeked("", function, pack_alone(request.expression, value, self._namespace, request.not_needed))
+        except _GivenUp as error:
+            return Refusal(str(error))
+        except BaseException as error:
+            return Refusal(scope.describe_error(error))
+        finally:
+            sys.settrace(None)
+
+    def _await_variables(self, expression: scope.Expression) -> tuple[dict[str, Any], str]:
+        """Also returns the function that a variable belongs to, if any."""
+        deadline = time.monotonic() + _SECONDS_TO_AWAIT_A_NAME
+        while True:
+            variables, function = scope.scope_and_function(
+                stack_copies.innermost(self._main), self._namespace, expression.names
+            )
+            if expression.is_defined_in(variables) or time.monotonic() > deadline:
+                return variables, function
+            time.sleep(0.001)
+
+
+def _refusing(deadline: float) -> Any:
+    def trace(frame: FrameType, event: str, argument: object) -> Any:
+        code = frame.f_code
+        if code.co_filename.startswith(PACKAGE):
+            return None
+        if time.monotonic() > deadline:
+            raise _GivenUp(GIVEN_UP)
+        if event == "call" and code.co_filename.startswith(_TORCH):
+            file = code.co_filename.removeprefix(_TORCH)
+            if any(code.co_name in names and file.startswith(place) for place, names in _REFUSED_CALLS.items()):
+                raise _GivenUp(_COMMUNICATES)
+            return None
+        return trace
+
+    return trace

@@ -1,0 +1,119 @@
+"""Looking at a running cell without stopping it: `%dist_peek` and `--watch`."""
+
+import math
+
+import pytest
+
+import nbdist
+from nbdist._magics.expressions import assignments, split_off_ranks
+from support import PATIENCE, wait_until
+
+STALLED = """
+import threading, time, weakref
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2).to(device))
+go, total = threading.Event(), torch.ones(1, device=device)
+def work(step):
+    global alive
+    activation = torch.full([2], float(rank))
+    alive = weakref.ref(activation)
+    while rank and not go.wait(0.01):
+        pass
+    dist.all_reduce(total)
+    del activation
+    return alive() is None
+work(5)
+"""
+
+
+def test_a_peek_sees_locals_beside_a_collective_and_disturbs_nothing(warm_pool):
+    session = warm_pool(2)
+    session.submit(STALLED, timeout=PATIENCE)
+    wait_until(
+        lambda: (
+            [row.state for row in session.status()] == ["waiting", "running"]
+            and session.ranks_that_define("alive") == [0, 1]
+        )
+    )
+    assert [each.tolist() for each in session.peek("activation + step")] == [[5, 5], [6, 6]]
+    assert session.peek("[step * n for n in range(3)]", 0) == [0, 5, 10]
+    refused = [
+        "dist.barrier()",
+        "dist.new_group([0])",
+        "model(torch.ones(2, 2))",
+        "dist.group.WORLD.allreduce([total])",
+    ]
+    for expression in refused:
+        with pytest.raises(nbdist.RankError, match="would communicate"):
+            session.peek(expression)
+    with pytest.raises(nbdist.RankError, match=r"on ranks? 0.*(there was no answer|given up)"):
+        session.peek("threading.Event().wait() if rank else sum(1 for _ in iter(int, 1))")
+    with pytest.raises(nbdist.RankError, match="on rank 0, ZeroDivisionError"):
+        session.peek("1 / rank")
+    session.peek("go.set()")
+    assert session.wait().results == {0: "True", 1: "True"}
+    assert session.pull("total.item()") == [2, 2]
+    with pytest.raises(nbdist.HangError):  # the threads that were given up could never post an operation
+        session.run("if rank: dist.barrier()", timeout=PATIENCE)
+
+
+WATCHED = """
+import time
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1)
+def train(steps):
+    for step in range(1, steps + 1):
+        loss = torch.tensor(float("nan") if step == 1 else 2.0 * step + rank, device=device)
+        optimizer.step()
+        time.sleep(0.0005)
+train(1500)
+"""
+
+
+def check_curves(session):
+    watch = ["loss", "nothing", "dist.barrier()", "torch.ones(2)"]
+    curves = {(c.expression, c.rank): c for c in session.run(WATCHED, watch=watch).report.curves}
+    for rank in range(2):
+        curve = curves["loss", rank]
+        assert curve.unit == "step" and 2 <= len(curve.x) <= 256 and curve.x == sorted(set(curve.x))
+        assert curve.y == [None if x == 1 else 2 * x + rank for x in curve.x] and curve.x[0] == 1
+    problems = [curves[expression, 0].problem for expression in watch]
+    assert not problems[0] and "not defined" in problems[1] and "communicate" in problems[2] and "mean" in problems[3]
+
+
+def test_a_curve_has_each_ranks_true_values(warm_pool):
+    check_curves(warm_pool(2))
+
+
+def test_a_cell_without_an_optimizer_is_watched_by_the_clock(warm_pool):
+    curves = warm_pool(2).run("value = 3 + rank", watch="value").report.curves
+    assert [(curve.unit, curve.y[-1]) for curve in curves] == [("s", 3), ("s", 4)]
+
+
+def test_a_long_curve_is_thinned_evenly_and_keeps_its_ends_and_its_nan():
+    from nbdist._rank.scope import Expression
+    from nbdist._rank.watching import Series
+
+    series = Series(Expression("loss"), 64)
+    for step in range(1, 20_001):
+        series.add(step, math.nan if step == 777 else step)
+    curve = series.curve(0, "step")
+    assert 32 <= len(curve.x) <= 64 and (curve.x[0], curve.x[-1]) == (1, 20_000)
+    assert curve.y[curve.x.index(777)] is None
+    assert max(after - before for before, after in zip(curve.x, curve.x[1:], strict=False)) < 20_000 / 8
+
+
+@pytest.mark.parametrize(
+    ("line", "wanted", "ranks"),
+    [
+        ("tail=losses[-3:] -r 0", {"tail": "losses[-3:]"}, "0"),
+        ("-r 0 1 a b=f(x, k=1), c = d == e", {"a": "a", "b": "f(x, k=1)", "c": "d == e"}, "0 1"),
+        (
+            "s={k: v for k, v in d['a b=c'].items()} --ranks [0, 2]",
+            {"s": "{k: v for k, v in d['a b=c'].items()}"},
+            "[0, 2]",
+        ),
+        ("gap=x -r", {"gap": "x -r"}, None),
+    ],
+)
+def test_a_pull_line_is_split_into_names_expressions_and_ranks(line, wanted, ranks):
+    text, found = split_off_ranks(line)
+    assert ({name: value.strip() for name, value in assignments(text).items()}, found) == (wanted, ranks)
