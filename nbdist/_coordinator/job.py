@@ -46,8 +46,8 @@ class Job:
     """The jobs that need it to be paused until they end."""
     paused: PausedCell | None = None
     awaits_healing: bool = False
-    declines_to_wait: bool = False
-    """The user has stopped its wait for the other cells to pause."""
+    has_given_up_waiting: bool = False
+    """For the other cells to pause, so that it could heal the pool."""
     timeout: float | None = None
     fail_fast: bool = False
     is_standalone: bool = False

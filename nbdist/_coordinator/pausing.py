@@ -133,7 +133,7 @@ async def stay_paused(cell: RunningCell) -> str:
         return [m.rank for m, identity in members if m.identity != identity or m.death or m.host.lost]
 
     def may_go_on() -> bool:
-        in_use = pool.healer or any(o is not job and o.ranks & job.ranks for o in pool.jobs)
+        in_use = pool.healer or any(o is not job and (o.ranks & job.ranks or o.id in job.held_for) for o in pool.jobs)
         return not in_use and bool(job.stop_requested or lost() or not pool.must_pause(job))
 
     while True:

@@ -13,6 +13,7 @@ from nbdist._protocol.durations import describe_duration
 from nbdist._protocol.ranks import name_ranks, sentence, span
 
 _SECONDS_UNTIL_A_WAIT_IS_SHOWN = 1.0
+_SECONDS_FOR_A_VERDICT = 2.0
 _SECONDS_TO_FIND_A_LOOP = 10.0
 
 
@@ -84,26 +85,15 @@ async def hold_cells(pool: Pool, job: Job, ranks: Collection[int]) -> None:
 
 
 async def _hold(pool: Pool, job: Job, cells: Sequence[Job]) -> None:
-    began = pool.now
-
-    def check() -> None:
-        job.check()
-        for cell in cells if pool.now - began > _SECONDS_TO_FIND_A_LOOP else ():
-            board = cell.listener.board
-            if board and not (cell.paused or cell.finished or board.is_fault or any(r.steps for r in board.ranks)):
-                raise OptionError(
-                    f"{cell.began.title} cannot pause: for {_SECONDS_TO_FIND_A_LOOP:g} s, not all of its ranks came to "
-                    f"the end of a step or a turn of a loop{_places(cell)}. %dist_peek looks without a pause"
-                )
-
-    await _await_paused(pool, job, lambda: [cell for cell in cells if not (cell.paused or cell.finished)], check)
+    await _await_paused(pool, job, lambda: [cell for cell in cells if not (cell.paused or cell.finished)])
     await pool.wait(lambda: not any(m.running == cell.cell for cell in cells for m in pool.members), None, job.check)
 
 
 def bystanders(pool: Pool, job: Job) -> list[Job]:
-    """The other cells that are running well, as far as anyone knows."""
+    """The other cells that have neither paused nor had their verdict."""
     running = {member.running for member in pool.members}
-    return [other for other in pool.jobs if other is not job and other.cell in running and not other.verdict]
+    others = (other for other in pool.jobs if other is not job and other.cell and not other.verdict)
+    return [other for other in others if other.cell in running or (other.kind is clients.Run and not other.paused)]
 
 
 def hold_bystanders(pool: Pool, job: Job) -> list[Job]:
@@ -115,17 +105,17 @@ def hold_bystanders(pool: Pool, job: Job) -> list[Job]:
 
 
 async def await_bystanders(pool: Pool, job: Job) -> bool:
-    """False if the user will not wait."""
+    """False if they cannot pause, or if the user will not wait."""
     try:
-        await _await_paused(pool, job, lambda: hold_bystanders(pool, job), job.check)
-    except Stopped:
-        job.declines_to_wait = True
-    return not job.declines_to_wait
+        await _await_paused(pool, job, lambda: hold_bystanders(pool, job))
+    except (Stopped, OptionError):
+        job.has_given_up_waiting = True
+    return not job.has_given_up_waiting
 
 
 async def make_room_to_heal(pool: Pool, job: Job) -> bool:
     """Healing takes every rank. Cells that have failed at the same time heal in turn."""
-    if hold_bystanders(pool, job) and (job.declines_to_wait or not await await_bystanders(pool, job)):
+    if hold_bystanders(pool, job) and (job.has_given_up_waiting or not await await_bystanders(pool, job)):
         return False
     job.awaits_healing = True
     await pool.wait(lambda: not (pool.healer or any(o.verdict and not o.awaits_healing for o in pool.jobs)), None)
@@ -137,12 +127,13 @@ def describe_deferred_healing(pool: Pool, job: Job) -> str:
     return f"Nothing was checked or mended yet. The first cell after {titles} does that, and none runs before."
 
 
-async def _await_paused(pool: Pool, job: Job, running: Callable[[], list[Job]], check: Callable[[], None]) -> None:
+async def _await_paused(pool: Pool, job: Job, running: Callable[[], list[Job]]) -> None:
     began = pool.now
 
     def are_paused() -> bool:
         for cell in (cells := running()):
             cell.held_for.add(job.id)
+            _require_a_prospect(cell, pool.now - began)
         if cells and pool.now - began > _SECONDS_UNTIL_A_WAIT_IS_SHOWN:
             job.listener.progress(
                 f"Waiting for {cells[0].began.title} to finish a step{_places(cells[0])}. The stop button gives up."
@@ -150,9 +141,22 @@ async def _await_paused(pool: Pool, job: Job, running: Callable[[], list[Job]], 
         return not cells
 
     try:
-        await pool.wait(are_paused, None, check)
+        await pool.wait(are_paused, None, job.check)
     finally:
         job.listener.progress("")
+
+
+def _require_a_prospect(cell: Job, seconds: float) -> None:
+    """A cell that takes steps comes to the end of one, however long that may take."""
+    board, title = cell.listener.board, cell.began.title
+    if board and board.is_fault and seconds > _SECONDS_FOR_A_VERDICT and not cell.verdict:
+        raise OptionError(f"{title} cannot pause after its fault: {board.summary.rstrip('.')}. %dist_interrupt ends it")
+    has_steps = cell.can_pause and board and any(entry.steps for entry in board.ranks)
+    if seconds > _SECONDS_TO_FIND_A_LOOP and not (has_steps or cell.verdict):
+        raise OptionError(
+            f"{title} cannot pause: for {_SECONDS_TO_FIND_A_LOOP:g} s, not all of its ranks came to the end of a step "
+            f"or a turn of a loop{_places(cell)}. %dist_peek looks without a pause"
+        )
 
 
 def _places(cell: Job) -> str:

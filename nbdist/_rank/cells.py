@@ -34,7 +34,8 @@ class Cells:
     def __init__(self, guard: Guard, uplink: Uplink, namespace: dict[str, Any], steps: Steps) -> None:
         self.cell = 0
         self.last_failure: tuple[int, BaseException] | None = None
-        """The only traceback that is kept, since each pins its tensors."""
+        self.last_failure_of_code: tuple[int, BaseException] | None = None
+        """For %dist_debug, whatever else has failed since. No other traceback is kept, since each pins its tensors."""
         self.stop_signal = signal.SIGINT
         self.has_exited = False
         """A script has ended as its process would have, so the threads that it left count for nothing."""
@@ -100,7 +101,7 @@ class Cells:
         self._steps.on_update = None
         if self.watcher and self.watcher.samples_by_time and error is None:
             self.watcher.sample_now(None)
-        failure = self._note(error) if error is not None else None
+        failure = self._note(error, isinstance(request.work, Code)) if error is not None else None
         afterwards(error is not None)
         self._half_reduced = ddp.half_reduced()
         if self._guard.journal.total > total or not self._period[0]:
@@ -174,7 +175,7 @@ class Cells:
                 sys.stdout.flush()
                 os._exit(status)
 
-    def _note(self, error: BaseException) -> Failure:
+    def _note(self, error: BaseException, is_of_code: bool) -> Failure:
         induced = ""
         if self._stop_cell == self.cell or (self._got_sigint and isinstance(error, KeyboardInterrupt)):
             induced = "interrupted"
@@ -182,9 +183,12 @@ class Cells:
             induced = "released"
         failure = failures.describe(error, induced)
         failures.let_go_if_out_of_memory(error)
-        if self.last_failure and self.last_failure[1] is not error:
-            failures.let_go(self.last_failure[1])
+        earlier = [each[1] for each in (self.last_failure, self.last_failure_of_code) if each]
         self.last_failure = (self.cell, error)
+        self.last_failure_of_code = self.last_failure if is_of_code else self.last_failure_of_code
+        for each in earlier:
+            if each is not error and not (self.last_failure_of_code and each is self.last_failure_of_code[1]):
+                failures.let_go(each)
         return failure
 
     def interrupt(self, cell: int) -> None:

@@ -201,7 +201,7 @@ class Service:
             case saves.Restore() as restore:
                 self._saver.restore(restore)
             case rq.Debug(cell):
-                failed_in, error = self._cells.last_failure or (0, None)
+                failed_in, error = self._cells.last_failure_of_code or (0, None)
                 debugger.post_mortem(self._uplink, error if failed_in == cell else None, self._namespace)
             case rq.Compare(expression):
                 return compare(expression, self._evaluate(expression), self._device)
