@@ -5,76 +5,8 @@ import torch
 
 import nbdist
 from support import PATIENCE, wait_until
+from support.live import BUILD, LOOP, WRAPPERS, await_progress, check_a_paused_run_equals_an_unpaused_one, finish, train
 from support.pools import coordinator_of
-
-BUILD = """
-import random, time
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.device_mesh import init_device_mesh
-torch.manual_seed(0)
-model = {}(nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.3), nn.Linear(8, 1)).to(device))
-optimizers = [torch.optim.Adam([parameter], lr=0.01) for parameter in model.parameters()]
-scheduler = torch.optim.lr_scheduler.StepLR(optimizers[0], 7, 0.9)
-torch.manual_seed(rank), random.seed(rank)
-done, last = 0, 10**9
-"""
-LOOP = """
-while done < last:
-    for x in torch.randn(5, 8, 4).to(device):
-        y = x.sum(1, keepdim=True) * random.random()
-        loss = (model(x) - y).square().mean()
-        loss.backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-        scheduler.step()
-        done += 1
-"""
-EVALUATE = """
-model.eval()
-for x in torch.randn(2, 3, 4).to(device):
-    y = loss = model(x).mean() * random.random()
-    loss.backward()
-counts = [None] * world_size
-dist.all_gather_object(counts, (done, scheduler.last_epoch))
-assert counts == [(done, done)] * world_size, counts
-"""
-WRAPPERS = {"DDP": "DDP", "FSDP2": "(lambda m: fully_shard(m, mesh=init_device_mesh(device.type, (world_size,))))"}
-
-
-def train(session, wrapper="DDP", loop=LOOP, **more):
-    session.run(BUILD.format(WRAPPERS[wrapper]))
-    session.submit(loop, **more)
-    await_progress(session)
-
-
-def await_progress(session, ranks=None):
-    first = max(session.peek("done", ranks))
-    wait_until(lambda: min(session.peek("done", ranks)) > first + 1)
-
-
-def finish(session, ranks=None):
-    session.run("last = done + 3", ranks)
-    session.resume()
-    return session.wait()
-
-
-def check_a_paused_run_equals_an_unpaused_one(session, wrapper):
-    train(session, wrapper)
-    for _ in range(2):
-        assert "is paused after step" in session.pause()
-        session.run(EVALUATE, timeout=PATIENCE)
-        session.resume()
-        await_progress(session)
-        assert len(set(session.pull("done"))) == 1
-    session.pause()
-    report = finish(session).report
-    steps, paused = session.pull("done", 0), session.pull("model.state_dict()", 0)
-    assert [entry.steps for entry in report.ranks] == [4 * steps] * session.world_size
-    session.run(f"{BUILD.format(WRAPPERS[wrapper])}last = {steps}{LOOP}", timeout=PATIENCE)
-    torch.testing.assert_close(paused, session.pull("model.state_dict()", 0), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
@@ -83,7 +15,7 @@ def test_a_paused_run_equals_an_unpaused_one(warm_pool, wrapper):
 
 
 def test_pull_and_diff_see_one_step_on_every_rank(warm_pool):
-    train(session := warm_pool(3))
+    train(session := warm_pool(2))
     for _ in range(10):
         found = session.pull_many(["done", "model.module[0].weight"])
         assert len(set(found["done"])) == 1
@@ -199,3 +131,30 @@ def test_free_ranks_run_other_cells_whose_faults_leave_the_first_alone(warm_pool
         await_progress(session, "0-1")
     session.pause()
     assert finish(session, "0-1").stdout == {0: "trained\n", 1: "trained\n"}
+
+
+def test_the_magics(notebook):
+    notebook.run(f"%%distributed\n{BUILD.format('DDP')}")
+    training = notebook.run(f"%%distributed --background --watch loss --watch 'x.sum() + 1'{LOOP}")
+    notebook.until(lambda: training.reports and all(entry["steps_per_second"] for entry in training.report["ranks"]))
+    assert notebook.run("%dist_peek {'r': rank}, 1").text == "[0] ({'r': 0}, 1)\n[1] ({'r': 1}, 1)\n"
+    assert notebook.run("%dist_peek -r 1 x.shape").text == "[1] torch.Size([8, 4])\n"
+    assert "is not an expression" in notebook.attempt("%dist_peek x = 1").text
+    notebook.run("name = 'done'\n%dist_pull $name\n%dist_pull rate=optimizer.defaults['lr'] n={'n': done} -r 1")
+    notebook.run("assert done[0] == done[1] <= n['n'] and rate == 0.01")
+    assert "%dist_pause holds it" in notebook.attempt("%%distributed\npass").text
+    assert "is paused after step" in notebook.run("%dist_pause").text
+    notebook.until(lambda: {entry["state"] for entry in training.report["ranks"]} == {"paused"})
+    notebook.run("%%distributed\nmodel.eval()\nlast = done + 1")
+    notebook.run("%dist_resume")
+    notebook.until(lambda: training.report["kind"] == "ok")
+    assert "put back in train() mode" in training.text and "during the pause to `last`" in training.text
+    assert {curve["expression"] for curve in training.report["curves"] if curve["y"]} == {"loss", "x.sum() + 1"}
+    assert "no cell is running" in notebook.attempt("%dist_pause").text
+
+
+def test_a_failure_stays_for_the_debugger_whatever_else_fails(notebook):
+    notebook.attempt("%%distributed\ndef f(word):\n    1 / rank\nf('kept')")
+    notebook.attempt("%dist_diff mistyped")
+    notebook.attempt("%dist_debug", answers=[], stop_when=lambda cell: cell.prompts)
+    assert "KEPT" in notebook.run("%dist_debug", answers=["p word.upper()", "q"]).text

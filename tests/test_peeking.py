@@ -7,6 +7,7 @@ import pytest
 import nbdist
 from nbdist._magics.expressions import assignments, split_off_ranks
 from support import PATIENCE, wait_until
+from support.live import check_curves
 
 STALLED = """
 import threading, time, weakref
@@ -54,29 +55,6 @@ def test_a_peek_sees_locals_beside_a_collective_and_disturbs_nothing(warm_pool):
     assert session.pull("total.item()") == [2, 2]
     with pytest.raises(nbdist.HangError):  # the threads that were given up could never post an operation
         session.run("if rank: dist.barrier()", timeout=PATIENCE)
-
-
-WATCHED = """
-import time
-optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1)
-def train(steps):
-    for step in range(1, steps + 1):
-        loss = torch.tensor(float("nan") if step == 1 else 2.0 * step + rank, device=device)
-        optimizer.step()
-        time.sleep(0.0005)
-train(1500)
-"""
-
-
-def check_curves(session):
-    watch = ["loss", "nothing", "dist.barrier()", "torch.ones(2)"]
-    curves = {(c.expression, c.rank): c for c in session.run(WATCHED, watch=watch).report.curves}
-    for rank in range(2):
-        curve = curves["loss", rank]
-        assert curve.unit == "step" and 2 <= len(curve.x) <= 256 and curve.x == sorted(set(curve.x))
-        assert curve.y == [None if x == 1 else 2 * x + rank for x in curve.x] and curve.x[0] == 1
-    problems = [curves[expression, 0].problem for expression in watch]
-    assert not problems[0] and "not defined" in problems[1] and "communicate" in problems[2] and "mean" in problems[3]
 
 
 def test_a_curve_has_each_ranks_true_values(warm_pool):

@@ -4,13 +4,14 @@ import argparse
 import collections
 import statistics
 
-from speed import alone, guard, rivals, scripts
+from speed import alone, guard, live, rivals, scripts
 
 PARTS = {
     "start": rivals.start,
     "scripts": scripts.start,
     "cells": rivals.cells,
     "guard": guard.overhead,
+    "live": live.looks,
     "faults": alone.faults,
     "attaching": alone.attaching,
     "footprint": alone.footprint,

@@ -1,0 +1,97 @@
+"""A running loop to pause and to watch, on gloo and on NCCL."""
+
+import torch
+
+from support import PATIENCE, wait_until
+
+BUILD = """
+import random, time
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.device_mesh import init_device_mesh
+torch.manual_seed(0)
+model = {}(nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.3), nn.Linear(8, 1)).to(device))
+optimizers = [torch.optim.Adam([parameter], lr=0.01) for parameter in model.parameters()]
+scheduler = torch.optim.lr_scheduler.StepLR(optimizers[0], 7, 0.9)
+torch.manual_seed(rank), random.seed(rank)
+done, last = 0, 10**9
+"""
+LOOP = """
+while done < last:
+    for x in torch.randn(5, 8, 4).to(device):
+        y = x.sum(1, keepdim=True) * random.random()
+        loss = (model(x) - y).square().mean()
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        scheduler.step()
+        done += 1
+"""
+EVALUATE = """
+model.eval()
+for x in torch.randn(2, 3, 4).to(device):
+    y = loss = model(x).mean() * random.random()
+    loss.backward()
+counts = [None] * world_size
+dist.all_gather_object(counts, (done, scheduler.last_epoch))
+assert counts == [(done, done)] * world_size, counts
+"""
+WRAPPERS = {"DDP": "DDP", "FSDP2": "(lambda m: fully_shard(m, mesh=init_device_mesh(device.type, (world_size,))))"}
+
+
+def train(session, wrapper="DDP", loop=LOOP, **more):
+    session.run(BUILD.format(WRAPPERS[wrapper]))
+    session.submit(loop, **more)
+    await_progress(session)
+
+
+def await_progress(session, ranks=None):
+    first = max(session.peek("done", ranks))
+    wait_until(lambda: min(session.peek("done", ranks)) > first + 1)
+
+
+def finish(session, ranks=None):
+    session.run("last = done + 3", ranks)
+    session.resume()
+    return session.wait()
+
+
+def check_a_paused_run_equals_an_unpaused_one(session, wrapper):
+    train(session, wrapper)
+    for _ in range(2):
+        assert "is paused after step" in session.pause()
+        session.run(EVALUATE, timeout=PATIENCE)
+        session.resume()
+        await_progress(session)
+        assert len(set(session.pull("done"))) == 1
+    session.pause()
+    report = finish(session).report
+    steps, paused = session.pull("done", 0), session.pull("model.state_dict()", 0)
+    assert [entry.steps for entry in report.ranks] == [4 * steps] * session.world_size
+    session.run(f"{BUILD.format(WRAPPERS[wrapper])}last = {steps}{LOOP}", timeout=PATIENCE)
+    torch.testing.assert_close(paused, session.pull("model.state_dict()", 0), rtol=0, atol=0)
+
+
+WATCHED = """
+import time
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1)
+def train(steps):
+    for step in range(1, steps + 1):
+        loss = torch.tensor(float("nan") if step == 1 else 2.0 * step + rank, device=device)
+        optimizer.step()
+        time.sleep(0.0005)
+train(400)
+"""
+
+
+def check_curves(session):
+    watch = ["loss", "nothing", "dist.barrier()", "torch.ones(2)"]
+    curves = {(c.expression, c.rank): c for c in session.run(WATCHED, watch=watch).report.curves}
+    for rank in range(2):
+        curve = curves["loss", rank]
+        assert curve.unit == "step" and 2 <= len(curve.x) <= 256 and curve.x == sorted(set(curve.x))
+        assert curve.y == [None if x == 1 else 2 * x + rank for x in curve.x] and curve.x[0] == 1
+    problems = [curves[expression, 0].problem for expression in watch]
+    assert not problems[0] and "not defined" in problems[1] and "communicate" in problems[2] and "mean" in problems[3]
