@@ -1,4 +1,4 @@
-"""Checks the user's expressions in the notebook, where a mistake costs no rank anything."""
+"""Checks the user's expressions and options for a cell in the notebook, where a mistake costs no rank anything."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterable
 
 from nbdist._errors import OptionError
+from nbdist._protocol.observations import CODES
 
 _MOST_WATCHED = 16
 
@@ -23,3 +24,10 @@ def watched(expressions: str | Iterable[str]) -> tuple[str, ...]:
     if len(texts) > _MOST_WATCHED:
         raise OptionError(f"a cell can watch at most {_MOST_WATCHED} expressions, not {len(texts)}")
     return tuple(map(check_expression, texts))
+
+
+def ignored(codes: str | Iterable[str]) -> tuple[str, ...]:
+    words = ",".join([codes] if isinstance(codes, str) else map(str, codes)).replace(",", " ").split()
+    if unknown := [word for word in words if word not in CODES]:
+        raise OptionError(f"there is no warning {unknown[0]!r}. The codes are {', '.join(CODES)}")
+    return tuple(words)

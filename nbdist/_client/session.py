@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbdist._client import ipyparallel_client, joining, peeking, replay, transfer
 from nbdist._client.connection import Connection
-from nbdist._client.expressions import check_expression, watched
+from nbdist._client.expressions import check_expression, ignored, watched
 from nbdist._client.job import JobHandle
 from nbdist._client.recorder import CellResult, Recorder
 from nbdist._client.scripts import describe_script
@@ -91,12 +91,15 @@ class Session:
         timeout: float | None = None,
         save_every: int | None = None,
         watch: str | Iterable[str] = (),
+        check: bool = False,
+        ignore: str | Iterable[str] = (),
     ) -> CellResult:
         """Run code on the ranks. Raises a `DistributedError` if it fails, hangs or is interrupted.
 
         The values of the expressions in `watch` are sampled after optimizer steps, for the report's `curves`.
+        `check` ends the cell at the first NaN or divergence, and `ignore` names the warnings to leave out.
         """
-        return self.begin(rq.Code(code, "", save_every=save_every, watch=watched(watch)), ranks, timeout).result()
+        return self.begin(_cell(code, save_every, watch, check, ignore), ranks, timeout).result()
 
     def run_script(
         self, script: str | os.PathLike[str], *arguments: object, module: bool = False, timeout: float | None = None
@@ -111,9 +114,11 @@ class Session:
         timeout: float | None = None,
         save_every: int | None = None,
         watch: str | Iterable[str] = (),
+        check: bool = False,
+        ignore: str | Iterable[str] = (),
     ) -> None:
         """As `run`, but return at once. Follow with `wait` or `interrupt`."""
-        self.begin(rq.Code(code, "", save_every=save_every, watch=watched(watch)), ranks, timeout, background=True)
+        self.begin(_cell(code, save_every, watch, check, ignore), ranks, timeout, background=True)
 
     def wait(self) -> CellResult | None:
         """Wait for the background cells, or another client's, and raise the first error. None if there is none."""
@@ -397,6 +402,12 @@ class Session:
         self._connection.flush_output()
         self._job = job = self._connection.begin(request, listener, **more)
         return job
+
+
+def _cell(
+    source: str, save_every: int | None, watch: str | Iterable[str], check: bool, ignore: str | Iterable[str]
+) -> rq.Code:
+    return rq.Code(source, "", save_every=save_every, watch=watched(watch), check=check, ignore=ignored(ignore))
 
 
 def _namespace() -> dict[str, Any]:

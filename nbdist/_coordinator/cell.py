@@ -11,6 +11,7 @@ from nbdist._coordinator.job import Job
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.readiness import require_ready
 from nbdist._coordinator.running_cell import RunningCell, begin_cell
+from nbdist._coordinator.warning import with_warnings
 from nbdist._diagnosis import Finding, RankView, explain, judge
 from nbdist._errors import error_for
 from nbdist._protocol import requests as rq
@@ -47,6 +48,7 @@ async def watch_cell(pool: Pool, job: Job) -> Report:
     # A host can go while the verdict is formed, and its ranks then look idle. Or their peers' errors come first.
     if cell.lost_a_host and (report.is_fault or any(member.running for member in cell.members)):
         report = lost_host_report(pool)
+    report = with_warnings(pool, job, report, has_ended=True)
     if report.is_fault:
         raise error_for(report)
     return report
@@ -110,7 +112,8 @@ class _Watch:
             await self._attend_to_unsettled(finding, views, confirmed)
         else:
             await self._attend_to_gpus(finding, views, confirmed)
-            self._agreement.show(explain(_with_stopped(finding, views), views, cell.seconds))
+            report = explain(_with_stopped(finding, views), views, cell.seconds)
+            self._agreement.show(with_warnings(self._pool, cell.job, report, has_ended=False))
         return None
 
     async def _pause(self, seconds: float) -> None:

@@ -164,13 +164,19 @@ class Coordinator:
         job.finished = finished = dataclasses.replace(finished, undefined=job.undefined)
         job.work, self._idle_since = None, pool.now
         pool.jobs.remove(job)
+        for member in pool.members:
+            member.observed.pop(job.first_cell, None)
         pool.job = job if pool.job and pool.job.finished else pool.job
         outcome = finished.report.kind if finished.report else type(finished.error).__name__ if finished.error else "ok"
         pool.log(f"{job.began.title} ends: {outcome}")
         if job.began.is_cell and finished.error and finished.report:
             pool.last_failure = job.cell, finished.report
         self._announce()
-        if finished.error or job.kind in (clients.Start, clients.Restart, clients.Recover, clients.Save):
+        if (
+            finished.error
+            or job.warnings
+            or job.kind in (clients.Start, clients.Restart, clients.Recover, clients.Save)
+        ):
             pool.checkpoint()
         else:
             pool.checkpoint_job()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from nbdist._coordinator.loop import Loop
 from nbdist._protocol import clients
 from nbdist._protocol.listener import Listener, Output
-from nbdist._protocol.report import Report
+from nbdist._protocol.report import Report, TrainingWarning
 
 
 class Stopped(Exception):
@@ -57,6 +57,12 @@ class Job:
     work: object = None
     verdict: Report | None = None
     """On that cell, once a fault or a stop has decided it."""
+    first_cell: int = 0
+    """The number under which it began, before any pause."""
+    ignore: tuple[str, ...] = ()
+    warnings: list[TrainingWarning] = field(default_factory=list)
+    judged_at: float = 0.0
+    """When the ranks' observations were last searched for warnings."""
     undefined: tuple[str, ...] = ()
     answers: dict[str, str | None] = field(default_factory=dict)
     chunks_unconfirmed: int = 0

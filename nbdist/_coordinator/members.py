@@ -11,6 +11,7 @@ from nbdist._launch.placement import Share
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death, Frame, Snapshot
 from nbdist._protocol.launcher import LinkHealth, Loss, Node
+from nbdist._protocol.observations import Observed
 from nbdist._protocol.recovering import Sketch
 
 
@@ -82,6 +83,8 @@ class Member:
     """The cell in which it died, if any."""
     sketches: dict[str, list[tuple[int, Sketch | None]]] = field(default_factory=dict)
     """Of each variable, the last two, each with its cell."""
+    observed: dict[int, Observed] = field(default_factory=dict)
+    """By cell, for those that have not ended."""
 
     @property
     def rank(self) -> int:

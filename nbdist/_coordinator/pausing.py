@@ -90,6 +90,7 @@ class Agreement:
         if any(view.snapshot is None or (view.rank in held and not view.snapshot.is_pausing) for view in own):
             return False
         board = _paused_board(job.began.title, explain(Finding("running"), views, cell.seconds), own)
+        board = dataclasses.replace(board, warnings=list(job.warnings))
         job.paused = PausedCell(pool.now, board, {member.rank: member.identity for member in cell.running})
         pool.carried |= {(v.rank, op.channel, op.seq) for v in own if v.snapshot for op in v.snapshot.pending}
         for member in cell.running:

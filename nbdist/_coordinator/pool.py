@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from nbdist._coordinator.job import Job, Publisher
@@ -17,6 +17,7 @@ from nbdist._launch.placement import Placement
 from nbdist._protocol import hosts, launcher
 from nbdist._protocol.facts import Frame
 from nbdist._protocol.launcher import Loss
+from nbdist._protocol.observations import Observed
 from nbdist._protocol.recovering import Counter, Sketched
 from nbdist._protocol.report import Report
 from nbdist._protocol.requests import Code, Urgent
@@ -85,6 +86,7 @@ class Pool:
         self.surroundings = Merger(setup.folder)
         self.news: dict[str, str] = {}
         """By client: what another has done, to be told with its next job."""
+        self.warned: list[frozenset[Hashable]] = []
         self.last_event = self.last_saved_event = 0
         self._sources: dict[str, Code] = {}
 
@@ -156,6 +158,8 @@ class Pool:
                 for name, sketch in changed.items():
                     earlier = [entry for entry in member.sketches.get(name, ()) if entry[0] < cell]
                     member.sketches[name] = [*earlier[-1:], (cell, sketch)]
+            case Observed(_, cell):
+                member.observed[cell] = event
             case hosts.Exited(_, death):
                 self.log(f"rank {member.rank} {death.how}")
                 self._listener_of(member).rank_ended(member.rank)

@@ -71,6 +71,7 @@ async def run_job(pool: Pool, job: Job, request: clients.JobRequest) -> clients.
             await start_pool(pool, job)
         case clients.Run():
             job.timeout, job.fail_fast = request.timeout, request.fail_fast
+            job.ignore = request.work.ignore if isinstance(request.work, rq.Code) else ()
             job.is_standalone = isinstance(request.work, Script) and request.work.standalone is not None
             if isinstance(request.work, rq.Compare):
                 await sharing.hold_cells(pool, job, request.ranks)

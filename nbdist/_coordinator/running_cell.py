@@ -23,7 +23,7 @@ def begin_cell(pool: Pool, job: Job, work: object, ranks: Collection[int]) -> No
     job.work, job.ranks, job.verdict = work, frozenset(ranks), None
     pool.log(f"cell {job.cell} ({type(work).__name__}) begins on {name_ranks(ranks)}")
     if not isinstance(work, rq.Resume):
-        job.since = pool.now
+        job.since, job.first_cell = pool.now, job.cell
         job.listener.begin(sorted(job.ranks))
     mark_running(pool, job)
     pool.checkpoint_job()

@@ -26,7 +26,7 @@ def feature(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _failed[name] = f"{type(error).__name__}: {error}"
+        note_failure(name, error)
         for undo in reversed(undos):
             with contextlib.suppress(Exception):  # one that fails must not keep the other patches in place
                 undo()
@@ -39,6 +39,11 @@ def feature(name: str) -> Iterator[None]:
         undos.append(partial(_installed.remove, name))
     for undo in undos:
         on_rollback(undo)
+
+
+def note_failure(name: str, error: Exception) -> None:
+    """Also for a patch that fails while it runs, and must not harm the user's code."""
+    _failed[name] = f"{type(error).__name__}: {error}"
 
 
 def replace(owner: object, attribute: str, new: object) -> None:

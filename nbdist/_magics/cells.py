@@ -8,20 +8,18 @@ from argparse import Namespace
 from IPython.core.magic import cell_magic, line_magic, magics_class
 
 from nbdist._client import Session
-from nbdist._client.expressions import watched
 from nbdist._errors import OptionError
-from nbdist._magics import surroundings
+from nbdist._magics import observing, surroundings
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
 from nbdist._protocol.requests import Code
 
-WATCH = option("--watch", action="append", default=[], metavar="EXPR", help="plot this value by rank; may be repeated")
 _CELL_OPTIONS = (
     option("--show", metavar="RANKS", help="display the output of these ranks only; errors always show"),
     option("--timeout", type=float, metavar="SECONDS", help="stop the cell after this long; never by default"),
     option("--background", action="store_true", help="return at once; follow with %%dist_wait"),
     option("--save-every", type=int, metavar="STEPS", help="repeat the last %%dist_save after so many optimizer steps"),
-    WATCH,
+    *observing.OPTIONS,
 )
 
 
@@ -96,7 +94,7 @@ class CellMagics(MagicGroup):
         self.notebook.running_session().barrier()
 
     def _run(self, arguments: Namespace, cell: str) -> None:
-        notebook, watch = self.notebook, watched(arguments.watch)
+        notebook, observed = self.notebook, observing.fields(arguments, self.notebook.ignore)
         session = notebook.session_or_default()
         show = notebook.show if arguments.show is None else arguments.show
         timeout = notebook.timeout if arguments.timeout is None else arguments.timeout
@@ -104,7 +102,7 @@ class CellMagics(MagicGroup):
         shown = None if show is None else session.select(show)
         if arguments.show is None and shown and set(shown).isdisjoint(ranks):
             shown = None  # a default of `0` is not meant to silence `%%rank 1`
-        code = dataclasses.replace(self._code(cell, session), save_every=arguments.save_every, watch=watch)
+        code = dataclasses.replace(self._code(cell, session), save_every=arguments.save_every, **observed)
         job = session.begin(code, ranks, timeout, arguments.background, lambda: notebook.listener(shown))
         if not arguments.background:
             job.result()

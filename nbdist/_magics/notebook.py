@@ -44,6 +44,7 @@ class NBDist(Magics):
     ssh_config = _optional(Unicode, "Another configuration file for ssh.")
     timeout = _optional(Float, "Seconds after which a distributed cell is stopped.")
     show = _optional(Unicode, "The ranks whose output is displayed, such as '0'.")
+    ignore: List[str] = List(help="The codes of warnings that are not shown, such as 'same-data'.").tag(config=True)
     auto = Bool(False, help="While a pool runs, send plain cells to its ranks.").tag(config=True)
     widgets = Enum(("auto", "always", "never"), "auto", help="'never' gives updating HTML.").tag(config=True)
 

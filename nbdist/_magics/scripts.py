@@ -7,11 +7,9 @@ from argparse import Namespace
 
 from IPython.core.magic import line_magic, magics_class
 
-from nbdist._client.expressions import watched
 from nbdist._client.scripts import describe_script
 from nbdist._errors import OptionError
-from nbdist._magics import surroundings
-from nbdist._magics.cells import WATCH
+from nbdist._magics import observing, surroundings
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
 
@@ -24,7 +22,7 @@ class ScriptMagics(MagicGroup):
         option("--show", metavar="RANKS", help="display the output of these ranks only; errors always show"),
         option("--timeout", type=float, metavar="SECONDS", help="stop the script after this long; never by default"),
         option("--background", action="store_true", help="return at once; follow with %%dist_wait"),
-        WATCH,
+        *observing.OPTIONS,
         option("command", nargs="*", metavar="SCRIPT ARGS", help="all that follows the script is passed to it"),
         with_command=True,
     )
@@ -41,7 +39,7 @@ class ScriptMagics(MagicGroup):
         notebook, (target, *words) = self.notebook, arguments.command
         options = notebook.session.options if notebook.session else notebook.options()
         script = describe_script(target, words, arguments.module, options)  # a typo must not start a pool
-        script = dataclasses.replace(script, watch=watched(arguments.watch))
+        script = dataclasses.replace(script, **observing.fields(arguments, notebook.ignore))
         session = notebook.session_or_default()
         show = notebook.show if arguments.show is None else arguments.show
         shown = None if show is None else session.select(show)

@@ -85,6 +85,15 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class TrainingWarning:
+    """A mistake that raises nothing. Its text begins with the finding, and has paragraphs for evidence and fix."""
+
+    code: str
+    ranks: list[int]
+    text: str
+
+
+@dataclass(frozen=True)
 class Report:
     """What happened to a cell: the finding, the evidence, the fix, and the state of the pool."""
 
@@ -104,6 +113,7 @@ class Report:
     """The commands that the report advises, ready to run in order."""
     curves: list[Curve] = field(default_factory=list)
     """Those of `--watch`, one for each expression and rank."""
+    warnings: list[TrainingWarning] = field(default_factory=list)
 
     @property
     def is_fault(self) -> bool:
@@ -138,6 +148,7 @@ _NESTED: dict[tuple[type, str], type] = {
     (Report, "ranks"): RankState,
     (Report, "rows"): Row,
     (Report, "causes"): Cause,
+    (Report, "warnings"): TrainingWarning,
     (Report, "curves"): Curve,
     (Row, "site"): Frame,
     (Row, "stack"): Frame,

@@ -65,6 +65,9 @@ class Code:
     save: SaveOrder | None = None
     """What to save so often, which the session fills in."""
     watch: tuple[str, ...] = ()
+    check: bool = False
+    ignore: tuple[str, ...] = ()
+    """The codes of warnings."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import dataclasses
 import io
+import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,9 @@ import torch.distributed as dist
 
 from nbdist._guard import internals
 from nbdist._guard.backends.nccl import graphs
+from nbdist._guard.checks.checker import Checker
 from nbdist._guard.guard import Guard
+from nbdist._guard.models.finder import Found
 from nbdist._guard.models.trainings import Trainings
 from nbdist._guard.recovery import Recovery
 from nbdist._protocol import recovering, saves
@@ -64,6 +67,8 @@ class Service:
         self._guard = Guard(plan, start.services, scratch)
         self._trainings = Trainings(self._namespace)
         self._recovery = Recovery(self._guard, self._namespace, self._trainings)
+        self._checker = Checker(self._guard, self._trainings.steps, self._search, uplink.send)
+        self._checker.install()
         self._rendezvous = Rendezvous(self._guard, uplink)
         self._rendezvous.install()
         self._cells = Cells(self._guard, uplink, self._namespace, self._trainings.steps)
@@ -171,11 +176,17 @@ class Service:
             internals.world().group_count = group_count  # torch has counted a group that was refused
             self._send_sketches(source, failed=False)
 
-    def _set_aside(self, frame: FrameType) -> contextlib.AbstractContextManager[None]:
+    def _search(self) -> Iterator[Found]:
+        yield Found(self._namespace)
+        yield Found(scope_of(sys._getframe(), self._namespace))
+
+    @contextlib.contextmanager
+    def _set_aside(self, frame: FrameType) -> Iterator[None]:
         self._trainings.begin_step_anew()
         self._send_sketches(None, failed=False)
         bound = {**self._bound, "get_ipython": self._kernel.shell.get_ipython}
-        return set_aside(frame, self._namespace, bound, self._device, self._uplink.notice)
+        with self._checker.set_aside(), set_aside(frame, self._namespace, bound, self._device, self._uplink.notice):
+            yield
 
     def _evaluate(self, expression: str) -> Any:
         """During a pause it sees the paused functions' variables first."""
@@ -184,6 +195,8 @@ class Service:
 
     async def _work(self, request: rq.RunCell) -> object:
         self._recovery.begin_cell()
+        if isinstance(request.work, rq.Code):
+            self._checker.begin_cell(request.cell)
         match request.work:
             case Script() as script:
                 self._run_script(script)
@@ -223,6 +236,7 @@ class Service:
         debugger.stop_tracing()
         self._guard.after_cell()
         self._rendezvous.after_cell()
+        self._checker.end_cell(failed)
         work = request.work
         if not (isinstance(work, Script) and work.standalone and not work.standalone.is_kept):
             source = work.source if isinstance(work, rq.Code) else ""

@@ -9,7 +9,7 @@ import functools
 import time
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from nbdist._guard.models.steps import run_eagerly
 _stale: list[tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor], int]] = []
 backward = types.SimpleNamespace(has_run=False, began=0.0)
 """Whether the latest cell has run a backward pass, and when the last one began."""
+on_backward: list[Callable[[], None]] = []
 
 
 def install() -> None:
@@ -31,6 +32,8 @@ def install() -> None:
             if named.get("accumulate_grad"):
                 backward.has_run, backward.began = True, time.monotonic()
                 _drop()
+                for observe in on_backward:
+                    observe()
             return original(*arguments, **named)
 
         patches.replace(torch.autograd, "_engine_run_backward", run_eagerly(run_backward))

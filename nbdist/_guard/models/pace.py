@@ -31,15 +31,16 @@ class Pace:
     @property
     def is_steady(self) -> bool:
         """The next step is not overdue. After the first, nothing tells when that is."""
-        rate, waited = self._rate(), time.monotonic() - self._latest[0]
+        rate, waited = self.rate, time.monotonic() - self._latest[0]
         return waited < max(_LEAST_SECONDS_OF_A_BREAK, _STEPS_OF_A_BREAK / rate if rate else 0)
 
     @property
     def steps_per_second(self) -> float | None:
         """Zero while it takes a break, as for an evaluation or in a stall."""
-        rate = self._rate()
+        rate = self.rate
         return rate and (float(f"{rate:.3g}") if self.is_steady else 0.0)
 
-    def _rate(self) -> float | None:
+    @property
+    def rate(self) -> float | None:
         (ended, last), (began, first) = self._latest, self._marks[0] if self._marks else self._latest
         return (last - first) / (ended - began) if ended > began else None

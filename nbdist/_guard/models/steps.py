@@ -73,6 +73,8 @@ class Steps:
         """This is called with the object that has stepped. A stop waits for it as for the step itself."""
         self.on_update: Callable[[int], None] | None = None
         """This is called with `total`, after an optimizer's step."""
+        self.before_update: list[Callable[[Any], None]] = []
+        """These are called with an optimizer that has its gradients, and has changed nothing yet."""
         self.pace = Pace()
         self._histories: dict[int, History] = {}
         self._calls = _Call()
@@ -202,6 +204,8 @@ class Steps:
             # This comes before the limits are read, so that `hold` either sees it or stops the step.
             self._in_step = True
             self._wait_while(site, lambda limits: self._begun[site] >= limits.get(site, 0))
+            for check in self.before_update if is_optimizer else ():
+                check(calls[-1][0])
             self._begun[site] += 1
         calls[-1][1] = self.history(calls[-1][0]).cut_short = True
 

@@ -56,6 +56,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--keep", metavar="NAME", help="a job that fails stays under this name, for %%dist_attach")
     parser.add_argument("--report", metavar="FILE", help="write how the job ended, as .json or .html")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="stop the job after this long")
+    parser.add_argument("--check", action="store_true", help="end at the first NaN or divergence, and name its origin")
+    parser.add_argument("--ignore", action="append", default=[], metavar="CODE", help="leave out this warning")
     torchrun = parser.add_argument_group("as for torchrun, also with underscores and as PET_ variables")
 
     def add(name: str, *short: str, default: Any = None, help: str = argparse.SUPPRESS, **settings: Any) -> None:

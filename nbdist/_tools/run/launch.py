@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbdist._client import places
+from nbdist._client.expressions import ignored
 from nbdist._client.scripts import describe_script
 from nbdist._errors import OptionError
 from nbdist._launch.options import Options, ScriptLayout, check_seconds
@@ -59,9 +60,10 @@ def read_launch(given: Namespace) -> Launch:
         "TORCHELASTIC_SIGNALS_TO_HANDLE": given.signals_to_handle,
     }
     grace = _shutdown_timeout(given.shutdown_timeout)
+    script = describe_script(given.script, given.arguments, given.module, options)
     return Launch(
         options,
-        describe_script(given.script, given.arguments, given.module, options),
+        dataclasses.replace(script, check=given.check, ignore=ignored(given.ignore)),
         environment,
         read_log_settings(given, run_id),
         check_report_file(given.report),

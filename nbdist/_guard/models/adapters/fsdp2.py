@@ -49,7 +49,7 @@ class Fsdp2(Adapter):
 
 def shards_of_gathered() -> dict[int, Any]:
     """Map the id of each gathered parameter to its shard. The root module stays gathered after an evaluation."""
-    managed = (each for state in _states() for group in _groups(state) for each in group.fsdp_params)
+    managed = (each for state in _states() for group in groups_of(state) for each in group.fsdp_params)
     return {id(each._unsharded_param): each.sharded_param for each in managed if hasattr(each, "_unsharded_param")}
 
 
@@ -74,7 +74,7 @@ def _reset_all() -> None:
             clear(state._comm_ctx, "all_gather_state")
             clear(state._comm_ctx, "reduce_scatter_state", "reduce_scatter_states")
             clear(state._comm_ctx, "post_forward_order", "_last_post_reduce_events")
-        for group in _groups(state):
+        for group in groups_of(state):
             for name in _GROUP_STATE:
                 clear(group, name)
             group._training_state = idle
@@ -98,5 +98,5 @@ def _states() -> list[Any]:
     return [state for reference in list(references) if isinstance(state := reference(), fsdp.FSDPState)]
 
 
-def _groups(state: Any) -> list[Any]:
+def groups_of(state: Any) -> list[Any]:
     return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]))

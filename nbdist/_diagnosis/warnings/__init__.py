@@ -1,0 +1,18 @@
+"""Observations in, warnings out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from nbdist._diagnosis.warnings import data, drift, own
+from nbdist._diagnosis.warnings.base import Suspicion
+from nbdist._protocol.observations import Fact
+
+__all__ = ["Suspicion", "suspicions"]
+
+
+def suspicions(facts: Mapping[int, Sequence[Fact]], label: str, seconds: float, has_ended: bool) -> Iterator[Suspicion]:
+    """`facts` are by rank. `label` is the cell's, which has run for `seconds`."""
+    yield from own.of_single_ranks(facts, label)
+    yield from drift.of_replicas(facts, label, seconds, has_ended)
+    yield from data.of_inputs(facts, has_ended)

@@ -1,0 +1,107 @@
+"""Finds data-parallel ranks that train on the same data."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+
+from nbdist._diagnosis.warnings.base import Suspicion, among_peers, suspicion
+from nbdist._protocol.observations import Fact, Inputs, Loader
+from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.training import quoted
+
+_BATCHES_DURING_A_CELL = 4
+_FEWEST_COMMON_ROWS = 4
+_LEAST_SHARE_IN_COMMON = 0.1
+_LEAST_SHARE_DISTINCT = 0.98
+_USE_A_SAMPLER = (
+    "Give the DataLoader `sampler=DistributedSampler(dataset)` in place of `shuffle`, and call its set_epoch."
+)
+
+Finding = tuple[str, Sequence[int], str, str]
+"""The cause's key, the ranks, what they do, and the evidence with the fix."""
+
+
+def of_inputs(facts: Mapping[int, Sequence[Fact]], has_ended: bool) -> Iterator[Suspicion]:
+    by_peers: dict[tuple[int, ...], list[dict[int, Inputs]]] = collections.defaultdict(list)
+    for inputs in among_peers(facts, Inputs):
+        by_peers[tuple(inputs)].append(inputs)
+    for models in by_peers.values():
+        findings = [_finding(inputs, has_ended) for inputs in models]
+        # A generator may get the same noise everywhere, while its discriminator sees other data on each rank.
+        if all(findings) and findings[0]:
+            key, ranks, what, explanation = findings[0]
+            subjects = {rank: models[0][rank].subject for rank in ranks}
+            title = f"{name_ranks(ranks)} train {quoted(subjects[ranks[0]].name)} on {what}."
+            yield suspicion("same-data", key, subjects, title, explanation)
+
+
+def _finding(inputs: Mapping[int, Inputs], has_ended: bool) -> Finding | None:
+    count = min(len(each.batches) for each in inputs.values())
+    if count < (2 if has_ended else _BATCHES_DURING_A_CELL):
+        return None
+    loaders = {rank: each.loader for rank, each in inputs.items() if each.loader}
+    loaders = loaders if len(loaders) == len(inputs) else {}
+    return _same_batches(inputs, loaders, count) or _by_samplers(loaders) or _common_rows(inputs, loaders)
+
+
+def _same_batches(inputs: Mapping[int, Inputs], loaders: Mapping[int, Loader], count: int) -> Finding | None:
+    alike = collections.defaultdict(list)
+    for rank, each in inputs.items():
+        alike[each.batches[:count]].append(rank)
+    batches, ranks = max(alike.items(), key=lambda entry: len(entry[1]))
+    loader = loaders.get(ranks[0])
+    # One batch over and over is a benchmark or a test. Some of the ranks may split each sequence among themselves.
+    is_meant = len(ranks) < len(inputs) and not (loader and loader.shares == len(inputs))
+    if len(ranks) < 2 or is_meant or len({row for batch in batches for row in batch}) <= len(batches[0]):
+        return None
+    evidence = f"Their first {count} batches are equal, so the work of one rank is only repeated."
+    if loader is None:
+        fix = "Give each rank its own share, as with a DistributedSampler, or its own seed for random data."
+    elif loader.shares:
+        fix = (
+            f"Their DistributedSamplers all take share {loader.share} of {loader.shares}. Give each the data-parallel "
+        )
+        fix += "size and rank as `num_replicas` and `rank`."
+    elif loader.length is None:
+        fix = "An iterable dataset takes no DistributedSampler: it must yield only this rank's share."
+    else:
+        fix = f"The loader's {loader.sampler} knows nothing of the ranks. {_USE_A_SAMPLER}"
+    return "same", ranks, "the same batches", f"{evidence} {fix}"
+
+
+def _by_samplers(loaders: Mapping[int, Loader]) -> Finding | None:
+    if len({(each.length, each.shares, each.contents) for each in loaders.values()}) != 1:
+        return None
+    first, ranks = next(iter(loaders.values())), list(loaders)
+    seeds = {each.seed for each in loaders.values()}
+    if first.shares > 1 and len(seeds) > 1 and len({each.share for each in loaders.values()}) == len(ranks):
+        text = "Their DistributedSamplers shuffle differently, so some samples come twice in an epoch and others never."
+        return "seeds", ranks, "overlapping shards", f"{text} Give them the same `seed`, and the same epoch."
+    is_shuffled_apart = len({each.first_indices for each in loaders.values()}) == len(ranks)
+    if first.contents and is_shuffled_apart and all(each.takes_all for each in loaders.values()):
+        text = f"Each goes through all {first.length:,} samples of the same dataset, in an order of its own."
+        return "whole", ranks, "overlapping data", f"{text} {_USE_A_SAMPLER}"
+    return None
+
+
+def _common_rows(inputs: Mapping[int, Inputs], loaders: Mapping[int, Loader]) -> Finding | None:
+    """Within one pass of the loaders, and only where no rank's own rows repeat. A DistributedSampler pads a little."""
+    if not loaders or any(each.may_repeat for each in loaders.values()):
+        return None
+    seen: dict[int, int] = {}
+    ranks, common, fewest = set[int](), set[int](), 0
+    for rank, each in inputs.items():
+        rows = [row for batch in each.batches[: each.in_first_pass] for row in batch]
+        if len(set(rows)) < _LEAST_SHARE_DISTINCT * len(rows):
+            return None
+        fewest = min(fewest or len(rows), len(rows))
+        for row in rows:
+            if seen.setdefault(row, rank) != rank:
+                ranks |= {rank, seen[row]}
+                common.add(row)
+    has_twins = len({each.batches[:1] for each in inputs.values()}) < len(inputs)
+    if has_twins or len(common) < max(_FEWEST_COMMON_ROWS, len(inputs), _LEAST_SHARE_IN_COMMON * fewest):
+        return None
+    text = f"Of the first {len(seen):,} different rows in an epoch, {len(common):,} came to more than one rank."
+    return "overlap", sorted(ranks), "overlapping shards", f"{text} Split the data once, as a DistributedSampler does."

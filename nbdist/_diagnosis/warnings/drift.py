@@ -1,0 +1,172 @@
+"""Finds replicas that have drifted apart, and the cause that the evidence supports."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from nbdist._diagnosis.warnings.base import Suspicion, among_peers, some_of, suspicion
+from nbdist._protocol.observations import VALUES_OF_A_PARAMETER, Fact, Replica, Sample
+from nbdist._protocol.ranks import name_ranks, span
+from nbdist._protocol.training import quoted
+
+# Ranks may round differently: with other hardware, or where each computes a replicated gradient for itself.
+_TOLERANCE = 1e-3
+_TOLERANCE_WITH_A_CAUSE = 1e-6
+_SECONDS_FOR_LOCAL_SGD_TO_AVERAGE = 40.0
+_MOST_GROUPS = 6
+
+Samples = Mapping[int, Sample]
+
+
+class Cause(NamedTuple):
+    key: str
+    text: str
+    may_be_local_sgd: bool = False
+
+
+def of_replicas(
+    facts: Mapping[int, Sequence[Fact]], label: str, seconds: float, has_ended: bool
+) -> Iterator[Suspicion]:
+    for replicas in among_peers(facts, Replica):
+        first, history = next(iter(replicas.values())), _common_samples(replicas)
+        if not history or any(each.handling and each.handling.is_averaged for each in replicas.values()):
+            continue
+        subjects = {rank: each.subject for rank, each in replicas.items()}
+        if not first.parameters:
+            if cause := _of_rates(history[-2:] if len(history) > 1 else []):
+                title = f"the ranks train their parts of {quoted(first.subject.name)} differently."
+                yield suspicion("diverged", cause.key, subjects, title, cause.text)
+            continue
+        # The user may be about to mend it, as with a broadcast after a load.
+        latest = history[-1:] if has_ended else history[-2:] * (len(history) > 1)
+        tolerance = _TOLERANCE_WITH_A_CAUSE if _cause(replicas, first.parameters, history) else _TOLERANCE
+        if not (latest and all(_gaps(first.parameters, each, tolerance) for each in latest)):
+            continue
+        gaps = _gaps(first.parameters, history[-1], tolerance)
+        cause = _cause(replicas, list(gaps), history) or _possibilities(first, history, tolerance)
+        if has_ended or not cause.may_be_local_sgd or seconds > _SECONDS_FOR_LOCAL_SGD_TO_AVERAGE:
+            title = f"the replicas of {quoted(first.subject.name)} have drifted apart."
+            evidence = _evidence(first.parameters, gaps, history, label, tolerance)
+            yield suspicion("diverged", cause.key, subjects, title, evidence, cause.text)
+
+
+def _common_samples(replicas: Mapping[int, Replica]) -> list[Samples]:
+    by_step: dict[int | None, dict[int, Sample]] = collections.defaultdict(dict)
+    for rank, replica in replicas.items():
+        for sample in replica.samples:
+            by_step[sample.step][rank] = sample
+    return [samples for samples in by_step.values() if len(samples) == len(replicas)]
+
+
+def _gaps(names: Sequence[str], samples: Samples, tolerance: float) -> dict[str, float]:
+    """The parameters that differ, each with the largest difference in its sampled values. NaN does not count."""
+    distinct, gaps = list({(each.norms, each.values): each for each in samples.values()}.values()), {}
+    for index, name in enumerate(names if len(distinct) > 1 else ()):
+        norms = [each.norms[index] for each in distinct]
+        columns = list(zip(*(_values(each, index) for each in distinct), strict=True))
+        gap = max(max(column) - min(column) for column in columns)
+        scale = max(abs(value) for column in columns for value in column)
+        if gap > tolerance * scale or max(norms) - min(norms) > tolerance * max(norms):
+            gaps[name] = gap
+    return gaps
+
+
+def _values(sample: Sample, index: int) -> tuple[float, ...]:
+    return sample.values[index * VALUES_OF_A_PARAMETER : (index + 1) * VALUES_OF_A_PARAMETER]
+
+
+def _evidence(
+    names: Sequence[str], gaps: Mapping[str, float], history: Sequence[Samples], label: str, tolerance: float
+) -> str:
+    alike = collections.defaultdict(list)
+    for rank, sample in history[-1].items():
+        alike[sample.norms, sample.values].append(rank)
+    groups = " | ".join([span(ranks) for ranks in alike.values()][:_MOST_GROUPS] + ["…"] * (len(alike) > _MOST_GROUPS))
+    step = next(next(iter(each.values())).step for each in history if _gaps(names, each, tolerance))
+    when = (
+        f"at the end of {label}"
+        if step is None
+        else f"before step 1 of {label}"
+        if step == 1
+        else f"after step {step - 1} of {label}"
+    )
+    size = f"by {max(gaps.values()):.2g} in sampled values" if max(gaps.values()) else "in their norms"
+    lines = [f"  {some_of(list(gaps))}   differ {size}   ranks {groups}   seen {when}"]
+    if equal := [name for name in names if name not in gaps]:
+        lines.append(f"  {some_of(equal)}   look equal")
+    return "\n".join(lines)
+
+
+def _cause(replicas: Mapping[int, Replica], differing: Sequence[str], history: Sequence[Samples]) -> Cause | None:
+    handlings = {rank: each.handling for rank, each in replicas.items() if each.handling}
+    first = next(iter(replicas.values()))
+    name, anyone = first.subject.name, next(iter(handlings.values()), None)
+    wrapped = "DDP wrapped the model" + (f" ({anyone.wrapped_at})" if anyone and anyone.wrapped_at else "")
+    again = "Wrapping copies the first rank's weights to the others."
+    if any(set(each.unfrozen).intersection(differing) for each in handlings.values()):
+        text = f"These parameters were frozen when {wrapped}, so their gradients are never averaged."
+        return Cause("unfrozen", f"{text} Wrap its `.module` again after unfreezing. {again}")
+    if any(set(each.added).intersection(differing) for each in handlings.values()):
+        text = f"These parameters were added after {wrapped}, so they were never copied, nor their gradients averaged."
+        return Cause("added", f"{text} Wrap its `.module` again, and make the optimizer again. {again}")
+    mend = "%dist_recover makes the replicas equal again."
+    loaders = [rank for rank, each in handlings.items() if each.loaded_at]
+    if loaders and _gaps(first.parameters, history[0], _TOLERANCE_WITH_A_CAUSE) and _step_of(history[0]) == 1:
+        where = f"{name_ranks(loaders)} ({handlings[loaders[0]].loaded_at})"
+        text = f"Weights were loaded on {where} after {wrapped}, and DDP copies them only when it wraps."
+        return Cause("loaded", f"{text} Load the same ones on every rank, or load before wrapping.")
+    if count := max((each.bypassed_steps for each in handlings.values()), default=0):
+        text = f"In {_steps(count)} no forward pass went through DDP, so the gradients were not averaged."
+        fix = f"Call `{name}(…)` itself, and not `{name}.module(…)`, one of its parts or another method."
+        return Cause("bypassed", f"{text} {fix} {mend}", may_be_local_sgd=True)
+    if count := max((each.unsynced_steps for each in handlings.values()), default=0):
+        text = f"In {_steps(count)} the last forward pass ran under no_sync(), so the gradients were not averaged."
+        fix = "Run the last forward and backward pass before each step outside it, also at an epoch's end."
+        return Cause("unsynced", f"{text} {fix} {mend}", may_be_local_sgd=True)
+    if cause := _of_rates(history):
+        return cause._replace(text=f"{cause.text} {mend}")
+    counts = {rank: each.steps for rank, each in replicas.items()}
+    if _step_of(history[-1]) is None and len(set(counts.values())) > 1:
+        text = f"The optimizer took a different number of steps: {_by_value(counts)}."
+        return Cause("steps", f"{text} Every rank must take or skip the same ones. {mend}")
+    return None
+
+
+def _of_rates(history: Sequence[Samples]) -> Cause | None:
+    for samples in reversed(history):
+        rates = {rank: ", ".join(f"{rate:.6g}" for rate in sample.rates[:4]) for rank, sample in samples.items()}
+        if len(set(rates.values())) > 1 and len({len(sample.rates) for sample in samples.values()}) == 1:
+            text = f"The learning rates differ: {_by_value(rates)}. Every rank must step the scheduler, and with the"
+            return Cause("rates", f"{text} same value: all_reduce a metric before it goes to ReduceLROnPlateau.")
+    return None
+
+
+def _possibilities(replica: Replica, history: Sequence[Samples], tolerance: float) -> Cause:
+    if replica.handling is None:
+        text = "They are replicated DTensors, and nothing keeps those equal: one that a rank changes, or makes from"
+        return Cause("edited", f"{text} a local tensor of its own, stays different. Change it alike on every rank.")
+    if _step_of(history[0]) == 1 and _gaps(replica.parameters, history[0], tolerance):
+        text = "They differed before this cell's first step. DDP copies weights only when it wraps, so a later change"
+        return Cause("earlier", f"{text} on some ranks stays. %dist_recover makes the replicas equal again.")
+    return Cause(
+        "unknown",
+        "nbdist did not see why. A rank may change its weights or gradients after the backward pass, have an optimizer "
+        "with other settings or state, or use a parameter outside the model's forward pass.",
+    )
+
+
+def _step_of(samples: Samples) -> int | None:
+    return next(iter(samples.values())).step
+
+
+def _steps(count: int) -> str:
+    return "one step" if count == 1 else f"{count} steps"
+
+
+def _by_value(values: Mapping[int, object]) -> str:
+    alike = collections.defaultdict(list)
+    for rank, value in values.items():
+        alike[value].append(rank)
+    return "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in list(alike.items())[:_MOST_GROUPS])

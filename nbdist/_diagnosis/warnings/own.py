@@ -1,0 +1,60 @@
+"""Warnings for which one rank's observations are enough."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+
+from nbdist._diagnosis.warnings.base import Suspicion, some_of, suspicion
+from nbdist._protocol.observations import Fact, NotFinite, RepeatedOrder, StaleOptimizer, WrappedTwice
+from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.training import quoted
+
+
+def of_single_ranks(facts: Mapping[int, Sequence[Fact]], label: str) -> Iterator[Suspicion]:
+    alike: dict[tuple[type, str], dict[int, Fact]] = collections.defaultdict(dict)
+    for rank in sorted(facts):
+        for fact in facts[rank]:
+            alike[type(fact), fact.subject.name][rank] = fact
+    for by_rank in alike.values():
+        first, ranks = next(iter(by_rank.values())), list(by_rank)
+        if found := _word(first, ranks, label):
+            code, *paragraphs = found
+            yield suspicion(code, "", {rank: fact.subject for rank, fact in by_rank.items()}, *paragraphs)
+
+
+def _word(fact: Fact, ranks: Sequence[int], label: str) -> tuple[str, ...]:
+    name = quoted(fact.subject.name)
+    match fact:
+        case RepeatedOrder(_, epoch):
+            return (
+                "same-order",
+                f"{name} gives every epoch the same order, and each rank the same share.",
+                f"Its DistributedSampler shuffles by its epoch, which was {epoch} in two passes of training. "
+                "Call the sampler's set_epoch(epoch) before each.",
+            )
+        case StaleOptimizer(_, model, untrained, is_whole, is_sharded):
+            what = "it is" if is_whole else "a part of it is"
+            why = "Sharding has replaced them" if is_sharded else "They were replaced, or the model was built again,"
+            return (
+                "stale-optimizer",
+                f"{name} steps parameters that {quoted(model)} no longer uses, so {what} not being trained.",
+                f"  {some_of(untrained)}   get gradients, but no update",
+                f"{why} after the optimizer was made. Make {name} and any scheduler again, from the present model.",
+            )
+        case WrappedTwice(_, wrapper, place):
+            return (
+                "wrapped-twice",
+                f"{name} is wrapped in {wrapper} twice{f' ({place})' * bool(place)}.",
+                "Its `.module` is now a wrapper too, which changes the keys of what you save. That happens when a "
+                "cell such as `model = DDP(model)` runs again. Build the model anew and wrap it once, in one cell.",
+            )
+        case NotFinite(_, parameters, step):
+            when = f"at the end of {label}" if step is None else f"before step {step} of {label}"
+            return (
+                "nan",
+                f"the weights of {name} hold NaN or inf on {name_ranks(ranks)}.",
+                f"  {some_of(parameters)}   first seen {when}",
+                "To find where it begins, build or load the model again, and train it with --check.",
+            )
+    return ()

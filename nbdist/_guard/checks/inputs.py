@@ -1,0 +1,73 @@
+"""Fingerprints the rows of the first batches that a data-parallel model is trained on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+from nbdist._guard.checks import loaders
+from nbdist._guard.checks.readback import Readback
+from nbdist._guard.models.tensors import digest
+from nbdist._protocol.observations import Inputs, Loader, Subject
+
+_MOST_BATCHES = 64
+_MOST_ROWS = 64
+_MOST_TENSORS = 8
+_VALUES_OF_A_ROW = 8
+
+
+class InputTrack:
+    def __init__(self, key: str, subject: Subject, peers: tuple[int, ...]) -> None:
+        self.count = 0
+        self.is_open = len(peers) > 1
+        self.pending: list[tuple[Readback, int]] = []
+        self._identity = key, subject, peers
+        self._batches: list[tuple[int, ...]] = []
+        self._first_pass: loaders.Pass | None = None
+        self._loader: Loader | None = None
+        self._in_first_pass = 0
+
+    def add(self, arguments: object, source: loaders.Pass | None) -> None:
+        leaves = _pytree.tree_leaves(arguments)
+        tensors = [leaf.detach() for leaf in leaves if _is_plain(leaf)]
+        others = [leaf for leaf in leaves if leaf is None or isinstance(leaf, (bool, int, float, str))]
+        # What is out of sight may be all that differs between the ranks.
+        if not 0 < len(tensors) <= _MOST_TENSORS or len(tensors) + len(others) < len(leaves):
+            self.is_open = False
+            return
+        rows = len(tensors[0]) if tensors[0].ndim else 1
+        if not self.count and source and getattr(source.loader(), "batch_size", None) in (rows, None):
+            self._first_pass, self._loader = source, loaders.describe(source)
+        self.count += 1
+        self._in_first_pass += source is not None and source is self._first_pass
+        self.is_open = self.count < _MOST_BATCHES
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
+        columns = [_columns(tensor, rows).to(device, non_blocking=True) for tensor in tensors]
+        self.pending.append((Readback(torch.cat(columns, 1)), int(digest(others)[:12], 16)))
+
+    def collect(self) -> bool:
+        """Take in what has arrived, and return whether anything has."""
+        before = len(self._batches)
+        while self.pending and self.pending[0][0].is_ready:
+            readback, others = self.pending.pop(0)
+            self._batches.append(tuple(hash((others, *row)) for row in readback.values()))
+        return len(self._batches) > before
+
+    def facts(self) -> Iterator[Inputs]:
+        yield Inputs(*self._identity, tuple(self._batches), self._loader, self._in_first_pass)
+
+
+def _is_plain(value: Any) -> bool:
+    is_dense = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+    return is_dense and value.numel() > 0 and not (value.is_complex() or value.is_meta)
+
+
+def _columns(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+    """A few values of each row, and its sum."""
+    is_by_row = tensor.ndim > 0 and len(tensor) == rows
+    table = tensor[:_MOST_ROWS].unsqueeze(-1).flatten(1) if is_by_row else tensor.reshape(1, -1)
+    values = table[:, :: -(-table.shape[1] // _VALUES_OF_A_ROW)].float()
+    return torch.cat([values, table.sum(1, keepdim=True, dtype=torch.float32)], 1).expand(min(rows, _MOST_ROWS), -1)

@@ -1,0 +1,134 @@
+"""What a rank has observed of its training: the evidence for warnings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbdist._protocol.hosts import RankEvent
+
+CODES = ("diverged", "same-data", "same-order", "stale-optimizer", "crossed", "wrapped-twice", "nan")
+VALUES_OF_A_PARAMETER = 4
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, an optimizer or a loader."""
+
+    name: str
+    serial: int
+    """Tells it from another of the same name on its rank."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    step: int | None
+    """It was taken just before this step of the cell, or with None at the cell's end."""
+    norms: tuple[float, ...]
+    values: tuple[float, ...]
+    """A few of each parameter, one parameter after the other."""
+    rates: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Handling:
+    """What the user has done with a DDP model that bears on its replicas."""
+
+    wrapped_at: str = ""
+    unfrozen: tuple[str, ...] = ()
+    added: tuple[str, ...] = ()
+    loaded_at: str = ""
+    bypassed_steps: int = 0
+    unsynced_steps: int = 0
+    is_averaged: bool = False
+    """The user's own collectives bring the replicas together now and then, as in local SGD."""
+
+
+@dataclass(frozen=True)
+class Replica:
+    """Parameters that should be equal on `peers`. Without any, only the learning rates should be."""
+
+    key: str
+    """The same on all of them."""
+    subject: Subject
+    peers: tuple[int, ...]
+    parameters: tuple[str, ...]
+    steps: int
+    samples: tuple[Sample, ...]
+    handling: Handling | None = None
+    """None for DTensors."""
+
+
+@dataclass(frozen=True)
+class Loader:
+    """A DataLoader, in its first pass through the data."""
+
+    sampler: str
+    length: int | None
+    """Of its dataset, or None if that is iterable."""
+    contents: str
+    """A fingerprint of its dataset, or empty if the data is out of sight."""
+    first_indices: str
+    takes_all: bool
+    """Its sampler goes through the whole dataset, once."""
+    may_repeat: bool
+    shares: int = 0
+    """The `num_replicas` of a DistributedSampler."""
+    share: int = 0
+    seed: int | None = None
+    """With the epoch added, if that sampler shuffles."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The first batches that a data-parallel model was trained on."""
+
+    key: str
+    subject: Subject
+    peers: tuple[int, ...]
+    batches: tuple[tuple[int, ...], ...]
+    """A hash of each row."""
+    loader: Loader | None
+    in_first_pass: int
+    """How many of the batches came from the loader's first pass."""
+
+
+@dataclass(frozen=True)
+class RepeatedOrder:
+    subject: Subject
+    epoch: int
+
+
+@dataclass(frozen=True)
+class StaleOptimizer:
+    subject: Subject
+    model: str
+    untrained: tuple[str, ...]
+    """The model's parameters that get gradients, and no update."""
+    is_whole: bool
+    is_sharded: bool
+
+
+@dataclass(frozen=True)
+class WrappedTwice:
+    subject: Subject
+    wrapper: str
+    place: str
+
+
+@dataclass(frozen=True)
+class NotFinite:
+    subject: Subject
+    parameters: tuple[str, ...]
+    step: int | None
+
+
+Fact = Replica | Inputs | RepeatedOrder | StaleOptimizer | WrappedTwice | NotFinite
+
+
+@dataclass(frozen=True)
+class Observed(RankEvent):
+    """All that the rank has observed in a cell so far."""
+
+    cell: int
+    """The number under which it began."""
+    facts: tuple[Fact, ...]
