@@ -22,3 +22,7 @@ def test_a_warning_shows_once_for_an_object_and_can_be_ignored(warm_pool):
     assert [len(session.run(cell).report.warnings) for _ in range(2)] == [1, 0]
     with pytest.raises(nbdist.OptionError, match="The codes are diverged"):
         session.run(cell, ignore=["diverge"])
+
+
+def test_fsdp_never_gathers_shards_of_different_modules(warm_pool):
+    silent.check_fsdp_units_never_mix(warm_pool(2))

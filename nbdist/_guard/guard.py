@@ -65,6 +65,8 @@ class Guard:
         self.gpu: Queue | None = None
         if "nccl" in plan.backend:
             self.gpu = Queue(torch.device(plan.device), self.journal, shared_words(scratch / "aborts", 1))
+        self.on_users_operation: Callable[[Record, Any], None] | None = None
+        """This gets each that no library has issued, with its caller's frame."""
         self.before_abort: Callable[[], None] = lambda: None
         self.abort_nccl: Callable[[Sequence[Group]], None] = lambda groups: None
         self._released_through = -1

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nbdist._guard import internals, messages, patches, rejections, signatures, sites, waits
+from nbdist._guard import fsdp_units, internals, messages, patches, rejections, signatures, sites, waits
 from nbdist._guard.backends import staging
 from nbdist._guard.backends.nccl import connections, host_waits, launching
 from nbdist._guard.backends.transports import OTHER, Gloo
@@ -19,6 +19,7 @@ from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record, Transport
 from nbdist._guard.signatures import Kind, digest
+from nbdist._protocol import facts
 
 _LARGEST_BACKUP_BYTES = 1 << 20
 _unbox_group, _unbox_work, _META = internals.unbox_group, internals.unbox_work, internals.META
@@ -97,6 +98,11 @@ class Tap:
         record = self._describe(group, transport, device, a, reduction)
         record.code, record.line, record.issuer, native = sites.locate(caller)
         record.must_match = bool(record.issuer)
+        if record.issuer == facts.FSDP:
+            record.description = fsdp_units.unit_of(caller)
+            record.signature = digest((record.signature, record.description))
+        elif guard.on_users_operation and not record.issuer:
+            guard.on_users_operation(record, caller)
         if transport.on_stream:
             return self._launch(record, group, partial(self._op.redispatch, keys, *a, **named), a, synchronous, native)
         if len(a) > self._timeout_at and a[self._timeout_at] >= 0:
@@ -166,6 +172,8 @@ class Tap:
             record = self._describe(group, group.transports["cpu"], "cpu", a, a[1].reduceOp.op.value)
             record.code, record.line, record.issuer, _ = sites.locate(sys._getframe(1))
             record.must_match, record.options = bool(record.issuer), a[1]
+            if guard.on_users_operation and not record.issuer:
+                guard.on_users_operation(record, sys._getframe(1))
             agreed = self._admit(record, group, a)
             try:
                 work = gloo.allreduce(*a)

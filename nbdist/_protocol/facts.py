@@ -91,7 +91,7 @@ class Op:
     members: tuple[int, ...]
     arguments: Arguments = Arguments()
     description: str = ""
-    """The text that stands for the arguments of an operation without tensors, such as new_group."""
+    """The text that stands for the arguments of an operation without tensors, or else adds to them."""
     signature: int = 0
     """A hash of the arguments, which is equal on all members that agree."""
     group: str = ""
@@ -165,7 +165,7 @@ class Op:
             parts.append(f"root {given.root}")
         if self.transfers and len(self.transfers[0]) <= _MOST_SPLITS_SHOWN:
             parts.append(f"sends {list(self.transfers[0])}, expects {list(self.transfers[1])}")
-        return ", ".join(filter(None, parts))
+        return ", ".join(filter(None, [*parts, self.description]))
 
 
 def with_context(label: str, context: str) -> str:

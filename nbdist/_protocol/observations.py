@@ -122,7 +122,37 @@ class NotFinite:
     step: int | None
 
 
-Fact = Replica | Inputs | RepeatedOrder | StaleOptimizer | WrappedTwice | NotFinite
+@dataclass(frozen=True)
+class Call:
+    """A statement of the user's."""
+
+    text: str
+    keys: tuple[str, ...]
+    """Those of the loop around it, at the time."""
+    place: str
+    branches: tuple[tuple[int, bool], ...]
+    """The line of each `if` around it, and whether it is in the first branch."""
+
+
+@dataclass(frozen=True)
+class Collective:
+    channel: str
+    seq: int
+    name: str
+    root: int | None
+    calls: tuple[Call, ...]
+    """The innermost first."""
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """The first few from each of the user's lines."""
+
+    seen: tuple[Collective, ...]
+
+
+OwnFact = RepeatedOrder | StaleOptimizer | WrappedTwice | NotFinite
+Fact = Replica | Inputs | Collectives | OwnFact
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from support import PATIENCE
+from support.faults import failure_of
 
 PRELUDE = """
 import contextlib, copy
@@ -48,6 +49,7 @@ SET_EPOCH = "    loader.sampler.set_epoch(epoch)\n"
 TRAIN = "    train(net, opt, loader)\n"
 FROZEN = "inner = build()\ninner[0].requires_grad_(False)\nnet = DDP(inner)\nnet.requires_grad_(True)\n"
 SHARDED = "net = build()\nopt = sgd(net)\nfully_shard(net, mesh=mesh())\n"
+SUMS = "a, b = torch.ones(2, 1, device=device)\ndef add(tensor):\n    dist.all_reduce(tensor)\n"
 
 WRONG = {
     "bypassed": Case("train(net.module, opt)", "diverged", ("`net`", "net.module(", "0.weight"), "train(net, opt)"),
@@ -124,6 +126,19 @@ WRONG = {
         "stale-optimizer",
         ("a part of it", "2.weight, 2.bias"),
     ),
+    "sums in opposite orders": Case(
+        SUMS + "if rank:\n    add(a)\n    add(b)\nelse:\n    add(b)\n    add(a)", "crossed", ("add(a)", "add(b)")
+    ),
+    "a dict in another order": Case(
+        SUMS + "for name, value in sorted({'loss': a, 'hits': b}.items(), reverse=rank):\n    dist.all_reduce(value)",
+        "crossed",
+        ("'loss'", "'hits'", "sorted()"),
+    ),
+    "a dict with other keys": Case(
+        SUMS + "found = {'loss': a, ['hits', 'f1'][rank]: b}\nfor name in found:\n    add(found[name])",
+        "crossed",
+        ("'f1'", "'hits'"),
+    ),
     "wrapped twice": Case("net = DDP(net)", "wrapped-twice", ("`net`",)),
     "NaN": Case("train(net, opt, batches() / (rank - 1))", "nan", ("--check", "before step 2")),
 }
@@ -167,9 +182,24 @@ for _ in range(4):
     "one batch, as a benchmark": "train(net, opt, [rows[:8]] * 5)",
     "a batch cut up": "train(lambda x: net(x.chunk(world_size)[rank]), opt, DataLoader(rows, 8, shuffle=True))",
     "a dataset each": "train(net, opt, DataLoader(TensorDataset(batches(8).view(64, 4)), 8, True, generator=own))",
+    "one sum from two branches": SUMS + "for _ in range(2):\n    if rank:\n        add(a)\n    else:\n        add(b)",
+    "taking turns": SUMS + "for turn in range(2):\n    if rank == turn:\n        add(a)\n    else:\n        add(b)",
+    "own files": SUMS + "for file in ['shared', f'part {rank}']:\n    add(a)",
     "mended at once": "train(net.module, opt, batches(1))\nfor p in net.parameters(): dist.broadcast(p.data, 0)\n"
     "train(net, opt)",
 }
+
+EXPERTS = """
+class Mixture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.experts = nn.Linear(4, 4), nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+    def forward(self, x, choice):
+        return self.experts[choice](self.stem(x))
+whole = copy.deepcopy(net := Mixture().to(device))
+for part in (*net.experts, net):
+    fully_shard(part, mesh=mesh())
+"""
 
 
 def warnings_of(session, cell, **more):
@@ -183,6 +213,13 @@ def check_wrong(session, name):
     assert [warning.code for warning in warnings] == [case.code]
     assert all(word in warnings[0].text for word in case.words), warnings[0].text
     assert not case.mended or warnings_of(session, case.mended) == []
+
+
+def check_fsdp_units_never_mix(session):
+    session.run(PRELUDE + EXPERTS, timeout=PATIENCE)
+    error = failure_of(session, "net(torch.ones(2, 4, device=device), rank).sum().backward()")
+    assert error.report.kind == "mismatch" and "for experts.0" in str(error) and "for experts.1" in str(error), error
+    session.run("x = torch.ones(2, 4, device=device)\nassert torch.allclose(net(x, 1), whole(x, 1))", timeout=PATIENCE)
 
 
 def check_right(session, name):

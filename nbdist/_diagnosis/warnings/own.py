@@ -6,24 +6,24 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 
 from nbdist._diagnosis.warnings.base import Suspicion, some_of, suspicion
-from nbdist._protocol.observations import Fact, NotFinite, RepeatedOrder, StaleOptimizer, WrappedTwice
+from nbdist._protocol.observations import Fact, NotFinite, OwnFact, RepeatedOrder, StaleOptimizer, WrappedTwice
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.training import quoted
 
 
 def of_single_ranks(facts: Mapping[int, Sequence[Fact]], label: str) -> Iterator[Suspicion]:
-    alike: dict[tuple[type, str], dict[int, Fact]] = collections.defaultdict(dict)
+    alike: dict[tuple[type, str], dict[int, OwnFact]] = collections.defaultdict(dict)
     for rank in sorted(facts):
         for fact in facts[rank]:
-            alike[type(fact), fact.subject.name][rank] = fact
+            if isinstance(fact, OwnFact):
+                alike[type(fact), fact.subject.name][rank] = fact
     for by_rank in alike.values():
         first, ranks = next(iter(by_rank.values())), list(by_rank)
-        if found := _word(first, ranks, label):
-            code, *paragraphs = found
-            yield suspicion(code, "", {rank: fact.subject for rank, fact in by_rank.items()}, *paragraphs)
+        code, *paragraphs = _word(first, ranks, label)
+        yield suspicion(code, "", {rank: fact.subject for rank, fact in by_rank.items()}, *paragraphs)
 
 
-def _word(fact: Fact, ranks: Sequence[int], label: str) -> tuple[str, ...]:
+def _word(fact: OwnFact, ranks: Sequence[int], label: str) -> tuple[str, ...]:
     name = quoted(fact.subject.name)
     match fact:
         case RepeatedOrder(_, epoch):
@@ -57,4 +57,3 @@ def _word(fact: Fact, ranks: Sequence[int], label: str) -> tuple[str, ...]:
                 f"  {some_of(parameters)}   first seen {when}",
                 "To find where it begins, build or load the model again, and train it with --check.",
             )
-    return ()

@@ -15,6 +15,7 @@ from nbdist._guard import patches
 from nbdist._guard.checks import weights
 from nbdist._guard.checks.inputs import InputTrack
 from nbdist._guard.checks.loaders import Loaders
+from nbdist._guard.checks.meanings import Meanings
 from nbdist._guard.checks.optimizers import StaleCheck
 from nbdist._guard.checks.readback import is_capturing
 from nbdist._guard.checks.subjects import Search, Subjects
@@ -25,6 +26,7 @@ from nbdist._guard.internals import in_backward, untraced
 from nbdist._guard.models import gradients
 from nbdist._guard.models.steps import Steps
 from nbdist._guard.models.tensors import digest
+from nbdist._guard.records import Record
 from nbdist._protocol.observations import Fact, Observed, RepeatedOrder, WrappedTwice
 
 _MOST_TRACKED = 16
@@ -48,6 +50,7 @@ class Run:
         self.tracks: list[WeightTrack | InputTrack] = []
         self.found: dict[object, Fact] = {}
         self.wrapped_twice: list[tuple[weakref.ref[Any], str, str]] = []
+        self.meanings = Meanings()
         self.seconds_on_inputs = 0.0
         self.has_news = False
         self._keys: collections.Counter[str] = collections.Counter()
@@ -73,6 +76,7 @@ class Checker:
         self.loaders.install()
         self.wrappers.install()
         self._steps.before_update.append(self._before_update)
+        self._guard.on_users_operation = self._on_operation
         gradients.on_backward.append(self._on_backward)
 
     def begin_cell(self, cell: int) -> None:
@@ -166,6 +170,14 @@ class Checker:
             budget = _SECONDS_FOR_INPUTS + _SHARE_FOR_INPUTS * (began - run.began)
             track.is_open &= track.count < _BATCHES_AT_ANY_COST or run.seconds_on_inputs < budget
 
+    def _on_operation(self, record: Record, caller: Any) -> None:
+        if (run := self.run) and run.meanings.is_wanted(record):
+            try:
+                run.meanings.add(record, caller)
+                run.has_news = True
+            except Exception as error:  # the operation has been counted, and must go on
+                patches.note_failure("the check of a collective", error)
+
     def _on_backward(self) -> None:
         if self.loaders.latest:
             self.loaders.latest.backward_passes += 1
@@ -208,9 +220,11 @@ class Checker:
         run.sent = time.monotonic()
         if run.has_news:
             run.has_news = False
-            self._send(Observed(self._guard.plan.rank, run.cell, (*self._facts(run), *run.found.values())))
+            if facts := (*self._facts(run), *run.found.values()):
+                self._send(Observed(self._guard.plan.rank, run.cell, facts))
 
     @staticmethod
     def _facts(run: Run) -> Iterator[Fact]:
         for track in run.tracks:
             yield from track.facts()
+        yield from run.meanings.facts()

@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 
 import torch
 
-from nbdist._rank.scope import locals_of
+from nbdist._guard.local_variables import locals_of
 
 _PARTS_OF_A_MODEL = (torch.optim.Optimizer, torch.nn.Parameter, torch.nn.Module)
 

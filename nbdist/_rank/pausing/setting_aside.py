@@ -13,9 +13,9 @@ import numpy
 import torch
 
 from nbdist._guard.frames import is_user_file
+from nbdist._guard.local_variables import locals_of
 from nbdist._guard.models.finder import Found
 from nbdist._rank.pausing import loops
-from nbdist._rank.scope import locals_of
 
 Notice = Callable[[str], None]
 

@@ -1,0 +1,36 @@
+"""Reads a running function's variables, without keeping them alive."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+from collections.abc import Collection
+from types import CodeType, FrameType
+from typing import Any
+
+
+def locals_of(frame: FrameType, names: Collection[str] | None = None) -> dict[str, Any]:
+    """A function's variables. Code at the top level has none."""
+    if not (wanted := [name for name in _own_names(frame.f_code) if names is None or name in names]):
+        return {}
+    current = dict(frame.f_locals)
+    drop_copy(frame)
+    return {name: current[name] for name in wanted if name in current}
+
+
+def drop_copy(frame: FrameType) -> None:
+    """Before Python 3.13 a frame keeps the copy of its variables, which would pin one step's tensors for good.
+
+    The copy must stay if the user holds it through locals(), or if Python will write it back after a trace function.
+    """
+    is_traced = frame.f_trace or sys.gettrace() or sys.getprofile()
+    if is_traced or threading.current_thread() is not threading.main_thread():
+        return
+    if (names := _own_names(frame.f_code)) and type(copy := frame.f_locals) is dict and sys.getrefcount(copy) <= 3:
+        for name in names:
+            copy.pop(name, None)
+
+
+def _own_names(code: CodeType) -> tuple[str, ...]:
+    return (*code.co_varnames, *code.co_cellvars, *code.co_freevars) if code.co_flags & inspect.CO_OPTIMIZED else ()
