@@ -34,6 +34,8 @@ class Recorder(Listener):
         self._sizes: collections.Counter[tuple[int, str]] = collections.Counter()
         self._trimmed: set[tuple[int, str]] = set()
         self._results: dict[int, str] = {}
+        self._controls: Controls | None = None
+        self._latest: Report | None = None
         self._has_finished = False
         self._lock = threading.Lock()
 
@@ -43,7 +45,12 @@ class Recorder(Listener):
             if not self._has_finished:
                 inner.begin(self._ranks)
                 earlier, self._inner = self._inner, inner
+                earlier.note("The rest of this output is below the cell that waits for it.")
                 earlier.finish(None)
+                if self._controls:
+                    inner.offer(self._controls)
+                if self._latest:
+                    inner.update(self._latest)
             return not self._has_finished
 
     def result(self, report: Report) -> CellResult:
@@ -59,6 +66,7 @@ class Recorder(Listener):
         self._inner.begin(ranks)
 
     def offer(self, controls: Controls) -> None:
+        self._controls = controls
         self._inner.offer(controls)
 
     def output(self, event: Output) -> None:
@@ -90,7 +98,9 @@ class Recorder(Listener):
         self._inner.note(text)
 
     def update(self, report: Report) -> None:
-        self._inner.update(report)
+        with self._lock:  # or a board that has just been left could be drawn again
+            self._latest = report
+            self._inner.update(report)
 
     def finish(self, report: Report | None) -> None:
         with self._lock:

@@ -32,7 +32,7 @@ def replay(events: Sequence[clients.Event], listen: ListenerFactory, names_silen
     """Each job under a heading, if it has anything to show. False if there was none."""
     jobs: dict[str, list[object]] = collections.defaultdict(list)
     for event in events:
-        if not (isinstance(event.body, Published) and event.body.type.startswith("comm_")):  # their widgets have gone
+        if not _needs_a_widget(event.body):
             jobs[event.id].append(event.body)
     shown = 0
     for bodies in jobs.values():
@@ -78,6 +78,13 @@ def select(events: Sequence[clients.Event], ranks: Collection[int], tail: int | 
     return [event for event in reversed(kept) if event.id in jobs]
 
 
+def _needs_a_widget(body: object) -> bool:
+    """The widgets of an ended cell may have gone, and the text that stands in for one shows only how it began."""
+    if not isinstance(body, Published):
+        return False
+    return body.type.startswith("comm_") or "application/vnd.jupyter.widget-view+json" in body.content.get("data", ())
+
+
 def _outcome(end: clients.Finished | None) -> str:
     if end is None:
         return ""
@@ -88,5 +95,5 @@ def _outcome(end: clients.Finished | None) -> str:
 
 def _is_news(body: object) -> bool:
     if isinstance(body, clients.Finished):
-        return bool(body.report and (body.report.is_fault or body.report.pool))
+        return bool(body.report and (body.report.is_fault or body.report.pool or body.report.curves))
     return not isinstance(body, (clients.Began, clients.CellSent))

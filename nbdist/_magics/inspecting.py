@@ -20,6 +20,7 @@ class InspectingMagics(MagicGroup):
     @parsed()
     def dist_status(self, arguments: Namespace) -> None:
         """Show each rank's host, process, device, state, load and memory."""
+        self.notebook.page.catch_up()
         if session := self.notebook.session:
             display(_views.status_view(session.status(), session.description))
             if session.options.keep:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -50,6 +51,10 @@ class NBDist(Magics):
     shell: InteractiveShell
     session: Session | None = None
 
+    @functools.cached_property
+    def page(self) -> _views.Page:
+        return _views.Page(self.shell)
+
     def options(self, **given: Any) -> Options:
         """What was given, over the defaults of `%config`."""
         names = [field.name for field in dataclasses.fields(Options) if self.has_trait(field.name)]
@@ -70,6 +75,8 @@ class NBDist(Magics):
                 old.close()
             finally:
                 _views.close_views()
+        if session is None:
+            self.page.close()
 
     def close(self) -> None:
         name = (
@@ -82,13 +89,20 @@ class NBDist(Magics):
     def running_session(self) -> Session:
         if self.session is None:
             raise OptionError("no pool is running: start one with %dist_init")
+        self.page.catch_up()
         return self.session
 
     def session_or_default(self) -> Session:
+        """For a magic that would go on with the ranks' work, which it must not do past a fault that nobody saw."""
+        if fault := self.page.catch_up():
+            raise OptionError(
+                f"this cell was not run, because an earlier one had failed unseen: {fault.summary.rstrip('.')}. "
+                "Its report is above. Run this cell again to go on"
+            )
         return self.session or self.start(self.options())
 
     def listener(self, show: Collection[int] | None = None) -> Listener:
-        return _views.new_listener(True, show, str(self.widgets), self._send_to_widget)
+        return self.page.new_listener(show, str(self.widgets), self._send_to_widget)
 
     def _send_to_widget(self, rank: int, message: WidgetMessage) -> None:
         if self.session is not None:

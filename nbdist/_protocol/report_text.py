@@ -6,19 +6,47 @@ import itertools
 import textwrap
 from collections.abc import Sequence
 
+from nbdist._protocol.curves_text import curves_text, number
 from nbdist._protocol.facts import Frame
 from nbdist._protocol.ranks import name_ranks, sentence
-from nbdist._protocol.report import Cause, Report, Row
+from nbdist._protocol.report import Cause, RankState, Report, Row
 
 _MOST_STACKS = 3
+_AT_A_PROMPT = {"debugger": "in the debugger", "input": "asking for input"}
 
 
 def headline(report: Report) -> str:
-    return f"{report.error_name}: {report.summary}" if report.is_fault else sentence(report.summary)
+    return f"{report.error_name}: {report.summary}" if report.is_fault else sentence(finding(report))
+
+
+def finding(report: Report) -> str:
+    """The summary, except that ranks at a prompt are not said to be running."""
+    states = {entry.state for entry in report.ranks}
+    if report.kind != "running" or states.isdisjoint(_AT_A_PROMPT):
+        return report.summary
+    clauses = [
+        f"{name_ranks([entry.rank for entry in report.ranks if entry.state == state], 'is', 'are')} {words}"
+        for state, words in {**_AT_A_PROMPT, "paused": "paused", "waiting": "waiting", "running": "running"}.items()
+        if state in states
+    ]
+    return f"{'; '.join(clauses)}."
+
+
+def steps_text(ranks: Sequence[RankState]) -> str:
+    """`step 1,240 · 31.5 steps/s`, at the pace of the slowest rank. Empty if no optimizer steps."""
+    if not (counts := [entry.steps for entry in ranks if entry.steps]):
+        return ""
+    # The ranks are not read at the same moment, so they may seem to be a step apart.
+    count = f"step {min(counts):,}" if max(counts) - min(counts) <= 1 else f"steps {min(counts):,} to {max(counts):,}"
+    moving = [entry for entry in ranks if entry.state in ("running", "waiting")]
+    rates = [entry.steps_per_second for entry in moving if entry.steps and entry.steps_per_second is not None]
+    return f"{count} · {number(min(rates), 3)} steps/s" if rates else count
 
 
 def report_text(report: Report) -> str:
-    return "\n\n".join(filter(None, [headline(report), report_body(report)]))
+    steps = "" if report.is_fault else steps_text(report.ranks)
+    first = f"{headline(report)} ({steps})" if steps else headline(report)
+    return "\n\n".join(filter(None, [first, curves_text(report.curves), report_body(report)]))
 
 
 def report_body(report: Report) -> str:

@@ -10,12 +10,14 @@ from nbdist._views.display_loop import DISPLAY_LOOP
 from nbdist._views.lanes import perfetto_trace
 from nbdist._views.listener import DisplayListener
 from nbdist._views.outlets import LATEST_CELL, current_outlet
+from nbdist._views.page import Page
 from nbdist._views.relay import RELAY, SendToWidget
 from nbdist._views.stacks import stacks_view
 from nbdist._views.status import status_view
 from nbdist._views.timeline import timeline_view
 
 __all__ = [
+    "Page",
     "close_views",
     "comparison_view",
     "new_listener",

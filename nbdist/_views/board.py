@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from nbdist._protocol.report import MIME_TYPE, Report
 from nbdist._protocol.report_text import headline, report_text
-from nbdist._views.outlets import BLANK, Bundle, Outlet, UpdatingDisplay
+from nbdist._views.buttons import Buttons
+from nbdist._views.display_loop import DISPLAY_LOOP
+from nbdist._views.live import Live
+from nbdist._views.outlets import BLANK, LATEST_CELL, WIDGET_TYPE, Bundle, Outlet, UpdatingDisplay
 from nbdist._views.report_html import report_html
 
 if TYPE_CHECKING:
@@ -16,12 +20,13 @@ if TYPE_CHECKING:
 
 _SECONDS_BEFORE_SHOWN = 1.0
 _SECONDS_BETWEEN_REDRAWS = 0.9
-_WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
+_SECONDS_BETWEEN_BEATS = 1.0
+_MOST_OUTPUTS_TO_MOVE = 30  # JupyterLab hides all but the first 50 outputs of a cell, and each move leaves two
 
 
-def report_bundle(report: Report, board: str = "") -> Bundle:
-    """Return the report as text, HTML and JSON. `board` is the name of the widget that hides this HTML, if any."""
-    html = str(report_html(report, board))
+def report_bundle(report: Report, live: Live | None = None, receipt: str = "") -> Bundle:
+    """Return the report as text, HTML and JSON."""
+    html = str(report_html(report, live, receipt))
     return {"text/plain": report_text(report), "text/html": html, MIME_TYPE: report.to_json()}
 
 
@@ -32,44 +37,37 @@ class Board:
     """
 
     def __init__(self, outlet: Outlet, widgets: str, tails: Mapping[int, str]) -> None:
-        self._outlet = outlet
-        self._wants_widget = widgets == "always" or (widgets == "auto" and outlet.is_attended)
-        self._tails = tails
-        self._html, self._widget_display = UpdatingDisplay(outlet), UpdatingDisplay(outlet)
+        self.report: Report | None = None
+        """The latest one that was shown."""
+        self.buttons: Buttons | None = None
+        self._widgets, self._tails = widgets, tails
         self._widget: BoardWidget | None = None
-        self._verdict: object = None
+        self._beat: asyncio.TimerHandle | None = None
         self._printed: set[object] = set()
-        self._drawn = 0.0
-        self._name = f"b{time.time_ns():x}"
+        self._begin_in(outlet)
 
     def update(self, report: Report) -> None:
-        if report.seconds < _SECONDS_BEFORE_SHOWN and not report.is_fault and self._verdict is None:
-            return
-        verdict, now = (report.kind, tuple(report.blame), (*report.pool, *report.commands)), time.monotonic()
-        if self._outlet.kernel is None:
-            self._show_as_text(report, verdict)
-        else:
-            if verdict != self._verdict or now - self._drawn > _SECONDS_BETWEEN_REDRAWS:
-                self._drawn = now
-                self._html.show(report_bundle(report, self._name))
-            if self._wants_widget:
-                self._update_widget(report)
-        self._verdict = verdict
+        if report.seconds >= _SECONDS_BEFORE_SHOWN or report.is_fault or self.report:
+            self.report = report
+            self._draw()
 
-    def finish(self, report: Report | None, visible: bool) -> None:
-        in_place = self._html.is_used and (self._widget_display if self._widget else self._html).is_last
-        if self._widget:
-            self._widget_display.show(BLANK)
+    def move_to(self, outlet: Outlet) -> None:
+        self._take_down(None)
+        self._html.show(BLANK)
+        self._begin_in(outlet)
+        self._draw()
+
+    def finish(self, report: Report | None, visible: bool, receipt: str = "") -> None:
+        in_place = self._html.is_used and self._is_last
+        self._take_down(report)
+        self.report = None
         if report and visible and in_place:
-            self._html.show(report_bundle(report))
+            self._html.show(report_bundle(report, receipt=receipt))
         elif report and visible:  # show it below the output, where the user is looking
             self._html.show(BLANK)
-            self._outlet.display(report_bundle(report))
+            self._outlet.display(report_bundle(report, receipt=receipt))
         else:
             self._html.show({**BLANK, MIME_TYPE: report.to_json()} if report and self._html.is_used else BLANK)
-        if self._widget:
-            self._widget.close()
-            self._widget = None
 
     def hide_for_prompt(self) -> None:
         """Clear the report from a terminal, so that a prompt can take its place."""
@@ -80,20 +78,74 @@ class Board:
         self._html.restore()
         self._widget_display.restore()
 
+    @property
+    def _is_last(self) -> bool:
+        return (self._widget_display if self._widget else self._html).is_last
+
+    def _begin_in(self, outlet: Outlet) -> None:
+        self._outlet = outlet
+        self._wants_widget = outlet.wants_widgets(self._widgets)
+        self._html, self._widget_display = UpdatingDisplay(outlet), UpdatingDisplay(outlet)
+        self._verdict: object = None
+        self._drawn = 0.0
+        self._name = f"b{time.time_ns():x}"
+
+    def _take_down(self, last: Report | None) -> None:
+        if self._beat:
+            self._beat.cancel()
+        if widget := self._widget:
+            self._widget = None
+            self._widget_display.show(BLANK)
+            widget.end(last)
+
+    def _draw(self) -> None:
+        if (report := self.report) is None:
+            return
+        verdict = report.kind, tuple(report.blame), (*report.pool, *report.commands)
+        if self._outlet.kernel is None:
+            self._show_as_text(report, verdict)
+        else:
+            self._show_on_page(report, is_news=verdict != self._verdict)
+        self._verdict = verdict
+
+    def _show_on_page(self, report: Report, is_news: bool) -> None:
+        # The page takes a board that is not redrawn for one without a kernel, so a paused cell's is redrawn too.
+        if self._beat:
+            self._beat.cancel()
+        self._beat = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_BEATS, self._draw)
+        if is_news and report.kind != "running" and not self._is_last and self._outlet.sent < _MOST_OUTPUTS_TO_MOVE:
+            self._html.move_to_end()  # for front ends on which live.css has no effect
+            self._widget_display.move_to_end()
+        if self._wants_widget and self._widget is None:
+            self._make_widget()
+        buttons = self.buttons.html(report, LATEST_CELL.is_busy) if self.buttons else None
+        hints_at_wait = self.buttons is not None and not LATEST_CELL.is_busy
+        live = Live(self._name, time.time(), self._widget is not None, hints_at_wait, buttons)
+        if is_news or time.monotonic() - self._drawn > _SECONDS_BETWEEN_REDRAWS:
+            self._drawn = time.monotonic()
+            self._html.show(report_bundle(report, live))
+        if self._widget:
+            self._widget.show(report, self._tails, live)
+            view = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
+            self._widget_display.show({**BLANK, WIDGET_TYPE: view})
+
     def _show_as_text(self, report: Report, verdict: object) -> None:
         asking = any(entry.state in ("debugger", "input") for entry in report.ranks)
         if self._outlet.can_redraw:
-            self._html.show(BLANK if asking or report.kind == "running" else {"text/plain": report_text(report)})
+            is_quiet = asking or (report.kind == "running" and not report.curves)
+            self._html.show(BLANK if is_quiet else {"text/plain": report_text(report)})
         elif report.kind != "running" and not asking and verdict not in self._printed:
             self._printed.add(verdict)
             self._outlet.write("stderr", " ".join([headline(report), *report.pool]) + "\n")
 
-    def _update_widget(self, report: Report) -> None:
-        if self._widget is None:
-            self._wants_widget = False  # this stays False if the widget cannot be made
-            from nbdist._views.widget import BoardWidget  # anywidget takes a while to import
+    def _make_widget(self) -> None:
+        self._wants_widget = False  # this stays False if the widget cannot be made
+        from nbdist._views.widget import BoardWidget  # anywidget takes a while to import
 
-            self._widget, self._wants_widget = BoardWidget(board=self._name), True
-        self._widget.show(report, self._tails)
-        view = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
-        self._widget_display.show({**BLANK, _WIDGET_TYPE: view})
+        self._widget, self._wants_widget = BoardWidget(board=self._name), True
+        self._widget.on_press(lambda action: DISPLAY_LOOP.call(lambda: self._press(action)))
+
+    def _press(self, action: str) -> None:
+        if self.buttons and self.report:
+            self.buttons.press(action)
+            self._draw()

@@ -3,36 +3,72 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
 
+from nbdist._protocol.durations import describe_duration
 from nbdist._protocol.hosts import Notice, Text
-from nbdist._protocol.listener import Listener, Output
+from nbdist._protocol.listener import Controls, Listener, Output
 from nbdist._protocol.report import Report
-from nbdist._views.board import Board
+from nbdist._views.bars import BarChanged
+from nbdist._views.board import Board, report_bundle
+from nbdist._views.buttons import Buttons
 from nbdist._views.display_loop import DISPLAY_LOOP
-from nbdist._views.outlets import LATEST_CELL, Outlet
+from nbdist._views.last_report import LastReport
+from nbdist._views.outlets import LATEST_CELL, KernelOutlet, Outlet
 from nbdist._views.relay import RELAY, SendToWidget
 from nbdist._views.transcript import Transcript
+
+if TYPE_CHECKING:
+    from nbdist._views.page import Page
 
 _TAIL_CHARACTERS = 4000
 
 
 class DisplayListener(Listener):
     def __init__(
-        self, outlet: Outlet, in_magic: bool, show: Collection[int] | None, widgets: str, send: SendToWidget | None
+        self,
+        outlet: Outlet,
+        in_magic: bool,
+        show: Collection[int] | None,
+        widgets: str,
+        send: SendToWidget | None,
+        page: Page | None = None,
     ) -> None:
         self.shows_faults = in_magic
+        self.outlet = outlet
+        self._widgets, self._page = widgets, page
         self._show = None if show is None else set(show)
         self._send_to_widget = send
         self._tails: dict[int, str] = collections.defaultdict(str)
         self._board = Board(outlet, widgets, self._tails)
         self._transcript = Transcript(outlet, self._board.restore)
         self._notices: set[str] = set()
-        self._is_used = self._has_finished = False
+        self._is_used = self.has_finished = False
 
     def begin(self, ranks: Sequence[int]) -> None:
         shown = set(ranks) if self._show is None else self._show.intersection(ranks)
         self._transcript.active, self._transcript.labels_displays = frozenset(shown), len(shown) > 1
+
+    def offer(self, controls: Controls) -> None:
+        self._board.buttons = Buttons(controls)
+        if self._page:
+            self._page.on_background(self)
+
+    def move_to(self, outlet: Outlet) -> None:
+        """Show the board and all further output in another cell."""
+
+        def move() -> None:
+            if not self.has_finished:
+                self._transcript.note("The rest of this output is below a later cell.")
+                self.outlet = outlet
+                self._transcript.move_to(outlet)
+                self._transcript.note("The background cell goes on here.")
+                self._board.move_to(outlet)
+
+        self._is_used = True
+        DISPLAY_LOOP.call_and_wait(move)
 
     def output(self, event: Output) -> None:
         self._call(lambda: self._on_output(event))
@@ -58,19 +94,34 @@ class DisplayListener(Listener):
         self._call(lambda: self._board.update(report))
 
     def finish(self, report: Report | None) -> None:
-        worth_showing = report is not None and (self.shows_faults if report.is_fault else bool(report.pool))
-
         def finish() -> None:
-            self._has_finished, self._transcript.active = True, None
+            self.has_finished, self._transcript.active = True, None
             try:
                 self._flush()
             finally:
-                self._board.finish(report, worth_showing)
+                self._leave(_with_curves(report, self._board.report))
 
-        if self._is_used or worth_showing:
+        if self._is_used or self._is_worth_showing(report):
             DISPLAY_LOOP.call_and_wait(finish)
         else:
-            self._has_finished, self._transcript.active = True, None
+            self.has_finished, self._transcript.active = True, None
+
+    def _is_worth_showing(self, report: Report | None) -> bool:
+        return report is not None and (self.shows_faults if report.is_fault else bool(report.pool or report.curves))
+
+    def _leave(self, report: Report | None) -> None:
+        outlet, is_background = self.outlet, self._board.buttons is not None
+        if not (report and self._is_worth_showing(report) and self._page and isinstance(outlet, KernelOutlet)):
+            self._board.finish(report, self._is_worth_showing(report))
+            return
+        last = LastReport(report, outlet, is_background)
+        self._board.finish(report, visible=True, receipt=last.name)
+        if outlet.wants_widgets(self._widgets):
+            DISPLAY_LOOP.call(last.ask_for_receipt)
+        self._page.on_report(last)
+        latest = LATEST_CELL.outlet
+        if report.curves and is_background and not outlet.is_attended and latest and latest.parent != outlet.parent:
+            latest.display(report_bundle(report))  # nbclient keeps nothing that is added to an earlier cell
 
     def _call(self, task: Callable[[], None]) -> None:
         self._is_used = True
@@ -83,17 +134,17 @@ class DisplayListener(Listener):
     def _flush(self) -> None:
         self._board.hide_for_prompt()
         RELAY.flush()
-        self._transcript.flush()
+        self._transcript.flush(keep_bars=not self.has_finished and self.outlet.kernel is not None)
 
     def _on_output(self, event: Output) -> None:
-        if self._has_finished and LATEST_CELL.outlet not in (None, self._transcript.outlet):
+        if self.has_finished and LATEST_CELL.outlet not in (None, self._transcript.outlet):
             self._transcript.flush()
             self._transcript = Transcript(LATEST_CELL.outlet or self._transcript.outlet)
         if isinstance(event, Notice):
             if event.text not in self._notices:
                 self._notices.add(event.text)
                 self._transcript.note(event.text)
-        elif RELAY.takes(event, self._transcript.outlet, self._send_to_widget):
+        elif RELAY.takes(event, self._transcript.outlet, self._send_to_widget, self._on_bar):
             return
         elif isinstance(event, Text):
             text = f"\n{event.text}\n" if event.stream == "note" else event.text[-_TAIL_CHARACTERS:]
@@ -102,3 +153,15 @@ class DisplayListener(Listener):
                 self._transcript.add_text(event)
         elif self._show is None or event.rank in self._show:
             self._transcript.add_rich(event)
+
+    def _on_bar(self, bar: BarChanged) -> None:
+        if self._show is None or bar.rank in self._show:
+            self._transcript.change_bar(bar)
+
+
+def _with_curves(report: Report | None, live: Report | None) -> Report | None:
+    """Keep the curves that the board has shown, also if the cell has ended with its pool."""
+    if not (live and live.curves) or (report and report.curves):
+        return report
+    so_far = Report("ok", [], f"these are the values of the cell's first {describe_duration(live.seconds)}.")
+    return dataclasses.replace(report or so_far, curves=live.curves)

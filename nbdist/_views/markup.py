@@ -40,12 +40,22 @@ def table(head: Iterable[Content], rows: Iterable[Content], name: str = "table")
 
 
 def panel(
-    *children: Content, tone: str = "plain", styled: bool = True, tools: bool = False, **attributes: object
+    *children: Content,
+    tone: str = "plain",
+    styled: bool = True,
+    tools: bool = False,
+    kinds: Iterable[str] = (),
+    **attributes: object,
 ) -> Markup:
     """Make the frame of a view. It includes the stylesheet, so that saved notebooks and exports keep their look."""
     classes = f"nbdist nbd-tone-{tone} tex2jax_ignore mathjax_ignore"  # or `$a$` would be typeset
-    style = Markup(f"<style>{stylesheet()}{stylesheet('tools.css') if tools else ''}</style>") if styled else None
+    classes += "".join(f" nbd-{kind}" for kind in kinds)
+    style = styles("views.css", *["tools.css"] * tools) if styled else None
     return join(style, tag("div", *children, **{"class": classes}, **attributes))
+
+
+def styles(*names: str) -> Markup:
+    return Markup(f"<style>{''.join(map(stylesheet, names))}</style>" if names else "")
 
 
 def static_file(name: str) -> str:

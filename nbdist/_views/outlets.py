@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import sys
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,8 +12,12 @@ from typing import Any
 Bundle = Mapping[str, Any]
 """One thing in several forms, by MIME type."""
 
+WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
+
 BLANK: Bundle = {"text/plain": "", "text/html": ""}
 """Jupyter cannot remove an output, only empty it."""
+
+_SECONDS_UNTIL_BUSY = 0.5
 
 
 class Outlet:
@@ -34,6 +39,9 @@ class Outlet:
     def can_redraw(self) -> bool:
         # While IPython shows its prompt, it has replaced sys.stdout.
         return sys.stdout is self._stdout and not getattr(sys.stdout, "closed", False) and sys.stdout.isatty()
+
+    def wants_widgets(self, setting: str) -> bool:
+        return self.kernel is not None and (setting == "always" or (setting == "auto" and self.is_attended))
 
     def write(self, stream: str, text: str) -> None:
         self._erase_footer()
@@ -84,6 +92,21 @@ class KernelOutlet(Outlet):
         self.kernel = shell.kernel
         self.parent = dict(shell.display_pub.parent_header)
         self.is_attended = bool(getattr(self.kernel, "_allow_stdin", True))  # nbclient and papermill say no
+        self.page = self.parent.get("session")
+        """The front end that ran the cell. A page that is reloaded gets a new name."""
+        metadata = (shell.get_parent() or {}).get("metadata") or {}
+        self._cell, self._deleted_cells = metadata.get("cellId"), metadata.get("deletedCells") or ()
+        self._last_stream = None
+
+    def has_removed(self, earlier: Outlet) -> bool:
+        """Return whether the cell of an earlier output is being run again, or has been deleted."""
+        if not isinstance(earlier, KernelOutlet) or earlier._cell is None or earlier.parent == self.parent:
+            return False
+        return earlier._cell in (self._cell, *self._deleted_cells)
+
+    def has_lost(self, earlier: Outlet) -> bool:
+        """Return whether this page no longer hears an earlier cell."""
+        return isinstance(earlier, KernelOutlet) and earlier.page != self.page
 
     @property
     def can_redraw(self) -> bool:
@@ -102,6 +125,7 @@ class KernelOutlet(Outlet):
 
     def clear(self, wait: bool) -> bool:
         self.send("clear_output", {"wait": wait})
+        self._last_stream = None
         return True
 
     def send(self, kind: str, content: Bundle, metadata: Bundle | None = None, buffers: Sequence[bytes] = ()) -> None:
@@ -118,7 +142,9 @@ class KernelOutlet(Outlet):
     def _add(self, kind: str, content: Bundle) -> None:
         if not self.sent:
             self._stdout.flush()  # what the cell itself has printed comes first
-        self.sent += 1
+        stream = content.get("name")
+        self.sent += stream is None or stream != self._last_stream  # Jupyter joins the text of one stream
+        self._last_stream = stream
         self.send(kind, content)
 
 
@@ -152,6 +178,12 @@ class UpdatingDisplay:
             self._outlet.display(data, name=self._name)
             self._position = self._outlet.sent
 
+    def move_to_end(self) -> None:
+        data = self._data
+        self.show(BLANK)
+        self._name = ""
+        self.show(data)
+
     def restore(self) -> None:
         """Show the display again after the cell's output was cleared."""
         data, self._data, self._name = self._data, BLANK, ""
@@ -164,19 +196,32 @@ class LatestCell:
     def __init__(self) -> None:
         self.outlet: KernelOutlet | None = None
         self._shell: Any = None
+        self._busy_since: float | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a cell has been running for long enough to keep a widget's message waiting."""
+        since = self._busy_since
+        return since is not None and time.monotonic() - since > _SECONDS_UNTIL_BUSY
 
     def follow(self, shell: Any, outlet: KernelOutlet) -> None:
         self.outlet = outlet
         if self._shell is None:
-            self._shell = shell
+            self._shell, self._busy_since = shell, time.monotonic()
             shell.events.register("pre_run_cell", self._on_cell)
+            shell.events.register("post_run_cell", self._after_cell)
 
     def close(self) -> None:
         if self._shell is not None:
             self._shell.events.unregister("pre_run_cell", self._on_cell)
-        self._shell = self.outlet = None
+            self._shell.events.unregister("post_run_cell", self._after_cell)
+        self._shell = self.outlet = self._busy_since = None
+
+    def _after_cell(self, result: object = None) -> None:
+        self._busy_since = None
 
     def _on_cell(self, info: object = None) -> None:
+        self._busy_since = time.monotonic()
         if _publishes_directly(self._shell):
             self.outlet = KernelOutlet(self._shell)
 

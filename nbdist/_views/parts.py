@@ -14,6 +14,7 @@ from nbdist._views.markup import Content, join, tag
 _GLYPHS = {
     "running": "►",
     "waiting": "◔",
+    "paused": "‖",
     "finished": "✓",
     "failed": "✕",
     "dead": "†",
@@ -58,8 +59,9 @@ def state_label(state: str, count: int | None = None) -> Markup:
     return tag(f"span.state.{state_class(state)}", tag("i", glyph(state), aria_hidden="true"), f" {words}")
 
 
-def header(badge: str, *finding: Content) -> Markup:
-    return tag("div.head", tag("span.badge", badge), " ", tag("strong.finding", finding))
+def header(badge: str, *finding: Content, aside: str = "") -> Markup:
+    beside = (" ", tag("span.aside", aside)) if aside else None
+    return tag("div.head", tag("span.badge", badge), " ", tag("strong.finding", finding), beside)
 
 
 def section(title: Content, *children: Content) -> Markup:
@@ -100,6 +102,8 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.3g} ms"
+    if seconds < 0.9995:  # any more would be rounded to 1e+03 ms
+        return f"{round(seconds * 1000, 3):.3g} ms"
+    if seconds < 9.95:
+        return f"{seconds:.1f} s" if round(seconds, 2) == round(seconds, 1) else f"{seconds:.2f} s"
     return f"{seconds:.3g} s" if seconds < 600 else f"{seconds / 60:.0f} min"

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 
 from nbdist._protocol.hosts import Published, Text
 from nbdist._protocol.requests import WidgetMessage
+from nbdist._views.bars import BarChanged, WidgetBar
 from nbdist._views.display_loop import DISPLAY_LOOP, Throttle
-from nbdist._views.outlets import KernelOutlet, Outlet
+from nbdist._views.outlets import WIDGET_TYPE, KernelOutlet, Outlet
 
 if TYPE_CHECKING:
     from nbdist._views.mirror import Mirror
 
 SendToWidget = Callable[[int, WidgetMessage], None]
+ShowBar = Callable[[BarChanged], None]
 
 _SECONDS_BETWEEN_UPDATES = 0.05
 _UPDATES_PER_SECOND = 300  # Jupyter's server drops output beyond 1,000 messages a second
@@ -26,18 +28,22 @@ class Relay:
         self._changed: dict[str, Mirror] = {}
         self._capturing: dict[int, list[Mirror]] = {}
         """For each rank, the Output widgets whose `with` block it is in."""
+        self._bars: dict[str, WidgetBar] = {}
+        """The bars that are shown as text, by the names of their box and its three parts."""
         self._flusher = Throttle(self.flush, _SECONDS_BETWEEN_UPDATES)
 
-    def takes(self, event: Text | Published, outlet: Outlet, send: SendToWidget | None) -> bool:
+    def takes(self, event: Text | Published, outlet: Outlet, send: SendToWidget | None, show_bar: ShowBar) -> bool:
         """Handle the event and return True if it is meant for a widget rather than for the cell."""
         if isinstance(event, Published) and event.type.startswith("comm_"):
             if isinstance(outlet, KernelOutlet):
                 self._forward(event, outlet, send)
+                self._follow_bar(event, show_bar)
             return True
         if capturing := self._capturing.get(event.rank):
             capturing[-1].capture(event)
             self._note_change(capturing[-1])
-        return bool(capturing)
+            return True
+        return isinstance(event, Published) and self._takes_as_bar(event, show_bar)
 
     def stop_capturing(self, rank: int) -> None:
         """Stop capturing, from any thread, or a rank that died in a `with` block would silence its replacement."""
@@ -57,7 +63,29 @@ class Relay:
         self.flush()
         for mirror in self._mirrors.values():
             mirror.close()
-        self._mirrors, self._capturing = {}, {}
+        self._mirrors, self._capturing, self._bars = {}, {}, {}
+
+    def _takes_as_bar(self, event: Published, show_bar: ShowBar) -> bool:
+        data = event.content.get("data") or {}
+        box = self._mirrors.get(data.get(WIDGET_TYPE, {}).get("model_id"))
+        if box is None:
+            return False
+        names = [child.removeprefix("IPY_MODEL_") for child in box.state.get("children", ())]
+        parts = [self._mirrors[name].state if name in self._mirrors else {} for name in names]
+        if not WidgetBar.is_one(data.get("text/plain", ""), parts):
+            return False
+        bar = WidgetBar(event.rank, box.model_id, parts)
+        self._bars.update(dict.fromkeys([box.model_id, *names], bar))
+        if changed := bar.read():
+            show_bar(changed)
+        return True
+
+    def _follow_bar(self, event: Published, show_bar: ShowBar) -> None:
+        name = event.content["comm_id"]
+        if name in self._bars:
+            changed = self._bars.pop(name).remove() if event.type == "comm_close" else self._bars[name].read()
+            if changed:
+                show_bar(changed)
 
     def _forward(self, event: Published, outlet: KernelOutlet, send: SendToWidget | None) -> None:
         name, data = event.content["comm_id"], event.content.get("data") or {}

@@ -7,46 +7,78 @@ from markupsafe import Markup
 from nbdist._protocol.facts import TensorInfo
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Cause, Report, Row
-from nbdist._protocol.report_text import awaited_rows
+from nbdist._protocol.report_text import awaited_rows, finding, steps_text
+from nbdist._views.curves import curves_html
 from nbdist._views.history import history_html
-from nbdist._views.markup import join, panel, prose, static_file, table, tag
+from nbdist._views.live import Live, stale_notice
+from nbdist._views.markup import join, panel, prose, static_file, styles, table, tag
 from nbdist._views.parts import header, section, stack_html, state_label
 from nbdist._views.tiles import tiles_html
 from nbdist._views.waits_picture import waits_picture
 
+_HELD = {"debugger": "In the debugger", "input": "Input", "paused": "Paused"}
 
-def report_html(report: Report, board: str = "") -> Markup:
-    """Render the report. If `board` is given, the live widget of that name hides this HTML."""
+
+def report_html(report: Report, live: Live | None = None, receipt: str = "") -> Markup:
+    """Render the report. A `Receipt` looks for the name `receipt` in the page."""
     script = Markup(f"<script>{static_file('copy.js')}</script>") if report.commands else None
-    body = _body(report, live=bool(board), clickable=False)
-    return panel(body, script, tone=_tone(report), data_board=board or None)
+    kinds = ["live", *["before-widget"] * live.has_widget] if live else []
+    names = {"data_board": live and live.name, "data_receipt": receipt or None}
+    frame = panel(
+        _body(report, live, clickable=False), script, tone=_tone(report), styled=True, tools=False, kinds=kinds, **names
+    )
+    return join(frame, styles(*["live.css"] * bool(live), *["curves.css"] * bool(report.curves)))
 
 
-def board_html(report: Report) -> Markup:
+def board_html(report: Report, live: Live | None = None) -> Markup:
     """Render the report for the widget, which has its own stylesheet and fills the inspector."""
-    return panel(_body(report, live=True, clickable=True), tag("div.inspector"), tone=_tone(report), styled=False)
+    body = _body(report, live, clickable=True)
+    return panel(body, tag("div.inspector"), tone=_tone(report), styled=False, kinds=["live"] * bool(live))
 
 
 def _tone(report: Report) -> str:
-    return {"running": "busy", "ok": "warning", "waiting": "warning", "interrupted": "warning"}.get(
-        report.kind, "fault"
-    )
+    if report.is_fault:
+        return "warning" if report.kind == "interrupted" else "fault"
+    if report.kind == "ok":
+        return "warning" if report.pool else "good"
+    return "held" if _held(report) else "busy" if report.kind == "running" else "warning"
 
 
-def _body(report: Report, live: bool, clickable: bool) -> Markup:
-    minutes, seconds = divmod(int(report.seconds), 60)
-    clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+def _held(report: Report) -> str:
+    states = {entry.state for entry in report.ranks}
+    return next((words for state, words in _HELD.items() if state in states), "")
+
+
+def _head(report: Report) -> Markup:
+    if report.is_fault:
+        badge = report.error_name
+    elif report.kind == "ok":
+        badge = "Note" if report.pool else "Watched"
+    else:
+        minutes, seconds = divmod(int(report.seconds), 60)
+        clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+        badge = _held(report) or clock
+    return header(badge, sentence(finding(report)), aside=steps_text(report.ranks))
+
+
+def _body(report: Report, live: Live | None, clickable: bool) -> Markup:
     notes = tag("div.pool", prose(" ".join(report.pool))) if report.pool else None
     if report.kind == "ok":
-        return join(header("Note", sentence(report.summary)), notes, _commands(report))
-    libraries = "counted" if live else "folded"
+        return join(_head(report), curves_html(report.curves), notes, _commands(report))
+    libraries = "counted" if live or clickable else "folded"
+    advice = list(report.advice)
+    if live and live.hints_at_wait and any(entry.state in ("debugger", "input") for entry in report.ranks):
+        advice.append("This cell runs in the background. To answer a prompt of pdb or `input()`, run `%dist_wait`.")
     return join(
-        header(report.error_name if report.is_fault else clock, sentence(report.summary)),
+        stale_notice(live) if live else None,
+        _head(report),
+        live.buttons if live and clickable else None,
         tiles_html(report, clickable),
         [_cause(cause, libraries, titled=len(report.causes) > 1) for cause in report.causes]
         or _waits(report, libraries, clickable),
         section("Casualties", tag("p", report.casualties)) if report.casualties else None,
-        tag("div.advice", (tag("p", prose(line)) for line in report.advice)) if report.advice else None,
+        tag("div.advice", (tag("p", prose(line)) for line in advice)) if advice else None,
+        curves_html(report.curves),
         notes,
         _commands(report),
     )
@@ -60,7 +92,7 @@ def _commands(report: Report) -> Markup:
 
 
 def _waits(report: Report, libraries: str, clickable: bool) -> Markup:
-    if report.kind == "running":  # its rows change with every snapshot, and the page would jump
+    if report.kind == "running" and not _held(report):  # its rows change with every snapshot, and the page would jump
         return join()
     stacks = [
         section(f"Where {name_ranks(row.ranks, 'is', 'are')}", stack_html(row.stack, libraries))

@@ -13,6 +13,13 @@ _ESCAPE = r"\x1b\[[0-?]*[@-~]"
 _CONTROL = re.compile(r"([\r\n\b]|\x1b\[[0-?]*[@-ln-~])")  # all but colours, which end in m
 _MOVEMENT = re.compile(r"[\r\b]|\x1b\[[0-?]*[@-ln-~]")
 _UNFINISHED_ESCAPE = re.compile(r"\x1b(\[[0-?]{0,20})?\Z")
+_TQDM = re.compile(r"(.{0,200}?) *(?:\d+%\|[^|]*\| *[^ /]+/(\S+)|[\d.]+[^\s\d]*) \[\d+:\d\d")
+
+
+def _name_of_bar(text: str) -> tuple[str | None, ...] | None:
+    """Return a tqdm bar's description and total, which stay the same while it advances."""
+    match = _TQDM.match(text[:1000])
+    return match.groups() if match else None
 
 
 def without_escapes(text: str) -> str:
@@ -38,6 +45,10 @@ class Screen:
     @property
     def live(self) -> list[str]:
         return [row.text.rstrip() for row in self._rows if row.text.strip()]
+
+    @property
+    def has_bars(self) -> bool:
+        return any(row.redrawn and row.text.strip() for row in self._rows)
 
     @property
     def deadline(self) -> float | None:
@@ -93,9 +104,18 @@ class Screen:
             row, column = self._rows[self._row], self._column
             # Colour codes take no room, so the columns of a coloured row cannot be counted.
             rest = "" if "\x1b" in text or "\x1b" in row.text else row.text[column + len(text) :]
-            row.text = row.text[:column] + text + rest
+            before, row.text = row.text, row.text[:column] + text + rest
+            if self._row + 1 < len(self._rows):
+                self._drop_moved_bar(before, row.text)
             row.redrawn |= self._returned
             self._column += len(text)
+
+    def _drop_moved_bar(self, before: str, now: str) -> None:
+        """tqdm draws a bar's last state on the cursor's row, and leaves the one before at the bar's `position`."""
+        if (bar := _name_of_bar(now)) and bar != _name_of_bar(before):
+            for row in self._rows[self._row + 1 :]:
+                if _name_of_bar(row.text) == bar:
+                    row.text, row.redrawn = "", False
 
     def _apply_escape(self, command: str, number: int, now: float) -> None:
         row = self._rows[self._row]

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from nbdist._protocol.ranks import name_ranks, span
 from nbdist._protocol.report import Report
+from nbdist._protocol.report_text import steps_text
 from nbdist._views.markup import join, tag
 from nbdist._views.parts import glyph, in_words, state_class, state_label
 
@@ -23,7 +24,7 @@ def tiles_html(report: Report, clickable: bool = False) -> Markup:
     states = {entry.rank: entry.state for entry in report.ranks}
     if len(states) < 2 and not clickable:
         return join()
-    blame = set(report.blame)
+    blame, steps = set(report.blame), {entry.rank: steps_text([entry]) for entry in report.ranks}
     hosts = [(name, [rank for rank in ranks if rank in states]) for name, ranks in report.hosts.items()]
     hosts = hosts or [("", list(states))]
     crowded = len(states) > (_MOST_FULL_BUTTONS if clickable else _MOST_STATIC_TILES)
@@ -33,7 +34,7 @@ def tiles_html(report: Report, clickable: bool = False) -> Markup:
 
     def tiles(ranks: Sequence[int]) -> Iterable[Markup]:
         if clickable or not crowded:
-            return (_tile([rank], *alike(rank), clickable) for rank in ranks)
+            return (_tile([rank], *alike(rank), clickable, steps[rank]) for rank in ranks)
         groups = collections.defaultdict(list)
         for rank in ranks:
             groups[alike(rank)].append(rank)
@@ -50,9 +51,9 @@ def tiles_html(report: Report, clickable: bool = False) -> Markup:
     return tag("div.hosts", shown, tag("div.legend", legend), role="group", aria_label="Ranks")
 
 
-def _tile(ranks: Sequence[int], state: str, blamed: bool, clickable: bool) -> Markup:
+def _tile(ranks: Sequence[int], state: str, blamed: bool, clickable: bool, steps: str = "") -> Markup:
     name = f"tile.{state_class(state)}.{'blamed' * blamed}"
-    title = f"{name_ranks(ranks)}: {in_words(state)}"
+    title = f"{name_ranks(ranks)}: {in_words(state)}{f', {steps}' if steps else ''}"
     text = span(ranks) if len(span(ranks)) <= 24 else f"{len(ranks)} ranks"
     face = tag("i", glyph(state), aria_hidden="true"), " ", tag("b", text)
     if clickable:

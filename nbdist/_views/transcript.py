@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 
 from nbdist._protocol.hosts import Published, Text
 from nbdist._protocol.ranks import span
+from nbdist._views.bars import BarChanged
 from nbdist._views.display_loop import Throttle
+from nbdist._views.live import bars_bundle
 from nbdist._views.merging import HOLD_SECONDS, Merger
 from nbdist._views.outlets import BLANK, Bundle, Outlet, UpdatingDisplay
 from nbdist._views.screen import Screen, without_escapes
@@ -53,6 +55,8 @@ class Transcript:
         self._on_clear = on_clear
         self._merger: Merger[_Item] = Merger()
         self._screens: dict[tuple[int, str], Screen] = collections.defaultdict(Screen)
+        self._bars: dict[int, dict[str, str]] = collections.defaultdict(dict)
+        """Each rank's unfinished widget bars, by name."""
         self._writer = Throttle(self._write_due, _SECONDS_BETWEEN_WRITES)
         self._redrawer = Throttle(self._redraw, _SECONDS_BETWEEN_REDRAWS)
         self._live = UpdatingDisplay(outlet)
@@ -93,6 +97,20 @@ class Transcript:
         )
         self._writer.schedule()
 
+    def change_bar(self, bar: BarChanged) -> None:
+        if bar.has_ended:
+            self._bars[bar.rank].pop(bar.name, None)
+            self._add_lines(bar.rank, "stdout", [bar.text] if bar.text else [])
+        else:
+            self._bars[bar.rank][bar.name] = bar.text
+        self._redrawer.schedule(time.monotonic() + HOLD_SECONDS)
+
+    def move_to(self, outlet: Outlet) -> None:
+        self._live.show(BLANK)
+        self.outlet, self._live = outlet, UpdatingDisplay(outlet)
+        self._shown.clear()
+        self._redrawer.schedule()
+
     def end_rank(self, rank: int) -> None:
         self._close_screens(rank)
         self.stop_waiting_for(rank)
@@ -116,11 +134,12 @@ class Transcript:
         self.outlet.write("stdout", f"{text}\n")
         self._shown.append(((), ("stdout", text)))
 
-    def flush(self) -> None:
-        for rank in sorted({rank for rank, _ in self._screens}):
-            self._close_screens(rank)
+    def flush(self, keep_bars: bool = False) -> None:
+        """Write all that is held back. A bar that goes on would leave a frozen line, so `keep_bars` leaves it live."""
+        for rank in sorted({rank for rank, _ in self._screens} | set(self._bars)):
+            self._close_screens(rank, keep_bars)
         self._progress = ""
-        self._live.show(BLANK)
+        self._redraw()
         self._write(self._merger.release(time.monotonic(), set()))
 
     def _add_lines(self, rank: int, stream: str, lines: Sequence[str]) -> None:
@@ -137,10 +156,12 @@ class Transcript:
             if (screen := self._screens.get((rank, stream))) and screen.is_at_the_bottom:
                 self._add_lines(rank, stream, screen.settle(float("inf")))
 
-    def _close_screens(self, rank: int) -> None:
+    def _close_screens(self, rank: int, keep_bars: bool = False) -> None:
         for stream in ("stdout", "stderr"):
-            if screen := self._screens.pop((rank, stream), None):
-                self._add_lines(rank, stream, screen.close())
+            if (screen := self._screens.get((rank, stream))) and not (keep_bars and screen.has_bars):
+                self._add_lines(rank, stream, self._screens.pop((rank, stream)).close())
+        if not keep_bars:
+            self._add_lines(rank, "stdout", [text for text in self._bars.pop(rank, {}).values() if text])
         if self._live.is_used:
             self._redrawer.schedule()
 
@@ -153,6 +174,9 @@ class Transcript:
                 self._redrawer.schedule(screen.deadline)
             for row in screen.live:
                 alike[without_escapes(row[-_LIVE_ROW_CHARACTERS:])].append(rank)
+        for rank, bars in sorted(self._bars.items()):
+            for row in filter(None, bars.values()):
+                alike[row[-_LIVE_ROW_CHARACTERS:]].append(rank)
         rows = [f"[{span(ranks)}] {row}" for row, ranks in alike.items()]
         if len(rows) > _MOST_LIVE_ROWS:
             others = {rank for ranks in list(alike.values())[_MOST_LIVE_ROWS:] for rank in ranks}
@@ -161,7 +185,7 @@ class Transcript:
             self._redrawer.schedule(self._progress_due)
         elif self._progress:
             rows.append(self._progress)
-        self._live.show({"text/plain": "\n".join(rows)} if rows else BLANK)
+        self._live.show(bars_bundle(rows))
 
     def _write_due(self) -> None:
         self._write(self._merger.release(time.monotonic(), self.active))
@@ -234,8 +258,10 @@ class Transcript:
 
     def _send_lines(self) -> None:
         lines, self._lines = self._lines, []
-        if sum(1 for _ in itertools.groupby(stream for stream, _ in lines)) > _MOST_SWITCHES_OF_STREAM:
-            lines.sort(key=lambda line: line[0], reverse=True)  # each switch costs a message and an output area
+        switches = sum(1 for _ in itertools.groupby(stream for stream, _ in lines))
+        if switches > _MOST_SWITCHES_OF_STREAM and self.outlet.kernel:
+            # Each switch costs a message and an output area, and the lines' order matters more than their colour.
+            lines = [("stdout", text) for _, text in lines]
         for stream, run in itertools.groupby(lines, lambda line: line[0]):
             self.outlet.write(stream, "".join(text for _, text in run))
 

@@ -17,7 +17,8 @@ _BOX_WIDTH_PX, _BOX_HEIGHT_PX = 224, 50
 _MARGIN_PX = 6
 _COLUMN_PITCH_PX, _ROW_PITCH_PX = 352, 88
 """The distances from the centre of one box to that of the next."""
-_SMALLEST_SCALE = 0.6
+_NARROW_PITCH_PX = 84
+_DETOUR_PX = 40
 _RANKS_CHARACTERS, _ACTIVITY_CHARACTERS = 24, 36
 
 _Point = tuple[float, float]
@@ -34,29 +35,58 @@ def waits_picture(report: Report) -> Markup:
     ]
     if not arrows:
         return join()
+    label = "; ".join(
+        f"{name_ranks(row.ranks, 'waits', 'wait')} for {name_ranks(row.waits_for)}" for row in rows if row.waits_for
+    )
+    pictures = _as_ring(rows, arrows, blame, label), _as_column(rows, arrows, blame, label)
+    left_out = len(involved) - len(rows)
+    note = tag("div.muted", f"{left_out} more are in the table.") if left_out else None
+    # Only the stylesheet unhides the picture: in an untrusted notebook, Jupyter strips both it and the shapes, and
+    # would leave stray words.
+    return tag("div.drawing", pictures, note, style="display:none")
+
+
+def _as_ring(rows: list[Row], arrows: list[tuple[int, int]], blame: set[int], label: str) -> Markup:
     centres = _ring(len(rows))
     loops = any(a == b for a, b in arrows)
     left = min(x for x, _ in centres) - _BOX_WIDTH_PX / 2 - _MARGIN_PX
     top = min(y for _, y in centres) - _BOX_HEIGHT_PX / 2 - _MARGIN_PX - 24 * loops
     width = max(x for x, _ in centres) + _BOX_WIDTH_PX / 2 + _MARGIN_PX - left
     height = max(y for _, y in centres) + _BOX_HEIGHT_PX / 2 + _MARGIN_PX - top
-    picture = tag(
+    return tag(
         "svg.picture",
         (_loop(centres[a]) if a == b else _arrow(centres[a], centres[b], (b, a) in arrows) for a, b in arrows),
         (_box(row, centre, not blame.isdisjoint(row.ranks)) for row, centre in zip(rows, centres, strict=True)),
         viewBox=f"{left:.0f} {top:.0f} {width:.0f} {height:.0f}",
         width=round(width),
-        style=f"min-width:{width * _SMALLEST_SCALE:.0f}px",
         role="img",
-        aria_label="; ".join(
-            f"{name_ranks(row.ranks, 'waits', 'wait')} for {name_ranks(row.waits_for)}" for row in rows if row.waits_for
-        ),
+        aria_label=label,
     )
-    left_out = len(involved) - len(rows)
-    note = tag("div.muted", f"{left_out} more are in the table.") if left_out else None
-    # Only the stylesheet unhides the picture: in an untrusted notebook, Jupyter strips both it and the shapes, and
-    # would leave stray words.
-    return tag("div.scroll.drawing", picture, note, style="display:none")
+
+
+def _as_column(rows: list[Row], arrows: list[tuple[int, int]], blame: set[int], label: str) -> Markup:
+    """Draw the picture for a narrow window. Arrows that skip a box go round the right side."""
+    centres = [(0.0, float(index * _NARROW_PITCH_PX)) for index in range(len(rows))]
+    width = _BOX_WIDTH_PX + 2 * _MARGIN_PX + _DETOUR_PX * any(abs(a - b) != 1 for a, b in arrows)
+    height = centres[-1][1] + _BOX_HEIGHT_PX + 2 * _MARGIN_PX
+    return tag(
+        "svg.picture.column",
+        (
+            _arrow(centres[a], centres[b], (b, a) in arrows) if abs(a - b) == 1 else _detour(centres[a], centres[b])
+            for a, b in arrows
+        ),
+        (_box(row, centre, not blame.isdisjoint(row.ranks)) for row, centre in zip(rows, centres, strict=True)),
+        viewBox=f"{-_BOX_WIDTH_PX // 2 - _MARGIN_PX} {-_BOX_HEIGHT_PX // 2 - _MARGIN_PX} {width} {height:.0f}",
+        width=width,
+        role="img",
+        aria_label=label,
+    )
+
+
+def _detour(start: _Point, end: _Point) -> Markup:
+    x, leaves, arrives = _BOX_WIDTH_PX // 2 + 3, round(start[1]) + 10, round(end[1]) - 10
+    bend = f"C{x + _DETOUR_PX + 6} {leaves} {x + _DETOUR_PX + 6} {arrives} {x + 8} {arrives}"
+    return join(tag("path.arrow.open", d=f"M{x} {leaves}{bend}"), tag("path.arrow", d=f"M{x} {arrives}l9 -4.5v9Z"))
 
 
 def _ring(count: int) -> list[_Point]:

@@ -126,6 +126,10 @@ class Lab:
         self.command("notebook:run-cell")
         return cell
 
+    def run_again(self, cell):
+        cell.locator(".jp-InputPrompt").click()
+        self.command("notebook:run-cell")
+
     def finish(self, cell):
         expect(cell.locator(".jp-InputPrompt")).to_contain_text(re.compile(r"\[\d+\]"))
         return cell

@@ -1,7 +1,22 @@
 """Pools of any size, judged by the real diagnosis."""
 
+import math
+
 from nbdist._diagnosis import RankView, explain, judge
-from nbdist._protocol.facts import Arguments, Failure, Frame, Op, Snapshot, Span, TensorInfo, Timeline, message_channel
+from nbdist._protocol.facts import (
+    Arguments,
+    Curve,
+    Failure,
+    Frame,
+    Op,
+    Snapshot,
+    Span,
+    TensorInfo,
+    Timeline,
+    message_channel,
+)
+from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.report import RankState, Report
 
 
 def stack(text="loss.backward()", line=5):
@@ -94,3 +109,20 @@ def timelines(size, work, steps=10):
         for rank, arrival in enumerate(arrivals):
             spans[rank].append(Span("all_reduce", "world", step + 1, "", "In[3], line 4", arrival, arrival, now))
     return [Timeline(rank, 1000.0, now, tuple(spans[rank]), 0) for rank in range(size)]
+
+
+def curves(size, expression="loss", steps=256, broken=()):
+    """Falling curves. Those of the `broken` ranks turn to NaN after three quarters of the steps."""
+
+    def value(rank, step):
+        noise = 0.08 * math.sin(step * (rank + 1.7)) + 0.3 * rank / size
+        return None if rank in broken and step > 0.75 * steps else 2.3 * math.exp(-3 * step / steps) + 0.2 + noise
+
+    x = [float(step) for step in range(1, steps + 1)]
+    return [Curve(expression, rank, "step", x, [value(rank, step) for step in x]) for rank in range(size)]
+
+
+def running(states, steps=0, curves=()):
+    ranks = [RankState(rank, state, steps, 31.5 if steps else None) for rank, state in enumerate(states)]
+    summary = f"{name_ranks(range(len(states)), 'is', 'are')} {'paused' if 'paused' in states else 'running'}."
+    return Report("running", [], summary, ranks, seconds=42.0, curves=list(curves))

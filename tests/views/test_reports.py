@@ -8,6 +8,7 @@ from views import simulated
 
 from nbdist._protocol.report import Report
 from nbdist._views.board import report_bundle
+from nbdist._views.live import Live
 from nbdist._views.markup import static_file
 from nbdist._views.parts import glyph
 from nbdist._views.report_html import board_html, report_html
@@ -53,7 +54,7 @@ def test_an_error_shows_its_cause_before_the_casualties_with_libraries_folded():
 
 def test_html_that_is_being_replaced_has_nothing_to_click():
     report = simulated.failed(4, {1})
-    assert not re.search("<details|<button", report_html(report, board="live"))
+    assert not re.search("<details|<button", report_html(report, Live("name", 0.0)))
     assert "<button" not in report_html(report)
     assert board_html(report).count("<button") == 4
 

@@ -2,6 +2,8 @@
 
 const STEPS = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, Home: -Infinity, End: Infinity };
 
+const htmlOf = (model) => `.nbdist[data-board="${CSS.escape(model.get("board"))}"]`;
+
 function parse(html) {
   const template = document.createElement("template");
   template.innerHTML = html;
@@ -44,18 +46,29 @@ function inspection(model, tile) {
   ];
 }
 
+// After a reload the cell's HTML is the saved one, which the kernel can no longer replace.
+function showEnding(model) {
+  for (const saved of document.querySelectorAll(htmlOf(model))) saved.replaceWith(parse(model.get("ending")));
+}
+
 export default () => {
-  let selected = null; // outlives a view, since clear_output makes a new one
+  // These outlive a view, since clear_output makes a new one.
+  let selected = null;
+  let press = null;
+
+  function initialize({ model }) {
+    model.on("change:ending", () => showEnding(model));
+  }
 
   function render({ model, el }) {
     const root = element("div", "");
-    const hider = element("style", "", `.nbdist[data-board="${CSS.escape(model.get("board"))}"] { display: none; }`);
+    const hider = element("style", "", `${htmlOf(model)} { display: none; }`);
     el.append(hider, root);
     root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes Enter and the arrows for itself
 
     function draw() {
       const board = parse(model.get("html"));
-      const tiles = [...board.querySelectorAll("button")];
+      const tiles = [...board.querySelectorAll(".nbd-tile")];
       const chosen = tiles.find((tile) => tile.dataset.rank === selected);
       for (const tile of tiles) {
         tile.setAttribute("aria-pressed", tile === chosen);
@@ -63,6 +76,9 @@ export default () => {
       }
       const hint = element("span", "nbd-muted", "Click a rank for its stack and output.");
       board.querySelector(".nbd-inspector")?.append(...(chosen ? inspection(model, chosen) : [hint]));
+      if (press && press.name !== model.get("last_press")) {
+        board.querySelector(".nbd-answer")?.replaceChildren(`${press.label} will be heard once the kernel is free…`);
+      } else press = null;
       const before = root.querySelector(".nbd-output");
       const follows = !before || before.scrollTop + before.clientHeight >= before.scrollHeight - 4;
       morph(root, board);
@@ -75,13 +91,19 @@ export default () => {
     }
 
     root.addEventListener("click", ({ target }) => {
-      const tile = target.closest("button");
+      const button = target.closest(".nbd-action:not([aria-disabled])");
+      if (button) {
+        press = { name: String(Math.random()), label: button.textContent };
+        model.send({ action: button.dataset.action, name: press.name });
+        draw();
+      }
+      const tile = target.closest(".nbd-tile");
       if (!tile) return;
       select(tile.dataset.rank === selected ? null : tile);
       tile.focus();
     });
     root.addEventListener("keydown", (event) => {
-      const tiles = [...root.querySelectorAll("button")];
+      const tiles = [...root.querySelectorAll(".nbd-tile")];
       const index = tiles.indexOf(event.target);
       if (index < 0 || !(event.key in STEPS || event.key === "Escape")) return;
       event.preventDefault();
@@ -90,9 +112,13 @@ export default () => {
       select(next);
       next?.focus();
     });
-    for (const name of ["html", "stacks", "outputs"]) model.on(`change:${name}`, draw);
+    for (const name of ["html", "stacks", "outputs", "last_press"]) model.on(`change:${name}`, draw);
+    model.on("change:html", () => {
+      // These animations mark the board as out of date, unless each drawing starts them anew.
+      for (const animation of root.getAnimations({ subtree: true })) animation.currentTime = 0;
+    });
     draw();
   }
 
-  return { render };
+  return { initialize, render };
 };

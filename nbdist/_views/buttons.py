@@ -1,0 +1,42 @@
+"""Pause, Resume and Stop on the board of a background cell."""
+
+from __future__ import annotations
+
+from markupsafe import Markup
+
+from nbdist._protocol.listener import Controls
+from nbdist._protocol.report import Report
+from nbdist._views.markup import tag
+
+_UNDER_WAY = {"pause": "Pausing at the next step…", "resume": "Resuming…", "stop": "Stopping…"}
+_BUSY = "The kernel is busy with a cell, and cannot hear these buttons."
+
+
+class Buttons:
+    def __init__(self, controls: Controls) -> None:
+        self._actions = {"pause": controls.pause, "resume": controls.resume, "stop": controls.stop}
+        self._asked = ""
+        """The action that has been asked for, until a report shows its effect."""
+
+    def press(self, action: str) -> None:
+        self._actions[action]()
+        self._asked = action
+
+    def html(self, report: Report, kernel_is_busy: bool) -> Markup:
+        is_paused = any(entry.state == "paused" for entry in report.ranks)
+        if self._asked == ("pause" if is_paused else "resume"):
+            self._asked = ""
+        can_pause = not report.is_fault and any(entry.steps for entry in report.ranks)  # a pause is held at a step
+        toggle = "resume" if is_paused or self._asked == "pause" else "pause" if can_pause else ""
+
+        def button(action: str) -> Markup:
+            # Unlike `disabled`, this leaves the keyboard's focus where it is.
+            off = "true" if kernel_is_busy or self._asked in ("stop", action) else None
+            return tag("button.action", action.title(), type="button", data_action=action, aria_disabled=off)
+
+        return tag(
+            "div.buttons",
+            button(toggle) if toggle else tag("span", hidden=""),  # Stop keeps its node, and never turns into Pause
+            button("stop"),
+            tag("span.muted.answer", _UNDER_WAY.get(self._asked) or _BUSY * kernel_is_busy, role="status"),
+        )

@@ -1,0 +1,131 @@
+"""The page stays truthful through reloads, second runs, long output and the loss of its kernel."""
+
+import re
+
+from playwright.sync_api import expect
+
+MISSED = "This page has not shown how an earlier cell ended"
+FAILS = "%%distributed --background\nwait_for('{0}')\nif rank == 1: raise ValueError('{0}')"
+
+
+def view(cell):
+    return cell.locator(".nbdist:visible")
+
+
+def output(cell):
+    return cell.locator(".jp-OutputArea").first
+
+
+def live_board(cell):
+    return cell.locator(".nbd-live:visible:has(button[data-rank])")
+
+
+def button(cell, name):
+    return cell.get_by_role("button", name=name, exact=True)
+
+
+def top(locator):
+    return locator.bounding_box()["y"]
+
+
+def fail(lab, name, cell):
+    (lab.folder / name).touch()
+    expect(view(cell)).to_contain_text(f"ValueError: {name}")
+    expect(cell.locator(".nbd-live")).to_have_count(0)
+
+
+def test_bars_and_board_stand_below_what_a_loop_prints(lab):
+    cell = lab.start(
+        "%%distributed\nfrom tqdm.auto import tqdm\nfor n in tqdm(range(2), f'bar {rank}'):\n"
+        "    wait_for(f'line{n}'); print('printed', n)"
+    )
+    expect(live_board(cell)).to_be_visible()
+    (lab.folder / "line0").touch()
+    line, bars = output(cell).get_by_text("printed 0").last, cell.locator(".nbd-bars")
+    expect(bars).to_contain_text("[2] bar 2:")
+    expect(line).to_be_visible()
+    lab.page.wait_for_function(
+        """cell => {
+            const top = (selector) => cell.querySelector(selector).getBoundingClientRect().top;
+            return top('[data-mime-type$=stdout]') < top('.nbd-bars') && top('.nbd-bars') < top('button[data-rank]');
+        }""",
+        arg=cell.element_handle(),
+    )
+    (lab.folder / "line1").touch()
+    expect(output(lab.finish(cell))).to_contain_text(re.compile(r"\[2\] bar 2: 100%\|█+\| 2/2"))
+
+
+def test_a_background_cell_that_is_run_again_keeps_its_board_and_its_fault_is_shown_once(lab):
+    cell = lab.run(FAILS.format("again"))
+    expect(live_board(cell)).to_be_visible()
+    lab.run_again(cell)
+    expect(output(cell)).to_contain_text("UsageError")
+    expect(live_board(cell)).to_be_visible()
+    fail(lab, "again", cell)
+    expect(output(lab.run("%%rank 0\n'went on'"))).to_have_text("[0] 'went on'")
+
+
+def test_after_a_reload_the_board_comes_back_and_a_missed_fault_holds_back_one_cell(lab):
+    first = lab.run(FAILS.format("reloaded"))
+    expect(live_board(first)).to_be_visible()
+    lab.reload()
+    status = lab.run("%dist_status")
+    expect(live_board(status)).to_be_visible()
+    lab.reload()
+    expect(live_board(status)).to_be_visible()
+    (lab.folder / "reloaded").touch()
+    expect(status.locator(".nbd-tone-fault:visible:not(.nbd-live)")).to_contain_text("ValueError: reloaded")
+
+    held = lab.run("%%rank 0\n'went on'")
+    expect(output(held)).to_contain_text(re.compile(f"{MISSED}.*ValueError: reloaded.*this cell was not run", re.S))
+    expect(output(lab.run("%%rank 0\n'went on'"))).to_have_text("[0] 'went on'")
+
+
+def test_a_fault_that_was_seen_is_not_shown_again_after_a_reload(lab):
+    lab.page.evaluate(
+        """window.jupyterapp.shell.currentWidget.sessionContext.session.kernel.anyMessage.connect((_, {msg}) => {
+            window.hasAnswered ||= msg.content.data?.content?.isHere;
+        })"""
+    )
+    lab.run("%%rank 1\n1 / 0")
+    lab.page.wait_for_function("window.hasAnswered")
+    lab.reload()
+    expect(output(lab.run("%%rank 0\n'went on'"))).to_have_text("[0] 'went on'")
+
+
+def test_a_prompt_of_a_background_cell_is_answered_under_dist_wait(lab):
+    cell = lab.run("%%rank 0 --background\nanswer = 6 * 7\nbreakpoint()\npass")
+    expect(live_board(cell)).to_contain_text(re.compile("In the debugger.*run %dist_wait", re.S))
+    waiting = lab.start("%dist_wait")
+    waiting.locator(".jp-Stdin-input").fill("answer + 1000")
+    waiting.locator(".jp-Stdin-input").press("Enter")
+    expect(output(waiting)).to_contain_text("[0] 1042")
+    expect(live_board(waiting)).to_contain_text("Rank 0 is in the debugger")
+    waiting.locator(".jp-Stdin-input").fill("c")
+    waiting.locator(".jp-Stdin-input").press("Enter")
+    lab.finish(waiting)
+    expect(output(cell)).not_to_contain_text("1042")
+
+
+def test_the_buttons_wait_for_a_busy_kernel_and_work_from_the_keyboard(lab):
+    cell = lab.run("%%distributed --background\nwait_for('never')")
+    expect(button(cell, "Stop")).to_be_enabled()
+    expect(button(cell, "Pause")).to_have_count(0)  # nothing steps
+    busy = lab.start("import os, time\nwhile not os.path.exists('free'): time.sleep(0.01)")
+    expect(button(cell, "Stop")).to_be_disabled()
+    expect(live_board(cell)).to_contain_text("The kernel is busy")
+    (lab.folder / "free").touch()
+    lab.finish(busy)
+    expect(button(cell, "Stop")).to_be_enabled()
+    button(cell, "Stop").press("Enter")
+    expect(view(cell)).to_contain_text("You stopped the cell")
+
+
+def test_a_board_without_its_kernel_says_so(lab):
+    cell = lab.run("%%distributed --background\nwait_for('never')")
+    expect(live_board(cell)).to_be_visible()
+    expect(live_board(cell).locator(".nbd-stale")).to_be_hidden()
+    lab.reopen_without_kernel()
+    expect(view(cell).get_by_text("Out of date")).to_be_visible()
+    assert not re.search("widget", lab.page.locator(".jp-Notebook").inner_text(), re.IGNORECASE)
+    expect(lab.page.get_by_text(re.compile(r"\[2\] bar 2: 100%"))).to_be_visible()
