@@ -1,4 +1,4 @@
-"""Reads tqdm's notebook bars off their widgets, so that they can be shown as text bars are.
+"""Reads tqdm's notebook bars off their widgets' messages, so that they can be shown as text bars are.
 
 A widget shows nothing once its kernel or its pool has gone, and its text form stays at 0%.
 """
@@ -6,14 +6,14 @@ A widget shows nothing once its kernel or its pool has gone, and its text form s
 from __future__ import annotations
 
 import html
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-_PARTS = ["HTMLModel", "FloatProgressModel", "HTMLModel"]
-_BAR_CHARACTERS = 20
+from nbdist._protocol.hosts import Published
+from nbdist._views.outlets import WIDGET_TYPE
 
-State = Mapping[str, Any]
+_BOX, _PARTS = "HBoxModel", ["HTMLModel", "FloatProgressModel", "HTMLModel"]
+_BAR_CHARACTERS = 20
 
 
 @dataclass(frozen=True)
@@ -25,28 +25,53 @@ class BarChanged:
     has_ended: bool
 
 
-class WidgetBar:
-    def __init__(self, rank: int, name: str, parts: Sequence[State]) -> None:
-        """The parts' states are kept up to date by their mirrors."""
-        self._rank, self._name, self._parts = rank, name, parts
-        self._has_ended = False
+@dataclass
+class _Bar:
+    name: str
+    parts: list[dict[str, Any]]
+    has_ended: bool = False
 
-    @staticmethod
-    def is_one(text: str, parts: Sequence[State]) -> bool:
-        """`text` is the box's plain form. tqdm puts its meter there, and any other box lists its children."""
-        return [part.get("_model_name") for part in parts] == _PARTS and "children=" not in text
-
-    def read(self) -> BarChanged | None:
-        """Return None for a bar whose end has been told."""
-        left, progress, right = self._parts
-        had_ended, self._has_ended = self._has_ended, progress.get("bar_style") in ("success", "danger")
-        if had_ended and self._has_ended:
-            return None
-        before, after = (html.unescape(part.get("value", "")).replace("\u2007", " ") for part in (left, right))
+    @property
+    def text(self) -> str:
+        left, progress, right = self.parts
+        before, after = (html.unescape(part["value"]).replace("\u2007", " ") for part in (left, right))
         filled = int(_BAR_CHARACTERS * progress["value"] / (progress["max"] or 1))
-        bar = f"|{'█' * filled:{_BAR_CHARACTERS}}|" if before.endswith("%") else " " * bool(before)
-        return BarChanged(self._rank, self._name, f"{before}{bar}{after}", self._has_ended)
+        meter = f"|{'█' * filled:{_BAR_CHARACTERS}}|" if before.endswith("%") else " " * bool(before)
+        return f"{before}{meter}{after}"
 
-    def remove(self) -> BarChanged:
-        self._has_ended = True
-        return BarChanged(self._rank, self._name, "", has_ended=True)
+
+class WidgetBars:
+    def __init__(self) -> None:
+        self._states: dict[str, dict[str, Any]] = {}
+        """Those of all widgets that could be part of a bar."""
+        self._bars: dict[str, _Bar] = {}
+        """The bars that have been displayed, by the names of their box and their three parts."""
+
+    def on_message(self, event: Published) -> BarChanged | None:
+        """Follow a widget's message."""
+        name, state = event.content["comm_id"], (event.content.get("data") or {}).get("state") or {}
+        if event.type == "comm_open" and state.get("_model_name") in (_BOX, *_PARTS):
+            self._states[name] = dict(state)
+        elif event.type == "comm_close":
+            self._states.pop(name, None)
+            return BarChanged(event.rank, name, "", has_ended=True) if self._bars.pop(name, None) else None
+        elif name in self._states:
+            self._states[name].update(state)
+        return self._read(event.rank, self._bars[name]) if name in self._bars else None
+
+    def on_display(self, event: Published) -> BarChanged | None:
+        """Return None unless it displays a bar."""
+        data = event.content.get("data") or {}
+        name = data.get(WIDGET_TYPE, {}).get("model_id")
+        children = [child.removeprefix("IPY_MODEL_") for child in self._states.get(name, {}).get("children", ())]
+        parts = [self._states.get(child, {}) for child in children]
+        # tqdm's box has its meter for a text form, and any other box lists its children.
+        if [part.get("_model_name") for part in parts] != _PARTS or "children=" in data.get("text/plain", ""):
+            return None
+        bar = _Bar(name, parts)
+        self._bars.update(dict.fromkeys([name, *children], bar))
+        return self._read(event.rank, bar)
+
+    def _read(self, rank: int, bar: _Bar) -> BarChanged | None:
+        had_ended, bar.has_ended = bar.has_ended, bar.parts[1]["bar_style"] in ("success", "danger")
+        return None if had_ended and bar.has_ended else BarChanged(rank, bar.name, bar.text, bar.has_ended)

@@ -11,7 +11,7 @@ from nbdist._protocol.report import MIME_TYPE, Report
 from nbdist._protocol.report_text import headline, report_text
 from nbdist._views.buttons import Buttons
 from nbdist._views.display_loop import DISPLAY_LOOP
-from nbdist._views.live import Live
+from nbdist._views.live import Live, standing_last
 from nbdist._views.outlets import BLANK, LATEST_CELL, WIDGET_TYPE, Bundle, Outlet, UpdatingDisplay
 from nbdist._views.report_html import report_html
 
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 _SECONDS_BEFORE_SHOWN = 1.0
 _SECONDS_BETWEEN_REDRAWS = 0.9
 _SECONDS_BETWEEN_BEATS = 1.0
-_MOST_OUTPUTS_TO_MOVE = 30  # JupyterLab hides all but the first 50 outputs of a cell, and each move leaves two
+_OUTPUTS_SHOWN = 48
+"""JupyterLab hides all but the first 50 outputs of a cell, so from here on the board stays where it is."""
 
 
 def report_bundle(report: Report, live: Live | None = None, receipt: str = "") -> Bundle:
@@ -63,6 +64,8 @@ class Board:
         self.report = None
         if report and visible and in_place:
             self._html.show(report_bundle(report, receipt=receipt))
+        elif report and visible and self._html.is_used and self._outlet.sent >= _OUTPUTS_SHOWN:
+            self._html.show(standing_last(report_bundle(report, receipt=receipt)))
         elif report and visible:  # show it below the output, where the user is looking
             self._html.show(BLANK)
             self._outlet.display(report_bundle(report, receipt=receipt))
@@ -113,7 +116,7 @@ class Board:
         if self._beat:
             self._beat.cancel()
         self._beat = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_BEATS, self._draw)
-        if is_news and report.kind != "running" and not self._is_last and self._outlet.sent < _MOST_OUTPUTS_TO_MOVE:
+        if is_news and report.kind != "running" and not self._is_last and self._outlet.sent < _OUTPUTS_SHOWN // 2:
             self._html.move_to_end()  # for front ends on which live.css has no effect
             self._widget_display.move_to_end()
         if self._wants_widget and self._widget is None:

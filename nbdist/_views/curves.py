@@ -17,7 +17,7 @@ from nbdist._views.markup import join, tag
 _COLOURS = ("#2f81f7", "#e08600", "#2da44e", "#a371f7", "#12a5b3", "#db61a2", "#a0784f", "#8b949e")
 _MOST_LINES = 64
 _POINTS_OF_A_PLOT = 4096
-_MOST_MARKS = 60
+_MOST_MARKS = 40
 _SIDE = 1000
 """The lines are drawn in a square of this size, which is stretched. The text is not, so it reads at any width."""
 _RATIO_FOR_LOG_SCALE = 1000
@@ -74,7 +74,7 @@ def _key(line: Line, colour: str, unit: str) -> Markup:
     return tag(
         "div.key",
         tag("span.stroke", style=f"--colour:{colour}"),
-        f"{name_ranks(line.ranks)} ",
+        f"{name_ranks(line.ranks)}: ",
         tag("span.spark", f"{sparkline(line.y)} "),
         tag("b", number(line.last)) if line.last is not None else None,
         tag("span.problem", f" ✕ {gaps}") if gaps else None,
@@ -86,7 +86,7 @@ def _picture(plot: Plot, lines: Sequence[tuple[Line, str]], across: _Axis, up: _
         return f"{100 * share:.1f}%"
 
     count = _POINTS_OF_A_PLOT // len(lines)
-    gaps = {round(across.share(x) * _MOST_MARKS): x for line in plot.lines for x in reversed(line.gaps)}
+    gaps = {round(across.share(x) * _MOST_MARKS): x for line in plot.lines for x in line.gaps}
     levels = [(at(1 - up.share(value)), label) for value, label in up.ticks]
     return tag(
         "svg.axes",
@@ -113,7 +113,7 @@ def _path(points: Iterable[_Point], across: _Axis, up: _Axis) -> str:
     for _, run in itertools.groupby(points, lambda point: point[1] is None):
         corners = [f"{_SIDE * across.share(x):.0f} {_SIDE * (1 - up.share(y)):.0f}" for x, y in run if y is not None]
         if corners:
-            parts.append(f"M{' '.join(corners)}{'m-3 0h6' * (len(corners) == 1)}")  # a lone point must show too
+            parts.append(f"M{' '.join(corners)}{'m-8 0h16' * (len(corners) == 1)}")  # a lone point must show too
     return "".join(parts)
 
 

@@ -152,7 +152,7 @@ class DisplayListener(Listener):
             if self._show is None or event.rank in self._show:
                 self._transcript.add_text(event)
         elif self._show is None or event.rank in self._show:
-            self._transcript.add_rich(event)
+            self._transcript.add_rich(RELAY.without_lost_widget(event))
 
     def _on_bar(self, bar: BarChanged) -> None:
         if self._show is None or bar.rank in self._show:

@@ -33,6 +33,10 @@ def stale_notice(live: Live) -> Markup:
     )
 
 
+def standing_last(bundle: Bundle) -> Bundle:
+    return {**bundle, "text/html": bundle["text/html"] + str(join(styles("live.css"), tag("span.last")))}
+
+
 def bars_bundle(rows: list[str]) -> Bundle:
     text = "\n".join(rows)
     html = join(styles("live.css"), tag("pre", text, **{"class": "nbd-bars tex2jax_ignore mathjax_ignore"}))

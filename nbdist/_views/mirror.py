@@ -36,11 +36,6 @@ class Mirror(ipywidgets.Widget):  # type: ignore[misc]
         outlet.send("comm_open", opening.content, opening.metadata, opening.buffers)
 
     @property
-    def state(self) -> Mapping[str, Any]:
-        """The widget's state. This mapping follows its changes."""
-        return self._copy
-
-    @property
     def is_output(self) -> bool:
         return bool(self._copy.get("_model_name") == "OutputModel")
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from nbdist._protocol.hosts import Published, Text
 from nbdist._protocol.requests import WidgetMessage
-from nbdist._views.bars import BarChanged, WidgetBar
+from nbdist._views.bars import BarChanged, WidgetBars
 from nbdist._views.display_loop import DISPLAY_LOOP, Throttle
 from nbdist._views.outlets import WIDGET_TYPE, KernelOutlet, Outlet
 
@@ -28,8 +29,7 @@ class Relay:
         self._changed: dict[str, Mirror] = {}
         self._capturing: dict[int, list[Mirror]] = {}
         """For each rank, the Output widgets whose `with` block it is in."""
-        self._bars: dict[str, WidgetBar] = {}
-        """The bars that are shown as text, by the names of their box and its three parts."""
+        self._bars = WidgetBars()
         self._flusher = Throttle(self.flush, _SECONDS_BETWEEN_UPDATES)
 
     def takes(self, event: Text | Published, outlet: Outlet, send: SendToWidget | None, show_bar: ShowBar) -> bool:
@@ -37,13 +37,25 @@ class Relay:
         if isinstance(event, Published) and event.type.startswith("comm_"):
             if isinstance(outlet, KernelOutlet):
                 self._forward(event, outlet, send)
-                self._follow_bar(event, show_bar)
+            if bar := self._bars.on_message(event):
+                show_bar(bar)
             return True
         if capturing := self._capturing.get(event.rank):
             capturing[-1].capture(event)
             self._note_change(capturing[-1])
             return True
-        return isinstance(event, Published) and self._takes_as_bar(event, show_bar)
+        if isinstance(event, Published) and (bar := self._bars.on_display(event)):
+            show_bar(bar)
+            return True
+        return False
+
+    def without_lost_widget(self, event: Published) -> Published:
+        """Leave only the text of a widget that was made before this kernel attached: no page could find its model."""
+        data = dict(event.content.get("data") or {})
+        view = data.pop(WIDGET_TYPE, None)
+        if view is None or view.get("model_id") in self._mirrors:
+            return event
+        return dataclasses.replace(event, content={**event.content, "data": data})
 
     def stop_capturing(self, rank: int) -> None:
         """Stop capturing, from any thread, or a rank that died in a `with` block would silence its replacement."""
@@ -56,6 +68,7 @@ class Relay:
             mirror.send_changes()
 
     def close(self) -> None:
+        self._bars = WidgetBars()
         if self._mirrors:
             DISPLAY_LOOP.call_and_wait(self._close)
 
@@ -63,29 +76,7 @@ class Relay:
         self.flush()
         for mirror in self._mirrors.values():
             mirror.close()
-        self._mirrors, self._capturing, self._bars = {}, {}, {}
-
-    def _takes_as_bar(self, event: Published, show_bar: ShowBar) -> bool:
-        data = event.content.get("data") or {}
-        box = self._mirrors.get(data.get(WIDGET_TYPE, {}).get("model_id"))
-        if box is None:
-            return False
-        names = [child.removeprefix("IPY_MODEL_") for child in box.state.get("children", ())]
-        parts = [self._mirrors[name].state if name in self._mirrors else {} for name in names]
-        if not WidgetBar.is_one(data.get("text/plain", ""), parts):
-            return False
-        bar = WidgetBar(event.rank, box.model_id, parts)
-        self._bars.update(dict.fromkeys([box.model_id, *names], bar))
-        if changed := bar.read():
-            show_bar(changed)
-        return True
-
-    def _follow_bar(self, event: Published, show_bar: ShowBar) -> None:
-        name = event.content["comm_id"]
-        if name in self._bars:
-            changed = self._bars.pop(name).remove() if event.type == "comm_close" else self._bars[name].read()
-            if changed:
-                show_bar(changed)
+        self._mirrors, self._capturing = {}, {}
 
     def _forward(self, event: Published, outlet: KernelOutlet, send: SendToWidget | None) -> None:
         name, data = event.content["comm_id"], event.content.get("data") or {}

@@ -22,7 +22,7 @@ _HELD = {"debugger": "In the debugger", "input": "Input", "paused": "Paused"}
 def report_html(report: Report, live: Live | None = None, receipt: str = "") -> Markup:
     """Render the report. A `Receipt` looks for the name `receipt` in the page."""
     script = Markup(f"<script>{static_file('copy.js')}</script>") if report.commands else None
-    kinds = ["live", *["before-widget"] * live.has_widget] if live else []
+    kinds = [*_live_kinds(report, live), *["before-widget"] * bool(live and live.has_widget)]
     names = {"data_board": live and live.name, "data_receipt": receipt or None}
     frame = panel(
         _body(report, live, clickable=False), script, tone=_tone(report), styled=True, tools=False, kinds=kinds, **names
@@ -33,7 +33,16 @@ def report_html(report: Report, live: Live | None = None, receipt: str = "") -> 
 def board_html(report: Report, live: Live | None = None) -> Markup:
     """Render the report for the widget, which has its own stylesheet and fills the inspector."""
     body = _body(report, live, clickable=True)
-    return panel(body, tag("div.inspector"), tone=_tone(report), styled=False, kinds=["live"] * bool(live))
+    return panel(body, tag("div.inspector"), tone=_tone(report), styled=False, kinds=_live_kinds(report, live))
+
+
+def _live_kinds(report: Report, live: Live | None) -> list[str]:
+    """A board that stood last would come between a prompt and the answers to it."""
+    return ["live", *["above-prompt"] * (_is_asking(report) and not live.hints_at_wait)] if live else []
+
+
+def _is_asking(report: Report) -> bool:
+    return any(entry.state in ("debugger", "input") for entry in report.ranks)
 
 
 def _tone(report: Report) -> str:
@@ -67,7 +76,7 @@ def _body(report: Report, live: Live | None, clickable: bool) -> Markup:
         return join(_head(report), curves_html(report.curves), notes, _commands(report))
     libraries = "counted" if live or clickable else "folded"
     advice = list(report.advice)
-    if live and live.hints_at_wait and any(entry.state in ("debugger", "input") for entry in report.ranks):
+    if live and live.hints_at_wait and _is_asking(report):
         advice.append("This cell runs in the background. To answer a prompt of pdb or `input()`, run `%dist_wait`.")
     return join(
         stale_notice(live) if live else None,

@@ -24,8 +24,11 @@ def button(cell, name):
     return cell.get_by_role("button", name=name, exact=True)
 
 
-def top(locator):
-    return locator.bounding_box()["y"]
+def answer(cell, text):
+    box = cell.locator(".jp-Stdin-input:not([data-answered])")
+    box.fill(text)
+    box.evaluate("box => { box.dataset.answered = true; box.focus(); }")
+    cell.page.keyboard.press("Enter")
 
 
 def fail(lab, name, cell):
@@ -97,12 +100,10 @@ def test_a_prompt_of_a_background_cell_is_answered_under_dist_wait(lab):
     cell = lab.run("%%rank 0 --background\nanswer = 6 * 7\nbreakpoint()\npass")
     expect(live_board(cell)).to_contain_text(re.compile("In the debugger.*run %dist_wait", re.S))
     waiting = lab.start("%dist_wait")
-    waiting.locator(".jp-Stdin-input").fill("answer + 1000")
-    waiting.locator(".jp-Stdin-input").press("Enter")
+    answer(waiting, "answer + 1000")
     expect(output(waiting)).to_contain_text("[0] 1042")
     expect(live_board(waiting)).to_contain_text("Rank 0 is in the debugger")
-    waiting.locator(".jp-Stdin-input").fill("c")
-    waiting.locator(".jp-Stdin-input").press("Enter")
+    answer(waiting, "c")
     lab.finish(waiting)
     expect(output(cell)).not_to_contain_text("1042")
 

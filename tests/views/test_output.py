@@ -181,16 +181,42 @@ def test_the_widget_is_used_as_configured_and_closed_afterwards(notebook):
         assert not any(WIDGET in data for data in bundles(cell))
 
 
-def test_notebook_tqdm_is_one_widget_per_rank_and_no_flood(notebook):
+def test_notebook_tqdm_leaves_a_line_for_each_bar_that_stays_and_no_flood(notebook):
     cell = notebook.run(
-        "%%distributed\nfrom tqdm.notebook import tqdm\nfor _ in tqdm(range(300), mininterval=0, miniters=1): pass"
+        "%%distributed\nfrom tqdm.notebook import tqdm\nfor _ in tqdm(range(3), '<outer>'):\n"
+        "    for _ in tqdm(range(100), leave=False, mininterval=0, miniters=1): pass"
     )
-    states = [
-        message["content"]["data"].get("state", {}) for message in cell.messages if "comm_id" in message["content"]
-    ]
-    assert sum(WIDGET in data for data in bundles(cell)) == 2
-    assert sum(state.get("value") == 300 for state in states) == 2
-    assert len(states) < 1800  # what the ranks sent
+    for rank in (0, 1):
+        (line,) = printed(cell, rank)
+        assert re.fullmatch(r"<outer>: 100%\|█+\| 3/3 \[.*\]", line)
+    assert len(cell.text.splitlines()) <= 2 and not any(WIDGET in data for data in bundles(cell))
+    assert sum("comm_id" in message["content"] for message in cell.messages) < 1800  # what the ranks sent
+
+
+def test_a_widget_that_is_no_bar_stays_a_widget(notebook):
+    cell = notebook.run("%%rank 0\nfrom ipywidgets import *\nHBox([HTML('a'), FloatProgress(), HTML('b')])")
+    assert sum(WIDGET in data for data in bundles(cell)) == 1
+
+
+def test_a_wait_moves_the_board_below_the_output_on_any_front_end(notebook):
+    notebook.run(WAIT_FOR)
+    cell = notebook.submit(
+        "%%distributed\nwait_for('speak'); print('said'); dist.barrier()\nif rank: wait_for('moved')\ndist.barrier()"
+    )
+    notebook.until(lambda: cell.reports)
+    (notebook.folder / "speak").touch()
+    notebook.until(lambda: "said" in cell.text and cell.outputs[-1].get("data", {}).get(REPORT, {}).get("blame"))
+    (notebook.folder / "moved").touch()
+    notebook.finish(cell)
+
+
+def test_a_fault_is_shown_again_only_to_a_page_that_was_reloaded(notebook):
+    notebook.attempt("%%rank 1\n1 / 0")
+    assert notebook.run("%%rank 1\n'on'").text == "[1] 'on'\n"
+    notebook.attempt("%%rank 1\n1 / 0")
+    notebook.client.session.session += "-reloaded"
+    assert "ZeroDivisionError" in notebook.run("%dist_status").text
+    assert notebook.run("%%rank 1\n'on'").text == "[1] 'on'\n"
 
 
 def test_a_rank_that_dies_inside_an_output_widget_does_not_silence_its_successor(notebook):

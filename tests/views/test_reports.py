@@ -39,7 +39,7 @@ def test_the_first_difference_is_where_the_ranks_began_to_pair_different_lines()
 @pytest.mark.parametrize("size", [2, 3, 8, 12, 64])
 def test_a_deadlock_of_any_size_has_a_picture(size):
     markup = report_html(simulated.ring(size))
-    assert 1 <= markup.count("<rect") <= 8 and 'class="nbd-arrow"' in markup
+    assert 1 <= markup.count("<rect") / markup.count("<svg") <= 8 and 'class="nbd-arrow"' in markup
 
 
 def test_an_error_shows_its_cause_before_the_casualties_with_libraries_folded():

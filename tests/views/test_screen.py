@@ -67,3 +67,13 @@ def test_nested_tqdm_leaves_only_the_outer_bar():
             most_rows = max(most_rows, len(screen.live))
     assert most_rows == 2
     assert lines + screen.feed(file.getvalue(), 0.0) + screen.close() == ["outer3/3"]
+
+
+def test_tqdm_at_a_position_leaves_each_bar_once():
+    for position in range(4):
+        file, screen = io.StringIO(), Screen()
+        for epoch in range(3):
+            for _ in tqdm(range(5), f"epoch {epoch}", file=file, position=position, mininterval=0):
+                pass
+        lines = screen.feed(file.getvalue(), 0.0) + screen.close()
+        assert [line[:13] for line in lines] == [f"epoch {epoch}: 100%" for epoch in range(3)]

@@ -7,6 +7,7 @@ import sys
 import threading
 
 import pexpect
+from views import simulated
 
 from nbdist._protocol.hosts import Notice, Published, Text
 from nbdist._protocol.report import Report
@@ -79,3 +80,12 @@ def test_closing_the_views_ends_their_thread(capsys):
     close_views()
     wait_until(lambda: all(thread.name != "nbdist-views" for thread in threading.enumerate()))
     assert capsys.readouterr().out == "hello\n"
+
+
+def test_curves_stay_when_a_cell_ends_well_or_with_its_pool(capsys):
+    curves = simulated.curves(1)
+    new_listener().finish(Report("ok", [], "it ended.", curves=curves))
+    listener = new_listener()
+    listener.update(simulated.running(["running"], curves=curves))
+    listener.finish(None)
+    assert capsys.readouterr().out.count("loss, by step:") == 2

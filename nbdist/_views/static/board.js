@@ -61,9 +61,11 @@ export default () => {
   }
 
   function render({ model, el }) {
-    const root = element("div", "");
+    const root = element("div", "nbd-pinned");
     const hider = element("style", "", `${htmlOf(model)} { display: none; }`);
     el.append(hider, root);
+    const measure = () => el.closest(".jp-OutputArea-child")?.style.setProperty("--nbd-height", `${el.offsetHeight}px`);
+    new ResizeObserver(measure).observe(root);
     root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes Enter and the arrows for itself
 
     function draw() {
