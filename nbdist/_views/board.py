@@ -48,7 +48,8 @@ class Board:
         self._begin_in(outlet)
 
     def update(self, report: Report) -> None:
-        if report.seconds >= _SECONDS_BEFORE_SHOWN or report.is_fault or self.report:
+        is_paused = any(entry.state == "paused" for entry in report.ranks)  # its clock stands still
+        if report.seconds >= _SECONDS_BEFORE_SHOWN or report.is_fault or is_paused or self.report:
             self.report = report
             self._draw()
 

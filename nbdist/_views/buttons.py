@@ -8,7 +8,7 @@ from nbdist._protocol.listener import Controls
 from nbdist._protocol.report import Report
 from nbdist._views.markup import tag
 
-_UNDER_WAY = {"pause": "Pausing at the next step…", "resume": "Resuming…", "stop": "Stopping…"}
+_UNDER_WAY = {"pause": "Pausing…", "resume": "Resuming…", "stop": "Stopping…"}
 _BUSY = "The kernel is busy with a cell, and cannot hear these buttons."
 
 
@@ -26,12 +26,12 @@ class Buttons:
         is_paused = any(entry.state == "paused" for entry in report.ranks)
         if self._asked == ("pause" if is_paused else "resume"):
             self._asked = ""
-        can_pause = not report.is_fault and any(entry.steps for entry in report.ranks)  # a pause is held at a step
+        can_pause = not report.is_fault and all(entry.state not in ("debugger", "input") for entry in report.ranks)
         toggle = "resume" if is_paused or self._asked == "pause" else "pause" if can_pause else ""
 
         def button(action: str) -> Markup:
             # Unlike `disabled`, this leaves the keyboard's focus where it is.
-            off = "true" if kernel_is_busy or self._asked in ("stop", action) else None
+            off = "true" if kernel_is_busy else None
             return tag("button.action", action.title(), type="button", data_action=action, aria_disabled=off)
 
         return tag(

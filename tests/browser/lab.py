@@ -115,20 +115,25 @@ class Lab:
             f"""source => {{
                 const notebook = {_NOTEBOOK}.content, cells = notebook.model.sharedModel;
                 cells.addCell({{cell_type: "code", source, metadata: {{trusted: true}}}});
-                notebook.activeCellIndex = cells.cells.length - 1;
-                notebook.deselectAll();
                 return cells.cells.length;
             }}""",
             code,
         )
         cell = self.page.locator(".jp-Notebook .jp-Cell").nth(count - 1)
         cell.scroll_into_view_if_needed()
-        self.command("notebook:run-cell")
+        self.run_again(cell)
         return cell
 
     def run_again(self, cell):
-        cell.locator(".jp-InputPrompt").click()
-        self.command("notebook:run-cell")
+        # All in one go, since JupyterLab moves the focus to an earlier cell a moment after a prompt was answered.
+        cell.evaluate(
+            f"""node => {{
+                const notebook = {_NOTEBOOK}.content;
+                notebook.activeCellIndex = notebook.widgets.findIndex((cell) => cell.node === node);
+                notebook.deselectAll();
+                window.jupyterapp.commands.execute("notebook:run-cell");
+            }}"""
+        )
 
     def finish(self, cell):
         expect(cell.locator(".jp-InputPrompt")).to_contain_text(re.compile(r"\[\d+\]"))

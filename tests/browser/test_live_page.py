@@ -108,25 +108,43 @@ def test_a_prompt_of_a_background_cell_is_answered_under_dist_wait(lab):
     expect(output(cell)).not_to_contain_text("1042")
 
 
-def test_the_buttons_wait_for_a_busy_kernel_and_work_from_the_keyboard(lab):
-    cell = lab.run("%%distributed --background\nwait_for('never')")
-    expect(button(cell, "Stop")).to_be_enabled()
-    expect(button(cell, "Pause")).to_have_count(0)  # nothing steps
+def test_the_buttons_work_from_the_keyboard_and_the_curves_stay(lab):
+    cell = lab.run(
+        "%%distributed --background --watch loss\nfrom tqdm.auto import tqdm\n"
+        "weight = torch.ones(1, requires_grad=True)\n"
+        "optimizer = torch.optim.SGD([weight], lr=0.01)\nfor _ in tqdm(range(10**6)):\n"
+        "    loss = weight.square().sum() + rank; loss.backward(); optimizer.step(); dist.barrier(); time.sleep(0.02)"
+    )
+    expect(live_board(cell)).to_contain_text("steps/s")
+    expect(live_board(cell).get_by_role("img", name="loss by step")).to_be_visible()
+    button(cell, "Pause").press("Enter")
+    expect(live_board(cell).locator(".nbd-badge")).to_have_text("Paused")
+    expect(button(cell, "Resume")).to_be_focused()
+
     busy = lab.start("import os, time\nwhile not os.path.exists('free'): time.sleep(0.01)")
-    expect(button(cell, "Stop")).to_be_disabled()
+    expect(button(cell, "Resume")).to_be_disabled()
     expect(live_board(cell)).to_contain_text("The kernel is busy")
     (lab.folder / "free").touch()
     lab.finish(busy)
-    expect(button(cell, "Stop")).to_be_enabled()
-    button(cell, "Stop").press("Enter")
+    button(cell, "Resume").click()
+    expect(live_board(cell)).to_contain_text("are running")
+    expect(cell.locator("[data-mime-type$=stdout]")).to_have_count(0)  # the pause has left no frozen bar
+
+    button(cell, "Stop").click()
+    expect(cell.locator(".nbd-live")).to_have_count(0)
     expect(view(cell)).to_contain_text("You stopped the cell")
+    expect(view(cell).get_by_role("img", name="loss by step")).to_be_visible()
 
 
 def test_a_board_without_its_kernel_says_so(lab):
-    cell = lab.run("%%distributed --background\nwait_for('never')")
+    cell = lab.run(
+        "%%distributed --background\nfrom tqdm.auto import tqdm\n"
+        "for n in tqdm(range(2), mininterval=0): n and wait_for('never')"
+    )
+    expect(cell.locator(".nbd-bars")).to_contain_text("1/2")
     expect(live_board(cell)).to_be_visible()
     expect(live_board(cell).locator(".nbd-stale")).to_be_hidden()
     lab.reopen_without_kernel()
     expect(view(cell).get_by_text("Out of date")).to_be_visible()
-    assert not re.search("widget", lab.page.locator(".jp-Notebook").inner_text(), re.IGNORECASE)
-    expect(lab.page.get_by_text(re.compile(r"\[2\] bar 2: 100%"))).to_be_visible()
+    assert "widget" not in lab.page.locator(".jp-Notebook").inner_text()
+    expect(cell.locator(".nbd-bars")).to_contain_text("1/2")

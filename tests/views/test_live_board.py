@@ -43,13 +43,13 @@ def test_the_buttons_follow_the_cell():
     controls = mock.Mock()
     buttons = Buttons(controls)
 
-    def shown(state, steps=5):
-        return text_of(buttons.html(simulated.running([state], steps), kernel_is_busy=False))
+    def shown(state):
+        return text_of(buttons.html(simulated.running([state]), kernel_is_busy=False))
 
-    assert shown("running", steps=0) == "Stop"
+    assert shown("debugger") == "Stop"
     assert shown("running") == "Pause Stop"
     buttons.press("pause")
-    assert shown("running") == "Resume Stop Pausing at the next step…"
+    assert shown("running") == "Resume Stop Pausing…"
     assert shown("paused") == "Resume Stop"
     buttons.press("resume")
     assert shown("paused") == "Resume Stop Resuming…"
