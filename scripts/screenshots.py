@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -50,6 +51,13 @@ SLOW = "%%distributed\nshard = load_shard(rank)\ndist.barrier()"
 STRAGGLER = "%%distributed\nfor x, y in batches(10):\n    train_step(x, y)"
 UNEVEN = "%%distributed\nfor x, y in batches(steps):\n    model(x).sum().backward()"
 ERROR = "%%distributed\ntrain_step(torch.randn(32, 64), labels)"
+WATCHED = """%%distributed --background --watch loss --watch model.module.weight.norm()
+for step in range(100_000):
+    x = torch.randn(256, 64)
+    optimizer.zero_grad()
+    loss = nn.functional.cross_entropy(model(x), x[:, :10].argmax(1))
+    loss.backward()
+    optimizer.step()"""
 DEADLOCK = "%%distributed\ndist.recv(torch.zeros(8), src=(rank + 1) % world_size)"
 MISMATCH = "%%distributed\ndist.all_gather([torch.empty_like(labels) for _ in range(4)], labels)"
 DIFF = "%%rank 2\nmodel.module.bias.data[3] = float('nan')\nmodel.module.weight.data += 0.01"
@@ -96,6 +104,10 @@ def photograph(lab: Lab, folder: Path) -> None:
     lab.set_theme("JupyterLab Dark")
     save("deadlock", lab.run(DEADLOCK))
     lab.set_theme("JupyterLab Light")
+    cell = lab.run(WATCHED)
+    expect(cell.locator(".nbd-aside:visible")).to_contain_text(re.compile(r"steps? ([3-9]\d\d|\d,\d{3})"))
+    save("curves", cell)
+    lab.run("%dist_interrupt")
     lab.run(DIFF)
     save("diff", lab.run("%dist_diff model"))
 

@@ -10,6 +10,9 @@ CELLS = [
     "%%distributed\nif rank: dist.barrier()",
     "%%rank 1\nraise ValueError('<script>window.ran = 1</script>')",
     "%dist_status",
+    "%%distributed --background --watch w\nw = torch.ones(1, requires_grad=True)\nopt = torch.optim.SGD([w])\n"
+    "for _ in range(5): w.sum().backward(); opt.step(); time.sleep(0.05)",
+    "%dist_wait",
 ]
 
 
@@ -23,6 +26,7 @@ def test_a_notebook_run_by_nbclient_reads_well_as_html(browser, tmp_path):
     expect(page.locator(".nbdist .nbd-finding")).to_contain_text(
         ["Rank 1 is the straggler", "Rank 1 waits in barrier", "<script>window.ran = 1</script>", "2 idle"]
     )
-    assert page.locator(".nbdist").count() == 4
+    assert page.locator(".nbdist:not(:has(.nbd-plot))").count() == 4
+    expect(page.get_by_role("img", name="w by step").first).to_be_visible()
     expect(page.get_by_role("img", name="rank 1 waits for rank 0")).to_be_visible()
     assert page.evaluate("window.ran") is None

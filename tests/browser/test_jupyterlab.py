@@ -3,8 +3,10 @@ import re
 import nbformat
 import pytest
 from playwright.sync_api import expect
+from views import simulated
 
 from nbdist._protocol.report import Report
+from nbdist._views.live import Live
 from nbdist._views.report_html import report_html
 
 HOSTILE = "<script>window.ran = 1</script><img src=x onerror=window.ran=1> $a$"
@@ -99,12 +101,15 @@ def test_the_button_copies_with_and_without_the_clipboard_api(lab, code):
 
 
 def test_an_untrusted_notebook_shows_the_commands_and_no_button(lab):
-    output = nbformat.v4.new_output("display_data", {"text/html": str(report_html(Report("died", [1], **FIELDS)))})
+    report = Report("died", [1], **FIELDS, curves=simulated.curves(2))
+    output = nbformat.v4.new_output("display_data", {"text/html": str(report_html(report, Live("name", 0.0)))})
     cell = nbformat.v4.new_code_cell(outputs=[output])
     nbformat.write(nbformat.v4.new_notebook(cells=[cell]), lab.folder / "foreign.ipynb")
     lab.command("docmanager:open", path="foreign.ipynb", kernelPreference={"shouldStart": False})
     shown = lab.page.get_by_role("tabpanel", name="foreign.ipynb").locator(".jp-RenderedHTML")
     expect(shown.locator("pre code")).to_have_text("\n".join(COMMANDS))
+    expect(shown.get_by_text("Out of date")).to_be_visible()
+    assert re.search(r"rank 1: [▁-█]+ 0\.\d+", shown.inner_text())
     assert shown.locator("button, style").count() == 0 and "customElements" not in shown.inner_text()
     lab.page.evaluate("window.jupyterapp.shell.currentWidget.dispose()")
     lab.command("docmanager:open", path="notebook.ipynb")
