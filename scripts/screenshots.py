@@ -57,7 +57,8 @@ for step in range(100_000):
     optimizer.zero_grad()
     loss = nn.functional.cross_entropy(model(x), x[:, :10].argmax(1))
     loss.backward()
-    optimizer.step()"""
+    optimizer.step()
+    time.sleep(0.05)"""
 DEADLOCK = "%%distributed\ndist.recv(torch.zeros(8), src=(rank + 1) % world_size)"
 MISMATCH = "%%distributed\ndist.all_gather([torch.empty_like(labels) for _ in range(4)], labels)"
 DIFF = "%%rank 2\nmodel.module.bias.data[3] = float('nan')\nmodel.module.weight.data += 0.01"

@@ -34,9 +34,7 @@ class Line:
         return [x for x, y in zip(self.x, self.y, strict=True) if y is None]
 
     def describe_gaps(self, unit: str) -> str:
-        if not (gaps := self.gaps):
-            return ""
-        return f"NaN or inf, first seen at {f'step {gaps[0]:,.0f}' if unit == 'step' else f'{number(gaps[0])} s'}"
+        return f"NaN or inf, first seen {_moment(gaps[0], unit)}" if (gaps := self.gaps) else ""
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,11 @@ class Plot:
     @property
     def axis(self) -> str:
         return "step" if self.unit == "step" else "second"
+
+    def when_last(self, line: Line) -> str:
+        """Say when a last value was read, if the lines differ in that. Equal replicas would seem to have diverged."""
+        differs = any(other.x[-1] != line.x[-1] for other in self.lines)
+        return f" {_moment(line.x[-1], self.unit)}" if differs and line.last is not None else ""
 
     def notable(self, room: int) -> list[Line]:
         """All the lines, if there is room. Or else those with the first gaps, and those that end lowest and highest."""
@@ -75,7 +78,7 @@ def curves_text(curves: Sequence[Curve]) -> str:
         rows.append(f"{plot.expression}, by {plot.axis}:" if lines else f"{plot.expression} has no value.")
         width = max((len(name_ranks(line.ranks)) for line in lines), default=0)
         for line in lines:
-            last = "" if line.last is None else number(line.last)
+            last = "" if line.last is None else number(line.last) + plot.when_last(line)
             words = name_ranks(line.ranks).ljust(width), sparkline(line.y), last, line.describe_gaps(plot.unit)
             rows.append(f"  {'  '.join(filter(None, words))}")
         if rest := sum(len(line.ranks) for line in plot.lines if line not in lines):
@@ -98,6 +101,10 @@ def sparkline(values: Sequence[float | None]) -> str:
 def number(value: float, digits: int = 4) -> str:
     """Round to so many digits, but write all those of a count."""
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e7 else f"{value:.{digits}g}"
+
+
+def _moment(x: float, unit: str) -> str:
+    return f"at step {x:,.0f}" if unit == "step" else f"at {number(x)} s"
 
 
 def _plot(expression: str, unit: str, curves: Sequence[Curve]) -> Plot:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from markupsafe import Markup
 
 from nbdist._protocol.listener import Controls
@@ -9,6 +11,8 @@ from nbdist._protocol.report import Report
 from nbdist._views.markup import tag
 
 _UNDER_WAY = {"pause": "Pausing…", "resume": "Resuming…", "stop": "Stopping…"}
+_SECONDS_UNDER_WAY = 3.0
+"""After this the report tells of a pause that is still to come, or the pool has given it up."""
 _BUSY = "The kernel is busy with a cell, and cannot hear these buttons."
 
 
@@ -17,14 +21,16 @@ class Buttons:
         self._actions = {"pause": controls.pause, "resume": controls.resume, "stop": controls.stop}
         self._asked = ""
         """The action that has been asked for, until a report shows its effect."""
+        self._asked_at = 0.0
 
     def press(self, action: str) -> None:
         self._actions[action]()
-        self._asked = action
+        self._asked, self._asked_at = action, time.monotonic()
 
     def html(self, report: Report, kernel_is_busy: bool) -> Markup:
         is_paused = any(entry.state == "paused" for entry in report.ranks)
-        if self._asked == ("pause" if is_paused else "resume"):
+        is_overdue = self._asked != "stop" and time.monotonic() - self._asked_at > _SECONDS_UNDER_WAY
+        if is_overdue or self._asked == ("pause" if is_paused else "resume"):
             self._asked = ""
         can_pause = not report.is_fault and all(entry.state not in ("debugger", "input") for entry in report.ranks)
         toggle = "resume" if is_paused or self._asked == "pause" else "pause" if can_pause else ""

@@ -62,21 +62,22 @@ def _plot(plot: Plot) -> Markup:
         tag("div.drawing.chart", _picture(plot, coloured, across, up), style="display:none"),
         tag(
             "div.keys",
-            (_key(line, colour, plot.unit) for line, colour in zip(named, _COLOURS, strict=False)),
+            (_key(line, colour, plot) for line, colour in zip(named, _COLOURS, strict=False)),
             tag("div.key.muted", tag("span.stroke"), grey) if rest else None,
         ),
         problems,
     )
 
 
-def _key(line: Line, colour: str, unit: str) -> Markup:
-    gaps = line.describe_gaps(unit)
+def _key(line: Line, colour: str, plot: Plot) -> Markup:
+    gaps = line.describe_gaps(plot.unit)
     return tag(
         "div.key",
         tag("span.stroke", style=f"--colour:{colour}"),
         f"{name_ranks(line.ranks)}: ",
         tag("span.spark", f"{sparkline(line.y)} "),
         tag("b", number(line.last)) if line.last is not None else None,
+        tag("span.muted", plot.when_last(line)),
         tag("span.problem", f" ✕ {gaps}") if gaps else None,
     )
 

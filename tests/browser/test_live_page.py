@@ -58,6 +58,15 @@ def test_bars_and_board_stand_below_what_a_loop_prints(lab):
     expect(output(lab.finish(cell))).to_contain_text(re.compile(r"\[2\] bar 2: 100%\|█+\| 2/2"))
 
 
+def test_a_report_is_not_among_the_outputs_that_jupyterlab_hides(lab):
+    cell = lab.start("%%rank 0\nwait_for('many')\nfor n in range(60): display(n)\n1 / 0")
+    expect(live_board(cell)).to_be_visible()
+    (lab.folder / "many").touch()
+    expect(output(lab.finish(cell))).to_contain_text("Show more outputs")
+    expect(view(cell)).to_contain_text("ZeroDivisionError")
+    lab.command("notebook:clear-cell-output")
+
+
 def test_a_background_cell_that_is_run_again_keeps_its_board_and_its_fault_is_shown_once(lab):
     cell = lab.run(FAILS.format("again"))
     expect(live_board(cell)).to_be_visible()

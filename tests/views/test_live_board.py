@@ -39,7 +39,9 @@ def test_the_heading_says_what_the_ranks_do(states, steps, heading):
     assert text_of(report_html(simulated.running(states, steps))).startswith(heading)
 
 
-def test_the_buttons_follow_the_cell():
+def test_the_buttons_follow_the_cell(monkeypatch):
+    clock = mock.Mock(**{"monotonic.return_value": 0.0})
+    monkeypatch.setattr("nbdist._views.buttons.time", clock)
     controls = mock.Mock()
     buttons = Buttons(controls)
 
@@ -55,6 +57,15 @@ def test_the_buttons_follow_the_cell():
     assert shown("paused") == "Resume Stop Resuming…"
     assert shown("running") == "Pause Stop"
     assert controls.mock_calls == [mock.call.pause(), mock.call.resume()]
+    buttons.press("pause")
+    clock.monotonic.return_value = 60.0
+    assert shown("running") == "Pause Stop"
+
+
+def test_last_values_from_different_steps_say_so():
+    report = ended_with([Curve("norm", rank, "step", [1.0, 5.0 + rank], [1.0, 2.0 + rank]) for rank in (0, 1)])
+    for text in (text_of(report_html(report)), report_text(report)):
+        assert "2 at step 5" in text and "3 at step 6" in text
 
 
 @pytest.mark.parametrize("size", [4, 64, 1024])
