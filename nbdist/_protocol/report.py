@@ -116,7 +116,11 @@ class Report:
         return {**names, "interrupted": "Interrupted"}.get(self.kind, "HangError")
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        data = dataclasses.asdict(self)
+        for entry in data["ranks"]:
+            if not entry["steps"]:  # with a thousand ranks, these defaults would take 60 kB of a saved notebook
+                del entry["steps"], entry["steps_per_second"]
+        return data
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Report:

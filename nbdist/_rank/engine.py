@@ -72,6 +72,8 @@ def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dum
         _restore_environment()
         atexit._clear()  # the supervisor's and the shell's; from here on they are the user's
         _divert_output(kernel, uplink)
+        # transformers takes this section for a sign of a notebook, and its Trainer would draw a bar on every rank.
+        kernel.shell.config.pop("IPKernelApp", None)
         kernel.shell.follower = Follower(start.plan.environment, uplink.notice)
         service = Service(start, scratch, uplink, kernel, environment)
         kernel.stock_requests = StockRequests(kernel, uplink, service.outside_cells)
