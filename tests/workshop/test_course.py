@@ -1,4 +1,4 @@
-"""Every lesson runs in a real kernel, with its exercises first left as they are and then solved."""
+"""Every lesson runs in a real kernel, from top to bottom. Then its exercises are solved."""
 
 import contextlib
 import re
@@ -33,12 +33,10 @@ def memory_of(processes):
 
 def run_lesson(notebook, lesson):
     """Returns the text of its cells."""
-    texts, check, processes = [], None, set()
+    texts, checks, solutions, processes = [], [], [], set()
     for cell in nbformat.read(lesson, as_version=4).cells:
         if "solution" in tags(cell):
-            notebook.run(re.search(r"```python\n(.*?)\n```", cell.source, re.DOTALL)[1])
-            verdict = notebook.run(check).text
-            assert "Correct" in verdict and "Not yet" not in verdict
+            solutions.append(re.search(r"```python\n(.*?)\n```", cell.source, re.DOTALL)[1])
         if cell.cell_type != "code":
             continue
         if "raises-exception" in tags(cell):
@@ -48,13 +46,18 @@ def run_lesson(notebook, lesson):
         else:
             result = notebook.run(cell.source)
         if "check" in tags(cell):
-            check = cell.source
-            assert "Not yet" in result.text
+            checks.append(cell.source)
+            assert "Not yet" in result.text and "Correct" not in result.text
         if "plt.show()" in cell.source.splitlines() or cell.source.startswith("draw("):
             assert any("image/png" in output.get("data", {}) for output in result.outputs)
         processes.update(notebook.descendants())
         assert memory_of([notebook.process, *processes]) < MOST_BYTES
         texts.append(result.text)
+    for solution, check in zip(solutions, checks, strict=True):
+        notebook.run(solution)
+        verdict = notebook.run(check).text
+        assert "Correct" in verdict and "Not yet" not in verdict
+    notebook.run("%dist_shutdown")
     wait_until(lambda: not any(map(is_running, processes)))
     return "".join(texts)
 
@@ -98,7 +101,9 @@ def test_data_parallelism_matches_one_process_and_its_export_matches_the_noteboo
 
 
 def test_sharding_halves_the_memory(new_notebook):
-    held = numbers(r"holding (\S+) MB", run_lesson(new_notebook, lesson_number(4)))
+    text = run_lesson(new_notebook, lesson_number(4))
+    assert "blocks.{0-1}.up.weight" in text and "[:, 256:512]" in text
+    held = numbers(r"holding (\S+) MB", text)
     whole, fsdp, tensor_parallel = dict.fromkeys(held)
     assert fsdp == pytest.approx(whole / 2, rel=0.01) and fsdp < tensor_parallel < whole
 
