@@ -57,6 +57,11 @@ def plain_errors(method: Magic) -> Magic:
             return method(*arguments)
         except OptionError as error:
             raise UsageError(str(error)) from None
+        except KeyboardInterrupt as error:
+            if type(error) is KeyboardInterrupt:  # IPython would show the frames of nbdist in which it landed
+                line = f"\x1b[31mKeyboardInterrupt\x1b[0m: you stopped %{method.__name__}."
+                vars(error)["_render_traceback_"] = lambda: [line]
+            raise
 
     return magic
 

@@ -9,7 +9,7 @@ from typing import Any
 from IPython.core.magic import line_magic, magics_class
 
 from nbdist._errors import OptionError
-from nbdist._launch.options import COORDINATORS, Options
+from nbdist._launch.options import COORDINATORS, Options, check_seconds
 from nbdist._magics import surroundings
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
@@ -25,6 +25,7 @@ class PoolMagics(MagicGroup):
         option("--backend", help="by default NCCL if each rank has a GPU, or else gloo; nccl tries it on shared GPUs"),
         option("--python", action="append", metavar="[HOST=]PATH", help="the ranks' interpreter; may be repeated"),
         option("--env", action="append", metavar="NAME=VALUE", help="set a variable on the ranks; may be repeated"),
+        option("-t", "--timeout", type=float, metavar="SECONDS", help="stop each distributed cell after this long"),
         option("--start-timeout", type=float, metavar="SECONDS", help="how long the start may take"),
         option("--start-method", choices=("fork", "spawn"), help="by default fork, where that is safe"),
         option("--frozen-timeout", type=float, metavar="SECONDS", help="how long a cell waits for a stopped rank"),
@@ -53,7 +54,8 @@ class PoolMagics(MagicGroup):
             %dist_init --hosts gpu1:4,gpu2:4
         """
         notebook, given = self.notebook, vars(arguments)
-        auto = given.pop("auto")
+        auto, timeout = given.pop("auto"), given.pop("timeout")
+        check_seconds("--timeout", timeout)
         options, session = notebook.options(**given_options(given)), notebook.session
         if session and session.is_alive and session.options == options:
             session.options = options  # the time-outs may differ
@@ -62,6 +64,9 @@ class PoolMagics(MagicGroup):
             if session and session.is_alive and session.options.salloc_arguments() and options.salloc_arguments():
                 print("The running pool holds its Slurm job until the new one is up. %dist_shutdown frees it first.")
             self._switch_to(options)
+        if timeout is not None:
+            notebook.timeout = timeout
+            print(f"Distributed cells are stopped after {timeout:g} s. `%config NBDist.timeout = None` lifts that.")
         notebook.auto |= auto
         if notebook.auto:
             print("Plain cells now run on the ranks. Begin a cell with %%local to run it in the notebook.")
