@@ -97,6 +97,91 @@ def test_the_failing_tensors_stand_beside_a_healthy_ranks(session):
     assert (cause.tensors[0].shape, cause.healthy_rank, cause.healthy_tensors[0].shape) == ("[2, 3]", 0, "[2, 2]")
 
 
+SHORT_LAST_BATCH = """
+class Model(torch.nn.Module):
+    def forward(self, x):
+        assert rank == 0
+        dist.barrier()
+class Other(Model): ...
+batches = [ones(4), ones(1)]
+"""
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for x in batches:\n    assert rank == 0, x",
+        "for n, x in enumerate(batches):\n    assert rank == 0, x\ndist.barrier()",
+        "for n, x in enumerate(batches):\n    assert rank == 0, x\n    if n: dist.barrier()",
+        "for x in batches:\n    assert rank == 0, x\n    if len(x) > 1: continue\n    dist.barrier()",
+        "def f(x):\n    assert rank == 0, x\n    if len(x) == 1: dist.barrier()\nlist(map(f, batches))",
+        "def f(x):\n    assert rank == 0, x\n    if len(x) == 1: dist.barrier()\nf(batches[0])\nf(batches[1])",
+        "x = batches[0]\nassert rank == 0, x\nx = batches[1]",
+        "x = batches[1]\nif rank:\n    x = batches[0]\n    assert rank == 0, x\ndist.barrier()",
+        "[Model, Other][rank]()(batches[rank])",
+    ],
+    ids=["finished", "after", "counter", "continue", "library", "next call", "rebound", "branch", "class"],
+)
+def test_tensors_of_another_pass_or_place_are_not_compared(session, cell):
+    (cause,) = failure_of(session, SHORT_LAST_BATCH + cell).report.causes
+    assert cause.tensors and cause.healthy_tensors == []
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for x in [ones(1 + rank)] * 2:\n    assert rank == 0, x\n    dist.barrier()",
+        "for n, x in enumerate([ones(1 + rank)] * 2):\n    assert rank == 0, x\n    if n == 0: dist.barrier()",
+        "for x in [ones(1 + rank)] * 2:\n    Model()(x)",
+    ],
+    ids=["a collective in each pass", "equal counters", "in a forward pass"],
+)
+def test_tensors_of_the_same_pass_are_compared(session, cell):
+    (cause,) = failure_of(session, SHORT_LAST_BATCH + cell).report.causes
+    assert [(each.name, each.shape) for each in (*cause.tensors, *cause.healthy_tensors)] == [
+        ("x", "[2]"),
+        ("x", "[1]"),
+    ]
+
+
+def test_the_failing_lines_tensors_come_first_and_are_read_without_side_effects(session):
+    cell = f"""
+import collections
+class Holder:
+    calls = 0
+    @property
+    def computed(self): Holder.calls += 1
+def run(holder, batch, more):
+    {" = ".join(f"t{n}" for n in range(20))} = holder.stored = ones(1)
+    %time pass
+    return max(1 / 0, batch["x"].sum(), batch["absent"],
+               holder.stored, holder.computed, t19, *more)
+batch = collections.defaultdict(list, x=ones(2))
+run(Holder(), batch, [ones(3)])"""
+    (cause,) = failure_of(session, cell).report.causes
+    assert [each.name for each in cause.tensors[:5]] == ["batch['x']", "holder.stored", "t19", "more[0]", "t0"]
+    session.run("assert Holder.calls == 0 and list(batch) == ['x']")
+
+
+def test_a_long_message_is_shown_once_under_whole_sentences(session):
+    opening, advice = "Something went wrong in the last iteration.", "Here is some advice. " * 30
+    error = failure_of(session, f"raise RuntimeError(f'{opening} {advice}It was rank {{rank}}.')")
+    (cause,) = error.report.causes
+    assert error.report.summary == f"ranks 0-1 raised RuntimeError: {opening}"
+    assert cause.text == f"{advice}It was rank 0.\n\nOn rank 1 it differs: It was rank 1."
+
+
+def test_ddps_operations_are_labelled_by_their_purpose(session):
+    def issuers(cell):
+        session.run(cell)
+        return {span.via for span in session.timeline()[0].spans}
+
+    step = "model(ones(2)).sum().backward()"
+    assert issuers("model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))") == {"DDP set-up"}
+    assert issuers(f"{step}\n{step}") == {"DDP gradients", "DDP rebuilds its buckets"}
+    assert "DDP set-up" not in issuers(f"with model.join():\n    for _ in range(1 + rank): {step}")
+
+
 @pytest.mark.parametrize(
     "cell", ["x = (", "  x = 1\n y = 2\nif", "%no_such_magic", "exit()", "raise KeyboardInterrupt"]
 )

@@ -140,10 +140,38 @@ def test_completion_and_help_use_a_rank_and_never_wait_for_a_busy_one(notebook):
     wait_until(
         lambda: "Lives on the ranks" in str(notebook.client.inspect(f"{code}lper", reply=True, timeout=PATIENCE))
     )
+    notebook.run("%%distributed\nnet = torch.nn.Module()\nnet.module = torch.nn.Sequential(torch.nn.Linear(1, 1))")
+    for typed, rest in [("net.module.", "forward"), ("f(net.module[0].wei", "ght"), ("net.module[0].weight.sha", "pe")]:
+        line = f"%%distributed\n{typed}"
+        wait_until(lambda line=line, rest=rest: complete(line).count(line + rest) == 1)
     assert "Lives on the ranks" in notebook.run("%%rank 0\nremote_helper?").text
     notebook.run(f"%%distributed --background\n{GATED.format('never')}")
     assert f"{code}lper" not in complete(code)
     notebook.run("%dist_interrupt")
+
+
+def test_show(notebook):
+    notebook.run("%%distributed\nshown = {'a': torch.ones(3, 5)}")
+    assert "[3, 5] float32" in notebook.run('%dist_show shown["a"]  # a comment').text
+    assert "parameters" in notebook.run("%dist_show").text
+    assert notebook.attempt("%dist_show absent").text.strip() == "UsageError: Ranks 0-1: there is no `absent`."
+
+
+def test_stop_during_a_start_gives_one_line(notebook):
+    before = len(notebook.descendants())
+    cell = notebook.attempt("%dist_init -n 3", stop_when=lambda _: len(notebook.descendants()) > before + 1)
+    (error,) = [output for output in cell.outputs if output["output_type"] == "error"]
+    assert len(error["traceback"]) == 1 and "you stopped %dist_init" in cell.text
+
+
+def test_the_time_out_of_dist_init_applies_to_cells(notebook):
+    start = "%dist_init -n 2 --env CUDA_VISIBLE_DEVICES="
+    assert "positive" in notebook.attempt(f"{start} --timeout 0").text
+    try:
+        assert "Keeping" in notebook.run(f"{start} --timeout 0.2").text
+        assert notebook.attempt(f"%%distributed\n{GATED.format('never')}").report["kind"] == "timeout"
+    finally:
+        notebook.run("%config NBDist.timeout = None")
 
 
 def test_auto_mode(notebook):

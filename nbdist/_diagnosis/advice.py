@@ -101,7 +101,9 @@ def _missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
     if any(snapshot.half_reduced for snapshot in snapshots):
         return [_UNUSED]
     trained = any(o.issuer == facts.DDP_GRADIENTS for snapshot in snapshots for o in snapshot.recent)
-    if op.issuer == facts.DDP_GRADIENTS or (op.issuer == facts.DDP_SETUP and trained):
+    if op.issuer == facts.DDP_JOIN:
+        return ["Every rank must enter `with model.join()`, and stay in it until its last batch."]
+    if op.issuer in (facts.DDP_GRADIENTS, facts.DDP_REBUILD):
         return [f"{absent} ran fewer steps than the others, which usually means uneven batches.", _UNEVEN_FIX]
     if op.channel.endswith("/connect") and op.name == "batch_isend_irecv":
         return [_FIRST_BATCH]
@@ -134,7 +136,7 @@ def _mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
         return [_DIFFERENT_MODELS]
     if hidden := [_BY_ISSUER[issuer] for issuer in _BY_ISSUER if issuer in issuers]:
         return hidden
-    if issuers & {facts.DDP_GRADIENTS, facts.DDP_SETUP}:
+    if issuers & {facts.DDP_GRADIENTS, facts.DDP_SETUP, facts.DDP_REBUILD, facts.DDP_JOIN}:
         if len(issuers) == 1:
             return ["The ranks reduce different gradients: they run different DDP models, or in a different order."]
         return [

@@ -3,36 +3,120 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+import dataclasses
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from nbdist._diagnosis.judge import Finding
 from nbdist._diagnosis.wait_graph import RankView
-from nbdist._protocol.facts import Death, Failure, Frame
+from nbdist._protocol.facts import Death, Failure, Frame, Memory
+from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Cause
+from nbdist._protocol.requests import ListTensors
 
 MOST_CAUSES = 4
 _MOST_FRAMES = 24
 _MOST_CHARACTERS = 4000
+_MOST_VARIANTS = 3
+_SHORTEST_TITLE = 30
+_LONGEST_TITLE = 300
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!e\.g\.)(?<!i\.e\.) +(?=[A-Z])")
 
 
 def causes_of(finding: Finding, views: Sequence[RankView]) -> list[Cause]:
-    blamed = set(finding.blame) if finding.kind in ("error", "died") else set()
+    failed = _blamed_failures(finding, views)
     deaths: dict[object, list[int]] = collections.defaultdict(list)
-    failures: dict[object, list[int]] = collections.defaultdict(list)
     for view in views:
         if view.death:
             deaths[view.death.how, view.death.stack].append(view.rank)
-        elif view.failure and view.rank in blamed:
-            failures[view.failure.type, view.failure.message, view.failure.frames].append(view.rank)
-    if len(failures) > MOST_CAUSES:  # if the messages differ only by a rank or an index, group by traceback
-        exact, failures = failures, collections.defaultdict(list)
-        for ranks in exact.values():
-            failure = views[ranks[0]].failure
-            failures[failure and (failure.type, failure.frames)] += ranks
-    share = max(1, min(MOST_CAUSES, len(deaths) + len(failures)))
+    groups = _grouped(failed, lambda failure: (title_of(failure), failure.frames))
+    if len(groups) > MOST_CAUSES:  # if the messages differ only by a rank or an index, group by traceback
+        groups = _grouped(failed, lambda failure: (failure.type, failure.frames))
+    share = max(1, min(MOST_CAUSES, len(deaths) + len(groups)))
     causes = [_death(ranks, death, share) for ranks in deaths.values() if (death := views[ranks[0]].death)]
-    causes += [_failure(sorted(ranks), f, share) for ranks in failures.values() if (f := views[ranks[0]].failure)]
+    first_with: dict[str, int] = {}
+    for ranks in groups[:MOST_CAUSES]:
+        shown = first_with.setdefault(title_of(failed[ranks[0]]), ranks[0])
+        cause = _failure(ranks, failed[ranks[0]], share)
+        opening = cause.text if shown == ranks[0] or not cause.text else f"The message goes on as on rank {shown}."
+        variants = _variants(failed[shown], {rank: failed[rank] for rank in ranks}, share) if cause.text else []
+        opening = _shortened(opening, _MOST_CHARACTERS // share - sum(map(len, variants))) if variants else opening
+        causes.append(dataclasses.replace(cause, text="\n\n".join([opening, *variants])))
     return causes[:MOST_CAUSES]
+
+
+def memory_of(finding: Finding, views: Sequence[RankView]) -> list[Memory]:
+    """Of the ranks that ran out of it, also where a library has raised another exception from that one."""
+    entries = []
+    for rank, failure in _blamed_failures(finding, views).items():
+        while not failure.memory and failure.cause:
+            failure = failure.cause
+        entries += [dataclasses.replace(each, rank=rank) for each in failure.memory]
+    return entries
+
+
+def healthy_peer(finding: Finding, views: Sequence[RankView], cause: Cause) -> tuple[int, ListTensors] | None:
+    """Choose a rank that stands still, and so can tell whether its tensors are the counterparts of the cause's."""
+    if not (cause.tensors and (failure := views[cause.ranks[0]].failure)):
+        return None
+    candidates = []
+    for view in (view for view in views if view.rank not in finding.blame and not view.failure):
+        wait = finding.waits.get(view.rank)
+        if view.status == "finished" or (wait and view.snapshot and not view.snapshot.free):
+            # Only a blocking collective keeps a rank from running ahead. Messages and GPU kernels are queued.
+            op = wait.op if wait and wait.op.waiter and cause.ranks[0] in wait.absent else None
+            is_held = bool(op and op.peer is None and op.needs is None and not op.on_stream)
+            candidates.append((view.rank, ListTensors(failure.visits, tuple(t.name for t in cause.tensors), is_held)))
+    return max(candidates, key=lambda candidate: candidate[1].waits_for_it, default=None)
+
+
+def title_of(failure: Failure) -> str:
+    return f"{failure.type}: {opening}" if (opening := _split(failure.message)[0]) else failure.type
+
+
+def _blamed_failures(finding: Finding, views: Sequence[RankView]) -> dict[int, Failure]:
+    blamed = sorted(finding.blame) if finding.kind in ("error", "died") else ()
+    return {rank: view.failure for rank in blamed if (view := views[rank]).failure and not view.death}
+
+
+def _grouped(failed: Mapping[int, Failure], key: Callable[[Failure], Hashable]) -> list[list[int]]:
+    groups = collections.defaultdict(list)
+    for rank, failure in failed.items():
+        groups[key(failure)].append(rank)
+    return list(groups.values())
+
+
+def _split(message: str) -> tuple[str, str]:
+    """Return a message's title and its rest. The title of a long line is its first whole sentences."""
+    message = message.strip()
+    line, _, rest = message.partition("\n")
+    if len(line) <= _LONGEST_TITLE:
+        return line, rest
+    if ends := list(_SENTENCE_END.finditer(line[:_LONGEST_TITLE])):
+        end = next((each for each in ends if each.start() >= _SHORTEST_TITLE), ends[-1])
+        return line[: end.start()], message[end.end() :]
+    return f"{line[:_LONGEST_TITLE].rsplit(' ', 1)[0]} …", message
+
+
+def _variants(shown: Failure, failed: Mapping[int, Failure], share: int) -> list[str]:
+    """Give only the sentences in which the ranks' messages differ from the one that is shown."""
+    known, lines = set(_sentences(shown.message)), []
+    groups = _grouped({r: f for r, f in failed.items() if f.message != shown.message}, lambda failure: failure.message)
+    for ranks in groups[:_MOST_VARIANTS]:
+        own = " … ".join(each for each in _sentences(failed[ranks[0]].message) if each not in known)
+        own = _shortened(own, _MOST_CHARACTERS // share // 8)
+        lines.append(f"On {name_ranks(ranks)} it differs{': ' + own if own else ' by leaving parts out.'}")
+    if rest := [rank for ranks in groups[_MOST_VARIANTS:] for rank in ranks]:
+        lines.append(f"It also differs on {name_ranks(rest)}.")
+    return lines
+
+
+def _sentences(message: str) -> list[str]:
+    return [each for line in message.splitlines() for each in _SENTENCE_END.split(line.strip())]
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}\n…\n{text[-(most // 2) :]}"
 
 
 def _death(ranks: list[int], death: Death, share: int) -> Cause:
@@ -42,13 +126,10 @@ def _death(ranks: list[int], death: Death, share: int) -> Cause:
 
 def _failure(ranks: list[int], failure: Failure, share: int) -> Cause:
     """The cause gets one of `share` parts of the size limit, and the exception before it a quarter of that."""
-    first, _, rest = failure.message.strip().partition("\n")
-    title = f"{failure.type}: {first[:300]}" if first else failure.type
-    text, half = failure.message.strip() if len(first) > 300 else rest, _MOST_CHARACTERS // share // 2
-    text = text if len(text) <= 2 * half else f"{text[:half]}\n…\n{text[-half:]}"
+    text = _shortened(_split(failure.message)[1], _MOST_CHARACTERS // share)
     earlier = _failure([], failure.cause, 4 * share) if failure.cause and 4 * share <= _MOST_FRAMES else None
     frames, tensors = fewer_frames(failure.frames, _MOST_FRAMES // share), failure.tensors if ranks else ()
-    return Cause(ranks, title, frames, text, list(tensors), earlier=earlier)
+    return Cause(ranks, title_of(failure), frames, text, list(tensors), earlier=earlier)
 
 
 def fewer_frames(frames: Sequence[Frame], most: int) -> list[Frame]:

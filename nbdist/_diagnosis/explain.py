@@ -8,7 +8,7 @@ import re
 from collections.abc import Hashable, Mapping, Sequence
 
 from nbdist._diagnosis.advice import advise
-from nbdist._diagnosis.causes import causes_of, fewer_frames
+from nbdist._diagnosis.causes import causes_of, fewer_frames, memory_of, title_of
 from nbdist._diagnosis.judge import Finding, Wait
 from nbdist._diagnosis.wait_graph import RankView
 from nbdist._protocol.facts import Op, user_frame
@@ -40,6 +40,7 @@ def explain(finding: Finding, views: Sequence[RankView], seconds: float = 0.0) -
         hosts=dict(hosts),
         seconds=round(seconds, 2),
         curves=[curve for view in views if view.snapshot and view.status != "idle" for curve in view.snapshot.curves],
+        memory=memory_of(finding, views),
     )
 
 
@@ -123,8 +124,7 @@ def _failure_summary(finding: Finding, views: Sequence[RankView]) -> str:
         if view.death:
             alike[view.death.how].append(view.rank)
         elif view.failure:
-            first_line = view.failure.message.strip().partition("\n")[0][:300]
-            alike[f"raised {view.failure.type}{': ' if first_line else ''}{first_line}"].append(view.rank)
+            alike[f"raised {title_of(view.failure)}"].append(view.rank)
     parts = [name_ranks(ranks, what, re.sub("^was ", "were ", what)) for what, ranks in list(alike.items())[:2]]
     return "; ".join(parts) + ("; and others failed too" if len(alike) > 2 else "")
 

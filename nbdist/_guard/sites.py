@@ -16,6 +16,7 @@ _ROLES = {
     "torch/distributed/distributed_c10d.py": _C10D,
     "torch/nn/parallel/distributed.py": _DDP,
     "torch/distributed/utils.py": _DDP,
+    "torch/distributed/algorithms/join.py": facts.DDP_JOIN,
     "torch/autograd/graph.py": _AUTOGRAD,
     "torch/distributed/fsdp/": facts.FSDP,
     "torch/distributed/checkpoint/": facts.CHECKPOINT,
@@ -23,7 +24,12 @@ _ROLES = {
     "torch/distributed/optim/zero_redundancy_optimizer.py": facts.ZERO,
     "torch/distributed/tensor/": facts.DTENSOR,
 }
-_BUFFER_FUNCTIONS = ("_distributed_broadcast_coalesced", "_check_and_sync_module_buffers")
+_DDP_FUNCTIONS = {
+    "_distributed_broadcast_coalesced": facts.DDP_BUFFERS,
+    "_check_and_sync_module_buffers": facts.DDP_BUFFERS,
+    "_check_global_requires_backward_grad_sync": facts.DDP_JOIN,
+}
+_REBUILDING_FUNCTIONS = ("_pre_forward", "main_hook")  # the only native call of theirs that communicates
 _MAIN_THREAD = threading.main_thread
 
 
@@ -57,7 +63,10 @@ def locate(caller: FrameType | None) -> tuple[CodeType | None, int, str, bool]:
         if role is _C10D:
             issuer = issuer or (code.co_name if "_object" in code.co_name else "")
         elif role is _DDP:
-            issuer = issuer or (facts.DDP_BUFFERS if code.co_name in _BUFFER_FUNCTIONS else facts.DDP_SETUP)
+            rebuilds = frame is caller and code.co_name in _REBUILDING_FUNCTIONS
+            issuer = issuer or (facts.DDP_REBUILD if rebuilds else _DDP_FUNCTIONS.get(code.co_name, facts.DDP_SETUP))
+        elif role is facts.DDP_JOIN:
+            issuer = role if issuer in ("", facts.DDP_SETUP) else issuer
         elif role is facts.DTENSOR:
             issuer = facts.FULL_TENSOR if code.co_name == "full_tensor" else issuer or role
         elif role is facts.CHECKPOINT:

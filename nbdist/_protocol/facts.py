@@ -13,6 +13,8 @@ _CELL_FILE = re.compile(r"<(.+) #\d+>")
 DDP_GRADIENTS = "DDP gradients"
 DDP_BUFFERS = "DDP buffers"
 DDP_SETUP = "DDP set-up"
+DDP_REBUILD = "DDP rebuilds its buckets"
+DDP_JOIN = "DDP join"
 FSDP = "FSDP"
 FULL_TENSOR = "full_tensor"
 DTENSOR = "DTensor"
@@ -242,6 +244,47 @@ class TensorInfo:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """Where the bytes of one rank's tensors on one device go."""
+
+    device: str
+    """`cuda` or `cpu`."""
+    parameters: int
+    gradients: int
+    optimizer: int
+    other: int
+    peak: int | None = None
+    """On a GPU, the most that torch has had allocated. On the CPU, the peak of the whole process."""
+    reserved: int | None = None
+    capacity: int | None = None
+    rank: int = 0
+    """Whoever gathers the ranks' entries fills it in."""
+
+    @property
+    def parts(self) -> tuple[int, int, int, int]:
+        return self.parameters, self.gradients, self.optimizer, self.other
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts)
+
+
+@dataclass(frozen=True)
+class Visit:
+    """Where one of the user's running functions stands, exactly enough to tell one pass of a loop from another."""
+
+    file: str
+    function: str
+    line: int
+    owner: str
+    """The class of `self`."""
+    counters: tuple[tuple[int, ...], ...]
+    """For each loop around the line, beginning with the outermost, the values of its integer variables."""
+    called_once: bool
+    """The user's statement above it calls it just once. A library in between might call it in a loop."""
+
+
+@dataclass(frozen=True)
 class Failure:
     """An exception that ended a rank's cell."""
 
@@ -254,6 +297,10 @@ class Failure:
     """What outside the rank caused it: `released`, `interrupted`, or `peer` for a failed connection."""
     undefined: str = ""
     """The name that a NameError is about."""
+    visits: tuple[Visit, ...] = ()
+    """The user's functions in the traceback, beginning with the outermost."""
+    memory: tuple[Memory, ...] = ()
+    """It is measured only if the rank ran out of memory."""
 
 
 @dataclass(frozen=True)

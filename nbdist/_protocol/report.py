@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from nbdist._protocol.facts import Curve, Frame, TensorInfo, with_context
+from nbdist._protocol.facts import Curve, Frame, Memory, TensorInfo, with_context
 
 MIME_TYPE = "application/vnd.nbdist.report+json"
 VERSION = 1
@@ -104,6 +104,8 @@ class Report:
     """The commands that the report advises, ready to run in order."""
     curves: list[Curve] = field(default_factory=list)
     """Those of `--watch`, one for each expression and rank."""
+    memory: list[Memory] = field(default_factory=list)
+    """Where the memory had gone on the ranks that ran out of it."""
 
     @property
     def is_fault(self) -> bool:
@@ -139,6 +141,7 @@ _NESTED: dict[tuple[type, str], type] = {
     (Report, "rows"): Row,
     (Report, "causes"): Cause,
     (Report, "curves"): Curve,
+    (Report, "memory"): Memory,
     (Row, "site"): Frame,
     (Row, "stack"): Frame,
     (Row, "history"): Step,

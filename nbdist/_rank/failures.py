@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import re
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -14,13 +14,16 @@ import torch
 
 from nbdist._guard.frames import frames_of, is_user_file, make_frame
 from nbdist._guard.guard import Released
-from nbdist._protocol.facts import Failure, Frame, TensorInfo, user_frame
+from nbdist._guard.models.memory import Census
+from nbdist._protocol.facts import Failure, Frame, Memory, user_frame
+from nbdist._rank.failing_tensors import tensors_at, visits_of
+from nbdist._rank.scope import locals_of
 
 _LONGEST_MESSAGE = 6000
-_MOST_TENSORS = 16
 _MOST_MEMBERS = 16
 _FILES_OF_MAGICS = ("IPython/core/interactiveshell.py", "IPython/core/magic", "<timed ", "<magic-timeit", "cProfile.py")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_OUT_OF_MEMORY = re.compile(r"(CUDA|HIP) (error: )?out of memory|_STATUS_ALLOC_FAILED|DefaultCPUAllocator: ")
 _CONNECTION_LOST = re.compile(
     r"Connection closed by peer|Connection reset by peer|pair closure|Read error \[|(writev?|read) \[.*Broken pipe"
     r"|gloo/transport/tcp/pair|NCCL communicator was aborted|ncclRemoteError|remote process exited"
@@ -64,15 +67,14 @@ def _describe(error: BaseException, induced: str, depth: int) -> Failure:
     cause = describe(earlier, depth=depth + 1) if earlier is not None and depth < 3 else None
     if not induced and isinstance(error, RuntimeError) and _CONNECTION_LOST.search(message):
         induced = "peer"
-    frame = last_user_frame(error)
     return Failure(
         type=type(error).__name__,
         message=_text(str, message),
         frames=frames,
-        tensors=tensors_in(frame.f_locals, _names_used(frame)) if frame else (),
         cause=cause,
         induced=induced or (cause.induced if cause else ""),
         undefined=(error.name or "") if isinstance(error, NameError) else "",
+        **_surroundings(error, message),
     )
 
 
@@ -91,22 +93,26 @@ def last_user_frame(error: BaseException) -> FrameType | None:
     return frames[-1] if frames else None
 
 
-def tensors_in(variables: Mapping[str, Any], names: Iterable[str]) -> tuple[TensorInfo, ...]:
-    found = [(name, value) for name in names if issubclass(type(value := variables.get(name)), torch.Tensor)]
-    return tuple(_info(name, tensor) for name, tensor in found[:_MOST_TENSORS])
+def _surroundings(error: BaseException, message: str) -> dict[str, Any]:
+    """Return the fields that describe the failing frames. The traceback is worth having without them."""
+    stack, fields = list(traceback.walk_tb(error.__traceback__)), dict[str, Any]()
+    if not (own := [(frame, line) for frame, line in stack if is_user_file(frame.f_code.co_filename)]):
+        return fields
+    with contextlib.suppress(Exception):
+        fields.update(tensors=tensors_at(*own[-1]), visits=visits_of(stack))
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or _OUT_OF_MEMORY.search(message):
+        with contextlib.suppress(Exception):
+            fields.update(memory=_memory([frame for frame, _ in own]))
+    return fields
 
 
-def _info(name: str, tensor: Any) -> TensorInfo:
-    try:
-        shape = str(list(tensor.shape))
-    except RuntimeError:  # nested and uninitialised tensors have none
-        shape = "[?]"
-    return TensorInfo(name, shape, str(tensor.dtype).removeprefix("torch."), tensor.device.type)
-
-
-def _names_used(frame: FrameType) -> Iterable[str]:
-    """At the top level, only what the failing statement mentions."""
-    return frame.f_code.co_names if frame.f_locals is frame.f_globals else list(frame.f_locals)
+def _memory(frames: Sequence[FrameType]) -> tuple[Memory, ...]:
+    """The traceback still holds the frames, so this is the memory at the failure, but for temporary results."""
+    scopes = [*(frame.f_globals for frame in frames), *map(locals_of, frames)]
+    variables = {f"{name} {level}": value for level, each in enumerate(scopes) for name, value in list(each.items())}
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
+    with torch._C.DisableTorchFunction():
+        return Census(variables).memory(device)
 
 
 def let_go_if_out_of_memory(error: BaseException) -> None:

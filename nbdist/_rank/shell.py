@@ -18,10 +18,12 @@ from IPython.core.compilerop import CachingCompiler
 from nbdist._protocol.facts import cell_file
 from nbdist._protocol.requests import Code
 from nbdist._protocol.surroundings import Surroundings
+from nbdist._rank.lookup import look_up
 from nbdist._rank.surroundings import Follower
 
 # These compile their body under a name and line numbers of their own, and some swallow its exception.
 _WRAPPING_MAGICS = re.compile(r"(\s*%%(time|capture|prun)\b(?!.*--no-raise-error).*\n(?=\s*\S))*")
+_PATH_AND_ATTRIBUTE = re.compile(r"(?<![\w.\])])(\w+(?:\.\w+|\[[^\[\]]+\])+)(\.\w*)$")
 _RUNNERS_OF_A_CELL = ("run_code", "run_ast_nodes", "run_cell_async", "_run_cell")
 
 
@@ -125,6 +127,23 @@ class RankShell(ZMQInteractiveShell):
     def init_instance_attrs(self) -> None:
         ZMQInteractiveShell.init_instance_attrs(self)
         self.compile = CellCompiler()  # ipykernel 6 has no setting for it
+
+    def init_completer(self) -> None:
+        ZMQInteractiveShell.init_completer(self)
+        self.Completer.custom_matchers.append(self._attributes)
+
+    def _attributes(self, token: str) -> list[str]:
+        """IPython will not follow a module's children or parameters, since `__getattr__` provides them."""
+        path = _PATH_AND_ATTRIBUTE.search(self.Completer.text_until_cursor)
+        if not (path and token.endswith(path[2])):
+            return []
+        try:
+            names = dir(look_up(ast.parse(path[1], mode="eval").body, self.user_ns))
+        except Exception:  # the path leads nowhere, or the user's `__dir__` has raised
+            return []
+        begun = path[2][1:]
+        wanted = (name for name in names if name.startswith(begun) and (begun or not name.startswith("_")))
+        return [token.removesuffix(begun) + name for name in wanted]
 
     def init_prompts(self) -> None:
         """Without `sys.ps1` a rank passes for a script, as under torchrun. Lightning refuses DDP otherwise."""

@@ -22,6 +22,8 @@ from nbdist._guard.frames import is_user_file
 from nbdist._guard.models.tensors import has_base
 
 MOST_OBJECTS = 100_000
+WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+"""The children to which torch's wrappers pass on the attributes that they lack."""
 _LARGE_CONTAINER_ITEMS = 1000  # a larger container is taken for data, and only sampled
 _ITEMS_SAMPLED = 32
 _MOST_ALIASES = 16

@@ -42,6 +42,20 @@ def parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A view is passed over, since asking whether it is a leaf may rebuild its history, or raise."""
+    return tensor.grad if tensor.retains_grad or (not tensor._is_view() and tensor.is_leaf) else None
+
+
+def innermost_optimizer(optimizer: Any) -> Any:
+    """Return the optimizer that holds the state, inside any wrappers such as ZeRO's or accelerate's."""
+    chain = [optimizer]
+    for outer in chain:
+        inner = [each for each in list(vars(outer).values()) if issubclass(type(each), torch.optim.Optimizer)]
+        chain += [each for each in inner if all(each is not known for known in chain)][:1]
+    return chain[-1]
+
+
 def is_dtensor(value: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and issubclass(type(value), module.DTensor)

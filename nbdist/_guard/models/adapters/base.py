@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,9 @@ import torch.distributed as dist
 
 from nbdist._guard import internals
 from nbdist._guard.models.finder import Found
+from nbdist._guard.models.shards import shard_of
+from nbdist._guard.models.tensors import is_sharded
+from nbdist._protocol.sharding import Mesh, Shard
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,29 @@ class Layout(NamedTuple):
     """The ranks that train their model together."""
 
 
+class Placed(NamedTuple):
+    """A module's parameter whose tensor does not tell by itself how it is spread."""
+
+    module: torch.nn.Module
+    name: str
+    stored: torch.Tensor
+    """The tensor that an optimizer holds for it."""
+    shard: Shard
+    is_gathered: bool = False
+
+    @property
+    def exposed(self) -> object:
+        """The tensor that the module's attribute gives at the moment."""
+        return self.module._parameters.get(self.name, vars(self.module).get(self.name))
+
+
+class Hidden(NamedTuple):
+    """Tensors that a wrapper keeps where no module or optimizer leads to them."""
+
+    parameters: Sequence[torch.Tensor] = ()
+    gradients: Sequence[torch.Tensor] = ()
+
+
 class Adapter:
     name = ""
 
@@ -66,6 +92,13 @@ class Adapter:
     def layouts(self, found: Found) -> Iterator[Layout]:
         return iter(())
 
+    def placed(self, found: Found) -> Iterator[Placed]:
+        """This and `hidden_tensors` run beside a cell, so they only read attributes."""
+        return iter(())
+
+    def hidden_tensors(self, found: Found) -> Hidden:
+        return Hidden()
+
     def cannot_check(self, found: Found) -> Iterator[tuple[Any, str]]:
         """Yield the objects whose state nbdist cannot check, each with the reason."""
         return iter(())
@@ -75,6 +108,23 @@ def members_of(group: Any) -> tuple[int, ...]:
     """Return the group's global ranks, or nothing if it was destroyed."""
     group = group or dist.group.WORLD
     return tuple(sorted(internals.world().pg_group_ranks.get(group, ())))
+
+
+def mesh_of(group: Any) -> Mesh:
+    members = members_of(group)
+    return Mesh((len(members),), members)
+
+
+def placed_whole(model: torch.nn.Module, placement: str, mesh: Mesh | None = None) -> Iterator[Placed]:
+    """Yield the model's plain parameters, as a wrapper has placed them that leaves each one whole."""
+    for module in list(model.modules()):
+        for name, parameter in list(module._parameters.items()):
+            if parameter is not None and not is_sharded(parameter) and not (shard := shard_of(parameter)).placement:
+                yield Placed(module, name, parameter, replace(shard, placement=placement, mesh=mesh))
+
+
+def tensors_among(owner: object, *names: str) -> list[torch.Tensor]:
+    return [value for name in names if isinstance(value := getattr(owner, name, None), torch.Tensor)]
 
 
 def clear(owner: object, *names: str) -> None:

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist._guard import internals, patches
-from nbdist._guard.models.adapters.base import Adapter, Fault, Layout, Reset, members_of
+from nbdist._guard.models.adapters.base import Adapter, Fault, Layout, Placed, Reset, members_of, mesh_of, placed_whole
 from nbdist._guard.models.finder import Found
 from nbdist._guard.models.tensors import is_dtensor
 from nbdist._protocol import facts, training
 
-_ISSUERS = (facts.DDP_GRADIENTS, facts.DDP_BUFFERS, facts.DDP_SETUP)
+_ISSUERS = (facts.DDP_GRADIENTS, facts.DDP_BUFFERS, facts.DDP_SETUP, facts.DDP_REBUILD, facts.DDP_JOIN)
 _ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
 _group_of_one = functools.cache(lambda: internals.group_of_one())
 
@@ -53,6 +53,12 @@ class Ddp(Adapter):
                 own = {id(p) for name, p in named if name in model.parameters_to_ignore} - delayed
                 yield Layout([p for _, p in named if id(p) not in own], members, members)
                 yield Layout([p for _, p in named if id(p) in own], (dist.get_rank(),), members)
+
+    def placed(self, found: Found) -> Iterator[Placed]:
+        for model in models():
+            ignored = {id(p) for name, p in model.module.named_parameters() if name in model.parameters_to_ignore}
+            every = placed_whole(model.module, "replicated by DDP", mesh_of(model.process_group))
+            yield from (placed for placed in every if id(placed.stored) not in ignored)
 
 
 def models() -> list[Any]:

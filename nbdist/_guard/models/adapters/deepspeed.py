@@ -7,8 +7,10 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from nbdist._guard.models.adapters.base import Adapter, Fault, Reset
+from nbdist._guard.models.adapters.base import Adapter, Fault, Hidden, Placed, Reset
 from nbdist._guard.models.finder import Found
+from nbdist._guard.models.shards import type_of
+from nbdist._protocol.sharding import Shard
 
 _ENGINE = "DeepSpeedEngine"
 
@@ -26,6 +28,15 @@ class DeepSpeed(Adapter):
         if reset.mid_step:
             self._cut.update(reset.found.with_base(_ENGINE))
 
+    def placed(self, found: Found) -> Iterator[Placed]:
+        for module, name, parameter in _partitioned(found):
+            part = parameter.ds_tensor
+            shard = Shard(tuple(parameter.ds_shape), tuple(part.shape), *type_of(part), None, "DeepSpeed ZeRO-3")
+            yield Placed(module, name, parameter, shard)
+
+    def hidden_tensors(self, found: Found) -> Hidden:
+        return Hidden([parameter.ds_tensor for _, _, parameter in _partitioned(found)])
+
     def cannot_check(self, found: Found) -> Iterator[tuple[Any, str]]:
         for engine in found.with_base(_ENGINE):
             if engine in self._cut:
@@ -35,3 +46,11 @@ class DeepSpeed(Adapter):
                     engine,
                     "a DeepSpeed engine: if the cell ended between its forward pass and its step, build it again",
                 )
+
+
+def _partitioned(found: Found) -> Iterator[tuple[Any, str, Any]]:
+    """Under ZeRO-3 a parameter is empty, and keeps this rank's part in an attribute."""
+    for module in found.modules():
+        for name, parameter in list(module._parameters.items()):
+            if parameter is not None and vars(parameter).get("ds_tensor") is not None:
+                yield module, name, parameter

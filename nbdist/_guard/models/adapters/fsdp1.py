@@ -8,10 +8,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbdist._guard.models.adapters.base import Adapter, Fault, Layout, Reset, clear, members_of
+from nbdist._guard.models.adapters.base import (
+    Adapter,
+    Fault,
+    Hidden,
+    Layout,
+    Placed,
+    Reset,
+    clear,
+    members_of,
+    mesh_of,
+    tensors_among,
+)
 from nbdist._guard.models.finder import Found
+from nbdist._guard.models.shards import type_of
 from nbdist._guard.models.tensors import has_base
 from nbdist._protocol import facts
+from nbdist._protocol.sharding import Ranges, Shard
 
 _WRAPPER = "FullyShardedDataParallel"
 
@@ -41,6 +54,32 @@ class Fsdp1(Adapter):
                 own = members_of(across) if across else (dist.get_rank(),)
                 peers = own if across or handle.uses_sharded_strategy else shards
                 yield Layout([flat, *(flat._params or ())], peers, members_of(None) if across else shards)
+
+    def placed(self, found: Found) -> Iterator[Placed]:
+        for wrapper in _with_parameters(found):
+            flat, mesh = wrapper._handle.flat_param, mesh_of(wrapper.process_group)
+            placement, local = f"FSDP {wrapper.sharding_strategy.name}", getattr(flat, "_local_shard", flat)
+            is_gathered = flat.numel() > flat._sharded_size.numel()
+            for index, (name, module, _) in enumerate(flat._param_infos):
+                part, shape = flat._shard_param_infos[index], tuple(flat._shapes[index])
+                start, count = (part.intra_param_start_idx, part.numel_in_shard) if part.in_shard else (0, 0)
+                ranges: tuple[Ranges, ...] | None = (((start, start + count),) if count else (),)
+                if (outer := flat._param_extensions[index]) is not None:  # FSDP has flattened a DTensor's local part
+                    shape, ranges = tuple(getattr(outer, "shape", shape)), None
+                shard = Shard(shape, (count,), *type_of(local), ranges, placement, mesh, is_flat=True)
+                yield Placed(module, name, flat._params[index] if flat._params else flat, shard, is_gathered)
+
+    def hidden_tensors(self, found: Found) -> Hidden:
+        flats = [wrapper._handle.flat_param for wrapper in _with_parameters(found)]
+        copies = ("_local_shard", "_mp_shard", "_full_param_padded", "_full_prec_full_param_padded")
+        return Hidden(
+            [*flats, *(tensor for flat in flats for tensor in tensors_among(flat, *copies))],
+            [tensor for flat in flats for tensor in tensors_among(flat, "_saved_grad_shard", "_cpu_grad")],
+        )
+
+
+def _with_parameters(found: Found) -> list[Any]:
+    return [wrapper for wrapper in found.with_base(_WRAPPER) if vars(wrapper).get("_handle")]
 
 
 def is_wrapper(module: object) -> bool:

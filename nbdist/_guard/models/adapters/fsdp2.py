@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbdist._guard import internals
-from nbdist._guard.models.adapters.base import Adapter, Fault, Layout, Reset, clear
+from nbdist._guard.models.adapters.base import Adapter, Fault, Hidden, Layout, Placed, Reset, clear, tensors_among
 from nbdist._guard.models.finder import Found
+from nbdist._guard.models.shards import shard_of
 from nbdist._guard.models.tensors import is_dtensor
 from nbdist._protocol import facts
 
@@ -45,6 +46,23 @@ class Fsdp2(Adapter):
             if key not in known:
                 known[key] = peers_of(shard), tuple(sorted(shard.device_mesh.mesh.flatten().tolist()))
             yield Layout([shard], *known[key])
+
+    def placed(self, found: Found) -> Iterator[Placed]:
+        gathered = shards_of_gathered()
+        for module in found.modules() if gathered else ():
+            for name, parameter in list(module._parameters.items()):
+                if (stored := gathered.get(id(parameter))) is not None:
+                    yield Placed(module, name, stored, shard_of(stored), is_gathered=True)
+
+    def hidden_tensors(self, found: Found) -> Hidden:
+        known = set(map(id, found.modules()))
+        states = [state for state in _states() if not known.isdisjoint(map(id, state._modules))]
+        managed = [each for state in states for group in _groups(state) for each in group.fsdp_params]
+        copies = ("sharded_param", "_unsharded_param", "_sharded_post_forward_param_data")
+        return Hidden(
+            [tensor for each in managed for tensor in tensors_among(each, *copies)],
+            [tensor for each in managed for tensor in tensors_among(each, "unsharded_accumulated_grad")],
+        )
 
 
 def shards_of_gathered() -> dict[int, Any]:

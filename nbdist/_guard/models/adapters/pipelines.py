@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from nbdist._guard.models.adapters.base import Adapter, Fault, Layout, Reset, clear, members_of
+from nbdist._guard.models.adapters.base import Adapter, Fault, Layout, Placed, Reset, clear, members_of, placed_whole
 from nbdist._guard.models.finder import Found
 
 _FLAGS = [f"_{owner}_{way}_initialized" for owner in ("stage", "stages") for way in ("forward", "backward")]
@@ -38,6 +38,11 @@ class Pipelines(Adapter):
     def layouts(self, found: Found) -> Iterator[Layout]:
         for stage in (stage for schedule in _schedules(found) for stage in _stages(schedule)):
             yield Layout(stage.submod.parameters(), (dist.get_rank(),), members_of(stage.group))
+
+    def placed(self, found: Found) -> Iterator[Placed]:
+        for stage in found.with_base("_PipelineStageBase"):
+            if "submod" in vars(stage):
+                yield from placed_whole(stage.submod, f"pipeline stage {stage.stage_index}")
 
 
 def _schedules(found: Found) -> list[Any]:

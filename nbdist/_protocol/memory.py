@@ -1,0 +1,48 @@
+"""A rank's variables and where its memory goes, for `%dist_show` and for out-of-memory reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbdist._protocol.facts import Memory
+from nbdist._protocol.requests import Urgent
+
+
+@dataclass(frozen=True)
+class TakeInventory(Urgent):
+    """Replied to with a `RankInventory`."""
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    kind: str
+    """The class of its value."""
+    description: str
+    bytes: int
+    """The storage of the tensors that it leads to on this rank."""
+
+
+@dataclass(frozen=True)
+class RankInventory:
+    variables: tuple[Variable, ...]
+    """The largest ones, beginning with the largest."""
+    omitted: int
+    memory: tuple[Memory, ...]
+    is_complete: bool
+    """False if the variables lead to more objects than were searched."""
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What `Session.show()` returns."""
+
+    memory: list[Memory]
+    variables: dict[int, tuple[Variable, ...]]
+    """By rank."""
+    omitted: int
+    """The most variables that a rank has left out, because there are too many."""
+    partly_searched: list[int]
+    """The ranks whose variables lead to more objects than were searched."""
+    absent: dict[int, str]
+    """The ranks that are not described, each with the reason."""

@@ -1,0 +1,72 @@
+"""The table of where memory goes, as the cells that its text and its HTML share."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nbdist._protocol.facts import Memory
+from nbdist._protocol.ranks import name_ranks
+
+PARTS = ("parameters", "gradients", "optimizer", "the rest")
+HEAD = ("", "device", *PARTS, "total", "peak")
+MOST_LINES = 16
+
+
+class Line(NamedTuple):
+    """Ranks whose figures read alike."""
+
+    ranks: list[int]
+    memory: Memory
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        return name_ranks(self.ranks), *_figures(self.memory)
+
+
+def byte_size(count: int) -> str:
+    value = float(count)
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if value < 999.5:
+            return f"{value:.3g} {unit}"
+        value /= 1024
+    return f"{value:.3g} TiB"
+
+
+def lines_of(memory: Sequence[Memory]) -> tuple[list[Line], list[str]]:
+    """Return the table's lines and the notes under it. Of too many lines, it keeps the fullest and the emptiest."""
+    alike = collections.defaultdict(list)
+    for each in memory:
+        alike[_figures(each)].append(each)
+    lines = [Line([each.rank for each in same], same[0]) for same in alike.values()]
+    lines.sort(key=lambda line: (line.memory.device == "cpu", -line.memory.total))
+    notes = _notes(memory)
+    if hidden := lines[MOST_LINES - 1 : -1]:
+        notes.append(f"Left out, with totals in between: {name_ranks(rank for line in hidden for rank in line.ranks)}.")
+        del lines[MOST_LINES - 1 : -1]
+    return sorted(lines, key=lambda line: (line.memory.device == "cpu", line.ranks)), notes
+
+
+def memory_cells(memory: Sequence[Memory]) -> list[Sequence[str]]:
+    return [HEAD, *(line.cells for line in lines_of(memory)[0])]
+
+
+def _figures(memory: Memory) -> tuple[str, ...]:
+    peak = "–" if memory.peak is None else byte_size(memory.peak)
+    limit = " (process)" if memory.device == "cpu" else f" of {byte_size(memory.capacity)}" if memory.capacity else ""
+    return memory.device, *map(byte_size, (*memory.parts, memory.total)), peak + limit
+
+
+def _notes(memory: Sequence[Memory]) -> list[str]:
+    notes = []
+    if counted := [each.reserved for each in memory if each.reserved is not None]:
+        notes.append(
+            "On a GPU, the rest is all else that torch has allocated, such as activations, buffers and DDP's buckets. "
+            f"With its cache, torch has reserved up to {byte_size(max(counted))} on a rank."
+        )
+    if waiting := [each.rank for each in memory if each.peak is None]:
+        notes.append(f"On {name_ranks(waiting)}, torch's own count was not read, since that could wait for the GPU.")
+    if any(each.device == "cpu" for each in memory):
+        notes.append("On the CPU, the rest is the other tensors that variables lead to.")
+    return notes

@@ -1,0 +1,107 @@
+"""Answers `%dist_show`. It reads only metadata, so it neither communicates nor waits for a GPU."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import reprlib
+import threading
+import time
+import traceback
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from nbdist._guard.backends.nccl.queue import Queue
+from nbdist._guard.models import finder
+from nbdist._guard.models.holdings import holdings_of
+from nbdist._guard.models.memory import Census
+from nbdist._guard.models.shards import shard_of
+from nbdist._guard.models.tensors import is_dtensor
+from nbdist._protocol.memory import RankInventory, Variable
+from nbdist._protocol.requests import Refusal
+from nbdist._protocol.sharding import DescribeSharding, Holdings
+from nbdist._rank import stack_copies
+from nbdist._rank.failing_tensors import tensor_info
+from nbdist._rank.lookup import Absent, NotStored, look_up
+
+_MOST_VARIABLES = 200
+_SECONDS_FOR_THE_ALLOCATOR = 0.3
+_PRESET = {"In", "Out", "rank", "world_size", "local_rank", "device", "gpu_id"}
+_DEFINITIONS = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
+_SIZED = (dict, list, tuple, set, collections.deque)
+
+
+def describe_sharding(request: DescribeSharding, variables: Mapping[str, Any]) -> Holdings | Refusal:
+    name = request.expression
+    try:
+        value = look_up(ast.parse(name, mode="eval").body, variables)
+    except Absent as error:
+        return Refusal(str(error))
+    except NotStored:
+        return Refusal(f"`{name}` has to be computed, which could communicate. Assign it to a variable in a cell")
+    with torch._C.DisableTorchFunction():
+        holdings = holdings_of(value, name, variables, request.most_tensors)
+    if holdings.tensors or issubclass(type(value), (torch.nn.Module, torch.optim.Optimizer)):
+        return holdings
+    return Refusal(f"`{name}` is of type {holdings.kind}, and holds no tensor or model")
+
+
+def take_inventory(variables: Mapping[str, Any], device: torch.device, gpu: Queue | None) -> RankInventory:
+    with torch._C.DisableTorchFunction():
+        census = Census(variables)
+        listed = [
+            Variable(name, type(value).__name__, _describe(value), census.bytes_of(name))
+            for name, value in variables.items()
+            if _is_listed(name, value)
+        ]
+        memory = census.memory(device, lambda: gpu is None or _await_free_allocator(gpu))
+    listed.sort(key=lambda variable: -variable.bytes)
+    return RankInventory(tuple(listed[:_MOST_VARIABLES]), len(listed[_MOST_VARIABLES:]), memory, census.is_complete)
+
+
+def _await_free_allocator(gpu: Queue) -> bool:
+    """Wait briefly for a moment at which reading torch's count cannot block. Return whether one came.
+
+    empty_cache, or an allocation that frees the cache, holds the allocator's lock until the GPU is idle. Behind a
+    collective that may be for good, and torch waits for the lock with the GIL held.
+    """
+    main, deadline = threading.main_thread().ident or 0, time.monotonic() + _SECONDS_FOR_THE_ALLOCATOR
+    while time.monotonic() < deadline:
+        gpu.refresh()
+        if not gpu.busy or (main in gpu.host_waits and not _empties_the_cache(main)):
+            return True
+        time.sleep(0.002)
+    return False
+
+
+def _empties_the_cache(thread: int) -> bool:
+    stack = traceback.walk_stack(stack_copies.innermost_frames()[thread])
+    return any(frame.f_code.co_name == "empty_cache" for frame, _ in stack)
+
+
+def _is_listed(name: object, value: object) -> bool:
+    if type(name) is not str or name.startswith("_") or name in _PRESET:
+        return False
+    return not (issubclass(type(value), _DEFINITIONS) or finder.is_machinery(type(value)))
+
+
+def _describe(value: Any) -> str:
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        info = tensor_info("", value)
+        spread = f", {shard_of(value).placement}" if is_dtensor(value) else ""
+        return f"{info.dtype} {info.shape} on {info.device}{spread}"
+    if kind is numpy.ndarray:
+        return f"{value.dtype} {list(value.shape)}"
+    if kind is int and value.bit_length() > 128:  # Python refuses to print a huge one
+        return f"{value.bit_length():,} bits"
+    if kind in (bool, int, float, str, type(None)):
+        return reprlib.repr(value)
+    if base := next((each for each in _SIZED if issubclass(kind, each)), None):
+        count = base.__len__(value)
+        return f"{count:,} item{'s' * (count != 1)}"
+    return ""

@@ -1,0 +1,107 @@
+"""The view of `%dist_show` without a name: where each rank's memory goes, and its variables."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+
+from markupsafe import Markup
+
+from nbdist._protocol.facts import Memory
+from nbdist._protocol.memory import Inventory, Variable
+from nbdist._protocol.memory_text import HEAD, PARTS, Line, byte_size, lines_of, memory_cells
+from nbdist._protocol.ranks import name_ranks, sentence
+from nbdist._protocol.report_text import columns_text
+from nbdist._protocol.sharding import reasons_for
+from nbdist._views.markup import join, panel, prose, stylesheet, table, tag
+from nbdist._views.parts import View, header, section
+
+_MOST_VARIABLES = 40
+_MOST_VARIANTS = 3
+_VARIABLE_HEAD = ("variable", "on", "type", "value", "tensors")
+
+
+def inventory_view(inventory: Inventory) -> View:
+    summary, warnings = _summary(inventory.memory), reasons_for(inventory.absent)
+    if inventory.partly_searched:
+        warnings.append(
+            f"On {name_ranks(inventory.partly_searched)} the variables lead to too many objects to search them all, "
+            "so some tensors may be missing from these figures."
+        )
+    cells, note = _variable_cells(inventory)
+    styles = ("code", "span", "span", "code", "span")
+    rows = (tag("tr", (tag("td", tag(*each)) for each in zip(styles, line, strict=True))) for line in cells)
+    html = panel(
+        header("Memory", summary),
+        (tag("p", prose(warning)) for warning in warnings),
+        memory_html(inventory.memory),
+        section("Variables", table(_VARIABLE_HEAD, rows, "table.variables") if cells else None, tag("p.muted", note)),
+        tone="warning" if warnings else "plain",
+    )
+    memory = columns_text(memory_cells(inventory.memory)), " ".join(lines_of(inventory.memory)[1])
+    text = [summary, *warnings, *memory, columns_text([_VARIABLE_HEAD, *cells]) if cells else "", note]
+    return View("\n\n".join(filter(None, text)), html)
+
+
+def memory_html(memory: Sequence[Memory]) -> Markup:
+    """It brings its own styles, since reports seldom need them."""
+    lines, notes = lines_of(memory)
+    scale = max(max(line.memory.total, _peak(line.memory)) for line in lines) or 1
+    return join(
+        Markup(f"<style>{stylesheet('sharding.css')}</style>"),
+        tag("div.uses", (_use(line, scale) for line in lines)),
+        tag("p.muted", " ".join(notes)),
+    )
+
+
+def _use(line: Line, scale: int) -> Markup:
+    memory, (ranks, device, *figures) = line.memory, line.cells
+    parts = (
+        tag(f"i.part-{n}", style=f"width:{100 * part / scale:.2f}%") for n, part in enumerate(memory.parts) if part
+    )
+    peak = tag("i.peak", style=f"left:{100 * _peak(memory) / scale:.2f}%") if _peak(memory) else None
+    legend = (
+        tag("span", tag(f"i.swatch.part-{n}") if n < len(PARTS) else None, f"{title} ", tag("b", figure))
+        for n, (title, figure) in enumerate(zip(HEAD[2:], figures, strict=True))
+    )
+    bar = tag("div.bar", parts, peak, aria_hidden="true")
+    return tag("div.use", tag("div", tag("b", ranks), " ", tag("span.muted", device)), bar, tag("div.figures", legend))
+
+
+def _peak(memory: Memory) -> int:
+    """The peak of a process would dwarf its tensors, so it is not drawn."""
+    return 0 if memory.device == "cpu" else memory.peak or 0
+
+
+def _summary(memory: Sequence[Memory]) -> str:
+    on_gpus = [each for each in memory if each.device != "cpu"]
+    entries, where = (on_gpus, " on the GPU") if on_gpus else (memory, "")
+    most = byte_size(max(each.total for each in entries))
+    fullest = {each.rank for each in entries if byte_size(each.total) == most}
+    if fullest == {each.rank for each in entries}:
+        return sentence(f"{name_ranks(fullest, 'holds', 'each hold')} {most} of tensors{where}.")
+    return sentence(f"{name_ranks(fullest, 'holds', 'hold')} the most: {most} of tensors{where}.")
+
+
+def _variable_cells(inventory: Inventory) -> tuple[list[tuple[str, ...]], str]:
+    by_name: dict[str, dict[int, Variable]] = collections.defaultdict(dict)
+    for rank, variables in inventory.variables.items():
+        for variable in variables:
+            by_name[variable.name][rank] = variable
+    names = sorted(by_name, key=lambda name: (-max(each.bytes for each in by_name[name].values()), name))
+    cells = [line for name in names[:_MOST_VARIABLES] for line in _lines(name, by_name[name])]
+    hidden = len(names[_MOST_VARIABLES:]) + inventory.omitted
+    more = f" {hidden:,} smaller ones are left out." if hidden else ""
+    note = "A tensor counts for each variable that leads to it, but once in the totals."
+    return cells, note + more if cells else "There are none yet."
+
+
+def _lines(name: str, by_rank: dict[int, Variable]) -> list[tuple[str, ...]]:
+    alike = collections.defaultdict(list)
+    for rank, variable in sorted(by_rank.items(), key=lambda entry: -entry[1].bytes):
+        alike[variable.kind, variable.description, byte_size(variable.bytes) if variable.bytes else ""].append(rank)
+    lines = [(name_ranks(ranks), *facts) for facts, ranks in alike.items()]
+    if len(lines) > _MOST_VARIANTS + 1:
+        rest = [rank for ranks in list(alike.values())[_MOST_VARIANTS:] for rank in ranks]
+        lines[_MOST_VARIANTS:] = [(name_ranks(rest), "", "others", "")]
+    return [("" if index else name, *line) for index, line in enumerate(lines)]

@@ -1,0 +1,178 @@
+"""The view of `%dist_show NAME`: the mesh, and which rank holds which slice."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+from markupsafe import Markup
+
+from nbdist._protocol.ranks import name_ranks, sentence, span
+from nbdist._protocol.report_text import columns_text
+from nbdist._protocol.sharding import Mesh, Ranges, Shard, Sharding, reasons_for
+from nbdist._views.markup import join, panel, prose, stylesheet, tag
+from nbdist._views.parts import View, header, plural
+from nbdist._views.sharding_folds import Split, Whole, describe, fold, fold_names
+from nbdist._views.sharding_pictures import colour, mesh_picture, slices_picture
+
+_MOST_SPLITS = 16
+_MOST_WHOLES = 64
+_LINES_OF_ALL_WHOLES = 64
+_MOST_NAMES = 8
+_MOST_PARTS = 8
+_MOST_RUNS = 3
+_MOST_MESHES = 4
+_MOST_MESHES_OF_A_KIND = 8
+
+_T = TypeVar("_T")
+
+
+class _Block(NamedTuple):
+    text: str
+    html: Markup
+
+
+def sharding_view(sharding: Sharding) -> View:
+    splits, wholes = fold(sharding.tensors)
+    summary, warnings = _summary(sharding, bool(splits)), reasons_for(sharding.absent)
+    largest = sorted(splits, key=lambda split: -math.prod(split.first.shape) * len(split.names))[:_MOST_SPLITS]
+    kept = set(map(id, largest))
+    shown, lines = wholes[:_MOST_WHOLES], max(2, _LINES_OF_ALL_WHOLES // max(1, len(wholes)))
+    blocks = [
+        *_meshes(sharding),
+        *(_split(split) for split in splits if id(split) in kept),
+        *(_whole(whole, lines) for whole in shown),
+    ]
+    hidden = {name for split in splits if id(split) not in kept for name in split.names}
+    hidden |= {name for whole in wholes[_MOST_WHOLES:] for names in whole.names.values() for name in names}
+    notes = [
+        remark if len(ranks) == len(sharding.kinds) else f"{sentence(name_ranks(ranks))}: {remark}"
+        for remark, ranks in sharding.remarks.items()
+    ]
+    if count := len(hidden) + sharding.omitted:
+        notes.append(f"Left out: {plural(count, 'tensor')}. Name a part of `{sharding.expression}` to see them.")
+    html = panel(
+        Markup(f"<style>{stylesheet('sharding.css')}</style>"),
+        header("Sharding", summary),
+        (tag("p", prose(warning)) for warning in warnings),
+        (block.html for block in blocks),
+        (tag("p.muted", prose(note)) for note in notes),
+        tone="warning" if warnings else "plain",
+    )
+    return View("\n\n".join([summary, *warnings, *(block.text for block in blocks), *notes]), html)
+
+
+def _summary(sharding: Sharding, is_split: bool) -> str:
+    kinds = list(dict.fromkeys(sharding.kinds.values()))
+    subject = f"{sharding.expression} ({', '.join(kinds[:3])}{', …' * (len(kinds) > 3)})"
+    if not sharding.tensors:
+        return f"{subject} holds no tensor."
+    held = dict.fromkeys(sharding.kinds, 0)
+    for shards in sharding.tensors.values():
+        for rank, shard in shards.items():
+            held[rank] += shard.elements
+    least, most = min(held.values()), max(held.values())
+    amount = plural(most, "element") if least == most else f"{least:,} to {most:,} elements"
+    share = f"{name_ranks(held, 'holds', 'each hold')} {amount}"
+    if sharding.omitted:
+        return f"{subject} has more than {plural(len(sharding.tensors), 'tensor')}."
+    shapes = [{shard.shape for shard in shards.values()} for shards in sharding.tensors.values()]
+    # Without a mesh that spans the ranks, tensors of one name may or may not be the same tensor.
+    if is_split and all(len(each) == 1 for each in shapes):
+        share += f" of {sum(math.prod(shape) for (shape,) in shapes):,}"
+    return f"{subject}: {share}."
+
+
+def _meshes(sharding: Sharding) -> list[_Block]:
+    """Meshes of one shape share a block, as each rank's own slice of a larger mesh does."""
+    distinct = {id(shard.mesh): shard.mesh for shards in sharding.tensors.values() for shard in shards.values()}
+    alike: dict[str, list[Mesh]] = collections.defaultdict(list)
+    for mesh in dict.fromkeys(filter(None, distinct.values())):
+        named = zip(mesh.names or ("",) * len(mesh.shape), mesh.shape, strict=True)
+        alike[" × ".join(f"{name} {size}".strip() for name, size in named)].append(mesh)
+    blocks = []
+    for sizes, meshes in list(alike.items())[:_MOST_MESHES]:
+        shown, title = meshes[:_MOST_MESHES_OF_A_KIND], "Mesh" if len(meshes) == 1 else f"{len(meshes)} meshes"
+        more = " and more" * (len(meshes) > len(shown))
+        caption = tag("div", tag("b", title), " of ", tag("code", sizes))
+        html = tag("div.section", caption, tag("div.meshes", map(mesh_picture, shown), more))
+        blocks.append(_Block(f"{title} of {sizes}: {'; '.join(map(_mesh_text, shown))}{more}", html))
+    return blocks
+
+
+def _mesh_text(mesh: Mesh) -> str:
+    width = mesh.shape[-1]
+    rows = [mesh.ranks[start : start + width] for start in range(0, len(mesh.ranks), width)]
+    texts = [span(row) if list(row) == sorted(row) else ",".join(map(str, row)) for row in rows]
+    return f"ranks {' | '.join(_abridged(texts, _MOST_PARTS, '…'))}"
+
+
+def _split(split: Split) -> _Block:
+    parts, first, names = split.parts, split.first, _names(split.names)
+    facts = [describe(first), first.placement]
+    notes = ["Each rank holds a term of a reduction that is still to come."] * first.is_partial
+    if any(shard.ranges is None for _, shard in parts):
+        notes.append("Where each part lies in the whole is not known.")
+    lines = [(ranks[0], (name_ranks(ranks), *_part(shard))) for ranks, shard in parts]
+    cells = _abridged(lines, _MOST_PARTS, (-1, ("…", "", "")))
+    rows = (
+        join(
+            tag("span", tag(f"i.swatch.{colour(rank)}") if rank >= 0 else None, who),
+            tag("code", indices),
+            tag("code.muted", shape),
+        )
+        for rank, (who, indices, shape) in cells
+    )
+    details = tag(
+        "div.details",
+        tag("code.names", names),
+        tag("div.facts", (tag("code", fact) for fact in facts)),
+        tag("div.parts", rows),
+        (tag("div.muted", note) for note in notes),
+    )
+    text = [names, f"  {'   '.join(facts)}", columns_text([line for _, line in cells]), *(f"  {n}" for n in notes)]
+    return _Block("\n".join(text), tag("div.split", slices_picture(parts), details))
+
+
+def _part(shard: Shard) -> tuple[str, str]:
+    """Return the indices as they would be written in Python, and the local shape."""
+    local = f"local {list(shard.local_shape)}"
+    if not shard.elements:
+        return "nothing", ""
+    if shard.ranges is None:
+        return "", local
+    if shard.is_flat:
+        return f"flatten()[{_indices(shard.ranges[0], math.prod(shard.shape))}]", local
+    return f"[{', '.join(map(_indices, shard.ranges, shard.shape)) or '...'}]", local
+
+
+def _indices(runs: Ranges, length: int) -> str:
+    texts = [f"{start}:{stop}" for start, stop in runs]
+    return ":" if runs == ((0, length),) else " and ".join(_abridged(texts, _MOST_RUNS, "…"))
+
+
+def _whole(whole: Whole, most_lines: int) -> _Block:
+    title = f"Whole on {'each of ' * (len(whole.ranks) > 1)}{name_ranks(whole.ranks)}"
+    cells = [(_names(names), kind) for kind, names in whole.names.items()]
+    if len(cells) > most_lines:
+        count = sum(map(len, list(whole.names.values())[most_lines - 1 :]))
+        cells[most_lines - 1 :] = [(f"and {count:,} more", "")]
+    swatch = tag(f"i.swatch.{colour(whole.ranks[0])}") if len(whole.ranks) == 1 else None
+    caption = tag("div", swatch, tag("b", title), (" ", tag("code", whole.placement)) if whole.placement else None)
+    rows = tag("div.listing", (join(tag("code", names), tag("code.muted", kind)) for names, kind in cells))
+    heading = f"{title}: {whole.placement}" if whole.placement else title
+    text = columns_text([(kind, names) for names, kind in cells])
+    return _Block(f"{heading}\n{text}", tag("div.whole", caption, rows))
+
+
+def _names(names: Sequence[str]) -> str:
+    folded = fold_names(names)
+    more = f", … ({len(names):,} tensors in all)" if len(folded) > _MOST_NAMES else ""
+    return ", ".join(folded[:_MOST_NAMES]) + more
+
+
+def _abridged(items: list[_T], most: int, gap: _T) -> list[_T]:
+    """Keep the first items and the last two, where short and empty shards are."""
+    return items if len(items) <= most else [*items[: max(1, most - 3)], gap, *items[-min(2, most - 2) :]]
