@@ -18,6 +18,7 @@ MOST_CAUSES = 4
 _MOST_FRAMES = 24
 _MOST_CHARACTERS = 4000
 _MOST_VARIANTS = 3
+_MOST_MEMORY_ENTRIES = 64
 _SHORTEST_TITLE = 30
 _LONGEST_TITLE = 300
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!e\.g\.)(?<!i\.e\.) +(?=[A-Z])")
@@ -52,7 +53,7 @@ def memory_of(finding: Finding, views: Sequence[RankView]) -> list[Memory]:
         while not failure.memory and failure.cause:
             failure = failure.cause
         entries += [dataclasses.replace(each, rank=rank) for each in failure.memory]
-    return entries
+    return sorted(entries, key=lambda each: (-each.total, each.rank))[:_MOST_MEMORY_ENTRIES]
 
 
 def healthy_peer(finding: Finding, views: Sequence[RankView], cause: Cause) -> tuple[int, ListTensors] | None:

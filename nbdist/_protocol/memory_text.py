@@ -15,7 +15,7 @@ MOST_LINES = 16
 
 
 class Line(NamedTuple):
-    """Ranks whose figures read alike."""
+    """Ranks whose figures read alike, with the entry of the one whose peak is highest."""
 
     ranks: list[int]
     memory: Memory
@@ -38,8 +38,8 @@ def lines_of(memory: Sequence[Memory]) -> tuple[list[Line], list[str]]:
     """Return the table's lines and the notes under it. Of too many lines, it keeps the fullest and the emptiest."""
     alike = collections.defaultdict(list)
     for each in memory:
-        alike[_figures(each)].append(each)
-    lines = [Line([each.rank for each in same], same[0]) for same in alike.values()]
+        alike[_figures(each)[:-1]].append(each)
+    lines = [Line([each.rank for each in same], max(same, key=lambda each: each.peak or 0)) for same in alike.values()]
     lines.sort(key=lambda line: (line.memory.device == "cpu", -line.memory.total))
     notes = _notes(memory)
     if hidden := lines[MOST_LINES - 1 : -1]:

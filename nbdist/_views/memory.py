@@ -29,7 +29,7 @@ def inventory_view(inventory: Inventory) -> View:
             "so some tensors may be missing from these figures."
         )
     cells, note = _variable_cells(inventory)
-    styles = ("code", "span", "span", "code", "span")
+    styles = ("code.names", "span", "span", "code", "span")
     rows = (tag("tr", (tag("td", tag(*each)) for each in zip(styles, line, strict=True))) for line in cells)
     html = panel(
         header("Memory", summary),

@@ -36,7 +36,7 @@ class _Block(NamedTuple):
 
 def sharding_view(sharding: Sharding) -> View:
     splits, wholes = fold(sharding.tensors)
-    summary, warnings = _summary(sharding, bool(splits)), reasons_for(sharding.absent)
+    summary, warnings = _summary(sharding, splits), reasons_for(sharding.absent)
     largest = sorted(splits, key=lambda split: -math.prod(split.first.shape) * len(split.names))[:_MOST_SPLITS]
     kept = set(map(id, largest))
     shown, lines = wholes[:_MOST_WHOLES], max(2, _LINES_OF_ALL_WHOLES // max(1, len(wholes)))
@@ -64,7 +64,7 @@ def sharding_view(sharding: Sharding) -> View:
     return View("\n\n".join([summary, *warnings, *(block.text for block in blocks), *notes]), html)
 
 
-def _summary(sharding: Sharding, is_split: bool) -> str:
+def _summary(sharding: Sharding, splits: Sequence[Split]) -> str:
     kinds = list(dict.fromkeys(sharding.kinds.values()))
     subject = f"{sharding.expression} ({', '.join(kinds[:3])}{', …' * (len(kinds) > 3)})"
     if not sharding.tensors:
@@ -79,8 +79,9 @@ def _summary(sharding: Sharding, is_split: bool) -> str:
     if sharding.omitted:
         return f"{subject} has more than {plural(len(sharding.tensors), 'tensor')}."
     shapes = [{shard.shape for shard in shards.values()} for shards in sharding.tensors.values()]
-    # Without a mesh that spans the ranks, tensors of one name may or may not be the same tensor.
-    if is_split and all(len(each) == 1 for each in shapes):
+    # Without a mesh that spans the ranks, tensors of one name may be different ones, as in a pipeline's stages.
+    spans_all = any((mesh := split.first.mesh) and len(mesh.ranks) >= len(held) for split in splits)
+    if spans_all and all(len(each) == 1 for each in shapes):
         share += f" of {sum(math.prod(shape) for (shape,) in shapes):,}"
     return f"{subject}: {share}."
 
@@ -90,8 +91,8 @@ def _meshes(sharding: Sharding) -> list[_Block]:
     distinct = {id(shard.mesh): shard.mesh for shards in sharding.tensors.values() for shard in shards.values()}
     alike: dict[str, list[Mesh]] = collections.defaultdict(list)
     for mesh in dict.fromkeys(filter(None, distinct.values())):
-        named = zip(mesh.names or ("",) * len(mesh.shape), mesh.shape, strict=True)
-        alike[" × ".join(f"{name} {size}".strip() for name, size in named)].append(mesh)
+        named = " × ".join(f"{name} {size}" for name, size in zip(mesh.names, mesh.shape, strict=False))
+        alike[named or f"shape {list(mesh.shape)}"].append(mesh)
     blocks = []
     for sizes, meshes in list(alike.items())[:_MOST_MESHES]:
         shown, title = meshes[:_MOST_MESHES_OF_A_KIND], "Mesh" if len(meshes) == 1 else f"{len(meshes)} meshes"
@@ -115,21 +116,21 @@ def _split(split: Split) -> _Block:
     notes = ["Each rank holds a term of a reduction that is still to come."] * first.is_partial
     if any(shard.ranges is None for _, shard in parts):
         notes.append("Where each part lies in the whole is not known.")
-    lines = [(ranks[0], (name_ranks(ranks), *_part(shard))) for ranks, shard in parts]
-    cells = _abridged(lines, _MOST_PARTS, (-1, ("…", "", "")))
+    lines = [(colour(ranks[0]) if shard.elements else "", (name_ranks(ranks), *_part(shard))) for ranks, shard in parts]
+    cells = _abridged(lines, _MOST_PARTS, ("", ("…", "", "")))
     rows = (
         join(
-            tag("span", tag(f"i.swatch.{colour(rank)}") if rank >= 0 else None, who),
+            tag("span", tag(f"i.swatch.{hue}"), who),
             tag("code", indices),
             tag("code.muted", shape),
         )
-        for rank, (who, indices, shape) in cells
+        for hue, (who, indices, shape) in cells
     )
     details = tag(
         "div.details",
         tag("code.names", names),
         tag("div.facts", (tag("code", fact) for fact in facts)),
-        tag("div.parts", rows),
+        tag("div.parts.scroll", rows),
         (tag("div.muted", note) for note in notes),
     )
     text = [names, f"  {'   '.join(facts)}", columns_text([line for _, line in cells]), *(f"  {n}" for n in notes)]
@@ -160,7 +161,7 @@ def _whole(whole: Whole, most_lines: int) -> _Block:
         count = sum(map(len, list(whole.names.values())[most_lines - 1 :]))
         cells[most_lines - 1 :] = [(f"and {count:,} more", "")]
     swatch = tag(f"i.swatch.{colour(whole.ranks[0])}") if len(whole.ranks) == 1 else None
-    caption = tag("div", swatch, tag("b", title), (" ", tag("code", whole.placement)) if whole.placement else None)
+    caption = tag("div", swatch, tag("b", title), (": ", tag("code", whole.placement)) if whole.placement else None)
     rows = tag("div.listing", (join(tag("code", names), tag("code.muted", kind)) for names, kind in cells))
     heading = f"{title}: {whole.placement}" if whole.placement else title
     text = columns_text([(kind, names) for names, kind in cells])

@@ -50,7 +50,7 @@ def slices_picture(parts: Sequence[tuple[list[int], Shard]]) -> Markup:
     if len(cut) > 2 or len(shown := list(itertools.islice(boxes, _MOST_BOXES + 1))) > _MOST_BOXES:
         return join()
     label = f"The slices of {name_ranks(rank for ranks, _ in held for rank in ranks)}"
-    size = {"width": _WIDTH, "height": height, "viewBox": f"-1 -1 {_WIDTH + 2} {height + 2}"}
+    size = {"width": _WIDTH + 2, "height": height + 2, "viewBox": f"-1 -1 {_WIDTH + 2} {height + 2}"}
     outline = tag("rect.outline", width=_WIDTH, height=height)
     picture = tag(
         "svg.slices", outline, (_box(*each, first.is_partial) for each in shown), role="img", aria_label=label, **size

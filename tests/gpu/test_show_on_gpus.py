@@ -25,7 +25,7 @@ def test_the_parts_add_up_to_torchs_count_also_when_memory_runs_out(gpu_pool):
     fill = "def fill():\n    held = torch.ones(1 << 20, device=device)\n    torch.empty(1 << 40, device=device)\nfill()"
     report = failure_of(session, fill).report
     assert report.summary.startswith("ranks 0-1 raised OutOfMemoryError: CUDA out of memory.")
-    assert [(each.rank, each.optimizer, each.other >= 4 << 20) for each in report.memory] == [
+    assert sorted((each.rank, each.optimizer, each.other >= 4 << 20) for each in report.memory) == [
         (0, 2 * SHARD, True),
         (1, 2 * SHARD, True),
     ]

@@ -102,11 +102,11 @@ class Census:
         """An optimizer leads only to its state, so that its model's parameters are not put down to it."""
         if issubclass(type(value), torch.optim.Optimizer):
             return list(vars(innermost_optimizer(value)).get("state", {}).values())
-        inner = [edge.value for edge in finder.edges_of(value, _MOST_ITEMS)]
-        if issubclass(type(value), torch.nn.Module):
-            return inner + [
-                each for name in ("_parameters", "_buffers") for each in [*vars(value).get(name, {}).values()]
-            ]
+        edges = list(finder.edges_of(value, _MOST_ITEMS))
+        if issubclass(type(value), torch.nn.Module):  # FSDP2's state, under a dunder name, leads to the whole model
+            own = [each for name in ("_parameters", "_buffers") for each in list(vars(value).get(name, {}).values())]
+            return own + [edge.value for edge in edges if not str(edge.key).startswith("__")]
+        inner = [edge.value for edge in edges]
         if len(inner) >= _MOST_ITEMS and any(map(gc.is_tracked, inner)):
             self.is_complete = False
         return inner
