@@ -154,7 +154,7 @@ def test_show(notebook):
     notebook.run("%%distributed\nshown = {'a': torch.ones(3, 5)}")
     assert "[3, 5] float32" in notebook.run('%dist_show shown["a"]  # a comment').text
     assert "parameters" in notebook.run("%dist_show").text
-    assert notebook.attempt("%dist_show absent").text.strip() == "UsageError: Ranks 0-1: there is no `absent`."
+    assert notebook.attempt("%dist_show absent").text.strip() == "UsageError: Ranks 0-1: `absent` is not defined."
 
 
 def test_stop_during_a_start_gives_one_line(notebook):

@@ -131,8 +131,8 @@ parts = {{
     weight = session.show("model").tensors["0.weight"]
     state = session.show("optimizer").tensors["0.weight.exp_avg"]
     assert {rank: shard for rank, shard in weight.items() if shard.elements}.items() <= state.items()
-    assert session.show("model._fsdp_wrapped_module[0]").tensors["weight"] == weight
-    assert session.show("model._fsdp_wrapped_module[0].weight").tensors.popitem()[1] == weight
+    assert session.show("model.module[0]").tensors["weight"] == weight
+    assert session.show("model.module[0].weight").tensors.popitem()[1] == weight
     assert all(4 * 26 <= each.parameters < 4 * 2 * 26 for each in session.show().memory)
 
 
@@ -187,14 +187,14 @@ if rank: own = torch.ones(3, device="meta")
     assert "Whole on rank 2: pipeline stage 2\n [2, 4] float32 on cpu {4-5}.weight" in text_of(session.show("layers"))
     assert "submod.{6-7}.bias" in text_of(session.show("stage"))
     text = text_of(session.show("own"))
-    assert "Rank 0: there is no `own`" in text and "Whole on each of ranks 1-3\n [3] float32 on meta" in text
+    assert "Rank 0: `own` is not defined" in text and "Whole on each of ranks 1-3\n [3] float32 on meta" in text
 
 
 def test_what_cannot_be_shown_is_refused_with_the_reason(session):
     session.run("model, number = fully_shard(build(), mesh=line), 3")
     refused = {
-        "nothing": "there is no `nothing`",
-        "model.typo": "there is no `model.typo`",
+        "nothing": "`nothing` is not defined",
+        "model.typo": "no attribute 'typo'",
         "number": "holds no tensor",
         "a b": "name one value",
         "model[0].weight.full_tensor()": "communicate",

@@ -13,7 +13,8 @@ from nbdist._protocol.memory import Inventory, RankInventory, TakeInventory
 from nbdist._protocol.requests import Refusal
 from nbdist._protocol.sharding import DescribeSharding, Holdings, Shard, Sharding, reasons_for
 
-_SECONDS_TO_ANSWER = 10.0
+_SECONDS_TO_EVALUATE = 5.0
+_SECONDS_TO_ANSWER = 15.0
 _TENSORS_OF_ALL_RANKS = 400_000
 _FEWEST_TENSORS_OF_A_RANK = 2000
 _SILENT = "no answer. %dist_status and %dist_stacks may show why"
@@ -34,7 +35,8 @@ def sharding(ask: AskRanks, world_size: int, expression: str) -> Sharding:
         expression = ast.unparse(ast.parse(expression.strip(), mode="eval"))
     except (SyntaxError, ValueError):
         raise OptionError(f"cannot read {expression!r}: name one value, as in %dist_show trainer.model") from None
-    request = DescribeSharding(expression, max(_FEWEST_TENSORS_OF_A_RANK, _TENSORS_OF_ALL_RANKS // world_size))
+    most = max(_FEWEST_TENSORS_OF_A_RANK, _TENSORS_OF_ALL_RANKS // world_size)
+    request = DescribeSharding(expression, _SECONDS_TO_EVALUATE, most_tensors=most)
     answers, absent = _answers(ask, request, Holdings, world_size)
     tensors: dict[str, dict[int, Shard]] = collections.defaultdict(dict)
     remarks = collections.defaultdict(list)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from nbdist._protocol.facts import Memory
-from nbdist._protocol.requests import Urgent
+from nbdist._protocol.requests import Peek
 
 
 @dataclass(frozen=True)
-class TakeInventory(Urgent):
-    """Replied to with a `RankInventory`."""
+class TakeInventory(Peek):
+    """A peek at no value in particular. Replied to with a `RankInventory`."""
+
+    expression: str = "None"
+    seconds: float = math.inf
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,20 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nbdist._protocol.ranks import name_ranks, sentence
-from nbdist._protocol.requests import Urgent
+from nbdist._protocol.requests import Peek
 
 Ranges = tuple[tuple[int, int], ...]
 """Runs of indices along one dimension, each as its start and its stop."""
 
 
 @dataclass(frozen=True)
-class DescribeSharding(Urgent):
+class DescribeSharding(Peek):
     """Replied to with `Holdings`, or with a `Refusal` that says why the expression cannot be shown."""
 
-    expression: str
-    most_tensors: int
+    most_tensors: int = field(kw_only=True)
 
 
 @dataclass(frozen=True)

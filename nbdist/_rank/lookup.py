@@ -22,15 +22,8 @@ _STORED_FIELDS = (types.MemberDescriptorType, type(vars(collections.namedtuple("
 _MODULE_LISTS = (torch.nn.Sequential, torch.nn.ModuleList)
 
 
-class Absent(LookupError):
-    """The path leads nowhere."""
-
-
-class NotStored(LookupError):
-    """Only running code could give the value."""
-
-
 def look_up(node: ast.expr, variables: Mapping[str, Any]) -> Any:
+    """Raises LookupError if the path leads nowhere, or if only running code could give its value."""
     match node:
         case ast.Name(name):
             value = variables.get(name, _MISSING)
@@ -43,9 +36,9 @@ def look_up(node: ast.expr, variables: Mapping[str, Any]) -> Any:
         case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
             value = -number
         case _:
-            raise NotStored
+            value = _MISSING
     if value is _MISSING:
-        raise Absent(f"there is no `{ast.unparse(node)}`")
+        raise LookupError(ast.unparse(node))
     return value
 
 
@@ -61,17 +54,14 @@ def _attribute(owner: Any, name: str) -> Any:
         except AttributeError:
             return _MISSING
     if value is not _MISSING:
-        if hasattr(type(value), "__get__") and value is inspect.getattr_static(kind, name, None):
-            raise NotStored
-        return value
+        is_computed = hasattr(type(value), "__get__") and value is inspect.getattr_static(kind, name, None)
+        return _MISSING if is_computed else value
     if issubclass(kind, torch.nn.Module):
         members = _members(owner)
         if name in members:
             return members[name]
         if inner := [members[each] for each in WRAPPED if each in members]:
             return _attribute(inner[0], name)
-    if inspect.getattr_static(kind, "__getattr__", None) not in (None, torch.nn.Module.__getattr__):
-        raise NotStored
     return _MISSING
 
 
@@ -83,10 +73,10 @@ def _members(module: Any) -> dict[str, Any]:
 def _item(owner: Any, key: Any) -> Any:
     kind = type(owner)
     if not (type(key) in (str, int) or issubclass(type(key), torch.nn.Parameter)):
-        raise NotStored
+        return _MISSING
     if issubclass(kind, collections.UserDict):  # such as a tokenizer's output
         return _item(vars(owner).get("data"), key)
-    if issubclass(kind, dict) and (dict.__contains__(owner, key) or kind is dict):
+    if issubclass(kind, dict):
         return dict.get(owner, key, _MISSING)
     if issubclass(kind, (torch.nn.ModuleDict, torch.nn.ParameterDict)):
         return _members(owner).get(key, _MISSING)
@@ -94,4 +84,4 @@ def _item(owner: Any, key: Any) -> Any:
         return _item(list(owner._modules.values()), key)
     if type(key) is int and getattr(kind, "__getitem__", None) in (list.__getitem__, tuple.__getitem__):
         return owner[key] if -len(owner) <= key < len(owner) else _MISSING
-    raise NotStored
+    return _MISSING

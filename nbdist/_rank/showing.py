@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import collections
 import reprlib
 import threading
@@ -16,17 +15,17 @@ import numpy
 import torch
 
 from nbdist._guard.backends.nccl.queue import Queue
+from nbdist._guard.guard import Guard
 from nbdist._guard.models import finder
 from nbdist._guard.models.holdings import holdings_of
 from nbdist._guard.models.memory import Census
 from nbdist._guard.models.shards import shard_of
 from nbdist._guard.models.tensors import is_dtensor
-from nbdist._protocol.memory import RankInventory, Variable
+from nbdist._protocol.memory import RankInventory, TakeInventory, Variable
 from nbdist._protocol.requests import Refusal
 from nbdist._protocol.sharding import DescribeSharding, Holdings
 from nbdist._rank import stack_copies
 from nbdist._rank.failing_tensors import tensor_info
-from nbdist._rank.lookup import Absent, NotStored, look_up
 
 _MOST_VARIABLES = 200
 _SECONDS_FOR_THE_ALLOCATOR = 0.3
@@ -35,30 +34,31 @@ _DEFINITIONS = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctio
 _SIZED = (dict, list, tuple, set, collections.deque)
 
 
-def describe_sharding(request: DescribeSharding, variables: Mapping[str, Any]) -> Holdings | Refusal:
-    name = request.expression
-    try:
-        value = look_up(ast.parse(name, mode="eval").body, variables)
-    except Absent as error:
-        return Refusal(str(error))
-    except NotStored:
-        return Refusal(f"`{name}` has to be computed, which could communicate. Assign it to a variable in a cell")
+def answer(
+    request: DescribeSharding | TakeInventory, value: object, variables: Mapping[str, Any], guard: Guard
+) -> Holdings | RankInventory | Refusal:
     with torch._C.DisableTorchFunction():
-        holdings = holdings_of(value, name, variables, request.most_tensors)
+        if isinstance(request, DescribeSharding):
+            return _describe_sharding(request, value, variables)
+        return _take_inventory(variables, torch.device(guard.plan.device), guard.gpu)
+
+
+def _describe_sharding(request: DescribeSharding, value: object, variables: Mapping[str, Any]) -> Holdings | Refusal:
+    name = request.expression
+    holdings = holdings_of(value, name, variables, request.most_tensors)
     if holdings.tensors or issubclass(type(value), (torch.nn.Module, torch.optim.Optimizer)):
         return holdings
     return Refusal(f"`{name}` is of type {holdings.kind}, and holds no tensor or model")
 
 
-def take_inventory(variables: Mapping[str, Any], device: torch.device, gpu: Queue | None) -> RankInventory:
-    with torch._C.DisableTorchFunction():
-        census = Census(variables)
-        listed = [
-            Variable(name, type(value).__name__, _describe(value), census.bytes_of(name))
-            for name, value in variables.items()
-            if _is_listed(name, value)
-        ]
-        memory = census.memory(device, lambda: gpu is None or _await_free_allocator(gpu))
+def _take_inventory(variables: Mapping[str, Any], device: torch.device, gpu: Queue | None) -> RankInventory:
+    census = Census(variables)
+    listed = [
+        Variable(name, type(value).__name__, _describe(value), census.bytes_of(name))
+        for name, value in variables.items()
+        if _is_listed(name, value)
+    ]
+    memory = census.memory(device, lambda: gpu is None or _await_free_allocator(gpu))
     listed.sort(key=lambda variable: -variable.bytes)
     return RankInventory(tuple(listed[:_MOST_VARIABLES]), len(listed[_MOST_VARIABLES:]), memory, census.is_complete)
 
@@ -79,7 +79,7 @@ def _await_free_allocator(gpu: Queue) -> bool:
 
 
 def _empties_the_cache(thread: int) -> bool:
-    stack = traceback.walk_stack(stack_copies.innermost_frames()[thread])
+    stack = traceback.walk_stack(stack_copies.innermost(thread))
     return any(frame.f_code.co_name == "empty_cache" for frame, _ in stack)
 
 
