@@ -247,6 +247,23 @@ train()""")
     session.wait()
 
 
+def test_looking_at_a_model_in_training_never_sees_half_a_change(session, tmp_path):
+    session.run("model = build()\nfor part in (model[0], model[2], model): fully_shard(part, mesh=line)")
+    before = session.show("model").tensors
+    session.submit(f"""
+optimizer, done = torch.optim.Adam(model.parameters()), torch.zeros(1)
+while not done:
+    optimizer.zero_grad()
+    step(model, optimizer)
+    dist.all_reduce(done := torch.tensor([float(os.path.exists({str(tmp_path / "done")!r}))]))""")
+    try:
+        for _ in range(15):
+            assert session.show("model").tensors == before and session.show().absent == {}
+    finally:
+        (tmp_path / "done").touch()
+    session.wait()
+
+
 def test_running_out_of_memory_reports_where_it_had_gone(session):
     cell = """
 del line, grid

@@ -14,7 +14,7 @@ from nbdist._protocol.requests import Refusal
 from nbdist._protocol.sharding import DescribeSharding, Holdings, Shard, Sharding, reasons_for
 
 _SECONDS_TO_EVALUATE = 5.0
-_SECONDS_TO_ANSWER = 15.0
+_SECONDS_TO_ANSWER = 20.0
 _TENSORS_OF_ALL_RANKS = 400_000
 _FEWEST_TENSORS_OF_A_RANK = 2000
 _SILENT = "no answer. %dist_status and %dist_stacks may show why"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from nbdist._diagnosis.judge import Finding
 from nbdist._diagnosis.wait_graph import RankView
-from nbdist._protocol.facts import Death, Failure, Frame, Memory
+from nbdist._protocol.facts import DDP_GRADIENTS, FSDP, Death, Failure, Frame, Memory, Op
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Cause
 from nbdist._protocol.requests import ListTensors
@@ -64,15 +64,22 @@ def healthy_peer(finding: Finding, views: Sequence[RankView], cause: Cause) -> t
     for view in (view for view in views if view.rank not in finding.blame and not view.failure):
         wait = finding.waits.get(view.rank)
         if view.status == "finished" or (wait and view.snapshot and not view.snapshot.free):
-            # Only a blocking collective keeps a rank from running ahead. Messages and GPU kernels are queued.
-            op = wait.op if wait and wait.op.waiter and cause.ranks[0] in wait.absent else None
-            is_held = bool(op and op.peer is None and op.needs is None and not op.on_stream)
+            is_held = bool(wait and cause.ranks[0] in wait.absent and _holds_back(wait.op))
             candidates.append((view.rank, ListTensors(failure.visits, tuple(t.name for t in cause.tensors), is_held)))
     return max(candidates, key=lambda candidate: candidate[1].waits_for_it, default=None)
 
 
 def title_of(failure: Failure) -> str:
     return f"{failure.type}: {opening}" if (opening := _split(failure.message)[0]) else failure.type
+
+
+def _holds_back(op: Op) -> bool:
+    """Whether a rank that waits for this cannot have run ahead since it posted it.
+
+    Messages and a GPU's kernels are only queued, but no optimizer steps before its gradients' kernels have run.
+    """
+    holds_a_step = op.optional and op.issuer in (DDP_GRADIENTS, FSDP)
+    return bool(op.waiter) and op.peer is None and op.needs is None and (holds_a_step or not op.on_stream)
 
 
 def _blamed_failures(finding: Finding, views: Sequence[RankView]) -> dict[int, Failure]:

@@ -5,16 +5,13 @@ from __future__ import annotations
 import collections
 import reprlib
 import threading
-import time
-import traceback
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy
 import torch
 
-from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.guard import Guard
 from nbdist._guard.models import finder
 from nbdist._guard.models.holdings import holdings_of
@@ -26,21 +23,25 @@ from nbdist._protocol.requests import Refusal
 from nbdist._protocol.sharding import DescribeSharding, Holdings
 from nbdist._rank import stack_copies
 from nbdist._rank.failing_tensors import tensor_info
+from nbdist._rank.scope import scope_of
+from nbdist._rank.standstill import Standstill
 
 _MOST_VARIABLES = 200
-_SECONDS_FOR_THE_ALLOCATOR = 0.3
 _PRESET = {"In", "Out", "rank", "world_size", "local_rank", "device", "gpu_id"}
 _DEFINITIONS = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 _SIZED = (dict, list, tuple, set, collections.deque)
 
 
 def answer(
-    request: DescribeSharding | TakeInventory, value: object, variables: Mapping[str, Any], guard: Guard
+    request: DescribeSharding | TakeInventory, evaluate: Callable[[], object], namespace: dict[str, Any], guard: Guard
 ) -> Holdings | RankInventory | Refusal:
-    with torch._C.DisableTorchFunction():
-        if isinstance(request, DescribeSharding):
-            return _describe_sharding(request, value, variables)
-        return _take_inventory(variables, torch.device(guard.plan.device), guard.gpu)
+    standstill = Standstill(guard)
+    with standstill.held():
+        value, variables = evaluate(), scope_of(stack_copies.innermost(threading.main_thread().ident or 0), namespace)
+        with torch._C.DisableTorchFunction():
+            if isinstance(request, DescribeSharding):
+                return _describe_sharding(request, value, variables)
+            return _take_inventory(variables, torch.device(guard.plan.device), standstill)
 
 
 def _describe_sharding(request: DescribeSharding, value: object, variables: Mapping[str, Any]) -> Holdings | Refusal:
@@ -51,36 +52,16 @@ def _describe_sharding(request: DescribeSharding, value: object, variables: Mapp
     return Refusal(f"`{name}` is of type {holdings.kind}, and holds no tensor or model")
 
 
-def _take_inventory(variables: Mapping[str, Any], device: torch.device, gpu: Queue | None) -> RankInventory:
+def _take_inventory(variables: Mapping[str, Any], device: torch.device, standstill: Standstill) -> RankInventory:
     census = Census(variables)
     listed = [
         Variable(name, type(value).__name__, _describe(value), census.bytes_of(name))
         for name, value in variables.items()
         if _is_listed(name, value)
     ]
-    memory = census.memory(device, lambda: gpu is None or _await_free_allocator(gpu))
+    memory = census.memory(device, standstill.allocator_is_free)
     listed.sort(key=lambda variable: -variable.bytes)
     return RankInventory(tuple(listed[:_MOST_VARIABLES]), len(listed[_MOST_VARIABLES:]), memory, census.is_complete)
-
-
-def _await_free_allocator(gpu: Queue) -> bool:
-    """Wait briefly for a moment at which reading torch's count cannot block. Return whether one came.
-
-    empty_cache, or an allocation that frees the cache, holds the allocator's lock until the GPU is idle. Behind a
-    collective that may be for good, and torch waits for the lock with the GIL held.
-    """
-    main, deadline = threading.main_thread().ident or 0, time.monotonic() + _SECONDS_FOR_THE_ALLOCATOR
-    while time.monotonic() < deadline:
-        gpu.refresh()
-        if not gpu.busy or (main in gpu.host_waits and not _empties_the_cache(main)):
-            return True
-        time.sleep(0.002)
-    return False
-
-
-def _empties_the_cache(thread: int) -> bool:
-    stack = traceback.walk_stack(stack_copies.innermost(thread))
-    return any(frame.f_code.co_name == "empty_cache" for frame, _ in stack)
 
 
 def _is_listed(name: object, value: object) -> bool:

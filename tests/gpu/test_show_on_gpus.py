@@ -1,4 +1,4 @@
-"""%dist_show and the out-of-memory report, against torch's own count of a GPU's memory."""
+"""What nbdist shows of tensors on GPUs: their memory, and their shapes in an error report."""
 
 from support import wait_until
 from support.faults import failure_of
@@ -43,3 +43,17 @@ def test_it_answers_while_a_gpu_waits_for_a_peer(gpu_pool, tmp_path):
     finally:
         (tmp_path / "go").touch()
     session.wait()
+
+
+def test_tensors_are_compared_only_with_a_rank_that_cannot_have_run_ahead(gpu_pool):
+    session = gpu_pool(2, [0, 1])
+    session.run("""
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to(device))
+optimizer = torch.optim.SGD(model.parameters())
+batches = [torch.ones(2 + rank, device=device), torch.ones(1, 2, device=device)]
+dist.all_reduce(total := torch.ones(1, device=device))
+""")
+    queued = "for x in batches:\n    assert rank == 0, x\n    dist.all_reduce(total)\n    len(x) == 1 and total.item()"
+    assert failure_of(session, queued).report.causes[0].healthy_tensors == []
+    training = "for x in batches:\n    model(x).sum().backward()\n    optimizer.step()"
+    assert [each.shape for each in failure_of(session, training).report.causes[0].healthy_tensors][:1] == ["[2]"]

@@ -1,0 +1,75 @@
+"""Keeps the main thread from changing tensors while another thread looks at them.
+
+torch frees and replaces gradients and storages with the GIL released, so a reader beside it can crash the process.
+FSDP also swaps a module's parameters, and a reader that saw half of that would take a shard for a whole tensor.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+from nbdist._errors import OptionError
+from nbdist._guard.frames import is_user_file
+from nbdist._guard.guard import Guard
+from nbdist._rank import main_thread, stack_copies
+
+_SECONDS_TO_ARRIVE = 0.1
+_SECONDS_FOR_A_BACKWARD_PASS = 5.0
+_MOST_SECONDS_HELD = 10.0
+
+
+class Standstill:
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self._main = threading.main_thread().ident or 0
+        self._has_arrived = False
+        self._released = threading.Lock()  # a KeyboardInterrupt could leave an Event's inner lock held
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Stop the main thread before its next bytecode. One that stays in a native call stops when that returns."""
+        with self._released:
+            main_thread.call_soon(self._hold)
+            began = time.monotonic()
+            while not self._is_still(waited := time.monotonic() - began):
+                if waited > _SECONDS_FOR_A_BACKWARD_PASS:
+                    raise OptionError(
+                        "its tensors are changing, in a long backward pass. Try again, or use %dist_pause"
+                    )
+                time.sleep(0.001)
+            yield
+
+    def allocator_is_free(self) -> bool:
+        """Whether torch's count of a GPU's memory can be read. torch waits for its lock with the GIL held.
+
+        empty_cache, or an allocation that frees the cache, keeps that lock until the GPU is idle. Behind a collective
+        that may be for good.
+        """
+        if (gpu := self._guard.gpu) is None or self._has_arrived or not (functions := self._functions()):
+            return True
+        gpu.refresh()
+        return not gpu.busy or (self._main in gpu.host_waits and "empty_cache" not in functions)
+
+    def _hold(self, frame: FrameType) -> None:
+        self._has_arrived = True
+        self._released.acquire(timeout=_MOST_SECONDS_HELD)
+
+    def _is_still(self, waited: float) -> bool:
+        """Of native calls only a backward pass changes tensors, and not while it waits for a peer."""
+        if self._has_arrived or not (functions := self._functions()):
+            return True
+        if waited < _SECONDS_TO_ARRIVE:
+            return False
+        guard = self._guard
+        waits = (guard.gpu and guard.gpu.host_waits) or any(record.waiter for record in list(guard.journal.pending))
+        return "_engine_run_backward" not in functions or (bool(waits) and waited > 10 * _SECONDS_TO_ARRIVE)
+
+    def _functions(self) -> list[str]:
+        """The functions that the main thread is in, or none if it runs no code of the user's."""
+        codes = [frame.f_code for frame, _ in traceback.walk_stack(stack_copies.innermost(self._main))]
+        return [code.co_name for code in codes] if any(is_user_file(code.co_filename) for code in codes) else []
