@@ -88,11 +88,6 @@ def _members(error: BaseException) -> Iterator[str]:
         yield from (f"  {line}" for line in (first + place, *rest))
 
 
-def last_user_frame(error: BaseException) -> FrameType | None:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_user_file(frame.f_code.co_filename)]
-    return frames[-1] if frames else None
-
-
 def _surroundings(error: BaseException, message: str) -> dict[str, Any]:
     """Return the fields that describe the failing frames. The traceback is worth having without them."""
     stack, fields = list(traceback.walk_tb(error.__traceback__)), dict[str, Any]()
