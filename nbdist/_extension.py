@@ -20,6 +20,7 @@ from nbdist._magics.pool import PoolMagics
 from nbdist._magics.recovery import RecoveryMagics
 from nbdist._magics.routing import Router
 from nbdist._magics.scripts import ScriptMagics
+from nbdist._magics.showing import ShowingMagics
 from nbdist._magics.variables import VariableMagics
 from nbdist._tools.magics import ToolMagics
 
@@ -31,6 +32,7 @@ _GROUPS = (
     VariableMagics,
     RecoveryMagics,
     InspectingMagics,
+    ShowingMagics,
     ToolMagics,
     NbdistributedMagics,
 )

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from signal import Signals
 from typing import TYPE_CHECKING, Any
 
-from nbdist._client import ipyparallel_client, joining, peeking, replay, transfer
+from nbdist._client import ipyparallel_client, joining, peeking, replay, showing, transfer
 from nbdist._client.connection import Connection
 from nbdist._client.expressions import check_expression, watched
 from nbdist._client.job import JobHandle
@@ -23,8 +23,10 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol.comparison import Comparison
 from nbdist._protocol.facts import Timeline
 from nbdist._protocol.listener import Listener, ListenerFactory
+from nbdist._protocol.memory import Inventory
 from nbdist._protocol.ranks import name_ranks, parse_numbers
 from nbdist._protocol.report import Report
+from nbdist._protocol.sharding import Sharding
 from nbdist._protocol.status import RankStack, RankStatus
 
 if TYPE_CHECKING:
@@ -216,6 +218,12 @@ class Session:
         """Compare a tensor, module, optimizer or container of them across the ranks."""
         comparison: Comparison = self._run(clients.Run(rq.Compare(check_expression(expression)), self._ranks(None)))
         return comparison
+
+    def show(self, name: str | None = None) -> Sharding | Inventory:
+        """Which rank holds which part of a tensor, model or optimizer. Without a name, variables and memory."""
+        if name is None:
+            return showing.inventory(self.ask_ranks, self.world_size)
+        return showing.sharding(self.ask_ranks, self.world_size, name)
 
     def recover(self, *names: str) -> str:
         """Make the replicas agree again, and refill replaced ranks. Returns what was done, and what is lost.

@@ -11,8 +11,8 @@ from nbdist._coordinator.members import Member
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.running_cell import RunningCell
 from nbdist._diagnosis import Finding, RankView, explain
+from nbdist._diagnosis.causes import healthy_peer
 from nbdist._protocol import requests as rq
-from nbdist._protocol.facts import user_frame
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Report
 from nbdist._protocol.scripts import Script
@@ -147,11 +147,9 @@ async def _report(cell: RunningCell, finding: Finding, views: Sequence[RankView]
 
 
 async def _with_healthy_tensors(pool: Pool, report: Report, finding: Finding, views: Sequence[RankView]) -> Report:
-    well = next((v.rank for v in views if v.rank not in finding.blame and v.status in ("running", "finished")), None)
-    if well is None or not (report.causes and (cause := report.causes[0]).tensors):
+    if not (report.causes and (peer := healthy_peer(finding, views, cause := report.causes[0]))):
         return report
-    frame = user_frame(tuple(cause.frames))
-    request = rq.ListTensors(frame.function if frame else "", tuple(tensor.name for tensor in cause.tensors))
+    well, request = peer
     reply = (await pool.ask([pool.members[well]], request, _SECONDS_TO_LIST_TENSORS)).get(well)
     if reply and isinstance(reply.value, tuple) and reply.value:
         cause = dataclasses.replace(cause, healthy_rank=well, healthy_tensors=list(reply.value))

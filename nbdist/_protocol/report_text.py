@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Sequence
 
 from nbdist._protocol.facts import Frame
+from nbdist._protocol.memory_text import memory_cells
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Cause, Report, Row
 
@@ -30,6 +31,8 @@ def report_body(report: Report) -> str:
             for row in awaited_rows(report)
             if len(row.stack) > 1
         ]
+    if report.memory:
+        blocks.append(f"Memory at the failure:\n{columns_text(memory_cells(report.memory))}")
     blocks += [report.casualties, "\n".join(report.advice), " ".join(report.pool)]
     blocks.append("\n".join(f"    {command}" for command in report.commands))
     return "\n\n".join(block for block in blocks if block)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbdist._protocol.facts import Snapshot
+from nbdist._protocol.facts import Snapshot, Visit
 from nbdist._protocol.saves import Saved, SaveOrder
 from nbdist._protocol.training import Site, Survey
 from nbdist._protocol.transfers import Fetch as Fetch
@@ -74,10 +74,12 @@ class Observe(Urgent):
 
 @dataclass(frozen=True)
 class ListTensors(Urgent):
-    """The tensors in the frame of this function, or in the namespace: those named, for comparison."""
+    """The named tensors, for comparison with those of a rank that failed at these visits."""
 
-    function: str
+    visits: tuple[Visit, ...]
     names: tuple[str, ...]
+    waits_for_it: bool
+    """The rank is blocked in a collective that the failed rank has not posted."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from nbdist._protocol import hosts
 from nbdist._protocol.facts import Failure, Frame, Snapshot, TensorInfo, Timeline
 from nbdist._protocol.requests import Code, Hold, ListTensors, Resume, RunCell
 from nbdist._protocol.training import Progress
-from nbdist._rank import agents, borrowed_frames, failures, stack_copies
+from nbdist._rank import agents, borrowed_frames, failing_tensors, failures, stack_copies
 from nbdist._rank.uplink import Uplink
 from nbdist._rank.watching import Watcher
 
@@ -264,12 +264,8 @@ class Cells:
         return stack
 
     def tensors(self, request: ListTensors) -> tuple[TensorInfo, ...]:
-        if request.function == "<module>":
-            return failures.tensors_in(self._namespace, request.names)
-        for frame, _ in traceback.walk_stack(borrowed_frames.borrow()[self._main]):
-            if frame.f_code.co_name == request.function:
-                return failures.tensors_in(frame.f_locals, request.names)
-        return ()
+        stack = list(traceback.walk_stack(borrowed_frames.borrow()[self._main]))[::-1] if self._task else None
+        return failing_tensors.counterparts(request, stack, self._namespace)
 
     def timeline(self) -> Timeline:
         """Of the running cell, or else of the last one that communicated."""

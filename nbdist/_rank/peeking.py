@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -16,8 +17,10 @@ import torch
 from nbdist._guard.background import BackgroundCall
 from nbdist._guard.frames import PACKAGE
 from nbdist._guard.guard import Guard
+from nbdist._protocol.memory import TakeInventory
 from nbdist._protocol.requests import GIVEN_UP, Peek, Peeked, Refusal
-from nbdist._rank import main_thread, scope, stack_copies
+from nbdist._protocol.sharding import DescribeSharding
+from nbdist._rank import main_thread, scope, showing, stack_copies
 from nbdist._rank.transfer import pack_alone
 from nbdist._rank.watching import Watcher
 
@@ -72,10 +75,13 @@ class Peeker:
 
         return BackgroundCall(run, fresh_thread=True)
 
-    def _answer(self, request: Peek) -> Peeked | Refusal:
+    def _answer(self, request: Peek) -> object:
         try:
             expression = scope.Expression(request.expression)
             variables, function = self._await_variables(expression)
+            if isinstance(request, (DescribeSharding, TakeInventory)):
+                evaluate = partial(_evaluate, expression, variables, request.seconds)
+                return showing.answer(request, evaluate, self._namespace, self._guard)
             sys.settrace(_refusing(time.monotonic() + request.seconds))
             value = eval(expression.code, variables)
             if request.not_needed is None:
@@ -99,6 +105,14 @@ class Peeker:
             if expression.is_defined_in(variables) or time.monotonic() > deadline:
                 return variables, function
             time.sleep(0.001)
+
+
+def _evaluate(expression: scope.Expression, variables: dict[str, Any], seconds: float) -> object:
+    sys.settrace(_refusing(time.monotonic() + seconds))
+    try:
+        return eval(expression.code, variables)
+    finally:
+        sys.settrace(None)
 
 
 def _refusing(deadline: float) -> Any:

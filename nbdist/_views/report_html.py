@@ -10,6 +10,7 @@ from nbdist._protocol.report import Cause, Report, Row
 from nbdist._protocol.report_text import awaited_rows
 from nbdist._views.history import history_html
 from nbdist._views.markup import join, panel, prose, static_file, table, tag
+from nbdist._views.memory import memory_html
 from nbdist._views.parts import header, section, stack_html, state_label
 from nbdist._views.tiles import tiles_html
 from nbdist._views.waits_picture import waits_picture
@@ -45,6 +46,7 @@ def _body(report: Report, live: bool, clickable: bool) -> Markup:
         tiles_html(report, clickable),
         [_cause(cause, libraries, titled=len(report.causes) > 1) for cause in report.causes]
         or _waits(report, libraries, clickable),
+        section("Memory at the failure", memory_html(report.memory)) if report.memory else None,
         section("Casualties", tag("p", report.casualties)) if report.casualties else None,
         tag("div.advice", (tag("p", prose(line)) for line in report.advice)) if report.advice else None,
         notes,
