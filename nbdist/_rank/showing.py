@@ -1,0 +1,88 @@
+"""Answers `%dist_show`. It reads only metadata, so it neither communicates nor waits for a GPU."""
+
+from __future__ import annotations
+
+import collections
+import reprlib
+import threading
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from nbdist._guard.guard import Guard
+from nbdist._guard.models import finder
+from nbdist._guard.models.holdings import holdings_of
+from nbdist._guard.models.memory import Census
+from nbdist._guard.models.shards import shard_of
+from nbdist._guard.models.tensors import is_dtensor
+from nbdist._protocol.memory import RankInventory, TakeInventory, Variable
+from nbdist._protocol.requests import Refusal
+from nbdist._protocol.sharding import DescribeSharding, Holdings
+from nbdist._rank import stack_copies
+from nbdist._rank.failing_tensors import tensor_info
+from nbdist._rank.scope import scope_of
+from nbdist._rank.standstill import Standstill
+
+_MOST_VARIABLES = 200
+_PRESET = {"In", "Out", "rank", "world_size", "local_rank", "device", "gpu_id"}
+_DEFINITIONS = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
+_SIZED = (dict, list, tuple, set, collections.deque)
+
+
+def answer(
+    request: DescribeSharding | TakeInventory, evaluate: Callable[[], object], namespace: dict[str, Any], guard: Guard
+) -> Holdings | RankInventory | Refusal:
+    standstill = Standstill(guard)
+    with standstill.held():
+        value, variables = evaluate(), scope_of(stack_copies.innermost(threading.main_thread().ident or 0), namespace)
+        with torch._C.DisableTorchFunction():
+            if isinstance(request, DescribeSharding):
+                return _describe_sharding(request, value, variables)
+            return _take_inventory(variables, torch.device(guard.plan.device), standstill)
+
+
+def _describe_sharding(request: DescribeSharding, value: object, variables: Mapping[str, Any]) -> Holdings | Refusal:
+    name = request.expression
+    holdings = holdings_of(value, name, variables, request.most_tensors)
+    if holdings.tensors or issubclass(type(value), (torch.nn.Module, torch.optim.Optimizer)):
+        return holdings
+    return Refusal(f"`{name}` is of type {holdings.kind}, and holds no tensor or model")
+
+
+def _take_inventory(variables: Mapping[str, Any], device: torch.device, standstill: Standstill) -> RankInventory:
+    census = Census(variables)
+    listed = [
+        Variable(name, type(value).__name__, _describe(value), census.bytes_of(name))
+        for name, value in variables.items()
+        if _is_listed(name, value)
+    ]
+    memory = census.memory(device, standstill.allocator_is_free)
+    listed.sort(key=lambda variable: -variable.bytes)
+    return RankInventory(tuple(listed[:_MOST_VARIABLES]), len(listed[_MOST_VARIABLES:]), memory, census.is_complete)
+
+
+def _is_listed(name: object, value: object) -> bool:
+    if type(name) is not str or name.startswith("_") or name in _PRESET:
+        return False
+    return not (issubclass(type(value), _DEFINITIONS) or finder.is_machinery(type(value)))
+
+
+def _describe(value: Any) -> str:
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        info = tensor_info("", value)
+        spread = f", {shard_of(value).placement}" if is_dtensor(value) else ""
+        return f"{info.dtype} {info.shape} on {info.device}{spread}"
+    if kind is numpy.ndarray:
+        return f"{value.dtype} {list(value.shape)}"
+    if kind is int and value.bit_length() > 128:  # Python refuses to print a huge one
+        return f"{value.bit_length():,} bits"
+    if kind in (bool, int, float, str, type(None)):
+        return reprlib.repr(value)
+    if base := next((each for each in _SIZED if issubclass(kind, each)), None):
+        count = base.__len__(value)
+        return f"{count:,} item{'s' * (count != 1)}"
+    return ""
