@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import random
 
 import pytest
@@ -111,7 +110,7 @@ def test_every_job_reaches_a_verdict_and_the_pool_comes_back(block):
 
 @pytest.mark.parametrize("faults", [("controller", "coordinator"), FAULTS], ids=["of services", "of any kind"])
 def test_cells_run_in_a_pause_or_beside_a_cell_and_only_its_own_faults_end_it(faults):
-    for seed in range(int(os.environ.get("NBDIST_SEEDS", 60))):
+    for seed in range(60):
         chance = random.Random(seed)
         world = started(chance, 4, frozen_timeout=5, start_timeout=20)
         world.loss = chance.choice((0, 0, 0.02))

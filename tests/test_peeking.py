@@ -7,7 +7,7 @@ import pytest
 import nbdist
 from nbdist._magics.expressions import assignments, split_off_ranks
 from support import PATIENCE, wait_until
-from support.live import check_curves
+from support.live import await_progress, check_curves, train
 
 STALLED = """
 import threading, time, weakref
@@ -55,6 +55,20 @@ def test_a_peek_sees_locals_beside_a_collective_and_disturbs_nothing(warm_pool):
     assert session.pull("total.item()") == [2, 2]
     with pytest.raises(nbdist.HangError):  # the threads that were given up could never post an operation
         session.run("if rank: dist.barrier()", timeout=PATIENCE)
+
+
+def test_a_peek_never_reads_what_fsdp_is_freeing(warm_pool):
+    train(session := warm_pool(2), "FSDP2")
+    tensors = "(t for p in model.parameters() for t in (p, p.grad) if t is not None)"
+    everything = f"[getattr(t, '_local_tensor', t).sum().item() for t in {tensors}]"
+    for _ in range(50):
+        try:
+            assert all(map(math.isfinite, session.peek(everything, 0)))
+        except nbdist.RankError as error:
+            assert "has freed" in str(error)
+    with pytest.raises(nbdist.RankError, match="has freed"):
+        session.peek("(t := torch.ones(4), t.untyped_storage().resize_(0), t.sum())")
+    await_progress(session)
 
 
 def test_a_curve_has_each_ranks_true_values(warm_pool):

@@ -96,6 +96,7 @@ async def release(pool: Pool, members: Sequence[Member]) -> None:
             pool.frozen_generation = pool.generation
             able = (member for member in members if member.is_able and member.reachable)
             await pool.ask(able, rq.Freeze(pool.generation), _SECONDS_TO_FREEZE)
+    pool.released_generation = pool.generation if members else pool.released_generation
     pool.tell(members, rq.Release(pool.generation))
 
 
@@ -246,6 +247,8 @@ async def _ask_all(pool: Pool, job: Job, request: object, known_restarts: int) -
 def _out_of_step(pool: Pool, states: Mapping[int, rq.HealingState]) -> bool:
     """An error that strands nobody needs no rebuild."""
     snapshots = [state.snapshot for state in states.values()]
+    if pool.released_generation >= pool.generation:  # the request may still be on its way to a rank
+        return True
     if not pool.guarded or any(state.snapshot.broken or not state.groups for state in states.values()):
         return True
     if {(s.rank, op.channel, op.seq) for s in snapshots for op in s.pending} - pool.carried:

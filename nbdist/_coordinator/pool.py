@@ -50,6 +50,7 @@ class Pool:
         self.restarts: list[hosts.ServiceRestarted] = []
         """Of the coordinator, the controller and the store, until a job has told the user."""
         self.generation = -1
+        self.released_generation = -1
         self.frozen_generation = -1
         """The latest in which the ranks were told to stop trusting their GPUs' results."""
         self.needs_healing = False

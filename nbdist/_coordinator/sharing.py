@@ -44,7 +44,7 @@ def _describe_obstacle(pool: Pool, client: str, job: Job) -> str:
     what = job.began.title + ("" if job.client == client else f" for {job.began.who}")
     if job.paused and job.pause_requested:
         return f"{what} is paused: %dist_resume goes on with it, and %dist_interrupt stops it"
-    text = f"the pool is still running {what}, begun {describe_duration(pool.now - job.since)} ago: "
+    text = f"the pool is running {what}, begun {describe_duration(pool.now - job.since)} ago: "
     text += "%dist_wait follows it, " + "%dist_pause holds it, " * job.can_pause + "and %dist_interrupt stops it"
     free = set(range(len(pool.members))).difference(*(other.ranks for other in pool.jobs))
     offers_others = free and job.began.is_cell and not (job.verdict or pool.healing_is_due)

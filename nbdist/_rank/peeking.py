@@ -21,10 +21,12 @@ from nbdist._protocol.memory import TakeInventory
 from nbdist._protocol.requests import GIVEN_UP, Peek, Peeked, Refusal
 from nbdist._protocol.sharding import DescribeSharding
 from nbdist._rank import main_thread, scope, showing, stack_copies
+from nbdist._rank.standstill import held_from_the_first_tensor
 from nbdist._rank.transfer import pack_alone
 from nbdist._rank.watching import Watcher
 
 _SECONDS_TO_AWAIT_A_NAME = 0.1  # a function's variable exists for only a part of each step
+_MOST_SECONDS_FOR_A_SAMPLE = 0.5
 _LONGEST_TEXT = 4000
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _COMMUNICATES = "it would communicate, or change a model in mid-step. Use %dist_pull, or %dist_pause and a cell"
@@ -56,8 +58,13 @@ class Peeker:
 
     def sample(self, watcher: Watcher) -> None:
         """Where no optimizer steps, each look at the rank adds a point."""
+
+        def sample() -> None:
+            with held_from_the_first_tensor(self._guard, _MOST_SECONDS_FOR_A_SAMPLE):
+                watcher.sample_now(stack_copies.innermost(self._main))
+
         if watcher.samples_by_time and (self._sampling is None or self._sampling.done):
-            self._sampling = self._aside(lambda: watcher.sample_now(stack_copies.innermost(self._main)))
+            self._sampling = self._aside(sample)
 
     def _aside(self, call: Callable[[], object]) -> BackgroundCall:
         """Make a call that reads the main thread's variables, and that may not communicate."""
@@ -82,18 +89,16 @@ class Peeker:
             if isinstance(request, (DescribeSharding, TakeInventory)):
                 evaluate = partial(_evaluate, expression, variables, request.seconds)
                 return showing.answer(request, evaluate, self._namespace, self._guard)
-            sys.settrace(_refusing(time.monotonic() + request.seconds))
-            value = eval(expression.code, variables)
-            if request.not_needed is None:
+            with held_from_the_first_tensor(self._guard, request.seconds):
+                value = _evaluate(expression, variables, request.seconds)
+                if request.not_needed is not None:
+                    return Peeked("", function, pack_alone(expression.text, value, self._namespace, request.not_needed))
                 text = repr(value)
                 return Peeked(text[:_LONGEST_TEXT] + "…" * (len(text) > _LONGEST_TEXT), function)
-            return Peeked("", function, pack_alone(request.expression, value, self._namespace, request.not_needed))
         except _GivenUp as error:
             return Refusal(str(error))
         except BaseException as error:
             return Refusal(scope.describe_error(error))
-        finally:
-            sys.settrace(None)
 
     def _await_variables(self, expression: scope.Expression) -> tuple[dict[str, Any], str]:
         """Also returns the function that a variable belongs to, if any."""

@@ -7,11 +7,17 @@ FSDP also swaps a module's parameters, and a reader that saw half of that would 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
 
 from nbdist._errors import OptionError
 from nbdist._guard.frames import is_user_file
@@ -21,10 +27,13 @@ from nbdist._rank import main_thread, stack_copies
 _SECONDS_TO_ARRIVE = 0.1
 _SECONDS_FOR_A_BACKWARD_PASS = 5.0
 _MOST_SECONDS_HELD = 10.0
+_METADATA = (torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.__len__)
+_METADATA_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "requires_grad")
 
 
 class Standstill:
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, most_seconds: float = _MOST_SECONDS_HELD) -> None:
+        self._most_seconds = most_seconds
         self._guard = guard
         self._main = threading.main_thread().ident or 0
         self._has_arrived = False
@@ -57,7 +66,7 @@ class Standstill:
 
     def _hold(self, frame: FrameType) -> None:
         self._has_arrived = True
-        self._released.acquire(timeout=_MOST_SECONDS_HELD)
+        self._released.acquire(timeout=self._most_seconds)
 
     def _is_still(self, waited: float) -> bool:
         """Of native calls only a backward pass changes tensors, and not while it waits for a peer."""
@@ -73,3 +82,31 @@ class Standstill:
         """The functions that the main thread is in, or none if it runs no code of the user's."""
         codes = [frame.f_code for frame, _ in traceback.walk_stack(stack_copies.innermost(self._main))]
         return [code.co_name for code in codes] if any(is_user_file(code.co_filename) for code in codes) else []
+
+
+@contextlib.contextmanager
+def held_from_the_first_tensor(guard: Guard, most_seconds: float) -> Iterator[None]:
+    """For an expression of the user's, which need not hold the main thread if it reads no tensor."""
+    with contextlib.ExitStack() as stack:
+        hold = functools.cache(lambda: stack.enter_context(Standstill(guard, most_seconds).held()))
+        with _BeforeReading(hold):
+            yield
+
+
+class _BeforeReading(TorchFunctionMode):
+    def __init__(self, hold: Callable[[], None]) -> None:
+        self._hold = hold
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        attribute = getattr(getattr(func, "__self__", None), "__name__", "")
+        if func not in _METADATA and attribute not in _METADATA_ATTRIBUTES:
+            self._hold()
+            if not attribute and any(map(_is_freed, _pytree.tree_leaves((args, kwargs)))):
+                raise OptionError("FSDP has freed that tensor's memory for now. Try again, or use %dist_pull")
+        return func(*args, **(kwargs or {}))
+
+
+def _is_freed(value: Any) -> bool:
+    """Reading it would crash the process."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided and not value.is_meta
+    return is_plain and value.numel() > 0 and not value.untyped_storage().nbytes()

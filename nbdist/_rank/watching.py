@@ -20,7 +20,7 @@ from nbdist._rank.scope import Expression, describe_error
 _MOST_POINTS = 256
 _FEWEST_POINTS = 32
 _POINTS_OF_ALL_RANKS = 4096
-_SHARE_OF_THE_TIME = 0.004
+_SHARE_OF_THE_TIME = 0.005
 _SECONDS_TO_BEGIN_WITH = 0.01  # so that a short loop has a point for each step
 _SECONDS_BETWEEN_LATEST_VALUES = 0.25
 _VALUES_IN_FLIGHT = 16
@@ -35,13 +35,10 @@ class Series:
         self.problem = ""
         self._most_points = most_points
         self._points: list[tuple[float, float]] = []
-        self._spacing = 0.0
+        self.spacing = 0.0
         self._in_flight: list[tuple[float, int]] = []
         self._landing: torch.Tensor | None = None
         """Pinned memory into which the GPU copies values when it gets to them."""
-
-    def is_due(self, x: float) -> bool:
-        return len(self._points) < 2 or x >= self._points[-2][0] + 2 * self._spacing
 
     def add(self, x: float, value: Any) -> None:
         if isinstance(value, torch.Tensor):
@@ -91,14 +88,14 @@ class Series:
         """The last point only stands for the latest value, until it is far enough from the one before."""
         if points and x <= points[-1][0]:
             return points
-        replaces = len(points) > 1 and points[-1][0] < points[-2][0] + self._spacing and math.isfinite(points[-1][1])
+        replaces = len(points) > 1 and points[-1][0] < points[-2][0] + self.spacing and math.isfinite(points[-1][1])
         return [*points[: len(points) - replaces], (x, y)]
 
     def _thin_out(self) -> None:
         first, *middle, last = self._points
         pairs = (middle[index : index + 2] for index in range(0, len(middle), 2))
         self._points = [first, *(min(reversed(pair), key=lambda p: math.isfinite(p[1])) for pair in pairs), last]
-        self._spacing = (last[0] - first[0]) / len(self._points)
+        self.spacing = (last[0] - first[0]) / len(self._points)
 
 
 class Watcher:
@@ -106,8 +103,8 @@ class Watcher:
         self._expressions = [Expression(text) for text in texts]
         self._namespace = namespace
         self._guard = guard
-        self._began = self._sampled = time.monotonic()
-        self._spent = 0.0
+        self._began = time.monotonic()
+        self._spent, self._samples, self._stride = 0.0, 0, 1
         self._by_time, self._by_step = self._new_series(), list[Series]()
 
     @property
@@ -121,12 +118,19 @@ class Watcher:
     @untraced
     def after_step(self, step: int) -> None:
         self._by_step = self._by_step or self._new_series()
-        now = time.monotonic()
-        is_due = self._by_step[0].is_due(step) or now - self._sampled > _SECONDS_BETWEEN_LATEST_VALUES
-        if is_due and self._spent < _SECONDS_TO_BEGIN_WITH + _SHARE_OF_THE_TIME * (now - self._began):
+        if step % self._stride == 0:
+            began = time.thread_time()
             self._sample(self._by_step, step, sys._getframe(1))
-            self._sampled = time.monotonic()
-            self._spent += self._sampled - now
+            self._spent, self._samples = self._spent + time.thread_time() - began, self._samples + 1
+            self._stride = self._choose_stride(step)
+
+    def _choose_stride(self, step: int) -> int:
+        """A power of two, so that ranks which choose different ones still have steps in common."""
+        seconds_of_a_step = (time.monotonic() - self._began) / step
+        wanted = min(self._by_step[0].spacing, _SECONDS_BETWEEN_LATEST_VALUES / seconds_of_a_step)
+        if self._spent > _SECONDS_TO_BEGIN_WITH:
+            wanted = max(wanted, self._spent / self._samples / (_SHARE_OF_THE_TIME * seconds_of_a_step))
+        return 1 << max(0, math.ceil(wanted) - 1).bit_length()
 
     def sample_now(self, frame: FrameType | None) -> None:
         """For a cell in which no optimizer steps."""
