@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from nbdist._protocol.facts import Curve, Frame, TensorInfo, with_context
+from nbdist._protocol.facts import Curve, Frame, Memory, TensorInfo, with_context
 
 MIME_TYPE = "application/vnd.nbdist.report+json"
 VERSION = 1
@@ -114,10 +114,17 @@ class Report:
     curves: list[Curve] = field(default_factory=list)
     """Those of `--watch`, one for each expression and rank."""
     warnings: list[TrainingWarning] = field(default_factory=list)
+    memory: list[Memory] = field(default_factory=list)
+    """Where the memory had gone on the ranks that ran out of it."""
 
     @property
     def is_fault(self) -> bool:
         return self.kind not in HEALTHY_KINDS
+
+    @property
+    def has_remarks(self) -> bool:
+        """It is worth showing even if the cell has passed."""
+        return bool(self.pool or self.curves or self.warnings)
 
     @property
     def error_name(self) -> str:
@@ -126,7 +133,11 @@ class Report:
         return {**names, "interrupted": "Interrupted"}.get(self.kind, "HangError")
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        data = dataclasses.asdict(self)
+        for entry in data["ranks"]:
+            if not entry["steps"]:  # with a thousand ranks, these defaults would take 60 kB of a saved notebook
+                del entry["steps"], entry["steps_per_second"]
+        return data
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Report:
@@ -150,6 +161,7 @@ _NESTED: dict[tuple[type, str], type] = {
     (Report, "causes"): Cause,
     (Report, "warnings"): TrainingWarning,
     (Report, "curves"): Curve,
+    (Report, "memory"): Memory,
     (Row, "site"): Frame,
     (Row, "stack"): Frame,
     (Row, "history"): Step,

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from nbdist._protocol.hosts import Published, Text
 from nbdist._protocol.requests import WidgetMessage
+from nbdist._views.bars import BarChanged, WidgetBars
 from nbdist._views.display_loop import DISPLAY_LOOP, Throttle
-from nbdist._views.outlets import KernelOutlet, Outlet
+from nbdist._views.outlets import WIDGET_TYPE, KernelOutlet, Outlet
 
 if TYPE_CHECKING:
     from nbdist._views.mirror import Mirror
 
 SendToWidget = Callable[[int, WidgetMessage], None]
+ShowBar = Callable[[BarChanged], None]
 
 _SECONDS_BETWEEN_UPDATES = 0.05
 _UPDATES_PER_SECOND = 300  # Jupyter's server drops output beyond 1,000 messages a second
@@ -26,18 +29,33 @@ class Relay:
         self._changed: dict[str, Mirror] = {}
         self._capturing: dict[int, list[Mirror]] = {}
         """For each rank, the Output widgets whose `with` block it is in."""
+        self._bars = WidgetBars()
         self._flusher = Throttle(self.flush, _SECONDS_BETWEEN_UPDATES)
 
-    def takes(self, event: Text | Published, outlet: Outlet, send: SendToWidget | None) -> bool:
+    def takes(self, event: Text | Published, outlet: Outlet, send: SendToWidget | None, show_bar: ShowBar) -> bool:
         """Handle the event and return True if it is meant for a widget rather than for the cell."""
         if isinstance(event, Published) and event.type.startswith("comm_"):
             if isinstance(outlet, KernelOutlet):
                 self._forward(event, outlet, send)
+            if bar := self._bars.on_message(event):
+                show_bar(bar)
             return True
         if capturing := self._capturing.get(event.rank):
             capturing[-1].capture(event)
             self._note_change(capturing[-1])
-        return bool(capturing)
+            return True
+        if isinstance(event, Published) and (bar := self._bars.on_display(event)):
+            show_bar(bar)
+            return True
+        return False
+
+    def without_lost_widget(self, event: Published) -> Published:
+        """Leave only the text of a widget that was made before this kernel attached: no page could find its model."""
+        data = dict(event.content.get("data") or {})
+        view = data.pop(WIDGET_TYPE, None)
+        if view is None or view.get("model_id") in self._mirrors:
+            return event
+        return dataclasses.replace(event, content={**event.content, "data": data})
 
     def stop_capturing(self, rank: int) -> None:
         """Stop capturing, from any thread, or a rank that died in a `with` block would silence its replacement."""
@@ -50,6 +68,7 @@ class Relay:
             mirror.send_changes()
 
     def close(self) -> None:
+        self._bars = WidgetBars()
         if self._mirrors:
             DISPLAY_LOOP.call_and_wait(self._close)
 

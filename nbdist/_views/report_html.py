@@ -2,54 +2,108 @@
 
 from __future__ import annotations
 
+import textwrap
+
 from markupsafe import Markup
 
 from nbdist._protocol.facts import TensorInfo
 from nbdist._protocol.ranks import name_ranks, sentence
-from nbdist._protocol.report import Cause, Report, Row
-from nbdist._protocol.report_text import awaited_rows
+from nbdist._protocol.report import Cause, Report, Row, TrainingWarning
+from nbdist._protocol.report_text import awaited_rows, finding, how_to_ignore, steps_text
+from nbdist._views.curves import curves_html
 from nbdist._views.history import history_html
-from nbdist._views.markup import join, panel, prose, static_file, table, tag
+from nbdist._views.live import Live, stale_notice
+from nbdist._views.markup import join, panel, prose, static_file, styles, table, tag
+from nbdist._views.memory import memory_html
 from nbdist._views.parts import header, section, stack_html, state_label
 from nbdist._views.tiles import tiles_html
 from nbdist._views.waits_picture import waits_picture
 
+_HELD = {"debugger": "In the debugger", "input": "Input", "paused": "Paused"}
 
-def report_html(report: Report, board: str = "") -> Markup:
-    """Render the report. If `board` is given, the live widget of that name hides this HTML."""
+
+def report_html(report: Report, live: Live | None = None, receipt: str = "") -> Markup:
+    """Render the report. A `Receipt` looks for the name `receipt` in the page."""
     script = Markup(f"<script>{static_file('copy.js')}</script>") if report.commands else None
-    body = _body(report, live=bool(board), clickable=False)
-    return panel(body, script, tone=_tone(report), data_board=board or None)
+    kinds = [*_live_kinds(report, live), *["before-widget"] * bool(live and live.has_widget)]
+    names = {"data_board": live and live.name, "data_receipt": receipt or None}
+    frame = panel(
+        _body(report, live, clickable=False), script, tone=_tone(report), styled=True, tools=False, kinds=kinds, **names
+    )
+    return join(frame, styles(*["live.css"] * bool(live), *["curves.css"] * bool(report.curves)))
 
 
-def board_html(report: Report) -> Markup:
+def board_html(report: Report, live: Live | None = None) -> Markup:
     """Render the report for the widget, which has its own stylesheet and fills the inspector."""
-    return panel(_body(report, live=True, clickable=True), tag("div.inspector"), tone=_tone(report), styled=False)
+    body = _body(report, live, clickable=True)
+    return panel(body, tag("div.inspector"), tone=_tone(report), styled=False, kinds=_live_kinds(report, live))
+
+
+def _live_kinds(report: Report, live: Live | None) -> list[str]:
+    """A board that stood last would come between a prompt and the answers to it."""
+    return ["live", *["above-prompt"] * (_is_asking(report) and not live.hints_at_wait)] if live else []
+
+
+def _is_asking(report: Report) -> bool:
+    return any(entry.state in ("debugger", "input") for entry in report.ranks)
 
 
 def _tone(report: Report) -> str:
-    return {"running": "busy", "ok": "warning", "waiting": "warning", "interrupted": "warning"}.get(
-        report.kind, "fault"
-    )
+    if report.is_fault:
+        return "warning" if report.kind == "interrupted" else "fault"
+    if report.kind == "ok":
+        return "warning" if report.pool or report.warnings else "good"
+    return "held" if _held(report) else "busy" if report.kind == "running" else "warning"
 
 
-def _body(report: Report, live: bool, clickable: bool) -> Markup:
-    minutes, seconds = divmod(int(report.seconds), 60)
-    clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+def _held(report: Report) -> str:
+    states = {entry.state for entry in report.ranks}
+    return next((words for state, words in _HELD.items() if state in states), "")
+
+
+def _head(report: Report) -> Markup:
+    if report.is_fault:
+        badge = report.error_name
+    elif report.kind == "ok":
+        badge = "Warning" if report.warnings else "Note" if report.pool else "Watched"
+    else:
+        minutes, seconds = divmod(int(report.seconds), 60)
+        clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+        badge = _held(report) or clock
+    return header(badge, sentence(finding(report)), aside=steps_text(report.ranks))
+
+
+def _body(report: Report, live: Live | None, clickable: bool) -> Markup:
     notes = tag("div.pool", prose(" ".join(report.pool))) if report.pool else None
     if report.kind == "ok":
-        return join(header("Note", sentence(report.summary)), notes, _commands(report))
-    libraries = "counted" if live else "folded"
+        return join(_head(report), map(_warning, report.warnings), curves_html(report.curves), notes, _commands(report))
+    libraries = "counted" if live or clickable else "folded"
+    advice = list(report.advice)
+    if live and live.hints_at_wait and _is_asking(report):
+        advice.append("This cell runs in the background. To answer a prompt of pdb or `input()`, run `%dist_wait`.")
     return join(
-        header(report.error_name if report.is_fault else clock, sentence(report.summary)),
+        stale_notice(live) if live else None,
+        _head(report),
+        live.buttons if live and clickable else None,
         tiles_html(report, clickable),
         [_cause(cause, libraries, titled=len(report.causes) > 1) for cause in report.causes]
         or _waits(report, libraries, clickable),
+        section("Memory at the failure", memory_html(report.memory)) if report.memory else None,
         section("Casualties", tag("p", report.casualties)) if report.casualties else None,
-        tag("div.advice", (tag("p", prose(line)) for line in report.advice)) if report.advice else None,
+        tag("div.advice", (tag("p", prose(line)) for line in advice)) if advice else None,
+        map(_warning, report.warnings),
+        curves_html(report.curves),
         notes,
         _commands(report),
     )
+
+
+def _warning(warning: TrainingWarning) -> Markup:
+    """A paragraph that is indented holds the evidence, in columns."""
+    first, *rest = warning.text.split("\n\n")
+    parts = (tag("pre.text", textwrap.dedent(each)) if each[0] == " " else tag("p", prose(each)) for each in rest)
+    how = tag("p.muted", prose(how_to_ignore(warning)))
+    return tag("div.training-warning", tag("p", tag("strong", prose(sentence(first)))), parts, how)
 
 
 def _commands(report: Report) -> Markup:
@@ -60,7 +114,7 @@ def _commands(report: Report) -> Markup:
 
 
 def _waits(report: Report, libraries: str, clickable: bool) -> Markup:
-    if report.kind == "running":  # its rows change with every snapshot, and the page would jump
+    if report.kind == "running" and not _held(report):  # its rows change with every snapshot, and the page would jump
         return join()
     stacks = [
         section(f"Where {name_ranks(row.ranks, 'is', 'are')}", stack_html(row.stack, libraries))

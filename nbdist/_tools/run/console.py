@@ -11,6 +11,8 @@ from pathlib import Path
 
 from nbdist._protocol.hosts import Notice, Text
 from nbdist._protocol.listener import Listener, Output
+from nbdist._protocol.report import Report
+from nbdist._protocol.report_text import warning_text
 from nbdist._tools.run.logs import LogSettings
 
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
@@ -34,12 +36,22 @@ class Console(Listener):
         self._folder = folder
         self._local_ranks = local_ranks
         self._give_up = give_up
+        self._warnings = 0
         self._notices: set[str] = set()
         self._lines: dict[tuple[int, str], bytes] = collections.defaultdict(bytes)
         """The unfinished ones, of --tee."""
 
     def note(self, text: str) -> None:
         say(f"nbdist: {text}")
+
+    def update(self, report: Report) -> None:
+        for warning in report.warnings[self._warnings :]:
+            say(f"nbdist: {warning_text(warning)}")
+        self._warnings = max(self._warnings, len(report.warnings))
+
+    def finish(self, report: Report | None) -> None:
+        if report and not report.is_fault:  # that of a fault is printed whole
+            self.update(report)
 
     def output(self, event: Output) -> None:
         if isinstance(event, Notice) and event.text not in self._notices:

@@ -1,0 +1,48 @@
+"""Pause, Resume and Stop on the board of a background cell."""
+
+from __future__ import annotations
+
+import time
+
+from markupsafe import Markup
+
+from nbdist._protocol.listener import Controls
+from nbdist._protocol.report import Report
+from nbdist._views.markup import tag
+
+_UNDER_WAY = {"pause": "Pausing…", "resume": "Resuming…", "stop": "Stopping…"}
+_SECONDS_UNDER_WAY = 3.0
+"""After this the report tells of a pause that is still to come, or the pool has given it up."""
+_BUSY = "The kernel is busy with a cell, and cannot hear these buttons."
+
+
+class Buttons:
+    def __init__(self, controls: Controls) -> None:
+        self._actions = {"pause": controls.pause, "resume": controls.resume, "stop": controls.stop}
+        self._asked = ""
+        """The action that has been asked for, until a report shows its effect."""
+        self._asked_at = 0.0
+
+    def press(self, action: str) -> None:
+        self._actions[action]()
+        self._asked, self._asked_at = action, time.monotonic()
+
+    def html(self, report: Report, kernel_is_busy: bool) -> Markup:
+        is_paused = any(entry.state == "paused" for entry in report.ranks)
+        is_overdue = self._asked != "stop" and time.monotonic() - self._asked_at > _SECONDS_UNDER_WAY
+        if is_overdue or self._asked == ("pause" if is_paused else "resume"):
+            self._asked = ""
+        can_pause = not report.is_fault and all(entry.state not in ("debugger", "input") for entry in report.ranks)
+        toggle = "resume" if is_paused or self._asked == "pause" else "pause" if can_pause else ""
+
+        def button(action: str) -> Markup:
+            # Unlike `disabled`, this leaves the keyboard's focus where it is.
+            off = "true" if kernel_is_busy else None
+            return tag("button.action", action.title(), type="button", data_action=action, aria_disabled=off)
+
+        return tag(
+            "div.buttons",
+            button(toggle) if toggle else tag("span", hidden=""),  # Stop keeps its node, and never turns into Pause
+            button("stop"),
+            tag("span.muted.answer", _UNDER_WAY.get(self._asked) or _BUSY * kernel_is_busy, role="status"),
+        )
