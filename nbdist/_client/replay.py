@@ -95,5 +95,5 @@ def _outcome(end: clients.Finished | None) -> str:
 
 def _is_news(body: object) -> bool:
     if isinstance(body, clients.Finished):
-        return bool(body.report and (body.report.is_fault or body.report.has_remarks or body.report.curves))
+        return bool(body.report and (body.report.is_fault or body.report.has_remarks))
     return not isinstance(body, (clients.Began, clients.CellSent))

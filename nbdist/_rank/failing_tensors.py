@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from nbdist._guard.frames import is_user_file
+from nbdist._guard.local_variables import locals_of
 from nbdist._guard.models import finder
 from nbdist._protocol.facts import TensorInfo, Visit
 from nbdist._protocol.requests import ListTensors
 from nbdist._rank.lookup import look_up
-from nbdist._rank.scope import locals_of
 from nbdist._rank.statements import Place, place_of, root_of
 
 _MOST_TENSORS = 16

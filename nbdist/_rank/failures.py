@@ -14,10 +14,10 @@ import torch
 
 from nbdist._guard.frames import frames_of, is_user_file, make_frame
 from nbdist._guard.guard import Released
+from nbdist._guard.local_variables import locals_of
 from nbdist._guard.models.memory import Census
 from nbdist._protocol.facts import Failure, Frame, Memory, user_frame
 from nbdist._rank.failing_tensors import tensors_at, visits_of
-from nbdist._rank.scope import locals_of
 
 _LONGEST_MESSAGE = 6000
 _MOST_MEMBERS = 16

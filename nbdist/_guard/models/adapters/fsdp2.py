@@ -57,7 +57,7 @@ class Fsdp2(Adapter):
     def hidden_tensors(self, found: Found) -> Hidden:
         known = set(map(id, found.modules()))
         states = [state for state in _states() if not known.isdisjoint(map(id, state._modules))]
-        managed = [each for state in states for group in _groups(state) for each in group.fsdp_params]
+        managed = [each for state in states for group in groups_of(state) for each in group.fsdp_params]
         copies = ("sharded_param", "_unsharded_param", "_sharded_post_forward_param_data")
         return Hidden(
             [tensor for each in managed for tensor in tensors_among(each, *copies)],
