@@ -13,6 +13,7 @@ from nbdist._coordinator.readiness import require_ready
 from nbdist._coordinator.running_cell import RunningCell, begin_cell
 from nbdist._coordinator.warning import with_warnings
 from nbdist._diagnosis import Finding, RankView, explain, judge
+from nbdist._diagnosis.outside_waits import with_outside_waits
 from nbdist._errors import error_for
 from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks, sentence
@@ -112,7 +113,7 @@ class _Watch:
             await self._attend_to_unsettled(finding, views, confirmed)
         else:
             await self._attend_to_gpus(finding, views, confirmed)
-            report = explain(_with_stopped(finding, views), views, cell.seconds)
+            report = with_outside_waits(explain(_with_stopped(finding, views), views, cell.seconds), views)
             self._agreement.show(with_warnings(self._pool, cell.job, report, has_ended=False))
         return None
 

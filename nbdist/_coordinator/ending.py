@@ -12,6 +12,7 @@ from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.running_cell import RunningCell
 from nbdist._diagnosis import Finding, RankView, explain
 from nbdist._diagnosis.causes import healthy_peer
+from nbdist._diagnosis.outside_waits import with_outside_waits
 from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Report
@@ -141,7 +142,9 @@ async def _report(cell: RunningCell, finding: Finding, views: Sequence[RankView]
     if not isinstance(cell.job.work, Script):  # which would not see a pushed variable either
         names = (view.failure.undefined for view in views if view.failure and view.failure.undefined)
         cell.job.undefined = tuple(dict.fromkeys(names))
-    report = await _with_healthy_tensors(cell.pool, explain(finding, views, cell.seconds), finding, views)
+    report = await _with_healthy_tensors(
+        cell.pool, with_outside_waits(explain(finding, views, cell.seconds), views), finding, views
+    )
     _decide(cell, report)
     return report
 

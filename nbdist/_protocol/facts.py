@@ -194,6 +194,17 @@ class Curve:
 
 
 @dataclass(frozen=True)
+class OutsideWait:
+    """A wait that is no collective."""
+
+    what: str
+    """Such as `the lock file /tmp/a.lock`."""
+    seconds: float
+    stack: tuple[Frame, ...] = ()
+    """That of a DataLoader's worker."""
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """A rank at one moment."""
 
@@ -216,6 +227,7 @@ class Snapshot:
     """NCCL has reported an error, after which its pending operations never complete."""
     recent: tuple[Op, ...] = ()
     stack: tuple[Frame, ...] = ()
+    outside_wait: OutsideWait | None = None
     prompt: str = ""
     """`debugger` or `input`, while it waits for the user."""
     broken: bool = False

@@ -24,6 +24,7 @@ from nbdist._protocol.facts import Failure, Frame, Snapshot, TensorInfo, Timelin
 from nbdist._protocol.requests import Code, Hold, ListTensors, Resume, RunCell
 from nbdist._protocol.training import Progress
 from nbdist._rank import agents, borrowed_frames, failing_tensors, failures, stack_copies
+from nbdist._rank.outside_waits import OutsideWaits
 from nbdist._rank.uplink import Uplink
 from nbdist._rank.watching import Watcher
 
@@ -31,7 +32,9 @@ Work = Callable[[RunCell], Awaitable[Any]]
 
 
 class Cells:
-    def __init__(self, guard: Guard, uplink: Uplink, namespace: dict[str, Any], steps: Steps) -> None:
+    def __init__(
+        self, guard: Guard, uplink: Uplink, namespace: dict[str, Any], steps: Steps, outside_waits: OutsideWaits
+    ) -> None:
         self.cell = 0
         self.last_failure: tuple[int, BaseException] | None = None
         self.last_failure_of_code: tuple[int, BaseException] | None = None
@@ -49,6 +52,7 @@ class Cells:
         self._uplink = uplink
         self._namespace = namespace
         self._steps = steps
+        self._outside_waits = outside_waits
         self._held_cell = 0
         self._loop = asyncio.get_running_loop()
         self._our_threads = {thread.ident for thread in threading.enumerate()}
@@ -228,6 +232,7 @@ class Cells:
         others = agents.live_agents(frames, self._our_threads, blocked)
         if task is None:
             others += agents.live_tasks(self._loop)
+        is_free = task is not None and not (main_is_blocked or self._uplink.prompt)
         # What moved while we looked is no evidence of being stuck.
         moved = version != journal.version
         return Snapshot(
@@ -243,6 +248,7 @@ class Cells:
             network_failed=bool(queued) and self._guard.nccl_has_failed(),
             recent=recent,
             stack=stack_of(main, self._paused_depth) or self._awaiting_stack(task) if task else self._paused_stack,
+            outside_wait=self._outside_waits.look(main) if is_free else None,
             prompt=self._uplink.prompt,
             broken=self._guard.broken or journal.ends_in_void,
             half_reduced=self._half_reduced,

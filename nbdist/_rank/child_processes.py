@@ -5,6 +5,8 @@ Spawned children import this module, so it imports torch only when it must.
 
 from __future__ import annotations
 
+import contextlib
+import faulthandler
 import importlib.abc
 import multiprocessing.context
 import multiprocessing.process
@@ -21,6 +23,7 @@ from typing import Any
 import cloudpickle
 
 from nbdist._guard import patches
+from nbdist._host.faults import DUMP_SIGNAL
 
 _AS_UNDER_SPAWN = (
     "as under mp.spawn. A distributed cell already runs once per rank: call the function directly, as in "
@@ -29,8 +32,10 @@ _AS_UNDER_SPAWN = (
 _pools_ports: set[str] = set()
 
 
-def install(scratch: Path) -> None:
+def install(scratch: Path, stacks: Path) -> None:
+    """A child writes its stack to the file `stacks` when it is asked to."""
     note_pools_port(None)
+    os.register_at_fork(after_in_child=lambda: _write_stack_on_request(stacks))
     with patches.feature("definitions for spawned children"):
         pickler: Any = multiprocessing.reduction.ForkingPickler
         pickler.reducer_override = _by_value_while_spawning
@@ -38,7 +43,7 @@ def install(scratch: Path) -> None:
     with patches.feature("rendezvous of child processes"):
         _keep_from_the_pool(_pools_ports)  # for forks: the rank's own rendezvous never gets that far
         prepare = multiprocessing.spawn.get_preparation_data
-        guard = {"nbdist": _GuardChild(_pools_ports)}
+        guard = {"nbdist": _GuardChild(_pools_ports, stacks)}
         patches.replace(multiprocessing.spawn, "get_preparation_data", lambda name: {**prepare(name), **guard})
     with patches.feature("multiprocessing's temporary folder"):
         # A killed rank cannot remove that folder of sockets, so put it where the keeper will.
@@ -87,13 +92,20 @@ def _define(pickled: bytes) -> Any:
 @dataclass
 class _GuardChild:
     ports: set[str]
+    stacks: Path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _guard_child, (self.ports,)
+        return _guard_child, (self.ports, self.stacks)
 
 
-def _guard_child(ports: set[str]) -> None:
+def _write_stack_on_request(stacks: Path) -> None:
+    with contextlib.suppress(OSError):  # no file descriptor is left
+        faulthandler.register(DUMP_SIGNAL, os.open(stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), False)
+
+
+def _guard_child(ports: set[str], stacks: Path) -> None:
     """Runs in a spawned child."""
+    _write_stack_on_request(stacks)
     if "torch.distributed" in sys.modules:
         _keep_from_the_pool(ports)
     else:

@@ -28,9 +28,10 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol.hosts import StartRank
 from nbdist._protocol.scripts import Script
 from nbdist._protocol.surroundings import Surroundings
-from nbdist._rank import borrowed_frames, child_processes, debugger, notebook_magics
+from nbdist._rank import borrowed_frames, child_processes, debugger, notebook_magics, store_waits
 from nbdist._rank.cells import Cells
 from nbdist._rank.compare import compare
+from nbdist._rank.outside_waits import OutsideWaits
 from nbdist._rank.pausing.pauser import Pauser
 from nbdist._rank.pausing.setting_aside import set_aside
 from nbdist._rank.peeking import Peeker
@@ -71,7 +72,8 @@ class Service:
         self._checker.install()
         self._rendezvous = Rendezvous(self._guard, uplink)
         self._rendezvous.install()
-        self._cells = Cells(self._guard, uplink, self._namespace, self._trainings.steps)
+        stacks = scratch / f"stacks-of-children-{plan.rank}"
+        self._cells = Cells(self._guard, uplink, self._namespace, self._trainings.steps, OutsideWaits(stacks))
         self._scripts = Runner(
             self._guard, self._cells, self._rendezvous, uplink, self._namespace, scratch, environment
         )
@@ -79,7 +81,8 @@ class Service:
         self.peeker = Peeker(self._guard, self._namespace)
         self._transfer = Transfer(self._namespace, self._device, self._evaluate)
         self._saver = Saver(plan, scratch, self._trainings, self._namespace)
-        child_processes.install(scratch)
+        child_processes.install(scratch, stacks)
+        store_waits.install()
         debugger.install(uplink)
         notebook_magics.install(kernel.shell)
 

@@ -140,7 +140,7 @@ class Board:
             self._html.show(BLANK if is_quiet else {"text/plain": report_text(report)})
         elif report.kind != "running" and not asking and verdict not in self._printed:
             self._printed.add(verdict)
-            self._outlet.write("stderr", " ".join([headline(report), *report.pool]) + "\n")
+            self._outlet.write("stderr", " ".join([headline(report), *report.advice, *report.pool]) + "\n")
         if not self._outlet.can_redraw:
             for warning in (each for each in report.warnings if each.text not in self._printed):
                 self._printed.add(warning.text)

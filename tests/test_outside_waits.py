@@ -1,0 +1,62 @@
+"""A wait outside a collective is named, on the live board and in the report of the stop."""
+
+import pytest
+
+import nbdist
+from nbdist._protocol.listener import Listener
+from nbdist._protocol.requests import Code
+from support import PATIENCE, wait_until
+
+SET_UP = """
+import filelock, subprocess, sys, threading
+from datetime import timedelta
+(taken := threading.Lock()).acquire()
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+    def __getitem__(self, index):
+        with taken:
+            return index
+store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+(held := filelock.FileLock(f"{folder}/{rank}.lock")).acquire()
+child = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
+"""
+WAITS = [
+    ("next(iter(torch.utils.data.DataLoader(Rows(), num_workers=1)))", ["DataLoader worker 0", "`with taken:`"]),
+    ("store.get('weights')", ["the key 'weights' of a store"]),
+    ("taken.acquire()", ["the lock `taken`"]),
+    ("filelock.FileLock(f'{folder}/1.lock').acquire()", ["the lock file", ".lock"]),
+    ("child.wait()", ["its child process", "input()"]),
+]
+
+
+class Board(Listener):
+    report = None
+
+    def update(self, report):
+        self.report = report
+
+
+@pytest.mark.parametrize("first", [0, 3])
+def test_each_rank_is_said_to_wait_for_what_it_does(warm_pool, tmp_path, first):
+    session, waits, board = warm_pool(3), (WAITS * 2)[first : first + 3], Board()
+    session.push(folder=str(tmp_path))
+    session.run(SET_UP, timeout=PATIENCE)
+    cell = "\n".join(f"if rank == {rank}:\n    {line}" for rank, (line, _) in enumerate(waits))
+    session.begin(Code(cell, ""), background=True, listen=lambda: board)
+
+    def names_all(report):
+        return all(word in " ".join(report.advice) for _, words in waits for word in words)
+
+    wait_until(lambda: board.report and board.report.kind == "waiting" and names_all(board.report))
+    session.interrupt()
+    with pytest.raises(nbdist.Interrupted) as caught:
+        session.wait()
+    assert names_all(caught.value.report)
+    wait_until(lambda: all(row.state == "idle" for row in session.status()))
+    assert session.run("child.communicate(b'\\n'); store.set('a', 'b'); store.get('a')").results[1] == "b'b'"
+
+
+def test_a_stores_time_out_still_holds(warm_pool):
+    with pytest.raises(nbdist.RankError, match="DistStoreError: wait timeout after 50ms, keys: /a"):
+        warm_pool(2).run("import datetime\ndist.HashStore().wait(['a'], datetime.timedelta(seconds=0.05))")
