@@ -13,6 +13,7 @@ from typing import NoReturn
 from nbdist._client import forks
 from nbdist._errors import OptionError, StartupError
 from nbdist._launch import registry
+from nbdist._launch.debuggers import undebugged
 from nbdist._launch.interpreter import own_command
 from nbdist._launch.options import Options
 from nbdist._protocol.launcher import Launched, Setup
@@ -97,7 +98,8 @@ def launch(options: Options) -> Place:
     try:
         # It gets a session of its own, since the stop button signals the kernel's whole process group.
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        process = subprocess.Popen(own_command("nbdist._launch.main"), start_new_session=True, **streams)  # type: ignore[call-overload]
+        with undebugged():
+            process = subprocess.Popen(own_command("nbdist._launch.main"), start_new_session=True, **streams)  # type: ignore[call-overload]
     except OSError as error:
         fail_to_start(error.strerror or str(error))
     forks.keep_from_forks(process.stdin)

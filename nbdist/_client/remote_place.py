@@ -17,6 +17,7 @@ from nbdist._client import forks, places
 from nbdist._client.places import Place, PoolGone, PoolHasEnded
 from nbdist._errors import OptionError, StartupError
 from nbdist._launch import first_host, registry, ssh_logins
+from nbdist._launch.debuggers import undebugged
 from nbdist._launch.launchers import call_arguments, interpreter_command, present
 from nbdist._launch.options import Options
 from nbdist._launch.pulse import with_pulse
@@ -46,7 +47,8 @@ class _Call:
         self._lines: collections.deque[str] = collections.deque(maxlen=15)
         self.link, theirs = socket.socketpair()
         forks.keep_from_forks(self.link)
-        with theirs:  # it gets a session of its own, since the stop button signals the kernel's whole process group
+        # It gets a session of its own, since the stop button signals the kernel's whole process group.
+        with theirs, undebugged():
             streams = {"stdin": theirs, "stdout": theirs, "stderr": subprocess.PIPE}
             self._process = subprocess.Popen(command, env=ssh_environment(), start_new_session=True, **streams)  # type: ignore[call-overload]
         self._reader = threading.Thread(target=self._read_errors, name="nbdist-ssh", daemon=True)
