@@ -10,6 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics
 
 from nbdist._client import Session
+from nbdist._magics import debugging
 from nbdist._magics.assistance import Assistance
 from nbdist._magics.cells import CellMagics
 from nbdist._magics.inspecting import InspectingMagics
@@ -54,6 +55,7 @@ def load(shell: InteractiveShell) -> None:
     undo.callback(shell.input_transformers_cleanup.remove, router)
     Assistance(notebook, router).install(undo)
     undo.callback(notebook.close)
+    debugging.install(notebook, undo)  # last, so that stopped ranks are let go before a kept pool is left
 
 
 def unload(shell: InteractiveShell) -> None:

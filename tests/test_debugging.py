@@ -75,3 +75,15 @@ def test_without_an_input_box_it_is_a_clear_error(notebook, call):
 def test_a_background_cell_asks_once_it_is_waited_for(notebook):
     notebook.run("%%rank 0 --background\nword = input()")
     notebook.run("%dist_wait\n%dist_pull word -r 0\nassert word == 'late'", answers=["late"])
+
+
+def test_an_assignment_at_a_breakpoint_is_kept(notebook):
+    code = "%%rank 0\ndef f():\n    a = 1\n    breakpoint()\n    return a * 111\nf()"
+    assert "666" in notebook.run(code, answers=["!a = 6", "c"]).text
+    assert "777" in notebook.run(code, answers=["!a = 7", "where", "up", "down", "c"]).text
+
+
+def test_next_at_the_top_level_goes_to_the_cells_next_line(notebook):
+    cell = notebook.run("%%rank 0\nbreakpoint()\nfirst = 1\nsecond = 2", answers=["n", "n", "n"])
+    assert "-> second = 2" in cell.text
+    assert ".py" not in cell.text

@@ -9,6 +9,7 @@ from nbdist._coordinator.members import Member
 from nbdist._coordinator.pool import Pool
 from nbdist._protocol import requests as rq
 from nbdist._protocol.clients import Question
+from nbdist._protocol.debugging import PROMPT_KIND
 from nbdist._protocol.ranks import name_ranks
 
 _SECONDS_FOR_OTHERS_TO_STOP = 0.3
@@ -32,6 +33,11 @@ class Prompts:
     def waiting(self) -> list[Member]:
         return [m for m in self._pool.members if m.prompt and m.running in (None, self._job.cell)]
 
+    @property
+    def _asking(self) -> list[Member]:
+        """A rank that the graphical debugger has stopped waits for the user too, but has no question."""
+        return [member for member in self.waiting if member.prompt and member.prompt.kind != PROMPT_KIND]
+
     def serve(self) -> None:
         """Called now and then by the cell's job."""
         if self.closed:
@@ -43,13 +49,13 @@ class Prompts:
             if member.prompt:
                 self._take_answer(member, self._job.answers.pop(question.id))
                 self._pool.checkpoint()  # or a successor would take the prompt for unanswered
-        if not (waiting := self.waiting):
+        if not (waiting := self._asking):
             return
         if self._hold_until is None:
             self._hold_until = self._pool.now + _SECONDS_FOR_OTHERS_TO_STOP
         everyone_is_here = all(member.prompt or member.running != self._job.cell for member in self._pool.members)
         if self._current in waiting or everyone_is_here or self._pool.now > self._hold_until:
-            self._current = self._current if self._current and self._current.prompt else waiting[0]
+            self._current = self._current if self._current and self._current in waiting else waiting[0]
             self._ask(self._current)
 
     def _ask(self, member: Member) -> None:
@@ -68,7 +74,7 @@ class Prompts:
 
     def _take_answer(self, member: Member, text: str | None) -> None:
         if text is None:
-            for stopped in self.waiting:
+            for stopped in self._asking:
                 self._answer(stopped, None)
         elif member.rank in self._in_debugger():
             self._take_command(member, text)

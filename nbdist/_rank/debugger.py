@@ -16,6 +16,8 @@ from typing import Any
 import torch.distributed as dist
 
 from nbdist._guard.frames import is_user_file
+from nbdist._rank.debugging.sources import is_statement_of_a_cell
+from nbdist._rank.debugging.variables import write_back
 from nbdist._rank.uplink import Uplink
 
 _NOT_STEPPED_INTO = ("IPython.*", "ipykernel.*", "nbdist.*", "traitlets.*", "asyncio.*", "contextlib")
@@ -42,6 +44,24 @@ class Debugger(pdb.Pdb):
         mine = [index for index, (frame, _) in enumerate(stack) if is_user_file(frame.f_code.co_filename)] or [0]
         return stack[mine[0] :], mine[-1] - mine[0] if t else len(stack) - 1 - mine[0]
 
+    def postcmd(self, stop: bool, line: str) -> bool:
+        if self.curframe:
+            write_back(self.curframe)
+        return stop
+
+    def stop_here(self, frame: FrameType) -> bool:
+        """Between a cell's statements IPython calls the standard library, which a step must pass."""
+        frames = (outer for outer, _ in traceback.walk_stack(frame))
+        return super().stop_here(frame) and any(is_user_file(outer.f_code.co_filename) for outer in frames)
+
+    def user_call(self, frame: FrameType, argument_list: Any) -> None:
+        if not is_statement_of_a_cell(frame):
+            super().user_call(frame, argument_list)
+
+    def user_return(self, frame: FrameType, return_value: Any) -> None:
+        if not is_statement_of_a_cell(frame):
+            super().user_return(frame, return_value)
+
     def _cmdloop(self) -> None:
         self.cmdloop()  # pdb's own would swallow the stop button
 
@@ -58,11 +78,13 @@ class Debugger(pdb.Pdb):
             sys.settrace(self.trace_dispatch)
 
 
-def install(uplink: Uplink) -> None:
+def install(uplink: Uplink, afterwards: Callable[[], None]) -> None:
+    """`afterwards` gives the trace function back to the graphical debugger, once pdb has dropped it."""
     calls: collections.Counter[int] = collections.Counter()
 
     def set_trace(*_: object, **__: object) -> None:
         Debugger(uplink).pause(sys._getframe(1))
+        afterwards()
 
     def distributed_breakpoint(rank: int = 0, skip: int = 0, timeout_s: int | None = None) -> None:
         calls[skip] += 1
@@ -70,6 +92,7 @@ def install(uplink: Uplink) -> None:
             return
         if uplink.rank == rank:
             Debugger(uplink).pause(sys._getframe(1), dist.barrier)
+            afterwards()
         else:
             dist.barrier()
 

@@ -1,0 +1,160 @@
+"""What the kernel and the ranks tell each other for a front end's graphical debugger."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from nbdist._protocol.requests import Urgent
+
+PROMPT_KIND = "graphical"
+"""Of the `Prompt` that a stopped rank sends. It stops the cell's clock, and opens no input box."""
+
+Movement = Literal["continue", "next", "stepIn", "stepOut", "pause"]
+"""Named as in the Debug Adapter Protocol."""
+
+
+@dataclass(frozen=True)
+class Breakpoints:
+    """Those of one cell or file."""
+
+    path: str
+    """On the kernel's machine, where the front end's debugger has a file for each cell."""
+    text: str
+    is_cell: bool
+    conditions: Mapping[int, str]
+    """By line. An empty one always holds."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    owner: str
+    """Tells apart the notebooks that share a kept pool."""
+    version: int
+    breakpoints: tuple[Breakpoints, ...]
+
+
+@dataclass(frozen=True)
+class CellSetup:
+    """Goes with every cell, since a breakpoint may later be set in a function that the cell defines."""
+
+    text: str
+    """The whole cell as it was typed, by which its breakpoints are known."""
+    settings: Settings | None
+    """None while the debugger is off."""
+
+
+@dataclass(frozen=True)
+class StackFrame:
+    function: str
+    line: int
+    path: str
+    """Empty for a cell that has no breakpoint."""
+    cell_text: str = ""
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a rank is in the running cell."""
+
+    state: Literal["stopped", "waiting", "running"]
+    visit: int
+    """Changes whenever the rank has moved on, which makes its frames and variables stale."""
+    stack: tuple[StackFrame, ...] = ()
+    """The innermost frame comes first."""
+    reason: str = ""
+    """Why it has stopped, or the operation in which it waits."""
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    value: str
+    type: str = ""
+    handle: int = 0
+    """For `ListChildren`, if it has any."""
+
+
+@dataclass(frozen=True)
+class Request(Urgent):
+    owner: str
+
+
+@dataclass(frozen=True)
+class Poll(Request):
+    """Replied to with a `Polled`."""
+
+    settings: Settings | None
+    """Left out once the rank has this version."""
+    locate: bool
+    """Tell the stack even if the rank has not stopped."""
+
+
+@dataclass(frozen=True)
+class Polled:
+    version: int
+    """Of the owner's settings that the rank has, or 0."""
+    position: Position | None
+    """None if it runs no cell for this owner."""
+
+
+@dataclass(frozen=True)
+class Move(Request):
+    movement: Movement
+    visits: Mapping[int, int]
+    """As the user has seen them. A rank that has stopped since then stays where it is."""
+
+
+@dataclass(frozen=True)
+class Disconnect(Request):
+    pass
+
+
+@dataclass(frozen=True)
+class ListScope:
+    depth: int
+    is_global: bool
+
+
+@dataclass(frozen=True)
+class ListChildren:
+    handle: int
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    depth: int
+    code: str
+
+
+@dataclass(frozen=True)
+class Render:
+    """Answered with the data and the metadata of a rich display."""
+
+    depth: int
+    name: str
+
+
+@dataclass(frozen=True)
+class CopyToGlobals:
+    depth: int
+    name: str
+    new_name: str
+
+
+@dataclass(frozen=True)
+class ReadFile:
+    path: str
+
+
+Question = ListScope | ListChildren | Evaluate | Render | CopyToGlobals | ReadFile
+
+
+@dataclass(frozen=True)
+class Ask(Request):
+    """Sent again until the reply is not None, since the control thread may not wait for the user's code."""
+
+    id: int
+    visit: int
+    question: Question

@@ -1,0 +1,78 @@
+"""Matches the names under which this rank has compiled code with the cells and files that the front end knows."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from collections.abc import Callable, Iterable
+from types import FrameType
+
+from nbdist._guard.frames import PACKAGE
+from nbdist._protocol.debugging import Breakpoints, StackFrame
+from nbdist._protocol.facts import cell_label
+
+
+class Sources:
+    def __init__(self) -> None:
+        self._cells: dict[str, str] = {}
+        self._breakpoints: tuple[Breakpoints, ...] = ()
+        self._matches: dict[str, Breakpoints | None] = {}
+
+    def add_cell(self, file: str, text: str) -> None:
+        self._cells[file] = text
+
+    def set_breakpoints(self, breakpoints: Iterable[Breakpoints]) -> None:
+        self._breakpoints, self._matches = tuple(breakpoints), {}
+
+    def breakpoints_in(self, file: str) -> Breakpoints | None:
+        matches = self._matches
+        if file not in matches:
+            matches[file] = next((each for each in self._breakpoints if self._is_same(file, each)), None)
+        return matches[file]
+
+    def warn_of_other_files(self, notice: Callable[[str], None]) -> None:
+        """A rank on another host has its own copies."""
+        for source in (each for each in self._breakpoints if not each.is_cell):
+            if not os.path.exists(source.path):
+                notice(
+                    f"A rank's host has no {source.path}. "
+                    "The breakpoints in it stop that rank only in a file of the same name and content."
+                )
+            elif _read(source.path) != source.text:
+                notice(f"A rank's {source.path} differs from the notebook's, so breakpoints in it may be missed.")
+
+    def describe(self, frame: FrameType) -> StackFrame:
+        file = frame.f_code.co_filename
+        function = "<module>" if is_statement_of_a_cell(frame) else frame.f_code.co_name
+        if source := self.breakpoints_in(file):
+            return StackFrame(function, frame.f_lineno, source.path)
+        if cell_label(file):
+            return StackFrame(function, frame.f_lineno, "", self._cell_text(file))
+        return StackFrame(function, frame.f_lineno, os.path.abspath(file))
+
+    def _is_same(self, file: str, source: Breakpoints) -> bool:
+        if cell_label(file):
+            return source.is_cell and self._cell_text(file).rstrip() == source.text.rstrip()
+        if source.is_cell or file.startswith(("<", PACKAGE)):
+            return False
+        if os.path.exists(source.path):
+            return os.path.realpath(file) == os.path.realpath(source.path)
+        return os.path.basename(file) == os.path.basename(source.path) and _read(file) == source.text
+
+    def _cell_text(self, file: str) -> str:
+        """A function that was pushed from the notebook has brought the lines of its cell."""
+        return self._cells.get(file) or "".join(linecache.getlines(file)).rstrip("\n")
+
+
+def is_statement_of_a_cell(frame: FrameType) -> bool:
+    """IPython runs each in a frame of its own, which version 7 names after the line."""
+    code = frame.f_code
+    return code.co_name.startswith(("<module>", "<cell line")) and cell_label(code.co_filename) is not None
+
+
+def _read(path: str) -> str | None:
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return None

@@ -1,0 +1,257 @@
+"""Stops a rank for the kernel's graphical debugger, and answers that debugger's requests."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import pdb
+import queue
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from nbdist._guard import internals
+from nbdist._guard.background import POLL_SECONDS, THREAD_NAME
+from nbdist._guard.guard import Guard
+from nbdist._protocol import debugging as dbg
+from nbdist._protocol import hosts
+from nbdist._protocol.facts import Snapshot, cell_file
+from nbdist._protocol.requests import Code, Refusal
+from nbdist._rank import borrowed_frames
+from nbdist._rank.debugging.sources import Sources
+from nbdist._rank.debugging.tracer import Tracer
+from nbdist._rank.debugging.variables import Inspector
+from nbdist._rank.uplink import Uplink
+
+SECONDS_UNTIL_ABANDONED = 30.0
+_MOVED_ON = Refusal("The rank has moved on.")
+
+_add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
+    ("Py_AddPendingCall", ctypes.pythonapi)
+)
+_IS_TRUE = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
+
+
+class _MainThreadCall:
+    """Runs a function on the main thread, between two of its instructions.
+
+    It goes through `__bool__` because a ctypes callback would swallow a KeyboardInterrupt.
+    """
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+        self._is_due = False
+
+    def request(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            if _add_pending_call(_IS_TRUE, self):
+                self._is_due = False  # the queue is full, and the next poll tries again
+
+    @internals.untraced
+    def __bool__(self) -> bool:
+        self._is_due = False
+        self._function()
+        return False
+
+
+class Target:
+    def __init__(self, guard: Guard, uplink: Uplink, snapshot: Callable[[], Snapshot]) -> None:
+        self._guard = guard
+        self._uplink = uplink
+        self._snapshot = snapshot
+        self._sources = Sources()
+        self._tracer = Tracer(self._sources, self._stop, uplink.notice)
+        self._main = threading.get_ident()
+        self._update_soon = _MainThreadCall(self.update_tracing)
+        self._settings: dbg.Settings | None = None
+        self._traced_settings: dbg.Settings | None = None
+        self._last_heard = 0.0
+        self._in_cell = False
+        self._visit = 0
+        self._stopped: dbg.Position | None = None
+        self._waits_at: object = None
+        self._inbox: queue.SimpleQueue[dbg.Ask | dbg.Move] = queue.SimpleQueue()
+        self._answers: dict[int, object] = {}
+        self._inspectors: dict[int, Inspector] = {}
+        """By visit, of a rank that has not stopped. Only the main thread drops them: see `borrowed_frames`."""
+
+    @contextlib.contextmanager
+    def running(self, cell: int, code: Code) -> Iterator[None]:
+        setup = code.debugging if isinstance(code.debugging, dbg.CellSetup) else None
+        if setup:
+            self._sources.add_cell(cell_file(code.label, cell), setup.text)
+        self._adopt(setup.settings if setup else None)
+        was_in_cell, self._in_cell, self._traced_settings = self._in_cell, True, None
+        self._tracer.reset()
+        try:
+            self.update_tracing()
+            yield
+        finally:
+            self._in_cell, self._traced_settings = was_in_cell, None
+            self._visit += 1
+            self._tracer.reset()
+            self.update_tracing()
+
+    def update_tracing(self) -> None:
+        """On the main thread. A rank pays for tracing only while it has a breakpoint or a step to end."""
+        for visit in [visit for visit in list(self._inspectors) if visit != self._visit]:
+            del self._inspectors[visit]
+        settings, tracer = self._settings, self._tracer
+        if self._uplink.prompt:
+            return
+        if not (self._in_cell and settings and (settings.breakpoints or tracer.movement != "continue")):
+            tracer.uninstall()
+            return
+        is_new, self._traced_settings = settings is not self._traced_settings, settings
+        other = None if tracer.is_installed else sys.gettrace()
+        if other is None:
+            tracer.install()
+        elif is_new and not isinstance(getattr(other, "__self__", None), pdb.Pdb):
+            self._tell_aside("Breakpoints are ignored while another tool, such as a profiler, traces a rank.")
+        if is_new:
+            self._sources.warn_of_other_files(self._tell_aside)
+
+    def _tell_aside(self, text: str) -> None:
+        """A pending call may have interrupted the main thread in the middle of another message."""
+        threading.Thread(target=self._uplink.notice, args=(text,), name=THREAD_NAME, daemon=True).start()
+
+    def answer(self, request: dbg.Request) -> object:
+        """On the control thread."""
+        if isinstance(request, dbg.Poll):
+            return self._poll(request)
+        if not self._belongs_to(request.owner):
+            return _MOVED_ON
+        self._last_heard = time.monotonic()
+        match request:
+            case dbg.Move():
+                self._move(request)
+            case dbg.Ask():
+                return self._ask(request)
+            case dbg.Disconnect():
+                self._adopt(None)
+                self._update_soon.request()
+        return None
+
+    def _belongs_to(self, owner: str) -> bool:
+        return (settings := self._settings) is not None and settings.owner == owner
+
+    @property
+    def _is_abandoned(self) -> bool:
+        return time.monotonic() - self._last_heard > SECONDS_UNTIL_ABANDONED
+
+    def _adopt(self, settings: dbg.Settings | None) -> None:
+        known = self._settings
+        if not (settings and known and settings.owner == known.owner and settings.version <= known.version):
+            self._sources.set_breakpoints(settings.breakpoints if settings else ())
+            self._settings = settings
+        if settings is None:
+            self._tracer.movement = "continue"
+        self._last_heard = time.monotonic()
+
+    def _poll(self, request: dbg.Poll) -> dbg.Polled:
+        if request.settings and (self._settings is None or self._belongs_to(request.owner) or self._is_abandoned):
+            self._adopt(request.settings)
+        if not ((settings := self._settings) and settings.owner == request.owner):
+            return dbg.Polled(0, None)
+        self._last_heard = time.monotonic()
+        if not self._in_cell:
+            return dbg.Polled(settings.version, None)
+        self._update_soon.request()
+        if stopped := self._stopped:
+            return dbg.Polled(settings.version, stopped)
+        return dbg.Polled(settings.version, self._locate() if request.locate else dbg.Position("running", self._visit))
+
+    def _locate(self) -> dbg.Position:
+        snapshot = self._snapshot()
+        stack = tuple(map(self._sources.describe, self._main_stack()))
+        blocking = next((op for op in snapshot.pending if op.waiter is not None), None)
+        waits_at = None if snapshot.free or blocking is None else (blocking.channel, blocking.seq, stack)
+        if waits_at != self._waits_at:
+            self._waits_at = waits_at
+            self._visit += 1
+        if blocking and waits_at:
+            return dbg.Position("waiting", self._visit, stack, blocking.name)
+        return dbg.Position("running", self._visit, stack)
+
+    def _main_stack(self) -> list[FrameType]:
+        return self._tracer.stack(borrowed_frames.borrow().get(self._main))
+
+    def _move(self, request: dbg.Move) -> None:
+        if stopped := self._stopped:
+            if request.movement != "pause" and request.visits.get(self._uplink.rank) == stopped.visit:
+                self._stopped = None
+                self._inbox.put(request)
+        elif self._in_cell and (request.movement == "continue" or self._tracer.movement == "continue"):
+            self._tracer.movement = request.movement
+            self._update_soon.request()
+
+    def _ask(self, request: dbg.Ask) -> object:
+        if request.id not in self._answers:
+            stopped = self._stopped
+            if request.visit != (stopped.visit if stopped else self._visit):
+                return _MOVED_ON
+            if not (stopped or isinstance(request.question, (dbg.ListScope, dbg.ListChildren, dbg.ReadFile))):
+                return Refusal(f"Rank {self._uplink.rank} has not stopped, so it cannot run code.")
+            self._answers[request.id] = None
+            if stopped:
+                self._inbox.put(request)
+            else:
+                if request.visit not in self._inspectors:
+                    self._inspectors[request.visit] = Inspector(self._main_stack(), self._gpu_is_busy)
+                arguments = (request, self._inspectors[request.visit])
+                threading.Thread(target=self._work_out, args=arguments, name=THREAD_NAME, daemon=True).start()
+        return None if self._answers[request.id] is None else self._answers.pop(request.id)
+
+    def _work_out(self, request: dbg.Ask, inspector: Inspector) -> None:
+        answer: object = Refusal("It was interrupted.")
+        try:
+            answer = inspector.answer(request.question)
+        except (Exception, SystemExit) as error:
+            answer = Refusal("".join(traceback.format_exception_only(error)).strip())
+        finally:
+            self._answers[request.id] = answer
+
+    def _gpu_is_busy(self) -> bool:
+        return bool(self._guard.gpu and self._guard.gpu.busy)
+
+    def _stop(self, frame: FrameType, reason: str) -> None:
+        """On the main thread, until the user moves on. The stop button's KeyboardInterrupt passes through."""
+        uplink, stack = self._uplink, self._tracer.stack(frame)
+        if uplink.prompt or not self._in_cell:
+            return
+        movement: dbg.Movement = "continue"
+        was_outside = self._guard.outside_cells
+        self._visit += 1
+        try:
+            # An operation that only this rank posted would pair up with its peers' next one.
+            uplink.prompt, uplink.outside_cells, self._guard.outside_cells = "debugger", True, True
+            uplink.send(hosts.Prompt(uplink.rank, "", dbg.PROMPT_KIND))
+            self._inbox = queue.SimpleQueue()
+            self._stopped = dbg.Position("stopped", self._visit, tuple(map(self._sources.describe, stack)), reason)
+            movement = self._serve(Inspector(stack, self._gpu_is_busy))
+        finally:
+            self._stopped = None
+            self._visit += 1
+            uplink.prompt, uplink.outside_cells, self._guard.outside_cells = "", was_outside, was_outside
+            self._tracer.resume(frame, movement)
+            uplink.send(hosts.PromptClosed(uplink.rank))
+        self.update_tracing()
+
+    def _serve(self, inspector: Inspector) -> dbg.Movement:
+        while self._settings:
+            try:
+                request = self._inbox.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                if self._is_abandoned:
+                    self._adopt(None)
+                    self._uplink.notice("The notebook's debugger no longer answers, so the ranks go on.")
+                continue
+            if isinstance(request, dbg.Move):
+                return request.movement
+            self._work_out(request, inspector)
+            self._last_heard = time.monotonic()  # the user's code may have kept the control thread from hearing
+        return "continue"

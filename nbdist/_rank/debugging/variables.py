@@ -1,0 +1,150 @@
+"""Lists and evaluates the variables of a rank's frames."""
+
+from __future__ import annotations
+
+import ast
+import ctypes
+import itertools
+import linecache
+import reprlib
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from nbdist._protocol import debugging as dbg
+
+_MOST_CHILDREN = 300
+_MOST_CHARACTERS = 400
+_MOST_CHARACTERS_OF_A_RESULT = 20_000
+_OF_THE_SHELL = ("In", "Out", "exit", "quit", "get_ipython", "open")
+_NOT_EXPANDED = (type, types.ModuleType, types.FunctionType, types.MethodType)
+_COLLECTIONS = (list, tuple, set, frozenset, deque)
+
+
+def write_back(frame: types.FrameType) -> None:
+    """Before Python 3.13 `f_locals` is a copy, which the next look at it would overwrite."""
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+class Inspector:
+    """For one stop. It keeps what it has shown alive, so that the front end can expand it."""
+
+    def __init__(self, frames: Sequence[types.FrameType], gpu_is_busy: Callable[[], bool]) -> None:
+        self._frames = frames
+        self._summary = _Summary(gpu_is_busy)
+        self._values: list[object] = []
+
+    def answer(self, question: dbg.Question) -> object:
+        match question:
+            case dbg.ListScope(depth, is_global):
+                return self._list(_scope(self._frames[depth], is_global))
+            case dbg.ListChildren(handle):
+                return self._children(self._values[handle - 1])
+            case dbg.Evaluate(depth, code):
+                value = _evaluate(code, self._frames[depth])
+                is_plain = not isinstance(value, (torch.Tensor, dict, *_COLLECTIONS)) or not self._summary.gpu_is_busy()
+                text = repr(value) if is_plain else self._summary.repr(value)
+                return self._variable("", value, text[:_MOST_CHARACTERS_OF_A_RESULT])
+            case dbg.Render(depth, name):
+                return self._render(_evaluate(name, self._frames[depth]))
+            case dbg.CopyToGlobals(depth, name, new_name):
+                self._frames[depth].f_globals[new_name] = self._frames[depth].f_locals[name]
+                return True
+            case dbg.ReadFile(path):
+                return "".join(linecache.getlines(path))
+
+    def _render(self, value: object) -> object:
+        if self._summary.gpu_is_busy():
+            return {"text/plain": self._summary.repr(value)}, {}
+        return sys.modules["IPython"].get_ipython().display_formatter.format(value)
+
+    def _list(self, items: Iterable[tuple[str, object]]) -> list[dbg.Variable]:
+        return [self._variable(name, value, self._summary.repr(value)[:_MOST_CHARACTERS]) for name, value in items]
+
+    def _variable(self, name: str, value: object, text: str) -> dbg.Variable:
+        is_container = isinstance(value, (torch.Tensor, dict, *_COLLECTIONS))
+        handle = 0
+        if is_container or _attributes(value):
+            self._values.append(value)
+            handle = len(self._values)
+        return dbg.Variable(name, text.encode(errors="replace").decode(), type(value).__name__, handle)
+
+    def _children(self, value: object) -> list[dbg.Variable]:
+        items = list(itertools.islice(_parts(value), _MOST_CHILDREN + 1))
+        more = [dbg.Variable("…", f"only the first {_MOST_CHILDREN} are listed")] * (len(items) > _MOST_CHILDREN)
+        return [*self._list(items[:_MOST_CHILDREN]), *more]
+
+
+class _Summary(reprlib.Repr):
+    def __init__(self, gpu_is_busy: Callable[[], bool]) -> None:
+        super().__init__()
+        self.gpu_is_busy = gpu_is_busy
+        self.maxstring = self.maxother = self.maxlong = _MOST_CHARACTERS
+        self.maxlevel = 3
+
+    def repr1(self, x: Any, level: int) -> str:
+        try:
+            is_tensor = isinstance(x, torch.Tensor)
+            # Reading a GPU that waits for a stopped peer would block for good, and any object may hold a tensor.
+            if is_tensor and x.is_cuda and self.gpu_is_busy():
+                return f"{x.dtype} {list(x.shape)} on {x.device}, which has not finished a collective"
+            if not is_tensor and (_attributes(x) or type(x).__module__ == "collections") and self.gpu_is_busy():
+                return f"<{type(x).__name__}>"
+            text = " ".join(super().repr1(x, level).split()) if not isinstance(x, str) else super().repr1(x, level)
+            return f"{list(x.shape)} {text}" if is_tensor and x.numel() > 8 else text
+        except Exception as error:
+            return f"<{type(x).__name__} that cannot be shown: {type(error).__name__}>"
+
+
+def _scope(frame: types.FrameType, is_global: bool) -> list[tuple[str, object]]:
+    names = dict(frame.f_globals if is_global else frame.f_locals)
+    if is_global or frame.f_locals is frame.f_globals:
+        names = {name: value for name, value in names.items() if name[:1] != "_" and name not in _OF_THE_SHELL}
+    # Modules, classes and functions come last, since they are seldom what is looked for.
+    return sorted(names.items(), key=lambda item: (isinstance(item[1], _NOT_EXPANDED), item[0]))
+
+
+def _parts(value: object) -> Iterable[tuple[str, object]]:
+    if isinstance(value, torch.Tensor):
+        names = ("shape", "dtype", "device", "requires_grad", "grad" if value.is_leaf else "grad_fn")
+        sharding = ("placements", "device_mesh", "_local_tensor")
+        return [(name, getattr(value, name)) for name in (*names, *sharding) if hasattr(value, name)]
+    if isinstance(value, dict):
+        return ((reprlib.repr(key), item) for key, item in value.items())
+    if isinstance(value, _COLLECTIONS):
+        return ((str(index), item) for index, item in enumerate(value))
+    attributes = _attributes(value)
+    if isinstance(value, torch.nn.Module):
+        public = {name: item for name, item in attributes.items() if not name.startswith("_")}
+        return {**value._modules, **value._parameters, **value._buffers, **public}.items()
+    return attributes.items()
+
+
+def _attributes(value: object) -> Mapping[str, object]:
+    """Properties are left out, since one may compute or communicate."""
+    try:
+        return {} if isinstance(value, _NOT_EXPANDED) else dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}
+
+
+def _evaluate(code: str, frame: types.FrameType) -> object:
+    """Run statements, and return the value of the last if it is an expression."""
+    tree, names = ast.parse(code.strip(), "<debugger>"), frame.f_locals
+    last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], ast.Expr) else None  # type: ignore[attr-defined]
+
+    def visible() -> dict[str, Any]:
+        """A comprehension or a lambda sees only globals, so the frame's variables are given as such."""
+        return frame.f_globals if names is frame.f_globals else {**frame.f_globals, **names}
+
+    declares_globals = any(isinstance(node, ast.Global) for node in tree.body)
+    try:
+        exec(compile(tree, "<debugger>", "exec"), frame.f_globals if declares_globals else visible(), names)
+        return eval(compile(ast.Expression(last), "<debugger>", "eval"), visible(), names) if last else None
+    finally:
+        write_back(frame)

@@ -1,0 +1,46 @@
+"""JupyterLab's own debugger on the ranks, by mouse."""
+
+from browser.lab import jupyterlab
+from playwright.sync_api import expect
+
+CELL = """%%distributed
+def average(values):
+    total = values.sum()
+    dist.all_reduce(total)
+    return total / world_size
+
+mean = average(torch.arange(3.0) + 10 * rank)
+print("the mean is", mean.item())"""
+
+
+def stop_at_the_all_reduce(lab):
+    page = lab.page
+    page.locator(".jp-DebuggerBugButton").click()
+    expect(page.locator(".jp-DebuggerBugButton")).to_have_attribute("aria-pressed", "true")
+    lab.run("%load_ext nbdist\n%dist_init -n 2")
+    cell = lab.run(CELL)
+    gutter, line = (
+        cell.locator("div.cm-breakpoint-gutter").bounding_box(),
+        cell.locator(".cm-line").nth(3).bounding_box(),
+    )
+    page.mouse.click(gutter["x"] + gutter["width"] / 2, line["y"] + line["height"] / 2)
+    expect(page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
+    lab.command("notebook:run-cell")
+    names = ["rank 0: average", "rank 0: <module>", "rank 1: average", "rank 1: <module>"]
+    expect(page.locator(".jp-DebuggerCallstackFrame-name")).to_have_text(names)
+    return cell
+
+
+def test_a_gutter_breakpoint_stops_the_ranks_and_the_buttons_move_them(browser, tmp_path):
+    with jupyterlab(browser, tmp_path) as lab:
+        cell, page = stop_at_the_all_reduce(lab), lab.page
+        variables, frames = page.locator(".jp-DebuggerVariables-body"), page.locator(".jp-DebuggerCallstackFrame")
+        expect(variables).to_contain_text("tensor(3.)")
+        frames.nth(2).click()
+        expect(variables).to_contain_text("tensor(33.)")
+        page.locator('.jp-DebuggerCallstack [data-command="debugger:next"]').click()
+        expect(variables).to_contain_text("tensor(36.)")
+        expect(frames.first).to_contain_text("rank 1: average")
+        page.locator('.jp-DebuggerCallstack [data-command="debugger:continue"]').click()
+        expect(lab.finish(cell)).to_contain_text("the mean is 18.0")
+        expect(frames).to_have_count(0)
