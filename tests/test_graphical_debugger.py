@@ -49,7 +49,7 @@ def test_ranks_stop_with_their_own_variables_and_step_across_a_collective(debugg
     assert [debugger.variables(frame)["t"] for frame in frames] == ["tensor([1.])", "tensor([2.])"]
     assert debugger.variables(frames[0], "t")["dtype"] == "torch.float32"
     assert debugger.request("debugInfo")["stoppedThreads"] == [debugger.thread]
-    assert "communicate only in cells" in debugger.evaluate(frames[0], "dist.all_reduce(t)")
+    assert "may not communicate" in debugger.evaluate(frames[0], "dist.all_reduce(t)")
     assert "NameError" in debugger.evaluate(frames[0], "nothing")
     debugger.evaluate(frames[1], "t += 10")
     debugger.move("next")
@@ -115,6 +115,9 @@ def test_in_auto_mode_the_first_line_stops_the_ranks_and_a_local_cell_stops_the_
     debugger.notebook.until(lambda: debugger.thread and debugger.frames()[0]["name"] == "<module>")
     assert debugger.evaluate(debugger.frames()[0], "here") == "41"
     finish(debugger, cell)
+    debugger.notebook.run("items = [here]")
+    (items,) = (each for each in debugger.request("inspectVariables")["variables"] if each["name"] == "items")
+    assert "'42'" in str(debugger.request("variables", variablesReference=items["variablesReference"]))
 
 
 def test_a_running_background_cell_takes_a_pause_and_a_new_breakpoint(debugger):
@@ -131,6 +134,28 @@ def test_a_running_background_cell_takes_a_pause_and_a_new_breakpoint(debugger):
     debugger.move("continue")
     debugger.wait_at(*both("<module>", 6))
     finish(debugger, debugger.notebook.submit("%dist_wait"))
+
+
+def test_a_pause_is_refused_at_a_breakpoint_and_breakpoints_work_during_and_after_one(debugger):
+    notebook = debugger.notebook
+    code = (
+        "%%distributed --background\nweight = torch.ones(1, requires_grad=True)\nsgd = torch.optim.SGD([weight], 0.1)\n"
+        "go_on = True\nfor _ in iter(lambda: go_on, False):\n    dist.barrier()\n    sgd.step()"
+    )
+    notebook.finish(debugger.start(code, 7))
+    debugger.wait_at(*both("<module>", 7))
+    assert "in the debugger" in notebook.attempt("%dist_pause").text
+    debugger.clear()
+    debugger.move("continue")
+    notebook.run("%dist_pause")
+    cell = debugger.start("%%distributed\nx = 1", 2)
+    debugger.wait_at(*both("<module>", 2), *both("<module>", 5))
+    finish(debugger, cell)
+    debugger.break_at(code, 6)
+    notebook.run("%dist_resume")
+    for frame in debugger.wait_at(*both("<module>", 6)):
+        debugger.evaluate(frame, "go_on = False")
+    finish(debugger, notebook.submit("%dist_wait"))
 
 
 def test_the_stop_button_ends_the_cell_where_it_is(debugger):
@@ -164,12 +189,14 @@ def test_breakpoints_that_will_be_ignored_say_so(debugger):
     assert "line 5 is ignored where a rank runs it in a thread" in text
 
 
-def test_pdb_and_a_breakpoint_in_one_cell(debugger):
-    debugger.break_at(code := "%%rank 0\nbreakpoint()\nx = 1", 3)
+@pytest.mark.parametrize("commands", ["c", "nc"])
+def test_pdb_and_a_breakpoint_in_one_cell(debugger, commands):
+    debugger.break_at(code := "%%rank 0\nif True:\n    breakpoint()\n    x = 1\n    y = 2", 5)
     cell = debugger.notebook.submit(code, allow_stdin=True)
-    debugger.notebook.until(lambda: cell.prompts)
-    debugger.notebook.client.input("c")
-    debugger.wait_at("rank 0: <module>:3")
+    for count, command in enumerate(commands, 1):
+        debugger.notebook.until(lambda count=count: len(cell.prompts) == count)
+        debugger.notebook.client.input(command)
+    debugger.wait_at("rank 0: <module>:5")
     finish(debugger, cell)
 
 
@@ -187,6 +214,15 @@ def test_a_front_end_that_lists_threads_gets_one_for_each_rank_and_turning_off_l
     cell = debugger.start("%%distributed\nx = 1", 2)
     debugger.wait_at(*both("<module>", 2))
     finish(debugger, cell)
+
+
+def test_an_editor_that_attaches_pydevd_itself_is_told_that_its_breakpoints_are_ignored(debugger):
+    debugger.break_at("x = 1", 1)
+    code = "import nbdist._magics.debugging.bridge as bridge\nbridges, bridge._bridges = bridge._bridges, {}"
+    debugger.notebook.run(code)  # as in a kernel that has no debug requests
+    text = debugger.notebook.run("%%distributed\npass").text
+    debugger.notebook.run("bridge._bridges = bridges")
+    assert "breakpoints do not stop the ranks" in text
 
 
 def test_a_kept_pool_is_debugged_by_a_kernel_that_attaches_and_goes_on_when_that_kernel_dies(tmp_path, new_notebook):

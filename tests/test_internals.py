@@ -43,7 +43,8 @@ NAMES = {
     "ipyparallel.engine.app": "Kernel IPEngine.init_connector IPEngine.init_signal IPEngine.out_stream_factory "
     "IPEngine.registrar IPEngine.start_heartbeat Kernel.init_metadata Kernel.finish_metadata Kernel.get_engine_info",
     "ipyparallel.controller.hub": "Hub.register_engine Hub.finish_registration Hub.unregister_engine Hub.by_ident",
-    "ipykernel.kernelbase": "Kernel._publish_status Kernel.pre_handler_hook",
+    "ipykernel.kernelbase": "Kernel._publish_status Kernel.pre_handler_hook Kernel.do_debug_request",
+    "ipykernel.compiler": "get_file_name get_tmp_directory",
 }
 
 

@@ -59,6 +59,7 @@ class Position:
     """Where a rank is in the running cell."""
 
     state: Literal["stopped", "waiting", "running"]
+    cell: int
     visit: int
     """Changes whenever the rank has moved on, which makes its frames and variables stale."""
     stack: tuple[StackFrame, ...] = ()

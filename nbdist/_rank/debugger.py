@@ -32,7 +32,9 @@ class _Keyboard:
 
 
 class Debugger(pdb.Pdb):
-    def __init__(self, uplink: Uplink) -> None:
+    def __init__(self, uplink: Uplink, afterwards: Callable[[], None] = lambda: None) -> None:
+        """`afterwards` gives the trace function back to the graphical debugger, once pdb has dropped it."""
+        self._afterwards = afterwards
         keyboard: Any = _Keyboard(uplink)
         super().__init__(stdin=keyboard, stdout=sys.stdout, skip=_NOT_STEPPED_INTO, nosigint=True, readrc=False)
         self.prompt = ""  # the kernel writes it, since it knows which other ranks have stopped
@@ -54,6 +56,13 @@ class Debugger(pdb.Pdb):
         frames = (outer for outer, _ in traceback.walk_stack(frame))
         return super().stop_here(frame) and any(is_user_file(outer.f_code.co_filename) for outer in frames)
 
+    def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
+        result = super().trace_dispatch(frame, event, arg)
+        if sys.gettrace() is not None:
+            return result
+        self._afterwards()
+        return None
+
     def user_call(self, frame: FrameType, argument_list: Any) -> None:
         if not is_statement_of_a_cell(frame):
             super().user_call(frame, argument_list)
@@ -67,32 +76,33 @@ class Debugger(pdb.Pdb):
 
     def pause(self, frame: FrameType, before_resuming: Callable[[], object] = lambda: None) -> None:
         """Stop at this very line: `set_trace` waits for the next, and a cell may have none."""
-        for outer, _ in traceback.walk_stack(frame):
-            outer.f_trace, self.botframe = self.trace_dispatch, outer
+        frames = [outer for outer, _ in traceback.walk_stack(frame)]
+        self.botframe = frames[-1]
         self.enterframe = frame
         self.interaction(frame, None)
         if self.quitting:
             raise bdb.BdbQuit("the debugger was quit")
         before_resuming()
         if self.stoplineno != -1 or self.breaks:
+            for outer in frames:
+                outer.f_trace = self.trace_dispatch
             sys.settrace(self.trace_dispatch)
+        else:
+            self._afterwards()
 
 
 def install(uplink: Uplink, afterwards: Callable[[], None]) -> None:
-    """`afterwards` gives the trace function back to the graphical debugger, once pdb has dropped it."""
     calls: collections.Counter[int] = collections.Counter()
 
     def set_trace(*_: object, **__: object) -> None:
-        Debugger(uplink).pause(sys._getframe(1))
-        afterwards()
+        Debugger(uplink, afterwards).pause(sys._getframe(1))
 
     def distributed_breakpoint(rank: int = 0, skip: int = 0, timeout_s: int | None = None) -> None:
         calls[skip] += 1
         if calls[skip] <= skip:
             return
         if uplink.rank == rank:
-            Debugger(uplink).pause(sys._getframe(1), dist.barrier)
-            afterwards()
+            Debugger(uplink, afterwards).pause(sys._getframe(1), dist.barrier)
         else:
             dist.barrier()
 

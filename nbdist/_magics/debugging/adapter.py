@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,8 +16,9 @@ from nbdist._magics.debugging.breakpoints import BreakpointTable
 from nbdist._magics.debugging.ranks import Ranks
 from nbdist._protocol import debugging as dbg
 
-FIRST_THREAD = 1_000_000
+_FIRST_THREAD = 1_000_000
 """Rank 0's. pydevd numbers the kernel's own threads, frames and variables from 1."""
+_MOST_RANKS = 100_000
 
 Body = dict[str, Any]
 
@@ -42,16 +42,20 @@ class Adapter:
         self, session: Callable[[], Session | None], table: BreakpointTable, on_news: Callable[[], None]
     ) -> None:
         self.ranks = Ranks(session, table, on_news)
-        self.merges_stacks = True
-        """JupyterLab has no list of threads, and shows one stack. So that one holds the frames of every rank."""
+        self.is_jupyterlab = True
+        """Until the front end asks for the threads. JupyterLab shows one stack, which must hold every rank's frames."""
         self._selected = 0
-        self._numbers = itertools.count(FIRST_THREAD)
+        self._last_id = _FIRST_THREAD + _MOST_RANKS
         self._ids: dict[_Frame | _Container, int] = {}
         self._targets: dict[int, _Frame | _Container] = {}
 
     @property
     def threads(self) -> list[Body]:
-        return [{"id": FIRST_THREAD + rank, "name": _title(rank, at)} for rank, at in self.ranks.shown.items()]
+        return [{"id": _FIRST_THREAD + rank, "name": _title(rank, at)} for rank, at in self.ranks.shown.items()]
+
+    def has_issued(self, id: int) -> bool:
+        """ipykernel names the variables of an idle kernel by their addresses, which are higher."""
+        return _FIRST_THREAD <= id <= self._last_id
 
     def stopped_event(self) -> Body | None:
         shown = self.ranks.shown
@@ -59,7 +63,7 @@ class Adapter:
             return None
         rank = self._selected if self._selected in stopped else stopped[0]
         self._selected = rank
-        return {"reason": shown[rank].reason, "threadId": FIRST_THREAD + rank, "allThreadsStopped": True}
+        return {"reason": shown[rank].reason, "threadId": _FIRST_THREAD + rank, "allThreadsStopped": True}
 
     def answer(self, command: str, arguments: Mapping[str, Any]) -> Body:
         """The body of the response. It waits for the ranks, and raises an `OptionError` for a failure."""
@@ -71,7 +75,7 @@ class Adapter:
             case "threads":
                 return {"threads": self.threads}
             case "stackTrace":
-                frames = self._stack(arguments["threadId"] - FIRST_THREAD)
+                frames = self._stack(arguments["threadId"] - _FIRST_THREAD)
                 start, count = arguments.get("startFrame", 0), arguments.get("levels") or len(frames)
                 return {"stackFrames": frames[start : start + count], "totalFrames": len(frames)}
             case "scopes":
@@ -101,11 +105,11 @@ class Adapter:
     def _stack(self, asked: int) -> list[Body]:
         shown = self.ranks.shown
         # JupyterLab selects the first frame after every step, so the rank that the user looks at comes first.
-        ranks = sorted(shown, key=lambda rank: rank != self._selected) if self.merges_stacks else [asked]
+        ranks = sorted(shown, key=lambda rank: rank != self._selected) if self.is_jupyterlab else [asked]
         return [
             {
                 "id": self._id(_Frame(rank, position.visit, depth)),
-                "name": f"{_title(rank, position, depth)}: {frame.function}" if self.merges_stacks else frame.function,
+                "name": f"{_title(rank, position, depth)}: {frame.function}" if self.is_jupyterlab else frame.function,
                 "line": frame.line,
                 "column": 1,
                 "source": {"path": frame.path or _file_of_cell(frame.cell_text), "sourceReference": 0},
@@ -135,7 +139,7 @@ class Adapter:
             if arguments.get("context") != "repl":
                 raise
             value = dbg.Variable("", str(error))  # JupyterLab's console hides the message of a failure
-        if self.merges_stacks and frame.depth == 0:
+        if self.is_jupyterlab and frame.depth == 0:
             self._selected = frame.rank
             self._ids.pop(frame, None)  # JupyterLab has emptied its variables, and reads them only for a new frame
         body = self._variable(frame, value)
@@ -143,11 +147,12 @@ class Adapter:
 
     def _variable(self, place: _Frame | _Container, variable: dbg.Variable) -> Body:
         children = _Container(place.rank, place.visit, dbg.ListChildren(variable.handle))
+        # JupyterLab would show a tensor's type in place of its value.
         return {
             "name": variable.name,
             "evaluateName": variable.name,
             "value": variable.value,
-            "type": variable.type,
+            "type": None if self.is_jupyterlab else variable.type,
             "variablesReference": self._id(children) if variable.handle else 0,
         }
 
@@ -160,8 +165,8 @@ class Adapter:
 
     def _id(self, target: _Frame | _Container) -> int:
         if target not in self._ids:
-            self._ids[target] = id = next(self._numbers)
-            self._targets[id] = target
+            self._ids[target] = self._last_id = self._last_id + 1
+            self._targets[self._last_id] = target
         return self._ids[target]
 
 

@@ -16,7 +16,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from nbdist._client.job import JobHandle
 from nbdist._errors import OptionError
-from nbdist._magics.debugging.adapter import FIRST_THREAD, Adapter, Body
+from nbdist._magics.debugging.adapter import Adapter, Body
 from nbdist._magics.debugging.breakpoints import BreakpointTable, has_foreign_breakpoints
 from nbdist._magics.debugging.ranks import keep_running_at_local_breakpoints
 from nbdist._magics.notebook import NBDist
@@ -100,7 +100,7 @@ class Bridge:
         """On the kernel's control thread, which also carries the events of the kernel's own debugger."""
         command, arguments, adapter = request["command"], request.get("arguments") or {}, self._adapter
         if adapter and command == "threads":
-            adapter.merges_stacks = False
+            adapter.is_jupyterlab = False
         if adapter and command == "pause" and not self._local.stopped_threads:
             await self._aside(adapter.ranks.poll)  # a cell may have begun since the last
         if adapter and self._is_for_ranks(adapter, command, arguments):
@@ -142,7 +142,7 @@ class Bridge:
         self._adapter = Adapter(lambda: self._notebook.session, self._table, self._announce)
 
     def _is_for_ranks(self, adapter: Adapter, command: str, arguments: Mapping[str, Any]) -> bool:
-        if any((arguments.get(name) or 0) >= FIRST_THREAD for name in _NUMBERS):
+        if any(adapter.has_issued(arguments.get(name) or 0) for name in _NUMBERS):
             return True
         if self._local.stopped_threads:
             return False

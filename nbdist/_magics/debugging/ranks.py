@@ -97,6 +97,8 @@ class Ranks:
             self._on_news()
 
     def _take(self, positions: dict[int, dbg.Position], are_located: bool) -> None:
+        cells = {position.cell for position in positions.values() if position.state == "stopped"}
+        positions = {rank: at for rank, at in positions.items() if at.cell in cells or not cells}  # not those beside it
         earlier, self._latest, now = self._latest, positions, time.monotonic()
         stopped, running = _in_state(positions, "stopped"), _in_state(positions, "running")
         if not stopped:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import pdb
 import queue
 import sys
 import threading
@@ -13,49 +11,22 @@ import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from nbdist._guard import internals
 from nbdist._guard.background import POLL_SECONDS, THREAD_NAME
 from nbdist._guard.guard import Guard
 from nbdist._protocol import debugging as dbg
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Snapshot, cell_file
 from nbdist._protocol.requests import Code, Refusal
-from nbdist._rank import borrowed_frames
+from nbdist._rank import borrowed_frames, main_thread
 from nbdist._rank.debugging.sources import Sources
 from nbdist._rank.debugging.tracer import Tracer
 from nbdist._rank.debugging.variables import Inspector
 from nbdist._rank.uplink import Uplink
 
 SECONDS_UNTIL_ABANDONED = 30.0
+_SECONDS_FOR_THE_GPU = 0.3
+_COMMUNICATES = "the debugger runs code on one rank, so it may not communicate"
 _MOVED_ON = Refusal("The rank has moved on.")
-
-_add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
-    ("Py_AddPendingCall", ctypes.pythonapi)
-)
-_IS_TRUE = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
-
-
-class _MainThreadCall:
-    """Runs a function on the main thread, between two of its instructions.
-
-    It goes through `__bool__` because a ctypes callback would swallow a KeyboardInterrupt.
-    """
-
-    def __init__(self, function: Callable[[], None]) -> None:
-        self._function = function
-        self._is_due = False
-
-    def request(self) -> None:
-        if not self._is_due:
-            self._is_due = True
-            if _add_pending_call(_IS_TRUE, self):
-                self._is_due = False  # the queue is full, and the next poll tries again
-
-    @internals.untraced
-    def __bool__(self) -> bool:
-        self._is_due = False
-        self._function()
-        return False
 
 
 class Target:
@@ -66,11 +37,11 @@ class Target:
         self._sources = Sources()
         self._tracer = Tracer(self._sources, self._stop, uplink.notice)
         self._main = threading.get_ident()
-        self._update_soon = _MainThreadCall(self.update_tracing)
         self._settings: dbg.Settings | None = None
         self._traced_settings: dbg.Settings | None = None
         self._last_heard = 0.0
-        self._in_cell = False
+        self._cell = 0
+        """The one that is running, if any."""
         self._visit = 0
         self._stopped: dbg.Position | None = None
         self._waits_at: object = None
@@ -85,38 +56,38 @@ class Target:
         if setup:
             self._sources.add_cell(cell_file(code.label, cell), setup.text)
         self._adopt(setup.settings if setup else None)
-        was_in_cell, self._in_cell, self._traced_settings = self._in_cell, True, None
+        paused_cell, self._cell, self._traced_settings = self._cell, cell, None
         self._tracer.reset()
         try:
             self.update_tracing()
             yield
         finally:
-            self._in_cell, self._traced_settings = was_in_cell, None
+            self._cell, self._traced_settings = paused_cell, None
             self._visit += 1
             self._tracer.reset()
             self.update_tracing()
 
-    def update_tracing(self) -> None:
+    def update_tracing(self, frame: FrameType | None = None) -> None:
         """On the main thread. A rank pays for tracing only while it has a breakpoint or a step to end."""
         for visit in [visit for visit in list(self._inspectors) if visit != self._visit]:
             del self._inspectors[visit]
         settings, tracer = self._settings, self._tracer
         if self._uplink.prompt:
             return
-        if not (self._in_cell and settings and (settings.breakpoints or tracer.movement != "continue")):
+        if not (self._cell and settings and (settings.breakpoints or tracer.movement != "continue")):
             tracer.uninstall()
             return
         is_new, self._traced_settings = settings is not self._traced_settings, settings
         other = None if tracer.is_installed else sys.gettrace()
         if other is None:
             tracer.install()
-        elif is_new and not isinstance(getattr(other, "__self__", None), pdb.Pdb):
+        elif is_new and not type(getattr(other, "__self__", None)).__module__.startswith("nbdist."):
             self._tell_aside("Breakpoints are ignored while another tool, such as a profiler, traces a rank.")
         if is_new:
             self._sources.warn_of_other_files(self._tell_aside)
 
     def _tell_aside(self, text: str) -> None:
-        """A pending call may have interrupted the main thread in the middle of another message."""
+        """`call_soon` may have interrupted the main thread in the middle of another message."""
         threading.Thread(target=self._uplink.notice, args=(text,), name=THREAD_NAME, daemon=True).start()
 
     def answer(self, request: dbg.Request) -> object:
@@ -133,7 +104,7 @@ class Target:
                 return self._ask(request)
             case dbg.Disconnect():
                 self._adopt(None)
-                self._update_soon.request()
+                main_thread.call_soon(self.update_tracing)
         return None
 
     def _belongs_to(self, owner: str) -> bool:
@@ -158,12 +129,14 @@ class Target:
         if not ((settings := self._settings) and settings.owner == request.owner):
             return dbg.Polled(0, None)
         self._last_heard = time.monotonic()
-        if not self._in_cell:
+        if not self._cell:
             return dbg.Polled(settings.version, None)
-        self._update_soon.request()
+        main_thread.call_soon(self.update_tracing)
         if stopped := self._stopped:
             return dbg.Polled(settings.version, stopped)
-        return dbg.Polled(settings.version, self._locate() if request.locate else dbg.Position("running", self._visit))
+        return dbg.Polled(
+            settings.version, self._locate() if request.locate else dbg.Position("running", self._cell, self._visit)
+        )
 
     def _locate(self) -> dbg.Position:
         snapshot = self._snapshot()
@@ -174,8 +147,8 @@ class Target:
             self._waits_at = waits_at
             self._visit += 1
         if blocking and waits_at:
-            return dbg.Position("waiting", self._visit, stack, blocking.name)
-        return dbg.Position("running", self._visit, stack)
+            return dbg.Position("waiting", self._cell, self._visit, stack, blocking.name)
+        return dbg.Position("running", self._cell, self._visit, stack)
 
     def _main_stack(self) -> list[FrameType]:
         return self._tracer.stack(borrowed_frames.borrow().get(self._main))
@@ -185,9 +158,9 @@ class Target:
             if request.movement != "pause" and request.visits.get(self._uplink.rank) == stopped.visit:
                 self._stopped = None
                 self._inbox.put(request)
-        elif self._in_cell and (request.movement == "continue" or self._tracer.movement == "continue"):
+        elif self._cell and (request.movement == "continue" or self._tracer.movement == "continue"):
             self._tracer.movement = request.movement
-            self._update_soon.request()
+            main_thread.call_soon(self.update_tracing)
 
     def _ask(self, request: dbg.Ask) -> object:
         if request.id not in self._answers:
@@ -201,7 +174,7 @@ class Target:
                 self._inbox.put(request)
             else:
                 if request.visit not in self._inspectors:
-                    self._inspectors[request.visit] = Inspector(self._main_stack(), self._gpu_is_busy)
+                    self._inspectors[request.visit] = Inspector(self._main_stack())
                 arguments = (request, self._inspectors[request.visit])
                 threading.Thread(target=self._work_out, args=arguments, name=THREAD_NAME, daemon=True).start()
         return None if self._answers[request.id] is None else self._answers.pop(request.id)
@@ -209,34 +182,42 @@ class Target:
     def _work_out(self, request: dbg.Ask, inspector: Inspector) -> None:
         answer: object = Refusal("It was interrupted.")
         try:
-            answer = inspector.answer(request.question)
+            with self._guard.refusing_operations(_COMMUNICATES):
+                answer = inspector.answer(request.question, self._gpu_is_busy())
         except (Exception, SystemExit) as error:
-            answer = Refusal("".join(traceback.format_exception_only(error)).strip())
+            answer = Refusal(traceback.format_exception_only(error)[-1].strip())
         finally:
             self._answers[request.id] = answer
 
     def _gpu_is_busy(self) -> bool:
-        return bool(self._guard.gpu and self._guard.gpu.busy)
+        """With a collective that a stopped peer has yet to join."""
+        gpu, deadline = self._guard.gpu, time.monotonic() + _SECONDS_FOR_THE_GPU
+        while gpu and gpu.launches():
+            if time.monotonic() > deadline:
+                return True
+            gpu.refresh(every_launch=True)
+            time.sleep(0.001)
+        return False
 
     def _stop(self, frame: FrameType, reason: str) -> None:
         """On the main thread, until the user moves on. The stop button's KeyboardInterrupt passes through."""
         uplink, stack = self._uplink, self._tracer.stack(frame)
-        if uplink.prompt or not self._in_cell:
+        if uplink.prompt or uplink.outside_cells or not self._cell:
             return
         movement: dbg.Movement = "continue"
-        was_outside = self._guard.outside_cells
         self._visit += 1
         try:
-            # An operation that only this rank posted would pair up with its peers' next one.
-            uplink.prompt, uplink.outside_cells, self._guard.outside_cells = "debugger", True, True
+            uplink.prompt, uplink.outside_cells = "debugger", True
             uplink.send(hosts.Prompt(uplink.rank, "", dbg.PROMPT_KIND))
             self._inbox = queue.SimpleQueue()
-            self._stopped = dbg.Position("stopped", self._visit, tuple(map(self._sources.describe, stack)), reason)
-            movement = self._serve(Inspector(stack, self._gpu_is_busy))
+            self._stopped = dbg.Position(
+                "stopped", self._cell, self._visit, tuple(map(self._sources.describe, stack)), reason
+            )
+            movement = self._serve(Inspector(stack))
         finally:
             self._stopped = None
             self._visit += 1
-            uplink.prompt, uplink.outside_cells, self._guard.outside_cells = "", was_outside, was_outside
+            uplink.prompt, uplink.outside_cells = "", False
             self._tracer.resume(frame, movement)
             uplink.send(hosts.PromptClosed(uplink.rank))
         self.update_tracing()

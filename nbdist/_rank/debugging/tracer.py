@@ -89,9 +89,10 @@ class Tracer:
         return None
 
     @internals.untraced
-    def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
+    def _on_line(self, frame: FrameType, event: str, argument: object) -> None:
+        """Returning None keeps the frame's trace function, which a pause may have replaced meanwhile."""
         if event != "line":
-            return self._on_line
+            return
         if os.getpid() != self._pid or threading.get_ident() != self._main:
             if self._is_at_breakpoint(frame):
                 where = "a thread other than its main one" if os.getpid() == self._pid else "a child process"
@@ -101,7 +102,6 @@ class Tracer:
                 self._stop(frame, "breakpoint")
             elif self._ends_step(frame):
                 self._stop(frame, "pause" if self.movement == "pause" else "step")
-        return self._on_line
 
     def _repeats_its_line(self, frame: FrameType) -> bool:
         """Python reports a line again for each item of a comprehension. A loop on one line does stop again."""

@@ -10,7 +10,7 @@ import reprlib
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,12 +34,13 @@ def write_back(frame: types.FrameType) -> None:
 class Inspector:
     """For one stop. It keeps what it has shown alive, so that the front end can expand it."""
 
-    def __init__(self, frames: Sequence[types.FrameType], gpu_is_busy: Callable[[], bool]) -> None:
+    def __init__(self, frames: Sequence[types.FrameType]) -> None:
         self._frames = frames
-        self._summary = _Summary(gpu_is_busy)
+        self._summary = _Summary()
         self._values: list[object] = []
 
-    def answer(self, question: dbg.Question) -> object:
+    def answer(self, question: dbg.Question, gpu_is_busy: bool) -> object:
+        self._summary.gpu_is_busy = gpu_is_busy
         match question:
             case dbg.ListScope(depth, is_global):
                 return self._list(_scope(self._frames[depth], is_global))
@@ -47,8 +48,7 @@ class Inspector:
                 return self._children(self._values[handle - 1])
             case dbg.Evaluate(depth, code):
                 value = _evaluate(code, self._frames[depth])
-                is_plain = not isinstance(value, (torch.Tensor, dict, *_COLLECTIONS)) or not self._summary.gpu_is_busy()
-                text = repr(value) if is_plain else self._summary.repr(value)
+                text = self._summary.repr(value) if gpu_is_busy else repr(value)
                 return self._variable("", value, text[:_MOST_CHARACTERS_OF_A_RESULT])
             case dbg.Render(depth, name):
                 return self._render(_evaluate(name, self._frames[depth]))
@@ -59,7 +59,7 @@ class Inspector:
                 return "".join(linecache.getlines(path))
 
     def _render(self, value: object) -> object:
-        if self._summary.gpu_is_busy():
+        if self._summary.gpu_is_busy:
             return {"text/plain": self._summary.repr(value)}, {}
         return sys.modules["IPython"].get_ipython().display_formatter.format(value)
 
@@ -81,9 +81,9 @@ class Inspector:
 
 
 class _Summary(reprlib.Repr):
-    def __init__(self, gpu_is_busy: Callable[[], bool]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.gpu_is_busy = gpu_is_busy
+        self.gpu_is_busy = False
         self.maxstring = self.maxother = self.maxlong = _MOST_CHARACTERS
         self.maxlevel = 3
 
@@ -91,9 +91,9 @@ class _Summary(reprlib.Repr):
         try:
             is_tensor = isinstance(x, torch.Tensor)
             # Reading a GPU that waits for a stopped peer would block for good, and any object may hold a tensor.
-            if is_tensor and x.is_cuda and self.gpu_is_busy():
+            if is_tensor and x.is_cuda and self.gpu_is_busy:
                 return f"{x.dtype} {list(x.shape)} on {x.device}, which has not finished a collective"
-            if not is_tensor and (_attributes(x) or type(x).__module__ == "collections") and self.gpu_is_busy():
+            if not is_tensor and (_attributes(x) or type(x).__module__ == "collections") and self.gpu_is_busy:
                 return f"<{type(x).__name__}>"
             text = " ".join(super().repr1(x, level).split()) if not isinstance(x, str) else super().repr1(x, level)
             return f"{list(x.shape)} {text}" if is_tensor and x.numel() > 8 else text
