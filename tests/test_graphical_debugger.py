@@ -147,7 +147,7 @@ def test_a_pause_is_refused_at_a_breakpoint_and_breakpoints_work_during_and_afte
     assert "in the debugger" in notebook.attempt("%dist_pause").text
     debugger.clear()
     debugger.move("continue")
-    notebook.run("%dist_pause")
+    wait_until(lambda: notebook.attempt("%dist_pause").status == "ok")  # once the ranks have said that they go on
     cell = debugger.start("%%distributed\nx = 1", 2)
     debugger.wait_at(*both("<module>", 2), *both("<module>", 5))
     finish(debugger, cell)

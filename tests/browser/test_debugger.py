@@ -13,6 +13,10 @@ mean = average(torch.arange(3.0) + 10 * rank)
 print("the mean is", mean.item())"""
 
 
+def frame_of(page, rank):
+    return page.locator(".jp-DebuggerCallstackFrame", has_text=f"rank {rank}: average")
+
+
 def stop_at_the_all_reduce(lab):
     page = lab.page
     page.locator(".jp-DebuggerBugButton").click()
@@ -26,21 +30,23 @@ def stop_at_the_all_reduce(lab):
     page.mouse.click(gutter["x"] + gutter["width"] / 2, line["y"] + line["height"] / 2)
     expect(page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
     lab.command("notebook:run-cell")
-    names = ["rank 0: average", "rank 0: <module>", "rank 1: average", "rank 1: <module>"]
-    expect(page.locator(".jp-DebuggerCallstackFrame-name")).to_have_text(names)
+    for rank in (0, 1):
+        expect(frame_of(page, rank)).to_contain_text(":4")
     return cell
 
 
 def test_a_gutter_breakpoint_stops_the_ranks_and_the_buttons_move_them(browser, tmp_path):
     with jupyterlab(browser, tmp_path) as lab:
         cell, page = stop_at_the_all_reduce(lab), lab.page
-        variables, frames = page.locator(".jp-DebuggerVariables-body"), page.locator(".jp-DebuggerCallstackFrame")
+        variables, frames = page.locator(".jp-DebuggerVariables"), page.locator(".jp-DebuggerCallstackFrame")
+        frame_of(page, 0).click()
         expect(variables).to_contain_text("tensor(3.)")
-        frames.nth(2).click()
+        frame_of(page, 1).click()
         expect(variables).to_contain_text("tensor(33.)")
         page.locator('.jp-DebuggerCallstack [data-command="debugger:next"]').click()
+        for rank in (0, 1):
+            expect(frame_of(page, rank)).to_contain_text(":5")
         expect(variables).to_contain_text("tensor(36.)")
-        expect(frames.first).to_contain_text("rank 1: average")
         page.locator('.jp-DebuggerCallstack [data-command="debugger:continue"]').click()
         expect(lab.finish(cell)).to_contain_text("the mean is 18.0")
         expect(frames).to_have_count(0)
