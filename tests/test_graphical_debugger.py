@@ -115,6 +115,7 @@ def test_in_auto_mode_the_first_line_stops_the_ranks_and_a_local_cell_stops_the_
     debugger.notebook.until(lambda: debugger.thread and debugger.frames()[0]["name"] == "<module>")
     assert debugger.evaluate(debugger.frames()[0], "here") == "41"
     finish(debugger, cell)
+    debugger.notebook.until(lambda: debugger.thread is None)  # pydevd may tell of that after the cell has ended
     debugger.notebook.run("items = [here]")
     (items,) = (each for each in debugger.request("inspectVariables")["variables"] if each["name"] == "items")
     assert "'42'" in str(debugger.request("variables", variablesReference=items["variablesReference"]))

@@ -43,10 +43,10 @@ def test_a_gutter_breakpoint_stops_the_ranks_and_the_buttons_move_them(browser, 
         expect(variables).to_contain_text("tensor(3.)")
         frame_of(page, 1).click()
         expect(variables).to_contain_text("tensor(33.)")
-        page.locator('.jp-DebuggerCallstack [data-command="debugger:next"]').click()
+        page.locator('#jp-debugger-sidebar [data-command="debugger:next"]').click()
         for rank in (0, 1):
             expect(frame_of(page, rank)).to_contain_text(":5")
         expect(variables).to_contain_text("tensor(36.)")
-        page.locator('.jp-DebuggerCallstack [data-command="debugger:continue"]').click()
+        page.locator('#jp-debugger-sidebar [data-command="debugger:continue"]').click()
         expect(lab.finish(cell)).to_contain_text("the mean is 18.0")
         expect(frames).to_have_count(0)
