@@ -153,6 +153,8 @@ class Pool:
                 member.dumped_stack = self._with_source(stack)
             case hosts.Prompt():
                 member.prompt = event
+            case hosts.PromptClosed():
+                member.prompt = None
             case Sketched(_, cell, changed):
                 for name, sketch in changed.items():
                     earlier = [entry for entry in member.sketches.get(name, ()) if entry[0] < cell]

@@ -9,6 +9,7 @@ from nbdist._coordinator.pool import Pool
 from nbdist._errors import OptionError
 from nbdist._protocol import clients
 from nbdist._protocol import requests as rq
+from nbdist._protocol.debugging import PROMPT_KIND
 from nbdist._protocol.durations import describe_duration
 from nbdist._protocol.ranks import name_ranks, sentence, span
 
@@ -134,6 +135,8 @@ async def _await_paused(pool: Pool, job: Job, running: Callable[[], list[Job]]) 
         for cell in (cells := running()):
             cell.held_for.add(job.id)
             _require_a_prospect(cell, pool.now - began)
+            if any(m.prompt and m.prompt.kind == PROMPT_KIND and m.running == cell.cell for m in pool.members):
+                raise OptionError(f"{cell.began.title} is stopped in the debugger: remove its breakpoints and continue")
         if cells and pool.now - began > _SECONDS_UNTIL_A_WAIT_IS_SHOWN:
             job.listener.progress(
                 f"Waiting for {cells[0].began.title} to finish a step{_places(cells[0])}. The stop button gives up."

@@ -10,7 +10,7 @@ from IPython.core.magic import cell_magic, line_magic, magics_class
 from nbdist._client import Session
 from nbdist._client.expressions import watched
 from nbdist._errors import OptionError
-from nbdist._magics import surroundings
+from nbdist._magics import debugging, surroundings
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
 from nbdist._protocol.requests import Code
@@ -105,6 +105,7 @@ class CellMagics(MagicGroup):
         if arguments.show is None and shown and set(shown).isdisjoint(ranks):
             shown = None  # a default of `0` is not meant to silence `%%rank 1`
         code = dataclasses.replace(self._code(cell, session), save_every=arguments.save_every, watch=watch)
+        code = dataclasses.replace(code, debugging=debugging.cell_setup(self.shell))
         job = session.begin(code, ranks, timeout, arguments.background, lambda: notebook.listener(shown))
         if not arguments.background:
             job.result()

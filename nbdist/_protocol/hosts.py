@@ -274,7 +274,12 @@ class Published(RankEvent):
 class Prompt(RankEvent):
     text: str
     kind: str
-    """`input`, `password` or `debugger`."""
+    """`input`, `password`, `debugger` or `graphical`."""
+
+
+@dataclass(frozen=True)
+class PromptClosed(RankEvent):
+    """The graphical debugger has let the rank go on."""
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,8 @@ class Code:
     save: SaveOrder | None = None
     """What to save so often, which the session fills in."""
     watch: tuple[str, ...] = ()
+    debugging: object = None
+    """A `CellSetup`, from a kernel that has a graphical debugger."""
 
 
 @dataclass(frozen=True)

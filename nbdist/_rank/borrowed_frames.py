@@ -12,10 +12,11 @@ import threading
 import traceback
 from types import FrameType
 
-from nbdist._rank.main_thread import add_pending_call
-
 _borrowed: list[FrameType] = []
 _returned: set[FrameType] = set()
+_add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
+    ("Py_AddPendingCall", ctypes.pythonapi)
+)
 _CLEAR_SET = ctypes.cast(ctypes.pythonapi.PySet_Clear, ctypes.c_void_p)
 
 
@@ -40,4 +41,4 @@ def give_back() -> None:
     if _borrowed:
         while _borrowed:
             _returned.add(_borrowed.pop())
-        add_pending_call(_CLEAR_SET, _returned)  # if its queue is full, an earlier call is still to come
+        _add_pending_call(_CLEAR_SET, _returned)  # if its queue is full, an earlier call is still to come

@@ -1,36 +1,42 @@
-"""Has the main thread make a call between two of its bytecodes, as it would for a signal, but with no signal."""
+"""Has the main thread make a call between two of its bytecodes, through a signal that is only simulated.
+
+A pending call does not serve. On Python 3.11 a traced thread spins for good if one is added while it runs another.
+"""
 
 from __future__ import annotations
 
+import _thread
 import collections
-import ctypes
-import sys
+import signal
 from collections.abc import Callable
 from types import FrameType
 
 from nbdist._guard.internals import untraced
 
-add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
-    ("Py_AddPendingCall", ctypes.pythonapi)
-)
-_IS_TRUE = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
+_SIGNAL = signal.SIGIO  # programs seldom use it
+
+_calls: collections.deque[Callable[[FrameType], object]] = collections.deque()
+_is_calling = False
 
 
-class _Calls(collections.deque[Callable[[FrameType], object]]):
-    """The interpreter calls `__bool__`, since a ctypes callback would swallow the stop button's exception."""
-
-    @untraced
-    def __bool__(self) -> bool:
-        while len(self):
-            self.popleft()(sys._getframe(1))
-        return False
-
-
-_calls = _Calls()
+def install() -> None:
+    signal.signal(_SIGNAL, _make_calls)
 
 
 def call_soon(function: Callable[[FrameType], object]) -> None:
     """The function gets the frame that was running."""
     if function not in tuple(_calls):
         _calls.append(function)
-    add_pending_call(_IS_TRUE, _calls)  # if its queue is full, an earlier call is still to come
+    _thread.interrupt_main(_SIGNAL)
+
+
+@untraced
+def _make_calls(number: int, frame: FrameType | None) -> None:
+    """A handler can interrupt itself, and the inner one then leaves the calls to the outer."""
+    global _is_calling
+    while frame and not _is_calling and _calls:
+        try:
+            _is_calling = True
+            _calls.popleft()(frame)
+        finally:
+            _is_calling = False

@@ -20,14 +20,15 @@ from nbdist._guard.backends.nccl import graphs
 from nbdist._guard.guard import Guard
 from nbdist._guard.models.trainings import Trainings
 from nbdist._guard.recovery import Recovery
-from nbdist._protocol import recovering, saves
+from nbdist._protocol import debugging, recovering, saves
 from nbdist._protocol import requests as rq
 from nbdist._protocol.hosts import StartRank
 from nbdist._protocol.scripts import Script
 from nbdist._protocol.surroundings import Surroundings
-from nbdist._rank import borrowed_frames, child_processes, debugger, notebook_magics
+from nbdist._rank import borrowed_frames, child_processes, debugger, main_thread, notebook_magics
 from nbdist._rank.cells import Cells
 from nbdist._rank.compare import compare
+from nbdist._rank.debugging.target import Target
 from nbdist._rank.pausing.pauser import Pauser
 from nbdist._rank.pausing.setting_aside import set_aside
 from nbdist._rank.peeking import Peeker
@@ -75,7 +76,9 @@ class Service:
         self._transfer = Transfer(self._namespace, self._device, self._evaluate)
         self._saver = Saver(plan, scratch, self._trainings, self._namespace)
         child_processes.install(scratch)
-        debugger.install(uplink)
+        main_thread.install()
+        self._debugging = Target(self._guard, uplink, self._cells.snapshot)
+        debugger.install(uplink, self._debugging.update_tracing)
         notebook_magics.install(kernel.shell)
 
     def answer_urgent(self, request: object) -> object:
@@ -114,6 +117,8 @@ class Service:
                 self._guard.release_through(generation)
             case rq.Answer(text):
                 self._uplink.answer(text)
+            case debugging.Request():
+                return self._debugging.answer(request)
         return None
 
     async def answer(self, request: object, buffers: Sequence[memoryview]) -> tuple[object, Sequence[memoryview]]:
@@ -186,9 +191,13 @@ class Service:
         self._recovery.begin_cell()
         match request.work:
             case Script() as script:
-                self._run_script(script)
+                with self._debugging.running(request.cell, script):
+                    self._run_script(script)
             case rq.Code() as code:
-                with self._saver.periodically(code.save, self._uplink.notice):
+                with (
+                    self._saver.periodically(code.save, self._uplink.notice),
+                    self._debugging.running(request.cell, code),
+                ):
                     if (error := await self._kernel.shell.run_notebook_cell(request.cell, code)) is not None:
                         graphs.end_open_capture()
                         raise error

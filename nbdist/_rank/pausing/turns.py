@@ -49,7 +49,7 @@ class Turns:
             frames = [each for each, _ in traceback.walk_stack(frame) if _may_hold_the_loop(each.f_code.co_filename)]
             self._earlier, self._has_turned = (sys.gettrace(), {id(each): each.f_trace for each in frames}), False
             for each in frames:
-                each.f_trace = self._tracer(each)
+                each.f_trace = self._tracer(each, each.f_trace)
             sys.settrace(self._on_call)
 
     def stop(self, frame: FrameType) -> None:
@@ -63,9 +63,11 @@ class Turns:
 
     @untraced
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        return self._tracer(frame) if _may_hold_the_loop(frame.f_code.co_filename) else None
+        earlier, of_frames = self._earlier or (None, {})
+        theirs = of_frames[id(frame)] = earlier and earlier(frame, event, argument)  # so that no breakpoint is missed
+        return self._tracer(frame, theirs) if _may_hold_the_loop(frame.f_code.co_filename) else theirs
 
-    def _tracer(self, frame: FrameType) -> Any:
+    def _tracer(self, frame: FrameType, theirs: Any) -> Any:
         """A jump back to before the line that has stepped, or communicated, is a turn of the loop around that line."""
         previous, steps, operations = frame.f_lasti, self._steps.total, self._journal.total
         stepped_at = communicated_at = -1
@@ -73,6 +75,8 @@ class Turns:
         @untraced
         def trace(frame: FrameType, event: str, argument: object) -> None:
             nonlocal previous, steps, operations, stepped_at, communicated_at
+            if theirs:
+                theirs(frame, event, argument)
             if event != "line" or self._earlier is None:
                 return
             if steps != self._steps.total:
