@@ -76,7 +76,6 @@ class Service:
         self._transfer = Transfer(self._namespace, self._device, self._evaluate)
         self._saver = Saver(plan, scratch, self._trainings, self._namespace)
         child_processes.install(scratch)
-        main_thread.install()
         self._debugging = Target(self._guard, uplink, self._cells.snapshot)
         debugger.install(uplink, self._debugging.update_tracing)
         notebook_magics.install(kernel.shell)
@@ -188,6 +187,7 @@ class Service:
         return eval(expression.strip(), scope_of(frame, self._namespace) if frame else self._namespace)
 
     async def _work(self, request: rq.RunCell) -> object:
+        main_thread.install()  # anew, since a script that has ended leaves every signal ignored
         self._recovery.begin_cell()
         match request.work:
             case Script() as script:

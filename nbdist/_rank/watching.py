@@ -121,7 +121,8 @@ class Watcher:
         if step % self._stride == 0:
             began = time.thread_time()
             self._sample(self._by_step, step, sys._getframe(1))
-            self._spent, self._samples = self._spent + time.thread_time() - began, self._samples + 1
+            self._spent += (time.thread_time() - began) * bool(self._samples)  # the first one fills caches
+            self._samples += 1
             self._stride = self._choose_stride(step)
 
     def _choose_stride(self, step: int) -> int:
