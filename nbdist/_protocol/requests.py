@@ -68,6 +68,8 @@ class Code:
     check: bool = False
     ignore: tuple[str, ...] = ()
     """The codes of warnings."""
+    debugging: object = None
+    """A `CellSetup`, from a kernel that has a graphical debugger."""
 
 
 @dataclass(frozen=True)

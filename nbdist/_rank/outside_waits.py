@@ -25,7 +25,7 @@ from nbdist._rank import borrowed_frames, stack_copies, store_waits
 _SECONDS_UNTIL_IT_IS_READ = 0.4
 _SECONDS_BETWEEN_WORKERS_STACKS = 2.0
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), multiprocessing.synchronize.SemLock)
-_LOCK_FILES = ("filelock/_api.py", "utils/file_baton.py")
+_LOCK_FILES = ("/filelock/", "utils/file_baton.py")
 _POLLING_WAITS = ("data/dataloader.py", "/subprocess.py", "multiprocessing/popen_", "store_waits.py", *_LOCK_FILES)
 _OF_THREADING = {"join": "another thread", "acquire": "a semaphore", "result": "a future", "get": "an item of a queue"}
 
@@ -85,7 +85,7 @@ class OutsideWaits:
             worker = owner._task_info[owner._rcvd_idx][0]
             self._worker = owner._workers[worker].pid
             return f"DataLoader worker {worker} (process {self._worker})", owner._rcvd_idx
-        if file.endswith(_LOCK_FILES) and function in ("acquire", "wait"):
+        if any(part in file for part in _LOCK_FILES) and function in ("acquire", "wait"):
             return f"the lock file {getattr(owner, 'lock_file', None) or owner.lock_file_path}", None
         if file.endswith("/subprocess.py") and function in ("wait", "communicate"):
             command = owner.args if isinstance(owner.args, str) else " ".join(map(str, owner.args))

@@ -98,7 +98,7 @@ WRONG = {
         "def main():\n    mine = DDP(build())\n    train(mine.module, sgd(mine))\nmain()", "diverged", ("`mine`",)
     ),
     "no sampler": Case(
-        "train(net, opt, DataLoader(rows, 8, shuffle=True))",
+        "for batch in DataLoader(rows, 8, shuffle=True):\n    train(net, opt, [batch])",
         "same-data",
         ("same batches", "DistributedSampler(dataset)"),
         EPOCHS.format("") + SET_EPOCH + TRAIN,

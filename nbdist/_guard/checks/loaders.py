@@ -62,6 +62,8 @@ class Loaders:
         @functools.wraps(original)
         def begin(iterator: Any, loader: Any, *arguments: Any, **named: Any) -> None:
             self._by_iterator[iterator] = Pass(loader)
+            if not loader.persistent_workers:  # as in `for batch in DataLoader(…)`, where nothing else holds it
+                iterator._nbdist_loader = loader
             original(iterator, loader, *arguments, **named)
 
         return run_eagerly(begin)
