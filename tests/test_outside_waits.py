@@ -3,9 +3,9 @@
 import pytest
 
 import nbdist
-from nbdist._protocol.listener import Listener
 from nbdist._protocol.requests import Code
 from support import PATIENCE, wait_until
+from support.pools import Board
 
 SET_UP = """
 import filelock, subprocess, sys, threading
@@ -28,13 +28,6 @@ WAITS = [
     ("filelock.FileLock(f'{folder}/1.lock').acquire()", ["the lock file", ".lock"]),
     ("child.wait()", ["its child process", "input()"]),
 ]
-
-
-class Board(Listener):
-    report = None
-
-    def update(self, report):
-        self.report = report
 
 
 @pytest.mark.parametrize("first", [0, 3])

@@ -1,4 +1,4 @@
-"""What it costs to look into a running cell."""
+"""What it costs to look into a running cell, and to check it."""
 
 import time
 
@@ -28,6 +28,12 @@ def looks(rounds):
             for who, watch in (("without", ()), ("nbdist", "loss")):
                 step = float(session.run("train(200)", watch=watch).results[0])
                 yield "A small DDP step with `--watch loss`", "ms", who, step
+            for who, ignore in (("without", "all"), ("nbdist", ())):
+                step = float(session.run("train(500)", ignore=ignore).results[0])
+                yield "A small DDP step with the checks for warnings", "ms", who, step
+                began = time.perf_counter()
+                session.run("for _ in range(4): dist.all_reduce(torch.ones(1))", ignore=ignore)
+                yield "A cell that only communicates, likewise", "ms", who, (time.perf_counter() - began) * 1000
         session.submit("train(10**9)")
         calls = {
             "A peek during training": lambda: session.peek("step"),

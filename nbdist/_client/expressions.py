@@ -28,6 +28,7 @@ def watched(expressions: str | Iterable[str]) -> tuple[str, ...]:
 
 def ignored(codes: str | Iterable[str]) -> tuple[str, ...]:
     words = ",".join([codes] if isinstance(codes, str) else map(str, codes)).replace(",", " ").split()
+    words = list(CODES) if "all" in words else words
     if unknown := [word for word in words if word not in CODES]:
-        raise OptionError(f"there is no warning {unknown[0]!r}. The codes are {', '.join(CODES)}")
+        raise OptionError(f"there is no warning {unknown[0]!r}. The codes are {', '.join(CODES)}, or all")
     return tuple(words)

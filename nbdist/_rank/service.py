@@ -26,6 +26,7 @@ from nbdist._guard.recovery import Recovery
 from nbdist._protocol import debugging, recovering, saves
 from nbdist._protocol import requests as rq
 from nbdist._protocol.hosts import StartRank
+from nbdist._protocol.observations import CODES
 from nbdist._protocol.scripts import Script
 from nbdist._protocol.surroundings import Surroundings
 from nbdist._rank import borrowed_frames, child_processes, debugger, main_thread, notebook_magics, store_waits
@@ -203,7 +204,7 @@ class Service:
     async def _work(self, request: rq.RunCell) -> object:
         main_thread.install()  # anew, since a script that has ended leaves every signal ignored
         self._recovery.begin_cell()
-        if isinstance(request.work, rq.Code):
+        if isinstance(request.work, rq.Code) and set(CODES).difference(request.work.ignore):
             self._checker.begin_cell(request.cell)
         match request.work:
             case Script() as script:

@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 
 from nbdist._protocol import clients
+from nbdist._protocol.listener import Listener
 from support import is_running, wait_until
 
 # It runs first in every interpreter that a pool starts, and hands on to any other sitecustomize.
@@ -42,3 +43,12 @@ def in_coordinator(folder, code):
     (folder := folder / "hook").mkdir(exist_ok=True)
     (folder / "sitecustomize.py").write_text(_HOOK.format(code=code))
     return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+class Board(Listener):
+    """Keeps the latest report on a running cell."""
+
+    report = None
+
+    def update(self, report):
+        self.report = report

@@ -45,6 +45,8 @@ def run_lesson(notebook, lesson):
             assert {key: result.report[key] for key in ("kind", "blame")} == cell.metadata["nbdist"], result.text
         else:
             result = notebook.run(cell.source)
+        codes = [warning["code"] for report in result.reports[-1:] for warning in report["warnings"]]
+        assert codes == cell.metadata.get("nbdist", {}).get("warns", []), result.text
         if "check" in tags(cell):
             checks.append(cell.source)
             assert "Not yet" in result.text and "Correct" not in result.text
@@ -127,8 +129,12 @@ def test_several_machines(new_notebook):
     assert "within my host: [2, 3], across hosts: [1, 3]" in text
 
 
+def test_silent_bugs(new_notebook):
+    assert "{'loss': 8.5, 'count': 8.5}" in run_lesson(new_notebook, lesson_number(8))
+
+
 def test_no_lesson_lacks_a_test():
-    assert len(LESSONS) == 7
+    assert len(LESSONS) == 8
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from nbdist._guard.models import gradients
 from nbdist._guard.models.steps import Steps
 from nbdist._guard.models.tensors import digest
 from nbdist._guard.records import Record
+from nbdist._protocol.hosts import Notice, RankEvent
 from nbdist._protocol.observations import Fact, Observed, RepeatedOrder, WrappedTwice
 
 _MOST_TRACKED = 16
@@ -62,7 +63,7 @@ class Run:
 
 
 class Checker:
-    def __init__(self, guard: Guard, steps: Steps, search: Search, send: Callable[[Observed], None]) -> None:
+    def __init__(self, guard: Guard, steps: Steps, search: Search, send: Callable[[RankEvent], None]) -> None:
         self.run: Run | None = None
         self.loaders = Loaders()
         self.wrappers = Wrappers(self._on_forward, self._on_wrapped_twice)
@@ -70,6 +71,7 @@ class Checker:
         self._guard = guard
         self._steps = steps
         self._send = send
+        self._failures_told: set[str] = set()
         self._main = threading.get_ident()
 
     def install(self) -> None:
@@ -106,6 +108,10 @@ class Checker:
             self._report(run)
         except Exception as error:
             patches.note_failure("the checks at a cell's end", error)
+        for name, why in patches.failed().items():
+            if "check" in name and name not in self._failures_told:
+                self._failures_told.add(name)
+                self._send(Notice(self._guard.plan.rank, f"Warnings may be missing, because {name} failed ({why})."))
 
     def _sample_the_end(self, run: Run) -> None:
         stepped = {id(usage.model()) for track, _ in run.weights.values() for usage in track.usages}

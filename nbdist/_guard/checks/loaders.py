@@ -51,7 +51,7 @@ class Loaders:
         self.passes, self.latest = collections.deque(maxlen=_PASSES_KEPT), None
 
     def install(self) -> None:
-        with patches.feature("loaders"):
+        with patches.feature("the checks of loaders"):
             cls: Any = dataloader._BaseDataLoaderIter
             for name in ("__init__", "_reset"):  # persistent workers keep their iterator, and reset it
                 patches.replace(cls, name, self._beginning_a_pass(getattr(cls, name)))

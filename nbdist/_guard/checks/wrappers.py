@@ -48,7 +48,7 @@ class Wrappers:
         }
 
     def install(self) -> None:
-        with patches.feature("checks of DDP"):
+        with patches.feature("the checks of DDP"):
             _call_first(DistributedDataParallel, "_ddp_init_helper", self._on_ddp)
             _call_first(DistributedDataParallel, "_pre_forward", self._on_ddp_forward)
             _call_first(torch.nn.Module, "load_state_dict", self._on_load)
@@ -56,7 +56,7 @@ class Wrappers:
     def follow_what_was_imported(self) -> None:
         """Importing FSDP takes about a second, so it is patched only once the user has."""
         for name in [name for name in self._awaited if name in sys.modules]:
-            with patches.feature("checks of FSDP"):
+            with patches.feature("the checks of FSDP"):
                 self._awaited.pop(name)(sys.modules[name])
 
     def _follow_fsdp2(self, module: Any) -> None:
