@@ -1,0 +1,1 @@
+"""`--check`: ends a cell at its first NaN or divergence, on the rank where that began."""
