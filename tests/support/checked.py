@@ -122,6 +122,13 @@ WRONG = {
         ("update by the optimizer `opt`", "cannot be undone"),
         is_harmless=False,
     ),
+    "the optimizer's state": Case(
+        "fit(net)\nif rank: opt.state[net.module[0].bias]['exp_avg'][0] = nan\n"
+        "fresh = torch.optim.Adam(net.parameters())\n"
+        "fresh.load_state_dict(opt.state_dict())\ntrain(net, fresh)",
+        ("already in the state of the optimizer `fresh`", "0.bias"),
+        is_harmless=False,
+    ),
     "the weights": Case(
         "if rank: net.module[2].weight.data[0, 0] = nan\nfit(net)",
         ("already in the weights of module `2`", "step 1"),

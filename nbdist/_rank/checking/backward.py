@@ -17,6 +17,7 @@ from nbdist._rank.checking.scenes import Scene
 from nbdist._rank.checking.trail import Call
 
 _ACCUMULATES = "AccumulateGrad"
+_COMPILED = "CompiledFunction"
 _ONLY_MOVE_VALUES = {
     f"{name}Backward0"
     for name in ("T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Clone", "Alias", "Unsqueeze")
@@ -78,6 +79,12 @@ class Backward:
             handle.remove()
         self._handles, self._nodes, self._roots, self._sources = [], set(), [], {}
 
+    @property
+    def has_unseen_modules(self) -> bool:
+        """A compiled function has run outside every module that was recorded."""
+        numbers = (node._sequence_nr() for node in self._nodes if node.name().startswith(_COMPILED))
+        return any(all(number not in call.nodes for call in self.calls) for number in numbers)
+
     def source_of(self, node: Any) -> Source | None:
         return self._sources.get(node)
 
@@ -121,7 +128,7 @@ class Backward:
             return origin._replace(details=f"{origin.details} {masked}")
         where = f" of {self._origins.name(call)}" if call else " outside any module"
         details = "The loss was finite. The usual causes are a root, a norm or a power at 0, and a NaN behind a mask."
-        if source.operation.startswith("CompiledFunction"):
+        if source.operation.startswith(_COMPILED):
             details += " The code is compiled: run it without torch.compile to find the operation."
         what = f"{source.flaw} arose in the backward pass{where}, at {source.operation}"
         return Origin(what, details, source.scene or Scene(), source.time)

@@ -51,13 +51,16 @@ class Check:
             self._install()
             yield
             self._guard.finish_cell()
-            if self._replicas and not (verdicts.is_settled or self._guard.broken):
-                self._replicas.at_the_end()
-            verdicts.look()
+            if not (verdicts.is_settled or self._guard.broken or self._guard.released):
+                if self._replicas:
+                    self._replicas.at_the_end()
+                verdicts.look()
         finally:
             self._hooks.close()
             numbers, self._numbers, self._replicas, self._verdicts = self._numbers, None, None, None
             verdicts.leave()
+            if numbers:
+                numbers.trail.drop_scenes()
             if numbers and verdicts.is_settled and not self._guard.broken:
                 numbers.trail.restore_statistics()
             if verdicts.raised:  # the user's code may have caught it, and torch's may have made another error of it
@@ -110,18 +113,39 @@ class Check:
 
     @untraced
     def _enter(self, module: torch.nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Call | None:
-        is_seen = can_look() and not torch.is_inference_mode_enabled()
-        return self._numbers.trail.enter(module, arguments, named) if self._numbers and is_seen else None
+        """The trail only serves to name the origin, so a failure in it must not end a healthy cell."""
+        if self._numbers is None or not can_look() or torch.is_inference_mode_enabled():
+            return None
+        trail = self._numbers.trail
+        if trail.open is None:
+            self._await_peers_data()
+        elif trail.open.is_compiled:  # only some of the modules inside would be seen
+            return None
+        try:
+            return trail.enter(module, arguments, named)
+        except Exception as error:
+            patches.note_failure("the record of modules for --check", error)
+            return None
 
     @untraced
     def _leave(self, call: Call, arguments: tuple[Any, ...], named: dict[str, Any], output: Any) -> None:
-        if self._numbers:
-            self._numbers.trail.leave(call, arguments, named, output)
+        try:
+            if self._numbers:
+                self._numbers.trail.leave(call, arguments, named, output)
+        except Exception as error:
+            patches.note_failure("the record of modules for --check", error)
+
+    @untraced
+    def _await_peers_data(self) -> None:
+        """Reading a tensor would wait for it inside CUDA, where no peer's verdict could reach this rank."""
+        if (gpu := self._guard.gpu) and gpu.busy:
+            self._guard.await_gpu(gpu.latest(gpu.clock_of(gpu.current_stream())))
 
     def _follow_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def run_backward(roots: Any, *arguments: Any, **named: Any) -> Any:
             if (numbers := self._numbers) is None or not (named.get("accumulate_grad") and can_look()):
                 return original(roots, *arguments, **named)
+            self._await_peers_data()
             backward = numbers.begin_backward(roots)
             try:
                 return original(roots, *arguments, **named)

@@ -39,6 +39,7 @@ class Numbers:
         """The backward passes that are under way, the outermost first."""
         self._passes_in_step = 0
         self._has_overflowed = False
+        self._stepped: set[int] = set()
         self._update: Update | None = None
 
     @untraced
@@ -50,7 +51,7 @@ class Numbers:
             self._passes_in_step, self._has_overflowed = self._passes_in_step + 1, False
             for loss in (root for root in roots if isinstance(root, torch.Tensor) and root.numel() == 1):
                 if flaw := flaw_of(loss):
-                    self._on_fault(is_scaled, self._origins.of_loss(flaw, backward.calls))
+                    self._on_fault(is_scaled, self._origins.of_loss(flaw, backward.calls, backward.has_unseen_modules))
         if not self._has_overflowed and (not is_scaled or self.scaling.is_in_vain):
             backward.watch(outer.source_of(internals.native._current_autograd_node()) if outer else None)
         self._passes.append(backward)
@@ -65,9 +66,10 @@ class Numbers:
 
     def before_update(self, optimizer: Any) -> None:
         update = Update(optimizer, self._subjects)
-        if origin := update.fault_before():
+        if origin := update.fault_before(is_first=id(optimizer) not in self._stepped):
             self._end_cell(origin)
         self._update = update
+        self._stepped.add(id(optimizer))
         self.scaling.note_step()
 
     def after_update(self, optimizer: Any) -> None:

@@ -17,7 +17,7 @@ from nbdist._rank.checking.trail import Call, Flawed, Trail
 
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
 UNHARMED = "It has reached neither this rank's weights nor its optimizer."
-RELOAD = "Build or load the model again, or use %dist_restore."
+RELOAD = "Unless %dist_recover finds a sound replica, use %dist_restore, or make the model and its optimizer again."
 
 
 class Origin(NamedTuple):
@@ -36,7 +36,7 @@ class Origins:
         self._trail = trail
         self._subjects = subjects
 
-    def of_loss(self, flaw: str, calls: Sequence[Call]) -> Origin:
+    def of_loss(self, flaw: str, calls: Sequence[Call], is_compiled: bool) -> Origin:
         """`calls` are the outermost ones that the loss was computed from."""
         if last := _last_bad(calls):
             return self.of_output(last, calls)
@@ -50,7 +50,9 @@ class Origins:
             details += f" Among the targets and other inputs, {some_of(held)}."
         else:
             details += " Look at the targets, and for a division by 0, log(0) or a mean of nothing."
-        what = f"{flaw} arose in the forward pass, in the loss outside any module"
+        where = "in compiled code or after it" if is_compiled else "in the loss outside any module"
+        details += " Run it without torch.compile to find the module." * is_compiled
+        what = f"{flaw} arose in the forward pass, {where}"
         return Origin(what, details.strip(), scene, time.monotonic())
 
     def of_output(self, call: Call, outermost: Sequence[Call]) -> Origin:
@@ -97,10 +99,12 @@ class Origins:
         ended = call.ended if call.bad_output else time.monotonic()
         if weights := _flawed_weights(call):
             what = f"{next(iter(weights.values()))} was already in the weights of {name} before its forward pass"
-            return Origin(what, f"It is in {some_of(list(weights))}.", scene, ended, False, RELOAD)
+            return Origin(
+                what, f"It is in {some_of(list(map(without_wrappers, weights)))}.", scene, ended, False, RELOAD
+            )
         masks = [f"{each.path} held {each.flaw}" for each in call.inputs]
         details = f"Its {some_of(masks)}, which may be a mask." if masks else "What it was given was finite."
-        if call.kind == "OptimizedModule" or getattr(call.module(), "_compiled_call_impl", None):
+        if call.is_compiled:
             details += " It is compiled: run it without torch.compile to find the module inside."
         flaw = call.bad_output.flaw if call.bad_output else "NaN or inf"
         return Origin(f"{flaw} arose in the forward pass of {name}", details, scene, ended)
@@ -111,12 +115,15 @@ class Origins:
             root = root.parent
         if (model := root.module()) is None:
             return call.kind
-        path = next((path for path, each in model.named_modules() if each is module), "")
-        path = ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+        path = next((without_wrappers(path) for path, each in model.named_modules() if each is module), None)
         owner = quoted(self._subjects.of(model).name)
         if path:
             return f"module {quoted(path)} ({call.kind}) of {owner}"
-        return owner if call is root else f"{call.kind} in {owner}"
+        return owner if path == "" else f"{call.kind} in {owner}"
+
+
+def without_wrappers(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 
 
 def _last_bad(calls: Iterable[Call]) -> Call | None:

@@ -51,6 +51,10 @@ def flaws_of(tensors: Sequence[Any]) -> list[str]:
     return [""] * len(tensors) if are_finite else list(map(flaw_of, tensors))
 
 
+def worst(flaws: Sequence[str]) -> str:
+    return next((flaw for flaw in (NAN, INF, MINUS_INF) if flaw in flaws), "")
+
+
 def tensors_in(value: Any, path: str = "", level: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
     """Each tensor with its path, such as `['logits']`."""
     if isinstance(value, torch.Tensor):

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbdist._diagnosis.warnings import drift
 from nbdist._diagnosis.warnings.divergence import Divergence, divergence
-from nbdist._guard.background import poll
+from nbdist._guard.background import POLL_SECONDS, poll
 from nbdist._guard.checks.checker import Checker, Run
 from nbdist._guard.checks.weights import WeightTrack
 from nbdist._guard.guard import Guard
@@ -94,7 +94,7 @@ class Replicas:
         sample, key = replica.samples[-1], f"{replica.key}/{point}"
         self._mailbox.post(f"{key}/{self._guard.plan.rank}", dataclasses.replace(replica, samples=replica.samples[-2:]))
         self._mailbox.post(key, digest((sample.norms, sample.values, sample.rates)))
-        digests = self._await_peers(key, len(replica.peers))
+        digests = self._await_peers(key, replica.peers)
         if len(digests) < len(replica.peers):
             return
         posted = [self._mailbox.read(f"{key}/{rank}") for rank in replica.peers if len(set(digests.values())) > 1]
@@ -108,17 +108,19 @@ class Replicas:
         if is_overdue or not found.may_be_local_sgd:
             self._verdicts.deliver(Verdict(first.ranks, first.text), scene())
 
-    def _await_peers(self, key: str, count: int) -> dict[int, str]:
-        deadline, digests = time.monotonic() + self._patience, dict[int, str]()
+    def _await_peers(self, key: str, peers: tuple[int, ...]) -> dict[int, str]:
+        began, digests = time.monotonic(), dict[int, str]()
 
         def is_over() -> bool:
             digests.update(self._mailbox.read(key))
-            return len(digests) >= count or time.monotonic() > deadline
+            absent, waited = [rank for rank in peers if rank not in digests], time.monotonic() - began
+            if absent and waited > self._patience:
+                self._patience /= 2  # ranks that skip many steps must not slow the others down each time
+                return True
+            return not absent or (waited > POLL_SECONDS and self._verdicts.has_any_left(absent))
 
         poll(is_over, self._guard.check)
-        if len(digests) < count:  # ranks that skip many steps must not slow the others down each time
-            self._patience /= 2
-        return digests
+        return digests if len(digests) == len(peers) else self._mailbox.read(key)
 
 
 def _decode(fields: dict[str, Any]) -> Replica:

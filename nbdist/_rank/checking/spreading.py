@@ -25,14 +25,13 @@ class Spreading:
         self._operations.append((time.monotonic(), key))
         if verdict:
             self._mailbox.post(key, verdict)
-            self._mailbox.post("sent", None)
 
     def note_step(self) -> None:
         self._operations.clear()
 
     def first_before(self, moment: float) -> Verdict | None:
         """Return the note of this step's first operation that has one."""
-        for posted, key in list(self._operations) if self._mailbox.read("sent") else ():
+        for posted, key in list(self._operations):
             if posted < moment and (notes := self._mailbox.read(key)):
                 return Verdict(*(notes.get(self._rank) or notes[min(notes)]))
         return None

@@ -15,7 +15,7 @@ from nbdist._guard import internals
 from nbdist._rank.checking.probes import MINUS_INF, flaw_of, tensors_in
 from nbdist._rank.checking.scenes import Scene
 
-_MOST_CALLS = 2048
+_MOST_CALLS = 20_000
 _MOST_CALLS_WITHOUT_A_GRAPH = 8
 _SCENES_AT_EACH_DEPTH = 3
 _STATISTICS = ("running_mean", "running_var")
@@ -41,6 +41,9 @@ class Call:
         self.kind = type(module).__name__
         self.parent = parent
         self.is_training: bool = parent.is_training if parent else torch.is_grad_enabled()
+        self.is_compiled = self.kind == "OptimizedModule" or module._compiled_call_impl is not None
+        self.size = 1
+        """The number of calls in its family."""
         self.children: list[Call] = []
         self.inputs: list[Flawed] = []
         self.bad_input: Flawed | None = None
@@ -61,7 +64,7 @@ class Trail(threading.local):
     """Each thread has its own, since autograd numbers its nodes by thread."""
 
     def __init__(self) -> None:
-        self.calls: collections.deque[Call] = collections.deque(maxlen=_MOST_CALLS)
+        self.calls: collections.deque[Call] = collections.deque()
         """The outermost calls that made a graph."""
         self.without_a_graph: collections.deque[Call] = collections.deque(maxlen=_MOST_CALLS_WITHOUT_A_GRAPH)
         """Those that gave a bad output and made none, as a frozen encoder does."""
@@ -69,7 +72,8 @@ class Trail(threading.local):
         self._harmless: set[tuple[int, str, str]] = set()
         self._flawed: list[tuple[Call, list[Flawed]]] = []
         self._scenes: collections.Counter[int] = collections.Counter()
-        self._depth = 0
+        self._with_a_scene: weakref.WeakSet[Call] = weakref.WeakSet()
+        self._depth = self._size = 0
         self._last_step = 0.0
         self._latest: tuple[weakref.ref[torch.Tensor], int] | None = None
         self._statistics: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -81,7 +85,7 @@ class Trail(threading.local):
         tensors = [entry for path, value in given for entry in tensors_in(value, path)]
         call.inputs, call.bad_input = self._look(call, tensors)
         if module.training:
-            for buffer in (module._buffers.get(name) for name in _STATISTICS):
+            for buffer in (module._buffers[name] for name in _STATISTICS if name in module._buffers):
                 if type(buffer) is torch.Tensor and id(buffer) not in self._statistics:
                     self._statistics[id(buffer)] = buffer, buffer.clone()
         self.open, self._depth = call, self._depth + 1
@@ -94,11 +98,16 @@ class Trail(threading.local):
         # A scene keeps tensors alive, and after an overflow every later module would have one.
         if (call.bad_output or call.bad_input) and self._scenes[self._depth] < _SCENES_AT_EACH_DEPTH:
             self._scenes[self._depth] += 1
+            self._with_a_scene.add(call)
             call.scene = Scene(module=call.module(), module_args=arguments, module_kwargs=named, module_output=output)
         if call.parent:
             call.parent.children.append(call)
+            call.parent.size += call.size
         elif call.nodes:
             self.calls.append(call)
+            self._size += call.size
+            while self._size > _MOST_CALLS and len(self.calls) > 1:
+                self._size -= self.calls.popleft().size
         elif call.bad_output:
             self.without_a_graph.append(call)
 
@@ -137,10 +146,14 @@ class Trail(threading.local):
 
     def note_step(self) -> None:
         """The calls since the step before stay, since a GAN steps one model while the other's graph lives on."""
-        for calls in (self.calls, self.without_a_graph):
-            while calls and calls[0].ended < self._last_step:
-                calls.popleft().children.clear()
+        while self.calls and self.calls[0].ended < self._last_step:
+            self._size -= self.calls.popleft().size
         self._last_step = time.monotonic()
+
+    def drop_scenes(self) -> None:
+        """Calls refer to each other, so their tensors would await a collection."""
+        for call in list(self._with_a_scene):
+            call.scene = None
 
     def restore_statistics(self) -> None:
         """BatchNorm takes a NaN into its buffers in the forward pass, before anything shows that it is harmful."""

@@ -14,8 +14,8 @@ from nbdist._guard.checks.subjects import Subjects
 from nbdist._guard.models.bundles import outermost_modules, trained_in
 from nbdist._guard.models.tensors import parameters_of
 from nbdist._protocol.training import quoted
-from nbdist._rank.checking.origins import RELOAD, Origin
-from nbdist._rank.checking.probes import NAN, flaws_of
+from nbdist._rank.checking.origins import RELOAD, Origin, without_wrappers
+from nbdist._rank.checking.probes import NAN, flaws_of, worst
 from nbdist._rank.checking.scenes import Scene
 
 
@@ -29,13 +29,17 @@ class Update:
         flaws = flaws_of([*self._trained, *(each.grad for each in self._trained)])
         self._before, self._gradients = flaws[: len(self._trained)], flaws[len(self._trained) :]
 
-    def fault_before(self) -> Origin | None:
+    def fault_before(self, is_first: bool) -> Origin | None:
+        """After the cell's first step, the state is known to be finite."""
         if getattr(self.optimizer, "found_inf", None) is not None and self.optimizer.found_inf.item():
             return None  # a scaler has told this fused optimizer to skip the step
         if NAN in self._before:
             names = self._names([flaw * (flaw == NAN) for flaw in self._before])
             return self._origin("NaN was already in the weights before the update by {}", f"It is in {names}.", RELOAD)
-        if flaw := max(self._gradients, default=""):
+        if is_first and (flaw := worst(state := self._flaws_of_state())):
+            what = f"{flaw} was already in the state of the optimizer {{}}"
+            return self._origin(what, f"It is in that for {self._names(state)}.", "Make the optimizer again.")
+        if flaw := worst(self._gradients):
             details = f"It is in those of {self._names(self._gradients)}. Look at what clips, scales or sums them."
             return self._origin(
                 f"{flaw} reached the gradients after the backward pass, before the update by {{}}", details
@@ -47,19 +51,21 @@ class Update:
 
     def fault_after(self) -> Origin | None:
         """A weight that was infinite before may be a mask."""
-        states = [(index, value) for index, each in enumerate(self._trained) for value in self._state_of(each)]
-        flaws = flaws_of([*self._trained, *(value for _, value in states)])
-        weights = ["" if before else flaw for before, flaw in zip(self._before, flaws, strict=False)]
-        state = [""] * len(weights)
-        for (index, _), flaw in zip(states, flaws[len(weights) :], strict=True):
-            state[index] = state[index] or ("" if self._before[index] else flaw)
-        if not (flaw := max(weights, default="") or max(state, default="")):
+        pairs = zip(self._before, flaws_of(self._trained), strict=True)
+        weights, state = ["" if flaw == before else flaw for before, flaw in pairs], self._flaws_of_state()
+        if not (flaw := worst(weights) or worst(state)):
             return None
         held = self._names(weights) if any(weights) else f"its state for {self._names(state)}"
         details = f"The weights and gradients were finite before. Now it is in {held}."
         details += " Look at the learning rate, the size of the gradients, and `eps`, which float16 may round to 0."
         outlook = f"The update was made, and cannot be undone. {RELOAD}"
         return self._origin(f"{flaw} arose in the update by the optimizer {{}}", details, outlook)
+
+    def _flaws_of_state(self) -> list[str]:
+        """One for each parameter, except those that are masks."""
+        states = [[] if flaw else self._state_of(each) for each, flaw in zip(self._trained, self._before, strict=True)]
+        flaws = iter(flaws_of([value for state in states for value in state]))
+        return [worst([next(flaws) for _ in state]) for state in states]
 
     def _state_of(self, parameter: torch.Tensor) -> list[torch.Tensor]:
         state = self.optimizer.state.get(parameter)
@@ -77,7 +83,7 @@ class Update:
         for found in self._subjects.search():
             for model in outermost_modules(found):
                 names |= zip(map(id, trained_in(model)), dict(model.named_parameters()), strict=True)
-        return some_of([names.get(key, f"parameter {index}") for key, index in wanted.items()])
+        return some_of([without_wrappers(names.get(key, f"parameter {index}")) for key, index in wanted.items()])
 
 
 def _is_number(value: object) -> bool:

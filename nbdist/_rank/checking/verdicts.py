@@ -14,6 +14,7 @@ from nbdist._guard.internals import in_backward
 from nbdist._rank.checking.mailbox import Mailbox
 from nbdist._rank.checking.scenes import Scene
 
+_ENDED_ELSEWHERE = "--check has ended the cell on another rank"
 _SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_FOR_A_PEER_TO_RAISE = 10.0
 
@@ -44,7 +45,7 @@ class Verdicts:
         for rank in set(verdict.ranks) - {self._rank}:
             self._mailbox.post(f"blamed/{rank}", verdict.text)
         if self._rank not in verdict.ranks and self._peers_raise(verdict.ranks):
-            raise Released("--check has ended the cell on another rank")
+            raise Released(_ENDED_ELSEWHERE)
         self._raise(verdict.text, scene)
 
     def look_now_and_then(self) -> None:
@@ -59,9 +60,20 @@ class Verdicts:
             self.is_settled = True
             self._raise(text, Scene())
 
+    def has_any_left(self, ranks: Sequence[int]) -> bool:
+        """If one has left with a verdict, so does this rank, which would otherwise take a step that it has not."""
+        left = self._mailbox.read("left")
+        if any(map(left.get, ranks)):
+            self.look()
+            self.is_settled = True
+            raise Released(_ENDED_ELSEWHERE)
+        return not left.keys().isdisjoint(ranks)
+
     def leave(self) -> None:
-        with contextlib.suppress(RuntimeError):  # a lost store must not hide the cell's own error
-            self._mailbox.post("left", self.raised is not None)
+        """After a release nobody waits for this. A forked child counts as released, and must not use the store."""
+        if not self._guard.released:
+            with contextlib.suppress(RuntimeError):  # a lost store must not hide the cell's own error
+                self._mailbox.post("left", self.raised is not None)
 
     def _raise(self, text: str, scene: Scene) -> NoReturn:
         self.raised = self.raised or (text, self.scenes.get(text, scene))
