@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "_transport": {"_protocol"},
     "_guard": BASE | {"_transport", "_machine"},
     "_host": BASE | {"_transport", "_machine", "_guard"},
-    "_rank": BASE | {"_transport", "_machine", "_guard", "_host"},
+    "_rank": BASE | {"_transport", "_machine", "_guard", "_host", "_diagnosis"},
     "_launch": BASE | {"_transport", "_machine"},
     "_coordinator": BASE | {"_transport", "_launch", "_diagnosis"},
     "_client": BASE | {"_transport", "_launch"},

@@ -67,6 +67,10 @@ class Guard:
             self.gpu = Queue(torch.device(plan.device), self.journal, shared_words(scratch / "aborts", 1))
         self.on_users_operation: Callable[[Record, Any], None] | None = None
         """This gets each that no library has issued, with its caller's frame."""
+        self.on_check: Callable[[], None] | None = None
+        """It may raise, to end an operation or a wait."""
+        self.before_operation: Callable[[object], Callable[[Record], None]] | None = None
+        """It gets the tensors that an operation sends, and its result gets the record."""
         self.before_abort: Callable[[], None] = lambda: None
         self.abort_nccl: Callable[[Sequence[Group]], None] = lambda groups: None
         self._released_through = -1
@@ -110,6 +114,8 @@ class Guard:
             if self.network_failed:
                 raise Released("NCCL lost its connection to a peer. --env NCCL_DEBUG=WARN shows its own errors")
             raise Released("the process groups were released after a fault, and are not rebuilt yet")
+        if self.on_check:
+            self.on_check()
 
     def connect(self, prefix: str) -> Any:
         """Open a new connection to the store, since a client that blocks holds up everything else that uses it."""

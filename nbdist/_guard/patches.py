@@ -55,6 +55,18 @@ def replace(owner: object, attribute: str, new: object) -> None:
     on_rollback(undo or partial(_uncover, owner, attribute, old))
 
 
+@contextlib.contextmanager
+def temporary(owner: object, attribute: str, new: object) -> Iterator[None]:
+    """Replace an attribute of the owner's own within the block. A patch that is made over it meanwhile stays."""
+    old = vars(owner)[attribute]
+    setattr(owner, attribute, new)
+    try:
+        yield
+    finally:
+        if vars(owner).get(attribute) is new:
+            setattr(owner, attribute, old)
+
+
 def on_rollback(undo: Callable[[], object]) -> None:
     """Register how to undo a patch that is not an attribute, such as a hook or a kernel."""
     if _open:

@@ -61,6 +61,8 @@ class Tap:
         position = {argument: index for index, argument in enumerate(internals.argument_names(op))}
         self._returns_tensors = internals.result_count(op) > 1
         self._group_at = position["process_group"]
+        inputs = [index for argument, index in position.items() if argument.startswith(("input", "tensors"))]
+        self._sent_at = inputs[0] if inputs and not name.startswith("recv") else None
         self._reduction_at = position.get("reduce_op")
         self._root_at = position.get("root_rank")
         self._async_at = position.get("async_op", sys.maxsize)
@@ -191,6 +193,8 @@ class Tap:
         self, group: Group, transport: Transport, device: str, a: Sequence[Any], reduction: int | None
     ) -> Record:
         kind, members = self._kind, group.spec.members
+        observe = self._guard.before_operation
+        note = observe(None if self._sent_at is None else a[self._sent_at]) if observe else None
         order: tuple[int, ...] = ()
         if transport.ignores_strides:
             raw = kind.raw(a)
@@ -219,6 +223,8 @@ class Tap:
             record.transfers, counts = signatures.transfers(self._name, a, len(members)), None
         family = kind.family or self._name
         record.signature = digest((family, device, record.dtype, counts, order, record.reduction, record.root))
+        if note:
+            note(record)
         return record
 
     def _admit(self, record: Record, group: Group, a: Sequence[Any]) -> bool:

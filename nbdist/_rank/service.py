@@ -31,6 +31,7 @@ from nbdist._protocol.scripts import Script
 from nbdist._protocol.surroundings import Surroundings
 from nbdist._rank import borrowed_frames, child_processes, debugger, main_thread, notebook_magics, store_waits
 from nbdist._rank.cells import Cells
+from nbdist._rank.checking.check import Check
 from nbdist._rank.compare import compare
 from nbdist._rank.debugging.target import Target
 from nbdist._rank.outside_waits import OutsideWaits
@@ -72,6 +73,7 @@ class Service:
         self._recovery = Recovery(self._guard, self._namespace, self._trainings)
         self._checker = Checker(self._guard, self._trainings.steps, self._search, uplink.send)
         self._checker.install()
+        self._check = Check(self._guard, self._trainings.steps, self._checker)
         self._rendezvous = Rendezvous(self._guard, uplink)
         self._rendezvous.install()
         stacks = scratch / f"stacks-of-children-{plan.rank}"
@@ -193,7 +195,11 @@ class Service:
         self._trainings.begin_step_anew()
         self._send_sketches(None, failed=False)
         bound = {**self._bound, "get_ipython": self._kernel.shell.get_ipython}
-        with self._checker.set_aside(), set_aside(frame, self._namespace, bound, self._device, self._uplink.notice):
+        with (
+            self._checker.set_aside(),
+            self._check.set_aside(),
+            set_aside(frame, self._namespace, bound, self._device, self._uplink.notice),
+        ):
             yield
 
     def _evaluate(self, expression: str) -> Any:
@@ -208,12 +214,13 @@ class Service:
             self._checker.begin_cell(request.cell)
         match request.work:
             case Script() as script:
-                with self._debugging.running(request.cell, script):
+                with self._debugging.running(request.cell, script), self._check.during(request.cell, script):
                     self._run_script(script)
             case rq.Code() as code:
                 with (
                     self._saver.periodically(code.save, self._uplink.notice),
                     self._debugging.running(request.cell, code),
+                    self._check.during(request.cell, code),
                 ):
                     if (error := await self._kernel.shell.run_notebook_cell(request.cell, code)) is not None:
                         graphs.end_open_capture()

@@ -19,6 +19,10 @@ class Readback:
     def is_ready(self) -> bool:
         return self._event is None or bool(self._event.query())
 
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
     def values(self) -> list[Any]:
         """Once it is ready. The copy takes a stream of its own, since the current one has later work queued."""
         with torch.cuda.stream(_side_stream(self._tensor.device) if self._event else None):
