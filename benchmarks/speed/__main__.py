@@ -4,7 +4,7 @@ import argparse
 import collections
 import statistics
 
-from speed import alone, guard, live, rivals, scripts
+from speed import alone, check, guard, live, rivals, scripts
 
 PARTS = {
     "start": rivals.start,
@@ -12,6 +12,7 @@ PARTS = {
     "cells": rivals.cells,
     "guard": guard.overhead,
     "live": live.looks,
+    "check": check.checks,
     "faults": alone.faults,
     "attaching": alone.attaching,
     "footprint": alone.footprint,

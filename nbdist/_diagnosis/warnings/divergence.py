@@ -34,10 +34,10 @@ def divergence(replicas: Mapping[int, Replica], compares_rates: bool) -> Diverge
     has_ended = first.samples[-1].step is None
     if len({each.steps for each in replicas.values()}) > 1:  # then the samples belong to no one step
         history[-1] = {rank: dataclasses.replace(sample, step=None) for rank, sample in latest.items()}
-    tolerance = _TOLERANCE_UNDER_DDP if first.handling else drift._TOLERANCE
-    tolerance = drift._TOLERANCE_WITH_A_CAUSE if drift._cause(replicas, first.parameters, history) else tolerance
-    if gaps := drift._gaps(first.parameters, latest, tolerance):
-        cause = drift._cause(replicas, list(gaps), history) or drift._possibilities(first, history, tolerance)
+    tolerance = _TOLERANCE_UNDER_DDP if first.handling else drift.TOLERANCE
+    tolerance = drift.TOLERANCE_WITH_A_CAUSE if drift.cause_of(replicas, first.parameters, history) else tolerance
+    if gaps := drift.gaps_in(first.parameters, latest, tolerance):
+        cause = drift.cause_of(replicas, list(gaps), history) or drift.possibilities(first, history, tolerance)
         ranks = _odd_ones({rank: (sample.norms, sample.values) for rank, sample in latest.items()})
         when = "by the cell's end" if has_ended else f"after step {step - 1}" if step > 1 else "before step 1"
         size = f"by {max(gaps.values()):.2g} in sampled values" if max(gaps.values()) else "in their norms"
@@ -45,7 +45,7 @@ def divergence(replicas: Mapping[int, Replica], compares_rates: bool) -> Diverge
         return Divergence(
             ranks, f"{title}\n  {some_of(list(gaps))}   differ {size}\n{cause.text}", cause.may_be_local_sgd
         )
-    if compares_rates and (rates := drift._of_rates([latest])):
+    if compares_rates and (rates := drift.cause_in_rates([latest])):
         ranks = _odd_ones({rank: sample.rates for rank, sample in latest.items()})
         title = f"{name} would have diverged on {name_ranks(ranks)} in step {step}."
         return Divergence(ranks, f"{title}\n{rates.text}")

@@ -12,9 +12,9 @@ from nbdist._protocol.ranks import name_ranks, span
 from nbdist._protocol.training import quoted
 
 # Ranks may round differently: with other hardware, or where each computes a replicated gradient for itself.
-_TOLERANCE = 1e-3
-_TOLERANCE_WITH_A_CAUSE = 1e-6
-_SECONDS_FOR_LOCAL_SGD_TO_AVERAGE = 40.0
+TOLERANCE = 1e-3
+TOLERANCE_WITH_A_CAUSE = 1e-6
+SECONDS_FOR_LOCAL_SGD_TO_AVERAGE = 40.0
 _MOST_GROUPS = 6
 
 Samples = Mapping[int, Sample]
@@ -35,18 +35,18 @@ def of_replicas(
             continue
         subjects = {rank: each.subject for rank, each in replicas.items()}
         if not first.parameters:
-            if cause := _of_rates(history[-2:] if len(history) > 1 else []):
+            if cause := cause_in_rates(history[-2:] if len(history) > 1 else []):
                 title = f"the ranks train their parts of {quoted(first.subject.name)} differently."
                 yield suspicion("diverged", cause.key, subjects, title, cause.text)
             continue
         # The user may be about to mend it, as with a broadcast after a load.
         latest = history[-1:] if has_ended else history[-2:] * (len(history) > 1)
-        tolerance = _TOLERANCE_WITH_A_CAUSE if _cause(replicas, first.parameters, history) else _TOLERANCE
-        if not (latest and all(_gaps(first.parameters, each, tolerance) for each in latest)):
+        tolerance = TOLERANCE_WITH_A_CAUSE if cause_of(replicas, first.parameters, history) else TOLERANCE
+        if not (latest and all(gaps_in(first.parameters, each, tolerance) for each in latest)):
             continue
-        gaps = _gaps(first.parameters, history[-1], tolerance)
-        cause = _cause(replicas, list(gaps), history) or _possibilities(first, history, tolerance)
-        if has_ended or not cause.may_be_local_sgd or seconds > _SECONDS_FOR_LOCAL_SGD_TO_AVERAGE:
+        gaps = gaps_in(first.parameters, history[-1], tolerance)
+        cause = cause_of(replicas, list(gaps), history) or possibilities(first, history, tolerance)
+        if has_ended or not cause.may_be_local_sgd or seconds > SECONDS_FOR_LOCAL_SGD_TO_AVERAGE:
             title = f"the replicas of {quoted(first.subject.name)} have drifted apart."
             evidence = _evidence(first.parameters, gaps, history, label, tolerance)
             yield suspicion("diverged", cause.key, subjects, title, evidence, cause.text)
@@ -60,7 +60,7 @@ def _common_samples(replicas: Mapping[int, Replica]) -> list[Samples]:
     return [samples for samples in by_step.values() if len(samples) == len(replicas)]
 
 
-def _gaps(names: Sequence[str], samples: Samples, tolerance: float) -> dict[str, float]:
+def gaps_in(names: Sequence[str], samples: Samples, tolerance: float) -> dict[str, float]:
     """The parameters that differ, each with the largest difference in its sampled values. NaN does not count."""
     distinct, gaps = list({(each.norms, each.values): each for each in samples.values()}.values()), {}
     for index, name in enumerate(names if len(distinct) > 1 else ()):
@@ -84,7 +84,7 @@ def _evidence(
     for rank, sample in history[-1].items():
         alike[sample.norms, sample.values].append(rank)
     groups = " | ".join([span(ranks) for ranks in alike.values()][:_MOST_GROUPS] + ["…"] * (len(alike) > _MOST_GROUPS))
-    step = next(next(iter(each.values())).step for each in history if _gaps(names, each, tolerance))
+    step = next(next(iter(each.values())).step for each in history if gaps_in(names, each, tolerance))
     when = (
         f"at the end of {label}"
         if step is None
@@ -99,7 +99,7 @@ def _evidence(
     return "\n".join(lines)
 
 
-def _cause(replicas: Mapping[int, Replica], differing: Sequence[str], history: Sequence[Samples]) -> Cause | None:
+def cause_of(replicas: Mapping[int, Replica], differing: Sequence[str], history: Sequence[Samples]) -> Cause | None:
     handlings = {rank: each.handling for rank, each in replicas.items() if each.handling}
     first = next(iter(replicas.values()))
     name, anyone = first.subject.name, next(iter(handlings.values()), None)
@@ -113,7 +113,7 @@ def _cause(replicas: Mapping[int, Replica], differing: Sequence[str], history: S
         return Cause("added", f"{text} Wrap its `.module` again, and make the optimizer again. {again}")
     mend = "%dist_recover makes the replicas equal again."
     loaders = [rank for rank, each in handlings.items() if each.loaded_at]
-    if loaders and _gaps(first.parameters, history[0], _TOLERANCE_WITH_A_CAUSE) and _step_of(history[0]) == 1:
+    if loaders and gaps_in(first.parameters, history[0], TOLERANCE_WITH_A_CAUSE) and _step_of(history[0]) == 1:
         where = f"{name_ranks(loaders)} ({handlings[loaders[0]].loaded_at})"
         text = f"Weights were loaded on {where} after {wrapped}, and DDP copies them only when it wraps."
         return Cause("loaded", f"{text} Load the same ones on every rank, or load before wrapping.")
@@ -125,7 +125,7 @@ def _cause(replicas: Mapping[int, Replica], differing: Sequence[str], history: S
         text = f"In {_steps(count)} the last forward pass ran under no_sync(), so the gradients were not averaged."
         fix = "Run the last forward and backward pass before each step outside it, also at an epoch's end."
         return Cause("unsynced", f"{text} {fix} {mend}", may_be_local_sgd=True)
-    if cause := _of_rates(history):
+    if cause := cause_in_rates(history):
         return cause._replace(text=f"{cause.text} {mend}")
     counts = {rank: each.steps for rank, each in replicas.items()}
     if _step_of(history[-1]) is None and len(set(counts.values())) > 1:
@@ -134,7 +134,7 @@ def _cause(replicas: Mapping[int, Replica], differing: Sequence[str], history: S
     return None
 
 
-def _of_rates(history: Sequence[Samples]) -> Cause | None:
+def cause_in_rates(history: Sequence[Samples]) -> Cause | None:
     for samples in reversed(history):
         rates = {rank: ", ".join(f"{rate:.6g}" for rate in sample.rates[:4]) for rank, sample in samples.items()}
         if len(set(rates.values())) > 1 and len({len(sample.rates) for sample in samples.values()}) == 1:
@@ -143,11 +143,11 @@ def _of_rates(history: Sequence[Samples]) -> Cause | None:
     return None
 
 
-def _possibilities(replica: Replica, history: Sequence[Samples], tolerance: float) -> Cause:
+def possibilities(replica: Replica, history: Sequence[Samples], tolerance: float) -> Cause:
     if replica.handling is None:
         text = "They are replicated DTensors, and nothing keeps those equal: one that a rank changes, or makes from"
         return Cause("edited", f"{text} a local tensor of its own, stays different. Change it alike on every rank.")
-    if _step_of(history[0]) == 1 and _gaps(replica.parameters, history[0], tolerance):
+    if _step_of(history[0]) == 1 and gaps_in(replica.parameters, history[0], tolerance):
         text = "They differed before this cell's first step. DDP copies weights only when it wraps, so a later change"
         return Cause("earlier", f"{text} on some ranks stays. %dist_recover makes the replicas equal again.")
     return Cause(

@@ -104,7 +104,7 @@ class Replicas:
             self._deferred.pop(replica.key, None)
             return
         since, first = self._deferred.setdefault(replica.key, (time.monotonic(), found))
-        is_overdue = sample.step is None or time.monotonic() - since > drift._SECONDS_FOR_LOCAL_SGD_TO_AVERAGE
+        is_overdue = sample.step is None or time.monotonic() - since > drift.SECONDS_FOR_LOCAL_SGD_TO_AVERAGE
         if is_overdue or not found.may_be_local_sgd:
             self._verdicts.deliver(Verdict(first.ranks, first.text), scene())
 
