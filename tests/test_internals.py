@@ -11,7 +11,9 @@ from nbdist._guard import internals, signatures
 from nbdist._guard.backends.nccl.runtime import Runtime
 
 NAMES = {
-    "torch._C": "_dispatch_keyset_full_after _current_graph_task_id _dynamo.eval_frame.set_code_exec_strategy",
+    "torch._C": "_dispatch_keyset_full_after _current_graph_task_id _dynamo.eval_frame.set_code_exec_strategy "
+    "_autograd._get_sequence_nr _current_autograd_node _DisableTorchDispatch _has_storage",
+    "torch.utils.data.dataloader": "_BaseDataLoaderIter._next_index _BaseDataLoaderIter._reset",
     "torch._ops": "OpOverload.redispatch",
     "torch.library": "Library._destroy",
     "torch.distributed": "ProcessGroup.unbox ProcessGroup.boxed Work.unbox Work._source_rank "
@@ -32,8 +34,9 @@ NAMES = {
     "DistributedDataParallel._remove_autograd_hooks DistributedDataParallel._build_params_for_reducer "
     "DistributedDataParallel._pre_forward",
     "torch.distributed._composable_state": "_module_state_mapping",
-    "torch.distributed.fsdp._fully_shard._fsdp_state": "FSDPState",
-    "torch.distributed.fsdp._fully_shard._fsdp_param_group": "FSDPParamGroup._to_sharded",
+    "torch.distributed.fsdp._fully_shard._fsdp_state": "FSDPState._root_pre_forward",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group": "FSDPParamGroup._to_sharded "
+    "FSDPParamGroup.unshard FSDPParamGroup.post_backward",
     "torch.distributed.pipelining.schedules": "_PipelineSchedule",
     "asyncio": "_enter_task _leave_task _set_running_loop",
     "multiprocessing.util": "_exit_function",

@@ -46,7 +46,7 @@ def test_other_loops_pause_at_one_turn_too(warm_pool, loop):
 
 def test_cells_see_the_paused_functions_variables_and_can_save_them(warm_pool, tmp_path):
     session = warm_pool(2)
-    session.run("done, last = 0, 10**9")
+    session.run("done, last, net = 0, 10**9, torch.nn.Linear(2, 1)")
     session.submit("""
 def main():
     global done
@@ -59,12 +59,42 @@ def main():
     return net.module.bias.item()
 main()""")
     await_progress(session)
-    session.pause()
+    assert "the paused function's `net`" in session.pause()
     session.run("sgd.param_groups[0]['lr'] = 0")
     assert "Saved" in session.save("net", "sgd", to=tmp_path)
     bias = session.pull("net.module.bias.item()", 0)
     assert float(finish(session).results[0]) == bias
-    assert session.ranks_that_define("net") == []
+    assert session.ranks_that_define("sgd") == [] and session.pull("type(net).__name__", 0) == "Linear"
+
+
+def test_a_pause_keeps_the_loaders_place_and_gradients_that_accumulate(warm_pool):
+    session = warm_pool(2)
+    set_up = (
+        BUILD.format("DDP")
+        + """
+order, workers = torch.Generator().manual_seed(rank), dict(num_workers=1, persistent_workers=True)
+loader = torch.utils.data.DataLoader(torch.randn(64, 4), 2, True, generator=order, **workers)
+"""
+    )
+    loop = """
+while done < last:
+    for x in loader:
+        model(x).sum().backward()
+        optimizers[0].step()
+        optimizers[0].zero_grad(set_to_none=False)
+        done += 1
+"""
+    session.run(set_up)
+    session.submit(loop)
+    await_progress(session)
+    session.pause()
+    with pytest.raises(nbdist.RankError):
+        session.run("for x in loader: model(x).sum().backward()\n1 / rank", timeout=PATIENCE)
+    finish(session)
+    state = "[model.module[0].weight, model.module[2].weight.grad]"
+    steps, paused = session.pull("done", 0), session.pull(state, 0)
+    session.run(f"{set_up}last = {steps}{loop}del loader", timeout=PATIENCE)
+    torch.testing.assert_close(paused, session.pull(state, 0), rtol=0, atol=0)
 
 
 def test_faults_during_a_pause_heal_and_the_loop_goes_on(warm_pool):

@@ -48,6 +48,8 @@ def test_a_peek_sees_locals_beside_a_collective_and_disturbs_nothing(warm_pool):
             session.peek(expression)
     with pytest.raises(nbdist.RankError, match=r"on ranks? 0.*(there was no answer|given up)"):
         session.peek("threading.Event().wait() if rank else sum(1 for _ in iter(int, 1))")
+    with pytest.raises(nbdist.RankError, match="random numbers"):
+        session.peek("torch.nn.Dropout()(activation)")
     with pytest.raises(nbdist.RankError, match="on rank 0, ZeroDivisionError"):
         session.peek("1 / rank")
     session.peek("go.set()")

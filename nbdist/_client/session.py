@@ -130,7 +130,11 @@ class Session:
         paused = self._activity().paused if self.is_alive and not all(job.done for job in self._backgrounds) else ()
         if not (jobs := [job for job in self._backgrounds if job.id not in paused]):
             raise OptionError("the background cell is paused, and would never end: %dist_resume goes on with it")
-        return [self._wait_for(job, is_displayed_here=False) for job in jobs][-1]
+        result = [self._wait_for(job, is_displayed_here=False) for job in jobs][-1]
+        if paused:
+            (listener := self._listen()).note("Another cell is still paused: %dist_resume goes on with it.")
+            listener.finish(None)
+        return result
 
     def _wait_for(self, job: JobHandle[CellResult], is_displayed_here: bool) -> CellResult:
         def display_here() -> None:

@@ -189,6 +189,8 @@ class Coordinator:
             report = dataclasses.replace(report, summary=summary, pool=["Its variables are gone."], commands=[])
         elif job.stopped_by and report and report.kind == "interrupted":
             report = dataclasses.replace(report, summary=report.summary.replace("you", job.stopped_by, 1))
+        elif report and report.kind == "interrupted" and not job.began.is_cell:
+            report = dataclasses.replace(report, summary=report.summary.replace("the cell", job.began.title, 1))
         else:
             return finished
         return clients.Finished(report=report, error=error_for(report))

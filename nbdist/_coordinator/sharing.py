@@ -60,7 +60,11 @@ async def pause_cells(pool: Pool, job: Job) -> str:
         cell.pause_requested = True
     if ended := [cell.began.title for cell in cells if not cell.paused]:
         raise OptionError(f"{ended[0]} ended before it could pause: %dist_wait tells how")
-    return " ".join(sentence(cell.paused.board.summary) for cell in cells if cell.paused)
+    numbers = {cell.cell for cell in cells}
+    remarks = dict.fromkeys(
+        m.ended.value for m in pool.members if m.ended and m.ended.cell in numbers and m.ended.value
+    )
+    return " ".join([*(sentence(cell.paused.board.summary) for cell in cells if cell.paused), *remarks])
 
 
 async def resume_cells(pool: Pool, job: Job) -> str:

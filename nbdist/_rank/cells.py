@@ -120,14 +120,14 @@ class Cells:
         self._task = task
         self.cell = request.cell  # after the task, so that no snapshot shows this cell as begun and over
 
-    def pause(self, frame: FrameType) -> Callable[[RunCell], None]:
+    def pause(self, frame: FrameType, remark: str) -> Callable[[RunCell], None]:
         """To the coordinator the cell ends here, and the result makes its rest a new one."""
         task, handler = self._task, signal.signal(signal.SIGINT, self._on_sigint)
         kept = self._began, self.stop_signal, self.watcher
         self._paused_stack, self._paused_depth = stack_of(frame), len(list(traceback.walk_stack(frame)))
         self._task = None
         resume_steps = self._steps.set_aside()
-        self._end(None, None)
+        self._end(None, remark)
 
         def resume(request: RunCell) -> None:
             self._began, self.stop_signal, self.watcher = kept
@@ -265,7 +265,7 @@ class Cells:
     def _awaiting_stack(task: asyncio.Task[Any]) -> Any:
         stack: Any = ()
         link: Any = task.get_coro()
-        while frame := getattr(link, "cr_frame", None):
+        while (frame := getattr(link, "cr_frame", None)) and not link.cr_running:
             stack, link = (*stack, *stack_of(frame)), link.cr_await
         return stack
 

@@ -29,7 +29,7 @@ _SECONDS_TO_AWAIT_A_NAME = 0.1  # a function's variable exists for only a part o
 _MOST_SECONDS_FOR_A_SAMPLE = 0.5
 _LONGEST_TEXT = 4000
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_COMMUNICATES = "it would communicate, or change a model in mid-step. Use %dist_pull, or %dist_pause and a cell"
+_COMMUNICATES = "it would communicate, or change the run. Use %dist_pull, or %dist_pause and a cell"
 # The guard may be off, and most of these change a model's or a group's state before they get to an operation.
 _REFUSED_CALLS = {
     "nn/parallel/distributed.py": ("forward", "__init__"),
@@ -39,6 +39,7 @@ _REFUSED_CALLS = {
     "distributed/_functional_collectives.py": ("_resolve_group_name", "_resolve_group"),
     "distributed/pipelining/": ("step", "eval"),
     "autograd/__init__.py": ("backward",),
+    "utils/data/dataloader.py": ("__iter__", "__next__"),
 }
 
 

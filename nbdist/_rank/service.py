@@ -191,16 +191,16 @@ class Service:
         yield Found(scope_of(sys._getframe(), self._namespace))
 
     @contextlib.contextmanager
-    def _set_aside(self, frame: FrameType) -> Iterator[None]:
+    def _set_aside(self, frame: FrameType) -> Iterator[str]:
         self._trainings.begin_step_anew()
         self._send_sketches(None, failed=False)
         bound = {**self._bound, "get_ipython": self._kernel.shell.get_ipython}
         with (
             self._checker.set_aside(),
             self._check.set_aside(),
-            set_aside(frame, self._namespace, bound, self._device, self._uplink.notice),
+            set_aside(frame, self._namespace, bound, self._device, self._uplink.notice) as remark,
         ):
-            yield
+            yield remark
 
     def _evaluate(self, expression: str) -> Any:
         """During a pause it sees the paused functions' variables first."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import threading
 import time
 import traceback
@@ -27,6 +28,9 @@ from nbdist._rank import main_thread, stack_copies
 _SECONDS_TO_ARRIVE = 0.1
 _SECONDS_FOR_A_BACKWARD_PASS = 5.0
 _MOST_SECONDS_HELD = 10.0
+_CHANGES_THE_RUN = re.compile(
+    r"(rand(n|int|perm|om)?|normal|uniform|bernoulli|multinomial|poisson|exponential)(_|_like)?|.*dropout.*|batch_norm"
+)
 _METADATA = (torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.__len__)
 _METADATA_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "requires_grad")
 
@@ -100,6 +104,8 @@ class _BeforeReading(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         attribute = getattr(getattr(func, "__self__", None), "__name__", "")
         if func not in _METADATA and attribute not in _METADATA_ATTRIBUTES:
+            if _CHANGES_THE_RUN.fullmatch(getattr(func, "__name__", "")) and (kwargs or {}).get("training", True):
+                raise OptionError(f"{func.__name__}() would change the run's random numbers or statistics: pull it")
             self._hold()
             if not attribute and any(map(_is_freed, _pytree.tree_leaves((args, kwargs)))):
                 raise OptionError("FSDP has freed that tensor's memory for now. Try again, or use %dist_pull")

@@ -80,7 +80,10 @@ def _body(report: Report, live: Live | None, clickable: bool) -> Markup:
     libraries = "counted" if live or clickable else "folded"
     advice = list(report.advice)
     if live and live.hints_at_wait and _is_asking(report):
-        advice.append("This cell runs in the background. To answer a prompt of pdb or `input()`, run `%dist_wait`.")
+        advice.append(
+            "This cell runs in the background. To answer a prompt of pdb or `input()`, run `%dist_wait`. "
+            "From a gutter breakpoint, go on with the debugger's Continue."
+        )
     return join(
         stale_notice(live) if live else None,
         _head(report),

@@ -20,7 +20,7 @@ from nbdist._guard.models.steps import run_eagerly
 _stale: list[tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor], int]] = []
 backward = types.SimpleNamespace(has_run=False, began=0.0)
 """Whether the latest cell has run a backward pass, and when the last one began."""
-on_backward: list[Callable[[], None]] = []
+on_backward: list[Callable[[], object]] = []
 
 
 def install() -> None:
@@ -31,9 +31,9 @@ def install() -> None:
         def run_backward(*arguments: Any, **named: Any) -> Any:
             if named.get("accumulate_grad"):
                 backward.has_run, backward.began = True, time.monotonic()
-                _drop()
                 for observe in on_backward:
                     observe()
+                _drop()
             return original(*arguments, **named)
 
         patches.replace(torch.autograd, "_engine_run_backward", run_eagerly(run_backward))
@@ -42,6 +42,10 @@ def install() -> None:
 def drop_later(parameters: Iterable[torch.Tensor]) -> None:
     with_gradients = ((p, p.grad) for p in parameters if p.is_leaf and p.grad is not None)
     _stale.extend((weakref.ref(p), weakref.ref(grad), grad._version) for p, grad in with_gradients)
+
+
+def keep_all() -> None:
+    _stale.clear()
 
 
 def any_are_stale() -> bool:

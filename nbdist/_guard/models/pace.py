@@ -18,6 +18,8 @@ class Pace:
         self._latest = (0.0, 0)
 
     def note(self, now: float) -> None:
+        if len(self._marks) > 2 and not self.is_steady:  # a break, as in the debugger, is not the steps' time
+            self._marks.clear()
         self.count += 1
         self._latest = now, self.count
         if not self._marks or now - self._marks[-1][0] > _SECONDS_BETWEEN_MARKS:

@@ -27,7 +27,7 @@ Answer = Callable[[], Coroutine[Any, Any, None]]
 
 class Pauser:
     def __init__(
-        self, guard: Guard, cells: Cells, steps: Steps, set_aside: Callable[[FrameType], AbstractContextManager[None]]
+        self, guard: Guard, cells: Cells, steps: Steps, set_aside: Callable[[FrameType], AbstractContextManager[str]]
     ) -> None:
         self.frame: FrameType | None = None
         """That of the paused loop."""
@@ -113,8 +113,8 @@ class Pauser:
     def _pause(self, frame: FrameType) -> None:
         resume = None
         try:
-            with self._set_aside(frame), _own_event_loop() as loop:
-                resume = self._cells.pause(frame)
+            with self._set_aside(frame) as remark, _own_event_loop() as loop:
+                resume = self._cells.pause(frame, remark)
                 while self._resumption is None:
                     loop.run_until_complete(self._inbox.get()())
         finally:
