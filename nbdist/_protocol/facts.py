@@ -7,6 +7,8 @@ import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nbdist._protocol.clues import Clues
+
 _CELL_FILE = re.compile(r"<(.+) #\d+>")
 
 # The values of Op.issuer that the diagnosis and the recovery act on.
@@ -234,6 +236,7 @@ class Snapshot:
     """Its groups have failed or were released, and must be rebuilt."""
     half_reduced: bool = False
     """A DDP model began a reduction that its backward pass did not finish."""
+    clues: Clues = field(default_factory=Clues)
     group_count: int = 0
     steps: int = 0
     """The optimizer steps of its latest cell."""

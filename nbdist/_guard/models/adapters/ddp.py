@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from nbdist._protocol import facts, training
 
 _ISSUERS = (facts.DDP_GRADIENTS, facts.DDP_BUFFERS, facts.DDP_SETUP, facts.DDP_REBUILD, facts.DDP_JOIN)
 _ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
+_reduced_names: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 _group_of_one = functools.cache(lambda: internals.group_of_one())
 
 
@@ -29,8 +30,9 @@ class Ddp(Adapter):
         original: Any = DistributedDataParallel._ddp_init_helper
 
         @functools.wraps(original)
-        def helper(model: Any, *arguments: Any, **named: Any) -> None:
-            original(model, *arguments, **named)
+        def helper(model: Any, parameters: Any, *arguments: Any, **named: Any) -> None:
+            original(model, parameters, *arguments, **named)
+            _reduced_names[model] = names_of(model, parameters)
             _ddp_models.add(model)
 
         patches.replace(DistributedDataParallel, "_ddp_init_helper", helper)
@@ -76,14 +78,32 @@ def stateful_comm_hooks() -> list[str]:
     return [getattr(hook, "__name__", "") for hook, state in hooks if not isinstance(state, stateless)]
 
 
+def names_of(model: Any, parameters: Iterable[Any]) -> list[str]:
+    names = {id(parameter): name for name, parameter in model.module.named_parameters()}
+    return [names.get(id(parameter), "") for parameter in parameters]
+
+
+def reduced_names(model: Any) -> list[str]:
+    """The names of its parameters, in the order of the reducer's indices."""
+    return _reduced_names[model]
+
+
 def half_reduced() -> bool:
-    """Call this only on the main thread, since a backward pass may hold the reducer's lock."""
+    return bool(unfinished())
+
+
+def unfinished() -> list[tuple[Any, str]]:
+    """The models that have not finished a reduction, each with DDP's complaint.
+
+    Call this only on the main thread, since a backward pass may hold the reducer's lock.
+    """
+    found = []
     for model in list(_ddp_models):
         try:
             model.reducer._check_reducer_finalized()
-        except RuntimeError:
-            return True
-    return False
+        except RuntimeError as error:
+            found.append((model, str(error)))
+    return found
 
 
 def reset_all() -> None:

@@ -1,0 +1,19 @@
+"""Reads and quotes the ranks' clues."""
+
+from __future__ import annotations
+
+from nbdist._diagnosis.wait_graph import RankView
+from nbdist._protocol.clues import Clues, Line
+
+
+def clues_of(view: RankView) -> Clues:
+    """Those of a rank that the cell leaves out are of an earlier cell."""
+    return view.snapshot.clues if view.snapshot and view.status != "idle" else Clues()
+
+
+def quote(line: Line) -> str:
+    return f"`{line.text}` ({line.place})" if line.text else line.place
+
+
+def counted(number: int, one: str, several: str) -> str:
+    return f"{number} {one if number == 1 else several}"

@@ -1,0 +1,1 @@
+"""Gathers the evidence on which advice rests."""
