@@ -2,5 +2,5 @@ from support import mistakes
 
 
 @mistakes.every_mistake
-def test_the_advice_names_the_cause_and_following_it_mends_the_cell(pair, mistake, tmp_path):
-    mistakes.check_mistake(pair, mistake, tmp_path)
+def test_the_advice_names_the_cause_and_following_it_mends_the_cell(nccl_pool, mistake, tmp_path):
+    mistakes.check_mistake(nccl_pool(2), mistake, tmp_path)

@@ -8,7 +8,7 @@ from support import PATIENCE
 from support.faults import PRELUDE, failure_of
 
 SETUP = """
-import pathlib
+import asyncio, pathlib
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 import torch.distributed.nn.functional as differentiable
@@ -98,8 +98,10 @@ else:
     {before}
     try:
         torch.load(path)
-    finally:
-        __import__("asyncio").get_running_loop().call_later(0.2, path.with_suffix(".tried").touch)
+    finally:  # the rank's event loop gets to this once the cell has failed
+        loop = asyncio.get_running_loop()
+        loop.call_soon(loop.call_later, 0, path.with_suffix(".tried").touch)
+dist.barrier()
 """
 _READS_AFTER_A_BARRIER = "if rank == 0: torch.save(2, path)\ndist.barrier()\nassert torch.load(path) == 2"
 _EXPERTS = """
