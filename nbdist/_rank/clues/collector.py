@@ -55,6 +55,7 @@ class Collector:
     def begin_cell(self) -> None:
         cuts.begin_cell()
         self._total_before = self._journal.total
+        self._earlier_passes = set(self._loaders.passes)
         self._out_of_memory: list[Line] = []
         self._at_the_end = Clues()
         self._failed_read: files.FailedRead | None = None
@@ -102,6 +103,7 @@ class Collector:
         passes = tuple(
             LoaderPass(each.batches, each.is_exhausted, each.backward_passes, not (each.is_exhausted or each in held))
             for each in self._loaders.passes
+            if each not in self._earlier_passes
         )
         return Clues(passes, _tallies(own) if len(own) == count else (), routes)
 
