@@ -52,7 +52,10 @@ def _route(code: CodeType, file: str, number: int) -> Route:
     found.reverse()
     loops = [node for node in path if isinstance(node, _LOOPS)]
     found += _exits(path[0], "", 0, number, loops, None)
-    detours = (Detour(kind, Line(line_at(code, at).place, text[:_LONGEST_TEXT])) for kind, at, text in found)
+    function = getattr(path[0], "name", "")  # the code's own name may be that of a comprehension
+    detours = (
+        Detour(kind, Line(make_frame(file, at, function).place, text[:_LONGEST_TEXT])) for kind, at, text in found
+    )
     return Route(tuple(detours), bool(loops) or any(isinstance(node, _COMPREHENSIONS) for node in path))
 
 
