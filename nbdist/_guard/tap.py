@@ -15,6 +15,7 @@ from nbdist._guard.backends import staging
 from nbdist._guard.backends.nccl import connections, host_waits, launching
 from nbdist._guard.backends.transports import OTHER, Gloo
 from nbdist._guard.background import BackgroundCall
+from nbdist._guard.graph_cuts import cuts
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record, Transport
@@ -105,6 +106,7 @@ class Tap:
             record.signature = digest((record.signature, record.description))
         elif guard.on_users_operation and not record.issuer:
             guard.on_users_operation(record, caller)
+            cuts.note_operation(record, a)
         if transport.on_stream:
             return self._launch(record, group, partial(self._op.redispatch, keys, *a, **named), a, synchronous, native)
         if len(a) > self._timeout_at and a[self._timeout_at] >= 0:

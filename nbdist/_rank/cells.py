@@ -24,6 +24,7 @@ from nbdist._protocol.facts import Failure, Frame, Snapshot, TensorInfo, Timelin
 from nbdist._protocol.requests import Code, Hold, ListTensors, Resume, RunCell
 from nbdist._protocol.training import Progress
 from nbdist._rank import agents, borrowed_frames, failing_tensors, failures, stack_copies
+from nbdist._rank.clues.collector import Collector
 from nbdist._rank.outside_waits import OutsideWaits
 from nbdist._rank.uplink import Uplink
 from nbdist._rank.watching import Watcher
@@ -33,7 +34,13 @@ Work = Callable[[RunCell], Awaitable[Any]]
 
 class Cells:
     def __init__(
-        self, guard: Guard, uplink: Uplink, namespace: dict[str, Any], steps: Steps, outside_waits: OutsideWaits
+        self,
+        guard: Guard,
+        uplink: Uplink,
+        namespace: dict[str, Any],
+        steps: Steps,
+        outside_waits: OutsideWaits,
+        clues: Collector,
     ) -> None:
         self.cell = 0
         self.last_failure: tuple[int, BaseException] | None = None
@@ -53,6 +60,7 @@ class Cells:
         self._namespace = namespace
         self._steps = steps
         self._outside_waits = outside_waits
+        self._clues = clues
         self._held_cell = 0
         self._loop = asyncio.get_running_loop()
         self._our_threads = {thread.ident for thread in threading.enumerate()}
@@ -92,6 +100,7 @@ class Cells:
         self._began = began, total = time.time(), self._guard.journal.total
         self.stop_signal = signal.SIGINT
         self._steps.begin_cell(request.cell)
+        self._clues.begin_cell()
         watched = request.work.watch if isinstance(request.work, Code) else ()
         self.watcher = Watcher(watched, self._namespace, self._guard) if watched else None
         self._steps.on_update = self.watcher.after_step if self.watcher else None
@@ -108,6 +117,7 @@ class Cells:
         failure = self._note(error, isinstance(request.work, Code)) if error is not None else None
         afterwards(error is not None)
         self._half_reduced = ddp.half_reduced()
+        self._clues.end_cell(error, self._half_reduced)
         if self._guard.journal.total > total or not self._period[0]:
             self._period = (began, time.time(), total)
         return value, failure
@@ -235,6 +245,7 @@ class Cells:
         is_free = task is not None and not (main_is_blocked or self._uplink.prompt)
         # What moved while we looked is no evidence of being stuck.
         moved = version != journal.version
+        is_at_work = task is not None and not (main_is_blocked or stalled_behind)
         return Snapshot(
             rank=self._uplink.rank,
             cell=cell,
@@ -252,6 +263,7 @@ class Cells:
             prompt=self._uplink.prompt,
             broken=self._guard.broken or journal.ends_in_void,
             half_reduced=self._half_reduced,
+            clues=self._clues.collect(version, pending, main, is_at_work),
             group_count=internals.world().group_count,
             steps=self._steps.pace.count,
             steps_per_second=self._steps.pace.steps_per_second,

@@ -32,6 +32,7 @@ from nbdist._protocol.surroundings import Surroundings
 from nbdist._rank import borrowed_frames, child_processes, debugger, main_thread, notebook_magics, store_waits
 from nbdist._rank.cells import Cells
 from nbdist._rank.checking.check import Check
+from nbdist._rank.clues.collector import Collector
 from nbdist._rank.compare import compare
 from nbdist._rank.debugging.target import Target
 from nbdist._rank.outside_waits import OutsideWaits
@@ -77,7 +78,9 @@ class Service:
         self._rendezvous = Rendezvous(self._guard, uplink)
         self._rendezvous.install()
         stacks = scratch / f"stacks-of-children-{plan.rank}"
-        self._cells = Cells(self._guard, uplink, self._namespace, self._trainings.steps, OutsideWaits(stacks))
+        clues = Collector(self._guard.journal, self._checker.loaders)
+        clues.install()
+        self._cells = Cells(self._guard, uplink, self._namespace, self._trainings.steps, OutsideWaits(stacks), clues)
         self._scripts = Runner(
             self._guard, self._cells, self._rendezvous, uplink, self._namespace, scratch, environment
         )

@@ -50,6 +50,10 @@ class Loaders:
     def begin_cell(self) -> None:
         self.passes, self.latest = collections.deque(maxlen=_PASSES_KEPT), None
 
+    def with_iterators(self) -> set[Pass]:
+        """The passes that could still go on."""
+        return set(self._by_iterator.values())
+
     def install(self) -> None:
         with patches.feature("the checks of loaders"):
             cls: Any = dataloader._BaseDataLoaderIter
