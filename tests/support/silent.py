@@ -185,6 +185,9 @@ for _ in range(4):
     "one sum from two branches": SUMS + "for _ in range(2):\n    if rank:\n        add(a)\n    else:\n        add(b)",
     "taking turns": SUMS + "for turn in range(2):\n    if rank == turn:\n        add(a)\n    else:\n        add(b)",
     "own files": SUMS + "for file in ['shared', f'part {rank}']:\n    add(a)",
+    "gradients that are never cleared": "train(twin := build(), sgd(twin))\n"
+    + SHARDED
+    + "opt = sgd(net)\nopt.zero_grad = bool\ntrain(net, opt)",
     "mended at once": "train(net.module, opt, batches(1))\nfor p in net.parameters(): dist.broadcast(p.data, 0)\n"
     "train(net, opt)",
 }

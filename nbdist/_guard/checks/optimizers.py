@@ -53,7 +53,7 @@ class StaleCheck:
 def _mark(parameter: Any, backward_began: float) -> Mark:
     """The id of a gradient is used again, so a new one gets a stamp."""
     stamp = vars(parameter.grad).setdefault("_nbdist_seen", backward_began)
-    return stamp, parameter.grad._version, backward_began
+    return stamp, getattr(parameter.grad, "_local_tensor", parameter.grad)._version, backward_began
 
 
 def _is_unchanged(now: Mark, earlier: dict[int, Mark] | None, key: int) -> bool:
