@@ -128,7 +128,7 @@ def test_a_report_that_nobody_saw_is_shown_once_and_opens_in_the_debugger(kept, 
 def test_several_clients_watch_and_one_runs(kept, tmp_path, capsys):
     kept.submit(f"import os\nprint('begun')\nwhile not os.path.exists({str(tmp_path / 'go')!r}): pass\nprint('done')")
     with nbdist.attach("shared", quiet=True) as watcher:
-        for request in (lambda: watcher.run("pass"), watcher.restart, lambda: watcher.pull("mine")):
+        for request in (lambda: watcher.run("pass"), watcher.restart, lambda: watcher.push(mine=0)):
             with pytest.raises(nbdist.OptionError, match=rf"is running cell \d+ for .*pid {os.getpid()}"):
                 request()
         assert main(["status", "shared"]) == 0 and "while not os.path.exists" in capsys.readouterr().out
