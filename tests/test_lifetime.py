@@ -152,6 +152,7 @@ def test_a_kernel_that_runs_out_of_descriptors(new_notebook):
     new_notebook.run(
         """%load_ext nbdist
 import nbdist, psutil, resource
+get_ipython().history_manager.save_thread.stop()  # it opens and closes files at moments of its own
 limits = resource.getrlimit(resource.RLIMIT_NOFILE)"""
     )
     for spare in (1, 4):  # too few for one or another of the launcher's pipes

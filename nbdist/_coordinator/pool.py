@@ -178,7 +178,11 @@ class Pool:
                 self.log(f"ignored {type(event).__name__} from rank {member.rank}")
 
     def _listener_of(self, member: Member) -> Publisher:
-        return next((job.listener for job in self.jobs if job.cell == member.running), None) or self.listener
+        """What a thread prints during a pause, such as a progress bar, belongs to the paused cell."""
+        running = (job for job in self.jobs if job.cell == member.running)
+        paused = (job for job in self.jobs if job.paused and member.rank in job.ranks)
+        job = next(running, None) or next(paused, None)
+        return job.listener if job else self.listener
 
     @property
     def listener(self) -> Publisher:
