@@ -62,6 +62,14 @@ for step in range(100_000):
 DEADLOCK = "%%distributed\ndist.recv(torch.zeros(8), src=(rank + 1) % world_size)"
 MISMATCH = "%%distributed\ndist.all_gather([torch.empty_like(labels) for _ in range(4)], labels)"
 DIFF = "%%rank 2\nmodel.module.bias.data[3] = float('nan')\nmodel.module.weight.data += 0.01"
+UNFROZEN = """%%distributed
+net = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+net[0].requires_grad_(False)
+model = DistributedDataParallel(net)
+net[0].requires_grad_(True)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for x, y in batches(5):
+    train_step(x, y)"""
 WITHOUT_CHROME = """
 .jp-cell-toolbar, .jp-Collapser, .jp-InputPrompt, .jp-OutputPrompt { display: none !important; }
 .jp-InputArea-editor { border-color: var(--jp-border-color2) !important; box-shadow: none !important; }
@@ -111,6 +119,7 @@ def photograph(lab: Lab, folder: Path) -> None:
     lab.run("%dist_interrupt")
     lab.run(DIFF)
     save("diff", lab.run("%dist_diff model"))
+    save("warning", lab.run(UNFROZEN))
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from nbdist._protocol.facts import Death
 from nbdist._protocol.launcher import Loss
 
 _SECONDS_FOR_A_SIGN_OF_LIFE = 2.5  # the network may have come back just now
+_SECONDS_FOR_RANKS_TO_ANSWER = 60.0
 _SECONDS_TO_LEAVE_THE_OLD_CELL = 10.0
 
 
@@ -23,7 +24,10 @@ async def welcome_back(pool: Pool, job: Job) -> None:
     if returned := pool.regain_hosts():
         members = [member for member in pool.members if member.host in returned]
         pool.listener.note(f"Contact with {name_hosts(returned)} is restored.")
-        pool.tell(members, rq.Release(pool.generation))
+        # Each rank has connections of its own, which TCP may resume much later than the host's link.
+        pool.listener.progress("Waiting for its ranks to answer…")
+        await pool.ask(members, rq.Release(pool.generation), _SECONDS_FOR_RANKS_TO_ANSWER, job.check)
+        pool.listener.progress("")
         for member in members:  # they are still in the cell that the loss ended
             if cell := member.running:
                 pool.tell([member], rq.Interrupt(cell))

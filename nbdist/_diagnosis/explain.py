@@ -126,7 +126,8 @@ def _failure_summary(finding: Finding, views: Sequence[RankView]) -> str:
         elif view.failure:
             alike[f"raised {title_of(view.failure)}"].append(view.rank)
     parts = [name_ranks(ranks, what, re.sub("^was ", "were ", what)) for what, ranks in list(alike.items())[:2]]
-    return "; ".join(parts) + ("; and others failed too" if len(alike) > 2 else "")
+    *earlier, last = [*parts, *["and others failed too"] * (len(alike) > 2)] or [""]
+    return "; ".join([*(part.removesuffix(".") for part in earlier), last])
 
 
 def _operation(waits: Mapping[int, Wait], ranks: Sequence[int]) -> str:

@@ -50,6 +50,7 @@ TRAIN = "    train(net, opt, loader)\n"
 FROZEN = "inner = build()\ninner[0].requires_grad_(False)\nnet = DDP(inner)\nnet.requires_grad_(True)\n"
 SHARDED = "net = build()\nopt = sgd(net)\nfully_shard(net, mesh=mesh())\n"
 SUMS = "a, b = torch.ones(2, 1, device=device)\ndef add(tensor):\n    dist.all_reduce(tensor)\n"
+TABLE = "table = dict(sorted({'loss': a, 'hits': b}.items(), reverse=rank))\n"
 
 WRONG = {
     "bypassed": Case("train(net.module, opt)", "diverged", ("`net`", "net.module(", "0.weight"), "train(net, opt)"),
@@ -139,6 +140,18 @@ WRONG = {
         "crossed",
         ("'f1'", "'hits'"),
     ),
+    "a comprehension": Case(SUMS + TABLE + "done = {name: add(value) for name, value in table.items()}", "crossed"),
+    "a dict's values": Case(SUMS + TABLE + "for value in table.values():\n    add(value)", "crossed", ("'hits'",)),
+    "an adapter after the optimizer": Case(
+        "opt = sgd(net := build())\nnet.requires_grad_(False).append(nn.Linear(2, 2).to(device))\ntrain(net, opt)",
+        "stale-optimizer",
+        ("3.weight",),
+    ),
+    "a split with own seeds": Case(
+        "rows = torch.utils.data.random_split(rows, [56, 8], own)[0]\n" + EPOCHS.format("") + SET_EPOCH + TRAIN,
+        "same-data",
+        ("random_split",),
+    ),
     "wrapped twice": Case("net = DDP(net)", "wrapped-twice", ("`net`",)),
     "NaN": Case("train(net, opt, batches() / (rank - 1))", "nan", ("--check", "before step 2")),
 }
@@ -188,6 +201,17 @@ for _ in range(4):
     "gradients that are never cleared": "train(twin := build(), sgd(twin))\n"
     + SHARDED
     + "opt = sgd(net)\nopt.zero_grad = bool\ntrain(net, opt)",
+    "a baseline without no_grad": "for (x,) in DataLoader(rows, 8): net(x.to(device))\n"
+    + EPOCHS.format("")
+    + SET_EPOCH
+    + TRAIN,
+    "models that take turns, and a teacher": """
+teacher, late = build(), build()
+late_opt = sgd(late)
+for (x,) in batches():
+    late_opt.zero_grad()
+    train(lambda x: net(x) - teacher(x), opt, [[x]])
+    late_opt.step()""",
     "mended at once": "train(net.module, opt, batches(1))\nfor p in net.parameters(): dist.broadcast(p.data, 0)\n"
     "train(net, opt)",
 }

@@ -77,6 +77,11 @@ def mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
     issuers = {op.issuer for op in ops}
     if unfinished := ddp.unfinished(views):
         return unfinished
+    if facts.DDP_JOIN in issuers and "" in issuers:
+        return [
+            "Under `join()` a rank that has run out answers only DDP's operations, and not the loop's own. "
+            "Move those out of the block, or give every rank the same number of batches."
+        ]
     if issuers == {facts.DDP_SETUP}:
         return [ddp.DIFFERENT_MODELS]
     hidden = [_BY_ISSUER[issuer] for issuer in _BY_ISSUER if issuer in issuers]

@@ -13,6 +13,10 @@ from nbdist._protocol.facts import Op
 from nbdist._protocol.ranks import name_ranks, sentence
 
 _MOST_DETOURS = 4
+_JOIN = (
+    " `with model.join()` serves too, but only if the loop has no collective of its own, and the optimizer no state "
+    "such as momentum."
+)
 _OF_DDP = (facts.DDP_GRADIENTS, facts.DDP_REBUILD, facts.DDP_BUFFERS)
 _ON_THE_RANK = re.compile(
     r"(?<![a-z])(rank|main|master|chief|leader|process_index|(global|process)_zero)(?![a-z])", re.I
@@ -67,11 +71,11 @@ def _by_loaders(caller: RankView, op: Op, others: Sequence[RankView]) -> list[st
 
     if found := find(lambda theirs, own: theirs.is_exhausted and theirs.batches < own.batches):
         ranks, theirs, own = found
-        join = ", or train inside `with model.join()`" if op.issuer in _OF_DDP and trains else ""
+        join = _JOIN if op.issuer in _OF_DDP and trains else ""
         return [
             f"The DataLoader of {ranks} ran out after {counted(theirs.batches, 'batch', 'batches')}, and that of "
             f"rank {caller.rank} gave {'' if own.is_exhausted else 'at least '}{own.batches}: uneven batches.",
-            f"Give every rank the same number, as DistributedSampler does with one whole data set{join}.",
+            f"Give every rank the same number, as DistributedSampler does with one whole data set.{join}",
         ]
     if found := find(_has_skipped):
         ranks, theirs, _ = found

@@ -55,7 +55,7 @@ def _same_batches(inputs: Mapping[int, Inputs], loaders: Mapping[int, Loader], c
     is_meant = len(ranks) < len(inputs) and not (loader and loader.shares == len(inputs))
     if len(ranks) < 2 or is_meant or len({row for batch in batches for row in batch}) <= len(batches[0]):
         return None
-    evidence = f"Their first {count} batches are equal, so the work of one rank is only repeated."
+    evidence = f"Their first {count} batches of inputs are equal."
     if loader is None:
         fix = "Give each rank its own share, as with a DistributedSampler, or its own seed for random data."
     elif loader.shares:
@@ -104,4 +104,8 @@ def _common_rows(inputs: Mapping[int, Inputs], loaders: Mapping[int, Loader]) ->
     if has_twins or len(common) < max(_FEWEST_COMMON_ROWS, len(inputs), _LEAST_SHARE_IN_COMMON * fewest):
         return None
     text = f"Of the first {len(seen):,} different rows in an epoch, {len(common):,} came to more than one rank."
-    return "overlap", sorted(ranks), "overlapping shards", f"{text} Split the data once, as a DistributedSampler does."
+    fix = "Split the data once, as a DistributedSampler does."
+    if all(each.shares for each in loaders.values()):
+        fix = "A DistributedSampler needs the same dataset on every rank: seed whatever splits or shuffles it alike, "
+        fix += "as with the `generator` of random_split."
+    return "overlap", sorted(ranks), "overlapping shards", f"{text} {fix}"

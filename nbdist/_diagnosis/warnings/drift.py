@@ -148,12 +148,16 @@ def possibilities(replica: Replica, history: Sequence[Samples], tolerance: float
         text = "They are replicated DTensors, and nothing keeps those equal: one that a rank changes, or makes from"
         return Cause("edited", f"{text} a local tensor of its own, stays different. Change it alike on every rank.")
     if _step_of(history[0]) == 1 and gaps_in(replica.parameters, history[0], tolerance):
-        text = "They differed before this cell's first step. DDP copies weights only when it wraps, so a later change"
-        return Cause("earlier", f"{text} on some ranks stays. %dist_recover makes the replicas equal again.")
+        return Cause(
+            "earlier",
+            "They differed before this cell's first step, and DDP copies weights only when it wraps. After an earlier "
+            "change on some ranks, %dist_recover makes them equal again. It does not last if the forward pass changes "
+            "them, as an Embedding with `max_norm` does.",
+        )
     return Cause(
         "unknown",
         "nbdist did not see why. A rank may change its weights or gradients after the backward pass, have an optimizer "
-        "with other settings or state, or use a parameter outside the model's forward pass.",
+        "with other settings or state, as after join(), or use a parameter outside the model's forward pass.",
     )
 
 

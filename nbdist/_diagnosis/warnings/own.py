@@ -29,16 +29,16 @@ def _word(fact: OwnFact, ranks: Sequence[int], label: str) -> tuple[str, ...]:
         case RepeatedOrder(_, epoch):
             return (
                 "same-order",
-                f"{name} gives every epoch the same order, and each rank the same share.",
+                f"{name} repeats an epoch's order, and gives each rank the same share again.",
                 f"Its DistributedSampler shuffles by its epoch, which was {epoch} in two passes of training. "
-                "Call the sampler's set_epoch(epoch) before each.",
+                "Call the sampler's set_epoch() with a new number before each.",
             )
         case StaleOptimizer(_, model, untrained, is_whole, is_sharded):
             what = "it is" if is_whole else "a part of it is"
-            why = "Sharding has replaced them" if is_sharded else "They were replaced, or the model was built again,"
+            why = "Sharding has replaced them" if is_sharded else "The model was changed, or built again,"
             return (
                 "stale-optimizer",
-                f"{name} steps parameters that {quoted(model)} no longer uses, so {what} not being trained.",
+                f"{name} steps parameters that {quoted(model)} no longer trains, so {what} not being trained.",
                 f"  {some_of(untrained)}   get gradients, but no update",
                 f"{why} after the optimizer was made. Make {name} and any scheduler again, from the present model.",
             )

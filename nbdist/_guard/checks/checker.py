@@ -162,7 +162,7 @@ class Checker:
         return run.weights[id(owner)]
 
     def _on_forward(self, model: Any, peers: Callable[[], Peers], arguments: object) -> None:
-        if (run := self.run) is None or threading.get_ident() != self._main or in_backward():
+        if (run := self.run) is None or not model.training or threading.get_ident() != self._main or in_backward():
             return
         if (track := run.inputs.get(model)) is None and len(run.tracks) < _MOST_TRACKED:
             members = peers()
@@ -171,7 +171,7 @@ class Checker:
             run.tracks.append(track)
         if track and track.is_open and not is_capturing():
             began = time.monotonic()
-            track.add(arguments, self.loaders.latest)
+            track.stage(arguments, self.loaders.latest)
             run.seconds_on_inputs += time.monotonic() - began
             budget = _SECONDS_FOR_INPUTS + _SHARE_FOR_INPUTS * (began - run.began)
             track.is_open &= track.count < _BATCHES_AT_ANY_COST or run.seconds_on_inputs < budget
@@ -184,9 +184,16 @@ class Checker:
             except Exception as error:  # the operation has been counted, and must go on
                 patches.note_failure("the check of a collective", error)
 
+    @untraced
     def _on_backward(self) -> None:
-        if self.loaders.latest:
-            self.loaders.latest.backward_passes += 1
+        if source := self.loaders.latest:
+            source.backward_passes += 1
+        try:
+            for track in self.run.tracks if self.run else ():
+                if isinstance(track, InputTrack):
+                    track.commit(source)
+        except Exception as error:
+            patches.note_failure("the check of a batch", error)
 
     def _on_wrapped_twice(self, model: Any, wrapper: str) -> None:
         """It has no name until the user's line has assigned it."""

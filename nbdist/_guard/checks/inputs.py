@@ -14,6 +14,7 @@ from nbdist._guard.models.tensors import digest
 from nbdist._protocol.observations import Inputs, Loader, Subject
 
 _MOST_BATCHES = 64
+_MOST_STAGED = 8
 _MOST_ROWS = 64
 _MOST_TENSORS = 8
 _VALUES_OF_A_ROW = 8
@@ -25,12 +26,16 @@ class InputTrack:
         self.is_open = len(peers) > 1
         self.pending: list[tuple[Readback, int]] = []
         self._identity = key, subject, peers
+        self._staged: list[tuple[Readback, int]] = []
+        """Forward passes count as training only once a backward pass has followed."""
+        self._source: tuple[loaders.Pass | None, int, int] = (None, 0, 0)
+        """The loader's pass that they came from, its count of batches then, and their number of rows."""
         self._batches: list[tuple[int, ...]] = []
         self._first_pass: loaders.Pass | None = None
         self._loader: Loader | None = None
         self._in_first_pass = 0
 
-    def add(self, arguments: object, source: loaders.Pass | None) -> None:
+    def stage(self, arguments: object, source: loaders.Pass | None) -> None:
         leaves = _pytree.tree_leaves(arguments)
         tensors = [leaf.detach() for leaf in leaves if _is_plain(leaf)]
         others = [leaf for leaf in leaves if leaf is None or isinstance(leaf, (bool, int, float, str))]
@@ -39,14 +44,25 @@ class InputTrack:
             self.is_open = False
             return
         rows = len(tensors[0]) if tensors[0].ndim else 1
-        if not self.count and source and getattr(source.loader(), "batch_size", None) in (rows, None):
-            self._first_pass, self._loader = source, loaders.describe(source)
-        self.count += 1
-        self._in_first_pass += source is not None and source is self._first_pass
-        self.is_open = self.count < _MOST_BATCHES
+        origin = source, source.batches if source else 0, rows
+        if origin[:2] != self._source[:2] or len(self._staged) >= _MOST_STAGED:
+            self._staged = []
+        self._source = origin
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
         columns = [_columns(tensor, rows).to(device, non_blocking=True) for tensor in tensors]
-        self.pending.append((Readback(torch.cat(columns, 1)), int(digest(others)[:12], 16)))
+        self._staged.append((Readback(torch.cat(columns, 1)), int(digest(others)[:12], 16)))
+
+    def commit(self, source: loaders.Pass | None) -> None:
+        """At a backward pass, for which `source` gave the latest batch."""
+        (staged, self._staged), (own, batches, rows) = (self._staged, []), self._source
+        if not staged or own is not source or (source and source.batches != batches):
+            return
+        if not self.count and source and getattr(source.loader(), "batch_size", None) in (rows, None):
+            self._first_pass, self._loader = source, loaders.describe(source)
+        self.count += len(staged)
+        self._in_first_pass += len(staged) * (source is not None and source is self._first_pass)
+        self.is_open &= self.count < _MOST_BATCHES
+        self.pending += staged
 
     def collect(self) -> bool:
         """Take in what has arrived, and return whether anything has."""

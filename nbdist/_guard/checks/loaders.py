@@ -57,8 +57,8 @@ class Loaders:
     def install(self) -> None:
         with patches.feature("the checks of loaders"):
             cls: Any = dataloader._BaseDataLoaderIter
-            for name in ("__init__", "_reset"):  # persistent workers keep their iterator, and reset it
-                patches.replace(cls, name, self._beginning_a_pass(getattr(cls, name)))
+            patches.replace(cls, "_reset", self._beginning_a_pass(cls._reset))  # workers prefetch from here on
+            patches.replace(data.DataLoader, "_get_iterator", self._with_a_pass(data.DataLoader._get_iterator))
             patches.replace(cls, "_next_index", self._noting_indices(cls._next_index))
             patches.replace(cls, "__next__", self._counting(cls.__next__))
 
@@ -66,11 +66,19 @@ class Loaders:
         @functools.wraps(original)
         def begin(iterator: Any, loader: Any, *arguments: Any, **named: Any) -> None:
             self._by_iterator[iterator] = Pass(loader)
-            if not loader.persistent_workers:  # as in `for batch in DataLoader(…)`, where nothing else holds it
-                iterator._nbdist_loader = loader
             original(iterator, loader, *arguments, **named)
 
         return run_eagerly(begin)
+
+    def _with_a_pass(self, original: Any) -> Any:
+        @functools.wraps(original)
+        def get_iterator(loader: Any) -> Any:
+            self._by_iterator.setdefault(iterator := original(loader), Pass(loader))
+            if not loader.persistent_workers:  # as in `for batch in DataLoader(…)`, where nothing else holds it
+                iterator._nbdist_loader = loader
+            return iterator
+
+        return run_eagerly(get_iterator)
 
     def _noting_indices(self, original: Any) -> Any:
         @functools.wraps(original)

@@ -22,9 +22,23 @@ _MOST_FRAMES = 3
 _LONGEST_TEXT = 120
 
 
+class _Loop(NamedTuple):
+    keys: tuple[str, ...] = ()
+    """Its variables that may name a value: one that comes with it, as from items(), or that it looks up."""
+    values: tuple[str, str] | tuple[()] = ()
+    """The two names in `for value in table.values()`."""
+
+    def keys_in(self, frame: FrameType) -> tuple[str, ...]:
+        own = locals_of(frame, names := (*self.keys, *self.values))
+        found = [own.get(name, frame.f_globals.get(name)) for name in names]
+        if self.values and isinstance(found[1], dict):
+            found = [key for key, value in found[1].items() if value is found[0]][:1]
+        return tuple(key[:_LONGEST_TEXT] for key in found if type(key) is str)
+
+
 class _Statement(NamedTuple):
     text: str
-    loop_variables: tuple[str, ...]
+    loop: _Loop
     branches: tuple[tuple[int, bool], ...]
 
 
@@ -42,11 +56,8 @@ class Meanings:
         while frame is not None and len(calls) < _MOST_FRAMES:
             code = frame.f_code
             if is_user_file(code.co_filename) and (statement := _statement(code, frame.f_lineno)):
-                own = locals_of(frame, names := statement.loop_variables)
-                values = (own.get(name, frame.f_globals.get(name)) for name in names)
-                keys = tuple(value[:_LONGEST_TEXT] for value in values if type(value) is str)
                 place = make_frame(code.co_filename, frame.f_lineno, "").place
-                calls.append(Call(statement.text, keys, place, statement.branches))
+                calls.append(Call(statement.text, statement.loop.keys_in(frame), place, statement.branches))
             frame = frame.f_back
         if calls and len(record.channel.members) > 1:
             self._seen.append(Collective(record.channel.name, record.seq, record.name, record.root, tuple(calls)))
@@ -59,32 +70,33 @@ class Meanings:
 @functools.lru_cache(maxsize=1024)
 def _statement(code: CodeType, line: int) -> _Statement | None:
     """The innermost one on that line, with the variables of its nearest loop, and the branches that lead to it."""
-    node, variables, branches = (
+    node, loop, branches = (
         _parse(tuple(linecache.getlines(code.co_filename))),
-        tuple[str, ...](),
+        _Loop(),
         list[tuple[int, bool]](),
     )
     while node is not None and (inner := _child_at(node, line)) is not None:
         if isinstance(node, ast.For):
-            variables = _keys_of(node)
+            loop = _loop(node, node)
         elif isinstance(node, ast.FunctionDef):
-            variables, branches = (), []
+            loop, branches = _Loop(), []
         elif isinstance(node, ast.If):
             branches.append((node.lineno, inner in node.body))
         node = inner
     if not isinstance(node, ast.stmt):
         return None
-    return _Statement(ast.unparse(node).partition("\n")[0][:_LONGEST_TEXT], variables, tuple(branches))
+    if comprehension := next((each for each in ast.walk(node) if isinstance(each, ast.comprehension)), None):
+        loop = within if any(within := _loop(comprehension, node)) else loop
+    return _Statement(ast.unparse(node).partition("\n")[0][:_LONGEST_TEXT], loop, tuple(branches))
 
 
-def _keys_of(loop: ast.For) -> tuple[str, ...]:
-    """Its variables that may name a value: one that comes with it, as from items(), or that it looks up."""
-    names = [each.id for each in ast.walk(loop.target) if isinstance(each, ast.Name)]
-    indices = {
-        each.slice.id for each in ast.walk(loop) if isinstance(each, ast.Subscript) and isinstance(each.slice, ast.Name)
-    }
-    comes_with_values = ".items()" in (source := ast.unparse(loop.iter)) or ".named_" in source
-    return tuple(name for name in names if comes_with_values or name in indices)
+def _loop(loop: ast.For | ast.comprehension, statement: ast.AST) -> _Loop:
+    names, source = [each.id for each in ast.walk(loop.target) if isinstance(each, ast.Name)], ast.unparse(loop.iter)
+    if len(names) == 1 and source.endswith(".values()"):
+        return _Loop(values=(names[0], source.removesuffix(".values()")))
+    subscripts = (each.slice for each in ast.walk(statement) if isinstance(each, ast.Subscript))
+    indices = {each.id for each in subscripts if isinstance(each, ast.Name)}
+    return _Loop(tuple(name for name in names if ".items()" in source or ".named_" in source or name in indices))
 
 
 def _child_at(node: ast.AST, line: int) -> ast.AST | None:

@@ -10,7 +10,7 @@ from nbdist._guard.models.bundles import outermost_modules, trained_in
 from nbdist._guard.models.tensors import is_sharded, parameters_of
 from nbdist._protocol.observations import StaleOptimizer
 
-_MOST_SEARCHES = 2
+_MOST_SEARCHES = 3
 
 Mark = tuple[float, int, float]
 """When a gradient was first seen, its version, and when the latest backward pass began."""
@@ -21,33 +21,48 @@ class StaleCheck:
 
     def __init__(self) -> None:
         self.found: StaleOptimizer | None = None
-        self._gradients: dict[int, Mark] | None = None
+        self._marks: dict[int, Mark] | None = None
+        """Of the optimizer's gradients at the last look and, if some were idle, of those that no optimizer took."""
         self._searches = 0
 
     def look(self, optimizer: Any, at_work: Collection[Any], subjects: Subjects, backward_began: float) -> None:
         """`at_work` holds the optimizers that have stepped in the cell."""
         if self.found or self._searches >= _MOST_SEARCHES:
             return
-        earlier, trained = self._gradients, [each for each in parameters_of(optimizer) if each.requires_grad]
-        self._gradients = now = {id(p): _mark(p, backward_began) for p in trained if p.is_leaf and p.grad is not None}
-        idle = [p for p in trained if p.is_leaf and (id(p) not in now or _is_unchanged(now[id(p)], earlier, id(p)))]
-        if not idle:
+        earlier, marks = self._marks, dict[int, Mark]()
+        self._marks = marks
+
+        def is_fresh(parameter: Any) -> bool:
+            if not parameter.is_leaf or parameter.grad is None:
+                return False
+            marks[id(parameter)] = mark = _mark(parameter, backward_began)
+            return not _is_unchanged(mark, earlier, id(parameter))
+
+        own = {id(parameter): parameter for parameter in parameters_of(optimizer)}
+        trained = [parameter for parameter in own.values() if parameter.requires_grad]
+        idle = [parameter for parameter in trained if parameter.is_leaf and not is_fresh(parameter)]
+        if trained and not idle:
             return
         self._searches += 1
         models = outermost_modules(list(subjects.search())[-1])
         held = {id(parameter) for model in models for parameter in trained_in(model)}
-        # A living model may merely have had no part in this step.
-        suspects = idle if earlier is not None and len(idle) == len(trained) else [p for p in idle if id(p) not in held]
-        stepped = {id(parameter) for each in at_work for parameter in parameters_of(each)}
-        own = set(map(id, trained))
-        for model in models if suspects else ():
+        stepped = {id(parameter): parameter for each in at_work for parameter in parameters_of(each)}
+        # A living model may merely have had no part in this step, but then another optimizer has had gradients.
+        trains_nothing = earlier is not None and not any(map(is_fresh, stepped.values()))
+        suspects = idle if trains_nothing else [parameter for parameter in idle if id(parameter) not in held]
+        candidates = []
+        for model in models:
             named = list(zip(dict(model.named_parameters()), trained_in(model), strict=True))
-            left_out = {name: p for name, p in named if p.is_leaf and p.grad is not None and id(p) not in stepped}
-            is_partly_trained = any(id(parameter) in own for _, parameter in named)
-            if _could_replace(list(left_out.values()), suspects, is_partly_trained):
-                names, sharded = tuple(left_out), is_sharded(model) and not any(map(is_sharded, suspects))
-                name = subjects.of(model).name
-                self.found = StaleOptimizer(subjects.of(optimizer), name, names, not is_partly_trained, sharded)
+            left_out = {name: p for name, p in named if id(p) not in stepped and is_fresh(p)}
+            is_its_own = any(id(parameter) in own for _, parameter in named)
+            is_frozen = bool(left_out) and trains_nothing and is_its_own and not trained
+            if is_frozen or _could_replace(list(left_out.values()), suspects, is_its_own):
+                candidates.append((model, tuple(left_out), is_frozen or not is_its_own))
+        # Old gradients are told from new ones only at the second look.
+        if len(candidates) == 1 or (candidates and earlier is not None):
+            model, names, is_whole = candidates[0]
+            is_resharded = is_sharded(model) and bool(suspects) and not any(map(is_sharded, suspects))
+            self.found = StaleOptimizer(subjects.of(optimizer), subjects.of(model).name, names, is_whole, is_resharded)
 
 
 def _mark(parameter: Any, backward_began: float) -> Mark:

@@ -33,5 +33,5 @@ class Subjects:
     def _name(self, value: Any) -> str:
         for found in self.search():
             with contextlib.suppress(KeyError):
-                return name_of(found, value)
+                return name_of(found, value).removesuffix("._orig_mod")  # the model inside torch.compile
         return type(getattr(value, "module", value)).__name__
