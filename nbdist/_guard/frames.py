@@ -62,9 +62,12 @@ def _recorded_files(folder: Path) -> frozenset[str]:
 
 def make_frame(file: str, line: int, function: str) -> Frame:
     user = is_user_file(file)
-    function = "<module>" if function.startswith("<cell line") else function  # IPython 7 names a cell's frame so
     source = linecache.getline(file, line).strip()[:_SOURCE_CHARACTERS]
-    return Frame(cell_label(file) or _short_path(file), line, function, source, user)
+    return Frame(cell_label(file) or _short_path(file), line, plain_name(function), source, user)
+
+
+def plain_name(function: str) -> str:
+    return "<module>" if function.startswith("<cell line") else function  # IPython 7 names a cell's frame so
 
 
 def stack_of(frame: FrameType | None, without_outermost: int = 0) -> tuple[Frame, ...]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from nbdist._guard.frames import is_user_file
+from nbdist._guard.frames import is_user_file, plain_name
 from nbdist._guard.local_variables import locals_of
 from nbdist._guard.models import finder
 from nbdist._protocol.facts import TensorInfo, Visit
@@ -41,7 +41,7 @@ def visits_of(stack: Stack) -> tuple[Visit, ...]:
     visits: list[Visit] = []
     caller: Place | None = None
     for frame, line in stack:
-        file, function, place = frame.f_code.co_filename, frame.f_code.co_name, None
+        file, function, place = frame.f_code.co_filename, plain_name(frame.f_code.co_name), None
         if is_user_file(file):
             place, variables = place_of(file, line), _variables(frame)
             counters = tuple(_counters(loop, variables) for loop in place.loops) if place else ()
