@@ -23,7 +23,7 @@ _SECONDS_TO_THE_FIRST_LOOK = 0.25
 _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_AFTER_A_CHANGE = 0.05
 _SNAPSHOT_TIMEOUT_SECONDS = 1.5
-_SNAPSHOT_TIMEOUT_SECONDS_AT_A_STOP = 0.2
+_SNAPSHOT_TIMEOUT_SECONDS_AT_A_STOP = 0.5
 _SECONDS_UNTIL_A_FAULT_IS_SHOWN = 0.3
 _SECONDS_FOR_NEWS_OF_A_DEATH = 0.5
 _SECONDS_UNTIL_POLLERS_ARE_RELEASED = 3.0
@@ -185,7 +185,8 @@ class _Watch:
 
     async def _stop(self, kind: str, blame: tuple[int, ...] = ()) -> Report:
         """A fault that has already been seen remains the verdict."""
-        views = await self._cell.look(_SNAPSHOT_TIMEOUT_SECONDS_AT_A_STOP)
+        is_awaited = kind == "interrupted"  # nobody is waiting for a time-out, so a slow rank gets the usual time
+        views = await self._cell.look(_SNAPSHOT_TIMEOUT_SECONDS_AT_A_STOP if is_awaited else _SNAPSHOT_TIMEOUT_SECONDS)
         finding = judge(views) if self._fault_since else _with_stopped(judge(views, patience=0.5), views)
         if finding.kind in HEALTHY_KINDS or not self._fault_since:
             waits = finding.waits if finding.blame else {}
