@@ -93,10 +93,10 @@ def _evidence(
         else f"after step {step - 1} of {label}"
     )
     size = f"by {max(gaps.values()):.2g} in sampled values" if max(gaps.values()) else "in their norms"
-    lines = [f"  {some_of(list(gaps))}   differ {size}   ranks {groups}   seen {when}"]
+    lines = [f"  {some_of(list(gaps))}   differ {size}   ranks {groups}"]
     if equal := [name for name in names if name not in gaps]:
         lines.append(f"  {some_of(equal)}   look equal")
-    return "\n".join(lines)
+    return "\n".join([*lines, f"  first seen {when}"])
 
 
 def cause_of(replicas: Mapping[int, Replica], differing: Sequence[str], history: Sequence[Samples]) -> Cause | None:
