@@ -64,7 +64,7 @@ torch.multiprocessing.start_processes(main, start_method="fork")"""
 
 def test_a_fork_cannot_make_a_subgroup_of_the_pool(session):
     cell = "torch.multiprocessing.start_processes(lambda _: dist.new_group(), start_method='fork')"
-    assert "a forked child cannot" in str(failure_of(session, cell))
+    assert "a child process, such as a DataLoader worker, cannot" in str(failure_of(session, cell))
     assert_works(session)
 
 

@@ -31,6 +31,9 @@ from nbdist._protocol.hosts import RankPlan, Services
 
 DROPPED = "this operation was still pending when the process groups were rebuilt, and never completed: post it again"
 
+_IN_A_CHILD = (
+    "a child process, such as a DataLoader worker, cannot use the process groups of its rank: communicate in the rank"
+)
 _MOST_CHANNELS = 4096
 _GPU_WAIT_OVERSHOOT_SHARE = 0.005  # the GPU may stand idle for this share of a wait
 
@@ -107,7 +110,7 @@ class Guard:
             raise OptionError(reason)
         if self.released or (self.gpu and self.gpu.frozen):
             if self._forked:
-                raise RuntimeError("a forked child cannot use the process groups of its rank: communicate in the rank")
+                raise RuntimeError(_IN_A_CHILD)
             self.has_raised = True
             if self.network_failed and self.timed_out:
                 raise timeouts.CollectiveTimeout(self.timed_out)
