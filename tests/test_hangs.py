@@ -95,7 +95,7 @@ def test_a_wait_through_a_thread_or_a_future_is_seen(session, call):
 def test_of_two_ranks_that_disagree_at_the_same_moment_one_always_notices(session, tmp_path):
     session.push(path=tmp_path / "ledger")
     cell = """
-from nbdist._guard.ledger import SharedMemoryLedger, shared_words
+from nbdist._guard.ledgers.shared_memory import SharedMemoryLedger, shared_words
 reached = shared_words(path.with_name('reached'), 2)
 ledger, agreed, end = SharedMemoryLedger(path, rank, 2), [], time.monotonic() + 1
 for seq in range(1, 5001):

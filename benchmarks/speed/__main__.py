@@ -4,13 +4,15 @@ import argparse
 import collections
 import statistics
 
-from speed import alone, check, guard, live, rivals, scripts
+from speed import alone, check, guard, live, rivals, scripts, unguarded
 
 PARTS = {
     "start": rivals.start,
     "scripts": scripts.start,
     "cells": rivals.cells,
     "guard": guard.overhead,
+    "one-host": unguarded.one_host,
+    "two-hosts": unguarded.two_hosts,
     "live": live.looks,
     "check": check.checks,
     "faults": alone.faults,
@@ -18,9 +20,10 @@ PARTS = {
     "footprint": alone.footprint,
     "scale": alone.scale,
 }
+ON_REQUEST = {"nccl": unguarded.nccl}
 
 parser = argparse.ArgumentParser(prog="speed", description=__doc__)
-parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS | ON_REQUEST))
 parser.add_argument("--rounds", type=int, default=3)
 arguments = parser.parse_args()
 
@@ -40,7 +43,7 @@ def ratio(ours, theirs):
 print("| Measure | nbdist | Beside it | Ratio |\n|---|---|---|---|")
 for part in arguments.parts or PARTS:
     table = collections.defaultdict(lambda: collections.defaultdict(list))
-    for measure, unit, who, value in PARTS[part](arguments.rounds):
+    for measure, unit, who, value in (PARTS | ON_REQUEST)[part](arguments.rounds):
         table[measure, unit][who].append(value)
     for (measure, unit), samples in table.items():
         ours = samples.pop("nbdist")

@@ -24,7 +24,8 @@ from nbdist._guard.backends.transports import OTHER
 from nbdist._guard.background import BackgroundCall, poll
 from nbdist._guard.groups import Group, sever
 from nbdist._guard.journal import Journal
-from nbdist._guard.ledger import Ledger, SharedMemoryLedger, StoreLedger, shared_words
+from nbdist._guard.ledgers.choosing import Ledgers
+from nbdist._guard.ledgers.shared_memory import shared_words
 from nbdist._guard.records import Channel, Record
 from nbdist._protocol.facts import GPU_SIDE
 from nbdist._protocol.hosts import RankPlan, Services
@@ -79,7 +80,6 @@ class Guard:
         self._released_through = -1
         self._services = services
         self._scratch = scratch
-        self._local_ledger: Ledger | None = None
         self._severed: BackgroundCall | None = None
         self._main = threading.get_ident()
         self._forked = False
@@ -135,10 +135,7 @@ class Guard:
         if self.gpu:
             self.gpu.begin_generation(generation)
         self.store = BackgroundCall(lambda: self.connect("guard")).result(self.check)
-        self._store_ledger = StoreLedger(self.store, self.plan.rank)
-        if self.recording and self._local_ledger is None:
-            neighbours = self.plan.hosts.count(self.plan.hosts[self.plan.rank])
-            self._local_ledger = SharedMemoryLedger(self._scratch / "ledger", self.plan.local_rank, neighbours)
+        self._ledgers = Ledgers(self.plan, self._scratch, self.store, self.check)
 
     def adopt(self, group: Group) -> None:
         self.groups[group.handle] = group
@@ -152,9 +149,8 @@ class Guard:
             if optional and len(self.journal.channels) >= _MOST_CHANNELS:
                 self.journal.uncounted = True
                 return Channel(name, (), None, self.generation)
-            one_host = len({self.plan.hosts[member] for member in members}) == 1
-            ledger = self._local_ledger if one_host else self._store_ledger
-            channel = Channel(name, members, ledger if len(members) > 1 else None, self.generation)
+            ledger = self._ledgers.for_channel(members) if self.recording else None
+            channel = Channel(name, members, ledger, self.generation)
             self.journal.channels[name] = channel
         return channel
 

@@ -6,7 +6,7 @@ import contextlib
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from operator import attrgetter
 from types import FrameType, SimpleNamespace
@@ -151,11 +151,9 @@ def keys_below_intercept() -> Any:
     return native._dispatch_keyset_full_after(native.DispatchKey.BackendSelect)
 
 
-def needs_no_dispatch(arguments: Sequence[Any]) -> bool:
-    """Whether these are one plain CPU tensor and an all_reduce's options, and no mode or profiler wants to see them."""
-    if len(arguments) != 2 or type(arguments[1]) is not c10d.AllreduceOptions or type(arguments[0]) is not list:
-        return False
-    tensor = arguments[0][0] if len(arguments[0]) == 1 else None
+def needs_no_dispatch(tensors: object) -> bool:
+    """Whether this is a list of one plain CPU tensor, and no mode or profiler wants to see what is done with it."""
+    tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else None
     plain = type(tensor) is torch.Tensor and _keys_of(tensor) == _PLAIN_KEYS and not tensor.requires_grad
     return plain and not (_count_dispatch_modes() or torch.autograd.profiler._is_profiler_enabled)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import sys
 import time
 from typing import Any
 
@@ -25,6 +26,9 @@ class Journal:
         self.channels: dict[str, Channel] = {}
         self.uncounted = False
         self.pending: dict[Record, None] = {}
+        self._polled: collections.OrderedDict[Record, None] = collections.OrderedDict()
+        """The pending operations that report their completion, oldest first."""
+        self._sweep_above = MOST_PENDING
         self.by_work: dict[int, list[Record]] = {}
         self.history: collections.deque[Record] = collections.deque(maxlen=_RECORDS_KEPT)
         self._last_void: dict[str, tuple[int, int]] = {}
@@ -32,8 +36,10 @@ class Journal:
 
     def open(self, name: str, channel: Channel, listed: bool = True) -> Record:
         """Record a new operation. If it is not `listed`, it is nbdist's own and stays out of the history."""
-        if self.pending:
-            self.retire_completed(only_oldest=True)
+        while self._polled and self._retire_if_completed(next(iter(self._polled))):
+            pass
+        if len(self.pending) > self._sweep_above:
+            self._retire_forgotten()
         record = Record(name, channel)
         self.pending[record] = None
         if listed:
@@ -57,11 +63,15 @@ class Journal:
 
     def attach(self, record: Record, work: Any) -> None:
         record.work = work
+        record.transport.issued(record)
+        if record.polled:
+            self._polled[record] = None
         self.by_work.setdefault(id(work), []).append(record)
 
     def retire(self, record: Record) -> None:
         """Let go of everything that pins a tensor."""
         self.pending.pop(record, None)
+        self._polled.pop(record, None)
         if record.work is not None:
             self.by_work.pop(id(record.work), None)
         record.work = record.backup = record.background_wait = record.on_completion = record.waiter = None
@@ -90,20 +100,28 @@ class Journal:
         counts = ((self.channels.get(name), count) for name, (count, _) in list(self._last_void.items()))
         return any(channel and channel.count == count for channel, count in counts)
 
-    def retire_completed(self, only_oldest: bool = False) -> None:
+    def retire_completed(self) -> None:
         """Retire what has completed unnoticed, since native code waits for its operations without telling the guard."""
-        while len(self.pending) > MOST_PENDING:
-            self.retire(next(iter(self.pending)))
-        for record in list(self.pending):
-            if record.waiter is None and record.group is not None and record.transport.completed(record):
-                self.retire(record)
-            elif only_oldest and record.polled:
-                return
+        for record in list(self._polled):
+            self._retire_if_completed(record)
+
+    def _retire_if_completed(self, record: Record) -> bool:
+        if has_completed := record.waiter is None and record.transport.completed(record):
+            self.retire(record)
+        return has_completed
+
+    def _retire_forgotten(self) -> None:
+        """Bound what the journal alone keeps alive. An operation whose Work the user holds may yet be waited for."""
+        forgotten = [record for record in list(self.pending) if not (record.waiter or _is_held(record))]
+        for record in forgotten[: -MOST_PENDING // 2]:
+            self.retire(record)
+        self._sweep_above = max(MOST_PENDING, len(self.pending) * 3 // 2)
 
     def reset(self) -> None:
         for record in list(self.pending):
             self.retire(record)
         self.channels, self._last_void, self.uncounted = {}, {}, False
+        self._sweep_above = MOST_PENDING
 
     def evidence(self, generation_began: float) -> tuple[dict[str, int], tuple[Op, ...], tuple[Op, ...]]:
         """The counts that peers can rely on, the pending operations, and the latest ones."""
@@ -126,3 +144,7 @@ class Journal:
     def timeline(self, rank: int, began: float, ended: float, total_before: int) -> Timeline:
         spans = tuple(record.as_span() for record in list(self.history) if began <= record.posted <= ended)
         return Timeline(rank, began, ended, spans, max(0, self.total - total_before - _RECORDS_KEPT))
+
+
+def _is_held(record: Record) -> bool:
+    return record.work is not None and sys.getrefcount(record.work) > 2  # the record's, and this call's

@@ -16,7 +16,7 @@ import torch
 from nbdist._guard import internals
 from nbdist._guard.background import BackgroundCall
 from nbdist._guard.frames import make_frame
-from nbdist._guard.ledger import Ledger
+from nbdist._guard.ledgers.base import Ledger
 from nbdist._guard.signatures import REDUCTIONS, Transfers, digest
 from nbdist._protocol.facts import SHAPES_SHOWN, Arguments, Frame, Op, Span
 
@@ -40,6 +40,8 @@ class Channel:
         self.ledger = ledger
         self.id = digest((generation, name))
         self.count = 0
+        self.matched_through = 0
+        """A peer is known to have posted this many."""
 
 
 class Record:

@@ -24,6 +24,12 @@ from nbdist._protocol import facts
 
 _LARGEST_BACKUP_BYTES = 1 << 20
 _unbox_group, _unbox_work, _META = internals.unbox_group, internals.unbox_work, internals.META
+_SHORTCUTS: dict[str, tuple[str, tuple[type, ...]]] = {
+    "allreduce_": ("allreduce", (list, internals.c10d.AllreduceOptions)),
+    "send": ("send", (list, int, int)),
+    "recv_": ("recv", (list, int, int)),
+}
+"""For these operators, the method of a process group that calls each, and the types of its usual arguments."""
 
 
 def install(guard: Guard) -> None:
@@ -35,8 +41,8 @@ def install(guard: Guard) -> None:
         for name, op in internals.distributed_operators():
             tap = Tap(guard, name, op)
             internals.intercept("c10d", name, _as_kernel(tap))
-            if name == "allreduce_":
-                patches.replace(internals.ProcessGroup, "allreduce", tap.shortcut(internals.ProcessGroup.allreduce))
+            if name in _SHORTCUTS:
+                tap.install_shortcut(*_SHORTCUTS[name])
         waits.install(guard)
         launching.follow_batches(guard)
         if guard.gpu and guard.recording:
@@ -125,7 +131,6 @@ class Tap:
             guard.refuse(record)
         if (work := self._work_in(out)) is not None:
             guard.journal.attach(record, work)
-        transport.issued(record)
         if native:
             waits.wait_for_native_caller(guard, record)
         return out
@@ -162,25 +167,28 @@ class Tap:
     def _work_in(self, out: Any) -> Any:
         return _unbox_work(out[-1] if self._returns_tensors else out)
 
-    def shortcut(self, dispatched: Any) -> Any:
-        """Wrap all_reduce so that a plain call on gloo skips the dispatcher, which costs as much as the guard does."""
-        guard = self._guard
+    def install_shortcut(self, method: str, usual_types: tuple[type, ...]) -> None:
+        """Let a plain call on gloo skip the dispatcher, which costs as much as the guard does."""
+        guard, dispatched = self._guard, getattr(internals.ProcessGroup, method)
+        has_options = self._reduction_at is not None
 
         @internals.untraced
-        def allreduce(handle: Any, *a: Any, **named: Any) -> Any:
+        def shortcut(handle: Any, *given: Any, **named: Any) -> Any:
             group = guard.groups.get(handle)
             gloo = group and guard.recording and group.cpu_gloo
-            if not (group and gloo and not named and internals.needs_no_dispatch(a)):
-                return dispatched(handle, *a, **named)
+            is_usual = not named and tuple(map(type, given)) == usual_types
+            if not (group and gloo and is_usual and internals.needs_no_dispatch(given[0])):
+                return dispatched(handle, *given, **named)
             guard.check()
-            record = self._describe(group, group.transports["cpu"], "cpu", a, a[1].reduceOp.op.value)
-            record.code, record.line, record.issuer, _ = sites.locate(sys._getframe(1))
-            record.must_match, record.options = bool(record.issuer), a[1]
+            a, options = (given[0], handle, *given[1:]), given[1] if has_options else None
+            record = self._describe(group, group.transports["cpu"], "cpu", a, options and options.reduceOp.op.value)
+            record.code, record.line, record.issuer, _ = sites.locate(caller := sys._getframe(1))
+            record.must_match, record.options = bool(record.issuer), options
             if guard.on_users_operation and not record.issuer:
-                guard.on_users_operation(record, sys._getframe(1))
+                guard.on_users_operation(record, caller)
             agreed = self._admit(record, group, a)
             try:
-                work = gloo.allreduce(*a)
+                work = getattr(gloo, method)(*given)
             except Exception:
                 rejections.withdraw(guard, [record])
                 raise
@@ -189,7 +197,7 @@ class Tap:
             guard.journal.attach(record, work)
             return work
 
-        return allreduce
+        patches.replace(internals.ProcessGroup, method, shortcut)
 
     def _describe(
         self, group: Group, transport: Transport, device: str, a: Sequence[Any], reduction: int | None

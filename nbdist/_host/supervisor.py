@@ -57,6 +57,7 @@ class Supervisor:
         self._descriptors = {self._link.commands, self._link.events, keeper.fileno()}
         self._ranks: dict[int, RankProcess] = {}
         self._services: dict[int, tuple[str, float]] = {}
+        self._service_arguments: dict[str, tuple[object, ...]] = {}
         self._failed_starts = 0
         self._listeners: dict[str, int] = {}
         self._is_remote = False
@@ -131,8 +132,9 @@ class Supervisor:
         if settings.fork:
             importlib.import_module("nbdist._rank.engine").preload()
         if settings.serve_on:
-            self._start_service("store")
-            self._start_service("controller")
+            store_port = self._serving.ports["store"]
+            self._start_service("store", self._listeners_of("store"), settings.serve_on, store_port)
+            self._start_service("controller", settings.keys, self._listeners_of("controller"))
         self._tell(hosts.Prepared(os.getpid(), str(self._scratch), other_folder))
 
     def _listen(self, name: str, address: str) -> int:
@@ -143,19 +145,23 @@ class Supervisor:
         self._descriptors.add(self._listeners[name])
         return port
 
-    def _start_service(self, name: str) -> None:
-        listeners = {port: self._listeners[port] for port in (("store",) if name == "store" else _CONTROLLER_PORTS)}
-        arguments: tuple[object, ...] = (self._settings.keys, listeners)
-        if name == "store":
-            arguments = (listeners, self._serving.address, self._serving.ports["store"])
+    def _listeners_of(self, service: str) -> dict[str, int]:
+        ports = {"store": ("store",), "controller": _CONTROLLER_PORTS}.get(service, ())
+        return {port: self._listeners[port] for port in ports}
+
+    def _start_service(self, name: str, *arguments: object) -> None:
+        listeners = self._listeners_of(name)
         log = os.open(self._scratch / f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         job = children.ChildSpec(f"nbdist._host.{name}", arguments, log, log, tuple(listeners.values()), {})
         self._services[self._start(job)] = name, time.monotonic()
+        self._service_arguments[name] = arguments
         os.close(log)
 
     def _start_rank(self, start: hosts.StartRank) -> None:
-        process = None
+        process, plan = None, start.plan
         try:
+            if plan.guard and len(set(plan.hosts)) > 1 and "ledger" not in self._service_arguments:
+                self._start_service("ledger", plan, start.services, self._scratch)
             process = RankProcess(start, self._settings, self._scratch, self._link.send)
             pid = self._start(process.job, process.descriptors)
         except OSError as error:  # out of descriptors, processes or memory, which must not cost the other ranks
@@ -218,7 +224,7 @@ class Supervisor:
         self._failed_starts = self._failed_starts + 1 if failed_at_once else 0
         if self._failed_starts >= _MOST_FAILED_STARTS:
             raise RuntimeError(f"the {name} cannot run: it {death.how}\n{death.last_words}")
-        self._start_service(name)
+        self._start_service(name, *self._service_arguments[name])
         self._tell(hosts.ServiceRestarted(name, death))
 
     def _read_commands(self) -> None:

@@ -102,6 +102,11 @@ class RankPlan:
     def world_size(self) -> int:
         return len(self.hosts)
 
+    @property
+    def neighbours(self) -> list[int]:
+        """The ranks of this rank's host, with itself."""
+        return [rank for rank, host in enumerate(self.hosts) if host == self.hosts[self.rank]]
+
 
 # Commands
 

@@ -50,7 +50,7 @@ _SECONDS_TO_REGISTER = 3600.0  # the kernel keeps the deadline
 
 def preload() -> None:
     """Import in the supervisor what each rank would otherwise import for itself."""
-    for module in ("nbdist._rank.service", "nbdist._host.controller", "nbdist._host.store"):
+    for module in ("nbdist._rank.service", "nbdist._host.controller", "nbdist._host.store", "nbdist._host.ledger"):
         importlib.import_module(module)
     _leave_out_debugpy()
 

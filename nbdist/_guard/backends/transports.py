@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from nbdist._guard.background import POLL_SECONDS
 from nbdist._guard.records import Record, Transport
 
 _POLL_INTERVAL = timedelta(seconds=POLL_SECONDS)
+_MOST_ELEMENTS_AT_ONCE = 256
 _UNUSED_TAG = 0x7FFFFFF0
 
 
@@ -41,6 +43,9 @@ class Gloo(Transport):
 
     def wait(self, record: Record, check: Callable[[], None], timeout: timedelta | None = None) -> None:
         if not record.polled:
+            if not timeout and self._arrives_at_once(record):
+                internals.native_wait(record.work)
+                return None
             return super().wait(record, check, timeout)
         work = record.work
         deadline = time.monotonic() + timeout.total_seconds() if timeout else None
@@ -52,6 +57,19 @@ class Gloo(Transport):
                 if "Operation timed out" not in str(error) or (deadline and time.monotonic() >= deadline):
                     raise
             check()
+
+    def _arrives_at_once(self, record: Record) -> bool:
+        """Whether this is a small message that its peer has posted, so that the wait needs no thread of its own.
+
+        Should the peer freeze, a release still ends that wait. It might not, in the middle of a long transfer.
+        """
+        channel = record.channel
+        if not (record.is_message and channel.ledger and self.can_sever) or record.background_wait:
+            return False
+        for seq in (channel.count, record.seq):
+            if record.seq > channel.matched_through and channel.ledger.peer_has_entered(channel.id, seq):
+                channel.matched_through = seq
+        return record.seq <= channel.matched_through and math.prod(record.shapes[0]) <= _MOST_ELEMENTS_AT_ONCE
 
     def needs(self, record: Record) -> tuple[int, ...] | None:
         assert record.group is not None and record.root is not None

@@ -1,0 +1,48 @@
+"""The ledger of a channel that spans hosts. Training repeats itself, so most operations need no message at all.
+
+The members have agreed on every operation so far, so they predict the same next one. A rank that posts it goes ahead
+unasked. A rank that posts another first has every host stop doing so, and learns whether any rank already has.
+All other comparisons are made in the store. So two different operations never both reach the backend.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from nbdist._guard.ledgers.inquiries import Inquirer
+from nbdist._guard.ledgers.predictor import Outcome, Predictor
+from nbdist._guard.ledgers.store import StoreLedger
+from nbdist._guard.ledgers.unasked import RankLog
+from nbdist._guard.signatures import Transfers
+
+
+class PredictingLedger:
+    def __init__(self, hosts: Collection[int], store: StoreLedger, log: RankLog, inquirer: Inquirer) -> None:
+        self._hosts = hosts
+        self._store = store
+        self._log = log
+        self._inquirer = inquirer
+        self._predictor = Predictor()
+
+    def agree(self, channel: int, seq: int, signature: int) -> bool:
+        outcome = self._predictor.enter(seq, signature)
+        if outcome is Outcome.PREDICTED and self._log.enter(channel, seq, signature):
+            return True
+        if outcome is Outcome.DEVIATES and not self._inquirer.all_agree(self._hosts, channel, seq, signature):
+            return False
+        return self._store.agree(channel, seq, signature)
+
+    def agree_on_splits(self, channel: int, seq: int, me: int, transfers: Transfers) -> bool:
+        """Split sizes are not predicted, since they differ by rank, and often from step to step."""
+        return self._store.agree_on_splits(channel, seq, me, transfers)
+
+    def peer_has_entered(self, channel: int, seq: int) -> bool:
+        return False
+
+    def withdraw(self, channel: int, seq: int) -> None:
+        self._predictor.withdraw(seq)
+        self._log.withdraw(channel, seq)
+        self._store.withdraw(channel, seq)
+
+    def withdraw_splits(self, channel: int, seq: int, me: int, size: int) -> None:
+        self._store.withdraw_splits(channel, seq, me, size)

@@ -1,0 +1,62 @@
+"""One host's record of the operations that went ahead without asking the store, in shared memory.
+
+A rank writes its log and then reads the channel's mark. The host's service writes the mark and then reads the logs.
+So either the service sees the operation, or the rank sees the mark and asks the store.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy
+
+from nbdist._guard.ledgers.shared_memory import shared_words
+
+_ENTRIES = 8192
+_MARKS = 65_521  # channels that share a mark only ask the store more often
+
+
+def _open_log(scratch: Path, rank: int) -> memoryview:
+    """A ring of pairs: an operation's place, and its signature."""
+    return shared_words(scratch / f"unasked-{rank}", 2 * _ENTRIES)
+
+
+def _open_marks(scratch: Path) -> memoryview:
+    """For each channel, the number through which its operations must ask the store."""
+    return shared_words(scratch / "unasked-marks", _MARKS)
+
+
+class RankLog:
+    def __init__(self, scratch: Path, rank: int) -> None:
+        self._words, self._marks = _open_log(scratch, rank), _open_marks(scratch)
+        self._positions = itertools.count(0, 2)
+        self._fence = threading.Lock()
+
+    def enter(self, channel: int, seq: int, signature: int) -> bool:
+        """Return whether the operation may go ahead unasked."""
+        at = next(self._positions) % (2 * _ENTRIES)
+        self._words[at + 1], self._words[at] = signature, channel ^ seq
+        with self._fence:  # its atomic instructions keep the read from overtaking the write
+            pass
+        return seq > self._marks[channel % _MARKS]
+
+    def withdraw(self, channel: int, seq: int) -> None:
+        places = numpy.asarray(self._words)[::2]
+        places[places == channel ^ seq] = 0
+
+
+class HostLogs:
+    def __init__(self, scratch: Path, ranks: Iterable[int]) -> None:
+        self._logs = [numpy.asarray(_open_log(scratch, rank)).reshape(-1, 2) for rank in ranks]
+        self._marks = _open_marks(scratch)
+        self._fence = threading.Lock()
+
+    def close_through(self, channel: int, seq: int) -> set[int]:
+        """Let no more ranks go ahead unasked in this place. Return the signatures of those that have."""
+        self._marks[channel % _MARKS] = max(seq, self._marks[channel % _MARKS])
+        with self._fence:
+            pass
+        return {int(signature) for log in self._logs for signature in log[log[:, 0] == channel ^ seq, 1]}

@@ -1,0 +1,29 @@
+"""In a pool of several hosts, tells the other hosts which operations this one's ranks have posted unasked."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+from nbdist._guard import internals
+from nbdist._guard.ledgers.inquiries import answer_next
+from nbdist._guard.ledgers.unasked import HostLogs
+from nbdist._protocol.hosts import RankPlan, Services
+
+_SECONDS_BEFORE_RECONNECTING = 0.1
+
+
+def main(plan: RankPlan, services: Services, scratch: Path) -> None:
+    """`plan` is that of any rank on this host."""
+    os.environ["RES_OPTIONS"] = "attempts:0"  # see _guard/resolver.py
+    logs = HostLogs(scratch, plan.neighbours)
+    while True:
+        try:
+            store = dist.TCPStore(services.address, services.ports["store"], timeout=internals.NEVER)
+            while True:
+                answer_next(store, plan.hosts[plan.rank], logs)
+        except RuntimeError:  # the store has died, and its supervisor starts another
+            time.sleep(_SECONDS_BEFORE_RECONNECTING)
