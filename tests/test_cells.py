@@ -334,3 +334,12 @@ def test_magics_that_wrap_a_cell_do_their_own_job_too(session):
     assert "Wall time" in session.run("%%time\n!true").stdout[0]
     failure_of(session, "%%capture kept\nprint('so far')\n1 / 0")
     assert session.run("kept.stdout").results[0] == "'so far\\n'"
+
+
+def test_settings_that_live_in_context_variables_last_from_cell_to_cell(pool):
+    session = pool(2)
+    session.run("import decimal, numpy\nnumpy.set_printoptions(precision=2)\ndecimal.getcontext().prec = 3")
+    with pytest.raises(nbdist.RankError):
+        session.run("numpy.seterr(divide='raise')\nassert rank")
+    session.run("seen = str(numpy.array([1 / 3])), str(decimal.Decimal(1) / 3), numpy.geterr()['divide']")
+    assert session.pull("seen") == [("[0.33]", "0.333", "raise")] * 2

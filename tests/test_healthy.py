@@ -3,6 +3,7 @@
 import psutil
 import pytest
 
+import nbdist
 from support import PATIENCE, busy_cores, wait_until
 from support.faults import PRELUDE, assert_works
 
@@ -156,3 +157,29 @@ def test_looking_at_a_rank_never_destroys_its_objects_on_another_thread(pool, tm
     (tmp_path / "x").touch()
     session.wait()
     assert session.pull("threads") == [{"MainThread"}] * 2
+
+
+def test_a_hang_is_explained_among_more_messages_than_the_journal_keeps_of_forgotten_ones(pool):
+    session = pool(2)
+    cell = """
+works = [dist.irecv(torch.ones(1), 1, tag=int(n > 0)) for n in range(5000)] if rank == 0 else []
+for work in works[:1]:
+    work.wait()"""
+    with pytest.raises(nbdist.HangError) as caught:
+        session.run(cell, timeout=PATIENCE)
+    assert (caught.value.report.kind, caught.value.report.blame) == ("missing", [1])
+
+
+def test_sends_whose_work_is_dropped_do_not_pin_their_tensors_for_good(pool):
+    pool(2).run(
+        """
+import weakref
+alive = weakref.WeakValueDictionary()
+for n in range(9000):
+    alive[n] = tensor = torch.ones(1)
+    dist.recv(tensor, 0) if rank else dist.isend(tensor, 1)
+    if n % 100 == 99:
+        dist.barrier()
+assert len(alive) <= 4100, len(alive)""",
+        timeout=PATIENCE,
+    )

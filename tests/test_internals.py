@@ -68,7 +68,7 @@ def test_no_name_of_the_guard_has_moved():
 
 
 def test_every_distributed_operator_is_known():
-    assert {name for name, _ in internals.distributed_operators()} - set(signatures.KINDS) == set()
+    assert set(internals.distributed_operators()) - set(signatures.KINDS) == set()
 
 
 def test_groups_are_created_with_the_arguments_that_nbdist_passes():

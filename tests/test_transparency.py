@@ -1,13 +1,15 @@
 """Rejected operations, a call's own time-out, layouts and splits: as under torchrun, but for wrong values."""
 
+import contextlib
 import inspect
 import itertools
-import random
+import pickle
+import subprocess
+import sys
 
 import pytest
 import torch.distributed as dist
 
-from nbdist._guard.ledger import SharedMemoryLedger, StoreLedger
 from support import PATIENCE
 from support.faults import PRELUDE, assert_works, failure_of
 
@@ -79,16 +81,39 @@ AS_IF_ON_THREE_HOSTS = """
 import dataclasses, gc
 guard = next(each for each in gc.get_objects() if type(each).__name__ == "Guard" and hasattr(each, "journal"))
 guard.plan = dataclasses.replace(guard.plan, hosts=(0, 1, 2))
+service = (guard.plan, guard._services, guard._scratch)
+"""
+SERVICE = "import pickle, sys; from nbdist._host.ledger import main; main(*pickle.load(sys.stdin.buffer))"
+PREDICTABLE = """
+for _ in range(12):
+    dist.all_reduce(t := ones(2))
+    if rank < 2:
+        dist.recv(t, 0) if rank else dist.send(t, 1)
 """
 
 
-def test_retries_and_splits_are_compared_in_the_store_too(pool):
+@pytest.fixture
+def on_three_hosts(pool):
+    """Ranks that take each other for remote, each with the ledger's service that its host would have."""
     session = pool(3)
     session.run(PRELUDE + SET_UP + AS_IF_ON_THREE_HOSTS)
-    failure_of(session, "assert rank\ndist.barrier()")  # the new groups take the store's ledger
-    session.run("assert type(guard.groups[dist.group.WORLD].channel.ledger).__name__ == 'StoreLedger'")
+    with contextlib.ExitStack() as stack:
+        for arguments in session.pull("service"):
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", SERVICE], stdin=subprocess.PIPE))
+            stack.callback(process.kill)
+            pickle.dump(arguments, process.stdin)
+            process.stdin.flush()
+        failure_of(session, "assert rank\ndist.barrier()")  # the new groups take the other ledger
+        session.run("assert type(guard.groups[dist.group.WORLD].channel.ledger).__name__ == 'PredictingLedger'")
+        yield session
+
+
+def test_retries_and_splits_are_compared_across_hosts_too(on_three_hosts):
+    session = on_three_hosts
     for name, late in itertools.product(RETRIES, [0, 1]):
+        session.run(PREDICTABLE if late else "")
         test_a_rejected_operation_can_be_tried_again(session, name, late)
+    session.run(PREDICTABLE)
     test_every_rank_can_make_the_same_mistake_and_go_on_with_another_operation(session)
     assert_healthy(session, "dist.all_to_all_single(ones(6), ones(3 * (rank + 1)), [1, 2, 3], [rank + 1] * 3)")
     cell = "n = 2 if rank == last else 1\ndist.all_to_all_single(ones(3), ones(3 * n), [1] * 3, [n] * 3)"
@@ -180,33 +205,3 @@ assert torch.equal(share, 3 * values.chunk(3)[rank]), "wrong" """
         else:
             report = failure_of(session, cell).report
             assert "contiguous" in report.summary + "".join(report.advice)
-
-
-@pytest.fixture(params=["one host", "several hosts"])
-def ledgers(request, tmp_path):
-    """Of 20 ranks."""
-    if request.param == "one host":
-        return [SharedMemoryLedger(tmp_path / "ledger", rank, 20) for rank in range(20)]
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
-    return [StoreLedger(store, rank) for rank in range(20)]
-
-
-def test_any_wrong_split_is_found_in_a_large_group(ledgers):
-    chance, ranks = random.Random(0), list(range(len(ledgers)))
-    for seq in range(1, 61):
-        sent = [[chance.randrange(3) if seq % 3 else 2 for _ in ranks] for _ in ranks]
-        expected = [[sent[source][rank] for source in ranks] for rank in ranks]
-        expected[chance.choice(ranks)][chance.choice(ranks)] += seq % 2
-        order = chance.sample(ranks, len(ranks))
-        agreed = [ledgers[r].agree_on_splits(7, seq, r, (tuple(sent[r]), tuple(expected[r]))) for r in order]
-        assert agreed.count(False) == seq % 2, seq
-
-
-def test_a_withdrawn_entry_binds_nobody(ledgers):
-    first, second, third = ledgers[:3]
-    assert first.agree(7, 1, 100) and first.agree_on_splits(7, 1, 0, ((1, 5), (1, 5)))
-    first.withdraw(7, 1)
-    first.withdraw_splits(7, 1, 0, 2)
-    assert second.agree(7, 1, 200) and second.agree_on_splits(7, 1, 1, ((2, 2), (2, 2)))
-    assert first.agree(7, 1, 200) and first.agree_on_splits(7, 1, 0, ((3, 2), (3, 2)))
-    assert not third.agree(7, 1, 100)

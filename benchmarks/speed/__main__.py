@@ -4,11 +4,12 @@ import argparse
 import collections
 import statistics
 
-from speed import alone, check, guard, live, rivals, scripts, unguarded
+from speed import alone, check, guard, live, rivals, scripts, training, unguarded
 
 PARTS = {
     "start": rivals.start,
     "scripts": scripts.start,
+    "training": training.first_step,
     "cells": rivals.cells,
     "guard": guard.overhead,
     "one-host": unguarded.one_host,

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from operator import attrgetter
 from types import FrameType, SimpleNamespace
@@ -84,12 +85,11 @@ def rendezvous_handlers() -> Any:
     return importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
 
 
-def replace_everywhere(original: object, replacement: object) -> None:
-    """Replace an object in every module of torch.distributed that has imported it by name."""
+def replace_everywhere(original: Callable[..., Any], replacement: object) -> None:
+    """Replace a function in every module of torch.distributed that has imported it by name."""
     for name, module in list(sys.modules.items()):
-        if name.startswith("torch.distributed"):
-            for attribute in [key for key, value in vars(module).items() if value is original]:
-                patches.replace(module, attribute, replacement)
+        if name.startswith("torch.distributed") and vars(module).get(original.__name__) is original:
+            patches.replace(module, original.__name__, replacement)
 
 
 def untraced(function: _F) -> _F:
@@ -99,11 +99,11 @@ def untraced(function: _F) -> _F:
     return function
 
 
-def distributed_operators() -> Iterator[tuple[str, Any]]:
-    for qualified in native._dispatch_get_all_op_names():
-        namespace, _, name = qualified.partition("::")
-        if namespace == "c10d" and any(a.name == "process_group" for a in operator("c10d", name)._schema.arguments):
-            yield name, operator("c10d", name)
+@functools.cache
+def distributed_operators() -> dict[str, Any]:
+    names = (name.removeprefix("c10d::") for name in native._dispatch_get_all_op_names() if name.startswith("c10d::"))
+    operators = {name: operator("c10d", name) for name in names}
+    return {name: op for name, op in operators.items() if "process_group" in argument_names(op)}
 
 
 def operator(namespace: str, name: str) -> Any:

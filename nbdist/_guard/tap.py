@@ -38,7 +38,7 @@ def install(guard: Guard) -> None:
         if guard.recording and internals.moved:
             raise AttributeError(f"torch has no {', '.join(internals.moved)}")
         _unbox_group(internals.ProcessGroup(0, 1).boxed())  # if this fails, so would every operation
-        for name, op in internals.distributed_operators():
+        for name, op in internals.distributed_operators().items():
             tap = Tap(guard, name, op)
             internals.intercept("c10d", name, _as_kernel(tap))
             if name in _SHORTCUTS:

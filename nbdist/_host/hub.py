@@ -14,6 +14,8 @@ from tornado.ioloop import IOLoop
 from zmq.eventloop.zmqstream import ZMQStream
 from zmq.utils.monitor import parse_monitor_message
 
+from nbdist._protocol.requests import stock_refusal
+
 _NO_SCHEDULER = "a pool has no scheduler for load-balanced and broadcast views: use a direct view, as in client[:]"
 
 
@@ -55,7 +57,8 @@ class RankHub(Hub):  # type: ignore[misc]
             self.unregister_engine(None, {"content": {"id": rank}})
 
     def shutdown_request(self, client_id: Any, msg: Any) -> None:
-        self.session.send(self.query, "shutdown_reply", refusal("end a pool with %dist_shutdown"), msg, client_id)
+        refusal = stock_refusal("end a pool with %dist_shutdown")
+        self.session.send(self.query, "shutdown_reply", refusal, msg, client_id)
 
     def _on_query(self, frames: list[zmq.Frame]) -> None:
         self._disconnections.flush(zmq.POLLIN)  # the descriptor may have been another connection's
@@ -84,9 +87,6 @@ def refuse_task(session: Session, stream: ZMQStream, frames: list[bytes]) -> Non
         if metadata.get("is_broadcast") and not metadata.get("is_coalescing"):
             expected = [f"{header['msg_id']}_{identity}" for identity, _ in metadata["targets"]]
         for message_id in expected:
-            session.send(stream, "apply_reply", refusal(_NO_SCHEDULER), {**header, "msg_id": message_id}, client[0])
-
-
-def refusal(reason: str) -> dict[str, Any]:
-    """The content of a reply that the Client raises as a RemoteError."""
-    return {"status": "error", "ename": "NotSupported", "evalue": reason, "traceback": [f"NotSupported: {reason}"]}
+            session.send(
+                stream, "apply_reply", stock_refusal(_NO_SCHEDULER), {**header, "msg_id": message_id}, client[0]
+            )

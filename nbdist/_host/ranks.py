@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from nbdist._host import faults
+from nbdist._guard import stack_dumps
 from nbdist._host.capture import Capture
 from nbdist._host.children import ChildSpec, describe_exit
 from nbdist._host.passthrough import Passthrough
@@ -20,10 +20,6 @@ from nbdist._machine import limits
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death, Frame
 from nbdist._transport import wire
-
-CELL_BEGINS = b"begin\n"
-OUTPUT_UNCHANGED = b"unchanged\n"
-"""Lines on the uplink that are for the supervisor alone."""
 
 _PIPE_BYTES = 1 << 16
 _SECONDS_TO_DUMP = 0.1
@@ -45,11 +41,19 @@ def _open_channels() -> list[int]:
 class RankProcess:
     """Owns the rank's output pipes, so that its last words outlive it."""
 
-    def __init__(self, start: hosts.StartRank, settings: hosts.Prepare, scratch: Path, send: Callable[[bytes], None]):
+    def __init__(
+        self,
+        start: hosts.StartRank,
+        settings: hosts.Prepare,
+        scratch: Path,
+        send: Callable[[bytes], None],
+        on_training: Callable[[], None],
+    ) -> None:
         self.rank = start.plan.rank
         self.pid = 0
         self._start = start
         self._send = send
+        self._on_training = on_training
         self._dump_file = scratch / f"rank-{self.rank}.stack"
         self._dump_due: float | None = None
         self._for_cells = Capture(
@@ -108,18 +112,18 @@ class RankProcess:
         if now >= (self._dump_due or now + 1):
             self._dump_due = None
             with contextlib.suppress(OSError):
-                self._tell(hosts.StackDump(self.rank, faults.split_dump(self._dump_file.read_text())[1]))
+                self._tell(hosts.StackDump(self.rank, stack_dumps.split_dump(self._dump_file.read_text())[1]))
 
     def signal(self, number: int) -> None:
         """A script's children get it too, as under torchrun. The id is safe, since it stays ours until we reap it."""
-        with_children = isinstance(self._capture, Passthrough) and number != faults.DUMP_SIGNAL
+        with_children = isinstance(self._capture, Passthrough) and number != stack_dumps.DUMP_SIGNAL
         (os.killpg if with_children else os.kill)(self.pid, number)
 
     def dump_stack(self) -> None:
         if self._dump_due is None:
             with contextlib.suppress(OSError):
                 os.truncate(self._dump_file, 0)
-            self.signal(faults.DUMP_SIGNAL)
+            self.signal(stack_dumps.DUMP_SIGNAL)
             self._dump_due = time.monotonic() + _SECONDS_TO_DUMP
 
     def usage(self, gpus: tuple[hosts.Gpu, ...], gpu_memory: dict[int, int]) -> hosts.RankUsage:
@@ -137,7 +141,9 @@ class RankProcess:
         self._drain()
         stack: tuple[Frame, ...] = ()
         with contextlib.suppress(OSError):
-            stack = faults.split_dump(self._dump_file.read_text(errors="replace").partition("Fatal Python error")[2])[1]
+            stack = stack_dumps.split_dump(
+                self._dump_file.read_text(errors="replace").partition("Fatal Python error")[2]
+            )[1]
         killed = os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
         out_of_memory = killed and limits.out_of_memory_kills() > self._kills_before
         last_words = "\n".join(self._capture.last_words.strip("\n").splitlines()[-12:])
@@ -146,12 +152,14 @@ class RankProcess:
     def _forward(self, line: bytes) -> None:
         # The rank waits for our answer, so what is in its pipes now is exactly what it printed before this.
         self._drain()
-        if line == CELL_BEGINS:
+        if line == hosts.CELL_BEGINS:
             self._capture = self._for_cells
             self._capture.begin_cell()
             self._kills_before = limits.out_of_memory_kills()
-        elif line == OUTPUT_UNCHANGED:
+        elif line == hosts.OUTPUT_UNCHANGED:
             self._capture = Passthrough(self.rank, self._tell)
+        elif line == hosts.TRAINING_BEGINS:
+            self._on_training()
         else:
             self._send(line)
         with contextlib.suppress(OSError):

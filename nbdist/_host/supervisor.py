@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import math
 import os
 import resource
 import selectors
@@ -20,26 +21,19 @@ from pathlib import Path
 
 import psutil
 
-from nbdist._host import children
+from nbdist._host import children, compiler
 from nbdist._host.keeper import adopt_orphans
 from nbdist._host.link import Link
 from nbdist._host.probe import Probe
 from nbdist._host.ranks import RankProcess
+from nbdist._host.services import ServiceProcesses
 from nbdist._machine import network
 from nbdist._machine.gpus import gpu_memory_by_pid, list_gpus
 from nbdist._machine.survey import survey_host
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death
 
-_PORTS_FOR_ENGINES = ("registration", "mux", "control", "iopub")
-_PORTS_FOR_CLIENTS = (
-    "client_mux",
-    "client_control",
-    *(f"stock_{channel}" for channel in (*_PORTS_FOR_ENGINES, "notification", "task")),  # ipyparallel's own Client
-)
-_CONTROLLER_PORTS = (*_PORTS_FOR_ENGINES, *_PORTS_FOR_CLIENTS)
-_SECONDS_FOR_A_SOUND_START = 1.0
-_MOST_FAILED_STARTS = 5
+_SECONDS_BEFORE_PRELOADING = 2.0  # the first steps of training need the cores more
 _SECONDS_TO_CALL_THE_KERNEL = 10.0
 _SECONDS_FOR_OUR_OWN_SIGTERM = 0.2
 
@@ -56,10 +50,11 @@ class Supervisor:
         self._watch(keeper.fileno(), self._finish)
         self._descriptors = {self._link.commands, self._link.events, keeper.fileno()}
         self._ranks: dict[int, RankProcess] = {}
-        self._services: dict[int, tuple[str, float]] = {}
-        self._service_arguments: dict[str, tuple[object, ...]] = {}
-        self._failed_starts = 0
-        self._listeners: dict[str, int] = {}
+        self._services = ServiceProcesses(self._scratch, self._start)
+        self._preload_at = math.inf
+        self._has_compiler = False
+        self._deferred: list[Callable[[], None]] | None = None
+        """During the compiler's import, what must wait for its end, since a fork would get half of it."""
         self._is_remote = False
         self._running = True
 
@@ -70,15 +65,36 @@ class Supervisor:
         self._watch_children()
         self._tell(survey_host())
         while self._running:
-            deadlines = [due for process in self._ranks.values() if (due := process.deadline)]
-            beat_due = self._link.last_sent + hosts.SECONDS_BETWEEN_BEATS
-            for key, _ in self._selector.select(max(0, min([beat_due, *deadlines]) - time.monotonic())):
-                if self._selector.get_map().get(key.fd) is key:
-                    key.data()
-            for process in self._ranks.values() if deadlines else ():
-                process.tick(time.monotonic())
-            if time.monotonic() >= self._link.last_sent + hosts.SECONDS_BETWEEN_BEATS:
-                self._tell(hosts.Beat())
+            self._serve(until=min(self._preload_at, self._link.last_sent + hosts.SECONDS_BETWEEN_BEATS))
+            if time.monotonic() >= self._preload_at:
+                self._preload_compiler()
+
+    def _serve(self, until: float = 0.0) -> None:
+        deadlines = [due for process in self._ranks.values() if (due := process.deadline)]
+        for key, _ in self._selector.select(max(0, min([until, *deadlines]) - time.monotonic())):
+            if self._selector.get_map().get(key.fd) is key:
+                key.data()
+        for process in self._ranks.values() if deadlines else ():
+            process.tick(time.monotonic())
+        if time.monotonic() >= self._link.last_sent + hosts.SECONDS_BETWEEN_BEATS:
+            self._tell(hosts.Beat())
+
+    def _on_training(self) -> None:
+        if self._settings.fork and not self._has_compiler:
+            self._preload_at = min(self._preload_at, time.monotonic() + _SECONDS_BEFORE_PRELOADING)
+
+    def _preload_compiler(self) -> None:
+        self._preload_at, self._has_compiler, self._deferred = math.inf, True, []
+        compiler.preload(self._serve)
+        deferred, self._deferred = self._deferred, None
+        for action in deferred:
+            action()
+
+    def _in_turn(self, action: Callable[[], None], forks: bool) -> None:
+        if self._deferred or (forks and self._deferred is not None):
+            self._deferred.append(action)
+        else:
+            action()
 
     def _obey(self, command: object) -> None:
         match command:
@@ -125,44 +141,23 @@ class Supervisor:
         except OSError:
             os.chdir(next(filter(os.path.isdir, (os.path.expanduser("~"), "/"))))
             other_folder = os.getcwd()
-        if settings.serve_on:
-            ports = {name: self._listen(name, settings.serve_on) for name in (*_CONTROLLER_PORTS, "store")}
-            self._serving = hosts.Services(settings.serve_on, ports)
-            self._tell(self._serving)
+        if serving := settings.serve_on and self._services.listen(settings.serve_on):
+            self._descriptors.update(self._services.listeners.values())
+            self._tell(serving)
         if settings.fork:
-            importlib.import_module("nbdist._rank.engine").preload()
-        if settings.serve_on:
-            store_port = self._serving.ports["store"]
-            self._start_service("store", self._listeners_of("store"), settings.serve_on, store_port)
-            self._start_service("controller", settings.keys, self._listeners_of("controller"))
+            importlib.import_module("nbdist._host.preloaded")
+        if settings.fork and settings.will_train:
+            self._has_compiler = True
+            compiler.preload()
+        if serving:
+            self._services.start_store_and_controller(serving, settings.keys)
         self._tell(hosts.Prepared(os.getpid(), str(self._scratch), other_folder))
 
-    def _listen(self, name: str, address: str) -> int:
-        """The operating system picks the port, and it stays ours for the life of the pool."""
-        listener = socket.create_server((hosts.LOOPBACK if name in _PORTS_FOR_CLIENTS else address, 0), backlog=4096)
-        port: int = listener.getsockname()[1]
-        self._listeners[name] = listener.detach()
-        self._descriptors.add(self._listeners[name])
-        return port
-
-    def _listeners_of(self, service: str) -> dict[str, int]:
-        ports = {"store": ("store",), "controller": _CONTROLLER_PORTS}.get(service, ())
-        return {port: self._listeners[port] for port in ports}
-
-    def _start_service(self, name: str, *arguments: object) -> None:
-        listeners = self._listeners_of(name)
-        log = os.open(self._scratch / f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        job = children.ChildSpec(f"nbdist._host.{name}", arguments, log, log, tuple(listeners.values()), {})
-        self._services[self._start(job)] = name, time.monotonic()
-        self._service_arguments[name] = arguments
-        os.close(log)
-
     def _start_rank(self, start: hosts.StartRank) -> None:
-        process, plan = None, start.plan
+        process = None
         try:
-            if plan.guard and len(set(plan.hosts)) > 1 and "ledger" not in self._service_arguments:
-                self._start_service("ledger", plan, start.services, self._scratch)
-            process = RankProcess(start, self._settings, self._scratch, self._link.send)
+            self._services.start_ledger_if_needed(start)
+            process = RankProcess(start, self._settings, self._scratch, self._link.send, self._on_training)
             pid = self._start(process.job, process.descriptors)
         except OSError as error:  # out of descriptors, processes or memory, which must not cost the other ranks
             if process:
@@ -215,21 +210,12 @@ class Supervisor:
                 os.close(descriptor)
         elif process:
             self._tell(hosts.Paused(process.rank, os.WIFSTOPPED(status)))
-        elif ended and pid in self._services:
-            self._restart_service(*self._services.pop(pid), status)
-
-    def _restart_service(self, name: str, started: float, status: int) -> None:
-        death = children.death_from_log(status, self._scratch / f"{name}.log")
-        failed_at_once = time.monotonic() - started < _SECONDS_FOR_A_SOUND_START or os.WIFEXITED(status)
-        self._failed_starts = self._failed_starts + 1 if failed_at_once else 0
-        if self._failed_starts >= _MOST_FAILED_STARTS:
-            raise RuntimeError(f"the {name} cannot run: it {death.how}\n{death.last_words}")
-        self._start_service(name, *self._service_arguments[name])
-        self._tell(hosts.ServiceRestarted(name, death))
+        elif ended and pid in self._services.running:
+            self._in_turn(lambda: self._tell(self._services.restart(pid, status)), forks=True)
 
     def _read_commands(self) -> None:
         for command in self._link.read():
-            self._obey(command)
+            self._in_turn(partial(self._obey, command), forks=isinstance(command, hosts.StartRank))
 
     def _read_rank(self, process: RankProcess, descriptor: int) -> None:
         if not process.read(descriptor):

@@ -33,6 +33,8 @@ class ScriptLayout:
     per_host: int | None = None
     """For hosts without a count of their own."""
     virtual_local_rank: bool = False
+    will_train: bool = False
+    """The script seems to make an optimizer."""
 
 
 @dataclass(frozen=True)

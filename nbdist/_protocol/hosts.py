@@ -11,6 +11,11 @@ from nbdist._protocol.facts import Death, Failure, Frame, Snapshot
 LOOPBACK = "127.0.0.1"
 SECONDS_BETWEEN_BEATS = 1.0
 
+# A rank's lines to its supervisor that go no further.
+CELL_BEGINS = b"begin\n"
+OUTPUT_UNCHANGED = b"unchanged\n"
+TRAINING_BEGINS = b"training\n"
+
 
 @dataclass(frozen=True)
 class Interface:
@@ -144,6 +149,8 @@ class Prepare:
     """Characters that one rank may print in a burst before its output is cut."""
     serve_on: str | None = None
     """The address for the controller and the store, on the one host that runs them."""
+    will_train: bool = False
+    """The ranks are expected to make an optimizer, and so to import torch's compiler."""
 
 
 @dataclass(frozen=True)

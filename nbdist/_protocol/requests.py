@@ -283,3 +283,8 @@ class Compare:
     """Work for a cell on every rank. The first rank's value is a `Comparison`."""
 
     expression: str
+
+
+def stock_refusal(reason: str) -> dict[str, Any]:
+    """The content of a reply that ipyparallel's own Client raises as a RemoteError."""
+    return {"status": "error", "ename": "NotSupported", "evalue": reason, "traceback": [f"NotSupported: {reason}"]}

@@ -23,7 +23,7 @@ from typing import Any
 import cloudpickle
 
 from nbdist._guard import patches
-from nbdist._host.faults import DUMP_SIGNAL
+from nbdist._guard.stack_dumps import DUMP_SIGNAL
 
 _AS_UNDER_SPAWN = (
     "as under mp.spawn. A distributed cell already runs once per rank: call the function directly, as in "

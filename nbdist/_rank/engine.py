@@ -30,7 +30,7 @@ from traitlets import Type
 from traitlets.config import Config
 from zmq.eventloop.zmqstream import ZMQStream
 
-from nbdist._host.faults import DUMP_SIGNAL
+from nbdist._guard.stack_dumps import DUMP_SIGNAL
 from nbdist._protocol import hosts
 from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Peek, Refusal, RunCell, Urgent, WidgetMessage
 from nbdist._rank.shell import RankShell
@@ -48,20 +48,13 @@ _UNUSED_PORT = 0
 _SECONDS_TO_REGISTER = 3600.0  # the kernel keeps the deadline
 
 
-def preload() -> None:
-    """Import in the supervisor what each rank would otherwise import for itself."""
-    for module in ("nbdist._rank.service", "nbdist._host.controller", "nbdist._host.store", "nbdist._host.ledger"):
-        importlib.import_module(module)
-    _leave_out_debugpy()
-
-
 def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dump_file: Path) -> None:
     sys.stdout = sys.__stdout__ = open(1, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # type: ignore[misc] # noqa: SIM115
     sys.stderr = sys.__stderr__ = open(2, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # type: ignore[misc] # noqa: SIM115
     dumps = os.open(dump_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC, 0o600)
     faulthandler.enable(dumps, all_threads=False)
     faulthandler.register(DUMP_SIGNAL, dumps, all_threads=False)  # walking a running thread's frames can crash
-    _leave_out_debugpy()
+    leave_out_debugpy()
     _reseed()
     from nbdist._rank.service import Service
     from nbdist._rank.uplink import Uplink
@@ -240,7 +233,7 @@ def _connection_info(services: hosts.Services, keys: hosts.Keys) -> str:
     return json.dumps({**services.ports, **unused, **place, **secrets, "pack": "json", "unpack": "json"})
 
 
-def _leave_out_debugpy() -> None:
+def leave_out_debugpy() -> None:
     """ipykernel imports it if it can, which costs each rank more than all the rest of its start."""
     if "debugpy" not in sys.modules:
         sys.modules["debugpy"] = None  # type: ignore[assignment]

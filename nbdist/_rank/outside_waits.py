@@ -18,7 +18,7 @@ from typing import Any
 
 from nbdist._guard.frames import is_user_file
 from nbdist._guard.local_variables import locals_of
-from nbdist._host.faults import DUMP_SIGNAL, split_dump
+from nbdist._guard.stack_dumps import DUMP_SIGNAL, split_dump
 from nbdist._protocol.facts import Frame, OutsideWait
 from nbdist._rank import borrowed_frames, stack_copies, store_waits
 

@@ -29,11 +29,20 @@ from nbdist._protocol.hosts import StartRank
 from nbdist._protocol.observations import CODES
 from nbdist._protocol.scripts import Script
 from nbdist._protocol.surroundings import Surroundings
-from nbdist._rank import borrowed_frames, child_processes, debugger, main_thread, notebook_magics, store_waits
+from nbdist._rank import (
+    borrowed_frames,
+    child_processes,
+    compiler_settings,
+    debugger,
+    main_thread,
+    notebook_magics,
+    store_waits,
+)
 from nbdist._rank.cells import Cells
 from nbdist._rank.checking.check import Check
 from nbdist._rank.clues.collector import Collector
 from nbdist._rank.compare import compare
+from nbdist._rank.context_variables import ContextVariables
 from nbdist._rank.debugging.target import Target
 from nbdist._rank.outside_waits import OutsideWaits
 from nbdist._rank.pausing.pauser import Pauser
@@ -68,9 +77,11 @@ class Service:
         self._bound = bound | {"local_rank": plan.local_rank, "device": self._device, "gpu_id": self._device.index}
         self._namespace.update(self._bound)
         self._namespace.update(__rank__=plan.rank, __world_size__=plan.world_size)  # as in nbdistributed
+        self._context = ContextVariables()
         self._sketcher = Sketcher(self._namespace)
         self._guard = Guard(plan, start.services, scratch)
         self._trainings = Trainings(self._namespace)
+        self._trainings.steps.before_update.append(lambda optimizer: uplink.note_training())
         self._recovery = Recovery(self._guard, self._namespace, self._trainings)
         self._checker = Checker(self._guard, self._trainings.steps, self._search, uplink.send)
         self._checker.install()
@@ -90,6 +101,7 @@ class Service:
         self._saver = Saver(plan, scratch, self._trainings, self._namespace)
         child_processes.install(scratch, stacks)
         store_waits.install()
+        compiler_settings.install()
         self._debugging = Target(self._guard, uplink, self._cells.snapshot)
         debugger.install(uplink, self._debugging.update_tracing)
         notebook_magics.install(kernel.shell)
@@ -137,6 +149,8 @@ class Service:
     async def answer(self, request: object, buffers: Sequence[memoryview]) -> tuple[object, Sequence[memoryview]]:
         """On the main thread, between cells."""
         reply: object = None
+        if not self.pauser.frame:  # or we inherit those of the paused cell
+            self._context.restore()
         match request:
             case rq.RunCell(cell, rq.Resume()) if self.pauser.frame and cell > self._cells.cell:
                 self._recovery.begin_cell()
@@ -221,6 +235,7 @@ class Service:
                     self._run_script(script)
             case rq.Code() as code:
                 with (
+                    self._context.keeping_changes(),
                     self._saver.periodically(code.save, self._uplink.notice),
                     self._debugging.running(request.cell, code),
                     self._check.during(request.cell, code),

@@ -22,8 +22,8 @@ from ipykernel.iostream import OutStream
 from ipyparallel.serialize import serialize_object, unpack_apply_message
 
 from nbdist._guard.frames import PACKAGE
-from nbdist._host.hub import refusal
 from nbdist._protocol import requests as rq
+from nbdist._protocol.requests import stock_refusal
 from nbdist._rank.uplink import Uplink
 
 Message = dict[str, Any]
@@ -145,12 +145,14 @@ class StockRequests:
         if wanted in (signal.SIGINT, "SIGINT"):
             self._interrupt()
         else:
-            content = refusal("only SIGINT can be sent. Replace a rank with %dist_restart RANK")
+            content = stock_refusal("only SIGINT can be sent. Replace a rank with %dist_restart RANK")
         self._kernel.session.send(stream, "signal_reply", content, message, idents)
 
     def _refuse(self, stream: Any, idents: Any, message: Message) -> None:
         kind = message["msg_type"]
-        self._kernel.session.send(stream, kind.replace("request", "reply"), refusal(_REFUSED[kind]), message, idents)
+        self._kernel.session.send(
+            stream, kind.replace("request", "reply"), stock_refusal(_REFUSED[kind]), message, idents
+        )
 
 
 @contextlib.contextmanager

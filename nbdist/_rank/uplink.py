@@ -11,7 +11,6 @@ import sys
 import threading
 
 from nbdist._guard.background import POLL_SECONDS
-from nbdist._host.ranks import CELL_BEGINS, OUTPUT_UNCHANGED
 from nbdist._protocol import hosts
 from nbdist._transport import wire
 
@@ -30,6 +29,7 @@ class Uplink:
         self.interrupt_is_due = False
         """Set by the SIGINT handler in place of raising, which would tear a message."""
         self._socket = socket.socket(fileno=descriptor)
+        self._has_trained = False
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._answers: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -42,11 +42,17 @@ class Uplink:
 
     def begin_cell(self) -> None:
         self.interrupt_is_due = False
-        self._send_line(CELL_BEGINS)
+        self._send_line(hosts.CELL_BEGINS)
 
     def pass_output_unchanged(self) -> None:
         """Until the next cell."""
-        self._send_line(OUTPUT_UNCHANGED)
+        self._send_line(hosts.OUTPUT_UNCHANGED)
+
+    def note_training(self) -> None:
+        """The supervisor then imports what training needs, for the ranks of a later restart."""
+        if not self._has_trained:
+            self._has_trained = True
+            self._send_line(hosts.TRAINING_BEGINS)
 
     def ask(self, text: str, kind: str) -> str:
         """Ask in the notebook's input box."""

@@ -63,11 +63,9 @@ class Predictor:
             self._hits *= is_hit and self._expected_at != _UNKNOWN
 
     def _after_a_long_match(self) -> int:
-        """Return the end of an earlier copy of the history's last operations, at least half as long as the longest."""
-        history, length, end = self._history, _WORD_BYTES, _UNKNOWN
-        while length < len(history):
-            start = history.find(history[-length:], max(0, end - length), len(history) - _WORD_BYTES)
-            if start < 0:
-                break
-            end, length = start + length, 2 * length
-        return end
+        """Return the end of a late copy of the history's last operations, at least half as long as the longest."""
+        backwards = self._history[::-1]  # since `rfind` can take quadratic time
+        length, back = _WORD_BYTES, _UNKNOWN
+        while (found := backwards.find(backwards[:length], max(back, _WORD_BYTES))) >= 0:
+            back, length = found, 2 * length
+        return _UNKNOWN if back == _UNKNOWN else len(backwards) - back

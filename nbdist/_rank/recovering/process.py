@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import hashlib
 import importlib
 import linecache
@@ -53,8 +54,17 @@ def sketch_all() -> dict[str, Sketch]:
     parts = dict(zip(_GENERATORS, states, strict=True))
     with contextlib.suppress(OSError):  # the folder has been removed
         parts[_FOLDER] = os.getcwdb()
-    parts |= {_VARIABLE + os.fsdecode(name): value for name, value in os.environb.items()}
-    return {PROCESS: {path: hashlib.blake2b(state, digest_size=8).hexdigest() for path, state in parts.items()}}
+    variables = _sketch_variables(tuple(os.environb.items()))
+    return {PROCESS: {**{path: _hash(state) for path, state in parts.items()}, **variables}}
+
+
+@functools.lru_cache(maxsize=1)
+def _sketch_variables(variables: tuple[tuple[bytes, bytes], ...]) -> dict[str, str]:
+    return {_VARIABLE + os.fsdecode(name): _hash(value) for name, value in variables}
+
+
+def _hash(state: bytes) -> str:
+    return hashlib.blake2b(state, digest_size=8).hexdigest()
 
 
 def read(wanted: Wanted | None, same_host: bool) -> Settings:

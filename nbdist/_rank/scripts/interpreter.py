@@ -15,7 +15,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbdist._host.faults import DUMP_SIGNAL
+from nbdist._guard.stack_dumps import DUMP_SIGNAL
 
 _PASSED_ON = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _SIGNS_OF_A_NOTEBOOK = ("IPython", "ipykernel")

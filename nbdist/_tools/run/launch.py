@@ -29,6 +29,8 @@ _ONE_COMMAND = (
     "and leave out --node-rank and the rendezvous"
 )
 
+_SIGNS_OF_TRAINING = re.compile(rb"\boptim\b|DistributedDataParallel|\bfsdp\b|Trainer\b")
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -91,7 +93,15 @@ def _options(given: Namespace) -> Options:
         raise OptionError("-n counts all ranks, and --nproc-per-node (or PET_NPROC_PER_NODE) those of a host: give one")
     else:
         per_host = _per_host(given.nproc_per_node, has_hosts, chosen["env"])
-    return Options(**chosen, script_layout=ScriptLayout(per_host, given.virtual_local_rank))
+    return Options(**chosen, script_layout=ScriptLayout(per_host, given.virtual_local_rank, _will_train(given.script)))
+
+
+def _will_train(script: str) -> bool:
+    """A wrong guess only costs a second or two at the start."""
+    try:
+        return Path(script).is_file() and bool(_SIGNS_OF_TRAINING.search(Path(script).read_bytes()))
+    except OSError:
+        return False
 
 
 def _per_host(text: str, has_hosts: bool, environment: dict[str, str]) -> int | None:

@@ -1,0 +1,41 @@
+"""Imports torch's compiler in the supervisor, for the ranks that it forks from then on.
+
+Every optimizer imports it, which takes each rank about as long as importing torch does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Callable
+
+
+class _Interludes:
+    """An import hook that finds nothing. It lets the supervisor do its work between two modules."""
+
+    def __init__(self, serve: Callable[[], None]) -> None:
+        self._serve = serve
+        self._is_serving = False
+
+    def find_spec(self, *_: object, **__: object) -> None:
+        if not self._is_serving:
+            self._is_serving = True
+            try:
+                self._serve()
+            finally:
+                self._is_serving = False
+
+
+def preload(serve: Callable[[], None] = lambda: None) -> None:
+    """`serve` is called every few milliseconds, and must not fork."""
+    environment, interludes = dict(os.environ), _Interludes(serve)
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # any other way of counting GPUs makes CUDA unusable in forks
+    sys.meta_path.insert(0, interludes)
+    with contextlib.suppress(Exception):  # a rank that needs it will raise the same, where the user can see it
+        importlib.import_module("torch._dynamo")
+    sys.meta_path.remove(interludes)
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update(environment)
