@@ -9,7 +9,7 @@ EMULATED := .venv-emulated/bin/python
 EMULATE := PYTHON=$(EMULATED) tests/emulator/run
 GPU_TESTS := -m pytest tests/gpu $(ARGS)
 
-.PHONY: demo demo-emulated lab test test-gpu test-emulated test-upstream test-versions wheels lint bench soak \
+.PHONY: demo demo-emulated lab test test-fast test-gpu test-emulated test-upstream test-versions wheels lint bench soak \
 	soak-emulated screenshots compiler
 
 demo: .venv/lab.installed
@@ -23,6 +23,9 @@ lab: .venv/lab.installed
 
 test: .venv/test.installed build/deepspeed.installed
 	$(BIN)/python -m pytest $(ARGS)
+
+test-fast: .venv/test.installed
+	$(BIN)/python -m pytest tests/unit $(ARGS)
 
 # With the folder that `make wheels` fills, and a torch that is installed already, this needs no network.
 HAS_TORCH = $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch') and 'yes')"
@@ -42,11 +45,11 @@ test-emulated: compiler .venv-emulated/test.installed
 	NBDIST_GPU_RANKS=2 $(EMULATE) 2 $(EMULATED) $(GPU_TESTS) || status=1; \
 	NBDIST_GPU_RANKS=4 $(EMULATE) 4 $(EMULATED) $(GPU_TESTS) || status=1; \
 	NBDIST_GPU_RANKS=2 $(EMULATE) 1 $(EMULATED) -m pytest tests/gpu/test_faults.py $(ARGS) || status=1; \
-	$(EMULATE) 4 $(EMULATED) -m pytest tests/workshop/test_course.py $(ARGS) || status=1; \
+	$(EMULATE) 4 $(EMULATED) -m pytest tests/pool/test_course.py $(ARGS) || status=1; \
 	exit $$status
 
 test-upstream: .venv/test.installed
-	NBDIST_WHOLE_SUITES=1 $(BIN)/python -m pytest -s tests/upstream $(ARGS)
+	NBDIST_WHOLE_SUITES=1 $(BIN)/python -m pytest -s tests/pool/test_upstream.py $(ARGS)
 
 wheels:
 	$(PYTHON) scripts/wheels.py fill $(ARGS)

@@ -28,8 +28,8 @@ fi
 echo "Installing nbdist replaced nothing, and added: $(comm -13 "$work/before" "$work/after" | sed 's/[ =].*//' | xargs)"
 
 if (($# == 0)); then
-    set -- tests/test_magics.py tests/test_cells.py tests/test_hangs.py \
-        tests/workshop/test_course.py::test_the_quickstart_loss_falls \
-        tests/workshop/test_export.py::test_a_script_computes_what_the_notebook_did
+    set -- tests/pool/test_magics.py tests/pool/test_cells.py tests/pool/test_hangs.py \
+        tests/pool/test_course.py::test_the_quickstart_loss_falls \
+        tests/pool/test_export.py::test_a_script_computes_what_the_notebook_did
 fi
 "$work/env/bin/pytest" -q -p no:cacheprovider "$@"

@@ -1,9 +1,18 @@
+"""The tests are arranged by what they need: see docs/architecture.md."""
+
 import os
+import signal
 
 import pytest
 
 import nbdist
 from support.notebook import Notebook
+
+
+def pytest_configure():
+    """A shell starts background jobs with these signals ignored, and every process of a test would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,10 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import nbdist
 from clusters.lab import Lab
 from clusters.servers import start_sshd
-
-import nbdist
 
 SET_UP = """
 import statistics, time

@@ -1,4 +1,4 @@
-"""The private APIs of torch that the guard is built on. tests/test_internals.py fails clearly when one moves."""
+"""The private APIs of torch that the guard is built on. tests/unit/test_internals.py fails clearly when one moves."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """A rank's process: ipyparallel's engine, with nbdist's requests added.
 
-It overrides private parts of ipyparallel's engine and of ipykernel's kernel, which tests/test_internals.py lists.
+It overrides private parts of ipyparallel's engine and of ipykernel's kernel, which tests/unit/test_internals.py lists.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 import pytest
-from browser.lab import chromium, find_chromium, jupyterlab
 
+from browser.lab import chromium, find_chromium, jupyterlab
 from support import require
 
 

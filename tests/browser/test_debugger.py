@@ -1,7 +1,8 @@
 """JupyterLab's own debugger on the ranks, by mouse."""
 
-from browser.lab import jupyterlab
 from playwright.sync_api import expect
+
+from browser.lab import jupyterlab
 
 CELL = """%%distributed
 def average(values):

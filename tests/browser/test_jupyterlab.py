@@ -3,11 +3,11 @@ import re
 import nbformat
 import pytest
 from playwright.sync_api import expect
-from views import simulated
 
 from nbdist._protocol.report import Report
 from nbdist._views.live import Live
 from nbdist._views.report_html import report_html
+from support import simulated
 
 HOSTILE = "<script>window.ran = 1</script><img src=x onerror=window.ran=1> $a$"
 HANG = "%%distributed\nif rank < 2: dist.barrier()"

@@ -2,25 +2,21 @@
 
 import os
 import re
-import signal
 import sys
 import threading
 
 import pexpect
-from views import simulated
 
 from nbdist._protocol.hosts import Notice, Published, Text
 from nbdist._protocol.report import Report
 from nbdist._views import close_views, new_listener
-from support import PATIENCE, wait_until
+from support import PATIENCE, simulated, wait_until
 
 
 def test_terminal_ipython_shows_merged_lines_a_live_wait_and_the_report(tmp_path):
     environment = {**os.environ, "IPYTHONDIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": "", "TERM": "xterm"}
     arguments = ["-m", "IPython", "--simple-prompt", "--no-banner", "--colors=nocolor", "--ext=nbdist"]
     options = {"cwd": tmp_path, "env": environment, "encoding": "utf-8", "echo": False}
-    # A shell starts background jobs with SIGINT ignored, and their children inherit that.
-    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with pexpect.spawn(sys.executable, arguments, PATIENCE, **options) as terminal:
 
         def run(code):

@@ -6,7 +6,6 @@ import re
 from unittest import mock
 
 import pytest
-from views import simulated
 
 from nbdist._protocol.facts import Curve
 from nbdist._protocol.report import Report
@@ -14,6 +13,7 @@ from nbdist._protocol.report_text import report_text
 from nbdist._views.buttons import Buttons
 from nbdist._views.parts import duration
 from nbdist._views.report_html import report_html
+from support import simulated
 
 HOSTILE = "<script>alert(1)</script>"
 

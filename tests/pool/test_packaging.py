@@ -11,7 +11,7 @@ from pathlib import Path
 
 from support import PATIENCE, require
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 LESSONS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
 

@@ -4,7 +4,6 @@ import re
 
 import nbformat
 import pytest
-from views import simulated
 
 from nbdist._protocol.report import Report
 from nbdist._views.board import report_bundle
@@ -12,6 +11,7 @@ from nbdist._views.live import Live
 from nbdist._views.markup import static_file
 from nbdist._views.parts import glyph
 from nbdist._views.report_html import board_html, report_html
+from support import simulated
 
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(1)>\"'"
 

@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 
 import pytest
-from upstream import suites
 
 import nbdist
 from support import PATIENCE
 from support.faults import failure_of
+from support.upstream import suites
 
 EVERYTHING = bool(os.environ.get("NBDIST_WHOLE_SUITES"))
 pytestmark = pytest.mark.timeout(3600 if EVERYTHING else 600)

@@ -6,7 +6,7 @@ import nbdist
 from support import PATIENCE, require
 from support.faults import failure_of
 
-PACKAGES = Path(__file__).parents[1] / "build" / "deepspeed"
+PACKAGES = Path(__file__).parents[2] / "build" / "deepspeed"
 ENGINE = """
 import deepspeed
 from deepspeed.comm import torch as backend

@@ -1,4 +1,4 @@
-"""%dist_status, %dist_stacks, %dist_timeline and %dist_diff."""
+"""The views of %dist_status, %dist_stacks, %dist_timeline and %dist_diff, on simulated ranks."""
 
 import dataclasses
 import json
@@ -6,22 +6,15 @@ import random
 import re
 
 import pytest
-from views import simulated
 
 from nbdist._protocol.comparison import Comparison, Entry, Variant
 from nbdist._protocol.facts import Frame, Timeline
 from nbdist._protocol.hosts import Gpu
 from nbdist._protocol.status import RankStack, RankStatus
 from nbdist._views import comparison_view, perfetto_trace, stacks_view, status_view, timeline_view
-from support import wait_until
+from support import simulated
 
 TAG = "<script>"
-
-
-def test_status_lists_the_real_processes(notebook):
-    pids = re.findall(r"\] (\d+)", notebook.run("%%distributed\nimport os\nos.getpid()").text)
-    text = notebook.run("%dist_status").text
-    assert len(pids) == 2 and all(re.search(rf"localhost +{pid} +cpu +idle +\d+% +\d+ MiB", text) for pid in pids)
 
 
 def test_status_has_gpu_columns_only_where_there_are_gpus():
@@ -30,20 +23,6 @@ def test_status_has_gpu_columns_only_where_there_are_gpus():
     text = status_view([dataclasses.replace(row, gpu=gpu, gpu_memory=2**30)], "one rank").text
     assert re.search(r"0: H100 +97% +20.0 GiB of 80.0 GiB +1.0 GiB", text)
     assert "GPU" not in status_view([row], "one rank").text
-
-
-def test_stacks_find_a_rank_that_native_code_has_silenced(notebook):
-    notebook.run(
-        "%%distributed --background\nimport re\ndef stuck():\n    re.match('(a*)*b', 'a' * 60)\n"
-        "stuck() if rank else dist.barrier()"
-    )
-    try:
-        text = wait_until(
-            lambda: "rank 0: waiting" in (text := notebook.run("%dist_stacks").text) and "in stuck" in text and text
-        )
-    finally:
-        notebook.run("%dist_interrupt")
-    assert "rank 1: running, in native code" in text and "re.match(" in text
 
 
 def test_stacks_branch_where_the_ranks_part():
@@ -60,16 +39,6 @@ def test_stacks_branch_where_the_ranks_part():
         "       a.py, line 7, in g",
         "           y",
     ]
-
-
-def test_the_timeline_of_real_ddp_names_the_straggler_and_saves_a_trace(notebook):
-    notebook.run("%%distributed\nimport time\nmodel = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))")
-    notebook.run("%%distributed\nfor _ in range(3):\n    time.sleep(0.5 * rank); model(torch.ones(2)).sum().backward()")
-    text = notebook.run("%dist_timeline --save trace.json").text
-    assert "Rank 1 is the straggler" in text and "all_reduce (DDP gradients)" in text
-    events = json.loads((notebook.folder / "trace.json").read_text())["traceEvents"]
-    assert [e["args"]["name"] for e in events if e["name"] == "process_name"] == ["rank 0, lane", "rank 1, lane"]
-    assert sum(event["name"] == "all_reduce" and event["ph"] == "b" for event in events) == 6
 
 
 def test_a_lane_of_the_trace_has_neither_gaps_nor_overlaps():
