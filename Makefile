@@ -25,7 +25,7 @@ test: .venv/test.installed build/deepspeed.installed
 	$(BIN)/python -m pytest $(ARGS)
 
 test-fast: .venv/test.installed
-	$(BIN)/python -m pytest tests/unit $(ARGS)
+	NBDIST_SHARE_OF_SEEDS=0.2 $(BIN)/python -m pytest tests/unit $(ARGS)
 
 # With the folder that `make wheels` fills, and a torch that is installed already, this needs no network.
 HAS_TORCH = $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch') and 'yes')"

@@ -5,9 +5,15 @@ import random
 import sys
 import time
 
-from soak import faults, healthy, leaks, stops
+from soak import faults, healthy, leaks, long_cells, stops
 
-PARTS = {"faults": faults.run, "stops": stops.run, "healthy": healthy.run, "leaks": leaks.run}
+PARTS = {
+    "faults": faults.run,
+    "stops": stops.run,
+    "healthy": healthy.run,
+    "leaks": leaks.run,
+    "long-cells": long_cells.run,
+}
 
 parser = argparse.ArgumentParser(prog="soak", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))

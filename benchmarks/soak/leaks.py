@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 
+from soak import growth
 from support.notebook import Notebook
 
 HEALTHY = "%%distributed\nt = torch.ones(1000)\nfor _ in range(8): dist.all_reduce(t)\nprint(rank)\nt.sum()"
@@ -24,21 +25,9 @@ def run(chance, share):
                     before = _measure(notebook, folder)
                 if (result := notebook.attempt(cell)).status != status:
                     yield f"{name}, round {number}: {result.text}"
-            after = _measure(notebook, folder)
-            growth = {key: max(b - a for a, b in zip(before[key], after[key], strict=True)) for key in ALLOWED}
-            print(f"{rounds} {name}: the largest growth of any process was {growth}")
-            yield from (
-                f"{name}: {key} grew from {before[key]} to {after[key]}"
-                for key in ALLOWED
-                if growth[key] > ALLOWED[key]
-            )
+            yield from growth.findings(f"{rounds} {name}", before, _measure(notebook, folder), ALLOWED)
 
 
 def _measure(notebook, folder):
     processes = sorted([notebook.process, *notebook.descendants()], key=psutil.Process.create_time)
-    return {
-        "MB": [process.memory_info().rss >> 20 for process in processes],
-        "descriptors": [process.num_fds() for process in processes],
-        "threads": [process.num_threads() for process in processes],
-        "files": [len(list(Path(folder).rglob("*")))],
-    }
+    return {**growth.measure(processes), "files": [len(list(Path(folder).rglob("*")))]}

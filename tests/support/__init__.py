@@ -13,6 +13,11 @@ PATIENCE = float(os.environ.get("NBDIST_TEST_PATIENCE", 120))
 """Seconds after which a test gives up. No test asserts on speed."""
 
 
+def share_of(rounds):
+    """`make test-fast` runs only a share of each seeded test's rounds."""
+    return round(rounds * float(os.environ.get("NBDIST_SHARE_OF_SEEDS", 1)))
+
+
 def wait_until(condition, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

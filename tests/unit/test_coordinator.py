@@ -12,6 +12,7 @@ from nbdist._coordinator.members import State
 from nbdist._launch.options import Options
 from nbdist._protocol import clients, hosts
 from nbdist._protocol.requests import Code
+from support import share_of
 from support.world import World
 
 CELLS = {
@@ -85,7 +86,7 @@ def comes_back(world):
 
 @pytest.mark.parametrize("block", range(4))
 def test_every_job_reaches_a_verdict_and_the_pool_comes_back(block):
-    for seed in range(100 * block, 100 * block + 100):
+    for seed in range(100 * block, 100 * block + share_of(100)):
         chance = random.Random(seed)
         where = {"hosts": "one,two"} if chance.random() < 0.5 else {}
         world = started(chance, chance.randint(2, 5), frozen_timeout=5, start_timeout=20, **where)
@@ -110,7 +111,7 @@ def test_every_job_reaches_a_verdict_and_the_pool_comes_back(block):
 
 @pytest.mark.parametrize("faults", [("controller", "coordinator"), FAULTS], ids=["of services", "of any kind"])
 def test_cells_run_in_a_pause_or_beside_a_cell_and_only_its_own_faults_end_it(faults):
-    for seed in range(60):
+    for seed in range(share_of(60)):
         chance = random.Random(seed)
         world = started(chance, 4, frozen_timeout=5, start_timeout=20)
         world.loss = chance.choice((0, 0, 0.02))
@@ -144,7 +145,7 @@ def naming(seed, world):
 
 @pytest.mark.parametrize("loss", [0, 0.02])
 def test_dead_services_and_lost_and_late_messages_change_no_verdict_and_cost_no_rank(loss):
-    for seed in range(60):
+    for seed in range(share_of(60)):
         world = started(random.Random(seed), start_timeout=20)
         world.loss = loss
         with naming(seed, world):

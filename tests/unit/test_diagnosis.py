@@ -11,9 +11,10 @@ from nbdist._diagnosis import RankView, explain, judge
 from nbdist._protocol.facts import Death
 from nbdist._protocol.report import HEALTHY_KINDS, Report
 from nbdist._protocol.report_text import report_text
+from support import share_of
 from support.simulation import Call, Simulation, random_programs
 
-SEEDS = range(1000)
+SEEDS = range(share_of(1000))
 
 
 def simulate(seed):
@@ -42,7 +43,7 @@ def test_the_last_state_is_condemned_exactly_when_the_program_cannot_finish(runs
         report = explain(finding, moments[-1])
         assert simulation.finished or (report.advice and report.summary in report_text(report)), seed
         assert Report.from_json(json.loads(json.dumps(report.to_json()))) == report
-    assert min(kinds[kind] for kind in ("ok", "missing", "deadlock", "mismatch")) > 50, kinds
+    assert min(kinds[kind] for kind in ("ok", "missing", "deadlock", "mismatch")) > share_of(50), kinds
 
 
 def test_snapshots_from_different_moments_never_condemn_a_program_that_can_finish(runs):
@@ -53,11 +54,11 @@ def test_snapshots_from_different_moments_never_condemn_a_program_that_can_finis
             finding = judge([chance.choice(moments[start : start + reach])[rank] for rank in range(len(moments[0]))])
             waits += finding.kind == "waiting"
             assert finding.kind in HEALTHY_KINDS, seed
-    assert waits > 1000
+    assert waits > share_of(1000)
 
 
 def test_a_settled_blame_does_not_depend_on_the_order_of_arrival():
-    for seed in range(300):
+    for seed in range(share_of(300)):
         programs, verdicts = random_programs(random.Random(seed)), set()
         for order in range(3):
             simulation, chance = Simulation(programs), random.Random(order)

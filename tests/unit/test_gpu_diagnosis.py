@@ -7,12 +7,12 @@ import pytest
 
 from nbdist._diagnosis import explain, judge
 from nbdist._protocol.report import HEALTHY_KINDS
-from support import gpu_simulation
+from support import gpu_simulation, share_of
 
 
 @pytest.fixture(scope="module")
 def runs():
-    return [gpu_simulation.run(random.Random(seed)) for seed in range(1000)]
+    return [gpu_simulation.run(random.Random(seed)) for seed in range(share_of(1000))]
 
 
 def test_the_last_state_is_condemned_exactly_when_the_program_cannot_finish(runs):
@@ -24,7 +24,7 @@ def test_the_last_state_is_condemned_exactly_when_the_program_cannot_finish(runs
         if not finishes:
             assert finding.kind not in HEALTHY_KINDS and finding.settled and finding.blame, seed
             assert explain(finding, moments[-1]).advice, seed
-    assert min(kinds[kind] for kind in ("ok", "missing", "deadlock")) > 50, kinds
+    assert min(kinds[kind] for kind in ("ok", "missing", "deadlock")) > share_of(50), kinds
 
 
 def test_snapshots_from_different_moments_never_condemn_a_program_that_can_finish(runs):

@@ -13,6 +13,7 @@ from nbdist._guard.ledgers.predictor import Outcome, Predictor
 from nbdist._guard.ledgers.unasked import HostLogs
 from nbdist._guard.signatures import digest
 from nbdist._protocol.hosts import RankPlan
+from support import share_of
 
 CHANNEL = digest("a channel")
 PATTERNS = {
@@ -103,7 +104,7 @@ def test_a_steady_step_sends_nothing_to_the_store(cluster):
 def test_two_different_operations_are_never_both_admitted(cluster):
     """Ranks run ahead of each other at random, and some post another operation, skip a comparison or withdraw."""
     hosts, chance, refusals = cluster(0, 0, 1, 2), random.Random(0), 0
-    for trial in range(150):
+    for trial in range(share_of(150)):
         ledgers, channel = hosts.ledgers(), digest(trial)
         program = [*chance.choice(["a", "ab", "aab"]) * 12, *chance.choices("ab", k=2), *"a" * 8]
         programs = [list(program) for _ in ledgers]
@@ -126,7 +127,7 @@ def test_two_different_operations_are_never_both_admitted(cluster):
                 refusals += 1
                 assert len({each[index] for each in programs}) > 1, f"a false alarm in trial {trial}"
         assert all(len(names) == 1 for names in admitted.values()), trial
-    assert refusals > 50
+    assert refusals > share_of(50)
 
 
 def test_a_deviation_is_refused_when_a_peer_is_thousands_of_operations_ahead(cluster):
