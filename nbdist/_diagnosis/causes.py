@@ -47,7 +47,7 @@ def causes_of(finding: Finding, views: Sequence[RankView]) -> list[Cause]:
 
 
 def memory_of(finding: Finding, views: Sequence[RankView]) -> list[Memory]:
-    """Of the ranks that ran out of it, also where a library has raised another exception from that one."""
+    """Return the memory use of the ranks that ran out of memory, even where another exception wraps that error."""
     entries = []
     for rank, failure in _blamed_failures(finding, views).items():
         while not failure.memory and failure.cause:
@@ -57,7 +57,7 @@ def memory_of(finding: Finding, views: Sequence[RankView]) -> list[Memory]:
 
 
 def healthy_peer(finding: Finding, views: Sequence[RankView], cause: Cause) -> tuple[int, ListTensors] | None:
-    """Choose a rank that stands still, and so can tell whether its tensors are the counterparts of the cause's."""
+    """Choose a finished or blocked rank whose tensors can be compared with the cause's, and the request for them."""
     if not (cause.tensors and (failure := views[cause.ranks[0]].failure)):
         return None
     candidates = []
@@ -133,7 +133,7 @@ def _death(ranks: list[int], death: Death, share: int) -> Cause:
 
 
 def _failure(ranks: list[int], failure: Failure, share: int) -> Cause:
-    """The cause gets one of `share` parts of the size limit, and the exception before it a quarter of that."""
+    """Build a cause within 1/`share` of the size limit. Its earlier exception gets a quarter of that."""
     text = _shortened(_split(failure.message)[1], _MOST_CHARACTERS // share)
     earlier = _failure([], failure.cause, 4 * share) if failure.cause and 4 * share <= _MOST_FRAMES else None
     frames, tensors = fewer_frames(failure.frames, _MOST_FRAMES // share), failure.tensors if ranks else ()

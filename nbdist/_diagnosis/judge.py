@@ -92,7 +92,7 @@ def _fault(
 
 
 def _exited_too_early(views: Sequence[RankView]) -> set[int]:
-    """Their records went with them. So the proof is a peer's broken connection, or data that never arrives."""
+    """Find exited ranks that a peer still needs, by a broken connection or overdue data: their journals are gone."""
     exited = {view.rank for view in views if view.has_exited}
     if not exited or any(view.failure and view.failure.induced == "peer" for view in views):
         return exited
@@ -221,7 +221,7 @@ def _never_complete(graph: WaitGraph, cycle: set[Node]) -> set[tuple[int, OpKey]
 
 
 def _gone(graph: WaitGraph, wait: Wait) -> list[int]:
-    """The absent ranks that have left the cell and will not post. Any one sender would do for a recv from any rank."""
+    """Return the absent ranks that have left the cell and will not post. A recv from any rank needs just one sender."""
     gone = [rank for rank in wait.absent if graph.views[rank].status != "running" and rank not in graph.movable]
     return [] if wait.op.any_source and len(gone) < len(wait.absent) else gone
 

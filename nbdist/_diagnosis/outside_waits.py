@@ -1,4 +1,4 @@
-"""Says what ranks wait for, where that is no collective. Such a wait may yet end, so it is no verdict."""
+"""Describes waits outside collectives, such as for a lock file. They may yet end, so they never count as a fault."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from nbdist._protocol.training import Site, Turn
 
 
 def furthest_steps(turns: Iterable[Turn]) -> dict[Site, int]:
-    """Of optimizers, at each line. A rank that has never been at a line has another role."""
+    """Return the most optimizer steps that any rank has begun at each of the user's lines."""
     furthest: dict[Site, int] = {}
     for turn in turns:
         for site, count in turn.begun.items():

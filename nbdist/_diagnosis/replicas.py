@@ -36,13 +36,13 @@ class ReplicaFinding:
     name: str
     copies: list[Copy] = field(default_factory=list)
     apart: bool = False
-    """Its ranks have taken different numbers of steps."""
+    """The training's ranks have taken different numbers of steps."""
     equal: list[str] = field(default_factory=list)
     """The holders that were found equal."""
     in_step: list[str] = field(default_factory=list)
-    """The optimizers of shards that have all taken the same steps."""
+    """The sharded optimizers that have taken the same steps on every rank."""
     behind: dict[str, list[int]] = field(default_factory=dict)
-    """The ranks on which such an optimizer has taken fewer."""
+    """For each other sharded optimizer, the ranks on which it has taken fewer steps."""
     not_replicas: list[str] = field(default_factory=list)
     """Holders that are not equal, and may not be meant to be."""
     drifted: bool = False
@@ -117,7 +117,7 @@ class _Comparison:
         return finding
 
     def _find_the_unsound(self) -> None:
-        """A replica that equals a sound one is sound too."""
+        """Record the replicas that are suspect or were cut short, except any whose weights equal a sound one's."""
         copies, weights, spoiled = self._copies, self._weights, self._memory.spoiled
         sound = {weights[rank] for rank, each in copies.items() if not (each.suspect or each.cut_short)} - {""}
         doubtful = {rank: each for rank, each in copies.items() if weights[rank] not in sound}

@@ -17,11 +17,11 @@ class Plan:
     unready: tuple[int, ...]
     """The ranks that are not at a safe point yet."""
     step: int
-    """The optimizer step that they are finishing, counted in the cell."""
+    """The optimizer step that the ranks are finishing, counted from the cell's start."""
 
 
 def plan(progress: Mapping[int, Progress], running: frozenset[int], may_extend: bool = True) -> Plan:
-    """`progress` includes the ranks that have left the cell: the others still take the steps that those took."""
+    """`progress` includes the ranks that have left the cell, since the running ranks must catch up with them too."""
     furthest: dict[Site, int] = {}
     for each in progress.values():
         for site, count in each.begun.items():

@@ -26,7 +26,7 @@ class RankView:
     stopped: bool = False
     host: str = ""
     has_exited: bool = False
-    """It has finished by ending its process with status 0, so what it posted before that is unknown."""
+    """The rank finished by exiting with status 0, so what it posted before that is unknown."""
 
     @property
     def blocking(self) -> list[Op]:
@@ -52,7 +52,7 @@ class StartedOnGpu(NamedTuple):
 
 
 class Unblocked(NamedTuple):
-    """A rank's thread leaves its wait. If `thread` is None, the default stream does, which frees a native call."""
+    """A rank's thread leaves its wait. With `thread` None, the default stream advances, which frees a native call."""
 
     rank: int
     thread: int | None
@@ -105,7 +105,7 @@ class WaitGraph:
         return self._possible.issuperset(self._completion(rank, op))
 
     def ahead_of(self, op: Op) -> Iterator[tuple[int, Op]]:
-        """What the members' GPUs must complete before they start it."""
+        """Yield the operations, each with its rank, that the members' GPUs must complete before they start `op`."""
         for rank, theirs in self._on_gpu.get(op.key, {}).items():
             yield from ((rank, earlier) for earlier in self._listed(rank, theirs.behind))
 

@@ -38,7 +38,7 @@ def errors(failed: Sequence[RankView]) -> list[str]:
 
 
 def unfinished(views: Sequence[RankView]) -> list[str]:
-    """Empty unless one of these ranks has left a reduction half done."""
+    """Advise on a half-done DDP reduction. Return nothing if none of these ranks has one."""
     views = [view for view in views if view.snapshot and view.snapshot.half_reduced]
     if not views:
         return []

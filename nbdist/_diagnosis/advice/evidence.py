@@ -7,7 +7,7 @@ from nbdist._protocol.clues import Clues, Line
 
 
 def clues_of(view: RankView) -> Clues:
-    """Those of a rank that the cell leaves out are of an earlier cell."""
+    """Return the rank's clues, or none if it is not in this cell, since they would be from an earlier one."""
     return view.snapshot.clues if view.snapshot and view.status != "idle" else Clues()
 
 

@@ -1,4 +1,4 @@
-"""Why one rank makes a call that others do not. `caller` is that rank, and `others` are those."""
+"""Explains why one rank, the `caller`, makes a call that the `others` do not."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def proven(caller: RankView, op: Op, others: Sequence[RankView]) -> list[str]:
 
 
 def caught_error(views: Sequence[RankView], peers: Sequence[RankView]) -> list[str]:
-    """Errors that the peers caught as often, as in a search for the batch size, explain no difference."""
+    """Blame a caught out-of-memory error, unless the peers caught as many, as in a search for the batch size."""
     usual = max((len(clues_of(peer).out_of_memory) for peer in peers), default=0)
     if not (caught := [view for view in views if len(clues_of(view).out_of_memory) > usual]):
         return []
@@ -59,7 +59,7 @@ def _by_loaders(caller: RankView, op: Op, others: Sequence[RankView]) -> list[st
     trains = bool(current.backward_passes)
 
     def passes(view: RankView) -> list[LoaderPass]:
-        """A pass for an evaluation, or for a look at one batch, may well be on one rank only."""
+        """Keep training and other passes apart, since an evaluation may rightly run on one rank only."""
         return [each for each in clues_of(view).passes if bool(each.backward_passes) == trains]
 
     def find(test: Callable[[LoaderPass, LoaderPass], bool]) -> tuple[str, LoaderPass, LoaderPass] | None:
@@ -101,7 +101,7 @@ def _by_loaders(caller: RankView, op: Op, others: Sequence[RankView]) -> list[st
 
 
 def _current_pass(caller: RankView, op: Op, route: Route) -> LoaderPass | None:
-    """The pass during which the call was made. A GPU lets the rank run on, to that pass's end."""
+    """Return the loader pass in which the call was made. On a GPU the rank may have run on to that pass's end."""
     passes = clues_of(caller).passes
     if op.issuer in (facts.DDP_GRADIENTS, facts.DDP_REBUILD):
         passes = tuple(each for each in passes if each.backward_passes)
@@ -112,7 +112,7 @@ def _current_pass(caller: RankView, op: Op, route: Route) -> LoaderPass | None:
 
 
 def _has_skipped(theirs: LoaderPass, own: LoaderPass) -> bool:
-    """The caller has trained on each of its batches, except perhaps the one that it is at."""
+    """Whether the other rank skipped a batch, while the caller trained on all but perhaps its current one."""
     is_as_long = theirs.batches == own.batches if own.is_exhausted else theirs.batches >= own.batches
     has_used_all = own.backward_passes >= max(1, own.batches - (not own.is_exhausted))
     return theirs.is_exhausted and is_as_long and has_used_all and theirs.backward_passes < theirs.batches
@@ -152,7 +152,7 @@ def _times(count: int) -> str:
 
 
 def rank_condition(caller: RankView, op: Op, others: Sequence[RankView]) -> list[str]:
-    """Find a test of the rank that leads to the call. The ranks of a subgroup all pass the one around its calls."""
+    """Find a test of the rank that leads to the call. Ignore one that a subgroup's other ranks passed too."""
     if op.site is None or (op.group and (op.name, op.site.place) in _tallies(others[0], op)):
         return []
     detour = next((each for each in _route(caller, op).detours if _tests_the_rank(each)), None)
@@ -173,7 +173,7 @@ def _tests_the_rank(detour: Detour) -> bool:
 
 
 def possible(calls: Sequence[tuple[RankView, Op]]) -> list[str]:
-    """List what the source around these calls allows."""
+    """List the possible causes that the source around these calls suggests, and their fixes."""
     routes = [_route(view, op) for view, op in calls]
     detours = list(dict.fromkeys(detour for route in routes for detour in route.detours))[:_MOST_DETOURS]
     causes = [_DETOURS[detour.kind].format(quote(detour.line)) for detour in detours]

@@ -1,4 +1,4 @@
-"""Observations in, warnings out."""
+"""Turns the ranks' observations into warnings about training, without I/O."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ __all__ = ["Suspicion", "suspicions"]
 
 
 def suspicions(facts: Mapping[int, Sequence[Fact]], label: str, seconds: float, has_ended: bool) -> Iterator[Suspicion]:
-    """`facts` are by rank. `label` is the cell's, which has run for `seconds`."""
+    """`facts` is keyed by rank. `label` names the cell, which has run for `seconds`."""
     yield from own.of_single_ranks(facts, label)
     yield from drift.of_replicas(facts, label, seconds, has_ended)
     yield from data.of_inputs(facts, has_ended)

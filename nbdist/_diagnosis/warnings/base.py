@@ -15,7 +15,7 @@ _MOST_NAMES = 6
 
 class Suspicion(NamedTuple):
     keys: frozenset[Hashable]
-    """Its code and cause with its object on each rank. It shows only if it shares none with an earlier one."""
+    """One (code, cause, rank, subject) for each rank. A warning that shares a key with an earlier one is not shown."""
     warning: TrainingWarning
 
 
@@ -25,7 +25,7 @@ def suspicion(code: str, cause: str, subjects: Mapping[int, Hashable], *paragrap
 
 
 def among_peers(facts: Mapping[int, Sequence[Fact]], kind: type[_Shared]) -> Iterator[dict[int, _Shared]]:
-    """Each thing that all of its peers have observed, by rank."""
+    """Yield each replica or set of inputs that all of its peers have reported, keyed by rank."""
     by_key: dict[str, dict[int, _Shared]] = collections.defaultdict(dict)
     for rank in sorted(facts):
         for fact in facts[rank]:

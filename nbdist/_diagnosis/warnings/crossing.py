@@ -29,7 +29,7 @@ def of_collectives(facts: Mapping[int, Sequence[Fact]]) -> Iterator[Suspicion]:
 
 
 def _swapped(pairs: Sequence[Pair]) -> tuple[list[Pair], int] | None:
-    """Calls that only differ prove nothing: ranks with other roles have other names for one thing."""
+    """Find two calls that the ranks made in opposite orders. Mere differences may come from different roles."""
     for depth in range(3):
         earlier: dict[object, Pair] = {}
         for pair in (pair for pair in pairs if depth < min(len(each.calls) for each in pair)):
@@ -43,7 +43,7 @@ def _swapped(pairs: Sequence[Pair]) -> tuple[list[Pair], int] | None:
 
 
 def _with_other_keys(pairs: Sequence[Pair]) -> tuple[list[Pair], int] | None:
-    """In a loop over a dict, some keys pair up with themselves and others do not."""
+    """Find a loop over a dict in which the ranks were at the same key in some calls, but not in others."""
     for depth in range(3):
         by_place: dict[str, list[Pair]] = collections.defaultdict(list)
         for pair in (pair for pair in pairs if depth < min(len(each.calls) for each in pair)):
@@ -62,7 +62,7 @@ def _meaning(call: Call) -> tuple[str, tuple[str, ...]]:
 
 
 def _are_alternatives(first: Collective, second: Collective) -> bool:
-    """They are in the two branches of one `if`, as when ranks take turns to contribute."""
+    """Whether the calls are in the two branches of one `if`, as when ranks take turns to contribute."""
     for one, other in itertools.product(first.calls, second.calls):
         is_one_file = one.place.rpartition(",")[0] == other.place.rpartition(",")[0]
         if is_one_file and any((line, not side) in other.branches for line, side in one.branches):

@@ -86,7 +86,7 @@ def _by_samplers(loaders: Mapping[int, Loader]) -> Finding | None:
 
 
 def _common_rows(inputs: Mapping[int, Inputs], loaders: Mapping[int, Loader]) -> Finding | None:
-    """Within one pass of the loaders, and only where no rank's own rows repeat. A DistributedSampler pads a little."""
+    """Find rows that several ranks got in one pass, unless a rank's own rows repeat beyond a sampler's padding."""
     if not loaders or any(each.may_repeat for each in loaders.values()):
         return None
     seen: dict[int, int] = {}

@@ -53,7 +53,7 @@ def divergence(replicas: Mapping[int, Replica], compares_rates: bool) -> Diverge
 
 
 def _odd_ones(values: Mapping[int, Hashable]) -> list[int]:
-    """Without a majority, that is all of them."""
+    """Return the ranks that differ from the most common value, or all ranks if there is a tie."""
     (common, most), *others = collections.Counter(values.values()).most_common(2)
     is_tied = not others or others[0][1] == most
     return [rank for rank, value in values.items() if is_tied or value != common]

@@ -39,7 +39,7 @@ def of_replicas(
                 title = f"the ranks train their parts of {quoted(first.subject.name)} differently."
                 yield suspicion("diverged", cause.key, subjects, title, cause.text)
             continue
-        # The user may be about to mend it, as with a broadcast after a load.
+        # During a cell two samples must differ, since the user may be about to broadcast the weights after a load.
         latest = history[-1:] if has_ended else history[-2:] * (len(history) > 1)
         tolerance = TOLERANCE_WITH_A_CAUSE if cause_of(replicas, first.parameters, history) else TOLERANCE
         if not (latest and all(gaps_in(first.parameters, each, tolerance) for each in latest)):
