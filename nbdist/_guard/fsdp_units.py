@@ -1,4 +1,4 @@
-"""Which of FSDP's units an operation is for. Like layers have like sizes, so the size alone cannot tell."""
+"""Finds the FSDP unit that an operation is for. Identical layers have equal sizes, so the size alone cannot tell."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FRAMES_SEARCHED = 12
 
 
 def unit_of(frame: FrameType | None) -> str:
-    """Empty for the root, and where it is unknown. It reads frames, since FSDP may be imported too late to patch."""
+    """Name the unit, or return "" for the root or an unknown one. FSDP may load too late to patch, so read frames."""
     for _ in range(_FRAMES_SEARCHED):
         if frame is None:
             break

@@ -20,7 +20,7 @@ from nbdist._protocol.requests import DEFAULT_CHANNEL, NCCL_AND_GLOO, GroupSpec
 
 _SPARE_DESCRIPTORS = 8
 _first_generation: dict[str, int] = {}
-"""The generation in which the default group was first built. Its channel alone is the same after a full restart."""
+"""The generation in which the default group was first built. No other channel keeps its name after a full restart."""
 
 
 def install() -> None:

@@ -36,11 +36,11 @@ class Group:
         self.has_nccl = any(transport.on_stream for transport in self.transports.values())
         self.was_connected = spec.connected
         self.is_bound = False
-        """It was given a `device_id`, so it connects at once, and all its messages use the one communicator."""
+        """The group was given a `device_id`, so it connects at once, and all its messages use its one communicator."""
         self.plugin_options: object = None
         """What the user passed for a backend other than NCCL."""
         self.timeout: timedelta | None = None
-        """Only while a script runs."""
+        """The group's time-out, which is set only while a script runs."""
         self.point_at(handle)
         if spec.bound_to_gpu:
             self.bind(torch.device("cuda", torch.cuda.current_device()))

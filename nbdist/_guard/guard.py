@@ -70,11 +70,11 @@ class Guard:
         if "nccl" in plan.backend:
             self.gpu = Queue(torch.device(plan.device), self.journal, shared_words(scratch / "aborts", 1))
         self.on_users_operation: Callable[[Record, Any], None] | None = None
-        """This gets each that no library has issued, with its caller's frame."""
+        """Called with each operation that the user's code issues directly, and with its caller's frame."""
         self.on_check: Callable[[], None] | None = None
-        """It may raise, to end an operation or a wait."""
+        """Called by every `check`. It may raise, to end an operation or a wait."""
         self.before_operation: Callable[[object], Callable[[Record], None]] | None = None
-        """It gets the tensors that an operation sends, and its result gets the record."""
+        """Called with the tensors that an operation sends. It returns a function, which is called with the record."""
         self.before_abort: Callable[[], None] = lambda: None
         self.abort_nccl: Callable[[Sequence[Group]], None] = lambda groups: None
         self._released_through = -1
@@ -86,14 +86,14 @@ class Guard:
         os.register_at_fork(after_in_child=self._leave_to_the_parent)
 
     def _leave_to_the_parent(self) -> None:
-        """A forked child shares the rank's ledger and sockets, so its operation would pass for the rank's own."""
+        """Refuse operations in a forked child. It shares the rank's ledger and sockets, so would pass for the rank."""
         self._forked = self.released = True
         if self.gpu:
             self.gpu.busy = {}  # CUDA is unusable here, so nothing may ask it
 
     @contextlib.contextmanager
     def refusing_operations(self, reason: str) -> Iterator[None]:
-        """Those of this thread, within the block."""
+        """Make this thread's operations and waits raise an OptionError with this reason, within the block."""
         try:
             self._refusals[threading.get_ident()] = reason
             yield
@@ -102,7 +102,7 @@ class Guard:
 
     @property
     def is_onlooker(self) -> bool:
-        """This thread only reads the cell's variables, so its waits are no evidence on the cell."""
+        """Whether this thread only reads the cell's variables, so that its waits are no evidence about the cell."""
         return (thread := threading.get_ident()) in self._refusals and thread != self._main
 
     def check(self) -> None:

@@ -18,7 +18,7 @@ _PENDING_SHOWN = 64
 
 
 class Journal:
-    """The communicating threads write it and the control thread reads it, with no lock but the GIL."""
+    """The communicating threads write the journal and the control thread reads it, with no lock but the GIL."""
 
     def __init__(self) -> None:
         self.version = 0

@@ -42,7 +42,7 @@ def feature(name: str) -> Iterator[None]:
 
 
 def note_failure(name: str, error: Exception) -> None:
-    """Also for a patch that fails while it runs, and must not harm the user's code."""
+    """Record that a feature failed to install, or that a patch failed while running and spared the user's code."""
     _failed[name] = f"{type(error).__name__}: {error}"
 
 
@@ -57,7 +57,7 @@ def replace(owner: object, attribute: str, new: object) -> None:
 
 @contextlib.contextmanager
 def temporary(owner: object, attribute: str, new: object) -> Iterator[None]:
-    """Replace an attribute of the owner's own within the block. A patch that is made over it meanwhile stays."""
+    """Replace a non-inherited attribute within the block. If it is patched again meanwhile, that patch stays."""
     old = vars(owner)[attribute]
     setattr(owner, attribute, new)
     try:
@@ -78,7 +78,7 @@ def installed() -> list[str]:
 
 
 def failed() -> dict[str, str]:
-    """Each feature that was rolled back, with the reason."""
+    """Return each feature that was rolled back or failed while running, with the reason."""
     return dict(_failed)
 
 

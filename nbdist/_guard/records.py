@@ -41,7 +41,7 @@ class Channel:
         self.id = digest((generation, name))
         self.count = 0
         self.matched_through = 0
-        """A peer is known to have posted this many."""
+        """A peer is known to have posted this many of the channel's operations."""
 
 
 class Record:
@@ -80,10 +80,10 @@ class Record:
     background_wait: BackgroundCall | None = None
     waiter: int | None = None
     launched_by: int | None = None
-    """The thread that hands it to NCCL."""
+    """The thread that hands the operation to NCCL."""
     must_match = False
     timed = False
-    """The call, or the wait that it is in, has a time-out of its own."""
+    """The call, or the current wait for it, has a time-out of its own."""
     options: Any = None
     """The call's options, which may hold a time-out. Reading it is slow, so only `as_op` does."""
     refused = False

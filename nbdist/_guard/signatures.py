@@ -79,7 +79,7 @@ KINDS = {
 
 @functools.lru_cache(maxsize=4096)
 def digest(facts: object) -> int:
-    """Return a hash that is the same in every process, which that of `hash` is not."""
+    """Return a hash that is the same in every process, unlike the built-in `hash`."""
     return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest(), "big") >> 1
 
 

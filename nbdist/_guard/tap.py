@@ -75,7 +75,7 @@ class Tap:
         self._async_at = position.get("async_op", sys.maxsize)
         self._reduces_in_place = self._kind.name in ("all_reduce", "reduce")
         self._has_splits = name.startswith("alltoall")
-        # On torch 2.8, if the call is malformed.
+        # On torch 2.8, gloo aborts the process if a call of these operators is malformed.
         self._aborts_gloo = name in ("reduce_scatter_", "_reduce_scatter_base_")
         self._timeout_at = position.get("timeout", sys.maxsize)
 
@@ -259,7 +259,7 @@ class Tap:
         return True
 
     def _is_malformed(self, group: Group, transport: Transport, a: Sequence[Any]) -> bool:
-        """Whether gloo is sure to reject it. NCCL checks less, and takes uneven sizes."""
+        """Whether gloo is sure to reject the call. NCCL checks less, and takes uneven sizes."""
         size = len(group.spec.members)
         no_root = self._root_at is not None and not 0 <= a[self._root_at] < size
         return isinstance(transport, Gloo) and (no_root or signatures.is_malformed(self._name, a, size))

@@ -15,7 +15,7 @@ _LONGEST_EXPECTED = timedelta(minutes=1)
 
 
 class CollectiveTimeout(BaseException):
-    """No Exception, since under torchrun NCCL's watchdog ends the process, which no handler could catch either."""
+    """A BaseException, since under torchrun NCCL's watchdog ends the process, which no handler could catch either."""
 
 
 def default_for(backend: str) -> timedelta:
@@ -24,7 +24,7 @@ def default_for(backend: str) -> timedelta:
 
 
 def limit(group: Group, timeout: timedelta | None) -> None:
-    """gloo keeps the time itself. NCCL's watchdog must not, as its errors would keep the pool from healing."""
+    """Set the time-out. gloo enforces it itself, but NCCL's watchdog must not: its errors would prevent healing."""
     group.timeout = timeout
     for transport, backend in group.backends().items():
         if not transport.on_stream and hasattr(backend, "_set_default_timeout"):
@@ -32,7 +32,7 @@ def limit(group: Group, timeout: timedelta | None) -> None:
 
 
 def is_expected(timeout: timedelta) -> bool:
-    """A short one whose error the caller would catch is part of the script's plan, so waiting for it is no hang."""
+    """Whether the time-out is short and the caller would catch its error. Waiting for such a one is no hang."""
     return timeout <= _LONGEST_EXPECTED and handlers.would_catch(sys._getframe())
 
 

@@ -92,7 +92,7 @@ def _watch_work(guard: Guard) -> None:
 
 
 def _release_pollers(guard: Guard) -> None:
-    """Where a release completes no operation, `while not work.is_completed()` would go on for good."""
+    """Make is_completed() raise after a release, where gloo cannot be severed and a polling loop would never end."""
     native_is_completed = internals.Work.is_completed
 
     @untraced

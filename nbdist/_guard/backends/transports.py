@@ -31,7 +31,7 @@ class Gloo(Transport):
             record.polled = False
 
     def succeeded(self, record: Record) -> bool:
-        """An operation also completes when a peer closes its connection."""
+        """Check for an error too, since an operation also completes when a peer closes its connection."""
         work = record.work
         try:
             return self.completed(record) and internals.native_wait(work)
@@ -88,7 +88,7 @@ class Gloo(Transport):
     def sever(self, backends: Sequence[Any]) -> None:
         # abort() frees nothing on gloo, but a receive that times out closes every connection.
         # Each peer is tried, because a connection that is already closed raises without closing the others.
-        # Where nothing can, gloo's threads stay behind, and the guard's own waits end at their next check.
+        # Without `can_sever`, gloo's threads stay blocked, and the guard's own waits end at their next check.
         for backend in backends if self.can_sever else ():
             for peer in set(range(backend.size())) - {backend.rank()}:
                 with contextlib.suppress(RuntimeError):
@@ -97,7 +97,7 @@ class Gloo(Transport):
 
 
 class Nccl(Transport):
-    """Its operations leave the journal at their launch: the `nccl` package follows them from there."""
+    """NCCL's operations leave the journal at their launch: the `nccl` package follows them from there."""
 
     on_stream = True
     uses_tags = False

@@ -39,13 +39,13 @@ _SECONDS_FOR_THE_GPU_AT_THE_END = 1.0
 
 
 class Run:
-    """What is known of one cell."""
+    """What the checks have gathered in one cell."""
 
     def __init__(self, cell: int, forward_passes: dict[int, int]) -> None:
         self.cell = cell
         self.began = self.sent = time.monotonic()
         self.forward_passes = forward_passes
-        """Of each DDP model, before the cell."""
+        """Each DDP model's count of forward passes before the cell, by the model's id."""
         self.weights: dict[int, tuple[WeightTrack, StaleCheck]] = {}
         self.inputs: weakref.WeakKeyDictionary[Any, InputTrack] = weakref.WeakKeyDictionary()
         self.tracks: list[WeightTrack | InputTrack] = []
@@ -57,7 +57,7 @@ class Run:
         self._keys: collections.Counter[str] = collections.Counter()
 
     def key_for(self, description: object) -> str:
-        """Ranks that train the same things come to them in the same order."""
+        """Return a key that is equal across ranks, which meet the things that they train in the same order."""
         self._keys[key := digest(description)] += 1
         return f"{key}/{self._keys[key]}"
 
@@ -88,7 +88,7 @@ class Checker:
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
-        """For a pause."""
+        """Suspend the checks while the cell is paused, and restore their state afterwards."""
         kept, self.run = (self.run, self.loaders.passes, self.loaders.latest), None
         try:
             yield
@@ -96,7 +96,7 @@ class Checker:
             self.run, self.loaders.passes, self.loaders.latest = kept
 
     def end_cell(self, has_failed: bool) -> None:
-        """After a fault the ranks are at different steps, and the GPU may never answer."""
+        """Send the last observations. After a fault no sample is taken: ranks differ in step, and the GPU may hang."""
         run, self.run = self.run, None
         if run is None:
             return
@@ -196,12 +196,12 @@ class Checker:
             patches.note_failure("the check of a batch", error)
 
     def _on_wrapped_twice(self, model: Any, wrapper: str) -> None:
-        """It has no name until the user's line has assigned it."""
+        """Report the model later, since it has no name until the user's line has assigned it."""
         if self.run:
             self.run.wrapped_twice.append((weakref.ref(model), wrapper, users_place()))
 
     def _note_order(self, run: Run) -> None:
-        """A loader that serves for evaluation may well repeat its order."""
+        """Note a loader that repeats its order in two training passes. One for evaluation may rightly do so."""
         trained = [
             each for each in self.loaders.passes if each.shuffled_by and 2 * each.backward_passes >= each.batches
         ]
@@ -218,7 +218,7 @@ class Checker:
             run.found[key], run.has_news = fact, True
 
     def _collect(self, run: Run) -> bool:
-        """Return whether more is to come. What a GPU has computed after an abort is wrong."""
+        """Collect the samples that are ready, and return whether more will come. Those after an abort are invalid."""
         if self._guard.gpu and self._guard.gpu.frozen:
             return False
         for track in run.tracks:

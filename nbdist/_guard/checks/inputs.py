@@ -29,7 +29,7 @@ class InputTrack:
         self._staged: list[tuple[Readback, int]] = []
         """Forward passes count as training only once a backward pass has followed."""
         self._source: tuple[loaders.Pass | None, int, int] = (None, 0, 0)
-        """The loader's pass that they came from, its count of batches then, and their number of rows."""
+        """The loader pass that the staged inputs came from, its count of batches then, and their number of rows."""
         self._batches: list[tuple[int, ...]] = []
         self._first_pass: loaders.Pass | None = None
         self._loader: Loader | None = None
@@ -39,7 +39,7 @@ class InputTrack:
         leaves = _pytree.tree_leaves(arguments)
         tensors = [leaf.detach() for leaf in leaves if _is_plain(leaf)]
         others = [leaf for leaf in leaves if leaf is None or isinstance(leaf, (bool, int, float, str))]
-        # What is out of sight may be all that differs between the ranks.
+        # Give up on arguments that cannot be fingerprinted, since they may be all that differs between the ranks.
         if not 0 < len(tensors) <= _MOST_TENSORS or len(tensors) + len(others) < len(leaves):
             self.is_open = False
             return
@@ -53,7 +53,7 @@ class InputTrack:
         self._staged.append((Readback(torch.cat(columns, 1)), int(digest(others)[:12], 16)))
 
     def commit(self, source: loaders.Pass | None) -> None:
-        """At a backward pass, for which `source` gave the latest batch."""
+        """Count the staged inputs as training data, at a backward pass. `source` gave the latest batch."""
         (staged, self._staged), (own, batches, rows) = (self._staged, []), self._source
         if not staged or own is not source or (source and source.batches != batches):
             return
@@ -65,7 +65,7 @@ class InputTrack:
         self.pending += staged
 
     def collect(self) -> bool:
-        """Take in what has arrived, and return whether anything has."""
+        """Read the fingerprints that are ready, and return whether there were any."""
         before = len(self._batches)
         while self.pending and self.pending[0][0].is_ready:
             readback, others = self.pending.pop(0)
@@ -82,7 +82,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _columns(tensor: torch.Tensor, rows: int) -> torch.Tensor:
-    """A few values of each row, and its sum."""
+    """Return a few values of each row, and the row's sum."""
     is_by_row = tensor.ndim > 0 and len(tensor) == rows
     table = tensor[:_MOST_ROWS].unsqueeze(-1).flatten(1) if is_by_row else tensor.reshape(1, -1)
     values = table[:, :: -(-table.shape[1] // _VALUES_OF_A_ROW)].float()

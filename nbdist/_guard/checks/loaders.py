@@ -36,22 +36,22 @@ class Pass:
         """The seed and the epoch of a DistributedSampler that shuffles."""
         self.backward_passes = 0
         self.optimizers: set[int] = set()
-        """Those that have stepped while its batch was the latest."""
+        """The serials of the optimizers that stepped while this pass had given the latest batch."""
 
 
 class Loaders:
     def __init__(self) -> None:
         self.passes: collections.deque[Pass] = collections.deque(maxlen=_PASSES_KEPT)
-        """The cell's last, in the order of their first batches."""
+        """The cell's most recent passes, in the order of their first batches."""
         self.latest: Pass | None = None
-        """The one that gave the latest batch."""
+        """The pass that gave the latest batch."""
         self._by_iterator: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
 
     def begin_cell(self) -> None:
         self.passes, self.latest = collections.deque(maxlen=_PASSES_KEPT), None
 
     def with_iterators(self) -> set[Pass]:
-        """The passes that could still go on."""
+        """Return the passes whose iterators are still alive."""
         return set(self._by_iterator.values())
 
     def install(self) -> None:
@@ -133,14 +133,14 @@ def describe(current: Pass) -> Loader | None:
 
 
 def _sampler_of(loader: Any) -> Any:
-    """A batch sampler of the user's, or of a framework's, may do anything with the one inside it."""
+    """Return the sampler, looking only inside torch's own BatchSampler: another may do anything with its sampler."""
     batches = getattr(loader, "batch_sampler", None)
     sampler = batches.sampler if type(batches) is data.BatchSampler else batches
     return getattr(loader, "sampler", ()) if sampler is None else sampler
 
 
 def _contents(dataset: Any, length: int) -> str:
-    """Reading items would run the user's code. So this takes the dataset's settings, and samples of what it holds."""
+    """Fingerprint the dataset by its settings and samples of its attributes, since indexing it runs the user's code."""
     values = list(_attributes(dataset, _DEEPEST_DATASET))
     bulk = [value for value in values if _is_sequence(value) and len(value) >= length]
     if not (bulk or getattr(dataset, "_fingerprint", None)):  # the latter is that of Hugging Face's datasets
@@ -165,7 +165,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _item(item: Any) -> str | None:
-    """None for what cannot be read at no cost."""
+    """Describe an item, or return None if it cannot be read cheaply."""
     if isinstance(item, torch.Tensor):
         return repr((item.shape, item.sum().item())) if item.is_cpu else None
     if isinstance(item, (numpy.ndarray, numpy.generic)):

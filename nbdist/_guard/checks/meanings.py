@@ -1,4 +1,4 @@
-"""What the user's own collectives are of, as far as the source and the loop's keys tell."""
+"""Records what each of the user's collectives is about: its statement, and the keys of the loop around it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _LONGEST_TEXT = 120
 
 class _Loop(NamedTuple):
     keys: tuple[str, ...] = ()
-    """Its variables that may name a value: one that comes with it, as from items(), or that it looks up."""
+    """The loop variables that may name a value: those from items() or named_*(), or those used as a subscript."""
     values: tuple[str, str] | tuple[()] = ()
     """The two names in `for value in table.values()`."""
 
@@ -69,7 +69,7 @@ class Meanings:
 
 @functools.lru_cache(maxsize=1024)
 def _statement(code: CodeType, line: int) -> _Statement | None:
-    """The innermost one on that line, with the variables of its nearest loop, and the branches that lead to it."""
+    """Find the innermost statement on the line, with its nearest loop's variables and the branches that lead to it."""
     node, loop, branches = (
         _parse(tuple(linecache.getlines(code.co_filename))),
         _Loop(),
@@ -100,7 +100,7 @@ def _loop(loop: ast.For | ast.comprehension, statement: ast.AST) -> _Loop:
 
 
 def _child_at(node: ast.AST, line: int) -> ast.AST | None:
-    """None also where the line has several, as in `f(x); g(y)`."""
+    """Return the child statement on the line, or None if there is none or several, as in `f(x); g(y)`."""
     children = [each for each in ast.iter_child_nodes(node) if isinstance(each, (ast.stmt, ast.ExceptHandler))]
     found = [each for each in children if each.lineno <= line <= (each.end_lineno or each.lineno)]
     return found[0] if len(found) == 1 else None

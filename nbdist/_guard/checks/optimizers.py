@@ -17,12 +17,12 @@ Mark = tuple[float, int, float]
 
 
 class StaleCheck:
-    """Parameters without gradients are common, and so are gradients without an optimizer. Both together are not."""
+    """Looks for stepped parameters without gradients and gradients without an optimizer. Either alone is common."""
 
     def __init__(self) -> None:
         self.found: StaleOptimizer | None = None
         self._marks: dict[int, Mark] | None = None
-        """Of the optimizer's gradients at the last look and, if some were idle, of those that no optimizer took."""
+        """The marks from the last look: of the optimizer's gradients and, if some were idle, of those not stepped."""
         self._searches = 0
 
     def look(self, optimizer: Any, at_work: Collection[Any], subjects: Subjects, backward_began: float) -> None:
@@ -66,17 +66,17 @@ class StaleCheck:
 
 
 def _mark(parameter: Any, backward_began: float) -> Mark:
-    """The id of a gradient is used again, so a new one gets a stamp."""
+    """Stamp a gradient when it is first seen, since its id may be that of an earlier one."""
     stamp = vars(parameter.grad).setdefault("_nbdist_seen", backward_began)
     return stamp, getattr(parameter.grad, "_local_tensor", parameter.grad)._version, backward_began
 
 
 def _is_unchanged(now: Mark, earlier: dict[int, Mark] | None, key: int) -> bool:
-    """Although there has been a backward pass since."""
+    """Whether the gradient is as it was at the earlier look, although a backward pass has run since."""
     then = earlier.get(key) if earlier else None
     return then is not None and then[:2] == now[:2] and then[2] < now[2]
 
 
 def _could_replace(new: Sequence[Any], old: Sequence[Any], is_partly_trained: bool) -> bool:
-    """A model that was built again may have other sizes, and sharding may have joined its parameters."""
+    """Whether `new` may have replaced `old`. Sizes are ignored, since a rebuild or sharding can change them."""
     return bool(new) and (len(new) == len(old) or (not is_partly_trained and len(old) > 1))

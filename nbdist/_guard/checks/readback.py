@@ -24,7 +24,7 @@ class Readback:
             self._event.synchronize()
 
     def values(self) -> list[Any]:
-        """Once it is ready. The copy takes a stream of its own, since the current one has later work queued."""
+        """Call this once `is_ready`. The copy uses a side stream, since the current one has later work queued."""
         with torch.cuda.stream(_side_stream(self._tensor.device) if self._event else None):
             return self._tensor.tolist()
 

@@ -13,7 +13,7 @@ from nbdist._guard.models.finder import Found
 from nbdist._protocol.observations import Subject
 
 Search = Callable[[], Iterator[Found]]
-"""Among the notebook's variables, and then among those of the running functions too."""
+"""Yields a search of the notebook's variables, and then one that includes the running functions' variables."""
 
 
 class Subjects:

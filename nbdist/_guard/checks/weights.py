@@ -38,7 +38,7 @@ class Part(NamedTuple):
 
 
 def is_due(step: int, steps_per_second: float | None) -> bool:
-    """At multiples of a power of two. So ranks whose clocks choose different ones still have steps in common."""
+    """Whether to sample: at multiples of a power of two, so that ranks which choose different ones share some steps."""
     most = max(1, min(step, int(steps_per_second * _SECONDS_BETWEEN_SAMPLES) if steps_per_second else step))
     return step % (1 << most.bit_length() - 1) == 0
 
@@ -101,7 +101,7 @@ class WeightTrack:
         self.pending.append((Readback(_measure(tensors)), step, [self._replica(part) for part in parts], rates))
 
     def collect(self) -> bool:
-        """Take in what has arrived, and return whether anything has."""
+        """Read the samples that are ready, and return whether there were any."""
         has_arrived = False
         while self.pending and self.pending[0][0].is_ready:
             (readback, step, replicas, rates), has_arrived = self.pending.pop(0), True
@@ -121,7 +121,7 @@ class WeightTrack:
         yield from filter(None, [self._not_finite])
 
     def _check_finite(self, replica: Replica, sample: Sample) -> None:
-        """An infinite value may be a mask, if it has always been one."""
+        """Note NaN or inf in the weights. A parameter that has always held inf may be a mask, and does not count."""
         norms = dict(zip(replica.parameters, sample.norms, strict=True))
         bad = [name for name, n in norms.items() if math.isnan(n) or (math.isinf(n) and name in self._were_finite)]
         self._were_finite.update(name for name, norm in norms.items() if math.isfinite(norm))
@@ -186,7 +186,7 @@ class WeightTrack:
         )
 
     def _sees_averaging(self, sizes: Sequence[int]) -> bool:
-        """The user's own collectives since the wrapping have had the size of the largest parameter, or of all."""
+        """Whether a collective of the user's since the wrapping had the size of the largest parameter, or of all."""
         since = min(usage.wrapping.since for usage in self.usages)
         own = (record for record in list(self._journal.history) if not record.issuer and record.posted > since)
         sent = {math.prod(shape) for record in own if record.name != "all_gather" for shape in record.shapes}

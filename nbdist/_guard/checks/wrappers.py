@@ -21,7 +21,7 @@ from nbdist._guard.models.steps import run_eagerly
 
 Peers = tuple[int, ...]
 OnForward = Callable[[Any, Callable[[], Peers], object], None]
-"""Gets the outermost wrapper, a way to find its data-parallel ranks, and its arguments."""
+"""Called with the outermost wrapper, a function that returns its data-parallel ranks, and the forward arguments."""
 
 
 class Wrapping:
@@ -54,7 +54,7 @@ class Wrappers:
             _call_first(torch.nn.Module, "load_state_dict", self._on_load)
 
     def follow_what_was_imported(self) -> None:
-        """Importing FSDP takes about a second, so it is patched only once the user has."""
+        """Patch FSDP only once the user has imported it, since importing it takes about a second."""
         for name in [name for name in self._awaited if name in sys.modules]:
             with patches.feature("the checks of FSDP"):
                 self._awaited.pop(name)(sys.modules[name])
@@ -100,7 +100,7 @@ def users_place() -> str:
 
 
 def _fsdp2_peers(root: Any) -> Peers:
-    """The mesh that was given to fully_shard, which leaves out the dimensions of tensor parallelism."""
+    """Return the ranks of the mesh given to fully_shard, which leaves out the dimensions of tensor parallelism."""
     states = (module._get_fsdp_state() for module in root.modules() if hasattr(module, "_get_fsdp_state"))
     group = next(filter(None, (groups[0] for state in states if (groups := fsdp2.groups_of(state)))), None)
     return tuple(sorted(group.mesh_info.mesh.mesh.flatten().tolist())) if group else ()

@@ -17,7 +17,7 @@ from nbdist._protocol.hosts import RankPlan
 
 
 class Ledgers:
-    """Those of one generation of groups."""
+    """The ledgers of one generation of groups."""
 
     def __init__(self, plan: RankPlan, scratch: Path, store: Any, check: Callable[[], None]) -> None:
         self._plan = plan

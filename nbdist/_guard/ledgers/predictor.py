@@ -63,7 +63,7 @@ class Predictor:
             self._hits *= is_hit and self._expected_at != _UNKNOWN
 
     def _after_a_long_match(self) -> int:
-        """Return the end of a late copy of the history's last operations, at least half as long as the longest."""
+        """Find a recent earlier occurrence of the history's suffix, at least half the longest match. Return its end."""
         backwards = self._history[::-1]  # since `rfind` can take quadratic time
         length, back = _WORD_BYTES, _UNKNOWN
         while (found := backwards.find(backwards[:length], max(back, _WORD_BYTES))) >= 0:

@@ -12,7 +12,7 @@ _TABLES_KEPT = 16  # a table of splits grows with the square of the group's size
 
 
 class StoreLedger:
-    """The first entry stands. An operation costs one round trip to the store, and two for the first rank."""
+    """Ranks compare with the first entry made. That costs one round trip to the store, and two for the first rank."""
 
     def __init__(self, store: Any, rank: int) -> None:
         self._store = store

@@ -30,7 +30,7 @@ Storages = dict[int, tuple[torch.device, int]]
 
 
 class Census:
-    """Do not keep it, since it keeps alive what it has counted."""
+    """A count of the tensors that the variables lead to. Drop it after use, since it keeps them alive."""
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._found = finder.Found(variables)

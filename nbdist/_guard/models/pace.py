@@ -26,19 +26,19 @@ class Pace:
             self._marks.append(self._latest)
 
     def leave_out(self, seconds: float) -> None:
-        """The time of a pause."""
+        """Leave a pause of this length out of the rate."""
         self._marks = collections.deque(((at + seconds, count) for at, count in self._marks), _MARKS_KEPT)
         self._latest = self._latest[0] + seconds * bool(self.count), self.count
 
     @property
     def is_steady(self) -> bool:
-        """The next step is not overdue. After the first, nothing tells when that is."""
+        """Whether the next step is not yet overdue. Until a rate is known, a fixed time applies."""
         rate, waited = self.rate, time.monotonic() - self._latest[0]
         return waited < max(_LEAST_SECONDS_OF_A_BREAK, _STEPS_OF_A_BREAK / rate if rate else 0)
 
     @property
     def steps_per_second(self) -> float | None:
-        """Zero while it takes a break, as for an evaluation or in a stall."""
+        """The rounded rate, or zero during a break in training, as for an evaluation or in a stall."""
         rate = self.rate
         return rate and (float(f"{rate:.3g}") if self.is_steady else 0.0)
 

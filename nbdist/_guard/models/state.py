@@ -38,7 +38,7 @@ class TrainingState:
         self.entries: list[TrainingEntry] = []
         self.unchecked: list[str] = []
         self.unsupported: list[Any] = []
-        """The modules of frameworks that have no adapter."""
+        """The modules whose state an adapter cannot check, such as DeepSpeed's engines."""
         self._steps = steps
         if not found.is_complete:
             self.unchecked.append(
@@ -83,7 +83,7 @@ class TrainingState:
             self.entries.append(TrainingEntry(found.name(scaler), Bundle(), (), [piece]))
 
     def _is_within(self, value: Any) -> bool:
-        """Whether a framework without an adapter holds it."""
+        """Whether the value is held by a module that nbdist cannot check, such as a DeepSpeed engine."""
         while value is not None and not any(value is module for module in self.unsupported):
             value = self.found.parent(value)
         return value is not None

@@ -72,7 +72,7 @@ class Steps:
         self.after_step: Callable[[Any], None] | None = None
         """This is called with the object that has stepped. A stop waits for it as for the step itself."""
         self.on_update: Callable[[int], None] | None = None
-        """This is called with `total`, after an optimizer's step."""
+        """This is called after an optimizer's step, with the number of steps that the cell has taken."""
         self.before_update: list[Callable[[Any], None]] = []
         """These are called with an optimizer that has its gradients, and has changed nothing yet."""
         self.pace = Pace()
@@ -107,7 +107,7 @@ class Steps:
         self.pace = Pace()
 
     def set_aside(self) -> Callable[[int], None]:
-        """For a pause. The result counts on from here, under the cell's new number."""
+        """Set the counts aside for a pause. Return a function that restores them under the cell's new number."""
         counts = [(each, each.position[1]) for each in self._histories.values() if each.position[0] == self.cell]
         begun, pace, hooks = self._begun, self.pace, (self.after_step, self.on_update)
         self.begin_cell(self.cell)

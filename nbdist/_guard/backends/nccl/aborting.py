@@ -30,7 +30,7 @@ def abort(guard: Guard, groups: Sequence[Group]) -> None:
     gpu.marks.runtime.set_device(gpu.device.index)
     with contextlib.suppress(RuntimeError):  # the context is spoiled, which the report says
         gpu.graphs_reset += graphs.reset_those_of([c for group in groups for c in group.communicators.values()])
-        # Without the guard nothing tells which graphs hold an operation.
+        # With the guard off, captures are not recorded, so reset every graph if an abort is slow to end.
         if not guard.recording and not all(each.wait(_SECONDS_BEFORE_GRAPHS_ARE_SUSPECTED) for each in aborts):
             gpu.graphs_reset += graphs.reset_those_of(None)
     for each in aborts:

@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 
 
 def connect_group(guard: Guard, group: Group, reason: str, beside: Sequence[Record] = ()) -> None:
-    """Give the group its communicator. `beside` holds the operations that wait for it and need every member too."""
+    """Create the group's communicator once all members are here. `beside` holds the collectives that wait for it."""
     if group.is_connected:
         return
     meeting = guard.open_meeting(reason, f"{group.gpu_channel.name}/connect", group.spec.members, listed=False)

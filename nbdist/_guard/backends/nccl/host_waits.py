@@ -53,7 +53,7 @@ def blocking(guard: Guard, gpu: Queue, clock: Clock, call: Callable[[], Any]) ->
 
 
 def _await_as_onlooker(gpu: Queue, clock: Clock) -> None:
-    """A call that blocked in CUDA could hold up the cell's own calls, and could not be given up."""
+    """Poll briefly, since a call that blocked in CUDA could hold up the cell's own calls and could not be cancelled."""
     deadline = time.monotonic() + _SECONDS_FOR_AN_ONLOOKER
     while merged(clock):
         if gpu.frozen or time.monotonic() > deadline:

@@ -47,17 +47,17 @@ class Launch:
     result: Any = None
     """The future of an asynchronous kernel, which torch's watchdog completes up to 0.1 s late."""
     ready: Mark | None = None
-    """Marks its stream at the launch. It is set only if the kernel may complete without some member."""
+    """A mark on the stream at the launch, set only if the kernel may complete without some member."""
     before: Mark | None = None
     after: Mark | None = None
     """`before` and `after` enclose the first wait for the kernel, on the stream that waits."""
     awaited_at: float | None = None
     running_since: float | None = None
     is_stuck = False
-    """It has been seen to run for so long that it cannot be completing by itself."""
+    """The kernel has run for so long that it must be waiting for a peer."""
     aborted = False
     stepped_past = False
-    """An optimizer step was queued behind it."""
+    """An optimizer step was queued behind the kernel."""
 
     def __init__(self, records: Sequence[Record], communicator: Communicator, stream: Clock) -> None:
         self.records = records
@@ -86,6 +86,6 @@ def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
 
 
 def may_complete_early(record: Record) -> bool:
-    """Return whether it may complete without a peer: NCCL buffers small sends, and builds these from sends."""
+    """Whether it may complete without some peer, as small sends do, and the collectives that NCCL builds from sends."""
     empty = any(0 in shape for shape in record.shapes)
     return record.name == "send" or record.root is not None or record.transfers is not None or empty

@@ -42,7 +42,7 @@ class HostWait:
 
 
 class Queue:
-    """The communicating threads share it with the one that queries the GPU, with no lock but the GIL."""
+    """The GPU's pending kernels. The communicating and querying threads share it with no lock but the GIL."""
 
     def __init__(self, device: torch.device, journal: Journal, last_abort: memoryview) -> None:
         self.device = device
@@ -82,7 +82,7 @@ class Queue:
         return [launch for launch in found if not launch.done]
 
     def latest(self, clock: Clock) -> list[Launch]:
-        """The kernels whose completion implies that of all the clock's."""
+        """Return the last kernel of each communicator in the clock. Once these complete, all of the clock's have."""
         return [launch for key, position in clock.items() if (launch := key.pending.get(position))]
 
     # The order of streams
@@ -188,7 +188,7 @@ class Queue:
 
     @property
     def frozen(self) -> bool:
-        """A rank is about to abort, or has. Kernels then end with wrong values, also those of its peers."""
+        """Whether a rank has aborted or is about to. Kernels may then end with wrong values, on its peers too."""
         return self._frozen or self.abort_has_begun
 
     @property

@@ -42,7 +42,7 @@ class StepGate:
         return _ids(list(self._stepped))
 
     def protected_parameters(self) -> set[int]:
-        """Return the stepped parameters, less those whose optimizer communicates in mid-update, past the gate."""
+        """Return the ids of the stepped parameters, except where the optimizer communicates after its step was held."""
         cut_short = [each for each, count in list(self._updating_since.items()) if count < self._gpu.total]
         return self.stepped_parameters() - _ids([*self._communicating, *cut_short])
 

@@ -1,4 +1,4 @@
-"""One adapter for each kind of training state. Nothing else knows the insides of a wrapper."""
+"""One adapter for each kind of training state. It knows how that kind is laid out, and how to reset it."""
 
 from nbdist._guard.models.adapters.accelerate import Accelerate
 from nbdist._guard.models.adapters.base import Adapter

@@ -46,7 +46,7 @@ class Layout(NamedTuple):
 
     parameters: Iterable[torch.Tensor]
     peers: tuple[int, ...]
-    """The ranks on which they are equal."""
+    """The ranks on which the parameters are equal."""
     team: tuple[int, ...]
     """The ranks that train their model together."""
 
@@ -93,7 +93,7 @@ class Adapter:
         return iter(())
 
     def placed(self, found: Found) -> Iterator[Placed]:
-        """This and `hidden_tensors` run beside a cell, so they only read attributes."""
+        """Yield how parameters are spread. Like `hidden_tensors`, it runs beside a cell, so only reads attributes."""
         return iter(())
 
     def hidden_tensors(self, found: Found) -> Hidden:
@@ -116,7 +116,7 @@ def mesh_of(group: Any) -> Mesh:
 
 
 def placed_whole(model: torch.nn.Module, placement: str, mesh: Mesh | None = None) -> Iterator[Placed]:
-    """Yield the model's plain parameters, as a wrapper has placed them that leaves each one whole."""
+    """Yield the model's plain parameters with this placement, for a wrapper that leaves each of them whole."""
     for module in list(model.modules()):
         for name, parameter in list(module._parameters.items()):
             if parameter is not None and not is_sharded(parameter) and not (shard := shard_of(parameter)).placement:

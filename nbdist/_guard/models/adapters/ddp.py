@@ -84,7 +84,7 @@ def names_of(model: Any, parameters: Iterable[Any]) -> list[str]:
 
 
 def reduced_names(model: Any) -> list[str]:
-    """The names of its parameters, in the order of the reducer's indices."""
+    """Return the names of the model's parameters, in the order of the reducer's indices."""
     return _reduced_names[model]
 
 
