@@ -1,1 +1,1 @@
-"""Plain data that crosses process boundaries. Imports nothing else of nbdist."""
+"""Plain data that crosses process boundaries, and its wording as text. Imports nothing else of nbdist."""

@@ -21,7 +21,7 @@ SHUT_DOWN = "this pool has been shut down"
 @dataclass(frozen=True)
 class Hello:
     client: str
-    """It stays the same when the client connects again."""
+    """The client's id, which stays the same when it connects again."""
     name: str
     """For people, such as `train.ipynb on laptop`."""
 
@@ -32,7 +32,7 @@ class Submit:
 
     id: str
     request: object | None
-    """None only follows the job."""
+    """With None, the client only follows the job's events."""
     after: int = 0
     """The last event that the client has had, or `UNSEEN` for all that no client has displayed."""
 
@@ -44,7 +44,7 @@ class Stop:
 
 @dataclass(frozen=True)
 class SetPaused:
-    """As a board's button does it: the cell's own events tell what comes of it."""
+    """Pauses or resumes a cell, as a board's button does. It has no reply: the cell's own events show the result."""
 
     id: str
     paused: bool
@@ -97,7 +97,7 @@ class Run(JobRequest):
 @dataclass(frozen=True)
 class Restart(JobRequest):
     ranks: tuple[int, ...] | None
-    """None for those of lost hosts, or else all."""
+    """None means the ranks of lost hosts, or all ranks if no host is lost."""
 
 
 @dataclass(frozen=True)
@@ -136,13 +136,13 @@ class Transfer(JobRequest):
 
 @dataclass(frozen=True)
 class ListOwnVariables(Transfer):
-    """Before a push of code. Its value holds each rank's signatures."""
+    """Sent before a push of code. Its value holds the signatures of each rank's variables."""
 
 
 @dataclass(frozen=True)
 class Push(Transfer):
     parcels: Sequence[tuple[Sequence[int], Sequence[memoryview]]]
-    """Each with the ranks that get it."""
+    """Pairs of the receiving ranks and the buffers that they get."""
 
 
 @dataclass(frozen=True)
@@ -248,16 +248,16 @@ class Began:
 @dataclass(frozen=True)
 class Activity:
     jobs: tuple[Began, ...]
-    """Those that have not finished, the oldest first."""
+    """The unfinished jobs, the oldest first."""
     paused: frozenset[str]
-    """The ids of those that the user has paused."""
+    """The ids of the jobs that the user has paused."""
     seconds: float
-    """For which the first has run, or else for which the pool has been idle."""
+    """How long the first job has run or, without jobs, how long the pool has been idle."""
     clients: tuple[str, ...]
-    """Other than the one that asks."""
+    """The connected clients, other than the one that asks."""
     last_report: Report | None
     board: Report | None
-    """The latest on the first job."""
+    """The latest report on the first job."""
     trouble: tuple[str, ...]
     """Sentences on hosts and ranks that have gone or stopped."""
 
@@ -280,7 +280,7 @@ class PoolInfo:
     world_size: int = 0
     description: str = ""
     is_alive: bool = False
-    """False once no rank can be kept."""
+    """False before the pool has started, and once it has ended or must start anew."""
     why_ended: str = ""
 
 

@@ -59,7 +59,7 @@ class MissingGradients:
 
     names: tuple[str, ...]
     count: int
-    """`names` holds only the first few."""
+    """The number of such parameters, of which `names` holds only the first few."""
     cause: str = ""
     """`frozen`, `checkpoint`, `operation`, or empty if it is unknown."""
     operation: str = ""
@@ -81,11 +81,11 @@ class UnreadFile:
 class Clues:
     passes: tuple[LoaderPass, ...] = ()
     tallies: tuple[Tally, ...] = ()
-    """Empty also where the journal no longer holds the whole cell."""
+    """Empty if the journal no longer holds the whole cell."""
     routes: Mapping[tuple[str, int], Route] = field(default_factory=dict)
-    """For pending operations, by their keys."""
+    """The route to each pending operation, by the operation's key."""
     out_of_memory: tuple[Line, ...] = ()
-    """Where the first few of torch's out-of-memory errors arose that did not end the cell."""
+    """The lines that raised the first few out-of-memory errors which the user's code caught."""
     missing_gradients: tuple[MissingGradients, ...] = ()
     has_reentrant_checkpoint: bool = False
     parameter: str = ""

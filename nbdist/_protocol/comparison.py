@@ -13,7 +13,7 @@ class Variant:
     description: str
     """Dtype and shape, a short repr, or `missing`."""
     largest_difference: float | None = None
-    """From the first variant, where both are tensors of one shape and dtype."""
+    """The largest difference from the first variant, where both are tensors of one shape and dtype."""
     non_finite: str = ""
 
 
@@ -31,6 +31,6 @@ class Comparison:
     equal: int
     sharded: int
     entries: tuple[Entry, ...]
-    """Those that differ, or hold NaN or inf."""
+    """The parts that differ, or hold NaN or inf."""
     uncompared: tuple[str, ...] = ()
     """The parts that cannot be compared, such as a lock, each with the reason."""

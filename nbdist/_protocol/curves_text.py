@@ -63,7 +63,7 @@ class Plot:
 
 
 def plots_of(curves: Sequence[Curve]) -> list[Plot]:
-    """One for each expression, or two if some ranks count steps and others seconds."""
+    """Return a plot for each expression, or two if some ranks count steps and others seconds."""
     alike: dict[tuple[str, str], list[Curve]] = collections.defaultdict(list)
     units = {curve.expression: curve.unit for curve in curves if curve.x}
     for curve in curves:
@@ -99,7 +99,7 @@ def sparkline(values: Sequence[float | None]) -> str:
 
 
 def number(value: float, digits: int = 4) -> str:
-    """Round to so many digits, but write all those of a count."""
+    """Round to `digits` significant digits, but write a count in full."""
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e7 else f"{value:.{digits}g}"
 
 

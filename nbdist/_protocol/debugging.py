@@ -9,7 +9,7 @@ from typing import Literal
 from nbdist._protocol.requests import Urgent
 
 PROMPT_KIND = "graphical"
-"""Of the `Prompt` that a stopped rank sends. It stops the cell's clock, and opens no input box."""
+"""The kind of the `Prompt` that a stopped rank sends. It stops the cell's clock, and opens no input box."""
 
 Movement = Literal["continue", "next", "stepIn", "stepOut", "pause"]
 """Named as in the Debug Adapter Protocol."""
@@ -17,14 +17,14 @@ Movement = Literal["continue", "next", "stepIn", "stepOut", "pause"]
 
 @dataclass(frozen=True)
 class Breakpoints:
-    """Those of one cell or file."""
+    """The breakpoints of one cell or file."""
 
     path: str
-    """On the kernel's machine, where the front end's debugger has a file for each cell."""
+    """The path on the kernel's machine, where the front end's debugger has a file for each cell."""
     text: str
     is_cell: bool
     conditions: Mapping[int, str]
-    """By line. An empty one always holds."""
+    """Each breakpoint's condition, by line. An empty condition always holds."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Variable:
     value: str
     type: str = ""
     handle: int = 0
-    """For `ListChildren`, if it has any."""
+    """The handle to pass to `ListChildren`, or 0 if the variable has no children."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Poll(Request):
 @dataclass(frozen=True)
 class Polled:
     version: int
-    """Of the owner's settings that the rank has, or 0."""
+    """The version of the owner's settings that the rank has, or 0."""
     position: Position | None
     """None if it runs no cell for this owner."""
 
@@ -104,7 +104,7 @@ class Polled:
 class Move(Request):
     movement: Movement
     visits: Mapping[int, int]
-    """As the user has seen them. A rank that has stopped since then stays where it is."""
+    """Each rank's `Position.visit` as the user saw it. A rank that has stopped again since then stays where it is."""
 
 
 @dataclass(frozen=True)

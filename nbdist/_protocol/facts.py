@@ -197,13 +197,13 @@ class Curve:
 
 @dataclass(frozen=True)
 class OutsideWait:
-    """A wait that is no collective."""
+    """A wait for something other than a distributed operation."""
 
     what: str
     """Such as `the lock file /tmp/a.lock`."""
     seconds: float
     stack: tuple[Frame, ...] = ()
-    """That of a DataLoader's worker."""
+    """The stack of the DataLoader worker that the rank waits for, if any."""
 
 
 @dataclass(frozen=True)
@@ -243,7 +243,7 @@ class Snapshot:
     steps_per_second: float | None = None
     curves: tuple[Curve, ...] = ()
     has_communicated: bool = False
-    """In its latest cell."""
+    """The rank has posted an operation in its latest cell."""
     is_pausing: bool = False
     """It has been asked to hold at the next turn of its loop."""
     is_paused: bool = False
@@ -315,7 +315,7 @@ class Failure:
     visits: tuple[Visit, ...] = ()
     """The user's functions in the traceback, beginning with the outermost."""
     memory: tuple[Memory, ...] = ()
-    """It is measured only if the rank ran out of memory."""
+    """The rank's memory use, which is measured only if it ran out of memory."""
 
 
 @dataclass(frozen=True)
@@ -326,7 +326,7 @@ class Death:
     """How the process ended, such as `was killed by SIGSEGV` or `exited with status 3`."""
     last_words: str = ""
     out_of_memory: bool = False
-    """The cgroup's count of out-of-memory kills rose with it."""
+    """The cgroup's count of out-of-memory kills rose when the process died."""
     stack: tuple[Frame, ...] = ()
 
 

@@ -1,4 +1,4 @@
-"""What the kernel and a host's supervisor say to each other over its standard input and output."""
+"""What the coordinator and a host's supervisor say to each other, through the launcher and the supervisor's stdio."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nbdist._protocol.facts import Death, Failure, Frame, Snapshot
 LOOPBACK = "127.0.0.1"
 SECONDS_BETWEEN_BEATS = 1.0
 
-# A rank's lines to its supervisor that go no further.
+# The lines that a rank sends for its supervisor alone, which does not forward them.
 CELL_BEGINS = b"begin\n"
 OUTPUT_UNCHANGED = b"unchanged\n"
 TRAINING_BEGINS = b"training\n"
@@ -50,7 +50,7 @@ class Gpu:
     exclusive: bool = False
     """Its compute mode admits one process, which may be an MPS server."""
     measured: bool = True
-    """False where only torch shows it, which does not say who uses it."""
+    """False if only torch lists the GPU, since torch does not say who uses it."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class HostFacts:
 
     hostname: str
     versions: Mapping[str, str]
-    """Of python, torch and nbdist. Empty for a package that is missing."""
+    """The versions of python, torch and nbdist. That of a missing package is empty."""
     cpus: int
     memory_available: int
     gpus: tuple[Gpu, ...] = ()
@@ -85,7 +85,7 @@ class Keys:
 
 @dataclass(frozen=True)
 class Services:
-    """Where the controller and the store listen. The ports for the kernel are always on loopback."""
+    """Where the controller and the store listen. The ports for clients are always on loopback."""
 
     address: str
     ports: Mapping[str, int]
@@ -133,7 +133,7 @@ class Dial:
 
 @dataclass(frozen=True)
 class ConnectLifeline:
-    """Connect to the kernel, and end everything when that connection closes, or is cut for this long."""
+    """Connect to the launcher, and end everything when that connection closes, or is cut for `seconds`."""
 
     endpoint: Endpoint
     seconds: float
@@ -192,7 +192,7 @@ class Listening:
 @dataclass(frozen=True)
 class Dialled:
     outcomes: Mapping[tuple[int, str], str]
-    """By callee and address: what went wrong, or an empty text."""
+    """What went wrong, or "" if nothing did, by callee and address."""
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class JobCheckpoint:
-    """The little that changes with every cell."""
+    """The small part of the pool's state that changes with every cell."""
 
     state: bytes
 
@@ -66,7 +66,7 @@ class OutputHandled:
 @dataclass(frozen=True)
 class Exit:
     reason: str
-    """For a user who comes back to a kept pool. Empty if the user has ended it."""
+    """The explanation for a user who comes back to a kept pool. Empty if the user has ended the pool."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Resolve:
 
 @dataclass(frozen=True)
 class Reply:
-    """Also from a rank."""
+    """The launcher's answer to a `Request`. A rank's replies take this form too."""
 
     id: str
     value: Any
@@ -210,7 +210,7 @@ class RemoteNotebook:
     route: Route
     python: str
     variables: Mapping[str, str]
-    """Those that choose a network."""
+    """The environment variables that choose a network."""
     logins: Mapping[str, SshLogin]
 
 
@@ -223,7 +223,7 @@ class Setup:
     python_version: str
     inheritance: Inheritance | None = None
     notebook: RemoteNotebook | None = None
-    """None if it is on the launcher's own machine."""
+    """None if the notebook is on the launcher's own machine."""
 
 
 @dataclass(frozen=True)
@@ -233,7 +233,7 @@ class Launched:
     address: str
     log_file: str
     entry: Any = None
-    """A kept pool's, in the registry."""
+    """A kept pool's entry in the registry."""
 
 
 @dataclass(frozen=True)

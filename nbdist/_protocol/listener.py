@@ -22,7 +22,7 @@ class Controls(Protocol):
 
 
 class Listener:
-    """Follows one cell, or one other request. Called from any thread. This one ignores everything."""
+    """Follows one cell, or one other request. Any thread may call it. This base class ignores everything."""
 
     shows_faults = False
     """Whether `finish` displays the report of a fault, so that its exception need not."""
@@ -34,7 +34,7 @@ class Listener:
         """The cell runs in the background."""
 
     def output(self, event: Output) -> None:
-        """Also after `finish`, for what a thread prints later."""
+        """Show a rank's output. This may come after `finish`, for what a thread prints later."""
 
     def rank_ended(self, rank: int) -> None:
         pass

@@ -43,7 +43,7 @@ class Inventory:
 
     memory: list[Memory]
     variables: dict[int, tuple[Variable, ...]]
-    """By rank."""
+    """Each rank's largest variables."""
     omitted: int
     """The most variables that a rank has left out, because there are too many."""
     partly_searched: list[int]

@@ -1,4 +1,4 @@
-"""Decides and words what becomes of the globals of code that moves."""
+"""Decides what becomes of the globals that pushed or pulled code uses, and words the notes about them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def not_needed(own: Mapping[int, Signatures]) -> frozenset[str]:
 
 
 def kept_note(used: Signatures, own: Mapping[int, Signatures]) -> list[str]:
-    """The notebook's value may be the newer one, so it never stays behind in silence."""
+    """Tell the user where a rank keeps its own value of a global, since the notebook's may be the newer one."""
     kept = [
         (name, rank)
         for name, signature in used.items()

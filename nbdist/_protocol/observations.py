@@ -16,16 +16,16 @@ class Subject:
 
     name: str
     serial: int
-    """Tells it from another of the same name on its rank."""
+    """A number that tells the subject from another of the same name on its rank."""
 
 
 @dataclass(frozen=True)
 class Sample:
     step: int | None
-    """It was taken just before this step of the cell, or with None at the cell's end."""
+    """The step of the cell just before which the sample was taken, or None at the cell's end."""
     norms: tuple[float, ...]
     values: tuple[float, ...]
-    """A few of each parameter, one parameter after the other."""
+    """A few values of each parameter, one parameter after the other."""
     rates: tuple[float, ...]
 
 
@@ -45,10 +45,10 @@ class Handling:
 
 @dataclass(frozen=True)
 class Replica:
-    """Parameters that should be equal on `peers`. Without any, only the learning rates should be."""
+    """Parameters that should be equal on `peers`. If `parameters` is empty, only the learning rates should be."""
 
     key: str
-    """The same on all of them."""
+    """The key by which the peers' replicas are matched."""
     subject: Subject
     peers: tuple[int, ...]
     parameters: tuple[str, ...]
@@ -64,9 +64,9 @@ class Loader:
 
     sampler: str
     length: int | None
-    """Of its dataset, or None if that is iterable."""
+    """The length of the dataset, or None if it is iterable."""
     contents: str
-    """A fingerprint of its dataset, or empty if the data is out of sight."""
+    """A fingerprint of the dataset, or empty if its data cannot be read cheaply."""
     first_indices: str
     takes_all: bool
     """Its sampler goes through the whole dataset, once."""
@@ -75,7 +75,7 @@ class Loader:
     """The `num_replicas` of a DistributedSampler."""
     share: int = 0
     seed: int | None = None
-    """With the epoch added, if that sampler shuffles."""
+    """The seed plus the epoch of a DistributedSampler that shuffles."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Call:
 
     text: str
     keys: tuple[str, ...]
-    """Those of the loop around it, at the time."""
+    """The keys that the enclosing loop was at when the statement ran."""
     place: str
     branches: tuple[tuple[int, bool], ...]
     """The line of each `if` around it, and whether it is in the first branch."""
@@ -141,12 +141,12 @@ class Collective:
     name: str
     root: int | None
     calls: tuple[Call, ...]
-    """The innermost first."""
+    """The user's statements that led to the operation, the innermost first."""
 
 
 @dataclass(frozen=True)
 class Collectives:
-    """The first few from each of the user's lines."""
+    """The first few collectives from each of the user's lines."""
 
     seen: tuple[Collective, ...]
 
@@ -160,5 +160,5 @@ class Observed(RankEvent):
     """All that the rank has observed in a cell so far."""
 
     cell: int
-    """The number under which it began."""
+    """The number under which the cell began. A cell gets a new one when it resumes after a pause."""
     facts: tuple[Fact, ...]

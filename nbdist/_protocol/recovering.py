@@ -55,14 +55,14 @@ class ListVariables:
     """Replied to with a `Variable` by name."""
 
     unchecked: Mapping[str, frozenset[str]] | None = None
-    """By variable, the paths that the checksums leave out. With None there are no checksums."""
+    """The paths that the checksums leave out, by variable. With None there are no checksums."""
 
 
 @dataclass(frozen=True)
 class Variable:
     sketch: Sketch
     checksums: Mapping[str, str] = field(default_factory=dict)
-    """Of the whole value, or of each part of an object that holds models."""
+    """The checksum of the whole value, or of each part of an object that holds models."""
     is_definition: bool = False
     """A module, a function or a class."""
 
@@ -76,11 +76,11 @@ class Wanted:
     varied: frozenset[str] = frozenset()
     """The other paths at which the ranks' values are not the same."""
     changed: frozenset[str] = frozenset()
-    """Those that were equal when last seen, have changed since, and have no second survivor to be compared with."""
+    """The paths that were equal when last seen, have changed since, and have no second survivor to be compared with."""
     unknown: frozenset[str] = frozenset()
-    """Those that were never compared with any other rank's."""
+    """The paths that were never compared with any other rank's."""
     equal: frozenset[str] = frozenset()
-    """Those at which the dead rank agreed with the source, as the other survivors do."""
+    """The paths at which the dead rank agreed with the source, as the other survivors do."""
 
 
 @dataclass(frozen=True)

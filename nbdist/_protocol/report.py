@@ -27,7 +27,7 @@ class RankState:
     steps: int = 0
     """The optimizer steps that it has taken in the cell."""
     steps_per_second: float | None = None
-    """Over the last few seconds."""
+    """The rate over the last few seconds."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Report:
     commands: list[str] = field(default_factory=list)
     """The commands that the report advises, ready to run in order."""
     curves: list[Curve] = field(default_factory=list)
-    """Those of `--watch`, one for each expression and rank."""
+    """The curves of `--watch`, one for each expression and rank."""
     warnings: list[TrainingWarning] = field(default_factory=list)
     memory: list[Memory] = field(default_factory=list)
     """Where the memory had gone on the ranks that ran out of it."""
@@ -123,7 +123,7 @@ class Report:
 
     @property
     def has_remarks(self) -> bool:
-        """It is worth showing even if the cell has passed."""
+        """Whether the report is worth showing even if the cell has passed."""
         return bool(self.pool or self.curves or self.warnings)
 
     @property

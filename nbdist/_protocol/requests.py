@@ -63,11 +63,11 @@ class Code:
     """The notebook's folder, environment and search path."""
     save_every: int | None = None
     save: SaveOrder | None = None
-    """What to save so often, which the session fills in."""
+    """What to save every `save_every` steps. The session fills it in."""
     watch: tuple[str, ...] = ()
     check: bool = False
     ignore: tuple[str, ...] = ()
-    """The codes of warnings."""
+    """The codes of the warnings to leave out."""
     debugging: object = None
     """A `CellSetup`, from a kernel that has a graphical debugger."""
 
@@ -111,9 +111,9 @@ class Pause(Urgent):
 
     cell: int
     steps: Mapping[Site, int]
-    """Those to take first, at the sites that the rank has been to."""
+    """The steps to take before holding, at the sites that the rank has been to."""
     passes: int
-    """The number of turns so far that it was to go on from."""
+    """How many times in all the rank has been told to go round its loop again."""
     is_final: bool = False
     """The ranks agree. Each sends `Ended`, and takes requests again, on the control channel."""
 
@@ -190,10 +190,10 @@ class GroupSpec:
     members: tuple[int, ...]
     backend: str
     connected: bool = field(default=False, compare=False)
-    """It has had an NCCL communicator."""
+    """The group has had an NCCL communicator."""
     bound_to_gpu: bool = field(default=False, compare=False)
     nccl: tuple[tuple[str, object], ...] = field(default=(), compare=False)
-    """Its options."""
+    """The group's NCCL options, from `internals.nccl_settings`."""
 
 
 @dataclass(frozen=True)
@@ -214,7 +214,7 @@ class HealingState:
     """The counters of accelerate's gradient accumulation."""
     gpu_is_lost: bool = False
     release_has_ended: bool = False
-    """On NCCL that is only once the GPU is idle."""
+    """The release has finished, which on NCCL is only once the GPU is idle."""
 
 
 @dataclass(frozen=True)
@@ -226,12 +226,12 @@ class Repair:
     groups: tuple[GroupSpec, ...] = ()
     group_count: int = 0
     mid_step: frozenset[str] = frozenset()
-    """As in `HealingState`, on any rank."""
+    """The adapters whose models were left in the middle of a step on any rank."""
     clear_gradients: tuple[str, ...] = ()
     """The features whose operations were aborted on some rank."""
     last_save: SaveOrder | None = None
     cell_failed: bool = False
-    """On any rank. Or else the healing comes after a healthy cell, whose gradients stay."""
+    """The cell failed on some rank. Otherwise the healing follows a healthy cell, whose gradients stay."""
 
 
 @dataclass(frozen=True)
@@ -242,7 +242,7 @@ class Repaired:
     guard_problem: str = ""
     saves: tuple[Saved, ...] = ()
     drops_gradients: bool = False
-    """Some that no optimizer has used yet."""
+    """The repair drops gradients that no optimizer has used yet."""
 
 
 @dataclass(frozen=True)

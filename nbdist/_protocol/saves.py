@@ -12,9 +12,9 @@ class SaveOrder:
     stamp: str
     """The time of the order, with which the names of its saves begin."""
     names: tuple[str, ...]
-    """Empty for all training state."""
+    """The variables to save, or empty for all training state."""
     folder: str | None
-    """None for the pool's own on each host."""
+    """None means the pool's own folder on each host."""
     every: int = 0
     """Optimizer steps between saves, or 0 for one save now."""
 
@@ -28,7 +28,7 @@ class CheckSave:
 
 @dataclass(frozen=True)
 class ListSaves:
-    """Replied to with a `Saved` for each whole one."""
+    """Replied to with a `Saved` for each complete save."""
 
     folder: str | None
     tidy: str = ""
@@ -46,7 +46,7 @@ class Saved:
     """In bytes, on this host."""
     age: float
     steps_since: int | None
-    """Of this rank's optimizers, if it has made or loaded the save itself."""
+    """The steps that this rank's optimizers have taken since, if the rank has made or loaded the save itself."""
 
 
 @dataclass(frozen=True)

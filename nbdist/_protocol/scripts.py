@@ -13,10 +13,10 @@ class Standalone:
     """The ranks were started for this one script, so it has their processes to itself, as under torchrun."""
 
     is_kept: bool = False
-    """They stay after a failure, so the script's end must leave its variables."""
+    """The ranks stay after a failure, so the script's variables must outlive its end."""
     environment: Mapping[str, str] = field(default_factory=dict)
     error_folder: str = ""
-    """Under it lies each rank's TORCHELASTIC_ERROR_FILE. By default that is in the pool's temporary folder."""
+    """The folder for each rank's TORCHELASTIC_ERROR_FILE. By default it is in the pool's temporary folder."""
     one_stream: bool = False
     """stdout and stderr go to the same file. Only a shared pipe keeps them in order."""
 

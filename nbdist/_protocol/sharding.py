@@ -76,7 +76,7 @@ class Sharding:
     kinds: dict[int, str]
     """The class of the value on each rank that has it."""
     tensors: dict[str, dict[int, Shard]]
-    """By name, and then by rank."""
+    """The shards by the tensor's name, and then by rank."""
     omitted: int
     """The most tensors that a rank has left out, because there are too many."""
     remarks: dict[str, list[int]]

@@ -11,10 +11,10 @@ Kind = Literal["folder", "variable", "path", "notice"]
 @dataclass(frozen=True)
 class Change:
     number: int
-    """It grows with each change, so that a rank can tell those that it has followed."""
+    """The number grows with each change, so that a rank can tell which changes it has applied."""
     kind: Kind
     name: str
-    """Of a variable, or an entry of sys.path."""
+    """The name of an environment variable, or an entry of sys.path."""
     value: str | None
     """None for what was removed. An entry of sys.path goes `first` or `last`."""
 
@@ -22,7 +22,7 @@ class Change:
 @dataclass(frozen=True)
 class Surroundings:
     changes: tuple[Change, ...]
-    """The latest of each thing, oldest first: all that a new rank needs to catch up."""
+    """The latest change of each thing, oldest first: all that a new rank needs to catch up."""
 
 
 class Merger:
@@ -39,7 +39,7 @@ class Merger:
         return Surroundings(tuple(self._changes.values())) if self._changes else None
 
     def add(self, client: str, surroundings: Surroundings) -> bool:
-        """Whether any of it was new."""
+        """Merge a client's changes, and return whether any of them was new."""
         new = [change for change in surroundings.changes if change.number > self._last_of_client.get(client, 0)]
         for change in new:
             self._last_of_client[client] = change.number

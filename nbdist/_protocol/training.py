@@ -12,7 +12,7 @@ RATES = "learning rates"
 SCHEDULE = "schedule"
 SCALE = "loss scale"
 
-# The adapters whose state the kernel reasons about.
+# The adapters whose state the coordinator reasons about.
 DDP = "DDP"
 ACCELERATE = "accelerate"
 
@@ -27,11 +27,11 @@ def quoted(name: str) -> str:
 
 @dataclass(frozen=True, order=True)
 class PartKey:
-    """The same on every rank that holds the part."""
+    """Identifies a part. It is the same on every rank that holds the part."""
 
     kind: str
     index: int
-    """Among the training's models, optimizers or schedulers."""
+    """The holder's position among the training's models, optimizers or schedulers."""
     peers: tuple[int, ...]
     """The ranks on which it should be equal. Empty if nothing says so, and one rank for a shard."""
 
@@ -56,7 +56,7 @@ class Training:
     aliases: frozenset[str]
     """Every name of any of its objects. The ranks' trainings are matched by these."""
     serial: int
-    """Tells it from a later one of the same name on this rank."""
+    """A number that tells the training from a later one of the same name on this rank."""
     parts: tuple[Part, ...]
     team: tuple[int, ...] = ()
     """The ranks that train it together, where a wrapper says so."""
@@ -73,7 +73,7 @@ class Training:
 class Survey:
     trainings: tuple[Training, ...] = ()
     unchecked: tuple[str, ...] = ()
-    """Each with the reason."""
+    """What could not be checked, each with the reason."""
     ran_on: bool = False
     """The GPU ran kernels that were queued behind an aborted operation."""
 
@@ -95,7 +95,7 @@ class Copy:
 # Safe points
 
 Site = tuple[bool, str, int]
-"""Whether it is an optimizer's step, and the user's file and line. The others are a scaler's or a scheduler's."""
+"""Where a step is taken: True for an optimizer or False for a scaler or scheduler, and the user's file and line."""
 
 
 @dataclass(frozen=True)

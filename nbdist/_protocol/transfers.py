@@ -9,7 +9,7 @@ from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import RankState, Report
 
 BOUND_NAMES = ("rank", "world_size", "local_rank", "device", "gpu_id")
-"""Each rank has its own."""
+"""The variables that nbdist binds on each rank, with a value of that rank's own."""
 UNCHANGED = "Nothing was changed."
 
 
@@ -18,7 +18,7 @@ class Pack:
     """Pickle variables, to be fetched. Replied to with a `Parcel`, which without names tells what the rank has."""
 
     names: tuple[str, ...]
-    """For the notebook they may be expressions."""
+    """The names may be expressions, if the parcel is for the notebook."""
     for_rank: bool = False
     collective: bool = False
     """Every rank packs, as work for a cell, so that DTensors can be gathered."""
@@ -30,15 +30,15 @@ class Pack:
 @dataclass(frozen=True)
 class Parcel:
     sizes: tuple[int, ...] = ()
-    """Of its parts. The first is the pickle, and the others are the memory of tensors and arrays."""
+    """The sizes of the parcel's parts. The first is the pickle, and the others are the memory of tensors and arrays."""
     names: tuple[str, ...] = ()
     needs_every_rank: bool = False
     problem: str = ""
     """Why an expression has no value."""
     used: tuple[str, ...] = ()
-    """The globals of the code in it."""
+    """The globals that the code in the parcel uses."""
     brought: Mapping[str, bytes | None] = field(default_factory=dict)
-    """Those of them that come along, with their checksums if those were asked for."""
+    """The used globals that come along, with their checksums if those were asked for."""
     own: Mapping[str, str | None] = field(default_factory=dict)
     """The rank's own variables, with their `namespaces.signatures`."""
 
