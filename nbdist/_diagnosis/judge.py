@@ -49,7 +49,7 @@ def judge(views: Sequence[RankView], patience: float = SECONDS_BEFORE_A_WAIT_IS_
     waits, unmatched = _waits(graph, cycle)
     deadlocked = {node if isinstance(node, int) else node.rank for node in cycle if isinstance(node, _NODES_OF_A_RANK)}
     deadlocked &= waits.keys()
-    disagreement = _disagreement(views) or _across_sides({rank: waits[rank].op for rank in deadlocked})
+    disagreement = _disagreement(views) or _disagreement_across_backends({rank: waits[rank].op for rank in deadlocked})
     running = [view.rank for view in views if view.status == "running"]
     kind, blame = _fault(graph, waits, disagreement, deadlocked)
     if kind in ("deadlock", "mismatch") and (healthy := _without_holds(views, disagreement, patience)):
@@ -64,7 +64,7 @@ def judge(views: Sequence[RankView], patience: float = SECONDS_BEFORE_A_WAIT_IS_
     stuck = disagreement.keys() | {node.rank for node in cycle if isinstance(node, Unblocked)}
     still = [view for view in views if view.rank not in graph.movable or view.rank in stuck]
     versions = tuple((view.rank, view.status, view.snapshot and view.snapshot.version) for view in still)
-    settled = (graph.movable - _doomed(views, waits, disagreement)).isdisjoint(running)
+    settled = (graph.movable - _stuck_on_gpu(views, waits, disagreement)).isdisjoint(running)
     settled |= bool(untimed and untimed.settled)
     return Finding(kind, tuple(sorted(blame)), waits, disagreement, settled, (kind, versions), unmatched)
 
@@ -75,7 +75,7 @@ def _fault(
     views = graph.views
     dead = {view.rank for view in views if view.status == "dead"}
     failed = {view.rank for view in views if view.failure and not view.failure.induced}
-    if senders := _senders_that_killed(views, dead):
+    if senders := _senders_of_oversized_messages(views, dead):
         return "mismatch", senders
     if dead or failed:
         return ("died" if dead else "error"), dead | failed
@@ -105,7 +105,7 @@ def _exited_too_early(views: Sequence[RankView]) -> set[int]:
     return needed
 
 
-def _doomed(views: Sequence[RankView], waits: Mapping[int, Wait], disagreement: Mapping[int, Op]) -> set[int]:
+def _stuck_on_gpu(views: Sequence[RankView], waits: Mapping[int, Wait], disagreement: Mapping[int, Op]) -> set[int]:
     """After a fault, find the ranks not to wait for, because any call to their GPU may block for good."""
     doomed = {rank for rank, op in disagreement.items() if op.on_stream or (op.waiter and rank in waits)}
     doomed |= {rank for rank, wait in waits.items() if wait.hopeless and wait.op.on_stream}
@@ -121,7 +121,7 @@ def _doomed(views: Sequence[RankView], waits: Mapping[int, Wait], disagreement: 
     return doomed
 
 
-def _across_sides(ops: Mapping[int, Op]) -> dict[int, Op]:
+def _disagreement_across_backends(ops: Mapping[int, Op]) -> dict[int, Op]:
     """A deadlock between the NCCL side and the gloo side of one group is a disagreement on its next operation."""
     channels = {op.channel for op in ops.values()}
     one_group = len(channels) == 2 and len({channel.removesuffix(GPU_SIDE) for channel in channels}) == 1
@@ -281,7 +281,7 @@ def _wrong_splits(ops: Mapping[int, Op]) -> set[int]:
     return {rank for rank, count in conflicts.items() if count == max(conflicts.values())}
 
 
-def _senders_that_killed(views: Sequence[RankView], dead: set[int]) -> set[int]:
+def _senders_of_oversized_messages(views: Sequence[RankView], dead: set[int]) -> set[int]:
     victims = {rank for rank in dead if (death := views[rank].death) and OVERSIZED_MESSAGE in death.last_words}
     last_ops = {
         view.rank: view.snapshot.recent for view in views if victims and view.snapshot and view.rank not in dead

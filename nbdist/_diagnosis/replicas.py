@@ -106,7 +106,7 @@ class _Comparison:
 
     def run(self) -> ReplicaFinding:
         finding = self._finding
-        self._find_the_unsound()
+        self._find_unsound_replicas()
         for key, parts in sorted(self._parts.items(), key=lambda item: item[0].kind != kinds.WEIGHTS):
             if len(parts) > 1 or len(key.peers) > 1:
                 self._compare(key, parts)
@@ -116,7 +116,7 @@ class _Comparison:
         finding.equal = [holder for holder in dict.fromkeys(finding.equal) if holder not in wrong | shards]
         return finding
 
-    def _find_the_unsound(self) -> None:
+    def _find_unsound_replicas(self) -> None:
         """Record the replicas that are suspect or were cut short, except any whose weights equal a sound one's."""
         copies, weights, spoiled = self._copies, self._weights, self._memory.spoiled
         sound = {weights[rank] for rank, each in copies.items() if not (each.suspect or each.cut_short)} - {""}

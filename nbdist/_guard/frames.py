@@ -21,21 +21,21 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _MOST_FRAMES = 60
 _SOURCE_CHARACTERS = 200
-_also_the_users: set[str] = set()
+_user_prefixes: set[str] = set()
 
 
 @functools.lru_cache(maxsize=4096)
 def is_user_file(file: str) -> bool:
     if file.startswith("<"):
         return cell_label(file) is not None
-    if file.startswith(tuple(_also_the_users)):
+    if file.startswith(tuple(_user_prefixes)):
         return True
     generated = "torchinductor" in file
     return not (generated or file.startswith((PACKAGE, _STANDARD_LIBRARY)) or _installed_path(file))
 
 
 def count_as_the_users(prefixes: Iterable[str]) -> None:
-    _also_the_users.update(prefixes)
+    _user_prefixes.update(prefixes)
     is_user_file.cache_clear()
 
 

@@ -83,9 +83,9 @@ class Guard:
         self._severed: BackgroundCall | None = None
         self._main = threading.get_ident()
         self._forked = False
-        os.register_at_fork(after_in_child=self._leave_to_the_parent)
+        os.register_at_fork(after_in_child=self._disable_after_fork)
 
-    def _leave_to_the_parent(self) -> None:
+    def _disable_after_fork(self) -> None:
         """Refuse operations in a forked child. It shares the rank's ledger and sockets, so would pass for the rank."""
         self._forked = self.released = True
         if self.gpu:

@@ -30,7 +30,6 @@ _DDP_FUNCTIONS = {
     "_check_global_requires_backward_grad_sync": facts.DDP_JOIN,
 }
 _REBUILDING_FUNCTIONS = ("_pre_forward", "main_hook")  # the only native call of theirs that communicates
-_MAIN_THREAD = threading.main_thread
 
 
 @functools.lru_cache(maxsize=4096)
@@ -49,7 +48,7 @@ def locate(caller: FrameType | None) -> tuple[CodeType | None, int, str, bool]:
     Native code waits where Python cannot see or interrupt it, so the tap waits in its place.
     """
     if caller is None:  # on autograd's thread for a GPU, use the line that called backward
-        main = sys._current_frames().get(_MAIN_THREAD().ident or 0)
+        main = sys._current_frames().get(threading.main_thread().ident or 0)
         code, line, _, _ = locate(main) if main else (None, 0, "", False)
         return code, line, facts.DDP_GRADIENTS, True
     first = _role(caller.f_code.co_filename)

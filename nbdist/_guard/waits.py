@@ -49,12 +49,12 @@ def wait_for_native_caller(guard: Guard, operation: Awaitable) -> None:
     if not internals.in_backward():
         wait()
     elif isinstance(operation, Launch):
-        internals.after_backward(functools.partial(_around_the_reducer, guard, operation))
+        internals.after_backward(functools.partial(_wait_after_reducer, guard, operation))
     else:  # wait before DDP's callback does, since nothing can free the reducer from its wait
         internals.after_backward(wait)
 
 
-def _around_the_reducer(guard: Guard, launch: Launch) -> None:
+def _wait_after_reducer(guard: Guard, launch: Launch) -> None:
     """Wait after the reducer's callback, which runs next, so that its copies can overlap with the later buckets."""
     assert guard.gpu is not None
     guard.gpu.begin_wait(launch)

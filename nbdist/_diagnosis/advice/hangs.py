@@ -12,7 +12,7 @@ from nbdist._protocol.facts import Op
 from nbdist._protocol.ranks import name_ranks, sentence
 
 _MOST_MODULES = 4
-_OF_A_STEP = (facts.DDP_GRADIENTS, facts.DDP_REBUILD)
+_DDP_STEP_ISSUERS = (facts.DDP_GRADIENTS, facts.DDP_REBUILD)
 _SAME_ORDER = "Every rank must call the same collectives in the same order, with the same root and reduction."
 _NEW_GROUP = (
     "Every rank must call new_group for every group, in the same order and with the same ranks, "
@@ -22,7 +22,7 @@ _FIRST_BATCH = (
     "NCCL connects a group at its first use, and that needs every member. Before a batch among only some of them, "
     "call dist.barrier() on all, or pass device_id=device to init_process_group."
 )
-_BY_ISSUER = {
+_ADVICE_BY_ISSUER = {
     facts.DDP_BUFFERS: "A DDP forward pass broadcasts the model's buffers, such as BatchNorm's, so every rank must run "
     "it. To evaluate on one rank, call `model.module(x)`.",
     facts.FULL_TENSOR: "full_tensor() gathers the shards from all ranks. Call it on every rank, and put only the use "
@@ -47,7 +47,7 @@ def missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
             f"{sentence(name_ranks(blamed))} did not run this cell, but {op.name} needs "
             f"{'it' if len(blamed) == 1 else 'them'}. Use %%distributed for a cell that communicates."
         )
-        return [left_out, *filter(None, [_BY_ISSUER.get(op.issuer)])]
+        return [left_out, *filter(None, [_ADVICE_BY_ISSUER.get(op.issuer)])]
     if op.name in ("new_group", "init_process_group"):
         return [_NEW_GROUP if op.name == "new_group" else "Call init_process_group on every rank, or on none."]
     if unfinished := ddp.unfinished(absent):
@@ -58,17 +58,19 @@ def missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
         return [_FIRST_BATCH]
     if op.issuer == facts.DDP_SETUP:
         return ["Wrapping a model in DDP is collective: do it on every rank."]
-    if op.issuer not in _BY_ISSUER and (op.peer is not None or op.any_source):
+    if op.issuer not in _ADVICE_BY_ISSUER and (op.peer is not None or op.any_source):
         other = "recv" if op.name == "send" else "send"
         return [f"This {op.name} has no matching {other}. Both sides must count the same messages, with the same tags."]
     if op.issuer == facts.PIPELINE:  # stages run different code, so comparing them shows nothing
-        return [_BY_ISSUER[op.issuer]]
+        return [_ADVICE_BY_ISSUER[op.issuer]]
     if cause := parting.proven(views[rank], op, absent) or parting.extra_call(views[rank], op, absent):
         return cause
-    if op.issuer in _OF_A_STEP:
+    if op.issuer in _DDP_STEP_ISSUERS:
         rule = "DDP averages the gradients in each backward pass, so every rank must run equally many."
     else:
-        rule = _BY_ISSUER.get(op.issuer, f"Every rank of the group must call {op.issuer or op.name}, equally often.")
+        rule = _ADVICE_BY_ISSUER.get(
+            op.issuer, f"Every rank of the group must call {op.issuer or op.name}, equally often."
+        )
     return [rule, *(parting.rank_condition(views[rank], op, absent) or parting.possible([(views[rank], op)]))]
 
 
@@ -84,7 +86,7 @@ def mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
         ]
     if issuers == {facts.DDP_SETUP}:
         return [ddp.DIFFERENT_MODELS]
-    hidden = [_BY_ISSUER[issuer] for issuer in _BY_ISSUER if issuer in issuers]
+    hidden = [_ADVICE_BY_ISSUER[issuer] for issuer in _ADVICE_BY_ISSUER if issuer in issuers]
     if ops[0].peer is not None:
         return hidden or [
             "The receiver's tensor must have the dtype and the number of elements of the one that is sent."

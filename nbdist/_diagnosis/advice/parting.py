@@ -17,11 +17,9 @@ _JOIN = (
     " `with model.join()` serves too, but only if the loop has no collective of its own, and the optimizer no state "
     "such as momentum."
 )
-_OF_DDP = (facts.DDP_GRADIENTS, facts.DDP_REBUILD, facts.DDP_BUFFERS)
-_ON_THE_RANK = re.compile(
-    r"(?<![a-z])(rank|main|master|chief|leader|process_index|(global|process)_zero)(?![a-z])", re.I
-)
-_ON_EVERY_RANK = re.compile(r"(!=|>) -1|>= 0")
+_DDP_ISSUERS = (facts.DDP_GRADIENTS, facts.DDP_REBUILD, facts.DDP_BUFFERS)
+_RANK_TEST = re.compile(r"(?<![a-z])(rank|main|master|chief|leader|process_index|(global|process)_zero)(?![a-z])", re.I)
+_ALWAYS_TRUE_RANK_TEST = re.compile(r"(!=|>) -1|>= 0")
 """Scripts test `local_rank != -1` to learn whether they run distributed at all."""
 _SKIP_TOGETHER = "Skip a batch on every rank or on none: all_reduce a flag first, and decide by the result."
 _STOP_TOGETHER = "Stop on every rank at once: all_reduce the decision, and break by the result."
@@ -71,7 +69,7 @@ def _by_loaders(caller: RankView, op: Op, others: Sequence[RankView]) -> list[st
 
     if found := find(lambda theirs, own: theirs.is_exhausted and theirs.batches < own.batches):
         ranks, theirs, own = found
-        join = _JOIN if op.issuer in _OF_DDP and trains else ""
+        join = _JOIN if op.issuer in _DDP_ISSUERS and trains else ""
         return [
             f"The DataLoader of {ranks} ran out after {counted(theirs.batches, 'batch', 'batches')}, and that of "
             f"rank {caller.rank} gave {'' if own.is_exhausted else 'at least '}{own.batches}: uneven batches.",
@@ -107,7 +105,7 @@ def _current_pass(caller: RankView, op: Op, route: Route) -> LoaderPass | None:
         passes = tuple(each for each in passes if each.backward_passes)
     if under_way := [each for each in passes if not (each.is_exhausted or each.is_abandoned)]:
         return under_way[-1]
-    may_have_run_on = op.on_stream and (route.is_in_loop or op.issuer in (*_OF_DDP, facts.FSDP))
+    may_have_run_on = op.on_stream and (route.is_in_loop or op.issuer in (*_DDP_ISSUERS, facts.FSDP))
     return passes[-1] if passes and may_have_run_on and not any(map(_tests_the_rank, route.detours)) else None
 
 
@@ -169,7 +167,7 @@ def rank_condition(caller: RankView, op: Op, others: Sequence[RankView]) -> list
 
 def _tests_the_rank(detour: Detour) -> bool:
     text = detour.line.text
-    return detour.kind != "except" and bool(_ON_THE_RANK.search(text)) and not _ON_EVERY_RANK.search(text)
+    return detour.kind != "except" and bool(_RANK_TEST.search(text)) and not _ALWAYS_TRUE_RANK_TEST.search(text)
 
 
 def possible(calls: Sequence[tuple[RankView, Op]]) -> list[str]:

@@ -57,12 +57,12 @@ class Loaders:
     def install(self) -> None:
         with patches.feature("the checks of loaders"):
             cls: Any = dataloader._BaseDataLoaderIter
-            patches.replace(cls, "_reset", self._beginning_a_pass(cls._reset))  # workers prefetch from here on
-            patches.replace(data.DataLoader, "_get_iterator", self._with_a_pass(data.DataLoader._get_iterator))
-            patches.replace(cls, "_next_index", self._noting_indices(cls._next_index))
-            patches.replace(cls, "__next__", self._counting(cls.__next__))
+            patches.replace(cls, "_reset", self._wrap_reset(cls._reset))  # workers prefetch from here on
+            patches.replace(data.DataLoader, "_get_iterator", self._wrap_get_iterator(data.DataLoader._get_iterator))
+            patches.replace(cls, "_next_index", self._wrap_next_index(cls._next_index))
+            patches.replace(cls, "__next__", self._wrap_next(cls.__next__))
 
-    def _beginning_a_pass(self, original: Any) -> Any:
+    def _wrap_reset(self, original: Any) -> Any:
         @functools.wraps(original)
         def begin(iterator: Any, loader: Any, *arguments: Any, **named: Any) -> None:
             self._by_iterator[iterator] = Pass(loader)
@@ -70,7 +70,7 @@ class Loaders:
 
         return run_eagerly(begin)
 
-    def _with_a_pass(self, original: Any) -> Any:
+    def _wrap_get_iterator(self, original: Any) -> Any:
         @functools.wraps(original)
         def get_iterator(loader: Any) -> Any:
             self._by_iterator.setdefault(iterator := original(loader), Pass(loader))
@@ -80,7 +80,7 @@ class Loaders:
 
         return run_eagerly(get_iterator)
 
-    def _noting_indices(self, original: Any) -> Any:
+    def _wrap_next_index(self, original: Any) -> Any:
         @functools.wraps(original)
         def next_index(iterator: Any) -> Any:
             indices = original(iterator)
@@ -92,7 +92,7 @@ class Loaders:
 
         return run_eagerly(next_index)
 
-    def _counting(self, original: Any) -> Any:
+    def _wrap_next(self, original: Any) -> Any:
         @functools.wraps(original)
         def next_batch(iterator: Any) -> Any:
             if (current := self._by_iterator.get(iterator)) is None:

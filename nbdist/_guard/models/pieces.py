@@ -31,7 +31,7 @@ class Piece:
     samples: Mapping[Position, str] = field(default_factory=dict)
 
 
-class _Held(NamedTuple):
+class _StateTensor(NamedTuple):
     """A tensor of an optimizer's state, with what a receiving rank needs to create it if it has none yet."""
 
     tensor: torch.Tensor
@@ -106,8 +106,10 @@ def _read_state(optimizer: Any, parameters: Sequence[Any], with_the_rest: bool) 
 
     def local(value: Any) -> Any:
         if is_dtensor(value):
-            return _Held(value._local_tensor, True, value.placements, {"shape": value.shape, "stride": value.stride()})
-        return _Held(value, not value.is_cpu) if isinstance(value, torch.Tensor) else value
+            return _StateTensor(
+                value._local_tensor, True, value.placements, {"shape": value.shape, "stride": value.stride()}
+            )
+        return _StateTensor(value, not value.is_cpu) if isinstance(value, torch.Tensor) else value
 
     states = [{name: local(value) for name, value in optimizer.state.get(p, {}).items()} for p in parameters]
     return states, {key: value for key, value in optimizer.state.items() if with_the_rest and type(key) is str}
@@ -117,11 +119,13 @@ def _write_state(optimizer: Any, parameters: Sequence[Any], _: bool, new: tuple[
     for parameter, state in zip(parameters, new[0], strict=True):
         old = optimizer.state.pop(parameter, {})
         for name, value in state.items():
-            optimizer.state[parameter][name] = _put(old.get(name), value, parameter) if type(value) is _Held else value
+            optimizer.state[parameter][name] = (
+                _put(old.get(name), value, parameter) if type(value) is _StateTensor else value
+            )
     optimizer.state.update(new[1])
 
 
-def _put(old: Any, new: _Held, parameter: Any) -> Any:
+def _put(old: Any, new: _StateTensor, parameter: Any) -> Any:
     if isinstance(old, torch.Tensor) and _locals([old])[0].shape == new.tensor.shape and old.dtype == new.tensor.dtype:
         _overwrite([old], [new.tensor])
         return old

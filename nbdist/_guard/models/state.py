@@ -72,7 +72,9 @@ class TrainingState:
         hidden = {id(parameter) for module in self.unsupported for parameter in module.parameters()}
         for bundle in bundles_of(found):
             name = name_of(found, (bundle.models or bundle.optimizers)[0])
-            if hidden.isdisjoint(bundle.parameters) and not any(self._is_within(each) for each in bundle.optimizers):
+            if hidden.isdisjoint(bundle.parameters) and not any(
+                self._is_held_by_unsupported(each) for each in bundle.optimizers
+            ):
                 team = tuple(sorted(set().union(*(teams.get(key, ()) for key in bundle.parameters))))
                 with self._or_unchecked(quoted(name)):
                     self.entries.append(
@@ -82,7 +84,7 @@ class TrainingState:
             piece = whole(PartKey(training.SCALE, 0, ()), scaler, self._steps.history(scaler).position, {})
             self.entries.append(TrainingEntry(found.name(scaler), Bundle(), (), [piece]))
 
-    def _is_within(self, value: Any) -> bool:
+    def _is_held_by_unsupported(self, value: Any) -> bool:
         """Whether the value is held by a module that nbdist cannot check, such as a DeepSpeed engine."""
         while value is not None and not any(value is module for module in self.unsupported):
             value = self.found.parent(value)

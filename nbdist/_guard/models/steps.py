@@ -55,7 +55,7 @@ class Sample:
             self.values = tuple(t.as_strided((min(t.numel(), _ELEMENTS_SAMPLED),), (1,)).clone() for t in dense)
 
 
-class _Call(threading.local):
+class _OpenCalls(threading.local):
     """The thread's calls that are under way, the outermost first, each with whether its update has begun."""
 
     def __init__(self) -> None:
@@ -77,7 +77,7 @@ class Steps:
         """These are called with an optimizer that has its gradients, and has changed nothing yet."""
         self.pace = Pace()
         self._histories: dict[int, History] = {}
-        self._calls = _Call()
+        self._calls = _OpenCalls()
         self._main = threading.get_ident()
         self._begun: collections.Counter[Site] = collections.Counter()
         self._limits: Mapping[Site, int] | None = None
