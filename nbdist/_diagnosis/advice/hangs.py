@@ -54,7 +54,7 @@ def missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
         return unfinished
     if op.issuer == facts.DDP_JOIN:
         return ["Every rank must enter `with model.join()`, and stay in it until its last batch."]
-    if op.channel.endswith("/connect") and op.name == "batch_isend_irecv":
+    if _is_first_batch(op):
         return [_FIRST_BATCH]
     if op.issuer == facts.DDP_SETUP:
         return ["Wrapping a model in DDP is collective: do it on every rank."]
@@ -118,6 +118,10 @@ def mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
     return [_SAME_ORDER, *parting.possible(calls)]
 
 
+def _is_first_batch(op: Op) -> bool:
+    return op.channel.endswith("/connect") and op.name == "batch_isend_irecv"
+
+
 def _sides(ops: Mapping[int, Op], views: Sequence[RankView]) -> list[tuple[Op, list[RankView]]]:
     """Group the ranks by the call that they made, and return the two largest groups."""
     sides: dict[object, tuple[Op, list[RankView]]] = {}
@@ -170,7 +174,7 @@ def deadlock(finding: Finding) -> list[str]:
     if "new_group" in names:
         return [_NEW_GROUP]
     ops = [finding.waits[rank].op for rank in finding.blame]
-    if any(op.channel.endswith("/connect") and op.name == "batch_isend_irecv" for op in ops):
+    if any(map(_is_first_batch, ops)):
         return [_FIRST_BATCH]
     if names <= {"send", "recv"} and len({"/pairs/" in op.channel for op in ops}) > 1:
         return ["On NCCL, a message in batch_isend_irecv never meets one outside it. Batch both sides, or neither."]

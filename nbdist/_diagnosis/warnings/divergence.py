@@ -40,7 +40,7 @@ def divergence(replicas: Mapping[int, Replica], compares_rates: bool) -> Diverge
         cause = drift.cause_of(replicas, list(gaps), history) or drift.possibilities(first, history, tolerance)
         ranks = _odd_ones({rank: (sample.norms, sample.values) for rank, sample in latest.items()})
         when = "by the cell's end" if has_ended else f"after step {step - 1}" if step > 1 else "before step 1"
-        size = f"by {max(gaps.values()):.2g} in sampled values" if max(gaps.values()) else "in their norms"
+        size = drift.describe_gaps(gaps)
         title = f"the replicas of {name} diverged on {name_ranks(ranks)} {when}."
         return Divergence(
             ranks, f"{title}\n  {some_of(list(gaps))}   differ {size}\n{cause.text}", cause.may_be_local_sgd

@@ -73,6 +73,10 @@ def gaps_in(names: Sequence[str], samples: Samples, tolerance: float) -> dict[st
     return gaps
 
 
+def describe_gaps(gaps: Mapping[str, float]) -> str:
+    return f"by {max(gaps.values()):.2g} in sampled values" if max(gaps.values()) else "in their norms"
+
+
 def _values(sample: Sample, index: int) -> tuple[float, ...]:
     return sample.values[index * VALUES_OF_A_PARAMETER : (index + 1) * VALUES_OF_A_PARAMETER]
 
@@ -92,8 +96,7 @@ def _evidence(
         if step == 1
         else f"after step {step - 1} of {label}"
     )
-    size = f"by {max(gaps.values()):.2g} in sampled values" if max(gaps.values()) else "in their norms"
-    lines = [f"  {some_of(list(gaps))}   differ {size}   ranks {groups}"]
+    lines = [f"  {some_of(list(gaps))}   differ {describe_gaps(gaps)}   ranks {groups}"]
     if equal := [name for name in names if name not in gaps]:
         lines.append(f"  {some_of(equal)}   look equal")
     return "\n".join([*lines, f"  first seen {when}"])
