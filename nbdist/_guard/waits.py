@@ -49,12 +49,12 @@ def wait_for_native_caller(guard: Guard, operation: Awaitable) -> None:
     if not internals.in_backward():
         wait()
     elif isinstance(operation, Launch):
-        internals.after_backward(functools.partial(_around_the_reducer, guard, operation))
+        internals.after_backward(functools.partial(_wait_after_reducer, guard, operation))
     else:  # wait before DDP's callback does, since nothing can free the reducer from its wait
         internals.after_backward(wait)
 
 
-def _around_the_reducer(guard: Guard, launch: Launch) -> None:
+def _wait_after_reducer(guard: Guard, launch: Launch) -> None:
     """Wait after the reducer's callback, which runs next, so that its copies can overlap with the later buckets."""
     assert guard.gpu is not None
     guard.gpu.begin_wait(launch)
@@ -92,7 +92,7 @@ def _watch_work(guard: Guard) -> None:
 
 
 def _release_pollers(guard: Guard) -> None:
-    """Where a release completes no operation, `while not work.is_completed()` would go on for good."""
+    """Make is_completed() raise after a release, where gloo cannot be severed and a polling loop would never end."""
     native_is_completed = internals.Work.is_completed
 
     @untraced

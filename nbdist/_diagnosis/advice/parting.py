@@ -1,4 +1,4 @@
-"""Why one rank makes a call that others do not. `caller` is that rank, and `others` are those."""
+"""Explains why one rank, the `caller`, makes a call that the `others` do not."""
 
 from __future__ import annotations
 
@@ -17,11 +17,9 @@ _JOIN = (
     " `with model.join()` serves too, but only if the loop has no collective of its own, and the optimizer no state "
     "such as momentum."
 )
-_OF_DDP = (facts.DDP_GRADIENTS, facts.DDP_REBUILD, facts.DDP_BUFFERS)
-_ON_THE_RANK = re.compile(
-    r"(?<![a-z])(rank|main|master|chief|leader|process_index|(global|process)_zero)(?![a-z])", re.I
-)
-_ON_EVERY_RANK = re.compile(r"(!=|>) -1|>= 0")
+_DDP_ISSUERS = (facts.DDP_GRADIENTS, facts.DDP_REBUILD, facts.DDP_BUFFERS)
+_RANK_TEST = re.compile(r"(?<![a-z])(rank|main|master|chief|leader|process_index|(global|process)_zero)(?![a-z])", re.I)
+_ALWAYS_TRUE_RANK_TEST = re.compile(r"(!=|>) -1|>= 0")
 """Scripts test `local_rank != -1` to learn whether they run distributed at all."""
 _SKIP_TOGETHER = "Skip a batch on every rank or on none: all_reduce a flag first, and decide by the result."
 _STOP_TOGETHER = "Stop on every rank at once: all_reduce the decision, and break by the result."
@@ -40,7 +38,7 @@ def proven(caller: RankView, op: Op, others: Sequence[RankView]) -> list[str]:
 
 
 def caught_error(views: Sequence[RankView], peers: Sequence[RankView]) -> list[str]:
-    """Errors that the peers caught as often, as in a search for the batch size, explain no difference."""
+    """Blame a caught out-of-memory error, unless the peers caught as many, as in a search for the batch size."""
     usual = max((len(clues_of(peer).out_of_memory) for peer in peers), default=0)
     if not (caught := [view for view in views if len(clues_of(view).out_of_memory) > usual]):
         return []
@@ -59,7 +57,7 @@ def _by_loaders(caller: RankView, op: Op, others: Sequence[RankView]) -> list[st
     trains = bool(current.backward_passes)
 
     def passes(view: RankView) -> list[LoaderPass]:
-        """A pass for an evaluation, or for a look at one batch, may well be on one rank only."""
+        """Keep training and other passes apart, since an evaluation may rightly run on one rank only."""
         return [each for each in clues_of(view).passes if bool(each.backward_passes) == trains]
 
     def find(test: Callable[[LoaderPass, LoaderPass], bool]) -> tuple[str, LoaderPass, LoaderPass] | None:
@@ -71,7 +69,7 @@ def _by_loaders(caller: RankView, op: Op, others: Sequence[RankView]) -> list[st
 
     if found := find(lambda theirs, own: theirs.is_exhausted and theirs.batches < own.batches):
         ranks, theirs, own = found
-        join = _JOIN if op.issuer in _OF_DDP and trains else ""
+        join = _JOIN if op.issuer in _DDP_ISSUERS and trains else ""
         return [
             f"The DataLoader of {ranks} ran out after {counted(theirs.batches, 'batch', 'batches')}, and that of "
             f"rank {caller.rank} gave {'' if own.is_exhausted else 'at least '}{own.batches}: uneven batches.",
@@ -101,18 +99,18 @@ def _by_loaders(caller: RankView, op: Op, others: Sequence[RankView]) -> list[st
 
 
 def _current_pass(caller: RankView, op: Op, route: Route) -> LoaderPass | None:
-    """The pass during which the call was made. A GPU lets the rank run on, to that pass's end."""
+    """Return the loader pass in which the call was made. On a GPU the rank may have run on to that pass's end."""
     passes = clues_of(caller).passes
     if op.issuer in (facts.DDP_GRADIENTS, facts.DDP_REBUILD):
         passes = tuple(each for each in passes if each.backward_passes)
     if under_way := [each for each in passes if not (each.is_exhausted or each.is_abandoned)]:
         return under_way[-1]
-    may_have_run_on = op.on_stream and (route.is_in_loop or op.issuer in (*_OF_DDP, facts.FSDP))
+    may_have_run_on = op.on_stream and (route.is_in_loop or op.issuer in (*_DDP_ISSUERS, facts.FSDP))
     return passes[-1] if passes and may_have_run_on and not any(map(_tests_the_rank, route.detours)) else None
 
 
 def _has_skipped(theirs: LoaderPass, own: LoaderPass) -> bool:
-    """The caller has trained on each of its batches, except perhaps the one that it is at."""
+    """Whether the other rank skipped a batch, while the caller trained on all but perhaps its current one."""
     is_as_long = theirs.batches == own.batches if own.is_exhausted else theirs.batches >= own.batches
     has_used_all = own.backward_passes >= max(1, own.batches - (not own.is_exhausted))
     return theirs.is_exhausted and is_as_long and has_used_all and theirs.backward_passes < theirs.batches
@@ -152,7 +150,7 @@ def _times(count: int) -> str:
 
 
 def rank_condition(caller: RankView, op: Op, others: Sequence[RankView]) -> list[str]:
-    """Find a test of the rank that leads to the call. The ranks of a subgroup all pass the one around its calls."""
+    """Find a test of the rank that leads to the call. Ignore one that a subgroup's other ranks passed too."""
     if op.site is None or (op.group and (op.name, op.site.place) in _tallies(others[0], op)):
         return []
     detour = next((each for each in _route(caller, op).detours if _tests_the_rank(each)), None)
@@ -169,11 +167,11 @@ def rank_condition(caller: RankView, op: Op, others: Sequence[RankView]) -> list
 
 def _tests_the_rank(detour: Detour) -> bool:
     text = detour.line.text
-    return detour.kind != "except" and bool(_ON_THE_RANK.search(text)) and not _ON_EVERY_RANK.search(text)
+    return detour.kind != "except" and bool(_RANK_TEST.search(text)) and not _ALWAYS_TRUE_RANK_TEST.search(text)
 
 
 def possible(calls: Sequence[tuple[RankView, Op]]) -> list[str]:
-    """List what the source around these calls allows."""
+    """List the possible causes that the source around these calls suggests, and their fixes."""
     routes = [_route(view, op) for view, op in calls]
     detours = list(dict.fromkeys(detour for route in routes for detour in route.detours))[:_MOST_DETOURS]
     causes = [_DETOURS[detour.kind].format(quote(detour.line)) for detour in detours]

@@ -40,7 +40,7 @@ def divergence(replicas: Mapping[int, Replica], compares_rates: bool) -> Diverge
         cause = drift.cause_of(replicas, list(gaps), history) or drift.possibilities(first, history, tolerance)
         ranks = _odd_ones({rank: (sample.norms, sample.values) for rank, sample in latest.items()})
         when = "by the cell's end" if has_ended else f"after step {step - 1}" if step > 1 else "before step 1"
-        size = f"by {max(gaps.values()):.2g} in sampled values" if max(gaps.values()) else "in their norms"
+        size = drift.describe_gaps(gaps)
         title = f"the replicas of {name} diverged on {name_ranks(ranks)} {when}."
         return Divergence(
             ranks, f"{title}\n  {some_of(list(gaps))}   differ {size}\n{cause.text}", cause.may_be_local_sgd
@@ -53,7 +53,7 @@ def divergence(replicas: Mapping[int, Replica], compares_rates: bool) -> Diverge
 
 
 def _odd_ones(values: Mapping[int, Hashable]) -> list[int]:
-    """Without a majority, that is all of them."""
+    """Return the ranks that differ from the most common value, or all ranks if there is a tie."""
     (common, most), *others = collections.Counter(values.values()).most_common(2)
     is_tied = not others or others[0][1] == most
     return [rank for rank, value in values.items() if is_tied or value != common]

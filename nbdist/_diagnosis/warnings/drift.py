@@ -39,7 +39,7 @@ def of_replicas(
                 title = f"the ranks train their parts of {quoted(first.subject.name)} differently."
                 yield suspicion("diverged", cause.key, subjects, title, cause.text)
             continue
-        # The user may be about to mend it, as with a broadcast after a load.
+        # During a cell two samples must differ, since the user may be about to broadcast the weights after a load.
         latest = history[-1:] if has_ended else history[-2:] * (len(history) > 1)
         tolerance = TOLERANCE_WITH_A_CAUSE if cause_of(replicas, first.parameters, history) else TOLERANCE
         if not (latest and all(gaps_in(first.parameters, each, tolerance) for each in latest)):
@@ -73,6 +73,10 @@ def gaps_in(names: Sequence[str], samples: Samples, tolerance: float) -> dict[st
     return gaps
 
 
+def describe_gaps(gaps: Mapping[str, float]) -> str:
+    return f"by {max(gaps.values()):.2g} in sampled values" if max(gaps.values()) else "in their norms"
+
+
 def _values(sample: Sample, index: int) -> tuple[float, ...]:
     return sample.values[index * VALUES_OF_A_PARAMETER : (index + 1) * VALUES_OF_A_PARAMETER]
 
@@ -92,8 +96,7 @@ def _evidence(
         if step == 1
         else f"after step {step - 1} of {label}"
     )
-    size = f"by {max(gaps.values()):.2g} in sampled values" if max(gaps.values()) else "in their norms"
-    lines = [f"  {some_of(list(gaps))}   differ {size}   ranks {groups}"]
+    lines = [f"  {some_of(list(gaps))}   differ {describe_gaps(gaps)}   ranks {groups}"]
     if equal := [name for name in names if name not in gaps]:
         lines.append(f"  {some_of(equal)}   look equal")
     return "\n".join([*lines, f"  first seen {when}"])

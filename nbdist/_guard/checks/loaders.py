@@ -36,33 +36,33 @@ class Pass:
         """The seed and the epoch of a DistributedSampler that shuffles."""
         self.backward_passes = 0
         self.optimizers: set[int] = set()
-        """Those that have stepped while its batch was the latest."""
+        """The serials of the optimizers that stepped while this pass had given the latest batch."""
 
 
 class Loaders:
     def __init__(self) -> None:
         self.passes: collections.deque[Pass] = collections.deque(maxlen=_PASSES_KEPT)
-        """The cell's last, in the order of their first batches."""
+        """The cell's most recent passes, in the order of their first batches."""
         self.latest: Pass | None = None
-        """The one that gave the latest batch."""
+        """The pass that gave the latest batch."""
         self._by_iterator: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
 
     def begin_cell(self) -> None:
         self.passes, self.latest = collections.deque(maxlen=_PASSES_KEPT), None
 
     def with_iterators(self) -> set[Pass]:
-        """The passes that could still go on."""
+        """Return the passes whose iterators are still alive."""
         return set(self._by_iterator.values())
 
     def install(self) -> None:
         with patches.feature("the checks of loaders"):
             cls: Any = dataloader._BaseDataLoaderIter
-            patches.replace(cls, "_reset", self._beginning_a_pass(cls._reset))  # workers prefetch from here on
-            patches.replace(data.DataLoader, "_get_iterator", self._with_a_pass(data.DataLoader._get_iterator))
-            patches.replace(cls, "_next_index", self._noting_indices(cls._next_index))
-            patches.replace(cls, "__next__", self._counting(cls.__next__))
+            patches.replace(cls, "_reset", self._wrap_reset(cls._reset))  # workers prefetch from here on
+            patches.replace(data.DataLoader, "_get_iterator", self._wrap_get_iterator(data.DataLoader._get_iterator))
+            patches.replace(cls, "_next_index", self._wrap_next_index(cls._next_index))
+            patches.replace(cls, "__next__", self._wrap_next(cls.__next__))
 
-    def _beginning_a_pass(self, original: Any) -> Any:
+    def _wrap_reset(self, original: Any) -> Any:
         @functools.wraps(original)
         def begin(iterator: Any, loader: Any, *arguments: Any, **named: Any) -> None:
             self._by_iterator[iterator] = Pass(loader)
@@ -70,7 +70,7 @@ class Loaders:
 
         return run_eagerly(begin)
 
-    def _with_a_pass(self, original: Any) -> Any:
+    def _wrap_get_iterator(self, original: Any) -> Any:
         @functools.wraps(original)
         def get_iterator(loader: Any) -> Any:
             self._by_iterator.setdefault(iterator := original(loader), Pass(loader))
@@ -80,7 +80,7 @@ class Loaders:
 
         return run_eagerly(get_iterator)
 
-    def _noting_indices(self, original: Any) -> Any:
+    def _wrap_next_index(self, original: Any) -> Any:
         @functools.wraps(original)
         def next_index(iterator: Any) -> Any:
             indices = original(iterator)
@@ -92,7 +92,7 @@ class Loaders:
 
         return run_eagerly(next_index)
 
-    def _counting(self, original: Any) -> Any:
+    def _wrap_next(self, original: Any) -> Any:
         @functools.wraps(original)
         def next_batch(iterator: Any) -> Any:
             if (current := self._by_iterator.get(iterator)) is None:
@@ -133,14 +133,14 @@ def describe(current: Pass) -> Loader | None:
 
 
 def _sampler_of(loader: Any) -> Any:
-    """A batch sampler of the user's, or of a framework's, may do anything with the one inside it."""
+    """Return the sampler, looking only inside torch's own BatchSampler: another may do anything with its sampler."""
     batches = getattr(loader, "batch_sampler", None)
     sampler = batches.sampler if type(batches) is data.BatchSampler else batches
     return getattr(loader, "sampler", ()) if sampler is None else sampler
 
 
 def _contents(dataset: Any, length: int) -> str:
-    """Reading items would run the user's code. So this takes the dataset's settings, and samples of what it holds."""
+    """Fingerprint the dataset by its settings and samples of its attributes, since indexing it runs the user's code."""
     values = list(_attributes(dataset, _DEEPEST_DATASET))
     bulk = [value for value in values if _is_sequence(value) and len(value) >= length]
     if not (bulk or getattr(dataset, "_fingerprint", None)):  # the latter is that of Hugging Face's datasets
@@ -165,7 +165,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _item(item: Any) -> str | None:
-    """None for what cannot be read at no cost."""
+    """Describe an item, or return None if it cannot be read cheaply."""
     if isinstance(item, torch.Tensor):
         return repr((item.shape, item.sum().item())) if item.is_cpu else None
     if isinstance(item, (numpy.ndarray, numpy.generic)):

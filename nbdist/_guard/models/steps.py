@@ -55,7 +55,7 @@ class Sample:
             self.values = tuple(t.as_strided((min(t.numel(), _ELEMENTS_SAMPLED),), (1,)).clone() for t in dense)
 
 
-class _Call(threading.local):
+class _OpenCalls(threading.local):
     """The thread's calls that are under way, the outermost first, each with whether its update has begun."""
 
     def __init__(self) -> None:
@@ -72,12 +72,12 @@ class Steps:
         self.after_step: Callable[[Any], None] | None = None
         """This is called with the object that has stepped. A stop waits for it as for the step itself."""
         self.on_update: Callable[[int], None] | None = None
-        """This is called with `total`, after an optimizer's step."""
+        """This is called after an optimizer's step, with the number of steps that the cell has taken."""
         self.before_update: list[Callable[[Any], None]] = []
         """These are called with an optimizer that has its gradients, and has changed nothing yet."""
         self.pace = Pace()
         self._histories: dict[int, History] = {}
-        self._calls = _Call()
+        self._calls = _OpenCalls()
         self._main = threading.get_ident()
         self._begun: collections.Counter[Site] = collections.Counter()
         self._limits: Mapping[Site, int] | None = None
@@ -107,7 +107,7 @@ class Steps:
         self.pace = Pace()
 
     def set_aside(self) -> Callable[[int], None]:
-        """For a pause. The result counts on from here, under the cell's new number."""
+        """Set the counts aside for a pause. Return a function that restores them under the cell's new number."""
         counts = [(each, each.position[1]) for each in self._histories.values() if each.position[0] == self.cell]
         begun, pace, hooks = self._begun, self.pace, (self.after_step, self.on_update)
         self.begin_cell(self.cell)
