@@ -13,9 +13,9 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import IO
 
+from nbdist._launch.interpreter import IMPORT_ROOT
 from nbdist._launch.options import Options
 from nbdist._protocol import hosts
 from nbdist._protocol.launcher import Loss
@@ -90,8 +90,8 @@ class HostLauncher:
         with contextlib.suppress(OSError):
             present(self._process.stdin).close()
 
-    def join(self, timeout: float = _SECONDS_TO_CLEAN_UP) -> None:
-        self._events.join(timeout)
+    def join(self) -> None:
+        self._events.join(_SECONDS_TO_CLEAN_UP)
         if self._events.is_alive():
             _log.warning("the link to %s did not close in time, and is killed", self.name)
             self._process.kill()
@@ -154,9 +154,7 @@ class LocalLauncher(HostLauncher):
         self._scratch: str | None = None
 
     def find_args(self) -> list[str]:
-        # The kernel may have found nbdist through a change to sys.path.
-        home = str(Path(__file__).parents[2])
-        extend = f"sys.path.append({home!r}); " if self._python == sys.executable else ""
+        extend = f"sys.path.append({IMPORT_ROOT!r}); " if self._python == sys.executable else ""
         return [self._python, *call_arguments(_KEEPER, "main()", extend)]
 
     def get_env(self) -> dict[str, str]:

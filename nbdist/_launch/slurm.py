@@ -48,7 +48,6 @@ class Allocation:
         self.job = "" if arguments else os.environ.get("SLURM_JOB_ID", "")
         if not (arguments or self.job):
             raise OptionError('this notebook runs in no Slurm allocation: ask for one, as in --slurm "-N 2 -t 60"')
-        self.is_ours = bool(arguments)
         self.granted = not arguments
         self.ending = ""
         """How the job ended, once that is known."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from nbdist._protocol.listener import Listener
 from nbdist._views.comparison import comparison_view
 from nbdist._views.display_loop import DISPLAY_LOOP
@@ -28,14 +26,9 @@ __all__ = [
 ]
 
 
-def new_listener(
-    in_magic: bool = False,
-    show: Collection[int] | None = None,
-    widgets: str = "auto",
-    send_to_widget: SendToWidget | None = None,
-) -> Listener:
-    """Call this on the thread that runs the notebook's cell. `widgets` is auto, always or never."""
-    return DisplayListener(current_outlet(), in_magic, show, widgets, send_to_widget)
+def new_listener(in_magic: bool = False, send_to_widget: SendToWidget | None = None) -> Listener:
+    """Call this on the thread that runs the notebook's cell."""
+    return DisplayListener(current_outlet(), in_magic, show=None, widgets="auto", send=send_to_widget)
 
 
 def close_views() -> None:

@@ -13,6 +13,7 @@ from nbdist._views.buttons import Buttons
 from nbdist._views.display_loop import DISPLAY_LOOP
 from nbdist._views.live import Live, standing_last
 from nbdist._views.outlets import BLANK, LATEST_CELL, WIDGET_TYPE, Bundle, Outlet, UpdatingDisplay
+from nbdist._views.parts import is_asking
 from nbdist._views.report_html import report_html
 
 if TYPE_CHECKING:
@@ -134,7 +135,7 @@ class Board:
             self._widget_display.show({**BLANK, WIDGET_TYPE: view})
 
     def _show_as_text(self, report: Report, verdict: object) -> None:
-        asking = any(entry.state in ("debugger", "input") for entry in report.ranks)
+        asking = is_asking(report)
         if self._outlet.can_redraw:
             is_quiet = asking or (report.kind == "running" and not (report.curves or report.warnings))
             self._html.show(BLANK if is_quiet else {"text/plain": report_text(report)})

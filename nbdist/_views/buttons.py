@@ -9,6 +9,7 @@ from markupsafe import Markup
 from nbdist._protocol.listener import Controls
 from nbdist._protocol.report import Report
 from nbdist._views.markup import tag
+from nbdist._views.parts import is_asking
 
 _UNDER_WAY = {"pause": "Pausing…", "resume": "Resuming…", "stop": "Stopping…"}
 _SECONDS_UNDER_WAY = 3.0
@@ -32,7 +33,7 @@ class Buttons:
         is_overdue = self._asked != "stop" and time.monotonic() - self._asked_at > _SECONDS_UNDER_WAY
         if is_overdue or self._asked == ("pause" if is_paused else "resume"):
             self._asked = ""
-        can_pause = not report.is_fault and all(entry.state not in ("debugger", "input") for entry in report.ranks)
+        can_pause = not (report.is_fault or is_asking(report))
         toggle = "resume" if is_paused or self._asked == "pause" else "pause" if can_pause else ""
 
         def button(action: str) -> Markup:

@@ -63,7 +63,7 @@ def static_file(name: str) -> str:
 
 
 @functools.cache
-def stylesheet(name: str = "views.css") -> str:
+def stylesheet(name: str) -> str:
     bare = re.sub(r"/\*.*?\*/", "", static_file(name), flags=re.DOTALL)
     return re.sub(r"\s*([{};,])\s*", r"\1", re.sub(r"\s+", " ", bare)).replace(": ", ":")
 

@@ -13,7 +13,7 @@ from nbdist._protocol.memory_text import HEAD, PARTS, Line, byte_size, lines_of,
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report_text import columns_text
 from nbdist._protocol.sharding import reasons_for
-from nbdist._views.markup import join, panel, prose, stylesheet, table, tag
+from nbdist._views.markup import join, panel, prose, styles, table, tag
 from nbdist._views.parts import View, header, section
 
 _MOST_VARIABLES = 40
@@ -29,8 +29,8 @@ def inventory_view(inventory: Inventory) -> View:
             "so some tensors may be missing from these figures."
         )
     cells, note = _variable_cells(inventory)
-    styles = ("code.names", "span", "span", "code", "span")
-    rows = (tag("tr", (tag("td", tag(*each)) for each in zip(styles, line, strict=True))) for line in cells)
+    elements = ("code.names", "span", "span", "code", "span")
+    rows = (tag("tr", (tag("td", tag(*each)) for each in zip(elements, line, strict=True))) for line in cells)
     html = panel(
         header("Memory", summary),
         (tag("p", prose(warning)) for warning in warnings),
@@ -48,7 +48,7 @@ def memory_html(memory: Sequence[Memory]) -> Markup:
     lines, notes = lines_of(memory)
     scale = max(max(line.memory.total, _peak(line.memory)) for line in lines) or 1
     return join(
-        Markup(f"<style>{stylesheet('sharding.css')}</style>"),
+        styles("sharding.css"),
         tag("div.uses", (_use(line, scale) for line in lines)),
         tag("p.muted", " ".join(notes)),
     )

@@ -59,9 +59,8 @@ class Outlet:
         elif data.get("text/plain"):
             self.write("stdout", f"{data['text/plain']}\n")
 
-    def clear(self, wait: bool) -> bool:
-        """Clear the cell's output. Return False if what was written cannot be taken back."""
-        return False
+    def clear(self, wait: bool) -> None:
+        """Clear the cell's output. Only a Jupyter front end can take output back."""
 
     def set_footer(self, owner: object, text: str) -> None:
         """Set the lines that stay below all others on a terminal."""
@@ -123,10 +122,9 @@ class KernelOutlet(Outlet):
         else:
             self._add("display_data", content)
 
-    def clear(self, wait: bool) -> bool:
+    def clear(self, wait: bool) -> None:
         self.send("clear_output", {"wait": wait})
         self._last_stream = None
-        return True
 
     def send(self, kind: str, content: Bundle, metadata: Bundle | None = None, buffers: Sequence[bytes] = ()) -> None:
         self.kernel.session.send(

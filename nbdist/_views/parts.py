@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from markupsafe import Markup
 
 from nbdist._protocol.facts import Frame
+from nbdist._protocol.report import Report
 from nbdist._views.markup import Content, join, tag
 
 _GLYPHS = {
@@ -48,6 +49,10 @@ def glyph(state: str) -> str:
 
 def in_words(state: str) -> str:
     return _WORDS.get(state, state)
+
+
+def is_asking(report: Report) -> bool:
+    return any(entry.state in ("debugger", "input") for entry in report.ranks)
 
 
 def state_class(state: str) -> str:

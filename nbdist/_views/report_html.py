@@ -15,7 +15,7 @@ from nbdist._views.history import history_html
 from nbdist._views.live import Live, stale_notice
 from nbdist._views.markup import join, panel, prose, static_file, styles, table, tag
 from nbdist._views.memory import memory_html
-from nbdist._views.parts import header, section, stack_html, state_label
+from nbdist._views.parts import header, is_asking, section, stack_html, state_label
 from nbdist._views.tiles import tiles_html
 from nbdist._views.waits_picture import waits_picture
 
@@ -41,11 +41,7 @@ def board_html(report: Report, live: Live | None = None) -> Markup:
 
 def _live_kinds(report: Report, live: Live | None) -> list[str]:
     """A board that stood last would come between a prompt and the answers to it."""
-    return ["live", *["above-prompt"] * (_is_asking(report) and not live.hints_at_wait)] if live else []
-
-
-def _is_asking(report: Report) -> bool:
-    return any(entry.state in ("debugger", "input") for entry in report.ranks)
+    return ["live", *["above-prompt"] * (is_asking(report) and not live.hints_at_wait)] if live else []
 
 
 def _tone(report: Report) -> str:
@@ -79,7 +75,7 @@ def _body(report: Report, live: Live | None, clickable: bool) -> Markup:
         return join(_head(report), map(_warning, report.warnings), curves_html(report.curves), notes, _commands(report))
     libraries = "counted" if live or clickable else "folded"
     advice = list(report.advice)
-    if live and live.hints_at_wait and _is_asking(report):
+    if live and live.hints_at_wait and is_asking(report):
         advice.append(
             "This cell runs in the background. To answer a prompt of pdb or `input()`, run `%dist_wait`. "
             "From a gutter breakpoint, go on with the debugger's Continue."

@@ -12,7 +12,7 @@ from markupsafe import Markup
 from nbdist._protocol.ranks import name_ranks, sentence, span
 from nbdist._protocol.report_text import columns_text
 from nbdist._protocol.sharding import Mesh, Ranges, Shard, Sharding, reasons_for
-from nbdist._views.markup import join, panel, prose, stylesheet, tag
+from nbdist._views.markup import join, panel, prose, styles, tag
 from nbdist._views.parts import View, header, plural
 from nbdist._views.sharding_folds import Split, Whole, describe, fold, fold_names
 from nbdist._views.sharding_pictures import colour, mesh_picture, slices_picture
@@ -54,7 +54,7 @@ def sharding_view(sharding: Sharding) -> View:
     if count := len(hidden) + sharding.omitted:
         notes.append(f"Left out: {plural(count, 'tensor')}. Name a part of `{sharding.expression}` to see them.")
     html = panel(
-        Markup(f"<style>{stylesheet('sharding.css')}</style>"),
+        styles("sharding.css"),
         header("Sharding", summary),
         (tag("p", prose(warning)) for warning in warnings),
         (block.html for block in blocks),
