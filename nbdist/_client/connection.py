@@ -111,7 +111,7 @@ class Connection:
                 with contextlib.suppress(OSError, EOFError):
                     connection = self.place.dial()
                     try:
-                        self._converse(connection)
+                        self._exchange_messages(connection)
                     finally:
                         began = time.monotonic()  # it has counted its own silence
                 if self.info and self.info.why_ended:
@@ -125,7 +125,7 @@ class Connection:
         finally:
             self._end()
 
-    def _converse(self, connection: socket.socket) -> None:
+    def _exchange_messages(self, connection: socket.socket) -> None:
         channel, silences = MessageSocket(connection), 0
         forks.keep_from_forks(connection)
         channel.notice_silence(_SECONDS_UNTIL_SILENCE_IS_SHOWN)

@@ -130,7 +130,7 @@ class JobHandle(Generic[_T]):
         try:
             self.listener.finish(report)
         finally:
-            self._conclude = self._on_data = _forgotten  # they may hold a gigabyte
+            self._conclude = self._on_data = _do_nothing  # they may hold a gigabyte
             self.done = True
             self._news.put(None)
 
@@ -177,7 +177,7 @@ class JobHandle(Generic[_T]):
         self._sender.send(clients.Answer(question.id, text))
 
 
-def _forgotten(_: object) -> Any:
+def _do_nothing(_: object) -> Any:
     return None
 
 

@@ -19,7 +19,7 @@ from nbdist._protocol.durations import describe_duration
 from nbdist._protocol.listener import Listener, ListenerFactory
 
 _SECONDS_TO_SHUT_DOWN = 60.0
-_SECONDS_BETWEEN_LOOKS = 0.1
+_SECONDS_BETWEEN_POLLS = 0.1
 _OPTION_NAMES = {"host_list": "hosts", "pythons": "python", "guard": "no-guard"}
 
 
@@ -70,7 +70,7 @@ def _start(place: Place, options: Options, listener: Listener) -> Connection:
 
 
 @contextlib.contextmanager
-def telling_of_an_end_once() -> Iterator[None]:
+def forgetting_an_ended_pool() -> Iterator[None]:
     try:
         yield
     except PoolHasEnded as ended:
@@ -79,7 +79,7 @@ def telling_of_an_end_once() -> Iterator[None]:
 
 
 def forget_if_ended(name: str | None) -> None:
-    with contextlib.suppress(PoolHasEnded), telling_of_an_end_once():
+    with contextlib.suppress(PoolHasEnded), forgetting_an_ended_pool():
         if name and (connection := attach(name)):
             connection.close()
 
@@ -123,8 +123,8 @@ def shut_down(connection: Connection) -> bool:
     try:
         with contextlib.suppress(OptionError, RankDiedError):  # it has ended already
             connection.begin(clients.Shutdown())
-        for _ in range(int(_SECONDS_TO_SHUT_DOWN / _SECONDS_BETWEEN_LOOKS)):
-            if (has_ended := connection.await_end(_SECONDS_BETWEEN_LOOKS)) or connection.is_cut_off:
+        for _ in range(int(_SECONDS_TO_SHUT_DOWN / _SECONDS_BETWEEN_POLLS)):
+            if (has_ended := connection.await_end(_SECONDS_BETWEEN_POLLS)) or connection.is_cut_off:
                 break
         if has_ended:
             connection.place.forget()

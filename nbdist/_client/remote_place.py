@@ -39,7 +39,7 @@ class _Unreachable(OSError):
         self.loss = loss
 
 
-class _Call:
+class _SshSession:
     """One ssh session. The remote command's first message is its answer, after whatever login scripts print."""
 
     def __init__(self, ssh: Ssh, command: list[str]) -> None:
@@ -97,7 +97,7 @@ class _Call:
 
 class RemotePlace(Place):
     def __init__(
-        self, route: Route, address: str, entry: registry.KeptPool | None, starter: _Call | None = None
+        self, route: Route, address: str, entry: registry.KeptPool | None, starter: _SshSession | None = None
     ) -> None:
         super().__init__(address)
         self.host = route.host
@@ -105,7 +105,7 @@ class RemotePlace(Place):
         self._ssh = Ssh.from_config(route.host, route.ssh_config)
         self._entry = entry and dataclasses.replace(entry, route=route)
         self._starter = starter
-        self._calls: list[_Call] = []
+        self._calls: list[_SshSession] = []
         self._spare: socket.socket | None = None
         self._last_failure: Loss | None = None
         self._released = threading.Event()
@@ -125,7 +125,7 @@ class RemotePlace(Place):
             raise PoolGone
         relay = f"relay({self._address!r}, {self._entry and self._entry.name!r})"
         remote = [*self._route.interpreter, *call_arguments("nbdist._launch.first_host", relay)]
-        call = _Call(self._ssh, self._ssh.command(remote, _SECONDS_TO_DIAL, _SECONDS_OF_OUTAGE_FOR_A_RELAY))
+        call = _SshSession(self._ssh, self._ssh.command(remote, _SECONDS_TO_DIAL, _SECONDS_OF_OUTAGE_FOR_A_RELAY))
         self._calls = [*(earlier for earlier in self._calls if not earlier.has_ended), call]
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(call.close)
@@ -185,7 +185,7 @@ def launch(options: Options) -> RemotePlace:
     command = ssh.command(remote, options.start_timeout / 2, options.orphan_timeout)
     with contextlib.ExitStack() as on_failure:
         try:
-            starter = _Call(ssh, with_pulse(command))
+            starter = _SshSession(ssh, with_pulse(command))
             on_failure.callback(starter.close)
             with contextlib.suppress(ConnectionError):
                 starter.link.sendall(wire.to_line(setup))

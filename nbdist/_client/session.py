@@ -50,7 +50,7 @@ class Session:
         self._backgrounds: list[JobHandle[CellResult]] = []
         self._owner = os.getpid()
         self.was_attached = False
-        with joining.telling_of_an_end_once():
+        with joining.forgetting_an_ended_pool():
             if not isinstance(options, Options):
                 self._join(joining.attach_by_name(options))
             elif options.keep and (connection := joining.attach(options.keep, options)):

@@ -65,7 +65,7 @@ class Pull:
         ranks = self.request.ranks
         apart = moved_globals.kept_apart([self._parcels[rank] for rank in ranks])
         arrivals = [self._unpack(rank, apart, states) for rank in ranks]
-        self._take_in(arrivals[0], note)
+        self._assign_globals(arrivals[0], note)
         return [arrival.values for arrival in arrivals]
 
     def _unpack(self, rank: int, apart: set[str], states: Sequence[RankState]) -> values.Arrival:
@@ -77,7 +77,7 @@ class Pull:
             what, reason = f"pull {', '.join(self.request.names)}", f"the value is of no use to the notebook: {error}"
             raise error_for(failure_report(what, [rank], reason, states)) from None
 
-    def _take_in(self, arrival: values.Arrival, note: Callable[[str], None]) -> None:
+    def _assign_globals(self, arrival: values.Arrival, note: Callable[[str], None]) -> None:
         """The globals that came along. The caller assigns the values, if anyone does."""
         before, ranks = set(self._namespace), self.request.ranks
         with contextlib.ExitStack() as undo:

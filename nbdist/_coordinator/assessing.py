@@ -35,7 +35,7 @@ def note_deaths(pool: Pool, dead: Sequence[Member]) -> None:
 
 
 def assess(pool: Pool, surveys: Mapping[int, Survey], named: Sequence[str] = ()) -> list[replicas.ReplicaFinding]:
-    return replicas.assess(surveys, pool.memory, _failed(pool), named)
+    return replicas.assess(surveys, pool.fault_history, _failed(pool), named)
 
 
 def conclude(
@@ -47,7 +47,7 @@ def conclude(
 ) -> Aftermath:
     """`trained` tells that the fault came in a cell that trained."""
     if len(replaced) == len(pool.members):
-        pool.lost_variables, pool.memory = {}, replicas.FaultHistory()
+        pool.lost_variables, pool.fault_history = {}, replicas.FaultHistory()
     findings = assess(pool, {rank: reply.survey for rank, reply in repaired.items()})
     if trained:
         before, after = ({m.rank: m.sketches_before(at) for m in pool.members} for at in (pool.last_cell, math.inf))

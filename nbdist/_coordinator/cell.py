@@ -68,7 +68,7 @@ class _Watch:
         """None once it has paused."""
         cell, pause, previous = self._cell, _SECONDS_TO_THE_FIRST_LOOK, Finding("running")
         while True:
-            await self._pause(pause)
+            await self._await_next_look(pause)
             if cell.lost_a_host:
                 return await ending.with_lost_host(cell)
             if not cell.running and (views := cell.last_known()) and (finding := judge(views)).kind == "ok":
@@ -117,7 +117,7 @@ class _Watch:
             self._agreement.show(with_warnings(self._pool, cell.job, report, has_ended=False))
         return None
 
-    async def _pause(self, seconds: float) -> None:
+    async def _await_next_look(self, seconds: float) -> None:
         """Until the next look is due, which is soon after any rank has ended."""
         cell, count = self._cell, len(self._cell.running)
 

@@ -34,7 +34,7 @@ async def healthy(cell: RunningCell, finding: Finding, views: Sequence[RankView]
     caught_an_error = any(snapshot.broken for snapshot in snapshots)
     if not (pool.restarts or caught_an_error):
         return report
-    _decide(cell, report)
+    _record_verdict(cell, report)
     return await _healed(cell, report)
 
 
@@ -47,11 +47,13 @@ async def with_fault(cell: RunningCell, finding: Finding, views: Sequence[RankVi
             return await resume(cell, report)
     await release(cell, cell.running)
     patience = _SECONDS_TO_OBEY_AN_INTERRUPT if job.fail_fast else _SECONDS_TO_LEAVE_UNAIDED
-    if not (await pool.wait(lambda: _over(cell) or job.stop_requested, patience) or job.cuts_ranks_short):
+    if not (await pool.wait(lambda: _ranks_have_ended(cell) or job.stop_requested, patience) or job.cuts_ranks_short):
         were = sentence(name_ranks((member.rank for member in cell.running), "was", "were"))
         note = f"{were} released, and still at work. The stop button ends the cell."
         cell.job.listener.update(dataclasses.replace(report, pool=[note]))
-        while not await pool.wait(lambda: _over(cell) or cell.must_stop, _SECONDS_BETWEEN_RELEASES, cell.prompts.serve):
+        while not await pool.wait(
+            lambda: _ranks_have_ended(cell) or cell.must_stop, _SECONDS_BETWEEN_RELEASES, cell.prompts.serve
+        ):
             await release(cell, cell.running)
     return await resume(cell, report)
 
@@ -63,7 +65,7 @@ async def by_force(cell: RunningCell, finding: Finding, views: Sequence[RankView
 
 
 async def resume(cell: RunningCell, verdict: Report) -> Report:
-    if not _over(cell):
+    if not _ranks_have_ended(cell):
         await _interrupt(cell)
     return await _healed(cell, verdict)
 
@@ -88,11 +90,11 @@ async def release(cell: RunningCell, members: Sequence[Member]) -> None:
         await healing.release(cell.pool, members)
 
 
-def _over(cell: RunningCell) -> bool:
+def _ranks_have_ended(cell: RunningCell) -> bool:
     return all(member.stopped_since is not None for member in cell.running)
 
 
-def _decide(cell: RunningCell, report: Report) -> None:
+def _record_verdict(cell: RunningCell, report: Report) -> None:
     """Freeing the ranks destroys the evidence, so a coordinator's successor must inherit the verdict."""
     pool = cell.pool
     pool.log(f"cell {cell.number} is judged {report.kind}, with the blame on ranks {report.blame}")
@@ -128,11 +130,11 @@ async def _interrupt(cell: RunningCell) -> None:
     healing.end_lost_cells(pool, cell.members)
     if not pool.guarded:
         await release(cell, pool.members)
-    if not await pool.wait(lambda: _over(cell), _SECONDS_TO_OBEY_AN_INTERRUPT):
+    if not await pool.wait(lambda: _ranks_have_ended(cell), _SECONDS_TO_OBEY_AN_INTERRUPT):
         # Some native code holds the GIL, which silences the control thread, and yet checks for signals.
         pool.signal((member for member in cell.running if not calls[member].done), "SIGINT")
         await release(cell, pool.members)
-        await pool.wait(lambda: _over(cell), _SECONDS_TO_OBEY_A_RELEASE)
+        await pool.wait(lambda: _ranks_have_ended(cell), _SECONDS_TO_OBEY_A_RELEASE)
     for call in calls.values():
         pool.forget(call)
     cell.job.stop_requested = False  # a double click is one request
@@ -145,7 +147,7 @@ async def _report(cell: RunningCell, finding: Finding, views: Sequence[RankView]
     report = await _with_healthy_tensors(
         cell.pool, with_outside_waits(explain(finding, views, cell.seconds), views), finding, views
     )
-    _decide(cell, report)
+    _record_verdict(cell, report)
     return report
 
 

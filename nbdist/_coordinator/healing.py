@@ -25,7 +25,7 @@ _SECONDS_TO_FREEZE = 2.0
 _SECONDS_FOR_THE_GPUS = 10.0
 
 
-class _Setback(Exception):
+class _AttemptFailed(Exception):
     """A second fault, during the healing."""
 
 
@@ -65,7 +65,7 @@ async def _heal(pool: Pool, job: Job) -> Aftermath:
                 return Aftermath([*notes, describe_unavailable(pool)])
             result = await _repair(pool, job)
             return Aftermath(notes + result.notes, result.commands)
-        except (_Setback, StartupError) as error:
+        except (_AttemptFailed, StartupError) as error:
             setback = str(error)
             pool.log(f"attempt {attempt + 1} at healing has failed")
             await release_all(pool)
@@ -221,7 +221,7 @@ async def _ask_all(pool: Pool, job: Job, request: object, known_restarts: int) -
     def check() -> None:
         job.check()
         if pool.lost_hosts or pool.unavailable or len(pool.restarts) > known_restarts or any(m.death for m in calls):
-            raise _Setback("processes kept failing")
+            raise _AttemptFailed("processes kept failing")
 
     def refusals() -> dict[int, rq.Refusal]:
         return {member.rank: call.value for member, call in calls.items() if isinstance(call.value, rq.Refusal)}
@@ -234,10 +234,10 @@ async def _ask_all(pool: Pool, job: Job, request: object, known_restarts: int) -
             late = name_ranks(member.rank for member, call in calls.items() if not call.done)
             job.listener.progress(f"Rebuilding the process groups: waiting for {late}…")
             if not await pool.wait(finished, pool.options.start_timeout, check):
-                raise _Setback(f"{late} did not answer")
+                raise _AttemptFailed(f"{late} did not answer")
         for rank, refusal in refusals().items():
             await pool.wait(bool, 0.1, check)  # a death is the likeliest cause, and its news may be on the way
-            raise _Setback(f"rank {rank}: {refusal.message.splitlines()[-1]}")
+            raise _AttemptFailed(f"rank {rank}: {refusal.message.splitlines()[-1]}")
     finally:
         for call in calls.values():
             pool.forget(call)

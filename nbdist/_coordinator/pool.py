@@ -58,7 +58,7 @@ class Pool:
         self.mid_step: set[str] = set()
         """The adapters whose models a fault has left so, until a repair has reset them."""
         self.aborted_issuers: set[str] = set()
-        self.memory = FaultHistory()
+        self.fault_history = FaultHistory()
         self.replaced: set[int] = set()
         """New ranks, until the user has been told what they lack."""
         self.lost_variables: dict[int, LostVariables] = {}

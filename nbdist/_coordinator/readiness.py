@@ -11,7 +11,7 @@ from nbdist._coordinator.host_reports import describe_next_steps, lost_host_repo
 from nbdist._coordinator.job import Job, Stopped
 from nbdist._coordinator.observing import view_of
 from nbdist._coordinator.pool import Pool
-from nbdist._coordinator.revival import welcome_back
+from nbdist._coordinator.revival import readmit_hosts
 from nbdist._diagnosis import explain, judge
 from nbdist._errors import DistributedError, OptionError, error_for
 from nbdist._protocol.ranks import name_ranks
@@ -23,7 +23,7 @@ async def require_ready(pool: Pool, job: Job, ranks: Collection[int]) -> None:
     """Raises rather than run on a rank that has lost its variables unnoticed, or that is still busy."""
     await pool.wait(lambda: pool.healer is None, None, job.check)
     if pool.hosts[0].lost or any(pool.members[rank].host.lost for rank in ranks):
-        await welcome_back(pool, job)
+        await readmit_hosts(pool, job)
     if pool.lost_hosts:
         await _require_survivors(pool, ranks)
         return

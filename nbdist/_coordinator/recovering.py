@@ -72,7 +72,7 @@ async def _refill_all(
     survivors = {rank: held[rank] for rank in ranks}
     notes: list[str] = []
     for target, lost in sorted(pool.lost_variables.items()):
-        source = max(ranks, key=lambda rank: _kinship(lost, surveys[rank], rank, target))
+        source = max(ranks, key=lambda rank: _source_score(lost, surveys[rank], rank, target))
         suspect = {finding.name for finding in findings if finding.has_no_sound_copy}
         unsound = frozenset(each.name for each in surveys[source].trainings if each.aliases & suspect)
         same_host = pool.members[source].host is pool.members[target].host
@@ -85,7 +85,7 @@ async def _refill_all(
     return notes
 
 
-def _kinship(lost: refilling.LostVariables, survey: Survey, rank: int, target: int) -> tuple[int, ...]:
+def _source_score(lost: refilling.LostVariables, survey: Survey, rank: int, target: int) -> tuple[int, ...]:
     """The best source has the most replicas in common with the dead rank, then the most variables."""
     parts = sum(target in part.key.peers for each in survey.trainings for part in each.parts)
     alike = sum(lost.own.get(name) == sketch for name, sketch in lost.others.get(rank, {}).items())

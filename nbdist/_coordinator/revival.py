@@ -17,7 +17,7 @@ _SECONDS_FOR_RANKS_TO_ANSWER = 60.0
 _SECONDS_TO_LEAVE_THE_OLD_CELL = 10.0
 
 
-async def welcome_back(pool: Pool, job: Job) -> None:
+async def readmit_hosts(pool: Pool, job: Job) -> None:
     """Take in the hosts that answer again. The healing that follows puts their ranks back in step."""
     await pool.wait(lambda: not any(map(_is_cut_off, pool.lost_hosts)), _SECONDS_FOR_A_SIGN_OF_LIFE, job.check)
     await _await_links(pool, job)
@@ -36,7 +36,7 @@ async def welcome_back(pool: Pool, job: Job) -> None:
 
 async def revive_hosts(pool: Pool, job: Job) -> None:
     """Start a new supervisor on each lost host, and leave its members dead for the healing to replace."""
-    await welcome_back(pool, job)
+    await readmit_hosts(pool, job)
     if cut_off := list(filter(_is_cut_off, pool.lost_hosts)):
         advice = "Nothing was changed. Try again once it is back, or go on without it: %dist_init with the other hosts."
         fail(f"{name_hosts(cut_off)} still cannot be reached.", advice=[advice])

@@ -13,7 +13,7 @@ _SECONDS_UNTIL_IT_IS_SHOWN = 0.7
 _SECONDS_TO_CATCH_UP = 5.0
 _SECONDS_FOR_AN_UPDATE = 120.0
 _MOST_SCHEDULER_STEPS = 30  # a loop may do nothing but step one
-_SECONDS_BETWEEN_LOOKS = 0.005
+_SECONDS_BETWEEN_POLLS = 0.005
 
 
 async def reach(cell: RunningCell) -> None:
@@ -46,5 +46,5 @@ async def reach(cell: RunningCell) -> None:
                 f"Finishing step {plan.step} on {name_ranks(unready)}, so that all ranks stop at the same one. "
                 "Press stop again to end the cell at once."
             )
-        await pool.sleep(_SECONDS_BETWEEN_LOOKS + seconds / 50)
+        await pool.sleep(_SECONDS_BETWEEN_POLLS + seconds / 50)
     job.listener.progress("")

@@ -138,7 +138,7 @@ async def _await_paused(pool: Pool, job: Job, running: Callable[[], list[Job]]) 
     def are_paused() -> bool:
         for cell in (cells := running()):
             cell.held_for.add(job.id)
-            _require_a_prospect(cell, pool.now - began)
+            _require_that_it_can_pause(cell, pool.now - began)
             if any(m.prompt and m.prompt.kind == PROMPT_KIND and m.running == cell.cell for m in pool.members):
                 raise OptionError(f"{cell.began.title} is stopped in the debugger: remove its breakpoints and continue")
         if cells and pool.now - began > _SECONDS_UNTIL_A_WAIT_IS_SHOWN:
@@ -153,7 +153,7 @@ async def _await_paused(pool: Pool, job: Job, running: Callable[[], list[Job]]) 
         job.listener.progress("")
 
 
-def _require_a_prospect(cell: Job, seconds: float) -> None:
+def _require_that_it_can_pause(cell: Job, seconds: float) -> None:
     """A cell that takes steps comes to the end of one, however long that may take."""
     board, title = cell.listener.board, cell.began.title
     if board and board.is_fault and seconds > _SECONDS_FOR_A_VERDICT and not cell.verdict:

@@ -44,7 +44,7 @@ class Transaction:
         ranks = range(len(self._pool.members)) if isinstance(request, clients.PushFrom) else request.ranks
         if isinstance(request, clients.Pull):
             await sharing.hold_cells(self._pool, self._job, ranks)
-        async with self._settled(ranks):
+        async with self._transaction(ranks):
             match request:
                 case clients.Push():
                     await self._send(request.parcels, between_ranks=False)
@@ -105,7 +105,7 @@ class Transaction:
         return parcels
 
     @contextlib.asynccontextmanager
-    async def _settled(self, ranks: Sequence[int]) -> AsyncIterator[None]:
+    async def _transaction(self, ranks: Sequence[int]) -> AsyncIterator[None]:
         pool = self._pool
         await require_ready(pool, self._job, ranks)
         try:
@@ -117,11 +117,13 @@ class Transaction:
         except DistributedError as error:
             if self._not_undone:
                 notes = [note for note in error.report.pool if note != UNCHANGED]
-                raise error_for(dataclasses.replace(error.report, pool=[*notes, self._doubt()])) from None
+                raise error_for(
+                    dataclasses.replace(error.report, pool=[*notes, self._describe_unconfirmed_undo()])
+                ) from None
             raise
         except Stopped:
             if self._not_undone:
-                self._job.listener.note(self._doubt())
+                self._job.listener.note(self._describe_unconfirmed_undo())
             raise
         finally:
             pool.tell((pool.members[rank] for rank in ranks), rq.ResolveTransfer(commit=False))
@@ -153,7 +155,7 @@ class Transaction:
             self._not_undone = [member.rank for member in members if member.rank not in undone and not member.death]
             raise
 
-    def _doubt(self) -> str:
+    def _describe_unconfirmed_undo(self) -> str:
         ranks = sentence(name_ranks(self._not_undone, "has", "have"))
         return f"{ranks} not confirmed that the old values are back. Push again before you use them."
 

@@ -10,8 +10,8 @@ from nbdist._coordinator.pool import Pool
 from nbdist._launch.options import Options
 from nbdist._protocol.launcher import Loss
 
-_SECONDS_BETWEEN_LOOKS = 0.25
-_SECONDS_BETWEEN_LOCAL_LOOKS = 1.0
+_SECONDS_BETWEEN_POLLS = 0.25
+_SECONDS_BETWEEN_LOCAL_POLLS = 1.0
 _USUAL_SECONDS_UNANSWERED = 1.6  # probes are a second apart
 _USUAL_SECONDS_OF_SILENCE = 3.0
 _LEAST_PATIENCE_WITH_A_BUSY_HOST = 30.0
@@ -44,17 +44,17 @@ def assess(name: str, signs: Signs, options: Options) -> tuple[float, Loss | Non
 
 
 async def watch_hosts(pool: Pool) -> None:
-    seconds = _SECONDS_BETWEEN_LOOKS if any(host.is_remote for host in pool.hosts) else _SECONDS_BETWEEN_LOCAL_LOOKS
+    seconds = _SECONDS_BETWEEN_POLLS if any(host.is_remote for host in pool.hosts) else _SECONDS_BETWEEN_LOCAL_POLLS
     while True:
         await pool.sleep(seconds)
         for host in pool.hosts:
             # Counted in looks, not by the clock: while the coordinator itself is stopped, it hears nobody.
             host.silence += seconds
             if host.lost is None or host.lost.may_return:
-                _look_at(pool, host)
+                _check_host(pool, host)
 
 
-def _look_at(pool: Pool, host: Host) -> None:
+def _check_host(pool: Pool, host: Host) -> None:
     signs = Signs(host.silence, 0.0)
     if lifeline := host.lifeline:
         unanswered = lifeline.seconds_unanswered

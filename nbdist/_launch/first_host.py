@@ -45,11 +45,11 @@ def start() -> None:
         os.write(1, answer := present(launcher.stdout).read())
         if wire.MARK not in answer:
             sys.exit(1)
-        if _await_word(setup.options, launcher):
+        if _await_keep_request(setup.options, launcher):
             link.write(KEEP)
 
 
-def _await_word(options: Options, launcher: subprocess.Popen[bytes]) -> bool:
+def _await_keep_request(options: Options, launcher: subprocess.Popen[bytes]) -> bool:
     """Whether to keep the pool. False once the notebook has gone or has been cut off for too long."""
     while select.select([0], [], [], min(options.orphan_timeout, _LONGEST_WAIT_SECONDS))[0]:
         if KEEP in (heard := os.read(0, 4096)):

@@ -101,7 +101,7 @@ class HostLauncher:
         return "\n".join(self._last_lines)
 
     def describe_end(self, status: int) -> Loss:
-        return describe_exit(self.name, status, self.last_output, self.is_remote)
+        return loss_from_exit(self.name, status, self.last_output, self.is_remote)
 
     def _write(self, make_line: Callable[[], bytes]) -> None:
         try:
@@ -187,7 +187,7 @@ def call_arguments(module: str, call: str, extend: str = "") -> list[str]:
     return ["-u", "-c", _BOOT.format(extend=extend, version=VERSION, module=module, function=function, call=call)]
 
 
-def describe_exit(name: str, status: int, output: str, is_remote: bool = True, what: str = "supervisor") -> Loss:
+def loss_from_exit(name: str, status: int, output: str, is_remote: bool = True, what: str = "supervisor") -> Loss:
     """Of the interpreter that was started on the host of that name."""
     other_python = f"or choose another interpreter with --python {f'{name}=' * is_remote}PATH"
     if missing := re.search(r"No module named '([\w-]+)", output) if status == 1 else None:

@@ -19,7 +19,7 @@ from nbdist._launch.slurm import Allocation, SlurmError, SlurmLauncher
 from nbdist._launch.ssh import OnwardSshLauncher, Ssh, SshLauncher
 from nbdist._protocol import launcher as protocol
 
-_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_POLLS = 0.25
 
 _log = logging.getLogger(__name__)
 
@@ -145,7 +145,7 @@ class Links:
 
     def _watch_lifelines(self) -> None:
         while True:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_SECONDS_BETWEEN_POLLS)
             with self._lock:
                 called = {host: lifeline for host, lifeline in self._lifelines.items() if lifeline.accept()}
                 health = {

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from nbdist._errors import OptionError
 from nbdist._launch import ssh_logins
-from nbdist._launch.launchers import SECONDS_TO_HANG_UP, HostLauncher, describe_exit, remote_command
+from nbdist._launch.launchers import SECONDS_TO_HANG_UP, HostLauncher, loss_from_exit, remote_command
 from nbdist._launch.options import Options
 from nbdist._launch.tether import tethered
 from nbdist._protocol.launcher import Loss, RemoteNotebook
@@ -95,7 +95,7 @@ class Ssh:
 
     def describe_end(self, status: int, output: str, what: str = "supervisor") -> Loss:
         if status != _SSH_FAILED:
-            return describe_exit(self.name, status, output, what=what)
+            return loss_from_exit(self.name, status, output, what=what)
         words = {"name": self.name, "ssh": shlex.join([*self.words, self.destination])}
         cause = next(cause for cause in _CAUSES if any(sign in output for sign in cause[0]))
         return Loss(cause[1].format(**words), cause[2].format(**words), output)

@@ -15,7 +15,7 @@ def find_misfit(versions: Versions) -> Loss | None:
     """Pickled functions need the same Python, and the collectives' wire formats the same torch."""
     checks = (("python", "Python", minor), ("torch", "torch", lambda version: version.partition("+")[0]))
     for package, title, significant in checks:
-        if pair := _odd_one(versions, package, significant):
+        if pair := _outlier(versions, package, significant):
             odd, usual = pair
             return Loss(
                 f"{odd} has {title} {versions[odd][package]}, but {usual} has {versions[usual][package]}",
@@ -26,7 +26,7 @@ def find_misfit(versions: Versions) -> Loss | None:
 
 def remarks(versions: Versions, notebook_python: str) -> list[str]:
     notes = []
-    if pair := _odd_one(versions, "torch", str):
+    if pair := _outlier(versions, "torch", str):
         odd, usual = pair
         builds = f"{versions[odd]['torch']} on {odd}, {versions[usual]['torch']} on {usual}"
         notes.append(f"The builds of torch differ ({builds}), and NCCL may not connect them.")
@@ -40,7 +40,7 @@ def minor(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
-def _odd_one(versions: Versions, package: str, significant: Callable[[str], str]) -> tuple[str, str] | None:
+def _outlier(versions: Versions, package: str, significant: Callable[[str], str]) -> tuple[str, str] | None:
     """A host that differs from the majority, and one of the majority."""
     hosts = collections.defaultdict(list)
     for host, found in versions.items():

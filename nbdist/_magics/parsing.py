@@ -82,7 +82,7 @@ def split_command(words: Sequence[str], parser: argparse.ArgumentParser) -> tupl
     return list(words[:index]), list(words[index:])
 
 
-def _words(line: str, parser: argparse.ArgumentParser) -> list[str]:
+def split_options(line: str, parser: argparse.ArgumentParser) -> list[str]:
     return join_foreign_values(_split(line, parser), parser)
 
 

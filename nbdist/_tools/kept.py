@@ -38,7 +38,7 @@ def status(name: str | None) -> None:
 
 def stop(name: str) -> None:
     try:
-        with joining.telling_of_an_end_once():
+        with joining.forgetting_an_ended_pool():
             connection = joining.attach_by_name(name)
     except joining.PoolHasEnded as error:
         print(f"{name} had already ended: {error.cause}.")

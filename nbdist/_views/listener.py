@@ -99,7 +99,7 @@ class DisplayListener(Listener):
             try:
                 self._flush()
             finally:
-                self._leave(_with_curves(report, self._board.report))
+                self._show_last_report(_with_curves(report, self._board.report))
 
         if self._is_used or self._is_worth_showing(report):
             DISPLAY_LOOP.call_and_wait(finish)
@@ -109,7 +109,7 @@ class DisplayListener(Listener):
     def _is_worth_showing(self, report: Report | None) -> bool:
         return report is not None and (self.shows_faults if report.is_fault else report.has_remarks)
 
-    def _leave(self, report: Report | None) -> None:
+    def _show_last_report(self, report: Report | None) -> None:
         outlet, is_background = self.outlet, self._board.buttons is not None
         if not (report and self._is_worth_showing(report) and self._page and isinstance(outlet, KernelOutlet)):
             self._board.finish(report, self._is_worth_showing(report))

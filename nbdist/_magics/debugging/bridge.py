@@ -22,10 +22,10 @@ from nbdist._magics.debugging.ranks import keep_running_at_local_breakpoints
 from nbdist._magics.notebook import NBDist
 from nbdist._protocol.debugging import CellSetup
 
-_OF_WHAT_IS_STOPPED = ("continue", "next", "stepIn", "stepOut", "threads", "stackTrace", "evaluate")
-_NUMBERS = ("threadId", "frameId", "srcFrameId", "variablesReference")
+_COMMANDS_FOR_A_STOPPED_THREAD = ("continue", "next", "stepIn", "stepOut", "threads", "stackTrace", "evaluate")
+_ID_ARGUMENTS = ("threadId", "frameId", "srcFrameId", "variablesReference")
 _CALLS_OF_THE_RANKS = ("get_ipython().run_cell_magic('distributed'", "get_ipython().run_cell_magic('rank'")
-_FOREIGN = (
+_FOREIGN_BREAKPOINTS_WARNING = (
     "This editor's breakpoints do not stop the ranks. Write breakpoint() in the code, or use JupyterLab's debugger."
 )
 
@@ -50,7 +50,7 @@ def cell_setup(shell: InteractiveShell) -> CellSetup | None:
     """For the cell that is about to run on the ranks. Prints which breakpoints they will ignore."""
     bridge = _bridges.get(shell)
     if not (bridge and bridge.was_used) and has_foreign_breakpoints():
-        print(_FOREIGN, file=sys.stderr)
+        print(_FOREIGN_BREAKPOINTS_WARNING, file=sys.stderr)
     return bridge.cell_setup() if bridge else None
 
 
@@ -102,11 +102,11 @@ class Bridge:
         if adapter and command == "threads":
             adapter.is_jupyterlab = False
         if adapter and command == "pause" and not self._local.stopped_threads:
-            await self._aside(adapter.ranks.poll)  # a cell may have begun since the last
+            await self._on_worker(adapter.ranks.poll)  # a cell may have begun since the last
         if adapter and self._is_for_ranks(adapter, command, arguments):
             reply = {"seq": request["seq"], "type": "response", "request_seq": request["seq"], "command": command}
             try:
-                return {**reply, "success": True, "body": await self._aside(adapter.answer, command, arguments)}
+                return {**reply, "success": True, "body": await self._on_worker(adapter.answer, command, arguments)}
             except OptionError as error:
                 # JupyterLab reads these lists even from a failure.
                 return {**reply, "success": False, "message": str(error), "body": {"scopes": [], "variables": []}}
@@ -114,7 +114,7 @@ class Bridge:
         if command == "attach" and adapter is None and self._local.is_started:
             self._turn_on()
         elif command == "disconnect":
-            await self._aside(self.turn_off)
+            await self._on_worker(self.turn_off)
         elif adapter:
             await self._follow_up(adapter, command, arguments, reply)
         return reply
@@ -129,20 +129,20 @@ class Bridge:
             ]
             self._table.set(arguments["source"]["path"], entries)
             if not self._local.stopped_threads:  # a stopped thread may hold a lock of the pool's connection
-                await self._aside(adapter.ranks.poll)
+                await self._on_worker(adapter.ranks.poll)
         elif command == "setExceptionBreakpoints":
             self._table.stops_at_exceptions = bool(arguments.get("filters"))
         elif command == "debugInfo" and self._announced is not None:
             reply["body"]["stoppedThreads"] = reply["body"]["stoppedThreads"] or [self._announced]
 
-    async def _aside(self, function: Callable[..., Any], *arguments: object) -> Any:
+    async def _on_worker(self, function: Callable[..., Any], *arguments: object) -> Any:
         return await asyncio.wrap_future(self._worker.submit(function, *arguments))
 
     def _turn_on(self) -> None:
         self._adapter = Adapter(lambda: self._notebook.session, self._table, self._announce)
 
     def _is_for_ranks(self, adapter: Adapter, command: str, arguments: Mapping[str, Any]) -> bool:
-        if any(adapter.has_issued(arguments.get(name) or 0) for name in _NUMBERS):
+        if any(adapter.has_issued(arguments.get(name) or 0) for name in _ID_ARGUMENTS):
             return True
         if self._local.stopped_threads:
             return False
@@ -151,7 +151,7 @@ class Bridge:
         if command == "source":
             return bool(adapter.ranks.shown) and not os.path.exists(arguments["source"].get("path", ""))
         # JupyterLab forgets the stopped thread before it asks to continue, and names thread 1.
-        return command in _OF_WHAT_IS_STOPPED and bool(adapter.ranks.shown)
+        return command in _COMMANDS_FOR_A_STOPPED_THREAD and bool(adapter.ranks.shown)
 
     def _announce(self) -> None:
         with self._lock:

@@ -13,8 +13,8 @@ from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, PullStep, P
 _RANDOM_STATE = "<random state>"
 _SURROUNDINGS = "<folder, environment and search path>"
 _STAR_IMPORT = "*"
-_DRAW_NUMBERS = ("torch", "torchvision", "numpy", "random", "scipy", "sklearn", "transformers")
-_ONLY_LOOK = ("print", "display", "len", "type", "repr", "str", "help")
+_PACKAGES_WITH_RANDOMNESS = ("torch", "torchvision", "numpy", "random", "scipy", "sklearn", "transformers")
+_READ_ONLY_FUNCTIONS = ("print", "display", "len", "type", "repr", "str", "help")
 _SESSION_METHODS = ("run", "submit", "push", "push_from")
 
 
@@ -68,7 +68,7 @@ class Notebook:
 
     def may_change(self, statement: Statement) -> set[str]:
         """Return the variables that it may change in place, as `optimizer.step()` changes the optimizer's model."""
-        if statement.is_inert or all(map(self._only_looks, statement.tree.body)):
+        if statement.is_inert or all(map(self._is_read_only, statement.tree.body)):
             return set()
         values = {name for name in self.reach(statement.reads_now) if not self.is_immutable(name)}
         return {name for name in values if not any(name in s.definitions for s in self.bindings[name])}
@@ -93,7 +93,7 @@ class Notebook:
                 for statement in reversed(step.statements):
                     needed -= surely_bound(statement)
                     needed |= statement.reads | self.captured_by(statement.reads_now)
-                    needed |= {_RANDOM_STATE} if self._draws(statement) else set()
+                    needed |= {_RANDOM_STATE} if self._draws_random_numbers(statement) else set()
         return exported
 
     def _effects(self, step: Local, index: int) -> set[str]:
@@ -101,7 +101,9 @@ class Notebook:
         for statement in step.statements:
             effects |= statement.binds | self.may_change(statement) | self._modules_set_up_by(statement)
             effects |= {_SURROUNDINGS} if self.changes_surroundings(statement) else set()
-            if seeds(statement) or (self._draws(statement) and any(map(seeds, self._statements_before(index)))):
+            if seeds(statement) or (
+                self._draws_random_numbers(statement) and any(map(seeds, self._statements_before(index)))
+            ):
                 effects.add(_RANDOM_STATE)
         return effects
 
@@ -109,16 +111,16 @@ class Notebook:
         """Return the modules that the statement configures, as `torch.set_default_dtype(…)` does torch."""
         return _changed_roots(statement) & set(self._modules)
 
-    def _draws(self, statement: Statement) -> bool:
+    def _draws_random_numbers(self, statement: Statement) -> bool:
         used = () if statement.is_inert else self.reach(statement.reads_now)
-        return any(self._modules.get(name) in _DRAW_NUMBERS for name in used) and not all(
-            map(self._only_looks, statement.tree.body)
+        return any(self._modules.get(name) in _PACKAGES_WITH_RANDOMNESS for name in used) and not all(
+            map(self._is_read_only, statement.tree.body)
         )
 
-    def _only_looks(self, node: ast.stmt) -> bool:
+    def _is_read_only(self, node: ast.stmt) -> bool:
         roots = [root_name(call) for call in ast.walk(node) if isinstance(call, ast.Call)]
         return isinstance(node, ast.Expr) and all(
-            r in _ONLY_LOOK or self._modules.get(r) == "matplotlib" for r in roots
+            r in _READ_ONLY_FUNCTIONS or self._modules.get(r) == "matplotlib" for r in roots
         )
 
     def _statements_before(self, index: int) -> list[Statement]:

@@ -266,7 +266,7 @@ def _with_unknowns(escape: Escape, word: str = str(_UNKNOWN_VALUE)) -> Escape:
 
 
 def _parse(magic: Any, escape: Escape) -> argparse.Namespace:
-    words = parsing._words(escape.line, magic.parser)
+    words = parsing.split_options(escape.line, magic.parser)
     if any(map(has_expansion, words)):
         raise ValueError(f"the values in `{escape}` are known only to a kernel. Write them out")
     arguments: argparse.Namespace = magic.parser.parse_args(words)

@@ -22,7 +22,7 @@ from nbdist._tools.run.reporting import for_a_job, write_report
 from nbdist._tools.run.signals import Forwarder, HungUp
 
 _SUCCESS, _FAILURE = 0, 1  # torchrun has no others, whatever status a rank has ended with
-_SECONDS_BETWEEN_LOOKS = 0.1
+_SECONDS_BETWEEN_POLLS = 0.1
 
 
 def run_job(launch: Launch) -> int:
@@ -138,7 +138,7 @@ class _Job:
         while time.monotonic() < deadline and session.is_alive and not self._signals.ended_by:
             if not any(rank.state in ("running", "waiting") for rank in session.status()):
                 return
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_SECONDS_BETWEEN_POLLS)
 
 
 def _terminal() -> Listener:
