@@ -53,7 +53,7 @@ class Connection:
 
     @property
     def pool(self) -> clients.PoolInfo:
-        """For use once any request has been answered."""
+        """What the coordinator has said of the pool. It is known once any request has been answered."""
         assert self.info is not None
         return self.info
 
@@ -75,7 +75,7 @@ class Connection:
         return self.begin(request).result()
 
     def send(self, message: object) -> None:
-        """While there is no connection, the message waits for the next."""
+        """While there is no connection, the message is queued for the next one."""
         with self._lock:
             (self._channel.send if self._channel else self._unsent.append)(message)
 
@@ -113,7 +113,7 @@ class Connection:
                     try:
                         self._exchange_messages(connection)
                     finally:
-                        began = time.monotonic()  # it has counted its own silence
+                        began = time.monotonic()  # the exchange has already counted its silence
                 if self.info and self.info.why_ended:
                     break
                 if self.silence:
@@ -167,7 +167,7 @@ class Connection:
                 if isinstance(body, clients.Began) and job is not self._latest:
                     if self._latest and self._latest.done:
                         self.forget(self._latest)
-                    self._latest = job  # it stays, for what the ranks' threads print later
+                    self._latest = job  # kept after its end, for what the ranks' threads print later
                 job.on_event(message)
                 if job.done and job is not self._latest:
                     self.forget(job)

@@ -17,7 +17,7 @@ _links: set[Closable] = set()
 
 
 def keep_from_forks(link: Closable) -> None:
-    """For a pipe or socket whose closing tells the other side to end."""
+    """Close this pipe or socket in every fork, since its other side ends only once all copies are closed."""
     _links.add(link)
 
 

@@ -27,12 +27,12 @@ def for_connection(connection: Connection) -> ipyparallel.Client:
     alive = sum(rank.state not in ("dead", "stopped") for rank in connection.ask(clients.GetStacks()))
     client = connect(engines.services, engines.keys, alive)
     close = weakref.WeakMethod(client.close)
-    connection.on_end.append(lambda: (method := close()) and method(linger=0))  # or it would dial those ports for good
+    connection.on_end.append(lambda: (method := close()) and method(linger=0))  # or the client would redial for ever
     return client
 
 
 def connect(services: Services, keys: Keys, engines: int) -> ipyparallel.Client:
-    """Returns once the client knows so many engines, which register anew after a restart of the controller."""
+    """Return once the client knows that many engines. They register again after the controller restarts."""
     import ipyparallel
     import zmq
 
@@ -58,7 +58,7 @@ def connect(services: Services, keys: Keys, engines: int) -> ipyparallel.Client:
     client = ipyparallel.Client(connection_info, timeout=_SECONDS_TO_CONNECT)
     try:
         deadline = time.monotonic() + _SECONDS_TO_CONNECT
-        while len(client) < engines:  # wait_for_engines would raise on the news of a rank that is dead
+        while len(client) < engines:  # wait_for_engines would raise on hearing of a dead rank
             if time.monotonic() > deadline:
                 raise OptionError("some ranks have not registered with the controller: try again when they are idle")
             time.sleep(0.01)

@@ -1,4 +1,4 @@
-"""A request on its way through the coordinator. A KeyboardInterrupt never lands in it: it only asks it to stop."""
+"""The client's handle on a request. A KeyboardInterrupt during the wait only asks the job to stop."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class JobHandle(Generic[_T]):
         on_failure: Callable[[DistributedError], None] = lambda error: None,
         after: int = 0,
     ) -> None:
-        """Without a request it follows a job that is running. The callbacks run on the connection's thread."""
+        """Without a request, the handle follows a running job. The callbacks run on the connection's thread."""
         self.id = id
         self.listener = listener or Listener()
         self.is_displayed = listener is not None
@@ -69,14 +69,14 @@ class JobHandle(Generic[_T]):
         self._sender.send(clients.SetPaused(self.id, False))
 
     def result(self, before_a_question: Callable[[], None] = lambda: None) -> _T:
-        """Wait for the end, and ask the ranks' questions meanwhile: only the waiting thread can."""
+        """Wait for the end. Meanwhile put the ranks' questions to the user, which only this thread can do."""
         self._wait(lambda: self.done, before_a_question)
         if self.error is not None:
             raise self.error
         return self._value
 
     def take_result(self) -> _T:
-        """As `result`, for a value that is too large to stay here."""
+        """As `result`, but drop the handle's reference to the value, which may be large."""
         value = self.result()
         del self._value
         return value
@@ -130,7 +130,7 @@ class JobHandle(Generic[_T]):
         try:
             self.listener.finish(report)
         finally:
-            self._conclude = self._on_data = _do_nothing  # they may hold a gigabyte
+            self._conclude = self._on_data = _do_nothing  # the callbacks may hold a transfer's data
             self.done = True
             self._news.put(None)
 
@@ -144,7 +144,7 @@ class JobHandle(Generic[_T]):
         return error
 
     def _wait(self, condition: Callable[[], bool], before_a_question: Callable[[], None] | None = None) -> None:
-        """Questions are asked only with `before_a_question`."""
+        """Wait for the condition. The ranks' questions are asked only if `before_a_question` is given."""
         while not condition():
             try:
                 while not condition():
@@ -165,7 +165,7 @@ class JobHandle(Generic[_T]):
                     raise OptionError("no longer waiting. The cell goes on: %dist_interrupt stops it") from None
                 self.stop()
                 if self._sender.is_cut_off:
-                    self._request = None  # one that never arrived must not run later
+                    self._request = None  # a request that never arrived must not run after a reconnection
                     raise OptionError("the pool does not answer. The cell is stopped as soon as it does") from None
 
     def _ask(self, question: clients.Question) -> None:

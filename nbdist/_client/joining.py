@@ -71,6 +71,7 @@ def _start(place: Place, options: Options, listener: Listener) -> Connection:
 
 @contextlib.contextmanager
 def forgetting_an_ended_pool() -> Iterator[None]:
+    """Remove an ended pool from the registry as its error is raised, so that the user is told only once."""
     try:
         yield
     except PoolHasEnded as ended:
@@ -107,13 +108,13 @@ def attach(name: str, wanted: Options | None = None) -> Connection | None:
 
 
 def attach_by_name(name: str | None) -> Connection:
-    """Without a name, the only one that there is."""
+    """Attach to that kept pool or, without a name, to the user's only one."""
     known = registry.names()
     if name is None and len(known) > 1:
         raise OptionError(f"name one of your kept pools: {', '.join(known)}")
     if (chosen := name or next(iter(known), None)) and (connection := attach(chosen)):
         return connection
-    known = registry.names()  # one that has ended on another machine has just been forgotten
+    known = registry.names()  # `attach` may just have removed a pool that ended on another machine
     others = f"You have {', '.join(known)}" if known else "Start one with %dist_init --keep NAME"
     raise OptionError(f"you have no kept pool{f' named {name}' * bool(name)}. {others}")
 

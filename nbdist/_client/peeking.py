@@ -1,4 +1,4 @@
-"""The client's half of a peek."""
+"""The client's half of %dist_peek, which evaluates an expression without stopping a cell."""
 
 from __future__ import annotations
 

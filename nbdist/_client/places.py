@@ -40,7 +40,7 @@ class Place:
     """A launcher on this machine."""
 
     host = ""
-    """The machine that it is on, if that is another."""
+    """The launcher's host, or empty if that is this machine."""
     obstacle = ""
     """Why the latest dial has failed, where that is known."""
     advice_on_loss: tuple[str, ...] = ()
@@ -55,7 +55,7 @@ class Place:
         with contextlib.ExitStack() as on_failure:
             connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             try:
-                if os.stat(self._address).st_uid != os.getuid():  # whoever listens there is trusted with our process
+                if os.stat(self._address).st_uid != os.getuid():  # we unpickle what this socket sends
                     raise PermissionError
                 connection.connect(self._address)
             except (FileNotFoundError, ConnectionRefusedError, PermissionError) as error:
@@ -68,7 +68,7 @@ class Place:
         self.dial().close()
 
     def forget(self) -> None:
-        """The pool has ended. A launcher on this machine has seen to the registry itself."""
+        """Remove an ended pool from the registry. A launcher on this machine does that itself."""
 
     def end_of_log(self) -> str:
         with contextlib.suppress(OSError):
@@ -96,7 +96,7 @@ class Place:
 
 def launch(options: Options) -> Place:
     try:
-        # It gets a session of its own, since the stop button signals the kernel's whole process group.
+        # The launcher gets its own session, since the stop button signals the kernel's whole process group.
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         with undebugged():
             process = subprocess.Popen(own_command("nbdist._launch.main"), start_new_session=True, **streams)  # type: ignore[call-overload]

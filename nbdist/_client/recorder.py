@@ -40,7 +40,7 @@ class Recorder(Listener):
         self._lock = threading.Lock()
 
     def redirect(self, inner: Listener) -> bool:
-        """Displays the rest elsewhere. False if there is no more."""
+        """Send the rest of the output to another listener. Return False if the cell has already finished."""
         with self._lock:
             if not self._has_finished:
                 inner.begin(self._ranks)
@@ -98,7 +98,7 @@ class Recorder(Listener):
         self._inner.note(text)
 
     def update(self, report: Report) -> None:
-        with self._lock:  # or a board that has just been left could be drawn again
+        with self._lock:  # or the listener that `redirect` has just finished could draw again
             self._latest = report
             self._inner.update(report)
 

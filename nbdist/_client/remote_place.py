@@ -28,7 +28,7 @@ from nbdist._transport import wire
 
 _SECONDS_TO_DIAL = 10.0
 _SECONDS_TO_LOG_IN = 60.0
-_SECONDS_OF_OUTAGE_FOR_A_RELAY = 60.0  # the connection gives it up sooner
+_SECONDS_OF_OUTAGE_FOR_A_RELAY = 60.0  # `Connection` gives up on a silent relay sooner
 _SECONDS_AFTER_A_REFUSAL = 60.0  # many servers ban whoever fails to log in again and again
 _CARRIED_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
@@ -47,7 +47,7 @@ class _SshSession:
         self._lines: collections.deque[str] = collections.deque(maxlen=15)
         self.link, theirs = socket.socketpair()
         forks.keep_from_forks(self.link)
-        # It gets a session of its own, since the stop button signals the kernel's whole process group.
+        # ssh gets a process session of its own, since the stop button signals the kernel's whole process group.
         with theirs, undebugged():
             streams = {"stdin": theirs, "stdout": theirs, "stderr": subprocess.PIPE}
             self._process = subprocess.Popen(command, env=ssh_environment(), start_new_session=True, **streams)  # type: ignore[call-overload]
@@ -75,7 +75,7 @@ class _SshSession:
         raise _Unreachable(self._ssh.describe_end(self._process.returncode, "\n".join(self._lines), "launcher"))
 
     def hang_up(self) -> None:
-        """For any thread. The tether then ends ssh, also while the network is down."""
+        """Safe on any thread. `tether.py` then ends ssh, even while the network is down."""
         with contextlib.suppress(OSError):
             self.link.shutdown(socket.SHUT_RDWR)
 
@@ -208,7 +208,7 @@ def launch(options: Options) -> RemotePlace:
 
 
 def find(entry: registry.KeptPool) -> RemotePlace | None:
-    """None if its user has ended it from elsewhere."""
+    """Connect to a kept pool. Return None if the user has shut it down from elsewhere."""
     assert entry.route is not None
     places.require_our_version(entry)
     place = RemotePlace(entry.route, entry.address, entry)

@@ -29,7 +29,7 @@ def show(body: object, listener: Listener) -> None:
 
 
 def replay(events: Sequence[clients.Event], listen: ListenerFactory, names_silent_cells: bool = False) -> bool:
-    """Each job under a heading, if it has anything to show. False if there was none."""
+    """Show each job that has anything to show, under a heading. Return False if no job had."""
     jobs: dict[str, list[object]] = collections.defaultdict(list)
     for event in events:
         if not _needs_a_widget(event.body):
@@ -53,7 +53,7 @@ def replay(events: Sequence[clients.Event], listen: ListenerFactory, names_silen
 
 
 def select(events: Sequence[clients.Event], ranks: Collection[int], tail: int | None) -> list[clients.Event]:
-    """The output of these ranks. With `tail`, so many of each rank's last lines, and the reports since then."""
+    """The output of these ranks. With `tail`, only each rank's last lines and the reports since then."""
     line_ends = dict.fromkeys(ranks, 0)
     kept: list[clients.Event] = []
     oldest = 0
@@ -79,7 +79,7 @@ def select(events: Sequence[clients.Event], ranks: Collection[int], tail: int | 
 
 
 def _needs_a_widget(body: object) -> bool:
-    """The widgets of an ended cell may have gone, and the text that stands in for one shows only how it began."""
+    """Such events are not replayed: the widget may have gone, and its text form shows only its first state."""
     if not isinstance(body, Published):
         return False
     return body.type.startswith("comm_") or "application/vnd.jupyter.widget-view+json" in body.content.get("data", ())

@@ -44,7 +44,7 @@ class Session:
     def __init__(self, options: Options | str | None, listen: ListenerFactory = Listener) -> None:
         """Options start a pool, unless one is kept under their name. A name, or None, only attaches."""
         self.last_report: Report | None = None
-        """Of the latest cell that failed."""
+        """The report of the latest cell that failed."""
         self._listen = listen
         self._job: JobHandle[Any] | None = None
         self._backgrounds: list[JobHandle[CellResult]] = []
@@ -369,7 +369,7 @@ class Session:
         atexit.register(self.close)
 
     def _join(self, connection: Connection) -> None:
-        """Shows what nobody has seen, and takes the running cells for background cells."""
+        """Show the output that no client has seen, and adopt the running cells as background cells."""
         self._connection, self.was_attached = connection, True
         atexit.register(self.close)
         activity, listener = self._activity(), self._listen()

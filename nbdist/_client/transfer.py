@@ -31,7 +31,7 @@ def prepare_push(
         contents = [([rank], {n: s[i] for n, s in shares.items()}) for i, rank in enumerate(ranks)]
     parcels = [(some, _pack(content, namespace, None)) for some, content in contents]
     if any(packed.used for _, packed in parcels):
-        parcels.clear()  # only now is it known that code moves, which needs its globals
+        parcels.clear()  # the values hold code, so pack them again with the globals that it needs
         own = run(clients.ListOwnVariables(tuple(variables), tuple(ranks)))
         whole = {name for name in variables if namespace.get(name) is variables[name] and not scatter}
         staying = moved_globals.not_needed(own).union(variables) - whole
@@ -78,7 +78,7 @@ class Pull:
             raise error_for(failure_report(what, [rank], reason, states)) from None
 
     def _assign_globals(self, arrival: values.Arrival, note: Callable[[str], None]) -> None:
-        """The globals that came along. The caller assigns the values, if anyone does."""
+        """Assign the globals that came with pulled code. Assigning the values themselves is up to the caller."""
         before, ranks = set(self._namespace), self.request.ranks
         with contextlib.ExitStack() as undo:
             namespaces.update_classes(arrival, arrival.values.values() if len(ranks) == 1 else (), undo)

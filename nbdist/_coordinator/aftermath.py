@@ -31,7 +31,7 @@ class Aftermath:
 @dataclass(frozen=True)
 class LastSave:
     description: str
-    """A sentence with its age."""
+    """A sentence that gives the save's age."""
     costs_nothing: bool
     """Some rank has taken no step since, so going back to it undoes only the step in progress."""
 

@@ -19,7 +19,7 @@ from nbdist._protocol.training import Survey
 
 
 def note_deaths(pool: Pool, dead: Sequence[Member]) -> None:
-    """Before the members are replaced. One that has died before may still lack what it lost then."""
+    """Record what the dead ranks held, before they are replaced. Add to what earlier deaths have lost."""
     survivors = [member for member in pool.members if not member.death]
     for member in dead:
         own, earlier = (
@@ -45,7 +45,7 @@ def conclude(
     replaced: set[int],
     trained: bool,
 ) -> Aftermath:
-    """`trained` tells that the fault came in a cell that trained."""
+    """Say what a healing has kept. `trained` is true if the fault came in a cell that was training."""
     if len(replaced) == len(pool.members):
         pool.lost_variables, pool.fault_history = {}, replicas.FaultHistory()
     findings = assess(pool, {rank: reply.survey for rank, reply in repaired.items()})

@@ -30,7 +30,7 @@ _SECONDS_UNTIL_POLLERS_ARE_RELEASED = 3.0
 
 
 async def run_cell(pool: Pool, job: Job, work: object, ranks: Sequence[int]) -> Report:
-    """Raises the report of a fault."""
+    """Run the work on these ranks. A fault is raised as a `DistributedError`."""
     await require_ready(pool, job, ranks)
     begin_cell(pool, job, work, ranks)
     return await watch_cell(pool, job)
@@ -46,7 +46,7 @@ async def watch_cell(pool: Pool, job: Job) -> Report:
         report = await (ending.resume(cell, job.verdict) if job.verdict else _Watch(cell).until_the_end())
     if loss and report.kind == "interrupted":
         report = dataclasses.replace(report, summary=loss)
-    # A host can go while the verdict is formed, and its ranks then look idle. Or their peers' errors come first.
+    # A lost host overrides the verdict: its ranks may have looked idle, or their peers' errors may have come first.
     if cell.lost_a_host and (report.is_fault or any(member.running for member in cell.members)):
         report = lost_host_report(pool)
     report = with_warnings(pool, job, report, has_ended=True)
@@ -65,7 +65,7 @@ class _Watch:
         self._network_failed_at: float | None = None
 
     async def until_the_end(self) -> Report | None:
-        """None once it has paused."""
+        """Return the final report, or None once the cell has paused."""
         cell, pause, previous = self._cell, _SECONDS_TO_THE_FIRST_LOOK, Finding("running")
         while True:
             await self._await_next_look(pause)
@@ -118,7 +118,7 @@ class _Watch:
         return None
 
     async def _await_next_look(self, seconds: float) -> None:
-        """Until the next look is due, which is soon after any rank has ended."""
+        """Wait until the next snapshots are due. The end of any rank's part cuts the wait short."""
         cell, count = self._cell, len(self._cell.running)
 
         def urgent() -> object:
@@ -175,7 +175,7 @@ class _Watch:
                 await ending.release(self._cell, pool.members)
 
     def _frozen(self, finding: Finding, views: Sequence[RankView]) -> tuple[int, ...]:
-        """Ranks stopped for too long, once all the others are only waiting."""
+        """The needed ranks that a signal has stopped for too long. Empty while any other rank is still at work."""
         limit = self._pool.now - self._pool.options.frozen_timeout
         frozen = [m.rank for m in self._pool.members if m.stopped_since is not None and m.stopped_since < limit]
         if not frozen or any(v.status == "running" and not v.stopped and v.rank not in finding.waits for v in views):
@@ -184,7 +184,7 @@ class _Watch:
         return tuple(rank for rank in frozen if rank in needed)
 
     async def _stop(self, kind: str, blame: tuple[int, ...] = ()) -> Report:
-        """A fault that has already been seen remains the verdict."""
+        """End the cell by force, with `kind` as its verdict unless a fault has already been seen."""
         is_awaited = kind == "interrupted"  # nobody is waiting for a time-out, so a slow rank gets the usual time
         views = await self._cell.look(_SNAPSHOT_TIMEOUT_SECONDS_AT_A_STOP if is_awaited else _SNAPSHOT_TIMEOUT_SECONDS)
         finding = judge(views) if self._fault_since else _with_stopped(judge(views, patience=0.5), views)

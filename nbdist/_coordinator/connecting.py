@@ -15,11 +15,11 @@ from nbdist._protocol.hosts import LOOPBACK, Interface
 from nbdist._protocol.launcher import Resolve
 
 _SECONDS_TO_ANSWER_A_CALL = 4.0  # lets TCP repeat a lost first packet twice
-_SECONDS_BEFORE_THE_COORDINATOR_MOVES = 2.0  # and this once
+_SECONDS_BEFORE_THE_COORDINATOR_MOVES = 2.0  # lets TCP repeat it once
 
 
 async def connect_hosts(pool: Pool, hosts: Sequence[Host], deadline: Deadline) -> None:
-    """A host that already has an interface keeps it."""
+    """Set each host's `interface`. A host that already has one keeps it."""
     options = pool.options
     if not any(host.is_remote for host in hosts):
         for host in hosts:

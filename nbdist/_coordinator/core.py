@@ -121,7 +121,7 @@ class Coordinator:
         return next((job for job in self.pool.jobs if job.id == id), None)
 
     def _stop_pull_of(self, client: str) -> None:
-        """Its chunks are not logged, so those that were on their way have been lost with the connection."""
+        """A pull's chunks are not logged, so those in flight are lost with the client's connection."""
         for job in self.pool.jobs:
             job.stop_requested |= job.client == client and job.kind is clients.Pull
 
@@ -246,7 +246,7 @@ class Coordinator:
         """When the pool ends if nothing happens, and why."""
         options, ends = self.pool.options, [(math.inf, "")]
         is_busy = not all(job.paused and job.pause_requested for job in self.pool.jobs)
-        if is_busy or self._why_ended or not self.pool.has_started:  # its starter may still be dialling
+        if is_busy or self._why_ended or not self.pool.has_started:  # its client may still be connecting
             return ends[0]
         if options.idle_timeout is not None:
             why = f"after {options.idle_timeout:g} s without a cell (--idle-timeout)"

@@ -1,4 +1,4 @@
-"""The clock of a start, and the ways in which a start fails."""
+"""The deadline for starting a pool, and the errors of a start that fails."""
 
 from __future__ import annotations
 

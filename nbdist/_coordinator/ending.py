@@ -30,7 +30,7 @@ async def healthy(cell: RunningCell, finding: Finding, views: Sequence[RankView]
     snapshots = [view.snapshot for view in views if view.snapshot]
     earlier, pool.carried = pool.carried, {(s.rank, op.channel, op.seq) for s in snapshots for op in s.pending}
     if pool.carried <= earlier:
-        report = dataclasses.replace(report, pool=[])  # they have been warned of
+        report = dataclasses.replace(report, pool=[])  # the user has already been warned of these operations
     caught_an_error = any(snapshot.broken for snapshot in snapshots)
     if not (pool.restarts or caught_an_error):
         return report
@@ -65,6 +65,7 @@ async def by_force(cell: RunningCell, finding: Finding, views: Sequence[RankView
 
 
 async def resume(cell: RunningCell, verdict: Report) -> Report:
+    """Go on ending a cell that has its verdict: interrupt the ranks that still run it, and heal."""
     if not _ranks_have_ended(cell):
         await _interrupt(cell)
     return await _healed(cell, verdict)
@@ -85,12 +86,13 @@ async def with_lost_host(cell: RunningCell) -> Report:
 
 
 async def release(cell: RunningCell, members: Sequence[Member]) -> None:
-    """A release could end another cell's healthy operations. So that cell is paused first, and a later call acts."""
+    """Release the ranks, unless that could break another cell. Then ask that cell to pause, for a later call."""
     if members and not sharing.hold_bystanders(cell.pool, cell.job):
         await healing.release(cell.pool, members)
 
 
 def _ranks_have_ended(cell: RunningCell) -> bool:
+    """Ranks that a signal has stopped are not waited for."""
     return all(member.stopped_since is not None for member in cell.running)
 
 
@@ -141,7 +143,7 @@ async def _interrupt(cell: RunningCell) -> None:
 
 
 async def _report(cell: RunningCell, finding: Finding, views: Sequence[RankView]) -> Report:
-    if not isinstance(cell.job.work, Script):  # which would not see a pushed variable either
+    if not isinstance(cell.job.work, Script):  # a script would not see a pushed variable, so gets no such advice
         names = (view.failure.undefined for view in views if view.failure and view.failure.undefined)
         cell.job.undefined = tuple(dict.fromkeys(names))
     report = await _with_healthy_tensors(

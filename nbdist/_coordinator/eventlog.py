@@ -64,7 +64,7 @@ class EventLog:
         return [event for event in self.everything() if event.id == id and event.number > after]
 
     def unseen(self, *also: str) -> list[clients.Event]:
-        """With the events that say which job each belongs to."""
+        """The events that no client has seen, with the opening events of their jobs and of the jobs in `also`."""
         events = list(self.everything())
         new = {event.number for event in events if event.number > self._seen.get(event.id, 0)}
         jobs = {event.id for event in events if event.number in new} | set(also)

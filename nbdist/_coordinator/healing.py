@@ -34,7 +34,7 @@ class _StillBusy(Exception):
 
 
 async def heal(pool: Pool, job: Job) -> Aftermath:
-    """`pool.needs_healing` stays set unless it is in step again."""
+    """Heal the pool. `pool.needs_healing` stays set unless the ranks are in step again."""
     if not await sharing.make_room_to_heal(pool, job):
         pool.healing_is_due = True
         return Aftermath([sharing.describe_deferred_healing(pool, job)])
@@ -89,7 +89,7 @@ async def release_all(pool: Pool) -> None:
 
 
 async def release(pool: Pool, members: Sequence[Member]) -> None:
-    """On NCCL it is all ranks or none, because one rank's abort can give its peers wrong values."""
+    """Free ranks from their waits. On NCCL all are freed, since one rank's abort can give its peers wrong values."""
     if members and pool.uses_nccl:
         members = pool.members
         if pool.frozen_generation < pool.generation:
@@ -101,7 +101,7 @@ async def release(pool: Pool, members: Sequence[Member]) -> None:
 
 
 def end_lost_cells(pool: Pool, members: Sequence[Member]) -> None:
-    """A rank whose request was lost would count as running for good. One that has begun the cell ignores this."""
+    """Send an empty cell, or a rank whose request was lost would count as running for ever. Others ignore it."""
     for member in members:
         if member.running:
             pool.tell([member], rq.RunCell(member.running, rq.Resume(stop=True) if member.is_resuming else None, 0))
@@ -245,7 +245,7 @@ async def _ask_all(pool: Pool, job: Job, request: object, known_restarts: int) -
 
 
 def _out_of_step(pool: Pool, states: Mapping[int, rq.HealingState]) -> bool:
-    """An error that strands nobody needs no rebuild."""
+    """Whether the groups must be rebuilt. An error that leaves no rank waiting needs no rebuild."""
     snapshots = [state.snapshot for state in states.values()]
     if pool.released_generation >= pool.generation:  # the request may still be on its way to a rank
         return True

@@ -14,7 +14,7 @@ from nbdist._protocol.report import RankState, Report
 
 
 def quiet_host_report(pool: Pool, seconds: float, cell_ranks: Collection[int]) -> Report | None:
-    """A wait, and no fault: most outages end by themselves."""
+    """Report a quiet host as a wait rather than a fault, since most outages end by themselves."""
     needed = {pool.hosts[0], *(m.host for m in pool.members if m.rank in cell_ranks)}
     quiet = {host: host.quiet_for for host in pool.hosts if host.quiet_for and not host.lost and host in needed}
     if not quiet:

@@ -20,7 +20,7 @@ class PausedCell:
     since: float
     board: Report
     identities: dict[int, str]
-    """Of the ranks that hold it. The others had finished."""
+    """The engine identity of each rank that is paused in the cell. The other ranks had finished it."""
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Job:
     forced: bool = False
     """Its ranks are about to end, so no step of training is worth finishing."""
     cell: int = 0
-    """The latest that it has sent to the ranks."""
+    """The number of the latest cell that it has sent to the ranks."""
     ranks: frozenset[int] = frozenset()
     can_pause: bool = False
     """It is a cell of the user's, and does not itself run inside a paused one."""
@@ -47,7 +47,7 @@ class Job:
     paused: PausedCell | None = None
     awaits_healing: bool = False
     has_given_up_waiting: bool = False
-    """For the other cells to pause, so that it could heal the pool."""
+    """It no longer waits for the other cells to pause, which it needs before it can heal the pool."""
     timeout: float | None = None
     fail_fast: bool = False
     is_standalone: bool = False
@@ -56,9 +56,9 @@ class Job:
     """A signal has told its ranks to end, and each may take its time, as to write a checkpoint."""
     work: object = None
     verdict: Report | None = None
-    """On that cell, once a fault or a stop has decided it."""
+    """The report on its latest cell, once a fault or a stop has decided the outcome."""
     first_cell: int = 0
-    """The number under which it began, before any pause."""
+    """The number of its cell before any pause. The rest of a paused cell gets a new number."""
     ignore: tuple[str, ...] = ()
     warnings: list[TrainingWarning] = field(default_factory=list)
     judged_at: float = 0.0
@@ -80,7 +80,7 @@ class Job:
         return self.fail_fast and not self.is_winding_down
 
     def check(self) -> None:
-        """Raise once for each request to stop."""
+        """Raise `Stopped`, once for each request to stop."""
         if self.stop_requested or self.forced:
             self.stop_requested = False
             raise Stopped

@@ -94,7 +94,7 @@ class Loop:
         self._tasks[task] = self.now
 
     def step(self) -> None:
-        """Lets every task go as far as it can. One that ends or begins may be what another waits for."""
+        """Run every task until it waits. Repeat if a task has begun or ended, since another may wait for that."""
         stepped = None
         while stepped != (tasks := list(self._tasks)):
             stepped = tasks

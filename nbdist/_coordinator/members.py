@@ -43,7 +43,7 @@ class Host:
     quiet_for: float = 0.0
     """Seconds for which it has not answered, or 0 while that is nothing unusual."""
     answers: bool = True
-    """Its operating system does, whatever the supervisor is doing."""
+    """Whether its operating system answers on the network, whatever the supervisor is doing."""
     lost: Loss | None = None
 
     @property
@@ -82,9 +82,9 @@ class Member:
     died_in: float = math.inf
     """The cell in which it died, if any."""
     sketches: dict[str, list[tuple[int, Sketch | None]]] = field(default_factory=dict)
-    """Of each variable, the last two, each with its cell."""
+    """The last two sketches of each variable, each with the number of its cell."""
     observed: dict[int, Observed] = field(default_factory=dict)
-    """By cell, for those that have not ended."""
+    """What the rank's checks have seen, for each cell that has not ended."""
 
     @property
     def rank(self) -> int:

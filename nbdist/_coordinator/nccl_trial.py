@@ -46,7 +46,7 @@ def _failure(member: Member) -> str:
 
 
 def gist(message: str) -> str:
-    """torch begins with the place in its own source, and ends with NCCL's words if there are any."""
+    """Pick the telling line. torch's message begins with a place in its source, and may end with NCCL's own."""
     general, _, specific = (part.strip() for part in message.partition("Last error:"))
     lines = general.splitlines() or [""]
     best = specific.partition("\n")[0] or next((line for line in lines if line.startswith("nccl")), lines[0])

@@ -66,7 +66,7 @@ class Agreement:
         self._turns = {rank: call.value for rank, call in calls.items() if isinstance(call.value, Turn)}
 
     def show(self, report: Report) -> None:
-        """Rounds come far more often than a board needs."""
+        """Update the board, but not in every round, since rounds are far more frequent than redraws need to be."""
         if not self.is_under_way or self._pool.now - self._shown > _SECONDS_BETWEEN_BOARDS:
             notes = ["It pauses at the end of this step."] * (self.is_under_way and self._cell.job.pause_requested)
             self._shown = self._pool.now
@@ -125,7 +125,7 @@ def _paused_board(title: str, report: Report, views: Sequence[RankView]) -> Repo
 
 
 async def stay_paused(cell: RunningCell) -> str:
-    """Until it may go on, and then begins its rest. Returns why that is stopped at once, if a rank has been lost."""
+    """Wait until the cell may go on, and resume it. If a rank was lost meanwhile, stop the cell and return why."""
     pool, job, paused = cell.pool, cell.job, cell.job.paused
     assert paused is not None
 

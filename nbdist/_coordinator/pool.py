@@ -36,7 +36,7 @@ class Pool:
         self.folder = setup.folder
         self.python_version = setup.python_version
         self.notebook = setup.notebook
-        """None if it is on the coordinator's machine."""
+        """None if the notebook is on the coordinator's machine."""
         self.keys = keys
         self.hosts: list[Host] = []
         """The first is on the coordinator's machine, and runs the controller and the store. It may have no ranks."""
@@ -49,14 +49,14 @@ class Pool:
         self.has_started = False
         self.services: hosts.Services | None = None
         self.restarts: list[hosts.ServiceRestarted] = []
-        """Of the coordinator, the controller and the store, until a job has told the user."""
+        """Restarts of the coordinator, the controller or the store that the user has not yet been told of."""
         self.generation = -1
         self.released_generation = -1
         self.frozen_generation = -1
-        """The latest in which the ranks were told to stop trusting their GPUs' results."""
+        """The latest generation of groups in which the ranks were told to stop trusting their GPUs' results."""
         self.needs_healing = False
         self.mid_step: set[str] = set()
-        """The adapters whose models a fault has left so, until a repair has reset them."""
+        """The adapters whose models a fault has left in the middle of a step, until a repair has reset them."""
         self.aborted_issuers: set[str] = set()
         self.fault_history = FaultHistory()
         self.replaced: set[int] = set()
@@ -64,29 +64,29 @@ class Pool:
         self.lost_variables: dict[int, LostVariables] = {}
         """What each replaced rank has lost, until %dist_recover has given it what it can."""
         self.counters: list[Counter] = []
-        """Those that the latest fault in training has left behind."""
+        """The user's step counters that the latest fault in training has left one behind."""
         self.last_save: SaveOrder | None = None
         self.carried: set[tuple[int, str, int]] = set()
         """Asynchronous operations that a healthy cell left pending: rank, channel and sequence number."""
         self.guarded = self.options.guard
         self.last_cell = 0
         self.failed_cell = -1
-        """The latest that ended with a fault."""
+        """The number of the latest cell that ended with a fault."""
         self.last_failure: tuple[int, Report] | None = None
-        """Of the latest cell of the user's own that failed."""
+        """The number and the report of the user's latest failed cell."""
         self.job: Job | None = None
-        """The latest, which may have finished."""
+        """The latest job, which may have finished."""
         self.jobs: list[Job] = []
-        """Those that have not finished, the oldest first."""
+        """The unfinished jobs, the oldest first."""
         self.healer: str | None = None
         """The job that is healing the pool."""
         self.healing_is_due = False
         """A cell has failed beside another, which could not be paused for the healing."""
         self.last_jobs: dict[str, str] = {}
-        """By client. A client submits its job again after a lost connection."""
+        """Each client's latest job id, so that a job submitted again after a lost connection does not run twice."""
         self.surroundings = Merger(setup.folder)
         self.news: dict[str, str] = {}
-        """By client: what another has done, to be told with its next job."""
+        """For each client, a note on what another client has done, to be shown with its next job."""
         self.warned: list[frozenset[Hashable]] = []
         self.last_event = self.last_saved_event = 0
         self._sources: dict[str, Code] = {}
@@ -126,7 +126,7 @@ class Pool:
                 self.log(f"ignored {type(event).__name__} from {host.name}")
 
     def lose(self, host: Host, loss: Loss) -> None:
-        """The first final word on a host stands."""
+        """Record the loss. A permanent loss is never replaced by a later one."""
         if host.lost is None or host.lost.may_return:
             self.log(f"host {host.name} is {'away' if loss.may_return else 'lost'}: {loss.summary}")
             host.lost = loss
@@ -186,7 +186,7 @@ class Pool:
 
     @property
     def listener(self) -> Publisher:
-        """That of the latest job, which also gets what threads print after it."""
+        """The latest job's listener, which also gets what the ranks' threads print after the job has ended."""
         return self.job.listener if self.job else Publisher(self.loop, "")
 
     def must_pause(self, job: Job) -> bool:
@@ -299,7 +299,7 @@ class Pool:
 
     @property
     def unavailable(self) -> list[Member]:
-        """Alive, but stopped or still in a cell."""
+        """The ranks that are alive, but stopped or still in a cell."""
         return [m for m in self.members if not m.death and (m.running is not None or m.stopped_since is not None)]
 
     def remember(self, code: Code) -> None:
@@ -308,7 +308,7 @@ class Pool:
             del self._sources[next(iter(self._sources))]
 
     def _with_source(self, stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
-        """The supervisor, which reads such stacks, has never seen the cells."""
+        """Add the cells' source lines, which the supervisor that read this stack has never seen."""
 
         def source(frame: Frame) -> str:
             code = self._sources.get(frame.file)

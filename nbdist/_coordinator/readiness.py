@@ -46,7 +46,7 @@ async def require_ready(pool: Pool, job: Job, ranks: Collection[int]) -> None:
 
 
 async def require_ready_to_mend(pool: Pool, job: Job) -> None:
-    """For the commands that a report advises, which need not be told to run them."""
+    """As `require_ready`, for %dist_recover and %dist_restore: a report that only advises those is no obstacle."""
     try:
         await require_ready(pool, job, range(len(pool.members)))
     except DistributedError as error:
@@ -90,7 +90,7 @@ async def _require_survivors(pool: Pool, ranks: Collection[int]) -> None:
 
 
 async def death_report(pool: Pool, job: Job) -> Report:
-    """For a rank that died outside a cell."""
+    """Heal the pool after a rank has died outside a cell, and report that."""
     views = [view_of(member, (), 0, member.snapshot) for member in pool.members]
     report = explain(judge(views), views)
     result, summary = await healing.heal(pool, job), f"{report.summary} outside a cell, so nothing was run."

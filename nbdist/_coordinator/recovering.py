@@ -57,9 +57,8 @@ async def _refill_all(
     if not pool.lost_variables:
         return []
     held = await ask_ready_ranks(pool, job, rq.ListVariables(), "recover")
-    if len(pool.lost_variables) == len(
-        held
-    ):  # one that was replaced long ago may have been filled by running the cells again
+    if len(pool.lost_variables) == len(held):
+        # Every rank has been replaced, but the user may since have refilled one by running the cells again.
         fullest = max(held, key=lambda rank: len(held[rank]))
         if held[fullest].keys() <= {rq.PROCESS}:
             pool.lost_variables = {}

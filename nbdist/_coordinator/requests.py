@@ -96,7 +96,7 @@ async def run_job(pool: Pool, job: Job, request: clients.JobRequest) -> clients.
 
 
 async def resume_job(pool: Pool, job: Job) -> clients.Finished:
-    """For one that was running when the last coordinator died. A cell goes on; other work has to be asked for again."""
+    """Take over a job from a coordinator that has died. A cell goes on; other work must be asked for again."""
     if job.kind is clients.Run:
         return _ended(pool, job, await watch_cell(pool, job))
     if job.cell and any(member.running == job.cell for member in pool.members):
@@ -151,7 +151,7 @@ async def _restart(pool: Pool, job: Job, ranks: Sequence[int] | None) -> None:
     if ranks is None:
         ranks = () if pool.lost_hosts else range(len(pool.members))
     if pool.lost_hosts:
-        await revive_hosts(pool, job)  # one that has come back by itself keeps its ranks
+        await revive_hosts(pool, job)  # a host that has come back by itself keeps its ranks
     members = [pool.members[rank] for rank in ranks]
     await quit_ranks(pool, members)
     pool.signal(members, "SIGKILL")

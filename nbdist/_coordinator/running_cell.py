@@ -58,7 +58,7 @@ class RunningCell:
 
     @property
     def lost_a_host(self) -> bool:
-        """One that this cell needs. A cell on the other hosts is healthy, and goes on."""
+        """Whether a host that this cell needs is lost. The loss of any other host does not end the cell."""
         return bool(self.pool.hosts[0].lost) or any(member.host.lost for member in self.members)
 
     @property
@@ -67,7 +67,7 @@ class RunningCell:
 
     @property
     def must_stop(self) -> bool:
-        """By the stop button or the time-out, whose clock stands while a rank waits for the user."""
+        """Whether a stop was requested or the time-out has passed. Time at a prompt does not count."""
         if self.job.stop_requested or self.job.timeout is None:
             return self.job.stop_requested
         if self.prompts.waiting:
@@ -76,20 +76,20 @@ class RunningCell:
         return self.seconds - self._seconds_at_prompts > self.job.timeout
 
     async def look(self, patience: float, give_up: Callable[[], object] = bool) -> list[RankView]:
-        """Ask every rank."""
+        """Ask every rank of the pool for a snapshot."""
         views = await observe(self.pool, self.ranks, self.number, patience, give_up)
         self._send_again_if_lost()
         return self._without_other_cells(self._without_leftovers(self._with_exits(views)))
 
     def _send_again_if_lost(self) -> None:
-        """Ever more rarely, since a rank that is merely busy gets every copy in the end."""
+        """Resend the cell to ranks that have not begun it, ever more rarely, since a busy rank gets every copy."""
         if self.pool.now - self._sent > max(_SECONDS_UNTIL_A_REQUEST_IS_LOST, self.seconds / 4):
             self._send([m for m in self.running if not m.snapshot or m.snapshot.cell < self.number])
             if self.pool.needs_healing:  # no operation is watched then, so every one must be refused
                 self.pool.tell(self.running, rq.Release(self.pool.generation))
 
     def last_known(self) -> list[RankView] | None:
-        """Each rank's end brings its snapshot, so the common case needs no request. None where that is too little."""
+        """Views from the snapshots that came with the ranks' ends, to save a request. None if those are too few."""
         members = self.pool.members
         if any(m.snapshot is None for m in members) and any(m.snapshot and m.snapshot.posted for m in self.members):
             return None

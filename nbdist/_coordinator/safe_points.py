@@ -12,12 +12,12 @@ _SECONDS_TO_ANSWER = 0.5
 _SECONDS_UNTIL_IT_IS_SHOWN = 0.7
 _SECONDS_TO_CATCH_UP = 5.0
 _SECONDS_FOR_AN_UPDATE = 120.0
-_MOST_SCHEDULER_STEPS = 30  # a loop may do nothing but step one
+_MOST_SCHEDULER_STEPS = 30  # a loop may do nothing but step a scheduler
 _SECONDS_BETWEEN_POLLS = 0.005
 
 
 async def reach(cell: RunningCell) -> None:
-    """The ranks then hold until they are interrupted. Another request to stop ends the wait."""
+    """Bring the ranks to the end of a step, where they hold until interrupted. A second stop ends the wait."""
     pool, job, began = cell.pool, cell.job, cell.pool.now
     limits: dict[int, dict[Site, int]] = {}
     progress: dict[int, Progress] = {}

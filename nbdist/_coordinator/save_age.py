@@ -11,7 +11,7 @@ from nbdist._protocol.saves import Saved
 
 
 def newest(by_rank: Iterable[Sequence[Saved]]) -> list[Saved]:
-    """The latest that every rank finds whole, as each of them sees it. Empty if there is none."""
+    """Each rank's view of the latest save that all ranks find complete. Empty if there is none."""
     seen = [{saved.name: saved for saved in saves} for saves in by_rank]
     common = set.intersection(*map(set, seen))
     return [saves[max(common)] for saves in seen] if common else []

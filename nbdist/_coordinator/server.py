@@ -42,7 +42,7 @@ class _Client:
     channel: MessageSocket
     id: str = ""
     jobs: dict[str, None] = field(default_factory=dict)
-    """Those that it follows, oldest first."""
+    """The ids of the jobs that it follows, oldest first."""
 
 
 class Server:
@@ -54,7 +54,7 @@ class Server:
         self._clients: dict[str, _Client] = {}
         self._askers: dict[str, list[_Client]] = {}
         self._questions: dict[str, clients.Question] = {}
-        """Those that are open, by job."""
+        """The unanswered questions, by job."""
         self._events = EventLog(time.time_ns())  # the numbers go on from those of an earlier coordinator
         self._engines: EngineClient | None = None
         keys = Keys(secrets.token_hex(32), *(key.decode() for key in zmq.curve_keypair()))
@@ -64,7 +64,7 @@ class Server:
             self._launcher.send(launcher.OutputHandled(setup.inheritance.events[-1].number))
 
     def run(self) -> NoReturn:
-        # That import takes a while, which is better spent while the supervisors import torch.
+        # The engines' client is slow to import, so it is loaded now, while the supervisors import torch.
         for task in (self._read_launcher, self._accept, partial(importlib.import_module, "nbdist._transport.engines")):
             threading.Thread(target=task, daemon=True).start()
         next_beat = -math.inf

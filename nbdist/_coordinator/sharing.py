@@ -102,7 +102,7 @@ def bystanders(pool: Pool, job: Job) -> list[Job]:
 
 
 def hold_bystanders(pool: Pool, job: Job) -> list[Job]:
-    """Ask them to pause until the job ends, and return those that have not yet."""
+    """Ask the other cells to pause until the job ends, and return those that have not yet paused."""
     for other in pool.jobs:
         if other is not job and other.can_pause:
             other.held_for.add(job.id)
@@ -110,7 +110,7 @@ def hold_bystanders(pool: Pool, job: Job) -> list[Job]:
 
 
 async def await_bystanders(pool: Pool, job: Job) -> bool:
-    """False if they cannot pause, or if the user will not wait."""
+    """Wait for the other cells to pause. Return False if they cannot, or if the user will not wait."""
     try:
         await _await_paused(pool, job, lambda: hold_bystanders(pool, job))
     except (Stopped, OptionError):
@@ -154,7 +154,7 @@ async def _await_paused(pool: Pool, job: Job, running: Callable[[], list[Job]]) 
 
 
 def _require_that_it_can_pause(cell: Job, seconds: float) -> None:
-    """A cell that takes steps comes to the end of one, however long that may take."""
+    """Raise if the cell is unlikely ever to pause. One that takes optimizer steps gets as long as it needs."""
     board, title = cell.listener.board, cell.began.title
     if board and board.is_fault and seconds > _SECONDS_FOR_A_VERDICT and not cell.verdict:
         raise OptionError(f"{title} cannot pause after its fault: {board.summary.rstrip('.')}. %dist_interrupt ends it")

@@ -83,11 +83,11 @@ class Startup:
         await self.await_ranks(pool.members)
 
     async def try_nccl(self) -> str:
-        """What went wrong, if anything. It has ranks of its own, so that the user's bear no trace of it."""
+        """Test NCCL on throwaway ranks, so that the user's bear no trace of it. Return what went wrong, if anything."""
         pool, listener = self._pool, self._job.listener
         listener.progress("Testing NCCL on ranks that share a GPU…")
         if "NCCL_DEBUG" not in pool.options.env:
-            self._job.listener = Publisher(pool.loop, "")  # for nobody: a failure comes with pages of C++ frames
+            self._job.listener = Publisher(pool.loop, "")  # hide the output: a failure prints pages of C++ frames
         try:
             await self.launch_ranks()
             try:
@@ -114,7 +114,7 @@ class Startup:
             fail(f"{self._name(stuck)} outlived SIGKILL after the test of NCCL.", advice=[advice])
 
     async def await_ranks(self, members: Sequence[Member]) -> None:
-        """Until they answer on both channels: a request to an engine that is still connecting would be dropped."""
+        """Wait until the ranks answer on both channels, since a request to a connecting engine is dropped."""
         pool = self._pool
 
         def check() -> None:

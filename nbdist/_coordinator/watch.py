@@ -48,7 +48,7 @@ async def watch_hosts(pool: Pool) -> None:
     while True:
         await pool.sleep(seconds)
         for host in pool.hosts:
-            # Counted in looks, not by the clock: while the coordinator itself is stopped, it hears nobody.
+            # Silence is counted in polls, not by the clock, since a stopped coordinator hears nobody.
             host.silence += seconds
             if host.lost is None or host.lost.may_return:
                 _check_host(pool, host)

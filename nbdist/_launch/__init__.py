@@ -1,1 +1,1 @@
-"""Starts supervisors, places ranks on them, and connects to the engines."""
+"""A pool's options, the placement of its ranks, and the launcher, which starts a supervisor on each host."""

@@ -26,7 +26,7 @@ _LONGEST_WAIT_SECONDS = 1e8
 
 
 def start() -> None:
-    """Stands in for the notebook as the launcher's starter, for as long as the notebook's pulse comes."""
+    """Start the launcher for the notebook. Unless kept, the pool ends when the notebook's pulse stops."""
     setup = wire.from_line(line := sys.stdin.buffer.readline())
     if not isinstance(setup, Setup):
         return
@@ -89,7 +89,7 @@ def _pass_input_on(connection: socket.socket) -> None:
 def _connect(address: str) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     with contextlib.suppress(FileNotFoundError, ConnectionRefusedError, PermissionError):
-        if os.stat(address).st_uid == os.getuid():  # whoever listens there is trusted with the notebook's process
+        if os.stat(address).st_uid == os.getuid():  # the notebook unpickles what this socket sends
             connection.connect(address)
             return connection
     connection.close()
@@ -97,7 +97,7 @@ def _connect(address: str) -> socket.socket | None:
 
 
 def _running_pool(name: str) -> registry.KeptPool | None:
-    """Another notebook's machine may have started one of that name. One that has ended makes way."""
+    """Find a running pool of that name, as another notebook may have started. An ended one is forgotten."""
     if (entry := registry.read(name)) is None:
         return None
     if not entry.why_ended:
@@ -113,7 +113,7 @@ def _running_pool(name: str) -> registry.KeptPool | None:
 
 
 def _find_ending(address: str, name: str) -> str:
-    """Empty if its user has ended it."""
+    """Why the pool has ended. Empty if the user has shut it down."""
     with contextlib.suppress(OptionError):
         if (entry := registry.read(name)) and entry.address == address:
             return entry.why_ended or registry.VANISHED

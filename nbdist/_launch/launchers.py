@@ -169,7 +169,7 @@ class LocalLauncher(HostLauncher):
 
 
 def remote_command(host: str, options: Options, sealed: bool = False, notebook_python: str | None = None) -> list[str]:
-    """It holds no newline, backslash or exclamation mark, which csh and fish would read even inside quotes."""
+    """The keeper's command. It has no newline, backslash or `!`, which csh and fish read even inside quotes."""
     call = f"main(seconds_to_be_claimed={min(options.start_timeout, 86_400) + 10:.0f}, sealed={sealed})"
     return [*interpreter_command(host, options, notebook_python), *call_arguments(_KEEPER, call)]
 
@@ -182,13 +182,13 @@ def interpreter_command(host: str, options: Options, notebook_python: str | None
 
 
 def call_arguments(module: str, call: str, extend: str = "") -> list[str]:
-    """For an interpreter, to call a function of that module. `extend` may change the search path first."""
+    """Python's arguments for a call of a function in that module. `extend` may change the search path first."""
     function = call.partition("(")[0]
     return ["-u", "-c", _BOOT.format(extend=extend, version=VERSION, module=module, function=function, call=call)]
 
 
 def loss_from_exit(name: str, status: int, output: str, is_remote: bool = True, what: str = "supervisor") -> Loss:
-    """Of the interpreter that was started on the host of that name."""
+    """Explain the exit of the interpreter on the host `name`, with advice where the cause is a known one."""
     other_python = f"or choose another interpreter with --python {f'{name}=' * is_remote}PATH"
     if missing := re.search(r"No module named '([\w-]+)", output) if status == 1 else None:
         package = "torch" if missing[1] == "torch" else f"nbdist {VERSION}"

@@ -56,7 +56,7 @@ class Lifeline:
         return self._ending
 
     def close(self) -> None:
-        """The host then ends all that runs there."""
+        """Close the connection, upon which the keeper ends every process on its host."""
         for end in filter(None, (self._listener, self._connection, *self._callers)):
             end.close()
 

@@ -1,4 +1,4 @@
-"""The launcher's links to the hosts and to Slurm, which it works on the coordinator's behalf."""
+"""The launcher's links to the hosts and to Slurm, which it operates for the coordinator."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Links:
                 self.launchers[host].send(message)
             case protocol.StopHost(host):
                 self._stop(host)
-            case protocol.Request(id, body):  # some take seconds
+            case protocol.Request(id, body):  # on a thread, since some requests take seconds
                 threading.Thread(target=self._reply, args=(id, body), daemon=True).start()
             case _:
                 _log.info("ignored %s", type(command).__name__)

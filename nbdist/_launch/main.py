@@ -86,7 +86,7 @@ class Launcher:
                 with contextlib.suppress(OSError, OptionError):
                     registry.release(self.entry, reason)
             shutil.rmtree(self._folder, ignore_errors=True)
-        with self._lock:  # the clients take the end of their connections for the end of everything else
+        with self._lock:  # last, since clients take a closed connection to mean that all else has ended
             self._is_ending = True
             self._coordinator.kill()
             self._coordinator.wait()

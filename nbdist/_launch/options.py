@@ -31,7 +31,7 @@ class ScriptLayout:
     """For `nbdist run`: the ranks get their GPUs and their environment as from torchrun."""
 
     per_host: int | None = None
-    """For hosts without a count of their own."""
+    """The number of ranks on each host that has no count of its own."""
     virtual_local_rank: bool = False
     will_train: bool = False
     """The script seems to make an optimizer."""
@@ -57,7 +57,7 @@ class Options:
     srun: str | None = None
     """More options for the job step on each node."""
     coordinator: str | None = None
-    """Where it runs when the hosts are reached by ssh: `notebook` or `first-host`."""
+    """Where the coordinator runs when the hosts are reached by ssh: `notebook` or `first-host`."""
     master_addr: str | None = None
     orphan_timeout: float = 600.0
     start_timeout: float = field(default=120.0, compare=False)
@@ -72,7 +72,7 @@ class Options:
     host_list: tuple[HostSpec, ...] = field(init=False)
     """From `hosts` or `hostfile`; this machine without either. Slurm has its own list."""
     pythons: Mapping[str, str] = field(init=False)
-    """By host, and under "" for all the others."""
+    """The interpreter of each host, with that of all other hosts under ""."""
 
     def __post_init__(self) -> None:
         _check_count(self.num_processes)
@@ -108,7 +108,7 @@ class Options:
 
     @property
     def early_env(self) -> dict[str, str]:
-        """What is read while a supervisor starts and surveys its host. The rest, with any secrets, goes by the link."""
+        """The variables that a supervisor needs as it starts. The rest may be secret, and stay off command lines."""
         return {name: value for name, value in self.env.items() if _READ_EARLY.fullmatch(name)}
 
     @property
@@ -119,7 +119,7 @@ class Options:
 
     @property
     def may_move_to_first_host(self) -> bool:
-        """If the hosts cannot call the notebook. An address that the user has given for that is not passed over."""
+        """Whether the coordinator may move if the hosts cannot call the notebook. An explicit -a forbids that."""
         return self.coordinator is None and self.master_addr is None and self._all_by_ssh
 
     @property

@@ -19,7 +19,7 @@ _SPAWNED_RANK_BYTES = 200 * _MEGABYTE
 _BUSY_GPU_BYTES = 1024 * _MEGABYTE
 
 _WATCHDOG = {
-    # It would kill a rank whose peer sits in a debugger, and forbid the abort that healing needs.
+    # torch's NCCL watchdog would kill a rank whose peer sits in a debugger, and forbid healing's abort.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DESYNC_DEBUG": "0",  # this turns the error handling back on
@@ -47,7 +47,7 @@ class Device:
 
     @property
     def identity(self) -> str:
-        """The same under every name of its machine."""
+        """An id that stays the same if the device's machine is listed under several names."""
         return self.token if self.is_mig else self.gpu.uuid
 
 
@@ -144,7 +144,7 @@ def place(options: Options, hosts: Sequence[tuple[HostFacts, int | None]]) -> Pl
 
 
 def _choose_backend(asked: str, shares: Sequence[Share]) -> tuple[str, list[str], bool]:
-    """With any notice, and whether NCCL must go through sockets."""
+    """Return the backend, any notes for the user, and whether NCCL must go through sockets."""
     ranks = sum(share.count for share in shares)
     taken = {device.identity for share in shares for device in share.devices}
     obstacle = ""

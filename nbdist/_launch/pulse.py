@@ -1,6 +1,6 @@
 """Runs a command, passes its input on, and adds a newline each second after the first line: `python pulse.py COMMAND…`.
 
-Whoever reads them can tell a cut link from a quiet one. A thread of the kernel would fall silent in a debugger.
+The reader of the newlines can tell a cut link from a quiet one. A thread of the kernel would fall silent in a debugger.
 """
 
 from __future__ import annotations

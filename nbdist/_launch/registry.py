@@ -28,18 +28,18 @@ class KeptPool:
     address: str
     """The launcher's Unix socket."""
     pid: int
-    """The launcher's. SIGTERM to it ends the pool."""
+    """The launcher's pid. SIGTERM to it ends the pool."""
     hostname: str = dataclasses.field(default_factory=socket.gethostname)
     nbdist: str = VERSION
     why_ended: str = ""
-    """It stays until the user has been told."""
+    """Set once the pool has ended. The entry then stays until the user has been told."""
     version: int = FORMAT_VERSION
     route: Route | None = None
     """For a pool that was started through ssh. The notebook's machine has a copy of its entry."""
 
     @property
     def needs_ssh(self) -> bool:
-        """Two machines can have one name, as containers do."""
+        """Whether the pool is on another machine. Host names alone cannot tell, since containers may share one."""
         here = socket.gethostname()
         return self.route is not None and (self.hostname != here or self.route.origin == here)
 
@@ -72,7 +72,7 @@ def read(name: str) -> KeptPool | None:
 
 
 def by_pid() -> dict[int, KeptPool]:
-    """Those of this machine that can be read, and are not known to have ended."""
+    """This machine's entries by launcher pid, without those that are unreadable or known to have ended."""
     entries = []
     for name in names():
         with contextlib.suppress(OptionError):
@@ -96,7 +96,7 @@ def claim(entry: KeptPool) -> None:
 
 
 def remember(entry: KeptPool) -> None:
-    """For a launcher on another machine. Where the two share a home folder, its own entry is here already."""
+    """Register a launcher on another machine. With a shared home folder, its own entry is here already."""
     try:
         claim(entry)
     except OptionError:
@@ -105,7 +105,7 @@ def remember(entry: KeptPool) -> None:
 
 
 def release(entry: KeptPool, why_ended: str = "") -> None:
-    """Leaves alone a newer pool of the same name."""
+    """Remove the entry, or record `why_ended` in it. A newer pool of the same name is left alone."""
     if (current := read(entry.name)) and (current.address, current.hostname) == (entry.address, entry.hostname):
         if why_ended:
             os.replace(_write_draft(dataclasses.replace(entry, why_ended=why_ended)), path_of(entry.name))

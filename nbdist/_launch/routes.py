@@ -30,7 +30,7 @@ def callers_of(callee: int, stations: Sequence[Station]) -> list[int]:
 
 
 def choose(stations: Sequence[Station], outcomes: Outcomes) -> list[Interface | None]:
-    """None for a host that has no address at which all its callers reached it."""
+    """Return each host's interface, or None if it has no address at which all its callers reached it."""
     reached = [
         [
             interface

@@ -87,7 +87,7 @@ class Allocation:
         ]
 
     def find_ending(self, step_output: str) -> str:
-        """Asked when a step has ended. Empty if the job goes on."""
+        """Find out, after a step has ended, whether and how the job has. Empty if the job goes on."""
         with self._asking:
             self.ending = self.ending or _ending(f"{step_output}\n{self.last_output}")
             if not self.ending:

@@ -54,10 +54,10 @@ _CAUSES = (
 
 @dataclass(frozen=True)
 class Ssh:
-    """The way to one host."""
+    """How to reach one host by ssh."""
 
     name: str
-    """As the user has given it."""
+    """The host's name as the user has given it."""
     destination: str
     words: Sequence[str]
     """The command up to the destination, as the user would type it."""
@@ -121,7 +121,7 @@ class SshLauncher(HostLauncher):
 
 
 class OnwardSshLauncher(SshLauncher):
-    """From the first host to another, with what the notebook's ssh knows of it."""
+    """Reaches a host from the first host, with the settings that the notebook's ssh has for it."""
 
     def __init__(self, name: str, options: Options, notebook: RemoteNotebook, folder: str) -> None:
         login = notebook.logins[name]

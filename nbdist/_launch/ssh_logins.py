@@ -43,7 +43,7 @@ def trust_flags(login: SshLogin, folder: str) -> list[str]:
 
 
 def forwarded_agent(folder: str) -> str | None:
-    """That of the client which connected last. The one that the launcher inherited ends with its ssh session."""
+    """The agent socket of the latest client. The one that the launcher inherited ends with its ssh session."""
     found = []
     for link in Path(folder).glob(f"{AGENT_PREFIX}*"):
         with contextlib.suppress(OSError):  # its client has gone

@@ -109,7 +109,7 @@ class CellMagics(MagicGroup):
             job.result()
 
     def _code(self, body: str, session: Session) -> Code:
-        """Under the number and the line numbers that the notebook shows."""
+        """Describe the cell, with the cell number and line numbers that the notebook shows."""
         history = self.shell.history_manager
         inputs = history.input_hist_raw if history else [""]
         above, found, _ = inputs[-1].rpartition(body.rstrip() or body)

@@ -64,7 +64,7 @@ class NBDist(Magics):
         return Options(**{**{name: getattr(self, name) for name in names}, **chosen})
 
     def start(self, options: Options | str | None) -> Session:
-        """Or attach, as `Session` does. The running pool is closed only once the new one is there."""
+        """Start a pool or attach to one, as `Session` does. The running pool is closed only once the new one is up."""
         session = Session(options, self.listener)
         self.replace_session(session)
         return session
@@ -94,7 +94,7 @@ class NBDist(Magics):
         return self.session
 
     def session_or_default(self) -> Session:
-        """For a magic that would go on with the ranks' work, which it must not do past a fault that nobody saw."""
+        """The session, started with the defaults if need be. Raises once after a fault that the user has not seen."""
         if fault := self.page.catch_up():
             raise OptionError(
                 f"this cell was not run, because an earlier one had failed unseen: {fault.summary.rstrip('.')}. "

@@ -17,6 +17,6 @@ OPTIONS = (
 
 
 def fields(arguments: Namespace, always_ignored: Sequence[str]) -> dict[str, Any]:
-    """Those of `Code`."""
+    """The fields of `Code` that these options set."""
     ignore = ignored([*arguments.ignore, *always_ignored])
     return {"watch": watched(arguments.watch), "check": arguments.check, "ignore": ignore}

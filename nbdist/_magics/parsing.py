@@ -87,7 +87,7 @@ def split_options(line: str, parser: argparse.ArgumentParser) -> list[str]:
 
 
 def _split(line: str, parser: argparse.ArgumentParser) -> list[str]:
-    """As a shell reads them, up to a comment. IPython's own splitting keeps the quotes."""
+    """Split the line as a shell does, up to a comment. IPython's own splitting keeps the quotes."""
     lexer = shlex.shlex(line, posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     try:

@@ -41,7 +41,7 @@ class Router:
         return [f"{header[0]} {lines[index][header.end() :]}", *lines[index + 1 :]]
 
     def sends_to_ranks(self, lines: list[str]) -> bool:
-        """For a cell without a header."""
+        """Whether a cell that has none of our cell magics runs on the ranks."""
         code = [line for line in lines if _is_code(line)]
         if not (self._notebook.auto and self._notebook.session and code) or any(map(_FOR_THE_NOTEBOOK.match, code)):
             return False
@@ -53,7 +53,7 @@ class Router:
         return any(not line.startswith(("%", "!")) or _RUNS_PYTHON.match(line) for line in code)
 
     def _typed_by_the_user(self) -> bool:
-        """Not the body of `%%time`, nor what a front end runs for its variable inspector."""
+        """False for the body of `%%time`, and for what a front end runs for its variable inspector."""
         if any(frame.f_code.co_name == "run_code" for frame, _ in traceback.walk_stack(sys._getframe())):
             return False
         kernel = getattr(self._notebook.shell, "kernel", None)

@@ -1,1 +1,1 @@
-"""What the command line offers: doctor, ps, demo and export."""
+"""The commands of `nbdist`: run, doctor, export, ps, demo, and those for kept pools."""

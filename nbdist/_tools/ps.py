@@ -23,7 +23,7 @@ _HELD_OPEN_BY_A_RANK = re.compile(r"/rank-(\d+)\.stack$")
 
 @dataclass(frozen=True)
 class RunningPool:
-    """Of a pool that spans several hosts, the part that is on this one."""
+    """A running pool or, if it spans several hosts, its part on this one."""
 
     pid: int
     """SIGTERM to it ends the pool."""
@@ -67,7 +67,7 @@ def show(pools: Sequence[RunningPool], as_json: bool) -> None:
 
 
 def _is_own_keeper(process: psutil.Process) -> bool:
-    """Its forks have the same command line, but only the keeper has a parent that lacks it."""
+    """A keeper's forks share its command line, so the keeper is the one whose parent has another."""
     try:
         if process.uids().real != os.getuid() or not _runs_the_keeper(process):
             return False

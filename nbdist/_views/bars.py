@@ -43,7 +43,7 @@ class _Bar:
 class WidgetBars:
     def __init__(self) -> None:
         self._states: dict[str, dict[str, Any]] = {}
-        """Those of all widgets that could be part of a bar."""
+        """The states of all widgets that could be part of a bar."""
         self._bars: dict[str, _Bar] = {}
         """The bars that have been displayed, by the names of their box and their three parts."""
 

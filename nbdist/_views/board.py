@@ -40,7 +40,7 @@ class Board:
 
     def __init__(self, outlet: Outlet, widgets: str, tails: Mapping[int, str]) -> None:
         self.report: Report | None = None
-        """The latest one that was shown."""
+        """The latest report that was shown."""
         self.buttons: Buttons | None = None
         self._widgets, self._tails = widgets, tails
         self._widget: BoardWidget | None = None
@@ -114,7 +114,7 @@ class Board:
         self._verdict = verdict
 
     def _show_on_page(self, report: Report, is_news: bool) -> None:
-        # The page takes a board that is not redrawn for one without a kernel, so a paused cell's is redrawn too.
+        # The page marks a board as out of date unless it is redrawn, so even a paused cell's board is redrawn.
         if self._beat:
             self._beat.cancel()
         self._beat = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_BEATS, self._draw)

@@ -26,7 +26,7 @@ class LastReport:
         self._receipt = Receipt(self.name)
 
     def was_missed(self, here: KernelOutlet) -> bool:
-        """A page's own word counts most. Without widgets there is none, and any reload counts as a miss."""
+        """Whether the page never showed the report. Without widgets to ask it, any reload counts as a miss."""
         is_on_page = self._receipt.is_on_page if self._receipt else None
         if is_on_page:
             return False

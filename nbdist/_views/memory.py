@@ -44,7 +44,7 @@ def inventory_view(inventory: Inventory) -> View:
 
 
 def memory_html(memory: Sequence[Memory]) -> Markup:
-    """It brings its own styles, since reports seldom need them."""
+    """Render the memory bars with their own stylesheet, which reports do not otherwise include."""
     lines, notes = lines_of(memory)
     scale = max(max(line.memory.total, _peak(line.memory)) for line in lines) or 1
     return join(

@@ -27,7 +27,7 @@ class Page:
         self._lock = threading.Lock()
         self._background: list[DisplayListener] = []
         self._reports: list[LastReport] = []
-        """Those shown since the last cell began."""
+        """The reports shown since the last cell began."""
         self._missed_fault: Report | None = None
 
     def new_listener(self, show: Collection[int] | None, widgets: str, send: SendToWidget) -> Listener:

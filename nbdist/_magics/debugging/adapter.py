@@ -17,7 +17,7 @@ from nbdist._magics.debugging.ranks import Ranks
 from nbdist._protocol import debugging as dbg
 
 _FIRST_THREAD = 1_000_000
-"""Rank 0's. pydevd numbers the kernel's own threads, frames and variables from 1."""
+"""The thread id of rank 0. pydevd numbers the kernel's own threads, frames and variables from 1."""
 _MOST_RANKS = 100_000
 
 Body = dict[str, Any]
@@ -43,7 +43,7 @@ class Adapter:
     ) -> None:
         self.ranks = Ranks(session, table, on_news)
         self.is_jupyterlab = True
-        """Until the front end asks for the threads. JupyterLab shows one stack, which must hold every rank's frames."""
+        """True until the front end asks for threads. JupyterLab shows one stack, which must hold all ranks' frames."""
         self._selected = 0
         self._last_id = _FIRST_THREAD + _MOST_RANKS
         self._ids: dict[_Frame | _Container, int] = {}

@@ -62,7 +62,7 @@ class Bridge:
         self._handle_locally = kernel.do_debug_request
         self._table = BreakpointTable()
         self._adapter: Adapter | None = None
-        """There is one while the debugger is on."""
+        """None while the debugger is off."""
         self._announced: int | None = None
         """The thread that the front end was last told has stopped."""
         self._announced_ranks: object = None
@@ -102,7 +102,7 @@ class Bridge:
         if adapter and command == "threads":
             adapter.is_jupyterlab = False
         if adapter and command == "pause" and not self._local.stopped_threads:
-            await self._on_worker(adapter.ranks.poll)  # a cell may have begun since the last
+            await self._on_worker(adapter.ranks.poll)  # a cell may have begun since the last poll
         if adapter and self._is_for_ranks(adapter, command, arguments):
             reply = {"seq": request["seq"], "type": "response", "request_seq": request["seq"], "command": command}
             try:
@@ -169,7 +169,7 @@ class Bridge:
                 self._publish("continued", {"threadId": thread, "allThreadsContinued": True})
 
     def _publish(self, event: str, body: Body) -> None:
-        """It has no parent, since JupyterLab reloads the kernel's variables on every message that a cell has caused."""
+        """Send the event without a parent header, or JupyterLab would reload the kernel's variables each time."""
         content = {"seq": 0, "type": "event", "event": event, "body": body}
         self._kernel.session.send(self._kernel.iopub_socket, "debug_event", content, ident=b"debug_event")
 
@@ -178,7 +178,7 @@ class Bridge:
 
 
 def _runs_local_code() -> bool:
-    """Otherwise the kernel is idle, or waits for the ranks."""
+    """Whether the kernel is running the user's own code, rather than idling or waiting for the ranks."""
     top = sys._current_frames()[threading.main_thread().ident or 0]
     codes = [frame.f_code for frame, _ in traceback.walk_stack(top)]
     return InteractiveShell.run_code.__code__ in codes and JobHandle._wait.__code__ not in codes

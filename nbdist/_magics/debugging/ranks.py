@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 class Ranks:
-    """Its own thread polls, and the methods are called from others."""
+    """Polls the ranks on a thread of its own. Its public methods are called from other threads."""
 
     def __init__(
         self, session: Callable[[], Session | None], table: BreakpointTable, on_news: Callable[[], None]
@@ -98,7 +98,7 @@ class Ranks:
 
     def _take(self, positions: dict[int, dbg.Position], are_located: bool) -> None:
         cells = {position.cell for position in positions.values() if position.state == "stopped"}
-        positions = {rank: at for rank, at in positions.items() if at.cell in cells or not cells}  # not those beside it
+        positions = {rank: at for rank, at in positions.items() if at.cell in cells or not cells}  # of the stopped cell
         earlier, self._latest, now = self._latest, positions, time.monotonic()
         stopped, running = _in_state(positions, "stopped"), _in_state(positions, "running")
         if not stopped:

@@ -103,7 +103,7 @@ def host_name() -> Verdict:
 
 
 def _resolve(name: str) -> list[str]:
-    """On a thread, since a resolver whose server is unreachable takes no time-out."""
+    """Resolve the name on a thread, since getaddrinfo has no time-out and its server may be unreachable."""
     answers: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
 
     def ask() -> None:

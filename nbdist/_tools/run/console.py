@@ -39,7 +39,7 @@ class Console(Listener):
         self._warnings = 0
         self._notices: set[str] = set()
         self._lines: dict[tuple[int, str], bytes] = collections.defaultdict(bytes)
-        """The unfinished ones, of --tee."""
+        """The unfinished lines of --tee, by rank and stream."""
 
     def note(self, text: str) -> None:
         say(f"nbdist: {text}")
@@ -50,7 +50,7 @@ class Console(Listener):
         self._warnings = max(self._warnings, len(report.warnings))
 
     def finish(self, report: Report | None) -> None:
-        if report and not report.is_fault:  # that of a fault is printed whole
+        if report and not report.is_fault:  # a fault's report is printed later, with its warnings
             self.update(report)
 
     def output(self, event: Output) -> None:
@@ -89,7 +89,7 @@ class Console(Listener):
         _write(_DESCRIPTORS[stream], b"".join(shown))
 
     def _log(self, name: str, data: bytes) -> None:
-        """Opened each time, since a large job has more logs than a process may hold open."""
+        """Append to a log. It is opened each time, since a large job has more logs than a process may hold open."""
         if self._folder:
             (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
             with open(self._folder / name, "ab") as file:

@@ -149,5 +149,5 @@ def _terminal() -> Listener:
 
 
 def _give_up() -> None:
-    """As on Ctrl-C. The script can no longer be heard, which under torchrun would raise an error in it."""
+    """End the job as on Ctrl-C when output cannot be written. Under torchrun, the script's write would fail."""
     signal.raise_signal(signal.SIGINT)

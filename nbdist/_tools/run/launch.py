@@ -44,7 +44,7 @@ class Launch:
     ending_signals: frozenset[signal.Signals]
     seconds_after_a_signal: float
     seconds_after_a_fault: float
-    """For the handlers of the ranks that are still at work. Only if asked for, since a fault should end the job."""
+    """The time that busy ranks get for their handlers. It is 0 unless asked for, since a fault should end the job."""
 
 
 def read_launch(given: Namespace) -> Launch:
@@ -84,7 +84,7 @@ def _options(given: Namespace) -> Options:
     if not has_hosts:
         chosen.pop("master_addr", None)
     if chosen.get("start_method") == "forkserver":
-        chosen["start_method"] = "fork"  # which is from a server here too
+        chosen["start_method"] = "fork"  # our ranks are forked from a server anyway
     if python := os.environ.get("PYTHON_EXEC"):
         chosen.setdefault("python", python)
     if given.nproc_per_node is None:

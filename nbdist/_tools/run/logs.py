@@ -39,9 +39,9 @@ class LogSettings:
     redirects: Streams
     tee: Streams
     shown: frozenset[int] | None
-    """Local ranks."""
+    """The local ranks that the console shows, or None for all."""
     filters: Mapping[str, list[bytes]]
-    """By stream."""
+    """For each stream, the words whose lines are copied to its filtered log."""
 
     @property
     def is_plain(self) -> bool:

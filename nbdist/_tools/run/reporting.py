@@ -17,7 +17,7 @@ _FOR_A_NOTEBOOK = re.compile(r"%%?dist|stop button")
 
 
 def check_report_file(name: str | None) -> Path | None:
-    """Before the job, so that hours of it do not end in a typo."""
+    """Check the name before the job, so that a typo does not cost the report of hours of work."""
     if name is None:
         return None
     file = Path(name).expanduser().absolute()
@@ -29,7 +29,7 @@ def check_report_file(name: str | None) -> Path | None:
 
 
 def for_a_job(report: Report, kept_as: str | None) -> Report:
-    """The diagnosis speaks of cells and of a pool that goes on. An error's own message stays as it is."""
+    """Reword a report, which speaks of cells and a pool, for a script. An error's own message stays as it is."""
     summary = report.summary if report.causes else re.sub(r"\bthe cell\b", "the script", report.summary)
     sentences = (re.split(r"(?<=\.) ", line.replace("this cell", "this script")) for line in report.advice)
     advice = [" ".join(part for part in parts if kept_as or not _FOR_A_NOTEBOOK.search(part)) for parts in sentences]
