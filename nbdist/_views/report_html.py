@@ -27,9 +27,7 @@ def report_html(report: Report, live: Live | None = None, receipt: str = "") -> 
     script = Markup(f"<script>{static_file('copy.js')}</script>") if report.commands else None
     kinds = [*_live_kinds(report, live), *["before-widget"] * bool(live and live.has_widget)]
     names = {"data_board": live and live.name, "data_receipt": receipt or None}
-    frame = panel(
-        _body(report, live, clickable=False), script, tone=_tone(report), styled=True, tools=False, kinds=kinds, **names
-    )
+    frame = panel(_body(report, live, clickable=False), script, tone=_tone(report), kinds=kinds, **names)
     return join(frame, styles(*["live.css"] * bool(live), *["curves.css"] * bool(report.curves)))
 
 
