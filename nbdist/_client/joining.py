@@ -19,7 +19,7 @@ from nbdist._protocol.durations import describe_duration
 from nbdist._protocol.listener import Listener, ListenerFactory
 
 _SECONDS_TO_SHUT_DOWN = 60.0
-_SECONDS_BETWEEN_LOOKS = 0.1
+_SECONDS_BETWEEN_POLLS = 0.1
 _OPTION_NAMES = {"host_list": "hosts", "pythons": "python", "guard": "no-guard"}
 
 
@@ -70,7 +70,8 @@ def _start(place: Place, options: Options, listener: Listener) -> Connection:
 
 
 @contextlib.contextmanager
-def telling_of_an_end_once() -> Iterator[None]:
+def forgetting_an_ended_pool() -> Iterator[None]:
+    """Remove an ended pool from the registry as its error is raised, so that the user is told only once."""
     try:
         yield
     except PoolHasEnded as ended:
@@ -79,7 +80,7 @@ def telling_of_an_end_once() -> Iterator[None]:
 
 
 def forget_if_ended(name: str | None) -> None:
-    with contextlib.suppress(PoolHasEnded), telling_of_an_end_once():
+    with contextlib.suppress(PoolHasEnded), forgetting_an_ended_pool():
         if name and (connection := attach(name)):
             connection.close()
 
@@ -107,13 +108,13 @@ def attach(name: str, wanted: Options | None = None) -> Connection | None:
 
 
 def attach_by_name(name: str | None) -> Connection:
-    """Without a name, the only one that there is."""
+    """Attach to that kept pool or, without a name, to the user's only one."""
     known = registry.names()
     if name is None and len(known) > 1:
         raise OptionError(f"name one of your kept pools: {', '.join(known)}")
     if (chosen := name or next(iter(known), None)) and (connection := attach(chosen)):
         return connection
-    known = registry.names()  # one that has ended on another machine has just been forgotten
+    known = registry.names()  # `attach` may just have removed a pool that ended on another machine
     others = f"You have {', '.join(known)}" if known else "Start one with %dist_init --keep NAME"
     raise OptionError(f"you have no kept pool{f' named {name}' * bool(name)}. {others}")
 
@@ -123,8 +124,8 @@ def shut_down(connection: Connection) -> bool:
     try:
         with contextlib.suppress(OptionError, RankDiedError):  # it has ended already
             connection.begin(clients.Shutdown())
-        for _ in range(int(_SECONDS_TO_SHUT_DOWN / _SECONDS_BETWEEN_LOOKS)):
-            if (has_ended := connection.await_end(_SECONDS_BETWEEN_LOOKS)) or connection.is_cut_off:
+        for _ in range(int(_SECONDS_TO_SHUT_DOWN / _SECONDS_BETWEEN_POLLS)):
+            if (has_ended := connection.await_end(_SECONDS_BETWEEN_POLLS)) or connection.is_cut_off:
                 break
         if has_ended:
             connection.place.forget()

@@ -28,7 +28,7 @@ from nbdist._transport import wire
 
 _SECONDS_TO_DIAL = 10.0
 _SECONDS_TO_LOG_IN = 60.0
-_SECONDS_OF_OUTAGE_FOR_A_RELAY = 60.0  # the connection gives it up sooner
+_SECONDS_OF_OUTAGE_FOR_A_RELAY = 60.0  # `Connection` gives up on a silent relay sooner
 _SECONDS_AFTER_A_REFUSAL = 60.0  # many servers ban whoever fails to log in again and again
 _CARRIED_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
@@ -39,7 +39,7 @@ class _Unreachable(OSError):
         self.loss = loss
 
 
-class _Call:
+class _SshSession:
     """One ssh session. The remote command's first message is its answer, after whatever login scripts print."""
 
     def __init__(self, ssh: Ssh, command: list[str]) -> None:
@@ -47,7 +47,7 @@ class _Call:
         self._lines: collections.deque[str] = collections.deque(maxlen=15)
         self.link, theirs = socket.socketpair()
         forks.keep_from_forks(self.link)
-        # It gets a session of its own, since the stop button signals the kernel's whole process group.
+        # ssh gets a process session of its own, since the stop button signals the kernel's whole process group.
         with theirs, undebugged():
             streams = {"stdin": theirs, "stdout": theirs, "stderr": subprocess.PIPE}
             self._process = subprocess.Popen(command, env=ssh_environment(), start_new_session=True, **streams)  # type: ignore[call-overload]
@@ -75,7 +75,7 @@ class _Call:
         raise _Unreachable(self._ssh.describe_end(self._process.returncode, "\n".join(self._lines), "launcher"))
 
     def hang_up(self) -> None:
-        """For any thread. The tether then ends ssh, also while the network is down."""
+        """Safe on any thread. `tether.py` then ends ssh, even while the network is down."""
         with contextlib.suppress(OSError):
             self.link.shutdown(socket.SHUT_RDWR)
 
@@ -97,7 +97,7 @@ class _Call:
 
 class RemotePlace(Place):
     def __init__(
-        self, route: Route, address: str, entry: registry.KeptPool | None, starter: _Call | None = None
+        self, route: Route, address: str, entry: registry.KeptPool | None, starter: _SshSession | None = None
     ) -> None:
         super().__init__(address)
         self.host = route.host
@@ -105,7 +105,7 @@ class RemotePlace(Place):
         self._ssh = Ssh.from_config(route.host, route.ssh_config)
         self._entry = entry and dataclasses.replace(entry, route=route)
         self._starter = starter
-        self._calls: list[_Call] = []
+        self._calls: list[_SshSession] = []
         self._spare: socket.socket | None = None
         self._last_failure: Loss | None = None
         self._released = threading.Event()
@@ -125,7 +125,7 @@ class RemotePlace(Place):
             raise PoolGone
         relay = f"relay({self._address!r}, {self._entry and self._entry.name!r})"
         remote = [*self._route.interpreter, *call_arguments("nbdist._launch.first_host", relay)]
-        call = _Call(self._ssh, self._ssh.command(remote, _SECONDS_TO_DIAL, _SECONDS_OF_OUTAGE_FOR_A_RELAY))
+        call = _SshSession(self._ssh, self._ssh.command(remote, _SECONDS_TO_DIAL, _SECONDS_OF_OUTAGE_FOR_A_RELAY))
         self._calls = [*(earlier for earlier in self._calls if not earlier.has_ended), call]
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(call.close)
@@ -185,7 +185,7 @@ def launch(options: Options) -> RemotePlace:
     command = ssh.command(remote, options.start_timeout / 2, options.orphan_timeout)
     with contextlib.ExitStack() as on_failure:
         try:
-            starter = _Call(ssh, with_pulse(command))
+            starter = _SshSession(ssh, with_pulse(command))
             on_failure.callback(starter.close)
             with contextlib.suppress(ConnectionError):
                 starter.link.sendall(wire.to_line(setup))
@@ -208,7 +208,7 @@ def launch(options: Options) -> RemotePlace:
 
 
 def find(entry: registry.KeptPool) -> RemotePlace | None:
-    """None if its user has ended it from elsewhere."""
+    """Connect to a kept pool. Return None if the user has shut it down from elsewhere."""
     assert entry.route is not None
     places.require_our_version(entry)
     place = RemotePlace(entry.route, entry.address, entry)

@@ -44,13 +44,13 @@ class Session:
     def __init__(self, options: Options | str | None, listen: ListenerFactory = Listener) -> None:
         """Options start a pool, unless one is kept under their name. A name, or None, only attaches."""
         self.last_report: Report | None = None
-        """Of the latest cell that failed."""
+        """The report of the latest cell that failed."""
         self._listen = listen
         self._job: JobHandle[Any] | None = None
         self._backgrounds: list[JobHandle[CellResult]] = []
         self._owner = os.getpid()
         self.was_attached = False
-        with joining.telling_of_an_end_once():
+        with joining.forgetting_an_ended_pool():
             if not isinstance(options, Options):
                 self._join(joining.attach_by_name(options))
             elif options.keep and (connection := joining.attach(options.keep, options)):
@@ -369,7 +369,7 @@ class Session:
         atexit.register(self.close)
 
     def _join(self, connection: Connection) -> None:
-        """Shows what nobody has seen, and takes the running cells for background cells."""
+        """Show the output that no client has seen, and adopt the running cells as background cells."""
         self._connection, self.was_attached = connection, True
         atexit.register(self.close)
         activity, listener = self._activity(), self._listen()

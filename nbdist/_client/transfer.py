@@ -31,7 +31,7 @@ def prepare_push(
         contents = [([rank], {n: s[i] for n, s in shares.items()}) for i, rank in enumerate(ranks)]
     parcels = [(some, _pack(content, namespace, None)) for some, content in contents]
     if any(packed.used for _, packed in parcels):
-        parcels.clear()  # only now is it known that code moves, which needs its globals
+        parcels.clear()  # the values hold code, so pack them again with the globals that it needs
         own = run(clients.ListOwnVariables(tuple(variables), tuple(ranks)))
         whole = {name for name in variables if namespace.get(name) is variables[name] and not scatter}
         staying = moved_globals.not_needed(own).union(variables) - whole
@@ -65,7 +65,7 @@ class Pull:
         ranks = self.request.ranks
         apart = moved_globals.kept_apart([self._parcels[rank] for rank in ranks])
         arrivals = [self._unpack(rank, apart, states) for rank in ranks]
-        self._take_in(arrivals[0], note)
+        self._assign_globals(arrivals[0], note)
         return [arrival.values for arrival in arrivals]
 
     def _unpack(self, rank: int, apart: set[str], states: Sequence[RankState]) -> values.Arrival:
@@ -77,8 +77,8 @@ class Pull:
             what, reason = f"pull {', '.join(self.request.names)}", f"the value is of no use to the notebook: {error}"
             raise error_for(failure_report(what, [rank], reason, states)) from None
 
-    def _take_in(self, arrival: values.Arrival, note: Callable[[str], None]) -> None:
-        """The globals that came along. The caller assigns the values, if anyone does."""
+    def _assign_globals(self, arrival: values.Arrival, note: Callable[[str], None]) -> None:
+        """Assign the globals that came with pulled code. Assigning the values themselves is up to the caller."""
         before, ranks = set(self._namespace), self.request.ranks
         with contextlib.ExitStack() as undo:
             namespaces.update_classes(arrival, arrival.values.values() if len(ranks) == 1 else (), undo)

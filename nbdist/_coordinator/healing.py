@@ -25,7 +25,7 @@ _SECONDS_TO_FREEZE = 2.0
 _SECONDS_FOR_THE_GPUS = 10.0
 
 
-class _Setback(Exception):
+class _AttemptFailed(Exception):
     """A second fault, during the healing."""
 
 
@@ -34,7 +34,7 @@ class _StillBusy(Exception):
 
 
 async def heal(pool: Pool, job: Job) -> Aftermath:
-    """`pool.needs_healing` stays set unless it is in step again."""
+    """Heal the pool. `pool.needs_healing` stays set unless the ranks are in step again."""
     if not await sharing.make_room_to_heal(pool, job):
         pool.healing_is_due = True
         return Aftermath([sharing.describe_deferred_healing(pool, job)])
@@ -65,7 +65,7 @@ async def _heal(pool: Pool, job: Job) -> Aftermath:
                 return Aftermath([*notes, describe_unavailable(pool)])
             result = await _repair(pool, job)
             return Aftermath(notes + result.notes, result.commands)
-        except (_Setback, StartupError) as error:
+        except (_AttemptFailed, StartupError) as error:
             setback = str(error)
             pool.log(f"attempt {attempt + 1} at healing has failed")
             await release_all(pool)
@@ -89,7 +89,7 @@ async def release_all(pool: Pool) -> None:
 
 
 async def release(pool: Pool, members: Sequence[Member]) -> None:
-    """On NCCL it is all ranks or none, because one rank's abort can give its peers wrong values."""
+    """Free ranks from their waits. On NCCL all are freed, since one rank's abort can give its peers wrong values."""
     if members and pool.uses_nccl:
         members = pool.members
         if pool.frozen_generation < pool.generation:
@@ -101,7 +101,7 @@ async def release(pool: Pool, members: Sequence[Member]) -> None:
 
 
 def end_lost_cells(pool: Pool, members: Sequence[Member]) -> None:
-    """A rank whose request was lost would count as running for good. One that has begun the cell ignores this."""
+    """Send an empty cell, or a rank whose request was lost would count as running for ever. Others ignore it."""
     for member in members:
         if member.running:
             pool.tell([member], rq.RunCell(member.running, rq.Resume(stop=True) if member.is_resuming else None, 0))
@@ -221,7 +221,7 @@ async def _ask_all(pool: Pool, job: Job, request: object, known_restarts: int) -
     def check() -> None:
         job.check()
         if pool.lost_hosts or pool.unavailable or len(pool.restarts) > known_restarts or any(m.death for m in calls):
-            raise _Setback("processes kept failing")
+            raise _AttemptFailed("processes kept failing")
 
     def refusals() -> dict[int, rq.Refusal]:
         return {member.rank: call.value for member, call in calls.items() if isinstance(call.value, rq.Refusal)}
@@ -234,10 +234,10 @@ async def _ask_all(pool: Pool, job: Job, request: object, known_restarts: int) -
             late = name_ranks(member.rank for member, call in calls.items() if not call.done)
             job.listener.progress(f"Rebuilding the process groups: waiting for {late}…")
             if not await pool.wait(finished, pool.options.start_timeout, check):
-                raise _Setback(f"{late} did not answer")
+                raise _AttemptFailed(f"{late} did not answer")
         for rank, refusal in refusals().items():
             await pool.wait(bool, 0.1, check)  # a death is the likeliest cause, and its news may be on the way
-            raise _Setback(f"rank {rank}: {refusal.message.splitlines()[-1]}")
+            raise _AttemptFailed(f"rank {rank}: {refusal.message.splitlines()[-1]}")
     finally:
         for call in calls.values():
             pool.forget(call)
@@ -245,7 +245,7 @@ async def _ask_all(pool: Pool, job: Job, request: object, known_restarts: int) -
 
 
 def _out_of_step(pool: Pool, states: Mapping[int, rq.HealingState]) -> bool:
-    """An error that strands nobody needs no rebuild."""
+    """Whether the groups must be rebuilt. An error that leaves no rank waiting needs no rebuild."""
     snapshots = [state.snapshot for state in states.values()]
     if pool.released_generation >= pool.generation:  # the request may still be on its way to a rank
         return True

@@ -57,9 +57,8 @@ async def _refill_all(
     if not pool.lost_variables:
         return []
     held = await ask_ready_ranks(pool, job, rq.ListVariables(), "recover")
-    if len(pool.lost_variables) == len(
-        held
-    ):  # one that was replaced long ago may have been filled by running the cells again
+    if len(pool.lost_variables) == len(held):
+        # Every rank has been replaced, but the user may since have refilled one by running the cells again.
         fullest = max(held, key=lambda rank: len(held[rank]))
         if held[fullest].keys() <= {rq.PROCESS}:
             pool.lost_variables = {}
@@ -72,7 +71,7 @@ async def _refill_all(
     survivors = {rank: held[rank] for rank in ranks}
     notes: list[str] = []
     for target, lost in sorted(pool.lost_variables.items()):
-        source = max(ranks, key=lambda rank: _kinship(lost, surveys[rank], rank, target))
+        source = max(ranks, key=lambda rank: _source_score(lost, surveys[rank], rank, target))
         suspect = {finding.name for finding in findings if finding.has_no_sound_copy}
         unsound = frozenset(each.name for each in surveys[source].trainings if each.aliases & suspect)
         same_host = pool.members[source].host is pool.members[target].host
@@ -85,7 +84,7 @@ async def _refill_all(
     return notes
 
 
-def _kinship(lost: refilling.LostVariables, survey: Survey, rank: int, target: int) -> tuple[int, ...]:
+def _source_score(lost: refilling.LostVariables, survey: Survey, rank: int, target: int) -> tuple[int, ...]:
     """The best source has the most replicas in common with the dead rank, then the most variables."""
     parts = sum(target in part.key.peers for each in survey.trainings for part in each.parts)
     alike = sum(lost.own.get(name) == sketch for name, sketch in lost.others.get(rank, {}).items())

@@ -13,9 +13,9 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import IO
 
+from nbdist._launch.interpreter import IMPORT_ROOT
 from nbdist._launch.options import Options
 from nbdist._protocol import hosts
 from nbdist._protocol.launcher import Loss
@@ -90,8 +90,8 @@ class HostLauncher:
         with contextlib.suppress(OSError):
             present(self._process.stdin).close()
 
-    def join(self, timeout: float = _SECONDS_TO_CLEAN_UP) -> None:
-        self._events.join(timeout)
+    def join(self) -> None:
+        self._events.join(_SECONDS_TO_CLEAN_UP)
         if self._events.is_alive():
             _log.warning("the link to %s did not close in time, and is killed", self.name)
             self._process.kill()
@@ -101,7 +101,7 @@ class HostLauncher:
         return "\n".join(self._last_lines)
 
     def describe_end(self, status: int) -> Loss:
-        return describe_exit(self.name, status, self.last_output, self.is_remote)
+        return loss_from_exit(self.name, status, self.last_output, self.is_remote)
 
     def _write(self, make_line: Callable[[], bytes]) -> None:
         try:
@@ -154,9 +154,7 @@ class LocalLauncher(HostLauncher):
         self._scratch: str | None = None
 
     def find_args(self) -> list[str]:
-        # The kernel may have found nbdist through a change to sys.path.
-        home = str(Path(__file__).parents[2])
-        extend = f"sys.path.append({home!r}); " if self._python == sys.executable else ""
+        extend = f"sys.path.append({IMPORT_ROOT!r}); " if self._python == sys.executable else ""
         return [self._python, *call_arguments(_KEEPER, "main()", extend)]
 
     def get_env(self) -> dict[str, str]:
@@ -171,7 +169,7 @@ class LocalLauncher(HostLauncher):
 
 
 def remote_command(host: str, options: Options, sealed: bool = False, notebook_python: str | None = None) -> list[str]:
-    """It holds no newline, backslash or exclamation mark, which csh and fish would read even inside quotes."""
+    """The keeper's command. It has no newline, backslash or `!`, which csh and fish read even inside quotes."""
     call = f"main(seconds_to_be_claimed={min(options.start_timeout, 86_400) + 10:.0f}, sealed={sealed})"
     return [*interpreter_command(host, options, notebook_python), *call_arguments(_KEEPER, call)]
 
@@ -184,13 +182,13 @@ def interpreter_command(host: str, options: Options, notebook_python: str | None
 
 
 def call_arguments(module: str, call: str, extend: str = "") -> list[str]:
-    """For an interpreter, to call a function of that module. `extend` may change the search path first."""
+    """Python's arguments for a call of a function in that module. `extend` may change the search path first."""
     function = call.partition("(")[0]
     return ["-u", "-c", _BOOT.format(extend=extend, version=VERSION, module=module, function=function, call=call)]
 
 
-def describe_exit(name: str, status: int, output: str, is_remote: bool = True, what: str = "supervisor") -> Loss:
-    """Of the interpreter that was started on the host of that name."""
+def loss_from_exit(name: str, status: int, output: str, is_remote: bool = True, what: str = "supervisor") -> Loss:
+    """Explain the exit of the interpreter on the host `name`, with advice where the cause is a known one."""
     other_python = f"or choose another interpreter with --python {f'{name}=' * is_remote}PATH"
     if missing := re.search(r"No module named '([\w-]+)", output) if status == 1 else None:
         package = "torch" if missing[1] == "torch" else f"nbdist {VERSION}"

@@ -1,4 +1,4 @@
-"""The launcher's links to the hosts and to Slurm, which it works on the coordinator's behalf."""
+"""The launcher's links to the hosts and to Slurm, which it operates for the coordinator."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from nbdist._launch.slurm import Allocation, SlurmError, SlurmLauncher
 from nbdist._launch.ssh import OnwardSshLauncher, Ssh, SshLauncher
 from nbdist._protocol import launcher as protocol
 
-_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_POLLS = 0.25
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Links:
                 self.launchers[host].send(message)
             case protocol.StopHost(host):
                 self._stop(host)
-            case protocol.Request(id, body):  # some take seconds
+            case protocol.Request(id, body):  # on a thread, since some requests take seconds
                 threading.Thread(target=self._reply, args=(id, body), daemon=True).start()
             case _:
                 _log.info("ignored %s", type(command).__name__)
@@ -145,7 +145,7 @@ class Links:
 
     def _watch_lifelines(self) -> None:
         while True:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_SECONDS_BETWEEN_POLLS)
             with self._lock:
                 called = {host: lifeline for host, lifeline in self._lifelines.items() if lifeline.accept()}
                 health = {

@@ -48,7 +48,6 @@ class Allocation:
         self.job = "" if arguments else os.environ.get("SLURM_JOB_ID", "")
         if not (arguments or self.job):
             raise OptionError('this notebook runs in no Slurm allocation: ask for one, as in --slurm "-N 2 -t 60"')
-        self.is_ours = bool(arguments)
         self.granted = not arguments
         self.ending = ""
         """How the job ended, once that is known."""
@@ -88,7 +87,7 @@ class Allocation:
         ]
 
     def find_ending(self, step_output: str) -> str:
-        """Asked when a step has ended. Empty if the job goes on."""
+        """Find out, after a step has ended, whether and how the job has. Empty if the job goes on."""
         with self._asking:
             self.ending = self.ending or _ending(f"{step_output}\n{self.last_output}")
             if not self.ending:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from nbdist._errors import OptionError
 from nbdist._launch import ssh_logins
-from nbdist._launch.launchers import SECONDS_TO_HANG_UP, HostLauncher, describe_exit, remote_command
+from nbdist._launch.launchers import SECONDS_TO_HANG_UP, HostLauncher, loss_from_exit, remote_command
 from nbdist._launch.options import Options
 from nbdist._launch.tether import tethered
 from nbdist._protocol.launcher import Loss, RemoteNotebook
@@ -54,10 +54,10 @@ _CAUSES = (
 
 @dataclass(frozen=True)
 class Ssh:
-    """The way to one host."""
+    """How to reach one host by ssh."""
 
     name: str
-    """As the user has given it."""
+    """The host's name as the user has given it."""
     destination: str
     words: Sequence[str]
     """The command up to the destination, as the user would type it."""
@@ -95,7 +95,7 @@ class Ssh:
 
     def describe_end(self, status: int, output: str, what: str = "supervisor") -> Loss:
         if status != _SSH_FAILED:
-            return describe_exit(self.name, status, output, what=what)
+            return loss_from_exit(self.name, status, output, what=what)
         words = {"name": self.name, "ssh": shlex.join([*self.words, self.destination])}
         cause = next(cause for cause in _CAUSES if any(sign in output for sign in cause[0]))
         return Loss(cause[1].format(**words), cause[2].format(**words), output)
@@ -121,7 +121,7 @@ class SshLauncher(HostLauncher):
 
 
 class OnwardSshLauncher(SshLauncher):
-    """From the first host to another, with what the notebook's ssh knows of it."""
+    """Reaches a host from the first host, with the settings that the notebook's ssh has for it."""
 
     def __init__(self, name: str, options: Options, notebook: RemoteNotebook, folder: str) -> None:
         login = notebook.logins[name]

@@ -82,12 +82,12 @@ def split_command(words: Sequence[str], parser: argparse.ArgumentParser) -> tupl
     return list(words[:index]), list(words[index:])
 
 
-def _words(line: str, parser: argparse.ArgumentParser) -> list[str]:
+def split_options(line: str, parser: argparse.ArgumentParser) -> list[str]:
     return join_foreign_values(_split(line, parser), parser)
 
 
 def _split(line: str, parser: argparse.ArgumentParser) -> list[str]:
-    """As a shell reads them, up to a comment. IPython's own splitting keeps the quotes."""
+    """Split the line as a shell does, up to a comment. IPython's own splitting keeps the quotes."""
     lexer = shlex.shlex(line, posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     try:

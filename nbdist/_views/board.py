@@ -13,6 +13,7 @@ from nbdist._views.buttons import Buttons
 from nbdist._views.display_loop import DISPLAY_LOOP
 from nbdist._views.live import Live, standing_last
 from nbdist._views.outlets import BLANK, LATEST_CELL, WIDGET_TYPE, Bundle, Outlet, UpdatingDisplay
+from nbdist._views.parts import is_asking
 from nbdist._views.report_html import report_html
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Board:
 
     def __init__(self, outlet: Outlet, widgets: str, tails: Mapping[int, str]) -> None:
         self.report: Report | None = None
-        """The latest one that was shown."""
+        """The latest report that was shown."""
         self.buttons: Buttons | None = None
         self._widgets, self._tails = widgets, tails
         self._widget: BoardWidget | None = None
@@ -113,7 +114,7 @@ class Board:
         self._verdict = verdict
 
     def _show_on_page(self, report: Report, is_news: bool) -> None:
-        # The page takes a board that is not redrawn for one without a kernel, so a paused cell's is redrawn too.
+        # The page marks a board as out of date unless it is redrawn, so even a paused cell's board is redrawn.
         if self._beat:
             self._beat.cancel()
         self._beat = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_BEATS, self._draw)
@@ -134,7 +135,7 @@ class Board:
             self._widget_display.show({**BLANK, WIDGET_TYPE: view})
 
     def _show_as_text(self, report: Report, verdict: object) -> None:
-        asking = any(entry.state in ("debugger", "input") for entry in report.ranks)
+        asking = is_asking(report)
         if self._outlet.can_redraw:
             is_quiet = asking or (report.kind == "running" and not (report.curves or report.warnings))
             self._html.show(BLANK if is_quiet else {"text/plain": report_text(report)})
