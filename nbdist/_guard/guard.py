@@ -35,7 +35,7 @@ DROPPED = "this operation was still pending when the process groups were rebuilt
 _IN_A_CHILD = (
     "a child process, such as a DataLoader worker, cannot use the process groups of its rank: communicate in the rank"
 )
-_MOST_CHANNELS = 4096
+_MOST_MESSAGE_CHANNELS = 4096
 _GPU_WAIT_OVERSHOOT_SHARE = 0.005  # the GPU may stand idle for this share of a wait
 
 
@@ -80,6 +80,7 @@ class Guard:
         self._released_through = -1
         self._services = services
         self._scratch = scratch
+        self._ledgers = Ledgers(plan, scratch, self.check)
         self._severed: BackgroundCall | None = None
         self._main = threading.get_ident()
         self._forked = False
@@ -135,7 +136,7 @@ class Guard:
         if self.gpu:
             self.gpu.begin_generation(generation)
         self.store = BackgroundCall(lambda: self.connect("guard")).result(self.check)
-        self._ledgers = Ledgers(self.plan, self._scratch, self.store, self.check)
+        self._ledgers.use_store(self.store)
 
     def adopt(self, group: Group) -> None:
         self.groups[group.handle] = group
@@ -146,7 +147,8 @@ class Guard:
     def channel(self, name: str, members: tuple[int, ...], optional: bool = False) -> Channel:
         channel = self.journal.channels.get(name)
         if channel is None:
-            if optional and len(self.journal.channels) >= _MOST_CHANNELS:
+            self.journal.message_channels += optional
+            if optional and self.journal.message_channels > _MOST_MESSAGE_CHANNELS:
                 self.journal.uncounted = True
                 return Channel(name, (), None, self.generation)
             ledger = self._ledgers.for_channel(members) if self.recording else None

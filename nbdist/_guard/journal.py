@@ -24,6 +24,7 @@ class Journal:
         self.version = 0
         self.total = 0
         self.channels: dict[str, Channel] = {}
+        self.message_channels = 0
         self.uncounted = False
         self.pending: dict[Record, None] = {}
         self._polled: collections.OrderedDict[Record, None] = collections.OrderedDict()
@@ -121,7 +122,7 @@ class Journal:
         for record in list(self.pending):
             self.retire(record)
         self.channels, self._last_void, self.uncounted = {}, {}, False
-        self._sweep_above = MOST_PENDING
+        self.message_channels, self._sweep_above = 0, MOST_PENDING
 
     def evidence(self, generation_began: float) -> tuple[dict[str, int], tuple[Op, ...], tuple[Op, ...]]:
         """The counts that peers can rely on, the pending operations, and the latest ones."""

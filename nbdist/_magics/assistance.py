@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,8 @@ from nbdist._magics.notebook import NBDist
 from nbdist._magics.routing import Router, find_header
 from nbdist._protocol.ranks import name_ranks, parse_numbers
 from nbdist._protocol.requests import Complete, Inspect
+
+_RANKS = re.compile(r"(?:^|\s-r|\s--ranks=?)\s*((?:[\d,\s\[\]]|-(?=\d))*[\d\]])")
 
 
 class Assistance:
@@ -52,7 +55,8 @@ class Assistance:
             return None, 0
         ranks = None
         with contextlib.suppress(ValueError):
-            ranks = parse_numbers(lines[index][header.end() :].split("--")[0].replace("-r", "")) if header else None
+            named = _RANKS.search(lines[index][header.end() :]) if header else None
+            ranks = parse_numbers(named[1]) if named else None
         with contextlib.suppress(OptionError):
             return session.ask_idle_rank(request(code[offset:], cursor - offset), ranks), offset
         return None, 0

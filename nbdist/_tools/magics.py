@@ -37,7 +37,8 @@ class ToolMagics(MagicGroup):
         """Check this machine, and run an all_reduce on a pool of its own. A running pool is left alone."""
         from nbdist._tools import doctor
 
-        doctor.show(doctor.examine(self.notebook.options(num_processes=2)), arguments.json)
+        has_hosts = self.notebook.hosts or self.notebook.hostfile  # they may bring counts of their own
+        doctor.show(doctor.examine(self.notebook.options(num_processes=None if has_hosts else 2)), arguments.json)
 
     @line_magic
     @parsed(

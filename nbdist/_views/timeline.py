@@ -129,7 +129,7 @@ def _chart(lanes: Sequence[Lane], slow: Sequence[int], window: Interval) -> Mark
     ]
     ticks = (tag("span", duration(length * quarter / 4) if quarter else "0") for quarter in range(5))
     kinds = {"compute": "computing", "wait": "waiting for other ranks", "outside": "not in the cell"}
-    legend = tag("div.legend", (tag("span", tag(f"span.swatch.{kind}"), words, " ") for kind, words in kinds.items()))
+    legend = tag("div.legend", (tag("span", tag(f"span.sample.{kind}"), words, " ") for kind, words in kinds.items()))
     thin = "thin" * (len(lanes) > _MOST_WIDE_LANES)
     return join(tag(f"div.lanes.{thin}", rows, tag("span"), tag("div.axis.muted", ticks), tag("span")), legend)
 

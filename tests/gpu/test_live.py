@@ -31,3 +31,11 @@ def test_a_peek_does_not_read_a_gpu_that_waits_in_a_collective(pair):
     result = pair.wait()
     assert result.results == {0: "4.0", 1: "4.0"}
     assert {y for curve in result.report.curves for y in curve.y} <= {2, 4}
+
+
+def test_a_rank_that_holds_the_gil_still_gives_its_stack(pair):
+    pair.submit("import re\ndef stuck():\n    re.match('(a*)*b', 'a' * 60)\nif rank: stuck()", timeout=PATIENCE)
+    try:
+        wait_until(lambda: any(frame.function == "stuck" for frame in pair.stacks()[1].frames))
+    finally:
+        pair.interrupt()

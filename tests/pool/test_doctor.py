@@ -78,6 +78,11 @@ def test_the_magic_leaves_the_running_pool_alone(notebook):
     assert "False" in notebook.run("import sys; 'torch' in sys.modules").text
 
 
+def test_the_magic_takes_the_counts_of_configured_hosts(new_notebook):
+    new_notebook.run("%load_ext nbdist\n%config NBDist.hosts = 'localhost:3'")
+    assert "3 ranks" in str(by_name(new_notebook.run("%dist_doctor --json").text)["all_reduce"])
+
+
 def test_an_old_package_is_named_with_the_command_that_upgrades_it(monkeypatch):
     real = metadata.version
     monkeypatch.setattr(metadata, "version", lambda name: "1.13.1+cu117" if name == "torch" else real(name))

@@ -228,6 +228,10 @@ def test_the_script_says_how_to_run_it(export, options, command):
     assert command in export([f"%dist_init {options}", "%%distributed\npass"])
 
 
+def test_hosts_from_the_configuration_count_too(export):
+    assert "--nnodes HOSTS" in export(["%config NBDist.hosts = 'a:2,b:2'", "%%distributed\npass"])
+
+
 @pytest.mark.parametrize(
     ("cells", "reason"),
     [

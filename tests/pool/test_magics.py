@@ -144,6 +144,9 @@ def test_completion_and_help_use_a_rank_and_never_wait_for_a_busy_one(notebook):
     for typed, rest in [("net.module.", "forward"), ("f(net.module[0].wei", "ght"), ("net.module[0].weight.sha", "pe")]:
         line = f"%%distributed\n{typed}"
         wait_until(lambda line=line, rest=rest: complete(line).count(line + rest) == 1)
+    notebook.run("%%rank 1\nonly_on_one = 1")
+    for header in ("%%rank 1", "%%distributed -r 1", "%%distributed --timeout 5 --ranks 1"):
+        wait_until(lambda header=header: complete(f"{header}\nonly_on") == [f"{header}\nonly_on_one"])
     assert "Lives on the ranks" in notebook.run("%%rank 0\nremote_helper?").text
     notebook.run(f"%%distributed --background\n{GATED.format('never')}")
     assert f"{code}lper" not in complete(code)

@@ -44,7 +44,8 @@ class Cluster:
         for rank, host in enumerate(hosts):
             plan = RankPlan(rank, hosts[:rank].count(host), hosts, "cpu", "gloo", {})
             (scratch := folder / str(host)).mkdir(exist_ok=True)
-            self._ranks.append(Ledgers(plan, scratch, Counted(self._store, self.requests), self._serve))
+            self._ranks.append(ledgers := Ledgers(plan, scratch, self._serve))
+            ledgers.use_store(Counted(self._store, self.requests))
             self._logs[host] = HostLogs(scratch, plan.neighbours)
 
     def ledgers(self):

@@ -139,8 +139,12 @@ def cause_of(replicas: Mapping[int, Replica], differing: Sequence[str], history:
 
 def cause_in_rates(history: Sequence[Samples]) -> Cause | None:
     for samples in reversed(history):
-        rates = {rank: ", ".join(f"{rate:.6g}" for rate in sample.rates[:4]) for rank, sample in samples.items()}
-        if len(set(rates.values())) > 1 and len({len(sample.rates) for sample in samples.values()}) == 1:
+        if len({len(sample.rates) for sample in samples.values()}) > 1:
+            continue
+        texts = {rank: [f"{rate:.6g}" for rate in sample.rates] for rank, sample in samples.items()}
+        groups = [index for index, column in enumerate(zip(*texts.values(), strict=True)) if len(set(column)) > 1]
+        if groups:
+            rates = {rank: ", ".join(each[index] for index in groups[:4]) for rank, each in texts.items()}
             text = f"The learning rates differ: {_by_value(rates)}. Every rank must step the scheduler, and with the"
             return Cause("rates", f"{text} same value: all_reduce a metric before it goes to ReduceLROnPlateau.")
     return None

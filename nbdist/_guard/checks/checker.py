@@ -109,7 +109,7 @@ class Checker:
         except Exception as error:
             patches.note_failure("the checks at a cell's end", error)
         for name, why in patches.failed().items():
-            if "check" in name and name not in self._failures_told:
+            if name.startswith("the check") and name not in self._failures_told:
                 self._failures_told.add(name)
                 self._send(Notice(self._guard.plan.rank, f"Warnings may be missing, because {name} failed ({why})."))
 

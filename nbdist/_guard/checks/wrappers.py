@@ -43,8 +43,8 @@ class Wrappers:
         self._on_forward = on_forward
         self._on_wrapped_twice = on_wrapped_twice
         self._awaited = {
-            "torch.distributed.fsdp._fully_shard._fsdp_state": self._follow_fsdp2,
-            "torch.distributed.fsdp.fully_sharded_data_parallel": self._follow_fsdp1,
+            "torch.distributed.fsdp._fully_shard._fsdp_state": ("FSDP2", self._follow_fsdp2),
+            "torch.distributed.fsdp.fully_sharded_data_parallel": ("FSDP1", self._follow_fsdp1),
         }
 
     def install(self) -> None:
@@ -56,8 +56,9 @@ class Wrappers:
     def follow_what_was_imported(self) -> None:
         """Patch FSDP only once the user has imported it, since importing it takes about a second."""
         for name in [name for name in self._awaited if name in sys.modules]:
-            with patches.feature("the checks of FSDP"):
-                self._awaited.pop(name)(sys.modules[name])
+            kind, follow = self._awaited.pop(name)
+            with patches.feature(f"the checks of {kind}"):
+                follow(sys.modules[name])
 
     def _follow_fsdp2(self, module: Any) -> None:
         _call_first(module.FSDPState, "_root_pre_forward", self._on_fsdp2_forward)

@@ -15,6 +15,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from nbdist._guard.backends.nccl.evidence import PROBE_SIGNAL
 from nbdist._guard.stack_dumps import DUMP_SIGNAL
 
 _PASSED_ON = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -92,7 +93,7 @@ def own_signal_handlers() -> Iterator[None]:
 def ignore_signals() -> None:
     """For a script that has ended: its process would be gone, so no handler of its own may run any more."""
     handled = {number for number in signal.valid_signals() if callable(signal.getsignal(number))}
-    for number in {*handled, *_PASSED_ON} - {DUMP_SIGNAL}:
+    for number in {*handled, *_PASSED_ON} - {DUMP_SIGNAL, PROBE_SIGNAL}:
         signal.signal(number, signal.SIG_DFL if number in (signal.SIGTERM, signal.SIGCHLD) else signal.SIG_IGN)
 
 

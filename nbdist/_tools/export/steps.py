@@ -33,7 +33,7 @@ from nbdist._tools.export.sources import Cell, Source
 _CHANGE_THE_POOL = re.compile(r"dist_(init|mode|push|pull|reset|restart|restore|run|shutdown)")
 _WITHOUT_EFFECT = re.compile(r"""--(save-every|watch)[ =]+("[^"]*"|'[^']*'|\S+)""")
 _ONLY_FOR_A_NOTEBOOK = re.compile(r"dist_\w+|sync|timeline_\w+|config|\w*load_ext")
-_SETTING = re.compile(r"NBDist\.(auto|num_processes|backend|env|gpu_ids)\s*=\s*(.+)")
+_SETTING = re.compile(r"NBDist\.(auto|num_processes|backend|env|gpu_ids|hosts|hostfile)\s*=\s*(.+)")
 _EXPANSION = re.compile(r"\{[^{}]*\}|\$[\w.]+")
 _UNKNOWN_VALUE = 987654
 """This number stands in for an expansion, so that the other options of its line can still be parsed."""

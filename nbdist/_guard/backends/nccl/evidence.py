@@ -18,6 +18,7 @@ from nbdist._protocol.facts import Op, OpKey
 _LAUNCHES_SHOWN = 4
 _OPS_OF_A_LAUNCH_SHOWN = 256
 _DEFAULT_STREAM = 0
+PROBE_SIGNAL = signal.SIGWINCH  # harmless if it is not handled, and a rank has no terminal that would send it
 _SECONDS_TO_HANDLE_A_SIGNAL = 1.0
 
 
@@ -27,7 +28,7 @@ class Evidence:
         self._main = threading.main_thread().ident or 0
         self._ahead: set[OpKey] = set()
         self._signalled_at: float | None = None
-        signal.signal(signal.SIGURG, self._on_signal)
+        signal.signal(PROBE_SIGNAL, self._on_signal)
 
     def collect(self, posted: dict[str, int]) -> tuple[tuple[Op, ...], tuple[OpKey, ...]]:
         """Return the pending operations and those that seem to block the main thread, and correct `posted`."""
@@ -61,12 +62,12 @@ class Evidence:
     def _main_ignores_signals(self, ahead: list[Launch]) -> bool:
         """Detect a CUDA call that blocks behind a stuck stream. Unlike Python code or a sleep, it ignores signals."""
         earlier, self._ahead = self._ahead, set(_keys(ahead))
-        if not ahead or self._main in self._queue.host_waits or signal.getsignal(signal.SIGURG) != self._on_signal:
+        if not ahead or self._main in self._queue.host_waits or signal.getsignal(PROBE_SIGNAL) != self._on_signal:
             return False
         signalled_at = self._signalled_at
         if signalled_at is None and earlier & self._ahead:  # signal only if the GPU has made no progress
             self._signalled_at = time.monotonic()
-            signal.pthread_kill(self._main, signal.SIGURG)
+            signal.pthread_kill(self._main, PROBE_SIGNAL)
         return signalled_at is not None and time.monotonic() - signalled_at > _SECONDS_TO_HANDLE_A_SIGNAL
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
