@@ -18,7 +18,7 @@ _COST_OF_A_REDRAW = 0.05
 
 
 def _cost(text: str) -> float:
-    """The load on the front end: each line gains a label, and what a progress bar draws replaces what it drew."""
+    """Estimate the load on the front end. Each line gains a rank's label, and a progress bar's redraws are cheap."""
     redrawn = text.rpartition("\n")[2].partition("\r")[2]
     lasting = text[: len(text) - len(redrawn)]
     return len(lasting.encode()) + _LABEL_CHARACTERS * lasting.count("\n") + _COST_OF_A_REDRAW * len(redrawn)

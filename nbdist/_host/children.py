@@ -25,12 +25,12 @@ _SPAWNED = "import sys; sys.path[:] = {path!r}; from nbdist._host.children impor
 @dataclass(frozen=True)
 class ChildSpec:
     module: str
-    """Its `main` is called with the arguments."""
+    """The child calls this module's `main` with `arguments`."""
     arguments: tuple[object, ...]
     stdout: int
     stderr: int
     keep: tuple[int, ...]
-    """Descriptors that it inherits."""
+    """The descriptors that the child inherits."""
     environment: Mapping[str, str]
 
 
@@ -48,7 +48,7 @@ def fork(job: ChildSpec, others: Iterable[int]) -> int:
 
 
 def spawn(job: ChildSpec) -> int:
-    reader, writer = os.pipe()  # the job holds keys, so it is in no command line
+    reader, writer = os.pipe()  # the spec holds secret keys, so it must stay off the command line
     passed = {reader, job.stdout, job.stderr, *job.keep}
     for descriptor in passed:
         os.set_inheritable(descriptor, True)

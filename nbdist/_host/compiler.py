@@ -1,6 +1,6 @@
 """Imports torch's compiler in the supervisor, for the ranks that it forks from then on.
 
-Every optimizer imports it, which takes each rank about as long as importing torch does.
+Every optimizer imports the compiler, which takes each rank about as long as importing torch does.
 """
 
 from __future__ import annotations

@@ -25,7 +25,7 @@ def main(keys: Keys, listeners: Mapping[str, int]) -> None:
     context = zmq.Context()
 
     def listen(kind: int, *ports: str) -> zmq.Socket[bytes]:
-        """A port keeps the key that its socket had when it was bound, so the stock client's comes last."""
+        """A port keeps the Curve key that the socket had when it was bound, so list the stock client's port last."""
         socket = context.socket(kind)
         socket.hwm = 0
         socket.identity = ports[0].encode()

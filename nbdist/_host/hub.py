@@ -36,9 +36,9 @@ class RankHub(Hub):  # type: ignore[misc]
             **{name: ZMQStream(query.context.socket(zmq.PAIR)) for name in ("monitor", "resubmit")},
         )
         self._identities: dict[int, bytes] = {}
-        """Each rank's latest, also if it has died."""
+        """The identity of each rank's latest engine, even if that engine has died."""
         self._senders: dict[int, bytes] = {}
-        """By the descriptor of their connection. An engine's routing id is its identity."""
+        """The routing id of each connection, by its descriptor. An engine's routing id is its identity."""
         self._disconnections = ZMQStream(query.get_monitor_socket(zmq.EVENT_DISCONNECTED))
         self._disconnections.on_recv(self._on_disconnection)
         self.query.on_recv(self._on_query, copy=False)
@@ -46,14 +46,14 @@ class RankHub(Hub):  # type: ignore[misc]
 
     def register_engine(self, reg: Any, msg: Any) -> None:
         rank, identity = msg["content"]["id"], msg["content"]["uuid"].encode()
-        if identity in self.by_ident:  # it has only reconnected
+        if identity in self.by_ident:  # the engine has only reconnected
             return
         if rank in self.engines:  # a host that has vanished closes no connection
             self.unregister_engine(None, {"content": {"id": rank}})
         super().register_engine(reg, msg)
         self.finish_registration(identity)
         self._identities[rank] = identity
-        if identity not in self._senders.values():  # it has died while its request was queued
+        if identity not in self._senders.values():  # the engine died while its request was queued
             self.unregister_engine(None, {"content": {"id": rank}})
 
     def shutdown_request(self, client_id: Any, msg: Any) -> None:

@@ -2,7 +2,7 @@
 
 A supervisor can be killed, or stuck in an import. The keeper does nothing that can block, so
 the rule always holds: when standard input closes, every process and temporary file goes.
-On another machine than the kernel's it also holds a lifeline, and does the same when that fails.
+On a remote host it also holds a lifeline, an idle TCP connection to the launcher, and cleans up when that fails.
 If the keeper itself is killed, the supervisor cleans up in the same way.
 """
 
@@ -93,7 +93,7 @@ def _run_supervisor(scratch: str, keeper: socket.socket, session: int | None, se
 
         Supervisor(scratch, keeper, sealed).run()
     except BrokenPipeError:
-        pass  # the kernel has gone
+        pass  # the launcher has gone
     except BaseException:
         traceback.print_exc()
         status = 1
@@ -104,7 +104,10 @@ def _run_supervisor(scratch: str, keeper: socket.socket, session: int | None, se
 
 
 def _wait_for_hang_up(supervisor: socket.socket, seconds_to_be_claimed: float | None) -> bool:
-    """True when the kernel has gone, false when the supervisor ended. Reads no input: that is not ours."""
+    """Return True if the launcher has gone or no lifeline came in time, and False if the supervisor has ended.
+
+    Standard input is polled but never read, since its data is for the supervisor.
+    """
     poller = select.poll()
     poller.register(0, select.POLLHUP | getattr(select, "POLLRDHUP", 0))
     poller.register(supervisor, select.POLLIN)

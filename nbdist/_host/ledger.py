@@ -1,4 +1,4 @@
-"""In a pool of several hosts, tells the other hosts which operations this one's ranks have posted unasked."""
+"""Answers other hosts' inquiries about the operations that this host's ranks have posted without asking the store."""
 
 from __future__ import annotations
 

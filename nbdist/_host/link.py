@@ -1,4 +1,4 @@
-"""The supervisor's end of its line to the kernel: standard input and output."""
+"""The supervisor's end of its link to the launcher: standard input and output."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nbdist._transport.seal import Seal
 
 class Link:
     def __init__(self, sealed: bool) -> None:
-        # From here on a stray print cannot reach the kernel's channel, nor a stray read take from it.
+        # From here on a stray print cannot reach the launcher, nor a stray read take a command.
         self.commands, self.events = os.dup(0), os.dup(1)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
@@ -24,7 +24,7 @@ class Link:
             self._write(self._seal.greet())
 
     def read(self) -> list[object]:
-        """The commands that have arrived. Raises BrokenPipeError once the kernel has gone."""
+        """The commands that have arrived. Raises BrokenPipeError once the launcher has gone."""
         data = os.read(self.commands, 1 << 16)
         if not data:
             raise BrokenPipeError

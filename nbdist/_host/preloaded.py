@@ -10,7 +10,7 @@ from nbdist._rank import engine, service
 __all__ = ["controller", "engine", "ledger", "service", "store"]
 
 engine.leave_out_debugpy()
-with contextlib.suppress(AttributeError):  # a rank says what torch has moved
+with contextlib.suppress(AttributeError):  # if torch has moved a private API, each rank reports it
     internals.distributed_operators()
 for _module in ("IPython.core.oinspect", "IPython.core.completerlib", "IPython.extensions.storemagic"):
     importlib.import_module(_module)  # a shell imports these as it starts

@@ -17,7 +17,7 @@ _SECONDS_FOR_OTHER_ROUTES = 0.25
 
 class Probe:
     def __init__(self, addresses: Iterable[str]) -> None:
-        # The same private address, such as Docker's, can lead to quite another machine: callers check the token.
+        # The same private address, such as Docker's, can lead to a different machine, so callers check a token.
         self._token = secrets.token_hex(16)
         self.listeners: list[socket.socket] = []
         for address in addresses:

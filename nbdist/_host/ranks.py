@@ -26,7 +26,7 @@ _SECONDS_TO_DUMP = 0.1
 
 
 def _open_channels() -> list[int]:
-    """Two pipes and a pair of sockets, or none of them."""
+    """Open two pipes and a pair of sockets. If one fails, close the others."""
     ends: list[int] = []
     try:
         ends += os.pipe()
@@ -80,7 +80,7 @@ class RankProcess:
         self._tell(hosts.Forked(self.rank, pid))
 
     def abandon(self) -> None:
-        """It could not be started."""
+        """Close the descriptors of a rank that could not be started."""
         for descriptor in (*self.descriptors, self.job.stdout, self.job.stderr, *self.job.keep):
             os.close(descriptor)
 
@@ -115,7 +115,7 @@ class RankProcess:
                 self._tell(hosts.StackDump(self.rank, stack_dumps.split_dump(self._dump_file.read_text())[1]))
 
     def signal(self, number: int) -> None:
-        """A script's children get it too, as under torchrun. The id is safe, since it stays ours until we reap it."""
+        """A script's children get the signal too, as under torchrun. The pid cannot be reused until we reap it."""
         with_children = isinstance(self._capture, Passthrough) and number != stack_dumps.DUMP_SIGNAL
         (os.killpg if with_children else os.kill)(self.pid, number)
 

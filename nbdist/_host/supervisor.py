@@ -54,12 +54,12 @@ class Supervisor:
         self._preload_at = math.inf
         self._has_compiler = False
         self._deferred: list[Callable[[], None]] | None = None
-        """During the compiler's import, what must wait for its end, since a fork would get half of it."""
+        """Actions that wait for the compiler's import, of which a fork would get half. None outside that import."""
         self._is_remote = False
         self._running = True
 
     def run(self) -> None:
-        gc.disable()  # imports are faster without it, and this process makes no cycles
+        gc.disable()  # imports are faster without the collector, and this process makes no cycles
         adopt_orphans()
         _raise_file_limit()
         self._watch_children()
@@ -199,7 +199,7 @@ class Supervisor:
         ended = os.WIFEXITED(status) or os.WIFSIGNALED(status)
         if process and ended:
             if self._is_remote and os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGTERM:
-                # Slurm and a shutdown signal one process after another. If we are next, the news is the host's end.
+                # Slurm and a shutdown signal one process after another. If we are next, report only the host's end.
                 time.sleep(_SECONDS_FOR_OUR_OWN_SIGTERM)
             del self._ranks[process.rank]
             process.reaped(status)

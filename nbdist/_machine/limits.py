@@ -24,7 +24,7 @@ def available_memory(root: Path = Path("/")) -> int:
     for folder in _cgroups("memory", root):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
-            # The page cache counts as use, but gives way: only anonymous memory is really taken.
+            # The page cache counts as used, but can be reclaimed. Only anonymous memory is really taken.
             stat = _counters(folder / "memory.stat")
             available = min(available, int(limit[0]) - stat.get("anon", stat.get("total_rss", 0)))
     return max(available, 0)

@@ -18,10 +18,10 @@ _LONGEST_SECONDS = 2_000_000  # TCP_USER_TIMEOUT takes milliseconds in 31 bits
 
 
 def list_interfaces() -> tuple[Interface, ...]:
-    """Those that are up, each with its first IPv4 address: the one that gloo would use."""
+    """List the interfaces that are up, each with its first IPv4 address: the one that gloo would use."""
     try:
         addresses, states = psutil.net_if_addrs(), psutil.net_if_stats()
-    except OSError:  # some sandboxes refuse, and one host needs none of this
+    except OSError:  # some sandboxes refuse, and a pool on one host needs no interfaces
         return ()
     found = []
     for name, entries in addresses.items():
@@ -49,7 +49,7 @@ def keep_watch(connection: socket.socket, seconds: float) -> None:
 
 
 def seconds_unanswered(connection: socket.socket) -> float | None:
-    """Since the peer last answered a probe. None where the operating system does not tell."""
+    """Return the seconds since the peer last answered a probe, or None where the operating system does not tell."""
     if sys.platform != "linux":
         return None
     info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)

@@ -61,7 +61,7 @@ def _find_gpus(torch: dict[str, Any]) -> tuple[Gpu, ...]:
 
 
 def _read_nccl_conf(path: str) -> dict[str, str]:
-    """As NCCL reads it: nothing is trimmed, and the first setting of a name stands."""
+    """Read the file as NCCL does: nothing is trimmed, and the first setting of a name stands."""
     try:
         lines = Path(path).read_text(errors="replace").splitlines()
     except OSError:

@@ -21,9 +21,9 @@ print("\\n{_MARK}", json.dumps([(str(gpu.uuid), gpu.name, gpu.total_memory) for 
 
 
 def list_gpus(rocm: bool) -> tuple[Gpu, ...]:
-    """In a process of its own, since one that has asked the driver cannot fork ranks any more.
+    """Ask torch in a new process, since one that has used the driver cannot fork ranks any more.
 
-    As with NVML, the variables that placement reads hide nothing here. ROCR_VISIBLE_DEVICES acts below them.
+    As with NVML, CUDA_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES hide no GPU here. ROCR_VISIBLE_DEVICES still does.
     """
     environment = {n: v for n, v in os.environ.items() if n not in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")}
     try:

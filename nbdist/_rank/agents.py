@@ -1,4 +1,4 @@
-"""What in this process, besides the cell's own code, could still post an operation."""
+"""Finds a rank's agents: the threads, tasks and callbacks beside the cell that could still post an operation."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 from nbdist._guard import background, internals
 from nbdist._guard.frames import is_user_file
 
-# Threads that libraries keep for themselves. Some are no daemons, and some wrap the user's objects.
+# Threads that libraries keep for themselves. Some are not daemons, and some wrap the user's objects.
 _IDLE_FILES = ("tqdm/_monitor.py", "multiprocessing/queues.py", "_utils/pin_memory.py", "torch/_inductor/")
 _INFRASTRUCTURE = ("tornado", "zmq", "ipykernel", "ipyparallel", "asyncio")
 
@@ -29,8 +29,8 @@ def live_agents(
         for ident, thread in threads.items()
         if ident not in ours and ident not in blocked and ident in stacks and _may_post(thread, stacks[ident])
     ]
-    # The main thread runs signal handlers and asyncio's callbacks between cells. Those of torch's futures run on
-    # native threads, as do the hooks of a backward pass, which only stand for its caller.
+    # The main thread runs signal handlers and asyncio's callbacks between cells. The callbacks of torch's futures run
+    # on native threads. So do the hooks of a backward pass, but they count as part of the thread that called it.
     in_backward = any(_is(top, "autograd/graph.py", "_engine_run_backward") for top in frames.values())
     for ident, stack in stacks.items():
         is_main = ident == threading.main_thread().ident
@@ -44,13 +44,13 @@ def live_agents(
 
 
 def _may_post(thread: threading.Thread, stack: Sequence[FrameType]) -> bool:
-    """When in doubt, yes: stopping a healthy cell is worse than showing a wait."""
+    """When in doubt, say that the thread may: stopping a healthy cell is worse than showing a wait."""
     if thread.name == background.THREAD_NAME:
         return False
     files, innermost = [entry.f_code.co_filename for entry in stack], stack[0].f_code.co_name
     if isinstance(thread, threading.Timer) or _runs_code_that_communicates(stack):
         return True
-    if worker := _find(stack, "concurrent/futures/thread.py", "_worker"):  # an idle one waits right there
+    if worker := _find(stack, "concurrent/futures/thread.py", "_worker"):  # an idle worker waits in `_worker`
         return worker is not stack[0] or not worker.f_locals["work_queue"].empty()
     # A pool of processes has a thread that knows its unfinished jobs. Only their callbacks run on the rank.
     if manager := _find(stack, "concurrent/futures/process.py", "run"):
@@ -87,7 +87,7 @@ def live_tasks(loop: Any, cell: object = None) -> list[str]:
 
 
 def _is_the_users(task: Any) -> bool:
-    """By its coroutine, or by a callback for when it is done, which may be a `partial`."""
+    """Judge a task by its coroutine and by its done callbacks, each of which may be a `partial`."""
     callbacks = [getattr(callback, "func", callback) for callback, _ in task._callbacks or ()]
     codes = [getattr(task.get_coro(), "cr_code", None), *(getattr(each, "__code__", None) for each in callbacks)]
     return any(map(_may_communicate, codes))

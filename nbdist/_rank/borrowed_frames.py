@@ -37,8 +37,8 @@ def keep(top: FrameType | None) -> FrameType | None:
 
 
 def give_back() -> None:
-    """Once the control thread has no other reference to them."""
+    """Have the main thread drop the frames. Call this once the control thread has no other reference to them."""
     if _borrowed:
         while _borrowed:
             _returned.add(_borrowed.pop())
-        _add_pending_call(_CLEAR_SET, _returned)  # if its queue is full, an earlier call is still to come
+        _add_pending_call(_CLEAR_SET, _returned)  # if Python's queue is full, an earlier call is still to come

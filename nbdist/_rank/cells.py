@@ -45,7 +45,7 @@ class Cells:
         self.cell = 0
         self.last_failure: tuple[int, BaseException] | None = None
         self.last_failure_of_code: tuple[int, BaseException] | None = None
-        """For %dist_debug, whatever else has failed since. No other traceback is kept, since each pins its tensors."""
+        """The user's last failure, for %dist_debug. Only these two tracebacks are kept, since each pins tensors."""
         self.stop_signal = signal.SIGINT
         self.has_exited = False
         """A script has ended as its process would have, so the threads that it left count for nothing."""
@@ -131,7 +131,7 @@ class Cells:
         self.cell = request.cell  # after the task, so that no snapshot shows this cell as begun and over
 
     def pause(self, frame: FrameType, remark: str) -> Callable[[RunCell], None]:
-        """To the coordinator the cell ends here, and the result makes its rest a new one."""
+        """Tell the coordinator that the cell has ended. The returned function resumes it as a new cell."""
         task, handler = self._task, signal.signal(signal.SIGINT, self._on_sigint)
         kept = self._began, self.stop_signal, self.watcher
         self._paused_stack, self._paused_depth = stack_of(frame), len(list(traceback.walk_stack(frame)))
@@ -153,7 +153,7 @@ class Cells:
         return resume
 
     def end_as_exited(self) -> None:
-        """For work that has succeeded, but will never return."""
+        """End a cell whose work has succeeded, but will never return."""
         self.has_exited = True
         self._end(None, None)
 
@@ -243,7 +243,7 @@ class Cells:
         if task is None:
             others += agents.live_tasks(self._loop)
         is_free = task is not None and not (main_is_blocked or self._uplink.prompt)
-        # What moved while we looked is no evidence of being stuck.
+        # A rank whose journal changed during this snapshot is not stuck.
         moved = version != journal.version
         is_at_work = task is not None and not (main_is_blocked or stalled_behind)
         return Snapshot(
@@ -286,7 +286,7 @@ class Cells:
         return failing_tensors.counterparts(request, stack, self._namespace)
 
     def timeline(self) -> Timeline:
-        """Of the running cell, or else of the last one that communicated."""
+        """Return the timeline of the running cell, or else of the last one that communicated."""
         began, ended, total = self._period
         if self._task is not None:
             began, ended, total = self._began[0], time.time(), self._began[1]

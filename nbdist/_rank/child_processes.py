@@ -41,7 +41,7 @@ def install(scratch: Path, stacks: Path) -> None:
         pickler.reducer_override = _by_value_while_spawning
         patches.on_rollback(lambda: delattr(pickler, "reducer_override"))
     with patches.feature("rendezvous of child processes"):
-        _keep_from_the_pool(_pools_ports)  # for forks: the rank's own rendezvous never gets that far
+        _keep_from_the_pool(_pools_ports)  # for forked children: the rank's own start-up bypasses this patch
         prepare = multiprocessing.spawn.get_preparation_data
         guard = {"nbdist": _GuardChild(_pools_ports, stacks)}
         patches.replace(multiprocessing.spawn, "get_preparation_data", lambda name: {**prepare(name), **guard})
@@ -65,7 +65,7 @@ def _by_value_while_spawning(_: object, value: object) -> Any:
 
 
 def _main_is_a_script() -> bool:
-    """The child then imports it, and copies would be other classes than those that its own code names."""
+    """A spawned child imports a script itself, and pickled copies would differ from the classes that it defines."""
     return vars(sys.modules["__main__"]).get("__loader__") is not None and hasattr(sys.modules["__main__"], "__file__")
 
 

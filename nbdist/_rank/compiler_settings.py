@@ -1,4 +1,7 @@
-"""torch's compiler reads its environment variables on import. Where the supervisor has imported it, they still work."""
+"""Applies changes of the environment to torch's compiler.
+
+The compiler reads its variables on import, and the supervisor may have imported it before a cell sets them.
+"""
 
 from __future__ import annotations
 

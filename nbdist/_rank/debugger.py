@@ -37,7 +37,7 @@ class Debugger(pdb.Pdb):
         self._afterwards = afterwards
         keyboard: Any = _Keyboard(uplink)
         super().__init__(stdin=keyboard, stdout=sys.stdout, skip=_NOT_STEPPED_INTO, nosigint=True, readrc=False)
-        self.prompt = ""  # the kernel writes it, since it knows which other ranks have stopped
+        self.prompt = ""  # the coordinator writes the prompt, since it knows which other ranks have stopped
         self.reset()
 
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[tuple[FrameType, int]], int]:
@@ -72,7 +72,7 @@ class Debugger(pdb.Pdb):
             super().user_return(frame, return_value)
 
     def _cmdloop(self) -> None:
-        self.cmdloop()  # pdb's own would swallow the stop button
+        self.cmdloop()  # pdb's `_cmdloop` would swallow the stop button
 
     def pause(self, frame: FrameType, before_resuming: Callable[[], object] = lambda: None) -> None:
         """Stop at this very line: `set_trace` waits for the next, and a cell may have none."""

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 _FOR_THE_FRONT_END = {"display_data", "update_display_data", "execute_result", "clear_output"}
 _WIDGET_TRAFFIC = {"comm_open", "comm_msg", "comm_close"}
 _UNUSED_PORT = 0
-_SECONDS_TO_REGISTER = 3600.0  # the kernel keeps the deadline
+_SECONDS_TO_REGISTER = 3600.0  # the coordinator enforces the real deadline
 
 
 def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dump_file: Path) -> None:
@@ -63,7 +63,7 @@ def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dum
 
     def on_start(kernel: RankKernel) -> Service:
         _restore_environment()
-        atexit._clear()  # the supervisor's and the shell's; from here on they are the user's
+        atexit._clear()  # drop the supervisor's and the shell's handlers, so that only the user's run
         _divert_output(kernel, uplink)
         # transformers takes this section for a sign of a notebook, and its Trainer would draw a bar on every rank.
         kernel.shell.config.pop("IPKernelApp", None)
@@ -131,7 +131,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self.shell_handlers[MESSAGE_TYPE] = self._on_shell
         self.control_handlers[MESSAGE_TYPE] = self._on_control
         self._service: Service = self.on_start(self)
-        return Kernel.start(self)  # IPythonKernel's adds only debugpy
+        return Kernel.start(self)  # IPythonKernel.start would add only debugpy
 
     async def _on_shell(self, stream: Any, idents: Any, message: Any) -> None:
         await self._answer(self._unpack(message), message, partial(self._reply, stream, idents, message))
@@ -221,7 +221,7 @@ def _config() -> Config:
     config.IPEngine.update(enable_nanny=False, timeout=_SECONDS_TO_REGISTER, log_level=logging.ERROR)
     config.InteractiveShell.update(cache_size=0, display_page=True)  # Out and _ would pin tensors
     config.HistoryManager.enabled = False
-    config.IPCompleter.use_jedi = False  # it takes seconds on torch, and a completion must not
+    config.IPCompleter.use_jedi = False  # jedi takes seconds on torch, which is too slow for a completion
     config.Session.digest_history_size = 4096
     return config
 
@@ -234,7 +234,7 @@ def _connection_info(services: hosts.Services, keys: hosts.Keys) -> str:
 
 
 def leave_out_debugpy() -> None:
-    """ipykernel imports it if it can, which costs each rank more than all the rest of its start."""
+    """ipykernel imports debugpy if it can, which costs each rank more than all the rest of its start."""
     if "debugpy" not in sys.modules:
         sys.modules["debugpy"] = None  # type: ignore[assignment]
         try:

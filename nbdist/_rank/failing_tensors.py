@@ -30,7 +30,7 @@ Stack = Sequence[tuple[FrameType, int]]
 
 
 def tensors_at(frame: FrameType, line: int) -> tuple[TensorInfo, ...]:
-    """Those that the statement mentions, and then the function's others. At the top level, the block's others."""
+    """List the tensors that the statement mentions, then the others of its function or top-level block."""
     variables, place = _variables(frame), place_of(frame.f_code.co_filename, line)
     paths = [path for part in (place.expressions if place else ()) for path in _paths_in(part, variables)]
     others = frame.f_code.co_names if frame.f_locals is frame.f_globals else locals_of(frame)

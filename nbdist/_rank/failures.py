@@ -31,7 +31,7 @@ _CONNECTION_LOST = re.compile(
 
 
 def was_released(error: BaseException) -> bool:
-    """Whether it stems from a release. torch's native code passes on only the text of what a hook has raised."""
+    """Whether the error stems from a release. torch's native code passes on only the text of what a hook has raised."""
     return isinstance(error, Released) or isinstance(error.__context__, Released) or "Released: " in _text(repr, error)
 
 
@@ -51,7 +51,7 @@ def _text(convert: Callable[[object], str], value: object) -> str:
 
 
 def _frames(error: BaseException) -> tuple[Frame, ...]:
-    """Without those of a magic such as `%time`, between the cell's line and the code that it runs."""
+    """Leave out the frames of a magic such as `%time`, between the cell's line and the code that it runs."""
     frames = frames_of(error.__traceback__)
     return tuple(frame for frame in frames if frame.user or not frame.file.startswith(_FILES_OF_MAGICS))
 
@@ -79,7 +79,7 @@ def _describe(error: BaseException, induced: str, depth: int) -> Failure:
 
 
 def _members(error: BaseException) -> Iterator[str]:
-    """Of an ExceptionGroup, whose own message only counts them."""
+    """Describe the members of an ExceptionGroup, whose own message only counts them."""
     is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
     for member in getattr(error, "exceptions", ())[:_MOST_MEMBERS] if is_group else ():
         failure = describe(member)
@@ -117,7 +117,7 @@ def let_go_if_out_of_memory(error: BaseException) -> None:
 
 
 def let_go(error: BaseException) -> None:
-    """Drop its frames' variables now: they are in cycles, where tensors and old backends would await a collection."""
+    """Drop the traceback's variables now. They are in cycles, so tensors and old backends would await a collection."""
     for link in _chain(error):
         for frame, _ in traceback.walk_tb(link.__traceback__):
             resumable = frame.f_code.co_flags & _RESUMABLE and is_user_file(frame.f_code.co_filename)

@@ -13,13 +13,13 @@ _STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
 
 
 def targets(arrived: Mapping[str, Any], namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """All of the models and optimizers or none, since they point at one another."""
+    """Return the models and optimizers to load into: all of them or none, since they point at one another."""
     held = {name: namespace.get(name) for name, value in arrived.items() if isinstance(value, _STATEFUL)}
     return held if all(_alike(value, arrived[name]) for name, value in held.items()) else {}
 
 
 def load(held: Any, arrived: Any, undo: contextlib.ExitStack) -> None:
-    """Closing `undo` takes it back, without calling a `load_state_dict` that may fail again."""
+    """Closing `undo` reverts the load, without calling a `load_state_dict` that may fail again."""
     is_module = isinstance(held, torch.nn.Module)
     for part in held.modules() if is_module else [held]:
         undo.callback(vars(part).update, dict(vars(part)))  # an optimizer replaces its state and groups whole
@@ -33,7 +33,7 @@ def load(held: Any, arrived: Any, undo: contextlib.ExitStack) -> None:
 
 
 def point_at_held_optimizer(value: object, held: Mapping[int, Any]) -> None:
-    """`held` is by the id of the optimizer that arrived."""
+    """Point a scheduler at this rank's optimizer. The keys of `held` are the ids of the optimizers that arrived."""
     if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
         value.optimizer = held.get(id(value.optimizer), value.optimizer)
         for inner in getattr(value, "_schedulers", ()):

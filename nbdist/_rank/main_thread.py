@@ -1,6 +1,6 @@
 """Has the main thread make a call between two of its bytecodes, through a signal that is only simulated.
 
-A pending call does not serve. On Python 3.11 a traced thread spins for good if one is added while it runs another.
+Py_AddPendingCall will not do: on Python 3.11 a traced thread spins for good if a call is added while another runs.
 """
 
 from __future__ import annotations

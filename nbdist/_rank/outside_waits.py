@@ -1,4 +1,4 @@
-"""Tells what the cell's code is waiting for, where that is no collective."""
+"""Tells what the cell's code is waiting for, when that is not a collective."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _POLLING_WAITS = ("data/dataloader.py", "/subprocess.py", "multiprocessing/popen
 _OF_THREADING = {"join": "another thread", "acquire": "a semaphore", "result": "a future", "get": "an item of a queue"}
 
 Found = tuple[str, object]
-"""What it waits for in words, and what tells this wait from the next of its kind."""
+"""A description of what the code waits for, and a value that tells this wait from the next of its kind."""
 
 
 class OutsideWaits:
@@ -56,14 +56,14 @@ class OutsideWaits:
         if now - self._place[1] < _SECONDS_UNTIL_IT_IS_READ:
             return None
         found, self._worker = None, None
-        with contextlib.suppress(Exception):  # it has moved on meanwhile
+        with contextlib.suppress(Exception):  # the main thread has moved on meanwhile
             found = self._identify()
         if found != self._wait[0]:
             self._wait, self._workers_stack, self._asked = (found, now), (), 0.0
         return found and OutsideWait(found[0], now - self._wait[1], self._read_worker(now))
 
     def _processor_time(self) -> float:
-        """It stands still in a wait without a time-out. macOS has no such clock, and so tells of fewer waits."""
+        """The main thread's CPU time stands still in a wait without a time-out. macOS has no such clock."""
         if not hasattr(time, "pthread_getcpuclockid"):
             return time.monotonic()
         return time.clock_gettime(time.pthread_getcpuclockid(self._main))
@@ -100,7 +100,7 @@ class OutsideWaits:
         return None
 
     def _read_worker(self, now: float) -> tuple[Frame, ...]:
-        """A look asks the worker to write its stack, and the next one reads it."""
+        """One call asks the DataLoader worker to write its stack, and the next call reads it."""
         if self._worker is None:
             return ()
         with contextlib.suppress(OSError):

@@ -58,7 +58,7 @@ class Peeker:
         self._aside(lambda: reply(self._answer(request)))
 
     def sample(self, watcher: Watcher) -> None:
-        """Where no optimizer steps, each look at the rank adds a point."""
+        """Where no optimizer steps, each snapshot of the rank adds a point to the curves of `--watch`."""
 
         def sample() -> None:
             with held_from_the_first_tensor(self._guard, _MOST_SECONDS_FOR_A_SAMPLE):

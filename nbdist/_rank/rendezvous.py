@@ -74,11 +74,11 @@ class Rendezvous:
 
     def _make_group_in_fork(self, original: Any, **arguments: Any) -> Any:
         if dist.group.WORLD in self._guard.groups:
-            self._guard.check()  # which refuses
+            self._guard.check()  # raises in a forked child
         return original(**arguments)
 
     def _hide_the_ranks_groups(self) -> None:
-        """From a fork. To destroy them would close connections that it shares with the rank."""
+        """A forked child only hides the groups. To destroy them would close connections shared with the rank."""
         for handle in self._guard.groups.keys() & internals.world().pg_map.keys():
             internals.unregister(handle)
         internals.set_default_group(None)
@@ -146,7 +146,7 @@ class Rendezvous:
         return asked in ("none", "undefined", self._plan.backend) or "nccl" in asked
 
     def _is_for_other_ranks(self, arguments: dict[str, Any]) -> bool:
-        """A group on a store, file or port of its own, in which the ranks have other numbers."""
+        """Whether the group has a store, file or port of its own, and numbers its ranks otherwise than the pool."""
         has_own_store = arguments["store"] is not None or not (arguments["init_method"] or "env:").startswith("env:")
         numbers = (arguments["rank"], self._plan.rank), (arguments["world_size"], self._plan.world_size)
         return has_own_store and any(given not in (-1, None, actual) for given, actual in numbers)

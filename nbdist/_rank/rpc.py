@@ -42,9 +42,8 @@ class Rpc:
         """Returns torch's functions, each with what should take its place."""
         if not (_rpc.is_available() and hasattr(_rpc, "TensorPipeAgent")):
             return []
-        crowd = max(
-            *collections.Counter(self._plan.hosts).values(), self._plan.world_size / 2
-        )  # two may be one machine
+        # Two hosts may be one machine, hence the half of the world.
+        crowd = max(*collections.Counter(self._plan.hosts).values(), self._plan.world_size / 2)
         if crowd > _MOST_RANKS_FOR_SHARED_MEMORY:
             _default_to_tcp()
         with patches.feature("advice on RRefs"):
@@ -84,7 +83,7 @@ class Rpc:
         if not (arguments["graceful"] and any(self._starts_of_all) and _rpc.api._is_current_rpc_agent_set()):
             self._stock_shutdown(**arguments)
             return
-        # torch's own would wait for RRefs to be given back, which only a process's first agent can do.
+        # torch's shutdown would wait for RRefs to be given back, which only a process's first agent can do.
         try:
             _rpc.api._wait_all_workers(arguments["timeout"])
             if len(self._starts_of_all) == 1:
@@ -95,7 +94,7 @@ class Rpc:
             self._stock_shutdown(graceful=False)
 
     def _await_calls(self) -> None:
-        """As the agent's `join`, which numbers its barriers by process, so that a replaced rank would miss them."""
+        """Stands in for the agent's `join`, which numbers barriers by process, so a replaced rank would miss them."""
         guard, ranks, agent = self._guard, range(self._plan.world_size), _rpc.api._get_current_rpc_agent()
         poll(lambda: agent.get_metrics()["agent.client_active_calls"] == "0", guard.check)
         guard.meet("rpc.shutdown", "rpc.shutdown", ranks)

@@ -46,7 +46,7 @@ def scope_of(
 def scope_and_function(
     frame: FrameType | None, namespace: dict[str, Any], names: Collection[str] | None
 ) -> tuple[dict[str, Any], str]:
-    """With the innermost function that has given a variable."""
+    """As `scope_of`, with the name of the innermost function that has supplied a variable."""
     frames, scope, function = _users_frames(frame)[::-1], dict[str, Any](), ""
     for variables in (*(each.f_globals for each in frames), namespace):
         scope.update(variables if names is None else {name: variables[name] for name in names if name in variables})

@@ -65,7 +65,7 @@ class Service:
     def __init__(
         self, start: StartRank, scratch: Path, uplink: Uplink, kernel: Any, environment: dict[str, str]
     ) -> None:
-        """`environment` is the one from before the engine, which sets variables for a notebook's sake."""
+        """`environment` is a copy from before the engine started, since the engine sets variables for notebooks."""
         plan = start.plan
         self._kernel = kernel
         self._uplink = uplink
@@ -149,7 +149,7 @@ class Service:
     async def answer(self, request: object, buffers: Sequence[memoryview]) -> tuple[object, Sequence[memoryview]]:
         """On the main thread, between cells."""
         reply: object = None
-        if not self.pauser.frame:  # or we inherit those of the paused cell
+        if not self.pauser.frame:  # during a pause, the paused cell's context variables are inherited
             self._context.restore()
         match request:
             case rq.RunCell(cell, rq.Resume()) if self.pauser.frame and cell > self._cells.cell:
@@ -220,7 +220,7 @@ class Service:
             yield remark
 
     def _evaluate(self, expression: str) -> Any:
-        """During a pause it sees the paused functions' variables first."""
+        """During a pause the expression sees the paused functions' variables first."""
         frame = self.pauser.frame
         return eval(expression.strip(), scope_of(frame, self._namespace) if frame else self._namespace)
 
@@ -285,7 +285,7 @@ class Service:
         gpu = self._guard.gpu
         may_ask = self._device.type == "cuda" and not (failed or self._guard.broken or (gpu and gpu.busy))
         code = None if failed and self._trainings.has_trained else source
-        with contextlib.suppress(Exception):  # as when the GPU is lost. The cell is none the worse
+        with contextlib.suppress(Exception):  # a lost GPU, for one, must not fail the cell here
             if changed := self._sketcher.changes(code, may_ask and torch.cuda.current_stream().query()):
                 self._uplink.send(recovering.Sketched(self._uplink.rank, self._cells.cell, changed))
 

@@ -59,7 +59,7 @@ class RankShell(ZMQInteractiveShell):
     transform_ast: Callable[[Any], Any]
 
     async def run_notebook_cell(self, cell: int, code: Code) -> BaseException | None:
-        """Run it under the notebook's own name and line numbers, and return what it raised."""
+        """Run the cell under the notebook's own name and line numbers, and return what it raised."""
         if isinstance(code.surroundings, Surroundings):
             self.follower.follow(code.surroundings)
         if code.autoreload != self._notebook_autoreload:
@@ -89,10 +89,9 @@ class RankShell(ZMQInteractiveShell):
         return None if _is_success(error) else error
 
     def _at_line(self, source: str, first_line: int) -> tuple[str, str]:
-        """As typed and as Python, each moved down to that line."""
-        blank = next(
-            (index for index, line in enumerate(source.splitlines()) if line.strip()), 0
-        )  # IPython drops these
+        """Return the source as typed and as Python, each padded so that it begins at `first_line`."""
+        # IPython drops leading blank lines.
+        blank = next((index for index, line in enumerate(source.splitlines()) if line.strip()), 0)
         above = "\n" * (first_line - 1)
         return above + source, above + "\n" * blank + self.transform_cell(source)
 
@@ -154,7 +153,7 @@ class RankShell(ZMQInteractiveShell):
         self.displayhook.quiet = lambda: self._quiet  # IPython looks for the semicolon in the history, which is off
 
     def showtraceback(self, *arguments: Any, **named: Any) -> None:
-        """The kernel reports a cell's error, once for all ranks. Any other, as of a repr, would be lost."""
+        """A cell's error is reported once for all ranks, not here. Print any other, such as a repr's, or it is lost."""
         caller, error = sys._getframe(1).f_code.co_name, sys.exc_info()[1]
         if caller == "time" and error is not None:  # older versions of `%time` would go on
             raise error
@@ -162,13 +161,13 @@ class RankShell(ZMQInteractiveShell):
             traceback.print_exc()
 
     def showsyntaxerror(self, *arguments: Any, **named: Any) -> None:
-        """The kernel reports it."""
+        """A syntax error is reported once for all ranks, like a cell's other errors."""
 
     def showindentationerror(self) -> None:
         """As `showsyntaxerror`."""
 
     def enable_gui(self, gui: str | None = None) -> None:
-        """A rank has no windows, and ipykernel's would fail even for `%matplotlib inline`."""
+        """A rank has no windows, and ipykernel's `enable_gui` would fail even for `%matplotlib inline`."""
 
     def ask_exit(self) -> NoReturn:
         raise SystemExit("a cell cannot end its rank: use %dist_shutdown, or sys.exit() to end only the cell")

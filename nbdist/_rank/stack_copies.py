@@ -18,7 +18,7 @@ from nbdist._rank import borrowed_frames
 
 
 def innermost_frames() -> dict[int, FrameType]:
-    """Of every other thread. Those that run a cell or a backward pass get copies, which have no variables."""
+    """Return every other thread's top frame. That of a cell or a backward pass is a copy, without variables."""
     helpers = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
     helpers.discard(threading.main_thread().ident)
     frames: dict[int, FrameType] = {}

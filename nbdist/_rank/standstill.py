@@ -113,6 +113,6 @@ class _BeforeReading(TorchFunctionMode):
 
 
 def _is_freed(value: Any) -> bool:
-    """Reading it would crash the process."""
+    """Whether the tensor's storage has been freed, so that reading it would crash the process."""
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided and not value.is_meta
     return is_plain and value.numel() > 0 and not value.untyped_storage().nbytes()

@@ -173,7 +173,7 @@ def _diverted(stream: Any, target: OutStream) -> Iterator[None]:
 
 
 def _describe(error: BaseException) -> dict[str, Any]:
-    """Without the frames that run the request."""
+    """Describe the error without the frames that run the request."""
     described = traceback.TracebackException.from_exception(error)
     described.stack[:] = [frame for frame in described.stack if not any(part in frame.filename for part in _RUNNERS)]
     text = "".join(described.format()).encode(errors="replace").decode()

@@ -31,10 +31,10 @@ class Subgroups:
         self._plan = guard.plan
         self._uplink = uplink
         self.keeps_timeouts = False
-        """While a script runs, those that it gives hold."""
+        """True while a script runs, since the time-outs that a script asks for are enforced."""
         self.keeps_default_timeouts = False
         self._timeout: timedelta | None = None
-        """Of the group that is being made. torch has put its default in place of None before `_create` sees it."""
+        """The time-out of the group being made. torch replaces None by its default before `_create` sees it."""
 
     def timeout_for(self, given: timedelta | None, backend: str) -> timedelta | None:
         if not self.keeps_timeouts:
@@ -94,14 +94,14 @@ class Subgroups:
         return [launch for launch in pending if not launch.done]
 
     def _close(self, group: Group) -> None:
-        """Only with nothing pending: NCCL's shutdown would wait for it, and lock an abort out meanwhile."""
+        """Call this only with no launch pending: NCCL's shutdown would wait for it, and block an abort meanwhile."""
         self._guard.closing.remove(group)
         graphs.reset_those_of(list(group.communicators.values()))
         BackgroundCall(group.live.shutdown).wait(_SECONDS_TO_SHUT_DOWN)
         discard([group])
 
     def _new_group(self, arguments: dict[str, Any]) -> Any:
-        """On NCCL and with no backend named, it has both of the default group's, and calls itself what that does."""
+        """On NCCL, a group that names no backend gets both NCCL and gloo, and reports the default group's backend."""
         default = self._guard.groups.get(dist.group.WORLD)
         inherits = self._guard.gpu and not arguments["backend"] and (default is None or default.has_nccl)
         backend = self._plan.backend if inherits else arguments["backend"]
@@ -124,7 +124,7 @@ class Subgroups:
         guard, default = self._guard, dist.group.WORLD
         parent, parts = guard.groups.get(arguments["parent_pg"] or default), arguments["split_ranks"]
         if not (parent and parent.has_nccl and parts and default and default.bound_device_id):
-            return internals.split_group(**arguments)  # which says what is wrong
+            return internals.split_group(**arguments)  # torch says what is wrong
         size = len(parent.spec.members)
         if not all(part and len(set(part)) == len(part) and set(part) <= set(range(size)) for part in parts):
             raise ValueError(f"split_group takes lists of distinct ranks from 0 to {size - 1}, not {parts}")
@@ -148,7 +148,7 @@ class Subgroups:
         return handle
 
     def _create(self, arguments: dict[str, Any]) -> Any:
-        """Under new_group and DeviceMesh."""
+        """Replaces the helper through which both new_group and DeviceMesh create a group."""
         guard, members = self._guard, tuple(arguments["global_ranks_in_group"])
         if str(arguments["backend"]) == "fake" or not members:
             return internals.create_group(**arguments)

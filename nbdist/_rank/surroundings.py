@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 
 from nbdist._protocol.surroundings import Change, Surroundings
 
-# They place a rank or keep it healable, even where its plan does not set them.
+# These variables place a rank or keep it healable, so the notebook may not change them, even if the plan has none.
 _POOLS_OWN = re.compile(
     r"\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|\w+_SOCKET_IFNAME|SLURM_\w+|TORCHELASTIC_\w+"
     r"|TORCH_NCCL_(ASYNC_ERROR_HANDLING|BLOCKING_WAIT|ENABLE_MONITORING|DESYNC_DEBUG|DUMP_ON_TIMEOUT|RETHROW_\w+)"

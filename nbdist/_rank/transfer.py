@@ -23,7 +23,7 @@ from nbdist._transport import namespaces, values
 
 
 class Refused(Exception):
-    """Its message is all that the user needs."""
+    """A request that cannot be met. The user sees only its message, without a traceback."""
 
 
 class _NeedsEveryRank(BaseException):
@@ -128,7 +128,7 @@ class Transfer:
 
 
 def pack_alone(name: str, value: Any, namespace: dict[str, Any], not_needed: frozenset[str]) -> tuple[bytearray, ...]:
-    """For the notebook, without the other ranks. The parts are copies, since the cell goes on."""
+    """Pickle a value for the notebook without communicating. The parts are copies, since the cell goes on."""
     try:
         packed = values.pack({name: value}, namespace, functools.partial(_to_notebook, collective=False), not_needed)
     except _NeedsEveryRank:
@@ -185,7 +185,7 @@ def between_ranks(value: Any) -> Any:
     if isinstance(value, internals.ProcessGroup):
         return _group_named, (value.group_name,)
     if isinstance(value, DistributedDataParallel):
-        # Its own __getstate__ refuses any group but the default one.
+        # DDP's __getstate__ refuses any group but the default one.
         return _rebuild_ddp, (type(value), {k: v for k, v in vars(value).items() if k not in ("reducer", "logger")})
     return None
 
@@ -195,7 +195,7 @@ def _group_named(name: str) -> Any:
 
 
 def _rebuild_ddp(cls: Any, state: dict[str, Any]) -> Any:
-    state["device"] = own = next(state["_modules"]["module"].parameters()).device  # the sender's, until now
+    state["device"] = own = next(state["_modules"]["module"].parameters()).device  # it was the sender's device
     if state["device_ids"]:
         state.update(device_ids=[own.index], output_device=own.index)
     hooks, state["_comm_hooks"] = state.get("_comm_hooks", []), []

@@ -45,7 +45,7 @@ class Uplink:
         self._send_line(hosts.CELL_BEGINS)
 
     def pass_output_unchanged(self) -> None:
-        """Until the next cell."""
+        """Have the supervisor pass output on byte for byte, until the next cell."""
         self._send_line(hosts.OUTPUT_UNCHANGED)
 
     def note_training(self) -> None:

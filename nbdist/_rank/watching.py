@@ -126,7 +126,7 @@ class Watcher:
             self._stride = self._choose_stride(step)
 
     def _choose_stride(self, step: int) -> int:
-        """A power of two, so that ranks which choose different ones still have steps in common."""
+        """The stride is a power of two, so that ranks which choose different ones still have steps in common."""
         seconds_of_a_step = (time.monotonic() - self._began) / step
         wanted = min(self._by_step[0].spacing, _SECONDS_BETWEEN_LATEST_VALUES / seconds_of_a_step)
         if self._spent > _SECONDS_TO_BEGIN_WITH:

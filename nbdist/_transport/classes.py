@@ -19,7 +19,7 @@ _copies: weakref.WeakKeyDictionary[type, Identity] = weakref.WeakKeyDictionary()
 
 class Identity(NamedTuple):
     token: str
-    """cloudpickle's, which a class shares with its copies in other processes."""
+    """cloudpickle's tracking id, which a class shares with its copies in other processes."""
     qualname: str
     definition: str
 
@@ -46,7 +46,7 @@ def find(identity: Identity, namespace: Mapping[str, Any]) -> type | None:
 
 
 def _definition(cls: type) -> str:
-    """Where its methods stand in a distributed cell. A class without methods is known by its attributes."""
+    """Identify a class by where its methods stand in a distributed cell, or else by its code and attributes."""
     if cls.__module__ != "__main__":
         return f"{cls.__module__}.{cls.__qualname__}"
     attributes = {name: value for name, value in vars(cls).items() if name not in _CACHES}

@@ -51,13 +51,13 @@ class EngineClient:
 
     def _post(self, action: Callable[[], object] | None) -> None:
         self._outbox.append(action)
-        with contextlib.suppress(BlockingIOError):  # the thread has wake-ups enough
+        with contextlib.suppress(BlockingIOError):  # a full socket will wake the thread anyway
             self._wake_writer.send(b".", socket.MSG_DONTWAIT)
 
     def _connect(self, services: Services, keys: Keys, port: str) -> zmq.Socket[bytes]:
         channel = self._context.socket(zmq.DEALER)
         channel.hwm = channel.linger = 0
-        channel.sndtimeo = 100  # it blocks only after a refused handshake, and then for good
+        channel.sndtimeo = 100  # a send blocks only after a refused handshake, and then for good
         if keys.curve_public:
             channel.curve_serverkey = keys.curve_public.encode()
             channel.curve_publickey, channel.curve_secretkey = zmq.curve_keypair()

@@ -73,12 +73,12 @@ class MessageSocket:
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
 
     def hang_up(self) -> None:
-        """Ends a `receive` at both ends. For any thread."""
+        """Ends a `receive` at both ends. Any thread may call this."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """For the thread that receives."""
+        """Only the thread that receives may call this."""
         self.hang_up()
         self._outbox.put(None)
         self._writer.join()

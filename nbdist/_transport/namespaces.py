@@ -1,4 +1,7 @@
-"""Assigns what has arrived, and tells a namespace's own variables from those that only came along with code."""
+"""Assigns transferred values, and tells a namespace's own variables from those that only came along.
+
+A global "comes along" when it is sent only because a transferred function uses it.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +17,13 @@ _CAME_ALONG = "__nbdist_came_along__"
 
 
 def is_bound(namespace: Mapping[str, Any], name: str) -> bool:
-    """It is defined, and is not the very object that came along."""
+    """Whether the name is defined, and is not the very object that came along."""
     address, _ = namespace.get(_CAME_ALONG, {}).get(name, (None, None))
     return name in namespace and id(namespace[name]) != address
 
 
 def is_own(namespace: Mapping[str, Any], name: str) -> bool:
-    """It is bound here, or came along and was then changed in place, as a model is by training."""
+    """Whether the name was bound here, or came along and was then changed in place, as a model is by training."""
     if is_bound(namespace, name):
         return True
     return name in namespace and namespace[_CAME_ALONG][name][1] != checksum(namespace[name], namespace)
@@ -47,7 +50,7 @@ def _signature(value: Any) -> str | None:
 
 
 def assign(arrival: Arrival, namespace: dict[str, Any], undo: contextlib.ExitStack) -> list[str]:
-    """Closing `undo` takes it back. Returns the globals that came along and are new or refreshed."""
+    """Closing `undo` reverts the assignment. Returns the globals that came along and are new or refreshed."""
     records = {name: record for name, record in namespace.get(_CAME_ALONG, {}).items() if name not in arrival.values}
     refreshed = (value for name, value in arrival.brought.items() if name in namespace)
     update_classes(arrival, [*arrival.values.values(), *refreshed], undo)

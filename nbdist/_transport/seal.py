@@ -14,7 +14,7 @@ MARK = b"@nbdist-sealed "
 
 
 class Seal:
-    """One end. Whoever calls `wrap` must write the results in the order of the calls."""
+    """One end of the connection. Whoever calls `wrap` must write the results in the order of the calls."""
 
     def __init__(self, server: bool) -> None:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)

@@ -20,7 +20,7 @@ from nbdist._transport.tensors import reduce_tensor as reduce_tensor
 Reducer = Callable[[Any], Any]
 IsOwn = Callable[[str], bool]
 
-# A class body reads globals with the last two.
+# A class body reads globals with the last two opcodes.
 _USES_A_GLOBAL = ("LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _ABSENT = object()
 
@@ -47,7 +47,7 @@ class Packed:
     used: dict[str, Any]
     """The sender's globals that the code in it uses."""
     brought: dict[str, Any]
-    """Those of them that come along."""
+    """Those of `used` that are sent along with the code."""
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Arrival:
 
 
 class Scope(dict[str, Any]):
-    """The globals of pulled code that needs values of its own rank, for which the notebook has no one name."""
+    """The globals of pulled code that uses values which differ between ranks, and so cannot share the notebook's."""
 
     def __init__(self, home: dict[str, Any], names: Collection[str], home_owns: IsOwn) -> None:
         super().__init__(__name__="__main__", __builtins__=__builtins__)
@@ -93,7 +93,7 @@ def pack(
     """
     reduced: dict[int, tuple[Any, Any]] = {}
 
-    def special_once(value: Any) -> Any:  # it may communicate, which a second pass must not repeat
+    def special_once(value: Any) -> Any:  # a reducer may communicate, which a second pass must not repeat
         if id(value) not in reduced and special and (result := special(value)) is not None:
             reduced[id(value)] = value, result
         return reduced.get(id(value), (None, None))[1]
@@ -223,7 +223,7 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(parts[0]), buffers=parts[1:])
         self._namespace = namespace
         self._device = device
-        self._is_own = functools.cache(is_own)  # also since a name that has been lent looks bound
+        self._is_own = functools.cache(is_own)  # the first answer must stand: after `_lend` a name looks bound
         self._scope = scope
         self._arrival = Arrival()
         self._names: list[str] = []
@@ -250,7 +250,7 @@ class _Unpickler(pickle.Unpickler):
         return self._arrival
 
     def _lend(self, name: str, value: Any) -> None:
-        """Until the end of the load, for moved code that runs during it, such as `__setstate__`."""
+        """Bind the name until the end of the load, for transferred code that runs during it, such as `__setstate__`."""
         self._displaced.setdefault(name, self._namespace.get(name, _ABSENT))
         self._namespace[name] = value
 

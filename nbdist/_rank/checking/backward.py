@@ -47,7 +47,7 @@ class Backward:
         self._origins = origins
         self._on_bad_gradient = on_bad_gradient
         self._sources: dict[Any, Source] = {}
-        """For each node that was given a bad gradient, where that began."""
+        """For each node that was given a bad gradient, where that gradient arose."""
         self._scenes = 0
         self._handles: list[Any] = []
         self._roots = [
@@ -81,7 +81,7 @@ class Backward:
 
     @property
     def has_unseen_modules(self) -> bool:
-        """A compiled function has run outside every module that was recorded."""
+        """Whether a compiled function has run outside every module that was recorded."""
         numbers = (node._sequence_nr() for node in self._nodes if node.name().startswith(_COMPILED))
         return any(all(number not in call.nodes for call in self.calls) for number in numbers)
 

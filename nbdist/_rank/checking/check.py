@@ -63,13 +63,13 @@ class Check:
                 numbers.trail.drop_scenes()
             if numbers and verdicts.is_settled and not self._guard.broken:
                 numbers.trail.restore_statistics()
-            if verdicts.raised:  # the user's code may have caught it, and torch's may have made another error of it
+            if verdicts.raised:  # the user's code may have caught CheckFailed, or torch may have wrapped it
                 text, scene = verdicts.raised
                 raise CheckFailed(text).with_traceback(scene.as_traceback()) from None
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
-        """For a pause."""
+        """Remove the checks for the length of a pause."""
         self._hooks.close()
         kept = self._numbers, self._replicas, self._verdicts
         self._numbers = self._replicas = self._verdicts = None
@@ -137,7 +137,7 @@ class Check:
 
     @untraced
     def _await_peers_data(self) -> None:
-        """Reading a tensor would wait for it inside CUDA, where no peer's verdict could reach this rank."""
+        """Reading a tensor would wait for the peers inside CUDA, where no peer's verdict could reach this rank."""
         if (gpu := self._guard.gpu) and gpu.busy:
             self._guard.await_gpu(gpu.latest(gpu.clock_of(gpu.current_stream())))
 

@@ -94,7 +94,7 @@ class Numbers:
         return note
 
     def _verdict_on_sending(self) -> Verdict | None:
-        """There is none for a value that no training has made, such as an evaluation's metric."""
+        """Return None for a value that does not come from training, such as an evaluation's metric."""
         trail, backward = self.trail, self._passes[-1] if self._passes else None
         if backward and backward.latest:
             origin = backward.origin_of(backward.latest)

@@ -22,11 +22,11 @@ RELOAD = "Unless %dist_recover finds a sound replica, use %dist_restore, or make
 
 class Origin(NamedTuple):
     what: str
-    """A sentence without its end, where the rank and the step follow."""
+    """The start of a sentence, to which the rank and the step are added."""
     details: str
     scene: Scene
     time: float
-    """Operations that were posted later cannot have brought it."""
+    """When the NaN arose. An operation that was posted later cannot have brought it from a peer."""
     may_be_overflow: bool = True
     outlook: str = UNHARMED
 

@@ -33,7 +33,7 @@ def flaw_of(tensor: Any) -> str:
     """Return the worst of NAN, INF and MINUS_INF in this rank's part of the tensor, or "" if it has none."""
     with _native._DisableTorchDispatch(), _native.DisableTorchFunction():
         values = _values(tensor)
-        # A sum is the quickest test. It can overflow by itself, so it only clears a tensor.
+        # A sum is the quickest test. It can overflow by itself, so only a finite sum proves anything.
         if values is None or (values.dtype is not torch.float16 and math.isfinite(values.sum().item())):
             return ""
         least, most = torch.stack(torch.aminmax(values)).tolist()

@@ -40,7 +40,7 @@ class Replicas:
         self._deferred: dict[str, tuple[float, Divergence]] = {}
         """The divergences that local SGD may yet mend, each with when it was first seen."""
         self._kept: dict[str, list[Any]] = {}
-        """The models and optimizers of those, which must live to be compared at the cell's end."""
+        """The models and optimizers of the deferred divergences, kept alive to be compared at the cell's end."""
         self._patience = _SECONDS_FOR_THE_PEERS
 
     def before_update(self, optimizer: Any) -> None:

@@ -43,7 +43,7 @@ class Scaling:
 
     @property
     def is_in_vain(self) -> bool:
-        """Whether the scale has shrunk so far that what it skips can be no overflow of its making."""
+        """Whether the scale has shrunk so far that scaling cannot be the cause of the overflows."""
         return self._scaler is not None and self._scaler.get_scale() < _LEAST_SCALE
 
     def note_step(self) -> None:

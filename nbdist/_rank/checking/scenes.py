@@ -14,7 +14,7 @@ from nbdist._guard.local_variables import locals_of
 
 
 class Scene:
-    """The present stack, down to the user's innermost frame, which gets these variables besides its own."""
+    """The current stack, down to the user's innermost frame. That frame is shown with `variables` added to its own."""
 
     def __init__(self, **variables: Any) -> None:
         self.variables = variables
@@ -23,7 +23,7 @@ class Scene:
         self._stack = _from_the_user(sys._getframe()) or _from_the_user(sys._current_frames()[main])
 
     def users_variables(self) -> dict[str, Any]:
-        """Those that the innermost frame's code mentions."""
+        """Return the variables that the innermost frame's code mentions."""
         if not self._stack:
             return {}
         frame = self._stack[0][0]

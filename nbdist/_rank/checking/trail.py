@@ -30,7 +30,7 @@ class Flawed(NamedTuple):
     flaw: str
     identity: tuple[int, torch.Size]
     is_computed: bool
-    """It stems from trained weights, and so is no data."""
+    """Whether the tensor was computed from trained weights, and so is not input data."""
 
 
 class Call:
@@ -43,11 +43,11 @@ class Call:
         self.is_training: bool = parent.is_training if parent else torch.is_grad_enabled()
         self.is_compiled = self.kind == "OptimizedModule" or module._compiled_call_impl is not None
         self.size = 1
-        """The number of calls in its family."""
+        """The number of calls in its subtree, itself included."""
         self.children: list[Call] = []
         self.inputs: list[Flawed] = []
         self.bad_input: Flawed | None = None
-        """The one of `inputs` that looks like no mask."""
+        """The first of `inputs` that does not look like a mask."""
         self.bad_output: Flawed | None = None
         self.scene: Scene | None = None
         self.nodes = range(first := _next_node_number(), first)
@@ -61,13 +61,13 @@ class Call:
 
 
 class Trail(threading.local):
-    """Each thread has its own, since autograd numbers its nodes by thread."""
+    """The recent calls of modules. Each thread has its own trail, since autograd numbers its nodes by thread."""
 
     def __init__(self) -> None:
         self.calls: collections.deque[Call] = collections.deque()
         """The outermost calls that made a graph."""
         self.without_a_graph: collections.deque[Call] = collections.deque(maxlen=_MOST_CALLS_WITHOUT_A_GRAPH)
-        """Those that gave a bad output and made none, as a frozen encoder does."""
+        """The outermost calls that gave a bad output and made no graph, as a frozen encoder does."""
         self.open: Call | None = None
         self._harmless: set[tuple[int, str, str]] = set()
         self._flawed: list[tuple[Call, list[Flawed]]] = []
@@ -134,7 +134,7 @@ class Trail(threading.local):
         return flaw
 
     def note_backward(self, calls: Iterable[Call], was_finite: bool) -> None:
-        """What led to finite gradients is a mask, and no suspect in later steps."""
+        """A NaN or inf that led to finite gradients is a mask, and is not suspected in later steps."""
         passed = {each for call in calls for each in call.family()} if self._flawed else set()
         for call, found in self._flawed:
             if call in passed:

@@ -62,7 +62,7 @@ class Update:
         return self._origin(f"{flaw} arose in the update by the optimizer {{}}", details, outlook)
 
     def _flaws_of_state(self) -> list[str]:
-        """One for each parameter, except those that are masks."""
+        """Return the worst flaw in each parameter's state. One that had a flaw before is a mask, and is skipped."""
         states = [[] if flaw else self._state_of(each) for each, flaw in zip(self._trained, self._before, strict=True)]
         flaws = iter(flaws_of([value for state in states for value in state]))
         return [worst([next(flaws) for _ in state]) for state in states]

@@ -1,4 +1,4 @@
-"""Has the rank at fault raise, whichever rank has noticed. The coordinator blames those that raise."""
+"""Makes the rank at fault raise, whichever rank noticed the fault, since the coordinator blames those that raise."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Verdicts:
     def __init__(self, guard: Guard, mailbox: Mailbox) -> None:
         self.raised: tuple[str, Scene] | None = None
         self.scenes: dict[str, Scene] = {}
-        """For the verdicts that a peer may send back, by their text."""
+        """The scenes of the verdicts that a peer may send back, by the verdict's text."""
         self.is_settled = False
         self._guard = guard
         self._mailbox = mailbox
@@ -40,7 +40,7 @@ class Verdicts:
         self._looked = time.monotonic()
 
     def deliver(self, verdict: Verdict, scene: Scene) -> NoReturn:
-        """If none of its ranks raises, as when they have left the cell, this one does so in their name."""
+        """If none of the verdict's ranks raises, as when they have left the cell, this rank raises for them."""
         self.is_settled = True
         for rank in set(verdict.ranks) - {self._rank}:
             self._mailbox.post(f"blamed/{rank}", verdict.text)
@@ -61,7 +61,7 @@ class Verdicts:
             self._raise(text, Scene())
 
     def has_any_left(self, ranks: Sequence[int]) -> bool:
-        """If one has left with a verdict, so does this rank, which would otherwise take a step that it has not."""
+        """Whether any of the ranks has left the cell. If one left with a verdict, raise, so as not to step alone."""
         left = self._mailbox.read("left")
         if any(map(left.get, ranks)):
             self.look()
@@ -70,7 +70,10 @@ class Verdicts:
         return not left.keys().isdisjoint(ranks)
 
     def leave(self) -> None:
-        """After a release nobody waits for this. A forked child counts as released, and must not use the store."""
+        """Tell the peers that this rank has left the cell.
+
+        After a release no peer waits for that. A forked child counts as released, and must not use the store.
+        """
         if not self._guard.released:
             with contextlib.suppress(RuntimeError):  # a lost store must not hide the cell's own error
                 self._mailbox.post("left", self.raised is not None)

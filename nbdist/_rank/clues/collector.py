@@ -39,7 +39,7 @@ class Collector:
         self.begin_cell()
 
     def install(self) -> None:
-        """Python tells of a caught exception only by tracing. But torch's own class can tell of each new instance."""
+        """Python reports a caught exception only to a tracer, so OutOfMemoryError's constructor notes each one."""
         cuts.install()
         with patches.feature("advice on caught errors"):
             original = torch.OutOfMemoryError.__init__
@@ -61,7 +61,7 @@ class Collector:
         self._failed_read: files.FailedRead | None = None
 
     def end_cell(self, error: BaseException | None, half_reduced: bool) -> None:
-        """On the main thread, which alone may ask DDP. The report is worth having without these."""
+        """Runs on the main thread, which alone may ask DDP. A failure here must not cost the report."""
         if isinstance(error, torch.OutOfMemoryError):
             del self._out_of_memory[-1:]
         with contextlib.suppress(Exception):
@@ -73,12 +73,12 @@ class Collector:
             )
 
     def collect(self, version: int, pending: Sequence[Op], main: FrameType | None, is_at_work: bool) -> Clues:
-        """A hang is acted on at the second look that shows the same, so the first can leave out what takes time."""
+        """A hang is acted on only when a second snapshot agrees, so the first can leave out the slow clues."""
         stands_still, self._last_version = version == self._last_version, version
         if is_at_work:
             return Clues()
         if stands_still and self._studied[0] != version:
-            with contextlib.suppress(Exception):  # the verdict needs the snapshot, with or without these
+            with contextlib.suppress(Exception):  # the verdict needs the snapshot, with or without clues
                 self._studied = version, self._study(pending, main)
         studied = self._studied[1] if self._studied[0] == version else Clues()
         return dataclasses.replace(

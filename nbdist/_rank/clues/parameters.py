@@ -60,7 +60,7 @@ def _detaching_lines(root: Any, names: list[str]) -> Iterator[Line]:
 
 
 def named_in(error: BaseException) -> str:
-    """Empty if the error gives no index, or if it could be that of several models."""
+    """Name the parameter whose index is in DDP's error. Return "" if there is none, or several models could fit."""
     if not isinstance(error, RuntimeError):
         return ""
     if index := _READY_TWICE.search(str(error)):

@@ -1,4 +1,4 @@
-"""Reads the source around a call, for the ways in which a rank can get past it."""
+"""Reads the source around a call, to find the branches, jumps and handlers by which a rank can skip it."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def detaching_lines(code: CodeType) -> Iterator[Line]:
 
 @functools.lru_cache(maxsize=256)
 def _route(code: CodeType, file: str, number: int) -> Route:
-    """Equal code objects may come from different files, so the file is part of the cache's key."""
+    """`code` only serves as the cache's key, together with `file`, since equal code may come from different files."""
     if not (path := _path_to(file, number)):
         return Route()
     found: list[tuple[str, int, str]] = []

@@ -31,7 +31,7 @@ class Sources:
         return matches[file]
 
     def warn_of_other_files(self, notice: Callable[[str], None]) -> None:
-        """A rank on another host has its own copies."""
+        """A rank on another host has its own copies of the files, which may differ from the notebook's."""
         for source in (each for each in self._breakpoints if not each.is_cell):
             if not os.path.exists(source.path):
                 notice(
@@ -65,7 +65,7 @@ class Sources:
 
 
 def is_statement_of_a_cell(frame: FrameType) -> bool:
-    """IPython runs each in a frame of its own, which version 7 names after the line."""
+    """IPython runs each statement in a frame of its own, which version 7 names after the line."""
     code = frame.f_code
     return code.co_name.startswith(("<module>", "<cell line")) and cell_label(code.co_filename) is not None
 

@@ -1,4 +1,4 @@
-"""Stops a rank for the kernel's graphical debugger, and answers that debugger's requests."""
+"""Stops a rank for the notebook's graphical debugger, and answers that debugger's requests."""
 
 from __future__ import annotations
 
@@ -41,14 +41,15 @@ class Target:
         self._traced_settings: dbg.Settings | None = None
         self._last_heard = 0.0
         self._cell = 0
-        """The one that is running, if any."""
+        """The cell that is running, or 0."""
         self._visit = 0
+        """Goes up whenever the rank stops or moves on, so that a request about an earlier stack can be refused."""
         self._stopped: dbg.Position | None = None
         self._waits_at: object = None
         self._inbox: queue.SimpleQueue[dbg.Ask | dbg.Move] = queue.SimpleQueue()
         self._answers: dict[int, object] = {}
         self._inspectors: dict[int, Inspector] = {}
-        """By visit, of a rank that has not stopped. Only the main thread drops them: see `borrowed_frames`."""
+        """By visit, for a rank that runs or waits. Only the main thread drops them: see `borrowed_frames`."""
 
     @contextlib.contextmanager
     def running(self, cell: int, code: Code) -> Iterator[None]:
@@ -190,7 +191,7 @@ class Target:
             self._answers[request.id] = answer
 
     def _gpu_is_busy(self) -> bool:
-        """With a collective that a stopped peer has yet to join."""
+        """Whether the GPU still waits in a collective, as for one that a stopped peer has yet to join."""
         gpu, deadline = self._guard.gpu, time.monotonic() + _SECONDS_FOR_THE_GPU
         while gpu and gpu.launches():
             if time.monotonic() > deadline:
@@ -234,5 +235,5 @@ class Target:
             if isinstance(request, dbg.Move):
                 return request.movement
             self._work_out(request, inspector)
-            self._last_heard = time.monotonic()  # the user's code may have kept the control thread from hearing
+            self._last_heard = time.monotonic()  # the user's code may have starved the control thread
         return "continue"

@@ -32,7 +32,7 @@ def write_back(frame: types.FrameType) -> None:
 
 
 class Inspector:
-    """For one stop. It keeps what it has shown alive, so that the front end can expand it."""
+    """Answers the questions of one stop. It keeps what it has shown alive, so that the front end can expand it."""
 
     def __init__(self, frames: Sequence[types.FrameType]) -> None:
         self._frames = frames

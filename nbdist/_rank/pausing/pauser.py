@@ -30,7 +30,7 @@ class Pauser:
         self, guard: Guard, cells: Cells, steps: Steps, set_aside: Callable[[FrameType], AbstractContextManager[str]]
     ) -> None:
         self.frame: FrameType | None = None
-        """That of the paused loop."""
+        """The frame of the paused loop."""
         self._guard = guard
         self._cells = cells
         self._steps = steps
@@ -46,7 +46,7 @@ class Pauser:
     # On the control thread
 
     def request(self, request: Pause | None) -> Turn:
-        """None lifts the request."""
+        """Ask for a pause, or with None cancel the request."""
         if request is None or (request.cell == self._cells.cell and self._cells.is_running and not self.frame):
             if self._request is None and request is not None:
                 self._passed = request.passes
@@ -108,7 +108,7 @@ class Pauser:
             sys.call_tracing(self._pause, (frame,))  # so that a breakpoint works in the cells that run meanwhile
         finally:
             self.frame = None
-            len(frame.f_locals)  # Python writes this copy back, which would undo an assignment to a `nonlocal`
+            len(frame.f_locals)  # refresh the copy that Python writes back, or it would undo a `nonlocal` assignment
 
     def _pause(self, frame: FrameType) -> None:
         resume = None

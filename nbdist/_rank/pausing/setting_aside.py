@@ -30,7 +30,7 @@ _TRAINERS = {"trainer/trainer.py": ("fit", "validate", "test", "predict"), "tran
 def set_aside(
     frame: FrameType, namespace: dict[str, Any], bound: Mapping[str, Any], device: torch.device, notice: Notice
 ) -> Iterator[str]:
-    """Gives what the user should know during the pause. `bound` holds the names that a script's namespace lacks."""
+    """Yields a remark for the user about the pause. `bound` holds the names that a script's namespace lacks."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
@@ -140,7 +140,7 @@ def _modes(models: Sequence[Any], notice: Notice) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _gradients(models: Sequence[Any]) -> Iterator[None]:
-    """The loop may be accumulating them. They are copied only once a backward pass is about to add to them."""
+    """Restore the gradients, which the loop may be accumulating. They are copied only if a backward pass begins."""
     parameters = {id(p): p for model in models for p in model._parameters.values() if p is not None and p.is_leaf}
     kept = [(parameter, parameter.grad) for parameter in parameters.values()]
     copies = functools.cache(lambda: [(each, each.detach().clone()) for _, each in kept if each is not None])

@@ -103,7 +103,7 @@ class Turns:
         )
 
     def _may_stand_for_a_step(self, frame: FrameType, has_communicated: bool) -> bool:
-        """Where no optimizer is at work, as in an evaluation or with updates by hand, the user's other loops do."""
+        """Where no optimizer steps, as in an evaluation or with updates by hand, another loop of the user's counts."""
         steps, history = self._steps, self._journal.history
         awaits_an_update = steps.has_stepped and gradients.backward.began > steps.last_update
         if steps.pace.is_steady or awaits_an_update or not is_user_file(frame.f_code.co_filename):
@@ -114,7 +114,7 @@ class Turns:
 
 @functools.lru_cache(maxsize=4096)
 def _may_hold_the_loop(file: str) -> bool:
-    """It may be a framework's, as that of a Trainer."""
+    """The training loop may be in a framework's file, as a Trainer's is."""
     is_installed = file.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("platlib")))
     is_pythons = file.startswith(("<", sysconfig.get_path("stdlib"))) and not is_installed
     return is_user_file(file) or not (is_pythons or file.startswith((PACKAGE, _TORCH)))

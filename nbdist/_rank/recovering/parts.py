@@ -54,7 +54,7 @@ def copy_parts(request: CopyParts, trainings: Trainings, namespace: dict[str, An
 
 
 def _value(name: str, namespace: dict[str, Any]) -> int | None:
-    """The user may have changed or deleted it since the fault."""
+    """The user may have changed or deleted the counter since the fault."""
     with contextlib.suppress(Exception):
         return value if type(value := eval(name, {}, namespace)) is int else None
     return None

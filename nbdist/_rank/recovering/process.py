@@ -44,11 +44,11 @@ class Settings:
     """`import a.b` binds only `a`."""
     of_torch: dict[int | str, Any]
     shared: dict[str, Any]
-    """By their paths in the sketch, the generators, the folder and the variables that were equal on the ranks."""
+    """The generators, folder and environment variables that were equal on the ranks, by their paths in the sketch."""
 
 
 def sketch_all() -> dict[str, Sketch]:
-    """Of what may well be each rank's own."""
+    """Sketch what may differ between ranks: random generators, the working folder and the environment."""
     torchs, (_, numpys, position, *_), (_, pythons, _) = (get() for get, _ in _GENERATORS.values())
     states = torchs.numpy().tobytes(), numpys.tobytes() + b"%d" % position, b"%d" % hash(pythons)
     parts = dict(zip(_GENERATORS, states, strict=True))
@@ -96,7 +96,7 @@ def apply(settings: Settings) -> None:
             os.environ[path.removeprefix(_VARIABLE)] = value
     sys.path[:] = dict.fromkeys([*settings.search_path, *sys.path])
     for name in settings.submodules:
-        with contextlib.suppress(ImportError):  # as on a host that lacks the package: the variable is then named
+        with contextlib.suppress(ImportError):  # on a host that lacks the package, its variable is reported as lost
             importlib.import_module(name)
     ours = _of_torch()
     for key, value in settings.of_torch.items():

@@ -18,9 +18,8 @@ from nbdist._rank.transfer import between_ranks
 def for_another_rank(value: Any, device: torch.device) -> Any:
     """A reducer for `values.dump`. `device` is the sender's."""
     kind = type(value)
-    if (
-        kind is weakref.ref and (referent := value()) is not None
-    ):  # as in the `step` that a scheduler gives an optimizer
+    # A scheduler wraps its optimizer's `step` in a function that holds a weak reference.
+    if kind is weakref.ref and (referent := value()) is not None:
         return weakref.ref, (referent,)
     if issubclass(kind, io.IOBase) and kind not in (io.StringIO, io.BytesIO):
         raise TypeError("an open file")
@@ -30,10 +29,11 @@ def for_another_rank(value: Any, device: torch.device) -> Any:
         state = {key: each for key, each in vars(value).items() if key != "_pg_registry"}
         return _new, (kind,), state, None, None, _fill_mesh
     if kind.__module__ == "accelerate.state" and "_shared_state" in vars(kind):
-        loops = {key: [None] for key in vars(value) if "dataloader_references" in key}  # none is under way there
+        loops = {key: [None] for key in vars(value) if "dataloader_references" in key}  # the receiver is in no loop
         return _accelerate_state, (kind, vars(value) | loops)
     if issubclass(kind, torch.optim.Optimizer) and kind.__getstate__ is torch.optim.Optimizer.__getstate__:
-        return _new, (kind,), {key: each for key, each in vars(value).items() if key != "step"}  # all, not three
+        # Optimizer.__getstate__ would keep only `defaults`, `state` and `param_groups`.
+        return _new, (kind,), {key: each for key, each in vars(value).items() if key != "step"}
     return between_ranks(value)
 
 

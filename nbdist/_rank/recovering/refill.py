@@ -83,7 +83,7 @@ class _Source:
         return Refilled(copied, self._lost, tuple(dict.fromkeys(kept)), "torch" in settings.shared)
 
     def _send(self, wanted: Mapping[str, Wanted]) -> tuple[str, ...]:
-        """Again without each variable that fails, here or there."""
+        """Send the variables, and try again without each one that fails to pickle here or to load on the target."""
         while True:
             chosen = {name: self._units.variables[name] for name in wanted if name not in self._lost}
             try:
@@ -118,7 +118,7 @@ class _Source:
         self._forbidden.update(id(each) for each in entry.bundle.optimizers if is_sharded(each))
 
     def _difference(self, unit: Unit, wanted: Wanted) -> str:
-        """Why the ranks' values keep it from being copied, if they do."""
+        """Return why the ranks' values of this unit keep it from being copied, or "" if they do not."""
         if id(unit.value) in self._forbidden:
             return recovering.UNSOUND if id(unit.value) in self._unsound else recovering.SHARDED
         sketch = {unit.path + p: token for p, token in sketches.sketch(unit.value, skip=self._units.managed).items()}
@@ -137,9 +137,8 @@ class _Source:
             ):
                 return recovering.UNKNOWN
             self._borrowed += [unit.name + _shortened(path, unit.path) for path in varied]
-        elif (
-            id(unit.value) in self._units.holders
-        ):  # such as a framework's trainer, which is worth more than is at risk
+        elif id(unit.value) in self._units.holders:
+            # An object that holds a model, such as a framework's trainer, is worth copying even if parts differ.
             self._borrowed += [unit.name + _shortened(path, unit.path) for path in varied | changed]
         elif varied and not (unit.path and all(sketch[path].startswith(LITERAL) for path in varied)):
             return recovering.VARIES
@@ -150,7 +149,7 @@ class _Source:
         return ""
 
     def _obstacle(self, unit: Unit, every: Sequence[Unit]) -> str:
-        """Found by a trial in which tensors, and the objects that are split into units, count as nothing."""
+        """Return why the unit cannot be pickled, or "". The trial skips tensors, and objects that are split up."""
         homes = {id(each.home) for each in every if each.path}
 
         def stub(value: Any) -> Any:
@@ -191,7 +190,7 @@ def _take(request: Refill, namespace: dict[str, Any], device: Any) -> None:
 
 
 def _put_back(arrived: dict[str, Any], name: str, own: Mapping[str, str]) -> None:
-    """The small values that were this rank's own, such as a sampler's `rank`."""
+    """Restore the small values that were this rank's own, such as a sampler's `rank`."""
     for path, token in own.items():
         try:
             value = (
@@ -206,7 +205,7 @@ def _put_back(arrived: dict[str, Any], name: str, own: Mapping[str, str]) -> Non
 
 @contextlib.contextmanager
 def _without(units: Sequence[Unit]) -> Iterator[None]:
-    """The only way to keep an item of a dict from the pickler."""
+    """Take the units out of their dicts for a while, which is the only way to hide an item from the pickler."""
     homes = {id(unit.home): (unit.home, dict(unit.home)) for unit in units}
     try:
         for unit in units:
@@ -223,7 +222,7 @@ def _uncopyable(error: Exception) -> str:
 
 
 def _shortened(path: str, start: str) -> str:
-    """To its first attribute after `start`, without those of wrappers."""
+    """Cut the path at its first attribute after `start`, not counting the attributes of wrappers."""
     return start + ".".join(
         re.sub(r"\.(module|_orig_mod)\b", "", path.removeprefix(start)).partition(".<")[0].split(".")[:2]
     )

@@ -14,7 +14,7 @@ _BYTES_AT_ONCE = 1 << 28
 def send(parts: Sequence[memoryview], target: int) -> None:
     send_object([part.nbytes for part in parts], target)
     for part in (part for part in parts if part.nbytes):
-        writable = bytearray(part) if part.readonly else part  # torch warns of others
+        writable = bytearray(part) if part.readonly else part  # torch warns of read-only buffers
         for piece in torch.frombuffer(writable, dtype=torch.uint8).split(_BYTES_AT_ONCE):
             dist.send(piece.to(_carrier()), target)
 

@@ -37,9 +37,9 @@ _STEPPERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.
 class Depth:
     parts: int
     items: int
-    """Of one container."""
+    """The most items to read of one container."""
     elements: int
-    """Of one tensor, spread evenly over it."""
+    """The most elements to read of one tensor, spread evenly over it."""
 
 
 SKETCH = Depth(parts=300, items=32, elements=1024)
@@ -54,14 +54,14 @@ class Sketcher:
         self._sent: dict[str, int] = {}
 
     def variables(self) -> dict[str, Any]:
-        """The user's, without those that the shell binds."""
+        """Return the user's variables, without those that the shell binds."""
         theirs = (
             entry for entry in list(self._namespace.items()) if type(entry[0]) is str and not _SHELLS.match(entry[0])
         )
         return {name: value for name, value in theirs if self._built_in.get(name) != id(value)}
 
     def changes(self, source: str | None, may_read_gpu: bool) -> dict[str, Sketch | None]:
-        """Of the variables that were bound anew, or that the latest cell's code names. Without code, of all."""
+        """Return the sketches that changed, of the variables that were rebound or that `source` names (None: all)."""
         variables = self.variables()
         words = set(variables if source is None else re.findall(r"\w+", source))
         due = {name: value for name, value in variables.items() if name in words or self._ids.get(name) != id(value)}
@@ -82,7 +82,7 @@ def sketch(value: Any, may_read_gpu: bool = True, skip: Collection[int] = ()) ->
 
 
 def tokens_of(value: Any, depth: Depth, may_read_gpu: bool, skip: Collection[int]) -> Iterator[tuple[str, str]]:
-    """Breadth first, with no code of the user's run. Objects whose ids are in `skip` are not looked into."""
+    """Walk the value breadth first, without running the user's code. Objects whose ids are in `skip` are left out."""
     queue, in_modules = collections.deque([("", value)]), collections.deque[tuple[str, Any]]()
     seen: dict[int, Any] = {}
     for _ in range(depth.parts):
@@ -103,7 +103,7 @@ def tokens_of(value: Any, depth: Depth, may_read_gpu: bool, skip: Collection[int
 
 
 def _token(value: Any, depth: Depth, may_read_gpu: bool) -> str | None:
-    """None for a value that has parts."""
+    """Summarise a leaf as text. Return None for a value whose parts must be walked."""
     kind = type(value)
     if kind in SCALARS:
         text = repr(value[:: 1 + len(value) // (64 * depth.elements)] if kind is str else value)

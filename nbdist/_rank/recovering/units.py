@@ -38,7 +38,7 @@ class Units:
             for each in (*entry.bundle.parameters.values(), *entry.objects)
             if not issubclass(type(each), torch.nn.Module)
         }
-        """What a wrapper keeps equal or sharded. Its adapter speaks for it, and its values are not compared here."""
+        """The ids of what a wrapper such as DDP keeps equal or sharded. Its adapter compares those, so we do not."""
         self.holders = state.found.holders_of(each for entry in state.entries for each in entry.objects)
 
     def of(self, name: str) -> list[Unit]:
@@ -53,7 +53,7 @@ class Units:
         return found
 
     def _checksum(self, unit: Unit, unchecked: frozenset[str]) -> str:
-        """Of a module, only the parameters: its buffers and what it remembers are no reason to lose it."""
+        """Only a module's parameters count: differing buffers or attributes are no reason to lose it."""
         is_module = issubclass(type(unit.value), torch.nn.Module)
         tokens = sketches.tokens_of(
             list(unit.value.parameters()) if is_module else unit.value, sketches.WHOLE, True, self.managed

@@ -77,7 +77,7 @@ class Save:
         return True
 
     def remove(self) -> None:
-        """Under another name first, so that it is never seen half removed. Another rank may be doing the same."""
+        """Rename the save first, so that it is never seen half removed. Another rank may be doing the same."""
         with contextlib.suppress(OSError):
             shutil.rmtree(self.path.rename(self.path.with_name(f"{self.path.name}.removed")))
 
@@ -86,7 +86,7 @@ class Save:
 
 
 def saves_in(folder: Path) -> list[Save]:
-    """The oldest first. Whatever else the folder holds is not ours."""
+    """List the saves, the oldest first. Whatever else the folder holds is not ours."""
     return [Save(path) for path in sorted(folder.glob("save-*")) if _SAVE.fullmatch(path.name)]
 
 
@@ -95,7 +95,7 @@ def new_save(folder: Path, stamp: str, number: int) -> Save:
 
 
 def remove_earlier(latest: Save, stamp: str, spare: int) -> None:
-    """All but the `spare` newest whole ones. Ranks that run ahead may have begun later saves of the same order."""
+    """Remove earlier saves but the `spare` newest whole ones. Ranks that run ahead may have begun later ones."""
     others = [save for save in saves_in(latest.path.parent) if save.path != latest.path]
     earlier = [save for save in others if stamp not in save.path.name or save.path < latest.path]
     spared = [save for save in earlier if save.is_whole][-spare:] if spare else []

@@ -23,12 +23,12 @@ from nbdist._rank.transfer import Refused
 
 
 class Reader:
-    """Making one checks all that can be checked, and changes nothing."""
+    """The constructor checks all that can be checked, and only `load` changes variables."""
 
     def __init__(self, save: Save, names: Sequence[str], namespace: dict[str, Any], device: torch.device) -> None:
         self.slots: list[Slot] = []
         self.left_out: list[str] = []
-        """The variables that were each rank's own, at another world size."""
+        """The variables that are not loaded, since they differed between ranks and the world size has changed."""
         self._save = save
         self._namespace = namespace
         self._device = device
@@ -101,7 +101,7 @@ class Reader:
         self.slots.append(slot)
 
     def _summary(self, name: str, rank: int) -> tuple[Any, ...]:
-        """Buffers, such as BatchNorm's, are rank 0's under DDP too."""
+        """What must be equal on the ranks. Buffers, such as BatchNorm's, may differ: DDP too just takes rank 0's."""
         manifest = self._manifests[rank]
         tensors = (t["stored"] for t in manifest["tensors"].values() if t["variable"] == name and not t["buffer"])
         return manifest["variables"][name]["checksum"], *tensors

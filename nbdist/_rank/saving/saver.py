@@ -111,7 +111,7 @@ class Saver:
             restored = {id(slot.value) for slot in reader.slots}
             entries = [each for each in self._trainings.look().entries if restored & set(map(id, each.objects))]
             for optimizer in (optimizer for entry in entries for optimizer in entry.bundle.optimizers):
-                self._steps.history(optimizer).cut_short = True  # should the load be stopped
+                self._steps.history(optimizer).cut_short = True  # in case the load is interrupted
             reader.load()
             self._steps_at[save.path.name] = self._steps.total
             for entry in entries:

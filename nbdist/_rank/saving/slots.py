@@ -36,7 +36,7 @@ class Slot:
             raise Refused(f"`{name}` is a DeepSpeed engine: use its own save_checkpoint and load_checkpoint")
 
     def read(self) -> Any:
-        """Without communicating. Its tensors are the object's own."""
+        """Return the state without communicating. Its tensors are the object's own, not copies."""
         if self.kind == MODULE:
             state = self._module_state()
             return dict(zip(_unwrapped(state), state.values(), strict=True))
@@ -56,18 +56,18 @@ class Slot:
             self._owner.load_state_dict(state)
             if self._owner is not self.value:
                 self.value._sync_param_groups(self._owner.param_groups, self.value.param_groups)
-        elif not self._is_fsdp1:  # whose shards were loaded in place
+        elif not self._is_fsdp1:  # FSDP1's shards were loaded in place
             own = self._module_state()
             own.update({key: state[plain] for key, plain in zip(own, _unwrapped(own), strict=True)})
             self.value.load_state_dict(own)
 
     def parameters(self) -> list[Any]:
-        """Of an optimizer, in the order in which its state_dict numbers them."""
+        """List an optimizer's parameters, in the order in which its state_dict numbers them."""
         return list(parameters_of(self._owner)) if self.kind == OPTIMIZER else []
 
     @property
     def algorithm(self) -> str:
-        """Of an optimizer, within any wrapper."""
+        """The name of an optimizer's class, inside any wrapper."""
         return type(getattr(self._owner, "optimizer", self._owner)).__name__ if self.kind == OPTIMIZER else ""
 
     def buffer_names(self) -> set[str]:
@@ -84,7 +84,7 @@ class Slot:
         return any(map(fsdp1.is_wrapper, self.value.modules()))
 
     def _module_state(self) -> dict[str, Any]:
-        if self._is_fsdp1:  # so would its
+        if self._is_fsdp1:  # FSDP1's state_dict would gather the shards
             return {name: t.detach() for name, t in (*self.value.named_parameters(), *self.value.named_buffers())}
         state: dict[str, Any] = self.value.state_dict()
         return state
@@ -139,6 +139,6 @@ def _expand(name: str, value: Any, holders: set[int], above: tuple[int, ...]) ->
 
 
 def _unwrapped(keys: Any) -> list[str]:
-    """The same for a model whether DDP or torch.compile has wrapped it or not."""
+    """Return keys that are the same whether or not DDP or torch.compile has wrapped the model."""
     plain = [".".join(part for part in key.split(".") if part not in _WRAPPERS) for key in keys]
     return plain if len(set(plain)) == len(plain) else list(keys)

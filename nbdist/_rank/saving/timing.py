@@ -1,4 +1,4 @@
-"""Tells when a periodic save is due: after an optimizer's step, and after those that go with it."""
+"""Tells when a periodic save is due: after an optimizer's step and its companions', such as a scheduler's."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ class Timer:
     """Objects are known by their ids."""
 
     def __init__(self, every: int, companions: Callable[[], set[int]]) -> None:
-        """`companions` gives those that may go with a step, for as long as the loop has not shown which do."""
+        """`companions` gives the objects that may step with an optimizer, until the loop has shown which do."""
         self.is_pending = False
         self._every = every
         self._companions = companions
@@ -29,7 +29,7 @@ class Timer:
             if count == 1:  # the ids of optimizers that have gone are used again
                 seen = None
                 self._since = dict(list(self._since.items())[-16:])
-            is_late = self.is_pending and owner == self._leader[0]  # one that was awaited steps less often
+            is_late = self.is_pending and owner == self._leader[0]  # an awaited companion steps less often
             is_due = count % self._every == 0 and (owner == self._leader[0] or count != self._leader[1])
             if is_late or (is_due and not self.is_pending):
                 self._awaited = (self._companions() if seen is None else seen) - {owner}

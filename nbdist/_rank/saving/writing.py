@@ -113,7 +113,7 @@ def unpickle(pickled: bytes, tensor_for: Any) -> Any:
 
 @contextlib.contextmanager
 def as_plain_errors() -> Iterator[Any]:
-    """Gives torch.distributed.checkpoint, which takes a second to import, and wraps what goes wrong in it."""
+    """Yield torch.distributed.checkpoint, which takes a second to import, and unwrap its CheckpointException."""
     checkpoint = importlib.import_module("torch.distributed.checkpoint")
     try:
         with warnings.catch_warnings():
@@ -127,7 +127,7 @@ def as_plain_errors() -> Iterator[Any]:
 
 
 def _planner(checkpoint: Any) -> Any:
-    """For one rank's part. On older versions of torch, the default one insists on every shard of a DTensor."""
+    """Make a planner for one rank's part. On older torch, the default one insists on every shard of a DTensor."""
     planner = checkpoint.DefaultSavePlanner()
     planner.create_global_plan = checkpoint.default_planner.create_default_global_save_plan
     return planner

@@ -18,7 +18,7 @@ _finalize: Any = weakref.finalize
 
 
 class Exit:
-    """Make it before the script starts, so that it can tell the script's own things from the rank's."""
+    """Create this before the script starts, so that it can tell the script's files and finalizers from the rank's."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
@@ -29,7 +29,7 @@ class Exit:
         atexit.register(vars(multiprocessing.util)["_exit_function"])
 
     def run_handlers(self) -> None:
-        """After the threads that are no daemons have ended."""
+        """Wait for the threads that are not daemons, and then run the atexit handlers."""
         vars(threading)["_shutdown"]()
         atexit._run_exitfuncs()
 
@@ -40,7 +40,7 @@ class Exit:
                     file.flush()
 
     def drop_variables(self) -> None:
-        """So that a temporary folder is removed, and a compressed file that was left open gets its last block."""
+        """Finalise the script's objects, so that a temporary folder goes and an open gzip file gets its last block."""
         threading.excepthook = lambda _: None  # Python would have frozen the daemons that now lose their globals
         for finalizer in reversed(list(_finalize._registry)):
             if finalizer not in self._finalizers and finalizer.atexit:
@@ -55,7 +55,7 @@ class Exit:
 
 
 def join_threads(earlier: Collection[threading.Thread]) -> None:
-    """For a pool that goes on. An executor's workers end only with the process, so they are left."""
+    """Wait for the script's threads on a pool that goes on. An executor's workers end only with the process."""
     while threads := [t for t in threading.enumerate() if not (t.daemon or t in earlier or _serves_an_executor(t))]:
         threads[0].join()
 
@@ -66,7 +66,7 @@ def _serves_an_executor(thread: threading.Thread) -> bool:
 
 
 def _open_files() -> list[Any]:
-    """Quick, since the objects from before the fork are frozen, and so not listed."""
+    """This is quick, since gc does not list the objects that were frozen before the fork."""
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
     return [value for value in objects if type(value) in kinds]

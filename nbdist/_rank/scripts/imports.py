@@ -24,7 +24,7 @@ class Imports:
         self._must_run_again = False
 
     def import_anew_next_time(self) -> None:
-        """For when a setting has been put back, since one of the user's modules may have made it on import."""
+        """Call this when a setting has been put back, since one of the user's modules may have made it on import."""
         self._must_run_again = True
 
     @contextlib.contextmanager
@@ -47,7 +47,7 @@ class Imports:
             sys.path[:] = dict.fromkeys([*[""] * had_working_folder, *(e for e in sys.path if e != folder), folder])
 
     def _forget_if_stale(self) -> None:
-        """All of them, since an unchanged module may hold names from an edited one."""
+        """Forget all of the user's modules, since an unchanged one may hold names from an edited one."""
         if self._must_run_again or any(_stamp(file) != stamp for file, stamp in self._stamps.values()):
             for name in self._stamps:
                 sys.modules.pop(name, None)
@@ -56,7 +56,7 @@ class Imports:
 
 
 def is_library(package: str) -> bool:
-    """Whether it has been imported, and is not the user's."""
+    """Whether the package has been imported, and is not the user's."""
     module = sys.modules.get(package)
     if module is None or package == "__main__":
         return False
@@ -87,7 +87,7 @@ def _take_shadowed(folder: str) -> dict[str, ModuleType]:
 
 
 def _file_of(module: object) -> str:
-    """Without getattr, which wakes lazy modules."""
+    """This avoids getattr, which would make a lazy module load."""
     try:
         return str(object.__getattribute__(module, "__dict__").get("__file__") or "")
     except AttributeError:

@@ -44,7 +44,7 @@ def without_event_loop() -> Iterator[None]:
     try:
         yield
     finally:
-        if not own.is_running():  # on a thread of the script's
+        if not own.is_running():  # a thread of the script's may still be running it
             own.close()
         asyncio.set_event_loop(loop)
         asyncio._set_running_loop(loop)

@@ -71,7 +71,7 @@ class Runner:
                 self._run_on_a_pool(script)
 
     def _run_on_a_pool(self, script: Script) -> None:
-        """Its exit handlers wait for the pool's end, since they would tear down what later cells are to use."""
+        """The script's exit handlers wait for the pool's end, since they would tear down what later cells use."""
         threads = threading.enumerate()
         with (
             interpreter.own_signal_handlers(),
@@ -145,7 +145,7 @@ class Runner:
             yield
 
     def _stand_still(self) -> NoReturn:
-        """Until the job's end, and with no `finally` block or handler of the script's running any more."""
+        """Report the exit and block until the job ends, so that none of the script's `finally` blocks runs."""
         interpreter.ignore_signals()
         self._cells.end_as_exited()
         while True:

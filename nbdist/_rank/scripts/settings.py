@@ -30,7 +30,7 @@ class _LoggerSetup(NamedTuple):
 
 @contextlib.contextmanager
 def put_back(on_change: Callable[[], None]) -> Iterator[None]:
-    """At the script's end and not at the next one's start, when its changes could not be told from a cell's."""
+    """Restore the settings as the script ends. By the next one's start, its changes would look like a cell's."""
     earlier = []
     for setting in _settings():
         with contextlib.suppress(Exception):  # the folder is gone, or this torch has no such setting
@@ -40,7 +40,7 @@ def put_back(on_change: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         for logger in _loggers():
-            if not imports.is_library(logger.name.partition(".")[0].lower()):  # which sets its own up only once
+            if not imports.is_library(logger.name.partition(".")[0].lower()):  # a library sets its loggers up once
                 setting = _Setting(partial(_setup_of, logger), partial(_set_up, logger))
                 earlier.append((setting, loggers.get(logger, _LoggerSetup())))
         for setting, value in earlier:
@@ -52,7 +52,7 @@ def put_back(on_change: Callable[[], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def fresh_accelerate() -> Iterator[None]:
-    """Its state is in dictionaries that all instances share. Earlier instances keep the old ones, and so still work."""
+    """Give accelerate new dictionaries for its shared state. Earlier instances keep the old ones, and still work."""
     module = sys.modules.get("accelerate.state")
     kinds: list[Any] = [getattr(module, name, None) for name in ("PartialState", "AcceleratorState", "GradientState")]
     earlier = {kind: kind._shared_state for kind in kinds if isinstance(getattr(kind, "_shared_state", None), dict)}
