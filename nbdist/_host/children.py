@@ -19,7 +19,7 @@ from nbdist._host.keeper import die_with_parent
 from nbdist._protocol import facts
 from nbdist._protocol.facts import Death
 
-_SPAWNED = "import sys; sys.path[:] = {path!r}; from nbdist._host.children import spawned; spawned({job})"
+_SPAWNED = "import sys; sys.path[:] = {path!r}; from nbdist._host.children import spawned; spawned({spec})"
 
 
 @dataclass(frozen=True)
@@ -34,55 +34,55 @@ class ChildSpec:
     environment: Mapping[str, str]
 
 
-def fork(job: ChildSpec, others: Iterable[int]) -> int:
+def fork(spec: ChildSpec, others: Iterable[int]) -> int:
     """`others` are the parent's descriptors, which the child must not hold open."""
     gc.freeze()  # a collection in the child would touch, and so copy, every page of torch's objects
     pid = os.fork()
     if pid == 0:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for descriptor in set(others) - {job.stdout, job.stderr, *job.keep}:
+        for descriptor in set(others) - {spec.stdout, spec.stderr, *spec.keep}:
             os.close(descriptor)
-        _run(job)
+        _run(spec)
     return pid
 
 
-def spawn(job: ChildSpec) -> int:
+def spawn(spec: ChildSpec) -> int:
     reader, writer = os.pipe()  # the spec holds secret keys, so it must stay off the command line
-    passed = {reader, job.stdout, job.stderr, *job.keep}
+    passed = {reader, spec.stdout, spec.stderr, *spec.keep}
     for descriptor in passed:
         os.set_inheritable(descriptor, True)
-    command = [sys.executable, "-u", "-c", _SPAWNED.format(path=sys.path, job=reader)]
+    command = [sys.executable, "-u", "-c", _SPAWNED.format(path=sys.path, spec=reader)]
     try:
-        pid = os.posix_spawn(sys.executable, command, {**os.environ, **job.environment})
+        pid = os.posix_spawn(sys.executable, command, {**os.environ, **spec.environment})
     finally:
         for descriptor in passed:
             os.set_inheritable(descriptor, False)
         os.close(reader)
     with contextlib.suppress(BrokenPipeError), open(writer, "wb") as pipe:
-        pickle.dump(job, pipe)
+        pickle.dump(spec, pipe)
     return pid
 
 
 def spawned(descriptor: int) -> NoReturn:
     with open(descriptor, "rb") as pipe:
-        job: ChildSpec = pickle.load(pipe)
-    for kept in job.keep:
+        spec: ChildSpec = pickle.load(pipe)
+    for kept in spec.keep:
         os.set_inheritable(kept, False)
-    _run(job)
+    _run(spec)
 
 
-def _run(job: ChildSpec) -> NoReturn:
+def _run(spec: ChildSpec) -> NoReturn:
     try:
         os.setpgid(0, 0)  # so that its own children can be ended with it
         die_with_parent()
-        os.dup2(job.stdout, 1)
-        os.dup2(job.stderr, 2)
-        for descriptor in {job.stdout, job.stderr}:
+        os.dup2(spec.stdout, 1)
+        os.dup2(spec.stderr, 2)
+        for descriptor in {spec.stdout, spec.stderr}:
             os.close(descriptor)
-        os.environ.update(job.environment)
+        os.environ.update(spec.environment)
         gc.enable()
-        importlib.import_module(job.module).main(*job.arguments)
+        importlib.import_module(spec.module).main(*spec.arguments)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 
 
-class _Interludes:
+class _ServingHook:
     """An import hook that finds nothing. It lets the supervisor do its work between two modules."""
 
     def __init__(self, serve: Callable[[], None]) -> None:
@@ -30,12 +30,12 @@ class _Interludes:
 
 def preload(serve: Callable[[], None] = lambda: None) -> None:
     """`serve` is called every few milliseconds, and must not fork."""
-    environment, interludes = dict(os.environ), _Interludes(serve)
+    environment, hook = dict(os.environ), _ServingHook(serve)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # any other way of counting GPUs makes CUDA unusable in forks
-    sys.meta_path.insert(0, interludes)
+    sys.meta_path.insert(0, hook)
     with contextlib.suppress(Exception):  # a rank that needs it will raise the same, where the user can see it
         importlib.import_module("torch._dynamo")
-    sys.meta_path.remove(interludes)
+    sys.meta_path.remove(hook)
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update(environment)

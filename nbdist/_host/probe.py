@@ -60,7 +60,7 @@ class Probe:
                     else:
                         call, host, endpoint = key.data
                         selector.unregister(call)
-                        outcomes[host, endpoint.address] = _hear(call, endpoint)
+                        outcomes[host, endpoint.address] = _check_token(call, endpoint)
                 found = {host for (host, _), problem in outcomes.items() if not problem}
                 if command.hasty and found == set(command.callees):
                     deadline = min(deadline, time.monotonic() + _SECONDS_FOR_OTHER_ROUTES)
@@ -71,7 +71,7 @@ class Probe:
             listener.close()
 
 
-def _hear(call: socket.socket, endpoint: Endpoint) -> str:
+def _check_token(call: socket.socket, endpoint: Endpoint) -> str:
     try:
         return "" if call.recv(64) == endpoint.token.encode() else "another machine answered"
     except OSError as error:

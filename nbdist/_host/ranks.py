@@ -71,17 +71,17 @@ class RankProcess:
             os.set_blocking(descriptor, False)
         arguments = (start, settings.keys, child_link, scratch, self._dump_file)
         environment = start.plan.environment
-        self.job = ChildSpec("nbdist._rank.engine", arguments, child_out, child_err, (child_link,), environment)
+        self.spec = ChildSpec("nbdist._rank.engine", arguments, child_out, child_err, (child_link,), environment)
 
     def started(self, pid: int) -> None:
         self.pid = pid
-        for descriptor in (self.job.stdout, self.job.stderr, *self.job.keep):
+        for descriptor in (self.spec.stdout, self.spec.stderr, *self.spec.keep):
             os.close(descriptor)
         self._tell(hosts.Forked(self.rank, pid))
 
     def abandon(self) -> None:
         """Close the descriptors of a rank that could not be started."""
-        for descriptor in (*self.descriptors, self.job.stdout, self.job.stderr, *self.job.keep):
+        for descriptor in (*self.descriptors, self.spec.stdout, self.spec.stderr, *self.spec.keep):
             os.close(descriptor)
 
     def read(self, descriptor: int) -> bool:

@@ -67,9 +67,11 @@ class ServiceProcesses:
 
     def _start(self, name: str, *arguments: object) -> None:
         log = os.open(self._scratch / f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        job = children.ChildSpec(f"nbdist._host.{name}", arguments, log, log, (*self._listeners_of(name).values(),), {})
+        spec = children.ChildSpec(
+            f"nbdist._host.{name}", arguments, log, log, (*self._listeners_of(name).values(),), {}
+        )
         try:
-            self.running[self._start_child(job)] = name, time.monotonic()
+            self.running[self._start_child(spec)] = name, time.monotonic()
         finally:
             os.close(log)
         self._arguments[name] = arguments

@@ -34,7 +34,7 @@ from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death
 
 _SECONDS_BEFORE_PRELOADING = 2.0  # the first steps of training need the cores more
-_SECONDS_TO_CALL_THE_KERNEL = 10.0
+_SECONDS_TO_REACH_THE_LAUNCHER = 10.0
 _SECONDS_FOR_OUR_OWN_SIGTERM = 0.2
 
 
@@ -90,20 +90,20 @@ class Supervisor:
         for action in deferred:
             action()
 
-    def _in_turn(self, action: Callable[[], None], forks: bool) -> None:
+    def _run_or_defer(self, action: Callable[[], None], forks: bool) -> None:
         if self._deferred or (forks and self._deferred is not None):
             self._deferred.append(action)
         else:
             action()
 
-    def _obey(self, command: object) -> None:
+    def _handle_command(self, command: object) -> None:
         match command:
             case hosts.Listen(addresses):
-                self._answer_calls_on(addresses)
+                self._listen_for_probes(addresses)
             case hosts.Dial():
                 self._tell(hosts.Dialled(self._probe.dial(command)))
             case hosts.ConnectLifeline(endpoint, seconds):
-                self._hold_on(endpoint, seconds)
+                self._connect_lifeline(endpoint, seconds)
             case hosts.Prepare():
                 self._prepare(command)
             case hosts.StartRank():
@@ -115,7 +115,7 @@ class Supervisor:
             case hosts.Measure():
                 self._measure()
 
-    def _answer_calls_on(self, addresses: tuple[str, ...]) -> None:
+    def _listen_for_probes(self, addresses: tuple[str, ...]) -> None:
         for listener in self._probe.listeners:
             self._selector.unregister(listener)
         self._probe.close()
@@ -124,10 +124,10 @@ class Supervisor:
             self._watch(listener.fileno(), partial(probe.answer, listener))
         self._tell(hosts.Listening(probe.endpoints))
 
-    def _hold_on(self, kernel: hosts.Endpoint, seconds: float) -> None:
+    def _connect_lifeline(self, launcher: hosts.Endpoint, seconds: float) -> None:
         """The keeper gets the connection: during an outage this process may be blocked, writing to the link."""
-        with socket.create_connection((kernel.address, kernel.port), _SECONDS_TO_CALL_THE_KERNEL) as lifeline:
-            lifeline.sendall(kernel.token.encode())
+        with socket.create_connection((launcher.address, launcher.port), _SECONDS_TO_REACH_THE_LAUNCHER) as lifeline:
+            lifeline.sendall(launcher.token.encode())
             network.keep_watch(lifeline, seconds)
             socket.send_fds(self._keeper, [b"."], [lifeline.fileno()])
         self._is_remote = True
@@ -158,7 +158,7 @@ class Supervisor:
         try:
             self._services.start_ledger_if_needed(start)
             process = RankProcess(start, self._settings, self._scratch, self._link.send, self._on_training)
-            pid = self._start(process.job, process.descriptors)
+            pid = self._start(process.spec, process.descriptors)
         except OSError as error:  # out of descriptors, processes or memory, which must not cost the other ranks
             if process:
                 process.abandon()
@@ -170,8 +170,8 @@ class Supervisor:
         for descriptor in process.descriptors:
             self._watch(descriptor, partial(self._read_rank, process, descriptor))
 
-    def _start(self, job: children.ChildSpec, our_ends: tuple[int, ...] = ()) -> int:
-        return children.fork(job, {*self._descriptors, *our_ends}) if self._settings.fork else children.spawn(job)
+    def _start(self, spec: children.ChildSpec, our_ends: tuple[int, ...] = ()) -> int:
+        return children.fork(spec, {*self._descriptors, *our_ends}) if self._settings.fork else children.spawn(spec)
 
     def _measure(self) -> None:
         gpus, memory, usage = list_gpus(), gpu_memory_by_pid(), {}
@@ -211,11 +211,11 @@ class Supervisor:
         elif process:
             self._tell(hosts.Paused(process.rank, os.WIFSTOPPED(status)))
         elif ended and pid in self._services.running:
-            self._in_turn(lambda: self._tell(self._services.restart(pid, status)), forks=True)
+            self._run_or_defer(lambda: self._tell(self._services.restart(pid, status)), forks=True)
 
     def _read_commands(self) -> None:
         for command in self._link.read():
-            self._in_turn(partial(self._obey, command), forks=isinstance(command, hosts.StartRank))
+            self._run_or_defer(partial(self._handle_command, command), forks=isinstance(command, hosts.StartRank))
 
     def _read_rank(self, process: RankProcess, descriptor: int) -> None:
         if not process.read(descriptor):

@@ -71,7 +71,7 @@ class Cells:
         self._got_sigint = False
         self._half_reduced = False
         self._began = (0.0, 0)
-        self._period = (0.0, 0.0, 0)
+        self._timeline_span = (0.0, 0.0, 0)
         signal.signal(signal.SIGINT, self._on_sigint)
 
     @property
@@ -114,12 +114,12 @@ class Cells:
         self._steps.on_update = None
         if self.watcher and self.watcher.samples_by_time and error is None:
             self.watcher.sample_now(None)
-        failure = self._note(error, isinstance(request.work, Code)) if error is not None else None
+        failure = self._record_failure(error, isinstance(request.work, Code)) if error is not None else None
         afterwards(error is not None)
         self._half_reduced = ddp.half_reduced()
         self._clues.end_cell(error, self._half_reduced)
-        if self._guard.journal.total > total or not self._period[0]:
-            self._period = (began, time.time(), total)
+        if self._guard.journal.total > total or not self._timeline_span[0]:
+            self._timeline_span = (began, time.time(), total)
         return value, failure
 
     def _begin(self, request: RunCell, task: asyncio.Task[Any] | None) -> None:
@@ -189,20 +189,20 @@ class Cells:
                 sys.stdout.flush()
                 os._exit(status)
 
-    def _note(self, error: BaseException, is_of_code: bool) -> Failure:
+    def _record_failure(self, error: BaseException, is_of_code: bool) -> Failure:
         induced = ""
         if self._stop_cell == self.cell or (self._got_sigint and isinstance(error, KeyboardInterrupt)):
             induced = "interrupted"
         elif failures.was_released(error):
             induced = "released"
         failure = failures.describe(error, induced)
-        failures.let_go_if_out_of_memory(error)
+        failures.clear_frames_if_out_of_memory(error)
         earlier = [each[1] for each in (self.last_failure, self.last_failure_of_code) if each]
         self.last_failure = (self.cell, error)
         self.last_failure_of_code = self.last_failure if is_of_code else self.last_failure_of_code
         for each in earlier:
             if each is not error and not (self.last_failure_of_code and each is self.last_failure_of_code[1]):
-                failures.let_go(each)
+                failures.clear_frames(each)
         return failure
 
     def interrupt(self, cell: int) -> None:
@@ -287,7 +287,7 @@ class Cells:
 
     def timeline(self) -> Timeline:
         """Return the timeline of the running cell, or else of the last one that communicated."""
-        began, ended, total = self._period
+        began, ended, total = self._timeline_span
         if self._task is not None:
             began, ended, total = self._began[0], time.time(), self._began[1]
         return self._guard.journal.timeline(self._uplink.rank, began, ended, total)

@@ -14,7 +14,7 @@ from nbdist._guard.models.tensors import is_sharded
 from nbdist._protocol.comparison import Comparison, Entry, Variant
 
 _MOST_MEASURED = 50
-_PIECE = 1 << 22
+_ELEMENTS_PER_BROADCAST = 1 << 22
 
 
 class _Summary(NamedTuple):
@@ -85,8 +85,8 @@ def _largest_differences(
     count: list[Any] = [mine.numel() if mine is not None else 0, mine is not None and mine.is_complex()]
     dist.broadcast_object_list(count, src=source)
     dtype, largest = torch.complex128 if count[1] else torch.float64, 0.0
-    for start in range(0, count[0], _PIECE):
-        length = min(_PIECE, count[0] - start)
+    for start in range(0, count[0], _ELEMENTS_PER_BROADCAST):
+        length = min(_ELEMENTS_PER_BROADCAST, count[0] - start)
         own = (
             mine[start : start + length].to(device, dtype)
             if mine is not None

@@ -74,7 +74,7 @@ def _describe(error: BaseException, induced: str, depth: int) -> Failure:
         cause=cause,
         induced=induced or (cause.induced if cause else ""),
         undefined=(error.name or "") if isinstance(error, NameError) else "",
-        **_surroundings(error, message),
+        **_frame_fields(error, message),
     )
 
 
@@ -88,7 +88,7 @@ def _members(error: BaseException) -> Iterator[str]:
         yield from (f"  {line}" for line in (first + place, *rest))
 
 
-def _surroundings(error: BaseException, message: str) -> dict[str, Any]:
+def _frame_fields(error: BaseException, message: str) -> dict[str, Any]:
     """Return the fields that describe the failing frames. The traceback is worth having without them."""
     stack, fields = list(traceback.walk_tb(error.__traceback__)), dict[str, Any]()
     if not (own := [(frame, line) for frame, line in stack if is_user_file(frame.f_code.co_filename)]):
@@ -110,13 +110,13 @@ def _memory(frames: Sequence[FrameType]) -> tuple[Memory, ...]:
         return Census(variables).memory(device)
 
 
-def let_go_if_out_of_memory(error: BaseException) -> None:
+def clear_frames_if_out_of_memory(error: BaseException) -> None:
     """The saved traceback would keep alive the very tensors that filled the device."""
     if any(isinstance(link, (torch.OutOfMemoryError, MemoryError)) for link in _chain(error)):
-        let_go(error)
+        clear_frames(error)
 
 
-def let_go(error: BaseException) -> None:
+def clear_frames(error: BaseException) -> None:
     """Drop the traceback's variables now. They are in cycles, so tensors and old backends would await a collection."""
     for link in _chain(error):
         for frame, _ in traceback.walk_tb(link.__traceback__):

@@ -27,7 +27,12 @@ _SECONDS_BETWEEN_WORKERS_STACKS = 2.0
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), multiprocessing.synchronize.SemLock)
 _LOCK_FILES = ("/filelock/", "utils/file_baton.py")
 _POLLING_WAITS = ("data/dataloader.py", "/subprocess.py", "multiprocessing/popen_", "store_waits.py", *_LOCK_FILES)
-_OF_THREADING = {"join": "another thread", "acquire": "a semaphore", "result": "a future", "get": "an item of a queue"}
+_THREADING_WAITS = {
+    "join": "another thread",
+    "acquire": "a semaphore",
+    "result": "a future",
+    "get": "an item of a queue",
+}
 
 Found = tuple[str, object]
 """A description of what the code waits for, and a value that tells this wait from the next of its kind."""
@@ -95,7 +100,7 @@ class OutsideWaits:
         if file.endswith("multiprocessing/pool.py") and function == "wait":
             return "a pool of child processes", None
         if file.endswith(("/threading.py", "queue.py", "queues.py", "futures/_base.py", "/synchronize.py")):
-            what = _OF_THREADING.get(function, f"a {type(owner).__name__} of `{type(owner).__module__}`")
+            what = _THREADING_WAITS.get(function, f"a {type(owner).__name__} of `{type(owner).__module__}`")
             return (f"the thread {owner.name}" if isinstance(owner, threading.Thread) else what), None
         return None
 

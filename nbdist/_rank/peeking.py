@@ -55,7 +55,7 @@ class Peeker:
         self._sampling: BackgroundCall | None = None
 
     def peek(self, request: Peek, reply: Callable[[object], None]) -> None:
-        self._aside(lambda: reply(self._answer(request)))
+        self._in_background(lambda: reply(self._answer(request)))
 
     def sample(self, watcher: Watcher) -> None:
         """Where no optimizer steps, each snapshot of the rank adds a point to the curves of `--watch`."""
@@ -65,9 +65,9 @@ class Peeker:
                 watcher.sample_now(stack_copies.innermost(self._main))
 
         if watcher.samples_by_time and (self._sampling is None or self._sampling.done):
-            self._sampling = self._aside(sample)
+            self._sampling = self._in_background(sample)
 
-    def _aside(self, call: Callable[[], object]) -> BackgroundCall:
+    def _in_background(self, call: Callable[[], object]) -> BackgroundCall:
         """Make a call that reads the main thread's variables, and that may not communicate."""
 
         def run() -> None:

@@ -33,7 +33,7 @@ class Rendezvous:
         self._pid = os.getpid()
         self._subgroups = Subgroups(guard, uplink)
         self._in_script = False
-        self._may_step_aside = False
+        self._may_use_stock_groups = False
 
     def install(self) -> None:
         with patches.feature("rendezvous"):
@@ -89,12 +89,12 @@ class Rendezvous:
         """A script finds no default group, gets the backend that it asks for, and its time-outs hold."""
         subgroups = self._subgroups
         self._in_script = subgroups.keeps_timeouts = True
-        self._may_step_aside = subgroups.keeps_default_timeouts = standalone is not None
+        self._may_use_stock_groups = subgroups.keeps_default_timeouts = standalone is not None
         internals.set_default_group(None)
         try:
             yield
         finally:
-            self._in_script = self._may_step_aside = subgroups.keeps_timeouts = False
+            self._in_script = self._may_use_stock_groups = subgroups.keeps_timeouts = False
             for group in [group for group in self._guard.groups.values() if group.timeout]:
                 timeouts.limit(group, None)
 
@@ -112,8 +112,8 @@ class Rendezvous:
     def _init_process_group(self, arguments: dict[str, Any]) -> None:
         if self._in_script and dist.is_initialized():
             raise ValueError("trying to initialize the default process group twice!")
-        if self._may_step_aside and self._is_for_other_ranks(arguments):
-            self._step_aside(arguments)
+        if self._may_use_stock_groups and self._is_for_other_ranks(arguments):
+            self._use_stock_groups(arguments)
             return
         self._check_identity("init_process_group", arguments["rank"], arguments["world_size"], arguments["init_method"])
         asked, default = str(arguments["backend"]).lower(), self._default_group()
@@ -151,7 +151,7 @@ class Rendezvous:
         numbers = (arguments["rank"], self._plan.rank), (arguments["world_size"], self._plan.world_size)
         return has_own_store and any(given not in (-1, None, actual) for given, actual in numbers)
 
-    def _step_aside(self, arguments: dict[str, Any]) -> None:
+    def _use_stock_groups(self, arguments: dict[str, Any]) -> None:
         """From here on the rank makes its groups as a fork does, with torch alone."""
         self._uplink.notice("The script's group has other ranks than the job, so its hangs are not detected.")
         self._pid = 0

@@ -43,8 +43,8 @@ class Rpc:
         if not (_rpc.is_available() and hasattr(_rpc, "TensorPipeAgent")):
             return []
         # Two hosts may be one machine, hence the half of the world.
-        crowd = max(*collections.Counter(self._plan.hosts).values(), self._plan.world_size / 2)
-        if crowd > _MOST_RANKS_FOR_SHARED_MEMORY:
+        ranks_per_machine = max(*collections.Counter(self._plan.hosts).values(), self._plan.world_size / 2)
+        if ranks_per_machine > _MOST_RANKS_FOR_SHARED_MEMORY:
             _default_to_tcp()
         with patches.feature("advice on RRefs"):
             _explain_refused_rrefs()

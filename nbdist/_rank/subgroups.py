@@ -75,12 +75,12 @@ class Subgroups:
                 discard([group])
             return
         # In a `finally` block, a wait would hide the exception that keeps the peers from ever matching us.
-        calm = sys.exc_info()[1] is None and not guard.broken
-        if calm:
+        may_wait = sys.exc_info()[1] is None and not guard.broken
+        if may_wait:
             guard.await_gpu(self._pending_on(group))
         internals.unregister(handle)
         guard.closing.append(guard.groups.pop(handle))
-        if calm:
+        if may_wait:
             self._close(group)
 
     def close_destroyed(self) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from nbdist._protocol.surroundings import Change, Surroundings
 
 # These variables place a rank or keep it healable, so the notebook may not change them, even if the plan has none.
-_POOLS_OWN = re.compile(
+_RESERVED_VARIABLES = re.compile(
     r"\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|\w+_SOCKET_IFNAME|SLURM_\w+|TORCHELASTIC_\w+"
     r"|TORCH_NCCL_(ASYNC_ERROR_HANDLING|BLOCKING_WAIT|ENABLE_MONITORING|DESYNC_DEBUG|DUMP_ON_TIMEOUT|RETHROW_\w+)"
 )
@@ -54,7 +54,7 @@ class Follower:
     def _set(self, name: str, value: str | None) -> None:
         if os.environ.get(name) == value:
             return
-        if name in self._planned or _POOLS_OWN.fullmatch(name):
+        if name in self._planned or _RESERVED_VARIABLES.fullmatch(name):
             self._notice(f"The ranks keep their own {name}, which is settled when the pool starts.")
         elif value is None:
             del os.environ[name]

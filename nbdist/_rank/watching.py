@@ -37,7 +37,7 @@ class Series:
         self._points: list[tuple[float, float]] = []
         self.spacing = 0.0
         self._in_flight: list[tuple[float, int]] = []
-        self._landing: torch.Tensor | None = None
+        self._pinned: torch.Tensor | None = None
         """Pinned memory into which the GPU copies values when it gets to them."""
 
     def add(self, x: float, value: Any) -> None:
@@ -45,7 +45,7 @@ class Series:
             value = self._plain(value)
         self._points, self._in_flight = self._with_arrivals()
         if isinstance(value, torch.Tensor) and value.is_cuda:
-            self._send_for(x, value)
+            self._start_copy(x, value)
         elif isinstance(value, (str, bytes)) or not hasattr(value, "__float__"):
             raise TypeError(f"it is a {type(value).__name__}, and a curve needs a number")
         else:
@@ -67,18 +67,18 @@ class Series:
             raise ValueError("it is a partial DTensor, whose value takes communication: watch its .to_local()")
         return local_part(tensor.detach())
 
-    def _send_for(self, x: float, value: torch.Tensor) -> None:
-        if self._landing is None:
-            self._landing = torch.empty(_VALUES_IN_FLIGHT, dtype=torch.float64, device="cpu", pin_memory=True)
+    def _start_copy(self, x: float, value: torch.Tensor) -> None:
+        if self._pinned is None:
+            self._pinned = torch.empty(_VALUES_IN_FLIGHT, dtype=torch.float64, device="cpu", pin_memory=True)
         if free := set(range(_VALUES_IN_FLIGHT)) - {slot for _, slot in self._in_flight}:
-            self._landing.numpy()[slot := free.pop()] = _NOT_ARRIVED
-            self._landing[slot].copy_(value.reshape(()).double(), non_blocking=True)
+            self._pinned.numpy()[slot := free.pop()] = _NOT_ARRIVED
+            self._pinned[slot].copy_(value.reshape(()).double(), non_blocking=True)
             self._in_flight = [*self._in_flight, (x, slot)]
 
     def _with_arrivals(self) -> tuple[list[tuple[float, float]], list[tuple[float, int]]]:
         """This changes nothing, so that the control thread can call it too."""
         in_flight, points = self._in_flight, self._points
-        landed = [] if self._landing is None else self._landing.numpy().tolist()
+        landed = [] if self._pinned is None else self._pinned.numpy().tolist()
         is_current = in_flight is self._in_flight  # or else a slot may hold a later step's value
         while is_current and in_flight and (y := landed[in_flight[0][1]]) != _NOT_ARRIVED:
             points, in_flight = self._extended(points, in_flight[0][0], y), in_flight[1:]

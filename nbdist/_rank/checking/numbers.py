@@ -52,7 +52,7 @@ class Numbers:
             for loss in (root for root in roots if isinstance(root, torch.Tensor) and root.numel() == 1):
                 if flaw := flaw_of(loss):
                     self._on_fault(is_scaled, self._origins.of_loss(flaw, backward.calls, backward.has_unseen_modules))
-        if not self._has_overflowed and (not is_scaled or self.scaling.is_in_vain):
+        if not self._has_overflowed and (not is_scaled or self.scaling.has_collapsed):
             backward.watch(outer.source_of(internals.native._current_autograd_node()) if outer else None)
         self._passes.append(backward)
         return backward
@@ -112,9 +112,9 @@ class Numbers:
     def _on_fault(self, is_scaled: bool, origin: Origin) -> None:
         if not (is_scaled and origin.may_be_overflow):
             self._end_cell(origin)
-        if self.scaling.is_in_vain:
-            in_vain = "The GradScaler has skipped step after step, and its scale is near 0."
-            self._end_cell(origin._replace(details=f"{origin.details} {in_vain}"))
+        if self.scaling.has_collapsed:
+            collapsed = "The GradScaler has skipped step after step, and its scale is near 0."
+            self._end_cell(origin._replace(details=f"{origin.details} {collapsed}"))
         self._has_overflowed = True
 
     def _end_cell(self, origin: Origin) -> NoReturn:

@@ -42,7 +42,7 @@ class Scaling:
         return self._scaler is not None or any(_DEEPSPEED in frame.f_code.co_filename for frame, _ in stack)
 
     @property
-    def is_in_vain(self) -> bool:
+    def has_collapsed(self) -> bool:
         """Whether the scale has shrunk so far that scaling cannot be the cause of the overflows."""
         return self._scaler is not None and self._scaler.get_scale() < _LEAST_SCALE
 

@@ -54,10 +54,10 @@ class Call:
         """The numbers of the autograd nodes that it made."""
         self.began = self.ended = time.monotonic()
 
-    def family(self) -> Iterator[Call]:
+    def subtree(self) -> Iterator[Call]:
         yield self
         for child in self.children:
-            yield from child.family()
+            yield from child.subtree()
 
 
 class Trail(threading.local):
@@ -135,7 +135,7 @@ class Trail(threading.local):
 
     def note_backward(self, calls: Iterable[Call], was_finite: bool) -> None:
         """A NaN or inf that led to finite gradients is a mask, and is not suspected in later steps."""
-        passed = {each for call in calls for each in call.family()} if self._flawed else set()
+        passed = {each for call in calls for each in call.subtree()} if self._flawed else set()
         for call, found in self._flawed:
             if call in passed:
                 call.scene = None

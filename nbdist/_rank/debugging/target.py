@@ -83,11 +83,11 @@ class Target:
         if other is None:
             tracer.install()
         elif is_new and not type(getattr(other, "__self__", None)).__module__.startswith("nbdist."):
-            self._tell_aside("Breakpoints are ignored while another tool, such as a profiler, traces a rank.")
+            self._notice_in_background("Breakpoints are ignored while another tool, such as a profiler, traces a rank.")
         if is_new:
-            self._sources.warn_of_other_files(self._tell_aside)
+            self._sources.warn_of_other_files(self._notice_in_background)
 
-    def _tell_aside(self, text: str) -> None:
+    def _notice_in_background(self, text: str) -> None:
         """`call_soon` may have interrupted the main thread in the middle of another message."""
         threading.Thread(target=self._uplink.notice, args=(text,), name=THREAD_NAME, daemon=True).start()
 
@@ -177,10 +177,10 @@ class Target:
                 if request.visit not in self._inspectors:
                     self._inspectors[request.visit] = Inspector(self._main_stack())
                 arguments = (request, self._inspectors[request.visit])
-                threading.Thread(target=self._work_out, args=arguments, name=THREAD_NAME, daemon=True).start()
+                threading.Thread(target=self._compute_answer, args=arguments, name=THREAD_NAME, daemon=True).start()
         return None if self._answers[request.id] is None else self._answers.pop(request.id)
 
-    def _work_out(self, request: dbg.Ask, inspector: Inspector) -> None:
+    def _compute_answer(self, request: dbg.Ask, inspector: Inspector) -> None:
         answer: object = Refusal("It was interrupted.")
         try:
             with self._guard.refusing_operations(_COMMUNICATES):
@@ -234,6 +234,6 @@ class Target:
                 continue
             if isinstance(request, dbg.Move):
                 return request.movement
-            self._work_out(request, inspector)
+            self._compute_answer(request, inspector)
             self._last_heard = time.monotonic()  # the user's code may have starved the control thread
         return "continue"

@@ -20,7 +20,7 @@ from nbdist._protocol import debugging as dbg
 _MOST_CHILDREN = 300
 _MOST_CHARACTERS = 400
 _MOST_CHARACTERS_OF_A_RESULT = 20_000
-_OF_THE_SHELL = ("In", "Out", "exit", "quit", "get_ipython", "open")
+_SHELL_NAMES = ("In", "Out", "exit", "quit", "get_ipython", "open")
 _NOT_EXPANDED = (type, types.ModuleType, types.FunctionType, types.MethodType)
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 
@@ -104,7 +104,7 @@ class _Summary(reprlib.Repr):
 def _scope(frame: types.FrameType, is_global: bool) -> list[tuple[str, object]]:
     names = dict(frame.f_globals if is_global else frame.f_locals)
     if is_global or frame.f_locals is frame.f_globals:
-        names = {name: value for name, value in names.items() if name[:1] != "_" and name not in _OF_THE_SHELL}
+        names = {name: value for name, value in names.items() if name[:1] != "_" and name not in _SHELL_NAMES}
     # Modules, classes and functions come last, since they are seldom what is looked for.
     return sorted(names.items(), key=lambda item: (isinstance(item[1], _NOT_EXPANDED), item[0]))
 

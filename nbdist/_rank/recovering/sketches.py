@@ -26,7 +26,7 @@ from nbdist._rank.recovering import process
 
 SCALARS = (type(None), bool, int, float, str)
 PARAMETER = "parameter "
-_SHELLS = re.compile(r"(_+i*\d*|__\w+__)$")
+_SHELL_NAMES = re.compile(r"(_+i*\d*|__\w+__)$")
 _LONGEST_LITERAL = 200
 _NATIVE_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _WRAPPERS = {"DistributedDataParallel": "module", "FullyShardedDataParallel": "module", "OptimizedModule": "_orig_mod"}
@@ -56,7 +56,9 @@ class Sketcher:
     def variables(self) -> dict[str, Any]:
         """Return the user's variables, without those that the shell binds."""
         theirs = (
-            entry for entry in list(self._namespace.items()) if type(entry[0]) is str and not _SHELLS.match(entry[0])
+            entry
+            for entry in list(self._namespace.items())
+            if type(entry[0]) is str and not _SHELL_NAMES.match(entry[0])
         )
         return {name: value for name, value in theirs if self._built_in.get(name) != id(value)}
 

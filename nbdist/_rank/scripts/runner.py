@@ -139,12 +139,12 @@ class Runner:
                 _exit_process(status)
             if standalone is None or standalone.is_kept:
                 raise _ExitAtOnce
-            self._stand_still()
+            self._report_exit_and_block()
 
         with interpreter.replaced(os, _exit=exit_at_once):
             yield
 
-    def _stand_still(self) -> NoReturn:
+    def _report_exit_and_block(self) -> NoReturn:
         """Report the exit and block until the job ends, so that none of the script's `finally` blocks runs."""
         interpreter.ignore_signals()
         self._cells.end_as_exited()
