@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,11 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from nbdist._errors import OptionError
 from nbdist._guard import internals
 from nbdist._guard.models.adapters import ddp
-from nbdist._guard.models.tensors import is_sharded
+from nbdist._guard.models.tensors import is_dtensor, is_sharded
 from nbdist._protocol.transfers import Fetch, Pack, Parcel, ResolveTransfer, Unpack
 from nbdist._rank import in_place
 from nbdist._rank.scope import describe_error
 from nbdist._transport import namespaces, values
+from nbdist._transport.tensors import reduce_tensor
 
 
 class Refused(Exception):
@@ -151,24 +151,17 @@ def _parameter_ids(value: object) -> set[int]:
     return set(map(id, value.parameters())) if isinstance(value, torch.nn.Module) else set()
 
 
-def _is_dtensor(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
-
-
 def _to_notebook(value: Any, collective: bool) -> Any:
     """The notebook has no process group: it gets the module inside a DDP, and the whole of a DTensor."""
     if isinstance(value, DistributedDataParallel):
         return tuple.__getitem__, ((value.module,), 0)
-    if _is_dtensor(value):
+    if is_dtensor(value):
         if not collective:
             raise _NeedsEveryRank
         whole = value.detach().full_tensor().requires_grad_(value.requires_grad)
-        return values.reduce_tensor(
-            torch.nn.Parameter(whole, value.requires_grad) if hasattr(value, "_is_param") else whole
-        )
+        return reduce_tensor(torch.nn.Parameter(whole, value.requires_grad) if hasattr(value, "_is_param") else whole)
     if type(value).__name__ == "AsyncCollectiveTensor":
-        return values.reduce_tensor(value.wait())
+        return reduce_tensor(value.wait())
     if isinstance(value, torch.nn.Module) and hasattr(value, "_get_fsdp_state"):
         raise TypeError("an FSDP module lives on its ranks: pull its state_dict() instead")
     return None

@@ -15,7 +15,6 @@ from typing import Any
 import cloudpickle
 
 from nbdist._transport import classes, sources, tensors, wrappers
-from nbdist._transport.tensors import reduce_tensor as reduce_tensor
 
 Reducer = Callable[[Any], Any]
 IsOwn = Callable[[str], bool]
@@ -185,7 +184,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if extent and (region := self._regions.get(extent)) is not None and region is not value:
                 return tensors.reduce_view(value, region, extent)
             self.tensors.append(value)
-            return reduce_tensor(value)
+            return tensors.reduce_tensor(value)
         if type(value) is CodeType:
             return sources.reduce_code(value, self.dispatch_table[CodeType](value), self._namespace.get("__file__"))
         reduced = super().reducer_override(value)

@@ -24,6 +24,7 @@ from nbdist._rank.saving import folder
 from nbdist._rank.saving.folder import Save
 from nbdist._rank.saving.slots import Slot, tensors_by_key
 from nbdist._rank.transfer import Refused
+from nbdist._transport.tensors import is_plain
 
 _BYTES_WORTH_A_CLAIM = 1 << 18
 
@@ -59,7 +60,7 @@ class RankSave:
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, value: Any) -> str | None:
-                if not (is_dtensor(value) or _is_dense(value)):
+                if not (is_dtensor(value) or is_plain(value)):
                     return None
                 key = keys.setdefault(id(value), f"{slot.name}.<{len(keys)}>")
                 while tensors.setdefault(key, value) is not value:  # as for the keys 1 and "1"
@@ -131,11 +132,6 @@ def _planner(checkpoint: Any) -> Any:
     planner = checkpoint.DefaultSavePlanner()
     planner.create_global_plan = checkpoint.default_planner.create_default_global_save_plan
     return planner
-
-
-def _is_dense(value: Any) -> bool:
-    plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
-    return plain and not (value.is_meta or value.is_quantized or value.is_nested)
 
 
 def _is_ours(save: Save, entry: dict[str, Any]) -> bool:
