@@ -26,7 +26,7 @@ _SECONDS_TO_DUMP = 0.1
 
 
 def _open_channels() -> list[int]:
-    """Two pipes and a pair of sockets, or none of them."""
+    """Open two pipes and a pair of sockets. If one fails, close the others."""
     ends: list[int] = []
     try:
         ends += os.pipe()
@@ -71,17 +71,17 @@ class RankProcess:
             os.set_blocking(descriptor, False)
         arguments = (start, settings.keys, child_link, scratch, self._dump_file)
         environment = start.plan.environment
-        self.job = ChildSpec("nbdist._rank.engine", arguments, child_out, child_err, (child_link,), environment)
+        self.spec = ChildSpec("nbdist._rank.engine", arguments, child_out, child_err, (child_link,), environment)
 
     def started(self, pid: int) -> None:
         self.pid = pid
-        for descriptor in (self.job.stdout, self.job.stderr, *self.job.keep):
+        for descriptor in (self.spec.stdout, self.spec.stderr, *self.spec.keep):
             os.close(descriptor)
         self._tell(hosts.Forked(self.rank, pid))
 
     def abandon(self) -> None:
-        """It could not be started."""
-        for descriptor in (*self.descriptors, self.job.stdout, self.job.stderr, *self.job.keep):
+        """Close the descriptors of a rank that could not be started."""
+        for descriptor in (*self.descriptors, self.spec.stdout, self.spec.stderr, *self.spec.keep):
             os.close(descriptor)
 
     def read(self, descriptor: int) -> bool:
@@ -115,7 +115,7 @@ class RankProcess:
                 self._tell(hosts.StackDump(self.rank, stack_dumps.split_dump(self._dump_file.read_text())[1]))
 
     def signal(self, number: int) -> None:
-        """A script's children get it too, as under torchrun. The id is safe, since it stays ours until we reap it."""
+        """A script's children get the signal too, as under torchrun. The pid cannot be reused until we reap it."""
         with_children = isinstance(self._capture, Passthrough) and number != stack_dumps.DUMP_SIGNAL
         (os.killpg if with_children else os.kill)(self.pid, number)
 

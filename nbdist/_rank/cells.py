@@ -45,7 +45,7 @@ class Cells:
         self.cell = 0
         self.last_failure: tuple[int, BaseException] | None = None
         self.last_failure_of_code: tuple[int, BaseException] | None = None
-        """For %dist_debug, whatever else has failed since. No other traceback is kept, since each pins its tensors."""
+        """The user's last failure, for %dist_debug. Only these two tracebacks are kept, since each pins tensors."""
         self.stop_signal = signal.SIGINT
         self.has_exited = False
         """A script has ended as its process would have, so the threads that it left count for nothing."""
@@ -71,7 +71,7 @@ class Cells:
         self._got_sigint = False
         self._half_reduced = False
         self._began = (0.0, 0)
-        self._period = (0.0, 0.0, 0)
+        self._timeline_span = (0.0, 0.0, 0)
         signal.signal(signal.SIGINT, self._on_sigint)
 
     @property
@@ -114,12 +114,12 @@ class Cells:
         self._steps.on_update = None
         if self.watcher and self.watcher.samples_by_time and error is None:
             self.watcher.sample_now(None)
-        failure = self._note(error, isinstance(request.work, Code)) if error is not None else None
+        failure = self._record_failure(error, isinstance(request.work, Code)) if error is not None else None
         afterwards(error is not None)
         self._half_reduced = ddp.half_reduced()
         self._clues.end_cell(error, self._half_reduced)
-        if self._guard.journal.total > total or not self._period[0]:
-            self._period = (began, time.time(), total)
+        if self._guard.journal.total > total or not self._timeline_span[0]:
+            self._timeline_span = (began, time.time(), total)
         return value, failure
 
     def _begin(self, request: RunCell, task: asyncio.Task[Any] | None) -> None:
@@ -131,7 +131,7 @@ class Cells:
         self.cell = request.cell  # after the task, so that no snapshot shows this cell as begun and over
 
     def pause(self, frame: FrameType, remark: str) -> Callable[[RunCell], None]:
-        """To the coordinator the cell ends here, and the result makes its rest a new one."""
+        """Tell the coordinator that the cell has ended. The returned function resumes it as a new cell."""
         task, handler = self._task, signal.signal(signal.SIGINT, self._on_sigint)
         kept = self._began, self.stop_signal, self.watcher
         self._paused_stack, self._paused_depth = stack_of(frame), len(list(traceback.walk_stack(frame)))
@@ -153,7 +153,7 @@ class Cells:
         return resume
 
     def end_as_exited(self) -> None:
-        """For work that has succeeded, but will never return."""
+        """End a cell whose work has succeeded, but will never return."""
         self.has_exited = True
         self._end(None, None)
 
@@ -189,20 +189,20 @@ class Cells:
                 sys.stdout.flush()
                 os._exit(status)
 
-    def _note(self, error: BaseException, is_of_code: bool) -> Failure:
+    def _record_failure(self, error: BaseException, is_of_code: bool) -> Failure:
         induced = ""
         if self._stop_cell == self.cell or (self._got_sigint and isinstance(error, KeyboardInterrupt)):
             induced = "interrupted"
         elif failures.was_released(error):
             induced = "released"
         failure = failures.describe(error, induced)
-        failures.let_go_if_out_of_memory(error)
+        failures.clear_frames_if_out_of_memory(error)
         earlier = [each[1] for each in (self.last_failure, self.last_failure_of_code) if each]
         self.last_failure = (self.cell, error)
         self.last_failure_of_code = self.last_failure if is_of_code else self.last_failure_of_code
         for each in earlier:
             if each is not error and not (self.last_failure_of_code and each is self.last_failure_of_code[1]):
-                failures.let_go(each)
+                failures.clear_frames(each)
         return failure
 
     def interrupt(self, cell: int) -> None:
@@ -243,7 +243,7 @@ class Cells:
         if task is None:
             others += agents.live_tasks(self._loop)
         is_free = task is not None and not (main_is_blocked or self._uplink.prompt)
-        # What moved while we looked is no evidence of being stuck.
+        # A rank whose journal changed during this snapshot is not stuck.
         moved = version != journal.version
         is_at_work = task is not None and not (main_is_blocked or stalled_behind)
         return Snapshot(
@@ -286,8 +286,8 @@ class Cells:
         return failing_tensors.counterparts(request, stack, self._namespace)
 
     def timeline(self) -> Timeline:
-        """Of the running cell, or else of the last one that communicated."""
-        began, ended, total = self._period
+        """Return the timeline of the running cell, or else of the last one that communicated."""
+        began, ended, total = self._timeline_span
         if self._task is not None:
             began, ended, total = self._began[0], time.time(), self._began[1]
         return self._guard.journal.timeline(self._uplink.rank, began, ended, total)

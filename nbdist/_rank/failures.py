@@ -31,7 +31,7 @@ _CONNECTION_LOST = re.compile(
 
 
 def was_released(error: BaseException) -> bool:
-    """Whether it stems from a release. torch's native code passes on only the text of what a hook has raised."""
+    """Whether the error stems from a release. torch's native code passes on only the text of what a hook has raised."""
     return isinstance(error, Released) or isinstance(error.__context__, Released) or "Released: " in _text(repr, error)
 
 
@@ -51,7 +51,7 @@ def _text(convert: Callable[[object], str], value: object) -> str:
 
 
 def _frames(error: BaseException) -> tuple[Frame, ...]:
-    """Without those of a magic such as `%time`, between the cell's line and the code that it runs."""
+    """Leave out the frames of a magic such as `%time`, between the cell's line and the code that it runs."""
     frames = frames_of(error.__traceback__)
     return tuple(frame for frame in frames if frame.user or not frame.file.startswith(_FILES_OF_MAGICS))
 
@@ -74,12 +74,12 @@ def _describe(error: BaseException, induced: str, depth: int) -> Failure:
         cause=cause,
         induced=induced or (cause.induced if cause else ""),
         undefined=(error.name or "") if isinstance(error, NameError) else "",
-        **_surroundings(error, message),
+        **_frame_fields(error, message),
     )
 
 
 def _members(error: BaseException) -> Iterator[str]:
-    """Of an ExceptionGroup, whose own message only counts them."""
+    """Describe the members of an ExceptionGroup, whose own message only counts them."""
     is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
     for member in getattr(error, "exceptions", ())[:_MOST_MEMBERS] if is_group else ():
         failure = describe(member)
@@ -88,7 +88,7 @@ def _members(error: BaseException) -> Iterator[str]:
         yield from (f"  {line}" for line in (first + place, *rest))
 
 
-def _surroundings(error: BaseException, message: str) -> dict[str, Any]:
+def _frame_fields(error: BaseException, message: str) -> dict[str, Any]:
     """Return the fields that describe the failing frames. The traceback is worth having without them."""
     stack, fields = list(traceback.walk_tb(error.__traceback__)), dict[str, Any]()
     if not (own := [(frame, line) for frame, line in stack if is_user_file(frame.f_code.co_filename)]):
@@ -110,14 +110,14 @@ def _memory(frames: Sequence[FrameType]) -> tuple[Memory, ...]:
         return Census(variables).memory(device)
 
 
-def let_go_if_out_of_memory(error: BaseException) -> None:
+def clear_frames_if_out_of_memory(error: BaseException) -> None:
     """The saved traceback would keep alive the very tensors that filled the device."""
     if any(isinstance(link, (torch.OutOfMemoryError, MemoryError)) for link in _chain(error)):
-        let_go(error)
+        clear_frames(error)
 
 
-def let_go(error: BaseException) -> None:
-    """Drop its frames' variables now: they are in cycles, where tensors and old backends would await a collection."""
+def clear_frames(error: BaseException) -> None:
+    """Drop the traceback's variables now. They are in cycles, so tensors and old backends would await a collection."""
     for link in _chain(error):
         for frame, _ in traceback.walk_tb(link.__traceback__):
             resumable = frame.f_code.co_flags & _RESUMABLE and is_user_file(frame.f_code.co_filename)

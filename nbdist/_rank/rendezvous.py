@@ -33,7 +33,7 @@ class Rendezvous:
         self._pid = os.getpid()
         self._subgroups = Subgroups(guard, uplink)
         self._in_script = False
-        self._may_step_aside = False
+        self._may_use_stock_groups = False
 
     def install(self) -> None:
         with patches.feature("rendezvous"):
@@ -74,11 +74,11 @@ class Rendezvous:
 
     def _make_group_in_fork(self, original: Any, **arguments: Any) -> Any:
         if dist.group.WORLD in self._guard.groups:
-            self._guard.check()  # which refuses
+            self._guard.check()  # raises in a forked child
         return original(**arguments)
 
     def _hide_the_ranks_groups(self) -> None:
-        """From a fork. To destroy them would close connections that it shares with the rank."""
+        """A forked child only hides the groups. To destroy them would close connections shared with the rank."""
         for handle in self._guard.groups.keys() & internals.world().pg_map.keys():
             internals.unregister(handle)
         internals.set_default_group(None)
@@ -89,12 +89,12 @@ class Rendezvous:
         """A script finds no default group, gets the backend that it asks for, and its time-outs hold."""
         subgroups = self._subgroups
         self._in_script = subgroups.keeps_timeouts = True
-        self._may_step_aside = subgroups.keeps_default_timeouts = standalone is not None
+        self._may_use_stock_groups = subgroups.keeps_default_timeouts = standalone is not None
         internals.set_default_group(None)
         try:
             yield
         finally:
-            self._in_script = self._may_step_aside = subgroups.keeps_timeouts = False
+            self._in_script = self._may_use_stock_groups = subgroups.keeps_timeouts = False
             for group in [group for group in self._guard.groups.values() if group.timeout]:
                 timeouts.limit(group, None)
 
@@ -112,8 +112,8 @@ class Rendezvous:
     def _init_process_group(self, arguments: dict[str, Any]) -> None:
         if self._in_script and dist.is_initialized():
             raise ValueError("trying to initialize the default process group twice!")
-        if self._may_step_aside and self._is_for_other_ranks(arguments):
-            self._step_aside(arguments)
+        if self._may_use_stock_groups and self._is_for_other_ranks(arguments):
+            self._use_stock_groups(arguments)
             return
         self._check_identity("init_process_group", arguments["rank"], arguments["world_size"], arguments["init_method"])
         asked, default = str(arguments["backend"]).lower(), self._default_group()
@@ -146,12 +146,12 @@ class Rendezvous:
         return asked in ("none", "undefined", self._plan.backend) or "nccl" in asked
 
     def _is_for_other_ranks(self, arguments: dict[str, Any]) -> bool:
-        """A group on a store, file or port of its own, in which the ranks have other numbers."""
+        """Whether the group has a store, file or port of its own, and numbers its ranks otherwise than the pool."""
         has_own_store = arguments["store"] is not None or not (arguments["init_method"] or "env:").startswith("env:")
         numbers = (arguments["rank"], self._plan.rank), (arguments["world_size"], self._plan.world_size)
         return has_own_store and any(given not in (-1, None, actual) for given, actual in numbers)
 
-    def _step_aside(self, arguments: dict[str, Any]) -> None:
+    def _use_stock_groups(self, arguments: dict[str, Any]) -> None:
         """From here on the rank makes its groups as a fork does, with torch alone."""
         self._uplink.notice("The script's group has other ranks than the job, so its hangs are not detected.")
         self._pid = 0

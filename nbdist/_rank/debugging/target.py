@@ -1,4 +1,4 @@
-"""Stops a rank for the kernel's graphical debugger, and answers that debugger's requests."""
+"""Stops a rank for the notebook's graphical debugger, and answers that debugger's requests."""
 
 from __future__ import annotations
 
@@ -41,14 +41,15 @@ class Target:
         self._traced_settings: dbg.Settings | None = None
         self._last_heard = 0.0
         self._cell = 0
-        """The one that is running, if any."""
+        """The cell that is running, or 0."""
         self._visit = 0
+        """Goes up whenever the rank stops or moves on, so that a request about an earlier stack can be refused."""
         self._stopped: dbg.Position | None = None
         self._waits_at: object = None
         self._inbox: queue.SimpleQueue[dbg.Ask | dbg.Move] = queue.SimpleQueue()
         self._answers: dict[int, object] = {}
         self._inspectors: dict[int, Inspector] = {}
-        """By visit, of a rank that has not stopped. Only the main thread drops them: see `borrowed_frames`."""
+        """By visit, for a rank that runs or waits. Only the main thread drops them: see `borrowed_frames`."""
 
     @contextlib.contextmanager
     def running(self, cell: int, code: Code) -> Iterator[None]:
@@ -82,11 +83,11 @@ class Target:
         if other is None:
             tracer.install()
         elif is_new and not type(getattr(other, "__self__", None)).__module__.startswith("nbdist."):
-            self._tell_aside("Breakpoints are ignored while another tool, such as a profiler, traces a rank.")
+            self._notice_in_background("Breakpoints are ignored while another tool, such as a profiler, traces a rank.")
         if is_new:
-            self._sources.warn_of_other_files(self._tell_aside)
+            self._sources.warn_of_other_files(self._notice_in_background)
 
-    def _tell_aside(self, text: str) -> None:
+    def _notice_in_background(self, text: str) -> None:
         """`call_soon` may have interrupted the main thread in the middle of another message."""
         threading.Thread(target=self._uplink.notice, args=(text,), name=THREAD_NAME, daemon=True).start()
 
@@ -176,10 +177,10 @@ class Target:
                 if request.visit not in self._inspectors:
                     self._inspectors[request.visit] = Inspector(self._main_stack())
                 arguments = (request, self._inspectors[request.visit])
-                threading.Thread(target=self._work_out, args=arguments, name=THREAD_NAME, daemon=True).start()
+                threading.Thread(target=self._compute_answer, args=arguments, name=THREAD_NAME, daemon=True).start()
         return None if self._answers[request.id] is None else self._answers.pop(request.id)
 
-    def _work_out(self, request: dbg.Ask, inspector: Inspector) -> None:
+    def _compute_answer(self, request: dbg.Ask, inspector: Inspector) -> None:
         answer: object = Refusal("It was interrupted.")
         try:
             with self._guard.refusing_operations(_COMMUNICATES):
@@ -190,7 +191,7 @@ class Target:
             self._answers[request.id] = answer
 
     def _gpu_is_busy(self) -> bool:
-        """With a collective that a stopped peer has yet to join."""
+        """Whether the GPU still waits in a collective, as for one that a stopped peer has yet to join."""
         gpu, deadline = self._guard.gpu, time.monotonic() + _SECONDS_FOR_THE_GPU
         while gpu and gpu.launches():
             if time.monotonic() > deadline:
@@ -233,6 +234,6 @@ class Target:
                 continue
             if isinstance(request, dbg.Move):
                 return request.movement
-            self._work_out(request, inspector)
-            self._last_heard = time.monotonic()  # the user's code may have kept the control thread from hearing
+            self._compute_answer(request, inspector)
+            self._last_heard = time.monotonic()  # the user's code may have starved the control thread
         return "continue"
