@@ -16,14 +16,18 @@ class _ServingHook:
     """An import hook that finds nothing. It lets the supervisor do its work between two modules."""
 
     def __init__(self, serve: Callable[[], None]) -> None:
+        self.error: Exception | None = None
+        """The supervisor's own, which must not pass for a failure of the import."""
         self._serve = serve
         self._is_serving = False
 
     def find_spec(self, *_: object, **__: object) -> None:
-        if not self._is_serving:
+        if not (self._is_serving or self.error):
             self._is_serving = True
             try:
                 self._serve()
+            except Exception as error:
+                self.error = error
             finally:
                 self._is_serving = False
 
@@ -39,3 +43,5 @@ def preload(serve: Callable[[], None] = lambda: None) -> None:
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update(environment)
+    if hook.error:
+        raise hook.error

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 

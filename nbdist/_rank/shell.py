@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import io
 import linecache
 import re
 import runpy
 import sys
+import tokenize
 import traceback
 import warnings
 from collections.abc import Callable
@@ -66,7 +69,7 @@ class RankShell(ZMQInteractiveShell):
             self._notebook_autoreload = code.autoreload
             self.extension_manager.load_extension("autoreload")
             self.run_line_magic("autoreload", code.autoreload or "0")
-        self._quiet = code.source.rstrip().endswith(";")
+        self._quiet = _ends_in_semicolon(code.source)
         file, magics = cell_file(code.label, cell), match[0] if (match := _WRAPPING_MAGICS.match(code.source)) else ""
         source, transformed = self._at_line(code.source[len(magics) :], code.first_line + magics.count("\n"))
         self.compile.file = file
@@ -175,3 +178,13 @@ class RankShell(ZMQInteractiveShell):
 
 def _is_success(error: BaseException | None) -> bool:
     return isinstance(error, SystemExit) and error.code in (None, 0)
+
+
+def _ends_in_semicolon(source: str) -> bool:
+    """As for IPython, comments do not count."""
+    if ";" not in source:
+        return False
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # the line of a magic need not be Python
+        tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+        return [each.string for each in tokens if each.string.strip() and each.type != tokenize.COMMENT][-1:] == [";"]
+    return source.rstrip().endswith(";")

@@ -329,7 +329,8 @@ def test_an_error_under_a_magic_keeps_its_line(session, cell, line):
 
 def test_magics_that_wrap_a_cell_do_their_own_job_too(session):
     assert session.run("%%time\nx = 6\nx * 7").results[0] == "42"
-    assert session.run("%%time\nx * 7;").results == {}
+    assert session.run("%%time\nx * 7;").results == session.run("x * 7;  # quiet").results == {}
+    assert session.run("7  # shown;").results[0] == "7"
     assert "SystemExit" in str(failure_of(session, "%%prun -q\nraise SystemExit(3)"))
     assert "Wall time" in session.run("%%time\n!true").stdout[0]
     failure_of(session, "%%capture kept\nprint('so far')\n1 / 0")

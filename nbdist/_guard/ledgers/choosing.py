@@ -17,13 +17,15 @@ from nbdist._protocol.hosts import RankPlan
 
 
 class Ledgers:
-    """The ledgers of one generation of groups."""
-
-    def __init__(self, plan: RankPlan, scratch: Path, store: Any, check: Callable[[], None]) -> None:
+    def __init__(self, plan: RankPlan, scratch: Path, check: Callable[[], None]) -> None:
         self._plan = plan
         self._scratch = scratch
-        self._store = StoreLedger(store, plan.rank)
-        self._inquirer = Inquirer(store.underlying_store, plan.rank, check)
+        self._check = check
+
+    def use_store(self, store: Any) -> None:
+        """Each generation of groups has a connection of its own."""
+        self._store = StoreLedger(store, self._plan.rank)
+        self._inquirer = Inquirer(store.underlying_store, self._plan.rank, self._check)
 
     def for_channel(self, members: Sequence[int]) -> Ledger | None:
         if len(members) < 2:

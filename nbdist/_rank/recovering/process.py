@@ -70,7 +70,9 @@ def _hash(state: bytes) -> str:
 def read(wanted: Wanted | None, same_host: bool) -> Settings:
     shared = {name: get() for name, (get, _) in _GENERATORS.items()}
     if same_host:  # paths and secrets stay on their machine
-        shared |= {_FOLDER: os.getcwd(), **{_VARIABLE + name: value for name, value in os.environ.items()}}
+        shared |= {_VARIABLE + name: value for name, value in os.environ.items()}
+        with contextlib.suppress(OSError):  # the folder has been removed
+            shared[_FOLDER] = os.getcwd()
     kept = {path: value for path, value in shared.items() if wanted and path in wanted.equal}
     return Settings(list(sys.path), [name for name in _dotted_imports() if name in sys.modules], _of_torch(), kept)
 
