@@ -25,6 +25,7 @@ from nbdist._transport.message_socket import MessageSocket
 
 _SECONDS_UNTIL_SILENCE_IS_SHOWN = 3 * clients.SECONDS_BETWEEN_BEATS
 _SECONDS_UNTIL_IT_DIALS_AGAIN = 12 * clients.SECONDS_BETWEEN_BEATS
+_LEAST_SECONDS_BETWEEN_DIALS = 0.05
 _MOST_SECONDS_BETWEEN_DIALS = 4.0
 _SECONDS_BETWEEN_RECEIPTS = 0.1
 _LOST = "the pool's launcher has ended, and the ranks with it"
@@ -104,7 +105,7 @@ class Connection:
         self.await_end(_MOST_SECONDS_BETWEEN_DIALS)
 
     def _run(self) -> None:
-        pause = 0.05
+        pause = _LEAST_SECONDS_BETWEEN_DIALS
         try:
             while not self._closing.is_set():
                 began = time.monotonic()
@@ -119,6 +120,8 @@ class Connection:
                 if self.silence:
                     pause = min(2 * pause, _MOST_SECONDS_BETWEEN_DIALS)
                     self._closing.wait(pause)
+                else:
+                    pause = _LEAST_SECONDS_BETWEEN_DIALS
                 self._note_silence(min(time.monotonic() - began, _SECONDS_UNTIL_IT_DIALS_AGAIN) + 0.01)
         except PoolGone:
             pass

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -31,7 +32,7 @@ class ServiceProcesses:
         self._scratch = scratch
         self._start_child = start
         self._arguments: dict[str, tuple[object, ...]] = {}
-        self._failed_starts = 0
+        self._failed_starts: Counter[str] = Counter()
 
     def listen(self, address: str) -> hosts.Services:
         """The operating system picks the ports, and they stay ours for the life of the pool."""
@@ -56,8 +57,8 @@ class ServiceProcesses:
         name, started = self.running.pop(pid)
         death = children.death_from_log(status, self._scratch / f"{name}.log")
         failed_at_once = time.monotonic() - started < _SECONDS_FOR_A_SOUND_START or os.WIFEXITED(status)
-        self._failed_starts = self._failed_starts + 1 if failed_at_once else 0
-        if self._failed_starts >= _MOST_FAILED_STARTS:
+        self._failed_starts[name] = self._failed_starts[name] + 1 if failed_at_once else 0
+        if self._failed_starts[name] >= _MOST_FAILED_STARTS:
             raise RuntimeError(f"the {name} cannot run: it {death.how}\n{death.last_words}")
         self._start(name, *self._arguments[name])
         return hosts.ServiceRestarted(name, death)

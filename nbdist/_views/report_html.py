@@ -26,8 +26,8 @@ def report_html(report: Report, live: Live | None = None, receipt: str = "") -> 
     """Render the report. A `Receipt` looks for the name `receipt` in the page."""
     script = Markup(f"<script>{static_file('copy.js')}</script>") if report.commands else None
     kinds = [*_live_kinds(report, live), *["before-widget"] * bool(live and live.has_widget)]
-    names = {"data_board": live and live.name, "data_receipt": receipt or None}
-    frame = panel(_body(report, live, clickable=False), script, tone=_tone(report), kinds=kinds, **names)
+    body, board = _body(report, live, clickable=False), live and live.name
+    frame = panel(body, script, tone=_tone(report), kinds=kinds, data_board=board, data_receipt=receipt or None)
     return join(frame, styles(*["live.css"] * bool(live), *["curves.css"] * bool(report.curves)))
 
 

@@ -115,10 +115,10 @@ def test_a_killed_kernel_leaves_nothing_and_a_host_that_stays_cut_off_ends_its_r
         notebook.run(f"%dist_init --hosts gpu1:1,gpu2:1 --ssh-config {ssh_config} --orphan-timeout 5")
         looping(notebook)
         local = notebook.descendants()
-        ranks = [process for process in lab.hosts["gpu2"].guests() if "python" in process.name()]
-        assert len(ranks) == 3
+        remote = [process for process in lab.hosts["gpu2"].guests() if "python" in process.name()]
+        assert len(remote) == 4  # the launcher, the supervisor, the ledger and the rank
         with lab.outage("gpu2"):
             notebook.process.kill()
             lab.await_nothing_left(["gpu1"])
-            wait_until(lambda: not any(map(is_running, [*local, *ranks])))
+            wait_until(lambda: not any(map(is_running, [*local, *remote])))
     lab.await_nothing_left()

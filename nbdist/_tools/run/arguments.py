@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     add("shutdown-timeout", type=float, metavar="SECONDS", help="from such a signal to SIGKILL; default: 30")
     add("virtual-local-rank", action="store_true", help="each rank sees only its own GPU, and LOCAL_RANK is 0")
     add("start-method", choices=("fork", "spawn", "forkserver"), help="by default fork, where that is safe")
-    add("master-addr", "-a", metavar="ADDRESS", help="with several hosts: this machine's address, as they reach it")
+    add("master-addr", "-a", metavar="ADDRESS", help="with several hosts: the coordinator's address, as they reach it")
     add("node-rank", type=int, default=0)
     for name in (*_WITHOUT_EFFECT, "logs-specs", "event-log-handler", "numa-binding"):
         add(name)
