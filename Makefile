@@ -9,8 +9,8 @@ EMULATED := .venv-emulated/bin/python
 EMULATE := PYTHON=$(EMULATED) tests/emulator/run
 GPU_TESTS := -m pytest tests/gpu $(ARGS)
 
-.PHONY: demo demo-emulated lab test test-fast test-gpu test-emulated test-upstream test-versions wheels lint bench soak \
-	soak-emulated screenshots compiler
+.PHONY: demo demo-emulated lab test test-fast test-gpu test-emulated test-upstream test-versions wheels lint bench \
+	bench-emulated soak soak-emulated screenshots compiler
 
 demo: .venv/lab.installed
 	$(BIN)/python scripts/run_notebook.py notebooks/01_quickstart.ipynb
@@ -64,6 +64,9 @@ lint: .venv/test.installed
 
 bench: .venv/test.installed
 	$(MEASURE) speed $(ARGS)
+
+bench-emulated: compiler .venv-emulated/test.installed
+	PYTHONPATH=tests:benchmarks $(EMULATE) 2 $(EMULATED) -m speed nccl $(ARGS)
 
 soak: .venv/test.installed
 	$(MEASURE) soak $(ARGS)

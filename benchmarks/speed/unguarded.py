@@ -106,16 +106,17 @@ def two_hosts(rounds):
         def runner(notebook):
             return lambda code: notebook.run(f"print(pool.run({code!r}).results.get(0))").text.splitlines()[-1]
 
-        notebooks = {who: start("gpu1:1,gpu2:1", on) for who, on in SIDES.items()}
-        pools = {who: runner(notebook) for who, notebook in notebooks.items()}
-        for run in pools.values():
-            run("step = sharded_step(12)")
-        yield from _turns(pools, "One-element all_reduce, two hosts", "ms", ALL_REDUCE, 16 * rounds)
-        yield from _turns(pools, "FSDP2 step, two hosts", "ms", FSDP, 16 * rounds)
-        with _delayed(lab, "gpu2", 0.001):
-            yield from _turns(pools, "FSDP2 step, two hosts, 1 ms of delay each way", "ms", FSDP, 6 * rounds)
-        for notebook in notebooks.values():
-            notebook.run("pool.shutdown()")
+        for _ in range(rounds):  # new pools, since where the scheduler puts a pool's threads can move its times by 20%
+            notebooks = {who: start("gpu1:1,gpu2:1", on) for who, on in SIDES.items()}
+            pools = {who: runner(notebook) for who, notebook in notebooks.items()}
+            for run in pools.values():
+                run("step = sharded_step(12)")
+            yield from _turns(pools, "One-element all_reduce, two hosts", "ms", ALL_REDUCE, 16)
+            yield from _turns(pools, "FSDP2 step, two hosts", "ms", FSDP, 16)
+            with _delayed(lab, "gpu2", 0.001):
+                yield from _turns(pools, "FSDP2 step, two hosts, 1 ms of delay each way", "ms", FSDP, 6)
+            for notebook in notebooks.values():
+                notebook.run("pool.shutdown()")
 
         run = runner(start("gpu1:8,gpu2:8"))
         run("step = sharded_step(12)")
@@ -151,4 +152,4 @@ def _delayed(lab, name, seconds):
         try:
             yield
         finally:
-            lab.switch.run(f"ip link set {name} master hub; ip link delete near; ip link delete far")
+            lab.switch.run(f"ip link set {name} master hub; for link in near far beyond; do ip link delete $link; done")
