@@ -8,7 +8,7 @@ import sys
 import time
 from typing import Any
 
-from nbdist._guard.records import Channel, Record
+from nbdist._guard.records import Channel, DestroyedGroup, GroupInfo, Record
 from nbdist._protocol.facts import Op, Timeline
 
 _RECORDS_KEPT = 8192
@@ -117,6 +117,14 @@ class Journal:
         for record in forgotten[: -MOST_PENDING // 2]:
             self.retire(record)
         self._sweep_above = max(MOST_PENDING, len(self.pending) * 3 // 2)
+
+    def forget(self, group: GroupInfo) -> None:
+        """Let go of a destroyed group. An unfinished operation still keeps it, since its destructor would wait."""
+        self.retire_completed()
+        destroyed = DestroyedGroup(group.rank, group.label, group.has_nccl)
+        for record in list(self.history):
+            if record.group is group and record not in self.pending:
+                record.group = destroyed
 
     def reset(self) -> None:
         for record in list(self.pending):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -29,6 +30,17 @@ class GroupInfo(Protocol):
     has_nccl: bool
     any_source: list[Record]
     timeout: timedelta | None
+
+
+@dataclasses.dataclass
+class DestroyedGroup:
+    """Stands for a group in its old records, which would otherwise keep its sockets and threads alive."""
+
+    rank: int
+    label: str
+    has_nccl: bool
+    any_source: list[Record] = dataclasses.field(default_factory=list)
+    timeout: timedelta | None = None
 
 
 class Channel:

@@ -72,6 +72,7 @@ class Subgroups:
             if group := guard.groups.pop(handle, None):
                 if group.live is not handle:
                     group.live.shutdown()
+                guard.journal.forget(group)
                 discard([group])
             return
         # In a `finally` block, a wait would hide the exception that keeps the peers from ever matching us.
@@ -98,6 +99,7 @@ class Subgroups:
         self._guard.closing.remove(group)
         graphs.reset_those_of(list(group.communicators.values()))
         BackgroundCall(group.live.shutdown).wait(_SECONDS_TO_SHUT_DOWN)
+        self._guard.journal.forget(group)
         discard([group])
 
     def _new_group(self, arguments: dict[str, Any]) -> Any:

@@ -51,6 +51,10 @@ def pair(nccl_pool):
     return session
 
 
+def test_a_destroyed_group_gives_back_its_sockets(pair):
+    faults.assert_destroyed_groups_are_freed(pair)
+
+
 def test_the_backend_is_nccl_and_cpu_tensors_still_work(pair):
     cell = """
 import torch.distributed.nn

@@ -4,7 +4,7 @@ import pytest
 
 import nbdist
 from support import PATIENCE
-from support.faults import PRELUDE, assert_works, failure_of
+from support.faults import PRELUDE, assert_destroyed_groups_are_freed, assert_works, failure_of
 
 
 @pytest.fixture
@@ -66,6 +66,10 @@ def test_a_fork_cannot_make_a_subgroup_of_the_pool(session):
     cell = "torch.multiprocessing.start_processes(lambda _: dist.new_group(), start_method='fork')"
     assert "a child process, such as a DataLoader worker, cannot" in str(failure_of(session, cell))
     assert_works(session)
+
+
+def test_a_destroyed_group_gives_back_its_sockets(session):
+    assert_destroyed_groups_are_freed(session)
 
 
 _LATE = """

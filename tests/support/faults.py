@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 import nbdist
-from support import PATIENCE
+from support import PATIENCE, wait_until
 
 PRELUDE = """
 import copy, os, signal, time
@@ -394,3 +394,11 @@ def check_fault(session, fault):
     assert fault.mentions in str(error)
     assert_works(session, lost=error.report.blame if fault.kind == "died" else ())
     session.run(fault.after, timeout=PATIENCE)
+
+
+def assert_destroyed_groups_are_freed(session):
+    cycle = "group = dist.new_group(); dist.all_reduce(torch.ones(1, device=device), group=group)\n"
+    cycle += "dist.destroy_process_group(group); del group\n"
+    session.run(f"{cycle}import psutil; descriptors = psutil.Process().num_fds()")
+    session.run(cycle * 10)
+    wait_until(lambda: set(session.run("psutil.Process().num_fds() <= descriptors").results.values()) == {"True"})
