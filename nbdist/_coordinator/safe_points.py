@@ -22,6 +22,8 @@ async def reach(cell: RunningCell) -> None:
     limits: dict[int, dict[Site, int]] = {}
     progress: dict[int, Progress] = {}
     scheduler_steps = 0
+    snapshots = (member.snapshot for member in cell.members)
+    steps_seen = max((each.steps for each in snapshots if each and each.cell == cell.number), default=0)
 
     def must_end() -> bool:
         return job.stop_requested or job.forced
@@ -37,13 +39,14 @@ async def reach(cell: RunningCell) -> None:
         running, seconds = frozenset(m.rank for m in cell.running if m in calls), pool.now - began
         scheduler_steps += any(each.held_at and not each.held_at[0] for each in answered.values())
         plan = stopping.plan(progress, running, may_extend=scheduler_steps <= _MOST_SCHEDULER_STEPS)
-        limits, unready = plan.limits, {*plan.unready, *(running - answered.keys() if plan.step else ())}
+        step = plan.step or steps_seen  # on a loaded machine, no rank may have answered yet
+        limits, unready = plan.limits, {*plan.unready, *(running - answered.keys() if step else ())}
         updating = any(each.in_step and not each.blocked for rank, each in answered.items() if rank in running)
         if not unready or seconds > (_SECONDS_FOR_AN_UPDATE if updating else _SECONDS_TO_CATCH_UP):
             break
         if seconds > _SECONDS_UNTIL_IT_IS_SHOWN:
             job.listener.progress(
-                f"Finishing step {plan.step} on {name_ranks(unready)}, so that all ranks stop at the same one. "
+                f"Finishing step {step} on {name_ranks(unready)}, so that all ranks stop at the same one. "
                 "Press stop again to end the cell at once."
             )
         await pool.sleep(_SECONDS_BETWEEN_POLLS + seconds / 50)

@@ -16,6 +16,7 @@ from typing import Any
 from nbdist._guard import internals
 from nbdist._guard.backends.nccl.evidence import Evidence
 from nbdist._guard.frames import stack_of
+from nbdist._guard.background import POLL_SECONDS, BackgroundCall
 from nbdist._guard.guard import Guard
 from nbdist._guard.models.adapters import ddp
 from nbdist._guard.models.steps import Steps
@@ -73,6 +74,7 @@ class Cells:
         self._began = (0.0, 0)
         self._timeline_span = (0.0, 0.0, 0)
         signal.signal(signal.SIGINT, self._on_sigint)
+        self._report_unraisable, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
 
     @property
     def is_running(self) -> bool:
@@ -217,9 +219,12 @@ class Cells:
         return self._steps.hold(request.limits, blocked=self._task is not None and not self.snapshot().free)
 
     def _on_sigint(self, number: int, frame: FrameType | None) -> None:
+        codes = [entry.f_code for entry, _ in traceback.walk_stack(frame)] if frame else []
+        if Cells._on_unraisable.__code__ in codes and self._stop_cell == self.cell:
+            self._interrupt_again()
+            return
         self._got_sigint = True
         self._steps.end_hold()
-        codes = [entry.f_code for entry, _ in traceback.walk_stack(frame)] if frame else []
         if Cells._stoppable.__code__ not in codes[1 : len(codes) - self._paused_depth]:
             if self._task is not None:  # the cell awaits something
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
@@ -227,6 +232,24 @@ class Cells:
             self._uplink.interrupt_is_due = True
         else:
             raise KeyboardInterrupt
+
+    def _on_unraisable(self, unraisable: sys.UnraisableHookArgs) -> None:
+        """Python drops an interrupt that lands in a finalizer, and the rank would then take a step alone."""
+        if unraisable.exc_type is KeyboardInterrupt and self._stop_cell == self.cell and os.getpid() == self._pid:
+            self._steps.hold({}, blocked=False)
+            self._interrupt_again()
+        else:
+            self._report_unraisable(unraisable)
+
+    def _interrupt_again(self) -> None:
+        cell = self.cell
+
+        def interrupt() -> None:
+            time.sleep(POLL_SECONDS)  # for the main thread to leave the finalizer
+            if self.cell == cell:
+                self.interrupt(cell)
+
+        BackgroundCall(interrupt)
 
     def snapshot(self) -> Snapshot:
         journal = self._guard.journal

@@ -112,3 +112,14 @@ def test_a_handler_of_the_interrupt_may_step(session):
     cell = "try:\n    while True: step(model, optimizer, 0)\nfinally:\n    optimizer.step()\n    stepped = True"
     failure_of(session, cell, timeout=0.3)
     assert session.ranks_that_define("stepped") == [0, 1, 2]
+
+
+def test_an_interrupt_that_lands_in_a_finalizer_is_not_lost(session):
+    session.run(faults.DDP_MODEL + "class Lingering:\n    def __del__(self): time.sleep(600)")
+    cell = "model(batch(0)).sum().backward()\nready = True\nif rank == 0: Lingering()\nelse: time.sleep(600)\n"
+    job = session.begin(Code(cell + "optimizer.step()", "cell"))
+    wait_until(lambda: len(session.ranks_that_define("ready")) == 3)
+    wait_until(lambda: "__del__" in str(session.stacks()))
+    job.stop()
+    assert stopped(job).report.commands == []
+    assert session.diff("model").entries == ()
