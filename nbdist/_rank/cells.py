@@ -15,8 +15,8 @@ from typing import Any
 
 from nbdist._guard import internals
 from nbdist._guard.backends.nccl.evidence import Evidence
-from nbdist._guard.frames import stack_of
 from nbdist._guard.background import POLL_SECONDS, BackgroundCall
+from nbdist._guard.frames import stack_of
 from nbdist._guard.guard import Guard
 from nbdist._guard.models.adapters import ddp
 from nbdist._guard.models.steps import Steps
