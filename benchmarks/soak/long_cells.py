@@ -1,9 +1,12 @@
 """Whether any process grows within one cell, over a million collectives and over 2,000 groups."""
 
+import contextlib
+
 import psutil
 
 import nbdist
 from soak import growth
+from support import wait_until
 
 SET_UP = """
 one = torch.zeros(1)
@@ -29,4 +32,11 @@ def run(chance, share):
             session.run(f"{name}({warm_up})")
             before = growth.measure(processes)
             session.run(f"{name}({(rounds := round(rounds * share))})")
+            _let_groups_close(processes, sum(before["descriptors"]))
             yield from growth.findings(f"{rounds} {name} in one cell", before, growth.measure(processes), ALLOWED)
+
+
+def _let_groups_close(processes, descriptors):
+    """A destroyed group is freed on another thread, which may still be at work when the cell ends."""
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: sum(process.num_fds() for process in processes) <= descriptors, 10)
