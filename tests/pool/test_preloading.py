@@ -10,6 +10,7 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
 model(torch.ones(1, 2)).sum().backward()
 torch.optim.SGD(model.parameters(), 0.1).step()
 """
+SET_DURING_THE_IMPORT = {"PYTORCH_NVML_BASED_CUDA_CHECK", "TORCHINDUCTOR_CACHE_DIR"}
 
 
 def starts_with_the_compiler(session):
@@ -20,7 +21,11 @@ def starts_with_the_compiler(session):
 
 @pytest.fixture(scope="module")
 def session():
-    with nbdist.start(2, quiet=True, env={"CUDA_VISIBLE_DEVICES": ""}) as session:
+    with pytest.MonkeyPatch.context() as patch:
+        for name in SET_DURING_THE_IMPORT:  # this process may have imported the compiler itself
+            patch.delenv(name, raising=False)
+        session = nbdist.start(2, quiet=True, env={"CUDA_VISIBLE_DEVICES": ""})
+    with session:
         assert not starts_with_the_compiler(session)
         session.run(TRAIN)
         wait_until(lambda: starts_with_the_compiler(session))  # so some restart comes during the import
@@ -29,7 +34,7 @@ def session():
 
 def test_new_ranks_train_and_bear_no_trace_of_the_import(session):
     assert starts_with_the_compiler(session)
-    session.run("assert not {'PYTORCH_NVML_BASED_CUDA_CHECK', 'TORCHINDUCTOR_CACHE_DIR'} & os.environ.keys()")
+    session.run(f"assert not {SET_DURING_THE_IMPORT} & os.environ.keys()")
     session.run("assert not any('nbdist' in type(finder).__module__ for finder in sys.meta_path)")
     session.run(TRAIN + "assert torch.compile(torch.sin, backend='aot_eager')(torch.zeros(1)) == 0")
 
