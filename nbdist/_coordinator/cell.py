@@ -161,7 +161,8 @@ class _Watch:
         elif overdue:  # as in `while not work.is_completed()`
             # Also ranks that wait in vain, but count as able to move because they serve RPC.
             waits = {**finding.unmatched, **{rank: wait for rank, wait in finding.waits.items() if wait.hopeless}}
-            stranded = {rank for rank, wait in waits.items() if gone.intersection(wait.absent)}
+            refused = {rank for rank, op in finding.disagreement.items() if op.refused}
+            stranded = {rank for rank, wait in waits.items() if (gone | refused).intersection(wait.absent)} - refused
             stranded.update(view.rank for view in views if view.snapshot and view.snapshot.network_failed)
             await ending.release(self._cell, [pool.members[rank] for rank in stranded])
 

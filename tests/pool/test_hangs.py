@@ -70,6 +70,15 @@ def test_a_rank_that_polls_is_released_when_its_peer_has_failed(session):
     assert_works(session)
 
 
+def test_a_rank_that_polls_is_released_when_its_peer_disagrees(session):
+    cell = """
+work = dist.all_reduce(torch.ones(8 + (rank == last)), async_op=True)
+while not work.is_completed(): time.sleep(0.01)"""
+    report = failure_of(session, cell).report
+    assert (report.kind, report.blame) == ("mismatch", [2])
+    assert_works(session)
+
+
 def test_idle_library_threads_do_not_veto_a_verdict(session):
     session.run(
         "import tqdm\nbar = tqdm.tqdm(disable=False)\n"
