@@ -98,7 +98,7 @@ def _summary(finding: Finding, views: Sequence[RankView], states: Sequence[str],
         case "frozen":
             return f"{name_ranks(blame, 'is', 'are')} stopped, so the cell cannot end."
         case "waiting":
-            return f"{_waiting(finding, states)}."
+            return f"{_waiting(finding, views, states)}."
         case "interrupted" | "timeout":
             how = "you stopped the cell" if finding.kind == "interrupted" else "the cell reached its time-out"
             waiting_then = f", while {name_ranks(waits)} waited for {name_ranks(blame)}" if blame and waits else ""
@@ -106,14 +106,15 @@ def _summary(finding: Finding, views: Sequence[RankView], states: Sequence[str],
     return ""
 
 
-def _waiting(finding: Finding, states: Sequence[str]) -> str:
+def _waiting(finding: Finding, views: Sequence[RankView], states: Sequence[str]) -> str:
     waits, blame = finding.waits, finding.blame
     if not waits:
         return f"{name_ranks(blame, 'is', 'are')} stopped"
     longest = _duration(max(wait.op.waited for wait in waits.values()))
     text = f"{name_ranks(waits, 'has', 'have')} waited {longest} in {_operation(waits, list(waits))}"
     if not blame:
-        return f"{text}, which every member has posted"
+        is_known = not any(view.snapshot and view.snapshot.uncounted for view in views)
+        return f"{text}, which every member has posted" if is_known else text
     why = {"debugger": " (in the debugger)", "input": " (asking for input)", "stopped": " (stopped)"}
     return f"{text} for {name_ranks(blame)}{why.get(states[blame[0]], '')}"
 

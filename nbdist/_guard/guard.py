@@ -24,6 +24,7 @@ from nbdist._guard.backends.transports import OTHER
 from nbdist._guard.background import BackgroundCall, poll
 from nbdist._guard.groups import Group, sever
 from nbdist._guard.journal import Journal
+from nbdist._guard.ledgers.base import ENTRIES_KEPT
 from nbdist._guard.ledgers.choosing import Ledgers
 from nbdist._guard.ledgers.shared_memory import shared_words
 from nbdist._guard.records import Channel, Record
@@ -36,6 +37,14 @@ _IN_A_CHILD = (
     "a child process, such as a DataLoader worker, cannot use the process groups of its rank: communicate in the rank"
 )
 _MOST_MESSAGE_CHANNELS = 4096
+_TOO_MANY_TAGS = (
+    f"Over {_MOST_MESSAGE_CHANNELS:,} combinations of peer and tag have been used, so messages with new tags are not "
+    "checked for hangs or mismatches. Use a few tags again and again: messages with one tag arrive in order."
+)
+_TOO_MANY_PENDING = (
+    f"Over {ENTRIES_KEPT:,} operations are pending on one rank, so a mismatch among the oldest may go unnoticed. "
+    "Wait for them in smaller batches."
+)
 _GPU_WAIT_OVERSHOOT_SHARE = 0.005  # the GPU may stand idle for this share of a wait
 
 
@@ -44,7 +53,7 @@ class Released(BaseException):
 
 
 class Guard:
-    def __init__(self, plan: RankPlan, services: Services, scratch: Path) -> None:
+    def __init__(self, plan: RankPlan, services: Services, scratch: Path, notice: Callable[[str], None]) -> None:
         self.plan = plan
         self.recording = plan.guard
         self.journal = Journal()
@@ -77,6 +86,8 @@ class Guard:
         """Called with the tensors that an operation sends. It returns a function, which is called with the record."""
         self.before_abort: Callable[[], None] = lambda: None
         self.abort_nccl: Callable[[Sequence[Group]], None] = lambda groups: None
+        self._notice = notice
+        self._limits_reached: set[str] = set()
         self._released_through = -1
         self._services = services
         self._scratch = scratch
@@ -150,11 +161,22 @@ class Guard:
             self.journal.message_channels += optional
             if optional and self.journal.message_channels > _MOST_MESSAGE_CHANNELS:
                 self.journal.uncounted = True
+                self._reach_limit(_TOO_MANY_TAGS)
                 return Channel(name, (), None, self.generation)
             ledger = self._ledgers.for_channel(members) if self.recording else None
             channel = Channel(name, members, ledger, self.generation)
             self.journal.channels[name] = channel
         return channel
+
+    def check_backlog(self) -> None:
+        if len(self.journal.pending) > ENTRIES_KEPT:
+            self._reach_limit(_TOO_MANY_PENDING)
+
+    def _reach_limit(self, text: str) -> None:
+        """Say what goes unchecked, once in each cell."""
+        if text not in self._limits_reached:
+            self._limits_reached.add(text)
+            self._notice(text)
 
     def freeze(self, generation: int) -> None:
         """Stop trusting the GPU's results. Every rank must do so before any aborts."""
@@ -290,6 +312,7 @@ class Guard:
     def after_cell(self) -> None:
         """Clean up after an exception that cut a batch short, or came between an operation's record and its launch."""
         self.has_raised |= self.released
+        self._limits_reached.clear()
         for group in self.groups.values():
             group.batch = None
         # Without a future or an event, nothing would ever report that a kernel has ended.

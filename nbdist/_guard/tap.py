@@ -244,6 +244,7 @@ class Tap:
         """
         channel, ledger = record.channel, record.channel.ledger
         if ledger is not None and not (record.is_message and group.any_source):
+            self._guard.check_backlog()
             agreed = ledger.agree(channel.id, record.seq, record.signature)
             if agreed and record.transfers:
                 agreed = ledger.agree_on_splits(channel.id, record.seq, group.rank, record.transfers)

@@ -79,7 +79,7 @@ class Service:
         self._namespace.update(__rank__=plan.rank, __world_size__=plan.world_size)  # as in nbdistributed
         self._context = ContextVariables()
         self._sketcher = Sketcher(self._namespace)
-        self._guard = Guard(plan, start.services, scratch)
+        self._guard = Guard(plan, start.services, scratch, uplink.notice)
         self._trainings = Trainings(self._namespace)
         self._trainings.steps.before_update.append(lambda optimizer: uplink.note_training())
         self._recovery = Recovery(self._guard, self._namespace, self._trainings)

@@ -6,6 +6,9 @@ from typing import Protocol
 
 from nbdist._guard.signatures import Transfers
 
+ENTRIES_KEPT = 8192
+"""Of each rank, at the least. A peer that lags by more may find nothing to compare its operation with."""
+
 
 class Ledger(Protocol):
     def agree(self, channel: int, seq: int, signature: int) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nbdist._guard.signatures import Transfers, digest
 
-_ROWS = 8191  # a prime, so that each channel's stride visits every row
+_ROWS = 65_521  # a prime, so that each channel's stride visits every row
 _SIGNATURE_BITS = 20
 _SIGNATURES = 1_048_573  # the largest prime that fits
 _TAGS = (1 << 63 - _SIGNATURE_BITS) - 1

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 from typing import Any
 
+from nbdist._guard.ledgers.base import ENTRIES_KEPT
 from nbdist._guard.signatures import Transfers
 
-_KEYS_KEPT = 2048
 _TABLES_KEPT = 16  # a table of splits grows with the square of the group's size
 
 
@@ -25,7 +25,7 @@ class StoreLedger:
         first = self._store.compare_set(key, "", entry).decode()
         if first == entry:
             self._written.append(key)
-            if len(self._written) > _KEYS_KEPT:
+            if len(self._written) > ENTRIES_KEPT:
                 self._store.delete_key(self._written.popleft())
         return bool(first.split()[0] == str(signature))
 

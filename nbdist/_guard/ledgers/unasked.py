@@ -13,15 +13,15 @@ from pathlib import Path
 
 import numpy
 
+from nbdist._guard.ledgers.base import ENTRIES_KEPT
 from nbdist._guard.ledgers.shared_memory import shared_words
 
-_ENTRIES = 8192
 _MARKS = 65_521  # channels that share a mark only ask the store more often
 
 
 def _open_log(scratch: Path, rank: int) -> memoryview:
     """A ring of pairs: an operation's place, and its signature."""
-    return shared_words(scratch / f"unasked-{rank}", 2 * _ENTRIES)
+    return shared_words(scratch / f"unasked-{rank}", 2 * ENTRIES_KEPT)
 
 
 def _open_marks(scratch: Path) -> memoryview:
@@ -37,7 +37,7 @@ class RankLog:
 
     def enter(self, channel: int, seq: int, signature: int) -> bool:
         """Return whether the operation may go ahead unasked."""
-        at = next(self._positions) % (2 * _ENTRIES)
+        at = next(self._positions) % (2 * ENTRIES_KEPT)
         self._words[at + 1], self._words[at] = signature, channel ^ seq
         with self._fence:  # its atomic instructions keep the read from overtaking the write
             pass
