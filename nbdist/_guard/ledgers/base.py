@@ -7,7 +7,7 @@ from typing import Protocol
 from nbdist._guard.signatures import Transfers
 
 ENTRIES_KEPT = 8192
-"""Of each rank, at the least. A peer that lags by more may find nothing to compare its operation with."""
+"""Of each rank, across hosts. One host's ledger has more room, but loses an entry whenever two channels collide."""
 
 
 class Ledger(Protocol):
