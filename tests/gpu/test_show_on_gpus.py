@@ -36,9 +36,12 @@ def test_it_answers_while_a_gpu_waits_for_a_peer(gpu_pool, tmp_path):
     session.run(f"{TRAINED}total = torch.ones(1, device=device)\ndist.all_reduce(total)")
     wait = f"while rank and not os.path.exists({str(tmp_path / 'go')!r}): time.sleep(0.01)"
     cached = "torch.empty(1 << 24, device=device)"
-    session.submit(f"{cached}\n{wait}\ndist.all_reduce(total)\ntorch.cuda.empty_cache()\ntotal.item()")
+    # Whichever thread collects this needs the allocator's lock, which empty_cache holds.
+    garbage = "cycle = [torch.ones(8, device=device)]; cycle.append(cycle); del cycle"
+    session.submit(f"{cached}\n{wait}\ndist.all_reduce(total)\n{garbage}\ntorch.cuda.empty_cache()\ntotal.item()")
     try:
         wait_until(lambda: session.status()[0].state == "waiting")
+        session.peek("len([[] for _ in range(100_000)])")
         assert session.show("model").absent == session.show().absent == {}
     finally:
         (tmp_path / "go").touch()

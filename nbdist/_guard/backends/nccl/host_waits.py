@@ -6,6 +6,7 @@ Some of torch's waits hold the GIL. Nothing could then report the stall or abort
 from __future__ import annotations
 
 import functools
+import gc
 import time
 import types
 from collections.abc import Callable
@@ -29,6 +30,7 @@ _SECONDS_FOR_AN_ONLOOKER = 1.0
 def install(guard: Guard, gpu: Queue) -> None:
     _follow_events(guard, gpu)
     _watch_synchronize(guard, gpu)
+    _pause_collector_in_empty_cache()
     _watch_storages(guard, gpu)
     _hold_saves(guard, gpu)
     for name in _READS if _watch_scalars(guard, gpu) else (*_READS, *_SCALAR_READS):
@@ -116,6 +118,27 @@ def _watch_synchronize(guard: Guard, gpu: Queue) -> None:
     for name in internals.DEVICE_WAITS:
         patches.replace(internals.native, name, watched(getattr(internals.native, name), of_device))
     patches.replace(torch.cuda.Stream, "synchronize", watched(torch.cuda.Stream.synchronize, of_stream))
+
+
+def _pause_collector_in_empty_cache() -> None:
+    """empty_cache holds the allocator's lock until the GPU is idle, which behind a collective may be never.
+
+    A thread of ours that happened to collect a dead tensor would wait for that lock, and the rank would fall silent.
+    """
+    native = internals.native._cuda_emptyCache
+
+    @untraced
+    @functools.wraps(native)
+    def empty_cache() -> None:
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
+            native()
+        finally:
+            if was_enabled:
+                gc.enable()
+
+    patches.replace(internals.native, "_cuda_emptyCache", empty_cache)
 
 
 def _watch_scalars(guard: Guard, gpu: Queue) -> bool:
