@@ -11,7 +11,7 @@ from nbdist._coordinator.pool import Pool
 from nbdist._diagnosis import RankView
 from nbdist._protocol import hosts
 from nbdist._protocol import requests as rq
-from nbdist._protocol.facts import Snapshot
+from nbdist._protocol.facts import Snapshot, message_channel
 
 _SECONDS_UNTIL_SILENT = 1.0
 
@@ -20,6 +20,7 @@ async def observe(
     pool: Pool, participants: Collection[int], cell: int, patience: float, give_up: Callable[[], object]
 ) -> list[RankView]:
     """Fresh views. A rank that has not answered in time is not waited for again, and is asked ever more rarely."""
+    request = rq.Observe(_channels_in_question(pool))
     for member in pool.members:
         if (call := member.observing) is None:
             member.asked_since = pool.now
@@ -27,7 +28,7 @@ async def observe(
             continue
         else:  # the request may have been lost
             pool.forget(call)
-        member.observing = None if member.death else pool.call(member, rq.Observe())
+        member.observing = None if member.death else pool.call(member, request)
 
     calls = {member: member.observing for member in pool.members}  # another job may take the same replies
 
@@ -37,6 +38,17 @@ async def observe(
 
     await pool.wait(lambda: give_up() or not any(map(awaited, pool.members)), patience)
     return [view_of(member, participants, cell, _answer(pool, member, calls.get(member))) for member in pool.members]
+
+
+def _channels_in_question(pool: Pool) -> frozenset[str]:
+    """The channels of the messages that were pending at the last look, if some rank reports only what it is asked."""
+    snapshots = [member.snapshot for member in pool.members if member.snapshot]
+    channels: set[str] = set()
+    for snapshot in snapshots if any(each.uncounted for each in snapshots) else ():
+        for op in snapshot.pending:
+            senders = op.members if op.any_source else ()
+            channels.update([op.channel], (message_channel(op.channel, s, snapshot.rank, op.tag) for s in senders))
+    return frozenset(channels)
 
 
 def _answer(pool: Pool, member: Member, call: Call | None) -> Snapshot | None:

@@ -93,6 +93,8 @@ class RunningCell:
         members = self.pool.members
         if any(m.snapshot is None for m in members) and any(m.snapshot and m.snapshot.posted for m in self.members):
             return None
+        if any(m.snapshot and m.snapshot.uncounted and m.snapshot.pending for m in members):
+            return None
         views = [view_of(member, self.ranks, self.number, member.snapshot) for member in members]
         return self._without_other_cells(self._without_leftovers(self._with_exits(views)))
 

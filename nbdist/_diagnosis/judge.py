@@ -248,7 +248,7 @@ def _disagreement(views: Sequence[RankView]) -> dict[int, Op]:
     for key in sorted(versions, key=lambda key: key[1]):
         ops = versions[key]
         sample = next(iter(ops.values()))
-        # The ledger can miss a comparison, when one rank runs very far ahead.
+        # The ledger compares a part of each signature only.
         differ = sample.peer is None and len({op.signature for op in ops.values()}) > 1
         if any(op.refused for op in ops.values()) or (differ and any(op.waiter for op in ops.values())):
             accepted = next((op for op in ops.values() if not op.refused), None)

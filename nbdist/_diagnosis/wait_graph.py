@@ -169,9 +169,8 @@ class WaitGraph:
         senders = tuple(member for member in op.members if member != rank)
         for sender in senders:
             theirs, channel = self.views[sender].snapshot, message_channel(op.channel, sender, rank, op.tag)
-            if mine.uncounted or (
-                theirs and (theirs.uncounted or theirs.posted.get(channel, 0) > mine.posted.get(channel, 0))
-            ):
+            is_unknown = any(each and each.uncounted and channel not in each.posted for each in (mine, theirs))
+            if is_unknown or (theirs and theirs.posted.get(channel, 0) > mine.posted.get(channel, 0)):
                 return Gap(())
         return Gap(senders, one_is_enough=True)
 

@@ -14,7 +14,8 @@ import torch
 from nbdist._guard import internals
 from nbdist._guard.backends.nccl.launches import Communicator
 from nbdist._guard.backends.transports import OTHER, TRANSPORTS, Gloo
-from nbdist._guard.records import Channel, Record, Transport
+from nbdist._guard.channels import Channel
+from nbdist._guard.records import Record, Transport
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec
 

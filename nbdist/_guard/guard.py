@@ -22,12 +22,12 @@ from nbdist._guard.backends.nccl.launches import Launch
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.backends.transports import OTHER
 from nbdist._guard.background import BackgroundCall, poll
+from nbdist._guard.channels import Channel
 from nbdist._guard.groups import Group, sever
 from nbdist._guard.journal import Journal
-from nbdist._guard.ledgers.base import ENTRIES_KEPT
 from nbdist._guard.ledgers.choosing import Ledgers
 from nbdist._guard.ledgers.shared_memory import shared_words
-from nbdist._guard.records import Channel, Record
+from nbdist._guard.records import Record
 from nbdist._protocol.facts import GPU_SIDE
 from nbdist._protocol.hosts import RankPlan, Services
 
@@ -36,14 +36,10 @@ DROPPED = "this operation was still pending when the process groups were rebuilt
 _IN_A_CHILD = (
     "a child process, such as a DataLoader worker, cannot use the process groups of its rank: communicate in the rank"
 )
-_MOST_MESSAGE_CHANNELS = 4096
+_MOST_MESSAGE_CHANNELS = 250_000
 _TOO_MANY_TAGS = (
     f"Over {_MOST_MESSAGE_CHANNELS:,} combinations of peer and tag have been used, so messages with new tags are not "
     "checked for hangs or mismatches. Use a few tags again and again: messages with one tag arrive in order."
-)
-_TOO_MANY_PENDING = (
-    f"Over {ENTRIES_KEPT:,} operations are pending on one rank, so a mismatch among the oldest may go unnoticed. "
-    "Wait for them in smaller batches."
 )
 _GPU_WAIT_OVERSHOOT_SHARE = 0.005  # the GPU may stand idle for this share of a wait
 
@@ -87,11 +83,10 @@ class Guard:
         self.before_abort: Callable[[], None] = lambda: None
         self.abort_nccl: Callable[[Sequence[Group]], None] = lambda groups: None
         self._notice = notice
-        self._limits_reached: set[str] = set()
+        self._has_named_the_limit = False
         self._released_through = -1
         self._services = services
         self._scratch = scratch
-        self._ledgers = Ledgers(plan, scratch, self.check)
         self._severed: BackgroundCall | None = None
         self._main = threading.get_ident()
         self._forked = False
@@ -147,7 +142,7 @@ class Guard:
         if self.gpu:
             self.gpu.begin_generation(generation)
         self.store = BackgroundCall(lambda: self.connect("guard")).result(self.check)
-        self._ledgers.use_store(self.store)
+        self._ledgers = Ledgers(self.plan, self._scratch, self.store, self.check)
 
     def adopt(self, group: Group) -> None:
         self.groups[group.handle] = group
@@ -155,28 +150,18 @@ class Guard:
         if group.has_nccl:
             group.gpu_channel = self.channel(group.spec.channel + GPU_SIDE, group.spec.members)
 
-    def channel(self, name: str, members: tuple[int, ...], optional: bool = False) -> Channel:
-        channel = self.journal.channels.get(name)
-        if channel is None:
-            self.journal.message_channels += optional
-            if optional and self.journal.message_channels > _MOST_MESSAGE_CHANNELS:
-                self.journal.uncounted = True
-                self._reach_limit(_TOO_MANY_TAGS)
-                return Channel(name, (), None, self.generation)
-            ledger = self._ledgers.for_channel(members) if self.recording else None
-            channel = Channel(name, members, ledger, self.generation)
-            self.journal.channels[name] = channel
-        return channel
-
-    def check_backlog(self) -> None:
-        if len(self.journal.pending) > ENTRIES_KEPT:
-            self._reach_limit(_TOO_MANY_PENDING)
-
-    def _reach_limit(self, text: str) -> None:
-        """Say what goes unchecked, once in each cell."""
-        if text not in self._limits_reached:
-            self._limits_reached.add(text)
-            self._notice(text)
+    def channel(self, name: str, members: tuple[int, ...], for_messages: bool = False) -> Channel:
+        channels = self.journal.channels
+        if channel := channels.by_name.get(name):
+            return channel
+        if for_messages and channels.for_messages >= _MOST_MESSAGE_CHANNELS:
+            channels.has_overflowed = True
+            if not self._has_named_the_limit:
+                self._has_named_the_limit = True
+                self._notice(_TOO_MANY_TAGS)
+            return Channel(name, (), None, self.generation)
+        ledger = self._ledgers.for_channel(members) if self.recording else None
+        return channels.add(Channel(name, members, ledger, self.generation), for_messages)
 
     def freeze(self, generation: int) -> None:
         """Stop trusting the GPU's results. Every rank must do so before any aborts."""
@@ -235,7 +220,7 @@ class Guard:
             record.on_completion()
         if not record.polled and record.work is not None:
             self.outcomes[record.work] = True
-        self.journal.retire(record)
+        self.journal.complete(record)
 
     def await_gpu(self, launches: Sequence[Launch], optional: bool = False) -> bool:
         """Block this thread until the kernels complete. Return False if the wait was optional and has been waived."""
@@ -312,7 +297,7 @@ class Guard:
     def after_cell(self) -> None:
         """Clean up after an exception that cut a batch short, or came between an operation's record and its launch."""
         self.has_raised |= self.released
-        self._limits_reached.clear()
+        self._has_named_the_limit = False
         for group in self.groups.values():
             group.batch = None
         # Without a future or an event, nothing would ever report that a kernel has ended.

@@ -6,15 +6,18 @@ import collections
 import contextlib
 import sys
 import time
+from collections.abc import Iterable
 from typing import Any
 
-from nbdist._guard.records import Channel, DestroyedGroup, GroupInfo, Record
+from nbdist._guard.channels import Channel, Channels
+from nbdist._guard.records import DestroyedGroup, GroupInfo, Record
 from nbdist._protocol.facts import Op, Timeline
 
 _RECORDS_KEPT = 8192
 MOST_PENDING = 4096
 _RECENT_SHOWN = 8
 _PENDING_SHOWN = 64
+_MOST_RUN_AHEAD = 256  # of the operations that complete without a peer, no backend buffers nearly as many
 
 
 class Journal:
@@ -23,9 +26,7 @@ class Journal:
     def __init__(self) -> None:
         self.version = 0
         self.total = 0
-        self.channels: dict[str, Channel] = {}
-        self.message_channels = 0
-        self.uncounted = False
+        self.channels = Channels()
         self.pending: dict[Record, None] = {}
         self._polled: collections.OrderedDict[Record, None] = collections.OrderedDict()
         """The pending operations that report their completion, oldest first."""
@@ -69,6 +70,13 @@ class Journal:
             self._polled[record] = None
         self.by_work.setdefault(id(work), []).append(record)
 
+    def complete(self, record: Record) -> None:
+        """Retire an operation that has run, which shows how far the channel's members have come."""
+        channel, settled = record.channel, record.seq - _MOST_RUN_AHEAD * record.may_run_ahead
+        if settled > channel.settled_through:
+            channel.settled_through = settled
+        self.retire(record)
+
     def retire(self, record: Record) -> None:
         """Let go of everything that pins a tensor."""
         self.pending.pop(record, None)
@@ -98,7 +106,7 @@ class Journal:
 
         Nothing has then shown that the backend still works, since it also rejects a message to a peer that is gone.
         """
-        counts = ((self.channels.get(name), count) for name, (count, _) in list(self._last_void.items()))
+        counts = ((self.channels.by_name.get(name), count) for name, (count, _) in list(self._last_void.items()))
         return any(channel and channel.count == count for channel, count in counts)
 
     def retire_completed(self) -> None:
@@ -108,14 +116,17 @@ class Journal:
 
     def _retire_if_completed(self, record: Record) -> bool:
         if has_completed := record.waiter is None and record.transport.completed(record):
-            self.retire(record)
+            self.complete(record)
         return has_completed
 
     def _retire_forgotten(self) -> None:
         """Bound what the journal alone keeps alive. An operation whose Work the user holds may yet be waited for."""
         forgotten = [record for record in list(self.pending) if not (record.waiter or _is_held(record))]
         for record in forgotten[: -MOST_PENDING // 2]:
-            self.retire(record)
+            if record.is_message:  # gloo ends it with its Work
+                self.complete(record)
+            else:
+                self.retire(record)
         self._sweep_above = max(MOST_PENDING, len(self.pending) * 3 // 2)
 
     def forget(self, group: GroupInfo) -> None:
@@ -129,12 +140,13 @@ class Journal:
     def reset(self) -> None:
         for record in list(self.pending):
             self.retire(record)
-        self.channels, self._last_void, self.uncounted = {}, {}, False
-        self.message_channels, self._sweep_above = 0, MOST_PENDING
+        self.channels, self._last_void, self._sweep_above = Channels(), {}, MOST_PENDING
 
-    def evidence(self, generation_began: float) -> tuple[dict[str, int], tuple[Op, ...], tuple[Op, ...]]:
+    def evidence(
+        self, generation_began: float, asked_about: Iterable[str]
+    ) -> tuple[dict[str, int], tuple[Op, ...], tuple[Op, ...]]:
         """The counts that peers can rely on, the pending operations, and the latest ones."""
-        posted = {name: channel.count for name, channel in list(self.channels.items())}
+        posted = self.channels.counts(asked_about)
         for name, (count, reliable) in list(self._last_void.items()):
             if posted.get(name) == count:
                 posted[name] = reliable
@@ -143,7 +155,8 @@ class Journal:
             if record.group is not None and record.transport.completed(record):
                 continue
             if record.refused or record.abandoned:
-                posted[record.channel.name] = min(posted.get(record.channel.name, 0), record.seq - 1)
+                channel = record.channel
+                posted[channel.name] = min(posted.get(channel.name, channel.count), record.seq - 1)
             if record.waiter or record.refused or len(pending) < _PENDING_SHOWN:
                 pending.append(record.as_op(record.waiter))
         latest = [self.history[-back] for back in range(min(_RECENT_SHOWN, len(self.history)), 0, -1)]

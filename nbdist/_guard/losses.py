@@ -22,7 +22,15 @@ _UNGUARDED = (
 
 
 def on_the_host(guard: Guard, namespace: Mapping[str, Any]) -> list[str]:
-    return [loss for record in guard.unfinished if (loss := _abandon(guard, record, namespace))]
+    losses = [(record, loss) for record in guard.unfinished if (loss := _abandon(guard, record, namespace))]
+    dropped = [loss for record, loss in losses if _was_left_alone(record)]
+    if len(dropped) > 2:
+        dropped = [f"{dropped[0]} So were {len(dropped) - 1:,} more."]
+    return [loss for record, loss in losses if not _was_left_alone(record)] + dropped
+
+
+def _was_left_alone(record: Record) -> bool:
+    return not record.must_match and record.wait_began is None
 
 
 def _abandon(guard: Guard, record: Record, namespace: Mapping[str, Any]) -> str | None:
@@ -34,7 +42,7 @@ def _abandon(guard: Guard, record: Record, namespace: Mapping[str, Any]) -> str 
         with torch.inference_mode():
             record.written[0].detach().copy_(record.backup)
     title = record.as_op().title
-    if not record.must_match and record.wait_began is None:
+    if _was_left_alone(record):
         return f"The asynchronous {title} was dropped before it {'completed' if record.polled else 'was waited for'}."
     reduces = record.written and record.name in ("all_reduce", "reduce")
     if reduces and record.backup is None and len(record.channel.members) > 2:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from nbdist._guard.channels import Channel
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
-from nbdist._guard.records import Channel, Record, Transport
+from nbdist._guard.records import Record, Transport
 from nbdist._protocol.facts import message_channel
 
 
@@ -41,7 +42,7 @@ def open_record(guard: Guard, group: Group, transport: Transport, operator: str,
 
 def _channel(guard: Guard, prefix: str, source: int, destination: int, tag: int) -> Channel:
     name = message_channel(prefix, source, destination, tag)
-    return guard.channel(name, (source, destination), optional=True)
+    return guard.channel(name, (source, destination), for_messages=True)
 
 
 def _learn_source(guard: Guard, group: Group, record: Record) -> None:
@@ -51,6 +52,6 @@ def _learn_source(guard: Guard, group: Group, record: Record) -> None:
     record.channel = channel = _channel(guard, group.channel.name, record.peer, guard.plan.rank, record.tag)
     record.seq = channel.count = channel.count + 1
     record.any_source = False
-    if record.alone and channel.ledger and not channel.ledger.agree(channel.id, record.seq, record.signature):
+    if record.alone and channel.ledger and not channel.ledger.agree(channel, record.seq, record.signature):
         record.work = None
         guard.refuse(record)  # the backend has the data, but the user's code is kept from it

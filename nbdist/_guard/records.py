@@ -16,9 +16,9 @@ import torch
 
 from nbdist._guard import internals
 from nbdist._guard.background import BackgroundCall
+from nbdist._guard.channels import Channel
 from nbdist._guard.frames import make_frame
-from nbdist._guard.ledgers.base import Ledger
-from nbdist._guard.signatures import REDUCTIONS, Transfers, digest
+from nbdist._guard.signatures import REDUCTIONS, Transfers
 from nbdist._protocol.facts import SHAPES_SHOWN, Arguments, Frame, Op, Span
 
 
@@ -41,19 +41,6 @@ class DestroyedGroup:
     has_nccl: bool
     any_source: list[Record] = dataclasses.field(default_factory=list)
     timeout: timedelta | None = None
-
-
-class Channel:
-    """A sequence of operations that pair up in order."""
-
-    def __init__(self, name: str, members: tuple[int, ...], ledger: Ledger | None, generation: int) -> None:
-        self.name = name
-        self.members = members
-        self.ledger = ledger
-        self.id = digest((generation, name))
-        self.count = 0
-        self.matched_through = 0
-        """A peer is known to have posted this many of the channel's operations."""
 
 
 class Record:
@@ -81,6 +68,8 @@ class Record:
     is_message = False
     pair: int | None = None
     """The peer, if the message goes through a communicator that NCCL makes for these two alone."""
+    may_run_ahead = False
+    """It can complete before every member has posted it."""
     polled = True
     """Its Work reports completion and takes a time-out, which gloo's messages and reduce-scatters do not."""
     work: Any = None

@@ -22,9 +22,9 @@ def withdraw(guard: Guard, records: Sequence[Record]) -> None:
             group.any_source.remove(record)
         if guard.journal.void(record, frees_number=len(records) == 1) and channel.ledger:
             with contextlib.suppress(RuntimeError):  # a lost store must not hide the backend's own error
-                channel.ledger.withdraw(channel.id, record.seq)
+                channel.ledger.withdraw(channel, record.seq)
                 if record.transfers:
-                    channel.ledger.withdraw_splits(channel.id, record.seq, group.rank, len(channel.members))
+                    channel.ledger.withdraw_splits(channel, record.seq, group.rank, len(channel.members))
                 guard.store.append(_key(record), f"{record.signature} ")
 
 
@@ -39,7 +39,7 @@ def await_agreement(guard: Guard, record: Record) -> bool:
     def settled() -> bool:
         nonlocal rejected, agreed
         earlier, rejected = rejected, _rejected(guard, record)
-        # Compare again only after a new rejection, since the ledger also forgets entries that still count.
+        # Only a new rejection can change the answer.
         agreed = len(rejected) > len(earlier) and _agrees(record)
         return agreed or str(record.signature).encode() in rejected
 
@@ -53,8 +53,8 @@ def await_agreement(guard: Guard, record: Record) -> bool:
 def _agrees(record: Record) -> bool:
     channel, ledger = record.channel, record.channel.ledger
     assert ledger is not None and record.group is not None
-    return ledger.agree(channel.id, record.seq, record.signature) and (
-        not record.transfers or ledger.agree_on_splits(channel.id, record.seq, record.group.rank, record.transfers)
+    return ledger.agree(channel, record.seq, record.signature) and (
+        not record.transfers or ledger.agree_on_splits(channel, record.seq, record.group.rank, record.transfers)
     )
 
 

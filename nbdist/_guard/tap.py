@@ -229,6 +229,8 @@ class Tap:
         record.reduction = reduction
         if self._root_at is not None and 0 <= a[self._root_at] < len(members):
             record.root = members[a[self._root_at]]
+        if record.root is not None or counts == 0 or (transport.on_stream and self._name == "send"):
+            record.may_run_ahead = True
         if self._has_splits:
             record.transfers, counts = signatures.transfers(self._name, a, len(members)), None
         family = kind.family or self._name
@@ -244,10 +246,9 @@ class Tap:
         """
         channel, ledger = record.channel, record.channel.ledger
         if ledger is not None and not (record.is_message and group.any_source):
-            self._guard.check_backlog()
-            agreed = ledger.agree(channel.id, record.seq, record.signature)
+            agreed = ledger.agree(channel, record.seq, record.signature)
             if agreed and record.transfers:
-                agreed = ledger.agree_on_splits(channel.id, record.seq, group.rank, record.transfers)
+                agreed = ledger.agree_on_splits(channel, record.seq, group.rank, record.transfers)
             if not agreed and (
                 self._is_malformed(group, record.transport, a) or not rejections.await_agreement(self._guard, record)
             ):

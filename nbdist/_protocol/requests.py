@@ -76,6 +76,9 @@ class Code:
 class Observe(Urgent):
     """Replied to with a `Snapshot`."""
 
+    channels: frozenset[str] = frozenset()
+    """Those that a rank must count even if it has too many to report them all."""
+
 
 @dataclass(frozen=True)
 class ListTensors(Urgent):

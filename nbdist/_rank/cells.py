@@ -251,10 +251,10 @@ class Cells:
 
         BackgroundCall(interrupt)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, channels: frozenset[str] = frozenset()) -> Snapshot:
         journal = self._guard.journal
         version, cell, task = journal.version, self.cell, self._task
-        posted, pending, recent = journal.evidence(self._guard.generation_began)
+        posted, pending, recent = journal.evidence(self._guard.generation_began, channels)
         queued, stalled_behind = self._gpu.collect(posted) if self._gpu else ((), ())
         pending = (*queued, *pending)
         frames = stack_copies.innermost_frames()
@@ -276,7 +276,7 @@ class Cells:
             free=moved or (task is not None and not main_is_blocked),
             agents=() if self.has_exited else tuple(others),
             posted=posted,
-            uncounted=journal.uncounted,
+            uncounted=journal.channels.are_reported_in_part,
             pending=pending,
             stalled_behind=() if moved or task is None else stalled_behind,
             network_failed=bool(queued) and self._guard.nccl_has_failed(),

@@ -105,10 +105,12 @@ def test_of_two_ranks_that_disagree_at_the_same_moment_one_always_notices(sessio
     session.push(path=tmp_path / "ledger")
     cell = """
 from nbdist._guard.ledgers.shared_memory import SharedMemoryLedger, shared_words
+from nbdist._guard.channels import Channel
+channel = Channel('raced', (0, 1), None, 0)
 reached = shared_words(path.with_name('reached'), 2)
-ledger, agreed, end = SharedMemoryLedger(path, rank, 2), [], time.monotonic() + 1
+ledger, agreed, end = SharedMemoryLedger(path, rank, 2, None), [], time.monotonic() + 1
 for seq in range(1, 5001):
-    agreed.append(ledger.agree(12345, seq, rank * (seq % 2)))
+    agreed.append(ledger.agree(channel, seq, rank * (seq % 2)))
     reached[rank] = seq
     while reached[1 - rank] < seq:  # in step, so that they race for the next
         if time.monotonic() > end: time.sleep(0)"""

@@ -80,7 +80,7 @@ if rank == 1:
 AS_IF_ON_THREE_HOSTS = """
 import dataclasses, gc
 guard = next(each for each in gc.get_objects() if type(each).__name__ == "Guard" and hasattr(each, "journal"))
-guard.plan = guard._ledgers._plan = dataclasses.replace(guard.plan, hosts=(0, 1, 2))
+guard.plan = dataclasses.replace(guard.plan, hosts=(0, 1, 2))
 service = (guard.plan, guard._services, guard._scratch)
 """
 SERVICE = "import pickle, sys; from nbdist._host.ledger import main; main(*pickle.load(sys.stdin.buffer))"

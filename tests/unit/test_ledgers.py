@@ -7,6 +7,8 @@ import random
 import pytest
 import torch.distributed as dist
 
+from nbdist._guard.channels import Channel
+from nbdist._guard.ledgers import shared_memory, store, unasked
 from nbdist._guard.ledgers.choosing import Ledgers
 from nbdist._guard.ledgers.inquiries import answer_next
 from nbdist._guard.ledgers.predictor import Outcome, Predictor
@@ -15,7 +17,12 @@ from nbdist._guard.signatures import digest
 from nbdist._protocol.hosts import RankPlan
 from support import share_of
 
-CHANNEL = digest("a channel")
+
+def channel_named(name):
+    return Channel(name, (), None, 0)
+
+
+CHANNEL = channel_named("a channel")
 PATTERNS = {
     "one operation": "a",
     "DDP's equal buckets": "aaaaaaaaab",
@@ -44,13 +51,15 @@ class Cluster:
         for rank, host in enumerate(hosts):
             plan = RankPlan(rank, hosts[:rank].count(host), hosts, "cpu", "gloo", {})
             (scratch := folder / str(host)).mkdir(exist_ok=True)
-            self._ranks.append(ledgers := Ledgers(plan, scratch, self._serve))
-            ledgers.use_store(Counted(self._store, self.requests))
+            self._ranks.append(Ledgers(plan, scratch, Counted(self._store, self.requests), self._serve))
             self._logs[host] = HostLogs(scratch, plan.neighbours)
 
     def ledgers(self):
         """Each rank's, for a new channel."""
         return [each.for_channel(range(len(self._ranks))) for each in self._ranks]
+
+    def keys(self):
+        return self._store.num_keys()
 
     def _serve(self):
         """The hosts answer whenever a rank waits for them."""
@@ -106,7 +115,7 @@ def test_two_different_operations_are_never_both_admitted(cluster):
     """Ranks run ahead of each other at random, and some post another operation, skip a comparison or withdraw."""
     hosts, chance, refusals = cluster(0, 0, 1, 2), random.Random(0), 0
     for trial in range(share_of(150)):
-        ledgers, channel = hosts.ledgers(), digest(trial)
+        ledgers, channel = hosts.ledgers(), channel_named(str(trial))
         program = [*chance.choice(["a", "ab", "aab"]) * 12, *chance.choices("ab", k=2), *"a" * 8]
         programs = [list(program) for _ in ledgers]
         wrong_at = chance.randrange(len(program))
@@ -134,8 +143,59 @@ def test_two_different_operations_are_never_both_admitted(cluster):
 def test_a_deviation_is_refused_when_a_peer_is_thousands_of_operations_ahead(cluster):
     ahead, behind = cluster(0, 1).ledgers()
     seq = post([ahead, behind], "a" * 10)
-    post([ahead], "a" * 8000, seq)
+    post([ahead], "a" * 20_000, seq)
     assert not behind.agree(CHANNEL, seq + 1, digest("b"))
+
+
+@pytest.fixture(params=[(0, 0, 0), (0, 0, 1)], ids=["one host", "several hosts"])
+def cramped(request, cluster, monkeypatch):
+    """Ledgers with so little room that nearly every entry takes another's place."""
+    monkeypatch.setattr(shared_memory, "_ROWS", 7)
+    monkeypatch.setattr(unasked, "_ENTRIES", 4)
+    monkeypatch.setattr(store, "_ENTRIES_KEPT", 2)
+    monkeypatch.setattr(store, "_TABLES_KEPT", 1)
+    return cluster(*request.param)
+
+
+def test_no_entry_is_lost_however_far_a_rank_leads_on_however_many_channels(cramped):
+    chance, length = random.Random(0), 40
+    for trial in range(share_of(60)):
+        ledgers = {channel_named(f"{trial}/{number}"): cramped.ledgers() for number in range(3)}
+        wrong = chance.choice(list(ledgers)), chance.randrange(3), chance.randrange(1, length + 1)
+        posted = {(channel, rank): 0 for channel in ledgers for rank in range(3)}
+        speeds, admitted, refused = chance.sample([1, 5, 200], 3), collections.defaultdict(set), set()
+        while able := [each for each, count in posted.items() if count < length and each not in refused]:
+            [(channel, rank)] = chance.choices(able, [speeds[rank] for _, rank in able])
+            seq, ledger = posted[channel, rank] + 1, ledgers[channel][rank]
+            is_wrong = (channel, rank, seq) == wrong
+            if chance.random() < 0.03:
+                ledger.agree(channel, seq, digest("rejected"))
+                ledger.withdraw(channel, seq)
+            if trial % 2:
+                splits = ((1,) * 3, (1 + is_wrong * (rank != 0), 1 + is_wrong * (rank != 1), 1))
+                agreed = ledger.agree_on_splits(channel, seq, rank, splits)
+            else:
+                agreed = ledger.agree(channel, seq, digest(is_wrong))
+            if not agreed:
+                assert (channel, seq) == wrong[::2], f"a false alarm in trial {trial}"
+                refused.add((channel, rank))
+                continue
+            admitted[channel, seq].add(rank)
+            posted[channel, rank] = seq
+            channel.settled_through = min(posted[channel, each] for each in range(3))
+        assert len(admitted[wrong[::2]]) < 3 and refused, trial
+
+
+def test_entries_that_have_moved_to_the_store_leave_it_once_they_are_settled(cramped):
+    ledgers, channel, seq = cramped.ledgers(), channel_named("backlog"), 0
+    seq = post(ledgers, "a" * 10, channel=channel)
+    for ledger in ledgers:
+        post([ledger], "a" * 100, seq, channel)
+    seq, during = seq + 100, cramped.keys()
+    for name in random.Random(0).choices("abcdefgh", k=300):
+        channel.settled_through = seq
+        seq = post(ledgers, name, seq, channel)
+    assert during > 90 and cramped.keys() < 15
 
 
 def test_a_predicted_operation_that_is_withdrawn_binds_nobody(cluster):
@@ -159,15 +219,15 @@ def test_any_wrong_split_is_found_in_a_large_group(ledgers):
         expected = [[sent[source][rank] for source in ranks] for rank in ranks]
         expected[chance.choice(ranks)][chance.choice(ranks)] += seq % 2
         order = chance.sample(ranks, len(ranks))
-        agreed = [ledgers[r].agree_on_splits(7, seq, r, (tuple(sent[r]), tuple(expected[r]))) for r in order]
+        agreed = [ledgers[r].agree_on_splits(CHANNEL, seq, r, (tuple(sent[r]), tuple(expected[r]))) for r in order]
         assert agreed.count(False) == seq % 2, seq
 
 
 def test_a_withdrawn_entry_binds_nobody(ledgers):
     first, second, third = ledgers[:3]
-    assert first.agree(7, 1, 100) and first.agree_on_splits(7, 1, 0, ((1, 5), (1, 5)))
-    first.withdraw(7, 1)
-    first.withdraw_splits(7, 1, 0, 2)
-    assert second.agree(7, 1, 200) and second.agree_on_splits(7, 1, 1, ((2, 2), (2, 2)))
-    assert first.agree(7, 1, 200) and first.agree_on_splits(7, 1, 0, ((3, 2), (3, 2)))
-    assert not third.agree(7, 1, 100)
+    assert first.agree(CHANNEL, 1, 100) and first.agree_on_splits(CHANNEL, 1, 0, ((1, 5), (1, 5)))
+    first.withdraw(CHANNEL, 1)
+    first.withdraw_splits(CHANNEL, 1, 0, 2)
+    assert second.agree(CHANNEL, 1, 200) and second.agree_on_splits(CHANNEL, 1, 1, ((2, 2), (2, 2)))
+    assert first.agree(CHANNEL, 1, 200) and first.agree_on_splits(CHANNEL, 1, 0, ((3, 2), (3, 2)))
+    assert not third.agree(CHANNEL, 1, 100)

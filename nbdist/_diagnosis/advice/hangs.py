@@ -161,8 +161,12 @@ def _argument_fix(ops: Sequence[Op]) -> str:
         return (
             "The tensors are laid out differently in memory, so gloo would mix their elements up. Use `.contiguous()`."
         )
+    if len({op.arguments.reduction for op in ops}) > 1:
+        return "Every rank must pass the same `op=`, or each would combine the values in its own way."
+    if len({op.arguments.root for op in ops}) > 1:
+        return "Every rank must name the same root in `src=` or `dst=`, and not its own rank."
     if _same_tensors(ops):
-        return "Every rank must pass the same root and reduction, and a tensor on the same kind of device."
+        return "Every rank must pass a tensor on the same kind of device."
     gathers = "gather" in ops[0].name
     return "Every rank must pass the same number of elements. Pad them to one size" + (
         ", or use all_gather_object." if gathers else "."

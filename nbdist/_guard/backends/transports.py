@@ -67,7 +67,7 @@ class Gloo(Transport):
         if not (record.is_message and channel.ledger and self.can_sever) or record.background_wait:
             return False
         for seq in (channel.count, record.seq):
-            if record.seq > channel.matched_through and channel.ledger.peer_has_entered(channel.id, seq):
+            if record.seq > channel.matched_through and channel.ledger.peer_has_entered(channel, seq):
                 channel.matched_through = seq
         return record.seq <= channel.matched_through and math.prod(record.shapes[0]) <= _MOST_ELEMENTS_AT_ONCE
 

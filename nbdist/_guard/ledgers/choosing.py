@@ -17,26 +17,26 @@ from nbdist._protocol.hosts import RankPlan
 
 
 class Ledgers:
-    def __init__(self, plan: RankPlan, scratch: Path, check: Callable[[], None]) -> None:
+    """Those of one generation of groups."""
+
+    def __init__(self, plan: RankPlan, scratch: Path, store: Any, check: Callable[[], None]) -> None:
         self._plan = plan
         self._scratch = scratch
-        self._check = check
-
-    def use_store(self, store: Any) -> None:
-        """Each generation of groups has a connection of its own."""
-        self._store = StoreLedger(store, self._plan.rank)
-        self._inquirer = Inquirer(store.underlying_store, self._plan.rank, self._check)
+        self._store = store
+        self._in_store = StoreLedger(store, plan.rank)
+        self._inquirer = Inquirer(store.underlying_store, plan.rank, check)
 
     def for_channel(self, members: Sequence[int]) -> Ledger | None:
         if len(members) < 2:
             return None
         hosts = {self._plan.hosts[member] for member in members}
-        return self._local if len(hosts) == 1 else PredictingLedger(hosts, self._store, self._log, self._inquirer)
+        return self._local if len(hosts) == 1 else PredictingLedger(hosts, self._in_store, self._log, self._inquirer)
 
     @functools.cached_property
     def _local(self) -> SharedMemoryLedger:
-        return SharedMemoryLedger(self._scratch / "ledger", self._plan.local_rank, len(self._plan.neighbours))
+        plan = self._plan
+        return SharedMemoryLedger(self._scratch / "ledger", plan.local_rank, len(plan.neighbours), self._store)
 
     @functools.cached_property
     def _log(self) -> RankLog:
-        return RankLog(self._scratch, self._plan.rank)
+        return RankLog(self._scratch, self._plan.rank, self._in_store)

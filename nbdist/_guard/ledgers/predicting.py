@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from nbdist._guard.ledgers.base import Progress
 from nbdist._guard.ledgers.inquiries import Inquirer
 from nbdist._guard.ledgers.predictor import Outcome, Predictor
 from nbdist._guard.ledgers.store import StoreLedger
@@ -24,25 +25,25 @@ class PredictingLedger:
         self._inquirer = inquirer
         self._predictor = Predictor()
 
-    def agree(self, channel: int, seq: int, signature: int) -> bool:
+    def agree(self, channel: Progress, seq: int, signature: int) -> bool:
         outcome = self._predictor.enter(seq, signature)
         if outcome is Outcome.PREDICTED and self._log.enter(channel, seq, signature):
             return True
-        if outcome is Outcome.DEVIATES and not self._inquirer.all_agree(self._hosts, channel, seq, signature):
+        if outcome is Outcome.DEVIATES and not self._inquirer.all_agree(self._hosts, channel.id, seq, signature):
             return False
         return self._store.agree(channel, seq, signature)
 
-    def agree_on_splits(self, channel: int, seq: int, me: int, transfers: Transfers) -> bool:
+    def agree_on_splits(self, channel: Progress, seq: int, me: int, transfers: Transfers) -> bool:
         """Split sizes are not predicted, since they differ by rank, and often from step to step."""
         return self._store.agree_on_splits(channel, seq, me, transfers)
 
-    def peer_has_entered(self, channel: int, seq: int) -> bool:
+    def peer_has_entered(self, channel: Progress, seq: int) -> bool:
         return False
 
-    def withdraw(self, channel: int, seq: int) -> None:
+    def withdraw(self, channel: Progress, seq: int) -> None:
         self._predictor.withdraw(seq)
         self._log.withdraw(channel, seq)
         self._store.withdraw(channel, seq)
 
-    def withdraw_splits(self, channel: int, seq: int, me: int, size: int) -> None:
+    def withdraw_splits(self, channel: Progress, seq: int, me: int, size: int) -> None:
         self._store.withdraw_splits(channel, seq, me, size)

@@ -13,15 +13,17 @@ from pathlib import Path
 
 import numpy
 
-from nbdist._guard.ledgers.base import ENTRIES_KEPT
+from nbdist._guard.ledgers.base import Progress
 from nbdist._guard.ledgers.shared_memory import shared_words
+from nbdist._guard.ledgers.store import StoreLedger
 
+_ENTRIES = 8192
 _MARKS = 65_521  # channels that share a mark only ask the store more often
 
 
 def _open_log(scratch: Path, rank: int) -> memoryview:
     """A ring of pairs: an operation's place, and its signature."""
-    return shared_words(scratch / f"unasked-{rank}", 2 * ENTRIES_KEPT)
+    return shared_words(scratch / f"unasked-{rank}", 2 * _ENTRIES)
 
 
 def _open_marks(scratch: Path) -> memoryview:
@@ -30,22 +32,28 @@ def _open_marks(scratch: Path) -> memoryview:
 
 
 class RankLog:
-    def __init__(self, scratch: Path, rank: int) -> None:
+    def __init__(self, scratch: Path, rank: int, store: StoreLedger) -> None:
         self._words, self._marks = _open_log(scratch, rank), _open_marks(scratch)
-        self._positions = itertools.count(0, 2)
+        self._store = store
+        self._channels: list[Progress | None] = [None] * _ENTRIES
+        self._numbers = itertools.count()
         self._fence = threading.Lock()
 
-    def enter(self, channel: int, seq: int, signature: int) -> bool:
+    def enter(self, channel: Progress, seq: int, signature: int) -> bool:
         """Return whether the operation may go ahead unasked."""
-        at = next(self._positions) % (2 * ENTRIES_KEPT)
-        self._words[at + 1], self._words[at] = signature, channel ^ seq
+        words, slot = self._words, next(self._numbers) % _ENTRIES
+        at, old = 2 * slot, self._channels[slot]
+        # An entry that is still needed moves to the store, where a rank that deviates looks next.
+        if old and words[at] and (old_seq := words[at] ^ old.id) > old.settled_through:
+            self._store.agree(old, old_seq, words[at + 1])
+        self._channels[slot], words[at + 1], words[at] = channel, signature, channel.id ^ seq
         with self._fence:  # its atomic instructions keep the read from overtaking the write
             pass
-        return seq > self._marks[channel % _MARKS]
+        return seq > self._marks[channel.id % _MARKS]
 
-    def withdraw(self, channel: int, seq: int) -> None:
+    def withdraw(self, channel: Progress, seq: int) -> None:
         places = numpy.asarray(self._words)[::2]
-        places[places == channel ^ seq] = 0
+        places[places == channel.id ^ seq] = 0
 
 
 class HostLogs:

@@ -112,7 +112,7 @@ def _post_again(guard: Guard, pattern: Record) -> Record:
     vars(record).update({**vars(pattern), **vars(record), "wait_began": None})
     record.code, record.line, _, _ = sites.locate(sys._getframe(1))
     record.issuer, record.launched_by = facts.GRAPH, threading.get_ident()
-    if channel.ledger and not channel.ledger.agree(channel.id, record.seq, record.signature):
+    if channel.ledger and not channel.ledger.agree(channel, record.seq, record.signature):
         guard.refuse(record)
     return record
 

@@ -177,7 +177,7 @@ class Queue:
         if launch.done and launch.before and launch.after:  # how long the GPU waited, which the host cannot see
             began, ended = marks.passed_at(launch.before), marks.passed_at(launch.after)
         for record in launch.records:
-            self._journal.retire(record)
+            (self._journal.complete if launch.done else self._journal.retire)(record)
             record.wait_began, record.ended = (began, ended) if began and ended else (launch.awaited_at, record.ended)
         if launch.done:
             marks.recycle(launch.ready, launch.before, launch.after)
