@@ -6,8 +6,6 @@ import re
 import sys
 import traceback
 
-from IPython.terminal.interactiveshell import TerminalInteractiveShell
-
 from nbdist._magics import surroundings
 from nbdist._magics.notebook import NBDist
 
@@ -45,7 +43,7 @@ class Router:
         code = [line for line in lines if _is_code(line)]
         if not (self._notebook.auto and self._notebook.session and code) or any(map(_FOR_THE_NOTEBOOK.match, code)):
             return False
-        if _LEAVES.fullmatch("".join(code)) and isinstance(self._notebook.shell, TerminalInteractiveShell):
+        if _LEAVES.fullmatch("".join(code)) and not hasattr(self._notebook.shell, "kernel"):  # a terminal
             return False
         if code[0].startswith("%%"):
             return bool(_RUNS_PYTHON.match(code[0])) and find_header(code[1:])[1] is None

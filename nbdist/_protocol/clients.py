@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from nbdist._protocol.hosts import Keys, Services
+from nbdist._protocol.message import message
 from nbdist._protocol.report import Report
 from nbdist._protocol.transfers import Fetch, Parcel
 
@@ -18,7 +18,7 @@ SHUT_DOWN = "this pool has been shut down"
 # From a client
 
 
-@dataclass(frozen=True)
+@message
 class Hello:
     client: str
     """The client's id, which stays the same when it connects again."""
@@ -26,7 +26,7 @@ class Hello:
     """For people, such as `train.ipynb on laptop`."""
 
 
-@dataclass(frozen=True)
+@message
 class Submit:
     """Sent again after a lost connection: the coordinator never runs a job twice."""
 
@@ -37,12 +37,12 @@ class Submit:
     """The last event that the client has had, or `UNSEEN` for all that no client has displayed."""
 
 
-@dataclass(frozen=True)
+@message
 class Stop:
     id: str
 
 
-@dataclass(frozen=True)
+@message
 class SetPaused:
     """Pauses or resumes a cell, as a board's button does. It has no reply: the cell's own events show the result."""
 
@@ -50,19 +50,19 @@ class SetPaused:
     paused: bool
 
 
-@dataclass(frozen=True)
+@message
 class Answer:
     question: str
     text: str | None
     """None when the front end cannot ask."""
 
 
-@dataclass(frozen=True)
+@message
 class ChunkReceived:
     id: str
 
 
-@dataclass(frozen=True)
+@message
 class Seen:
     """The client has displayed these jobs' events, up to these numbers."""
 
@@ -72,17 +72,17 @@ class Seen:
 # Jobs: each has its ranks for itself, and its events are logged
 
 
-@dataclass(frozen=True)
+@message
 class JobRequest:
     pass
 
 
-@dataclass(frozen=True)
+@message
 class Start(JobRequest):
     pass
 
 
-@dataclass(frozen=True)
+@message
 class Run(JobRequest):
     """Its value is that of the first rank's work."""
 
@@ -94,63 +94,63 @@ class Run(JobRequest):
     save_stamp: str = ""
 
 
-@dataclass(frozen=True)
+@message
 class Restart(JobRequest):
     ranks: tuple[int, ...] | None
     """None means the ranks of lost hosts, or all ranks if no host is lost."""
 
 
-@dataclass(frozen=True)
+@message
 class Pause(JobRequest):
     """Its value says where the running cells have paused."""
 
 
-@dataclass(frozen=True)
+@message
 class Resume(JobRequest):
     """Its value says which cells go on."""
 
 
-@dataclass(frozen=True)
+@message
 class Recover(JobRequest):
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@message
 class Save(JobRequest):
     names: tuple[str, ...]
     folder: str | None
     stamp: str
 
 
-@dataclass(frozen=True)
+@message
 class Restore(JobRequest):
     names: tuple[str, ...]
     folder: str | None
 
 
-@dataclass(frozen=True)
+@message
 class Transfer(JobRequest):
     names: tuple[str, ...]
     ranks: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@message
 class ListOwnVariables(Transfer):
     """Sent before a push of code. Its value holds the signatures of each rank's variables."""
 
 
-@dataclass(frozen=True)
+@message
 class Push(Transfer):
     parcels: Sequence[tuple[Sequence[int], Sequence[memoryview]]]
     """Pairs of the receiving ranks and the buffers that they get."""
 
 
-@dataclass(frozen=True)
+@message
 class PushFrom(Transfer):
     source: int
 
 
-@dataclass(frozen=True)
+@message
 class Pull(Transfer):
     """The values arrive as `Chunk`s. Its value is the ranks' states, for the report if they cannot be loaded."""
 
@@ -160,33 +160,33 @@ class Pull(Transfer):
 # Queries: they run beside a job and each other
 
 
-@dataclass(frozen=True)
+@message
 class GetStatus:
     pass
 
 
-@dataclass(frozen=True)
+@message
 class GetStacks:
     pass
 
 
-@dataclass(frozen=True)
+@message
 class GetTimelines:
     pass
 
 
-@dataclass(frozen=True)
+@message
 class FindName:
     name: str
 
 
-@dataclass(frozen=True)
+@message
 class AskIdleRank:
     request: object
     ranks: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@message
 class AskRanks:
     """Its value holds the replies that came in time, by rank."""
 
@@ -195,47 +195,47 @@ class AskRanks:
     seconds: float
 
 
-@dataclass(frozen=True)
+@message
 class TellRank:
     request: object
     rank: int
 
 
-@dataclass(frozen=True)
+@message
 class SignalRanks:
     signal: str
     ranks: tuple[int, ...]
     ends_job: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class SetOptions:
     options: Any
 
 
-@dataclass(frozen=True)
+@message
 class GetActivity:
     """Its value is an `Activity`."""
 
 
-@dataclass(frozen=True)
+@message
 class GetEngines:
     """Its value is an `Engines`."""
 
 
-@dataclass(frozen=True)
+@message
 class ReadLog:
     """Its value is a list of `Event`s."""
 
     only_unseen: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class Shutdown:
     pass
 
 
-@dataclass(frozen=True)
+@message
 class Began:
     """The first event of a job that the coordinator has accepted."""
 
@@ -245,7 +245,7 @@ class Began:
     is_cell: bool
 
 
-@dataclass(frozen=True)
+@message
 class Activity:
     jobs: tuple[Began, ...]
     """The unfinished jobs, the oldest first."""
@@ -262,7 +262,7 @@ class Activity:
     """Sentences on hosts and ranks that have gone or stopped."""
 
 
-@dataclass(frozen=True)
+@message
 class Engines:
     services: Services
     keys: Keys
@@ -272,7 +272,7 @@ class Engines:
 # From the coordinator
 
 
-@dataclass(frozen=True)
+@message
 class PoolInfo:
     """Sent on connecting, and whenever it changes."""
 
@@ -284,7 +284,7 @@ class PoolInfo:
     why_ended: str = ""
 
 
-@dataclass(frozen=True)
+@message
 class Event:
     id: str
     body: object
@@ -293,51 +293,51 @@ class Event:
     """Its place in the log, or 0 for an event that is not kept."""
 
 
-@dataclass(frozen=True)
+@message
 class CellSent:
     ranks: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@message
 class RankEnded:
     rank: int
 
 
-@dataclass(frozen=True)
+@message
 class Note:
     text: str
 
 
-@dataclass(frozen=True)
+@message
 class Progress:
     text: str
 
 
-@dataclass(frozen=True)
+@message
 class Update:
     report: Report
 
 
-@dataclass(frozen=True)
+@message
 class Question:
     id: str
     text: str
     is_secret: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class Packed:
     parcels: Mapping[int, Parcel]
 
 
-@dataclass(frozen=True)
+@message
 class Chunk:
     rank: int
     request: Fetch
     buffers: Sequence[memoryview]
 
 
-@dataclass(frozen=True)
+@message
 class Finished:
     value: Any = None
     report: Report | None = None

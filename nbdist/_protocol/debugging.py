@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Literal
 
+from nbdist._protocol.message import message
 from nbdist._protocol.requests import Urgent
 
 PROMPT_KIND = "graphical"
@@ -15,7 +15,7 @@ Movement = Literal["continue", "next", "stepIn", "stepOut", "pause"]
 """Named as in the Debug Adapter Protocol."""
 
 
-@dataclass(frozen=True)
+@message
 class Breakpoints:
     """The breakpoints of one cell or file."""
 
@@ -27,7 +27,7 @@ class Breakpoints:
     """Each breakpoint's condition, by line. An empty condition always holds."""
 
 
-@dataclass(frozen=True)
+@message
 class Settings:
     owner: str
     """Tells apart the notebooks that share a kept pool."""
@@ -35,7 +35,7 @@ class Settings:
     breakpoints: tuple[Breakpoints, ...]
 
 
-@dataclass(frozen=True)
+@message
 class CellSetup:
     """Goes with every cell, since a breakpoint may later be set in a function that the cell defines."""
 
@@ -45,7 +45,7 @@ class CellSetup:
     """None while the debugger is off."""
 
 
-@dataclass(frozen=True)
+@message
 class StackFrame:
     function: str
     line: int
@@ -54,7 +54,7 @@ class StackFrame:
     cell_text: str = ""
 
 
-@dataclass(frozen=True)
+@message
 class Position:
     """Where a rank is in the running cell."""
 
@@ -68,7 +68,7 @@ class Position:
     """Why it has stopped, or the operation in which it waits."""
 
 
-@dataclass(frozen=True)
+@message
 class Variable:
     name: str
     value: str
@@ -77,12 +77,12 @@ class Variable:
     """The handle to pass to `ListChildren`, or 0 if the variable has no children."""
 
 
-@dataclass(frozen=True)
+@message
 class Request(Urgent):
     owner: str
 
 
-@dataclass(frozen=True)
+@message
 class Poll(Request):
     """Replied to with a `Polled`."""
 
@@ -92,7 +92,7 @@ class Poll(Request):
     """Tell the stack even if the rank has not stopped."""
 
 
-@dataclass(frozen=True)
+@message
 class Polled:
     version: int
     """The version of the owner's settings that the rank has, or 0."""
@@ -100,36 +100,36 @@ class Polled:
     """None if it runs no cell for this owner."""
 
 
-@dataclass(frozen=True)
+@message
 class Move(Request):
     movement: Movement
     visits: Mapping[int, int]
     """Each rank's `Position.visit` as the user saw it. A rank that has stopped again since then stays where it is."""
 
 
-@dataclass(frozen=True)
+@message
 class Disconnect(Request):
     pass
 
 
-@dataclass(frozen=True)
+@message
 class ListScope:
     depth: int
     is_global: bool
 
 
-@dataclass(frozen=True)
+@message
 class ListChildren:
     handle: int
 
 
-@dataclass(frozen=True)
+@message
 class Evaluate:
     depth: int
     code: str
 
 
-@dataclass(frozen=True)
+@message
 class Render:
     """Answered with the data and the metadata of a rich display."""
 
@@ -137,14 +137,14 @@ class Render:
     name: str
 
 
-@dataclass(frozen=True)
+@message
 class CopyToGlobals:
     depth: int
     name: str
     new_name: str
 
 
-@dataclass(frozen=True)
+@message
 class ReadFile:
     path: str
 
@@ -152,7 +152,7 @@ class ReadFile:
 Question = ListScope | ListChildren | Evaluate | Render | CopyToGlobals | ReadFile
 
 
-@dataclass(frozen=True)
+@message
 class Ask(Request):
     """Sent again until the reply is not None, since the control thread may not wait for the user's code."""
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from nbdist._protocol.facts import Death, Failure, Frame, Snapshot
+from nbdist._protocol.message import message
 
 LOOPBACK = "127.0.0.1"
 SECONDS_BETWEEN_BEATS = 1.0
@@ -17,7 +18,7 @@ OUTPUT_UNCHANGED = b"unchanged\n"
 TRAINING_BEGINS = b"training\n"
 
 
-@dataclass(frozen=True)
+@message
 class Interface:
     name: str
     address: str
@@ -30,14 +31,14 @@ class Interface:
         return self.address.startswith("127.")
 
 
-@dataclass(frozen=True)
+@message
 class Endpoint:
     address: str
     port: int
     token: str = field(repr=False)
 
 
-@dataclass(frozen=True)
+@message
 class Gpu:
     index: int
     uuid: str
@@ -53,7 +54,7 @@ class Gpu:
     """False if only torch lists the GPU, since torch does not say who uses it."""
 
 
-@dataclass(frozen=True)
+@message
 class HostFacts:
     """The supervisor's first message, sent before it imports torch."""
 
@@ -76,14 +77,14 @@ class HostFacts:
     torch_has_xpu: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class Keys:
     signing: str = field(repr=False)
     curve_public: str = field(default="", repr=False)
     curve_secret: str = field(default="", repr=False)
 
 
-@dataclass(frozen=True)
+@message
 class Services:
     """Where the controller and the store listen. The ports for clients are always on loopback."""
 
@@ -91,7 +92,7 @@ class Services:
     ports: Mapping[str, int]
 
 
-@dataclass(frozen=True)
+@message
 class RankPlan:
     rank: int
     local_rank: int
@@ -116,14 +117,14 @@ class RankPlan:
 # Commands
 
 
-@dataclass(frozen=True)
+@message
 class Listen:
     """Answer the other hosts' test calls on these addresses, and no longer on any others."""
 
     addresses: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@message
 class Dial:
     callees: Mapping[int, tuple[Endpoint, ...]]
     seconds: float
@@ -131,7 +132,7 @@ class Dial:
     """Give the remaining addresses only a moment, once every callee has answered on one."""
 
 
-@dataclass(frozen=True)
+@message
 class ConnectLifeline:
     """Connect to the launcher, and end everything when that connection closes, or is cut for `seconds`."""
 
@@ -139,7 +140,7 @@ class ConnectLifeline:
     seconds: float
 
 
-@dataclass(frozen=True)
+@message
 class Prepare:
     keys: Keys
     folder: str
@@ -153,25 +154,25 @@ class Prepare:
     """The ranks are expected to make an optimizer, and so to import torch's compiler."""
 
 
-@dataclass(frozen=True)
+@message
 class StartRank:
     plan: RankPlan
     services: Services
     identity: str
 
 
-@dataclass(frozen=True)
+@message
 class SignalRank:
     rank: int
     signal: str
 
 
-@dataclass(frozen=True)
+@message
 class DumpStack:
     rank: int
 
 
-@dataclass(frozen=True)
+@message
 class Measure:
     pass
 
@@ -179,23 +180,23 @@ class Measure:
 # Events of the supervisor
 
 
-@dataclass(frozen=True)
+@message
 class Beat:
     """Sent when there has been nothing else to say."""
 
 
-@dataclass(frozen=True)
+@message
 class Listening:
     endpoints: tuple[Endpoint, ...]
 
 
-@dataclass(frozen=True)
+@message
 class Dialled:
     outcomes: Mapping[tuple[int, str], str]
     """What went wrong, or "" if nothing did, by callee and address."""
 
 
-@dataclass(frozen=True)
+@message
 class Prepared:
     pid: int
     scratch: str
@@ -203,13 +204,13 @@ class Prepared:
     """Where the ranks start, on a host that lacks the notebook's folder."""
 
 
-@dataclass(frozen=True)
+@message
 class ServiceRestarted:
     name: str
     death: Death
 
 
-@dataclass(frozen=True)
+@message
 class RankUsage:
     cpu_seconds: float
     memory: int
@@ -217,7 +218,7 @@ class RankUsage:
     gpu_memory: int | None = None
 
 
-@dataclass(frozen=True)
+@message
 class Usage:
     at: float
     ranks: Mapping[int, RankUsage]
@@ -226,37 +227,37 @@ class Usage:
 # Events about one rank, in the order in which they happened there
 
 
-@dataclass(frozen=True)
+@message
 class RankEvent:
     rank: int
 
 
-@dataclass(frozen=True)
+@message
 class Forked(RankEvent):
     pid: int
 
 
-@dataclass(frozen=True)
+@message
 class Registered(RankEvent):
     pass
 
 
-@dataclass(frozen=True)
+@message
 class Exited(RankEvent):
     death: Death
 
 
-@dataclass(frozen=True)
+@message
 class Paused(RankEvent):
     stopped: bool
 
 
-@dataclass(frozen=True)
+@message
 class StackDump(RankEvent):
     stack: tuple[Frame, ...]
 
 
-@dataclass(frozen=True)
+@message
 class Text(RankEvent):
     stream: str
     """`stdout`, `stderr`, or `note` for a line that stands where output was cut."""
@@ -265,14 +266,14 @@ class Text(RankEvent):
     """For a script's output that is not UTF-8: the bytes that were written."""
 
 
-@dataclass(frozen=True)
+@message
 class Notice(RankEvent):
     """One line from nbdist to the user, shown once however many ranks send it."""
 
     text: str
 
 
-@dataclass(frozen=True)
+@message
 class Published(RankEvent):
     """A Jupyter message for the front end: rich output, or a widget's traffic."""
 
@@ -282,19 +283,19 @@ class Published(RankEvent):
     buffers: tuple[bytes, ...] = ()
 
 
-@dataclass(frozen=True)
+@message
 class Prompt(RankEvent):
     text: str
     kind: str
     """`input`, `password`, `debugger` or `graphical`."""
 
 
-@dataclass(frozen=True)
+@message
 class PromptClosed(RankEvent):
     """The graphical debugger has let the rank go on."""
 
 
-@dataclass(frozen=True)
+@message
 class Ended(RankEvent):
     cell: int
     failure: Failure | None

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from nbdist._protocol.facts import Death
 from nbdist._protocol.hosts import Notice, Published, Text
+from nbdist._protocol.message import message
 
 
-@dataclass(frozen=True)
+@message
 class Loss:
     """Why a host no longer serves."""
 
@@ -23,7 +23,7 @@ class Loss:
     by_network: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class Node:
     name: str
     gpus: int
@@ -32,18 +32,18 @@ class Node:
 # From the coordinator
 
 
-@dataclass(frozen=True)
+@message
 class ToHost:
     host: str
     command: object
 
 
-@dataclass(frozen=True)
+@message
 class StopHost:
     host: str
 
 
-@dataclass(frozen=True)
+@message
 class Checkpoint:
     """The pickled state of the pool, for the coordinator's successor. It includes the events up to `number`."""
 
@@ -51,25 +51,25 @@ class Checkpoint:
     number: int
 
 
-@dataclass(frozen=True)
+@message
 class JobCheckpoint:
     """The small part of the pool's state that changes with every cell."""
 
     state: bytes
 
 
-@dataclass(frozen=True)
+@message
 class OutputHandled:
     number: int
 
 
-@dataclass(frozen=True)
+@message
 class Exit:
     reason: str
     """The explanation for a user who comes back to a kept pool. Empty if the user has ended the pool."""
 
 
-@dataclass(frozen=True)
+@message
 class Request:
     """Answered by a `Reply`."""
 
@@ -77,7 +77,7 @@ class Request:
     body: object
 
 
-@dataclass(frozen=True)
+@message
 class StartHost:
     host: str
     name: str
@@ -87,17 +87,17 @@ class StartHost:
     """It has no ranks, and runs the launcher's own interpreter."""
 
 
-@dataclass(frozen=True)
+@message
 class AwaitExit:
     hosts: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@message
 class GetLastOutput:
     host: str
 
 
-@dataclass(frozen=True)
+@message
 class OpenLifeline:
     """The host calls this address. `LinkHealth` tells when it has."""
 
@@ -106,22 +106,22 @@ class OpenLifeline:
     seconds: float
 
 
-@dataclass(frozen=True)
+@message
 class Allocate:
     arguments: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@message
 class GetQueueState:
     pass
 
 
-@dataclass(frozen=True)
+@message
 class ListNodes:
     """Its value is a list of `Node`s, or the reason why there are none."""
 
 
-@dataclass(frozen=True)
+@message
 class Resolve:
     name: str
 
@@ -129,7 +129,7 @@ class Resolve:
 # From the launcher
 
 
-@dataclass(frozen=True)
+@message
 class Reply:
     """The launcher's answer to a `Request`. A rank's replies take this form too."""
 
@@ -138,7 +138,7 @@ class Reply:
     buffers: Sequence[memoryview] = ()
 
 
-@dataclass(frozen=True)
+@message
 class FromHost:
     host: str
     event: object
@@ -150,19 +150,19 @@ class FromHost:
         return isinstance(self.event, (Text, Published, Notice))
 
 
-@dataclass(frozen=True)
+@message
 class LinkHealth:
     seconds_unanswered: float | None
     """None where the operating system does not tell."""
     ending: str = ""
 
 
-@dataclass(frozen=True)
+@message
 class Lifelines:
     health: Mapping[str, LinkHealth]
 
 
-@dataclass(frozen=True)
+@message
 class SlurmJob:
     id: str = ""
     granted: bool = False
@@ -171,7 +171,7 @@ class SlurmJob:
     last_output: str = ""
 
 
-@dataclass(frozen=True)
+@message
 class Inheritance:
     """What a coordinator gets from one that has died."""
 
@@ -182,7 +182,7 @@ class Inheritance:
     hosts: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@message
 class Route:
     """How a notebook's machine reaches a launcher on the first host."""
 
@@ -194,7 +194,7 @@ class Route:
     """The name of the notebook's machine."""
 
 
-@dataclass(frozen=True)
+@message
 class SshLogin:
     """A host as the notebook's ssh knows it."""
 
@@ -203,7 +203,7 @@ class SshLogin:
     known_keys: str
 
 
-@dataclass(frozen=True)
+@message
 class RemoteNotebook:
     """All that a launcher on the first host learns of the notebook's machine."""
 
@@ -214,7 +214,7 @@ class RemoteNotebook:
     logins: Mapping[str, SshLogin]
 
 
-@dataclass(frozen=True)
+@message
 class Setup:
     """The first message to a launcher, and from there to each coordinator."""
 
@@ -226,7 +226,7 @@ class Setup:
     """None if the notebook is on the launcher's own machine."""
 
 
-@dataclass(frozen=True)
+@message
 class Launched:
     """The launcher's answer to the client that has started it."""
 
@@ -236,11 +236,11 @@ class Launched:
     """A kept pool's entry in the registry."""
 
 
-@dataclass(frozen=True)
+@message
 class Relaying:
     """From the first host: the bytes that follow are the coordinator's."""
 
 
-@dataclass(frozen=True)
+@message
 class NoPool:
     why_ended: str

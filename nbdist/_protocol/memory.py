@@ -6,10 +6,11 @@ import math
 from dataclasses import dataclass
 
 from nbdist._protocol.facts import Memory
+from nbdist._protocol.message import message
 from nbdist._protocol.requests import Peek
 
 
-@dataclass(frozen=True)
+@message
 class TakeInventory(Peek):
     """A peek at no value in particular. Replied to with a `RankInventory`."""
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from nbdist._protocol.hosts import RankEvent
+from nbdist._protocol.message import message
 
 CODES = ("diverged", "same-data", "same-order", "stale-optimizer", "crossed", "wrapped-twice", "nan")
 VALUES_OF_A_PARAMETER = 4
 
 
-@dataclass(frozen=True)
+@message
 class Subject:
     """A model, an optimizer or a loader."""
 
@@ -19,7 +18,7 @@ class Subject:
     """A number that tells the subject from another of the same name on its rank."""
 
 
-@dataclass(frozen=True)
+@message
 class Sample:
     step: int | None
     """The step of the cell just before which the sample was taken, or None at the cell's end."""
@@ -29,7 +28,7 @@ class Sample:
     rates: tuple[float, ...]
 
 
-@dataclass(frozen=True)
+@message
 class Handling:
     """What the user has done with a DDP model that bears on its replicas."""
 
@@ -43,7 +42,7 @@ class Handling:
     """The user's own collectives bring the replicas together now and then, as in local SGD."""
 
 
-@dataclass(frozen=True)
+@message
 class Replica:
     """Parameters that should be equal on `peers`. If `parameters` is empty, only the learning rates should be."""
 
@@ -58,7 +57,7 @@ class Replica:
     """None for DTensors."""
 
 
-@dataclass(frozen=True)
+@message
 class Loader:
     """A DataLoader, in its first pass through the data."""
 
@@ -78,7 +77,7 @@ class Loader:
     """The seed plus the epoch of a DistributedSampler that shuffles."""
 
 
-@dataclass(frozen=True)
+@message
 class Inputs:
     """The first batches that a data-parallel model was trained on."""
 
@@ -92,13 +91,13 @@ class Inputs:
     """How many of the batches came from the loader's first pass."""
 
 
-@dataclass(frozen=True)
+@message
 class RepeatedOrder:
     subject: Subject
     epoch: int
 
 
-@dataclass(frozen=True)
+@message
 class StaleOptimizer:
     subject: Subject
     model: str
@@ -108,21 +107,21 @@ class StaleOptimizer:
     is_sharded: bool
 
 
-@dataclass(frozen=True)
+@message
 class WrappedTwice:
     subject: Subject
     wrapper: str
     place: str
 
 
-@dataclass(frozen=True)
+@message
 class NotFinite:
     subject: Subject
     parameters: tuple[str, ...]
     step: int | None
 
 
-@dataclass(frozen=True)
+@message
 class Call:
     """A statement of the user's."""
 
@@ -134,7 +133,7 @@ class Call:
     """The line of each `if` around it, and whether it is in the first branch."""
 
 
-@dataclass(frozen=True)
+@message
 class Collective:
     channel: str
     seq: int
@@ -144,7 +143,7 @@ class Collective:
     """The user's statements that led to the operation, the innermost first."""
 
 
-@dataclass(frozen=True)
+@message
 class Collectives:
     """The first few collectives from each of the user's lines."""
 
@@ -155,7 +154,7 @@ OwnFact = RepeatedOrder | StaleOptimizer | WrappedTwice | NotFinite
 Fact = Replica | Inputs | Collectives | OwnFact
 
 
-@dataclass(frozen=True)
+@message
 class Observed(RankEvent):
     """All that the rank has observed in a cell so far."""
 

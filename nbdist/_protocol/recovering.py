@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from nbdist._protocol.hosts import RankEvent
+from nbdist._protocol.message import message
 from nbdist._protocol.training import Copy
 
 Sketch = Mapping[str, str]
@@ -21,19 +22,19 @@ PROCESS = "<process>"
 """The name under which a rank's random generators, folder and environment are sketched, as if they were a variable."""
 
 
-@dataclass(frozen=True)
+@message
 class Sketched(RankEvent):
     cell: int
     changed: Mapping[str, Sketch | None]
     """None for a variable that was deleted."""
 
 
-@dataclass(frozen=True)
+@message
 class TakeSurvey:
     """Replied to with a `Survey`."""
 
 
-@dataclass(frozen=True)
+@message
 class Counter:
     """A count of steps that the user keeps, which is one behind on the ranks that missed a step."""
 
@@ -42,7 +43,7 @@ class Counter:
     targets: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@message
 class CopyParts:
     """Work for a cell on every rank."""
 
@@ -50,7 +51,7 @@ class CopyParts:
     counters: tuple[Counter, ...] = ()
 
 
-@dataclass(frozen=True)
+@message
 class ListVariables:
     """Replied to with a `Variable` by name."""
 
@@ -58,7 +59,7 @@ class ListVariables:
     """The paths that the checksums leave out, by variable. With None there are no checksums."""
 
 
-@dataclass(frozen=True)
+@message
 class Variable:
     sketch: Sketch
     checksums: Mapping[str, str] = field(default_factory=dict)
@@ -67,7 +68,7 @@ class Variable:
     """A module, a function or a class."""
 
 
-@dataclass(frozen=True)
+@message
 class Wanted:
     """A variable that a replaced rank lacks."""
 
@@ -83,7 +84,7 @@ class Wanted:
     """The paths at which the dead rank agreed with the source, as the other survivors do."""
 
 
-@dataclass(frozen=True)
+@message
 class Refill:
     """Work for a cell on every rank. The source's value is a `Refilled`."""
 
@@ -95,7 +96,7 @@ class Refill:
     """The source's trainings whose weights are suspect."""
 
 
-@dataclass(frozen=True)
+@message
 class Refilled:
     copied: tuple[str, ...]
     lost: Mapping[str, str]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist._protocol.facts import Snapshot, Visit
+from nbdist._protocol.message import message
 from nbdist._protocol.saves import Saved, SaveOrder
 from nbdist._protocol.training import Site, Survey
 from nbdist._protocol.transfers import Fetch as Fetch
@@ -25,24 +26,24 @@ NCCL_AND_GLOO = "cpu:gloo,cuda:nccl"
 GIVEN_UP = "it did not end in time, and was given up"
 
 
-@dataclass(frozen=True)
+@message
 class Refusal:
     """The reply to a request that failed."""
 
     message: str
 
 
-@dataclass(frozen=True)
+@message
 class Urgent:
     pass
 
 
-@dataclass(frozen=True)
+@message
 class Ping:
     pass
 
 
-@dataclass(frozen=True)
+@message
 class RunCell:
     """Has no reply: `Ended` follows the cell's output through the supervisor."""
 
@@ -52,7 +53,7 @@ class RunCell:
     group_count: int
 
 
-@dataclass(frozen=True)
+@message
 class Code:
     source: str
     label: str
@@ -72,7 +73,7 @@ class Code:
     """A `CellSetup`, from a kernel that has a graphical debugger."""
 
 
-@dataclass(frozen=True)
+@message
 class Observe(Urgent):
     """Replied to with a `Snapshot`."""
 
@@ -80,7 +81,7 @@ class Observe(Urgent):
     """Those that a rank must count even if it has too many to report them all."""
 
 
-@dataclass(frozen=True)
+@message
 class ListTensors(Urgent):
     """The named tensors, for comparison with those of a rank that failed at these visits."""
 
@@ -90,17 +91,17 @@ class ListTensors(Urgent):
     """The rank is blocked in a collective that the failed rank has not posted."""
 
 
-@dataclass(frozen=True)
+@message
 class GetTimeline(Urgent):
     pass
 
 
-@dataclass(frozen=True)
+@message
 class Interrupt(Urgent):
     cell: int
 
 
-@dataclass(frozen=True)
+@message
 class Hold(Urgent):
     """Begin no step of training beyond these, until the cell is interrupted. Replied to with a `Progress`."""
 
@@ -108,7 +109,7 @@ class Hold(Urgent):
     limits: Mapping[Site, int]
 
 
-@dataclass(frozen=True)
+@message
 class Pause(Urgent):
     """Hold at a turn of the cell's loop. Replied to with a `Turn`."""
 
@@ -121,19 +122,19 @@ class Pause(Urgent):
     """The ranks agree. Each sends `Ended`, and takes requests again, on the control channel."""
 
 
-@dataclass(frozen=True)
+@message
 class CancelPause(Urgent):
     pass
 
 
-@dataclass(frozen=True)
+@message
 class Resume:
     """Work for a cell: the paused one goes on, under the new number."""
 
     stop: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class Peek(Urgent):
     """Replied to with a `Peeked`."""
 
@@ -143,7 +144,7 @@ class Peek(Urgent):
     """As in `Pack`. None asks for the value's text only."""
 
 
-@dataclass(frozen=True)
+@message
 class Peeked:
     text: str
     function: str = ""
@@ -151,32 +152,32 @@ class Peeked:
     parts: tuple[bytearray, ...] = ()
 
 
-@dataclass(frozen=True)
+@message
 class Freeze(Urgent):
     """Comes before a `Release` on NCCL, where one rank's abort can make a peer's operation end with wrong values."""
 
     generation: int
 
 
-@dataclass(frozen=True)
+@message
 class WaiveHold(Urgent):
     """nbdist's own wait, before an optimizer step or a save, is all that keeps the cell from going on."""
 
 
-@dataclass(frozen=True)
+@message
 class Release(Urgent):
     """End every wait, and refuse operations until the groups of a later generation are built."""
 
     generation: int
 
 
-@dataclass(frozen=True)
+@message
 class Answer(Urgent):
     text: str | None
     """None when the front end cannot ask."""
 
 
-@dataclass(frozen=True)
+@message
 class WidgetMessage:
     type: str
     content: Mapping[str, Any]
@@ -199,12 +200,12 @@ class GroupSpec:
     """The group's NCCL options, from `internals.nccl_settings`."""
 
 
-@dataclass(frozen=True)
+@message
 class GetHealingState:
     """Replied to with a `HealingState`."""
 
 
-@dataclass(frozen=True)
+@message
 class HealingState:
     snapshot: Snapshot
     groups: tuple[GroupSpec, ...]
@@ -220,7 +221,7 @@ class HealingState:
     """The release has finished, which on NCCL is only once the GPU is idle."""
 
 
-@dataclass(frozen=True)
+@message
 class Repair:
     """Replied to with a `Repaired`."""
 
@@ -237,7 +238,7 @@ class Repair:
     """The cell failed on some rank. Otherwise the healing follows a healthy cell, whose gradients stay."""
 
 
-@dataclass(frozen=True)
+@message
 class Repaired:
     survey: Survey = field(default_factory=Survey)
     losses: tuple[str, ...] = ()
@@ -248,7 +249,7 @@ class Repaired:
     """The repair drops gradients that no optimizer has used yet."""
 
 
-@dataclass(frozen=True)
+@message
 class Quit:
     """Run the exit handlers and flush the open files, before the process is ended."""
 
@@ -256,32 +257,32 @@ class Quit:
 # The user's variables
 
 
-@dataclass(frozen=True)
+@message
 class HasName(Urgent):
     name: str
 
 
-@dataclass(frozen=True)
+@message
 class Complete:
     code: str
     cursor: int
 
 
-@dataclass(frozen=True)
+@message
 class Inspect:
     code: str
     cursor: int
     detail: int
 
 
-@dataclass(frozen=True)
+@message
 class Debug:
     """Work for a cell: the post-mortem debugger, if the rank's last failure was in that cell."""
 
     cell: int
 
 
-@dataclass(frozen=True)
+@message
 class Compare:
     """Work for a cell on every rank. The first rank's value is a `Comparison`."""
 

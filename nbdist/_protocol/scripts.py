@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nbdist._protocol.message import message
 from nbdist._protocol.requests import Code
 
 
@@ -21,7 +22,7 @@ class Standalone:
     """stdout and stderr go to the same file. Only a shared pipe keeps them in order."""
 
 
-@dataclass(frozen=True)
+@message
 class Script(Code):
     """Runs as `__main__`."""
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nbdist._protocol.message import message
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.requests import Peek
 
@@ -14,7 +15,7 @@ Ranges = tuple[tuple[int, int], ...]
 """Runs of indices along one dimension, each as its start and its stop."""
 
 
-@dataclass(frozen=True)
+@message
 class DescribeSharding(Peek):
     """Replied to with `Holdings`, or with a `Refusal` that says why the expression cannot be shown."""
 

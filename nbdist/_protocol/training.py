@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nbdist._protocol.message import message
+
 WEIGHTS = "weights"
 FROZEN = "frozen weights"
 OPTIMIZER = "optimizer state"
@@ -36,7 +38,7 @@ class PartKey:
     """The ranks on which it should be equal. Empty if nothing says so, and one rank for a shard."""
 
 
-@dataclass(frozen=True)
+@message
 class Part:
     """State that is compared and copied as a whole."""
 
@@ -48,7 +50,7 @@ class Part:
     """Digests of a few values after its last steps. They show whether the ranks agreed before the fault."""
 
 
-@dataclass(frozen=True)
+@message
 class Training:
     """A model with its optimizers and schedulers, or a gradient scaler, on one rank."""
 
@@ -69,7 +71,7 @@ class Training:
     uses_zero: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class Survey:
     trainings: tuple[Training, ...] = ()
     unchecked: tuple[str, ...] = ()
@@ -78,7 +80,7 @@ class Survey:
     """The GPU ran kernels that were queued behind an aborted operation."""
 
 
-@dataclass(frozen=True)
+@message
 class Copy:
     """Parts of one training, from a sound rank to those on which they are not the same."""
 
@@ -98,7 +100,7 @@ Site = tuple[bool, str, int]
 """Where a step is taken: True for an optimizer or False for a scaler or scheduler, and the user's file and line."""
 
 
-@dataclass(frozen=True)
+@message
 class Progress:
     """A rank's steps in one cell."""
 
@@ -112,7 +114,7 @@ class Progress:
     """It waits for a peer."""
 
 
-@dataclass(frozen=True)
+@message
 class Turn:
     """Where a rank is while a pause is being agreed."""
 

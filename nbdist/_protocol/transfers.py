@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from nbdist._protocol.message import message
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import RankState, Report
 
@@ -13,7 +14,7 @@ BOUND_NAMES = ("rank", "world_size", "local_rank", "device", "gpu_id")
 UNCHANGED = "Nothing was changed."
 
 
-@dataclass(frozen=True)
+@message
 class Pack:
     """Pickle variables, to be fetched. Replied to with a `Parcel`, which without names tells what the rank has."""
 
@@ -27,7 +28,7 @@ class Pack:
     checksums: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class Parcel:
     sizes: tuple[int, ...] = ()
     """The sizes of the parcel's parts. The first is the pickle, and the others are the memory of tensors and arrays."""
@@ -43,21 +44,21 @@ class Parcel:
     """The rank's own variables, with their `namespaces.signatures`."""
 
 
-@dataclass(frozen=True)
+@message
 class Fetch:
     """Replied to with these pieces of the parcel as buffers: part, offset and length."""
 
     pieces: tuple[tuple[int, int, int], ...]
 
 
-@dataclass(frozen=True)
+@message
 class Unpack:
     """Unpickle the request's buffers, and keep the values aside."""
 
     in_place: bool
 
 
-@dataclass(frozen=True)
+@message
 class ResolveTransfer:
     """Assign the values that were kept aside, in a way that can be undone. Without `commit`, end the transfer."""
 
