@@ -10,9 +10,9 @@ ALL_REDUCE = "dist.all_reduce(torch.ones(1))"
 
 
 class Tool(Notebook):
-    def __init__(self):
+    def __init__(self, **env):
         self._folder = tempfile.TemporaryDirectory()
-        super().__init__(self._folder.name, {"CUDA_VISIBLE_DEVICES": "", "IPYTHONDIR": self._folder.name})
+        super().__init__(self._folder.name, {"CUDA_VISIBLE_DEVICES": "", "IPYTHONDIR": self._folder.name, **env})
 
     def seconds(self, *cells):
         began = time.perf_counter()

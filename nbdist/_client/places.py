@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from nbdist._client import forks
+from nbdist._client.training_signs import notebook_trains
 from nbdist._errors import OptionError, StartupError
 from nbdist._launch import registry
 from nbdist._launch.debuggers import undebugged
@@ -106,7 +107,8 @@ def launch(options: Options) -> Place:
     with contextlib.ExitStack() as on_failure, process.stdout:
         on_failure.callback(Place("", process).release)
         with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(wire.to_line(Setup(options, working_folder(), platform.python_version())))
+            setup = Setup(options, working_folder(), platform.python_version(), notebook_trains=notebook_trains())
+            process.stdin.write(wire.to_line(setup))
             process.stdin.flush()
         said, answer = [], None
         for line in process.stdout:

@@ -15,6 +15,7 @@ from nbdist._protocol import clients, moved_globals
 from nbdist._protocol.report import RankState
 from nbdist._protocol.transfers import Parcel, failure_report, fill
 from nbdist._transport import namespaces, values
+from nbdist._transport.buffers import new_buffer
 
 
 def prepare_push(
@@ -46,7 +47,7 @@ class Pull:
         self.request = clients.Pull(tuple(names), tuple(ranks), frozenset(namespaces.own_variables(namespace)))
         self._namespace = namespace
         self._parcels: Mapping[int, Parcel] = {}
-        self._parts: dict[int, list[bytearray]] = {}
+        self._parts: dict[int, list[memoryview]] = {}
         self._bytes_missing: int | None = None
 
     def on_data(self, body: object) -> None:
@@ -55,7 +56,7 @@ class Pull:
             self._bytes_missing = sum(sum(parcel.sizes) for parcel in body.parcels.values())
         elif isinstance(body, clients.Chunk) and self._bytes_missing:
             if body.rank not in self._parts:
-                self._parts[body.rank] = [bytearray(size) for size in self._parcels[body.rank].sizes]
+                self._parts[body.rank] = [new_buffer(size) for size in self._parcels[body.rank].sizes]
             fill(self._parts[body.rank], body.request, body.buffers)
             self._bytes_missing -= sum(map(len, body.buffers))
 

@@ -37,6 +37,7 @@ class Pool:
         self.python_version = setup.python_version
         self.notebook = setup.notebook
         """None if the notebook is on the coordinator's machine."""
+        self.notebook_trains = setup.notebook_trains
         self.keys = keys
         self.hosts: list[Host] = []
         """The first is on the coordinator's machine, and runs the controller and the store. It may have no ranks."""

@@ -20,10 +20,11 @@ from nbdist._protocol import clients, moved_globals
 from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.transfers import UNCHANGED, failure_report, fill
+from nbdist._transport.buffers import new_buffer
 
 _CHUNK_BYTES = 16 << 20
 _CHUNKS_IN_FLIGHT = 3
-_RANKS_AT_ONCE = 4  # the controller holds a copy for each
+_RANKS_AT_ONCE = 4  # the controller holds a copy of a chunk for each
 _UNDO_TIMEOUT_SECONDS = 5.0
 
 
@@ -64,7 +65,7 @@ class Transaction:
         own = {rank: known[rank] for rank in receivers or [source]}
         pack = rq.Pack(request.names, for_rank=True, not_needed=moved_globals.not_needed(own))
         parcel: rq.Parcel = (await self._ask([source], pack))[source].value
-        parts = [bytearray(size) for size in parcel.sizes]
+        parts = [new_buffer(size) for size in parcel.sizes]
         async for chunk in self._fetch(source, parcel):
             fill(parts, chunk.request, chunk.buffers)
         self._pool.tell([self._pool.members[source]], rq.ResolveTransfer(commit=False))
@@ -138,8 +139,14 @@ class Transaction:
             for i in range(0, len(ranks), _RANKS_AT_ONCE)
         ]
         for done, (ranks, parts) in enumerate(batches):
-            self._job.listener.progress(f"Sending {_size(sum(map(len, parts)))}: {done} of {len(batches)} done…")
-            await self._ask(ranks, rq.Unpack(in_place=between_ranks), parts)
+            sizes = tuple(map(len, parts))
+            self._job.listener.progress(f"Sending {_size(sum(sizes))}: {done} of {len(batches)} done…")
+            if is_large := sum(sizes) > _CHUNK_BYTES:
+                await self._ask(ranks, rq.Expect(sizes))
+                for chunk in _chunks(sizes):
+                    pieces = [parts[part][offset : offset + length] for part, offset, length in chunk.pieces]
+                    await self._ask(ranks, rq.Deliver(chunk), pieces)
+            await self._ask(ranks, rq.Unpack(in_place=between_ranks), () if is_large else parts)
 
     async def _commit(self, ranks: Sequence[int], between_ranks: bool) -> None:
         self._check(ranks)

@@ -54,12 +54,12 @@ class HostLauncher:
         self.name = name
         self.running = False
         self._seal = seal
+        self._is_spawned = False
         self._last_lines: collections.deque[str] = collections.deque(maxlen=15)
         self._lock = threading.Lock()
 
-    def start(self, on_event: Callable[[object], None]) -> None:
-        """`on_event` is called on another thread, and last of all with a `Loss`."""
-        self._on_event = on_event
+    def spawn(self) -> None:
+        """This may come well before `start`. The supervisor's first message then waits in the pipe."""
         self._process = subprocess.Popen(
             self.find_args(),
             stdin=subprocess.PIPE,
@@ -68,6 +68,13 @@ class HostLauncher:
             env=self.get_env(),
             start_new_session=True,
         )
+        self._is_spawned = True
+
+    def start(self, on_event: Callable[[object], None]) -> None:
+        """`on_event` is called on another thread, and last of all with a `Loss`."""
+        self._on_event = on_event
+        if not self._is_spawned:
+            self.spawn()
         self._errors = threading.Thread(target=self._read_errors, name="nbdist-host-errors", daemon=True)
         self._events = threading.Thread(target=self._read_events, name="nbdist-host-events", daemon=True)
         self.running = True

@@ -15,6 +15,7 @@ from nbdist._errors import OptionError
 from nbdist._launch.hostlist import HostSpec
 from nbdist._launch.launchers import HostLauncher, LocalLauncher
 from nbdist._launch.lifeline import Lifeline
+from nbdist._launch.options import Options
 from nbdist._launch.slurm import Allocation, SlurmError, SlurmLauncher
 from nbdist._launch.ssh import OnwardSshLauncher, Ssh, SshLauncher
 from nbdist._protocol import launcher as protocol
@@ -32,9 +33,18 @@ class Links:
         self._folder = folder
         self._lifelines: dict[str, Lifeline] = {}
         self._allocation: Allocation | None = None
+        self._early: LocalLauncher | None = None
         self._watching = False
         self._closed = False
         self._lock = threading.RLock()
+
+    def start_early(self, options: Options) -> None:
+        """Start the supervisor of a pool that is all on this machine, while the coordinator itself is starting."""
+        if len(options.host_list) == 1 and (host := options.host_list[0]).is_local and not self._notebook:
+            with contextlib.suppress(OptionError, OSError):  # the start reports it, when it tries again
+                launcher = LocalLauncher(host.name, options.local_python(host.name), options.early_env)
+                launcher.spawn()
+                self._early = launcher
 
     def obey(self, command: object) -> None:
         match command:
@@ -56,6 +66,9 @@ class Links:
     def close(self) -> None:
         """Returns once every process on the hosts has gone, and Slurm has its nodes back."""
         with self._lock:
+            if early := self._early:
+                early.start(lambda event: None)
+                self.launchers[""], self._early = early, None
             self._closed, launchers = True, dict(self.launchers)
         for host in launchers:
             self._stop(host)
@@ -120,6 +133,7 @@ class Links:
             launcher = SshLauncher(Ssh.from_config(name, options.ssh_config), options)
         with self._lock:
             if not self._closed:
+                launcher, self._early = self._early or launcher, None
                 launcher.start(partial(self._on_event, request.host))
                 self.launchers[request.host] = launcher
 

@@ -77,6 +77,7 @@ class Launcher:
                 signal.signal(number, self._on_signal)
             threading.Thread(target=self._watch_starter, daemon=True).start()
             self._start_coordinator(None)
+            self._links.start_early(self._setup.options)
             threading.Thread(target=self._serve, daemon=True).start()
             reason = self._endings.get()
             _log.info("the launcher ends the pool. %s", reason)

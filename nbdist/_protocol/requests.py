@@ -13,6 +13,8 @@ from nbdist._protocol.facts import Snapshot, Visit
 from nbdist._protocol.message import message
 from nbdist._protocol.saves import Saved, SaveOrder
 from nbdist._protocol.training import Site, Survey
+from nbdist._protocol.transfers import Deliver as Deliver
+from nbdist._protocol.transfers import Expect as Expect
 from nbdist._protocol.transfers import Fetch as Fetch
 from nbdist._protocol.transfers import Pack as Pack
 from nbdist._protocol.transfers import Parcel as Parcel

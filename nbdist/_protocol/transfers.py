@@ -52,8 +52,22 @@ class Fetch:
 
 
 @message
+class Expect:
+    """Make room for a parcel with parts of these sizes, which is too large for one request."""
+
+    sizes: tuple[int, ...]
+
+
+@message
+class Deliver:
+    """The request's buffers are these pieces of the expected parcel."""
+
+    chunk: Fetch
+
+
+@message
 class Unpack:
-    """Unpickle the request's buffers, and keep the values aside."""
+    """Unpickle the request's buffers, or without any the parcel that was delivered, and keep the values aside."""
 
     in_place: bool
 
@@ -67,10 +81,10 @@ class ResolveTransfer:
     undo: bool = False
 
 
-def fill(parts: Sequence[bytearray], request: Fetch, buffers: Sequence[memoryview]) -> None:
+def fill(parts: Sequence[memoryview], request: Fetch, buffers: Sequence[memoryview]) -> None:
     """Copies the reply to a `Fetch` straight into the memory that the tensors will keep."""
     for (part, offset, length), data in zip(request.pieces, buffers, strict=True):
-        memoryview(parts[part])[offset : offset + length] = data
+        parts[part][offset : offset + length] = data
 
 
 def failure_report(what: str, ranks: list[int], reason: str, states: Sequence[RankState]) -> Report:

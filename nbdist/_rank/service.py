@@ -175,6 +175,10 @@ class Service:
                 reply = self._transfer.pack(request)
             case rq.Fetch():
                 return None, self._transfer.fetch(request)
+            case rq.Expect(sizes):
+                self._transfer.expect(sizes)
+            case rq.Deliver(chunk):
+                self._transfer.deliver(chunk, buffers)
             case rq.Unpack():
                 self._transfer.unpack(request, buffers)
             case rq.ResolveTransfer():

@@ -15,10 +15,11 @@ from nbdist._errors import OptionError
 from nbdist._guard import internals
 from nbdist._guard.models.adapters import ddp
 from nbdist._guard.models.tensors import is_dtensor, is_sharded
-from nbdist._protocol.transfers import Fetch, Pack, Parcel, ResolveTransfer, Unpack
+from nbdist._protocol.transfers import Fetch, Pack, Parcel, ResolveTransfer, Unpack, fill
 from nbdist._rank import in_place
 from nbdist._rank.scope import describe_error
 from nbdist._transport import namespaces, values
+from nbdist._transport.buffers import new_buffer
 from nbdist._transport.tensors import reduce_tensor
 
 
@@ -65,7 +66,15 @@ class Transfer:
     def fetch(self, request: Fetch) -> list[memoryview]:
         return [self._parts[part][offset : offset + length] for part, offset, length in request.pieces]
 
-    def unpack(self, request: Unpack, parts: Sequence[memoryview]) -> None:
+    def expect(self, sizes: Sequence[int]) -> None:
+        self._forget()
+        self._parts = [new_buffer(size) for size in sizes]
+
+    def deliver(self, chunk: Fetch, buffers: Sequence[memoryview]) -> None:
+        fill(self._parts, chunk, buffers)
+
+    def unpack(self, request: Unpack, buffers: Sequence[memoryview]) -> None:
+        parts = buffers or self._parts
         self._forget()
         is_own = functools.partial(namespaces.is_own, self._namespace)
         try:

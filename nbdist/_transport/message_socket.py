@@ -12,7 +12,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from nbdist._transport.buffers import new_buffer
+
 _LENGTH = struct.Struct("!Q")
+_BYTES_READ_AHEAD = 1 << 16
+_SEND_BUFFER_BYTES = 1 << 22
 
 Frames = list[memoryview]
 
@@ -34,7 +38,10 @@ class MessageSocket:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)  # the user may have set a default
+        with contextlib.suppress(OSError):  # with the default, a large transfer changes process every 200 kB
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         self.socket = connection
+        self._ahead = memoryview(b"")
         self.backlog = 0
         """Bytes that the peer has not taken yet."""
         self._outbox: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
@@ -85,12 +92,19 @@ class MessageSocket:
         with self._lock:
             self.socket.close()
 
-    def _read(self, length: int, on_silence: Callable[[], None]) -> bytearray:
-        data = bytearray(length)
-        rest = memoryview(data)
-        while rest:
+    def _read(self, length: int, on_silence: Callable[[], None]) -> memoryview:
+        data, filled = new_buffer(length), 0
+        while filled < length:
             try:
-                count = self.socket.recv_into(rest)
+                if self._ahead:
+                    count = min(len(self._ahead), length - filled)
+                    data[filled : filled + count], self._ahead = self._ahead[:count], self._ahead[count:]
+                    filled += count
+                elif length - filled < _BYTES_READ_AHEAD:  # one call then brings a whole message, or several
+                    self._ahead = memoryview(self.socket.recv(_BYTES_READ_AHEAD))
+                    count = len(self._ahead)
+                else:
+                    filled += (count := self.socket.recv_into(data[filled:]))
             except BlockingIOError:
                 on_silence()
                 continue
@@ -98,7 +112,6 @@ class MessageSocket:
                 raise EOFError from error
             if not count:
                 raise EOFError
-            rest = rest[count:]
         return data
 
     def _write(self) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from nbdist._client import places
 from nbdist._client.expressions import ignored
 from nbdist._client.scripts import describe_script
+from nbdist._client.training_signs import file_trains
 from nbdist._errors import OptionError
 from nbdist._launch.options import Options, ScriptLayout, check_seconds
 from nbdist._launch.placement import visible_devices
@@ -28,8 +29,6 @@ _ONE_COMMAND = (
     "one command starts every node here. Run it once, with --hosts gpu1,gpu2 or --slurm, "
     "and leave out --node-rank and the rendezvous"
 )
-
-_SIGNS_OF_TRAINING = re.compile(rb"\boptim\b|DistributedDataParallel|\bfsdp\b|Trainer\b")
 
 
 @dataclass(frozen=True)
@@ -93,15 +92,7 @@ def _options(given: Namespace) -> Options:
         raise OptionError("-n counts all ranks, and --nproc-per-node (or PET_NPROC_PER_NODE) those of a host: give one")
     else:
         per_host = _per_host(given.nproc_per_node, has_hosts, chosen["env"])
-    return Options(**chosen, script_layout=ScriptLayout(per_host, given.virtual_local_rank, _will_train(given.script)))
-
-
-def _will_train(script: str) -> bool:
-    """A wrong guess only costs a second or two at the start."""
-    try:
-        return Path(script).is_file() and bool(_SIGNS_OF_TRAINING.search(Path(script).read_bytes()))
-    except OSError:
-        return False
+    return Options(**chosen, script_layout=ScriptLayout(per_host, given.virtual_local_rank, file_trains(given.script)))
 
 
 def _per_host(text: str, has_hosts: bool, environment: dict[str, str]) -> int | None:
