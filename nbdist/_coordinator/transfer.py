@@ -20,7 +20,6 @@ from nbdist._protocol import clients, moved_globals
 from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.transfers import UNCHANGED, failure_report, fill
-from nbdist._transport.buffers import new_buffer
 
 _CHUNK_BYTES = 16 << 20
 _CHUNKS_IN_FLIGHT = 3
@@ -65,7 +64,7 @@ class Transaction:
         own = {rank: known[rank] for rank in receivers or [source]}
         pack = rq.Pack(request.names, for_rank=True, not_needed=moved_globals.not_needed(own))
         parcel: rq.Parcel = (await self._ask([source], pack))[source].value
-        parts = [new_buffer(size) for size in parcel.sizes]
+        parts = [memoryview(bytearray(size)) for size in parcel.sizes]
         async for chunk in self._fetch(source, parcel):
             fill(parts, chunk.request, chunk.buffers)
         self._pool.tell([self._pool.members[source]], rq.ResolveTransfer(commit=False))

@@ -7,7 +7,7 @@ import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from operator import attrgetter
 from types import FrameType, SimpleNamespace
@@ -85,11 +85,12 @@ def rendezvous_handlers() -> Any:
     return importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
 
 
-def replace_everywhere(original: Callable[..., Any], replacement: object) -> None:
-    """Replace a function in every module of torch.distributed that has imported it by name."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch.distributed") and vars(module).get(original.__name__) is original:
-            patches.replace(module, original.__name__, replacement)
+def replace_everywhere(replacements: Mapping[Callable[..., Any], object]) -> None:
+    """Replace functions in every module of torch.distributed that has imported them by name."""
+    for module in [each for name, each in sys.modules.copy().items() if name.startswith("torch.distributed")]:
+        for original, replacement in replacements.items():
+            if vars(module).get(original.__name__) is original:
+                patches.replace(module, original.__name__, replacement)
 
 
 def untraced(function: _F) -> _F:

@@ -12,5 +12,8 @@ __all__ = ["controller", "engine", "ledger", "service", "store"]
 engine.leave_out_debugpy()
 with contextlib.suppress(AttributeError):  # if torch has moved a private API, each rank reports it
     internals.distributed_operators()
-for _module in ("IPython.core.oinspect", "IPython.core.completerlib", "IPython.extensions.storemagic"):
-    importlib.import_module(_module)  # a shell imports these as it starts
+for _module in (
+    *("IPython.core.oinspect", "IPython.core.completerlib", "IPython.core.logger", "IPython.extensions.storemagic"),
+    *("tornado.platform.asyncio", "importlib.readers"),
+):
+    importlib.import_module(_module)  # an engine imports these as it starts

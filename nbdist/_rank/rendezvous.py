@@ -37,20 +37,27 @@ class Rendezvous:
 
     def install(self) -> None:
         with patches.feature("rendezvous"):
-            self._replace(internals.init_process_group, self._init_process_group, self._init_in_fork)
-            self._replace(internals.destroy_process_group, self._destroy_process_group, self._destroy_in_fork)
-            for original, replacement in self._subgroups.install():
-                self._replace(original, replacement, functools.partial(self._make_group_in_fork, original))
+            self._replace(
+                (internals.init_process_group, self._init_process_group, self._init_in_fork),
+                (internals.destroy_process_group, self._destroy_process_group, self._destroy_in_fork),
+                *(
+                    (original, replacement, functools.partial(self._make_group_in_fork, original))
+                    for original, replacement in self._subgroups.install()
+                ),
+            )
             handlers = internals.rendezvous_handlers()
             self._stock_handlers = dict(handlers)
             handlers.update(env=self._rendezvous, tcp=self._rendezvous)
             patches.on_rollback(lambda: handlers.update(self._stock_handlers))
         with patches.feature("RPC"):
-            for original, replacement in Rpc(self._guard, self._uplink, self._check_identity).install():
-                self._replace(original, replacement, original)
+            functions = Rpc(self._guard, self._uplink, self._check_identity).install()
+            self._replace(*((original, replacement, original) for original, replacement in functions))
         generations.install()
 
-    def _replace(self, original: Any, on_the_rank: Callable[[dict[str, Any]], Any], in_fork: Any) -> None:
+    def _replace(self, *functions: tuple[Any, Callable[[dict[str, Any]], Any], Any]) -> None:
+        internals.replace_everywhere({each[0]: self._stand_in(*each) for each in functions})
+
+    def _stand_in(self, original: Any, on_the_rank: Callable[[dict[str, Any]], Any], in_fork: Any) -> object:
         signature = inspect.signature(original)
 
         @functools.wraps(original)
@@ -59,7 +66,7 @@ class Rendezvous:
             bound.apply_defaults()
             return on_the_rank(dict(bound.arguments)) if os.getpid() == self._pid else in_fork(**bound.arguments)
 
-        internals.replace_everywhere(original, internals.untraced(function))
+        return internals.untraced(function)
 
     def _init_in_fork(self, **arguments: Any) -> None:
         if dist.group.WORLD is None or dist.group.WORLD in self._guard.groups:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import collections
 import functools
 import linecache
 from collections.abc import Iterator
@@ -44,12 +43,15 @@ class _Statement(NamedTuple):
 
 class Meanings:
     def __init__(self) -> None:
-        self._counts: collections.Counter[tuple[CodeType | None, int]] = collections.Counter()
+        self._counts: dict[tuple[CodeType | None, int], int] = {}
         self._seen: list[Collective] = []
 
     def is_wanted(self, record: Record) -> bool:
-        self._counts[line := (record.code, record.line)] += 1
-        return self._counts[line] <= _CALLS_OF_A_LINE and len(self._seen) < _MOST_CALLS and record.name in _COMPARED
+        if record.name not in _COMPARED or len(self._seen) >= _MOST_CALLS:
+            return False
+        line = record.code, record.line
+        count = self._counts[line] = self._counts.get(line, 0) + 1
+        return count <= _CALLS_OF_A_LINE
 
     def add(self, record: Record, frame: FrameType | None) -> None:
         calls: list[Call] = []

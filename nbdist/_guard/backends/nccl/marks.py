@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nbdist._guard import internals
 from nbdist._guard.backends.nccl.runtime import Runtime
 
 
@@ -21,6 +22,8 @@ class Marks:
         self._device = device
         self._spare: list[Any] = []
         """Events are used again, since destroying one is a CUDA call that holds the GIL."""
+        self._streams: dict[int, Any] = {}
+        """By handle, since torch takes longer to make a Stream than to record an event."""
         self._origin: Mark | None = None
         self._origin_passed_at = 0.0
 
@@ -28,7 +31,9 @@ class Marks:
         """Set a mark on the current stream."""
         event = self._spare.pop() if self._spare else torch._C._CudaEventBase(enable_timing=True)
         mark = Mark(event, time.time())
-        event.record(torch.cuda.current_stream(self._device))
+        if (stream := self._streams.get(handle := internals.raw_stream(self._device))) is None:
+            stream = self._streams[handle] = torch.cuda.current_stream(self._device)
+        event.record(stream)
         return mark
 
     def recycle(self, *marks: Mark | None) -> None:

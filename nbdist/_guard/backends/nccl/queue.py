@@ -160,7 +160,7 @@ class Queue:
 
     def retire_completed(self) -> None:
         """Drop the kernels that have completed. Only a communicating thread may call this."""
-        with torch.cuda.device(self.device), self.marks.runtime.beside_captures():
+        with torch.cuda.device(self.device.index), self.marks.runtime.beside_captures():
             self._advance()
             for communicator in list(self.busy):
                 pending = communicator.pending
@@ -209,7 +209,7 @@ class Queue:
 
         This may block, so only a communicating thread may call it.
         """
-        with torch.cuda.device(self.device), self.marks.runtime.beside_captures():
+        with torch.cuda.device(self.device.index), self.marks.runtime.beside_captures():
             return all(map(self._has_completed, launches))
 
     def refresh(self, every_launch: bool = False) -> None:
