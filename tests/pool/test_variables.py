@@ -49,6 +49,15 @@ def test_what_arrives_is_writable_and_apart(session):
     assert session.pull("t", 2).add_(1).tolist() == [3, 3]
 
 
+def test_a_push_of_several_chunks_arrives_whole_and_writable(session):
+    sizes = (0, 3, 5_000_001, 1, 4_194_304, 0, 700_000)
+    tensors = [torch.arange(size, dtype=torch.int32) + index for index, size in enumerate(sizes)]
+    session.push(tensors=tensors)
+    session.run("for tensor in tensors: tensor += rank")
+    for rank, theirs in enumerate(session.pull("tensors")):
+        assert all(torch.equal(ours + rank, each) for ours, each in zip(tensors, theirs, strict=True))
+
+
 def test_a_value_larger_than_one_chunk_comes_with_progress(session, monkeypatch):
     shown = []
     monkeypatch.setattr(Listener, "progress", lambda self, text: shown.append(text))
