@@ -41,11 +41,11 @@ async def observe(
 
 
 def _channels_in_question(pool: Pool) -> frozenset[str]:
-    """The channels of the messages that were pending at the last look, if some rank reports only what it is asked."""
+    """The channels that were in use at the last look, if some rank does not report them all unasked."""
     snapshots = [member.snapshot for member in pool.members if member.snapshot]
     channels: set[str] = set()
     for snapshot in snapshots if any(each.uncounted for each in snapshots) else ():
-        for op in snapshot.pending:
+        for op in (*snapshot.pending, *snapshot.recent):
             senders = op.members if op.any_source else ()
             channels.update([op.channel], (message_channel(op.channel, s, snapshot.rank, op.tag) for s in senders))
     return frozenset(channels)

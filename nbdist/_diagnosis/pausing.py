@@ -23,8 +23,10 @@ def behind(held: Collection[int], finding: Finding, views: Sequence[RankView]) -
     """The held ranks that a peer waits for, or that have yet to join a collective which a peer has launched."""
     awaited = {rank for waiter, wait in finding.waits.items() if waiter not in held for rank in wait.absent}
     posted = {view.rank: view.snapshot.posted for view in views if view.snapshot}
+    in_part = {view.rank for view in views if view.snapshot and view.snapshot.uncounted}
     launched = {op.key: op for view in views if view.snapshot for op in view.snapshot.recent if op.peer is None}
     for (channel, seq), op in launched.items():
         if not op.any_source:
-            awaited.update(rank for rank in op.members if posted.get(rank, {}).get(channel, 0) < seq)
+            counts = {rank: posted.get(rank, {}).get(channel, seq if rank in in_part else 0) for rank in op.members}
+            awaited.update(rank for rank, count in counts.items() if count < seq)
     return awaited.intersection(held)

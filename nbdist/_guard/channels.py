@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable
 
 from nbdist._guard.ledgers.base import Ledger
 from nbdist._guard.signatures import digest
 
-_MOST_ALWAYS_REPORTED = 1024
+_MOST_REPORTED_FOR_MESSAGES = 512
+_MOST_REPORTED_AFTER_USE = 256
 
 
 class Channel:
@@ -25,29 +27,36 @@ class Channel:
 
 
 class Channels:
-    """A loop with a new tag for each step makes too many channels for every snapshot to report them all."""
+    """A loop with a new tag or group for each step makes too many channels for every snapshot to report them all."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, Channel] = {}
         self.for_messages = 0
         self.has_overflowed = False
         """Some messages were not counted at all."""
-        self._always_reported: list[Channel] = []
+        self.are_reported_in_part = False
+        self._always_reported: dict[str, Channel] = {}
+        self._retired: collections.deque[str] = collections.deque()
 
     def add(self, channel: Channel, for_messages: bool) -> Channel:
         self.for_messages += for_messages
-        if not for_messages or self.for_messages <= _MOST_ALWAYS_REPORTED:
-            self._always_reported.append(channel)
+        if for_messages and self.for_messages > _MOST_REPORTED_FOR_MESSAGES:
+            self.are_reported_in_part = True
+        else:
+            self._always_reported[channel.name] = channel
         self.by_name[channel.name] = channel
         return channel
 
-    @property
-    def are_reported_in_part(self) -> bool:
-        return self.for_messages > _MOST_ALWAYS_REPORTED
+    def retire(self, name: str) -> None:
+        """Note that the channel has served its purpose. Before long it is reported only on request."""
+        self._retired.append(name)
+        if len(self._retired) > _MOST_REPORTED_AFTER_USE:
+            self.are_reported_in_part = True
+            self._always_reported.pop(self._retired.popleft(), None)
 
     def counts(self, also: Iterable[str]) -> dict[str, int]:
         """Return how many operations each channel has had, among those always reported and those named in `also`."""
-        counts = {channel.name: channel.count for channel in list(self._always_reported)}
+        counts = {name: channel.count for name, channel in self._always_reported.copy().items()}
         for name in also if self.are_reported_in_part else ():
             if (channel := self.by_name.get(name)) or not self.has_overflowed:
                 counts[name] = channel.count if channel else 0

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbdist._guard.channels import Channel, Channels
-from nbdist._guard.records import DestroyedGroup, GroupInfo, Record
+from nbdist._guard.groups import Group
+from nbdist._guard.records import DestroyedGroup, Record
 from nbdist._protocol.facts import Op, Timeline
 
 _RECORDS_KEPT = 8192
@@ -129,9 +130,11 @@ class Journal:
                 self.retire(record)
         self._sweep_above = max(MOST_PENDING, len(self.pending) * 3 // 2)
 
-    def forget(self, group: GroupInfo) -> None:
+    def forget(self, group: Group) -> None:
         """Let go of a destroyed group. An unfinished operation still keeps it, since its destructor would wait."""
         self.retire_completed()
+        for channel in (group.channel, group.gpu_channel) if group.has_nccl else (group.channel,):
+            self.channels.retire(channel.name)
         destroyed = DestroyedGroup(group.rank, group.label, group.has_nccl)
         for record in list(self.history):
             if record.group is group and record not in self.pending:

@@ -221,7 +221,7 @@ class Snapshot:
     """Threads, tasks and RPC agents that could still post an operation."""
     posted: Mapping[str, int] = field(default_factory=dict)
     uncounted: bool = False
-    """The rank has used too many tags to report them all, so a channel missing from `posted` proves nothing."""
+    """The rank has too many channels to report them all, so one that is missing from `posted` proves nothing."""
     pending: tuple[Op, ...] = ()
     stalled_behind: tuple[OpKey, ...] = ()
     """The default stream waits for these, and the cell's code is in a native call that has ignored a signal."""

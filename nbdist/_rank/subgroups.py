@@ -165,6 +165,7 @@ class Subgroups:
         key = f"{int(name):08}" if name.isdigit() else name
         key = f"{key}:{digest(members):x}"
         seq = guard.meet("new_group", f"new_group/{key}", members, _listed(members), self._timeout)
+        guard.journal.channels.retire(f"new_group/{key}")
         spec = GroupSpec(f"{key}:{guard.generation}.{seq}", name, members, backend)
 
         try:

@@ -1,4 +1,4 @@
-"""The guard with very many operations pending, or very many tags."""
+"""The guard with very many operations pending, or very many tags or groups."""
 
 import pytest
 
@@ -42,6 +42,19 @@ FAULTS = {
 @pytest.mark.parametrize(("fault", "kind"), FAULTS.items())
 def test_faults_are_found_with_a_new_tag_for_each_step(notebook, fault, kind):
     assert notebook.attempt(TAGS + fault).report["kind"] == kind
+
+
+def test_faults_are_found_after_many_groups_have_come_and_gone(notebook):
+    churn = """%%distributed
+for _ in range(140):
+    dist.barrier(group := dist.new_group())
+    dist.destroy_process_group(group)
+"""
+    notebook.run(churn)
+    assert notebook.attempt("%%distributed\nif rank: dist.new_group()").report["kind"] == "missing"
+    assert (
+        notebook.attempt(churn + "group = dist.new_group()\nif rank: dist.barrier(group)").report["kind"] == "missing"
+    )
 
 
 def test_a_message_with_a_late_tag_may_outlive_its_cell(notebook):
