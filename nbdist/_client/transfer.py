@@ -47,7 +47,7 @@ class Pull:
         self.request = clients.Pull(tuple(names), tuple(ranks), frozenset(namespaces.own_variables(namespace)))
         self._namespace = namespace
         self._parcels: Mapping[int, Parcel] = {}
-        self._parts: dict[int, list[memoryview]] = {}
+        self._parts: dict[int, list[Any]] = {}
         self._bytes_missing: int | None = None
 
     def on_data(self, body: object) -> None:

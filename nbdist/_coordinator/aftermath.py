@@ -26,6 +26,7 @@ _GRADIENTS = "The next backward pass drops the gradients of the unfinished step.
 class Aftermath:
     notes: list[str]
     commands: list[str] = field(default_factory=list)
+    was_stopped: bool = False
 
 
 @dataclass(frozen=True)

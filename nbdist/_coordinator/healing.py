@@ -73,8 +73,13 @@ async def _heal(pool: Pool, job: Job) -> Aftermath:
             return Aftermath([*notes, str(error)])
         except Stopped:
             await release_all(pool)
-            notes.append("The recovery was stopped. The next cell completes it; the variables are still there.")
-            return Aftermath(notes)
+            kept = "the variables are still there"
+            if emptied := sorted(pool.replaced):
+                others = ", and the others have kept their variables" * (len(emptied) < len(pool.members))
+                kept = f"{name_ranks(emptied, 'is', 'are')} new and empty{others}"
+            return Aftermath(
+                [*notes, f"The recovery was stopped. The next cell completes it; {kept}."], was_stopped=True
+            )
         finally:
             job.listener.progress("")
     notes.append(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from nbdist._coordinator.loop import Call
 from nbdist._coordinator.members import Member
@@ -20,7 +20,7 @@ async def observe(
     pool: Pool, participants: Collection[int], cell: int, patience: float, give_up: Callable[[], object]
 ) -> list[RankView]:
     """Fresh views. A rank that has not answered in time is not waited for again, and is asked ever more rarely."""
-    request = rq.Observe(_channels_in_question(pool))
+    request = _what_to_ask([member.snapshot for member in pool.members if member.snapshot])
     for member in pool.members:
         if (call := member.observing) is None:
             member.asked_since = pool.now
@@ -40,15 +40,15 @@ async def observe(
     return [view_of(member, participants, cell, _answer(pool, member, calls.get(member))) for member in pool.members]
 
 
-def _channels_in_question(pool: Pool) -> frozenset[str]:
-    """The channels that were in use at the last look, if some rank does not report them all unasked."""
-    snapshots = [member.snapshot for member in pool.members if member.snapshot]
+def _what_to_ask(snapshots: Sequence[Snapshot]) -> rq.Observe:
+    """A snapshot is bounded, so name what was in question at the last look."""
     channels: set[str] = set()
     for snapshot in snapshots if any(each.uncounted for each in snapshots) else ():
         for op in (*snapshot.pending, *snapshot.recent):
             senders = op.members if op.any_source else ()
             channels.update([op.channel], (message_channel(op.channel, s, snapshot.rank, op.tag) for s in senders))
-    return frozenset(channels)
+    refused = (op.key for snapshot in snapshots for op in snapshot.pending if op.refused)
+    return rq.Observe(frozenset(channels), frozenset(refused))
 
 
 def _answer(pool: Pool, member: Member, call: Call | None) -> Snapshot | None:

@@ -34,7 +34,9 @@ async def require_ready(pool: Pool, job: Job, ranks: Collection[int]) -> None:
         notes = result.notes
         if pool.lost_hosts:
             await _require_survivors(pool, ranks)
-        if pool.healing_is_due:
+        if result.was_stopped:
+            job.listener.note(" ".join(notes))
+        if result.was_stopped or pool.healing_is_due:
             raise Stopped
         if busy := [member.rank for member in pool.unavailable if member.rank in ranks]:
             summary = f"nothing was run, because {name_ranks(busy, 'is', 'are')} not free."
@@ -91,7 +93,9 @@ async def _require_survivors(pool: Pool, ranks: Collection[int]) -> None:
 
 async def death_report(pool: Pool, job: Job) -> Report:
     """Heal the pool after a rank has died outside a cell, and report that."""
-    views = [view_of(member, (), 0, member.snapshot) for member in pool.members]
+    # Nobody waits for the dead rank in what an earlier cell has completed.
+    snapshots = [member.snapshot and dataclasses.replace(member.snapshot, recent=()) for member in pool.members]
+    views = [view_of(member, (), 0, snapshot) for member, snapshot in zip(pool.members, snapshots, strict=True)]
     report = explain(judge(views), views)
     result, summary = await healing.heal(pool, job), f"{report.summary} outside a cell, so nothing was run."
     return dataclasses.replace(report, summary=summary, pool=result.notes, commands=result.commands)

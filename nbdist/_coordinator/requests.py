@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from nbdist._coordinator import healing, inspection, saving, sharing
 from nbdist._coordinator.cell import run_cell, watch_cell
 from nbdist._coordinator.host_reports import states
-from nbdist._coordinator.job import Job
+from nbdist._coordinator.job import Job, Stopped
 from nbdist._coordinator.members import Member, State
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.recovering import recover
@@ -155,9 +155,16 @@ async def _restart(pool: Pool, job: Job, ranks: Sequence[int] | None) -> None:
     members = [pool.members[rank] for rank in ranks]
     await quit_ranks(pool, members)
     pool.signal(members, "SIGKILL")
-    if not await pool.wait(lambda: all(m.death or m.host.lost for m in members), _SECONDS_TO_DIE, job.check):
+
+    def have_died() -> bool:
+        return all(member.death or member.host.lost for member in members)
+
+    # A stop cannot bring them back, and their deaths must not pass for somebody else's doing.
+    if not (await pool.wait(have_died, 1.0) or await pool.wait(have_died, _SECONDS_TO_DIE, job.check)):
         survivors = name_ranks(member.rank for member in members if not member.death)
         raise OptionError(f"{survivors} outlived SIGKILL, as in a stuck driver or file system. Try again later")
-    notes = (await healing.heal(pool, job)).notes
+    result = await healing.heal(pool, job)
     whole = len(ranks) == len(pool.members) and not pool.needs_healing
-    job.listener.note(f"Restarted {describe_pool(pool)}." if whole else " ".join(notes))
+    job.listener.note(f"Restarted {describe_pool(pool)}." if whole else " ".join(result.notes))
+    if result.was_stopped:
+        raise Stopped

@@ -8,6 +8,7 @@ import functools
 import glob
 import linecache
 import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,7 @@ from nbdist._protocol.facts import Frame, cell_label
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INDUCTOR_MODULE = re.compile(r"/c[a-z2-7]{51}\.py$")  # named by its hash, wherever the cache is
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _MOST_FRAMES = 60
 _SOURCE_CHARACTERS = 200
@@ -30,7 +32,7 @@ def is_user_file(file: str) -> bool:
         return cell_label(file) is not None
     if file.startswith(tuple(_user_prefixes)):
         return True
-    generated = "torchinductor" in file
+    generated = "torchinductor" in file or _INDUCTOR_MODULE.search(file)
     return not (generated or file.startswith((PACKAGE, _STANDARD_LIBRARY)) or _installed_path(file))
 
 

@@ -15,7 +15,7 @@ from nbdist._guard import internals
 from nbdist._guard.backends.nccl.launches import Communicator
 from nbdist._guard.backends.transports import OTHER, TRANSPORTS, Gloo
 from nbdist._guard.channels import Channel
-from nbdist._guard.records import Record, Transport
+from nbdist._guard.records import OpenReceives, Record, Transport
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec
 
@@ -72,7 +72,7 @@ class Group:
         """The channels on which NCCL has carried a message."""
         self.communicators: dict[int | None, Communicator] = collections.defaultdict(Communicator)
         """The group's own communicator is under None, and that of a pair is under the peer's rank."""
-        self.any_source: list[Record] = []
+        self.any_source: dict[int, OpenReceives] = {}
         self.batch: list[tuple[Record, Callable[[], object]]] | None = None
         """The operations of an open batch, each with the call that issues it."""
 

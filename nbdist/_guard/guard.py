@@ -83,7 +83,7 @@ class Guard:
         self.before_abort: Callable[[], None] = lambda: None
         self.abort_nccl: Callable[[Sequence[Group]], None] = lambda groups: None
         self._notice = notice
-        self._has_named_the_limit = False
+        self._said: set[str] = set()
         self._released_through = -1
         self._services = services
         self._scratch = scratch
@@ -156,12 +156,16 @@ class Guard:
             return channel
         if for_messages and channels.for_messages >= _MOST_MESSAGE_CHANNELS:
             channels.has_overflowed = True
-            if not self._has_named_the_limit:
-                self._has_named_the_limit = True
-                self._notice(_TOO_MANY_TAGS)
+            self.say_once(_TOO_MANY_TAGS)
             return Channel(name, (), None, self.generation)
         ledger = self._ledgers.for_channel(members) if self.recording else None
         return channels.add(Channel(name, members, ledger, self.generation), for_messages)
+
+    def say_once(self, text: str) -> None:
+        """Tell the user what goes unchecked, once in each cell."""
+        if text not in self._said:
+            self._said.add(text)
+            self._notice(text)
 
     def freeze(self, generation: int) -> None:
         """Stop trusting the GPU's results. Every rank must do so before any aborts."""
@@ -297,7 +301,7 @@ class Guard:
     def after_cell(self) -> None:
         """Clean up after an exception that cut a batch short, or came between an operation's record and its launch."""
         self.has_raised |= self.released
-        self._has_named_the_limit = False
+        self._said.clear()
         for group in self.groups.values():
             group.batch = None
         # Without a future or an event, nothing would ever report that a kernel has ended.

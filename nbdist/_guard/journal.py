@@ -6,13 +6,13 @@ import collections
 import contextlib
 import sys
 import time
-from collections.abc import Iterable
 from typing import Any
 
 from nbdist._guard.channels import Channel, Channels
 from nbdist._guard.groups import Group
 from nbdist._guard.records import DestroyedGroup, Record
 from nbdist._protocol.facts import Op, Timeline
+from nbdist._protocol.requests import Observe
 
 _RECORDS_KEPT = 8192
 MOST_PENDING = 4096
@@ -146,10 +146,10 @@ class Journal:
         self.channels, self._last_void, self._sweep_above = Channels(), {}, MOST_PENDING
 
     def evidence(
-        self, generation_began: float, asked_about: Iterable[str]
+        self, generation_began: float, asked: Observe
     ) -> tuple[dict[str, int], tuple[Op, ...], tuple[Op, ...]]:
         """The counts that peers can rely on, the pending operations, and the latest ones."""
-        posted = self.channels.counts(asked_about)
+        posted = self.channels.counts(asked.channels)
         for name, (count, reliable) in list(self._last_void.items()):
             if posted.get(name) == count:
                 posted[name] = reliable
@@ -160,7 +160,8 @@ class Journal:
             if record.refused or record.abandoned:
                 channel = record.channel
                 posted[channel.name] = min(posted.get(channel.name, channel.count), record.seq - 1)
-            if record.waiter or record.refused or len(pending) < _PENDING_SHOWN:
+            is_asked_for = asked.refused and (record.channel.name, record.seq) in asked.refused
+            if record.waiter or record.refused or is_asked_for or len(pending) < _PENDING_SHOWN:
                 pending.append(record.as_op(record.waiter))
         latest = [self.history[-back] for back in range(min(_RECENT_SHOWN, len(self.history)), 0, -1)]
         recent = tuple(record.as_op() for record in latest if record.posted >= generation_began and not record.void)

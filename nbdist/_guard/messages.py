@@ -9,8 +9,13 @@ from typing import Any
 from nbdist._guard.channels import Channel
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
-from nbdist._guard.records import Record, Transport
+from nbdist._guard.records import GroupInfo, OpenReceives, Record, Transport
 from nbdist._protocol.facts import message_channel
+
+_CANNOT_TELL = (
+    "Some messages were not checked for their dtype and size, because receives from any source were pending with the "
+    "same tag, and it is unknown which got which. Name the source, or give each kind of message a tag of its own."
+)
 
 
 def open_record(guard: Guard, group: Group, transport: Transport, operator: str, a: Sequence[Any]) -> Record:
@@ -19,7 +24,6 @@ def open_record(guard: Guard, group: Group, transport: Transport, operator: str,
     if operator == "recv_any_source_":
         record = guard.journal.open("recv", Channel(group.channel.name, members, None, guard.generation))
         record.any_source = True
-        record.alone = not group.any_source
         record.on_completion = partial(_learn_source, guard, group, record)
     else:
         if not 0 <= a[2] < len(members):
@@ -31,11 +35,6 @@ def open_record(guard: Guard, group: Group, transport: Transport, operator: str,
         prefix = group.gpu_channel.name + "/pairs" * paired if transport.on_stream else group.channel.name
         record = guard.journal.open(operator.strip("_"), _channel(guard, prefix, source, destination, tag))
         record.peer, record.pair = peer, peer if paired else None
-    if record.name == "recv":
-        for other in group.any_source:
-            other.alone = False
-    if record.any_source:
-        group.any_source.append(record)
     record.is_message, record.tag = True, tag
     return record
 
@@ -45,13 +44,40 @@ def _channel(guard: Guard, prefix: str, source: int, destination: int, tag: int)
     return guard.channel(name, (source, destination), for_messages=True)
 
 
+def has_its_number(guard: Guard, group: Group, record: Record) -> bool:
+    """Return whether it is known which of its channel's messages this is. Call this as it is posted."""
+    if record.any_source:
+        group.any_source.setdefault(record.tag, OpenReceives()).pending[record] = None
+    if record.name != "recv" or (receives := group.any_source.get(record.tag)) is None:
+        return True
+    receives.signatures.add(record.signature)
+    if not record.any_source:
+        receives.in_order = False
+        guard.say_once(_CANNOT_TELL)
+    return False
+
+
+def forget_receive(group: GroupInfo, record: Record) -> None:
+    if receives := group.any_source.get(record.tag):
+        receives.pending.pop(record, None)
+        if not receives.pending:
+            del group.any_source[record.tag]
+
+
 def _learn_source(guard: Guard, group: Group, record: Record) -> None:
-    """A receive from any source joins its sender's channel once it knows the sender."""
-    group.any_source.remove(record)
+    """A receive from any source joins its sender's channel once it knows the sender.
+
+    gloo fills such receives in the order of their posting. If they are all alike, that order does not matter.
+    """
+    receives = group.any_source[record.tag]
+    receives.in_order &= next(iter(receives.pending)) is record
+    forget_receive(group, record)
     record.peer = group.spec.members[record.work._source_rank()]
     record.channel = channel = _channel(guard, group.channel.name, record.peer, guard.plan.rank, record.tag)
     record.seq = channel.count = channel.count + 1
     record.any_source = False
-    if record.alone and channel.ledger and not channel.ledger.agree(channel, record.seq, record.signature):
+    if not receives.in_order and len(receives.signatures) > 1:
+        guard.say_once(_CANNOT_TELL)
+    elif channel.ledger and not channel.ledger.agree(channel, record.seq, record.signature):
         record.work = None
         guard.refuse(record)  # the backend has the data, but the user's code is kept from it

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import threading
@@ -22,13 +23,23 @@ from nbdist._guard.signatures import REDUCTIONS, Transfers
 from nbdist._protocol.facts import SHAPES_SHOWN, Arguments, Frame, Op, Span
 
 
+@dataclasses.dataclass
+class OpenReceives:
+    """The pending receives from any source that have one tag, and what has happened since there were none."""
+
+    pending: collections.OrderedDict[Record, None] = dataclasses.field(default_factory=collections.OrderedDict)
+    signatures: set[int] = dataclasses.field(default_factory=set)
+    in_order: bool = True
+    """Each has been waited for in its turn, and no receive with this tag has named its source."""
+
+
 class GroupInfo(Protocol):
     """The part of a `Group` that is reached through its records."""
 
     rank: int
     label: str
     has_nccl: bool
-    any_source: list[Record]
+    any_source: dict[int, OpenReceives]
     timeout: timedelta | None
 
 
@@ -39,7 +50,7 @@ class DestroyedGroup:
     rank: int
     label: str
     has_nccl: bool
-    any_source: list[Record] = dataclasses.field(default_factory=list)
+    any_source: dict[int, OpenReceives] = dataclasses.field(default_factory=dict)
     timeout: timedelta | None = None
 
 
@@ -63,8 +74,6 @@ class Record:
     peer: int | None = None
     tag = 0
     any_source = False
-    alone = False
-    """This receive from any source has never had another receive pending beside it."""
     is_message = False
     pair: int | None = None
     """The peer, if the message goes through a communicator that NCCL makes for these two alone."""

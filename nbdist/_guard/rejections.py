@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from nbdist._guard.background import poll
 from nbdist._guard.guard import Guard
+from nbdist._guard.messages import forget_receive
 from nbdist._guard.records import Record
 
 
@@ -18,8 +19,8 @@ def withdraw(guard: Guard, records: Sequence[Record]) -> None:
     for record in records:
         channel, group = record.channel, record.group
         assert group is not None
-        if record in group.any_source:
-            group.any_source.remove(record)
+        if record.any_source:
+            forget_receive(group, record)
         if guard.journal.void(record, frees_number=len(records) == 1) and channel.ledger:
             with contextlib.suppress(RuntimeError):  # a lost store must not hide the backend's own error
                 channel.ledger.withdraw(channel, record.seq)

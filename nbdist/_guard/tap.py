@@ -245,7 +245,8 @@ class Tap:
         Return False if it disagrees with a peer's, and may go on only so that the backend can reject it.
         """
         channel, ledger = record.channel, record.channel.ledger
-        if ledger is not None and not (record.is_message and group.any_source):
+        may_be_out_of_turn = record.any_source or (group.any_source and not record.transport.on_stream)
+        if (not may_be_out_of_turn or messages.has_its_number(self._guard, group, record)) and ledger is not None:
             agreed = ledger.agree(channel, record.seq, record.signature)
             if agreed and record.transfers:
                 agreed = ledger.agree_on_splits(channel, record.seq, group.rank, record.transfers)

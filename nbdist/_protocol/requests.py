@@ -81,6 +81,8 @@ class Observe(Urgent):
 
     channels: frozenset[str] = frozenset()
     """Those that a rank must count even if it has too many to report them all."""
+    refused: frozenset[tuple[str, int]] = frozenset()
+    """The channel and number of each operation that a rank has refused. Its peers must show theirs."""
 
 
 @message

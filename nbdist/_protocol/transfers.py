@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import field
+from typing import Any
 
 from nbdist._protocol.message import message
 from nbdist._protocol.ranks import name_ranks
@@ -81,10 +82,10 @@ class ResolveTransfer:
     undo: bool = False
 
 
-def fill(parts: Sequence[memoryview], request: Fetch, buffers: Sequence[memoryview]) -> None:
+def fill(parts: Sequence[Any], request: Fetch, buffers: Sequence[memoryview]) -> None:
     """Copies the reply to a `Fetch` straight into the memory that the tensors will keep."""
     for (part, offset, length), data in zip(request.pieces, buffers, strict=True):
-        parts[part][offset : offset + length] = data
+        memoryview(parts[part])[offset : offset + length] = data
 
 
 def failure_report(what: str, ranks: list[int], reason: str, states: Sequence[RankState]) -> Report:

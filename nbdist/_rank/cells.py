@@ -22,7 +22,7 @@ from nbdist._guard.models.adapters import ddp
 from nbdist._guard.models.steps import Steps
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Failure, Frame, Snapshot, TensorInfo, Timeline
-from nbdist._protocol.requests import Code, Hold, ListTensors, Resume, RunCell
+from nbdist._protocol.requests import Code, Hold, ListTensors, Observe, Resume, RunCell
 from nbdist._protocol.training import Progress
 from nbdist._rank import agents, borrowed_frames, failing_tensors, failures, stack_copies
 from nbdist._rank.clues.collector import Collector
@@ -251,10 +251,10 @@ class Cells:
 
         BackgroundCall(interrupt)
 
-    def snapshot(self, channels: frozenset[str] = frozenset()) -> Snapshot:
+    def snapshot(self, request: Observe | None = None) -> Snapshot:
         journal = self._guard.journal
         version, cell, task = journal.version, self.cell, self._task
-        posted, pending, recent = journal.evidence(self._guard.generation_began, channels)
+        posted, pending, recent = journal.evidence(self._guard.generation_began, request or Observe())
         queued, stalled_behind = self._gpu.collect(posted) if self._gpu else ((), ())
         pending = (*queued, *pending)
         frames = stack_copies.innermost_frames()

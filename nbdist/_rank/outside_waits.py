@@ -79,7 +79,9 @@ class OutsideWaits:
         libraries: list[FrameType] = []
         for frame, _ in traceback.walk_stack(borrowed_frames.keep(stack_copies.innermost(self._main))):
             if is_user_file(frame.f_code.co_filename):
-                return next(filter(None, map(self._in_a_library, reversed(libraries))), None) or _on_the_line(frame)
+                found = next(filter(None, map(self._in_a_library, reversed(libraries))), None) or _on_the_line(frame)
+                is_compiling = any("torch/_inductor/" in each.f_code.co_filename for each in libraries)
+                return ("torch.compile to build its kernels", None) if found and is_compiling else found
             libraries.append(frame)
         return None
 

@@ -118,7 +118,7 @@ class Service:
             case rq.Observe():
                 if self._cells.watcher and self._cells.is_running:
                     self.peeker.sample(self._cells.watcher)
-                return self._cells.snapshot(request.channels)
+                return self._cells.snapshot(request)
             case rq.ListTensors():
                 return self._cells.tensors(request)
             case rq.GetTimeline():

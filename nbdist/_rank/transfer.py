@@ -64,11 +64,12 @@ class Transfer:
         return Parcel(sizes, tuple(chosen), used=tuple(packed.used), brought=brought)
 
     def fetch(self, request: Fetch) -> list[memoryview]:
-        return [self._parts[part][offset : offset + length] for part, offset, length in request.pieces]
+        """Return copies, since after a stop the cell may free a storage while its piece is still being sent."""
+        return [memoryview(bytes(self._parts[part][at : at + length])) for part, at, length in request.pieces]
 
     def expect(self, sizes: Sequence[int]) -> None:
         self._forget()
-        self._parts = [new_buffer(size) for size in sizes]
+        self._parts = [memoryview(new_buffer(size)) for size in sizes]
 
     def deliver(self, chunk: Fetch, buffers: Sequence[memoryview]) -> None:
         fill(self._parts, chunk, buffers)

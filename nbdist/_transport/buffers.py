@@ -8,11 +8,11 @@ import mmap
 _SMALLEST_MAPPED = 1 << 22
 
 
-def new_buffer(size: int) -> memoryview:
+def new_buffer(size: int) -> bytearray | mmap.mmap:
     """A large one gets huge pages, since faulting in small ones takes longer than the transfer itself."""
     if size < _SMALLEST_MAPPED:
-        return memoryview(bytearray(size))
+        return bytearray(size)
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # only Linux has them
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)
+    return memory

@@ -93,7 +93,7 @@ class MessageSocket:
             self.socket.close()
 
     def _read(self, length: int, on_silence: Callable[[], None]) -> memoryview:
-        data, filled = new_buffer(length), 0
+        data, filled = memoryview(new_buffer(length)), 0
         while filled < length:
             try:
                 if self._ahead:

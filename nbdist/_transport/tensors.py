@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import mmap
 import pickle
 import sys
 from collections.abc import Mapping, Sequence
@@ -82,16 +83,20 @@ def is_plain(tensor: Any) -> bool:
 
 def reduce_tensor(tensor: Any) -> tuple[Any, ...]:
     import torch
+    from torch.utils import dlpack
 
     # Keep the order in memory, such as channels_last.
     order = list(range(tensor.dim()))
     if not tensor.is_contiguous():
         order.sort(key=lambda dimension: -tensor.stride(dimension))
     data = tensor.detach().permute(order).resolve_conj().resolve_neg().contiguous().cpu()
-    memory = pickle.PickleBuffer(data.as_strided((data.numel(),), (1,)).view(torch.uint8).numpy())
+    # numpy() would forbid resizing the storage for good, which FSDP must do. DLPack gives it a storage of its own.
+    flat = data.as_strided((data.numel(),), (1,)).view(torch.uint8)
+    array: Any = dlpack.from_dlpack(dlpack.to_dlpack(flat)).numpy()
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     facts = (tensor.dtype, tuple(data.shape), order, tensor.device.type, tensor.requires_grad, is_parameter)
-    return rebuild_tensor, (memory, *facts), (dict(vars(tensor)) or None), None, None, _set_attributes
+    arguments = pickle.PickleBuffer(array), *facts
+    return rebuild_tensor, arguments, (dict(vars(tensor)) or None), None, None, _set_attributes
 
 
 def _set_attributes(tensor: Any, attributes: Mapping[str, Any]) -> None:
@@ -112,8 +117,8 @@ def rebuild_tensor(
 
     target = "cpu" if device_type == "cpu" else device
     if len(memory):
-        # A bytearray was allocated for this tensor alone. Other memory belongs to a message.
-        tensor = torch.frombuffer(memory, dtype=dtype).view(shape).to(target, copy=not isinstance(memory, bytearray))
+        is_ours = isinstance(memory, (bytearray, mmap.mmap))  # a view belongs to a message
+        tensor = torch.frombuffer(memory, dtype=dtype).view(shape).to(target, copy=not is_ours)
     else:
         tensor = torch.empty(shape, dtype=dtype, device=target)
     tensor = tensor.permute([order.index(dimension) for dimension in range(len(order))]).detach()

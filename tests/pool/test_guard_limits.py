@@ -77,3 +77,14 @@ def test_many_dropped_operations_are_one_sentence(notebook):
     cell = "%%distributed\nif rank == 0: works = [dist.isend(torch.ones(1), 1) for _ in range(30)]\nassert rank == 0"
     text = notebook.attempt(cell).text
     assert text.count("dropped") == 1 and "29 more" in text
+
+
+def test_a_mismatch_shows_the_peers_message_among_hundreds(notebook):
+    cell = """%%distributed
+if rank == 0:
+    works = [dist.isend(torch.ones(2, dtype=torch.int32 if tag == 100 else None), 1, tag=tag) for tag in range(200)]
+    for work in works: work.wait()
+else:
+    for tag in reversed(range(200)): dist.recv(torch.ones(2), 0, tag=tag)"""
+    text = notebook.attempt(cell).text
+    assert "to rank 1 (tag 100)" in text and "int32 [2]" in text

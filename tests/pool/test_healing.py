@@ -6,6 +6,7 @@ import pytest
 import nbdist
 from support import faults, wait_until
 from support.faults import PRELUDE, assert_works, failure_of
+from support.notebook import Notebook
 
 
 @pytest.fixture
@@ -111,10 +112,22 @@ def test_a_crash_is_reported_with_its_line_and_last_words(session):
 
 
 def test_a_death_between_cells_is_reported_before_anything_runs(session):
+    session.run("dist.barrier()")
     psutil.Process(session.status()[2].pid).kill()
     wait_until(lambda: states(session)[2] == "dead")
-    assert "nothing was run" in str(failure_of(session, "ran = True"))
+    text = str(failure_of(session, "ran = True"))
+    assert "nothing was run" in text and "waiting" not in text
     assert session.ranks_that_define("ran") == []
+
+
+def test_a_restart_that_is_stopped_ends_its_cell_and_says_what_has_gone(tmp_path):
+    with Notebook(tmp_path, {"CUDA_VISIBLE_DEVICES": ""}) as notebook:
+        notebook.run("%load_ext nbdist\n%dist_init -n 2 --start-method spawn")  # so that a restart takes seconds
+        old = int(notebook.run("import nbdist\nprint(nbdist.current().status()[1].pid)").text)
+        cell = notebook.attempt("%dist_restart 1\nprint('went on')", stop_when=lambda _: not psutil.pid_exists(old))
+        assert "rank 1 is new and empty, and the others have kept" in cell.text and "went on" not in cell.text
+        assert "Rank 1 was replaced" in notebook.attempt("%%distributed\npass").text
+        notebook.run("%%distributed\ndist.barrier()")
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])

@@ -8,7 +8,7 @@ from support import PATIENCE, wait_until
 from support.pools import Board
 
 SET_UP = """
-import filelock, subprocess, sys, threading
+import filelock, subprocess, sys, threading, torch._inductor.cpp_builder
 from datetime import timedelta
 (taken := threading.Lock()).acquire()
 class Rows(torch.utils.data.Dataset):
@@ -27,6 +27,7 @@ WAITS = [
     ("taken.acquire()", ["the lock `taken`"]),
     ("filelock.FileLock(f'{folder}/1.lock').acquire()", ["the lock file", ".lock"]),
     ("child.wait()", ["its child process", "input()"]),
+    ("torch._inductor.cpp_builder.run_compile_cmd('sleep 1000', folder)", ["torch.compile to build its kernels"]),
 ]
 
 

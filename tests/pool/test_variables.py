@@ -58,6 +58,13 @@ def test_a_push_of_several_chunks_arrives_whole_and_writable(session):
         assert all(torch.equal(ours + rank, each) for ours, each in zip(tensors, theirs, strict=True))
 
 
+def test_a_transfer_leaves_its_source_resizable_as_fsdp_needs(session):
+    session.push(moved=(original := torch.ones(10)))
+    session.pull("moved")
+    session.run("moved.untyped_storage().resize_(0)")
+    assert original.resize_(1000).numel() == 1000
+
+
 def test_a_value_larger_than_one_chunk_comes_with_progress(session, monkeypatch):
     shown = []
     monkeypatch.setattr(Listener, "progress", lambda self, text: shown.append(text))
