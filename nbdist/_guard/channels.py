@@ -54,6 +54,11 @@ class Channels:
             self.are_reported_in_part = True
             self._always_reported.pop(self._retired.popleft(), None)
 
+    def close(self) -> None:
+        """Let go of the ledgers, whose files and connection old records would otherwise keep open."""
+        for channel in list(self.by_name.values()):
+            channel.ledger = None
+
     def counts(self, also: Iterable[str]) -> dict[str, int]:
         """Return how many operations each channel has had, among those always reported and those named in `also`."""
         counts = {name: channel.count for name, channel in self._always_reported.copy().items()}

@@ -143,6 +143,7 @@ class Journal:
     def reset(self) -> None:
         for record in list(self.pending):
             self.retire(record)
+        self.channels.close()
         self.channels, self._last_void, self._sweep_above = Channels(), {}, MOST_PENDING
 
     def evidence(
