@@ -85,6 +85,15 @@ def rendezvous_handlers() -> Any:
     return importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
 
 
+def imported(name: str) -> Any:
+    """Return the module if its import has finished, and else None.
+
+    After an error of NCCL's, a thread of torch's own imports the compiler, and FSDP and DTensor with it.
+    """
+    module = sys.modules.get(name)
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
+
+
 def replace_everywhere(replacements: Mapping[Callable[..., Any], object]) -> None:
     """Replace functions in every module of torch.distributed that has imported them by name."""
     for module in [each for name, each in sys.modules.copy().items() if name.startswith("torch.distributed")]:
@@ -216,9 +225,8 @@ def unregister(group: Any) -> None:
 
 def forget_meshes() -> None:
     """DTensor's caches hold meshes, and would give a new mesh the destroyed groups of an equal old one."""
-    if "torch.distributed.tensor" not in sys.modules:
+    if (tensor := imported("torch.distributed.tensor")) is None:
         return
-    tensor = sys.modules["torch.distributed.tensor"]
     redistribute = sys.modules["torch.distributed.tensor._redistribute"]
     tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
     redistribute._gen_transform_infos.cache_clear()

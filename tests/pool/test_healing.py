@@ -196,3 +196,20 @@ def test_a_fault_inside_nbdist_ends_the_cell_with_an_error(pool, part):
     assert error.report.blame == [1] and ("nbdist itself failed" in str(error) or "ZeroDivision" in str(error))
     session.restart(1)
     session.barrier()
+
+
+def test_a_healing_works_while_another_thread_is_importing_dtensor():
+    with nbdist.start(2, quiet=True, env={"CUDA_VISIBLE_DEVICES": ""}) as session:
+        session.run("""
+import importlib, sys, threading
+inside, go = threading.Event(), threading.Event()
+def hold(event, arguments):
+    if event == "exec" and getattr(arguments[0], "co_filename", "").endswith("tensor/_redistribute.py"):
+        inside.set()
+        go.wait()
+sys.addaudithook(hold)
+threading.Thread(target=importlib.import_module, args=["torch.distributed.tensor"], daemon=True).start()
+inside.wait()""")
+        cell = "dist.destroy_process_group(dist.new_group())\ndist.all_reduce(torch.ones(1 + rank))"
+        text = str(failure_of(session, cell))
+        assert "disagree" in text and "could not" not in text

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbdist._guard import patches, sites
 from nbdist._guard.frames import make_frame
-from nbdist._guard.internals import untraced
+from nbdist._guard.internals import imported, untraced
 from nbdist._guard.models.adapters import fsdp1, fsdp2
 from nbdist._guard.models.adapters.base import members_of
 from nbdist._guard.models.steps import run_eagerly
@@ -55,7 +55,7 @@ class Wrappers:
 
     def follow_what_was_imported(self) -> None:
         """Patch FSDP only once the user has imported it, since importing it takes about a second."""
-        for name in [name for name in self._awaited if name in sys.modules]:
+        for name in [name for name in self._awaited if imported(name)]:
             kind, follow = self._awaited.pop(name)
             with patches.feature(f"the checks of {kind}"):
                 follow(sys.modules[name])

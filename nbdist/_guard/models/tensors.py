@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
+from nbdist._guard.internals import imported
 from nbdist._guard.leaves import Opaque, leaves_of, local_part
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -57,7 +57,7 @@ def innermost_optimizer(optimizer: Any) -> Any:
 
 
 def is_dtensor(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
+    module = imported("torch.distributed.tensor")
     return module is not None and issubclass(type(value), module.DTensor)
 
 

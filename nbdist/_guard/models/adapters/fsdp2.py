@@ -109,7 +109,7 @@ def modules() -> list[Any]:
 
 
 def _states() -> list[Any]:
-    fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")
+    fsdp = internals.imported("torch.distributed.fsdp._fully_shard._fsdp_state")
     if fsdp is None:
         return []
     references = sys.modules["torch.distributed._composable_state"]._module_state_mapping.values()
