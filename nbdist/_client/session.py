@@ -241,13 +241,19 @@ class Session:
         """
         return str(self._run(clients.Recover(names)))
 
-    def save(self, *names: str, to: str | os.PathLike[str] | None = None) -> str:
-        """Save variables, sharded too, where they outlive a rank: by default all models and what trains them."""
-        return str(self._run(clients.Save(names, _absolute(to), _stamp())))
+    def save(self, *names: str, to: str | os.PathLike[str] | None = None, overwrite: bool = False) -> str:
+        """Save variables, sharded too, where they outlive a rank: by default all models and what trains them.
 
-    def restore(self, *names: str, source: str | os.PathLike[str] | None = None) -> str:
-        """Load the last save, or the one in the folder `source`, into the variables of the same names."""
-        return str(self._run(clients.Restore(names, _absolute(source))))
+        A save that would replace the only copy of other state is refused, unless `overwrite` is set.
+        """
+        return str(self._run(clients.Save(names, _absolute(to), _stamp(), overwrite)))
+
+    def restore(self, *names: str, source: str | os.PathLike[str] | None = None, missing_ok: bool = False) -> str:
+        """Load the last save, or the one in the folder `source`, into the variables of the same names.
+
+        With `missing_ok`, it is no error if there is no save yet.
+        """
+        return str(self._run(clients.Restore(names, _absolute(source), missing_ok)))
 
     def debug(self, rank: int | None = None) -> None:
         """Open the post-mortem debugger on a rank: by default, the one that the last failure points at."""

@@ -84,10 +84,10 @@ async def run_job(pool: Pool, job: Job, request: clients.JobRequest) -> clients.
             await _restart(pool, job, ranks)
         case clients.Recover(names):
             value = " ".join(await recover(pool, job, names))
-        case clients.Save(names, folder, stamp):
-            value = await saving.save(pool, job, names, folder, stamp)
-        case clients.Restore(names, folder):
-            value = await saving.restore(pool, job, names, folder)
+        case clients.Save():
+            value = await saving.save(pool, job, request)
+        case clients.Restore():
+            value = await saving.restore(pool, job, request)
         case clients.Transfer():
             value = await Transaction(pool, job, request).run()
         case _:

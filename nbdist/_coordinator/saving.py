@@ -13,11 +13,13 @@ from nbdist._coordinator.readiness import ask_ready_ranks, require_ready, requir
 from nbdist._coordinator.save_age import age_of, newest
 from nbdist._diagnosis.replicas import is_named
 from nbdist._errors import OptionError
+from nbdist._protocol import clients
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.saves import CheckSave, ListSaves, Restore, SaveOrder
 
 
-async def save(pool: Pool, job: Job, names: Sequence[str], to: str | None, stamp: str) -> str:
+async def save(pool: Pool, job: Job, request: clients.Save) -> str:
+    names, to, stamp = request.names, request.folder, request.stamp
     order, everyone = SaveOrder(stamp, tuple(names), to), range(len(pool.members))
     await require_ready(pool, job, everyone)
     held = await ask_ready_ranks(pool, job, CheckSave(order), "save")
@@ -58,7 +60,8 @@ def periodic(pool: Pool, every: int, ranks: Sequence[int], stamp: str) -> SaveOr
     return dataclasses.replace(pool.last_save, every=every)
 
 
-async def restore(pool: Pool, job: Job, names: Sequence[str], source: str | None) -> str:
+async def restore(pool: Pool, job: Job, wanted: clients.Restore) -> str:
+    names, source = wanted.names, wanted.folder
     if source is None and pool.last_save is None:
         raise OptionError("this pool has made no save. To load one from a folder, add --from DIR")
     await require_ready_to_mend(pool, job)

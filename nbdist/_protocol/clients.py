@@ -120,12 +120,14 @@ class Save(JobRequest):
     names: tuple[str, ...]
     folder: str | None
     stamp: str
+    overwrite: bool = False
 
 
 @message
 class Restore(JobRequest):
     names: tuple[str, ...]
     folder: str | None
+    missing_ok: bool = False
 
 
 @message
