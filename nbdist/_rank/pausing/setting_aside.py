@@ -18,7 +18,7 @@ from nbdist._guard.frames import is_user_file
 from nbdist._guard.local_variables import locals_of
 from nbdist._guard.models import gradients
 from nbdist._guard.models.finder import Found, is_stateful
-from nbdist._rank.pausing import loops
+from nbdist._rank.pausing import loops, paused_run
 
 Notice = Callable[[str], None]
 
@@ -39,7 +39,8 @@ def set_aside(
         remark = stack.enter_context(_lending_locals(frame, namespace, bound, notice))
         found = Found(namespace)
         loaders = found.with_base("DataLoader")
-        _keep_random_state(stack, device, [*namespace.values(), *(vars(each).get("generator") for each in loaders)])
+        values = [*namespace.values(), *(vars(each).get("generator") for each in loaders)]
+        stack.enter_context(paused_run.kept_by(functools.partial(_keep_random_state, device, values)))
         for loader in loaders:  # with persistent workers a second pass would use up the loop's own iterator
             if (iterator := vars(loader).get("_iterator")) is not None:
                 loader._iterator = None
@@ -51,8 +52,9 @@ def set_aside(
         yield remark
 
 
-def _keep_random_state(stack: contextlib.ExitStack, device: torch.device, values: Sequence[object]) -> None:
+def _keep_random_state(device: torch.device, values: Sequence[object]) -> contextlib.ExitStack:
     """Even a loader that does not shuffle draws a seed, which would change the run's dropout."""
+    stack = contextlib.ExitStack()
     stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
     stack.callback(random.setstate, random.getstate())
     stack.callback(numpy.random.set_state, numpy.random.get_state())
@@ -63,6 +65,7 @@ def _keep_random_state(stack: contextlib.ExitStack, device: torch.device, values
             stack.callback(value.setstate, value.getstate())
         elif type(value) is numpy.random.Generator:
             stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return stack
 
 
 def _lock_trainers(stack: contextlib.ExitStack, frame: FrameType) -> None:
