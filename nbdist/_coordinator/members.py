@@ -12,7 +12,7 @@ from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death, Frame, Snapshot
 from nbdist._protocol.launcher import LinkHealth, Loss, Node
 from nbdist._protocol.observations import Observed
-from nbdist._protocol.recovering import Sketch
+from nbdist._protocol.recovering import Sketch, Sketched
 
 
 class State(enum.Enum):
@@ -106,6 +106,11 @@ class Member:
     def die(self, death: Death) -> None:
         self.death, self.died_in = death, self.running or math.inf
         self.running = self.prompt = self.stopped_since = None
+
+    def note_sketches(self, event: Sketched) -> None:
+        for name, sketch in event.changed.items():
+            earlier = [entry for entry in self.sketches.get(name, ()) if entry[0] < event.cell]
+            self.sketches[name] = [*earlier[-1:], (event.cell, sketch)]
 
     def sketches_before(self, cell: float) -> dict[str, Sketch]:
         latest = {name: [s for at, s in kept if at < cell][-1:] for name, kept in self.sketches.items()}

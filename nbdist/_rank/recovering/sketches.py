@@ -47,7 +47,7 @@ WHOLE = Depth(parts=200_000, items=200_000, elements=1 << 62)
 
 
 class Sketcher:
-    def __init__(self, namespace: dict[str, Any]) -> None:
+    def __init__(self, namespace: dict[str, Any], steps: object = None) -> None:
         self._namespace = namespace
         self._built_in = {name: id(value) for name, value in namespace.items()}
         self._ids: dict[str, int] = {}
@@ -61,6 +61,9 @@ class Sketcher:
             if type(entry[0]) is str and not _SHELL_NAMES.match(entry[0])
         )
         return {name: value for name, value in theirs if self._built_in.get(name) != id(value)}
+
+    def take(self, cell: int, may_read_gpu: bool, failed: bool, thorough: bool) -> dict[str, Sketch | None]:
+        return self.changes(None, may_read_gpu)
 
     def changes(self, source: str | None, may_read_gpu: bool) -> dict[str, Sketch | None]:
         """Return the sketches that changed, of the variables that were rebound or that `source` names (None: all)."""
