@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from nbdist._client import forks
-from nbdist._client.training_signs import notebook_trains
 from nbdist._errors import OptionError, StartupError
 from nbdist._launch import registry
 from nbdist._launch.debuggers import undebugged
@@ -107,7 +106,7 @@ def launch(options: Options) -> Place:
     with contextlib.ExitStack() as on_failure, process.stdout:
         on_failure.callback(Place("", process).release)
         with contextlib.suppress(BrokenPipeError):
-            setup = Setup(options, working_folder(), platform.python_version(), notebook_trains=notebook_trains())
+            setup = Setup(options, working_folder(), platform.python_version())
             process.stdin.write(wire.to_line(setup))
             process.stdin.flush()
         said, answer = [], None

@@ -64,8 +64,7 @@ async def _start(pool: Pool, job: Job) -> None:
     if pool.placement.nccl_over_sockets:
         pool.placement = pool.placement.after_trial(await startup.try_nccl())
         startup = Startup(pool, job)  # the trial may have used up the time
-    await startup.launch_ranks()
-    await startup.connect_ranks()
+    await startup.start_ranks()
 
 
 class Startup:
@@ -73,6 +72,10 @@ class Startup:
         self._pool = pool
         self._job = job
         self.deadline = Deadline(pool, job)
+
+    async def start_ranks(self) -> None:
+        await self.launch_ranks()
+        await self.connect_ranks()
 
     async def launch_ranks(self) -> None:
         pool = self._pool

@@ -134,10 +134,8 @@ async def _prepare(pool: Pool, hosts: Sequence[Host], everyone: Sequence[Host], 
         keys = pool.keys if host is head else dataclasses.replace(pool.keys, curve_secret="")
         serve_on = head.interface.address if host is head else None
         fork = placement.uses_fork(options, host.facts)
-        # With a core each, ranks import the compiler side by side as fast as the supervisor would for them.
-        is_crowded = share.count > host.facts.cpus
-        will_train = options.script_layout.will_train if options.script_layout else pool.notebook_trains and is_crowded
-        pool.command(host, protocol.Prepare(keys, folder, environment, fork, budget, serve_on, will_train))
+        seconds = options.seconds_for_handlers if options.script_layout else None
+        pool.command(host, protocol.Prepare(keys, folder, environment, fork, budget, serve_on, seconds))
     await deadline.await_hosts(hosts, lambda host: not host.is_remote or host.lifeline, "did not call the coordinator")
     await deadline.await_hosts(hosts, lambda host: host.prepared, "did not finish importing torch")
     if elsewhere := {

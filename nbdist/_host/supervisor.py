@@ -146,9 +146,6 @@ class Supervisor:
             self._tell(serving)
         if settings.fork:
             importlib.import_module("nbdist._host.preloaded")
-        if settings.fork and settings.will_train:
-            self._has_compiler = True
-            compiler.preload()
         if serving:
             self._services.start_store_and_controller(serving, settings.keys)
         self._tell(hosts.Prepared(os.getpid(), str(self._scratch), other_folder))

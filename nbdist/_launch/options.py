@@ -33,8 +33,8 @@ class ScriptLayout:
     per_host: int | None = None
     """The number of ranks on each host that has no count of its own."""
     virtual_local_rank: bool = False
-    will_train: bool = False
-    """The script seems to make an optimizer."""
+    seconds_for_handlers: float = 30.0
+    """The time from the signal that tells a rank to end, to SIGKILL. The default is torchrun's."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,11 @@ class Options:
     def early_env(self) -> dict[str, str]:
         """The variables that a supervisor needs as it starts. The rest may be secret, and stay off command lines."""
         return {name: value for name, value in self.env.items() if _READ_EARLY.fullmatch(name)}
+
+    @property
+    def seconds_for_handlers(self) -> float:
+        """How much longer than usual the hosts may take to end, since a script's signal handlers are at work."""
+        return self.script_layout.seconds_for_handlers if self.script_layout else 0.0
 
     @property
     def starts_on_first_host(self) -> bool:

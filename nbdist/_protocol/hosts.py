@@ -16,6 +16,7 @@ SECONDS_BETWEEN_BEATS = 1.0
 CELL_BEGINS = b"begin\n"
 OUTPUT_UNCHANGED = b"unchanged\n"
 TRAINING_BEGINS = b"training\n"
+SCRIPT_ENDS = b"script ends\n"
 
 
 @message
@@ -150,8 +151,8 @@ class Prepare:
     """Characters that one rank may print in a burst before its output is cut."""
     serve_on: str | None = None
     """The address for the controller and the store, on the one host that runs them."""
-    will_train: bool = False
-    """The ranks are expected to make an optimizer, and so to import torch's compiler."""
+    seconds_for_handlers: float | None = None
+    """Set for `nbdist run`: the time from the signal that tells a rank to end, to SIGKILL."""
 
 
 @message
@@ -165,6 +166,11 @@ class StartRank:
 class SignalRank:
     rank: int
     signal: str
+
+
+@message
+class EndScript:
+    """End the ranks of `nbdist run` and their children, as torchrun would. Answered by `ScriptEnded`."""
 
 
 @message
@@ -205,6 +211,11 @@ class Prepared:
 
 
 @message
+class ScriptEnded:
+    """The ranks have gone, and so have their children."""
+
+
+@message
 class ServiceRestarted:
     name: str
     death: Death
@@ -240,6 +251,13 @@ class Forked(RankEvent):
 @message
 class Registered(RankEvent):
     pass
+
+
+@message
+class Replanned(RankEvent):
+    """The rank differs from its plan, as when a script has chosen other GPUs. A replacement follows the new one."""
+
+    plan: RankPlan
 
 
 @message

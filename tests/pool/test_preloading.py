@@ -1,7 +1,4 @@
-"""The supervisor imports torch's compiler for its ranks: once one has trained, or at once if they are about to."""
-
-import json
-import os
+"""The supervisor imports torch's compiler for its ranks, once one of them has trained."""
 
 import pytest
 
@@ -50,19 +47,3 @@ def test_the_compilers_variables_still_take_effect(session):
     assert session.pull(f"({settings}, torch._dynamo.config.verbose)", 0) == (True, True, True)
     session.run("del os.environ['TORCHINDUCTOR_MAX_AUTOTUNE']")
     assert session.pull(f"({settings})", 0) == (True, False)
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
-@pytest.mark.parametrize(("cell", "ranks", "is_preloaded"), [(TRAIN, 2, True), (TRAIN, 1, False), ("1 + 1", 2, False)])
-def test_ranks_that_share_a_core_start_with_it_if_the_notebook_trains(tmp_path, monkeypatch, cell, ranks, is_preloaded):
-    (notebook := tmp_path / "lesson.ipynb").write_text(json.dumps({"cells": [{"source": cell}]}))
-    monkeypatch.setenv("JPY_SESSION_NAME", str(notebook))
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    try:
-        session = nbdist.start(ranks, quiet=True, env={"CUDA_VISIBLE_DEVICES": ""})
-    finally:
-        os.sched_setaffinity(0, cores)
-    with session:
-        session.run("import sys")
-        assert session.pull("'torch._dynamo' in sys.modules", 0) == is_preloaded

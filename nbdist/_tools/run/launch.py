@@ -15,7 +15,6 @@ from pathlib import Path
 from nbdist._client import places
 from nbdist._client.expressions import ignored
 from nbdist._client.scripts import describe_script
-from nbdist._client.training_signs import file_trains
 from nbdist._errors import OptionError
 from nbdist._launch.options import Options, ScriptLayout, check_seconds
 from nbdist._launch.placement import visible_devices
@@ -92,7 +91,7 @@ def _options(given: Namespace) -> Options:
         raise OptionError("-n counts all ranks, and --nproc-per-node (or PET_NPROC_PER_NODE) those of a host: give one")
     else:
         per_host = _per_host(given.nproc_per_node, has_hosts, chosen["env"])
-    return Options(**chosen, script_layout=ScriptLayout(per_host, given.virtual_local_rank, file_trains(given.script)))
+    return Options(**chosen, script_layout=ScriptLayout(per_host, given.virtual_local_rank))
 
 
 def _per_host(text: str, has_hosts: bool, environment: dict[str, str]) -> int | None:
