@@ -46,22 +46,28 @@ __all__ = [
 # The supervisor imports this package too, so all that only a notebook needs is imported on first use.
 
 
-def start(num_processes: int | None = None, *, quiet: bool = False, **options: Any) -> Session:
+def start(
+    num_processes: int | None = None, *, quiet: bool = False, allow_rerun: bool = False, **options: Any
+) -> Session:
     """Start a pool of ranks, with the options of `%dist_init` as keywords: see docs/reference.md.
 
     The ranks' output is shown as it happens, unless `quiet`. With `keep="NAME"`, a running pool of that name is joined.
+    What could replace its variables is then refused, unless `allow_rerun`.
     """
     from nbdist._launch.options import Options
 
-    return _open(Options(num_processes, **options), quiet)
+    return _open(Options(num_processes, **options), quiet, allow_rerun)
 
 
-def attach(name: str | None = None, *, quiet: bool = False) -> Session:
-    """Join a pool that was started with `keep`, and show what nobody has seen of it, unless `quiet`."""
-    return _open(name, quiet)
+def attach(name: str | None = None, *, quiet: bool = False, allow_rerun: bool = False) -> Session:
+    """Join a pool that was started with `keep`, and show what nobody has seen of it, unless `quiet`.
+
+    In a notebook, the first request that could replace its variables stops Run All, unless `allow_rerun`.
+    """
+    return _open(name, quiet, allow_rerun)
 
 
-def _open(pool: Options | str | None, quiet: bool) -> Session:
+def _open(pool: Options | str | None, quiet: bool, allow_rerun: bool) -> Session:
     from nbdist._client import Session
     from nbdist._protocol.listener import Listener
     from nbdist._views import new_listener
@@ -69,7 +75,7 @@ def _open(pool: Options | str | None, quiet: bool) -> Session:
     def listen() -> Listener:
         return new_listener(send_to_widget=lambda rank, message: session.send_to_widget(rank, message))
 
-    session: Session = Session(pool, Listener if quiet else listen)
+    session: Session = Session(pool, Listener if quiet else listen, allow_rerun)
     return session
 
 

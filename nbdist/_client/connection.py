@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import os
 import secrets
 import socket
@@ -16,7 +17,7 @@ from typing import Any
 from nbdist._client import forks
 from nbdist._client.job import JobHandle
 from nbdist._client.places import Place, PoolGone
-from nbdist._errors import OptionError, RankDiedError
+from nbdist._errors import OptionError, RankDiedError, error_for
 from nbdist._protocol import clients
 from nbdist._protocol.hosts import Beat
 from nbdist._protocol.listener import Listener
@@ -171,13 +172,21 @@ class Connection:
                     if self._latest and self._latest.done:
                         self.forget(self._latest)
                     self._latest = job  # kept after its end, for what the ranks' threads print later
-                job.on_event(message)
+                job.on_event(self._in_second_person(message))
                 if job.done and job is not self._latest:
                     self.forget(job)
                 if number and job.is_displayed:
                     self._seen[id] = number
                     if job.done or time.monotonic() - self._last_receipt > _SECONDS_BETWEEN_RECEIPTS:
                         self._send_receipt()
+
+    def _in_second_person(self, event: clients.Event) -> clients.Event:
+        """Put "you" for this client's name in the report on a job that it has stopped."""
+        end = event.body
+        if not (isinstance(end, clients.Finished) and end.report and end.stopped_by == self._hello):
+            return event
+        report = dataclasses.replace(end.report, summary=end.report.summary.replace(self._hello.name, "you", 1))
+        return dataclasses.replace(event, body=dataclasses.replace(end, report=report, error=error_for(report)))
 
     def _send_receipt(self) -> None:
         seen, self._seen, self._last_receipt = self._seen, {}, time.monotonic()

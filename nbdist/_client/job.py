@@ -45,6 +45,8 @@ class JobHandle(Generic[_T]):
         self.listener = listener or Listener()
         self.is_displayed = listener is not None
         self.is_followed = request is None
+        self.outlives_interrupts = self.is_followed
+        """Whether a KeyboardInterrupt ends only the waiting. Jupyter also sends one before it restarts a kernel."""
         self.accepted = self.done = self.stop_requested = False
         self.error: BaseException | None = None
         self._sender = sender
@@ -161,7 +163,7 @@ class JobHandle(Generic[_T]):
             except KeyboardInterrupt:
                 if self._is_query:
                     raise
-                if self.is_followed and not self.stop_requested:  # Jupyter also presses stop before it ends a kernel
+                if self.outlives_interrupts and not self.stop_requested:
                     raise OptionError("no longer waiting. The cell goes on: %dist_interrupt stops it") from None
                 self.stop()
                 if self._sender.is_cut_off:
@@ -174,6 +176,10 @@ class JobHandle(Generic[_T]):
             text = (getpass.getpass if question.is_secret else input)(question.text)
         except (NotImplementedError, EOFError, OSError):  # ipykernel raises the first when there is no input box
             text = None
+        except KeyboardInterrupt:
+            if self.outlives_interrupts:
+                self._question = question  # the rank goes on waiting, so the next wait must ask again
+            raise
         self._sender.send(clients.Answer(question.id, text))
 
 

@@ -147,8 +147,16 @@ def describe_activity(activity: clients.Activity) -> str:
     doing = f"It is running {job.title} for {job.who}, begun {time} ago." if job else f"It has been idle for {time}."
     doing += " That is paused." * bool(job and job.id in activity.paused)
     doing += "".join(f" Beside it runs {other.title} for {other.who}." for other in activity.jobs[1:])
+    if job is None and activity.last_ended:
+        doing += f" {describe_end(activity.last_ended)}"
     others = [f"Attached: {', '.join(activity.clients)}."] if activity.clients else []
     return " ".join([*activity.trouble, doing, *others])
+
+
+def describe_end(cell: clients.EndedCell) -> str:
+    if cell.failure:
+        return f"Its last cell, {cell.began.title}, did not finish: {cell.failure.rstrip('.')}."
+    return f"Its last cell, {cell.began.title}, finished."
 
 
 def _differences(running: Options, wanted: Options) -> list[str]:

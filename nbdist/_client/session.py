@@ -15,6 +15,7 @@ from nbdist._client.connection import Connection
 from nbdist._client.expressions import check_expression, ignored, watched
 from nbdist._client.job import JobHandle
 from nbdist._client.recorder import CellResult, Recorder
+from nbdist._client.rerun_guard import BARRIER, RerunGuard, is_in_a_kernel
 from nbdist._client.scripts import describe_script
 from nbdist._errors import DistributedError, OptionError
 from nbdist._launch.options import Options, check_seconds
@@ -41,13 +42,19 @@ class Session:
     Wherever a method takes `ranks`, that is a rank, a list of ranks, text such as `"0,2-3"`, or None for all.
     """
 
-    def __init__(self, options: Options | str | None, listen: ListenerFactory = Listener) -> None:
-        """Options start a pool, unless one is kept under their name. A name, or None, only attaches."""
+    def __init__(
+        self, options: Options | str | None, listen: ListenerFactory = Listener, allow_rerun: bool = False
+    ) -> None:
+        """Options start a pool, unless one is kept under their name. A name, or None, only attaches.
+
+        `allow_rerun` lets the session change the variables of a pool that it finds running, without a stop.
+        """
         self.last_report: Report | None = None
         """The report of the latest cell that failed."""
         self._listen = listen
         self._job: JobHandle[Any] | None = None
         self._backgrounds: list[JobHandle[CellResult]] = []
+        self._last_cell_id = ""
         self._owner = os.getpid()
         self.was_attached = False
         with joining.forgetting_an_ended_pool():
@@ -58,6 +65,9 @@ class Session:
                 self.options = options  # the time-outs may differ
             else:
                 self._start_pool(options)
+        # A program or a terminal that attaches by name has come for the pool's variables, and has no Run All.
+        if self.was_attached and not allow_rerun and (isinstance(options, Options) or is_in_a_kernel()):
+            self.rerun_guard.arm()
 
     @property
     def options(self) -> Options:
@@ -124,17 +134,52 @@ class Session:
 
     def wait(self) -> CellResult | None:
         """Wait for the background cells, or another client's, and raise the first error. None if there is none."""
+        new = self._follow_other_clients()
         if not self._backgrounds:
-            job = self._follow_running_job()
-            return self._wait_for(job, is_displayed_here=True) if job else None
+            return None
         paused = self._activity().paused if self.is_alive and not all(job.done for job in self._backgrounds) else ()
         if not (jobs := [job for job in self._backgrounds if job.id not in paused]):
             raise OptionError("the background cell is paused, and would never end: %dist_resume goes on with it")
-        result = [self._wait_for(job, is_displayed_here=False) for job in jobs][-1]
-        if paused:
-            (listener := self._listen()).note("Another cell is still paused: %dist_resume goes on with it.")
-            listener.finish(None)
+        result = [self._wait_for(job, is_displayed_here=job in new) for job in jobs][-1]
+        self._tell_of_remaining_cells()
         return result
+
+    def _follow_other_clients(self) -> list[JobHandle[CellResult]]:
+        """Bring the list of background cells up to date with the pool, and return those that are new to it."""
+        if not (self.options.keep and self.is_alive):
+            return []
+        activity = self._activity()
+        running = [job for job in activity.jobs if job.is_cell]
+        last = activity.last_ended
+
+        def is_out_of_date(job: JobHandle[CellResult]) -> bool:
+            """Whether it is another client's, and the pool has moved on since it ended."""
+            if not (job.is_followed and job.done):
+                return False
+            return bool(running) or (last is not None and last.began.id not in (job.id, self._last_cell_id))
+
+        self._backgrounds = [job for job in self._backgrounds if not is_out_of_date(job)]
+        if any(not job.is_followed for job in self._backgrounds):  # this session's own cells come first
+            return []
+        known = {job.id for job in self._backgrounds}
+        new = [self._follow(job, 0) for job in running if job.id not in known]
+        self._backgrounds += new
+        return new
+
+    def _tell_of_remaining_cells(self) -> None:
+        """Keep the end of a wait from looking like the end of all that runs."""
+        if not self.is_alive:
+            return
+        activity = self._activity()
+        cell = next((job for job in activity.jobs if job.is_cell), None)
+        if cell is None:
+            return
+        listener = self._listen()
+        if cell.id in activity.paused:
+            listener.note("Another cell is still paused: %dist_resume goes on with it.")
+        else:
+            listener.note(f"The pool is now running {cell.title} for {cell.who}: %dist_wait follows it.")
+        listener.finish(None)
 
     def _wait_for(self, job: JobHandle[CellResult], is_displayed_here: bool) -> CellResult:
         def display_here() -> None:
@@ -186,8 +231,10 @@ class Session:
         """What `run`, `submit` and the magics share. With `fail_fast`, the first proven fault ends the cell."""
         check_seconds("the time-out", timeout)
         job = self._begin_cell(clients.Run(code, self._ranks(ranks), timeout, fail_fast, _stamp()), listen)
+        self._last_cell_id = job.id
         if background:
             job.await_acceptance()
+            job.outlives_interrupts = bool(self.options.keep)
             job.listener.offer(job)
             self._backgrounds = [*(other for other in self._backgrounds if not other.done), job]
         return job
@@ -268,7 +315,7 @@ class Session:
         self._run(clients.Run(rq.Debug(0), self._ranks(rank)))
 
     def barrier(self) -> None:
-        self._run(clients.Run(rq.Code("__import__('torch').distributed.barrier()", "%sync"), self._ranks(None)))
+        self._run(clients.Run(BARRIER, self._ranks(None)))
 
     def status(self) -> list[RankStatus]:
         return list(self._connection.ask(clients.GetStatus()))
@@ -293,6 +340,7 @@ class Session:
 
     def ipyparallel_client(self) -> ipyparallel.Client:
         """ipyparallel's own Client, whose engine ids are the ranks. It is closed when this session ends."""
+        self._check_rerun(clients.GetEngines())
         return ipyparallel_client.for_connection(self._connection)
 
     def ranks_that_define(self, name: str) -> list[int]:
@@ -315,7 +363,9 @@ class Session:
         """
         if name not in Signals.__members__:
             raise OptionError(f"there is no signal {name!r}: write a name such as SIGUSR1")
-        self._connection.begin(clients.SignalRanks(name, self._ranks(ranks), ends_job))
+        request = clients.SignalRanks(name, self._ranks(ranks), ends_job)
+        self._check_rerun(request)
+        self._connection.begin(request)
 
     def restart(self, ranks: Ranks = None) -> None:
         """Replace ranks by empty ones: by default those of lost hosts, or else all. The others keep their variables."""
@@ -336,6 +386,7 @@ class Session:
         if self._connection.is_detached:
             raise OptionError(self._connection.why_ended)
         if os.getpid() == self._owner:
+            self._check_rerun(clients.Shutdown())
             atexit.unregister(self.close)
             if not joining.shut_down(self._connection) and self.options.keep:
                 name = self.options.keep
@@ -371,12 +422,14 @@ class Session:
 
     def _start_pool(self, options: Options) -> None:
         self._connection: Connection = joining.start(options, self._listen)
+        self.rerun_guard = RerunGuard(self._connection)
         self._job, self._backgrounds, self.last_report = None, [], None
         atexit.register(self.close)
 
     def _join(self, connection: Connection) -> None:
         """Show the output that no client has seen, and adopt the running cells as background cells."""
         self._connection, self.was_attached = connection, True
+        self.rerun_guard = RerunGuard(connection)
         atexit.register(self.close)
         activity, listener = self._activity(), self._listen()
         listener.note(f"Attached to {self.options.keep}: {self.description}. {joining.describe_activity(activity)}")
@@ -413,10 +466,16 @@ class Session:
         recorder = Recorder((listen or self._listen)())
         return self._begin(request, recorder, conclude=result, on_failure=remember, **more)
 
+    def _check_rerun(self, request: object) -> None:
+        if self.is_alive:
+            self.rerun_guard.check(request)
+
     def _run(self, request: object) -> Any:
         return self._begin(request, self._listen()).result()
 
     def _begin(self, request: object, listener: Listener, **more: Any) -> JobHandle[Any]:
+        if request is not None:
+            self._check_rerun(request)
         self._connection.flush_output()
         self._job = job = self._connection.begin(request, listener, **more)
         return job

@@ -101,8 +101,8 @@ class Coordinator:
                 self._loop.spawn(self._answer(client, id, request))
             case clients.Stop(id) if job := self._job(id):
                 self._loop.log(f"{self._clients.get(client)} asks to stop {job.began.title}")
-                if job.client != client and job.client in self._clients:
-                    job.stopped_by = self._clients[client]
+                if self.pool.options.keep:  # other clients may read the report, now or later
+                    job.stopped_by = clients.Hello(client, self._clients.get(client, "another client"))
                 job.stop_requested = True
             case clients.SetPaused(id, paused) if job := self._job(id):
                 job.pause_requested, self._idle_since = paused, self._loop.now
@@ -171,6 +171,8 @@ class Coordinator:
         pool.log(f"{job.began.title} ends: {outcome}")
         if job.began.is_cell and finished.error and finished.report:
             pool.last_failure = job.cell, finished.report
+        if job.began.is_cell:
+            pool.last_ended = clients.EndedCell(job.began, _describe_failure(finished))
         self._announce()
         if (
             finished.error
@@ -187,13 +189,16 @@ class Coordinator:
         if job.forced and report and report.is_fault:
             summary = f"{job.began.title} was stopped, because {self._why_ended}."
             report = dataclasses.replace(report, summary=summary, pool=["Its variables are gone."], commands=[])
-        elif job.stopped_by and report and report.kind == "interrupted":
-            report = dataclasses.replace(report, summary=report.summary.replace("you", job.stopped_by, 1))
-        elif report and report.kind == "interrupted" and not job.began.is_cell:
-            report = dataclasses.replace(report, summary=report.summary.replace("the cell", job.began.title, 1))
-        else:
+            return clients.Finished(report=report, error=error_for(report))
+        if report is None or report.kind != "interrupted":
             return finished
-        return clients.Finished(report=report, error=error_for(report))
+        summary = report.summary
+        if not job.began.is_cell:
+            summary = summary.replace("the cell", job.began.title, 1)
+        if job.stopped_by:
+            summary = summary.replace("you stopped", f"{job.stopped_by.name} stopped", 1)
+        report = dataclasses.replace(report, summary=summary)
+        return clients.Finished(report=report, error=error_for(report), stopped_by=job.stopped_by)
 
     async def _answer(self, client: str, id: str, request: object) -> None:
         async def answer() -> clients.Finished:
@@ -217,6 +222,8 @@ class Coordinator:
             last_report=pool.last_failure[1] if pool.last_failure else None,
             board=first.listener.board if first else None,
             trouble=describe_trouble(pool),
+            last_ended=pool.last_ended,
+            has_variables=pool.has_variables,
         )
 
     async def _outcome(self, work: Awaitable[clients.Finished]) -> clients.Finished:
@@ -237,7 +244,7 @@ class Coordinator:
         pool = self.pool
         is_alive = pool.has_started and not (self._why_ended or pool.must_start_anew)
         description = describe_pool(pool) if pool.has_started else ""
-        info = clients.PoolInfo(pool.options, len(pool.members), description, is_alive, self._why_ended)
+        info = clients.PoolInfo(pool.options, len(pool.members), description, is_alive, self._why_ended, pool.id)
         if self._info is None or self._info.options is not info.options or self._info != info:
             self._info = info
             self._loop.emit(info)
@@ -277,7 +284,8 @@ class Coordinator:
         pool.loop = loop
         if inheritance.job:
             saved_cell = pool.last_cell
-            pool.job, pool.jobs, pool.last_jobs, pool.last_cell, pool.carried = pickle.loads(inheritance.job)
+            state = pickle.loads(inheritance.job)
+            pool.job, pool.jobs, pool.last_jobs, pool.last_cell, pool.carried, pool.last_ended = state
             for job in sorted([*pool.jobs, *filter(None, [pool.job])], key=lambda job: job.cell):
                 if job.cell > saved_cell:
                     mark_running(pool, job)
@@ -308,3 +316,11 @@ class Coordinator:
             else:
                 job.listener.publish(job.began)
                 loop.spawn(self._run(job, requests.resume_job(pool, job)))
+
+
+def _describe_failure(finished: clients.Finished) -> str:
+    if finished.error is None:
+        return ""
+    if finished.report:
+        return finished.report.summary
+    return str(finished.error).partition("\n")[0] or "it was stopped before it began."

@@ -32,8 +32,8 @@ class Job:
     since: float
     listener: Publisher
     stop_requested: bool = False
-    stopped_by: str = ""
-    """The other client that has asked it to stop, if any."""
+    stopped_by: clients.Hello | None = None
+    """The client of a kept pool that has asked it to stop."""
     forced: bool = False
     """Its ranks are about to end, so no step of training is worth finishing."""
     cell: int = 0

@@ -14,7 +14,7 @@ from nbdist._diagnosis.refilling import LostVariables
 from nbdist._diagnosis.replicas import FaultHistory
 from nbdist._launch.options import Options
 from nbdist._launch.placement import Placement
-from nbdist._protocol import hosts, launcher
+from nbdist._protocol import clients, hosts, launcher
 from nbdist._protocol.facts import Frame
 from nbdist._protocol.launcher import Loss
 from nbdist._protocol.observations import Observed
@@ -32,6 +32,7 @@ class Pool:
 
     def __init__(self, loop: Loop, setup: launcher.Setup, keys: hosts.Keys) -> None:
         self.loop = loop
+        self.id = loop.new_id()
         self.options: Options = setup.options
         self.folder = setup.folder
         self.python_version = setup.python_version
@@ -75,6 +76,9 @@ class Pool:
         """The number of the latest cell that ended with a fault."""
         self.last_failure: tuple[int, Report] | None = None
         """The number and the report of the user's latest failed cell."""
+        self.last_ended: clients.EndedCell | None = None
+        self.has_variables = False
+        """Whether anything has been run or put on the ranks since they were all empty."""
         self.job: Job | None = None
         """The latest job, which may have finished."""
         self.jobs: list[Job] = []
@@ -277,8 +281,14 @@ class Pool:
             self.last_saved_event = self.last_event
             self.loop.emit(launcher.Checkpoint(pickle.dumps(self), self.last_event))
 
+    def note_variables(self) -> None:
+        """Record that the ranks are about to hold something of the user's."""
+        if not self.has_variables:
+            self.has_variables = True
+            self.checkpoint()
+
     def checkpoint_job(self) -> None:
-        state = self.job, self.jobs, self.last_jobs, self.last_cell, self.carried
+        state = self.job, self.jobs, self.last_jobs, self.last_cell, self.carried, self.last_ended
         self.loop.emit(launcher.JobCheckpoint(pickle.dumps(state)))
 
     def __getstate__(self) -> dict[str, Any]:

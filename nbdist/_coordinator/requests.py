@@ -41,6 +41,8 @@ _TITLES = {
 
 def complete(pool: Pool, client: str, request: clients.JobRequest) -> clients.JobRequest:
     """Fills in what only the coordinator knows. Raises if the request cannot be accepted."""
+    if isinstance(request, (clients.Push, clients.Restore)):
+        pool.note_variables()
     if not isinstance(request, clients.Run):
         return request
     work = request.work
@@ -54,6 +56,7 @@ def complete(pool: Pool, client: str, request: clients.JobRequest) -> clients.Jo
         if work.save_every is not None:
             save = saving.periodic(pool, work.save_every, request.ranks, request.save_stamp)
             work = dataclasses.replace(work, save=save)
+        pool.note_variables()
     return dataclasses.replace(request, work=work)
 
 
@@ -123,6 +126,7 @@ async def answer_query(pool: Pool, request: object) -> object:
         case clients.AskRanks(question, ranks, seconds):
             return await inspection.ask_ranks(pool, ranks, question, seconds)
         case clients.GetEngines() if pool.services:
+            pool.note_variables()  # what ipyparallel's client runs does not pass through here
             return clients.Engines(pool.services, pool.keys, tuple(member.identity for member in pool.members))
         case clients.TellRank(message, rank):
             pool.tell([pool.members[rank]], message)
@@ -163,6 +167,8 @@ async def _restart(pool: Pool, job: Job, ranks: Sequence[int] | None) -> None:
     if not (await pool.wait(have_died, 1.0) or await pool.wait(have_died, _SECONDS_TO_DIE, job.check)):
         survivors = name_ranks(member.rank for member in members if not member.death)
         raise OptionError(f"{survivors} outlived SIGKILL, as in a stuck driver or file system. Try again later")
+    if len(ranks) == len(pool.members):
+        pool.has_variables = False
     result = await healing.heal(pool, job)
     whole = len(ranks) == len(pool.members) and not pool.needs_healing
     job.listener.note(f"Restarted {describe_pool(pool)}." if whole else " ".join(result.notes))

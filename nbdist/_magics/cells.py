@@ -77,8 +77,10 @@ class CellMagics(MagicGroup):
     @parsed()
     def dist_wait(self, arguments: Namespace) -> None:
         """Wait for the background cell, and raise its error if it had one."""
-        if self.notebook.running_session().wait() is None:
-            print("There is no background cell to wait for.")
+        session = self.notebook.running_session()
+        if session.wait() is None:
+            activity = f" {session.activity()}" if session.options.keep and session.is_alive else ""
+            print(f"There is no background cell to wait for.{activity}")
 
     @line_magic
     @parsed()

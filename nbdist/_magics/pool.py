@@ -15,6 +15,8 @@ from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
 from nbdist._protocol.ranks import parse_numbers
 
+_ALLOW_RERUN = option("--allow-rerun", action="store_true", help="let Run All replace a kept pool's variables")
+
 
 @magics_class
 class PoolMagics(MagicGroup):
@@ -32,6 +34,7 @@ class PoolMagics(MagicGroup):
         option("--idle-timeout", type=float, metavar="SECONDS", help="shut down after this long without a cell"),
         option("--keep", metavar="NAME", help="outlive the kernel; if that pool is running, attach to it"),
         option("--keep-timeout", type=float, metavar="SECONDS", help="end it after this long with no client or cell"),
+        _ALLOW_RERUN,
         option("--no-guard", dest="guard", action="store_const", const=False, help="do not watch the operations"),
         option("--auto", action="store_true", help="send plain cells to the ranks, as %%dist_mode -e does"),
         option("--hosts", metavar="NAMES", help="such as gpu1:4,gpu2:4; without a count, one rank per GPU"),
@@ -55,15 +58,19 @@ class PoolMagics(MagicGroup):
         """
         notebook, given = self.notebook, vars(arguments)
         auto, timeout = given.pop("auto"), given.pop("timeout")
+        allow_rerun = given.pop("allow_rerun")
         check_seconds("--timeout", timeout)
         options, session = notebook.options(**given_options(given)), notebook.session
         if session and session.is_alive and session.options == options:
             session.options = options  # the time-outs may differ
+            session.rerun_guard.start_over()
             print(f"Keeping the pool of {session.description}, and its variables. %dist_restart empties it.")
         else:
             if session and session.is_alive and session.options.salloc_arguments() and options.salloc_arguments():
                 print("The running pool holds its Slurm job until the new one is up. %dist_shutdown frees it first.")
             self._switch_to(options)
+        if allow_rerun:
+            notebook.running_session().rerun_guard.disarm()
         if timeout is not None:
             notebook.timeout = timeout
             print(f"Distributed cells are stopped after {timeout:g} s. `%config NBDist.timeout = None` lifts that.")
@@ -72,7 +79,7 @@ class PoolMagics(MagicGroup):
             print("Plain cells now run on the ranks. Begin a cell with %%local to run it in the notebook.")
 
     @line_magic
-    @parsed(option("name", nargs="?", help="as given to --keep; it may be left out if you have only one"))
+    @parsed(option("name", nargs="?", help="as given to --keep; it may be left out if you have only one"), _ALLOW_RERUN)
     def dist_attach(self, arguments: Namespace) -> None:
         """Join a kept pool, and show the output and reports that nobody has seen.
 
@@ -82,11 +89,14 @@ class PoolMagics(MagicGroup):
         """
         session = self.notebook.session
         if session and session.is_alive and session.options.keep and arguments.name in (None, session.options.keep):
+            session.rerun_guard.start_over()
             print(f"Already attached to {session.options.keep}: {session.description}. {session.activity()}")
         elif session and session.is_alive and not session.options.keep:
             raise OptionError("attaching would end this notebook's pool and its variables: run %dist_shutdown first")
         else:
             self._switch_to(arguments.name)
+        if arguments.allow_rerun:
+            self.notebook.running_session().rerun_guard.disarm()
 
     @line_magic
     @parsed()

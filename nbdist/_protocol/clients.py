@@ -248,6 +248,13 @@ class Began:
 
 
 @message
+class EndedCell:
+    began: Began
+    failure: str
+    """The summary of its report if it failed or was stopped, and otherwise empty."""
+
+
+@message
 class Activity:
     jobs: tuple[Began, ...]
     """The unfinished jobs, the oldest first."""
@@ -262,6 +269,9 @@ class Activity:
     """The latest report on the first job."""
     trouble: tuple[str, ...]
     """Sentences on hosts and ranks that have gone or stopped."""
+    last_ended: EndedCell | None
+    has_variables: bool
+    """Whether anything has been run or put on the ranks since they were all empty."""
 
 
 @message
@@ -284,6 +294,8 @@ class PoolInfo:
     is_alive: bool = False
     """False before the pool has started, and once it has ended or must start anew."""
     why_ended: str = ""
+    id: str = ""
+    """Tells the pool from an earlier or later one of the same name."""
 
 
 @message
@@ -346,3 +358,5 @@ class Finished:
     error: BaseException | None = None
     undefined: tuple[str, ...] = ()
     """Names that the ranks lacked, which the client may have."""
+    stopped_by: Hello | None = None
+    """The client that the report names for having stopped the job. That client itself shows "you"."""

@@ -1,5 +1,6 @@
 """Pools that outlive their kernels."""
 
+import concurrent.futures
 import json
 import os
 import signal
@@ -78,7 +79,7 @@ def test_a_pool_outlives_kernels_and_says_so(tmp_path, capsys):
         processes = family("own")
         notebook.manager.restart_kernel()
         notebook.client.wait_for_ready(PATIENCE)
-        assert "Attached to own: 2 ranks" in notebook.run(init).text
+        assert "Attached to own: 2 ranks" in notebook.run(f"{init} --allow-rerun").text
         notebook.run("%%distributed\nmodel(torch.ones(2))\ndist.barrier()")
         assert "Detached from own" in notebook.run("%dist_detach").text
     assert main(["ps"]) == 0 and "kept as own" in capsys.readouterr().out
@@ -94,7 +95,7 @@ def test_a_pool_outlives_kernels_and_says_so(tmp_path, capsys):
 
 def test_after_a_sigkill_the_cell_goes_on_and_attaching_shows_what_nobody_saw(kept, tmp_path):
     with Notebook(tmp_path) as first:
-        first.run(INIT)
+        first.run(f"{INIT} --allow-rerun")
         cell = first.run(TRAIN.format(folder=str(tmp_path)))
         first.until(lambda: "seen" in cell.text)
         wait_until(lambda: "seen" not in str(kept._connection.ask(ReadLog(only_unseen=True))))
@@ -105,7 +106,7 @@ def test_after_a_sigkill_the_cell_goes_on_and_attaching_shows_what_nobody_saw(ke
         attached = second.run(INIT)
         assert "It is running In[2] for a kernel" in attached.text
         second.until(lambda: "missed" in attached.text)
-        assert "%dist_wait follows it" in second.attempt("%%distributed\npass").text
+        assert "%dist_wait follows it" in second.attempt("%%distributed\nmine = 0").text
         (tmp_path / "second").touch()
         shown = second.attempt("%dist_wait").text
         assert "rank 1 raised AssertionError" in shown and "live" in attached.text + shown
@@ -170,9 +171,9 @@ def test_the_ranks_follow_the_latest_settings_of_any_kernel_and_a_new_rank_catch
     (tmp_path / "data").mkdir()
     with Notebook(tmp_path) as first, Notebook(tmp_path) as second:
         first.run("%env LR=1\n%cd data")
-        first.run(INIT)
+        first.run(f"{INIT} --allow-rerun")
         assert settings(first) == "[0-1] 1 data\n"
-        second.run("%load_ext nbdist\n%dist_attach shared")
+        second.run("%load_ext nbdist\n%dist_attach shared --allow-rerun")
         for notebook, rate in ((second, 2), (first, 3)):
             notebook.run(f"%env LR={rate}")
             assert settings(notebook) == f"[0-1] {rate} data\n"
@@ -191,6 +192,24 @@ def test_the_stop_button_of_a_watcher_ends_only_its_waiting(kept, new_notebook):
     new_notebook.run("%dist_interrupt")
     with pytest.raises(nbdist.Interrupted, match=r"a kernel \(pid .*\) stopped the cell"):
         kept.wait()
+
+
+def test_a_watcher_waits_for_the_cell_that_runs_now_and_learns_who_stopped_it(kept, tmp_path, capsys):
+    kept.submit("while True: pass")
+    with nbdist.attach("shared", quiet=True) as early, nbdist.attach("shared") as late:
+        kept.interrupt()
+        with pytest.raises(nbdist.Interrupted, match=r"^you stopped the cell"):
+            kept.wait()
+        with pytest.raises(nbdist.Interrupted, match=r"^\S+ \(pid .*\) stopped the cell"):
+            early.wait()
+        kept.submit(f"import os\nprint('begun')\nwhile not os.path.exists({str(tmp_path / 'go')!r}): pass\n'second'")
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            waiting = threads.submit(late.wait)
+            try:
+                wait_until(lambda: waiting.done() or "begun" in capsys.readouterr().out)
+            finally:
+                (tmp_path / "go").touch()
+            assert waiting.result().results == {0: "'second'", 1: "'second'"}
 
 
 @pytest.mark.parametrize(
