@@ -78,9 +78,9 @@ class Service:
         self._namespace.update(self._bound)
         self._namespace.update(__rank__=plan.rank, __world_size__=plan.world_size)  # as in nbdistributed
         self._context = ContextVariables()
-        self._sketcher = Sketcher(self._namespace)
         self._guard = Guard(plan, start.services, scratch, uplink.notice)
         self._trainings = Trainings(self._namespace)
+        self._sketcher = Sketcher(self._namespace, self._trainings.steps)
         self._trainings.steps.before_update.append(lambda optimizer: uplink.note_training())
         self._recovery = Recovery(self._guard, self._namespace, self._trainings)
         self._checker = Checker(self._guard, self._trainings.steps, self._search, uplink.send)
@@ -183,7 +183,7 @@ class Service:
                 self._transfer.unpack(request, buffers)
             case rq.ResolveTransfer():
                 self._transfer.resolve(request)
-                self._send_sketches("", failed=False)
+                self._send_sketches()
             case rq.Complete(code, cursor):
                 reply = self._kernel.do_complete(code, cursor)
             case rq.Inspect(code, cursor, detail):
@@ -205,7 +205,7 @@ class Service:
         finally:
             self._uplink.outside_cells = False
             internals.world().group_count = group_count  # torch has counted a group that was refused
-            self._send_sketches(source, failed=False)
+            self._send_sketches()
 
     def _search(self) -> Iterator[Found]:
         yield Found(self._namespace)
@@ -214,7 +214,7 @@ class Service:
     @contextlib.contextmanager
     def _set_aside(self, frame: FrameType) -> Iterator[str]:
         self._trainings.begin_step_anew()
-        self._send_sketches(None, failed=False)
+        self._send_sketches()
         bound = {**self._bound, "get_ipython": self._kernel.shell.get_ipython}
         with (
             self._checker.set_aside(),
@@ -281,16 +281,15 @@ class Service:
         self._checker.end_cell(failed)
         work = request.work
         if not (isinstance(work, Script) and work.standalone and not work.standalone.is_kept):
-            source = work.source if isinstance(work, rq.Code) else ""
-            self._send_sketches(None if isinstance(work, Script) else source, failed)
+            self._send_sketches(failed, thorough=failed or isinstance(work, recovering.Refill))
 
-    def _send_sketches(self, source: str | None, failed: bool) -> None:
+    def _send_sketches(self, failed: bool = False, thorough: bool = False) -> None:
         """Reading a GPU that is still at work would make the cell wait, perhaps for good."""
         gpu = self._guard.gpu
         may_ask = self._device.type == "cuda" and not (failed or self._guard.broken or (gpu and gpu.busy))
-        code = None if failed and self._trainings.has_trained else source
         with contextlib.suppress(Exception):  # a lost GPU, for one, must not fail the cell here
-            if changed := self._sketcher.changes(code, may_ask and torch.cuda.current_stream().query()):
+            may_read_gpu = may_ask and torch.cuda.current_stream().query()
+            if changed := self._sketcher.take(self._cells.cell, may_read_gpu, failed, thorough):
                 self._uplink.send(recovering.Sketched(self._uplink.rank, self._cells.cell, changed))
 
     def _units(self) -> Units:
