@@ -25,7 +25,7 @@ from nbdist._guard.models.trainings import Trainings
 from nbdist._guard.recovery import Recovery
 from nbdist._protocol import debugging, recovering, saves
 from nbdist._protocol import requests as rq
-from nbdist._protocol.hosts import StartRank
+from nbdist._protocol.hosts import RankPlan, StartRank
 from nbdist._protocol.observations import CODES
 from nbdist._protocol.scripts import Script
 from nbdist._protocol.surroundings import Surroundings
@@ -70,13 +70,8 @@ class Service:
         self._kernel = kernel
         self._uplink = uplink
         self._namespace: dict[str, Any] = kernel.shell.user_ns
-        self._device = torch.device(plan.device)
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-        bound = {"torch": torch, "dist": dist, "rank": plan.rank, "world_size": plan.world_size}
-        self._bound = bound | {"local_rank": plan.local_rank, "device": self._device, "gpu_id": self._device.index}
-        self._namespace.update(self._bound)
-        self._namespace.update(__rank__=plan.rank, __world_size__=plan.world_size)  # as in nbdistributed
+        self._place(plan)
+        self._occupy(plan)
         self._context = ContextVariables()
         self._guard = Guard(plan, start.services, scratch, uplink.notice)
         self._trainings = Trainings(self._namespace)
@@ -105,6 +100,18 @@ class Service:
         self._debugging = Target(self._guard, uplink, self._cells.snapshot)
         debugger.install(uplink, self._debugging.update_tracing)
         notebook_magics.install(kernel.shell)
+
+    def _place(self, plan: RankPlan) -> None:
+        self._device = torch.device(plan.device)
+        bound = {"torch": torch, "dist": dist, "rank": plan.rank, "world_size": plan.world_size}
+        self._bound = bound | {"local_rank": plan.local_rank, "device": self._device, "gpu_id": self._device.index}
+
+    def _occupy(self, plan: RankPlan) -> None:
+        """Take the GPU, and bind the variables that every cell finds. Under `nbdist run` both are the script's."""
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        self._namespace.update(self._bound)
+        self._namespace.update(__rank__=plan.rank, __world_size__=plan.world_size)  # as in nbdistributed
 
     def answer_urgent(self, request: object) -> object:
         """On the control thread."""
