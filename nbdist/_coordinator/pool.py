@@ -162,10 +162,8 @@ class Pool:
                 member.prompt = event
             case hosts.PromptClosed():
                 member.prompt = None
-            case Sketched(_, cell, changed):
-                for name, sketch in changed.items():
-                    earlier = [entry for entry in member.sketches.get(name, ()) if entry[0] < cell]
-                    member.sketches[name] = [*earlier[-1:], (cell, sketch)]
+            case Sketched():
+                member.note_sketches(event)
             case Observed(_, cell):
                 member.observed[cell] = event
             case hosts.Exited(_, death):
