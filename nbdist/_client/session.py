@@ -381,6 +381,13 @@ class Session:
             joining.forget_if_ended(self.options.keep)
             self._start_pool(self.options)
 
+    def restart_for_script(self) -> None:
+        """For `nbdist run`: replace every rank by one that has not imported torch, so that its script can."""
+        if self.is_alive:
+            self._run(clients.Restart(None, for_script=True))
+        else:
+            self.restart()
+
     def shutdown(self) -> None:
         """End every process of the pool, also if it is kept."""
         if self._connection.is_detached:

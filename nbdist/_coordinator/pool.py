@@ -38,12 +38,13 @@ class Pool:
         self.python_version = setup.python_version
         self.notebook = setup.notebook
         """None if the notebook is on the coordinator's machine."""
-        self.notebook_trains = setup.notebook_trains
         self.keys = keys
         self.hosts: list[Host] = []
         """The first is on the coordinator's machine, and runs the controller and the store. It may have no ranks."""
         self.links: dict[str, Host] = {}
         """By id: the hosts, and those that are being started in the place of lost ones."""
+        self.hosts_without_ranks: set[str] = set()
+        """The ids of the hosts that have answered `EndScript`."""
         self.slurm: launcher.SlurmJob | None = None
         self.notes: list[str] = []
         """What the user should know about the start."""
@@ -122,6 +123,8 @@ class Pool:
                 host.prepared = event
             case hosts.Usage():
                 host.usage = event
+            case hosts.ScriptEnded():
+                self.hosts_without_ranks.add(host.id)
             case hosts.ServiceRestarted():
                 self.log(f"the {event.name} {event.death.how}, and was started again")
                 self.restarts.append(event)
@@ -153,6 +156,10 @@ class Pool:
                 member.pid = pid
             case hosts.Registered():
                 member.registered = True
+            case hosts.Replanned(_, plan):
+                member.plan = plan
+                self.guarded &= plan.guard
+                self.placement = dataclasses.replace(self.placement, backend=plan.backend)
             case hosts.Paused(_, stopped):
                 self.log(f"rank {member.rank} was {'stopped' if stopped else 'continued'} by a signal")
                 member.stopped_since = self.now if stopped else None

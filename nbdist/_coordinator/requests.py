@@ -13,6 +13,7 @@ from nbdist._coordinator.members import Member, State
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.recovering import recover
 from nbdist._coordinator.revival import revive_hosts
+from nbdist._coordinator.scripts import restart_for_script
 from nbdist._coordinator.startup import describe_pool, start_pool
 from nbdist._coordinator.transfer import Transaction
 from nbdist._errors import OptionError, error_for
@@ -83,6 +84,8 @@ async def run_job(pool: Pool, job: Job, request: clients.JobRequest) -> clients.
             value = await sharing.pause_cells(pool, job)
         case clients.Resume():
             value = await sharing.resume_cells(pool, job)
+        case clients.Restart(for_script=True):
+            await restart_for_script(pool, job)
         case clients.Restart(ranks):
             await _restart(pool, job, ranks)
         case clients.Recover(names):

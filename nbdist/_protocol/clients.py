@@ -98,6 +98,8 @@ class Run(JobRequest):
 class Restart(JobRequest):
     ranks: tuple[int, ...] | None
     """None means the ranks of lost hosts, or all ranks if no host is lost."""
+    for_script: bool = False
+    """For the next attempt of `nbdist run`: every rank is replaced by one that has not imported torch."""
 
 
 @message
