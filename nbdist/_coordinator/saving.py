@@ -48,7 +48,7 @@ async def save(pool: Pool, job: Job, request: clients.Save) -> str:
     return f"{text} It replaces the earlier save, which also held {listed(dropped)}." if replaces else text
 
 
-def periodic(pool: Pool, every: int, ranks: Sequence[int], stamp: str) -> SaveOrder:
+def periodic(pool: Pool, every: int, ranks: Sequence[int], stamp: str, client: str = "") -> SaveOrder:
     if type(every) is not int or every < 1:
         raise OptionError(f"--save-every takes a number of optimizer steps, from 1 up, not {every!r}")
     if pool.last_save is None:

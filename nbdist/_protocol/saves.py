@@ -4,6 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+Folder = str | None
+"""None means the pool's own folder on each host."""
+
+
+def stamp_of(save: str) -> str:
+    return save.split("-")[1]
+
 
 @dataclass(frozen=True)
 class SaveOrder:

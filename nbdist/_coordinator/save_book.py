@@ -1,0 +1,72 @@
+"""What a pool remembers of its saves: which are its own, which is the last, and what --save-every repeats."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from nbdist._protocol.saves import Folder, ListSaves, Saved, SaveOrder, stamp_of
+
+
+class SaveBook:
+    def __init__(self) -> None:
+        self._own_stamps: set[str] = set()
+        self._restored: set[str] = set()
+        """The saves that were in a folder when this pool restored from it."""
+        self._recent: list[tuple[Folder, str]] = []
+        """Where the last save may be: folders, each with the stamp of an order or the name of one save."""
+        self._plans: dict[str, SaveOrder] = {}
+        """What --save-every repeats, by client."""
+        self._default_plan: SaveOrder | None = None
+        """The plan for a client that has none, such as a kernel that was restarted."""
+        self._default_has_run = False
+
+    def note_order(self, order: SaveOrder) -> None:
+        """Call this before any rank writes. The saves that a cell is yet to make may become the last."""
+        self._own_stamps.add(order.stamp)
+        self._recent.append((order.folder, order.stamp))
+
+    def note_saved(self, client: str, order: SaveOrder, is_in_pause: bool) -> None:
+        """A save in a pause is a snapshot: the paused cell's saves go on, and so does their plan."""
+        if not is_in_pause:
+            self._recent = [(order.folder, order.stamp)]
+        if not is_in_pause or self.plan_of(client) is None:
+            self._adopt(client, order)
+
+    def note_restored(self, client: str, main: Saved, seen: Iterable[Saved], plan: SaveOrder, is_in_pause: bool) -> None:
+        self._restored.update(save.name for save in seen)
+        self._recent = [*(self._recent if is_in_pause else ()), (main.folder, main.name)]
+        if self.plan_of(client) is None:
+            self._adopt(client, plan)
+
+    def note_periodic(self, order: SaveOrder) -> None:
+        self.note_order(order)
+        self._default_plan = order
+        self._default_has_run = True
+
+    def plan_of(self, client: str) -> SaveOrder | None:
+        return self._plans.get(client, self._default_plan)
+
+    def knows(self, save: Saved) -> bool:
+        """Whether this pool wrote the save, or restored from its folder since it was written."""
+        return stamp_of(save.name) in self._own_stamps or save.name in self._restored
+
+    def last_among(self, saves: Iterable[Saved]) -> Saved | None:
+        """Pick the save that was last made or restored. If that has gone, pick the newest that is left."""
+        saves = list(saves)
+        marks = set(self._recent)
+        recent = [each for each in saves if {(each.folder, each.name), (each.folder, stamp_of(each.name))} & marks]
+        newest_by_folder = {each.folder: each for each in sorted(recent or saves, key=lambda each: each.sequence)}
+        return min(newest_by_folder.values(), key=lambda each: each.age, default=None)
+
+    def listing(self, *folders: Folder) -> ListSaves:
+        return ListSaves(folders, frozenset(self._own_stamps))
+
+    def listing_of_recent(self) -> ListSaves | None:
+        """The request for the folders in which the last save may be, or None if there has been no save."""
+        folders = dict.fromkeys(folder for folder, _ in self._recent)
+        return self.listing(*folders) if folders else None
+
+    def _adopt(self, client: str, plan: SaveOrder) -> None:
+        self._plans[client] = plan
+        if not self._default_has_run:
+            self._default_plan = plan
