@@ -13,7 +13,7 @@ import sys
 import threading
 from typing import IO, NoReturn
 
-from nbdist._client import forks, places
+from nbdist._client import forks, places, sent_variables
 from nbdist._client.places import Place, PoolGone, PoolHasEnded
 from nbdist._errors import OptionError, StartupError
 from nbdist._launch import first_host, registry, ssh_logins
@@ -30,7 +30,6 @@ _SECONDS_TO_DIAL = 10.0
 _SECONDS_TO_LOG_IN = 60.0
 _SECONDS_OF_OUTAGE_FOR_A_RELAY = 60.0  # `Connection` gives up on a silent relay sooner
 _SECONDS_AFTER_A_REFUSAL = 60.0  # many servers ban whoever fails to log in again and again
-_CARRIED_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 class _Unreachable(OSError):
@@ -123,7 +122,8 @@ class RemotePlace(Place):
             self._released.wait(_SECONDS_AFTER_A_REFUSAL)
         if self._released.is_set():
             raise PoolGone
-        relay = f"relay({self._address!r}, {self._entry and self._entry.name!r})"
+        entry = self._entry
+        relay = f"relay({self._address!r}, {entry and entry.name!r}, {entry and entry.hostname!r})"
         remote = [*self._route.interpreter, *call_arguments("nbdist._launch.first_host", relay)]
         call = _SshSession(self._ssh, self._ssh.command(remote, _SECONDS_TO_DIAL, _SECONDS_OF_OUTAGE_FOR_A_RELAY))
         self._calls = [*(earlier for earlier in self._calls if not earlier.has_ended), call]
@@ -178,7 +178,7 @@ def launch(options: Options) -> RemotePlace:
     config = os.path.abspath(os.path.expanduser(options.ssh_config)) if options.ssh_config else None
     ssh = Ssh.from_config(first, config)
     route = Route(first, config, tuple(interpreter_command(first, options)), socket.gethostname())
-    variables = {name: os.environ[name] for name in _CARRIED_VARIABLES if name in os.environ}
+    variables = sent_variables.for_the_first_host()
     notebook = RemoteNotebook(route, sys.executable, variables, ssh_logins.look_up(ssh.words, others))
     setup = Setup(options, places.working_folder(), platform.python_version(), notebook=notebook)
     remote = [*route.interpreter, *call_arguments("nbdist._launch.first_host", "start()")]

@@ -22,7 +22,7 @@ import zmq
 from nbdist._coordinator.core import ClientLeft, Coordinator, FromClient
 from nbdist._coordinator.eventlog import EventLog
 from nbdist._coordinator.loop import ConnectToEngines, Log, ToRank
-from nbdist._launch import logs
+from nbdist._launch import logout, logs
 from nbdist._protocol import clients, launcher
 from nbdist._protocol.hosts import Beat, Keys
 from nbdist._transport.message_socket import MessageSocket, encode
@@ -60,6 +60,8 @@ class Server:
         keys = Keys(secrets.token_hex(32), *(key.decode() for key in zmq.curve_keypair()))
         setup: launcher.Setup = self._launcher.receive()
         self._core = Coordinator(setup, keys, secrets.token_hex(12), time.monotonic())
+        if setup.options.keep and not setup.inheritance and (warning := logout.warning()):
+            self._core.pool.notes.append(warning)
         if setup.inheritance and setup.inheritance.events:
             self._launcher.send(launcher.OutputHandled(setup.inheritance.events[-1].number))
 

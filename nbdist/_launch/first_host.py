@@ -59,10 +59,18 @@ def _await_keep_request(options: Options, launcher: subprocess.Popen[bytes]) -> 
     return False
 
 
-def relay(address: str, name: str | None) -> NoReturn:
-    """Joins the standard streams to the launcher's socket, after a line that says whether there is one."""
+def relay(address: str, name: str | None, hostname: str | None) -> NoReturn:
+    """Joins the standard streams to the launcher's socket, after a line that says whether there is one.
+
+    `name` and `hostname` are those of a kept pool's entry.
+    """
     if (connection := _connect(address)) is None:
-        _answer(NoPool(_find_ending(address, name) if name else ""))
+        if hostname not in (None, socket.gethostname()):  # one name often stands for several login nodes
+            sys.exit(f"This login has reached {socket.gethostname()}, and the pool was started on {hostname}.")
+        try:
+            _answer(NoPool(_find_ending(address, name) if name else ""))
+        except OptionError as error:
+            sys.exit(str(error))
         os._exit(0)
     agent = os.path.join(os.path.dirname(address), f"{AGENT_PREFIX}{os.getpid()}")
     with contextlib.suppress(KeyError, OSError):
@@ -108,16 +116,21 @@ def _running_pool(name: str) -> registry.KeptPool | None:
         if connection := _connect(entry.address):
             connection.close()
             return entry
+        registry.require_ended(entry)
     registry.release(entry)
     return None
 
 
 def _find_ending(address: str, name: str) -> str:
-    """Why the pool has ended. Empty if the user has shut it down."""
+    """Why the pool has ended. Empty if the user has shut it down. Raises if it may still be running."""
+    entry = None
     with contextlib.suppress(OptionError):
-        if (entry := registry.read(name)) and entry.address == address:
-            return entry.why_ended or registry.VANISHED
-    return ""
+        entry = registry.read(name)
+    if entry is None or entry.address != address:
+        return ""
+    if not entry.why_ended:
+        registry.require_ended(entry)
+    return entry.why_ended or registry.VANISHED
 
 
 def _answer(message: object) -> None:

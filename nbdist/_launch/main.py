@@ -21,9 +21,10 @@ import threading
 from typing import NoReturn
 
 from nbdist._errors import OptionError
-from nbdist._launch import logs, registry
+from nbdist._launch import logout, logs, registry
 from nbdist._launch.interpreter import own_command
 from nbdist._launch.links import Links
+from nbdist._machine.temporary import SECONDS_BETWEEN_REFRESHES, FolderInUse
 from nbdist._protocol import hosts
 from nbdist._protocol import launcher as protocol
 from nbdist._protocol.facts import Death, describe_exit
@@ -45,6 +46,7 @@ class Launcher:
         parent = parent if len(os.fsencode(parent)) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
         self._folder = tempfile.mkdtemp(prefix="nbdist-", dir=parent)
         cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
+        self._folder_in_use = FolderInUse(self._folder)
         self.address = os.path.join(self._folder, "socket")
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(self.address)
@@ -79,7 +81,7 @@ class Launcher:
             self._start_coordinator(None)
             self._links.start_early(self._setup.options)
             threading.Thread(target=self._serve, daemon=True).start()
-            reason = self._endings.get()
+            reason = self._await_ending()
             _log.info("the launcher ends the pool. %s", reason)
             self._links.close()
         finally:
@@ -91,6 +93,13 @@ class Launcher:
             self._is_ending = True
             self._coordinator.kill()
             self._coordinator.wait()
+
+    def _await_ending(self) -> str:
+        while True:
+            try:
+                return self._endings.get(timeout=SECONDS_BETWEEN_REFRESHES / 10)
+            except queue.Empty:
+                self._folder_in_use.refresh()
 
     def _on_signal(self, number: int, _: object) -> None:
         self._endings.put(f"the pool and its variables were ended by {signal.Signals(number).name}")
@@ -172,11 +181,30 @@ class Launcher:
                 self._links.obey(command)
 
 
-def main() -> NoReturn:
-    """Reads a `Setup` from standard input, and answers with `Launched` or an error."""
-    setup = wire.from_line(sys.stdin.buffer.readline())
-    if not isinstance(setup, protocol.Setup) or (setup.options.keep and os.fork()):  # a kept pool is nobody's child
+def _start_again_under(command: list[str], setup_line: bytes) -> NoReturn:
+    """Replace this process by the command, which runs `main` once more with the same streams and the same setup."""
+    descriptor = os.memfd_create("nbdist-setup", 0)
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(setup_line)
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    os.execvp(command[0], [*command, *own_command("nbdist._launch.main", descriptor)])
+
+
+def main(setup_descriptor: int | None = None) -> NoReturn:
+    """Reads a `Setup` from standard input or the descriptor, and answers with `Launched` or an error."""
+    if setup_descriptor is None:
+        line = sys.stdin.buffer.readline()
+    else:
+        with open(setup_descriptor, "rb") as file:
+            line = file.read()
+    setup = wire.from_line(line)
+    if not isinstance(setup, protocol.Setup):
         os._exit(0)
+    if setup.options.keep:
+        if setup_descriptor is None and (command := logout.command_to_leave_the_session()):
+            _start_again_under(command, line)
+        if os.fork():  # a kept pool is nobody's child
+            os._exit(0)
     with contextlib.ExitStack() as cleanup:
         try:
             launcher = Launcher(setup, cleanup)

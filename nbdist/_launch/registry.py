@@ -12,6 +12,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from nbdist._errors import OptionError
 from nbdist._launch.logs import state_folder
 from nbdist._launch.options import check_name
@@ -20,6 +22,7 @@ from nbdist._version import VERSION
 
 FORMAT_VERSION = 1
 VANISHED = "the pool's processes have gone, with its variables, as after a restart of the machine"
+_LAUNCHER = "from nbdist._launch.main import main"
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,42 @@ def by_pid() -> dict[int, KeptPool]:
         with contextlib.suppress(OptionError):
             entries.append(read(name))
     return {e.pid: e for e in entries if e and e.hostname == socket.gethostname() and not e.why_ended}
+
+
+def runs_a_launcher(pid: int) -> bool:
+    """Whether that process of this machine is a pool's launcher. An ended one's pid may have been given out again."""
+    try:
+        return _LAUNCHER in "".join(psutil.Process(pid).cmdline()[-1:])
+    except psutil.Error:
+        return False
+
+
+def require_ended(entry: KeptPool) -> None:
+    """Raise unless a pool whose socket does not answer is known to have ended. Only then may its entry be removed.
+
+    The socket alone proves nothing. In a folder that several machines share, it refuses all but its own machine.
+    """
+    if entry.hostname != socket.gethostname():
+        raise OptionError(
+            f"the pool {entry.name} was started on {entry.hostname}: attach from there. "
+            f"If it has ended, remove {path_of(entry.name)}"
+        )
+    if runs_a_launcher(entry.pid) and _listens_at(entry.pid, entry.address):
+        raise OptionError(
+            f"the pool {entry.name} is still running, but its socket {entry.address} cannot be reached from here. "
+            "It has been removed, or this login has a temporary folder of its own. A notebook that is attached "
+            f"can still save the pool's variables. `kill {entry.pid}` ends the pool"
+        )
+
+
+def _listens_at(pid: int, address: str) -> bool:
+    """The kernel remembers the name under which a socket was bound, even once the file has gone."""
+    try:
+        process = psutil.Process(pid)
+        sockets = getattr(process, "net_connections", None) or process.connections  # its name before psutil 6
+        return any(str(each.laddr) == address for each in sockets("unix"))
+    except psutil.Error:
+        return False
 
 
 def claim(entry: KeptPool) -> None:

@@ -17,7 +17,6 @@ from nbdist._launch import registry
 from nbdist._machine.gpus import gpu_memory_by_pid, list_gpus
 
 _KEEPER = "from nbdist._host.keeper import main"
-_LAUNCHER = "from nbdist._launch.main import main"
 _HELD_OPEN_BY_A_RANK = re.compile(r"/rank-(\d+)\.stack$")
 
 
@@ -83,12 +82,6 @@ def _runs_the_keeper(process: psutil.Process) -> bool:
     return False
 
 
-def _runs_the_launcher(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.AccessDenied):
-        return _LAUNCHER in "".join(process.cmdline()[-1:])
-    return False
-
-
 def _describe(keeper: psutil.Process, users: Mapping[int, set[int]], gpu_memory: Mapping[int, int]) -> RunningPool:
     family = [keeper, *keeper.children(recursive=True)]
     ranks, memory, pids = set(), 0, {process.pid for process in family}
@@ -98,7 +91,7 @@ def _describe(keeper: psutil.Process, users: Mapping[int, set[int]], gpu_memory:
             use = process.memory_full_info()
             memory += getattr(use, "pss", use.rss)
     parent = keeper.parent()
-    launcher = parent if parent and _runs_the_launcher(parent) else keeper  # on other hosts there is none
+    launcher = parent if parent and registry.runs_a_launcher(parent.pid) else keeper  # on other hosts there is none
     entry = registry.by_pid().get(launcher.pid)
     return RunningPool(
         pid=launcher.pid,
