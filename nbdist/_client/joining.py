@@ -7,7 +7,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from nbdist._client import places, remote_place
+from nbdist._client import places, remote_place, sent_variables
 from nbdist._client.connection import Connection
 from nbdist._client.places import Place
 from nbdist._client.places import PoolHasEnded as PoolHasEnded
@@ -25,6 +25,10 @@ _OPTION_NAMES = {"host_list": "hosts", "pythons": "python", "guard": "no-guard"}
 
 def start(options: Options, listen: ListenerFactory) -> Connection:
     remark = ""
+    if notice := sent_variables.describe_at_start(options):
+        listener = listen()
+        listener.note(notice)
+        listener.finish(None)
     if not options.starts_on_first_host:
         try:
             return _start(places.launch(options), options, listen())

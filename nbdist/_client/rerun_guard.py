@@ -32,10 +32,13 @@ class RerunGuard:
         self._connection = connection
         self._is_armed = False
 
-    @property
-    def is_armed(self) -> bool:
-        """Whether the session has attached, and its user has not yet agreed to change anything."""
-        return self._is_armed and self._connection.pool.id not in _stops_shown
+    def holds_back_changes(self) -> bool:
+        """Whether the session has attached to a pool that holds variables, and has not yet been stopped."""
+        if not self._is_armed or self._connection.pool.id in _stops_shown:
+            return False
+        if not self._activity().has_variables:
+            self.disarm()  # whatever the pool holds from now on, this session has seen it being made
+        return self._is_armed
 
     def arm(self) -> None:
         self._is_armed = True
@@ -56,20 +59,19 @@ class RerunGuard:
 
     def check(self, request: object) -> None:
         """Raise an `OptionError` if the request could replace the pool's variables unasked."""
-        if not (self.is_armed and _uses_variables(request)):
+        if not (_uses_variables(request) and self.holds_back_changes()) or _is_reading_cell(request):
             return
-        activity: clients.Activity = self._connection.ask(clients.GetActivity())
-        if not activity.has_variables:
-            self.disarm()  # whatever the pool holds from now on, this session has seen it being made
-            return
-        if _is_reading_cell(request):
-            return
+        activity = self._activity()
         pool = self._connection.pool
         shell = _ipython()
         if shell is None:
             raise OptionError(_describe_for_a_program(pool.options.keep, activity))
         _remember_if_the_cell_fails(shell, pool.id, activity)
         raise OptionError(_describe_for_a_notebook(pool.options.keep, activity))
+
+    def _activity(self) -> clients.Activity:
+        activity: clients.Activity = self._connection.ask(clients.GetActivity())
+        return activity
 
 
 def is_in_a_kernel() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import dataclasses
 import datetime
 import os
 import sys
@@ -230,6 +231,8 @@ class Session:
     ) -> JobHandle[CellResult]:
         """What `run`, `submit` and the magics share. With `fail_fast`, the first proven fault ends the cell."""
         check_seconds("the time-out", timeout)
+        if self.is_alive and self.rerun_guard.holds_back_changes():  # nor may a cell that reads move the ranks
+            code = dataclasses.replace(code, surroundings=None)
         job = self._begin_cell(clients.Run(code, self._ranks(ranks), timeout, fail_fast, _stamp()), listen)
         self._last_cell_id = job.id
         if background:

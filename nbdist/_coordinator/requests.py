@@ -42,6 +42,8 @@ _TITLES = {
 
 def complete(pool: Pool, client: str, request: clients.JobRequest) -> clients.JobRequest:
     """Fills in what only the coordinator knows. Raises if the request cannot be accepted."""
+    if isinstance(request, clients.Start):
+        pool.surroundings.add(client, None)  # the pool's folder is this client's, whoever runs the first cell
     if isinstance(request, (clients.Push, clients.Restore)):
         pool.note_variables()
     if not isinstance(request, clients.Run):
@@ -50,8 +52,7 @@ def complete(pool: Pool, client: str, request: clients.JobRequest) -> clients.Jo
     if isinstance(work, rq.Debug):
         work = rq.Debug(pool.last_failure[0] if pool.last_failure else 0)
     elif isinstance(work, rq.Code):
-        if isinstance(work.surroundings, Surroundings) and pool.surroundings.add(client, work.surroundings):
-            pool.checkpoint()
+        _follow_client(pool, client, work.surroundings if isinstance(work.surroundings, Surroundings) else None)
         label = work.label or f"cell {pool.last_cell + 1}"
         work = dataclasses.replace(work, label=label, surroundings=pool.surroundings.merged)
         if work.save_every is not None:
@@ -59,6 +60,20 @@ def complete(pool: Pool, client: str, request: clients.JobRequest) -> clients.Jo
             work = dataclasses.replace(work, save=save)
         pool.note_variables()
     return dataclasses.replace(request, work=work)
+
+
+def _follow_client(pool: Pool, client: str, surroundings: Surroundings | None) -> None:
+    """Take over the client's folder, environment and search path, but never under another client's unfinished cell."""
+    other = next((job for job in pool.jobs if job.began.is_cell and job.client != client), None)
+    if other is None:
+        if pool.surroundings.add(client, surroundings):
+            pool.checkpoint()
+    elif pool.surroundings.pending(client, surroundings):
+        note = (
+            f"The ranks keep the folder and the environment of {other.began.title}, which they run for "
+            f"{other.began.who}. They follow yours once that cell has ended."
+        )
+        pool.news[client] = f"{pool.news.get(client, '')} {note}".lstrip()
 
 
 def describe(id: str, who: str, request: clients.JobRequest) -> clients.Began:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 import sysconfig
 import weakref
@@ -11,17 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import psutil
+from IPython.core.getipython import get_ipython
 
 from nbdist._client import Session
+from nbdist._client.sent_variables import has_other_hosts, may_leave_this_machine
 from nbdist._launch.options import Options
 from nbdist._protocol.surroundings import Change, Kind, Surroundings
 
 _PACKAGES = sysconfig.get_path("purelib")  # libraries add their own folders, and the ranks may run another Python
-_SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE|SESSION|DSN|WEBHOOK", re.IGNORECASE)
-_URL_WITH_PASSWORD = re.compile(r"://[^/]+@")
-_OF_ONE_MACHINE = re.compile(
-    r"(LD_\w+|PYTHON)?PATH|LD_PRELOAD|HOME|USER|TMPDIR|DISPLAY|(SSH|XDG|CONDA|JPY|JUPYTER)_\w+"
-)
 
 
 @dataclass(frozen=True)
@@ -41,6 +37,8 @@ class _History:
         for kind, name, value in _differences(self._state, now, options) if now != self._state else ():
             self._count += 1
             self._changes.pop((kind, name), None)
+            if kind == "variable":  # the notice on its earlier value is no longer true
+                self._changes.pop(("notice", name), None)
             self._changes[kind, name] = Change(self._count, kind, name, value)
         self._state = now
         return Surroundings(tuple(self._changes.values())) if self._changes else None
@@ -86,11 +84,7 @@ def _differences(old: _State, new: _State, options: Options) -> Iterator[tuple[K
     if new.folder not in (old.folder, None):
         yield "folder", "", new.folder
     for name in sorted({name for name, _ in old.variables.items() ^ new.variables.items()}):
-        value = new.variables.get(name)
-        if reason := _reason_to_withhold(name, value, options):
-            yield "notice", name, reason
-        elif name not in options.env:
-            yield "variable", name, value
+        yield from _variable_changes(name, new.variables.get(name), options)
     for entry in set(old.path) - set(new.path):
         yield "path", entry, None
     added = [entry for entry in new.path if new.path.count(entry) > old.path.count(entry)]
@@ -100,13 +94,22 @@ def _differences(old: _State, new: _State, options: Options) -> Iterator[tuple[K
     yield from (("path", entry, "last") for entry in added if entry not in ahead and entry not in old.path)
 
 
-def _reason_to_withhold(name: str, value: str | None, options: Options) -> str:
+def _variable_changes(name: str, value: str | None, options: Options) -> Iterator[tuple[Kind, str, str | None]]:
+    """The change itself, unless it is withheld, and a notice if it is withheld or leaves this machine."""
     if name in options.env:
-        return "" if value == options.env[name] else f"The ranks keep the {name} that --env gave them."
-    is_private = _SECRET.search(name) or _OF_ONE_MACHINE.fullmatch(name) or _URL_WITH_PASSWORD.search(value or "")
-    if is_private and (options.slurm or not all(host.is_local for host in options.host_list)):
-        return (
-            f"The notebook's new {name} may be private to this machine, and was not sent to the ranks. "
-            "If they need it, set it in a distributed cell or with --env."
-        )
-    return ""
+        if value != options.env[name]:
+            yield "notice", name, f"The ranks keep the {name} that --env gave them."
+    elif not has_other_hosts(options):
+        yield "variable", name, value
+    elif may_leave_this_machine(name, value, _typed_cells()):
+        yield "variable", name, value
+        if value is not None:
+            yield "notice", name, f"The notebook's {name} was sent to the other hosts."
+    else:
+        advice = "If they need it, set it in a distributed cell or with --env."
+        yield "notice", name, f"The notebook's new {name} may be private, and was not sent to the ranks. {advice}"
+
+
+def _typed_cells() -> list[str]:
+    shell = get_ipython()
+    return list(shell.history_manager.input_hist_raw) if shell and shell.history_manager else []

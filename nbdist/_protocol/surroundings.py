@@ -26,28 +26,43 @@ class Surroundings:
 
 
 class Merger:
-    """Joins the changes of a pool's clients into one history, in which the latest change of each thing wins."""
+    """Joins the changes of a pool's clients into one history, in which the latest change of each thing wins.
+
+    The folder is the exception: each client's cells go on in the folder in which its last one ran.
+    """
 
     def __init__(self, folder: str) -> None:
         self._folder: str | None = folder
         self._changes: dict[tuple[Kind, str], Change] = {}
         self._last_of_client: dict[str, int] = {}
+        self._folder_of_client: dict[str, str | None] = {}
         self._count = 0
 
     @property
     def merged(self) -> Surroundings | None:
         return Surroundings(tuple(self._changes.values())) if self._changes else None
 
-    def add(self, client: str, surroundings: Surroundings) -> bool:
+    def pending(self, client: str, surroundings: Surroundings | None) -> list[Change]:
+        """What would have to change on the ranks for a cell of this client, oldest first."""
+        sent = surroundings.changes if surroundings else ()
+        new = [change for change in sent if change.number > self._last_of_client.get(client, 0)]
+        folders = [change.value for change in new if change.kind == "folder"]
+        folder = folders[-1] if folders else self._folder_of_client.get(client, self._folder)
+        others = [change for change in new if change.kind != "folder"]
+        if folder == self._folder:  # a rank that has moved by itself stays there
+            return others
+        return [Change(0, "folder", "", folder), *others]
+
+    def add(self, client: str, surroundings: Surroundings | None) -> bool:
         """Merge a client's changes, and return whether any of them was new."""
-        new = [change for change in surroundings.changes if change.number > self._last_of_client.get(client, 0)]
-        for change in new:
-            self._last_of_client[client] = change.number
+        pending = self.pending(client, surroundings)
+        for change in pending:
             if change.kind == "folder":
-                if change.value == self._folder:  # a rank that has moved by itself stays there
-                    continue
                 self._folder = change.value
             self._count += 1
             self._changes.pop((change.kind, change.name), None)
             self._changes[change.kind, change.name] = replace(change, number=self._count)
-        return bool(new)
+        self._folder_of_client[client] = self._folder
+        if surroundings and surroundings.changes:
+            self._last_of_client[client] = surroundings.changes[-1].number
+        return bool(pending)

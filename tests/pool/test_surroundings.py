@@ -53,7 +53,21 @@ def test_private_variables_stay_on_the_notebooks_machine(changes, monkeypatch):
     sent = changes(hosts="far.invalid")
     assert "hush" not in repr(sent)
     assert ("EPOCHS", "3") in [(change.name, change.value) for change in sent.changes]
-    assert sum("was not sent" in change.value for change in sent.changes) == 3
+    assert {change.name for change in sent.changes if "was not sent" in change.value} >= {
+        "HF_TOKEN",
+        "DATABASE",
+        "PATH",
+    }
+    assert sum("EPOCHS was sent" in change.value for change in sent.changes) == 1
+
+
+def test_a_value_that_a_cell_spells_out_travels_and_one_from_a_file_does_not(new_notebook, tmp_path):
+    (tmp_path / "vault").write_text("hush")
+    new_notebook.run("from nbdist._magics import surroundings as s\nhistory = s._History(s._look())")
+    new_notebook.run("%env RUN=first try\nimport os\nos.environ['STRIPE'] = open('vault').read()")
+    sent = new_notebook.run("print(history.update(s._look(), s.Options(hosts='far.invalid')))").text
+    assert "'first try'" in sent and "RUN was sent" in sent
+    assert "hush" not in sent and "STRIPE may be private" in sent
 
 
 def test_a_missing_folder_is_named_once(changes, monkeypatch, tmp_path):
