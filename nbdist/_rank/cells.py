@@ -9,8 +9,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable
-from types import FrameType
+from collections.abc import Awaitable, Callable, Collection
+from types import CodeType, FrameType
 from typing import Any
 
 from nbdist._guard import internals
@@ -68,6 +68,8 @@ class Cells:
         self._main = threading.get_ident()
         self._pid = os.getpid()
         self._task: asyncio.Task[Any] | None = None
+        self._runners = {Cells._stoppable.__code__}
+        """SIGINT raises only while one of these functions is on the stack."""
         self._stop_cell = 0
         self._got_sigint = False
         self._half_reduced = False
@@ -99,18 +101,37 @@ class Cells:
     ) -> tuple[Any, Failure | None]:
         signal.signal(signal.SIGINT, self._on_sigint)  # Lightning, for one, leaves it ignored
         self._uplink.begin_cell()
-        self._began = began, total = time.time(), self._guard.journal.total
+        self._prepare(request)
+        self._begin(request, task := asyncio.ensure_future(self._stoppable(request, work)))
+        try:
+            value, error = await task
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            value, error = None, KeyboardInterrupt()
+        return value, self._conclude(request, error, afterwards)
+
+    def adopt(self, request: RunCell, task: asyncio.Task[Any], runner: CodeType, threads: Collection[int]) -> None:
+        """Take on a script that is running already, inside the function `runner`, and has started these threads."""
+        self._runners.add(runner)
+        self._our_threads.difference_update(threads)
+        self._prepare(request)
+        self._begin(request, task)
+
+    def end_adopted(self, request: RunCell, error: BaseException | None, afterwards: Callable[[bool], None]) -> None:
+        self._end(self._conclude(request, error, afterwards), None)
+
+    def _prepare(self, request: RunCell) -> None:
+        self._began = time.time(), self._guard.journal.total
         self.stop_signal = signal.SIGINT
         self._steps.begin_cell(request.cell)
         self._clues.begin_cell()
         watched = request.work.watch if isinstance(request.work, Code) else ()
         self.watcher = Watcher(watched, self._namespace, self._guard) if watched else None
         self._steps.on_update = self.watcher.after_step if self.watcher else None
-        self._begin(request, task := asyncio.ensure_future(self._stoppable(request, work)))
-        try:
-            value, error = await task
-        except (asyncio.CancelledError, KeyboardInterrupt):
-            value, error = None, KeyboardInterrupt()
+
+    def _conclude(
+        self, request: RunCell, error: BaseException | None, afterwards: Callable[[bool], None]
+    ) -> Failure | None:
+        began, total = self._began
         self._uplink.interrupt_is_due = False
         self._steps.end_hold()
         self._steps.on_update = None
@@ -122,7 +143,7 @@ class Cells:
         self._clues.end_cell(error, self._half_reduced)
         if self._guard.journal.total > total or not self._timeline_span[0]:
             self._timeline_span = (began, time.time(), total)
-        return value, failure
+        return failure
 
     def _begin(self, request: RunCell, task: asyncio.Task[Any] | None) -> None:
         internals.world().group_count = max(internals.world().group_count, request.group_count)
@@ -225,7 +246,7 @@ class Cells:
             return
         self._got_sigint = True
         self._steps.end_hold()
-        if Cells._stoppable.__code__ not in codes[1 : len(codes) - self._paused_depth]:
+        if self._runners.isdisjoint(codes[1 : len(codes) - self._paused_depth]):
             if self._task is not None:  # the cell awaits something
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
         elif Uplink.exchange.__code__ in codes:
