@@ -10,6 +10,7 @@ from typing import Any
 from nbdist._coordinator.job import Job, Publisher
 from nbdist._coordinator.loop import Call, Loop, ToRank
 from nbdist._coordinator.members import Host, Member
+from nbdist._coordinator.save_book import SaveBook
 from nbdist._diagnosis.refilling import LostVariables
 from nbdist._diagnosis.replicas import FaultHistory
 from nbdist._launch.options import Options
@@ -69,6 +70,7 @@ class Pool:
         self.counters: list[Counter] = []
         """The user's step counters that the latest fault in training has left one behind."""
         self.last_save: SaveOrder | None = None
+        self.saves = SaveBook()
         self.carried: set[tuple[int, str, int]] = set()
         """Asynchronous operations that a healthy cell left pending: rank, channel and sequence number."""
         self.guarded = self.options.guard

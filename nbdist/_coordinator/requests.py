@@ -56,7 +56,7 @@ def complete(pool: Pool, client: str, request: clients.JobRequest) -> clients.Jo
         label = work.label or f"cell {pool.last_cell + 1}"
         work = dataclasses.replace(work, label=label, surroundings=pool.surroundings.merged)
         if work.save_every is not None:
-            save = saving.periodic(pool, work.save_every, request.ranks, request.save_stamp)
+            save = saving.periodic(pool, work.save_every, request.ranks, request.save_stamp, client)
             work = dataclasses.replace(work, save=save)
         pool.note_variables()
     return dataclasses.replace(request, work=work)

@@ -18,7 +18,12 @@ _CELL_OPTIONS = (
     option("--show", metavar="RANKS", help="display the output of these ranks only; errors always show"),
     option("--timeout", type=float, metavar="SECONDS", help="stop the cell after this long; never by default"),
     option("--background", action="store_true", help="return at once; follow with %%dist_wait"),
-    option("--save-every", type=int, metavar="STEPS", help="repeat the last %%dist_save after so many optimizer steps"),
+    option(
+        "--save-every",
+        type=int,
+        metavar="STEPS",
+        help="repeat the last %%dist_save after every so many optimizer steps",
+    ),
     *observing.OPTIONS,
 )
 
