@@ -130,8 +130,8 @@ def _describe_for_a_notebook(name: str, activity: clients.Activity) -> str:
     else:
         go_on = "Run the cells that you want, and skip those that build the model."
     lines = [
-        f"this was not run. The pool {name} still holds its variables, and running the notebook again could replace "
-        f"them. {describe_activity(activity)}",
+        f"this was not run, since running the notebook again could replace what the pool {name} holds.",
+        describe_activity(activity),
         f"  To go on:       {go_on}",
         "  To look:        %dist_peek, %dist_pull and %dist_show change nothing.",
         "  To start anew:  %dist_restart empties the ranks.",
@@ -143,8 +143,8 @@ def _describe_for_a_notebook(name: str, activity: clients.Activity) -> str:
 
 def _describe_for_a_program(name: str, activity: clients.Activity) -> str:
     lines = [
-        f"this was not run. The pool {name} still holds its variables, and running the program again could replace "
-        f"them. {describe_activity(activity)}",
+        f"this was not run, since running the program again could replace what the pool {name} holds.",
+        describe_activity(activity),
         f'  To go on:       use nbdist.attach("{name}"), or give nbdist.start allow_rerun=True.',
         f"  To start anew:  `nbdist stop {name}` ends the pool.",
     ]

@@ -169,9 +169,10 @@ class Session:
 
     def _tell_of_remaining_cells(self) -> None:
         """Keep the end of a wait from looking like the end of all that runs."""
-        if not self.is_alive:
+        try:
+            activity = self._activity()
+        except (OptionError, DistributedError):  # the pool has just gone, which must not cost the wait its result
             return
-        activity = self._activity()
         cell = next((job for job in activity.jobs if job.is_cell), None)
         if cell is None:
             return

@@ -125,7 +125,7 @@ def test_a_kept_pool_outlasts_an_outage_and_the_kernel(lab, config, state, comma
 
     assert "It is running" in command("status", "train") and "It is running" in command("status", host="gpu1")
     with lab.notebook(tmp_path, **state) as laptop:
-        assert "Attached to train: 2 ranks" in laptop.run(f"{line} --orphan-timeout 5").text
+        assert "Attached to train: 2 ranks" in laptop.run(f"{line} --orphan-timeout 5 --allow-rerun").text
         enough.touch()
         laptop.run("%dist_wait")
 
