@@ -6,7 +6,7 @@ import collections
 import enum
 import hashlib
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy
@@ -35,10 +35,12 @@ class Opaque(NamedTuple):
 
 Path = tuple[PathStep, ...]
 Leaf = torch.Tensor | str | Opaque
+MoreParts = Callable[[torch.nn.Module], list[tuple[PathStep, Any]]]
 
 
-def leaves_of(value: object) -> dict[Path, Leaf]:
-    return dict(_Walk().leaves((), value))
+def leaves_of(value: object, more_of_a_module: MoreParts | None = None) -> dict[Path, Leaf]:
+    """A module's parts are its `state_dict()`, and whatever `more_of_a_module` returns for it."""
+    return dict(_Walk(more_of_a_module).leaves((), value))
 
 
 def name_of(path: Path) -> str:
@@ -61,7 +63,8 @@ def local_part(tensor: Any) -> torch.Tensor:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, more_of_a_module: MoreParts | None = None) -> None:
+        self._more_of_a_module = more_of_a_module
         self._ancestors: list[int] = []
         self._count = 0
 
@@ -77,6 +80,8 @@ class _Walk:
         try:
             leaf = self._as_leaf(value)
             parts = _parts_of(value) if leaf is None else []
+            if self._more_of_a_module and isinstance(value, torch.nn.Module):
+                parts += self._more_of_a_module(value)
         except Exception:  # a lock or a file, or whatever the user's own methods raise
             leaf, parts = Opaque(f"a {type(value).__name__}"), []
         if not parts:
