@@ -32,7 +32,9 @@ class SaveBook:
         if not is_in_pause or self.plan_of(client) is None:
             self._adopt(client, order)
 
-    def note_restored(self, client: str, main: Saved, seen: Iterable[Saved], plan: SaveOrder, is_in_pause: bool) -> None:
+    def note_restored(
+        self, client: str, main: Saved, seen: Iterable[Saved], plan: SaveOrder, is_in_pause: bool
+    ) -> None:
         self._restored.update(save.name for save in seen)
         self._recent = [*(self._recent if is_in_pause else ()), (main.folder, main.name)]
         if self.plan_of(client) is None:

@@ -197,7 +197,7 @@ def edges_of(value: Any, most: int) -> Iterator[Edge]:
         if is_the_users(value):
             yield from (Edge(ATTRIBUTE, k, v) for k, v in list(vars(value).items()) if not k.startswith("__"))
         return
-    elif not (kind.__dictoffset__ or _slots(kind)) or kind is functools.partial:
+    elif not (kind.__dictoffset__ or slots_of(kind)) or kind is functools.partial:
         yield from (Edge(HIDDEN, "", each) for each in gc.get_referents(value)[:most])
     if kind is not dict and kind is not list and kind is not tuple:
         yield from _attributes(value)
@@ -205,7 +205,7 @@ def edges_of(value: Any, most: int) -> Iterator[Edge]:
 
 def _attributes(value: Any) -> Iterator[Edge]:
     kind = type(value)
-    for name, slot in _slots(kind):
+    for name, slot in slots_of(kind):
         with contextlib.suppress(AttributeError):
             yield Edge(ATTRIBUTE, name, slot.__get__(value))
     own: dict[Any, Any] = {}
@@ -224,7 +224,7 @@ def _first(items: Any, most: int) -> list[Any]:
     return list(itertools.islice(items, most))
 
 
-def _slots(kind: type) -> list[tuple[str, Any]]:
+def slots_of(kind: type) -> list[tuple[str, Any]]:
     owners = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
     return [(name, each) for own in owners for name, each in own.items() if type(each) is types.MemberDescriptorType]
 

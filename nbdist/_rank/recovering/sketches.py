@@ -9,7 +9,7 @@ import itertools
 import random
 import re
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +52,10 @@ class Sketcher:
         self._built_in = {name: id(value) for name, value in namespace.items()}
         self._ids: dict[str, int] = {}
         self._sent: dict[str, int] = {}
+
+    def count_as_built_in(self, variables: Mapping[str, Any]) -> None:
+        """Say which variables are the shell's own, for a rank whose script had begun before this was made."""
+        self._built_in = {name: id(value) for name, value in variables.items()}
 
     def variables(self) -> dict[str, Any]:
         """Return the user's variables, without those that the shell binds."""
