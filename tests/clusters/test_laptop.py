@@ -132,7 +132,10 @@ def test_a_kept_pool_outlasts_an_outage_and_the_kernel(lab, config, state, comma
         lab.kill_everything_on("gpu2")  # the agent that the start has used went with its ssh session
         assert "back" in laptop.attempt(ALL_REDUCE).report["summary"]
         laptop.run("%dist_restart")
-        laptop.run(ALL_REDUCE)
+        laptop.run("%env RUN=second\nimport os, secrets\nos.environ['STRIPE'] = secrets.token_hex()")
+        notices = laptop.run(ALL_REDUCE).text
+        assert "RUN was sent to the other hosts" in notices and "STRIPE may be private" in notices
+        assert pulled(laptop, "[*map(__import__('os').getenv, ('RUN', 'STRIPE'))]", 1) == ["second", None]
         assert pulled(laptop, "'step' in globals()") == [True, False]
         laptop.run("%dist_detach")
 
