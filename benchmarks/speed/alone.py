@@ -44,7 +44,7 @@ def _hang(tool, kind, delay):
 
 
 def attaching(rounds):
-    init = f"%load_ext nbdist\n%dist_init -n 4 --keep bench-{os.getpid()} --keep-timeout 60"
+    init = f"%load_ext nbdist\n%dist_init -n 4 --keep bench-{os.getpid()} --keep-timeout 60 --allow-rerun"
     with Nbdist() as tool:
         tool.run(init)
         tool.run("%%distributed --background\nimport time\nwhile True: time.sleep(0.1); print('step')")

@@ -6,8 +6,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import nbformat
-
 from speed.tools import Nbdist
 from support.scripts import NBDIST, TORCHRUN, launch, write
 
@@ -24,7 +22,7 @@ if rank == 0:
 dist.destroy_process_group()
 """
 START = "%load_ext nbdist\n%dist_init -n 4"
-NOTEBOOKS = ("Start to first DDP step, in a saved notebook", "Start to first DDP step, with no notebook file")
+NOTEBOOK = "Start to first DDP step"
 SECONDS_TO_THINK = 6  # between a cell and a restart, in which the supervisor imports torch's compiler
 
 
@@ -32,8 +30,6 @@ def first_step(rounds):
     cell = f"%%distributed\n{FIRST_STEP}"
     with tempfile.TemporaryDirectory() as name:
         write(folder := Path(name), FIRST_STEP)
-        cells = [nbformat.v4.new_code_cell(source) for source in (START, cell)]
-        nbformat.write(nbformat.v4.new_notebook(cells=cells), saved := folder / "job.ipynb")
 
         def script_seconds(launcher):
             began = time.time()
@@ -42,13 +38,11 @@ def first_step(rounds):
 
         for _ in range(rounds):
             stock = script_seconds(TORCHRUN)
-            for measure in ("`nbdist run`: to the first DDP step", *NOTEBOOKS):
+            for measure in ("`nbdist run`: to the first DDP step", NOTEBOOK):
                 yield measure, "s", "torchrun", stock
             yield "`nbdist run`: to the first DDP step", "s", "nbdist", script_seconds(NBDIST)
-            with Nbdist(JPY_SESSION_NAME=str(saved)) as tool:
-                yield NOTEBOOKS[0], "s", tool.name, tool.seconds(START, cell)
             with Nbdist() as tool:
-                yield NOTEBOOKS[1], "s", tool.name, tool.seconds(START, cell)
+                yield NOTEBOOK, "s", tool.name, tool.seconds(START, cell)
                 time.sleep(SECONDS_TO_THINK)
                 yield "`%dist_restart` and a first DDP step", "s", tool.name, tool.seconds("%dist_restart", cell)
             began = time.perf_counter()

@@ -130,16 +130,12 @@ def find(name: str) -> Place | None:
         return None
     why_ended, place = entry.why_ended, Place(entry.address)
     if not why_ended:
-        if entry.hostname != socket.gethostname() and not os.path.exists(entry.address):
-            raise OptionError(
-                f"the pool {name} was started on {entry.hostname}: attach from there. "
-                f"If it has ended, remove {registry.path_of(name)}"
-            )
         try:
             place.check()
         except PoolGone as error:
             if isinstance(error.__cause__, PermissionError):
                 raise OptionError(f"the pool {name} belongs to another user, and only its owner can attach") from None
+            registry.require_ended(entry)
             why_ended = registry.VANISHED
     if why_ended:
         raise PoolHasEnded(entry, why_ended)

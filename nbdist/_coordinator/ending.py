@@ -5,29 +5,35 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from nbdist._coordinator import healing, safe_points, sharing
+from nbdist._coordinator import healing, safe_points, scripts, sharing
 from nbdist._coordinator.host_reports import lost_host_report
 from nbdist._coordinator.members import Member
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.running_cell import RunningCell
-from nbdist._diagnosis import Finding, RankView, explain
+from nbdist._diagnosis import Finding, RankView, explain, judge
 from nbdist._diagnosis.causes import healthy_peer
 from nbdist._diagnosis.outside_waits import with_outside_waits
 from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Report
-from nbdist._protocol.scripts import Script
+from nbdist._protocol.scripts import HandlesSigterm, Script
 
 _SECONDS_TO_LIST_TENSORS = 0.2
 _SECONDS_TO_LEAVE_UNAIDED = 1.0
 _SECONDS_TO_OBEY_AN_INTERRUPT = 0.6
 _SECONDS_TO_OBEY_A_RELEASE = 0.7
 _SECONDS_BETWEEN_RELEASES = 2.0  # a request is lost if the controller dies
+_SECONDS_FOR_AN_ANSWER = 0.5
+_SECONDS_BETWEEN_LOOKS_AT_HANDLERS = 0.5
+_SECONDS_UNTIL_HANDLERS_ARE_MENTIONED = 2.0
 
 
 async def healthy(cell: RunningCell, finding: Finding, views: Sequence[RankView]) -> Report:
     pool, report = cell.pool, explain(finding, views, cell.seconds)
     snapshots = [view.snapshot for view in views if view.snapshot]
+    if _ends_its_ranks(cell):
+        return await _end_ranks(cell, report)
+    pool.needs_healing |= cell.job.is_standalone  # a kept job's script may not have made the default group
     earlier, pool.carried = pool.carried, {(s.rank, op.channel, op.seq) for s in snapshots for op in s.pending}
     if pool.carried <= earlier:
         report = dataclasses.replace(report, pool=[])  # the user has already been warned of these operations
@@ -45,6 +51,8 @@ async def with_fault(cell: RunningCell, finding: Finding, views: Sequence[RankVi
         job.listener.update(report)
         if not await sharing.await_bystanders(pool, job):
             return await resume(cell, report)
+    if _ends_its_ranks(cell) and job.cuts_ranks_short and await _has_a_handler(cell):
+        return await _end_ranks(cell, report)  # an exception would end the script before its handler could run
     await release(cell, cell.running)
     patience = _SECONDS_TO_OBEY_AN_INTERRUPT if job.fail_fast else _SECONDS_TO_LEAVE_UNAIDED
     if not (await pool.wait(lambda: _ranks_have_ended(cell) or job.stop_requested, patience) or job.cuts_ranks_short):
@@ -60,12 +68,16 @@ async def with_fault(cell: RunningCell, finding: Finding, views: Sequence[RankVi
 
 async def by_force(cell: RunningCell, finding: Finding, views: Sequence[RankView]) -> Report:
     report = await _report(cell, finding, views)
+    if _ends_its_ranks(cell):
+        return await _end_ranks(cell, report)
     await _interrupt(cell)
     return await _healed(cell, dataclasses.replace(report, blame=report.blame or [m.rank for m in cell.running]))
 
 
 async def resume(cell: RunningCell, verdict: Report) -> Report:
     """Go on ending a cell that has its verdict: interrupt the ranks that still run it, and heal."""
+    if _ends_its_ranks(cell):
+        return await _end_ranks(cell, verdict)
     if not _ranks_have_ended(cell):
         await _interrupt(cell)
     return await _healed(cell, verdict)
@@ -75,6 +87,8 @@ async def with_lost_host(cell: RunningCell) -> Report:
     pool = cell.pool
     pool.needs_healing = True
     cell.job.listener.update(lost_host_report(pool))
+    if _ends_its_ranks(cell):
+        return await _end_ranks(cell, lost_host_report(pool))
     await healing.release_all(pool)
     while not cell.job.fail_fast and not await pool.wait(
         lambda: not cell.running or cell.must_stop or pool.hosts[0].lost, _SECONDS_BETWEEN_RELEASES
@@ -89,6 +103,49 @@ async def release(cell: RunningCell, members: Sequence[Member]) -> None:
     """Release the ranks, unless that could break another cell. Then ask that cell to pause, for a later call."""
     if members and not sharing.hold_bystanders(cell.pool, cell.job):
         await healing.release(cell.pool, members)
+
+
+def _ends_its_ranks(cell: RunningCell) -> bool:
+    """Whether this is the script of `nbdist run`, and its ranks are not to be kept."""
+    return cell.job.is_standalone and not cell.pool.options.keep
+
+
+async def _has_a_handler(cell: RunningCell) -> bool:
+    running = cell.running
+    replies = await cell.pool.ask(running, HandlesSigterm(), _SECONDS_FOR_AN_ANSWER)
+    return len(replies) < len(running) or any(reply.value for reply in replies.values())
+
+
+async def _end_ranks(cell: RunningCell, report: Report) -> Report:
+    """End a script's processes. The job lasts until they have gone, so that what their handlers print is shown."""
+    pool = cell.pool
+    if cell.job.verdict is None:
+        _record_verdict(cell, report)
+    cell.prompts.closed = pool.needs_healing = True
+    began = pool.now
+    deadline = began + scripts.end_ranks(pool)
+    was_mentioned = False
+    while not await pool.wait(lambda: scripts.ranks_have_gone(pool), _SECONDS_BETWEEN_LOOKS_AT_HANDLERS):
+        if pool.now > deadline or cell.job.forced:
+            break
+        await _release_the_stuck(cell)
+        if not was_mentioned and pool.now - began > _SECONDS_UNTIL_HANDLERS_ARE_MENTIONED:
+            was_mentioned = True
+            cause = f"{sentence(report.summary)} " if report.is_fault else ""
+            seconds = pool.options.seconds_for_handlers
+            cell.job.listener.note(f"{cause}The script's processes have {seconds:g} s to end, and are then killed.")
+    return report
+
+
+async def _release_the_stuck(cell: RunningCell) -> None:
+    """Free the ranks that wait in vain, as after a handler that only sets a flag, and leave the others at work."""
+    views = await cell.look(_SECONDS_FOR_AN_ANSWER)
+    finding = judge(views)
+    if cell.pool.uses_nccl and not finding.settled:  # there all ranks are released together
+        return
+    stuck = {rank for rank, wait in finding.waits.items() if wait.hopeless}
+    stuck.update(view.rank for view in views if view.blocking and (view.status == "failed" or cell.lost_a_host))
+    await release(cell, [cell.pool.members[rank] for rank in stuck])
 
 
 def _ranks_have_ended(cell: RunningCell) -> bool:

@@ -22,6 +22,7 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Death
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Cause
+from nbdist._protocol.scripts import AwaitScript
 
 _EXIT_TIMEOUT_SECONDS = 30.0
 _EXCLUSIVE_MODE = (
@@ -75,7 +76,7 @@ class Startup:
 
     async def start_ranks(self) -> None:
         await self.launch_ranks()
-        await self.connect_ranks()
+        await self.connect_ranks(for_script=self._pool.options.script_layout is not None)
 
     async def launch_ranks(self) -> None:
         pool = self._pool
@@ -139,13 +140,14 @@ class Startup:
             patience = min(2 * patience, 2.0)
             self._check(members)
 
-    async def connect_ranks(self) -> None:
-        """Give ranks that are all new their default group."""
+    async def connect_ranks(self, for_script: bool = False) -> None:
+        """Give ranks that are all new their default group. A script's ranks make it once the script asks for it."""
         pool = self._pool
         self._job.listener.progress("Connecting the ranks…")
         pool.generation += 1
         world = rq.GroupSpec(rq.DEFAULT_CHANNEL, "0", tuple(range(len(pool.members))), pool.placement.backend)
-        calls = {m: pool.call(m, rq.Repair(pool.generation, (world,), 1)) for m in pool.members}
+        repair = rq.Repair(pool.generation, (world,), 1)
+        calls = {m: pool.call(m, AwaitScript(repair) if for_script else repair) for m in pool.members}
 
         def check() -> None:
             self._check(pool.members)
@@ -160,7 +162,7 @@ class Startup:
         pool.needs_healing, pool.carried, pool.replaced = False, set(), set()
         if problem := calls[pool.members[0]].value.guard_problem:
             pool.guarded = False
-            pool.listener.note(f"The guard could not be installed on this version of torch ({problem}).")
+            pool.log(f"the guard could not be installed: {problem}")
 
     def _check(self, members: Sequence[Member]) -> None:
         self.deadline.check(self._pool.hosts)

@@ -117,7 +117,7 @@ def _check_versions(hosts: Sequence[Host]) -> versions.Versions:
 async def _prepare(pool: Pool, hosts: Sequence[Host], everyone: Sequence[Host], deadline: Deadline) -> None:
     options, head, folder = pool.options, pool.hosts[0], pool.folder
     assert head.interface is not None
-    pool.listener.progress("Importing torch…")
+    pool.listener.progress("Preparing the hosts…" if options.script_layout else "Importing torch…")
     budget = max(_SMALLEST_OUTPUT_BUDGET, _OUTPUT_BUDGET // len(pool.placement.hosts))
     outcomes = {number: host.dialled.outcomes for number, host in enumerate(everyone) if host.dialled}
     for host in hosts:

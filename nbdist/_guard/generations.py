@@ -52,14 +52,19 @@ def _timed_backends(handle: Any) -> list[Any]:
 
 
 def build(guard: Guard, generation: int, specs: tuple[GroupSpec, ...]) -> None:
-    rank = guard.plan.rank
     _require_descriptors(guard.plan.world_size + _SPARE_DESCRIPTORS)
     guard.begin_generation(generation)
+    make_groups(guard, specs)
+
+
+def make_groups(guard: Guard, specs: tuple[GroupSpec, ...]) -> None:
+    """Make the groups of a generation that has begun. Every rank must call this."""
+    rank = guard.plan.rank
     held = {group.spec.channel: group for group in guard.groups.values()}
     ours = [spec for spec in specs if rank in spec.members]
     ours.sort(key=lambda spec: (spec.channel != DEFAULT_CHANNEL, spec))
     _tell_new_ranks(guard)
-    _first_generation[DEFAULT_CHANNEL] = int(guard.store.compare_set("first generation", "", str(generation)))
+    _first_generation[DEFAULT_CHANNEL] = int(guard.store.compare_set("first generation", "", str(guard.generation)))
     for spec in ours:
         connection = BackgroundCall(partial(guard.connect, spec.channel)).result(guard.check)
         if group := held.get(spec.channel):

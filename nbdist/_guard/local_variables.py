@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 import sys
 import threading
@@ -30,6 +31,12 @@ def drop_copy(frame: FrameType) -> None:
     if (names := _own_names(frame.f_code)) and type(copy := frame.f_locals) is dict and sys.getrefcount(copy) <= 3:
         for name in names:
             copy.pop(name, None)
+
+
+def write_back(frame: FrameType) -> None:
+    """Before Python 3.13 `f_locals` is a copy, which the next look at it would overwrite."""
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
 def _own_names(code: CodeType) -> tuple[str, ...]:

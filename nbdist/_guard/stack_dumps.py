@@ -9,6 +9,7 @@ from nbdist._guard.frames import make_frame, trim
 from nbdist._protocol.facts import Frame
 
 DUMP_SIGNAL = signal.SIGURG  # ignored by default, so harmless before a rank has registered its handler
+PROBE_SIGNAL = signal.SIGWINCH  # harmless if it is not handled, and a rank has no terminal that would send it
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _HEADER = re.compile(r"^(?:Stack|Current thread \S+|Thread \S+)[^\n]*\(most recent call first\):$", re.MULTILINE)

@@ -41,6 +41,7 @@ def fork(spec: ChildSpec, others: Iterable[int]) -> int:
     if pid == 0:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for descriptor in set(others) - {spec.stdout, spec.stderr, *spec.keep}:
             os.close(descriptor)
         _run(spec)

@@ -32,7 +32,7 @@ class _ServingHook:
                 self._is_serving = False
 
 
-def preload(serve: Callable[[], None] = lambda: None) -> None:
+def preload(serve: Callable[[], None]) -> None:
     """`serve` is called every few milliseconds, and must not fork."""
     environment, hook = dict(os.environ), _ServingHook(serve)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # any other way of counting GPUs makes CUDA unusable in forks

@@ -3,6 +3,7 @@
 A supervisor can be killed, or stuck in an import. The keeper does nothing that can block, so
 the rule always holds: when standard input closes, every process and temporary file goes.
 On a remote host it also holds a lifeline, an idle TCP connection to the launcher, and cleans up when that fails.
+No process gets SIGTERM twice, and those of `nbdist run` get torchrun's time for their handlers.
 If the keeper itself is killed, the supervisor cleans up in the same way.
 """
 
@@ -20,6 +21,7 @@ import sys
 import tempfile
 import time
 import traceback
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
@@ -27,7 +29,10 @@ import psutil
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_OBEY_SIGTERM = 1.0
-_SECONDS_TO_OBEY_SIGKILL = 10.0
+_SECONDS_TO_OBEY_SIGKILL = 9.0
+_SECONDS_FOR_THE_SUPERVISOR_TO_LEAVE = 2.0
+_SECONDS_BETWEEN_LOOKS = 0.01
+_FILE_OF_SECONDS_FOR_HANDLERS = "seconds-for-handlers"
 # macOS's poll() forgets a wait for POLLHUP as soon as data arrives, so there it is renewed now and then.
 _SECONDS_PER_POLL = math.inf if sys.platform == "linux" else 0.25
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
@@ -61,7 +66,7 @@ def main(seconds_to_be_claimed: float | None = None, sealed: bool = False) -> No
     except _Signalled as signalled:
         status = -signalled.args[0]
     finally:
-        _clean_up(scratch, session)
+        _clean_up(scratch, session, supervisor)
         os._exit(128 - status if status < 0 else status)
 
 
@@ -74,6 +79,11 @@ def adopt_orphans() -> None:
 def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def allow_time_for_handlers(scratch: Path, seconds: float) -> None:
+    """For the supervisor of `nbdist run`, which then ends its ranks itself when it gets SIGTERM."""
+    (scratch / _FILE_OF_SECONDS_FOR_HANDLERS).write_text(str(seconds))
 
 
 def _on_signal(number: int, _: object) -> None:
@@ -125,21 +135,43 @@ def _wait_for_hang_up(supervisor: socket.socket, seconds_to_be_claimed: float | 
     return True
 
 
-def _clean_up(scratch: str, session: int | None) -> None:
+def _clean_up(scratch: str, session: int | None, supervisor: int | None = None) -> None:
     _ignore_signals()
-    # SIGTERM first: multiprocessing's resource tracker outlives it, and removes the ranks' semaphores.
-    began = time.monotonic()
-    while (processes := _our_processes(session)) and time.monotonic() - began < _SECONDS_TO_OBEY_SIGKILL:
-        patient = time.monotonic() - began < _SECONDS_TO_OBEY_SIGTERM
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(signal.SIGTERM if patient else signal.SIGKILL)
-                process.resume()
-        time.sleep(0.01)
+    kill_at = time.monotonic()
+    with contextlib.suppress(OSError, ValueError):  # only a script's pool has the file
+        kill_at += float(Path(scratch, _FILE_OF_SECONDS_FOR_HANDLERS).read_text())
+        if supervisor:
+            _let_end_its_ranks(supervisor, kill_at + _SECONDS_FOR_THE_SUPERVISOR_TO_LEAVE)
+    _end_processes(session, max(kill_at, time.monotonic() + _SECONDS_TO_OBEY_SIGTERM))
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
     shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _let_end_its_ranks(supervisor: int, deadline: float) -> None:
+    """Only the supervisor knows which ranks have had their signal already."""
+    with contextlib.suppress(ChildProcessError):  # it has ended before, and its process id is no longer ours
+        if not os.waitpid(supervisor, os.WNOHANG)[0]:
+            os.kill(supervisor, signal.SIGTERM)
+            os.kill(supervisor, signal.SIGCONT)
+            while not os.waitpid(supervisor, os.WNOHANG)[0] and time.monotonic() < deadline:
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def _end_processes(session: int | None, kill_at: float) -> None:
+    """SIGTERM comes first: multiprocessing's resource tracker outlives it, and removes the ranks' semaphores."""
+    told: set[psutil.Process] = set()
+    while (processes := _our_processes(session)) and time.monotonic() < kill_at + _SECONDS_TO_OBEY_SIGKILL:
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                if time.monotonic() >= kill_at:
+                    process.kill()
+                elif process not in told:
+                    told.add(process)
+                    process.terminate()
+                    process.resume()
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
 def _our_processes(session: int | None) -> list[psutil.Process]:

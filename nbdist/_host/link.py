@@ -17,17 +17,20 @@ class Link:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
         self.last_sent = time.monotonic()
+        self.is_closed = False
         self._unread = b""
         self._seal = Seal(server=True) if sealed else None
         while self._seal and not self._seal.ready:
             self.read()
+            if self.is_closed:
+                raise BrokenPipeError
             self._write(self._seal.greet())
 
     def read(self) -> list[object]:
-        """The commands that have arrived. Raises BrokenPipeError once the launcher has gone."""
+        """The commands that have arrived."""
         data = os.read(self.commands, 1 << 16)
         if not data:
-            raise BrokenPipeError
+            self.close()
         *whole, self._unread = (self._unread + data).split(b"\n")
         lines = [line + b"\n" for line in whole]
         if self._seal:
@@ -41,7 +44,16 @@ class Link:
         self._write(self._seal.wrap(line) if self._seal else line)
         self.last_sent = time.monotonic()
 
+    def close(self) -> None:
+        """Drop all that is sent from now on. Called from a signal handler, this also ends a write that blocks."""
+        self.is_closed = True
+        with open(os.devnull, "w") as nothing:
+            os.dup2(nothing.fileno(), self.events, inheritable=False)
+
     def _write(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            rest = rest[os.write(self.events, rest) :]
+            try:
+                rest = rest[os.write(self.events, rest) :]
+            except BrokenPipeError:
+                self.close()

@@ -1,19 +1,34 @@
-"""The supervisor imports this before it forks, so that its children need not each do the same work."""
+"""What the supervisor imports before it forks, so that its children need not each do the same work."""
+
+from __future__ import annotations
 
 import contextlib
 import importlib
 
-from nbdist._guard import internals
-from nbdist._host import controller, ledger, store
-from nbdist._rank import engine, service
+_WITHOUT_TORCH = (
+    "nbdist._host.controller",
+    # An engine imports these as it starts.
+    "IPython.core.oinspect",
+    "IPython.core.completerlib",
+    "IPython.core.logger",
+    "IPython.extensions.storemagic",
+    "tornado.platform.asyncio",
+    "importlib.readers",
+)
+_WITH_TORCH = ("nbdist._host.ledger", "nbdist._host.store", "nbdist._rank.service")
 
-__all__ = ["controller", "engine", "ledger", "service", "store"]
 
-engine.leave_out_debugpy()
-with contextlib.suppress(AttributeError):  # if torch has moved a private API, each rank reports it
-    internals.distributed_operators()
-for _module in (
-    *("IPython.core.oinspect", "IPython.core.completerlib", "IPython.core.logger", "IPython.extensions.storemagic"),
-    *("tornado.platform.asyncio", "importlib.readers"),
-):
-    importlib.import_module(_module)  # an engine imports these as it starts
+def load(with_torch: bool) -> None:
+    """Without torch, NumPy stays out too: it also reads variables such as OMP_NUM_THREADS as it is imported."""
+    from nbdist._rank import engine
+
+    engine.leave_out_debugpy()
+    for module in _WITHOUT_TORCH:
+        importlib.import_module(module)
+    if with_torch:
+        from nbdist._guard import internals
+
+        for module in _WITH_TORCH:
+            importlib.import_module(module)
+        with contextlib.suppress(AttributeError):  # if torch has moved a private API, each rank reports it
+            internals.distributed_operators()

@@ -16,6 +16,7 @@ from nbdist._guard import stack_dumps
 from nbdist._host.capture import Capture
 from nbdist._host.children import ChildSpec, describe_exit
 from nbdist._host.passthrough import Passthrough
+from nbdist._host.script_processes import ScriptProcesses, Stage
 from nbdist._machine import limits
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death, Frame
@@ -23,6 +24,7 @@ from nbdist._transport import wire
 
 _PIPE_BYTES = 1 << 16
 _SECONDS_TO_DUMP = 0.1
+_STAGES = {hosts.SCRIPT_BEGINS: Stage.RUNNING, hosts.SCRIPT_EXITS: Stage.EXITING, hosts.SCRIPT_ENDS: Stage.NO_SCRIPT}
 
 
 def _open_channels() -> list[int]:
@@ -51,6 +53,9 @@ class RankProcess:
     ) -> None:
         self.rank = start.plan.rank
         self.pid = 0
+        self.script: ScriptProcesses | None = None
+        """Set under `nbdist run`."""
+        self._seconds_for_handlers = settings.seconds_for_handlers
         self._start = start
         self._send = send
         self._on_training = on_training
@@ -69,12 +74,15 @@ class RankProcess:
         self.descriptors = (out, err, self._uplink)
         for descriptor in self.descriptors:
             os.set_blocking(descriptor, False)
-        arguments = (start, settings.keys, child_link, scratch, self._dump_file)
+        is_for_script = settings.seconds_for_handlers is not None
+        arguments = (start, settings.keys, child_link, scratch, self._dump_file, is_for_script)
         environment = start.plan.environment
         self.spec = ChildSpec("nbdist._rank.engine", arguments, child_out, child_err, (child_link,), environment)
 
     def started(self, pid: int) -> None:
         self.pid = pid
+        if self._seconds_for_handlers is not None:
+            self.script = ScriptProcesses(pid, self._seconds_for_handlers)
         for descriptor in (self.spec.stdout, self.spec.stderr, *self.spec.keep):
             os.close(descriptor)
         self._tell(hosts.Forked(self.rank, pid))
@@ -104,9 +112,12 @@ class RankProcess:
 
     @property
     def deadline(self) -> float | None:
-        return min(filter(None, (self._capture.deadline, self._dump_due)), default=None)
+        kill_at = self.script.kill_at if self.script else None
+        return min(filter(None, (self._capture.deadline, self._dump_due, kill_at)), default=None)
 
     def tick(self, now: float) -> None:
+        if self.script:
+            self.script.tick(now)
         if now >= (self._capture.deadline or now + 1):
             self._capture.flush()
         if now >= (self._dump_due or now + 1):
@@ -116,14 +127,16 @@ class RankProcess:
 
     def signal(self, number: int) -> None:
         """A script's children get the signal too, as under torchrun. The pid cannot be reused until we reap it."""
-        with_children = isinstance(self._capture, Passthrough) and number != stack_dumps.DUMP_SIGNAL
-        (os.killpg if with_children else os.kill)(self.pid, number)
+        if self.script and (isinstance(self._capture, Passthrough) or self.script.stage is Stage.EXITED):
+            self.script.pass_on(number)
+        else:
+            os.kill(self.pid, number)
 
     def dump_stack(self) -> None:
         if self._dump_due is None:
             with contextlib.suppress(OSError):
                 os.truncate(self._dump_file, 0)
-            self.signal(stack_dumps.DUMP_SIGNAL)
+            os.kill(self.pid, stack_dumps.DUMP_SIGNAL)
             self._dump_due = time.monotonic() + _SECONDS_TO_DUMP
 
     def usage(self, gpus: tuple[hosts.Gpu, ...], gpu_memory: dict[int, int]) -> hosts.RankUsage:
@@ -135,10 +148,14 @@ class RankProcess:
         return hosts.RankUsage(seconds, getattr(memory, "pss", memory.rss), gpu, gpu_memory.get(self.pid))
 
     def reaped(self, status: int) -> None:
-        with contextlib.suppress(OSError):
-            os.killpg(self.pid, signal.SIGKILL)  # its DataLoader workers
+        if self.script:  # a child may be writing a checkpoint, so it gets a signal and time, as the rank would
+            self.script.enter(Stage.EXITED)
+            self.script.end(time.monotonic())
+        else:
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)  # its DataLoader workers
         self.read(self._uplink)
-        self._drain()
+        self.drain()
         stack: tuple[Frame, ...] = ()
         with contextlib.suppress(OSError):
             stack = stack_dumps.split_dump(
@@ -151,13 +168,15 @@ class RankProcess:
 
     def _forward(self, line: bytes) -> None:
         # The rank waits for our answer, so what is in its pipes now is exactly what it printed before this.
-        self._drain()
+        self.drain()
         if line == hosts.CELL_BEGINS:
+            if self.script:
+                self.script.forget_signals()
             self._capture = self._for_cells
             self._capture.begin_cell()
             self._kills_before = limits.out_of_memory_kills()
-        elif line == hosts.OUTPUT_UNCHANGED:
-            self._capture = Passthrough(self.rank, self._tell)
+        elif line in _STAGES:
+            self._enter(_STAGES[line])
         elif line == hosts.TRAINING_BEGINS:
             self._on_training()
         else:
@@ -165,7 +184,13 @@ class RankProcess:
         with contextlib.suppress(OSError):
             os.write(self._uplink, b".")
 
-    def _drain(self) -> None:
+    def _enter(self, stage: Stage) -> None:
+        if stage is Stage.RUNNING:
+            self._capture = Passthrough(self.rank, self._tell)
+        if self.script and self.script.stage is not Stage.EXITED:  # a rank's last line may be read after its end
+            self.script.enter(stage)
+
+    def drain(self) -> None:
         for descriptor in self._streams:
             self.read(descriptor)  # one read takes all that a pipe can hold
         self._capture.flush()

@@ -1,13 +1,13 @@
 """Imports torch once, and forks the ranks of one host from it.
 
 It starts no thread and never initialises CUDA, so it can fork a replacement at any time.
+For `nbdist run` it does not import torch, since a script must be able to set torch's variables first.
 """
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import importlib
 import math
 import os
 import resource
@@ -21,8 +21,8 @@ from pathlib import Path
 
 import psutil
 
-from nbdist._host import children, compiler
-from nbdist._host.keeper import adopt_orphans
+from nbdist._host import children, compiler, preloaded
+from nbdist._host.keeper import adopt_orphans, allow_time_for_handlers
 from nbdist._host.link import Link
 from nbdist._host.probe import Probe
 from nbdist._host.ranks import RankProcess
@@ -30,33 +30,42 @@ from nbdist._host.services import ServiceProcesses
 from nbdist._machine import network
 from nbdist._machine.gpus import gpu_memory_by_pid, list_gpus
 from nbdist._machine.survey import survey_host
+from nbdist._machine.temporary import FolderInUse
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death
 
 _SECONDS_BEFORE_PRELOADING = 2.0  # the first steps of training need the cores more
 _SECONDS_TO_REACH_THE_LAUNCHER = 10.0
 _SECONDS_FOR_OUR_OWN_SIGTERM = 0.2
+_SECONDS_BETWEEN_LOOKS_AT_CHILDREN = 0.05
+_SECONDS_TO_OBEY_SIGKILL = 1.0
 
 
 class Supervisor:
     def __init__(self, scratch: str, keeper: socket.socket, sealed: bool) -> None:
         self._scratch = Path(scratch)
+        self._folder_in_use = FolderInUse(scratch)
         self._keeper = keeper
         self._link = Link(sealed)
         self._tell = self._link.tell
         self._probe = Probe(())
         self._selector = selectors.PollSelector()  # epoll's state would be shared with every fork
         self._watch(self._link.commands, self._read_commands)
-        self._watch(keeper.fileno(), self._finish)
+        self._watch(keeper.fileno(), self._link.close)
         self._descriptors = {self._link.commands, self._link.events, keeper.fileno()}
         self._ranks: dict[int, RankProcess] = {}
+        self._survived: list[RankProcess] = []
+        """The ranks of `nbdist run` that have ended, until their children have too."""
+        self._seconds_for_handlers: float | None = None
+        """Set under `nbdist run`."""
+        self._owes_end_of_script = False
         self._services = ServiceProcesses(self._scratch, self._start)
         self._preload_at = math.inf
         self._has_compiler = False
         self._deferred: list[Callable[[], None]] | None = None
         """Actions that wait for the compiler's import, of which a fork would get half. None outside that import."""
         self._is_remote = False
-        self._running = True
+        self._is_terminated = False
 
     def run(self) -> None:
         gc.disable()  # imports are faster without the collector, and this process makes no cycles
@@ -64,23 +73,65 @@ class Supervisor:
         _raise_file_limit()
         self._watch_children()
         self._tell(survey_host())
-        while self._running:
+        while not self._link.is_closed:
+            self._folder_in_use.refresh()
             self._serve(until=min(self._preload_at, self._link.last_sent + hosts.SECONDS_BETWEEN_BEATS))
             if time.monotonic() >= self._preload_at:
                 self._preload_compiler()
+        if self._seconds_for_handlers is not None:
+            self._outlast_script(self._seconds_for_handlers)
+        if self._is_terminated:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+
+    def _outlast_script(self, seconds: float) -> None:
+        """End the ranks, and serve them meanwhile: they die with this process, and a handler may print."""
+        self._selector.unregister(self._link.commands)
+        self._selector.unregister(self._keeper)
+        self._end_script()
+        deadline = time.monotonic() + seconds + _SECONDS_TO_OBEY_SIGKILL
+        while self._owes_end_of_script and time.monotonic() < deadline:
+            self._serve(until=deadline)
+
+    def _end_script(self) -> None:
+        self._owes_end_of_script = True
+        for process in self._ranks.values():
+            if process.script:
+                process.script.end(time.monotonic())
+        self._follow_ending()
+
+    def _follow_ending(self) -> None:
+        for process in list(self._survived):
+            if process.script and process.script.have_gone:
+                self._survived.remove(process)
+                process.drain()
+                self._close_descriptors(process)
+        if self._owes_end_of_script and not (self._ranks or self._survived):
+            self._owes_end_of_script = False
+            self._tell(hosts.ScriptEnded())
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._is_terminated = True
+        self._link.close()
 
     def _serve(self, until: float = 0.0) -> None:
-        deadlines = [due for process in self._ranks.values() if (due := process.deadline)]
+        deadlines = [due for process in self._processes() if (due := process.deadline)]
+        if self._survived:  # the end of a child's child brings no SIGCHLD
+            deadlines.append(time.monotonic() + _SECONDS_BETWEEN_LOOKS_AT_CHILDREN)
         for key, _ in self._selector.select(max(0, min([until, *deadlines]) - time.monotonic())):
             if self._selector.get_map().get(key.fd) is key:
                 key.data()
-        for process in self._ranks.values() if deadlines else ():
+        self._follow_ending()
+        for process in self._processes() if deadlines else ():
             process.tick(time.monotonic())
         if time.monotonic() >= self._link.last_sent + hosts.SECONDS_BETWEEN_BEATS:
             self._tell(hosts.Beat())
 
+    def _processes(self) -> list[RankProcess]:
+        return [*self._ranks.values(), *self._survived]
+
     def _on_training(self) -> None:
-        if self._settings.fork and not self._has_compiler:
+        if self._settings.fork and self._seconds_for_handlers is None and not self._has_compiler:
             self._preload_at = min(self._preload_at, time.monotonic() + _SECONDS_BEFORE_PRELOADING)
 
     def _preload_compiler(self) -> None:
@@ -108,8 +159,12 @@ class Supervisor:
                 self._prepare(command)
             case hosts.StartRank():
                 self._start_rank(command)
-            case hosts.SignalRank(rank, name) if rank in self._ranks:
-                self._ranks[rank].signal(signal.Signals[name])
+            case hosts.SignalRank(rank, name):
+                for process in self._processes():
+                    if process.rank == rank:
+                        process.signal(signal.Signals[name])
+            case hosts.EndScript():
+                self._end_script()
             case hosts.DumpStack(rank) if rank in self._ranks:
                 self._ranks[rank].dump_stack()
             case hosts.Measure():
@@ -144,8 +199,12 @@ class Supervisor:
         if serving := settings.serve_on and self._services.listen(settings.serve_on):
             self._descriptors.update(self._services.listeners.values())
             self._tell(serving)
+        if settings.seconds_for_handlers is not None:
+            self._seconds_for_handlers = settings.seconds_for_handlers
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+            allow_time_for_handlers(self._scratch, settings.seconds_for_handlers)
         if settings.fork:
-            importlib.import_module("nbdist._host.preloaded")
+            preloaded.load(with_torch=settings.seconds_for_handlers is None)
         if serving:
             self._services.start_store_and_controller(serving, settings.keys)
         self._tell(hosts.Prepared(os.getpid(), str(self._scratch), other_folder))
@@ -200,15 +259,21 @@ class Supervisor:
                 time.sleep(_SECONDS_FOR_OUR_OWN_SIGTERM)
             del self._ranks[process.rank]
             process.reaped(status)
-            for descriptor in process.descriptors:
-                with contextlib.suppress(KeyError):
-                    self._selector.unregister(descriptor)
-                self._descriptors.remove(descriptor)
-                os.close(descriptor)
+            if process.script:
+                self._survived.append(process)
+            else:
+                self._close_descriptors(process)
         elif process:
             self._tell(hosts.Paused(process.rank, os.WIFSTOPPED(status)))
-        elif ended and pid in self._services.running:
+        elif ended and pid in self._services.running and not self._link.is_closed:
             self._run_or_defer(lambda: self._tell(self._services.restart(pid, status)), forks=True)
+
+    def _close_descriptors(self, process: RankProcess) -> None:
+        for descriptor in process.descriptors:
+            with contextlib.suppress(KeyError):
+                self._selector.unregister(descriptor)
+            self._descriptors.remove(descriptor)
+            os.close(descriptor)
 
     def _read_commands(self) -> None:
         for command in self._link.read():
@@ -217,9 +282,6 @@ class Supervisor:
     def _read_rank(self, process: RankProcess, descriptor: int) -> None:
         if not process.read(descriptor):
             self._selector.unregister(descriptor)
-
-    def _finish(self) -> None:
-        self._running = False
 
     def _watch(self, descriptor: int, handler: Callable[[], None]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, handler)

@@ -53,6 +53,8 @@ class HostLauncher:
     def __init__(self, name: str, seal: Seal | None = None) -> None:
         self.name = name
         self.running = False
+        self.seconds_for_handlers = 0.0
+        """The time that a script's processes may add to the host's clean-up."""
         self._seal = seal
         self._is_spawned = False
         self._last_lines: collections.deque[str] = collections.deque(maxlen=15)
@@ -98,7 +100,7 @@ class HostLauncher:
             present(self._process.stdin).close()
 
     def join(self) -> None:
-        self._events.join(_SECONDS_TO_CLEAN_UP)
+        self._events.join(_SECONDS_TO_CLEAN_UP + self.seconds_for_handlers)
         if self._events.is_alive():
             _log.warning("the link to %s did not close in time, and is killed", self.name)
             self._process.kill()

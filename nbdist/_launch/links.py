@@ -134,6 +134,7 @@ class Links:
         with self._lock:
             if not self._closed:
                 launcher, self._early = self._early or launcher, None
+                launcher.seconds_for_handlers = options.seconds_for_handlers
                 launcher.start(partial(self._on_event, request.host))
                 self.launchers[request.host] = launcher
 

@@ -189,7 +189,8 @@ def _shows_all_gpus(options: Options) -> bool:
 
 
 def _check_memory(options: Options, facts: HostFacts, count: int) -> None:
-    each = _FORKED_RANK_BYTES if uses_fork(options, facts) else _SPAWNED_RANK_BYTES
+    shares_torch = uses_fork(options, facts) and not options.script_layout
+    each = _FORKED_RANK_BYTES if shares_torch else _SPAWNED_RANK_BYTES
     room = max(0, facts.memory_available - _SUPERVISOR_BYTES) // each
     if count > room:
         raise OptionError(

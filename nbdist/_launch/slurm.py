@@ -149,7 +149,8 @@ class SlurmLauncher(HostLauncher):
         step += ["--overlap", "--whole", "--mem=0", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
         step += [f"--gpus={node.gpus}"] if node.gpus else []  # --gres is refused in a job that asked with --gpus
         command = remote_command(node.name, options, sealed=True)
-        return tethered([*step, "--job-name=nbdist", *command], SECONDS_TO_HANG_UP)
+        # When srun ends, Slurm kills the step, so srun must outlast a script's signal handlers.
+        return tethered([*step, "--job-name=nbdist", *command], SECONDS_TO_HANG_UP + options.seconds_for_handlers)
 
     def get_env(self) -> dict[str, str]:
         network = self._allocation.network

@@ -14,8 +14,9 @@ SECONDS_BETWEEN_BEATS = 1.0
 
 # The lines that a rank sends for its supervisor alone, which does not forward them.
 CELL_BEGINS = b"begin\n"
-OUTPUT_UNCHANGED = b"unchanged\n"
 TRAINING_BEGINS = b"training\n"
+SCRIPT_BEGINS = b"script begins\n"
+SCRIPT_EXITS = b"script exits\n"
 SCRIPT_ENDS = b"script ends\n"
 
 

@@ -224,7 +224,6 @@ class Setup:
     inheritance: Inheritance | None = None
     notebook: RemoteNotebook | None = None
     """None if the notebook is on the launcher's own machine."""
-    notebook_trains: bool = False
 
 
 @message

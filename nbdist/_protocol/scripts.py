@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nbdist._protocol.message import message
-from nbdist._protocol.requests import Code
+from nbdist._protocol.requests import Code, Repair, Urgent
 
 
 @dataclass(frozen=True)
@@ -34,3 +34,15 @@ class Script(Code):
     is_module: bool = False
     standalone: Standalone | None = None
     """None on a notebook's pool, which goes on afterwards."""
+
+
+@message
+class AwaitScript:
+    """In place of a new rank's first `Repair`, which the rank makes when its script calls `init_process_group`."""
+
+    repair: Repair
+
+
+@message
+class HandlesSigterm(Urgent):
+    """Replied to with whether the script has a handler for SIGTERM."""

@@ -13,14 +13,13 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
-import torch.distributed as dist
-
 from nbdist._guard.frames import is_user_file
+from nbdist._guard.local_variables import write_back
 from nbdist._rank.debugging.sources import is_statement_of_a_cell
-from nbdist._rank.debugging.variables import write_back
 from nbdist._rank.uplink import Uplink
 
 _NOT_STEPPED_INTO = ("IPython.*", "ipykernel.*", "nbdist.*", "traitlets.*", "asyncio.*", "contextlib")
+_after_tracing: list[Callable[[], None]] = []
 
 
 class _Keyboard:
@@ -91,11 +90,26 @@ class Debugger(pdb.Pdb):
             self._afterwards()
 
 
-def install(uplink: Uplink, afterwards: Callable[[], None]) -> None:
-    calls: collections.Counter[int] = collections.Counter()
+def install_prompts(uplink: Uplink) -> None:
+    """Install what needs no torch. A rank of `nbdist run` does this first, since its script may replace any of it."""
 
     def set_trace(*_: object, **__: object) -> None:
-        Debugger(uplink, afterwards).pause(sys._getframe(1))
+        Debugger(uplink, _afterwards).pause(sys._getframe(1))
+
+    def ask(prompt: object = "") -> str:
+        return uplink.ask(str(prompt), "input")
+
+    sys.breakpointhook = pdb.set_trace = set_trace
+    builtins.input = ask
+    getpass.getpass = lambda prompt="Password: ", stream=None: uplink.ask(prompt, "password")
+
+
+def install(uplink: Uplink, afterwards: Callable[[], None]) -> None:
+    """Install `dist.breakpoint`. From now on, `afterwards` is called whenever pdb has stopped tracing."""
+    import torch.distributed as dist
+
+    _after_tracing.append(afterwards)
+    calls: collections.Counter[int] = collections.Counter()
 
     def distributed_breakpoint(rank: int = 0, skip: int = 0, timeout_s: int | None = None) -> None:
         calls[skip] += 1
@@ -106,13 +120,12 @@ def install(uplink: Uplink, afterwards: Callable[[], None]) -> None:
         else:
             dist.barrier()
 
-    def ask(prompt: object = "") -> str:
-        return uplink.ask(str(prompt), "input")
-
-    sys.breakpointhook = pdb.set_trace = set_trace
     dist.breakpoint = distributed_breakpoint
-    builtins.input = ask
-    getpass.getpass = lambda prompt="Password: ", stream=None: uplink.ask(prompt, "password")
+
+
+def _afterwards() -> None:
+    for function in _after_tracing:
+        function()
 
 
 def stop_tracing() -> None:

@@ -30,17 +30,20 @@ from traitlets import Type
 from traitlets.config import Config
 from zmq.eventloop.zmqstream import ZMQStream
 
+from nbdist._guard import promises
 from nbdist._guard.stack_dumps import DUMP_SIGNAL
 from nbdist._protocol import hosts
 from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Peek, Refusal, RunCell, Urgent, WidgetMessage
+from nbdist._rank import debugger
+from nbdist._rank.scripts.waiting_service import WaitingService
 from nbdist._rank.shell import RankShell
 from nbdist._rank.stock_requests import StockRequests
 from nbdist._rank.surroundings import Follower
+from nbdist._rank.uplink import Uplink
 from nbdist._transport import wire
 
 if TYPE_CHECKING:
     from nbdist._rank.service import Service
-    from nbdist._rank.uplink import Uplink
 
 _FOR_THE_FRONT_END = {"display_data", "update_display_data", "execute_result", "clear_output"}
 _WIDGET_TRAFFIC = {"comm_open", "comm_msg", "comm_close"}
@@ -48,27 +51,37 @@ _UNUSED_PORT = 0
 _SECONDS_TO_REGISTER = 3600.0  # the coordinator enforces the real deadline
 
 
-def main(start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dump_file: Path) -> None:
+def main(
+    start: hosts.StartRank, keys: hosts.Keys, link: int, scratch: Path, dump_file: Path, is_for_script: bool
+) -> None:
+    """A rank that `is_for_script` leaves the import of torch to the script of `nbdist run`."""
     sys.stdout = sys.__stdout__ = open(1, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # type: ignore[misc] # noqa: SIM115
     sys.stderr = sys.__stderr__ = open(2, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # type: ignore[misc] # noqa: SIM115
     dumps = os.open(dump_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC, 0o600)
     faulthandler.enable(dumps, all_threads=False)
     faulthandler.register(DUMP_SIGNAL, dumps, all_threads=False)  # walking a running thread's frames can crash
     leave_out_debugpy()
+    if not is_for_script:
+        from nbdist._rank.service import Service
     _reseed()
-    from nbdist._rank.service import Service
-    from nbdist._rank.uplink import Uplink
 
-    uplink, environment = Uplink(start.plan.rank, link), dict(os.environ)
+    uplink = Uplink(start.plan.rank, link)
+    environment = dict(os.environ)
 
-    def on_start(kernel: RankKernel) -> Service:
+    def on_start(kernel: RankKernel) -> Service | WaitingService:
         _restore_environment()
         atexit._clear()  # drop the supervisor's and the shell's handlers, so that only the user's run
         _divert_output(kernel, uplink)
         # transformers takes this section for a sign of a notebook, and its Trainer would draw a bar on every rank.
         kernel.shell.config.pop("IPKernelApp", None)
         kernel.shell.follower = Follower(start.plan.environment, uplink.notice)
-        service = Service(start, scratch, uplink, kernel, environment)
+        debugger.install_prompts(uplink)
+        service: Service | WaitingService
+        if is_for_script:
+            service = WaitingService(start, scratch, uplink, kernel, environment)
+        else:
+            service = Service(start, scratch, uplink, kernel, environment)
+            promises.tell_of_lost(uplink.notice)
         kernel.stock_requests = StockRequests(kernel, uplink, service.outside_cells)
         return service
 
@@ -130,7 +143,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             _add_control_thread(self)
         self.shell_handlers[MESSAGE_TYPE] = self._on_shell
         self.control_handlers[MESSAGE_TYPE] = self._on_control
-        self._service: Service = self.on_start(self)
+        self._service: Service | WaitingService = self.on_start(self)
         return Kernel.start(self)  # IPythonKernel.start would add only debugpy
 
     async def _on_shell(self, stream: Any, idents: Any, message: Any) -> None:
@@ -245,8 +258,7 @@ def leave_out_debugpy() -> None:
 
 def _reseed() -> None:
     """Forked ranks would all draw the same numbers. Python's own generator reseeds itself."""
-    import numpy
-    import torch
-
-    numpy.random.seed()
-    torch.default_generator.seed()
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()

@@ -1,4 +1,4 @@
-"""An exception as data."""
+"""An exception as data, with the tensors and the memory of the frames that failed."""
 
 from __future__ import annotations
 
@@ -6,86 +6,27 @@ import contextlib
 import inspect
 import re
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 
-from nbdist._guard.frames import frames_of, is_user_file, make_frame
-from nbdist._guard.guard import Released
+from nbdist._guard.frames import is_user_file
 from nbdist._guard.local_variables import locals_of
 from nbdist._guard.models.memory import Census
-from nbdist._protocol.facts import Failure, Frame, Memory, user_frame
+from nbdist._protocol.facts import Failure, Memory
+from nbdist._rank import tracebacks
 from nbdist._rank.failing_tensors import tensors_at, visits_of
+from nbdist._rank.tracebacks import was_released as was_released
 
-_LONGEST_MESSAGE = 6000
-_MOST_MEMBERS = 16
-_FILES_OF_MAGICS = ("IPython/core/interactiveshell.py", "IPython/core/magic", "<timed ", "<magic-timeit", "cProfile.py")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _OUT_OF_MEMORY = re.compile(r"(CUDA|HIP) (error: )?out of memory|_STATUS_ALLOC_FAILED|DefaultCPUAllocator: ")
-_CONNECTION_LOST = re.compile(
-    r"Connection closed by peer|Connection reset by peer|pair closure|Read error \[|(writev?|read) \[.*Broken pipe"
-    r"|gloo/transport/tcp/pair|NCCL communicator was aborted|ncclRemoteError|remote process exited"
-)
 
 
-def was_released(error: BaseException) -> bool:
-    """Whether the error stems from a release. torch's native code passes on only the text of what a hook has raised."""
-    return isinstance(error, Released) or isinstance(error.__context__, Released) or "Released: " in _text(repr, error)
-
-
-def describe(error: BaseException, induced: str = "", depth: int = 0) -> Failure:
+def describe(error: BaseException, induced: str = "") -> Failure:
     """Never raises, although any attribute of an exception may."""
-    try:
-        return _describe(error, induced, depth)
-    except Exception:
-        return Failure(type(error).__name__, _text(str, error), _frames(error), induced=induced)
-
-
-def _text(convert: Callable[[object], str], value: object) -> str:
-    try:
-        return convert(value).encode(errors="backslashreplace").decode()
-    except BaseException:
-        return f"<its __{convert.__name__}__ failed>"
-
-
-def _frames(error: BaseException) -> tuple[Frame, ...]:
-    """Leave out the frames of a magic such as `%time`, between the cell's line and the code that it runs."""
-    frames = frames_of(error.__traceback__)
-    return tuple(frame for frame in frames if frame.user or not frame.file.startswith(_FILES_OF_MAGICS))
-
-
-def _describe(error: BaseException, induced: str, depth: int) -> Failure:
-    frames, message = _frames(error), _text(str, error)
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        frames, message = (*frames, make_frame(error.filename, error.lineno, "")), str(error.msg)
-    message = "\n".join([message, *(_text(str, note) for note in getattr(error, "__notes__", ())), *_members(error)])
-    if len(message) > _LONGEST_MESSAGE:
-        message = f"{message[: _LONGEST_MESSAGE // 2]}\n…\n{message[-_LONGEST_MESSAGE // 2 :]}"
-    earlier = error.__cause__ if error.__suppress_context__ else error.__context__
-    cause = describe(earlier, depth=depth + 1) if earlier is not None and depth < 3 else None
-    if not induced and isinstance(error, RuntimeError) and _CONNECTION_LOST.search(message):
-        induced = "peer"
-    return Failure(
-        type=type(error).__name__,
-        message=_text(str, message),
-        frames=frames,
-        cause=cause,
-        induced=induced or (cause.induced if cause else ""),
-        undefined=(error.name or "") if isinstance(error, NameError) else "",
-        **_frame_fields(error, message),
-    )
-
-
-def _members(error: BaseException) -> Iterator[str]:
-    """Describe the members of an ExceptionGroup, whose own message only counts them."""
-    is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
-    for member in getattr(error, "exceptions", ())[:_MOST_MEMBERS] if is_group else ():
-        failure = describe(member)
-        place = f" ({frame.place})" if (frame := user_frame(failure.frames)) else ""
-        first, *rest = f"{failure.type}: {failure.message}".splitlines()
-        yield from (f"  {line}" for line in (first + place, *rest))
+    return tracebacks.describe(error, induced, _frame_fields)
 
 
 def _frame_fields(error: BaseException, message: str) -> dict[str, Any]:

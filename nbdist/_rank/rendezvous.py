@@ -15,10 +15,11 @@ import torch.distributed as dist
 from nbdist._guard import generations, internals, patches, timeouts
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
+from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.requests import DEFAULT_CHANNEL, NCCL_AND_GLOO
-from nbdist._protocol.scripts import Standalone
 from nbdist._rank import child_processes
 from nbdist._rank.rpc import Rpc
+from nbdist._rank.scripts.joining import Joining
 from nbdist._rank.subgroups import Subgroups
 from nbdist._rank.uplink import Uplink
 
@@ -27,13 +28,20 @@ class Rendezvous:
     """The default group is never really destroyed, only hidden, so the models built on it keep working."""
 
     def __init__(self, guard: Guard, uplink: Uplink) -> None:
+        self.joining: Joining | None = None
+        """Under `nbdist run`, this makes the default group at the script's first `init_process_group`."""
         self._guard = guard
-        self._plan = guard.plan
         self._uplink = uplink
         self._pid = os.getpid()
         self._subgroups = Subgroups(guard, uplink)
         self._in_script = False
         self._may_use_stock_groups = False
+        self._before_joining: Callable[[], None] | None = None
+
+    @property
+    def _plan(self) -> RankPlan:
+        """The guard's own, which changes if a script chooses another GPU."""
+        return self._guard.plan
 
     def install(self) -> None:
         with patches.feature("rendezvous"):
@@ -92,16 +100,18 @@ class Rendezvous:
         internals.world().group_count = 0
 
     @contextlib.contextmanager
-    def for_script(self, standalone: Standalone | None) -> Iterator[None]:
+    def for_script(self, is_standalone: bool, before_joining: Callable[[], None] | None = None) -> Iterator[None]:
         """A script finds no default group, gets the backend that it asks for, and its time-outs hold."""
         subgroups = self._subgroups
         self._in_script = subgroups.keeps_timeouts = True
-        self._may_use_stock_groups = subgroups.keeps_default_timeouts = standalone is not None
+        self._may_use_stock_groups = subgroups.keeps_default_timeouts = is_standalone
+        self._before_joining = before_joining
         internals.set_default_group(None)
         try:
             yield
         finally:
             self._in_script = self._may_use_stock_groups = subgroups.keeps_timeouts = False
+            self._before_joining = None
             for group in [group for group in self._guard.groups.values() if group.timeout]:
                 timeouts.limit(group, None)
 
@@ -123,11 +133,21 @@ class Rendezvous:
             self._use_stock_groups(arguments)
             return
         self._check_identity("init_process_group", arguments["rank"], arguments["world_size"], arguments["init_method"])
-        asked, default = str(arguments["backend"]).lower(), self._default_group()
+        if self._before_joining:
+            self._before_joining()
+        asked = str(arguments["backend"]).lower()
         timeout = self._subgroups.timeout_for(arguments["timeout"], asked)
         if not dist.is_initialized():
-            self._guard.meet("init_process_group", "init_process_group", range(self._plan.world_size), "", timeout)
+            everyone = range(self._plan.world_size)
+            meet = functools.partial(
+                self._guard.meet, "init_process_group", "init_process_group", everyone, "", timeout
+            )
+            if self.joining and self._default_group() is None:
+                self.joining.join(arguments["device_id"], meet)
+            else:
+                meet()
             self._restore_default_group()
+        default = self._default_group()
         if self._in_script and not self._pool_serves(asked):
             handle = dist.new_group(timeout=arguments["timeout"], backend=asked, pg_options=arguments["pg_options"])
             internals.set_default_group(handle)
@@ -202,7 +222,10 @@ class Rendezvous:
         child_processes.note_pools_port(url)
         query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url or "").query))
         by_environment = (url or "env://").startswith("env://")
-        for name, given, actual in (("world_size", world_size, self._plan.world_size), ("rank", rank, self._plan.rank)):
+        for name, given, actual in (
+            ("world_size", world_size, self._plan.world_size),
+            ("rank", rank, self._plan.rank),
+        ):
             variable = os.environ.get(name.upper(), actual) if by_environment else actual
             claimed = given if given not in (-1, None) else query.get(name, variable)
             if str(claimed) != str(actual):

@@ -21,7 +21,6 @@ from IPython.core.compilerop import CachingCompiler
 from nbdist._protocol.facts import cell_file
 from nbdist._protocol.requests import Code
 from nbdist._protocol.surroundings import Surroundings
-from nbdist._rank.lookup import look_up
 from nbdist._rank.surroundings import Follower
 
 # These compile their body under a name and line numbers of their own, and some swallow its exception.
@@ -139,6 +138,8 @@ class RankShell(ZMQInteractiveShell):
         path = _PATH_AND_ATTRIBUTE.search(self.Completer.text_until_cursor)
         if not (path and token.endswith(path[2])):
             return []
+        from nbdist._rank.lookup import look_up  # it imports torch, which a script's rank must not do first
+
         try:
             names = dir(look_up(ast.parse(path[1], mode="eval").body, self.user_ns))
         except Exception:  # the path leads nowhere, or the user's `__dir__` has raised

@@ -19,6 +19,7 @@ from nbdist._guard.background import BackgroundCall, discard
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.signatures import digest
+from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.requests import GroupSpec
 from nbdist._rank.uplink import Uplink
 
@@ -28,13 +29,17 @@ _SECONDS_TO_SHUT_DOWN = 2.0  # NCCL may wait for the peers, which need not destr
 class Subgroups:
     def __init__(self, guard: Guard, uplink: Uplink) -> None:
         self._guard = guard
-        self._plan = guard.plan
         self._uplink = uplink
         self.keeps_timeouts = False
         """True while a script runs, since the time-outs that a script asks for are enforced."""
         self.keeps_default_timeouts = False
         self._timeout: timedelta | None = None
         """The time-out of the group being made. torch replaces None by its default before `_create` sees it."""
+
+    @property
+    def _plan(self) -> RankPlan:
+        """The guard's own, which changes if a script chooses another GPU."""
+        return self._guard.plan
 
     def timeout_for(self, given: timedelta | None, backend: str) -> timedelta | None:
         if not self.keeps_timeouts:

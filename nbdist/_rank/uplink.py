@@ -44,9 +44,17 @@ class Uplink:
         self.interrupt_is_due = False
         self._send_line(hosts.CELL_BEGINS)
 
-    def pass_output_unchanged(self) -> None:
-        """Have the supervisor pass output on byte for byte, until the next cell."""
-        self._send_line(hosts.OUTPUT_UNCHANGED)
+    def begin_script(self) -> None:
+        """From now on the supervisor passes output on byte for byte, and signals to the rank's children too."""
+        self._send_line(hosts.SCRIPT_BEGINS)
+
+    def begin_exit(self) -> None:
+        """Say that the script has failed, so that its exit handlers run without a signal, as under torchrun."""
+        self._send_line(hosts.SCRIPT_EXITS)
+
+    def end_script(self) -> None:
+        """Say that nothing of the script is left to run, so that the supervisor may end the rank at once."""
+        self._send_line(hosts.SCRIPT_ENDS)
 
     def note_training(self) -> None:
         """The supervisor then imports what training needs, for the ranks of a later restart."""

@@ -58,3 +58,83 @@ def test_a_job_sees_every_gpu_and_a_hang_on_nccl_ends_it(gpus, tmp_path):
     job = launch(tmp_path, "--nproc-per-node", "2", "job.py", env={"CUDA_VISIBLE_DEVICES": visible})
     assert (job.returncode, job.stdout.decode()) == (1, f"{gpus} {visible}\n" * 2)
     assert "rank 0 waits in all_reduce #2 for rank 1, which has finished the script" in job.stderr
+
+
+CHOOSES_ITS_GPUS = """
+import os, sys
+rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+all_gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+if attempt == 0:  # each rank hides all GPUs but the other's
+    os.environ["CUDA_VISIBLE_DEVICES"] = all_gpus[1 - rank]
+if attempt == 3:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+import torch, torch.distributed as dist
+if attempt == 1:  # the same, after the import
+    os.environ["CUDA_VISIBLE_DEVICES"] = all_gpus[1 - rank]
+assert not torch.cuda.is_initialized()
+if attempt == 2:
+    torch.cuda.set_device(1 - rank)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+dist.init_process_group("nccl" if device == "cuda" else "gloo")
+dist.all_reduce(total := torch.ones(1, device=device))
+print(attempt, rank, total.item(), total.device, min(torch.cuda.device_count(), 2))
+dist.barrier()
+if rank == 0 and attempt < 3:
+    dist.all_reduce(total)
+    total.item()
+"""
+
+
+def test_a_job_s_script_chooses_its_gpus_and_is_guarded_on_them(gpus, tmp_path):
+    if gpus < 2:
+        pytest.skip("needs 2 GPUs")
+    write(tmp_path, CHOOSES_ITS_GPUS, head="")
+    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    job = launch(tmp_path, "--nproc-per-node", "2", "--max-restarts", "3", "job.py", env=env)
+    assert job.returncode == 0, job.stderr
+    assert sorted(job.stdout.decode().splitlines()) == [
+        *(f"{attempt} {rank} 2.0 cuda:0 1" for attempt in range(2) for rank in range(2)),
+        *(f"2 {rank} 2.0 cuda:{1 - rank} 2" for rank in range(2)),
+        *(f"3 {rank} 2.0 cpu 0" for rank in range(2)),
+    ]
+    assert job.stderr.count("for rank 1, which has finished the script") == 3
+
+
+def test_a_pool_refuses_a_script_that_asks_for_other_gpus(nccl_pool, tmp_path):
+    session = nccl_pool(1)
+    choice = "os.environ['CUDA_VISIBLE_DEVICES'] = '7'"
+    for lines in ([choice, "import torch"], ["import torch", choice, "torch.distributed.init_process_group('nccl')"]):
+        write(tmp_path, "\n".join([*lines, "raise SystemExit('it ran')"]), head="import os\n")
+        with pytest.raises(nbdist.RankError, match="sets CUDA_VISIBLE_DEVICES=7, but the pool's ranks have their GPUs"):
+            session.run_script(tmp_path / "job.py")
+
+
+def test_a_handler_saves_from_its_gpu_while_a_peer_waits_on_nccl_for_a_rank_that_has_failed(gpus, tmp_path):
+    if gpus < 3:
+        pytest.skip("needs 3 GPUs")
+    write(
+        tmp_path,
+        """
+        import signal
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl")
+        dist.all_reduce(total := torch.ones(1, device="cuda"))
+
+        def save(*_):
+            time.sleep(2)
+            print("saved", total.item())
+            sys.exit(1)
+
+        if rank == 0:
+            signal.signal(signal.SIGTERM, save)
+        dist.barrier()
+        if rank == 0:
+            time.sleep(600)
+        assert rank == 1, "the cause"
+        dist.all_reduce(total)
+        total.item()
+        """,
+    )
+    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    job = launch(tmp_path, "--nproc-per-node", "3", "job.py", env=env)
+    assert (job.returncode, job.stdout) == (1, b"saved 3.0\n") and "the cause" in job.stderr, job.stderr

@@ -355,7 +355,7 @@ def test_a_kept_job_is_debugged_from_a_notebook_and_then_runs_scripts_there(new_
         assert (job.returncode, report["kind"], report["blame"]) == (1, "error", [1]), job.stderr
         assert main(["run", "--keep", name, str(tmp_path / "job.py")]) == 2  # it would replace what was kept
         attach, debug = report["commands"]
-        new_notebook.run(f"%load_ext nbdist\n{attach}")
+        new_notebook.run(f"%load_ext nbdist\n{attach} --allow-rerun")
         shown = new_notebook.run(debug, answers=["p secret + 1000", "c"]).text
         assert "step()" in shown and "1041" in shown
         new_notebook.run("%dist_run --show 0 job.py --s 2")

@@ -13,9 +13,9 @@ TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 HEAD = "import os, sys, time, torch, torch.distributed as dist\nrank = int(os.environ['RANK'])\n"
 
 
-def write(folder, code, name="job.py"):
+def write(folder, code, name="job.py", head=HEAD):
     (folder / name).parent.mkdir(exist_ok=True)
-    (folder / name).write_text(HEAD + textwrap.dedent(code))
+    (folder / name).write_text(head + textwrap.dedent(code))
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import ctypes
 import itertools
 import linecache
 import reprlib
@@ -15,6 +14,7 @@ from typing import Any
 
 import torch
 
+from nbdist._guard.local_variables import write_back
 from nbdist._protocol import debugging as dbg
 
 _MOST_CHILDREN = 300
@@ -23,12 +23,6 @@ _MOST_CHARACTERS_OF_A_RESULT = 20_000
 _SHELL_NAMES = ("In", "Out", "exit", "quit", "get_ipython", "open")
 _NOT_EXPANDED = (type, types.ModuleType, types.FunctionType, types.MethodType)
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
-
-
-def write_back(frame: types.FrameType) -> None:
-    """Before Python 3.13 `f_locals` is a copy, which the next look at it would overwrite."""
-    if sys.version_info < (3, 13):
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
 class Inspector:

@@ -11,7 +11,7 @@ import multiprocessing.util
 import threading
 import traceback
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 _finalize: Any = weakref.finalize
@@ -23,10 +23,20 @@ class Exit:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._finalizers = set(_finalize._registry)
+        _finalize._registered_with_atexit = True  # or `run_handlers` would run the rank's finalizers too
         self._files = weakref.WeakSet(_open_files())
         # The rank has dropped the supervisor's handlers. These two are registered only when first imported.
         atexit.register(logging.shutdown)
         atexit.register(vars(multiprocessing.util)["_exit_function"])
+
+    @contextlib.contextmanager
+    def sparing_finalizers(self) -> Iterator[None]:
+        """The finalizers that the block makes are the rank's."""
+        before = set(_finalize._registry)
+        try:
+            yield
+        finally:
+            self._finalizers |= _finalize._registry.keys() - before
 
     def run_handlers(self) -> None:
         """Wait for the threads that are not daemons, and then run the atexit handlers."""
@@ -66,7 +76,7 @@ def _serves_an_executor(thread: threading.Thread) -> bool:
 
 
 def _open_files() -> list[Any]:
-    """This is quick, since gc does not list the objects that were frozen before the fork."""
+    """gc does not list the objects that were frozen before the fork, which are all the rank's."""
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
     return [value for value in objects if type(value) in kinds]

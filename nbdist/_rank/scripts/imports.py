@@ -9,7 +9,7 @@ import linecache
 import os
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import ModuleType
 
 from nbdist._guard import frames, handlers, sites
@@ -22,6 +22,9 @@ class Imports:
         self._stamps: dict[str, tuple[str, object]] = {}
         """The user's modules that earlier scripts have imported, each with its file and that file's state."""
         self._must_run_again = False
+        self._folder = ""
+        self._shadowed: dict[str, ModuleType] = {}
+        """The rank's modules that have the name of one in the running script's folder."""
 
     def import_anew_next_time(self) -> None:
         """Call this when a setting has been put back, since one of the user's modules may have made it on import."""
@@ -33,7 +36,8 @@ class Imports:
         importlib.invalidate_caches()
         linecache.checkcache()
         handlers.forget_sources()
-        shadowed = _take_shadowed(folder)
+        self._folder = folder
+        self._shadowed = _take_shadowed(folder)
         before, had_working_folder = set(sys.modules), "" in sys.path
         sys.path[:] = [folder, *filter(None, sys.path)]
         try:
@@ -42,9 +46,24 @@ class Imports:
             for name in sys.modules.keys() - before:
                 if (file := _file_of(sys.modules[name])).endswith(".py") and frames.is_user_file(file):
                     self._stamps[name] = file, _stamp(file)
-            sys.modules.update(shadowed)
+            sys.modules.update(self._shadowed)
             # The folder stays, though last, since the script's functions may import from it later.
             sys.path[:] = dict.fromkeys([*[""] * had_working_folder, *(e for e in sys.path if e != folder), folder])
+
+    @contextlib.contextmanager
+    def as_the_rank(self) -> Iterator[None]:
+        """Within the block, and while a script runs, the rank's modules win over those of the script's folder."""
+        path = list(sys.path)
+        scripts_own = {name: sys.modules[name] for name in self._shadowed.keys() & sys.modules.keys()}
+        sys.modules.update(self._shadowed)
+        sys.path[:] = [*(entry for entry in path if entry != self._folder), self._folder]
+        before = set(sys.modules) - self._shadowed.keys()
+        try:
+            yield
+        finally:
+            sys.path[:] = path
+            self._shadowed |= _take_shadowed(self._folder, spared=before)
+            sys.modules.update(scripts_own)
 
     def _forget_if_stale(self) -> None:
         """Forget all of the user's modules, since an unchanged one may hold names from an edited one."""
@@ -79,9 +98,9 @@ def count_as_the_users(module: str) -> None:
             sites.forget_roles()
 
 
-def _take_shadowed(folder: str) -> dict[str, ModuleType]:
+def _take_shadowed(folder: str, spared: Collection[str] = ()) -> dict[str, ModuleType]:
     """A `comm.py` or a `profile.py` beside the script must win over the one that the rank's IPython uses."""
-    own = {found.name for found in pkgutil.iter_modules([folder])} - _NEVER_REPLACED
+    own = {found.name for found in pkgutil.iter_modules([folder])} - _NEVER_REPLACED - set(spared)
     taken = {name for name in own & sys.modules.keys() if not _file_of(sys.modules[name]).startswith(folder + os.sep)}
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in taken}
 

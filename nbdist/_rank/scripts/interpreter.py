@@ -15,10 +15,11 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbdist._guard.backends.nccl.evidence import PROBE_SIGNAL
-from nbdist._guard.stack_dumps import DUMP_SIGNAL
+from nbdist._guard.stack_dumps import DUMP_SIGNAL, PROBE_SIGNAL
+from nbdist._rank.uplink import flush_output
 
 _PASSED_ON = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
 _SIGNS_OF_A_NOTEBOOK = ("IPython", "ipykernel")
 
 
@@ -53,41 +54,95 @@ def without_event_loop() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_shell() -> Iterator[None]:
-    """Libraries that find IPython take the process for a notebook, and display what they would have printed."""
-    with contextlib.ExitStack() as undo:
-        for kind in type(InteractiveShell.instance()).__mro__:
-            if vars(kind).get("_instance") is not None:
-                undo.enter_context(replaced(kind, _instance=None))
-        names = vars(builtins)
-        taken: dict[str, Any] = {
-            name: names.pop(name) for name in ("__IPYTHON__", "display", "get_ipython") if name in names
-        }
-        undo.callback(lambda: names.update(taken))
-        undo.callback(_return_modules, _take_modules())
+def with_event_loop(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Show the engine's loop again, to the rank's own code that runs in the middle of a script."""
+    scripts_own = asyncio._get_running_loop()
+    asyncio._set_running_loop(loop)
+    try:
         yield
+    finally:
+        asyncio._set_running_loop(scripts_own)
 
 
-def _take_modules() -> dict[str, ModuleType]:
-    """The engine holds on to what it uses. A script that imports them gets copies of its own, with no shell."""
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in _SIGNS_OF_A_NOTEBOOK}
+class HiddenShell:
+    """Libraries that find IPython take the process for a notebook, and display what they would have printed."""
+
+    def __init__(self) -> None:
+        self._modules: dict[str, ModuleType] = {}
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for kind in type(InteractiveShell.instance()).__mro__:
+                if vars(kind).get("_instance") is not None:
+                    undo.enter_context(replaced(kind, _instance=None))
+            names = vars(builtins)
+            taken: dict[str, Any] = {
+                name: names.pop(name) for name in ("__IPYTHON__", "display", "get_ipython") if name in names
+            }
+            undo.callback(lambda: names.update(taken))
+            self._modules = _swap_modules({})
+            undo.callback(lambda: _swap_modules(self._modules))
+            yield
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        """Within the block, an import finds the rank's IPython again."""
+        scripts_own = _swap_modules(self._modules)
+        try:
+            yield
+        finally:
+            self._modules = _swap_modules(scripts_own)
 
 
-def _return_modules(modules: dict[str, ModuleType]) -> None:
-    _take_modules()  # a part of the script's copy would not fit the rank's
+def _swap_modules(modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
+    """Put these in the place of IPython's modules, and return those.
+
+    The engine holds on to what it uses. A script that imports them gets copies of its own, with no shell.
+    """
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in _SIGNS_OF_A_NOTEBOOK]
+    taken = {name: sys.modules.pop(name) for name in names}
     sys.modules.update(modules)
+    return taken
+
+
+def signal_handlers() -> dict[int, Any]:
+    """Return each signal's handler, except those that native code has installed."""
+    handlers = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
+    return {number: handler for number, handler in handlers.items() if handler is not None}
 
 
 @contextlib.contextmanager
 def own_signal_handlers() -> Iterator[None]:
-    """A handler that outlived its script would act on some later cell."""
-    earlier = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    """A handler, an alarm or a mask that outlived its script would act on some later cell."""
+    earlier = signal_handlers()
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    idle_timers = [timer for timer in _TIMERS if not any(signal.getitimer(timer))]
     try:
         yield
     finally:
+        for timer in idle_timers:
+            signal.setitimer(timer, 0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         for number, handler in earlier.items():
-            if handler is not None and signal.getsignal(number) != handler:
+            if signal.getsignal(number) != handler:
                 signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def own_streams() -> Iterator[None]:
+    """A script may send its output to a file, or silence all ranks but one. Later cells must be heard again."""
+    copies = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    try:
+        with replaced(sys, stdin=sys.stdin, stdout=sys.stdout, stderr=sys.stderr):
+            try:
+                yield
+            finally:
+                flush_output()
+    finally:
+        for descriptor, copy in copies.items():
+            os.dup2(copy, descriptor)
+            os.close(copy)
 
 
 def ignore_signals() -> None:

@@ -1,18 +1,55 @@
-"""Keeps what a script sets for its whole process from reaching the pool's next script."""
+"""Keeps what a script sets for its whole process from reaching the pool's later cells and scripts."""
 
 from __future__ import annotations
 
+import asyncio
+import builtins
 import contextlib
+import decimal
+import gc
+import locale
 import logging
+import multiprocessing
 import os
+import resource
+import socket
 import sys
+import tempfile
+import threading
+import time
+import tracemalloc
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from nbdist._rank.scripts import imports
+
+_ABSENT = object()
+_ATTRIBUTES_OF_PYTHON = {
+    sys: ("breakpointhook", "displayhook", "unraisablehook", "dont_write_bytecode", "tracebacklimit"),
+    threading: ("excepthook",),
+    tempfile: ("tempdir",),
+    warnings: ("showwarning", "formatwarning"),
+}
+_FLAGS_OF_BACKENDS = (
+    "cudnn.enabled",
+    "cudnn.benchmark",
+    "cudnn.benchmark_limit",
+    "cudnn.deterministic",
+    "cudnn.allow_tf32",
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "cuda.matmul.allow_fp16_accumulation",
+    "mkldnn.enabled",
+    "mkldnn.deterministic",
+    "opt_einsum.enabled",
+)
+_KINDS_OF_ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
 
 
 class _Setting(NamedTuple):
@@ -32,12 +69,13 @@ class _LoggerSetup(NamedTuple):
 def put_back(on_change: Callable[[], None]) -> Iterator[None]:
     """Restore the settings as the script ends. By the next one's start, its changes would look like a cell's."""
     earlier = []
-    for setting in _settings():
+    for setting in (*_of_the_process(), *_of_python(), *_of_torch(), *_of_numpy()):
         with contextlib.suppress(Exception):  # the folder is gone, or this torch has no such setting
             earlier.append((setting, setting.read()))
     loggers = {logger: _setup_of(logger) for logger in _loggers()}
     try:
-        yield
+        with decimal.localcontext():
+            yield
     finally:
         for logger in _loggers():
             if not imports.is_library(logger.name.partition(".")[0].lower()):  # a library sets its loggers up once
@@ -66,29 +104,130 @@ def fresh_accelerate() -> Iterator[None]:
                 kind._shared_state = state
 
 
-def _settings() -> list[_Setting]:
-    cudnn = torch.backends.cudnn
-    return [
-        _Setting(os.getcwd, os.chdir),
-        _Setting(os.environ.copy, _set_environment),
-        _Setting(lambda: logging.root.manager.disable, logging.disable),
-        _Setting(torch.get_default_dtype, torch.set_default_dtype),
-        _Setting(lambda: torch.get_default_device(), _set_default_device),
-        _Setting(torch.is_grad_enabled, torch.set_grad_enabled),
-        _Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-        _Setting(torch.get_num_threads, torch.set_num_threads),
-        _Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        _Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-        *(
-            _Setting(partial(getattr, cudnn, name), partial(setattr, cudnn, name))
-            for name in ("enabled", "benchmark", "deterministic", "allow_tf32")
-        ),
-    ]
+def _of_the_process() -> Iterator[_Setting]:
+    yield _Setting(os.getcwd, os.chdir)
+    yield _Setting(os.environ.copy, _set_environment)
+    yield _Setting(lambda: time.tzname, lambda _: time.tzset())  # after the environment, from which it reads TZ
+    yield _Setting(_umask, os.umask)
+    yield _Setting(partial(locale.setlocale, locale.LC_ALL), partial(locale.setlocale, locale.LC_ALL))
+    if sys.platform == "linux":
+        yield _Setting(partial(os.sched_getaffinity, 0), partial(os.sched_setaffinity, 0))
+    for name, limit in vars(resource).items():
+        if name.startswith("RLIMIT_"):
+            yield _Setting(partial(resource.getrlimit, limit), partial(_set_limit, limit))
+
+
+def _of_python() -> Iterator[_Setting]:
+    yield _Setting(gc.isenabled, lambda is_enabled: gc.enable() if is_enabled else gc.disable())
+    yield _Setting(gc.get_threshold, lambda thresholds: gc.set_threshold(*thresholds))
+    yield _Setting(gc.get_debug, gc.set_debug)
+    yield _Setting(sys.getrecursionlimit, sys.setrecursionlimit)
+    yield _Setting(sys.getswitchinterval, sys.setswitchinterval)
+    yield _Setting(lambda: sys.get_int_max_str_digits(), lambda digits: sys.set_int_max_str_digits(digits))
+    yield _Setting(sys.gettrace, sys.settrace)
+    yield _Setting(sys.getprofile, sys.setprofile)
+    yield _Setting(threading.gettrace, threading.settrace)
+    yield _Setting(threading.getprofile, threading.setprofile)
+    yield _Setting(tracemalloc.is_tracing, lambda is_on: tracemalloc.start() if is_on else tracemalloc.stop())
+    yield _Setting(socket.getdefaulttimeout, socket.setdefaulttimeout)
+    yield _Setting(lambda: list(warnings.filters), _set_warning_filters)
+    yield _Setting(lambda: logging.root.manager.disable, logging.disable)
+    yield _Setting(
+        partial(multiprocessing.get_start_method, allow_none=True),
+        partial(multiprocessing.set_start_method, force=True),
+    )
+    if sys.version_info < (3, 14):  # policies are deprecated from then on
+        yield _Setting(asyncio.get_event_loop_policy, asyncio.set_event_loop_policy)
+    for module, names in _ATTRIBUTES_OF_PYTHON.items():
+        for name in names:
+            yield _attribute(module, name)
+    for name in list(vars(builtins)):  # scripts often replace `print`, to silence all ranks but one
+        yield _attribute(builtins, name)
+
+
+def _of_torch() -> Iterator[_Setting]:
+    yield _Setting(torch.get_default_dtype, torch.set_default_dtype)
+    yield _Setting(lambda: torch.get_default_device(), _set_default_device)
+    yield _Setting(torch.is_grad_enabled, torch.set_grad_enabled)
+    yield _Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled)
+    yield _Setting(torch.get_num_threads, torch.set_num_threads)
+    yield _Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode)
+    yield _Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)
+    yield _Setting(torch.is_warn_always_enabled, torch.set_warn_always)
+    yield _Setting(_flushes_denormals, torch.set_flush_denormal)
+    yield _Setting(lambda: dict(vars(torch._tensor_str.PRINT_OPTS)), _set_print_options)
+    yield _Setting(torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy)
+    for device in ("cpu", "cuda"):
+        yield _Setting(partial(torch.is_autocast_enabled, device), partial(torch.set_autocast_enabled, device))
+        yield _Setting(partial(torch.get_autocast_dtype, device), partial(torch.set_autocast_dtype, device))
+    for path in _FLAGS_OF_BACKENDS:
+        owner, _, name = path.rpartition(".")
+        with contextlib.suppress(AttributeError):  # this torch has no such backend
+            backend = attrgetter(owner)(torch.backends)
+            yield _Setting(partial(getattr, backend, name), partial(setattr, backend, name))
+    for kind in _KINDS_OF_ATTENTION:
+        with contextlib.suppress(AttributeError):
+            cuda = torch.backends.cuda
+            yield _Setting(getattr(cuda, f"{kind}_sdp_enabled"), getattr(cuda, f"enable_{kind}_sdp"))
+    if torch.cuda.is_initialized():
+        yield _Setting(torch.cuda.current_device, torch.cuda.set_device)
+        yield _Setting(torch.cuda.current_stream, torch.cuda.set_stream)
+        yield _Setting(torch.cuda.get_sync_debug_mode, torch.cuda.set_sync_debug_mode)
+
+
+def _of_numpy() -> Iterator[_Setting]:
+    yield _Setting(numpy.geterr, lambda modes: numpy.seterr(**modes))
+    yield _Setting(numpy.get_printoptions, lambda options: numpy.set_printoptions(**options))
+
+
+def _attribute(module: object, name: str) -> _Setting:
+    def write(value: object) -> None:
+        if value is _ABSENT:
+            delattr(module, name)
+        else:
+            setattr(module, name, value)
+
+    return _Setting(partial(getattr, module, name, _ABSENT), write)
+
+
+def _umask() -> int:
+    """The mask can be read only by setting it. A strict one does no harm to another thread meanwhile."""
+    mask = os.umask(0o077)
+    os.umask(mask)
+    return mask
+
+
+def _set_limit(limit: int, values: tuple[int, int]) -> None:
+    """Only root can raise a hard limit that the script has lowered."""
+    try:
+        resource.setrlimit(limit, values)
+    except ValueError:
+        hard = resource.getrlimit(limit)[1]
+        soft = hard if values[0] == resource.RLIM_INFINITY else min(values[0], hard)
+        resource.setrlimit(limit, (soft, hard))
+
+
+def _set_warning_filters(filters: list[Any]) -> None:
+    warnings.resetwarnings()  # which also makes Python forget the warnings that it has shown
+    current: Any = warnings.filters
+    current.extend(filters)
+
+
+def _flushes_denormals() -> bool:
+    """torch has no getter, but the setting is the CPU's, and so holds for Python's arithmetic too."""
+    return sys.float_info.min / 2 == 0
+
+
+def _set_print_options(options: dict[str, Any]) -> None:
+    current = vars(torch._tensor_str.PRINT_OPTS)
+    current.clear()
+    current.update(options)
 
 
 def _still_is(setting: _Setting, value: object) -> bool:
     try:
-        return bool(setting.read() == value)
+        current = setting.read()
+        return current is value or bool(current == value)
     except Exception:  # as when the script has removed the folder that it entered
         return False
 

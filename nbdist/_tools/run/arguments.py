@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         conflict_handler="resolve",
     )
     parser.add_argument("--auto", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--allow-rerun", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("-n", "--num-processes", type=int, metavar="N", help="ranks to start, on all hosts together")
     parser.add_argument("--keep", metavar="NAME", help="a job that fails stays under this name, for %%dist_attach")
     parser.add_argument("--report", metavar="FILE", help="write how the job ended, as .json or .html")
@@ -85,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     for stream in ("stdout", "stderr"):
         add(f"duplicate-{stream}-filters", default="", metavar="WORDS", help="copy the lines of --tee that hold one")
     add("signals-to-handle", default=ENDING_SIGNALS, metavar="NAMES", help="pass these on, and then end the job")
-    add("shutdown-timeout", type=float, metavar="SECONDS", help="from such a signal to SIGKILL; default: 30")
+    add("shutdown-timeout", type=float, metavar="SECONDS", help="from the ranks' signal to SIGKILL; default: 30")
     add("virtual-local-rank", action="store_true", help="each rank sees only its own GPU, and LOCAL_RANK is 0")
     add("start-method", choices=("fork", "spawn", "forkserver"), help="by default fork, where that is safe")
     add("master-addr", "-a", metavar="ADDRESS", help="with several hosts: the coordinator's address, as they reach it")

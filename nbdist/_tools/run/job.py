@@ -6,11 +6,11 @@ import collections
 import dataclasses
 import os
 import signal
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from nbdist._client import Session
+from nbdist._client.sent_variables import describe_at_start
 from nbdist._errors import DistributedError, StartupError
 from nbdist._protocol.listener import Listener
 from nbdist._protocol.report import Report
@@ -22,7 +22,6 @@ from nbdist._tools.run.reporting import for_a_job, write_report
 from nbdist._tools.run.signals import Forwarder, HungUp
 
 _SUCCESS, _FAILURE = 0, 1  # torchrun has no others, whatever status a rank has ended with
-_SECONDS_BETWEEN_POLLS = 0.1
 
 
 def run_job(launch: Launch) -> int:
@@ -35,13 +34,15 @@ class _Job:
         self._name = launch.options.keep
         self._logs = launch.logs.make_folder()
         self._is_attended = os.isatty(1) and os.isatty(2) and launch.logs.is_plain
-        self._signals = Forwarder(launch.ending_signals, launch.seconds_after_a_signal, bool(self._name))
+        self._signals = Forwarder(launch.ending_signals, launch.options.seconds_for_handlers, bool(self._name))
         self._console: Console | None = None
 
     def run(self) -> int:
         self._signals.install()
         if self._logs and not self._launch.logs.root:
             say(f"nbdist: the logs are in {self._logs}")
+        if not self._is_attended and (notice := describe_at_start(self._launch.options)):
+            say(f"nbdist: {notice}")
         try:
             session = Session(self._launch.options, _terminal if self._is_attended else Listener)
         except StartupError as error:
@@ -54,8 +55,6 @@ class _Job:
             report = self._run_with_restarts(session)
             stays = bool(self._name) and report.is_fault and self._signals.ended_by in (None, signal.SIGINT)
             self._tell(report, stays and session.is_alive)
-            if not self._name:
-                self._wind_down(session, report)
         except HungUp:
             stays = True
             return _FAILURE
@@ -74,9 +73,8 @@ class _Job:
                 break
             say(report_text(for_a_job(report, None)))
             say(f"\nnbdist: starting again, {number} of {self._launch.max_restarts} times.")
-            self._await_handlers(session)
             try:
-                session.restart(range(session.world_size))
+                session.restart_for_script()
             except DistributedError as error:
                 return error.report
             if not self._signals.ended_by:
@@ -125,20 +123,6 @@ class _Job:
             say(f"nbdist: received {self._signals.ended_by.name}, and passed it on to the ranks.")
         if report.is_fault and not self._problem:
             say(report_text(report))
-
-    def _wind_down(self, session: Session, report: Report) -> None:
-        """A rank that has finished has nothing left to do, and after `os._exit` it would answer no request to quit."""
-        if report.is_fault:
-            self._await_handlers(session)
-        if session.is_alive and (finished := [each.rank for each in report.ranks if each.state == "finished"]):
-            session.signal("SIGKILL", finished)
-
-    def _await_handlers(self, session: Session) -> None:
-        deadline = time.monotonic() + self._launch.seconds_after_a_fault
-        while time.monotonic() < deadline and session.is_alive and not self._signals.ended_by:
-            if not any(rank.state in ("running", "waiting") for rank in session.status()):
-                return
-            time.sleep(_SECONDS_BETWEEN_POLLS)
 
 
 def _terminal() -> Listener:

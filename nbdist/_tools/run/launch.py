@@ -40,9 +40,6 @@ class Launch:
     timeout: float | None
     max_restarts: int
     ending_signals: frozenset[signal.Signals]
-    seconds_after_a_signal: float
-    seconds_after_a_fault: float
-    """The time that busy ranks get for their handlers. It is 0 unless asked for, since a fault should end the job."""
 
 
 def read_launch(given: Namespace) -> Launch:
@@ -59,7 +56,6 @@ def read_launch(given: Namespace) -> Launch:
         "TORCHELASTIC_MAX_RESTARTS": str(given.max_restarts),
         "TORCHELASTIC_SIGNALS_TO_HANDLE": given.signals_to_handle,
     }
-    grace = _shutdown_timeout(given.shutdown_timeout)
     script = describe_script(given.script, given.arguments, given.module, options)
     return Launch(
         options,
@@ -70,8 +66,6 @@ def read_launch(given: Namespace) -> Launch:
         given.timeout,
         given.max_restarts,
         frozenset(map(_signal, filter(None, given.signals_to_handle.split(",")))),
-        30.0 if grace is None else grace,
-        grace or 0.0,
     )
 
 
@@ -91,7 +85,8 @@ def _options(given: Namespace) -> Options:
         raise OptionError("-n counts all ranks, and --nproc-per-node (or PET_NPROC_PER_NODE) those of a host: give one")
     else:
         per_host = _per_host(given.nproc_per_node, has_hosts, chosen["env"])
-    return Options(**chosen, script_layout=ScriptLayout(per_host, given.virtual_local_rank))
+    layout = ScriptLayout(per_host, given.virtual_local_rank, _shutdown_timeout(given.shutdown_timeout))
+    return Options(**chosen, script_layout=layout)
 
 
 def _per_host(text: str, has_hosts: bool, environment: dict[str, str]) -> int | None:
@@ -136,11 +131,11 @@ def _require_free_name(name: str | None) -> None:
             raise OptionError(f"a pool is kept as {name} already. End it with `nbdist stop {name}`, or change --keep")
 
 
-def _shutdown_timeout(given: float | None) -> float | None:
+def _shutdown_timeout(given: float | None) -> float:
     text = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") if given is None else str(given)
     if text is not None and not re.fullmatch(r"\d+(\.\d*)?", text):
         raise OptionError(f"--shutdown-timeout (or TORCH_ELASTIC_SHUTDOWN_TIMEOUT) takes seconds, not {text!r}")
-    return None if text is None else float(text)
+    return ScriptLayout.seconds_for_handlers if text is None else float(text)
 
 
 def _signal(name: str) -> signal.Signals:

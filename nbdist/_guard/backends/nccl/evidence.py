@@ -12,13 +12,13 @@ from types import FrameType
 
 from nbdist._guard.backends.nccl.launches import Clock, Communicator, Launch, may_complete_early
 from nbdist._guard.backends.nccl.queue import Queue
+from nbdist._guard.stack_dumps import PROBE_SIGNAL
 from nbdist._protocol.facts import Op, OpKey
 
 # A communicator's first kernels hold up all its others, so only they are reported.
 _LAUNCHES_SHOWN = 4
 _OPS_OF_A_LAUNCH_SHOWN = 256
 _DEFAULT_STREAM = 0
-PROBE_SIGNAL = signal.SIGWINCH  # harmless if it is not handled, and a rank has no terminal that would send it
 _SECONDS_TO_HANDLE_A_SIGNAL = 1.0
 
 

@@ -35,7 +35,7 @@ def install(guard: Guard, gpu: Queue) -> None:
     _hold_saves(guard, gpu)
     for name in _READS if _watch_scalars(guard, gpu) else (*_READS, *_SCALAR_READS):
         _watch_method(guard, gpu, name, lambda tensor, *_, **__: tensor.device == gpu.device)
-    _watch_method(guard, gpu, "to", functools.partial(_copies_across, gpu.device))
+    _watch_method(guard, gpu, "to", functools.partial(_copies_across, gpu))
     _watch_method(guard, gpu, "cuda", lambda tensor, *a, **named: tensor.is_cpu and not (a or named))
 
 
@@ -213,9 +213,10 @@ def _watch_method(guard: Guard, gpu: Queue, name: str, waits: Callable[..., bool
     patches.replace(torch.Tensor, name, Method())
 
 
-def _copies_across(own: torch.device, tensor: torch.Tensor, /, *arguments: Any, **named: Any) -> bool:
+def _copies_across(gpu: Queue, tensor: torch.Tensor, /, *arguments: Any, **named: Any) -> bool:
     """Whether `tensor.to(…)` is a blocking copy between the CPU and our GPU."""
     target = named.get("device", arguments[0] if arguments else None)
     if not isinstance(target, (str, torch.device)) or named.get("non_blocking") or any(a is True for a in arguments):
         return False
+    own = gpu.device
     return str(target) in ("cuda", str(own)) if tensor.is_cpu else str(target) == "cpu" and tensor.device == own

@@ -29,6 +29,11 @@ class Marks:
 
     def set(self) -> Mark:
         """Set a mark on the current stream."""
+        if self._origin is None:  # a script's rank had not initialised CUDA when the cell began
+            self.restart_clock()
+        return self._record()
+
+    def _record(self) -> Mark:
         event = self._spare.pop() if self._spare else torch._C._CudaEventBase(enable_timing=True)
         mark = Mark(event, time.time())
         if (stream := self._streams.get(handle := internals.raw_stream(self._device))) is None:
@@ -42,7 +47,7 @@ class Marks:
     def restart_clock(self) -> None:
         """Set a new origin, since CUDA measures time in 32-bit floats, which are exact only near it."""
         self.recycle(self._origin)
-        self._origin = self.set()
+        self._origin = self._record()
         self._origin_passed_at = self._origin.set_at
 
     def passed_at(self, mark: Mark) -> float | None:

@@ -64,7 +64,14 @@ class Queue:
         self._frozen = False
         self._query: BackgroundCall | None = None
 
+    def move_to(self, device: torch.device) -> None:
+        """For a script that has chosen another GPU, before it has launched anything."""
+        self.device = device
+        self.marks = Marks(device)
+
     def begin_cell(self) -> None:
+        if not torch.cuda.is_initialized():  # a script may still choose its GPUs
+            return
         with contextlib.suppress(RuntimeError):  # the context is spoiled
             if not torch.cuda.is_current_stream_capturing():
                 self.marks.restart_clock()

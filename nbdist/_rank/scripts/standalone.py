@@ -1,0 +1,137 @@
+"""The script of `nbdist run` on one rank, from its first line to its exit. It has the process to itself."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from nbdist._protocol.hosts import RankPlan
+from nbdist._protocol.scripts import Script, Standalone
+from nbdist._rank.scripts import execution, exiting, imports, interpreter
+from nbdist._rank.uplink import Uplink, flush_output
+
+Watch = Callable[[], AbstractContextManager[None]]
+Report = Callable[[BaseException | None], None]
+
+
+class StandaloneScript:
+    def __init__(
+        self, plan: RankPlan, scratch: Path, uplink: Uplink, namespace: dict[str, Any], environment: dict[str, str]
+    ) -> None:
+        self.imports = imports.Imports()
+        self.guards = contextlib.ExitStack()
+        """The contexts that the rank enters in the middle of the script, and that end with it."""
+        self.wait_for_operations: Callable[[], None] = lambda: None
+        self._plan = plan
+        self._scratch = scratch
+        self._uplink = uplink
+        self._namespace = namespace
+        self._environment = environment
+        self._shell = interpreter.HiddenShell()
+        self._has_failed = False
+        self._pid = os.getpid()
+
+    def run(self, script: Script, standalone: Standalone, watch: Watch, report: Report) -> None:
+        """Run the script inside `watch`, and `report` its error or None. Only for a kept job does this return."""
+        self._uplink.begin_script()
+        interpreter.unbuffer_output(standalone.one_stream)
+        self._exit = exiting.Exit(self._namespace)
+        on_exit = execution.raise_exit_at_once if standalone.is_kept else partial(self._exit_at_once, report)
+        with (
+            execution.as_main(script, self._plan.local_rank, self._namespace, self.imports),
+            execution.catching_exit(on_exit),
+            self._shell.hidden(),
+        ):
+            error = self.run_code(script, standalone, watch)
+            if not standalone.is_kept:
+                self._exit_for_good(error, report)
+        self._exit.flush_files()
+        atexit.register(self._exit.drop_variables)
+        report(error)
+        self._uplink.end_script()
+
+    def run_code(self, script: Script, standalone: Standalone, watch: Watch) -> BaseException | None:
+        """Return what the script raises. Ctrl-C raises KeyboardInterrupt only inside this function."""
+        try:
+            with self.guards:
+                try:
+                    self._set_environment(standalone)
+                    with watch():
+                        execution.execute(script, self._namespace)
+                        self._exit.run_handlers()
+                    self.wait_for_operations()
+                except execution.ExitAtOnce:
+                    atexit._clear()
+                finally:
+                    self._end_forked_child(sys.exc_info()[1])
+                    interpreter.ignore_signals()
+        except BaseException as error:
+            return error
+        return None
+
+    @contextlib.contextmanager
+    def as_the_rank(self) -> Iterator[None]:
+        """For nbdist's own imports in the middle of the script, which must find the rank's modules."""
+        with self._shell.shown(), self.imports.as_the_rank(), self._exit.sparing_finalizers():
+            yield
+
+    def _set_environment(self, standalone: Standalone) -> None:
+        folder = Path(standalone.error_folder or self._scratch / "errors", str(self._plan.rank))
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in os.environ.keys() - self._environment.keys():
+            del os.environ[name]
+        os.environ.update(self._environment)
+        os.environ.update(standalone.environment, TORCHELASTIC_ERROR_FILE=str(folder / "error.json"))
+        tempfile.tempdir = None  # the script may set TMPDIR too
+
+    def _end_forked_child(self, error: BaseException | None) -> None:
+        """A child of os.fork() that raises out of the script must end there, and not go on as the rank."""
+        if os.getpid() == self._pid:
+            return
+        status = error.code if isinstance(error, SystemExit) else None
+        if not isinstance(status, int):
+            traceback.print_exc()
+            status = 1
+        flush_output()
+        os._exit(status)
+
+    def _exit_for_good(self, error: BaseException | None, report: Report) -> NoReturn:
+        if error is None:
+            self._exit.drop_variables()
+            report(None)
+        else:
+            # The report must not wait for the exit handlers, and the signal that follows it must not cut them short.
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            self._has_failed = True
+            self._uplink.begin_exit()
+            self._exit.flush_files()
+            report(error)
+            with contextlib.suppress(BaseException):  # the rank must come to its end whatever a handler does
+                self._exit.run_handlers()
+                traceback.clear_frames(error.__traceback__)
+                self._exit.drop_variables()
+        self._wait_to_be_ended()
+
+    def _exit_at_once(self, report: Report) -> NoReturn:
+        """For `os._exit(0)`, after which none of the script's `finally` blocks may run."""
+        interpreter.ignore_signals()
+        if not self._has_failed:  # an exit handler may call it after an error
+            report(None)
+        self._wait_to_be_ended()
+
+    def _wait_to_be_ended(self) -> NoReturn:
+        """The process stays until the job's end, since its record of operations may yet explain a peer's hang."""
+        interpreter.ignore_signals()
+        self._uplink.end_script()
+        while True:
+            signal.pause()
