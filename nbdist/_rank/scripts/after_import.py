@@ -55,8 +55,6 @@ class _Finder:
             execute(module)
             if module.__name__ == self._name and self in sys.meta_path:
                 self.remove()
-                # The module is whole. Without this, other threads' imports of it would wait for the function.
-                vars(spec)["_initializing"] = False
                 self._function()
 
         loader.exec_module = exec_module

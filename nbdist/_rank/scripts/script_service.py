@@ -17,7 +17,6 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol.observations import CODES
 from nbdist._protocol.scripts import Script
 from nbdist._rank import main_thread
-from nbdist._rank.saving.saver import Saver
 from nbdist._rank.scripts.joining import Joining
 from nbdist._rank.scripts.standalone import StandaloneScript
 from nbdist._rank.service import Service
@@ -37,7 +36,6 @@ class ScriptService(Service):
     ) -> None:
         """`shell_variables` are those that the namespace had before the script."""
         super().__init__(start, scratch, uplink, kernel, environment)
-        self._scratch = scratch
         self._shell_variables = shell_variables
         self._sketcher.count_as_built_in(shell_variables)
         self._joining = Joining(self._guard, environment, self._on_new_plan)
@@ -95,7 +93,6 @@ class ScriptService(Service):
     def _on_new_plan(self, plan: hosts.RankPlan) -> None:
         self._place(plan)
         self._transfer = Transfer(self._namespace, self._device, self._evaluate)
-        self._saver = Saver(plan, self._scratch, self._trainings, self._namespace)
         self._uplink.send(hosts.Replanned(plan.rank, plan))
 
 

@@ -12,6 +12,7 @@ import contextlib
 import importlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -164,7 +165,9 @@ class WaitingService:
             importlib.import_module("nbdist._rank.scripts.script_service")
         if threading.current_thread() is threading.main_thread():
             self._adopt()
-        else:  # only the main thread may install signal handlers
+        else:
+            # Only the main thread may install signal handlers. Its imports of torch must not wait for this thread's.
+            vars(sys.modules["torch"].__spec__)["_initializing"] = False
             _signal_main_thread(_WAKES_THE_MAIN_THREAD)
             self._was_adopted.wait(_SECONDS_FOR_THE_MAIN_THREAD)
 
