@@ -144,7 +144,7 @@ def _get_back(session, kind, report, killed):
         return
     text = session.recover()
     assert not any(
-        f"`trainers[{each!r}]" in text.partition("Checked")[0].partition("lacks")[2] for each in REPLICATED
+        f"`trainers[{each!r}]" in text.partition("lacks")[2].partition("Not checked")[0] for each in REPLICATED
     ), text
     session.run(f"trainers = {{kind: trainers[kind] for kind in {REPLICATED} if kind in trainers}}")
     if kind not in REPLICATED:  # as the report says: build it again, and restore

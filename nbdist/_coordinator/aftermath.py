@@ -6,6 +6,7 @@ import collections
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nbdist._diagnosis.counters import RanksByValue
 from nbdist._diagnosis.replicas import ReplicaFinding
 from nbdist._protocol import requests as rq
 from nbdist._protocol import training
@@ -19,6 +20,7 @@ OWNERS = "the ranks that update each parameter"
 
 _NAMES_LISTED = 8
 _LOSSES_LISTED = 8
+_VALUES_LISTED = 3
 _GRADIENTS = "The next backward pass drops the gradients of the unfinished step."
 
 
@@ -44,6 +46,7 @@ def describe(
     replaced: set[int],
     save: LastSave | None,
     counters: Sequence[Counter],
+    integers: Mapping[str, RanksByValue],
 ) -> Aftermath:
     surveys = {rank: reply.survey for rank, reply in repaired.items()}
     notes = _losses(repaired, findings)
@@ -51,8 +54,11 @@ def describe(
     if counters:
         behind = name_ranks(rank for counter in counters for rank in counter.targets)
         notes.append(f"{RECOVER} moves {listed(each.name for each in counters)} on by one step on {behind}.")
-    commands = [RECOVER] * bool(counters or any(finding.copies for finding in findings))
-    has_bad_shards = any(finding.behind or (finding.cut_short and not finding.copies) for finding in findings)
+    notes += describe_integers(integers)
+    commands = [RECOVER] if counters or any(finding.copies for finding in findings) else []
+    has_bad_shards = any(
+        finding.behind or finding.left_alone or (finding.cut_short and not finding.copies) for finding in findings
+    )
     if without_gpu := [rank for rank, state in states.items() if state.gpu_is_lost]:
         notes.append(
             f"The GPU state of {name_ranks(without_gpu)} is lost, with every tensor there. Save what you need from "
@@ -68,7 +74,7 @@ def describe(
     dropped = [_GRADIENTS] * any(reply.drops_gradients for reply in repaired.values())
     if replaced:
         return Aftermath(notes + unchecked, commands)
-    if counters or any(finding.apart or finding.behind for finding in findings):
+    if counters or integers or any(finding.apart or finding.behind or finding.left_alone for finding in findings):
         kept = "The other variables are still there, but any that the loop updates may be a step apart too."
     else:
         kept = "The variables are still there." if unchecked else f"All {'other ' * bool(notes)}variables are intact."
@@ -101,6 +107,7 @@ def problems(finding: ReplicaFinding) -> Iterator[str]:
             f"{quoted(optimizer)} took fewer steps on {name_ranks(ranks)}, so that part of the model missed an update. "
             "Training can go on; for exact weights, load a checkpoint."
         )
+    yield from describe_left_alone(finding)
     if finding.drifted:
         yield (
             f"The replicas of {name} are not equal, and were not before the fault either, so they are left alone. "
@@ -108,10 +115,35 @@ def problems(finding: ReplicaFinding) -> Iterator[str]:
         )
 
 
+def describe_left_alone(finding: ReplicaFinding) -> Iterator[str]:
+    for optimizer, is_sharded in finding.left_alone.items():
+        text = f"The ranks are not at the same step of {quoted(optimizer)}. Its state is left alone, since "
+        if is_sharded:
+            yield f"{text}each rank has its own. Training can go on; for exact state, load a checkpoint."
+        else:
+            yield f"{text}it may be sharded. If it should be equal on the ranks, run {RECOVER} {optimizer}."
+
+
+def describe_integers(integers: Mapping[str, RanksByValue]) -> Iterator[str]:
+    """Name the integers that the failed cell has left unequal, and that are not known to count steps."""
+    texts = []
+    for name, ranks_by_value in list(integers.items())[:_NAMES_LISTED]:
+        values = [f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_by_value.items()]
+        shown = values if len(values) <= _VALUES_LISTED else [*values[:_VALUES_LISTED], "…"]
+        texts.append(f"`{name}` ({', '.join(shown)})")
+    if others := list(integers)[_NAMES_LISTED:]:
+        texts.append(listed(others))
+    if texts:
+        yield f"Since the failed cell the ranks disagree on {', '.join(texts)}: set any that should be equal."
+
+
 def describe_checked(findings: Sequence[ReplicaFinding]) -> list[str]:
     equal = [name for finding in findings for name in finding.equal]
+    own_buffers = [name for finding in findings for name in finding.own_buffers if name in finding.equal]
     in_step = [name for finding in findings for name in finding.in_step]
     found = [f"{listed(equal)} {'is' if len(equal) == 1 else 'are'} equal across the ranks"] * bool(equal)
+    if own_buffers:
+        found[0] += f", apart from the buffers of {listed(own_buffers)}"
     found += [f"{listed(in_step)} took the same steps on every shard"] * bool(in_step)
     return [f"Checked: {', and '.join(found)}."] * bool(found)
 
@@ -152,7 +184,7 @@ def _replaced(
         return [f"{new}: run the set-up cells again{f', then {RESTORE}' * bool(save)}."]
     notes = [
         f"{new}; the other ranks keep their variables.",
-        f"{RECOVER} brings back imports, definitions and the variables that are equal on the others.",
+        f"{RECOVER} brings back imports and replicas, and lists what else it takes from the others.",
     ]
     shards = (
         part.holder

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 from nbdist._coordinator import aftermath
@@ -11,31 +10,36 @@ from nbdist._coordinator.members import Member
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.save_age import describe_last_save
 from nbdist._diagnosis import replicas
-from nbdist._diagnosis.counters import lagging_counters
-from nbdist._diagnosis.refilling import LostVariables
+from nbdist._diagnosis.counters import RanksByValue, integers_apart, lagging_counters
+from nbdist._diagnosis.refilling import LostVariables, Record
 from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks, sentence
+from nbdist._protocol.recovering import Counter
 from nbdist._protocol.training import Survey
 
 
 def note_deaths(pool: Pool, dead: Sequence[Member]) -> None:
     """Record what the dead ranks held, before they are replaced. Add to what earlier deaths have lost."""
-    survivors = [member for member in pool.members if not member.death]
+    records = {member.rank: Record(member.sketches, member.died_in) for member in pool.members}
     for member in dead:
-        own, earlier = (
-            member.sketches_before(member.died_in),
-            pool.lost_variables.get(member.rank, LostVariables({}, {})),
-        )
-        others = {}
-        for other in survivors:
-            sketches = other.sketches_before(member.died_in)
-            then = {name: sketch for name, sketch in earlier.others.get(other.rank, {}).items() if name not in own}
-            others[other.rank] = sketches | then
-        pool.lost_variables[member.rank] = LostVariables({**earlier.own, **own}, others)
+        others = {rank: record for rank, record in records.items() if rank != member.rank}
+        pool.lost_variables.setdefault(member.rank, LostVariables()).add_death(records[member.rank], others)
 
 
 def assess(pool: Pool, surveys: Mapping[int, Survey], named: Sequence[str] = ()) -> list[replicas.ReplicaFinding]:
     return replicas.assess(surveys, pool.fault_history, _failed(pool), named)
+
+
+def find_counters(
+    pool: Pool, findings: Sequence[replicas.ReplicaFinding]
+) -> tuple[list[Counter], dict[str, RanksByValue]]:
+    """Return the counts of steps that can be moved on, and the other integers that the last fault has left unequal."""
+    timelines = {member.rank: member.sketches for member in pool.members if member.rank not in pool.lost_variables}
+    counters = lagging_counters(timelines, findings, pool.failed_cell)
+    integers = integers_apart(timelines, pool.failed_cell)
+    for counter in counters:
+        integers.pop(counter.name, None)
+    return counters, integers
 
 
 def conclude(
@@ -49,16 +53,9 @@ def conclude(
     if len(replaced) == len(pool.members):
         pool.lost_variables, pool.fault_history = {}, replicas.FaultHistory()
     findings = assess(pool, {rank: reply.survey for rank, reply in repaired.items()})
-    if trained:
-        before, after = ({m.rank: m.sketches_before(at) for m in pool.members} for at in (pool.last_cell, math.inf))
-        pairs = [(copy.source, copy.targets) for each in findings for copy in each.copies]
-        failed = tuple(_failed(pool))
-        healthy = [rank for rank in repaired if rank not in failed and rank not in replaced]
-        if not pairs and failed and healthy and any(each.equal or each.in_step for each in findings):
-            pairs = [(healthy[0], failed)]
-        pool.counters = lagging_counters(pairs, before, after)
-    counters = pool.counters if trained else []
-    result = aftermath.describe(states, repaired, findings, replaced, describe_last_save(repaired), counters)
+    counters, integers = find_counters(pool, findings)
+    save = describe_last_save(repaired)
+    result = aftermath.describe(states, repaired, findings, replaced, save, counters, integers if trained else {})
     if lacking := _lacking(pool):
         had = sentence(name_ranks(lacking, "had that name until it was", "had that name until they were"))
         result.notes.insert(0, f"{had} replaced: {RECOVER} brings it back.")
@@ -77,5 +74,5 @@ def _lacking(pool: Pool) -> list[int]:
     ends = {rank: pool.members[rank].ended for rank in pool.lost_variables}
     failures = {rank: end.failure for rank, end in ends.items() if end and end.cell == pool.last_cell}
     return [
-        rank for rank, failure in failures.items() if failure and failure.undefined in pool.lost_variables[rank].own
+        rank for rank, failure in failures.items() if failure and failure.undefined in pool.lost_variables[rank].names
     ]

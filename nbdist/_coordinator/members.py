@@ -7,12 +7,13 @@ import math
 from dataclasses import dataclass, field
 
 from nbdist._coordinator.loop import Call
+from nbdist._diagnosis import refilling
 from nbdist._launch.placement import Share
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death, Frame, Snapshot
 from nbdist._protocol.launcher import LinkHealth, Loss, Node
 from nbdist._protocol.observations import Observed
-from nbdist._protocol.recovering import Sketch, Sketched
+from nbdist._protocol.recovering import Sketched
 
 
 class State(enum.Enum):
@@ -81,8 +82,8 @@ class Member:
     prompt: hosts.Prompt | None = None
     died_in: float = math.inf
     """The cell in which it died, if any."""
-    sketches: dict[str, list[tuple[int, Sketch | None]]] = field(default_factory=dict)
-    """The last two sketches of each variable, each with the number of its cell."""
+    sketches: dict[str, refilling.Timeline] = field(default_factory=dict)
+    """The last few sketches of each variable, each with the number of its cell."""
     observed: dict[int, Observed] = field(default_factory=dict)
     """What the rank's checks have seen, for each cell that has not ended."""
 
@@ -109,9 +110,4 @@ class Member:
 
     def note_sketches(self, event: Sketched) -> None:
         for name, sketch in event.changed.items():
-            earlier = [entry for entry in self.sketches.get(name, ()) if entry[0] < event.cell]
-            self.sketches[name] = [*earlier[-1:], (event.cell, sketch)]
-
-    def sketches_before(self, cell: float) -> dict[str, Sketch]:
-        latest = {name: [s for at, s in kept if at < cell][-1:] for name, kept in self.sketches.items()}
-        return {name: found[0] for name, found in latest.items() if found and found[0] is not None}
+            self.sketches[name] = refilling.with_sketch(self.sketches.get(name, []), event.cell, sketch)

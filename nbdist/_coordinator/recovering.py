@@ -15,9 +15,9 @@ from nbdist._diagnosis import refilling, replicas
 from nbdist._errors import OptionError
 from nbdist._protocol import recovering as rq
 from nbdist._protocol.ranks import name_ranks
-from nbdist._protocol.training import Survey, quoted
+from nbdist._protocol.training import Standing, Survey, quoted
 
-_LOSSES_LISTED = 30
+_PARTS_LISTED = 30
 
 
 async def recover(pool: Pool, job: Job, named: Sequence[str]) -> list[str]:
@@ -31,24 +31,29 @@ async def recover(pool: Pool, job: Job, named: Sequence[str]) -> list[str]:
         raise OptionError(f"`{unknown[0]}` holds no model or optimizer. To copy a variable: %dist_push --from-rank")
     findings = assessing.assess(pool, surveys, named)
     copies = tuple(copy for finding in findings for copy in finding.copies)
-    if copies or pool.counters:
-        await run_cell(pool, job, rq.CopyParts(copies, tuple(pool.counters)), everyone)
-        ends = [member.ended for member in pool.members if member.ended]
-        pool.counters, counters = [], [name for end in ends for name in end.value]
+    counters, integers = assessing.find_counters(pool, findings)
+    if copies or counters:
+        await run_cell(pool, job, rq.CopyParts(copies, tuple(counters)), everyone)
         holders = collections.defaultdict(list)
         for copy in copies:
             way = aftermath.OWNERS if copy.from_owners else f"rank {copy.source} to {name_ranks(copy.targets)}"
             holders[f"from {way}"].append(copy.holder)
         notes += [f"Copied {listed(names)} {way}." for way, names in holders.items()]
-        notes += [f"Moved {listed(counters)} on by one step."] * bool(counters)
-    refilled = bool(pool.lost_variables)
+        if moved := [name for member in pool.members if member.ended for name in member.ended.value]:
+            notes.append(f"Moved {listed(moved)} on by one step.")
+        notes += aftermath.describe_integers(integers)
+    is_refilling = bool(pool.lost_variables)
     notes += await _refill_all(pool, job, surveys, findings)
-    if copies or refilled:
+    # A copy of the weights hides that a shard's step was cut short.
+    left_alone = [note for finding in findings for note in aftermath.describe_left_alone(finding)]
+    if copies or is_refilling:
         surveys = await ask_ready_ranks(pool, job, rq.TakeSurvey(), "recover")
         findings = assessing.assess(pool, surveys, named)
     problems = [note for finding in findings for note in aftermath.problems(finding)]
-    checked = [*aftermath.describe_checked(findings), *aftermath.describe_unchecked(findings, surveys.values())]
-    return [*(notes or ["There was nothing to copy."]), *problems, *checked]
+    # That a copy equals its source says nothing about what the dead rank had.
+    checked = [] if is_refilling else aftermath.describe_checked(findings)
+    unchecked = aftermath.describe_unchecked(findings, surveys.values())
+    return [*(notes or ["There was nothing to copy."]), *dict.fromkeys(left_alone + problems), *checked, *unchecked]
 
 
 async def _refill_all(
@@ -69,43 +74,81 @@ async def _refill_all(
         unchecked = refilling.varying_literals({rank: held[rank] for rank in ranks})
         held = await ask_ready_ranks(pool, job, rq.ListVariables(unchecked), "recover")
     survivors = {rank: held[rank] for rank in ranks}
+    differing = pool.fault_history.differed_in_full
+    refilling.compare_in_full(survivors, differing)
     notes: list[str] = []
     for target, lost in sorted(pool.lost_variables.items()):
-        source = max(ranks, key=lambda rank: _source_score(lost, surveys[rank], rank, target))
-        suspect = {finding.name for finding in findings if finding.has_no_sound_copy}
-        unsound = frozenset(each.name for each in surveys[source].trainings if each.aliases & suspect)
+        source = max(ranks, key=lambda rank: _source_score(lost, surveys[rank], findings, rank, target))
+        standings = {key: each for finding in findings for key, each in finding.standings.get(source, {}).items()}
         same_host = pool.members[source].host is pool.members[target].host
-        wanted, only_there = refilling.plan(lost, survivors, source, held[target])
-        await run_cell(pool, job, rq.Refill(source, target, wanted, same_host, unsound), range(len(pool.members)))
+        wanted, only_there = refilling.plan(lost, survivors, source, held[target], differing)
+        await run_cell(pool, job, rq.Refill(source, target, wanted, standings, same_host), range(len(pool.members)))
         del pool.lost_variables[target]
         ended = pool.members[source].ended
         assert ended is not None and isinstance(ended.value, rq.Refilled)
-        notes += _describe(ended.value, only_there, source, target, pool.last_save is not None)
+        notes += _describe_gains(ended.value, source, target)
+        notes += _describe_random_state(ended.value, held[target][rq.PROCESS], source)
+        notes += _describe_losses(ended.value, only_there, source, pool.last_save is not None)
     return notes
 
 
-def _source_score(lost: refilling.LostVariables, survey: Survey, rank: int, target: int) -> tuple[int, ...]:
-    """The best source has the most replicas in common with the dead rank, then the most variables."""
-    parts = sum(target in part.key.peers for each in survey.trainings for part in each.parts)
-    alike = sum(lost.own.get(name) == sketch for name, sketch in lost.others.get(rank, {}).items())
-    return parts, -sum(bool(each.suspect) for each in survey.trainings), alike
+def _source_score(
+    lost: refilling.LostVariables, survey: Survey, findings: Sequence[replicas.ReplicaFinding], rank: int, target: int
+) -> tuple[int, ...]:
+    """The best source has the most replicas in common with the dead rank, sound ones, and then the most variables."""
+    shared = sum(target in part.key.peers for each in survey.trainings for part in each.parts)
+    unsound = sum(Standing.UNSOUND in finding.standings.get(rank, {}).values() for finding in findings)
+    alike = sum(each.own == each.other for each in lost.comparisons.get(rank, {}).values())
+    return shared, -unsound, alike
 
 
-def _describe(result: rq.Refilled, only_there: list[str], source: int, target: int, has_save: bool) -> Iterator[str]:
+def _describe_gains(result: rq.Refilled, source: int, target: int) -> Iterator[str]:
     count = len(result.copied)
-    yield f"Rank {target} has {count} variable{'s' * (count != 1)} back, from rank {source}."
+    yield f"Rank {target} has {count} variable{'' if count == 1 else 's'} back, from rank {source}."
+    if result.replicas:
+        yield f"Replicas, with any buffers and attributes as on rank {source}: {_all_of(result.replicas)}."
+    if result.changed or result.unchanged or result.settings:
+        yield f"A dead rank cannot be compared, so the following are rank {source}'s, and may not be what it had."
+    if result.changed:
+        yield f"Made or changed since the ranks were last compared: {_all_of(result.changed)}."
+    if result.unchanged:
+        yield f"Unchanged on rank {source} since that comparison: {_all_of(result.unchanged)}."
+    if result.settings:
+        yield f"Settings: {_all_of(result.settings)}."
+    if result.stand_ins:
+        yield f"These differed between ranks, and rank {source}'s stand in: {listed(result.stand_ins, _PARTS_LISTED)}."
+    if result.own:
+        yield f"These are its own, from before its last cell: {listed(result.own, _PARTS_LISTED)}."
+
+
+def _describe_random_state(result: rq.Refilled, process: rq.Variable, source: int) -> Iterator[str]:
+    if result.generators:
+        yield f"It has rank {source}'s random state ({', '.join(result.generators)}), so both draw the same numbers."
+    if new := [name for name in rq.GENERATORS if name in process.sketch and name not in result.generators]:
+        yield f"Its random state is new ({', '.join(new)}): set a seed there if you had one."
+
+
+def _describe_losses(result: rq.Refilled, only_there: list[str], source: int, has_save: bool) -> Iterator[str]:
     by_reason = collections.defaultdict(list)
     for name, reason in {**result.lost, **dict.fromkeys(only_there, rq.VARIES)}.items():
         by_reason[reason].append(name)
-    if by_reason:
-        lost = "; ".join(f"{listed(names, _LOSSES_LISTED)} ({reason})" for reason, names in by_reason.items())
-        yield f"It still lacks {lost}."
+    if not by_reason:
+        return
+    lost = "; ".join(f"{_all_of(names)} ({reason})" for reason, names in by_reason.items())
+    yield f"It still lacks {lost}."
     if rq.SHARDED in by_reason:
         then = aftermath.RESTORE if has_save else "load a checkpoint"
         yield f"Build {quoted(by_reason[rq.SHARDED][0])} again on all ranks, then {then}."
-    elif by_reason:
+    else:
         yield "Make those that you need again."
-    if not result.has_random_state:
-        yield "Its random state is new: set a seed there if you had one."
-    if result.borrowed:
-        yield f"It has rank {source}'s {listed(result.borrowed, _LOSSES_LISTED)}, which may not be what it had itself."
+    if rq.MAY_BE_SHARDED in by_reason:
+        yield (
+            "If the optimizer's state should be equal on the ranks, build it again on that rank alone, and name it to "
+            f"{aftermath.RECOVER}."
+        )
+    if rq.UNKNOWN in by_reason:
+        yield f"%dist_push NAME --from-rank {source} copies a variable that should be equal."
+
+
+def _all_of(names: Sequence[str]) -> str:
+    return listed(names, len(names))

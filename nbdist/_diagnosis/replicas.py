@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from nbdist._protocol import training as kinds
-from nbdist._protocol.training import Copy, Part, PartKey, Survey, Training
+from nbdist._protocol.training import Copy, Part, PartKey, Position, Standing, Survey, Training
 
 _SAMPLES_COMPARED = 3  # local SGD agrees after every few steps
+_NEVER_COPIED = (kinds.BUFFERS, kinds.EXTRAS)
 
 Copies = Mapping[int, Training]
 """Each rank's copy of one training."""
@@ -17,12 +18,19 @@ Copies = Mapping[int, Training]
 
 @dataclass
 class FaultHistory:
-    """What earlier faults have shown, which the ranks' present state no longer does."""
+    """What earlier faults have shown, which the ranks' present state no longer does.
 
-    spoiled: set[str] = field(default_factory=set)
-    """The checksums of weights that an abort has made suspect."""
-    chosen: set[str] = field(default_factory=set)
-    """The checksums of weights that a report has named as the source. Later cells erase some of the reasons."""
+    It is kept by rank and serial. A checksum alone identifies nothing, since seeded training repeats its weights.
+    """
+
+    spoiled: dict[tuple[int, int], tuple[str, Position]] = field(default_factory=dict)
+    """The checksum of weights that an abort has made suspect, and the last optimizer step that they had taken."""
+    chosen: dict[tuple[int, int], str] = field(default_factory=dict)
+    """The checksum of weights that a report has named as the source. Later cells erase some of the reasons."""
+    differed: set[tuple[int, int, PartKey]] = field(default_factory=set)
+    """The parts that differed for no fault's sake, until all their ranks are found equal."""
+    differed_in_full: dict[str, set[str]] = field(default_factory=dict)
+    """The paths of each variable at which survivors differed when they were compared in full."""
     refilled: set[tuple[int, int, PartKey]] = field(default_factory=set)
     """The trained parts, by rank and serial, that were found equal on a rank that had taken no step with them."""
     replicas: set[tuple[int, int, PartKey]] = field(default_factory=set)
@@ -50,6 +58,14 @@ class ReplicaFinding:
     suspects: dict[int, str] = field(default_factory=dict)
     cut_short: list[int] = field(default_factory=list)
     has_no_sound_copy: bool = False
+    own_buffers: list[str] = field(default_factory=list)
+    """The models whose buffers differ."""
+    left_alone: dict[str, bool] = field(default_factory=dict)
+    """The optimizers that are out of step but may be sharded, each with whether its state differed before the fault."""
+    last_updates: dict[int, Position] = field(default_factory=dict)
+    """Where each rank's optimizers have got to."""
+    standings: dict[int, dict[tuple[str, PartKey], Standing]] = field(default_factory=dict)
+    """By rank, and then by the training's name there and the part's key."""
 
 
 def assess(
@@ -91,6 +107,7 @@ class _Comparison:
         self._copies = copies
         self._memory = memory
         self._doubted = doubted
+        self._named = named
         self._is_named = any(is_named(each.aliases, named) for each in copies.values())
         self._finding = ReplicaFinding(_most_common([each.name for each in copies.values()]))
         self._parts: dict[PartKey, dict[int, Part]] = collections.defaultdict(dict)
@@ -102,74 +119,147 @@ class _Comparison:
             rank: "".join(parts[rank].checksum for _, parts in sorted(weights.items()) if rank in parts)
             for rank in copies
         }
+        self._spoiled: set[str] = set()
         self._kept_equal_by_hand = any(not key.peers and self._agreed(key, parts) for key, parts in weights.items())
 
     def run(self) -> ReplicaFinding:
         finding = self._finding
+        finding.last_updates = {rank: _last_update(each) for rank, each in self._copies.items()}
         self._find_unsound_replicas()
         for key, parts in sorted(self._parts.items(), key=lambda item: item[0].kind != kinds.WEIGHTS):
-            if len(parts) > 1 or len(key.peers) > 1:
+            if key.kind in _NEVER_COPIED:
+                self._compare_extras(key, parts)
+            elif len(parts) > 1 or len(key.peers) > 1:
                 self._compare(key, parts)
+            for rank in parts:
+                if standing := self._standing(rank, key, parts):
+                    finding.standings.setdefault(rank, {})[self._copies[rank].name, key] = standing
         self._compare_steps()
         wrong = {*(copy.holder for copy in finding.copies), *finding.not_replicas, *finding.behind}
         shards = {part.holder for key, parts in self._parts.items() if len(key.peers) == 1 for part in parts.values()}
-        finding.equal = [holder for holder in dict.fromkeys(finding.equal) if holder not in wrong | shards]
+        wrong |= shards
+        finding.equal = [holder for holder in dict.fromkeys(finding.equal) if holder not in wrong]
         return finding
 
     def _find_unsound_replicas(self) -> None:
         """Record the replicas that are suspect or were cut short, except any whose weights equal a sound one's."""
-        copies, weights, spoiled = self._copies, self._weights, self._memory.spoiled
-        sound = {weights[rank] for rank, each in copies.items() if not (each.suspect or each.cut_short)} - {""}
+        copies = self._copies
+        weights = self._weights
+        versions = {rank: (weights[rank], self._finding.last_updates[rank]) for rank in copies}
+        remembered = {rank: self._memory.spoiled.pop((rank, each.serial), None) for rank, each in copies.items()}
+        suspect = {rank for rank, each in copies.items() if each.suspect or remembered[rank] == versions[rank]}
+        sound = {weights[rank] for rank, each in copies.items() if not (rank in suspect or each.cut_short)} - {""}
         doubtful = {rank: each for rank, each in copies.items() if weights[rank] not in sound}
-        spoiled.update({weights[rank] for rank, each in doubtful.items() if each.suspect} - {""})
+        self._spoiled = {weights[rank] for rank in suspect} - sound - {""}
+        for rank, each in copies.items():
+            if weights[rank] in self._spoiled:
+                self._memory.spoiled[rank, each.serial] = versions[rank]
         self._finding.suspects = {rank: each.suspect for rank, each in doubtful.items() if each.suspect}
         self._finding.cut_short = [rank for rank, each in doubtful.items() if each.cut_short]
 
     def _compare(self, key: PartKey, parts: Mapping[int, Part]) -> None:
-        finding, holder = self._finding, _most_common([part.holder for part in parts.values()])
-        usable = [rank for rank in parts if self._weights[rank] not in self._memory.spoiled]
-        are_equal = len({part.checksum for part in parts.values()}) == 1
+        finding = self._finding
+        holder = _most_common([part.holder for part in parts.values()])
+        usable = [rank for rank in parts if self._weights[rank] not in self._spoiled]
         if not usable and (key.peers or self._kept_equal_by_hand):
             finding.has_no_sound_copy = True
-        elif are_equal:
+        elif _are_equal(parts):
             if any(part.samples for part in parts.values()):
-                self._memory.refilled.update((r, self._copies[r].serial, key) for r in parts if not parts[r].samples)
-            finding.equal += [holder] * (len(parts) > 1)
-        elif not (usable and self._are_replicas(key, parts)):
-            finding.not_replicas.append(holder)
-            finding.drifted |= key.kind == kinds.WEIGHTS and bool(key.peers)
+                self._memory.refilled |= self._ids(key, [rank for rank in parts if not parts[rank].samples])
+            if self._is_equal_everywhere(key, parts) and len(parts) > 1:
+                finding.equal.append(holder)
+        elif usable and self._are_replicas(key, parts):
+            self._plan_copy(key, parts, holder, self._soundest(usable))
         else:
-            self._memory.replicas.update((rank, self._copies[rank].serial, key) for rank in parts)
-            source = self._soundest(usable)
-            self._memory.chosen -= {self._weights[rank] for rank in parts}
-            self._memory.chosen.add(self._weights[source])
-            targets = tuple(rank for rank, part in parts.items() if part.checksum != parts[source].checksum)
-            from_owners = key.kind == kinds.WEIGHTS and source in finding.cut_short and self._has_all_owners(key)
-            names = {rank: self._copies[rank].name for rank in (parts if from_owners else (source, *targets))}
-            finding.copies.append(Copy(names, key, holder, source, targets, from_owners))
-            finding.apart |= len({self._copies[rank].position for rank in parts}) > 1
+            self._leave_alone(key, parts, holder)
+
+    def _compare_extras(self, key: PartKey, parts: Mapping[int, Part]) -> None:
+        if not _are_equal(parts):
+            self._memory.differed |= self._ids(key, parts)
+        elif self._is_equal_everywhere(key, parts):
+            return
+        holder = _most_common([part.holder for part in parts.values()])
+        if key.kind == kinds.EXTRAS:
+            self._finding.not_replicas.append(holder)
+        else:
+            self._finding.own_buffers.append(holder)
+
+    def _is_equal_everywhere(self, key: PartKey, parts: Mapping[int, Part]) -> bool:
+        """Call this for parts that are equal. Survivors cannot disprove a difference that a dead rank had."""
+        ids = self._ids(key, parts)
+        if len(parts) == len(key.peers or self._doubted):
+            self._memory.differed -= ids
+        return self._memory.differed.isdisjoint(ids)
+
+    def _plan_copy(self, key: PartKey, parts: Mapping[int, Part], holder: str, source: int) -> None:
+        finding = self._finding
+        self._memory.replicas |= self._ids(key, parts)
+        self._memory.differed -= self._ids(key, parts)
+        for rank in parts:
+            self._memory.chosen[rank, self._copies[rank].serial] = self._weights[source]
+        targets = tuple(rank for rank, part in parts.items() if part.checksum != parts[source].checksum)
+        from_owners = key.kind == kinds.WEIGHTS and source in finding.cut_short and self._has_all_owners(key)
+        names = {rank: self._copies[rank].name for rank in (parts if from_owners else (source, *targets))}
+        finding.copies.append(Copy(names, key, holder, source, targets, from_owners))
+        finding.apart |= len({self._copies[rank].position for rank in parts}) > 1
+
+    def _leave_alone(self, key: PartKey, parts: Mapping[int, Part], holder: str) -> None:
+        finding = self._finding
+        finding.not_replicas.append(holder)
+        finding.drifted |= key.kind == kinds.WEIGHTS and bool(key.peers)
+        is_shared = bool(key.peers or self._kept_equal_by_hand) and not finding.drifted
+        if is_shared and any(part.may_be_sharded for part in parts.values()):
+            is_cut_short = any(self._copies[rank].cut_short for rank in parts)
+            if is_cut_short or len({part.position for part in parts.values()}) > 1:
+                finding.left_alone[holder] = self._agreed(key, parts) is False
+        self._memory.differed |= self._ids(key, parts)
+
+    def _standing(self, rank: int, key: PartKey, parts: Mapping[int, Part]) -> Standing | None:
+        ids = self._ids(key, [rank])
+        if self._weights[rank] in self._spoiled:
+            return Standing.UNSOUND
+        if key.kind not in _NEVER_COPIED and self._is_declared_by_name([parts[rank]]):
+            return Standing.MENDED
+        if ids <= self._memory.differed:
+            return Standing.DIFFERED
+        if ids <= self._memory.replicas:
+            return Standing.MENDED
+        return Standing.AGREED if len(parts) > 1 else None
+
+    def _ids(self, key: PartKey, ranks: Iterable[int]) -> set[tuple[int, int, PartKey]]:
+        return {(rank, self._copies[rank].serial, key) for rank in ranks}
+
+    def _is_declared_by_name(self, parts: Collection[Part]) -> bool:
+        """Naming a model or its trainer is no consent to overwrite what may be an optimizer's shards."""
+        if any(part.may_be_sharded for part in parts):
+            return any(part.holder in self._named for part in parts)
+        return self._is_named
 
     def _has_all_owners(self, key: PartKey) -> bool:
         is_whole = set(key.peers) == set(self._parts[key]) and not self._finding.suspects
         return is_whole and all(each.uses_zero for each in self._copies.values())
 
     def _are_replicas(self, key: PartKey, parts: Mapping[int, Part]) -> bool:
-        if self._is_named:
+        if self._is_declared_by_name(parts.values()):
             return True
+        if not self._memory.differed.isdisjoint(self._ids(key, parts)):
+            return False
         if key.kind == kinds.SCALE:
             return len({part.position for part in parts.values()}) > 1
         if key.kind == kinds.FROZEN or (key.kind == kinds.OPTIMIZER and self._finding.drifted):
             return False
         agreed = self._agreed(key, parts)
-        return agreed is not False and bool(key.peers or self._kept_equal_by_hand)
+        if agreed is None:
+            agreed = not any(part.may_be_sharded for part in parts.values())
+        return agreed and bool(key.peers or self._kept_equal_by_hand)
 
     def _agreed(self, key: PartKey, parts: Mapping[int, Part]) -> bool | None:
         """Return whether the ranks were equal after the last steps that all of them took, or None if there are none."""
-        if any((rank, self._copies[rank].serial, key) in self._memory.replicas for rank in parts):
+        if not self._memory.replicas.isdisjoint(self._ids(key, parts)):
             return True
         common = sorted(set.intersection(*(set(part.samples) for part in parts.values())))[-_SAMPLES_COMPARED:]
         if not common or len(parts) < 2:
-            return any((rank, self._copies[rank].serial, key) in self._memory.refilled for rank in parts) or None
+            return None if self._memory.refilled.isdisjoint(self._ids(key, parts)) else True
         return all(len({part.samples[position] for part in parts.values()}) == 1 for position in common)
 
     def _soundest(self, ranks: list[int]) -> int:
@@ -182,7 +272,7 @@ class _Comparison:
         def merit(rank: int) -> tuple[object, ...]:
             each, (ran_on, failed) = self._copies[rank], self._doubted[rank]
             whole = rank not in self._finding.cut_short
-            was_chosen = self._weights[rank] in self._memory.chosen
+            was_chosen = self._weights[rank] == self._memory.chosen.get((rank, each.serial))
             return each.is_finite, whole, each.position, was_chosen, not ran_on, votes[self._weights[rank]], not failed
 
         return max(ranks, key=merit)
@@ -202,6 +292,14 @@ class _Comparison:
                 self._finding.behind.setdefault(holder, []).extend(behind)
             elif len(parts) > 1 and not mended:
                 self._finding.in_step.append(holder)
+
+
+def _are_equal(parts: Mapping[int, Part]) -> bool:
+    return len({part.checksum for part in parts.values()}) == 1
+
+
+def _last_update(training: Training) -> Position:
+    return max((part.position for part in training.parts if part.key.kind == kinds.OPTIMIZER), default=(0, 0))
 
 
 def _most_common(names: list[str]) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import field
 
 from nbdist._protocol.hosts import RankEvent
 from nbdist._protocol.message import message
-from nbdist._protocol.training import Copy
+from nbdist._protocol.training import Copy, PartKey, Standing
 
 Sketch = Mapping[str, str]
 """A token for each of a value's nearest parts, by a path such as `.sampler.rank`. The value's own path is empty."""
@@ -17,9 +18,27 @@ LITERAL = "="
 GROUP = "@"
 """Begins a token that is the name of a process group."""
 UNSEEN = "?"
-"""The token of a tensor that could not be read without waiting for the GPU."""
+"""The token of a part that was not read, such as a tensor on a busy GPU. The last comparison of it still stands."""
+NOT_READ: Sketch = {"": UNSEEN}
 PROCESS = "<process>"
-"""The name under which a rank's random generators, folder and environment are sketched, as if they were a variable."""
+"""The name under which a rank's generators, settings and environment are sketched, as if they were a variable."""
+GENERATORS = ("torch", "CUDA", "NumPy", "Python")
+"""The paths of the random generators in that sketch."""
+
+_LAST_STEP = re.compile(r"(\.<[^>]*>|\.\w+|\[('[^']*'|\"[^\"]*\"|-?\d+)\])$")
+
+
+def parent_of(path: str) -> str:
+    """Remove the last attribute or item from a path, if it has one."""
+    return _LAST_STEP.sub("", path)
+
+
+def enclosing(path: str) -> list[str]:
+    """Return the path, and those of all that it lies within."""
+    paths = [path]
+    while (parent := parent_of(paths[-1])) != paths[-1]:
+        paths.append(parent)
+    return paths
 
 
 @message
@@ -64,24 +83,22 @@ class Variable:
     sketch: Sketch
     checksums: Mapping[str, str] = field(default_factory=dict)
     """The checksum of the whole value, or of each part of an object that holds models."""
-    is_definition: bool = False
-    """A module, a function or a class."""
 
 
 @message
 class Wanted:
-    """A variable that a replaced rank lacks."""
+    """What is known of a variable that a replaced rank lacks."""
 
-    own: Mapping[str, str] = field(default_factory=dict)
-    """The literals in which the dead rank's value was not the source's."""
+    compared: Sketch = field(default_factory=dict)
+    """The source's token for each path, from when it was last compared with the dead rank's."""
+    apart: frozenset[str] = frozenset()
+    """The paths at which those two differed."""
     varied: frozenset[str] = frozenset()
-    """The other paths at which the ranks' values are not the same."""
-    changed: frozenset[str] = frozenset()
-    """The paths that were equal when last seen, have changed since, and have no second survivor to be compared with."""
-    unknown: frozenset[str] = frozenset()
-    """The paths that were never compared with any other rank's."""
-    equal: frozenset[str] = frozenset()
-    """The paths at which the dead rank agreed with the source, as the other survivors do."""
+    """The paths at which any two ranks differed then, or the survivors do now."""
+    own: Mapping[str, str] = field(default_factory=dict)
+    """The dead rank's token for each of those that is a literal, and that no survivor has changed since."""
+    only_there: frozenset[str] = frozenset()
+    """The paths that the dead rank had, and the source did not."""
 
 
 @message
@@ -91,23 +108,33 @@ class Refill:
     source: int
     target: int
     wanted: Mapping[str, Wanted]
+    standings: Mapping[tuple[str, PartKey], Standing]
+    """By the name of each of the source's trainings, and the key of its part."""
     same_host: bool = False
-    unsound: frozenset[str] = frozenset()
-    """The source's trainings whose weights are suspect."""
 
 
 @message
 class Refilled:
+    """Every variable or attribute that was copied is an import, or is in `replicas`, `changed` or `unchanged`."""
+
     copied: tuple[str, ...]
     lost: Mapping[str, str]
     """Variables and attributes, each with one of the reasons below."""
-    borrowed: tuple[str, ...]
-    """Parts that hold the source's value, though the dead rank's may have been another."""
-    has_random_state: bool
+    replicas: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()
+    """The source has made or changed these since it was last compared with the dead rank."""
+    unchanged: tuple[str, ...] = ()
+    stand_ins: tuple[str, ...] = ()
+    """Parts of a model or a trainer that hold the source's value, though they were seen to differ."""
+    own: tuple[str, ...] = ()
+    """Parts that hold the dead rank's own value, from before its last cell."""
+    settings: tuple[str, ...] = ()
+    generators: tuple[str, ...] = ()
 
 
 VARIES = "its own"
 SHARDED = "shards, or what holds one"
+MAY_BE_SHARDED = "an optimizer that may be sharded, or what holds one"
 UNKNOWN = "not known to be equal on the ranks"
 UNSOUND = "no rank has a sound copy"
 UNCOPYABLE = "cannot be copied"

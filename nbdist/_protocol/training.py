@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -13,6 +14,9 @@ OPTIMIZER = "optimizer state"
 RATES = "learning rates"
 SCHEDULE = "schedule"
 SCALE = "loss scale"
+BUFFERS = "buffers"
+EXTRAS = "extras"
+"""Tensors that an optimizer keeps outside its state. Like buffers, they are compared but never overwritten."""
 
 # The adapters whose state the coordinator reasons about.
 DDP = "DDP"
@@ -48,6 +52,17 @@ class Part:
     position: Position = (0, 0)
     samples: Mapping[Position, str] = field(default_factory=dict)
     """Digests of a few values after its last steps. They show whether the ranks agreed before the fault."""
+    may_be_sharded: bool = False
+    """It is the state of an optimizer that is not torch's own, or that has only some of the model's parameters."""
+
+
+class Standing(enum.Enum):
+    """What the comparisons of living ranks have shown about a part."""
+
+    UNSOUND = "an abort may have spoiled the weights"
+    DIFFERED = "it has differed between ranks, and no fault explains that"
+    MENDED = "it is a replica that a fault has driven apart, or that the user has named"
+    AGREED = "it is equal on two or more ranks"
 
 
 @message

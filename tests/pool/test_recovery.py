@@ -130,10 +130,35 @@ def test_each_subgroup_is_mended_from_its_own_ranks_and_buffers_stay(warm_pool):
     session.run(faults.TRAINS_AS_IF_UNDISTURBED + "assert dist.get_process_group_ranks(group)[0] == rank // 2 * 2")
 
 
-def test_a_counter_of_steps_is_mended_with_the_weights(session):
-    session.run(faults.DDP_MODEL + "import types\nrun = types.SimpleNamespace(global_step=2, right=0)")
-    obey(session, failure_of(session, HALF_A_STEP + "\nrun.global_step += 1\nrun.right += 1").report)
-    assert session.run("run.global_step, run.right").results == {0: "(3, 0)", 1: "(3, 1)", 2: "(3, 1)"}
+COUNTING = """
+import types
+run = types.SimpleNamespace(n=2, skipped_steps=0)
+def train(until, fails_at=None):
+    while run.n < until:
+        optimizer.zero_grad()
+        model(batch(run.n)).square().mean().backward()
+        assert (rank, run.n) != (0, fails_at)
+        optimizer.step()
+        run.skipped_steps += rank > 0 and run.n == 3
+        run.n += 1
+"""
+
+
+def test_an_integer_is_moved_on_if_it_has_counted_the_steps_and_is_named_if_not(session):
+    session.run(faults.DDP_MODEL + COUNTING)
+    error = failure_of(session, "train(9, fails_at=6)")
+    assert "moves `run.n` on" in str(error) and "`run.skipped_steps` (0 on rank 0, 1 on ranks 1-2)" in str(error)
+    session.run("print(run)")
+    assert "`run.skipped_steps`" in session.recover()
+    assert session.run("run.n, run.skipped_steps").results == {0: "(7, 0)", 1: "(7, 1)", 2: "(7, 1)"}
+
+
+def test_an_old_faults_mend_is_not_applied_to_a_new_run(pair):
+    pair.run(faults.DDP_MODEL + COUNTING)
+    failure_of(pair, "train(9, fails_at=6)")
+    pair.run(faults.DDP_MODEL + "run.n = 2\ntrain(6)")
+    assert "Moved" not in pair.recover()
+    assert pair.pull("run.n") == [6, 6]
 
 
 def test_the_gradients_of_an_unfinished_step_can_be_looked_at_and_a_typo_keeps_those_of_a_healthy_cell(session):
@@ -182,7 +207,7 @@ def test_a_replaced_rank_gets_what_is_equal_and_is_told_what_was_its_own(pool, s
     session.run(PRELUDE + VARIABLES)
     session.push(part=list(range(100)), scatter=True)
     lacks = after_a_death(session).partition("lacks")[2]
-    lost = ["kept", "is_main", "shard", "lock", "only_here", "part"]
+    lost = ["kept", "is_main", "shard", "lock", "only_here", "part", "os.environ['OWN']"]
     assert [name for name in lost if f"`{name}`" not in lacks] == [] and lacks.count("`") == 2 * len(lost), lacks
     result = session.run(
         f"assert globals().keys().isdisjoint({[*lost, 'never_there']})\n"
@@ -200,7 +225,7 @@ def test_with_one_survivor_what_was_never_compared_is_named(pair):
     pair.run("count = 0")
     failure_of(pair, "count += 1\nnew = rank\n" + DIE.format(1))
     text = pair.recover()
-    assert "`new` (not known to be equal on the ranks)" in text and "It has rank 0's `count`" in text
+    assert "`new` (not known to be equal on the ranks)" in text and "last compared: `count`." in text
 
 
 def test_a_trainer_comes_back_without_the_parts_that_were_its_own(session):
@@ -240,17 +265,20 @@ def test_the_source_that_a_report_names_stays_the_source_after_other_cells(pair)
 
 def test_a_counter_is_mended_when_only_it_is_behind(pair):
     pair.run(faults.DDP_MODEL + "steps = 2")
-    error = failure_of(pair, "step(model, optimizer, 2)\nassert rank == 0\nsteps += 1")
+    error = failure_of(
+        pair, "for n in range(3):\n    step(model, optimizer, n)\n    assert not rank or n < 2\n    steps += 1"
+    )
     assert "intact" not in str(error)
     obey(pair, error.report)
-    assert pair.pull("steps") == [3, 3]
+    assert pair.pull("steps") == [5, 5]
 
 
-def test_a_compiled_model_with_values_of_its_own_comes_back_and_flags_are_named(session):
+def test_a_compiled_model_with_values_of_its_own_comes_back_and_a_new_flag_does_not(session):
     session.run(faults.DDP_WITH_BUFFERS + "model.module.last = batch(0)\nmodel = torch.compile(model, backend='eager')")
     failure_of(session, "is_main = rank == 0\n" + DIE.format(0))
-    borrowed = session.recover().partition("It has rank 1's")[2]
-    assert "`model.last`" in borrowed and "`is_main`" in borrowed
+    text = session.recover()
+    assert "`model._orig_mod.module.last`" in text.partition("stand in")[2] and "running_mean" in text, text
+    assert "`is_main` (not known to be equal on the ranks)" in text and "Checked" not in text
     session.run("step(model, optimizer, 2)")
     assert session.diff("list(model.parameters())").entries == ()
 
@@ -303,3 +331,145 @@ def test_a_copy_of_a_step_that_was_cut_short_everywhere_is_not_called_sound(pair
     pair.run("optimizer.register_step_post_hook(lambda *_: (model.module[0].bias.data.add_(rank), 1 / 0))")
     failure_of(pair, "step(model, optimizer, 1)")
     assert "may be half done" in pair.recover()
+
+
+HALVES = """
+class Halves(torch.optim.Optimizer):
+    "Each rank keeps the momentum of its share of each parameter, as distributed Muon does."
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            mine, grad = (t.chunk(world_size)[rank] for t in (p, p.grad))
+            momentum = self.state[p].setdefault("momentum", torch.zeros_like(grad)).lerp_(grad, 0.1)
+            dist.all_gather(list(p.chunk(world_size)), mine - momentum)
+class Whole(Halves):
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p -= self.state[p].setdefault("momentum", torch.zeros_like(p)).lerp_(p.grad, 0.1)
+def momenta():
+    return [state["momentum"].tolist() for state in optimizer.state.values()]
+del twin, twin_optimizer, optimizer
+"""
+BUILD = "optimizer = {}(model.parameters())\nschedule = torch.optim.lr_scheduler.StepLR(optimizer, 9)\n"
+TRAIN = "for n in range(3): step(model, optimizer, n)\n"
+
+
+@pytest.mark.parametrize("cells_that_pass", [0, 1, 2])
+def test_an_optimizer_that_is_sharded_by_hand_is_never_given_to_a_new_rank(pair, cells_that_pass):
+    pair.run(faults.DDP_MODEL + HALVES)
+    cells = [BUILD.format("Halves"), TRAIN]
+    for cell in cells[:cells_that_pass]:
+        pair.run(cell)
+    failure_of(pair, "".join(cells[cells_that_pass:]) + DIE.format(1))
+    text = pair.recover()
+    assert "`optimizer`, `schedule`" in text.partition("lacks")[2] and "Checked" not in text, text
+    assert [pair.ranks_that_define(name) for name in ("optimizer", "schedule", "model")] == [[0], [0], [0, 1]]
+
+
+def test_an_optimizer_that_has_each_ranks_share_of_the_parameters_is_not_given_to_a_new_rank(pair):
+    pair.run(faults.DDP_MODEL + "del optimizer")
+    failure_of(pair, "optimizer = torch.optim.Adam(list(model.parameters())[rank::2])\n" + TRAIN + DIE.format(1))
+    assert "`optimizer` (an optimizer that may be sharded" in pair.recover()
+
+
+def test_an_optimizer_from_a_cell_moves_once_it_was_seen_to_be_equal(pair):
+    pair.run(faults.DDP_MODEL + HALVES + BUILD.format("Whole") + TRAIN)
+    pulled = pair.pull("optimizer", 0)
+    assert type(pulled).__name__ == "Whole" and len(pulled.state) == 4
+    failure_of(pair, TRAIN + DIE.format(1))
+    assert "`optimizer`" in pair.recover().partition("last compared:")[2].partition("lacks")[0]
+    pair.run("calls = []\noptimizer.register_step_pre_hook(lambda *_: calls.append(1))\n" + TRAIN)
+    assert pair.pull("calls") == [[1, 1, 1]] * 2 and pair.diff("model, optimizer").entries == ()
+
+
+def test_an_optimizer_that_was_never_compared_is_copied_when_it_is_named(pair):
+    pair.run(faults.DDP_MODEL + HALVES)
+    failure_of(pair, BUILD.format("Whole") + TRAIN + DIE.format(1))
+    assert "build it again on that rank alone" in pair.recover()
+    pair.run(BUILD.format("Whole"), ranks=1)
+    pair.recover("optimizer")
+    assert pair.diff("model, optimizer").entries == ()
+
+
+@pytest.mark.parametrize("earlier", ["", TRAIN], ids=["in its first step", "later"])
+def test_an_exception_never_costs_a_rank_its_shard_of_an_optimizer(pair, earlier):
+    pair.run(faults.DDP_MODEL + HALVES + BUILD.format("Halves"))
+    error = failure_of(pair, earlier + HALF_A_STEP)
+    assert "not at the same step of `optimizer`" in str(error), str(error)
+    before = pair.pull("momenta()")
+    assert "Its state is left alone" in pair.recover()
+    pair.recover("model")
+    assert pair.pull("momenta()") == before and before[0] != before[1]
+
+
+def test_an_optimizer_from_a_cell_that_was_equal_before_an_exception_is_mended(pair):
+    pair.run(faults.DDP_MODEL + HALVES)
+    obey(pair, failure_of(pair, BUILD.format("Whole") + TRAIN + HALF_A_STEP).report)
+    assert pair.diff("model, optimizer").entries == ()
+
+
+def test_no_value_is_invented_for_rank_zero(session):
+    session.run(
+        faults.DDP_MODEL + "import types\nfrom torch.utils.data import random_split\ntorch.manual_seed(rank)\n"
+        "history, config, run = [], {'every': 0}, types.SimpleNamespace(model=model)\n"
+        "class CFG: is_main = rank == 0\nclass Data: rows = batch(0)\ndata = Data()\n"
+        "def log():\n    if rank == 0: history.append(1); run.best = 1"
+    )
+    session.run("log()")
+    cell = (
+        "every = config['every'] = 100 if rank == 0 else 1\nnew = {'every': every}\nclass Late: is_main = rank == 0\n"
+    )
+    failure_of(session, cell + DIE.format(0))
+    given, _, lacks = session.recover().partition("lacks")
+    lost = ["history", "every", "new", "Late", "Data", "data"]
+    assert [name for name in [*lost, "run.best"] if f"`{name}`" not in lacks] == [], lacks
+    assert "`config`" in given.partition("Unchanged")[0].partition("last compared:")[2], given
+    assert "`CFG.is_main`" in given and "random_split" not in given + lacks
+    session.run(f"assert globals().keys().isdisjoint({lost}) and CFG.is_main and random_split", ranks=0)
+
+
+def test_every_value_that_comes_from_a_survivor_is_named(pair):
+    pair.run("globals().update({f'v{n}': [n] for n in range(100)})\nfrom math import pi")
+    failure_of(pair, "if rank == 1: v7.append(1)\n" + DIE.format(1))
+    text = pair.recover()
+    assert [name for name in ("pi", "ones", *(f"v{n}" for n in range(100))) if f"`{name}`" not in text] == []
+
+
+def test_a_moving_average_survives_two_deaths_of_one_rank(pair):
+    pair.run(
+        faults.DDP_MODEL + "average = copy.deepcopy(model.module)\n"
+        "def train():\n    step(model, optimizer, 2)\n"
+        "    for old, new in zip(average.parameters(), model.parameters()): old.data.lerp_(new.data, 0.1)"
+    )
+    for _ in range(2):
+        failure_of(pair, "train()\n" + DIE.format(1))
+        assert "`average`" in pair.recover().partition("lacks")[0]
+        assert pair.diff("average").entries == ()
+
+
+def test_replicas_that_were_seen_to_differ_stay_lost_unless_a_fault_drove_them_apart(pair):
+    pair.run(faults.DDP_MODEL + "with twin.no_sync(): step(twin, twin_optimizer, 2)")
+    failure_of(pair, HALF_A_STEP)
+    pair.run("pass")
+    assert "`twin`, `twin_optimizer`" in after_a_death(pair, 0).partition("lacks")[2]
+    assert (pair.ranks_that_define("model"), pair.ranks_that_define("twin")) == ([0, 1], [1])
+
+
+def test_buffers_that_differ_are_not_called_equal(pair):
+    pair.run(faults.DDP_WITH_BUFFERS)
+    assert "equal across the ranks, apart from the buffers of `model`" in str(failure_of(pair, "typo"))
+
+
+def test_a_survivors_random_state_is_named_and_left_as_it_was(pair):
+    pair.run("import random, numpy\ntorch.manual_seed(0)\nrandom.seed(rank)\nnumpy.random.seed(rank)")
+    pair.run("from random import shuffle\nfrom numpy.random import rand")
+    states = "torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[1].tolist()"
+    before = pair.pull(states, 0)
+    text = after_a_death(pair)
+    assert "It has rank 0's random state (torch)" in text and "is new (NumPy, Python)" in text
+    survivor, new = pair.pull(states)
+    assert survivor == before and [one == other for one, other in zip(new, before, strict=True)] == [True, False, False]
+    pair.run("assert shuffle is random.shuffle and rand is numpy.random.rand")

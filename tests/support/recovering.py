@@ -54,6 +54,6 @@ def check_a_death(session, kind, victim):
         session.run(f"trainer = Trainer({kind!r})", timeout=PATIENCE)
         session.restore()
     else:
-        assert "`trainer" not in text.partition("Checked")[0], text
+        assert "`trainer" not in text.partition("lacks")[2] and "`trainer.optimizer`" in text, text
     session.run(f"assert trainer.steps == {3 if save_every else 4}, trainer.steps")
     assert_trains_on(session)

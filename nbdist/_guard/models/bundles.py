@@ -97,12 +97,20 @@ def _by_id(parameters: Any) -> dict[int, torch.Tensor]:
 
 
 def _merge(bundles: list[Bundle]) -> list[Bundle]:
-    """Merge the bundles that share a parameter."""
+    """Merge the bundles that share a parameter.
+
+    The smaller goes into the larger, since a model may have an optimizer for each of thousands of parameters.
+    """
     owners: dict[int, Bundle] = {}
     for bundle in bundles:
-        for other in dict.fromkeys(owners[key] for key in bundle.parameters if key in owners):
-            bundle.models += other.models
-            bundle.optimizers += other.optimizers
-            bundle.parameters = other.parameters | bundle.parameters
-        owners.update(dict.fromkeys(bundle.parameters, bundle))
+        overlapping = list(dict.fromkeys(owners[key] for key in bundle.parameters if key in owners))
+        largest = max([*overlapping, bundle], key=lambda each: len(each.parameters))
+        for other in (*overlapping, bundle):
+            if other is not largest:
+                largest.models += other.models
+                largest.optimizers += other.optimizers
+                largest.parameters.update(other.parameters)
+                owners.update(dict.fromkeys(other.parameters, largest))
+        if largest is bundle:
+            owners.update(dict.fromkeys(bundle.parameters, bundle))
     return list(dict.fromkeys(owners.values()))

@@ -5,6 +5,7 @@ It runs none of the user's code: no property, no `__getattr__` and no `isinstanc
 
 from __future__ import annotations
 
+import argparse
 import ast
 import collections
 import contextlib
@@ -166,7 +167,9 @@ def assign(namespace: dict[str, Any], name: str, value: Any) -> None:
     """Assign to a name that the finder gave, even in a frozen dataclass or a DataLoader, which refuse that."""
     target = ast.parse(name, mode="eval").body
     if isinstance(target, ast.Attribute):
-        object.__setattr__(eval(ast.unparse(target.value), {}, namespace), target.attr, value)
+        owner = eval(ast.unparse(target.value), {}, namespace)
+        setter: Any = type.__setattr__ if issubclass(type(owner), type) else object.__setattr__
+        setter(owner, target.attr, value)
     elif isinstance(target, ast.Subscript):
         eval(ast.unparse(target.value), {}, namespace)[ast.literal_eval(target.slice)] = value
     else:
@@ -237,6 +240,11 @@ def is_the_users(value: Any) -> bool:
         value = sys.modules.get(name) if type(name) is str else None
     file = vars(value).get("__file__") if value is not None else None
     return type(file) is str and is_user_file(file)
+
+
+def is_plain_object(kind: type) -> bool:
+    """Return whether the user chooses the attributes of such objects: it is a namespace, or a class of theirs."""
+    return kind in (types.SimpleNamespace, argparse.Namespace) or is_the_users(kind)
 
 
 def is_machinery(kind: type) -> bool:

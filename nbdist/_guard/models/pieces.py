@@ -6,11 +6,14 @@ import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from nbdist._guard.leaves import leaves_of
+from nbdist._guard.models import optimizers
 from nbdist._guard.models.bundles import Bundle, trained_in
 from nbdist._guard.models.steps import Steps
 from nbdist._guard.models.tensors import digest, fingerprint, has_base, is_dtensor, parameters_of
@@ -29,6 +32,7 @@ class Piece:
     write: Callable[[Any], None]
     position: Position = (0, 0)
     samples: Mapping[Position, str] = field(default_factory=dict)
+    may_be_sharded: bool = False
 
 
 class _StateTensor(NamedTuple):
@@ -45,11 +49,15 @@ def pieces_of(bundle: Bundle, peers: Mapping[int, Peers], team: Peers, steps: St
     """`peers` maps the id of each parameter to the ranks on which it should be equal."""
     within_zero = {id(each.optim): each for each in bundle.optimizers if is_zero(each) and hasattr(each, "optim")}
     outer = [each for each in bundle.optimizers if id(each) not in within_zero]
-    samples = [sample for optimizer in outer for sample in steps.history(optimizer).samples]
+    samples = collections.defaultdict(list)
+    for order, optimizer in enumerate(outer):
+        for sample in steps.history(optimizer).samples:
+            samples[sample.parameter].append((order, sample))
 
     def seen(parameters: Sequence[torch.Tensor]) -> dict[Position, str]:
-        ours = set(map(id, parameters))
-        return {s.position: fingerprint(s.values) for s in samples if s.values and s.parameter in ours}
+        found = sorted((entry for each in parameters for entry in samples.get(id(each), ())), key=itemgetter(0))
+        last = {sample.position: sample for _, sample in found if sample.values}
+        return {position: fingerprint(sample.values) for position, sample in last.items()}
 
     left = dict(bundle.parameters)
     for index, holder in enumerate([*bundle.models, *outer]):
@@ -64,8 +72,17 @@ def pieces_of(bundle: Bundle, peers: Mapping[int, Peers], team: Peers, steps: St
             )
         for key, chosen in by_key.items():
             yield Piece(key, holder, partial(_locals, chosen), partial(_overwrite, chosen), samples=seen(chosen))
+        if isinstance(holder, torch.nn.Module) and next(holder.buffers(), None) is not None:
+            yield _never_copied(PartKey(training.BUFFERS, index, ()), holder, partial(_buffers, holder))
 
+    # Each rank's optimizers may have been given only its share of the parameters.
+    optimized = {id(parameter) for each in outer for parameter in parameters_of(each)}
+    has_all = all(key in optimized for key, each in bundle.parameters.items() if each.requires_grad)
+    schedulers = collections.defaultdict(list)
+    for index, scheduler in enumerate(bundle.schedulers):
+        schedulers[id(scheduler.optimizer.param_groups)].append((index, scheduler))
     for index, optimizer in enumerate(outer):
+        is_opaque = not (optimizers.is_stock(optimizer) or is_zero(optimizer))
         history = steps.history(optimizer)
         by_peers = collections.defaultdict(list)
         for parameter in parameters_of(optimizer):
@@ -74,18 +91,40 @@ def pieces_of(bundle: Bundle, peers: Mapping[int, Peers], team: Peers, steps: St
         for spread, chosen in by_peers.items():
             which = optimizer, chosen, len(by_peers) == 1
             read, write = partial(_read_state, *which), partial(_write_state, *which)
-            yield Piece(PartKey(training.OPTIMIZER, index, spread), optimizer, read, write, position, seen(chosen))
+            # Equal weights say nothing about the state of an optimizer that may gather them from shards.
+            evidence = optimizers.state_checksums(history, optimizer) if is_opaque else seen(chosen)
+            key = PartKey(training.OPTIMIZER, index, spread)
+            yield Piece(key, optimizer, read, write, position, evidence, may_be_sharded=is_opaque or not has_all)
+        if is_opaque and optimizers.extra_attributes(optimizer):
+            key = PartKey(training.EXTRAS, index, ())
+            yield _never_copied(key, optimizer, partial(_extra_tensors, optimizer))
         rates = {(0, 0): digest([group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups])}
         rates |= {sample.position: digest(sample.rates) for sample in history.samples}
         key = PartKey(training.RATES, index, team)
         yield Piece(key, optimizer, partial(_read_rates, optimizer), partial(_write_rates, optimizer), position, rates)
-        for scheduler in (each for each in bundle.schedulers if each.optimizer.param_groups is optimizer.param_groups):
-            key = PartKey(training.SCHEDULE, bundle.schedulers.index(scheduler), team)
+        for number, scheduler in schedulers[id(optimizer.param_groups)]:
+            key = PartKey(training.SCHEDULE, number, team)
             yield whole(key, scheduler, steps.history(scheduler).position, rates)
 
 
 def whole(key: PartKey, holder: Any, position: Position, samples: Mapping[Position, str]) -> Piece:
     return Piece(key, holder, holder.state_dict, holder.load_state_dict, position, samples)
+
+
+def _never_copied(key: PartKey, holder: Any, read: Callable[[], Any]) -> Piece:
+    def refuse(state: Any) -> None:
+        raise AssertionError("buffers and an optimizer's extras are each rank's own")
+
+    return Piece(key, holder, read, refuse)
+
+
+def _buffers(model: torch.nn.Module) -> list[torch.Tensor]:
+    return _locals(list(model.buffers()))
+
+
+def _extra_tensors(optimizer: Any) -> list[torch.Tensor]:
+    leaves = leaves_of(optimizers.extra_attributes(optimizer)).values()
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
 def is_zero(optimizer: Any) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +33,16 @@ class TrainingEntry:
     def objects(self) -> list[Any]:
         return list({id(piece.holder): piece.holder for piece in self.pieces}.values())
 
+    def pieces_held_by(self, holder: Any) -> list[Piece]:
+        return self._pieces_by_holder[id(holder)]
+
+    @functools.cached_property
+    def _pieces_by_holder(self) -> dict[int, list[Piece]]:
+        pieces = collections.defaultdict(list)
+        for piece in self.pieces:
+            pieces[id(piece.holder)].append(piece)
+        return pieces
+
 
 class TrainingState:
     def __init__(self, found: finder.Found, steps: Steps) -> None:
@@ -39,7 +51,7 @@ class TrainingState:
         self.unchecked: list[str] = []
         self.unsupported: list[Any] = []
         """The modules whose state an adapter cannot check, such as DeepSpeed's engines."""
-        self._steps = steps
+        self.steps = steps
         if not found.is_complete:
             self.unchecked.append(
                 f"whatever the search for models did not reach (it ends at {finder.MOST_OBJECTS:,} objects)"
@@ -78,10 +90,10 @@ class TrainingState:
                 team = tuple(sorted(set().union(*(teams.get(key, ()) for key in bundle.parameters))))
                 with self._or_unchecked(quoted(name)):
                     self.entries.append(
-                        TrainingEntry(name, bundle, team, list(pieces_of(bundle, peers, team, self._steps)))
+                        TrainingEntry(name, bundle, team, list(pieces_of(bundle, peers, team, self.steps)))
                     )
         for scaler in filter(torch.amp.GradScaler.is_enabled, found.of_type(torch.amp.GradScaler)):
-            piece = whole(PartKey(training.SCALE, 0, ()), scaler, self._steps.history(scaler).position, {})
+            piece = whole(PartKey(training.SCALE, 0, ()), scaler, self.steps.history(scaler).position, {})
             self.entries.append(TrainingEntry(found.name(scaler), Bundle(), (), [piece]))
 
     def _is_held_by_unsupported(self, value: Any) -> bool:
@@ -94,18 +106,19 @@ class TrainingState:
         parts = []
         for piece in entry.pieces:
             checksum = "" if len(piece.key.peers) == 1 else fingerprint_state(piece.read())
-            parts.append(Part(piece.key, name_of(self.found, piece.holder), checksum, piece.position, piece.samples))
+            holder = name_of(self.found, piece.holder)
+            parts.append(Part(piece.key, holder, checksum, piece.position, piece.samples, piece.may_be_sharded))
         bundle = entry.bundle
-        histories = [self._steps.history(each) for each in (*bundle.optimizers, *bundle.schedulers)]
+        histories = [self.steps.history(each) for each in (*bundle.optimizers, *bundle.schedulers)]
         aliases = {entry.name, *(alias for each in entry.objects for alias in self.found.aliases(each))}
         return Training(
             entry.name,
             frozenset(alias for alias in aliases if " inside " not in alias or alias == entry.name),
-            self._steps.history(entry.objects[0]).serial,
+            self.steps.history(entry.objects[0]).serial,
             tuple(parts),
             entry.team,
             _total([history.position for history in histories] or [parts[0].position]),
-            any(self._steps.history(optimizer).cut_short for optimizer in bundle.optimizers),
+            any(self.steps.history(optimizer).cut_short for optimizer in bundle.optimizers),
             all(is_finite(t) for p in entry.pieces if p.key.kind == training.WEIGHTS for t in p.read()),
             next(filter(None, (suspects.get(name_of(self.found, model)) for model in bundle.models)), ""),
             any(map(is_zero, bundle.optimizers)),

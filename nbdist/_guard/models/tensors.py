@@ -32,6 +32,18 @@ def fingerprint_state(state: object) -> str:
     return digest((layout, fingerprint(tensors)))
 
 
+def spread_over(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """Return about `count` elements that are spread evenly over the tensor, as a flat view if that is possible."""
+    tensor = tensor.detach()
+    size = tensor.numel()
+    if size <= count:
+        return tensor.reshape(-1)
+    stride = (size // count) | 1  # an odd one does not stay in one column
+    if tensor.is_contiguous():
+        return tensor.view(-1)[::stride]
+    return tensor.take(torch.arange(0, size, stride, device=tensor.device))
+
+
 def is_finite(tensor: torch.Tensor) -> bool:
     """Check for NaN and inf without allocating a tensor of the same size."""
     judged = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() and not tensor.is_meta

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 from typing import Any
 
 import torch
 
 from nbdist._guard import patches
-from nbdist._guard.models import gradients
+from nbdist._guard.models import gradients, optimizers
 from nbdist._guard.models.adapters import ADAPTERS
 from nbdist._guard.models.adapters.accelerate import Accelerate, accumulation_counts
 from nbdist._guard.models.adapters.base import Fault, Reset
@@ -29,6 +30,7 @@ class Trainings:
             with patches.feature(adapter.name):
                 adapter.install()
         self.steps.install()
+        self.steps.before_update.append(partial(optimizers.sample_before_update, self.steps))
         gradients.install()
 
     def begin_step_anew(self) -> None:

@@ -54,7 +54,7 @@ def copy_parts(request: CopyParts, trainings: Trainings, namespace: dict[str, An
 
 
 def _value(name: str, namespace: dict[str, Any]) -> int | None:
-    """The user may have changed or deleted the counter since the fault."""
+    """A costly variable is not sketched after every cell, so the counter may have changed unseen."""
     with contextlib.suppress(Exception):
         return value if type(value := eval(name, {}, namespace)) is int else None
     return None

@@ -9,103 +9,133 @@ import hashlib
 import importlib
 import linecache
 import os
+import pickle
 import random
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 
 from nbdist._protocol.facts import cell_label
-from nbdist._protocol.recovering import PROCESS, Sketch, Wanted
+from nbdist._protocol.recovering import GENERATORS, Sketch, Wanted
 
-_FUNCTIONS = (
-    (torch.get_default_dtype, torch.set_default_dtype),
-    (torch.is_grad_enabled, torch.set_grad_enabled),
-    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
-    (torch.get_num_threads, torch.set_num_threads),
-)
-_CUDNN = ("benchmark", "deterministic", "allow_tf32")
-_GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
-    "torch": (torch.get_rng_state, torch.set_rng_state),
-    "numpy": (numpy.random.get_state, numpy.random.set_state),
-    "random": (random.getstate, random.setstate),
+
+class _Setting(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def _cudnn(name: str) -> _Setting:
+    return _Setting(partial(getattr, torch.backends.cudnn, name), partial(setattr, torch.backends.cudnn, name))
+
+
+def _cuda_random_state() -> torch.Tensor:
+    if not torch.cuda.is_initialized():
+        raise RuntimeError("this rank has no GPU")
+    return torch.cuda.get_rng_state()
+
+
+_FOLDER = "os.getcwd()"
+_OF_TORCH = {
+    "torch.get_default_dtype()": _Setting(torch.get_default_dtype, torch.set_default_dtype),
+    "torch.is_grad_enabled()": _Setting(torch.is_grad_enabled, torch.set_grad_enabled),
+    "torch.get_float32_matmul_precision()": _Setting(
+        torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+    ),
+    "torch.are_deterministic_algorithms_enabled()": _Setting(
+        torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms
+    ),
+    "torch.get_num_threads()": _Setting(torch.get_num_threads, torch.set_num_threads),
+    **{f"torch.backends.cudnn.{name}": _cudnn(name) for name in ("benchmark", "deterministic", "allow_tf32")},
 }
-_FOLDER, _VARIABLE = "folder", "$"
+_SETTINGS = {
+    **_OF_TORCH,
+    _FOLDER: _Setting(os.getcwd, os.chdir),
+    "torch": _Setting(torch.get_rng_state, torch.set_rng_state),
+    "CUDA": _Setting(_cuda_random_state, torch.cuda.set_rng_state),
+    "NumPy": _Setting(numpy.random.get_state, numpy.random.set_state),
+    "Python": _Setting(random.getstate, random.setstate),
+}
 
 
 @dataclass(frozen=True)
-class Settings:
+class Setup:
+    """What a replaced rank gets. Generators and settings go by their paths in the sketch."""
+
     search_path: list[str]
     submodules: list[str]
     """`import a.b` binds only `a`."""
-    of_torch: dict[int | str, Any]
-    shared: dict[str, Any]
-    """The generators, folder and environment variables that were equal on the ranks, by their paths in the sketch."""
+    environment: dict[str, str]
+    settings: dict[str, Any]
+    generators: dict[str, Any]
 
 
-def sketch_all() -> dict[str, Sketch]:
-    """Sketch what may differ between ranks: random generators, the working folder and the environment."""
-    torchs, (_, numpys, position, *_), (_, pythons, _) = (get() for get, _ in _GENERATORS.values())
-    states = torchs.numpy().tobytes(), numpys.tobytes() + b"%d" % position, b"%d" % hash(pythons)
-    parts = dict(zip(_GENERATORS, states, strict=True))
-    with contextlib.suppress(OSError):  # the folder has been removed
-        parts[_FOLDER] = os.getcwdb()
-    variables = _sketch_variables(tuple(os.environb.items()))
-    return {PROCESS: {**{path: _hash(state) for path, state in parts.items()}, **variables}}
+def sketch() -> Sketch:
+    """Sketch the random generators, torch's settings, the working folder and the environment."""
+    tokens = {path: _token(value) for path, value in _current().items()}
+    return tokens | _sketch_environment(tuple(os.environb.items()))
+
+
+def read(wanted: Wanted, same_host: bool) -> Setup:
+    """Take what was alike on the ranks, and those of torch's settings that were never seen to differ."""
+    alike = wanted.compared.keys() - wanted.varied
+    environment = {name: value for name, value in os.environ.items() if _path_of(name) in alike}
+    allowed = alike | (_OF_TORCH.keys() - wanted.varied)
+    settings = {path: value for path, value in _current().items() if path in allowed}
+    if not same_host:  # paths and secrets stay on their machine
+        environment = {}
+        settings.pop(_FOLDER, None)
+    generators = {name: settings.pop(name) for name in GENERATORS if name in settings}
+    submodules = [name for name in _dotted_imports() if name in sys.modules]
+    return Setup(list(sys.path), submodules, environment, settings, generators)
+
+
+def apply(setup: Setup) -> list[str]:
+    """Apply all but the generators, and return the paths of what that has changed."""
+    environment = {name: value for name, value in setup.environment.items() if os.environ.get(name) != value}
+    os.environ.update(environment)
+    current = _current()
+    settings = {path: value for path, value in setup.settings.items() if current.get(path) != value}
+    for path, value in settings.items():
+        _SETTINGS[path].set(value)
+    sys.path[:] = dict.fromkeys([*setup.search_path, *sys.path])
+    for name in setup.submodules:
+        with contextlib.suppress(ImportError):  # on a host that lacks the package, its variable is reported as lost
+            importlib.import_module(name)
+    return [*settings, *map(_path_of, environment)]
+
+
+def set_generators(setup: Setup) -> None:
+    """Call this last, since importing and unpickling may draw numbers."""
+    for name, state in setup.generators.items():
+        _SETTINGS[name].set(state)
+
+
+def _current() -> dict[str, Any]:
+    values = {}
+    for path, setting in _SETTINGS.items():
+        # The folder may have been removed. torch refuses once its newer way to set the precision has been used.
+        with contextlib.suppress(OSError, RuntimeError):
+            values[path] = setting.get()
+    return values
 
 
 @functools.lru_cache(maxsize=1)
-def _sketch_variables(variables: tuple[tuple[bytes, bytes], ...]) -> dict[str, str]:
-    return {_VARIABLE + os.fsdecode(name): _hash(value) for name, value in variables}
+def _sketch_environment(variables: tuple[tuple[bytes, bytes], ...]) -> dict[str, str]:
+    return {_path_of(os.fsdecode(name)): _token(value) for name, value in variables}
 
 
-def _hash(state: bytes) -> str:
+def _path_of(variable: str) -> str:
+    return f"os.environ[{variable!r}]"
+
+
+def _token(value: Any) -> str:
+    state = value.numpy().tobytes() if isinstance(value, torch.Tensor) else pickle.dumps(value)
     return hashlib.blake2b(state, digest_size=8).hexdigest()
-
-
-def read(wanted: Wanted | None, same_host: bool) -> Settings:
-    shared = {name: get() for name, (get, _) in _GENERATORS.items()}
-    if same_host:  # paths and secrets stay on their machine
-        shared |= {_VARIABLE + name: value for name, value in os.environ.items()}
-        with contextlib.suppress(OSError):  # the folder has been removed
-            shared[_FOLDER] = os.getcwd()
-    kept = {path: value for path, value in shared.items() if wanted and path in wanted.equal}
-    return Settings(list(sys.path), [name for name in _dotted_imports() if name in sys.modules], _of_torch(), kept)
-
-
-def _of_torch() -> dict[int | str, Any]:
-    of_torch: dict[int | str, Any] = {}
-    for index, (get, _) in enumerate(_FUNCTIONS):
-        with contextlib.suppress(RuntimeError):  # torch refuses, once its newer way to set the precision has been used
-            of_torch[index] = get()
-    for name in _CUDNN:
-        with contextlib.suppress(RuntimeError):
-            of_torch[name] = getattr(torch.backends.cudnn, name)
-    return of_torch
-
-
-def apply(settings: Settings) -> None:
-    for path, value in settings.shared.items():
-        if path in _GENERATORS:
-            _GENERATORS[path][1](value)
-        elif path == _FOLDER:
-            os.chdir(value)
-        else:
-            os.environ[path.removeprefix(_VARIABLE)] = value
-    sys.path[:] = dict.fromkeys([*settings.search_path, *sys.path])
-    for name in settings.submodules:
-        with contextlib.suppress(ImportError):  # on a host that lacks the package, its variable is reported as lost
-            importlib.import_module(name)
-    ours = _of_torch()
-    for key, value in settings.of_torch.items():
-        if value != ours.get(key) and isinstance(key, int):
-            _FUNCTIONS[key][1](value)
-        elif value != ours.get(key):
-            setattr(torch.backends.cudnn, str(key), value)
 
 
 def _dotted_imports() -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import io
+import pkgutil
 import weakref
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 from nbdist._guard import internals
 from nbdist._guard.models.tensors import has_base
+from nbdist._rank.recovering import tokens
 from nbdist._rank.transfer import between_ranks
 
 
@@ -23,6 +25,8 @@ def for_another_rank(value: Any, device: torch.device) -> Any:
         return weakref.ref, (referent,)
     if issubclass(kind, io.IOBase) and kind not in (io.StringIO, io.BytesIO):
         raise TypeError("an open file")
+    if tokens.is_shared_method(value) and (name := tokens.imported_name(value)):  # or it would bring its generator
+        return pkgutil.resolve_name, (name,)
     if kind is torch.device and value == device:
         return _own_device, ()
     if has_base(value, "DeviceMesh"):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import argparse
-import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +10,10 @@ import torch
 from nbdist._guard.models import finder
 from nbdist._guard.models.state import TrainingState
 from nbdist._guard.models.tensors import digest
-from nbdist._protocol.recovering import Variable
-from nbdist._rank.recovering import process, sketches
+from nbdist._protocol.recovering import PROCESS, Variable
+from nbdist._rank.recovering import process, tokens
 
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_MOST_PARTS_COMPARED = 200_000
 
 
 class Unit(NamedTuple):
@@ -25,6 +23,10 @@ class Unit(NamedTuple):
     value: Any
     home: dict[Any, Any]
     key: Any
+
+    @property
+    def label(self) -> str:
+        return self.name + self.path
 
 
 class Units:
@@ -45,20 +47,20 @@ class Units:
         return list(self._split(Unit(name, "", self.variables[name], self.variables, name), ()))
 
     def describe(self, unchecked: Mapping[str, frozenset[str]] | None) -> Mapping[str, Variable]:
-        found = {name: Variable(each) for name, each in process.sketch_all().items()}
-        for name, value in self.variables.items():
-            units = self.of(name) if unchecked is not None else []
-            checksums = {unit.path: self._checksum(unit, (unchecked or {}).get(name, frozenset())) for unit in units}
-            found[name] = Variable(sketches.sketch(value), checksums, is_definition(value))
-        return found
-
-    def _checksum(self, unit: Unit, unchecked: frozenset[str]) -> str:
-        """Only a module's parameters count: differing buffers or attributes are no reason to lose it."""
-        is_module = issubclass(type(unit.value), torch.nn.Module)
-        tokens = sketches.tokens_of(
-            list(unit.value.parameters()) if is_module else unit.value, sketches.WHOLE, True, self.managed
+        found = {PROCESS: Variable(process.sketch())}
+        compared_by_survey = {id(each) for each in self.state.found.objects if issubclass(type(each), tokens.STEPPERS)}
+        in_full = tokens.Reader(
+            max_parts=_MOST_PARTS_COMPARED,
+            max_items=_MOST_PARTS_COMPARED,
+            max_elements=1 << 62,
+            skip=self.managed | compared_by_survey,
         )
-        return digest(sorted(entry for entry in tokens if unit.path + entry[0] not in unchecked))
+        for name, value in self.variables.items():
+            checksums = {}
+            if unchecked is not None:
+                checksums = {unit.path: _checksum(in_full, unit, unchecked.get(name, ())) for unit in self.of(name)}
+            found[name] = Variable(tokens.Reader().sketch(value), checksums)
+        return found
 
     def _split(self, unit: Unit, above: tuple[int, ...]) -> Iterator[Unit]:
         value = unit.value
@@ -67,7 +69,7 @@ class Units:
         kind = type(value)
         how = finder.ITEM if issubclass(kind, dict) else finder.ATTRIBUTE
         # A library's object with parts missing would fail in ways that nobody could follow.
-        may_split = how is finder.ITEM or kind in _NAMESPACES or (kind.__dictoffset__ and finder.is_the_users(kind))
+        may_split = how is finder.ITEM or (kind.__dictoffset__ and finder.is_plain_object(kind))
         is_whole = issubclass(kind, (torch.nn.Module, torch.optim.Optimizer)) or id(value) in self.managed
         if id(value) not in self.holders or not may_split or is_whole:
             yield unit
@@ -78,5 +80,8 @@ class Units:
             yield from self._split(inner, (*above, id(value)))
 
 
-def is_definition(value: object) -> bool:
-    return issubclass(type(value), (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType))
+def _checksum(reader: tokens.Reader, unit: Unit, unchecked: Collection[str]) -> str:
+    """Only a module's parameters count: differing buffers or attributes are no reason to lose it."""
+    is_module = issubclass(type(unit.value), torch.nn.Module)
+    readings = reader.read(list(unit.value.parameters()) if is_module else unit.value, unit.path)
+    return digest(sorted((each.path, each.token) for each in readings if each.path not in unchecked))

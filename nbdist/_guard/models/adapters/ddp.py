@@ -19,6 +19,7 @@ from nbdist._protocol import facts, training
 _ISSUERS = (facts.DDP_GRADIENTS, facts.DDP_BUFFERS, facts.DDP_SETUP, facts.DDP_REBUILD, facts.DDP_JOIN)
 _ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
 _reduced_names: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
+_kept_equal: weakref.WeakKeyDictionary[Any, frozenset[int]] = weakref.WeakKeyDictionary()
 _group_of_one = functools.cache(lambda: internals.group_of_one())
 
 
@@ -33,6 +34,9 @@ class Ddp(Adapter):
         def helper(model: Any, parameters: Any, *arguments: Any, **named: Any) -> None:
             original(model, parameters, *arguments, **named)
             _reduced_names[model] = names_of(model, parameters)
+            named_parameters = model.module.named_parameters()
+            ignored = model.parameters_to_ignore
+            _kept_equal[model] = frozenset(id(each) for name, each in named_parameters if name not in ignored)
             _ddp_models.add(model)
 
         patches.replace(DistributedDataParallel, "_ddp_init_helper", helper)
@@ -65,6 +69,11 @@ class Ddp(Adapter):
 
 def models() -> list[Any]:
     return list(_ddp_models)
+
+
+def keeps_equal(parameter: Any) -> bool:
+    """Return whether a DDP model has made the parameter equal on its ranks."""
+    return any(id(parameter) in ids for ids in list(_kept_equal.values()))
 
 
 def any_with_comm_hook() -> bool:
