@@ -1,9 +1,11 @@
 """Pools that outlive their kernels."""
 
 import concurrent.futures
+import fcntl
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,11 +16,14 @@ import pytest
 
 import nbdist
 from nbdist._cli import main
-from nbdist._launch import logs, registry
+from nbdist._client import places
+from nbdist._launch import first_host, logs, registry
+from nbdist._launch.interpreter import own_command
 from nbdist._protocol.clients import ReadLog
 from nbdist._tools.doctor import pools as doctor
 from support import PATIENCE, is_running, require, wait_until
 from support.notebook import Notebook
+from support.systemd import IN_A_LOGIN, fake_systemd
 
 CPU = {"CUDA_VISIBLE_DEVICES": ""}
 INIT = "%load_ext nbdist\n%dist_init -n 2 --env CUDA_VISIBLE_DEVICES= --keep shared"
@@ -184,6 +189,27 @@ def test_the_ranks_follow_the_latest_settings_of_any_kernel_and_a_new_rank_catch
     kept.run("mine = rank")
 
 
+def test_a_second_notebook_never_moves_the_first_ones_cells(kept, new_notebook, tmp_path):
+    where = "import os\nwhere = os.getcwd(), os.getenv('SPLIT')"
+    kept.run(where)
+    before = kept.pull("where", 0)
+    new_notebook.run(f"%env SPLIT=test\n{INIT}")
+    new_notebook.run("%%distributed\nprint(where)")
+    assert kept.peek("os.getcwd(), os.getenv('SPLIT')", 0) == before
+
+    kept.submit("import time\nwhile True:\n    time.sleep(0.01)")
+    kept.pause()
+    assert "That is paused" in new_notebook.attempt(f"%%distributed\n{where}").text
+    assert "keep the folder and the environment of cell" in new_notebook.run(f"%%distributed\n{where}").text
+    assert kept.pull("where", 0) == before
+    kept.interrupt()
+
+    new_notebook.run(f"%%distributed\n{where}")
+    assert kept.pull("where", 0) == (str(tmp_path), "test")
+    kept.run(where)
+    assert kept.pull("where", 0)[0] == before[0]
+
+
 def test_the_stop_button_of_a_watcher_ends_only_its_waiting(kept, new_notebook):
     kept.submit("import time\nwhile True: print('on'); time.sleep(0.05)")
     new_notebook.run(INIT)
@@ -227,6 +253,49 @@ def test_an_entry_that_does_not_fit_is_a_clear_error_and_stays(kept, change, wor
     with pytest.raises(nbdist.OptionError, match=words):
         nbdist.start(2, keep="other")
     path.unlink()
+
+
+def test_an_entry_stays_while_its_pool_may_be_running(kept, tmp_path, monkeypatch):
+    entry = registry.read("shared")
+    os.rename(entry.address, moved := f"{entry.address}.moved")
+    try:
+        with pytest.raises(nbdist.OptionError, match="is still running, but its socket"):
+            nbdist.attach("shared")
+        with socket.socket(socket.AF_UNIX) as deaf:  # what another machine's socket is, in a shared folder
+            deaf.bind(entry.address)
+            monkeypatch.setattr(socket, "gethostname", lambda: "login2")
+            with pytest.raises(nbdist.OptionError, match="attach from there"):
+                nbdist.start(2, keep="shared")
+            with pytest.raises(SystemExit, match="This login has reached login2"):
+                first_host.relay(entry.address, "shared", entry.hostname)
+            monkeypatch.undo()
+    finally:
+        os.replace(moved, entry.address)
+    assert registry.read("shared") == entry
+
+
+def test_the_pools_temporary_folders_are_locked_against_cleaners(kept):
+    files = [file.path for file in psutil.Process(kept.status()[0].pid).open_files()]
+    scratch = next(os.path.dirname(path) for path in files if path.endswith(".stack"))
+    for folder in (os.path.dirname(registry.read("shared").address), scratch):
+        descriptor = os.open(folder, os.O_RDONLY)
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # as systemd-tmpfiles asks
+        os.close(descriptor)
+
+
+def test_a_pool_leaves_a_login_whose_processes_systemd_kills(tmp_path, monkeypatch):
+    require(sys.platform == "linux", "systemd runs only on Linux")
+    fake_systemd(tmp_path, monkeypatch, "KillUserProcesses=yes\nKillExcludeUsers=nobody")
+    in_a_login = f"import nbdist._launch.logout as logout; logout._control_groups = lambda: {IN_A_LOGIN!r}"
+    python, flag, code = own_command("nbdist._launch.main")
+    monkeypatch.setattr(places, "own_command", lambda module: [python, flag, f"{in_a_login}; {code}"])
+    with nbdist.start(1, quiet=True, env=CPU, keep="scoped") as session:
+        try:
+            assert session.pull("__import__('os').getenv('IN_A_SCOPE')") == ["yes"]
+            assert registry.runs_a_launcher(registry.read("scoped").pid)
+        finally:
+            session.shutdown()
 
 
 def test_bad_requests_leave_the_pool_untouched(kept, capsys):
