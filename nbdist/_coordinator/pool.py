@@ -19,7 +19,7 @@ from nbdist._protocol import clients, hosts, launcher
 from nbdist._protocol.facts import Frame
 from nbdist._protocol.launcher import Loss
 from nbdist._protocol.observations import Observed
-from nbdist._protocol.recovering import Counter, Sketched
+from nbdist._protocol.recovering import Sketched
 from nbdist._protocol.report import Report
 from nbdist._protocol.requests import Code, Urgent
 from nbdist._protocol.saves import SaveOrder
@@ -67,8 +67,6 @@ class Pool:
         """New ranks, until the user has been told what they lack."""
         self.lost_variables: dict[int, LostVariables] = {}
         """What each replaced rank has lost, until %dist_recover has given it what it can."""
-        self.counters: list[Counter] = []
-        """The user's step counters that the latest fault in training has left one behind."""
         self.last_save: SaveOrder | None = None
         self.saves = SaveBook()
         self.carried: set[tuple[int, str, int]] = set()
