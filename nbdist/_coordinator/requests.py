@@ -161,7 +161,8 @@ async def answer_query(pool: Pool, request: object) -> object:
 
 
 async def quit_ranks(pool: Pool, members: Sequence[Member]) -> None:
-    await pool.ask((m for m in members if m.state is State.IDLE and m.reachable), rq.Quit(), _SECONDS_TO_QUIT)
+    seconds = max(_SECONDS_TO_QUIT, pool.options.seconds_for_handlers)  # a script's exit handlers get torchrun's time
+    await pool.ask((m for m in members if m.state is State.IDLE and m.reachable), rq.Quit(), seconds)
 
 
 def _ended(pool: Pool, job: Job, report: Report) -> clients.Finished:
