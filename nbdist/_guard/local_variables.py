@@ -10,6 +10,9 @@ from collections.abc import Collection
 from types import CodeType, FrameType
 from typing import Any
 
+trace_functions: set[CodeType] = set()
+"""The code of each trace function that may turn tracing off."""
+
 
 def locals_of(frame: FrameType, names: Collection[str] | None = None) -> dict[str, Any]:
     """A function's variables. Code at the top level has none."""
@@ -26,11 +29,19 @@ def drop_copy(frame: FrameType) -> None:
     The copy must stay if the user holds it through locals(), or if Python will write it back after a trace function.
     """
     is_traced = frame.f_trace or sys.gettrace() or sys.getprofile()
-    if is_traced or threading.current_thread() is not threading.main_thread():
+    if is_traced or threading.current_thread() is not threading.main_thread() or _is_in_trace_function(frame):
         return
     if (names := _own_names(frame.f_code)) and type(copy := frame.f_locals) is dict and sys.getrefcount(copy) <= 3:
         for name in names:
             copy.pop(name, None)
+
+
+def _is_in_trace_function(frame: FrameType) -> bool:
+    """A trace function that has just turned tracing off is still followed by a write-back."""
+    caller: FrameType | None = sys._getframe()
+    while caller is not None and caller.f_back is not frame:
+        caller = caller.f_back
+    return caller is not None and caller.f_code in trace_functions
 
 
 def write_back(frame: FrameType) -> None:
