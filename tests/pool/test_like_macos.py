@@ -43,7 +43,7 @@ select.poll, sys.platform = Poll, "darwin"
     "program",
     [
         f"runpy.run_path({tether.__file__!r})['main'](0, ['sleep', '600'])",
-        "nbdist._host.supervisor.Link = lambda sealed: type('Link', (), dict(tell=None, commands=1, events=2))\n"
+        "nbdist._host.supervisor.Link = lambda sealed: type('', (), dict(tell=0, close=0, commands=1, events=2))\n"
         "from nbdist._host.keeper import main; main()",
     ],
     ids=["tether", "keeper"],
