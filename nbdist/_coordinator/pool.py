@@ -22,7 +22,7 @@ from nbdist._protocol.observations import Observed
 from nbdist._protocol.recovering import Sketched
 from nbdist._protocol.report import Report
 from nbdist._protocol.requests import Code, Urgent
-from nbdist._protocol.saves import SaveOrder
+from nbdist._protocol.saves import ListSaves
 from nbdist._protocol.surroundings import Merger
 
 _SOURCES_KEPT = 500
@@ -67,7 +67,6 @@ class Pool:
         """New ranks, until the user has been told what they lack."""
         self.lost_variables: dict[int, LostVariables] = {}
         """What each replaced rank has lost, until %dist_recover has given it what it can."""
-        self.last_save: SaveOrder | None = None
         self.saves = SaveBook()
         self.carried: set[tuple[int, str, int]] = set()
         """Asynchronous operations that a healthy cell left pending: rank, channel and sequence number."""
@@ -298,6 +297,10 @@ class Pool:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "loop"}
+
+    @property
+    def last_save(self) -> ListSaves | None:
+        return self.saves.listing_of_recent()
 
     @property
     def uses_nccl(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from nbdist._coordinator import healing, inspection, saving, sharing
+from nbdist._coordinator import healing, inspection, restoring, saving, sharing
 from nbdist._coordinator.cell import run_cell, watch_cell
 from nbdist._coordinator.host_reports import states
 from nbdist._coordinator.job import Job, Stopped
@@ -108,7 +108,7 @@ async def run_job(pool: Pool, job: Job, request: clients.JobRequest) -> clients.
         case clients.Save():
             value = await saving.save(pool, job, request)
         case clients.Restore():
-            value = await saving.restore(pool, job, request)
+            value = await restoring.restore(pool, job, request)
         case clients.Transfer():
             value = await Transaction(pool, job, request).run()
         case _:

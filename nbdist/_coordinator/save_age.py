@@ -1,32 +1,63 @@
-"""Which save is the last, and how old it is."""
+"""Which saves the ranks have found, and how old one is."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Collection, Mapping
 
 from nbdist._coordinator.aftermath import RESTORE, LastSave, listed
+from nbdist._coordinator.save_book import SaveBook
+from nbdist._diagnosis.saves import best_for, in_order
 from nbdist._protocol.durations import describe_duration
 from nbdist._protocol.requests import Repaired
-from nbdist._protocol.saves import Saved
+from nbdist._protocol.saves import Folder, Listing, Saved
 
 
-def newest(by_rank: Iterable[Sequence[Saved]]) -> list[Saved]:
-    """Each rank's view of the latest save that all ranks find complete. Empty if there is none."""
-    seen = [{saved.name: saved for saved in saves} for saves in by_rank]
-    common = set.intersection(*map(set, seen))
-    return [saves[max(common)] for saves in seen] if common else []
+def whole_saves(listings: Collection[Listing], folder: Folder) -> list[Saved]:
+    """List a folder's saves, the oldest first. In the pool's own folder, each host has found its part of them."""
+    by_host = [{save.name: save for save in each.saves[folder]} for each in listings if folder in each.saves]
+    on_all_hosts = [name for name in by_host[0] if all(name in host for host in by_host)] if by_host else []
+    return in_order(_joined([host[name] for host in by_host]) for name in on_all_hosts)
 
 
-def age_of(views: Sequence[Saved]) -> str:
-    time = describe_duration(views[0].age)
-    steps = max((view.steps_since for view in views if view.steps_since is not None), default=None)
-    return time if steps is None else f"{time} and {steps} optimizer step{'s' * (steps != 1)}"
+def _joined(parts: list[Saved]) -> Saved:
+    variables: dict[str, tuple[int, ...]] = {}
+    for part in parts:
+        for name, ranks in part.variables.items():
+            variables[name] = (*variables.get(name, ()), *ranks)
+    return dataclasses.replace(
+        parts[0],
+        variables=variables,
+        size=sum(part.size for part in parts),
+        not_finite=frozenset().union(*(part.not_finite for part in parts)),
+        caveats=tuple(dict.fromkeys(caveat for part in parts for caveat in part.caveats)),
+    )
 
 
-def describe_last_save(repaired: Mapping[int, Repaired]) -> LastSave | None:
-    if not (views := newest(reply.saves for reply in repaired.values())):
+def up_to_the_last(listings: Collection[Listing], book: SaveBook) -> list[Saved]:
+    """List the pool's last save, after those that come before it in its folder."""
+    folders = dict.fromkeys(folder for listing in listings for folder in listing.saves)
+    by_folder = {folder: whole_saves(listings, folder) for folder in folders}
+    last = book.last_among(save for saves in by_folder.values() for save in saves)
+    if last is None:
+        return []
+    saves = by_folder[last.folder]
+    return saves[: saves.index(last) + 1]
+
+
+def age_of(save: Saved, listings: Collection[Listing]) -> str:
+    time = describe_duration(save.age)
+    steps = max((each.steps_since[save.name] for each in listings if save.name in each.steps_since), default=None)
+    if steps is None:
+        return time
+    return f"{time} and {steps} optimizer {'step' if steps == 1 else 'steps'}"
+
+
+def describe_last_save(repaired: Mapping[int, Repaired], book: SaveBook = SaveBook()) -> LastSave | None:
+    listings = [reply.saves for reply in repaired.values()]
+    if not (saves := up_to_the_last(listings, book)):
         return None
-    names = listed(name for view in views for name in view.variables)
-    steps = {view.steps_since for view in views}
-    costs_nothing = steps in ({0}, {0, 1}) and not views[0].in_mid_loop
-    return LastSave(f"The last save, of {names}, is {age_of(views)} old: {RESTORE} loads it.", costs_nothing)
+    save = best_for(next(iter(saves[-1].variables)), saves)
+    steps = {listing.steps_since.get(save.name) for listing in listings}
+    description = f"The last save, of {listed(save.variables)}, is {age_of(save, listings)} old: {RESTORE} loads it."
+    return LastSave(description, costs_nothing=steps in ({0}, {0, 1}))

@@ -20,6 +20,11 @@ class SaveBook:
         """The plan for a client that has none, such as a kernel that was restarted."""
         self._default_has_run = False
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the pool has neither made a save nor restored one."""
+        return self._default_plan is None
+
     def note_order(self, order: SaveOrder) -> None:
         """Call this before any rank writes. The saves that a cell is yet to make may become the last."""
         self._own_stamps.add(order.stamp)

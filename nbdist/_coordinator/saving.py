@@ -1,93 +1,129 @@
-"""The coordinator's half of %dist_save and %dist_restore."""
+"""The coordinator's half of %dist_save and --save-every."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from nbdist._coordinator.aftermath import RECOVER, listed
+from nbdist._coordinator.aftermath import RECOVER, RESTORE, listed
 from nbdist._coordinator.cell import run_cell
 from nbdist._coordinator.job import Job
 from nbdist._coordinator.pool import Pool
-from nbdist._coordinator.readiness import ask_ready_ranks, require_ready, require_ready_to_mend
-from nbdist._coordinator.save_age import age_of, newest
+from nbdist._coordinator.readiness import ask_ready_ranks, require_ready
+from nbdist._coordinator.restoring import command_to_restore, describe_flaws, is_in_pause
+from nbdist._coordinator.save_age import whole_saves
 from nbdist._diagnosis.replicas import is_named
+from nbdist._diagnosis.saves import holds_all_of
 from nbdist._errors import OptionError
 from nbdist._protocol import clients
+from nbdist._protocol.durations import describe_duration
 from nbdist._protocol.ranks import name_ranks
-from nbdist._protocol.saves import CheckSave, ListSaves, Restore, SaveOrder
+from nbdist._protocol.saves import SAVE_NAME, CheckSave, Folder, SaveCheck, Saved, SaveOrder, stamp_of
 
 
 async def save(pool: Pool, job: Job, request: clients.Save) -> str:
-    names, to, stamp = request.names, request.folder, request.stamp
-    order, everyone = SaveOrder(stamp, tuple(names), to), range(len(pool.members))
+    order = SaveOrder(request.stamp, request.names, request.folder, overwrite=request.overwrite)
+    everyone = range(len(pool.members))
+    if order.folder and SAVE_NAME.fullmatch(order.folder.rpartition("/")[2]):
+        raise OptionError(f"{order.folder} is a single save. Name the folder that holds it")
     await require_ready(pool, job, everyone)
-    held = await ask_ready_ranks(pool, job, CheckSave(order), "save")
-    if not any(held.values()):
-        raise OptionError("the ranks hold no model that is being trained: name the variables to save")
-    if emptied := [rank for rank in pool.lost_variables if set(held[rank]) < set().union(*held.values())]:
-        raise OptionError(f"{name_ranks(emptied)} lost a part of what would be saved: run {RECOVER} first")
+    checks: dict[int, SaveCheck] = await ask_ready_ranks(pool, job, CheckSave(order), "save")
+    _require_variables(pool, order, checks)
+    earlier = await _list(pool, job, order.folder)
+    if not order.overwrite:
+        _require_no_loss(pool, order, checks, earlier)
+    absent = frozenset((rank, name) for rank, check in checks.items() for name in check.undefined)
+    order = dataclasses.replace(order, absent=absent)
+    pool.saves.note_order(order)
+    pool.checkpoint()
     try:
         await run_cell(pool, job, order, everyone)
     except Exception:
-        pool.tell(pool.members, ListSaves(order.folder, tidy=order.stamp))
+        pool.tell(pool.members, pool.saves.listing(order.folder))  # to remove what was written
         raise
-    views = newest((await ask_ready_ranks(pool, job, ListSaves(order.folder, tidy=order.stamp), "save")).values())
-    if not (views and order.stamp in views[0].name):
+    saves = await _list(pool, job, order.folder)
+    new = next((each for each in saves if stamp_of(each.name) == order.stamp), None)
+    if new is None:
         raise OptionError(
             f"nothing was saved, because the ranks' hosts do not share {order.folder}: name one that they do"
         )
-    earlier, pool.last_save = pool.last_save, order
-    size = (
-        sum({member.host: views[member.rank].size for member in pool.members}.values()) if to is None else views[0].size
-    )
-    where = f"to {order.folder}" if order.folder else "for as long as the pool runs"
-    text = f"Saved {listed(name for each in held.values() for name in each)} {where} ({size / 1e6:,.1f} MB)."
-    dropped = [name for name in earlier.names if name not in names] if earlier and names else []
-    replaces = dropped and earlier and earlier.folder == order.folder
-    return f"{text} It replaces the earlier save, which also held {listed(dropped)}." if replaces else text
+    pool.saves.note_saved(job.client, dataclasses.replace(order, overwrite=False), is_in_pause(pool))
+    pool.checkpoint()
+    return " ".join(_describe(new, saves, checks))
 
 
-def periodic(pool: Pool, every: int, ranks: Sequence[int], stamp: str, client: str = "") -> SaveOrder:
+def periodic(pool: Pool, every: int, ranks: Sequence[int], stamp: str, client: str) -> SaveOrder:
+    """Make the order for a cell's periodic saves. It stays the same whatever is saved meanwhile."""
     if type(every) is not int or every < 1:
         raise OptionError(f"--save-every takes a number of optimizer steps, from 1 up, not {every!r}")
-    if pool.last_save is None:
+    if (plan := pool.saves.plan_of(client)) is None:
         raise OptionError("--save-every repeats the last %dist_save, and there is none: run %dist_save NAMES first")
     if len(ranks) < len(pool.members):
         raise OptionError("a save needs every rank, so --save-every cannot go with a cell on only some")
-    pool.last_save = dataclasses.replace(pool.last_save, stamp=stamp)
+    order = dataclasses.replace(plan, stamp=stamp, every=every)
+    pool.saves.note_periodic(order)
     pool.checkpoint()
-    return dataclasses.replace(pool.last_save, every=every)
+    return order
 
 
-async def restore(pool: Pool, job: Job, wanted: clients.Restore) -> str:
-    names, source = wanted.names, wanted.folder
-    if source is None and pool.last_save is None:
-        raise OptionError("this pool has made no save. To load one from a folder, add --from DIR")
-    await require_ready_to_mend(pool, job)
-    folder = pool.last_save.folder if pool.last_save and source is None else source
-    if not (views := newest((await ask_ready_ranks(pool, job, ListSaves(folder), "restore")).values())):
-        raise OptionError(
-            f"{folder} holds no whole save that every rank can see. Name a folder that %dist_save --to has written"
-            if folder
-            else "the save has gone with one of the hosts. Those made with --to DIR, on a shared disk, outlive a host"
-        )
-    saved = list(dict.fromkeys(name for view in views for name in view.variables))
-    chosen = [each for each in saved if not names or any(is_named([each], [name]) for name in names)]
-    if absent := [name for name in names if not is_named(saved, [name])]:
-        raise OptionError(f"the save does not hold `{absent[0]}`, but {listed(saved)}")
-    request = Restore(folder, views[0].name, tuple(chosen) if names else ())
-    checked = await ask_ready_ranks(pool, job, dataclasses.replace(request, only_check=True), "restore")
-    await run_cell(pool, job, request, range(len(pool.members)))
-    left_out = [name for each in checked.values() for name in each]
-    text = (
-        f"Restored {listed(name for name in chosen if name not in left_out)} from a save that is {age_of(views)} old."
+async def _list(pool: Pool, job: Job, folder: Folder) -> list[Saved]:
+    listings = await ask_ready_ranks(pool, job, pool.saves.listing(folder), "save")
+    return whole_saves(listings.values(), folder)
+
+
+def _require_variables(pool: Pool, order: SaveOrder, checks: Mapping[int, SaveCheck]) -> None:
+    for name in order.names:
+        if all(name in check.undefined for check in checks.values()):
+            raise OptionError(f"cannot save: `{name}` is not defined on any rank")
+    held = {name for check in checks.values() for name in check.variables}
+    if not held:
+        raise OptionError("the ranks hold no model that is being trained: name the variables to save")
+    if emptied := [rank for rank in pool.lost_variables if set(checks[rank].variables) < held]:
+        raise OptionError(f"{name_ranks(emptied)} lost a part of what would be saved: run {RECOVER} first")
+
+
+def _require_no_loss(pool: Pool, order: SaveOrder, checks: Mapping[int, SaveCheck], earlier: Sequence[Saved]) -> None:
+    """Refuse a save after which a restore would no longer find state that only the folder has."""
+    held = {name for check in checks.values() for name in check.variables}
+    overlapping = [each for each in earlier if not held.isdisjoint(each.variables)]
+    if order.folder:
+        related = {name for check in checks.values() for name in check.related}
+        foreign = [each for each in earlier if not pool.saves.knows(each)]
+        if foreign:
+            raise OptionError(_refusal(foreign[-1], "that this pool has neither written nor restored"))
+        if overlapping and overlapping[-1].is_trained and related.isdisjoint(each.name for each in overlapping):
+            raise OptionError(_refusal(overlapping[-1], "from a run that these variables do not continue"))
+    if overlapping and overlapping[-1].world_size == len(checks):
+        for name in held.intersection(overlapping[-1].variables):
+            if lacking := [rank for rank in overlapping[-1].variables[name] if name not in checks[rank].variables]:
+                raise OptionError(
+                    f"nothing was saved, because `{name}` is not defined on {name_ranks(lacking)}, as it was for the "
+                    f"last save. Build it there and run {RESTORE}, or add --overwrite"
+                )
+
+
+def _refusal(save: Saved, why: str) -> str:
+    return (
+        f"nothing was saved, because {save.folder} holds a save {why}: {listed(save.variables)}, "
+        f"{describe_duration(save.age)} old. To go on from it, run `{command_to_restore(save.folder)}` first. "
+        "To replace it, add --overwrite. To keep both, name another folder"
     )
-    if counters := [name for name in views[0].in_mid_loop if name in chosen]:
-        text += (
-            f" It was made right after an optimizer step, before the lines that follow had updated {listed(counters)}."
-        )
-    if views[0].world_size != len(pool.members):
-        own = f" and {listed(left_out)}" if left_out else ""
-        text += f" It is of {views[0].world_size} ranks, so each rank's own random state{own} stayed as it was."
-    return text
+
+
+def _describe(new: Saved, saves: Sequence[Saved], checks: Mapping[int, SaveCheck]) -> list[str]:
+    where = f"to {new.folder}" if new.folder else "for as long as the pool runs"
+    sentences = [f"Saved {listed(new.variables)} {where} ({new.size / 1e6:,.1f} MB)."]
+    for name in dict.fromkeys(name for check in checks.values() for name in check.undefined):
+        ranks = [rank for rank, check in checks.items() if name not in check.undefined]
+        sentences.append(f"`{name}` is defined only on {name_ranks(ranks)}.")
+    if holders := [name for check in checks.values() for name in check.holders]:
+        sentences.append(f"Of {listed(holders)}, that is only the models and what trains them: name any other part.")
+    sentences += describe_flaws(new)
+    others = [each for each in saves if each is not new]
+    if others and not holds_all_of(new, others[-1]):
+        if only_there := [name for name in others[-1].variables if not is_named(new.variables, [name])]:
+            sentences.append(f"The earlier save stays, since it also holds {listed(only_there)}.")
+    elif others and others[-1].is_trained and others[-1].name not in new.ancestors:
+        command = command_to_restore(new.folder, others[-1])
+        sentences.append(f"The earlier save stays, since it is of another run: `{command}` loads it.")
+    return sentences

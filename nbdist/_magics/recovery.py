@@ -27,6 +27,7 @@ class RecoveryMagics(MagicGroup):
     @parsed(
         option("names", nargs="*", metavar="NAME", help="by default every model, optimizer, scheduler and scaler"),
         option("--to", metavar="DIR", help="a folder that outlives the pool, and that all hosts share"),
+        option("--overwrite", action="store_true", help="remove the other saves there, also those of another run"),
     )
     def dist_save(self, arguments: Namespace) -> None:
         """Save variables, sharded too, and the random state, where they outlive any rank.
@@ -36,21 +37,26 @@ class RecoveryMagics(MagicGroup):
             %dist_save model optimizer step
             %dist_save model optimizer --to checkpoints
         """
-        print(self.notebook.running_session().save(*_names(arguments.names), to=arguments.to))
+        session = self.notebook.running_session()
+        print(session.save(*_names(arguments.names), to=arguments.to, overwrite=arguments.overwrite))
 
     @line_magic
     @parsed(
         option("names", nargs="*", metavar="NAME", help="by default all that was saved"),
-        option("--from", dest="source", metavar="DIR", help="a folder that %%dist_save --to has written"),
+        option(
+            "--from", dest="source", metavar="DIR", help="a folder that %%dist_save --to has written, or one save in it"
+        ),
+        option("--missing-ok", action="store_true", help="go on if there is no save yet, as on the first day"),
     )
     def dist_restore(self, arguments: Namespace) -> None:
         """Load the last save into the variables of the same names. Models and optimizers must exist already.
 
         Example::
 
-            %dist_restore --from checkpoints
+            %dist_restore --from checkpoints --missing-ok
         """
-        print(self.notebook.running_session().restore(*_names(arguments.names), source=arguments.source))
+        session = self.notebook.running_session()
+        print(session.restore(*_names(arguments.names), source=arguments.source, missing_ok=arguments.missing_ok))
 
 
 def _names(words: list[str]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from nbdist._protocol.facts import Snapshot, Visit
 from nbdist._protocol.message import message
-from nbdist._protocol.saves import Saved, SaveOrder
+from nbdist._protocol.saves import Listing, ListSaves, SaveOrder
 from nbdist._protocol.training import Site, Survey
 from nbdist._protocol.transfers import Deliver as Deliver
 from nbdist._protocol.transfers import Expect as Expect
@@ -237,7 +237,8 @@ class Repair:
     """The adapters whose models were left in the middle of a step on any rank."""
     clear_gradients: tuple[str, ...] = ()
     """The features whose operations were aborted on some rank."""
-    last_save: SaveOrder | None = None
+    saves: ListSaves | None = None
+    """Asks for the last save too, if there has been one."""
     cell_failed: bool = False
     """The cell failed on some rank. Otherwise the healing follows a healthy cell, whose gradients stay."""
 
@@ -248,7 +249,7 @@ class Repaired:
     losses: tuple[str, ...] = ()
     """What could not be kept."""
     guard_problem: str = ""
-    saves: tuple[Saved, ...] = ()
+    saves: Listing = field(default_factory=Listing)
     drops_gradients: bool = False
     """The repair drops gradients that no optimizer has used yet."""
 

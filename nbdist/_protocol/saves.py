@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+SAVE_NAME = re.compile(r"save-(?P<stamp>\d{8}T\d{6}\.\d{6})-(?P<number>\d{6,})")
+"""The stamp is the time of the order. Its periodic saves count from 1, and a single save has the number 0."""
 
 Folder = str | None
 """None means the pool's own folder on each host."""
@@ -17,50 +22,90 @@ class SaveOrder:
     """Work for a cell on every rank, or part of one that trains."""
 
     stamp: str
-    """The time of the order, with which the names of its saves begin."""
     names: tuple[str, ...]
     """The variables to save, or empty for all training state."""
-    folder: str | None
-    """None means the pool's own folder on each host."""
+    folder: Folder
     every: int = 0
     """Optimizer steps between saves, or 0 for one save now."""
+    overwrite: bool = False
+    absent: frozenset[tuple[int, str]] = frozenset()
+    """Each rank that is known to lack one of the names, with that name."""
 
 
 @dataclass(frozen=True)
 class CheckSave:
-    """Replied to with the names that this rank would save."""
+    """Replied to with a `SaveCheck`."""
 
     order: SaveOrder
 
 
 @dataclass(frozen=True)
-class ListSaves:
-    """Replied to with a `Saved` for each complete save."""
+class SaveCheck:
+    variables: tuple[str, ...]
+    """What this rank would save."""
+    undefined: tuple[str, ...]
+    holders: tuple[str, ...]
+    """The names of which only the models and optimizers within would be saved."""
+    related: tuple[str, ...]
+    """The saves in the folder that were made of these very models, or loaded into them."""
 
-    folder: str | None
-    tidy: str = ""
-    """The stamp of an order whose unfinished saves are to be removed."""
+
+@dataclass(frozen=True)
+class ListSaves:
+    """Replied to with a `Listing`."""
+
+    folders: tuple[Folder, ...]
+    own_stamps: frozenset[str]
+    """The pool's own orders. An unfinished save of one of these is completed if it can be, and otherwise removed."""
 
 
 @dataclass(frozen=True)
 class Saved:
+    """A whole save."""
+
+    folder: Folder
     name: str
-    variables: tuple[str, ...]
-    in_mid_loop: tuple[str, ...]
-    """The plain variables of a periodic save, which the lines after the step had yet to update."""
+    sequence: int
+    """Its place among the folder's saves. Unlike its time, this does not depend on any machine's clock."""
+    variables: Mapping[str, tuple[int, ...]]
+    """The ranks that saved each variable."""
     world_size: int
     size: int
-    """In bytes, on this host."""
+    """In bytes."""
     age: float
-    steps_since: int | None
-    """The steps that this rank's optimizers have taken since, if the rank has made or loaded the save itself."""
+    is_trained: bool = True
+    """False if it is known that no optimizer had yet stepped in its run."""
+    ancestors: frozenset[str] = frozenset()
+    """The saves of the same run that came before it."""
+    not_finite: frozenset[tuple[str, str]] = frozenset()
+    """The variable and the key of the tensors that hold NaN or inf."""
+    caveats: tuple[str, ...] = ()
+    """Sentences on what a run that resumes from it would lack."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    saves: Mapping[Folder, tuple[Saved, ...]] = field(default_factory=dict)
+    """One rank lists each folder, or one on each host for the pool's own folder. The others leave it out."""
+    steps_since: Mapping[str, int] = field(default_factory=dict)
+    """The optimizer steps that the rank has taken since each save that it has made or loaded lately."""
 
 
 @dataclass(frozen=True)
 class Restore:
-    """Work for a cell on every rank. Its value, or the reply to a check, is the names that are left out."""
+    """Work for a cell on every rank. With `only_check` it is a request, replied to with a `RestoreCheck`."""
 
-    folder: str | None
-    save: str
-    names: tuple[str, ...]
+    folder: Folder
+    variables: Mapping[str, tuple[str, ...]]
+    """What to load from each save."""
+    random_state_from: str | None
     only_check: bool = False
+
+
+@dataclass(frozen=True)
+class RestoreCheck:
+    left_out: tuple[str, ...] = ()
+    """The variables that are not loaded, since they differed between the ranks and the world size has changed."""
+    caveats: tuple[str, ...] = ()
+    damaged: str = ""
+    """What is wrong with the save's files, if anything."""

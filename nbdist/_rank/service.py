@@ -93,7 +93,7 @@ class Service:
         self.pauser = Pauser(self._guard, self._cells, self._trainings.steps, self._set_aside)
         self.peeker = Peeker(self._guard, self._namespace)
         self._transfer = Transfer(self._namespace, self._device, self._evaluate)
-        self._saver = Saver(plan, scratch, self._trainings, self._namespace)
+        self._saver = Saver(self._guard, scratch, self._trainings, self._namespace, self.pauser)
         child_processes.install(scratch, stacks)
         store_waits.install()
         compiler_settings.install()
@@ -177,7 +177,7 @@ class Service:
             case saves.ListSaves():
                 reply = self._saver.find(request)
             case saves.Restore():
-                reply = self._saver.restore(request)
+                reply = self._saver.check_restore(request)
             case rq.Pack():
                 reply = self._transfer.pack(request)
             case rq.Fetch():
@@ -288,7 +288,8 @@ class Service:
         self._checker.end_cell(failed)
         work = request.work
         if not (isinstance(work, Script) and work.standalone and not work.standalone.is_kept):
-            self._send_sketches(failed, thorough=failed or isinstance(work, recovering.Refill))
+            has_mended = isinstance(work, (recovering.CopyParts, recovering.Refill, saves.Restore))
+            self._send_sketches(failed, thorough=failed or has_mended)
 
     def _send_sketches(self, failed: bool = False, thorough: bool = False) -> None:
         """Reading a GPU that is still at work would make the cell wait, perhaps for good."""
@@ -303,10 +304,10 @@ class Service:
         return Units(self._sketcher.variables(), self._trainings.look())
 
     def _repair(self, request: rq.Repair) -> rq.Repaired:
-        repaired, order = self._recovery.repair(request), request.last_save
-        with contextlib.suppress(Exception):  # a folder that cannot be read must not keep the pool from healing
-            found = self._saver.find(saves.ListSaves(order.folder, tidy=order.stamp)) if order else ()
-            return dataclasses.replace(repaired, saves=found)
+        repaired = self._recovery.repair(request)
+        if request.saves:
+            with contextlib.suppress(Exception):  # a folder that cannot be read must not keep the pool from healing
+                return dataclasses.replace(repaired, saves=self._saver.find(request.saves))
         return repaired
 
     def _healing_state(self) -> rq.HealingState:

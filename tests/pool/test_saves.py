@@ -1,4 +1,4 @@
-"""%dist_save, %dist_restore and --save-every."""
+"""%dist_save and %dist_restore."""
 
 import json
 import shutil
@@ -45,6 +45,32 @@ tensors = [t for p in model.parameters() for t in (p, optimizer.state[p]["exp_av
 small = torch.tensor([schedule.last_epoch, optimizer.param_groups[0]["lr"]])
 ours = torch.cat([*(t.detach().full_tensor().flatten() for t in tensors), small, torch.rand(2)])
 """
+AS_ON_NFS = """
+import contextlib, glob, io
+from unittest import mock
+missing, patches = set(), contextlib.ExitStack()
+def remembering(original):
+    def call(path, *arguments, **named):
+        if str(path) in missing and not str(arguments[:1]).startswith("('w"):
+            raise FileNotFoundError(2, "No such file or directory", str(path))
+        try:
+            return original(path, *arguments, **named)
+        except FileNotFoundError:
+            if str(path).startswith({folder!r}) and f"rank-{{1 - rank}}" in str(path):
+                missing.add(str(path))
+            raise
+    return call
+for module, name in (os, "stat"), (io, "open"):
+    patches.enter_context(mock.patch.object(module, name, remembering(getattr(module, name))))
+class Late:
+    times = 0
+    def __reduce__(self):
+        Late.times += 1
+        while rank == {late} and Late.times == 2 and not glob.glob({folder!r} + "/*/rank-*/manifest.json"):
+            time.sleep(0.01)
+        return int, (rank,)
+x = Late()
+"""
 ANEW = "model, optimizer, schedule = make({})\n"
 
 
@@ -82,7 +108,7 @@ def test_a_folder_loads_at_another_world_size(session, warm_pool, tmp_path, size
     session.run("right = train(6)")
     other = warm_pool(size)
     other.run(PRELUDE + SHARDED + ANEW.format(1) + "model.eval()")
-    assert "own random state and `kept` stayed" in other.restore(source=tmp_path / "a 'b'")
+    assert "the random state and `kept` were not restored" in other.restore(source=tmp_path / "a 'b'")
     other.run("ours = train(6)\nassert epoch == 7 and kept == 100 + rank")
     torch.testing.assert_close(other.pull("ours", 0), session.pull("right", 0))
 
@@ -97,10 +123,13 @@ def test_a_stored_folder_of_version_1_loads(session):
 def test_torchs_own_tools_read_a_save_and_replicas_are_written_once(session, tmp_path):
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-    session.run("model = DDP(nn.Linear(500, 500))\nweight = model.module.weight.detach()")
-    assert "(1.0 MB)" in session.save("model", to=tmp_path)
+    session.run("model, own = DDP(nn.Linear(500, 500)), ones(1) * rank\nweight = model.module.weight.detach()")
+    assert "(1.0 MB)" in session.save("model", "own", to=tmp_path)
     dcp_to_torch_save(saves(tmp_path)[0], tmp_path / "whole.pt")
-    assert torch.equal(torch.load(tmp_path / "whole.pt")["model.weight"], session.pull("weight", 1))
+    whole = torch.load(tmp_path / "whole.pt")
+    torch.nn.Linear(500, 500).load_state_dict(whole["model"])
+    assert torch.equal(whole.pop("model")["weight"], session.pull("weight", 1))
+    assert whole == {"own": 0, "rank-1": {"own": 1}}
 
 
 def test_each_rank_gets_its_own_values_back_and_aliases_hold(session, warm_pool, tmp_path):
@@ -114,7 +143,7 @@ def test_each_rank_gets_its_own_values_back_and_aliases_hold(session, warm_pool,
     session.restore("own", "bare", "losses")
     session.run(
         "assert torch.equal(own.weight, before) and optimizer.param_groups[0]['params'][0] is bare\n"
-        "assert bare.tolist() == [rank + 1] * 2 and (losses[0], best[0]) == (rank, rank + 10)"
+        "assert bare.tolist() == [rank + 1] * 2 and losses is best and best == [rank]"
     )
     with pytest.raises(nbdist.RankError, match="each rank saved its own `own`"):
         warm_pool(3).restore(source=tmp_path)
@@ -129,8 +158,9 @@ def test_a_half_written_save_never_replaces_a_whole_one(session, tmp_path):
         session.save("x", to=tmp_path)
     session.restore()
     assert session.pull("x") == [1, 1]
+    session.recover()
     session.save("x", to=tmp_path)
-    assert [path.is_dir() for path in saves(tmp_path)] == [True, False]
+    assert [path.is_dir() for path in saves(tmp_path)] == [True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -172,7 +202,8 @@ def test_bad_requests_and_damaged_folders_are_named(pool, tmp_path):
             call()
     for file, content, message in [
         ("rank-1/__0_0.distcp", "", "cut short"),
-        ("rank-1/manifest.json", '{"version": 2}', "upgrade nbdist"),
+        ("save.json", '{"version": 3}', "upgrade nbdist"),
+        ("rank-1/values.pickle", "x", "damaged"),
         ("rank-1/manifest.json", "{", "damaged"),
         (".metadata", "x", "damaged"),
     ]:
@@ -180,22 +211,6 @@ def test_bad_requests_and_damaged_folders_are_named(pool, tmp_path):
         (copy / file).write_text(content)
         with pytest.raises(nbdist.RankError, match=message):
             session.restore(source=tmp_path / "copy")
-
-
-@pytest.mark.parametrize(
-    ("loop", "saved"),
-    [
-        ("optimizer.step(); schedule.step()", (6, 6)),
-        ("optimizer.step(); n % 4 == 3 and schedule.step()", (6, 1)),
-        ("optimizer.step(); twin_optimizer.step(); schedule.step()", (6, 6)),
-    ],
-)
-def test_a_periodic_save_comes_after_all_of_a_step(session, loop, saved):
-    session.run(faults.DDP_MODEL + "schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)")
-    session.save()
-    failure_of(session, f"for n in range(8): {loop}\ntypo", save_every=3)
-    session.restore()
-    session.run(f"assert (optimizer.state_dict()['state'][0]['step'] - 2, schedule.last_epoch) == {saved}")
 
 
 def test_a_save_of_everything_holds_a_gathered_model_and_parameters_outside_it(session):
@@ -207,9 +222,123 @@ def test_a_save_of_everything_holds_a_gathered_model_and_parameters_outside_it(s
     session.run("assert scale.item() == 0 and torch.equal(model.eval()(ones(4)), y)")
 
 
-def test_a_counter_that_was_saved_in_mid_loop_is_named_and_never_restored_unasked(session):
+def test_a_restore_is_advised_when_it_undoes_only_the_step_in_progress(session):
     session.run(faults.FSDP_MODEL + "n = 2")
     session.save("model", "optimizer", "n")
     cell = "while True:\n    model(batch(n)).sum().backward()\n    assert (rank, n) != (1, 3)\n    optimizer.step()\n"
-    assert failure_of(session, cell + "    n += 1", save_every=1).report.commands == []
-    assert "before the lines that follow had updated `n`" in session.restore()
+    assert failure_of(session, cell + "    n += 1", save_every=1).report.commands[-1] == "%dist_restore"
+    session.restore()
+    assert session.pull("n") == [3, 3]
+
+
+def test_a_trained_save_gives_way_only_to_its_own_run_or_to_overwrite(session, tmp_path):
+    session.run(faults.DDP_MODEL)
+    assert "nothing was restored" in session.restore(source=tmp_path / "new", missing_ok=True)
+    session.save("model", "optimizer", to=tmp_path)
+    session.run("model = DDP(build())\noptimizer = torch.optim.Adam(model.parameters())")
+    with pytest.raises(nbdist.OptionError, match=r"do not continue.*%dist_restore.*--overwrite"):
+        session.save("model", "optimizer", to=tmp_path)
+    session.save("model", "optimizer", to=tmp_path, overwrite=True)
+    assert len(saves(tmp_path)) == 1
+
+
+def test_a_save_of_fewer_names_leaves_the_others_in_the_folder(session, tmp_path):
+    session.run(faults.DDP_MODEL + "count, right = 0, weights(model)")
+    session.save("model", "count", to=tmp_path)
+    session.run("count = 1")
+    assert "The earlier save stays, since it also holds `model`" in session.save("count", to=tmp_path)
+    for _ in range(2):
+        session.save("count", to=tmp_path)
+    session.run("model, count = DDP(build()), 2")
+    session.restore(source=tmp_path)
+    session.run("assert count == 1 and weights(model).equal(right)")
+
+
+def test_a_variable_may_be_on_only_some_ranks(session, tmp_path):
+    session.run("everywhere = 1\nif rank == 0: history = [1]")
+    assert "`history` is defined only on rank 0" in session.save("history", "everywhere", to=tmp_path)
+    session.run("if rank == 0: del history\nelse: del everywhere")
+    with pytest.raises(nbdist.OptionError, match="`everywhere` is not defined on rank 1"):
+        session.save("everywhere", to=tmp_path)
+    session.restore()
+    assert session.pull("globals().get('history'), everywhere") == [([1], 1), (None, 1)]
+
+
+def test_a_generator_and_a_loader_come_back_in_place(session):
+    session.run(
+        "generator = torch.Generator().manual_seed(rank)\n"
+        "loader = held = torch.utils.data.DataLoader(range(16), 16, shuffle=True, generator=generator)"
+    )
+    session.save("generator", "loader")
+    session.run("right = next(iter(loader))")
+    session.restore()
+    session.run("assert loader is held and loader.generator is generator and next(iter(loader)).equal(right)")
+
+
+def test_an_optimizer_keeps_its_groups_and_the_precision_of_its_state(session):
+    session.run(
+        "weight = nn.Parameter(torch.ones(3, dtype=torch.bfloat16))\noptimizer = torch.optim.SGD([weight], 0.1)\n"
+        "group, optimizer.state[weight]['master'] = optimizer.param_groups[0], torch.full((3,), 1.0001)"
+    )
+    session.save("optimizer")
+    session.run("optimizer.state.clear()\ngroup['lr'] = 5")
+    session.restore()
+    session.run("assert group['lr'] == 0.1 and optimizer.state[weight]['master'].equal(torch.full((3,), 1.0001))")
+
+
+@pytest.mark.parametrize("where", [0.5, 1])
+@pytest.mark.parametrize("model", ["nn.Linear(300, 300)", "make(0)[0]"])
+def test_zeroed_bytes_are_noticed_before_anything_is_loaded(session, tmp_path, model, where):
+    session.run(SHARDED.replace("Linear(4, 5)", "Linear(9000, 5)") + f"model, count = {model}, 0")
+    for _ in range(2):
+        session.save("count", "model", to=tmp_path)
+    file = max(saves(tmp_path)[1].glob("rank-*/*.distcp"), key=lambda file: file.stat().st_size)
+    data = bytearray(file.read_bytes())
+    end = int(len(data) * where)
+    data[end - 4096 : end] = bytes(4096)
+    file.write_bytes(data)
+    session.run("count = 1")
+    with pytest.raises(nbdist.RankError, match=f"(?s)is damaged.*{saves(tmp_path)[0].name}"):
+        session.restore()
+    assert session.pull("count") == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        ("model = best = nn.Linear(2, 2)", "model = best = DDP(nn.Linear(2, 2))", "Restore it before you wrap it"),
+        ("model, best = nn.Linear(2, 2), nn.Linear(2, 2)", "best = model", "are now one tensor"),
+    ],
+)
+def test_weights_that_must_be_equal_never_get_different_values(session, before, after, message):
+    session.run("torch.manual_seed(rank)\n" + before)
+    session.save("model", "best")
+    session.run(after)
+    with pytest.raises(nbdist.RankError, match=message):
+        session.restore()
+
+
+def test_replicas_that_are_a_step_apart_are_not_saved(session):
+    session.run(faults.DDP_MODEL)
+    failure_of(session, "model(batch(2)).sum().backward()\nassert rank == 0\noptimizer.step()")
+    with pytest.raises(nbdist.RankError, match="not at the same step"):
+        session.save("model", "optimizer")
+    session.recover()
+    session.save("model", "optimizer")
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_file_system_that_remembers_missing_names_loses_no_save(session, tmp_path, late):
+    session.run(AS_ON_NFS.format(folder=str(tmp_path), late=late))
+    try:
+        session.save("x", to=tmp_path)
+        session.run("x = None")
+        session.restore()
+        assert session.pull("x") == [0, 1]
+    finally:
+        session.run("patches.close()")
+
+
+def test_the_size_counts_plain_values(session):
+    session.run("numbers = list(range(10**6))")
+    assert "(9.8 MB)" in session.save("numbers")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import inspect
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ class History:
 
     def __init__(self) -> None:
         self.serial = time.time_ns()
+        self.ended = 0.0
+        """When its latest step ended."""
         self.position: Position = (0, 0)
         self.cut_short = False
         self.samples: collections.deque[Sample] = collections.deque(maxlen=_SAMPLES_KEPT)
@@ -70,7 +73,7 @@ class Steps:
         self.total = 0
         """The number of steps of all optimizers, in all cells."""
         self.after_step: Callable[[Any], None] | None = None
-        """This is called with the object that has stepped. A stop waits for it as for the step itself."""
+        """This is called with an optimizer that has stepped. A stop waits for it as for the step itself."""
         self.on_update: Callable[[int], None] | None = None
         """This is called after an optimizer's step, with the number of steps that the cell has taken."""
         self.before_update: list[Callable[[Any], None]] = []
@@ -155,6 +158,17 @@ class Steps:
         at_rest = time.monotonic() - self._last_activity > _SECONDS_FOR_THE_REST_OF_A_STEP
         return Progress(dict(self._begun), in_step and not held, held, held_at, at_rest, blocked)
 
+    @contextlib.contextmanager
+    def as_part_of_the_step(self) -> Iterator[None]:
+        """Have a stop wait for this block, as it does for a step."""
+        was_in_step = self._in_step
+        self._in_step = True
+        try:
+            yield
+        finally:
+            self._last_activity = time.monotonic()
+            self._in_step = was_in_step
+
     def end_hold(self) -> None:
         self._limits = None
 
@@ -216,15 +230,15 @@ class Steps:
             return
         cell, count = history.position
         history.position, history.cut_short = (self.cell, count + 1 if cell == self.cell else 1), False
+        history.ended = time.monotonic()
         if isinstance(owner, torch.optim.Optimizer):
-            self.last_update = time.monotonic()
+            self.last_update = history.ended
             history.samples.append(Sample(history.position, owner))
-        if not any(begun for _, begun in calls[:depth]):
-            if isinstance(owner, torch.optim.Optimizer):
-                self.total += 1
-                self.pace.note(self.last_update)
-                if self.on_update:
-                    self.on_update(self.pace.count)
+        if isinstance(owner, torch.optim.Optimizer) and not any(begun for _, begun in calls[:depth]):
+            self.total += 1
+            self.pace.note(self.last_update)
+            if self.on_update:
+                self.on_update(self.pace.count)
             if self.after_step and threading.get_ident() == self._main:
                 self.after_step(owner)
 

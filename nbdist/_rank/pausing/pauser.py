@@ -35,7 +35,7 @@ class Pauser:
         self._cells = cells
         self._steps = steps
         self._set_aside = set_aside
-        self._turns = Turns(steps, guard.journal, self._on_turn)
+        self.turns = Turns(steps, guard.journal, self._on_turn)
         self._loop = asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self._request: Pause | None = None
@@ -69,7 +69,7 @@ class Pauser:
 
     def after_cell(self) -> None:
         self._request, self._cells.is_pausing = None, False
-        self._turns.stop(sys._getframe())
+        self.turns.stop(sys._getframe())
 
     def _answer_outside_a_pause(self) -> None:
         while not self._inbox.empty():
@@ -77,9 +77,9 @@ class Pauser:
 
     def _follow_request(self, frame: FrameType) -> None:
         if self._request and self._cells.is_running and not self.frame:
-            self._turns.start(frame)
+            self.turns.start(frame)
         else:
-            self._turns.stop(frame)
+            self.turns.stop(frame)
 
     def _must_hold(self) -> bool:
         request, begun = self._request, self._steps.begun
@@ -103,9 +103,11 @@ class Pauser:
         finally:
             self._is_held = False
         self.frame, self._resumption = frame, None
+        follower = self.turns.follow(frame, None)
         try:
             self.after_cell()
             sys.call_tracing(self._pause, (frame,))  # so that a breakpoint works in the cells that run meanwhile
+            self.turns.follow(frame, follower)
         finally:
             self.frame = None
             len(frame.f_locals)  # refresh the copy that Python writes back, or it would undo a `nonlocal` assignment

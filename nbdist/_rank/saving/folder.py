@@ -3,49 +3,100 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
-import pickle
-import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from nbdist._guard.models.state import brief
+from nbdist._protocol.saves import SAVE_NAME, Folder, Saved
 from nbdist._rank.transfer import Refused
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 VALUES = "values.pickle"
+RECORD = "save.json"
 METADATA = ".metadata"
-"""torch.distributed.checkpoint's index. A save has one only when it is whole."""
+"""torch.distributed.checkpoint's index. It is written last, so a save has one only when it is whole."""
 
-_SAVE = re.compile(r"save-\d{8}T\d{6}\.\d{6}-\d{6,}")
+Manifests = Mapping[int, Any]
+
+
+class Damaged(Refused):
+    pass
 
 
 class Save:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.name = path.name
 
     def part(self, rank: int) -> Path:
         return self.path / f"rank-{rank}"
 
     @property
-    def number(self) -> int:
-        """Periodic saves count from 1."""
-        return int(self.path.name.rpartition("-")[2])
-
-    @property
     def is_whole(self) -> bool:
-        return (self.path / METADATA).exists()
+        """List the folder, and do not ask for the name: an NFS client remembers that a name was missing."""
+        try:
+            return METADATA in os.listdir(self.path)
+        except FileNotFoundError:
+            return False
 
-    def manifests(self) -> dict[int, Any]:
-        found = [json.loads(file.read_bytes()) for file in self.path.glob(f"rank-*/{MANIFEST}")]
-        if newer := [each["version"] for each in found if each["version"] > VERSION]:
-            raise Refused(f"{self.path} has format version {newer[0]}: upgrade nbdist to read it")
-        return {each["rank"]: each for each in sorted(found, key=lambda each: each["rank"])}
+    def manifests(self, ranks: Collection[int] | None = None) -> Manifests:
+        """Read the manifests of these ranks, or of all that have a part."""
+        if ranks is None:
+            ranks = [int(part.name.removeprefix("rank-")) for part in self.path.glob("rank-*")]
+        found = {rank: self._read_json(self.part(rank) / MANIFEST) for rank in sorted(ranks)}
+        return {rank: _migrated(manifest, self.name) for rank, manifest in found.items()}
+
+    def describe(self, folder: Folder) -> Saved:
+        """Describe a whole save. One of version 1 has no record, so that is worked out from its manifests."""
+        with self.checking():
+            if RECORD in os.listdir(self.path):
+                record = self._read_json(self.path / RECORD)
+            else:
+                record = self.make_record(self.manifests(), sequence=0, ancestors=())
+            return Saved(
+                folder=folder,
+                name=self.name,
+                sequence=record["sequence"],
+                variables={name: tuple(ranks) for name, ranks in record["variables"].items()},
+                world_size=record["world_size"],
+                size=record["size"],
+                age=max(0.0, time.time() - record["time"]),
+                is_trained=record["is_trained"],
+                ancestors=frozenset(record["ancestors"]),
+                not_finite=frozenset(map(tuple, record["not_finite"])),
+                caveats=tuple(record["caveats"]),
+            )
+
+    def make_record(self, manifests: Manifests, sequence: int, ancestors: Collection[str]) -> dict[str, Any]:
+        """Sum up the ranks' manifests, so that listing a folder reads only one small file of each save."""
+        variables: dict[str, list[int]] = {}
+        not_finite: set[tuple[str, str]] = set()
+        caveats: dict[str, None] = {}
+        for rank, manifest in manifests.items():
+            for name in manifest["variables"]:
+                variables.setdefault(name, []).append(rank)
+            not_finite.update(map(tuple, manifest["summary"]["not_finite"]))
+            caveats.update(dict.fromkeys(manifest["caveats"]))
+        first = manifests[min(manifests)]
+        return {
+            "version": VERSION,
+            "sequence": sequence,
+            "time": first["time"],
+            "world_size": first["world_size"],
+            "variables": variables,
+            "size": sum(file.stat().st_size for rank in manifests for file in self.part(rank).iterdir()),
+            "is_trained": any(manifest["is_trained"] for manifest in manifests.values()),
+            "ancestors": sorted(ancestors),
+            "not_finite": sorted(not_finite),
+            "caveats": list(caveats),
+        }
 
     def claim(self, checksum: str) -> bool:
         """Whether this rank is the first with such a tensor, and so the one to write it."""
@@ -55,52 +106,59 @@ class Save:
             return False
         return True
 
-    def complete(self, writers: Sequence[int]) -> bool:
-        """If all have written their parts, join their indexes into one."""
-        if not all((self.part(rank) / MANIFEST).exists() for rank in writers):
-            return False
-        plain = {t["stored"]: key for key, t in self.manifests()[writers[0]]["tensors"].items() if "checksum" in t}
-        whole = self._index(writers[0])
-        tensors, places = dict[str, Any](), {}
-        for rank in writers:
-            index = self._index(rank)
-            for key, tensor in index.state_dict_metadata.items():
-                chunks = tensors.setdefault(plain.get(key, key), tensor).chunks
-                chunks += [chunk for chunk in tensor.chunks if chunk not in chunks]
-            for item, place in index.storage_data.items():
-                moved = dataclasses.replace(place, relative_path=f"{self.part(rank).name}/{place.relative_path}")
-                places[dataclasses.replace(item, fqn=plain.get(item.fqn, item.fqn), index=None)] = moved
-        whole.state_dict_metadata, whole.storage_data, whole.planner_data = tensors, places, {k: (k,) for k in tensors}
-        whole.storage_meta = None  # it names the path, and a save may be moved
-        write_atomically(self.path / METADATA, pickle.dumps(whole))
+    def drop_claims(self) -> None:
         shutil.rmtree(self.path / "claims", ignore_errors=True)
-        return True
 
     def remove(self) -> None:
-        """Rename the save first, so that it is never seen half removed. Another rank may be doing the same."""
+        """Rename the save first, so that it is never seen half removed."""
         with contextlib.suppress(OSError):
-            shutil.rmtree(self.path.rename(self.path.with_name(f"{self.path.name}.removed")))
+            shutil.rmtree(self.path.rename(self.path.with_name(f"{self.name}.removed")))
 
-    def _index(self, rank: int) -> Any:
-        return pickle.loads((self.part(rank) / METADATA).read_bytes())
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """Report whatever goes wrong in reading the save's files as damage."""
+        try:
+            yield
+        except Refused:
+            raise
+        except PermissionError as error:
+            raise Refused(f"{error.filename} cannot be read: {error.strerror}") from None
+        except Exception as error:
+            raise Damaged(f"{self.path} is damaged ({brief(error)})") from None
+
+    def _read_json(self, file: Path) -> Any:
+        content = json.loads(file.read_bytes())
+        if content["version"] > VERSION:
+            raise Refused(f"{self.path} has format version {content['version']}: upgrade nbdist to read it")
+        return content
+
+
+def _migrated(manifest: dict[str, Any], save: str) -> dict[str, Any]:
+    """Give a manifest of version 1 the fields that version 2 has added."""
+    if manifest["version"] > 1:
+        return manifest
+    is_periodic = not save.endswith("-000000")
+    caveat = "It was made right after an optimizer step, before the rest of that turn of the loop had run."
+    return manifest | {
+        "values_checksum": None,
+        "parents": [],
+        "is_trained": True,
+        "summary": {"rank": manifest["rank"], "moment": {}, "replicas": [], "not_finite": []},
+        "caveats": [caveat] if is_periodic else [],
+    }
 
 
 def saves_in(folder: Path) -> list[Save]:
-    """List the saves, the oldest first. Whatever else the folder holds is not ours."""
-    return [Save(path) for path in sorted(folder.glob("save-*")) if _SAVE.fullmatch(path.name)]
+    """List the saves, whole or not. Whatever else the folder holds is not ours."""
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        return []
+    return [Save(folder / name) for name in sorted(names) if SAVE_NAME.fullmatch(name)]
 
 
 def new_save(folder: Path, stamp: str, number: int) -> Save:
     return Save(folder / f"save-{stamp}-{number:06}")
-
-
-def remove_earlier(latest: Save, stamp: str, spare: int) -> None:
-    """Remove earlier saves but the `spare` newest whole ones. Ranks that run ahead may have begun later ones."""
-    others = [save for save in saves_in(latest.path.parent) if save.path != latest.path]
-    earlier = [save for save in others if stamp not in save.path.name or save.path < latest.path]
-    spared = [save for save in earlier if save.is_whole][-spare:] if spare else []
-    for save in (save for save in earlier if save not in spared):
-        save.remove()
 
 
 def write_atomically(file: Path, data: bytes) -> None:

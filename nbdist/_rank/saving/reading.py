@@ -1,149 +1,276 @@
-"""Loads a save into one rank's variables."""
+"""Checks a save against one rank's variables, and loads it into them."""
 
 from __future__ import annotations
 
-import functools
 import importlib
 import pickle
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
 import torch
 import torch.distributed as dist
 
+from nbdist._guard.models import finder
 from nbdist._guard.models.state import brief
-from nbdist._guard.models.tensors import is_dtensor
-from nbdist._rank.saving import folder, slots
-from nbdist._rank.saving.folder import Save
+from nbdist._guard.models.tensors import fingerprint_state, is_dtensor
+from nbdist._rank.saving import folder, pickling, slots
+from nbdist._rank.saving.folder import Damaged, Save
+from nbdist._rank.saving.index import Index, checkpoint_module
+from nbdist._rank.saving.merging import Merger
 from nbdist._rank.saving.slots import Slot
-from nbdist._rank.saving.writing import as_plain_errors, unpickle, without_tensors
+from nbdist._rank.saving.writing import checksum_of_bytes
 from nbdist._rank.transfer import Refused
+
+# A user's own `load_state_dict` is the likeliest to fail, so the weights and the optimizers' state come after it.
+# Plain values come last, since one that shares memory with a model is compared with the loaded weights.
+_LOADING_ORDER = (slots.STATEFUL, slots.MODULE, slots.OPTIMIZER, slots.VALUE)
 
 
 class Reader:
-    """The constructor checks all that can be checked, and only `load` changes variables."""
+    """Only `load` and `load_random_state` change anything."""
 
     def __init__(self, save: Save, names: Sequence[str], namespace: dict[str, Any], device: torch.device) -> None:
+        self.save = save
         self.slots: list[Slot] = []
         self.left_out: list[str] = []
         """The variables that are not loaded, since they differed between ranks and the world size has changed."""
-        self._save = save
+        self._names = names
         self._namespace = namespace
         self._device = device
-        self._manifests = save.manifests()
-        self._same_size = next(iter(self._manifests.values()))["world_size"] == dist.get_world_size()
-        self._with_random_state = self._same_size and not names
         self._donors: dict[str, int] = {}
-        self._values = functools.cache(lambda rank: pickle.loads((save.part(rank) / folder.VALUES).read_bytes()))
-        with as_plain_errors() as checkpoint:
-            self._index = checkpoint.FileSystemReader(save.path).read_metadata()
-        self._check_files()
-        ranks = [dist.get_rank()] if self._same_size else list(self._manifests)
-        saved = dict.fromkeys(name for rank in ranks for name in self._manifests[rank]["variables"])
-        for name in (name for name in saved if name in names or not names):
-            self._prepare(name, [rank for rank in ranks if name in self._manifests[rank]["variables"]])
+        """The rank from whose part each variable is loaded."""
+        self._values: dict[int, tuple[dict[str, bytes], dict[str, Any]]] = {}
+        with save.checking():
+            self._manifests = save.manifests()
+            self._index = Index(save, self._manifests)
+            self._is_same_size = self._manifests[min(self._manifests)]["world_size"] == dist.get_world_size()
+            ranks = [dist.get_rank()] if self._is_same_size else list(self._manifests)
+            holders = {name: [r for r in ranks if name in self._manifests[r]["variables"]] for name in names}
+        for name in names:
+            if holders[name]:
+                self._choose(name, holders[name])
 
-    def load(self) -> None:
+    @property
+    def is_all_of_the_save(self) -> bool:
+        saved = {name for manifest in self._manifests.values() for name in manifest["variables"]}
+        return saved <= set(self._names) and not self.left_out
+
+    @property
+    def is_trained(self) -> bool:
+        return any(manifest["is_trained"] for manifest in self._manifests.values())
+
+    def verify_files(self, share: int, shares: int) -> None:
+        """Read this rank's share of the files that any rank will load."""
+        with self.save.checking():
+            entries = (entry for manifest in self._manifests.values() for entry in manifest["tensors"].values())
+            keys = {self._index.key_of(entry) for entry in entries if entry["variable"] in self._names}
+            self._index.verify(keys, share, shares)
+            if self._is_same_size:
+                self._values_of(dist.get_rank())
+
+    def check_fit(self, peers: Mapping[int, tuple[int, ...]], targets: dict[int, tuple[str, str]]) -> list[str]:
+        """Raise if a variable cannot take what was saved. Otherwise return what the user should know.
+
+        `peers` has the ranks on which each weight should be equal, by its address. `targets` collects the variable and
+        the checksum that go to each address.
+        """
+        caveats = []
         for slot in self.slots:
-            self._load(slot, self._donors[slot.name])
-        if self._with_random_state:
-            _set_random_state(self._values(dist.get_rank())[1])
+            if problem := self._misfit(slot, self._trial_state(slot.name, self._donors[slot.name])):
+                raise Refused(f"`{slot.name}` is not built as the saved one was: {problem}")
+            if slot.kind == slots.MODULE:
+                own = self._own_tensors(slot)
+                self._check_sharing(slot, own, targets)
+                caveats += self._check_replicas(slot, own, peers)
+                caveats += self._check_buckets(slot)
+        return caveats
 
-    def _load(self, slot: Slot, donor: int) -> None:
-        entries, own = self._manifests[donor]["tensors"], self._own_tensors(slot)
-        wanted: dict[str, torch.Tensor] = {}
+    def load(self, merger: Merger) -> None:
+        for slot in sorted(self.slots, key=lambda slot: _LOADING_ORDER.index(slot.kind)):
+            donor, own = self._donors[slot.name], self._own_tensors(slot)
+            entries = self._entries(slot.name, donor)
+            targets = {key: self._target(slot, key, entry, own.get(key)) for key, entry in entries.items()}
+            self._read_tensors(targets, entries)
+            state = pickling.load(self._values_of(donor)[0][slot.name], targets.__getitem__)
+            if slot.kind == slots.STATEFUL:  # its `load_state_dict` may well keep the tensors that it is given
+                slot.load_state(merger.merge_tensors(slot.read(), state))
+            elif slot.kind == slots.VALUE:
+                slot.value = merger.merge(slot.value, state)
+                finder.assign(self._namespace, slot.name, slot.value)
+            else:
+                slot.load_state(state)
 
-        def tensor_for(key: str) -> torch.Tensor:
-            if (stored := self._stored(entries[key])) not in wanted:
-                wanted[stored] = self._place(slot, key, entries[key], own.get(key))
-            return wanted[stored]
+    def load_random_state(self) -> None:
+        if not self._is_same_size:
+            return
+        state = self._values_of(dist.get_rank())[1]
+        random.setstate(state["random"])
+        numpy.random.set_state(state["numpy"])
+        torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
+        if "cuda" in state and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(torch.frombuffer(bytearray(state["cuda"]), dtype=torch.uint8))
 
-        state = unpickle(self._values(donor)[0][slot.name], tensor_for)
-        with as_plain_errors() as checkpoint, torch.no_grad():
-            checkpoint.load({key: t.detach() for key, t in wanted.items()}, checkpoint_id=self._save.path, no_dist=True)
-        slot.write(state, self._namespace)
+    # Choosing what to load
 
-    def _check_files(self) -> None:
-        ends: dict[str, int] = {}
-        for place in self._index.storage_data.values():
-            ends[place.relative_path] = max(ends.get(place.relative_path, 0), place.offset + place.length)
-        for name, end in ends.items():
-            if not (file := self._save.path / name).is_file() or file.stat().st_size < end:
-                raise Refused(f"{file} is missing or cut short, as after a copy that did not finish")
-
-    def _prepare(self, name: str, ranks: list[int]) -> None:
-        donor, about = ranks[0], self._manifests[ranks[0]]["variables"][name]
-        if len({self._summary(name, rank) for rank in ranks}) > 1:
-            if about["kind"] in (slots.MODULE, slots.OPTIMIZER):
+    def _choose(self, name: str, holders: list[int]) -> None:
+        donor = holders[0]
+        kind = self._manifests[donor]["variables"][name]["kind"]
+        if not all(self._are_equal(name, donor, other) for other in holders[1:]):
+            if kind in (slots.MODULE, slots.OPTIMIZER):
                 raise Refused(
                     f"each rank saved its own `{name}`, which only a pool of {len(self._manifests)} ranks can load. "
                     "To load the rest, name it"
                 )
             self.left_out.append(name)
             return
+        is_on_every_rank = self._is_same_size or len(holders) == len(self._manifests)
+        if not is_on_every_rank and kind == slots.VALUE:
+            self.left_out.append(name)
+            return
         try:
             value = slots.look_up(name, self._namespace)
         except Refused as error:
-            if about["kind"] != slots.VALUE or not name.isidentifier():
+            if kind != slots.VALUE or not name.isidentifier():
                 raise Refused(f"{error}. Run the cell that builds it, and try again") from None
             value = None
         slot = Slot(name, value)
-        if slot.kind != about["kind"]:
-            raise Refused(f"`{name}` is now a {type(slot.value).__name__}, which is not what was saved")
-        try:
-            state = without_tensors(self._values(donor)[0][name])
-        except Exception as error:
-            raise Refused(f"the saved `{name}` cannot be unpickled ({brief(error)})") from None
-        self._check_fit(slot, state, donor)
+        if slot.kind != kind:
+            raise Refused(f"`{name}` is now a {type(value).__name__}, which is not what was saved")
         self._donors[name] = donor
         self.slots.append(slot)
 
-    def _summary(self, name: str, rank: int) -> tuple[Any, ...]:
-        """What must be equal on the ranks. Buffers, such as BatchNorm's, may differ: DDP too just takes rank 0's."""
-        manifest = self._manifests[rank]
-        tensors = (t["stored"] for t in manifest["tensors"].values() if t["variable"] == name and not t["buffer"])
-        return manifest["variables"][name]["checksum"], *tensors
+    def _are_equal(self, name: str, first: int, second: int) -> bool:
+        """Buffers, such as BatchNorm's, may differ: DDP too just takes rank 0's."""
+        ours, theirs = (
+            [entry["stored"] for entry in self._entries(name, rank).values() if not entry["buffer"]]
+            for rank in (first, second)
+        )
+        if ours != theirs:
+            return False
+        if self._values_of(first)[0][name] == self._values_of(second)[0][name]:
+            return True
+        # Equal values may have other pickles, as a set of strings does.
+        return fingerprint_state(self._trial_state(name, first)) == fingerprint_state(self._trial_state(name, second))
 
-    def _check_fit(self, slot: Slot, state: Any, donor: int) -> None:
-        manifest, own = self._manifests[donor], self._own_tensors(slot)
-        entries = {key: entry for key, entry in manifest["tensors"].items() if entry["variable"] == slot.name}
-        problem = ""
+    # Checking
+
+    def _trial_state(self, name: str, donor: int) -> Any:
+        """Unpickle a variable. Weights and shards are left without values, and other tensors stay on the CPU."""
+        entries = self._entries(name, donor)
+        is_large = self._manifests[donor]["variables"][name]["kind"] in (slots.MODULE, slots.OPTIMIZER)
+        tensors = {}
+        for key, entry in entries.items():
+            shape, dtype = self._index.layout_of(entry)
+            is_needed = "shards" not in entry and (not is_large or "<" in key)  # "<" marks one within an object
+            tensors[key] = torch.empty(shape, dtype=dtype, device="cpu" if is_needed else "meta")
+        with self.save.checking():
+            self._read_tensors({key: tensor for key, tensor in tensors.items() if not tensor.is_meta}, entries)
+        pickled = self._values_of(donor)[0][name]
+        try:
+            return pickling.load(pickled, tensors.__getitem__)
+        except Exception as error:
+            raise Refused(f"the saved `{name}` cannot be unpickled ({brief(error)})") from None
+
+    def _misfit(self, slot: Slot, state: Any) -> str:
+        donor, own = self._donors[slot.name], self._own_tensors(slot)
+        entries, saved = self._entries(slot.name, donor), self._manifests[donor]["variables"][slot.name]
         if slot.kind == slots.MODULE:
-            now = slot.read()
-            problem = next((f"only one of them has `{key}`" for key in sorted(state.keys() ^ now.keys())), "")
-            for key in entries.keys() & own.keys():
-                if (saved := self._index.state_dict_metadata[self._stored(entries[key])].size) != own[key].shape:
-                    problem = f"`{key}` has the shape {list(own[key].shape)}, and had {list(saved)}"
+            if differing := sorted(state.keys() ^ slot.read().keys()):
+                return f"only one of them has `{differing[0]}`"
+            for key in sorted(entries.keys() & own.keys()):
+                shape, _ = self._index.layout_of(entries[key])
+                if shape != own[key].shape:
+                    return f"`{key}` has the shape {list(own[key].shape)}, and had {list(shape)}"
         elif slot.kind == slots.OPTIMIZER:
-            groups = [[len(group["params"]) for group in each["param_groups"]] for each in (state, slot.read())]
-            shapes = [list(parameter.shape) for parameter in slot.parameters()]
-            if groups[0] != groups[1] or shapes != manifest["variables"][slot.name]["shapes"]:
-                problem = "it has other parameters"
-            elif (algorithm := manifest["variables"][slot.name]["algorithm"]) != slot.algorithm:
-                problem = f"it is {slot.algorithm}, and was {algorithm}"
+            sizes = [[len(group["params"]) for group in each["param_groups"]] for each in (state, slot.read())]
+            if sizes[0] != sizes[1] or slot.describe()["shapes"] != saved["shapes"]:
+                return "it has other parameters"
         elif any("shards" in entry and not is_dtensor(own.get(key)) for key, entry in entries.items()):
-            problem = "it was a DTensor, and must be one again"
-        if problem:
-            raise Refused(f"`{slot.name}` is not built as the saved one was: {problem}")
+            return "it was a DTensor, and must be one again"
+        if saved["algorithm"] and slot.algorithm and saved["algorithm"] != slot.algorithm:
+            return f"it is {slot.algorithm}, and was {saved['algorithm']}"
+        return ""
 
-    def _stored(self, entry: dict[str, Any]) -> str:
-        """The first rank's tensors go by their plain keys."""
-        key: str = entry["stored"]
-        return key if key in self._index.state_dict_metadata else key.rpartition("@")[0]
+    def _check_sharing(self, slot: Slot, own: Mapping[str, Any], targets: dict[int, tuple[str, str]]) -> None:
+        """After `best = model`, loading one of them would overwrite the other."""
+        for key, entry in self._entries(slot.name, self._donors[slot.name]).items():
+            if "checksum" in entry and key in own and not is_dtensor(own[key]) and own[key].numel():
+                other, checksum = targets.setdefault(own[key].data_ptr(), (key, entry["checksum"]))
+                if checksum != entry["checksum"]:
+                    raise Refused(
+                        f"`{key}` and `{other}` are now one tensor, but were saved with different values. "
+                        "Give each its own, as with copy.deepcopy"
+                    )
+
+    def _check_replicas(self, slot: Slot, own: Mapping[str, Any], peers: Mapping[int, tuple[int, ...]]) -> list[str]:
+        """Weights that a wrapper keeps equal get different values only if that was the true state of its run."""
+        if not self._is_same_size or not self._has_unequal_replicas(slot, own, peers):
+            return []
+        manifest = self._manifests[dist.get_rank()]
+        if manifest["version"] == 1:
+            was_the_true_state = self.save.name.endswith("-000000")  # its periodic saves might be of different steps
+        else:
+            was_the_true_state = any(name == slot.name for name, _, _ in manifest["summary"]["replicas"])
+        if not was_the_true_state:
+            raise Refused(
+                f"the ranks saved different weights for `{slot.name}`, which its wrapper needs to be equal. "
+                "Restore it before you wrap it"
+            )
+        return [f"The replicas of `{slot.name}` differed between the ranks when it was made, and do so again."]
+
+    def _has_unequal_replicas(self, slot: Slot, own: Mapping[str, Any], peers: Mapping[int, tuple[int, ...]]) -> bool:
+        for key, entry in self._entries(slot.name, dist.get_rank()).items():
+            is_plain = "checksum" in entry and key in own and not is_dtensor(own[key])
+            for peer in peers.get(own[key].data_ptr(), ()) if is_plain else ():
+                theirs = self._manifests[peer]["tensors"].get(key, entry) if peer in self._manifests else entry
+                if theirs["stored"] != entry["stored"]:
+                    return True
+        return False
+
+    def _check_buckets(self, slot: Slot) -> list[str]:
+        saved = self._manifests[self._donors[slot.name]]["variables"][slot.name].get("has_settled_buckets")
+        if not self._is_same_size or saved is None or slot.has_settled_buckets in (None, saved):
+            return []
+        return [
+            f"On more than two ranks, DDP adds up the gradients of `{slot.name}` in another order in its first step, "
+            "so the run goes on the same up to rounding."
+        ]
+
+    # Reading
+
+    def _entries(self, name: str, rank: int) -> dict[str, Any]:
+        return {key: entry for key, entry in self._manifests[rank]["tensors"].items() if entry["variable"] == name}
+
+    def _values_of(self, rank: int) -> tuple[dict[str, bytes], dict[str, Any]]:
+        """Return a rank's pickles by variable, and its random state."""
+        if rank not in self._values:
+            with self.save.checking():
+                file = self.save.part(rank) / folder.VALUES
+                data = file.read_bytes()
+                if self._manifests[rank]["values_checksum"] not in (None, checksum_of_bytes(data)):
+                    raise Damaged(f"{file} is damaged: its bytes are not those that were saved")
+                self._values[rank] = pickle.loads(data)
+        return self._values[rank]
+
+    def _read_tensors(self, targets: Mapping[str, torch.Tensor], entries: Mapping[str, Any]) -> None:
+        if targets:
+            by_key = {self._index.key_of(entries[key]): tensor.detach() for key, tensor in targets.items()}
+            with checkpoint_module() as checkpoint, torch.no_grad():
+                checkpoint.load(by_key, checkpoint_id=self.save.path, no_dist=True)
 
     def _own_tensors(self, slot: Slot) -> dict[str, torch.Tensor]:
         return dict(slots.tensors_by_key(slot.name, slot.read()))
 
-    def _place(self, slot: Slot, key: str, entry: dict[str, Any], own: Any) -> Any:
-        """The tensor to load into: if possible the present one, which costs no memory and keeps its aliases."""
-        saved = self._index.state_dict_metadata[self._stored(entry)]
-        shape, dtype = saved.size, saved.properties.dtype
+    def _target(self, slot: Slot, key: str, entry: dict[str, Any], own: Any) -> Any:
+        """Return the tensor to load into. For a model or an optimizer that is its own, which costs no memory."""
+        shape, dtype = self._index.layout_of(entry)
         if own is not None and own.shape == shape:
-            is_shared = slot.kind != slots.VALUE or is_dtensor(own) or (own.requires_grad and own.is_leaf)
-            if slot.kind == slots.MODULE or (is_shared and own.dtype == dtype):
+            if slot.kind == slots.MODULE or (slot.kind == slots.OPTIMIZER and own.dtype == dtype):
                 return own
+            if is_dtensor(own):
+                return _like_saved(torch.empty_like(own, dtype=dtype, requires_grad=False), entry)
         index = key.removeprefix(f"{slot.name}.state.").partition(".")[0]
         if slot.kind == slots.OPTIMIZER and index.isdigit():
             parameter = slot.parameters()[int(index)]
@@ -153,14 +280,9 @@ class Reader:
                 module = importlib.import_module("torch.distributed.tensor")
                 placements = [module.Replicate() if dim is None else module.Shard(dim) for dim in entry["shards"]]
                 return module.empty(shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements)
-        tensor = torch.empty(shape, dtype=dtype, device=self._device if entry["on_gpu"] else "cpu")
-        tensor.requires_grad_(entry["requires_grad"])
-        return torch.nn.Parameter(tensor, entry["requires_grad"]) if entry["parameter"] else tensor
+        return _like_saved(torch.empty(shape, dtype=dtype, device=self._device if entry["on_gpu"] else "cpu"), entry)
 
 
-def _set_random_state(state: dict[str, Any]) -> None:
-    random.setstate(state["random"])
-    numpy.random.set_state(state["numpy"])
-    torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
-    if "cuda" in state and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(torch.frombuffer(bytearray(state["cuda"]), dtype=torch.uint8))
+def _like_saved(tensor: torch.Tensor, entry: dict[str, Any]) -> torch.Tensor:
+    tensor.requires_grad_(entry["requires_grad"])
+    return torch.nn.Parameter(tensor, entry["requires_grad"]) if entry["parameter"] else tensor

@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 
+from nbdist._guard.guard import Guard
 from nbdist._guard.models import gradients
-from nbdist._guard.models.state import brief
+from nbdist._guard.models.state import TrainingState
 from nbdist._guard.models.trainings import Trainings
-from nbdist._protocol.hosts import RankPlan
-from nbdist._protocol.saves import ListSaves, Restore, Saved, SaveOrder
-from nbdist._rank.saving import folder, slots
-from nbdist._rank.saving.folder import Save
+from nbdist._protocol import training
+from nbdist._protocol.saves import Folder, Listing, ListSaves, Restore, RestoreCheck, SaveCheck, SaveOrder, stamp_of
+from nbdist._rank.pausing import paused_run
+from nbdist._rank.pausing.pauser import Pauser
+from nbdist._rank.saving import caveats, folder, slots
+from nbdist._rank.saving.caveats import Place, Sketches
+from nbdist._rank.saving.committing import Destination, StepsDiffer
+from nbdist._rank.saving.folder import Damaged, Save
+from nbdist._rank.saving.lineage import Lineage
+from nbdist._rank.saving.merging import Merger
+from nbdist._rank.saving.periodic import Periodic
 from nbdist._rank.saving.reading import Reader
-from nbdist._rank.saving.timing import Timer
-from nbdist._rank.saving.writing import RankSave
+from nbdist._rank.saving.slots import Slot
+from nbdist._rank.saving.writing import Context, Part
 from nbdist._rank.transfer import Refused
 
 
@@ -28,133 +36,211 @@ class SaveError(RuntimeError):
 
 
 class Saver:
-    def __init__(self, plan: RankPlan, scratch: Path, trainings: Trainings, namespace: dict[str, Any]) -> None:
-        self._plan = plan
+    def __init__(
+        self, guard: Guard, scratch: Path, trainings: Trainings, namespace: dict[str, Any], pauser: Pauser
+    ) -> None:
+        self._guard = guard
         self._scratch = scratch
         self._trainings = trainings
         self._steps = trainings.steps
         self._namespace = namespace
-        self._steps_at: dict[str, int] = {}
-        """The count of optimizer steps at which this rank made or loaded each of its last saves."""
+        self._pauser = pauser
+        self._lineage = Lineage()
+        self._running: dict[str, Sketches | None] = {}
+        """By stamp, the cells that save periodically: what each leaves out of its saves, as at its first step."""
 
-    def check(self, order: SaveOrder) -> tuple[str, ...]:
-        chosen = self._slots(order)
-        RankSave(chosen)
-        return tuple(slot.name for slot in chosen)
+    # Saving
 
-    def save(self, order: SaveOrder, number: int = 0) -> None:
-        place, writers = self._folder(order.folder), self._writers(order.folder)
-        save = folder.new_save(place, order.stamp, number)
+    def check(self, order: SaveOrder) -> SaveCheck:
+        state = self._trainings.look()
+        undefined = tuple(name for name in order.names if not slots.is_defined(name, self._namespace))
+        chosen = self._slots(order, state, leave_out=undefined)
+        Part(chosen)  # it raises if one cannot be pickled
+        names = tuple(slot.name for slot in chosen)
+        holders = tuple(name for name in order.names if name not in (*names, *undefined))
+        related = tuple(origin.save.name for origin in self._lineage.origins_of(chosen))
+        return SaveCheck(names, undefined, holders, related)
+
+    def save(self, order: SaveOrder) -> None:
+        paused = self._pauser.frame
+        place = Place(paused, paused.f_lasti, goes_round_again=True) if paused else None
+        at_first_step = next(iter(self._running.values()), None) if paused else None
         try:
-            RankSave(self._slots(order)).write(save)
-            self._steps_at = {**dict(list(self._steps_at.items())[-3:]), save.path.name: self._steps.total}
-            if self._complete(save, writers):
-                # A host that keeps its own saves cannot tell whether the others have finished this one.
-                folder.remove_earlier(save, order.stamp, spare=int(len(writers) < self._plan.world_size))
-        except (OSError, Refused) as error:
-            reason = (error.strerror if isinstance(error, OSError) else None) or error
-            mend = " Make room there, or name another folder with %dist_save --to." * isinstance(error, OSError)
-            raise SaveError(f"cannot save to {place}: {reason}. Any earlier save is kept.{mend}") from None
+            with paused_run.in_effect():
+                self._save(order, 0, place, at_first_step)
+        except Refused as error:
+            mend = " Run %dist_recover first." if isinstance(error, StepsDiffer) else ""
+            raise SaveError(f"nothing was saved: {error}. Any earlier save is kept.{mend}") from None
 
     @contextlib.contextmanager
     def periodically(self, order: SaveOrder | None, notice: Callable[[str], None]) -> Iterator[None]:
+        """Save while a cell runs. A save that cannot be made ends the cell only if the disk is at fault."""
         if order is None:
             yield
             return
-        timer, made = Timer(order.every, lambda: self._steppers(order)), 0
 
-        def save() -> None:
-            nonlocal made
-            made += 1
-            self.save(order, made)
-            optimizers = [slot for slot in self._slots(order) if slot.kind == slots.OPTIMIZER] if made == 1 else []
-            if optimizers and self._steppers(order).isdisjoint(stepped):
-                notice(f"The save holds `{optimizers[0].name}`, but this cell steps another optimizer.")
+        def on_first_step(frame: FrameType) -> None:
+            with contextlib.suppress(Refused):  # the first save says so
+                saved = self._slots(order, self._trainings.look())
+                self._running[order.stamp] = caveats.sketch_unsaved(frame, self._namespace, saved)
 
-        def after_step(owner: Any) -> None:
-            is_optimizer = isinstance(owner, torch.optim.Optimizer)
-            stepped.update([id(owner)] if is_optimizer and not made else ())
-            if timer.note(id(owner), self._steps.history(owner).position[1] if is_optimizer else None):
-                save()
+        def save(number: int, place: Place) -> None:
+            try:
+                found = self._save(order, number, place, self._running[order.stamp])
+            except Refused as error:
+                notice(f"--save-every has left out a save: {error}. Any earlier save is kept.")
+                return
+            if number == 1 and (unsaved := self._unsaved_optimizer(found)):
+                notice(f"The save holds `{unsaved}`, but this cell steps another optimizer.")
 
-        stepped: set[int] = set()
-        self._steps.after_step = after_step
+        periodic = Periodic(order.every, self._steps, self._pauser.turns, on_first_step, save)
+        self._running[order.stamp] = None
+        self._steps.after_step = periodic.after_step
+        has_succeeded = False
         try:
             yield
+            has_succeeded = True
         finally:
             self._steps.after_step = None
-        if timer.is_pending:
-            save()
-        elif not made:
+            try:
+                periodic.end(has_succeeded)
+            finally:
+                del self._running[order.stamp]
+        if not periodic.made:
             notice(f"--save-every saved nothing, since no optimizer took {order.every} steps in this cell.")
 
-    def find(self, request: ListSaves) -> tuple[Saved, ...]:
-        found = []
-        for save in folder.saves_in(self._folder(request.folder)):
-            is_ours = bool(request.tidy) and request.tidy in save.path.name
-            if save.is_whole or (is_ours and self._complete(save, self._writers(request.folder))):
-                with contextlib.suppress(FileNotFoundError, StopIteration):  # another rank has just removed it
-                    found.append(self._describe(save))
-            elif is_ours:
-                save.remove()
-        return tuple(found)
-
-    def restore(self, request: Restore) -> tuple[str, ...]:
-        save = Save(self._folder(request.folder) / request.save)
-        try:
-            reader = Reader(save, request.names, self._namespace, torch.device(self._plan.device))
-        except Refused:
-            raise
-        except Exception as error:
-            raise Refused(f"{save.path} is damaged ({brief(error)})") from None
-        if not request.only_check:
-            restored = {id(slot.value) for slot in reader.slots}
-            entries = [each for each in self._trainings.look().entries if restored & set(map(id, each.objects))]
-            for optimizer in (optimizer for entry in entries for optimizer in entry.bundle.optimizers):
-                self._steps.history(optimizer).cut_short = True  # in case the load is interrupted
-            reader.load()
-            self._steps_at[save.path.name] = self._steps.total
-            for entry in entries:
-                gradients.drop_later(entry.bundle.parameters.values())
-                self._steps.forget([*entry.objects, *entry.bundle.optimizers])
-        return tuple(reader.left_out)
-
-    def _describe(self, save: Save) -> Saved:
-        try:
-            manifests = save.manifests()
-        except (ValueError, KeyError) as error:
-            raise Refused(f"{save.path} is damaged ({brief(error)})") from None
-        first, made_at = next(iter(manifests.values())), self._steps_at.get(save.path.name)
-        plain = first["variables"].items() if save.number else ()
-        return Saved(
-            name=save.path.name,
-            variables=tuple(dict.fromkeys(name for each in manifests.values() for name in each["variables"])),
-            in_mid_loop=tuple(name for name, each in plain if each["kind"] == slots.VALUE),
-            world_size=first["world_size"],
-            size=sum(file.stat().st_size for file in save.path.glob("rank-*/*.distcp")),
-            age=max(0.0, time.time() - first["time"]),
-            steps_since=None if made_at is None else self._steps.total - made_at,
+    def _save(self, order: SaveOrder, number: int, place: Place | None, at_first_step: Sketches | None) -> list[Slot]:
+        destination, state = self._destination(order.folder), self._trainings.look()
+        chosen = self._slots(order, state)
+        part = Part(chosen)
+        origins = self._lineage.origins_of(chosen)
+        has_stepped = any(self._steps.history(each).position[1] for each in _optimizers_of(chosen, state))
+        context = Context(
+            moment=self._moment(chosen, is_periodic=number > 0),
+            peers=_peers_by_address(state),
+            parents=[each.save.name for each in origins if each.is_ancestor and each.save.parent == destination.path],
+            is_trained=has_stepped or any(origin.is_trained for origin in origins),
+            caveats=caveats.describe(place, chosen, state, self._steps, self._namespace, at_first_step)
+            if place
+            else [],
         )
-
-    def _complete(self, save: Save, writers: tuple[int, ...]) -> bool:
+        save = folder.new_save(destination.path, order.stamp, number)
         try:
-            return save.complete(writers)
-        except FileNotFoundError:  # a rank that runs ahead has replaced it by a later one already
-            return False
+            summary = part.write(save, context)
+            self._lineage.note(save.path, chosen, self._steps.total, context.is_trained, is_ancestor=True)
+            if destination.note_written(save, summary):
+                destination.commit(save, order.overwrite)
+        except OSError as error:
+            raise SaveError(
+                f"cannot save to {destination.path}: {error.strerror or error}. Any earlier save is kept. "
+                "Make room there, or name another folder with %dist_save --to."
+            ) from None
+        return chosen
 
-    def _slots(self, order: SaveOrder) -> tuple[slots.Slot, ...]:
-        return tuple(slots.slots_for(order.names, self._trainings.look(), self._namespace))
+    def _moment(self, chosen: Sequence[Slot], is_periodic: bool) -> dict[str, int]:
+        """Return counts that are equal on the ranks if they are at the same step."""
+        moment = {}
+        for slot in chosen:
+            if slot.kind == slots.OPTIMIZER:
+                moment[f"cell of {slot.name}"], moment[f"steps of {slot.name}"] = self._steps.history(
+                    slot.value
+                ).position
+        if is_periodic and not self._guard.plan.guard:  # no collectives are counted, so nothing shows that they are
+            return moment | {"rank": self._guard.plan.rank}
+        for group in self._guard.groups.values() if is_periodic else ():
+            moment[group.channel.name] = group.channel.count
+            if group.has_nccl:
+                moment[group.gpu_channel.name] = group.gpu_channel.count
+        return moment
 
-    def _steppers(self, order: SaveOrder) -> set[int]:
-        """The ids of the saved optimizers, schedulers and scalers, within any wrappers."""
-        state, saved = self._trainings.look(), {id(slot.value) for slot in self._slots(order)}
-        objects = (each for entry in state.entries for each in entry.objects if not isinstance(each, torch.nn.Module))
-        return {id(each) for each in objects if saved & {id(each), *map(id, state.found.parents(each))}}
+    def _unsaved_optimizer(self, saved: Sequence[Slot]) -> str | None:
+        """Name a saved optimizer if none of them has stepped in this cell."""
+        optimizers = [slot for slot in saved if slot.kind == slots.OPTIMIZER]
+        for optimizer in _optimizers_of(optimizers, self._trainings.look()):
+            if self._steps.history(optimizer).position[0] == self._steps.cell:
+                return None
+        return optimizers[0].name if optimizers else None
 
-    def _folder(self, named: str | None) -> Path:
-        return Path(named) if named else self._scratch / "saves"
+    def _slots(self, order: SaveOrder, state: TrainingState, leave_out: Sequence[str] = ()) -> list[Slot]:
+        absent = {name for rank, name in order.absent if rank == self._guard.plan.rank}
+        absent = {name for name in absent if not slots.is_defined(name, self._namespace)}
+        names = order.names or slots.names_of_all_training(state)
+        return slots.slots_for([name for name in names if name not in {*absent, *leave_out}], state, self._namespace)
 
-    def _writers(self, named: str | None) -> tuple[int, ...]:
-        """The ranks whose parts make a save whole in that folder."""
-        hosts = self._plan.hosts
-        return tuple(rank for rank, host in enumerate(hosts) if named or host == hosts[self._plan.rank])
+    # Listing
+
+    def find(self, request: ListSaves) -> Listing:
+        found = {}
+        for named in request.folders:
+            destination = self._destination(named)
+            if destination.writers[0] != self._guard.plan.rank:
+                continue
+            try:
+                for save in folder.saves_in(destination.path):
+                    stamp = stamp_of(save.name)
+                    if stamp in request.own_stamps and stamp not in self._running and not save.is_whole:
+                        destination.settle(save)
+                found[named] = tuple(destination.whole_saves())
+            except OSError as error:
+                raise Refused(f"{destination.path} cannot be used: {error.strerror}") from None
+        return Listing(found, self._lineage.steps_since(self._steps.total))
+
+    # Restoring
+
+    def check_restore(self, request: Restore) -> RestoreCheck:
+        """Check all that can be checked, and change nothing."""
+        writers = self._destination(request.folder).writers
+        peers = _peers_by_address(self._trainings.look())
+        targets: dict[int, tuple[str, str]] = {}
+        left_out, notes = [], []
+        try:
+            for reader in self._readers(request):
+                reader.verify_files(writers.index(self._guard.plan.rank), len(writers))
+                notes += reader.check_fit(peers, targets)
+                left_out += reader.left_out
+        except Damaged as error:
+            return RestoreCheck(damaged=str(error))
+        return RestoreCheck(tuple(left_out), tuple(notes))
+
+    def restore(self, request: Restore) -> None:
+        readers, state = self._readers(request), self._trainings.look()
+        restored = [slot for reader in readers for slot in reader.slots]
+        ids = {id(slot.value) for slot in restored}
+        entries = [entry for entry in state.entries if not ids.isdisjoint(map(id, entry.objects))]
+        for optimizer in (optimizer for entry in entries for optimizer in entry.bundle.optimizers):
+            self._steps.history(optimizer).cut_short = True  # in case the load is interrupted
+        models = (model for entry in state.entries for model in entry.bundle.models)
+        merger = Merger(tensor for model in models for tensor in (*model.parameters(), *model.buffers()))
+        self._lineage.note_loaded_over([slot.name for slot in restored])
+        with paused_run.in_effect():
+            for reader in readers:
+                reader.load(merger)
+                if reader.save.name == request.random_state_from:
+                    reader.load_random_state()
+        for reader in readers:
+            is_whole = reader.is_all_of_the_save
+            self._lineage.note(reader.save.path, reader.slots, self._steps.total, reader.is_trained, is_whole)
+        for entry in entries:
+            gradients.drop_later(entry.bundle.parameters.values())
+            self._steps.forget([*entry.objects, *entry.bundle.optimizers])
+
+    def _readers(self, request: Restore) -> list[Reader]:
+        path, device = self._destination(request.folder).path, torch.device(self._guard.plan.device)
+        return [Reader(Save(path / save), names, self._namespace, device) for save, names in request.variables.items()]
+
+    def _destination(self, named: Folder) -> Destination:
+        return Destination(named, self._scratch, self._guard)
+
+
+def _optimizers_of(chosen: Sequence[Slot], state: TrainingState) -> list[Any]:
+    """List the optimizers that train these variables' parameters, without any wrappers."""
+    ids = {id(parameter) for slot in chosen for parameter in slot.trainable_tensors()}
+    bundles = (entry.bundle for entry in state.entries if not ids.isdisjoint(entry.bundle.parameters))
+    return [optimizer for bundle in bundles for optimizer in bundle.optimizers]
+
+
+def _peers_by_address(state: TrainingState) -> dict[int, tuple[int, ...]]:
+    """Return the ranks on which a wrapper, such as DDP, keeps each weight equal."""
+    pieces = (piece for entry in state.entries for piece in entry.pieces)
+    replicated = (piece for piece in pieces if piece.key.kind == training.WEIGHTS and len(piece.key.peers) > 1)
+    return {tensor.data_ptr(): piece.key.peers for piece in replicated for tensor in piece.read() if tensor.numel()}

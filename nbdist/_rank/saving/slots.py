@@ -7,18 +7,24 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from nbdist._guard.models import finder
 from nbdist._guard.models.adapters import fsdp1
 from nbdist._guard.models.bundles import name_of, trained_in
 from nbdist._guard.models.state import TrainingState
-from nbdist._guard.models.tensors import has_base, parameters_of
+from nbdist._guard.models.tensors import has_base, innermost_optimizer, parameters_of
 from nbdist._rank.transfer import Refused
 
 MODULE, OPTIMIZER, STATEFUL, VALUE = "module", "optimizer", "stateful", "value"
 _LOOSE = "parameters"
+SCALARS = frozenset({type(None), bool, int, float, str})
 _WRAPPERS = {"module", "_orig_mod", "_forward_module"}
 _NAME_NODES = (ast.Expression, ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
+
+
+class Undefined(Refused):
+    pass
 
 
 class Slot:
@@ -47,19 +53,68 @@ class Slot:
             return {**self._owner.state_dict(), _LOOSE: loose}
         return self.value if self.kind == VALUE else self.value.state_dict()
 
-    def write(self, state: Any, namespace: dict[str, Any]) -> None:
-        if self.kind == VALUE:
-            finder.assign(namespace, self.name, state)
-        elif self.kind != MODULE:
-            for index, saved in state.pop(_LOOSE, {}).items() if self.kind == OPTIMIZER else ():
-                self.parameters()[index].detach().copy_(saved)
-            self._owner.load_state_dict(state)
-            if self._owner is not self.value:
-                self.value._sync_param_groups(self._owner.param_groups, self.value.param_groups)
+    def load_state(self, state: Any) -> None:
+        """Load what `read` returned into an object that has a state_dict."""
+        if self.kind == OPTIMIZER:
+            self._load_optimizer(state)
+        elif self.kind == STATEFUL:
+            self.value.load_state_dict(state)
         elif not self._is_fsdp1:  # FSDP1's shards were loaded in place
             own = self._module_state()
             own.update({key: state[plain] for key, plain in zip(own, _unwrapped(own), strict=True)})
             self.value.load_state_dict(own)
+
+    def _load_optimizer(self, state: Any) -> None:
+        owner, parameters = self._owner, self.parameters()
+        for index, saved in state.pop(_LOOSE, {}).items():
+            parameters[index].detach().copy_(saved)
+        inner = innermost_optimizer(owner)
+        groups = inner.param_groups
+        owner.load_state_dict(state)
+        # torch casts the state to each parameter's dtype, which would round the float32 moments of bfloat16 weights.
+        for index, saved in state.get("state", {}).items():
+            loaded = owner.state.get(parameters[index], {}) if type(index) is int else {}
+            for key, tensor in loaded.items():
+                if isinstance(original := saved.get(key), torch.Tensor) and original.dtype != tensor.dtype:
+                    loaded[key] = original.to(tensor.device)
+        # It also makes new groups, though the user or a wrapper may hold the old ones.
+        if inner.param_groups is not groups:
+            for group, new in zip(groups, inner.param_groups, strict=True):
+                settings = dict(new)
+                group.clear()
+                group.update(settings)
+            inner.param_groups = groups
+        if owner is not self.value:
+            self.value._sync_param_groups(owner.param_groups, self.value.param_groups)
+
+    def describe(self) -> dict[str, Any]:
+        """Return the variable's entry in a manifest."""
+        return {
+            "kind": self.kind,
+            "algorithm": self.algorithm,
+            "shapes": [list(parameter.shape) for parameter in self.parameters()],
+            "has_settled_buckets": self.has_settled_buckets,
+        }
+
+    def trainable_tensors(self) -> list[torch.Tensor]:
+        """List the parameters of a model or an optimizer, or the tensors of a plain value that require gradients."""
+        if self.kind == MODULE:
+            return trained_in(self.value)
+        if self.kind == OPTIMIZER:
+            return list(parameters_of(self.value))
+        tensors = tensors_by_key(self.name, self.value) if self.kind == VALUE else ()
+        return [tensor for _, tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+
+    @property
+    def has_settled_buckets(self) -> bool | None:
+        """Whether DDP has regrouped its gradients, as it does after its first step. None where that changes no sum."""
+        modules = self.value.modules() if self.kind == MODULE else ()
+        wrapper = next((each for each in modules if isinstance(each, DistributedDataParallel)), None)
+        if wrapper is None or wrapper.process_group.size() <= 2:
+            return None
+        if wrapper.find_unused_parameters and not wrapper.static_graph:
+            return None
+        return bool(wrapper._has_rebuilt_buckets or wrapper._get_ddp_logging_data().get("iteration"))
 
     def parameters(self) -> list[Any]:
         """List an optimizer's parameters, in the order in which its state_dict numbers them."""
@@ -67,8 +122,10 @@ class Slot:
 
     @property
     def algorithm(self) -> str:
-        """The name of an optimizer's class, inside any wrapper."""
-        return type(getattr(self._owner, "optimizer", self._owner)).__name__ if self.kind == OPTIMIZER else ""
+        """The name of an optimizer's or a scheduler's class, inside any wrapper."""
+        if self.kind == OPTIMIZER:
+            return type(getattr(self._owner, "optimizer", self._owner)).__name__
+        return type(self.value).__name__ if isinstance(self.value, torch.optim.lr_scheduler.LRScheduler) else ""
 
     def buffer_names(self) -> set[str]:
         names = [name for name, _ in self.value.named_buffers()] if self.kind == MODULE else []
@@ -90,14 +147,18 @@ class Slot:
         return state
 
 
+def names_of_all_training(state: TrainingState) -> list[str]:
+    """Name every model that an optimizer trains, with its optimizers and schedulers, and every scaler."""
+    trained = (entry for entry in state.entries if entry.bundle.optimizers or not entry.bundle.models)
+    names = [name_of(state.found, each) for entry in trained for each in entry.objects]
+    if hidden := [name for name in names if " inside " in name]:
+        raise Refused(f"no variable names the {hidden[0]}: assign it to one, or name what to save")
+    return names
+
+
 def slots_for(names: Sequence[str], state: TrainingState, namespace: dict[str, Any]) -> list[Slot]:
     """An object that only holds models and optimizers stands for those."""
     every = [each for entry in state.entries for each in entry.objects]
-    if not names:
-        trained = (entry for entry in state.entries if entry.bundle.optimizers or not entry.bundle.models)
-        names = [name_of(state.found, each) for entry in trained for each in entry.objects]
-        if hidden := [name for name in names if " inside " in name]:
-            raise Refused(f"no variable names the {hidden[0]}: assign it to one, or name what to save")
     holders = state.found.holders_of(every)
     found = dict(each for name in names for each in _expand(name, look_up(name, namespace), holders, ()))
     models = (model for entry in state.entries for model in entry.bundle.models)
@@ -115,16 +176,24 @@ def look_up(name: str, namespace: dict[str, Any]) -> Any:
     try:
         return eval(name, {"__builtins__": {}}, namespace)
     except (NameError, AttributeError, LookupError, TypeError):
-        raise Refused(f"`{name}` is not defined") from None
+        raise Undefined(f"`{name}` is not defined") from None
+
+
+def is_defined(name: str, namespace: dict[str, Any]) -> bool:
+    try:
+        look_up(name, namespace)
+    except Undefined:
+        return False
+    return True
 
 
 def tensors_by_key(key: str, state: Any) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(state, torch.Tensor):
         yield key, state
-    elif isinstance(state, Mapping):
+    elif isinstance(state, Mapping) and not SCALARS.issuperset(map(type, state.values())):
         for name, part in state.items():
             yield from tensors_by_key(f"{key}.{name}", part)
-    elif isinstance(state, (list, tuple)):
+    elif isinstance(state, (list, tuple)) and not SCALARS.issuperset(map(type, state)):
         for index, part in enumerate(state):
             yield from tensors_by_key(f"{key}.{index}", part)
 

@@ -3,128 +3,174 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
-import io
+import ctypes
+import dataclasses
 import json
+import math
 import pickle
 import random
+import re
 import shutil
 import time
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
 import torch
 import torch.distributed as dist
+import xxhash
 
-from nbdist._guard.leaves import checksum_of
-from nbdist._guard.models.tensors import fingerprint_state, is_dtensor
-from nbdist._rank.saving import folder
+from nbdist._diagnosis.saves import RankSummary
+from nbdist._guard.leaves import local_part
+from nbdist._guard.models.state import brief
+from nbdist._guard.models.tensors import is_dtensor
+from nbdist._rank.saving import folder, pickling, slots
 from nbdist._rank.saving.folder import Save
-from nbdist._rank.saving.slots import Slot, tensors_by_key
+from nbdist._rank.saving.index import checkpoint_module
+from nbdist._rank.saving.slots import Slot
 from nbdist._rank.transfer import Refused
-from nbdist._transport.tensors import is_plain
 
 _BYTES_WORTH_A_CLAIM = 1 << 18
+_ELEMENTS_HASHED_AT_ONCE = 1 << 24
 
 
-class RankSave:
-    """A rank's values as pickles, with their tensors apart."""
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a part records about the run, beside the variables."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self.tensors: dict[str, torch.Tensor] = {}
-        self._slots = slots
-        self._owners: dict[str, str] = {}
-        self._pickles = {slot.name: self._pickle(slot) for slot in slots}
+    moment: Mapping[str, int]
+    peers: Mapping[int, tuple[int, ...]]
+    """The ranks on which each weight should be equal, by its address."""
+    parents: Sequence[str]
+    is_trained: bool
+    caveats: Sequence[str]
 
-    def write(self, save: Save) -> None:
-        """The manifest comes last: with it, the part counts as written."""
+
+class Part:
+    """A rank's variables as pickles, with their tensors apart."""
+
+    def __init__(self, chosen: Sequence[Slot]) -> None:
+        self._slots = {slot.name: slot for slot in chosen}
+        self._random_state = _random_state()
+        self._pickles: dict[str, bytes] = {}
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._variable_of: dict[str, str] = {}
+        for slot in chosen:
+            try:
+                self._pickles[slot.name], tensors = pickling.dump(slot.name, slot.read(), self._tensors)
+            except Exception as error:
+                raise Refused(f"`{slot.name}` cannot be pickled ({brief(error)})") from None
+            self._tensors.update(tensors)
+            self._variable_of.update(dict.fromkeys(tensors, slot.name))
+
+    def write(self, save: Save, context: Context) -> RankSummary:
         path = save.part(dist.get_rank())
         try:
-            with as_plain_errors() as checkpoint:
-                path.mkdir(parents=True)
-                buffers = set().union(*(slot.buffer_names() for slot in self._slots))
-                entries = {key: self._describe(key, key in buffers) for key in self.tensors}
-                ours = {entry["stored"]: self.tensors[key] for key, entry in entries.items() if _is_ours(save, entry)}
-                checkpoint.save(ours, checkpoint_id=path, planner=_planner(checkpoint), no_dist=True)
-                folder.write_atomically(path / folder.VALUES, pickle.dumps((self._pickles, _random_state()), 4))
-                folder.write_atomically(path / folder.MANIFEST, json.dumps(self._manifest(entries)).encode())
+            path.mkdir(parents=True)
+            buffers = set().union(*(slot.buffer_names() for slot in self._slots.values()))
+            entries = {key: self._describe_tensor(key, key in buffers) for key in self._tensors}
+            ours = {key: entry for key, entry in entries.items() if _is_ours(save, entry)}
+            with checkpoint_module() as checkpoint, _with_crcs():
+                stored = {entry["stored"]: self._tensors[key] for key, entry in ours.items()}
+                checkpoint.save(stored, checkpoint_id=path, planner=_planner(checkpoint), no_dist=True)
+            values = pickle.dumps((self._pickles, self._random_state), 4)
+            folder.write_atomically(path / folder.VALUES, values)
+            replicas = self._replicas(entries, context.peers)
+            summary = RankSummary(dist.get_rank(), context.moment, replicas, self._not_finite(ours))
+            manifest = {
+                "version": folder.VERSION,
+                "rank": dist.get_rank(),
+                "world_size": dist.get_world_size(),
+                "time": time.time(),
+                "variables": {name: slot.describe() for name, slot in self._slots.items()},
+                "tensors": entries,
+                "values_checksum": checksum_of_bytes(values),
+                "parents": context.parents,
+                "is_trained": context.is_trained,
+                "summary": dataclasses.asdict(summary),
+                "caveats": context.caveats,
+            }
+            folder.write_atomically(path / folder.MANIFEST, json.dumps(manifest).encode())
         except BaseException:
             shutil.rmtree(path, ignore_errors=True)
             raise
+        return summary
 
-    def _pickle(self, slot: Slot) -> bytes:
-        state, file, tensors, owners = slot.read(), io.BytesIO(), self.tensors, self._owners
-        keys = {id(tensor): key for key, tensor in reversed(list(tensors_by_key(slot.name, state)))}
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, value: Any) -> str | None:
-                if not (is_dtensor(value) or is_plain(value)):
-                    return None
-                key = keys.setdefault(id(value), f"{slot.name}.<{len(keys)}>")
-                while tensors.setdefault(key, value) is not value:  # as for the keys 1 and "1"
-                    key = keys[id(value)] = f"{key}'"
-                owners[key] = slot.name
-                return key
-
-        try:
-            Pickler(file, 4).dump(state)
-        except Exception as error:
-            raise Refused(f"`{slot.name}` cannot be pickled ({type(error).__name__}: {error})") from None
-        return file.getvalue()
-
-    def _describe(self, key: str, is_buffer: bool) -> dict[str, Any]:
-        tensor: Any = self.tensors[key]
-        entry = {"variable": self._owners[key], "on_gpu": not tensor.is_cpu, "bytes": tensor.nbytes}
-        entry |= {"buffer": is_buffer, "requires_grad": tensor.requires_grad and tensor.is_leaf}
-        entry |= {"parameter": isinstance(tensor, torch.nn.Parameter)}
+    def _describe_tensor(self, key: str, is_buffer: bool) -> dict[str, Any]:
+        tensor: Any = self._tensors[key]
+        entry = {
+            "variable": self._variable_of[key],
+            "on_gpu": not tensor.is_cpu,
+            "bytes": tensor.nbytes,
+            "buffer": is_buffer,
+            "requires_grad": tensor.requires_grad and tensor.is_leaf,
+            "parameter": isinstance(tensor, torch.nn.Parameter),
+        }
         if is_dtensor(tensor):  # the stages of a pipeline may use the same keys on different meshes
             first = int(tensor.device_mesh.mesh.min())
             shards = [getattr(placement, "dim", None) for placement in tensor.placements]
             return entry | {"stored": f"{key}@mesh{first}" if first else key, "shards": shards}
-        checksum = checksum_of(tensor)[:32]
+        checksum = _checksum_of_tensor(tensor)
         return entry | {"stored": f"{key}@{checksum}", "checksum": checksum}
 
-    def _manifest(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        variables = {
-            slot.name: {
-                "kind": slot.kind,
-                "algorithm": slot.algorithm,
-                "checksum": fingerprint_state(without_tensors(self._pickles[slot.name])),
-                "shapes": [list(parameter.shape) for parameter in slot.parameters()],
-            }
-            for slot in self._slots
-        }
-        about = {"version": folder.VERSION, "rank": dist.get_rank(), "world_size": dist.get_world_size()}
-        return about | {"time": time.time(), "variables": variables, "tensors": tensors}
+    def _replicas(
+        self, entries: Mapping[str, Any], peers: Mapping[int, tuple[int, ...]]
+    ) -> list[tuple[str, Sequence[int], str]]:
+        checksums: dict[tuple[str, tuple[int, ...]], list[str]] = {}
+        for key, entry in entries.items():
+            if "checksum" in entry and (ranks := peers.get(self._tensors[key].data_ptr())):
+                checksums.setdefault((entry["variable"], ranks), []).append(entry["checksum"])
+        return [(name, ranks, checksum_of_bytes("".join(each).encode())) for (name, ranks), each in checksums.items()]
+
+    def _not_finite(self, entries: Mapping[str, Any]) -> list[tuple[str, str]]:
+        """List the tensors with NaN or inf. Numbers in their keys become `*`, so that a growing list counts once."""
+        found = set()
+        for key, entry in entries.items():
+            variable = entry["variable"]
+            is_in_model = self._slots[variable].kind in (slots.MODULE, slots.OPTIMIZER) and not entry["buffer"]
+            if _is_spoiled(self._tensors[key], is_trained=is_in_model or entry["requires_grad"]):
+                found.add((variable, variable + re.sub(r"\d+", "*", key.removeprefix(variable))))
+        return sorted(found)
 
 
-def without_tensors(pickled: bytes) -> Any:
-    return unpickle(pickled, str)
+def checksum_of_bytes(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
 
 
-def unpickle(pickled: bytes, tensor_for: Any) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, key: str) -> Any:
-            return tensor_for(key)
+def _checksum_of_tensor(tensor: torch.Tensor) -> str:
+    """Hash a tensor at the speed of memory. Every rank must do so for every replica, to show that they are equal."""
+    checksum = xxhash.xxh3_128(f"{tensor.dtype} {tensor.shape}".encode())
+    for piece in local_part(tensor).flatten().split(_ELEMENTS_HASHED_AT_ONCE) if tensor.numel() else ():
+        on_cpu = piece.cpu()
+        # Not through NumPy, after which the tensor's storage could never be resized, as FSDP requires.
+        checksum.update(memoryview((ctypes.c_char * on_cpu.nbytes).from_address(on_cpu.data_ptr())))
+    return checksum.hexdigest()
 
-    return Unpickler(io.BytesIO(pickled)).load()
+
+def _is_spoiled(tensor: torch.Tensor, is_trained: bool) -> bool:
+    """Outside the weights and the optimizer's state, a scalar is taken for a metric, and -inf for a mask."""
+    local = local_part(tensor)
+    if not (local.is_floating_point() or local.is_complex()) or not local.numel() or not (is_trained or local.dim()):
+        return False
+    if local.is_complex():
+        local = torch.view_as_real(local)
+    elif local.element_size() == 1:  # torch has no reductions for float8
+        local = local.to(torch.bfloat16)
+    least, greatest = torch.aminmax(local)
+    if is_trained:
+        return not (math.isfinite(least) and math.isfinite(greatest))
+    return math.isnan(greatest) or float(greatest) == math.inf
 
 
 @contextlib.contextmanager
-def as_plain_errors() -> Iterator[Any]:
-    """Yield torch.distributed.checkpoint, which takes a second to import, and unwrap its CheckpointException."""
-    checkpoint = importlib.import_module("torch.distributed.checkpoint")
+def _with_crcs() -> Iterator[None]:
+    """A restore checks the CRCs, which the user may have turned off for their own files."""
+    were_on = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield checkpoint
-    except checkpoint.CheckpointException as wrapped:
-        error = cause = next(iter(wrapped.failures.values()))[0]
-        while cause is not None and not isinstance(cause, OSError):
-            cause = cause.__context__
-        raise (cause or error) from None
+        yield
+    finally:
+        torch.serialization.set_crc32_options(were_on)
 
 
 def _planner(checkpoint: Any) -> Any:
@@ -136,11 +182,18 @@ def _planner(checkpoint: Any) -> Any:
 
 def _is_ours(save: Save, entry: dict[str, Any]) -> bool:
     """A large tensor that several ranks hold is written once."""
-    return "checksum" not in entry or entry["bytes"] < _BYTES_WORTH_A_CLAIM or save.claim(checksum_of(entry["stored"]))
+    if "checksum" not in entry or entry["bytes"] < _BYTES_WORTH_A_CLAIM:
+        return True
+    return save.claim(checksum_of_bytes(entry["stored"].encode()))
 
 
 def _random_state() -> dict[str, Any]:
     name, keys, *rest = numpy.random.get_state()
-    state = {"random": random.getstate(), "numpy": (name, numpy.asarray(keys).tolist(), *rest)}
-    state["torch"] = bytes(torch.get_rng_state().numpy())  # type: ignore[assignment]
-    return state | ({"cuda": bytes(torch.cuda.get_rng_state().numpy())} if torch.cuda.is_initialized() else {})
+    state: dict[str, Any] = {
+        "random": random.getstate(),
+        "numpy": (name, numpy.asarray(keys).tolist(), *rest),
+        "torch": bytes(torch.get_rng_state().numpy()),
+    }
+    if torch.cuda.is_initialized():
+        state["cuda"] = bytes(torch.cuda.get_rng_state().numpy())
+    return state

@@ -1,0 +1,168 @@
+"""The coordinator's half of %dist_restore."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+
+from nbdist._coordinator.aftermath import RESTORE, listed
+from nbdist._coordinator.cell import run_cell
+from nbdist._coordinator.host_reports import states
+from nbdist._coordinator.job import Job
+from nbdist._coordinator.pool import Pool
+from nbdist._coordinator.readiness import ask_ready_ranks, require_ready_to_mend
+from nbdist._coordinator.save_age import age_of, up_to_the_last, whole_saves
+from nbdist._diagnosis.replicas import is_named
+from nbdist._diagnosis.saves import best_for
+from nbdist._errors import OptionError, error_for
+from nbdist._protocol import clients
+from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.report import Report
+from nbdist._protocol.saves import SAVE_NAME, Folder, Listing, Restore, RestoreCheck, Saved, SaveOrder, stamp_of
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """What `--from` leads to."""
+
+    listings: Collection[Listing]
+    in_folder: Sequence[Saved]
+    candidates: Sequence[Saved]
+    """The saves that may be loaded, the oldest first."""
+    variables: Sequence[str]
+    """What is loaded unless the user names something."""
+
+
+async def restore(pool: Pool, job: Job, request: clients.Restore) -> str:
+    source = await _find(pool, job, request.folder)
+    if not source.candidates:
+        if request.missing_ok:
+            where = f"{request.folder} holds no save" if request.folder else "There is no save"
+            return f"{where} yet, so nothing was restored."
+        raise OptionError(_describe_absence(pool, request.folder))
+    by_save = _choose(source, request.names)
+    saves = {save.name: save for save in source.candidates if save.name in by_save}
+    main = max(saves.values(), key=lambda save: (save.size, save.sequence))
+    work = Restore(main.folder, by_save, random_state_from=None if request.names else main.name)
+    checks = await ask_ready_ranks(pool, job, dataclasses.replace(work, only_check=True), "restore")
+    _require_no_damage(pool, checks, main, source.in_folder)
+    await run_cell(pool, job, work, range(len(pool.members)))
+    pool.saves.note_restored(job.client, main, source.in_folder, _plan(pool, main), is_in_pause(pool))
+    pool.checkpoint()
+    left_out = [name for check in checks.values() for name in check.left_out]
+    sentences = []
+    for save in sorted(saves.values(), key=lambda save: save is not main):
+        if loaded := [name for name in by_save[save.name] if name not in left_out]:
+            sentences.append(f"Restored {listed(loaded)} from a save that is {age_of(save, source.listings)} old.")
+            sentences += _describe_choice(save, loaded, source.candidates)
+    if not request.names:
+        sentences += main.caveats
+        sentences += _describe_the_rest(source)
+    sentences += dict.fromkeys(caveat for check in checks.values() for caveat in check.caveats)
+    if main.world_size != len(pool.members) and (left_out or not request.names):
+        lost = " and ".join(filter(None, ["" if request.names else "the random state", listed(left_out)]))
+        verb = "were" if len(set(left_out)) + (not request.names) > 1 else "was"
+        sentences.append(
+            f"It was saved with {main.world_size} ranks and this pool has {len(pool.members)}, "
+            f"so {lost} {verb} not restored."
+        )
+    return " ".join(sentences)
+
+
+def is_in_pause(pool: Pool) -> bool:
+    return any(job.paused for job in pool.jobs)
+
+
+def command_to_restore(folder: Folder, save: Saved | None = None) -> str:
+    """Return the magic that loads from a folder, or loads one particular save."""
+    path = "/".join(filter(None, [folder, save.name if save else None]))
+    return f"{RESTORE} --from {shlex.quote(path)}"
+
+
+def describe_flaws(save: Saved) -> list[str]:
+    if not save.not_finite:
+        return []
+    return [f"It has NaN or inf in {listed(sorted(variable for variable, _ in save.not_finite))}."]
+
+
+async def _find(pool: Pool, job: Job, named: str | None) -> _Source:
+    if named is None:
+        if (listing := pool.saves.listing_of_recent()) is None:
+            return _Source((), (), (), ())
+        await require_ready_to_mend(pool, job)
+        listings = list((await ask_ready_ranks(pool, job, listing, "restore")).values())
+        saves = up_to_the_last(listings, pool.saves)
+        if not saves:
+            return _Source(listings, (), (), ())
+        return _Source(listings, whole_saves(listings, saves[-1].folder), saves, list(saves[-1].variables))
+    parent, _, single = named.rpartition("/")
+    is_single = bool(SAVE_NAME.fullmatch(single))
+    folder = (parent or None) if is_single else named
+    await require_ready_to_mend(pool, job)
+    listings = list((await ask_ready_ranks(pool, job, pool.saves.listing(folder), "restore")).values())
+    in_folder = whole_saves(listings, folder)
+    candidates = [save for save in in_folder if save.name == single or not is_single]
+    variables = dict.fromkeys(name for save in reversed(candidates) for name in save.variables)
+    return _Source(listings, in_folder, candidates, list(variables))
+
+
+def _describe_absence(pool: Pool, named: str | None) -> str:
+    if named:
+        return (
+            f"{named} holds no whole save. Name a folder that %dist_save --to has written, "
+            "or add --missing-ok to go on without one"
+        )
+    if pool.saves.is_empty:
+        return "this pool has made no save. To load one from a folder, add --from DIR"
+    return "the last save has gone, as with a lost host. Those made with --to DIR, on a shared disk, outlive a host"
+
+
+def _choose(source: _Source, names: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """Return the variables to load from each save."""
+    held = list(dict.fromkeys(name for save in reversed(source.candidates) for name in save.variables))
+    if absent := [name for name in names if not is_named(held, [name])]:
+        raise OptionError(f"the save does not hold `{absent[0]}`, but {listed(held)}")
+    by_save: dict[str, tuple[str, ...]] = {}
+    for variable in [each for each in held if is_named([each], names)] if names else source.variables:
+        save = best_for(variable, source.candidates)
+        by_save[save.name] = (*by_save.get(save.name, ()), variable)
+    return by_save
+
+
+def _require_no_damage(pool: Pool, checks: Mapping[int, RestoreCheck], main: Saved, saves: Sequence[Saved]) -> None:
+    damaged = {rank: check.damaged for rank, check in checks.items() if check.damaged}
+    if not damaged:
+        return
+    rank = min(damaged)
+    notes = ["Nothing was changed."]
+    if before := saves[: saves.index(main)]:
+        notes.append(f"`{command_to_restore(main.folder, before[-1])}` loads the save before it.")
+    summary = f"cannot restore: on {name_ranks([rank])}, {damaged[rank]}."
+    raise error_for(Report("error", [rank], summary, states(pool), pool=notes))
+
+
+def _plan(pool: Pool, save: Saved) -> SaveOrder:
+    """Return the order that would make such a save again."""
+    ranks = range(len(pool.members)) if save.world_size == len(pool.members) else ()
+    absent = frozenset(
+        (rank, name) for name, holders in save.variables.items() for rank in ranks if rank not in holders
+    )
+    return SaveOrder(stamp_of(save.name), tuple(save.variables), save.folder, absent=absent)
+
+
+def _describe_choice(save: Saved, loaded: Sequence[str], candidates: Sequence[Saved]) -> list[str]:
+    newest = [each for each in candidates if loaded[0] in each.variables][-1]
+    if newest is save:
+        return describe_flaws(save)
+    spoiled = listed(sorted(variable for variable, _ in newest.not_finite - save.not_finite))
+    command = command_to_restore(save.folder, newest)
+    return [f"It is the last finite one: a later save has NaN or inf in {spoiled}, and `{command}` loads that."]
+
+
+def _describe_the_rest(source: _Source) -> list[str]:
+    """Name what only the save before the last one holds, which a restore without --from leaves alone."""
+    before = source.candidates[-2:-1]
+    if rest := [name for save in before for name in save.variables if name not in source.variables]:
+        return [f"An earlier save holds {listed(rest)}, which a restore loads only by name."]
+    return []

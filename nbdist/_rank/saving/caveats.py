@@ -1,0 +1,186 @@
+"""Finds what a run that resumes from a save in mid-loop would lack, for the restore to say."""
+
+from __future__ import annotations
+
+import io
+import linecache
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nbdist._diagnosis.replicas import is_named
+from nbdist._guard.frames import make_frame
+from nbdist._guard.local_variables import locals_of
+from nbdist._guard.models import finder
+from nbdist._guard.models.bundles import name_of, trained_in
+from nbdist._guard.models.state import TrainingState
+from nbdist._guard.models.steps import Steps
+from nbdist._rank.pausing import loops
+from nbdist._rank.pausing.turn_end import frames_in_loops
+from nbdist._rank.recovering.sketches import sketch
+from nbdist._rank.saving import slots
+from nbdist._rank.saving.slots import Slot
+from nbdist._rank.scope import scope_of
+
+_NAMES_LISTED = 12
+_LEVELS_SAVED_WITH_A_VALUE = 3
+_ITEMS_SAVED_WITH_A_VALUE = 1000
+_FIRST_STEP_OF_A_PATH = re.compile(r"\.\w+|\[[^\]]*\]")
+
+Sketches = Mapping[str, Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in a cell a save is made."""
+
+    frame: FrameType | None
+    """None at the end of the cell."""
+    head: int | None = None
+    """The offset at which the frame's loop begins."""
+    goes_round_again: bool = False
+    is_in_mid_turn: bool = False
+
+
+def sketch_unsaved(frame: FrameType | None, namespace: dict[str, Any], saved: Sequence[Slot]) -> Sketches:
+    """Summarise every variable that the save leaves out, and what a saved model keeps outside its state_dict."""
+    names = [slot.name for slot in saved]
+    covered = _objects_saved_with(saved)
+    sketches = {}
+    for name, value in scope_of(frame, namespace).items():
+        if name not in names and not name.startswith("_"):
+            parts = sketch(value, skip=covered)
+            sketches[name] = {path: token for path, token in parts.items() if not is_named([name + path], names)}
+    for slot in saved:
+        sketches.update({name: sketch(value) for name, value in _outside_the_state_dict(slot).items()})
+    return sketches
+
+
+def describe(
+    place: Place,
+    saved: Sequence[Slot],
+    state: TrainingState,
+    steps: Steps,
+    namespace: dict[str, Any],
+    at_first_step: Sketches | None,
+) -> list[str]:
+    """Return a sentence for each way in which a run resumed from here would not be the same run."""
+    caveats = []
+    if place.is_in_mid_turn:
+        caveats.append("It was made right after an optimizer step, before the lines that follow had run.")
+    if place.frame and place.head is not None and place.goes_round_again:
+        caveats += _describe_loop(place.frame, place.head, saved, steps)
+    lacking = [*_unsaved_steppers(saved, state, steps), *_unsaved_iterators(place, namespace, saved)]
+    if at_first_step is not None:
+        changed = _changed(at_first_step, sketch_unsaved(place.frame, namespace, saved), saved)
+        lacking += [name for name in changed if name not in _temporaries(place)]
+    if lacking:
+        caveats.append(f"It lacks {_listed(lacking)}, which the run needs too.")
+    return caveats
+
+
+def _describe_loop(frame: FrameType, head: int, saved: Sequence[Slot], steps: Steps) -> Iterator[str]:
+    code = frame.f_code
+    line = loops.first_line(code, head, head)
+    source = linecache.getline(code.co_filename, line).strip()
+    loop = f"the loop at {make_frame(code.co_filename, line, code.co_name).place}" + (
+        f" (`{source}`)" if source else ""
+    )
+    variables = loops.loop_variables(code, head)
+    are_saved = {slot.name for slot in saved}.issuperset(variables) and not locals_of(frame, variables)
+    if not are_saved:
+        yield f"The position of {loop} is not in it, so that loop starts anew."
+    if loops.first_line(code, head) < line or frames_in_loops(frame)[1:]:
+        schedulers = (slot for slot in saved if isinstance(slot.value, torch.optim.lr_scheduler.LRScheduler))
+        waiting = [slot.name for slot in schedulers if steps.history(slot.value).ended < steps.last_update]
+        such_as = f", such as a step of {_listed(waiting)}," if waiting else ""
+        yield f"The rest of {loop if are_saved else 'that loop'} and the lines after it{such_as} had not yet run."
+
+
+def _unsaved_steppers(saved: Sequence[Slot], state: TrainingState, steps: Steps) -> list[str]:
+    """Name the unsaved optimizers, schedulers and scalers that step in this cell, or belong to a saved model."""
+    covered = _objects_saved_with(saved)
+    names = []
+    for entry in state.entries:
+        is_saved_in_part = any(id(each) in covered for each in entry.objects)
+        for each in entry.objects:
+            has_stepped = steps.history(each).position[0] == steps.cell
+            is_awaited = is_saved_in_part and any(each is scheduler for scheduler in entry.bundle.schedulers)
+            if id(each) not in covered and (has_stepped or is_awaited):
+                names.append(name_of(state.found, each))
+    return names
+
+
+def _unsaved_iterators(place: Place, namespace: dict[str, Any], saved: Sequence[Slot]) -> list[str]:
+    """Name the iterators that the running functions use, as in `next(batches)`. No sketch shows their position."""
+    if place.frame is None:
+        return []
+    used = {*place.frame.f_code.co_names, *place.frame.f_code.co_varnames}
+    used -= {slot.name for slot in saved} | _temporaries(place)
+    variables = scope_of(place.frame, namespace, used)
+    return sorted(name for name, value in variables.items() if _is_iterator(type(value)))
+
+
+def _is_iterator(kind: type) -> bool:
+    return hasattr(kind, "__next__") and not issubclass(kind, io.IOBase)
+
+
+def _temporaries(place: Place) -> set[str]:
+    return loops.temporaries(place.frame.f_code, place.head) if place.frame and place.head is not None else set()
+
+
+def _changed(before: Sketches, now: Sketches, saved: Sequence[Slot]) -> Iterator[str]:
+    """Name the variables that have changed. Of one that is saved in part, name the attributes or items."""
+    for name in now.keys() & before.keys():
+        paths = {path for path, _ in before[name].items() ^ now[name].items()}
+        if paths and any(finder.is_within(slot.name, name) for slot in saved):
+            steps = (_FIRST_STEP_OF_A_PATH.match(path) for path in paths)
+            yield from (name + step.group() for step in steps if step)
+        elif paths:
+            yield name
+
+
+def _objects_saved_with(saved: Sequence[Slot]) -> set[int]:
+    """Return the ids of the saved objects and of their parts, to which other variables may lead too."""
+    ids: set[int] = set()
+    for slot in saved:
+        if slot.kind == slots.MODULE:
+            ids.update(map(id, (*slot.value.modules(), *trained_in(slot.value), *slot.value.buffers())))
+            continue
+        level = [slot.value]
+        for _ in range(_LEVELS_SAVED_WITH_A_VALUE):
+            level = [each for each in level if type(each) not in slots.SCALARS and id(each) not in ids]
+            ids.update(map(id, level))
+            edges = (edge for each in level for edge in finder.edges_of(each, _ITEMS_SAVED_WITH_A_VALUE))
+            level = [edge.value for edge in edges if _is_saved_with(slot, edge.value)]
+        ids.update(map(id, slot.trainable_tensors()))
+    return ids
+
+
+def _is_saved_with(slot: Slot, part: Any) -> bool:
+    """A scheduler holds its optimizer, and an average may hold its model, yet neither saves that."""
+    if slot.kind == slots.OPTIMIZER or slot.kind == slots.VALUE:
+        return not issubclass(type(part), torch.nn.Module)
+    return not issubclass(type(part), (torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter))
+
+
+def _outside_the_state_dict(slot: Slot) -> dict[str, Any]:
+    """Collect a model's buffers that are not persistent, and the numbers that the user's own modules keep."""
+    found = {}
+    for path, module in slot.value.named_modules(prefix=slot.name) if slot.kind == slots.MODULE else ():
+        for name in module._non_persistent_buffers_set:
+            found[f"{path}.{name}"] = module._buffers.get(name)
+        for name, value in vars(module).items() if finder.is_the_users(type(module)) else ():
+            if type(value) in (int, float, torch.Generator):
+                found[f"{path}.{name}"] = value
+    return found
+
+
+def _listed(names: Iterable[str]) -> str:
+    distinct = sorted(set(names))
+    more = f" and {len(distinct) - _NAMES_LISTED} more" if len(distinct) > _NAMES_LISTED else ""
+    return ", ".join(f"`{name}`" for name in distinct[:_NAMES_LISTED]) + more

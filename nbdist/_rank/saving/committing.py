@@ -1,0 +1,120 @@
+"""Makes a save whole once every rank has written its part, and removes the saves that it supersedes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from nbdist._diagnosis import saves as rules
+from nbdist._diagnosis.saves import RankSummary
+from nbdist._guard.guard import Guard
+from nbdist._protocol.saves import Folder, Saved
+from nbdist._rank.saving import folder, index
+from nbdist._rank.saving.folder import Save
+from nbdist._rank.transfer import Refused
+
+
+class StepsDiffer(Refused):
+    """The ranks wrote their parts at different steps, so the save was removed."""
+
+    def __init__(self, variable: str) -> None:
+        super().__init__(f"the replicas of `{variable}` differ, because the ranks are not at the same step")
+
+
+class Destination:
+    """A folder that saves go to: one that all hosts share, or this host's copy of the pool's own."""
+
+    def __init__(self, named: Folder, scratch: Path, guard: Guard) -> None:
+        plan = guard.plan
+        self.path = Path(named) if named else scratch / "saves"
+        self.writers: Sequence[int] = range(plan.world_size) if named else plan.neighbours
+        """The ranks whose parts make a save whole here."""
+        self._named = named
+        self._guard = guard
+        self._holds_all_parts = len(self.writers) == plan.world_size
+
+    def whole_saves(self) -> list[Saved]:
+        return rules.in_order(save.describe(self._named) for save in folder.saves_in(self.path) if save.is_whole)
+
+    def note_written(self, save: Save, summary: RankSummary) -> bool:
+        """Count this rank's part, and return whether it was the last. No rank waits for another.
+
+        The count is kept in the store. A network file system may be slow to show what another host has written.
+        """
+        store = self._guard.store
+        if not self._holds_all_parts:
+            store.append(f"saves/{save.name}/summaries", json.dumps(dataclasses.asdict(summary)) + "\n")
+        counter = f"saves/{save.name}/{self.writers[0]}"
+        is_last: bool = store.add(counter, 1) == len(self.writers)
+        if is_last:
+            store.delete_key(counter)
+        return is_last
+
+    def commit(self, save: Save, overwrite: bool = False) -> None:
+        """Make the save whole. Only then is any other save removed."""
+        manifests = save.manifests(self.writers)
+        summaries = [RankSummary(**manifest["summary"]) for manifest in manifests.values()]
+        if variable := rules.replicas_apart(self._summaries_of_all_hosts(save.name) or summaries):
+            save.remove()
+            raise StepsDiffer(variable)
+        others = self._readable_saves()
+        parents = {name for manifest in manifests.values() for name in manifest["parents"]}
+        ancestors = parents.union(*(other.ancestors for other in others if other.name in parents))
+        record = save.make_record(
+            manifests,
+            sequence=1 + max((other.sequence for other in others), default=0),
+            ancestors=[other.name for other in others if other.name in ancestors],
+        )
+        folder.write_atomically(save.path / folder.RECORD, json.dumps(record).encode())
+        folder.write_atomically(save.path / folder.METADATA, index.join(save, manifests))
+        save.drop_claims()
+        new = save.describe(self._named)
+        if overwrite:
+            self._remove(rules.overwritten(others, new))
+        else:
+            self._remove(rules.superseded(self._whole_on_all_hosts([*others, new])))
+
+    def settle(self, save: Save) -> None:
+        """Complete or remove an unfinished save that no rank is writing. Its last writer may have died in `commit`."""
+        try:
+            self.commit(save)
+        except (FileNotFoundError, StepsDiffer):
+            save.remove()
+
+    def _readable_saves(self) -> list[Saved]:
+        """List the whole saves but any that is damaged or of a later format, which is left alone."""
+        saves = []
+        for save in folder.saves_in(self.path):
+            with contextlib.suppress(Refused):
+                if save.is_whole:
+                    saves.append(save.describe(self._named))
+        return saves
+
+    def _remove(self, saves: Sequence[Saved]) -> None:
+        for save in saves:
+            Save(self.path / save.name).remove()
+
+    def _whole_on_all_hosts(self, saves: list[Saved]) -> list[Saved]:
+        """A host that keeps only its own ranks' parts must not rely on a save that has failed on another host."""
+        if self._holds_all_parts:
+            return saves
+        whole = []
+        for save in saves:
+            summaries = self._summaries_of_all_hosts(save.name)
+            if summaries and rules.replicas_apart(summaries):
+                self._remove([save])
+            elif summaries:
+                not_finite = frozenset((variable, key) for each in summaries for variable, key in each.not_finite)
+                whole.append(dataclasses.replace(save, not_finite=not_finite))
+        return whole
+
+    def _summaries_of_all_hosts(self, save: str) -> list[RankSummary]:
+        """Return every rank's summary, or nothing if some rank has not yet posted one."""
+        if self._holds_all_parts:
+            return []
+        lines = self._guard.store.compare_set(f"saves/{save}/summaries", "\n", "\n")  # `get` would wait for the key
+        summaries = [RankSummary(**json.loads(line)) for line in lines.splitlines() if line]
+        return summaries if len(summaries) == self._guard.plan.world_size else []
