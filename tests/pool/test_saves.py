@@ -120,6 +120,20 @@ def test_a_stored_folder_of_version_1_loads(session):
     torch.testing.assert_close(session.pull("ours", 0), torch.tensor(json.loads((STORED / "v1.json").read_text())))
 
 
+@pytest.mark.parametrize("stored", ["v1-periodic", "v2-periodic"])
+def test_a_stored_periodic_save_loads(session, stored):
+    """Version 1's was written by the release at 9df93ec."""
+    session.run(
+        "model = DDP(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)"
+    )
+    said = session.restore(source=STORED / stored)
+    assert ("right after an optimizer step" in said) == (stored == "v1-periodic")
+    session.run("assert (step, own) == (3, [rank])\nmomenta = [s['momentum_buffer'] for s in optimizer.state.values()]")
+    ours = session.pull("torch.cat([t.flatten() for t in (*model.state_dict().values(), *momenta, torch.rand(1))])")
+    assert [each.tolist() for each in ours] == json.loads((STORED / "periodic.json").read_text())
+
+
 def test_torchs_own_tools_read_a_save_and_replicas_are_written_once(session, tmp_path):
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 

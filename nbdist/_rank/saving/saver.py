@@ -80,7 +80,7 @@ class Saver:
             return
 
         def on_first_step(frame: FrameType) -> None:
-            with contextlib.suppress(Refused):  # the first save says so
+            with contextlib.suppress(Exception):  # whatever is wrong, the first save meets it too, and says so
                 saved = self._slots(order, self._trainings.look())
                 self._running[order.stamp] = caveats.sketch_unsaved(frame, self._namespace, saved)
 
