@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from nbdist._coordinator.job import Job, Stopped
 from nbdist._coordinator.loop import Call
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.readiness import require_ready
-from nbdist._errors import DistributedError, error_for
+from nbdist._errors import DistributedError, OptionError, error_for
 from nbdist._protocol import clients, moved_globals
 from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks, sentence
@@ -23,6 +24,8 @@ from nbdist._protocol.transfers import UNCHANGED, failure_report, fill
 
 _CHUNK_BYTES = 16 << 20
 _CHUNKS_IN_FLIGHT = 3
+_CHUNKS_AHEAD_OF_A_HELD_CELL = 12  # the server hangs up on a client that is 16 behind
+_SECONDS_FOR_A_CHUNK = 10.0
 _RANKS_AT_ONCE = 4  # the controller holds a copy of a chunk for each
 _UNDO_TIMEOUT_SECONDS = 5.0
 
@@ -96,7 +99,21 @@ class Transaction:
             async for chunk in self._fetch(rank, parcels[rank]):
                 self._job.listener.publish(chunk)
                 job.chunks_unconfirmed += 1
-                await pool.wait(lambda: job.chunks_unconfirmed < _CHUNKS_IN_FLIGHT, None, job.check)
+                await self._await_client()
+
+    async def _await_client(self) -> None:
+        """Let the client catch up. One that is slow or suspended must not keep a cell paused that it holds."""
+        pool, job = self._pool, self._job
+        while job.chunks_unconfirmed >= _CHUNKS_IN_FLIGHT:
+            held = [cell for cell in pool.jobs if job.id in cell.held_for and not cell.pause_requested]
+            most = _CHUNKS_AHEAD_OF_A_HELD_CELL if held else _CHUNKS_IN_FLIGHT
+            if await pool.wait(functools.partial(_has_room, job, most), _SECONDS_FOR_A_CHUNK, job.check):
+                return
+            if held:
+                raise OptionError(
+                    f"the pull was given up so that {held[0].began.title} could go on: this client received less than "
+                    f"{_size(_CHUNK_BYTES)} in {_SECONDS_FOR_A_CHUNK:g} s. On a slow link, use %dist_pause first"
+                )
 
     async def _pack_in_a_cell(self, pack: rq.Pack, ranks: Sequence[int]) -> dict[int, rq.Parcel]:
         await run_cell(self._pool, self._job, pack, ranks)
@@ -211,6 +228,10 @@ class Transaction:
 
     def _failure(self, ranks: list[int], reason: str) -> Exception:
         return error_for(failure_report(self._what, ranks, reason, states(self._pool)))
+
+
+def _has_room(job: Job, most_chunks: int) -> bool:
+    return job.chunks_unconfirmed < most_chunks
 
 
 def _chunks(sizes: Sequence[int]) -> Iterator[rq.Fetch]:

@@ -30,7 +30,11 @@ class Comparison:
     expression: str
     equal: int
     sharded: int
+    """The shards that only one rank holds, and that are therefore not compared."""
     entries: tuple[Entry, ...]
     """The parts that differ, or hold NaN or inf."""
     uncompared: tuple[str, ...] = ()
     """The parts that cannot be compared, such as a lock, each with the reason."""
+    equal_shards: int = 0
+    """The sharded values of which each shard is the same on all the ranks that hold it."""
+    has_modules: bool = False

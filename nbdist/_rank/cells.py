@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import signal
 import sys
@@ -23,10 +24,13 @@ from nbdist._guard.models.steps import Steps
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Failure, Frame, Snapshot, TensorInfo, Timeline
 from nbdist._protocol.requests import Code, Hold, ListTensors, Observe, Resume, RunCell
+from nbdist._protocol.scripts import Script
 from nbdist._protocol.training import Progress
 from nbdist._rank import agents, borrowed_frames, failing_tensors, failures, stack_copies
 from nbdist._rank.clues.collector import Collector
 from nbdist._rank.outside_waits import OutsideWaits
+from nbdist._rank.pausing import paused_run
+from nbdist._rank.timelines import Timelines
 from nbdist._rank.uplink import Uplink
 from nbdist._rank.watching import Watcher
 
@@ -73,8 +77,8 @@ class Cells:
         self._stop_cell = 0
         self._got_sigint = False
         self._half_reduced = False
-        self._began = (0.0, 0)
-        self._timeline_span = (0.0, 0.0, 0)
+        self._operations_before = 0
+        self._timelines = Timelines(guard)
         signal.signal(signal.SIGINT, self._on_sigint)
         self._report_unraisable, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
 
@@ -120,7 +124,8 @@ class Cells:
         self._end(self._conclude(request, error, afterwards), None)
 
     def _prepare(self, request: RunCell) -> None:
-        self._began = time.time(), self._guard.journal.total
+        self._operations_before = self._guard.journal.total
+        self._timelines.begin(_is_the_users(request))
         self.stop_signal = signal.SIGINT
         self._steps.begin_cell(request.cell)
         self._clues.begin_cell()
@@ -131,7 +136,6 @@ class Cells:
     def _conclude(
         self, request: RunCell, error: BaseException | None, afterwards: Callable[[bool], None]
     ) -> Failure | None:
-        began, total = self._began
         self._uplink.interrupt_is_due = False
         self._steps.end_hold()
         self._steps.on_update = None
@@ -141,8 +145,7 @@ class Cells:
         afterwards(error is not None)
         self._half_reduced = ddp.half_reduced()
         self._clues.end_cell(error, self._half_reduced)
-        if self._guard.journal.total > total or not self._timeline_span[0]:
-            self._timeline_span = (began, time.time(), total)
+        self._timelines.end()
         return failure
 
     def _begin(self, request: RunCell, task: asyncio.Task[Any] | None) -> None:
@@ -156,14 +159,16 @@ class Cells:
     def pause(self, frame: FrameType, remark: str) -> Callable[[RunCell], None]:
         """Tell the coordinator that the cell has ended. The returned function resumes it as a new cell."""
         task, handler = self._task, signal.signal(signal.SIGINT, self._on_sigint)
-        kept = self._began, self.stop_signal, self.watcher
+        kept = self._operations_before, self.stop_signal, self.watcher
         self._paused_stack, self._paused_depth = stack_of(frame), len(list(traceback.walk_stack(frame)))
         self._task = None
+        self._timelines.pause()
         resume_steps = self._steps.set_aside()
         self._end(None, remark)
 
         def resume(request: RunCell) -> None:
-            self._began, self.stop_signal, self.watcher = kept
+            self._operations_before, self.stop_signal, self.watcher = kept
+            self._timelines.resume()
             resume_steps(request.cell)
             self._paused_stack, self._paused_depth = (), 0
             self._guard.journal.version += 1
@@ -190,7 +195,8 @@ class Cells:
         try:
             if self._stop_cell == request.cell:
                 raise KeyboardInterrupt
-            value = await self._in_this_process(work(request))
+            with paused_run.running_a_cell() if _is_the_users(request) else contextlib.nullcontext():
+                value = await self._in_this_process(work(request))
             self._guard.finish_cell()
             return value, None
         except BaseException as error:
@@ -312,7 +318,7 @@ class Cells:
             steps=self._steps.pace.count,
             steps_per_second=self._steps.pace.steps_per_second,
             curves=self.watcher.curves() if self.watcher else (),
-            has_communicated=journal.total > self._began[1],
+            has_communicated=journal.total > self._operations_before,
             is_pausing=self.is_pausing,
             is_paused=bool(self._paused_depth),
         )
@@ -330,8 +336,9 @@ class Cells:
         return failing_tensors.counterparts(request, stack, self._namespace)
 
     def timeline(self) -> Timeline:
-        """Return the timeline of the running cell, or else of the last one that communicated."""
-        began, ended, total = self._timeline_span
-        if self._task is not None:
-            began, ended, total = self._began[0], time.time(), self._began[1]
-        return self._guard.journal.timeline(self._uplink.rank, began, ended, total)
+        return self._timelines.timeline()
+
+
+def _is_the_users(request: RunCell) -> bool:
+    """Whether the cell is the user's code, and not a pull, a diff, a save or a refill."""
+    return isinstance(request.work, (Code, Script))

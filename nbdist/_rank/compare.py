@@ -9,12 +9,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from nbdist._guard.leaves import Leaf, Opaque, checksum_of, leaves_of, local_part, name_of
-from nbdist._guard.models.tensors import is_sharded
+from nbdist._guard.leaves import Leaf, Opaque, PathStep, checksum_of, leaves_of, local_part, name_of
+from nbdist._guard.models.tensors import is_dtensor, is_sharded
 from nbdist._protocol.comparison import Comparison, Entry, Variant
+from nbdist._rank.looking.look import Look
+from nbdist._rank.module_state import unsaved_state
+from nbdist._rank.scope import Expression, visible_variables
 
 _MOST_MEASURED = 50
 _ELEMENTS_PER_BROADCAST = 1 << 22
+_ATTRIBUTE = "attribute of a module"
 
 
 class _Summary(NamedTuple):
@@ -22,35 +26,93 @@ class _Summary(NamedTuple):
     checksum: str = ""
     non_finite: str = ""
     is_tensor: bool = False
-    sharded: bool = False
+    shard: tuple[int, ...] | None = None
+    """If it is a shard, the ranks that hold the same one."""
     opaque: bool = False
 
 
 _MISSING = _Summary("missing")
+_Variants = list[tuple[_Summary, list[int]]]
+
+
+def compare_expression(expression: str, namespace: dict[str, Any], device: torch.device) -> Comparison:
+    with Look(may_communicate=True) as look:
+        return compare(expression, look.evaluate(Expression(expression), visible_variables(namespace)), device)
 
 
 def compare(expression: str, value: object, device: torch.device) -> Comparison:
-    leaves = leaves_of(value)
+    leaves = leaves_of(value, _unsaved_parts)
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, {path: _summarise(leaf) for path, leaf in leaves.items()})
-    entries, uncompared, equal, sharded = list[Entry](), list[str](), 0, 0
+    entries: list[Entry] = []
+    uncompared: list[str] = []
+    equal = sharded = replicated = 0
+    has_modules = False
     for path in dict.fromkeys(path for summaries in everyone for path in summaries):
-        holders = collections.defaultdict(list)
-        for rank, summaries in enumerate(everyone):
-            holders[summaries.get(path, _MISSING)].append(rank)
-        if len(holders) == 1 and (only := next(iter(holders))).opaque:
-            uncompared.append(f"{name_of(path) or expression} ({only.description})")
+        name = name_of(path) or expression
+        summaries = {rank: each.get(path, _MISSING) for rank, each in enumerate(everyone)}
+        first = summaries[0]
+        if first.opaque and len(set(summaries.values())) == 1:
+            uncompared.append(f"{name} ({first.description})")
             continue
-        variants = sorted(holders.items(), key=lambda item: (bool(item[0].non_finite), -len(item[1])))
-        is_shard = any(summary.sharded for summary in holders)
-        sharded += is_shard
-        equal += len(holders) == 1 and not is_shard
-        if any(summary.non_finite for summary in holders) or (len(holders) > 1 and not is_shard):
-            measure = len(entries) < _MOST_MEASURED and len(holders) > 1 and not is_shard
-            gaps = _largest_differences(leaves.get(path), variants, device) if measure else {}
-            found = [Variant(tuple(r), s.description, gaps.get(r[0]), s.non_finite) for s, r in variants]
-            entries.append(Entry(name_of(path) or expression, tuple(found), is_shard))
-    return Comparison(expression, equal, sharded, tuple(entries), tuple(uncompared))
+        is_shard = any(summary.shard is not None for summary in summaries.values())
+        replicas = _replicas_of_shards(summaries) if is_shard else [summaries]
+        differing = [variants for variants in map(_variants, replicas) if len(variants) > 1]
+        for variants in differing:
+            gaps = _largest_differences(leaves.get(path), variants, device) if len(entries) < _MOST_MEASURED else {}
+            entries.append(_entry(f"{name} (copies of one shard)" if is_shard else name, variants, gaps))
+        shown = {rank for variants in differing for _, ranks in variants for rank in ranks}
+        if any(summary.non_finite for rank, summary in summaries.items() if rank not in shown):
+            entries.append(_entry(name, _variants(summaries), {}, is_shard))
+        is_attribute = any(step.kind == _ATTRIBUTE for step in path)  # these are many, and would swamp the count
+        has_modules |= is_attribute
+        if is_shard and not replicas:
+            sharded += 1
+        elif is_shard:
+            replicated += not differing
+        else:
+            equal += not (differing or is_attribute)
+    return Comparison(expression, equal, sharded, tuple(entries), tuple(uncompared), replicated, has_modules)
+
+
+def _unsaved_parts(module: torch.nn.Module) -> list[tuple[PathStep, Any]]:
+    return [
+        (PathStep(each.path, "str" if each.is_buffer else _ATTRIBUTE), each.value) for each in unsaved_state(module)
+    ]
+
+
+def _variants(summaries: dict[int, _Summary]) -> _Variants:
+    """Group the ranks by what they hold. The most common finite value comes first."""
+    holders = collections.defaultdict(list)
+    for rank, summary in summaries.items():
+        holders[summary].append(rank)
+    return sorted(holders.items(), key=lambda item: (bool(item[0].non_finite), -len(item[1])))
+
+
+def _replicas_of_shards(summaries: dict[int, _Summary]) -> list[dict[int, _Summary]]:
+    """Return each group of ranks that should hold the same shard, as under hybrid sharding."""
+    groups: dict[tuple[int, ...], dict[int, _Summary]] = collections.defaultdict(dict)
+    for rank, summary in summaries.items():
+        if summary.shard:
+            groups[summary.shard][rank] = summary
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _entry(name: str, variants: _Variants, gaps: dict[int, float], is_sharded: bool = False) -> Entry:
+    found = (Variant(tuple(ranks), each.description, gaps.get(ranks[0]), each.non_finite) for each, ranks in variants)
+    return Entry(name, tuple(found), is_sharded)
+
+
+def _holders_of_shard(tensor: Any) -> tuple[int, ...] | None:
+    """Return the ranks that hold the same shard as this one, as far as the tensor says. None if it is not sharded."""
+    if not is_sharded(tensor):
+        return None
+    coordinate = tensor.device_mesh.get_coordinate() if is_dtensor(tensor) else None
+    if coordinate is None:
+        return ()
+    places = zip(tensor.placements, coordinate, strict=True)
+    index = tuple(slice(None) if placement.is_replicate() else position for placement, position in places)
+    return tuple(tensor.device_mesh.mesh[index].flatten().tolist())
 
 
 def _summarise(leaf: Leaf) -> _Summary:
@@ -59,7 +121,7 @@ def _summarise(leaf: Leaf) -> _Summary:
     if isinstance(leaf, str):
         return _Summary(leaf if len(leaf) < 60 else f"{leaf[:57]}…", checksum_of(leaf))
     description = f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}"
-    return _Summary(description, checksum_of(leaf), _non_finite(local_part(leaf)), True, is_sharded(leaf))
+    return _Summary(description, checksum_of(leaf), _non_finite(local_part(leaf)), True, _holders_of_shard(leaf))
 
 
 def _non_finite(tensor: torch.Tensor) -> str:
@@ -72,9 +134,7 @@ def _non_finite(tensor: torch.Tensor) -> str:
     )
 
 
-def _largest_differences(
-    value: Any, variants: list[tuple[_Summary, list[int]]], device: torch.device
-) -> dict[int, float]:
+def _largest_differences(value: Any, variants: _Variants, device: torch.device) -> dict[int, float]:
     reference, (source, *_) = variants[0]
     comparable = [
         rank for s, ranks in variants if s.is_tensor and s.description == reference.description for rank in ranks

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from nbdist._rank.module_state import unsaved_state
+
 _STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
 
 
@@ -30,6 +32,37 @@ def load(held: Any, arrived: Any, undo: contextlib.ExitStack) -> None:
             if type(part).set_extra_state is not torch.nn.Module.set_extra_state:
                 undo.callback(part.set_extra_state, copy.deepcopy(part.get_extra_state()))
     held.load_state_dict(arrived.state_dict())
+    if is_module:
+        _load_unsaved_state(held, arrived, undo)
+
+
+def _load_unsaved_state(held: torch.nn.Module, arrived: torch.nn.Module, undo: contextlib.ExitStack) -> None:
+    """Copy what `load_state_dict` passes over. A tensor that fits is overwritten, so references stay right."""
+    modules = dict(held.named_modules())
+    for each in unsaved_state(arrived):
+        module = modules.get(each.path.rpartition(".")[0])
+        if module is None:
+            continue
+        store = module._buffers if each.is_buffer else vars(module)
+        own: Any = store.get(each.name)
+        if _fits(own, each.value):
+            undo.callback(own.detach().copy_, own.detach().to("cpu", copy=True))
+            own.detach().copy_(each.value)
+            continue
+        if each.name in store:
+            undo.callback(store.__setitem__, each.name, own)
+        else:
+            undo.callback(store.pop, each.name, None)
+        store[each.name] = each.value
+        if each.is_buffer:
+            module._non_persistent_buffers_set.add(each.name)
+
+
+def _fits(own: Any, arrived: Any) -> bool:
+    if not (type(own) is type(arrived) is torch.Tensor and own.layout is arrived.layout is torch.strided):
+        return False
+    is_writable = own.is_contiguous() and not own.is_inference()
+    return is_writable and (own.shape, own.dtype) == (arrived.shape, arrived.dtype)
 
 
 def point_at_held_optimizer(value: object, held: Mapping[int, Any]) -> None:

@@ -3,48 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
 
 from nbdist._guard.background import BackgroundCall
-from nbdist._guard.frames import PACKAGE
 from nbdist._guard.guard import Guard
 from nbdist._protocol.memory import TakeInventory
-from nbdist._protocol.requests import GIVEN_UP, Peek, Peeked, Refusal
+from nbdist._protocol.requests import Peek, Peeked, Refusal
 from nbdist._protocol.sharding import DescribeSharding
 from nbdist._rank import main_thread, scope, showing, stack_copies
-from nbdist._rank.standstill import held_from_the_first_tensor
+from nbdist._rank.looking.operators import COMMUNICATES
+from nbdist._rank.standstill import look_beside_the_cell
 from nbdist._rank.transfer import pack_alone
 from nbdist._rank.watching import Watcher
 
 _SECONDS_TO_AWAIT_A_NAME = 0.1  # a function's variable exists for only a part of each step
 _MOST_SECONDS_FOR_A_SAMPLE = 0.5
 _LONGEST_TEXT = 4000
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_COMMUNICATES = "it would communicate, or change the run. Use %dist_pull, or %dist_pause and a cell"
-# The guard may be off, and most of these change a model's or a group's state before they get to an operation.
-_REFUSED_CALLS = {
-    "nn/parallel/distributed.py": ("forward", "__init__"),
-    "distributed/fsdp/": ("forward", "_pre_forward", "unshard", "_unshard_params", "_pre_state_dict_hook"),
-    "distributed/c10d_logger.py": ("wrapper",),
-    "distributed/distributed_c10d.py": ("isend", "irecv", "batch_isend_irecv", "destroy_process_group"),
-    "distributed/_functional_collectives.py": ("_resolve_group_name", "_resolve_group"),
-    "distributed/pipelining/": ("step", "eval"),
-    "autograd/__init__.py": ("backward",),
-    "utils/data/dataloader.py": ("__iter__", "__next__"),
-}
-
-
-class _GivenUp(BaseException):
-    pass
 
 
 class Peeker:
@@ -61,8 +41,8 @@ class Peeker:
         """Where no optimizer steps, each snapshot of the rank adds a point to the curves of `--watch`."""
 
         def sample() -> None:
-            with held_from_the_first_tensor(self._guard, _MOST_SECONDS_FOR_A_SAMPLE):
-                watcher.sample_now(stack_copies.innermost(self._main))
+            new_look = partial(look_beside_the_cell, self._guard, _MOST_SECONDS_FOR_A_SAMPLE)
+            watcher.sample_now(stack_copies.innermost(self._main), new_look)
 
         if watcher.samples_by_time and (self._sampling is None or self._sampling.done):
             self._sampling = self._in_background(sample)
@@ -76,7 +56,7 @@ class Peeker:
                 torch.cuda.set_device(device)
             beside_captures = gpu.marks.runtime.beside_captures() if gpu else contextlib.nullcontext()
             try:
-                with self._guard.refusing_operations(_COMMUNICATES), beside_captures:
+                with self._guard.refusing_operations(COMMUNICATES), beside_captures:
                     call()
             finally:
                 main_thread.call_soon(scope.drop_copies)
@@ -88,16 +68,13 @@ class Peeker:
             expression = scope.Expression(request.expression)
             variables, function = self._await_variables(expression)
             if isinstance(request, (DescribeSharding, TakeInventory)):
-                evaluate = partial(_evaluate, expression, variables, request.seconds)
-                return showing.answer(request, evaluate, self._namespace, self._guard)
-            with held_from_the_first_tensor(self._guard, request.seconds):
-                value = _evaluate(expression, variables, request.seconds)
+                return showing.answer(request, expression, variables, self._namespace, self._guard)
+            with look_beside_the_cell(self._guard, request.seconds) as look:
+                value = look.evaluate(expression, variables)
                 if request.not_needed is not None:
                     return Peeked("", function, pack_alone(expression.text, value, self._namespace, request.not_needed))
                 text = repr(value)
                 return Peeked(text[:_LONGEST_TEXT] + "…" * (len(text) > _LONGEST_TEXT), function)
-        except _GivenUp as error:
-            return Refusal(str(error))
         except BaseException as error:
             return Refusal(scope.describe_error(error))
 
@@ -111,28 +88,3 @@ class Peeker:
             if expression.is_defined_in(variables) or time.monotonic() > deadline:
                 return variables, function
             time.sleep(0.001)
-
-
-def _evaluate(expression: scope.Expression, variables: dict[str, Any], seconds: float) -> object:
-    sys.settrace(_refusing(time.monotonic() + seconds))
-    try:
-        return eval(expression.code, variables)
-    finally:
-        sys.settrace(None)
-
-
-def _refusing(deadline: float) -> Any:
-    def trace(frame: FrameType, event: str, argument: object) -> Any:
-        code = frame.f_code
-        if code.co_filename.startswith(PACKAGE):
-            return None
-        if time.monotonic() > deadline:
-            raise _GivenUp(GIVEN_UP)
-        if event == "call" and code.co_filename.startswith(_TORCH):
-            file = code.co_filename.removeprefix(_TORCH)
-            if any(code.co_name in names and file.startswith(place) for place, names in _REFUSED_CALLS.items()):
-                raise _GivenUp(_COMMUNICATES)
-            return None
-        return trace
-
-    return trace

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import builtins
 import dis
+import sys
 import traceback
 from collections.abc import Collection, Iterator, Mapping
 from types import CodeType, FrameType
@@ -19,14 +21,16 @@ _LONGEST_MESSAGE = 500
 class Expression:
     def __init__(self, text: str) -> None:
         self.text = text
-        self.code = compile(text.strip(), "<expression>", "eval")
+        self.tree = ast.parse(text.strip(), "<expression>", "eval")
+        self.code = compile(self.tree, "<expression>", "eval")
         self.names = frozenset(_names_read(self.code))
+        """The global names that it reads."""
+        self.own_names = frozenset(_names_bound(self.tree))
+        """The names that it binds itself, as a comprehension or a lambda does."""
+        self.assigns = any(isinstance(node, ast.NamedExpr) for node in ast.walk(self.tree))
 
     def is_defined_in(self, variables: Mapping[str, Any]) -> bool:
         return all(name in variables or hasattr(builtins, name) for name in self.names)
-
-    def evaluate(self, frame: FrameType | None, namespace: dict[str, Any]) -> Any:
-        return eval(self.code, scope_of(frame, namespace, self.names))
 
 
 def describe_error(error: BaseException) -> str:
@@ -41,6 +45,12 @@ def scope_of(
 ) -> dict[str, Any]:
     """A copy, in which an inner function's variable hides an outer one's. With `names`, it holds only those."""
     return scope_and_function(frame, namespace, names)[0]
+
+
+def visible_variables(namespace: dict[str, Any]) -> dict[str, Any]:
+    """What an expression on the main thread sees. During a pause, the paused functions' variables come first."""
+    frame = sys._getframe()
+    return scope_of(frame, namespace) if _users_frames(frame) else namespace
 
 
 def scope_and_function(
@@ -68,6 +78,14 @@ def _users_frames(frame: FrameType | None) -> list[FrameType]:
         frames += [frame] if is_user_file(frame.f_code.co_filename) else []
         frame = frame.f_back
     return frames
+
+
+def _names_bound(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            yield node.arg
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
 
 
 def _names_read(code: CodeType) -> Iterator[str]:

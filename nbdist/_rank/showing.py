@@ -6,7 +6,7 @@ import collections
 import reprlib
 import threading
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy
@@ -23,8 +23,8 @@ from nbdist._protocol.requests import Refusal
 from nbdist._protocol.sharding import DescribeSharding, Holdings
 from nbdist._rank import stack_copies
 from nbdist._rank.failing_tensors import tensor_info
-from nbdist._rank.scope import scope_of
-from nbdist._rank.standstill import Standstill
+from nbdist._rank.scope import Expression, scope_of
+from nbdist._rank.standstill import Standstill, look_beside_the_cell
 
 _MOST_VARIABLES = 200
 _PRESET = {"In", "Out", "rank", "world_size", "local_rank", "device", "gpu_id"}
@@ -33,11 +33,18 @@ _SIZED = (dict, list, tuple, set, collections.deque)
 
 
 def answer(
-    request: DescribeSharding | TakeInventory, evaluate: Callable[[], object], namespace: dict[str, Any], guard: Guard
+    request: DescribeSharding | TakeInventory,
+    expression: Expression,
+    operands: dict[str, Any],
+    namespace: dict[str, Any],
+    guard: Guard,
 ) -> Holdings | RankInventory | Refusal:
+    """`operands` are the variables that the expression uses."""
     standstill = Standstill(guard)
-    with standstill.held():
-        value, variables = evaluate(), scope_of(stack_copies.innermost(threading.main_thread().ident or 0), namespace)
+    with look_beside_the_cell(guard, request.seconds, standstill) as look:
+        look.hold_main_thread()
+        value = look.evaluate(expression, operands)
+        variables = scope_of(stack_copies.innermost(threading.main_thread().ident or 0), namespace)
         with torch._C.DisableTorchFunction():
             if isinstance(request, DescribeSharding):
                 return _describe_sharding(request, value, variables)

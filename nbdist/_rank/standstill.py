@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 import threading
 import time
 import traceback
@@ -21,26 +20,30 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
 from nbdist._errors import OptionError
+from nbdist._guard.background import BackgroundCall
 from nbdist._guard.frames import is_user_file
 from nbdist._guard.guard import Guard
 from nbdist._rank import main_thread, stack_copies
+from nbdist._rank.looking.look import Look
 
 _SECONDS_TO_ARRIVE = 0.1
 _SECONDS_FOR_A_BACKWARD_PASS = 5.0
 _MOST_SECONDS_HELD = 10.0
-_CHANGES_THE_RUN = re.compile(
-    r"(rand(n|int|perm|om)?|normal|uniform|bernoulli|multinomial|poisson|exponential)(_|_like)?|.*dropout.*|batch_norm"
-)
+_SECONDS_TO_END = 0.25
+_CPU_SECONDS_OF_A_WAKING = 0.005
 _METADATA = (torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.__len__)
 _METADATA_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "requires_grad")
 
+_one_look_at_a_time = threading.Lock()  # or one would take the other's changes for the state to put back
+
 
 class Standstill:
-    def __init__(self, guard: Guard, most_seconds: float = _MOST_SECONDS_HELD) -> None:
-        self._most_seconds = most_seconds
+    def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._main = threading.main_thread().ident or 0
         self._has_arrived = False
+        self._last_computed = (0.0, 0.0)
+        """The main thread's CPU time, and how long it had been waited for when that last grew."""
         self._released = threading.Lock()  # a KeyboardInterrupt could leave an Event's inner lock held
 
     @contextlib.contextmanager
@@ -52,7 +55,7 @@ class Standstill:
             while not self._is_still(waited := time.monotonic() - began):
                 if waited > _SECONDS_FOR_A_BACKWARD_PASS:
                     raise OptionError(
-                        "its tensors are changing, in a long backward pass. Try again, or use %dist_pause"
+                        "its tensors are changing, in a long backward pass or operator. Try again, or use %dist_pause"
                     )
                 time.sleep(0.001)
             yield
@@ -70,17 +73,29 @@ class Standstill:
 
     def _hold(self, frame: FrameType) -> None:
         self._has_arrived = True
-        self._released.acquire(timeout=self._most_seconds)
+        self._released.acquire(timeout=_MOST_SECONDS_HELD)
 
     def _is_still(self, waited: float) -> bool:
-        """Of native calls only a backward pass changes tensors, and not while it waits for a peer."""
+        """A native call changes nothing while it sleeps, or waits for the GPU or for a peer."""
         if self._has_arrived or not (functions := self._functions()):
             return True
+        is_computing = self._is_computing(waited)
         if waited < _SECONDS_TO_ARRIVE:
             return False
         guard = self._guard
         waits = (guard.gpu and guard.gpu.host_waits) or any(record.waiter for record in list(guard.journal.pending))
-        return "_engine_run_backward" not in functions or (bool(waits) and waited > 10 * _SECONDS_TO_ARRIVE)
+        if "_engine_run_backward" in functions:
+            return bool(waits) and waited > 10 * _SECONDS_TO_ARRIVE
+        return bool(waits) or not is_computing
+
+    def _is_computing(self, waited: float) -> bool:
+        """Whether the main thread has used the CPU of late. An operator under way may yet draw random numbers."""
+        if not hasattr(time, "pthread_getcpuclockid"):  # as on macOS
+            return False
+        seconds = time.clock_gettime(time.pthread_getcpuclockid(self._main))
+        if seconds > self._last_computed[0] + _CPU_SECONDS_OF_A_WAKING:
+            self._last_computed = seconds, waited
+        return waited - self._last_computed[1] < _SECONDS_TO_ARRIVE
 
     def _functions(self) -> list[str]:
         """The functions that the main thread is in, or none if it runs no code of the user's."""
@@ -89,12 +104,30 @@ class Standstill:
 
 
 @contextlib.contextmanager
-def held_from_the_first_tensor(guard: Guard, most_seconds: float) -> Iterator[None]:
-    """For an expression of the user's, which need not hold the main thread if it reads no tensor."""
+def look_beside_the_cell(guard: Guard, seconds: float, standstill: Standstill | None = None) -> Iterator[Look]:
+    """A look from another thread. It holds the main thread from the first tensor or object that the expression uses."""
     with contextlib.ExitStack() as stack:
-        hold = functools.cache(lambda: stack.enter_context(Standstill(guard, most_seconds).held()))
+        holding = stack.enter_context(contextlib.ExitStack())
+
+        @functools.cache
+        def hold() -> None:
+            if not _one_look_at_a_time.acquire(timeout=seconds):
+                raise OptionError("another peek is still under way. Try again")
+            holding.callback(_one_look_at_a_time.release)
+            holding.enter_context((standstill or Standstill(guard)).held())
+            BackgroundCall(give_up_if_blocked)
+
+        def give_up_if_blocked() -> None:
+            while not has_ended.wait(seconds + _SECONDS_TO_END):
+                if look.abandon():
+                    holding.close()
+                    return
+
+        has_ended = threading.Event()
+        stack.callback(has_ended.set)
+        look = stack.enter_context(Look(hold=hold, seconds=seconds))
         with _BeforeReading(hold):
-            yield
+            yield look
 
 
 class _BeforeReading(TorchFunctionMode):
@@ -104,8 +137,6 @@ class _BeforeReading(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         attribute = getattr(getattr(func, "__self__", None), "__name__", "")
         if func not in _METADATA and attribute not in _METADATA_ATTRIBUTES:
-            if _CHANGES_THE_RUN.fullmatch(getattr(func, "__name__", "")) and (kwargs or {}).get("training", True):
-                raise OptionError(f"{func.__name__}() would change the run's random numbers or statistics: pull it")
             self._hold()
             if not attribute and any(map(_is_freed, _pytree.tree_leaves((args, kwargs)))):
                 raise OptionError("FSDP has freed that tensor's memory for now. Try again, or use %dist_pull")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from nbdist._guard.models.adapters import ddp
 from nbdist._guard.models.tensors import is_dtensor, is_sharded
 from nbdist._protocol.transfers import Fetch, Pack, Parcel, ResolveTransfer, Unpack, fill
 from nbdist._rank import in_place
-from nbdist._rank.scope import describe_error
+from nbdist._rank.looking.look import Look
+from nbdist._rank.scope import Expression, describe_error, visible_variables
 from nbdist._transport import namespaces, values
 from nbdist._transport.buffers import new_buffer
 from nbdist._transport.tensors import reduce_tensor
@@ -32,8 +33,7 @@ class _NeedsEveryRank(BaseException):
 
 
 class Transfer:
-    def __init__(self, namespace: dict[str, Any], device: torch.device, evaluate: Callable[[str], Any]) -> None:
-        self._evaluate = evaluate
+    def __init__(self, namespace: dict[str, Any], device: torch.device, _: object = None) -> None:
         self._namespace = namespace
         self._device = device
         self._parts: list[memoryview] = []
@@ -46,10 +46,19 @@ class Transfer:
         namespace = self._namespace
         if not request.names:
             return Parcel(own=namespaces.signatures(namespaces.own_variables(namespace)))
-        try:
-            chosen = {name: self._evaluate(name) for name in request.names}
-        except Exception as error:
-            return Parcel(problem=describe_error(error))
+        with Look(may_communicate=True) as look:
+            try:
+                variables = visible_variables(namespace)
+                chosen = {name: look.evaluate(Expression(name), variables) for name in request.names}
+            except Exception as error:
+                return Parcel(problem=describe_error(error))
+            parcel = self._pack(chosen, request)
+            if look.has_changed_something:  # the parts are views of memory that is about to be put back
+                self._parts = [memoryview(bytes(part)) for part in self._parts]
+            return parcel
+
+    def _pack(self, chosen: dict[str, Any], request: Pack) -> Parcel:
+        namespace = self._namespace
         if request.for_rank:
             chosen |= {name: namespace[name] for name in self._companions(chosen.values())}
         try:

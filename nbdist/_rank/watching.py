@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
@@ -15,7 +16,9 @@ from nbdist._guard.guard import Guard
 from nbdist._guard.internals import untraced
 from nbdist._guard.leaves import local_part
 from nbdist._protocol.facts import Curve
-from nbdist._rank.scope import Expression, describe_error
+from nbdist._rank.looking.look import Look
+from nbdist._rank.looking.operators import COMMUNICATES
+from nbdist._rank.scope import Expression, describe_error, scope_of
 
 _MOST_POINTS = 256
 _FEWEST_POINTS = 32
@@ -25,6 +28,8 @@ _SECONDS_TO_BEGIN_WITH = 0.01  # so that a short loop has a point for each step
 _SECONDS_BETWEEN_LATEST_VALUES = 0.25
 _VALUES_IN_FLIGHT = 16
 _NOT_ARRIVED = -1.2345678901234567e-300
+
+NewLook = Callable[[], AbstractContextManager[Look]]
 
 
 class Series:
@@ -120,7 +125,7 @@ class Watcher:
         self._by_step = self._by_step or self._new_series()
         if step % self._stride == 0:
             began = time.thread_time()
-            self._sample(self._by_step, step, sys._getframe(1))
+            self._sample(self._by_step, step, sys._getframe(1), Look)
             self._spent += (time.thread_time() - began) * bool(self._samples)  # the first one fills caches
             self._samples += 1
             self._stride = self._choose_stride(step)
@@ -133,20 +138,21 @@ class Watcher:
             wanted = max(wanted, self._spent / self._samples / (_SHARE_OF_THE_TIME * seconds_of_a_step))
         return 1 << max(0, math.ceil(wanted) - 1).bit_length()
 
-    def sample_now(self, frame: FrameType | None) -> None:
+    def sample_now(self, frame: FrameType | None, new_look: NewLook = Look) -> None:
         """For a cell in which no optimizer steps."""
-        self._sample(self._by_time, round(time.monotonic() - self._began, 2), frame)
+        self._sample(self._by_time, round(time.monotonic() - self._began, 2), frame, new_look)
 
     def _new_series(self) -> list[Series]:
         most = min(_MOST_POINTS, max(_FEWEST_POINTS, _POINTS_OF_ALL_RANKS // self._guard.plan.world_size))
         return [Series(expression, most) for expression in self._expressions]
 
-    def _sample(self, all_series: list[Series], x: float, frame: FrameType | None) -> None:
+    def _sample(self, all_series: list[Series], x: float, frame: FrameType | None, new_look: NewLook) -> None:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return
         for series in all_series:
             try:
-                with self._guard.refusing_operations("a watched expression must not communicate"):
-                    series.add(x, series.expression.evaluate(frame, self._namespace))
+                variables = scope_of(frame, self._namespace, series.expression.names)
+                with self._guard.refusing_operations(COMMUNICATES), new_look() as look:
+                    series.add(x, look.evaluate(series.expression, variables))
             except Exception as error:
                 series.problem = describe_error(error)

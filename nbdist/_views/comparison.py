@@ -24,6 +24,8 @@ def comparison_view(comparison: Comparison) -> View:
         notes.append(f"{hidden:,} more are in nbdist.current().diff({comparison.expression!r}).")
     if comparison.sharded:
         notes.append(f"{plural(comparison.sharded, 'sharded value')} checked only for NaN and inf.")
+    if comparison.has_modules and not any(map(_differs, comparison.entries)):
+        notes.append("Of a module, this covers parameters, buffers, and public attributes that are plain data.")
     if comparison.uncompared:
         more = ", and more" * (len(comparison.uncompared) > _MOST_VARIANTS)
         notes.append(f"Not compared: {', '.join(comparison.uncompared[:_MOST_VARIANTS])}{more}.")
@@ -50,26 +52,40 @@ def comparison_view(comparison: Comparison) -> View:
 
 
 def _summary(comparison: Comparison) -> str:
-    differing = [entry for entry in comparison.entries if len(entry.variants) > 1 and not entry.sharded]
+    differing = [entry for entry in comparison.entries if _differs(entry)]
     non_finite = [entry for entry in comparison.entries if _has_non_finite(entry)]
     name, findings = comparison.expression, []
     if differing:
         odd = {rank for entry in differing for variant in entry.variants[1:] for rank in variant.ranks}
         clear = all(len(entry.variants[0].ranks) > len(odd) for entry in differing)
         where = f"on {name_ranks(odd)}" if clear else "between the ranks"
-        total = len(differing) + comparison.equal
+        total = len(differing) + comparison.equal + comparison.equal_shards
         findings.append(f"differs {where}" + (f", in {len(differing):,} of {total:,} values" if total > 1 else ""))
-    elif comparison.uncompared:
-        findings.append("is the same as far as it can be compared" if comparison.equal else "cannot be compared")
-    elif comparison.equal or not comparison.sharded:
-        count = f" ({plural(comparison.equal, 'value')})" if comparison.equal > 1 else ""
-        findings.append(f"is the same on every rank{count}")
     else:
-        findings.append("is sharded, so the ranks are meant to differ")
+        findings.append(_agreement(comparison))
     if non_finite:
         ranks = {rank for entry in non_finite for v in entry.variants if v.non_finite for rank in v.ranks}
         findings.append(f"holds NaN or inf on {name_ranks(ranks)}")
     return f"{name} {', and '.join(findings)}."
+
+
+def _agreement(comparison: Comparison) -> str:
+    """Say "the same" only of what was compared."""
+    compared = comparison.equal + comparison.equal_shards
+    count = f" ({plural(compared, 'value')})" if compared > 1 else ""
+    if comparison.uncompared:
+        return "is the same as far as it can be compared" if compared else "cannot be compared"
+    if comparison.sharded:
+        if compared:
+            return f"is partly sharded, and the same in what several ranks hold{count}"
+        return "is sharded, so the ranks are meant to differ"
+    if comparison.equal_shards:
+        return f"is sharded, and each shard is the same on the ranks that hold it{count}"
+    return f"is the same on every rank{count}"
+
+
+def _differs(entry: Entry) -> bool:
+    return len(entry.variants) > 1 and not entry.sharded
 
 
 def _has_non_finite(entry: Entry) -> bool:

@@ -16,6 +16,11 @@ def test_a_paused_run_equals_an_unpaused_one(pair, wrapper):
     live.check_a_paused_run_equals_an_unpaused_one(pair, wrapper)
 
 
+@pytest.mark.parametrize("wrapper", live.WRAPPERS)
+def test_peeks_watches_pulls_and_diffs_leave_the_run_alone(pair, wrapper):
+    live.check_looks_leave_the_run_alone(pair, wrapper)
+
+
 def test_a_curve_has_each_ranks_true_values(pair):
     live.check_curves(pair)
 

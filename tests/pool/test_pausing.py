@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import nbdist
+from nbdist._protocol import clients
+from nbdist._protocol.hosts import Beat
 from support import PATIENCE, wait_until
 from support.live import BUILD, LOOP, WRAPPERS, await_progress, check_a_paused_run_equals_an_unpaused_one, finish, train
 from support.pools import coordinator_of
@@ -95,6 +97,65 @@ while done < last:
     steps, paused = session.pull("done", 0), session.pull(state, 0)
     session.run(f"{set_up}last = {steps}{loop}del loader", timeout=PATIENCE)
     torch.testing.assert_close(paused, session.pull(state, 0), rtol=0, atol=0)
+
+
+def test_a_pause_keeps_accelerates_loader_and_accumulation(warm_pool):
+    pytest.importorskip("accelerate")
+    session = warm_pool(2)
+    set_up = """
+from accelerate import Accelerator
+accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+torch.manual_seed(0)
+net, data = torch.nn.Linear(4, 1), torch.utils.data.DataLoader(torch.randn(40, 4), batch_size=4, shuffle=True)
+model, optimizer, loader = accelerator.prepare(net, torch.optim.Adam(net.parameters()), data)
+done, last = 0, 10**9
+"""
+    loop = """
+while done < last:
+    for x in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(x).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        done += 1
+"""
+    session.run(set_up, timeout=PATIENCE)
+    session.submit(loop)
+    await_progress(session)
+    session.pull("len(list(loader))")
+    session.pause()
+    session.run("next(iter(loader))\nfor batch in loader:\n    with accelerator.accumulate(model): pass")
+    session.run("last = done + 10")
+    session.resume()
+    session.wait()
+    steps, paused = session.pull("done", 0), session.pull("net.state_dict()", 0)
+    session.run(f"{set_up}last = {steps}{loop}", timeout=PATIENCE)
+    torch.testing.assert_close(paused, session.pull("net.state_dict()", 0), rtol=0, atol=0)
+
+
+def test_the_timeline_stays_that_of_the_paused_cell(warm_pool):
+    def operations():
+        return {span.name for line in session.timeline() for span in line.spans}
+
+    train(session := warm_pool(2))
+    session.pause()
+    session.run("for _ in range(3): dist.barrier()")
+    session.diff("model")
+    assert "all_reduce" in operations() and not {"barrier", "all_gather"} & operations()
+    finish(session)
+    session.diff("model")
+    assert "all_reduce" in operations() and not {"barrier", "all_gather"} & operations()
+
+
+def test_a_client_that_stalls_in_a_pull_does_not_keep_the_cell_paused(warm_pool, monkeypatch):
+    session = warm_pool(2)
+    session.run("large, huge = bytes(60 << 20), bytes(200 << 20)", ranks=0)
+    train(session)
+    monkeypatch.setattr(clients, "ChunkReceived", lambda id: Beat())  # so it confirms nothing
+    assert len(session.pull("large", 0)) == 60 << 20
+    with pytest.raises(nbdist.OptionError, match="could go on"):
+        session.pull("huge", 0)
+    await_progress(session)
 
 
 def test_faults_during_a_pause_heal_and_the_loop_goes_on(warm_pool):

@@ -7,7 +7,7 @@ import pytest
 import nbdist
 from nbdist._magics.expressions import assignments, split_off_ranks
 from support import PATIENCE, wait_until
-from support.live import await_progress, check_curves, train
+from support.live import WRAPPERS, await_progress, check_curves, check_looks_leave_the_run_alone, train
 
 STALLED = """
 import threading, time, weakref
@@ -40,7 +40,8 @@ def test_a_peek_sees_locals_beside_a_collective_and_disturbs_nothing(warm_pool):
     refused = [
         "dist.barrier()",
         "dist.new_group([0])",
-        "model(torch.ones(2, 2))",
+        "torch.nn.parallel.DistributedDataParallel(model.module)",
+        "dist.isend(total, 1 - rank)",
         "dist.group.WORLD.allreduce([total])",
     ]
     for expression in refused:
@@ -48,8 +49,8 @@ def test_a_peek_sees_locals_beside_a_collective_and_disturbs_nothing(warm_pool):
             session.peek(expression)
     with pytest.raises(nbdist.RankError, match=r"on ranks? 0.*(there was no answer|given up)"):
         session.peek("threading.Event().wait() if rank else sum(1 for _ in iter(int, 1))")
-    with pytest.raises(nbdist.RankError, match="random numbers"):
-        session.peek("torch.nn.Dropout()(activation)")
+    assert session.peek("model(torch.ones(2, 2)).shape") == [(2, 2)] * 2
+    assert session.peek("model.module.num_batches_tracked.item()") == [0, 0]
     with pytest.raises(nbdist.RankError, match="on rank 0, ZeroDivisionError"):
         session.peek("1 / rank")
     session.peek("go.set()")
@@ -71,6 +72,34 @@ def test_a_peek_never_reads_what_fsdp_is_freeing(warm_pool):
     with pytest.raises(nbdist.RankError, match="has freed"):
         session.peek("(t := torch.ones(4), t.untyped_storage().resize_(0), t.sum())")
     await_progress(session)
+
+
+@pytest.mark.parametrize("wrapper", [*WRAPPERS, "compiled"])
+def test_peeks_watches_pulls_and_diffs_leave_the_run_alone(warm_pool, wrapper):
+    check_looks_leave_the_run_alone(warm_pool(2), wrapper)
+
+
+def test_a_peek_that_blocks_is_undone_before_the_cell_goes_on(warm_pool):
+    train(session := warm_pool(2))
+    session.pause()
+    session.run("""
+import threading
+gate = threading.Lock()
+gate.acquire()
+def blocked():
+    model.eval()
+    try:
+        gate.acquire()
+    finally:
+        model.eval()
+""")
+    session.resume()
+    with pytest.raises(nbdist.RankError, match="no answer"):
+        session.peek("blocked()")
+    await_progress(session)
+    session.peek("gate.release()")
+    await_progress(session)
+    assert session.peek("model.training") == [True, True]
 
 
 def test_a_curve_has_each_ranks_true_values(warm_pool):

@@ -230,3 +230,34 @@ trainer = types.SimpleNamespace(parts=(model, optimizer, schedule), lock=threadi
     session.run("model.bias.data += 0.25", ranks=1)
     (entry,) = session.diff("trainer").entries
     assert (entry.path, entry.variants[1].largest_difference) == ("parts.0.bias", pytest.approx(0.25))
+
+
+def test_diff_and_a_copy_between_ranks_cover_what_the_state_dict_leaves_out(session):
+    session.run("""
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout(0.1 * rank).train(rank != 1))
+model[0].register_buffer("rotary", rotary := torch.full([2], float(rank)), persistent=False)
+model[0].register_buffer("cache", torch.ones(1 + rank), persistent=False)
+model[0].mask = torch.tensor([rank])""")
+    paths = {entry.path for entry in session.diff("model").entries}
+    assert paths == {"0.rotary", "0.cache", "0.mask", "1.p", "1.training"}
+    session.push_from(0, "model")
+    assert comparison_view(session.diff("model")).text.startswith("model is the same on every rank (4 values).")
+    assert session.pull("rotary is model[0].rotary and len(model.state_dict())") == [2] * 3
+
+
+def test_diff_compares_the_copies_of_each_shard(warm_pool):
+    session = warm_pool(4)
+    session.run("""
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+torch.manual_seed(0)
+mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+model = fully_shard(torch.nn.Linear(4, 4), mesh=mesh)
+partly = torch.nn.Sequential(fully_shard(torch.nn.Linear(4, 4)), torch.nn.Linear(4, 4))""")
+    assert "each shard is the same on the ranks that hold it (2 values)" in comparison_view(session.diff("model")).text
+    assert comparison_view(session.diff("partly")).text.startswith("partly is partly sharded")
+    session.run("model.weight.to_local().data += 0.5", ranks=3)
+    (entry,) = session.diff("model").entries
+    assert [variant.ranks for variant in entry.variants] == [(1,), (3,)] and not entry.sharded
+    assert entry.variants[1].largest_difference == pytest.approx(0.5)

@@ -1,7 +1,9 @@
 """A running loop to pause and to watch, on gloo and on NCCL."""
 
+import pytest
 import torch
 
+import nbdist
 from support import PATIENCE, wait_until
 
 BUILD = """
@@ -72,6 +74,55 @@ def check_a_paused_run_equals_an_unpaused_one(session, wrapper):
     assert [entry.steps for entry in report.ranks] == [4 * steps] * session.world_size
     session.run(f"{BUILD.format(WRAPPERS[wrapper])}last = {steps}{LOOP}", timeout=PATIENCE)
     torch.testing.assert_close(paused, session.pull("model.state_dict()", 0), rtol=0, atol=0)
+
+
+LOOKED_AT = """
+torch.manual_seed(0)
+model = {}(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1)).to(device))
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+torch.manual_seed(rank), random.seed(rank)
+held_out, done, last = torch.randn(8, 4).to(device), 0, 10**9
+def held_out_loss():
+    return model(held_out * random.random()).square().mean()
+def learn():
+    global done
+    while done < last:
+        model.zero_grad()
+        loss = model(torch.randn(8, 4).to(device) * random.random()).square().mean()
+        loss.backward()
+        optimizer.step()
+        done += 1
+"""
+
+
+def check_looks_leave_the_run_alone(session, wrapper):
+    """FSDP's forward pass communicates, so a peek or a watch of it is refused."""
+    compiled = "(lambda m: DDP(torch.compile(m, backend='aot_eager')))"
+    set_up = BUILD.format("") + LOOKED_AT.format(WRAPPERS.get(wrapper, compiled))
+    session.run(set_up)
+    session.submit("learn()", watch="held_out_loss()")
+    wait_until(lambda: min(session.peek("done")) > 1)
+    for _ in range(2):
+        if wrapper == "FSDP2":
+            with pytest.raises(nbdist.RankError, match="would communicate"):
+                session.peek("held_out_loss()")
+        else:
+            assert all(value > 0 for value in session.peek("held_out_loss().item()"))
+        for text in ("loss.backward()", "optimizer.step()"):
+            with pytest.raises(nbdist.RankError, match="would change the run"):
+                session.peek(text)
+        assert all(value > 0 for value in session.pull("held_out_loss().item()"))
+        assert session.diff("model.eval()(held_out)").entries
+        summed = session.pull("(dist.all_reduce(held_out), held_out)[1]")
+        assert torch.equal(summed[0], sum(session.pull("held_out")))
+        await_progress(session)
+    session.pause()
+    session.run("with torch.no_grad(): held_out_loss()", timeout=PATIENCE)
+    curves = finish(session).report.curves
+    assert all(("communicate" in each.problem) if wrapper == "FSDP2" else each.y for each in curves) and curves
+    steps, looked_at = session.pull("done", 0), session.pull("model.state_dict()")
+    session.run(f"{set_up}last = {steps}\nlearn()", timeout=PATIENCE)
+    torch.testing.assert_close(looked_at, session.pull("model.state_dict()"), rtol=0, atol=0)
 
 
 WATCHED = """

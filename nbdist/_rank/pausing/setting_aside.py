@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import random
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
-import numpy
 import torch
 
 from nbdist._errors import OptionError
 from nbdist._guard.frames import is_user_file
 from nbdist._guard.local_variables import locals_of
 from nbdist._guard.models import gradients
-from nbdist._guard.models.finder import Found, is_stateful
+from nbdist._guard.models.finder import is_stateful
+from nbdist._rank.looking.reach import Code, Reach
+from nbdist._rank.looking.stand_ins import set_iterator_aside
 from nbdist._rank.pausing import loops, paused_run
 
 Notice = Callable[[str], None]
@@ -37,35 +37,26 @@ def set_aside(
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(_telling_of_changes(frame, notice))
         remark = stack.enter_context(_lending_locals(frame, namespace, bound, notice))
-        found = Found(namespace)
-        loaders = found.with_base("DataLoader")
-        values = [*namespace.values(), *(vars(each).get("generator") for each in loaders)]
-        stack.enter_context(paused_run.kept_by(functools.partial(_keep_random_state, device, values)))
-        for loader in loaders:  # with persistent workers a second pass would use up the loop's own iterator
-            if (iterator := vars(loader).get("_iterator")) is not None:
-                loader._iterator = None
-                stack.callback(setattr, loader, "_iterator", iterator)
+        find = functools.partial(_within_reach, frame, namespace)
+        found = find()
+        for loader in found.with_base("DataLoader"):
+            set_iterator_aside(loader, stack)
         _lock_trainers(stack, frame)
         stack.enter_context(_modes(found.modules(), notice))
         stack.enter_context(_gradients(found.modules()))
-        del found, loaders
+        stack.enter_context(paused_run.kept(found, find, notice))
+        del found
         yield remark
 
 
-def _keep_random_state(device: torch.device, values: Sequence[object]) -> contextlib.ExitStack:
-    """Even a loader that does not shuffle draws a seed, which would change the run's dropout."""
-    stack = contextlib.ExitStack()
-    stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-    stack.callback(random.setstate, random.getstate())
-    stack.callback(numpy.random.set_state, numpy.random.get_state())
-    for value in values:
-        if type(value) is torch.Generator:
-            stack.callback(value.set_state, value.get_state())
-        elif type(value) is random.Random:
-            stack.callback(value.setstate, value.getstate())
-        elif type(value) is numpy.random.Generator:
-            stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
-    return stack
+def _within_reach(frame: FrameType, namespace: dict[str, Any]) -> Reach:
+    """Return what the variables of the notebook and of the paused functions lead to."""
+    roots: list[object] = []
+    for each, _ in traceback.walk_stack(frame):
+        if is_user_file(each.f_code.co_filename):
+            roots += [*locals_of(each).values(), Code(each.f_code, each.f_globals)]
+    roots += [value for name, value in list(namespace.items()) if not str(name).startswith("__")]
+    return Reach(roots)
 
 
 def _lock_trainers(stack: contextlib.ExitStack, frame: FrameType) -> None:
@@ -117,28 +108,19 @@ def _lending_locals(
 
 
 @contextlib.contextmanager
-def _modes(models: Sequence[Any], notice: Notice) -> Iterator[None]:
-    """Undo a `model.eval()` that was left on, and tell of an evaluation without one."""
-    inner = {id(child) for model in models for child in model.children()}
-    modes = [(model, [(part, part.training) for part in model.modules()]) for model in models if id(model) not in inner]
-    norms = (
-        next((p for p, _ in parts if p._buffers.get("num_batches_tracked") is not None), None) for _, parts in modes
-    )
-    counts = [
-        (norm, int(norm.num_batches_tracked))
-        for norm in norms
-        if norm is not None and not norm.num_batches_tracked.is_meta
-    ]
+def _modes(modules: Sequence[Any], notice: Notice) -> Iterator[None]:
+    """Put back each module's own mode, since `model.train()` after an evaluation also wakes a frozen BatchNorm."""
+    modes = [(module, vars(module).get("training")) for module in modules]
     yield
-    if any(int(norm.num_batches_tracked) > count for norm, count in counts):
-        notice("A forward pass in train() mode has changed BatchNorm's statistics during the pause.")
-    for model, parts in modes:
-        whole = getattr(model, "module", model)  # `model.module.eval()` switches a wrapped model too
-        was_training = next((mode for part, mode in parts if part is whole), model.training)
-        if getattr(whole, "training", was_training) != was_training:
-            for part, mode in parts:
-                part.training = mode
-            notice(f"The model was put back in {'train' if was_training else 'eval'}() mode, as the loop had it.")
+    changed = [(module, mode) for module, mode in modes if vars(module).get("training") != mode]
+    for module, mode in changed:
+        vars(module)["training"] = mode
+    inner = {id(child) for module, _ in changed for child in module._modules.values()}
+    for mode, call in ((True, "train()"), (False, "eval()")):
+        outermost = [module for module, was in changed if was is mode and id(module) not in inner]
+        if kinds := list(dict.fromkeys(type(module).__name__ for module in outermost)):
+            verb = "was" if len(kinds) == 1 else "were"
+            notice(f"{_listed(kinds)} {verb} put back in {call} mode, as in the loop.")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,226 @@
+"""A look, or an evaluation in a pause, leaves a run bit for bit as it would have been."""
+
+import contextlib
+
+import pytest
+import torch
+
+from nbdist._errors import OptionError
+from nbdist._protocol.facts import Span, Timeline
+from nbdist._rank.looking.look import Look
+from nbdist._rank.looking.roots import roots_of
+from nbdist._rank.pausing import paused_run
+from nbdist._rank.pausing.setting_aside import set_aside
+from nbdist._rank.scope import Expression
+from nbdist._rank.timelines import joined
+from support import looked_at
+
+
+def run(code, namespace):
+    exec(compile(code, "/cell.py", "exec"), namespace)
+    return namespace
+
+
+def build():
+    return run(looked_at.BUILD, {"__name__": "__main__"})
+
+
+def train(between_steps=None, in_mid_step=None):
+    namespace = build()
+
+    def in_some_steps(hook):
+        """Those lie in mid-epoch, and where one epoch gives way to the next."""
+        return lambda: hook(namespace) if hook and len(namespace["losses"]) in (3, 7) else None
+
+    namespace["train"](in_some_steps(between_steps), in_some_steps(in_mid_step))
+    return namespace["outcome"](), namespace["losses"], namespace["evaluations"]
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # these tensors are tiny, and more threads would only wait for each other
+    yield train()
+    torch.set_num_threads(threads)
+
+
+def test_what_cannot_be_undone_is_refused_and_changes_nothing(undisturbed):
+    def look(namespace):
+        for text in ("next(numbers)", "[next(each) for each in tickets.values()]", "(lambda: list(numbers))()"):
+            with pytest.raises(OptionError, match="iterator"):
+                look_at(text, namespace)
+
+    def differentiate(namespace):
+        with pytest.raises((OptionError, RuntimeError), match="backward"):  # torch's error, once the graph is freed
+            look_at("torch.autograd.grad(loss, model.first.bias)", namespace)
+
+    assert train(look, differentiate) == undisturbed
+
+
+def look_at(text, namespace):
+    with Look() as look:
+        return copy_of(look.evaluate(Expression(text), namespace))
+
+
+def copy_of(value):
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+@contextlib.contextmanager
+def paused(namespace, notices=None):
+    frame = run("import sys\nframe = sys._getframe()", {})["frame"]
+    with set_aside(frame, namespace, {}, torch.device("cpu"), ([] if notices is None else notices).append):
+        yield
+
+
+def cell(code, namespace):
+    with paused_run.running_a_cell(), contextlib.suppress(ZeroDivisionError):
+        run(code, namespace)
+
+
+@pytest.mark.parametrize("text", looked_at.EVALUATIONS + looked_at.EDITS)
+def test_a_look_leaves_the_run_alone(text, undisturbed):
+    def look(namespace):
+        with contextlib.suppress(ZeroDivisionError):
+            look_at(text, namespace)
+
+    assert train(look, look) == undisturbed
+
+
+def test_a_look_gives_what_the_expression_would():
+    expected = eval("evaluate() + model(probe)", build())
+    assert look_at("evaluate() + model(probe)", build()) == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("text", [*looked_at.EVALUATIONS, "model(probe).backward()"])
+def test_an_evaluation_in_a_pause_leaves_the_run_alone(text, undisturbed):
+    def pause(namespace):
+        with paused(namespace):
+            cell(text, namespace)
+            cell(text, namespace)
+
+    assert train(pause) == undisturbed
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "optimizer.param_groups[0]['lr'] = 0.5",
+        "model.first.bias.data.add_(1)",
+        "model.norm.running_mean.data.fill_(2)",
+        "model.norm.reset_running_stats(); model.counting.calls = 100",
+        "model.attention.dropout.p = 0.0",
+        "model.load_state_dict({key: torch.ones_like(value) for key, value in model.state_dict().items()})",
+        "loader.batch_sampler.batch_size = 1; weights.epoch = 50",
+    ],
+)
+def test_what_a_cell_means_to_change_outlasts_the_evaluations_around_it(edit, undisturbed):
+    evaluation = "[model(x) for x in loader], list(weights)"
+
+    def edit_once(namespace):
+        if len(namespace["losses"]) == 3:
+            run(edit, namespace)
+
+    def pause_once(namespace):
+        if len(namespace["losses"]) == 3:
+            with paused(namespace):
+                cell(f"{evaluation}\n{edit}\n{evaluation}", namespace)
+
+    assert train(pause_once) == train(edit_once) != undisturbed
+
+
+def test_weights_that_are_swapped_in_for_an_evaluation_and_out_again_leave_no_trace(undisturbed):
+    swap = """
+own = [each.clone() for each in model.buffers()]
+for each in model.norm.buffers():
+    each.data.fill_(30)
+model(probe)
+for each, value in zip(model.buffers(), own):
+    each.data.copy_(value) if any(each is other for other in model.norm.buffers()) else None
+"""
+
+    def pause(namespace):
+        with paused(namespace):
+            cell(swap, namespace)
+
+    assert train(pause) == undisturbed
+
+
+def test_a_pause_keeps_a_cells_own_results_and_says_what_it_puts_back():
+    namespace, notices = build(), []
+    run("other = nn.BatchNorm1d(3)", namespace)
+    with paused(namespace, notices):
+        cell("seen = []\nmodel.norm.register_forward_hook(lambda *_: seen.append(1))\nmodel.train()(probe)", namespace)
+        cell("fresh = nn.BatchNorm1d(3)\nfresh(probe)", namespace)
+        cell("other(probe).sum().backward()\ntorch.optim.SGD(other.parameters()).step()", namespace)
+    counts = eval("[int(norm.num_batches_tracked) for norm in (model.norm, fresh, other)]", namespace)
+    assert (counts, namespace["seen"]) == ([0, 1, 1], [1])
+    assert "BatchNorm's statistics, was put back" in notices[0]
+    assert notices[1:] == ["`BatchNorm1d` was put back in eval() mode, as in the loop."]
+
+
+def test_a_save_in_a_pause_sees_the_runs_state_and_a_restore_replaces_it():
+    namespace = build()
+    state = torch.get_rng_state()
+    with paused(namespace):
+        cell("model(probe)", namespace)
+        with paused_run.in_effect():
+            assert torch.get_rng_state().equal(state) and namespace["model"].norm.num_batches_tracked == 0
+            state = torch.manual_seed(9).get_state()
+            namespace["model"].norm.num_batches_tracked.fill_(40)
+        cell("model(probe)", namespace)
+    assert torch.get_rng_state().equal(state) and namespace["model"].norm.num_batches_tracked == 40
+
+
+def test_what_another_thread_does_meanwhile_is_not_undone():
+    code = """
+import numpy, queue, threading
+batches, orders, replies = [], queue.Queue(), queue.Queue()
+def fetch():
+    while orders.get():
+        batches.append(numpy.random.rand())
+        replies.put(None)
+def meanwhile():
+    orders.put(True), replies.get()
+    return len(batches)
+thread = threading.Thread(target=fetch)
+thread.start()
+"""
+    namespace = run(code, {})
+    try:
+        assert [look_at("meanwhile()", namespace) for _ in range(2)] == [1, 2]
+        assert len(set(namespace["batches"])) == 2
+    finally:
+        namespace["orders"].put(False)
+        namespace["thread"].join()
+
+
+def test_a_look_under_autocast_leaves_no_cast_weights_behind():
+    namespace = {"torch": torch, "layer": torch.nn.Linear(2, 2)}
+    with torch.autocast("cpu"):
+        look_at("torch.no_grad()(layer)(torch.ones(2))", namespace)
+        namespace["layer"](torch.ones(2)).sum().backward()
+    assert namespace["layer"].weight.grad is not None
+
+
+@pytest.mark.parametrize(
+    ("text", "roots"),
+    [
+        ("loss", []),
+        ("step, state['losses'][-1], state['losses'][-2:], len(state['losses'])", []),
+        ("sum(state['losses'][-2:]) / step", [2.0, 3.0, 7]),
+        ("state['losses'].pop()", [[1.0, 2.0, 3.0]]),
+        ("[state[step] for step in ['losses']]", [{"losses": [1.0, 2.0, 3.0]}, "losses"]),
+    ],
+)
+def test_an_expression_is_guarded_only_for_what_it_computes_with(text, roots):
+    assert roots_of(Expression(text), {"loss": 0.5, "step": 7, "state": {"losses": [1.0, 2.0, 3.0]}}) == roots
+
+
+def test_the_pauses_are_cut_out_of_a_timeline():
+    def stretch(began):
+        return Timeline(0, began, began + 2, (Span("barrier", "", 1, "", "", began + 1, began + 1, began + 2),), 1)
+
+    whole = joined((stretch(0), stretch(50), stretch(100)))
+    assert (whole.began, whole.ended, whole.dropped) == (96, 102, 3)
+    assert [(span.wait_began, span.ended) for span in whole.spans] == [(97, 98), (99, 100), (101, 102)]
