@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import functools
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -104,12 +103,15 @@ class Transaction:
     async def _await_client(self) -> None:
         """Let the client catch up. One that is slow or suspended must not keep a cell paused that it holds."""
         pool, job = self._pool, self._job
-        while job.chunks_unconfirmed >= _CHUNKS_IN_FLIGHT:
-            held = [cell for cell in pool.jobs if job.id in cell.held_for and not cell.pause_requested]
-            most = _CHUNKS_AHEAD_OF_A_HELD_CELL if held else _CHUNKS_IN_FLIGHT
-            if await pool.wait(functools.partial(_has_room, job, most), _SECONDS_FOR_A_CHUNK, job.check):
-                return
-            if held:
+
+        def held_cells() -> list[Job]:
+            return [cell for cell in pool.jobs if job.id in cell.held_for and not cell.pause_requested]
+
+        def has_room() -> bool:
+            return job.chunks_unconfirmed < (_CHUNKS_AHEAD_OF_A_HELD_CELL if held_cells() else _CHUNKS_IN_FLIGHT)
+
+        while not await pool.wait(has_room, _SECONDS_FOR_A_CHUNK, job.check):
+            if held := held_cells():
                 raise OptionError(
                     f"the pull was given up so that {held[0].began.title} could go on: this client received less than "
                     f"{_size(_CHUNK_BYTES)} in {_SECONDS_FOR_A_CHUNK:g} s. On a slow link, use %dist_pause first"
@@ -228,10 +230,6 @@ class Transaction:
 
     def _failure(self, ranks: list[int], reason: str) -> Exception:
         return error_for(failure_report(self._what, ranks, reason, states(self._pool)))
-
-
-def _has_room(job: Job, most_chunks: int) -> bool:
-    return job.chunks_unconfirmed < most_chunks
 
 
 def _chunks(sizes: Sequence[int]) -> Iterator[rq.Fetch]:

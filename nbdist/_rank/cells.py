@@ -51,7 +51,6 @@ class Cells:
         self.last_failure: tuple[int, BaseException] | None = None
         self.last_failure_of_code: tuple[int, BaseException] | None = None
         """The user's last failure, for %dist_debug. Only these two tracebacks are kept, since each pins tensors."""
-        self.stop_signal = signal.SIGINT
         self.has_exited = False
         """A script has ended as its process would have, so the threads that it left count for nothing."""
         self.is_pausing = False
@@ -126,7 +125,6 @@ class Cells:
     def _prepare(self, request: RunCell) -> None:
         self._operations_before = self._guard.journal.total
         self._timelines.begin(_is_the_users(request))
-        self.stop_signal = signal.SIGINT
         self._steps.begin_cell(request.cell)
         self._clues.begin_cell()
         watched = request.work.watch if isinstance(request.work, Code) else ()
@@ -159,7 +157,7 @@ class Cells:
     def pause(self, frame: FrameType, remark: str) -> Callable[[RunCell], None]:
         """Tell the coordinator that the cell has ended. The returned function resumes it as a new cell."""
         task, handler = self._task, signal.signal(signal.SIGINT, self._on_sigint)
-        kept = self._operations_before, self.stop_signal, self.watcher
+        kept = self._operations_before, self.watcher
         self._paused_stack, self._paused_depth = stack_of(frame), len(list(traceback.walk_stack(frame)))
         self._task = None
         self._timelines.pause()
@@ -167,7 +165,7 @@ class Cells:
         self._end(None, remark)
 
         def resume(request: RunCell) -> None:
-            self._operations_before, self.stop_signal, self.watcher = kept
+            self._operations_before, self.watcher = kept
             self._timelines.resume()
             resume_steps(request.cell)
             self._paused_stack, self._paused_depth = (), 0
@@ -179,11 +177,6 @@ class Cells:
                 raise KeyboardInterrupt
 
         return resume
-
-    def end_as_exited(self) -> None:
-        """End a cell whose work has succeeded, but will never return."""
-        self.has_exited = True
-        self._end(None, None)
 
     def _end(self, failure: Failure | None, value: Any) -> None:
         self._task = None
@@ -237,7 +230,7 @@ class Cells:
     def interrupt(self, cell: int) -> None:
         self._stop_cell = cell
         if self.cell == cell and self._task is not None:
-            signal.pthread_kill(self._main, self.stop_signal)
+            signal.pthread_kill(self._main, signal.SIGINT)
 
     def hold(self, request: Hold) -> Progress:
         self._held_cell = request.cell

@@ -55,7 +55,8 @@ class Standstill:
             while not self._is_still(waited := time.monotonic() - began):
                 if waited > _SECONDS_FOR_A_BACKWARD_PASS:
                     raise OptionError(
-                        "its tensors are changing, in a long backward pass or operator. Try again, or use %dist_pause"
+                        "its tensors are changing, in a long backward pass, operator or watch. "
+                        "Try again, or use %dist_pause"
                     )
                 time.sleep(0.001)
             yield
@@ -80,7 +81,7 @@ class Standstill:
         if self._has_arrived or not (functions := self._functions()):
             return True
         is_computing = self._is_computing(waited)
-        if waited < _SECONDS_TO_ARRIVE:
+        if waited < _SECONDS_TO_ARRIVE or main_thread.is_deferring():
             return False
         guard = self._guard
         waits = (guard.gpu and guard.gpu.host_waits) or any(record.waiter for record in list(guard.journal.pending))

@@ -18,6 +18,7 @@ from nbdist._guard import internals
 from nbdist._guard.frames import PACKAGE
 from nbdist._guard.models import gradients, steps
 from nbdist._protocol.requests import GIVEN_UP
+from nbdist._rank import main_thread
 from nbdist._rank.looking import holders, stand_ins
 from nbdist._rank.looking.operators import BACKWARD, COMMUNICATES, TORCH, TensorChanges
 from nbdist._rank.looking.reach import Reach
@@ -97,6 +98,8 @@ class Look:
         with contextlib.ExitStack() as stack:
             runs_code = not all(map(is_inert, roots))
             if runs_code:
+                # A pause or a debugger would set its own trace function, which the end of the look would then remove.
+                stack.enter_context(main_thread.deferring())
                 self.hold_main_thread()
                 # The roots are found anew, since the main thread may have moved on.
                 stack.enter_context(self._keeping_objects(roots_of(expression, variables)))

@@ -39,7 +39,7 @@ class TensorChanges:
         self._before_operator = before_operator
         self._may_communicate = may_communicate
         self._first_own_node = torch._C._autograd._get_sequence_nr() if has_own_graphs else sys.maxsize
-        self._own_storages: set[int] = set()
+        self._own_storages: set[int | None] = set()
         self._kept: set[object] = set()
         self._undo: list[Callable[[], object]] = []
 
@@ -78,7 +78,7 @@ class TensorChanges:
     def after(self, inputs: object, result: object) -> None:
         """Note the memory that the operator has allocated."""
         storages = set(map(_storage_of, _tensors_in(result)))
-        self._own_storages |= storages - set(map(_storage_of, _tensors_in(inputs)))
+        self._own_storages |= storages - {None, *map(_storage_of, _tensors_in(inputs))}
 
     def keep_values(self, tensor: torch.Tensor) -> None:
         if self._is_not_the_runs(tensor):
@@ -111,7 +111,7 @@ class _Operators(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, changes: TensorChanges) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._changes = changes
 
     @classmethod

@@ -13,7 +13,7 @@ from nbdist._rank.looking import reach
 from nbdist._rank.lookup import look_up
 from nbdist._rank.scope import Expression
 
-_UNKNOWN = object()
+_UNKNOWN: Any = object()
 _NAMING_ANYTHING = frozenset({"globals", "locals", "vars", "eval", "exec", "__import__"})
 
 

@@ -47,7 +47,9 @@ class Passes:
         """`run` has what existed when the pause began. A model that a cell makes later is that cell's own."""
         self.has_missed_a_change = False
         """A pass has changed a tensor of which there is no copy."""
-        iterables = [each for each in run.objects.values() if _is_data(type(each))]
+        kinds = {id(type(each)): type(each) for each in run.objects.values()}
+        data_kinds = {key for key, kind in kinds.items() if _is_data(kind)}
+        iterables = [each for each in run.objects.values() if id(type(each)) in data_kinds]
         self._iterable_classes = {_class_with_iter(type(each)) for each in iterables} | {DataLoader}
         self._known = weakref.WeakValueDictionary[int, Any]()
         for each in (*run.modules(), *iterables):
@@ -197,7 +199,6 @@ def _is_module(value: object) -> bool:
     return issubclass(type(value), torch.nn.Module)
 
 
-@functools.lru_cache(maxsize=1024)
 def _is_data(kind: type) -> bool:
     """Whether this is a class of loaders, samplers or streams: torch's, accelerate's, or an iterable of the user's."""
     if issubclass(kind, (torch.nn.Module, torch.Tensor, type, *CONTAINERS)):
