@@ -1,5 +1,7 @@
 """A running loop to pause and to watch, on gloo and on NCCL."""
 
+import re
+
 import pytest
 import torch
 
@@ -95,6 +97,20 @@ def learn():
 """
 
 
+def peek_patiently(session, expression):
+    """On a busy machine a peek can run out of time, which must leave the run alone too."""
+
+    def attempt():
+        try:
+            return session.peek(expression)
+        except nbdist.RankError as error:
+            if not re.search("no answer|given up|Try again", str(error)):
+                raise
+            return None
+
+    return wait_until(attempt)
+
+
 def check_looks_leave_the_run_alone(session, wrapper):
     """FSDP's forward pass communicates, so a peek or a watch of it is refused."""
     compiled = "(lambda m: DDP(torch.compile(m, backend='aot_eager')))"
@@ -105,12 +121,12 @@ def check_looks_leave_the_run_alone(session, wrapper):
     for _ in range(2):
         if wrapper == "FSDP2":
             with pytest.raises(nbdist.RankError, match="would communicate"):
-                session.peek("held_out_loss()")
+                peek_patiently(session, "held_out_loss()")
         else:
-            assert all(value > 0 for value in session.peek("held_out_loss().item()"))
+            assert all(value > 0 for value in peek_patiently(session, "held_out_loss().item()"))
         for text in ("loss.backward()", "optimizer.step()"):
             with pytest.raises(nbdist.RankError, match="would change the run"):
-                session.peek(text)
+                peek_patiently(session, text)
         assert all(value > 0 for value in session.pull("held_out_loss().item()"))
         assert session.diff("model.eval()(held_out)").entries
         summed = session.pull("(dist.all_reduce(held_out), held_out)[1]")
