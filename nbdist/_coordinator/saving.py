@@ -123,7 +123,7 @@ def _describe(new: Saved, saves: Sequence[Saved], checks: Mapping[int, SaveCheck
     if others and not holds_all_of(new, others[-1]):
         if only_there := [name for name in others[-1].variables if not is_named(new.variables, [name])]:
             sentences.append(f"The earlier save stays, since it also holds {listed(only_there)}.")
-    elif others and others[-1].is_trained and others[-1].name not in new.ancestors:
+    elif others and others[-1].name not in new.ancestors:
         command = command_to_restore(new.folder, others[-1])
         sentences.append(f"The earlier save stays, since it is of another run: `{command}` loads it.")
     return sentences

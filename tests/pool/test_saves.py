@@ -249,9 +249,10 @@ def test_a_trained_save_gives_way_only_to_its_own_run_or_to_overwrite(session, t
     session.run(faults.DDP_MODEL)
     assert "nothing was restored" in session.restore(source=tmp_path / "new", missing_ok=True)
     session.save("model", "optimizer", to=tmp_path)
-    session.run("model = DDP(build())\noptimizer = torch.optim.Adam(model.parameters())")
-    with pytest.raises(nbdist.OptionError, match=r"do not continue.*%dist_restore.*--overwrite"):
-        session.save("model", "optimizer", to=tmp_path)
+    for anew in ("model = DDP(build())", "optimizer = torch.optim.Adam(model.parameters())"):
+        session.run(anew)
+        with pytest.raises(nbdist.OptionError, match=r"do not continue.*%dist_restore.*--overwrite"):
+            session.save("model", "optimizer", to=tmp_path)
     session.save("model", "optimizer", to=tmp_path, overwrite=True)
     assert len(saves(tmp_path)) == 1
 

@@ -45,7 +45,7 @@ class Saver:
         self._steps = trainings.steps
         self._namespace = namespace
         self._pauser = pauser
-        self._lineage = Lineage()
+        self._lineage = Lineage(self._steps)
         self._running: dict[str, Sketches | None] = {}
         """By stamp, the cells that save periodically: what each leaves out of its saves, as at its first step."""
 
@@ -127,7 +127,7 @@ class Saver:
         save = folder.new_save(destination.path, order.stamp, number)
         try:
             summary = part.write(save, context)
-            self._lineage.note(save.path, chosen, self._steps.total, context.is_trained, is_ancestor=True)
+            self._lineage.note(save.path, chosen, state, context.is_trained, is_ancestor=True)
             if destination.note_written(save, summary):
                 destination.commit(save, order.overwrite)
         except OSError as error:
@@ -183,7 +183,7 @@ class Saver:
                 found[named] = tuple(destination.whole_saves())
             except OSError as error:
                 raise Refused(f"{destination.path} cannot be used: {error.strerror}") from None
-        return Listing(found, self._lineage.steps_since(self._steps.total))
+        return Listing(found, self._lineage.steps_since())
 
     # Restoring
 
@@ -219,7 +219,7 @@ class Saver:
                     reader.load_random_state()
         for reader in readers:
             is_whole = reader.is_all_of_the_save
-            self._lineage.note(reader.save.path, reader.slots, self._steps.total, reader.is_trained, is_whole)
+            self._lineage.note(reader.save.path, reader.slots, state, reader.is_trained, is_whole)
         for entry in entries:
             gradients.drop_later(entry.bundle.parameters.values())
             self._steps.forget([*entry.objects, *entry.bundle.optimizers])
