@@ -35,6 +35,8 @@ class FaultHistory:
     """The trained parts, by rank and serial, that were found equal on a rank that had taken no step with them."""
     replicas: set[tuple[int, int, PartKey]] = field(default_factory=set)
     """The parts, by rank and serial, that a fault has driven apart. They stay replicas even if training goes on."""
+    unmended: set[tuple[int, int, PartKey]] = field(default_factory=set)
+    """Those of `replicas` that have not been found equal since."""
 
 
 @dataclass
@@ -189,11 +191,13 @@ class _Comparison:
         ids = self._ids(key, parts)
         if len(parts) == len(key.peers or self._doubted):
             self._memory.differed -= ids
+            self._memory.unmended -= ids
         return self._memory.differed.isdisjoint(ids)
 
     def _plan_copy(self, key: PartKey, parts: Mapping[int, Part], holder: str, source: int) -> None:
         finding = self._finding
         self._memory.replicas |= self._ids(key, parts)
+        self._memory.unmended |= self._ids(key, parts)
         self._memory.differed -= self._ids(key, parts)
         for rank in parts:
             self._memory.chosen[rank, self._copies[rank].serial] = self._weights[source]
@@ -222,7 +226,7 @@ class _Comparison:
             return Standing.MENDED
         if ids <= self._memory.differed:
             return Standing.DIFFERED
-        if ids <= self._memory.replicas:
+        if ids <= self._memory.unmended:
             return Standing.MENDED
         return Standing.AGREED if len(parts) > 1 else None
 
@@ -242,15 +246,14 @@ class _Comparison:
     def _are_replicas(self, key: PartKey, parts: Mapping[int, Part]) -> bool:
         if self._is_declared_by_name(parts.values()):
             return True
-        if not self._memory.differed.isdisjoint(self._ids(key, parts)):
-            return False
         if key.kind == kinds.SCALE:
             return len({part.position for part in parts.values()}) > 1
         if key.kind == kinds.FROZEN or (key.kind == kinds.OPTIMIZER and self._finding.drifted):
             return False
         agreed = self._agreed(key, parts)
         if agreed is None:
-            agreed = not any(part.may_be_sharded for part in parts.values())
+            has_differed = not self._memory.differed.isdisjoint(self._ids(key, parts))
+            agreed = not (has_differed or any(part.may_be_sharded for part in parts.values()))
         return agreed and bool(key.peers or self._kept_equal_by_hand)
 
     def _agreed(self, key: PartKey, parts: Mapping[int, Part]) -> bool | None:

@@ -37,3 +37,28 @@ def test_a_stop_needs_no_repair(pair):
     for seconds in (0.11, 0.17, 0.23):
         assert failure_of(pair, "trainer.train(10**6)", timeout=seconds).report.commands == []
         pair.run("trainer.check()")
+
+
+def test_weights_that_an_abort_once_made_suspect_do_not_condemn_a_later_run_that_repeats_them(pair):
+    pair.run(recovering.TRAINER + "\ntrainer = Trainer('ddp')\ntrainer.train(2)")
+    # The aborted operation writes beside the weights, in their storage. So they are suspect, and yet right.
+    pair.run("bias = trainer.model.module[0][0].bias\nflat = torch.cat([bias.data, ones(4)])\nbias.data = flat[:-4]")
+    error = failure_of(pair, "if rank: os._exit(1)\ndist.all_reduce(flat[-4:])")
+    assert "known to be sound" in str(error)
+    pair.recover()
+    pair.run("trainer = Trainer('ddp')\ntrainer.train(2)")
+    failure_of(pair, "trainer.train(1, (0, 'before backward', 0, 'raise'))")
+    pair.restart(1)
+    text = pair.recover()
+    assert "sound" not in text, text
+    recovering.assert_trains_on(pair)
+
+
+def test_a_difference_that_was_mended_does_not_cost_a_new_rank_its_model(pair):
+    pair.run(recovering.TRAINER + "\ntrainer = Trainer('ddp')\ntrainer.train(2)")
+    failure_of(pair, "trainer.train(1, (0, 'before step', 0, 'raise'))")
+    pair.run("torch.cuda.synchronize()")
+    pair.recover()
+    failure_of(pair, "trainer.train(4, (1, 'before step', 1, 'exit'))")
+    pair.recover()
+    recovering.assert_trains_on(pair)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nbdist._diagnosis import replicas, stopping
-from nbdist._guard.models import finder
+from nbdist._guard.models import bundles, finder
 from nbdist._protocol import training
 from nbdist._protocol.training import Part, PartKey, Progress, Survey, Training
 
@@ -44,6 +44,61 @@ def test_a_copy_stays_within_its_group_and_comes_from_the_soundest_rank(seed):
                 if sound := [rank for rank in usable if held[rank].is_finite and sums[rank] in vouched]:
                     assert copy.source in sound and held[copy.source].position == max(held[r].position for r in sound)
     assert copied > 100
+
+
+def surveyed(checksums, serial=0, step=1, suspects=(), kind=training.WEIGHTS, **named):
+    """Three ranks train one model. A rank whose checksum is None has been replaced."""
+    surveys = dict.fromkeys(range(3), Survey())
+    for rank, checksum in enumerate(checksums):
+        parts = (
+            Part(PartKey(training.WEIGHTS, 0, (0, 1, 2)), "model", checksum if kind == training.WEIGHTS else "w"),
+            Part(
+                PartKey(training.OPTIMIZER, 0, (0, 1, 2)),
+                "opt",
+                checksum if kind == training.OPTIMIZER else "o",
+                (1, step),
+                **{name: values[rank] for name, values in named.items()},
+            ),
+        )
+        suspect = "why" if rank in suspects else ""
+        each = Training("model", frozenset({"model", "opt"}), serial, parts, (0, 1, 2), suspect=suspect)
+        surveys[rank] = Survey((each,) if checksum else ())
+    return surveys
+
+
+@pytest.mark.parametrize(
+    ("later", "is_trusted"),
+    [
+        (surveyed(["a", "a", None]), False),
+        (surveyed(["a", "a", None], serial=1), True),  # a new model, trained from the same seed
+        (surveyed(["a", "a", None], step=2), True),  # the same one, restored and trained again
+    ],
+)
+def test_only_the_very_weights_that_an_abort_made_suspect_stay_so(later, is_trusted):
+    memory = replicas.FaultHistory()
+    replicas.assess(surveyed("aaa", suspects=(0, 1, 2)), memory)
+    (finding,) = replicas.assess(later, memory)
+    assert finding.has_no_sound_copy is not is_trusted
+
+
+@pytest.mark.parametrize(
+    ("samples", "named", "is_copied"),
+    [("sss", (), True), ("stu", (), False), (None, (), False), ("stu", ("model",), False), ("stu", ("opt",), True)],
+)
+def test_state_that_may_be_sharded_is_copied_only_on_evidence_or_by_its_own_name(samples, named, is_copied):
+    evidence = [{(1, 1): each} for each in samples] if samples else [{}] * 3
+    surveys = surveyed("abc", kind=training.OPTIMIZER, samples=evidence, may_be_sharded=[True] * 3)
+    (finding,) = replicas.assess(surveys, replicas.FaultHistory(), named=named)
+    assert bool(finding.copies) is is_copied and "opt" not in finding.equal
+
+
+def test_survivors_that_agree_do_not_disprove_a_difference_that_the_dead_rank_had():
+    memory = replicas.FaultHistory()
+    replicas.assess(surveyed("aab", kind=training.OPTIMIZER, may_be_sharded=[True] * 3), memory)
+    (finding,) = replicas.assess(surveyed(["a", "a", None], kind=training.OPTIMIZER), memory)
+    assert finding.equal == ["model"] and training.Standing.DIFFERED in finding.standings[0].values()
+    (finding,) = replicas.assess(surveyed("aaa", kind=training.OPTIMIZER), memory)
+    assert finding.equal == ["model", "opt"]
 
 
 STEP, SCHEDULE = (True, "cell", 1), (False, "cell", 2)
@@ -140,3 +195,23 @@ def test_a_large_dataset_hides_no_model(monkeypatch):
     found = finder.Found({"data": [*([n] for n in range(2000)), torch.nn.Linear(1, 1)], "run": [[[torch.nn.ReLU()]]]})
     assert found.is_complete and list(map(found.name, found.modules())) == ["data[2000]", "run[0][0][0]"]
     assert not finder.Found({"data": [[[n] for n in range(30)] for _ in range(30)]}).is_complete
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_models_and_optimizers_are_bundled_exactly_when_shared_parameters_link_them(seed):
+    chance = random.Random(seed)
+    for _ in range(50):
+        parameters = [torch.nn.Parameter(torch.zeros(1)) for _ in range(12)]
+        kinds = (torch.nn.ParameterList, torch.optim.SGD)
+        holders = [chance.choice(kinds)(chance.sample(parameters, chance.randint(1, 3))) for _ in range(6)]
+        found = bundles.bundles_of(finder.Found({"holders": holders}))
+        held = [each for bundle in found for each in (*bundle.models, *bundle.optimizers)]
+        assert sorted(map(id, held)) == sorted(map(id, holders))
+        assert sum(len(bundle.parameters) for bundle in found) == len({key for b in found for key in b.parameters})
+        for bundle in found:
+            groups = [{id(p) for p in each.parameters()} for each in bundle.models]
+            groups += [{id(p) for p in each.param_groups[0]["params"]} for each in bundle.optimizers]
+            linked = groups[0]
+            for _ in groups:
+                linked = linked.union(*(group for group in groups if group & linked))
+            assert linked == bundle.parameters.keys()

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from nbdist._guard.models import finder
+from nbdist._guard.models import finder, optimizers
 from nbdist._guard.models.pieces import Piece
 from nbdist._guard.models.state import TrainingEntry
 from nbdist._guard.models.tensors import innermost_optimizer, is_sharded
@@ -123,10 +123,12 @@ class Choice:
                 return recovering.VARIES
         if not piece.may_be_sharded or standing is Standing.AGREED:
             return ""
+        # One of torch's own can be a shard only by which parameters it has. Any other may show that only as it steps.
+        enough = tokens.PARAMETERS if optimizers.is_stock(piece.holder) else tokens.STEPPED
         for reading, wanted in sightings:
-            if reading.path.endswith(tokens.STEPPED) and reading.path in wanted.compared:
+            if reading.path.endswith(enough) and reading.path in wanted.compared:
                 return ""
-            if reading.path.endswith(tokens.STATE) and wanted.compared.get(reading.path) == reading.token:
+            if reading.path.endswith(tokens.STATE) and wanted.compared.get(reading.path) == reading.token:  # unchanged
                 return ""
         return recovering.MAY_BE_SHARDED
 

@@ -45,6 +45,8 @@ def copy_parts(request: CopyParts, trainings: Trainings, namespace: dict[str, An
         gradients.drop_later(bundle.parameters.values())
         for optimizer in bundle.optimizers:
             trainings.steps.history(optimizer).cut_short = cut_short  # a copy is no sounder than its source
+    if torch.cuda.is_initialized():  # so that the sketches after this cell can show that the ranks agree again
+        torch.cuda.current_stream().synchronize()
     behind = [
         each for each in request.counters if rank in each.targets and _value(each.name, namespace) == each.value - 1
     ]

@@ -207,7 +207,8 @@ class Reader:
         if issubclass(kind, type):
             return f"{value.__name__} {digest(sorted(class_data(value)))}"
         if kind.__dictoffset__ and finder.is_plain_object(kind):
-            return f"{kind.__name__} {digest(sorted(map(str, object.__getattribute__(value, '__dict__'))))}"
+            names = map(str, object.__getattribute__(value, "__dict__"))
+            return f"{kind.__name__} {digest(sorted(name for name in names if not name.startswith('_')))}"
         return kind.__name__
 
 

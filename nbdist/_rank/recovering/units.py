@@ -69,7 +69,10 @@ class Units:
         kind = type(value)
         how = finder.ITEM if issubclass(kind, dict) else finder.ATTRIBUTE
         # A library's object with parts missing would fail in ways that nobody could follow.
-        may_split = how is finder.ITEM or (kind.__dictoffset__ and finder.is_plain_object(kind))
+        if how is finder.ITEM:
+            may_split = all(type(key) in (str, int) for key in dict.keys(value))  # no other key has a name
+        else:
+            may_split = bool(kind.__dictoffset__) and finder.is_plain_object(kind)
         is_whole = issubclass(kind, (torch.nn.Module, torch.optim.Optimizer)) or id(value) in self.managed
         if id(value) not in self.holders or not may_split or is_whole:
             yield unit
