@@ -54,7 +54,7 @@ def conclude(
         pool.lost_variables, pool.fault_history = {}, replicas.FaultHistory()
     findings = assess(pool, {rank: reply.survey for rank, reply in repaired.items()})
     counters, integers = find_counters(pool, findings)
-    save = describe_last_save(repaired)
+    save = describe_last_save(repaired, pool.saves)
     result = aftermath.describe(states, repaired, findings, replaced, save, counters, integers if trained else {})
     if lacking := _lacking(pool):
         had = sentence(name_ranks(lacking, "had that name until it was", "had that name until they were"))

@@ -175,7 +175,13 @@ async def _repair(pool: Pool, job: Job) -> Aftermath:
     count = max(1, *(state.snapshot.group_count for state in states.values()))  # new ranks lack the default group
     generation = pool.generation if rebuild else None
     request = rq.Repair(
-        generation, groups, count, frozenset(pool.mid_step), tuple(pool.aborted_issuers), pool.last_save, cell_failed
+        generation,
+        groups,
+        count,
+        frozenset(pool.mid_step),
+        tuple(pool.aborted_issuers),
+        pool.saves.listing_of_recent(),
+        cell_failed,
     )
     pool.checkpoint()
     repaired: dict[int, rq.Repaired] = await _ask_all(pool, job, request, len(restarts))

@@ -88,7 +88,7 @@ async def _refill_all(
         assert ended is not None and isinstance(ended.value, rq.Refilled)
         notes += _describe_gains(ended.value, source, target)
         notes += _describe_random_state(ended.value, held[target][rq.PROCESS], source)
-        notes += _describe_losses(ended.value, only_there, source, pool.last_save is not None)
+        notes += _describe_losses(ended.value, only_there, source, not pool.saves.is_empty)
     return notes
 
 
