@@ -41,7 +41,7 @@ from nbdist._rank import (
 from nbdist._rank.cells import Cells
 from nbdist._rank.checking.check import Check
 from nbdist._rank.clues.collector import Collector
-from nbdist._rank.compare import compare
+from nbdist._rank.compare import compare_expression
 from nbdist._rank.context_variables import ContextVariables
 from nbdist._rank.debugging.target import Target
 from nbdist._rank.outside_waits import OutsideWaits
@@ -92,7 +92,7 @@ class Service:
         )
         self.pauser = Pauser(self._guard, self._cells, self._trainings.steps, self._set_aside)
         self.peeker = Peeker(self._guard, self._namespace)
-        self._transfer = Transfer(self._namespace, self._device, self._evaluate)
+        self._transfer = Transfer(self._namespace, self._device)
         self._saver = Saver(self._guard, scratch, self._trainings, self._namespace, self.pauser)
         child_processes.install(scratch, stacks)
         store_waits.install()
@@ -230,11 +230,6 @@ class Service:
         ):
             yield remark
 
-    def _evaluate(self, expression: str) -> Any:
-        """During a pause the expression sees the paused functions' variables first."""
-        frame = self.pauser.frame
-        return eval(expression.strip(), scope_of(frame, self._namespace) if frame else self._namespace)
-
     async def _work(self, request: rq.RunCell) -> object:
         main_thread.install()  # anew, since a script that has ended leaves every signal ignored
         self._recovery.begin_cell()
@@ -266,7 +261,7 @@ class Service:
                 failed_in, error = self._cells.last_failure_of_code or (0, None)
                 debugger.post_mortem(self._uplink, error if failed_in == cell else None, self._namespace)
             case rq.Compare(expression):
-                return compare(expression, self._evaluate(expression), self._device)
+                return compare_expression(expression, self._namespace, self._device)
             case rq.Pack() as pack:
                 return self._transfer.pack(pack)
         return None
