@@ -24,6 +24,7 @@ _SECONDS_TO_OBEY_AN_INTERRUPT = 0.6
 _SECONDS_TO_OBEY_A_RELEASE = 0.7
 _SECONDS_BETWEEN_RELEASES = 2.0  # a request is lost if the controller dies
 _SECONDS_FOR_AN_ANSWER = 0.5
+_SECONDS_FOR_EXIT_HANDLERS = 0.1  # torchrun's --monitor-interval
 _SECONDS_BETWEEN_LOOKS_AT_HANDLERS = 0.5
 _SECONDS_UNTIL_HANDLERS_ARE_MENTIONED = 2.0
 
@@ -63,6 +64,8 @@ async def with_fault(cell: RunningCell, finding: Finding, views: Sequence[RankVi
             lambda: _ranks_have_ended(cell) or cell.must_stop, _SECONDS_BETWEEN_RELEASES, cell.prompts.serve
         ):
             await release(cell, cell.running)
+    if _ends_its_ranks(cell):  # the ranks that were released may have exit handlers, which SIGTERM would cut short
+        await pool.sleep(_SECONDS_FOR_EXIT_HANDLERS)
     return await resume(cell, report)
 
 

@@ -124,18 +124,29 @@ if rank == 1:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         note("pid", str(os.getpid()))
         time.sleep(600)
-    while not os.path.exists("pid"):
+    while not (os.path.exists("pid") and os.path.exists("ready")):
         time.sleep(0.01)
-    raise ValueError("the cause")
-try:
     dist.barrier()
+    raise ValueError("the cause")
+import multiprocessing
+
+def child():  # Python joins it at the rank's exit, so the rank's group needs the signal although the script is over
+    handle("child", os._exit)
+    note("ready", "")
+    time.sleep(600)
+
+multiprocessing.get_context("fork").Process(target=child).start()
+try:
+    work = dist.irecv(torch.ones(1), 1)
+    dist.barrier()
+    work.wait()
 finally:
     note("finally", "ran")
 """,
     )
-    job = launch(tmp_path, "--nproc-per-node", "2", "--shutdown-timeout", "3", "job.py")
-    assert job.returncode == 1 and "have 3 s to end" in job.stderr, job.stderr
-    assert notes(tmp_path, "finally") == [["ran"]]
+    job = launch(tmp_path, "--nproc-per-node", "2", "--shutdown-timeout", "6", "job.py")
+    assert job.returncode == 1 and "have 6 s to end" in job.stderr, job.stderr
+    assert notes(tmp_path, "finally", "child") == [["ran"], ["SIGTERM", "whole"]]
     assert not is_alive(notes(tmp_path, "pid")[0][0])
 
 

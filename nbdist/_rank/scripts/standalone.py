@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.scripts import Script, Standalone
+from nbdist._rank import tracebacks
 from nbdist._rank.scripts import execution, exiting, imports, interpreter
 from nbdist._rank.uplink import Uplink, flush_output
 
@@ -39,6 +40,8 @@ class StandaloneScript:
         self._environment = environment
         self._shell = interpreter.HiddenShell()
         self._has_failed = False
+        self._sigterm_handler: Any = None
+        """The one that the script had at its end."""
         self._pid = os.getpid()
 
     def run(self, script: Script, standalone: Standalone, watch: Watch, report: Report) -> None:
@@ -74,6 +77,7 @@ class StandaloneScript:
                     atexit._clear()
                 finally:
                     self._end_forked_child(sys.exc_info()[1])
+                    self._sigterm_handler = signal.getsignal(signal.SIGTERM)
                     interpreter.ignore_signals()
         except BaseException as error:
             return error
@@ -109,17 +113,20 @@ class StandaloneScript:
         if error is None:
             self._exit.drop_variables()
             report(None)
-        else:
-            # The report must not wait for the exit handlers, and the signal that follows it must not cut them short.
+            self._wait_to_be_ended()
+        self._exit.flush_files()
+        self._has_failed = True
+        is_casualty = tracebacks.was_released(error) or tracebacks.describe(error).induced == "peer"
+        if not is_casualty:  # torchrun signals only the peers of the rank that has failed
             signal.signal(signal.SIGTERM, lambda *_: None)
-            self._has_failed = True
             self._uplink.begin_exit()
-            self._exit.flush_files()
-            report(error)
-            with contextlib.suppress(BaseException):  # the rank must come to its end whatever a handler does
-                self._exit.run_handlers()
-                traceback.clear_frames(error.__traceback__)
-                self._exit.drop_variables()
+        report(error)  # first, since the verdict must not wait for the exit handlers
+        with contextlib.suppress(BaseException):  # the rank must come to its end whatever a handler does
+            if is_casualty and self._sigterm_handler is not None:
+                signal.signal(signal.SIGTERM, self._sigterm_handler)
+            self._exit.run_handlers()
+            traceback.clear_frames(error.__traceback__)
+            self._exit.drop_variables()
         self._wait_to_be_ended()
 
     def _exit_at_once(self, report: Report) -> NoReturn:
