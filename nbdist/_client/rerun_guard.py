@@ -129,12 +129,13 @@ def _describe_for_a_notebook(name: str, activity: clients.Activity) -> str:
         go_on = "%dist_wait follows it, %dist_pause holds it, and %dist_interrupt stops it."
     else:
         go_on = "Run the cells that you want, and skip those that build the model."
+    anew = "%dist_interrupt, and then %dist_restart," if activity.jobs else "%dist_restart"
     lines = [
         f"this was not run, since running the notebook again could replace what the pool {name} holds.",
         describe_activity(activity),
         f"  To go on:       {go_on}",
         "  To look:        %dist_peek, %dist_pull and %dist_show change nothing.",
-        "  To start anew:  %dist_restart empties the ranks.",
+        f"  To start anew:  {anew} empties the ranks.",
     ]
     if not activity.jobs:
         lines.append("nbdist stops only once: if you run this again, it is not held back.")

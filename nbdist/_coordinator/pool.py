@@ -22,7 +22,6 @@ from nbdist._protocol.observations import Observed
 from nbdist._protocol.recovering import Sketched
 from nbdist._protocol.report import Report
 from nbdist._protocol.requests import Code, Urgent
-from nbdist._protocol.saves import ListSaves
 from nbdist._protocol.surroundings import Merger
 
 _SOURCES_KEPT = 500
@@ -297,10 +296,6 @@ class Pool:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "loop"}
-
-    @property
-    def last_save(self) -> ListSaves | None:
-        return self.saves.listing_of_recent()
 
     @property
     def uses_nccl(self) -> bool:

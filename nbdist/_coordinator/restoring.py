@@ -32,6 +32,8 @@ class _Source:
     """The saves that may be loaded, the oldest first."""
     variables: Sequence[str]
     """What is loaded unless the user names something."""
+    resumes: bool = False
+    """It is a whole folder, from which a run is to go on."""
 
 
 async def restore(pool: Pool, job: Job, request: clients.Restore) -> str:
@@ -56,6 +58,8 @@ async def restore(pool: Pool, job: Job, request: clients.Restore) -> str:
         if loaded := [name for name in by_save[save.name] if name not in left_out]:
             sentences.append(f"Restored {listed(loaded)} from a save that is {age_of(save, source.listings)} old.")
             sentences += _describe_choice(save, loaded, source.candidates)
+    if len(saves) > 1:
+        sentences.append("Those saves were made at different moments.")
     if not request.names:
         sentences += main.caveats
         sentences += _describe_the_rest(source)
@@ -104,7 +108,7 @@ async def _find(pool: Pool, job: Job, named: str | None) -> _Source:
     in_folder = whole_saves(listings, folder)
     candidates = [save for save in in_folder if save.name == single or not is_single]
     variables = dict.fromkeys(name for save in reversed(candidates) for name in save.variables)
-    return _Source(listings, in_folder, candidates, list(variables))
+    return _Source(listings, in_folder, candidates, list(variables), resumes=not is_single)
 
 
 def _describe_absence(pool: Pool, named: str | None) -> str:
@@ -125,7 +129,9 @@ def _choose(source: _Source, names: Sequence[str]) -> dict[str, tuple[str, ...]]
         raise OptionError(f"the save does not hold `{absent[0]}`, but {listed(held)}")
     by_save: dict[str, tuple[str, ...]] = {}
     for variable in [each for each in held if is_named([each], names)] if names else source.variables:
-        save = best_for(variable, source.candidates)
+        # A later snapshot of the model or the counter alone would not fit the rest of the run.
+        of_a_run = [save for save in source.candidates if save.has_optimizer and variable in save.variables]
+        save = best_for(variable, of_a_run if of_a_run and source.resumes and not names else source.candidates)
         by_save[save.name] = (*by_save.get(save.name, ()), variable)
     return by_save
 
@@ -152,12 +158,19 @@ def _plan(pool: Pool, save: Saved) -> SaveOrder:
 
 
 def _describe_choice(save: Saved, loaded: Sequence[str], candidates: Sequence[Saved]) -> list[str]:
-    newest = [each for each in candidates if loaded[0] in each.variables][-1]
-    if newest is save:
-        return describe_flaws(save)
-    spoiled = listed(sorted(variable for variable, _ in newest.not_finite - save.not_finite))
-    command = command_to_restore(save.folder, newest)
-    return [f"It is the last finite one: a later save has NaN or inf in {spoiled}, and `{command}` loads that."]
+    """Say why any later save of the same variables was passed over."""
+    later = [each for each in candidates[candidates.index(save) + 1 :] if not each.variables.keys().isdisjoint(loaded)]
+    sentences = describe_flaws(save)
+    if spoiled := [each for each in later if each.not_finite - save.not_finite]:
+        variables = listed(sorted(variable for variable, _ in spoiled[-1].not_finite - save.not_finite))
+        command = command_to_restore(save.folder, spoiled[-1])
+        sentences.append(
+            f"It is the last finite one: a later save has NaN or inf in {variables}, and `{command}` loads that."
+        )
+    if snapshots := [each for each in later if each not in spoiled]:
+        command = command_to_restore(save.folder, snapshots[-1])
+        sentences.append(f"A later save holds only {listed(snapshots[-1].variables)}, and `{command}` loads that.")
+    return sentences
 
 
 def _describe_the_rest(source: _Source) -> list[str]:

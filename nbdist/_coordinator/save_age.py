@@ -28,6 +28,7 @@ def _joined(parts: list[Saved]) -> Saved:
     return dataclasses.replace(
         parts[0],
         variables=variables,
+        has_optimizer=any(part.has_optimizer for part in parts),
         size=sum(part.size for part in parts),
         not_finite=frozenset().union(*(part.not_finite for part in parts)),
         caveats=tuple(dict.fromkeys(caveat for part in parts for caveat in part.caveats)),
@@ -53,7 +54,7 @@ def age_of(save: Saved, listings: Collection[Listing]) -> str:
     return f"{time} and {steps} optimizer {'step' if steps == 1 else 'steps'}"
 
 
-def describe_last_save(repaired: Mapping[int, Repaired], book: SaveBook = SaveBook()) -> LastSave | None:
+def describe_last_save(repaired: Mapping[int, Repaired], book: SaveBook) -> LastSave | None:
     listings = [reply.saves for reply in repaired.values()]
     if not (saves := up_to_the_last(listings, book)):
         return None

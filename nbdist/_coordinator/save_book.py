@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from nbdist._protocol.saves import Folder, ListSaves, Saved, SaveOrder, stamp_of
+
+
+@dataclass(frozen=True)
+class _Plan:
+    order: SaveOrder
+    has_optimizer: bool
 
 
 class SaveBook:
@@ -14,9 +21,9 @@ class SaveBook:
         """The saves that were in a folder when this pool restored from it."""
         self._recent: list[tuple[Folder, str]] = []
         """Where the last save may be: folders, each with the stamp of an order or the name of one save."""
-        self._plans: dict[str, SaveOrder] = {}
+        self._plans: dict[str, _Plan] = {}
         """What --save-every repeats, by client."""
-        self._default_plan: SaveOrder | None = None
+        self._default_plan: _Plan | None = None
         """The plan for a client that has none, such as a kernel that was restarted."""
         self._default_has_run = False
 
@@ -30,28 +37,33 @@ class SaveBook:
         self._own_stamps.add(order.stamp)
         self._recent.append((order.folder, order.stamp))
 
-    def note_saved(self, client: str, order: SaveOrder, is_in_pause: bool) -> None:
-        """A save in a pause is a snapshot: the paused cell's saves go on, and so does their plan."""
+    def note_saved(self, client: str, order: SaveOrder, save: Saved, is_in_pause: bool) -> None:
+        """A snapshot is not what --save-every should repeat: a save in a pause, or one that lacks the optimizer."""
         if not is_in_pause:
             self._recent = [(order.folder, order.stamp)]
-        if not is_in_pause or self.plan_of(client) is None:
-            self._adopt(client, order)
+        plan = self._plans.get(client, self._default_plan)
+        is_snapshot = plan is not None and (is_in_pause or (plan.has_optimizer and not save.has_optimizer))
+        if not is_snapshot:
+            self._adopt(client, _Plan(order, save.has_optimizer))
 
     def note_restored(
-        self, client: str, main: Saved, seen: Iterable[Saved], plan: SaveOrder, is_in_pause: bool
+        self, client: str, main: Saved, seen: Iterable[Saved], order: SaveOrder, is_in_pause: bool
     ) -> None:
+        """`order` would make such a save again."""
         self._restored.update(save.name for save in seen)
         self._recent = [*(self._recent if is_in_pause else ()), (main.folder, main.name)]
         if self.plan_of(client) is None:
-            self._adopt(client, plan)
+            self._adopt(client, _Plan(order, main.has_optimizer))
 
-    def note_periodic(self, order: SaveOrder) -> None:
+    def note_periodic(self, client: str, order: SaveOrder) -> None:
         self.note_order(order)
-        self._default_plan = order
+        self._default_plan = self._plans.get(client, self._default_plan)
         self._default_has_run = True
 
     def plan_of(self, client: str) -> SaveOrder | None:
-        return self._plans.get(client, self._default_plan)
+        """The order that the client's --save-every repeats."""
+        plan = self._plans.get(client, self._default_plan)
+        return plan.order if plan else None
 
     def knows(self, save: Saved) -> bool:
         """Whether this pool wrote the save, or restored from its folder since it was written."""
@@ -73,7 +85,7 @@ class SaveBook:
         folders = dict.fromkeys(folder for folder, _ in self._recent)
         return self.listing(*folders) if folders else None
 
-    def _adopt(self, client: str, plan: SaveOrder) -> None:
+    def _adopt(self, client: str, plan: _Plan) -> None:
         self._plans[client] = plan
         if not self._default_has_run:
             self._default_plan = plan

@@ -47,9 +47,12 @@ async def save(pool: Pool, job: Job, request: clients.Save) -> str:
         raise OptionError(
             f"nothing was saved, because the ranks' hosts do not share {order.folder}: name one that they do"
         )
-    pool.saves.note_saved(job.client, dataclasses.replace(order, overwrite=False), is_in_pause(pool))
+    pool.saves.note_saved(job.client, dataclasses.replace(order, overwrite=False), new, is_in_pause(pool))
     pool.checkpoint()
-    return " ".join(_describe(new, saves, checks))
+    sentences = _describe(new, saves, checks)
+    if (plan := pool.saves.plan_of(job.client)) and plan.stamp != order.stamp and not is_in_pause(pool):
+        sentences.append("It holds no optimizer, so --save-every still repeats the earlier %dist_save.")
+    return " ".join(sentences)
 
 
 def periodic(pool: Pool, every: int, ranks: Sequence[int], stamp: str, client: str) -> SaveOrder:
@@ -61,7 +64,7 @@ def periodic(pool: Pool, every: int, ranks: Sequence[int], stamp: str, client: s
     if len(ranks) < len(pool.members):
         raise OptionError("a save needs every rank, so --save-every cannot go with a cell on only some")
     order = dataclasses.replace(plan, stamp=stamp, every=every)
-    pool.saves.note_periodic(order)
+    pool.saves.note_periodic(client, order)
     pool.checkpoint()
     return order
 

@@ -73,6 +73,8 @@ class Saved:
     size: int
     """In bytes."""
     age: float
+    has_optimizer: bool = True
+    """A save without one is a snapshot of some variables, from which no run could resume."""
     is_trained: bool = True
     """False if it is known that no optimizer had yet stepped in its run."""
     ancestors: frozenset[str] = frozenset()

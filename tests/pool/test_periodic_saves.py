@@ -92,6 +92,15 @@ def test_a_snapshot_in_a_pause_leaves_the_cells_saves_alone(session, tmp_path):
     assert session.pull("step", 0) == paused_at
 
 
+def test_a_snapshot_without_the_optimizer_is_neither_repeated_nor_mixed_into_the_run(session, tmp_path):
+    session.save(*NAMES, to=tmp_path)
+    assert "--save-every still repeats the earlier" in session.save("model", "step", to=tmp_path)
+    session.run("for step in range(1, 6): learn()", save_every=4)
+    session.save("model", "step", to=tmp_path)
+    assert "A later save holds only `model`, `step`" in session.restore(source=tmp_path)
+    assert session.pull("step, by_step.last_epoch", 0) == (4, 4)
+
+
 def test_ranks_at_different_steps_make_no_save(session):
     session.run("model = DDP(nn.Linear(4, 1))\noptimizer = torch.optim.SGD(model.parameters(), 0.1)")
     session.save("model", "optimizer")

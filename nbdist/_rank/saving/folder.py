@@ -14,6 +14,7 @@ from typing import Any
 
 from nbdist._guard.models.state import brief
 from nbdist._protocol.saves import SAVE_NAME, Folder, Saved
+from nbdist._rank.saving.slots import OPTIMIZER
 from nbdist._rank.transfer import Refused
 
 VERSION = 2
@@ -68,6 +69,7 @@ class Save:
                 world_size=record["world_size"],
                 size=record["size"],
                 age=max(0.0, time.time() - record["time"]),
+                has_optimizer=record["has_optimizer"],
                 is_trained=record["is_trained"],
                 ancestors=frozenset(record["ancestors"]),
                 not_finite=frozenset(map(tuple, record["not_finite"])),
@@ -79,8 +81,10 @@ class Save:
         variables: dict[str, list[int]] = {}
         not_finite: set[tuple[str, str]] = set()
         caveats: dict[str, None] = {}
+        kinds: set[str] = set()
         for rank, manifest in manifests.items():
-            for name in manifest["variables"]:
+            for name, about in manifest["variables"].items():
+                kinds.add(about["kind"])
                 variables.setdefault(name, []).append(rank)
             not_finite.update(map(tuple, manifest["summary"]["not_finite"]))
             caveats.update(dict.fromkeys(manifest["caveats"]))
@@ -92,6 +96,7 @@ class Save:
             "world_size": first["world_size"],
             "variables": variables,
             "size": sum(file.stat().st_size for rank in manifests for file in self.part(rank).iterdir()),
+            "has_optimizer": OPTIMIZER in kinds,
             "is_trained": any(manifest["is_trained"] for manifest in manifests.values()),
             "ancestors": sorted(ancestors),
             "not_finite": sorted(not_finite),
