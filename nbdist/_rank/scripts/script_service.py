@@ -92,7 +92,7 @@ class ScriptService(Service):
 
     def _on_new_plan(self, plan: hosts.RankPlan) -> None:
         self._place(plan)
-        self._transfer = Transfer(self._namespace, self._device, self._evaluate)
+        self._transfer = Transfer(self._namespace, self._device)
         self._uplink.send(hosts.Replanned(plan.rank, plan))
 
 
