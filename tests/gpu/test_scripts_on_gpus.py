@@ -5,6 +5,7 @@ import os
 import pytest
 
 import nbdist
+from nbdist._cli import main
 from support.scripts import launch, write
 
 
@@ -138,3 +139,21 @@ def test_a_handler_saves_from_its_gpu_while_a_peer_waits_on_nccl_for_a_rank_that
     env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
     job = launch(tmp_path, "--nproc-per-node", "3", "job.py", env=env)
     assert (job.returncode, job.stdout) == (1, b"saved 3.0\n") and "the cause" in job.stderr, job.stderr
+
+
+def test_a_kept_job_and_its_replaced_ranks_stay_on_the_gpus_that_the_script_chose(gpus, tmp_path):
+    if gpus < 2:
+        pytest.skip("needs 2 GPUs")
+    write(tmp_path, CHOOSES_ITS_GPUS, head="")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    name = f"chosen-{os.getpid()}"
+    try:
+        job = launch(tmp_path, "--nproc-per-node", "2", "--keep", name, "job.py", env={"CUDA_VISIBLE_DEVICES": visible})
+        assert "for rank 1, which has finished the script" in job.stderr
+        session = nbdist.attach(name, quiet=True)
+        session.restart([1])
+        session.run("import os; dist.all_reduce(total := torch.ones(1, device=device)); assert total.item() == 2")
+        assert session.pull("os.environ['CUDA_VISIBLE_DEVICES']") == (visible or "0,1").split(",")[1::-1]
+        session.detach()
+    finally:
+        main(["stop", name])
