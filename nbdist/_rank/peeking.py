@@ -44,7 +44,7 @@ class Peeker:
             new_look = partial(look_beside_the_cell, self._guard, _MOST_SECONDS_FOR_A_SAMPLE)
             watcher.sample_now(stack_copies.innermost(self._main), new_look)
 
-        if watcher.samples_by_time and (self._sampling is None or self._sampling.done):
+        if watcher.is_due and (self._sampling is None or self._sampling.done):
             self._sampling = self._in_background(sample)
 
     def _in_background(self, call: Callable[[], object]) -> BackgroundCall:

@@ -27,6 +27,7 @@ class Expression:
         """The global names that it reads."""
         self.own_names = frozenset(_names_bound(self.tree))
         """The names that it binds itself, as a comprehension or a lambda does."""
+        self.is_name = isinstance(self.tree.body, ast.Name)
         self.assigns = any(isinstance(node, ast.NamedExpr) for node in ast.walk(self.tree))
 
     def is_defined_in(self, variables: Mapping[str, Any]) -> bool:

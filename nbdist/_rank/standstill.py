@@ -107,6 +107,7 @@ class Standstill:
 @contextlib.contextmanager
 def look_beside_the_cell(guard: Guard, seconds: float, standstill: Standstill | None = None) -> Iterator[Look]:
     """A look from another thread. It holds the main thread from the first tensor or object that the expression uses."""
+    seconds = min(seconds, _MOST_SECONDS_HELD - 1)  # so that the look is undone before the main thread gives up waiting
     with contextlib.ExitStack() as stack:
         holding = stack.enter_context(contextlib.ExitStack())
 

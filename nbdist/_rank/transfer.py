@@ -33,7 +33,7 @@ class _NeedsEveryRank(BaseException):
 
 
 class Transfer:
-    def __init__(self, namespace: dict[str, Any], device: torch.device, _: object = None) -> None:
+    def __init__(self, namespace: dict[str, Any], device: torch.device) -> None:
         self._namespace = namespace
         self._device = device
         self._parts: list[memoryview] = []

@@ -110,11 +110,18 @@ class Watcher:
         self._guard = guard
         self._began = time.monotonic()
         self._spent, self._samples, self._stride = 0.0, 0, 1
+        self._spent_by_time = 0.0
         self._by_time, self._by_step = self._new_series(), list[Series]()
 
     @property
     def samples_by_time(self) -> bool:
         return not self._by_step
+
+    @property
+    def is_due(self) -> bool:
+        """Whether to sample by the clock now. A sample holds the cell, so it has the same budget as one by step."""
+        budget = _SECONDS_TO_BEGIN_WITH + _SHARE_OF_THE_TIME * (time.monotonic() - self._began)
+        return self.samples_by_time and self._spent_by_time <= budget
 
     def curves(self) -> tuple[Curve, ...]:
         unit = "s" if self.samples_by_time else "step"
@@ -140,7 +147,9 @@ class Watcher:
 
     def sample_now(self, frame: FrameType | None, new_look: NewLook = Look) -> None:
         """For a cell in which no optimizer steps."""
+        began = time.thread_time()
         self._sample(self._by_time, round(time.monotonic() - self._began, 2), frame, new_look)
+        self._spent_by_time += time.thread_time() - began
 
     def _new_series(self) -> list[Series]:
         most = min(_MOST_POINTS, max(_FEWEST_POINTS, _POINTS_OF_ALL_RANKS // self._guard.plan.world_size))
@@ -151,8 +160,13 @@ class Watcher:
             return
         for series in all_series:
             try:
-                variables = scope_of(frame, self._namespace, series.expression.names)
-                with self._guard.refusing_operations(COMMUNICATES), new_look() as look:
-                    series.add(x, look.evaluate(series.expression, variables))
+                expression = series.expression
+                variables = scope_of(frame, self._namespace, expression.names)
+                with self._guard.refusing_operations(COMMUNICATES):
+                    if expression.is_name and new_look is Look:  # `--watch loss` changes nothing, and pays for nothing
+                        series.add(x, eval(expression.code, variables))
+                        continue
+                    with new_look() as look:
+                        series.add(x, look.evaluate(expression, variables))
             except Exception as error:
                 series.problem = describe_error(error)

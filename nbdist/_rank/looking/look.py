@@ -130,6 +130,8 @@ class Look:
             while self._undo:
                 self._undo[-1]()
                 self._undo.pop()
+            self._snapshots.clear()  # or the run's tensors would live until the next garbage collection
+            self._tensors.clear()
 
     def hold_main_thread(self) -> None:
         if self._hold is not None:

@@ -23,8 +23,6 @@ def roots_of(expression: Expression, variables: dict[str, Any]) -> list[Any]:
     There are none if it only follows stored references, as `step, losses[-1]` does.
     """
     body = expression.tree.body
-    if type(body) is ast.Name:
-        return []
     visible = {name: variables[name] for name in expression.names - expression.own_names if name in variables}
     if all(_stored(each, visible) is not _UNKNOWN for each in (body.elts if type(body) is ast.Tuple else [body])):
         return []

@@ -44,14 +44,17 @@ class Snapshot:
     def changes(self) -> list[Change]:
         return [Change(holder, *each) for holder, before in self.states for each in holder.differences(before)]
 
-    def put_back(self) -> None:
-        changes = this_threads(self.changes(), self.modules)
+    def put_back(self) -> bool:
+        """Return whether all changes could be undone: see `this_threads`."""
+        every = self.changes()
+        changes = this_threads(every, self.modules)
         for change in changes:
             change.holder.write(change.key, change.old)
         shrunk = {change.holder for change in changes if change.new is MISSING}
         for holder, before in self.states if shrunk else ():
             if holder in shrunk and isinstance(holder, holders.Items):
                 holder.restore_order(before)
+        return len(changes) == len(every)
 
 
 def this_threads(changes: list[Change], modules: Sequence[Any]) -> list[Change]:

@@ -55,7 +55,7 @@ class _LockedIterator:
     def __getattr__(self, name: str) -> Any:
         if self._window.is_open and name in ("send", "throw", "close"):
             raise OptionError(USES_AN_ITERATOR)
-        return getattr(self._iterator, name)
+        return getattr(object.__getattribute__(self, "_iterator"), name)  # a copy in the making has none yet
 
 
 def is_one_way(kind: type) -> bool:

@@ -45,8 +45,7 @@ class _Baseline(NamedTuple):
 class Passes:
     def __init__(self, run: Reach) -> None:
         """`run` has what existed when the pause began. A model that a cell makes later is that cell's own."""
-        self.has_missed_a_change = False
-        """A pass has changed a tensor of which there is no copy."""
+        self._has_missed_a_tensor = False
         kinds = {id(type(each)): type(each) for each in run.objects.values()}
         data_kinds = {key for key, kind in kinds.items() if _is_data(kind)}
         iterables = [each for each in run.objects.values() if id(type(each)) in data_kinds]
@@ -80,15 +79,22 @@ class Passes:
                 trained = {id(holder.owner) for holder, _ in baseline.snapshot.states}
                 self._changes = {key: change for key, change in self._changes.items() if key[0] not in trained}
 
-    def put_back(self) -> bool:
-        """Undo the changes, but for those that a cell has overwritten since. Return whether any was to a tensor."""
+    def put_back(self) -> list[str]:
+        """Undo the changes, but for those that a cell has overwritten since. Return what to tell the user."""
         self._is_over = True
         standing = [change for change in self._changes.values() if _still_stands(change)]
         changes = snapshot.this_threads(standing, [each for each in self._known.values() if _is_module(each)])
         self._changes.clear()
         for change in changes:
             change.holder.write(change.key, change.old)
-        return any(isinstance(change.holder, holders.TensorValues) for change in changes)
+        notices = []
+        if any(isinstance(change.holder, holders.TensorValues) for change in changes):
+            notices.append("What an evaluation had changed in tensors, such as BatchNorm's statistics, was put back.")
+        if self._has_missed_a_tensor:
+            notices.append("An evaluation during the pause has changed a tensor that is too large to put back.")
+        if len(changes) < len(standing):
+            notices.append("A model or loader has changed during the pause. It stays so, since another thread uses it.")
+        return notices
 
     def _following_calls(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -141,7 +147,7 @@ class Passes:
 
     @untraced
     def _after(self, root: object, baseline: _Baseline, versions: list[int]) -> None:
-        self.has_missed_a_change |= versions != _versions(baseline.uncopied)
+        self._has_missed_a_tensor |= versions != _versions(baseline.uncopied)
         for change in baseline.snapshot.changes():
             key = id(change.holder.owner), type(change.holder), change.key
             earlier = self._changes.get(key)
@@ -170,7 +176,7 @@ class _FollowedIterator:
         return True
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._iterator, name)
+        return getattr(object.__getattribute__(self, "_iterator"), name)  # a copy in the making has none yet
 
 
 def _take_baseline(root: object) -> _Baseline:

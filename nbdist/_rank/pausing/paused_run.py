@@ -25,16 +25,18 @@ class _PausedRun:
 
     def keep(self, found: Reach) -> None:
         self._stack.enter_context(keeping_shards(found.modules()))
-        self._stack.callback(Snapshot([*_generators(found), *_accumulation_counters(found)]).put_back)
+        self._stack.callback(self._put_generators_back, Snapshot([*_generators(found), *_accumulation_counters(found)]))
         self.passes = Passes(found)
 
     def put_back(self) -> None:
         passes, self.passes = self.passes, None
         with self._stack:
-            if passes is not None and passes.put_back():
-                self._notice("What a forward pass had changed, such as BatchNorm's statistics, was put back.")
-            if passes is not None and passes.has_missed_a_change:
-                self._notice("A pass during the pause has changed a tensor that is too large to put back.")
+            for text in passes.put_back() if passes else ():
+                self._notice(text)
+
+    def _put_generators_back(self, snapshot: Snapshot) -> None:
+        if not snapshot.put_back():
+            self._notice("A random generator has moved during the pause. It stays so, since another thread uses it.")
 
 
 _paused: list[_PausedRun] = []
