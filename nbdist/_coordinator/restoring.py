@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from nbdist._coordinator.aftermath import RESTORE, listed
 from nbdist._coordinator.cell import run_cell
@@ -12,14 +12,13 @@ from nbdist._coordinator.host_reports import states
 from nbdist._coordinator.job import Job
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.readiness import ask_ready_ranks, require_ready_to_mend
-from nbdist._coordinator.save_age import age_of, up_to_the_last, whole_saves
+from nbdist._coordinator.save_age import age_of, damaged_saves, up_to_the_last, whole_saves
 from nbdist._diagnosis.replicas import is_named
 from nbdist._diagnosis.saves import best_for
 from nbdist._errors import OptionError, error_for
 from nbdist._protocol import clients
-from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report
-from nbdist._protocol.saves import SAVE_NAME, Folder, Listing, Restore, RestoreCheck, Saved, SaveOrder, stamp_of
+from nbdist._protocol.saves import SAVE_NAME, Folder, Listing, Restore, Saved, SaveOrder, stamp_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +31,19 @@ class _Source:
     """The saves that may be loaded, the oldest first."""
     variables: Sequence[str]
     """What is loaded unless the user names something."""
+    folders: Sequence[Folder] = ()
+    single: str | None = None
+    """The name of the one save that was asked for."""
     resumes: bool = False
     """It is a whole folder, from which a run is to go on."""
 
 
 async def restore(pool: Pool, job: Job, request: clients.Restore) -> str:
     source = await _find(pool, job, request.folder)
+    damaged = {name: why for folder in source.folders for name, why in damaged_saves(source.listings, folder).items()}
+    newest = max((save.name for save in source.candidates), default="")
+    if later := [why for name, why in sorted(damaged.items()) if name > newest and source.single in (None, name)]:
+        raise _damage_error(pool, 0, later[-1], source.in_folder)
     if not source.candidates:
         if request.missing_ok:
             where = f"{request.folder} holds no save" if request.folder else "There is no save"
@@ -48,9 +54,12 @@ async def restore(pool: Pool, job: Job, request: clients.Restore) -> str:
     main = max(saves.values(), key=lambda save: (save.size, save.sequence))
     work = Restore(main.folder, by_save, random_state_from=None if request.names else main.name)
     checks = await ask_ready_ranks(pool, job, dataclasses.replace(work, only_check=True), "restore")
-    _require_no_damage(pool, checks, main, source.in_folder)
+    for rank, check in sorted(checks.items()):
+        if check.damaged:
+            raise _damage_error(pool, rank, check.damaged, source.in_folder[: source.in_folder.index(main)])
     await run_cell(pool, job, work, range(len(pool.members)))
-    pool.saves.note_restored(job.client, main, source.in_folder, _plan(pool, main), is_in_pause(pool))
+    seen = [*damaged, *(save.name for save in source.in_folder)]
+    pool.saves.note_restored(job.client, main, seen, _plan(pool, main), is_in_pause(pool))
     pool.checkpoint()
     left_out = [name for check in checks.values() for name in check.left_out]
     sentences = []
@@ -98,8 +107,9 @@ async def _find(pool: Pool, job: Job, named: str | None) -> _Source:
         listings = list((await ask_ready_ranks(pool, job, listing, "restore")).values())
         saves = up_to_the_last(listings, pool.saves)
         if not saves:
-            return _Source(listings, (), (), ())
-        return _Source(listings, whole_saves(listings, saves[-1].folder), saves, list(saves[-1].variables))
+            return _Source(listings, (), (), (), listing.folders)
+        last = saves[-1]
+        return _Source(listings, whole_saves(listings, last.folder), saves, list(last.variables), [last.folder])
     parent, _, single = named.rpartition("/")
     is_single = bool(SAVE_NAME.fullmatch(single))
     folder = (parent or None) if is_single else named
@@ -108,7 +118,9 @@ async def _find(pool: Pool, job: Job, named: str | None) -> _Source:
     in_folder = whole_saves(listings, folder)
     candidates = [save for save in in_folder if save.name == single or not is_single]
     variables = dict.fromkeys(name for save in reversed(candidates) for name in save.variables)
-    return _Source(listings, in_folder, candidates, list(variables), resumes=not is_single)
+    return _Source(
+        listings, in_folder, candidates, list(variables), [folder], single if is_single else None, not is_single
+    )
 
 
 def _describe_absence(pool: Pool, named: str | None) -> str:
@@ -136,16 +148,11 @@ def _choose(source: _Source, names: Sequence[str]) -> dict[str, tuple[str, ...]]
     return by_save
 
 
-def _require_no_damage(pool: Pool, checks: Mapping[int, RestoreCheck], main: Saved, saves: Sequence[Saved]) -> None:
-    damaged = {rank: check.damaged for rank, check in checks.items() if check.damaged}
-    if not damaged:
-        return
-    rank = min(damaged)
+def _damage_error(pool: Pool, rank: int, why: str, earlier: Sequence[Saved]) -> Exception:
     notes = ["Nothing was changed."]
-    if before := saves[: saves.index(main)]:
-        notes.append(f"`{command_to_restore(main.folder, before[-1])}` loads the save before it.")
-    summary = f"cannot restore: on {name_ranks([rank])}, {damaged[rank]}."
-    raise error_for(Report("error", [rank], summary, states(pool), pool=notes))
+    if earlier:
+        notes.append(f"`{command_to_restore(earlier[-1].folder, earlier[-1])}` loads the save before it.")
+    return error_for(Report("error", [rank], f"cannot restore: {why}.", states(pool), pool=notes))
 
 
 def _plan(pool: Pool, save: Saved) -> SaveOrder:

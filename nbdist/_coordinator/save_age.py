@@ -20,6 +20,10 @@ def whole_saves(listings: Collection[Listing], folder: Folder) -> list[Saved]:
     return in_order(_joined([host[name] for host in by_host]) for name in on_all_hosts)
 
 
+def damaged_saves(listings: Collection[Listing], folder: Folder) -> dict[str, str]:
+    return {name: why for listing in listings for name, why in listing.damaged.get(folder, {}).items()}
+
+
 def _joined(parts: list[Saved]) -> Saved:
     variables: dict[str, tuple[int, ...]] = {}
     for part in parts:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from nbdist._protocol.saves import Folder, ListSaves, Saved, SaveOrder, stamp_of
+from nbdist._protocol.saves import RENAMED, Folder, ListSaves, Saved, SaveOrder, stamp_of
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,11 @@ class SaveBook:
         if not is_snapshot:
             self._adopt(client, _Plan(order, save.has_optimizer))
 
-    def note_restored(
-        self, client: str, main: Saved, seen: Iterable[Saved], order: SaveOrder, is_in_pause: bool
-    ) -> None:
+    def note_restored(self, client: str, main: Saved, seen: Iterable[str], order: SaveOrder, is_in_pause: bool) -> None:
         """`order` would make such a save again."""
-        self._restored.update(save.name for save in seen)
+        self._restored.update(seen)
         self._recent = [*(self._recent if is_in_pause else ()), (main.folder, main.name)]
-        if self.plan_of(client) is None:
+        if self.plan_of(client) is None and main.name != RENAMED:
             self._adopt(client, _Plan(order, main.has_optimizer))
 
     def note_periodic(self, client: str, order: SaveOrder) -> None:
@@ -65,9 +63,9 @@ class SaveBook:
         plan = self._plans.get(client, self._default_plan)
         return plan.order if plan else None
 
-    def knows(self, save: Saved) -> bool:
+    def knows(self, save: str) -> bool:
         """Whether this pool wrote the save, or restored from its folder since it was written."""
-        return stamp_of(save.name) in self._own_stamps or save.name in self._restored
+        return stamp_of(save) in self._own_stamps or save in self._restored
 
     def last_among(self, saves: Iterable[Saved]) -> Saved | None:
         """Pick the save that was last made or restored. If that has gone, pick the newest that is left."""

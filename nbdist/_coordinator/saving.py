@@ -11,26 +11,28 @@ from nbdist._coordinator.job import Job
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.readiness import ask_ready_ranks, require_ready
 from nbdist._coordinator.restoring import command_to_restore, describe_flaws, is_in_pause
-from nbdist._coordinator.save_age import whole_saves
+from nbdist._coordinator.save_age import damaged_saves, whole_saves
 from nbdist._diagnosis.replicas import is_named
 from nbdist._diagnosis.saves import holds_all_of
 from nbdist._errors import OptionError
 from nbdist._protocol import clients
 from nbdist._protocol.durations import describe_duration
 from nbdist._protocol.ranks import name_ranks
-from nbdist._protocol.saves import SAVE_NAME, CheckSave, Folder, SaveCheck, Saved, SaveOrder, stamp_of
+from nbdist._protocol.saves import RENAMED, CheckSave, Folder, SaveCheck, Saved, SaveOrder, stamp_of
 
 
 async def save(pool: Pool, job: Job, request: clients.Save) -> str:
     order = SaveOrder(request.stamp, request.names, request.folder, overwrite=request.overwrite)
     everyone = range(len(pool.members))
-    if order.folder and SAVE_NAME.fullmatch(order.folder.rpartition("/")[2]):
-        raise OptionError(f"{order.folder} is a single save. Name the folder that holds it")
     await require_ready(pool, job, everyone)
     checks: dict[int, SaveCheck] = await ask_ready_ranks(pool, job, CheckSave(order), "save")
     _require_variables(pool, order, checks)
-    earlier = await _list(pool, job, order.folder)
+    earlier, damaged = await _list(pool, job, order.folder)
+    if RENAMED in damaged or any(each.name == RENAMED for each in earlier):
+        raise OptionError(f"nothing was saved, because {order.folder} is itself a save: name another folder")
     if not order.overwrite:
+        if unknown := [why for name, why in damaged.items() if not pool.saves.knows(name)]:
+            raise OptionError(f"nothing was saved, because {unknown[-1]}. Name another folder, or add --overwrite")
         _require_no_loss(pool, order, checks, earlier)
     absent = frozenset((rank, name) for rank, check in checks.items() for name in check.undefined)
     order = dataclasses.replace(order, absent=absent)
@@ -41,7 +43,7 @@ async def save(pool: Pool, job: Job, request: clients.Save) -> str:
     except Exception:
         pool.tell(pool.members, pool.saves.listing(order.folder))  # to remove what was written
         raise
-    saves = await _list(pool, job, order.folder)
+    saves, _ = await _list(pool, job, order.folder)
     new = next((each for each in saves if stamp_of(each.name) == order.stamp), None)
     if new is None:
         raise OptionError(
@@ -69,9 +71,9 @@ def periodic(pool: Pool, every: int, ranks: Sequence[int], stamp: str, client: s
     return order
 
 
-async def _list(pool: Pool, job: Job, folder: Folder) -> list[Saved]:
+async def _list(pool: Pool, job: Job, folder: Folder) -> tuple[list[Saved], dict[str, str]]:
     listings = await ask_ready_ranks(pool, job, pool.saves.listing(folder), "save")
-    return whole_saves(listings.values(), folder)
+    return whole_saves(listings.values(), folder), damaged_saves(listings.values(), folder)
 
 
 def _require_variables(pool: Pool, order: SaveOrder, checks: Mapping[int, SaveCheck]) -> None:
@@ -91,7 +93,7 @@ def _require_no_loss(pool: Pool, order: SaveOrder, checks: Mapping[int, SaveChec
     overlapping = [each for each in earlier if not held.isdisjoint(each.variables)]
     if order.folder:
         related = {name for check in checks.values() for name in check.related}
-        foreign = [each for each in earlier if not pool.saves.knows(each)]
+        foreign = [each for each in earlier if not pool.saves.knows(each.name)]
         if foreign:
             raise OptionError(_refusal(foreign[-1], "that this pool has neither written nor restored"))
         if overlapping and overlapping[-1].is_trained and related.isdisjoint(each.name for each in overlapping):

@@ -9,12 +9,17 @@ from dataclasses import dataclass, field
 SAVE_NAME = re.compile(r"save-(?P<stamp>\d{8}T\d{6}\.\d{6})-(?P<number>\d{6,})")
 """The stamp is the time of the order. Its periodic saves count from 1, and a single save has the number 0."""
 
+RENAMED = "."
+"""Stands for the name of a save whose own folder the user has renamed, and given to `--from`."""
+
 Folder = str | None
 """None means the pool's own folder on each host."""
 
 
 def stamp_of(save: str) -> str:
-    return save.split("-")[1]
+    """Return the stamp in a save's name, or "" if it has been renamed."""
+    match = SAVE_NAME.fullmatch(save)
+    return match["stamp"] if match else ""
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,8 @@ class Saved:
 class Listing:
     saves: Mapping[Folder, tuple[Saved, ...]] = field(default_factory=dict)
     """One rank lists each folder, or one on each host for the pool's own folder. The others leave it out."""
+    damaged: Mapping[Folder, Mapping[str, str]] = field(default_factory=dict)
+    """What is wrong with each save that cannot even be described."""
     steps_since: Mapping[str, int] = field(default_factory=dict)
     """The optimizer steps that the rank has taken since each save that it has made or loaded lately."""
 

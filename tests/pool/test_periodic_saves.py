@@ -44,8 +44,37 @@ def test_a_restore_names_what_the_loop_changes_and_the_save_lacks(session):
     session.save("run", "optimizer", "step")
     session.run("for step in range(1, 9):\n    loss = next(batches)\n    learn()\n    run.seen += 1", save_every=4)
     assert session.restore().endswith(
-        "It lacks `average`, `batches`, `by_epoch`, `by_step`, `run.seen`, which the run needs too."
+        "It lacks `average`, `batches`, `by_epoch`, `by_step`, `run.seen`, which the run also changes."
     )
+
+
+@pytest.mark.parametrize(
+    ("line", "lacking"),
+    [
+        ("if step == 1: scale = torch.rand(1).item()\n    learn(scale * torch.ones(4, 4))", "`scale`"),
+        ("learn()\n    if step == 2: model.module[2].p = 0.1", "`model.module.2.p`"),
+        ("learn()\n    if step == 2: model.module[1].eval()", "`model.training`"),
+        ("learn()\n    if step == 4: model.module[0].requires_grad_(False)", "`model.requires_grad`"),
+        ("learn()\n    model(torch.ones(4, 4)).sum().backward()", "the gradients"),
+        ("model.train()\n    sampler.set_epoch(step)\n    learn()\n    if step % 2 == 0: score = model.eval()", None),
+    ],
+)
+def test_a_restore_names_what_else_the_loop_carries_over(session, line, lacking):
+    session.run("sampler = torch.utils.data.DistributedSampler(range(8))")
+    session.save(*NAMES)
+    session.run(f"for step in range(1, 5):\n    {line}", save_every=4)
+    said = session.restore()
+    assert f"It lacks {lacking}" in said if lacking else said.endswith(" old.")
+
+
+def test_a_turn_with_two_optimizers_is_saved_after_both(session):
+    session.run("other = torch.optim.SGD([nn.Parameter(ones(1))], 0.1)")
+    session.save(*NAMES, "other")
+    session.run(
+        "for epoch in range(3):\n    for _ in range(2):\n        learn()\n    other.step()\n    step += 1", save_every=4
+    )
+    assert session.restore().endswith(" old.")
+    assert session.pull("step") == [2, 2]
 
 
 def test_the_last_two_saves_stay_and_so_does_the_last_finite_one(session, tmp_path):

@@ -257,6 +257,45 @@ def test_a_trained_save_gives_way_only_to_its_own_run_or_to_overwrite(session, t
     assert len(saves(tmp_path)) == 1
 
 
+@pytest.mark.parametrize(
+    ("names", "anew"),
+    [
+        ("model optimizer", "model.module[0].reset_parameters()\noptimizer = torch.optim.Adam(model.parameters())"),
+        ("by_hand", "by_hand = torch.zeros(3)"),
+        ("model optimizer best", "best = None"),
+    ],
+)
+def test_state_that_is_made_anew_does_not_push_out_the_only_copy(session, tmp_path, names, anew):
+    session.run(faults.DDP_MODEL + "by_hand, best = torch.ones(3), copy.deepcopy(model.state_dict())")
+    session.save(*names.split(), to=tmp_path)
+    (trained,) = saves(tmp_path)
+    session.run(anew)
+    assert "it is of another run" in session.save(*names.split(), to=tmp_path)
+    for _ in range(3):
+        session.save(*names.split(), to=tmp_path)
+    assert saves(tmp_path)[0] == trained and len(saves(tmp_path)) == 3
+
+
+def test_a_bad_copy_is_never_taken_for_an_empty_folder_or_passed_over(session, tmp_path):
+    for x in (1, 2):
+        session.run(f"x = {x}")
+        session.save("x", to=tmp_path / "all")
+    earlier, last = saves(tmp_path / "all")
+    session.run("x = 0")
+    session.restore(source=shutil.copytree(last, tmp_path / "final"), missing_ok=True)
+    assert session.pull("x") == [2, 2]
+    with pytest.raises(nbdist.OptionError, match="is itself a save"):
+        session.save("x", to=tmp_path / "final", overwrite=True)
+    for lost in (".*", "save.json"):
+        copy = tmp_path / f"without {lost}"
+        shutil.copytree(earlier, copy / earlier.name)
+        shutil.copytree(last, copy / last.name, ignore=shutil.ignore_patterns(lost))
+        with pytest.raises(nbdist.RankError, match=f"(?s)lacks its file.*{earlier.name}"):
+            session.restore(source=copy, missing_ok=True)
+        session.restore(source=copy / earlier.name)
+        assert session.pull("x") == [1, 1]
+
+
 def test_a_save_of_fewer_names_leaves_the_others_in_the_folder(session, tmp_path):
     session.run(faults.DDP_MODEL + "count, right = 0, weights(model)")
     session.save("model", "count", to=tmp_path)

@@ -6,7 +6,7 @@ import bisect
 import dis
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
 
 import torch
@@ -27,13 +27,35 @@ def is_over_parts_of_a_model(frame: FrameType) -> bool:
 
 def globals_carried_over(frame: FrameType) -> list[str]:
     """The globals that the rest of the code reads before it assigns them."""
-    first_uses = _first_uses(frame.f_code, frame.f_lasti)
-    return [name for name, (action, kind) in first_uses.items() if action == "LOAD" and kind in ("NAME", "GLOBAL")]
+    first_uses: dict[str, str] = {}
+    for instruction in _from(frame.f_code, frame.f_lasti):
+        for name, action, kind in _uses(instruction):
+            if kind in ("NAME", "GLOBAL"):
+                first_uses.setdefault(name, action)
+    return [name for name, action in first_uses.items() if action == "LOAD"]
 
 
-def temporaries(code: CodeType, head: int) -> set[str]:
-    """The variables that a loop assigns before it reads them, and which so carry nothing over from the last turn."""
-    return {name for name, (action, _) in _first_uses(code, head).items() if action == "STORE"}
+@functools.lru_cache(maxsize=64)
+def assigned_in_loop(code: CodeType, head: int) -> dict[str, bool]:
+    """The variables that a loop assigns, each with whether some turn may read what an earlier turn has left in it."""
+    flow = _flow_of(code)
+    in_loop = flow.loop_around(head)
+    uses = {offset: _uses(flow.instruction_at(offset)) for offset in in_loop}
+    assigned = {name for each in uses.values() for name, action, _ in each if action == "STORE"}
+    return {name: _is_read_first(name, flow, flow.instruction_at(head).offset, uses) for name in assigned}
+
+
+def _is_read_first(name: str, flow: _Flow, head: int, uses: Mapping[int, list[tuple[str, str, str]]]) -> bool:
+    seen, waiting = {head}, [head]
+    for offset in waiting:
+        action = next((action for each, action, _ in uses.get(offset, ()) if each == name), None)
+        if action == "LOAD":
+            return True
+        if action != "STORE":
+            following = {each for each in flow.successors(offset) if each in uses} - seen
+            seen |= following
+            waiting += following
+    return False
 
 
 @functools.lru_cache(maxsize=256)
@@ -90,6 +112,20 @@ class _Flow:
     def instruction_at(self, offset: int) -> dis.Instruction:
         return self._instructions[self._index_of(offset)]
 
+    def loop_around(self, start: int) -> set[int]:
+        """The offsets that can come after `start`, and lead to it again."""
+        predecessors: dict[int, list[int]] = {}
+        for offset in self.reachable(start, 0):
+            for following in self.successors(offset):
+                predecessors.setdefault(following, []).append(offset)
+        found: set[int] = set()
+        waiting = [self.instruction_at(start).offset]
+        while waiting:
+            new = set(predecessors.get(waiting.pop(), ())) - found
+            found |= new
+            waiting += new
+        return found
+
     def _index_of(self, offset: int) -> int:
         """A frame's offset may lie in an instruction's inline cache, or at its prefix."""
         index = max(0, bisect.bisect_right(self._offsets, offset) - 1)
@@ -102,13 +138,13 @@ class _Flow:
         found: set[int] = set()
         waiting = [start]
         while waiting:
-            for offset in self._successors(waiting.pop()):
+            for offset in self.successors(waiting.pop()):
                 if offset >= head and offset not in found:
                     found.add(offset)
                     waiting.append(offset)
         return frozenset(found)
 
-    def _successors(self, offset: int) -> Iterator[int]:
+    def successors(self, offset: int) -> Iterator[int]:
         index = self._index_of(offset)
         instruction = self._instructions[index]
         if instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs:
@@ -118,14 +154,6 @@ class _Flow:
 
 
 _flow_of = functools.lru_cache(maxsize=64)(_Flow)
-
-
-def _first_uses(code: CodeType, offset: int) -> dict[str, tuple[str, str]]:
-    first: dict[str, tuple[str, str]] = {}
-    for instruction in _from(code, offset):
-        for name, action, kind in _uses(instruction):
-            first.setdefault(name, (action, kind))
-    return first
 
 
 def _uses(instruction: dis.Instruction) -> list[tuple[str, str, str]]:

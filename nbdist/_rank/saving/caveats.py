@@ -15,7 +15,7 @@ import torch
 from nbdist._diagnosis.replicas import is_named
 from nbdist._guard.frames import make_frame
 from nbdist._guard.local_variables import locals_of
-from nbdist._guard.models import finder
+from nbdist._guard.models import finder, gradients
 from nbdist._guard.models.bundles import name_of, trained_in
 from nbdist._guard.models.state import TrainingState, brief
 from nbdist._guard.models.steps import Steps
@@ -50,13 +50,16 @@ def sketch_unsaved(frame: FrameType | None, namespace: dict[str, Any], saved: Se
     """Summarise every variable that the save leaves out, and what a saved model keeps outside its state_dict."""
     names = [slot.name for slot in saved]
     covered = _objects_saved_with(saved)
+    holders = {id(value) for value in namespace.values() if type(value) not in slots.SCALARS}
     sketches = {}
     for name, value in scope_of(frame, namespace).items():
-        if name not in names and not name.startswith("_"):
+        is_alias = name not in namespace and id(value) in holders  # as `self` is
+        if name not in names and not name.startswith("_") and not is_alias:
             parts = sketch(value, skip=covered)
             sketches[name] = {path: token for path, token in parts.items() if not is_named([name + path], names)}
     for slot in saved:
-        sketches.update({name: sketch(value) for name, value in _outside_the_state_dict(slot).items()})
+        for name, value in _outside_the_state_dict(slot).items():
+            sketches[name] = {"": repr(value)} if type(value) in slots.SCALARS else sketch(value)
     return sketches
 
 
@@ -89,11 +92,15 @@ def _describe(
     if place.frame and place.head is not None and place.goes_round_again:
         caveats += _describe_loop(place.frame, place.head, saved, steps)
     lacking = [*_unsaved_steppers(saved, state, steps), *_unsaved_iterators(place, namespace, saved)]
+    names = {slot.name for slot in saved}
+    lacking += [name for name, is_carried_over in _assigned(place).items() if is_carried_over and name not in names]
     if at_first_step is not None:
-        changed = _changed(at_first_step, sketch_unsaved(place.frame, namespace, saved), saved)
-        lacking += set(changed) - _temporaries(place)
+        changed = _changed(at_first_step, sketch_unsaved(place.frame, namespace, saved), saved, place)
+        lacking += set(changed) - _assigned(place).keys()
     if lacking:
-        caveats.append(f"It lacks {_listed(lacking)}, which the run needs too.")
+        caveats.append(f"It lacks {_listed(lacking)}, which the run also changes.")
+    if steps.has_stepped and gradients.backward.began > steps.last_update:
+        caveats.append("It lacks the gradients that had been computed since the last optimizer step.")
     return caveats
 
 
@@ -134,7 +141,7 @@ def _unsaved_iterators(place: Place, namespace: dict[str, Any], saved: Sequence[
     if place.frame is None:
         return []
     used = {*place.frame.f_code.co_names, *place.frame.f_code.co_varnames}
-    used -= {slot.name for slot in saved} | _temporaries(place)
+    used -= {slot.name for slot in saved} | _assigned(place).keys()
     variables = scope_of(place.frame, namespace, used)
     return sorted(name for name, value in variables.items() if _is_iterator(type(value)))
 
@@ -143,14 +150,18 @@ def _is_iterator(kind: type) -> bool:
     return hasattr(kind, "__next__") and not issubclass(kind, io.IOBase)
 
 
-def _temporaries(place: Place) -> set[str]:
-    return loops.temporaries(place.frame.f_code, place.head) if place.frame and place.head is not None else set()
+def _assigned(place: Place) -> Mapping[str, bool]:
+    """The variables that the loop assigns, each with whether it carries a value over to the next turn."""
+    return loops.assigned_in_loop(place.frame.f_code, place.head) if place.frame and place.head is not None else {}
 
 
-def _changed(before: Sketches, now: Sketches, saved: Sequence[Slot]) -> Iterator[str]:
+def _changed(before: Sketches, now: Sketches, saved: Sequence[Slot], place: Place) -> Iterator[str]:
     """Name the variables that have changed. Of one that is saved in part, name the attributes or items."""
+    sets_the_epoch = place.frame is not None and "set_epoch" in place.frame.f_code.co_names
     for name in now.keys() & before.keys():
         paths = {path for path, _ in before[name].items() ^ now[name].items()}
+        if sets_the_epoch:  # the next turn tells the sampler its epoch again
+            paths = {path for path in paths if not path.endswith(".epoch")}
         if paths and any(finder.is_within(slot.name, name) for slot in saved):
             steps = (_FIRST_STEP_OF_A_PATH.match(path) for path in paths)
             yield from (name + step.group() for step in steps if step)
@@ -183,15 +194,28 @@ def _is_saved_with(slot: Slot, part: Any) -> bool:
 
 
 def _outside_the_state_dict(slot: Slot) -> dict[str, Any]:
-    """Collect a model's buffers that are not persistent, and the numbers that the user's own modules keep."""
-    found = {}
-    for path, module in slot.value.named_modules(prefix=slot.name) if slot.kind == slots.MODULE else ():
+    """Collect what a model does not save: some buffers, settings such as a dropout rate, and what is frozen."""
+    found: dict[str, Any] = {}
+    if slot.kind != slots.MODULE:
+        return found
+    modules = [(path, each) for path, each in slot.value.named_modules(prefix=slot.name) if not _is_wrapper(each)]
+    for path, module in modules:
         for name in module._non_persistent_buffers_set:
             found[f"{path}.{name}"] = module._buffers.get(name)
-        for name, value in vars(module).items() if finder.is_the_users(type(module)) else ():
+        for name, value in vars(module).items():
             if type(value) in (int, float, torch.Generator):
                 found[f"{path}.{name}"] = value
+    # A loop may well switch the whole model to eval() and back, so only the layers in another mode count.
+    found[f"{slot.name}.training"] = str([path for path, each in modules if each.training != modules[0][1].training])
+    found[f"{slot.name}.requires_grad"] = str([int(each.requires_grad) for each in trained_in(slot.value)])
     return found
+
+
+def _is_wrapper(module: Any) -> bool:
+    """torch's wrappers keep counters of their own, which do not change what is computed."""
+    return type(module).__module__.startswith(("torch.nn.parallel", "torch.distributed", "torch._dynamo")) and bool(
+        {"module", *finder.WRAPPED} & module._modules.keys()
+    )
 
 
 def _listed(names: Iterable[str]) -> str:

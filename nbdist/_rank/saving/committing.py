@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 from collections.abc import Sequence
@@ -36,8 +35,16 @@ class Destination:
         self._guard = guard
         self._holds_all_parts = len(self.writers) == plan.world_size
 
-    def whole_saves(self) -> list[Saved]:
-        return rules.in_order(save.describe(self._named) for save in folder.saves_in(self.path) if save.is_whole)
+    def list_saves(self) -> tuple[tuple[Saved, ...], dict[str, str]]:
+        """Return the whole saves, and what is wrong with each that is damaged or of a later format."""
+        whole, damaged = [], {}
+        for save in folder.saves_in(self.path):
+            try:
+                if not save.is_unfinished:
+                    whole.append(save.describe(self._named))
+            except Refused as error:
+                damaged[save.name] = str(error)
+        return tuple(rules.in_order(whole)), damaged
 
     def note_written(self, save: Save, summary: RankSummary) -> bool:
         """Count this rank's part, and return whether it was the last. No rank waits for another.
@@ -60,7 +67,7 @@ class Destination:
         if variable := rules.replicas_apart(self._summaries_of_all_hosts(save.name) or summaries):
             save.remove()
             raise StepsDiffer(variable)
-        others = self._readable_saves()
+        others, _ = self.list_saves()
         parents = {name for manifest in manifests.values() for name in manifest["parents"]}
         ancestors = parents.union(*(other.ancestors for other in others if other.name in parents))
         record = save.make_record(
@@ -84,18 +91,9 @@ class Destination:
         except (FileNotFoundError, StepsDiffer):
             save.remove()
 
-    def _readable_saves(self) -> list[Saved]:
-        """List the whole saves but any that is damaged or of a later format, which is left alone."""
-        saves = []
-        for save in folder.saves_in(self.path):
-            with contextlib.suppress(Refused):
-                if save.is_whole:
-                    saves.append(save.describe(self._named))
-        return saves
-
     def _remove(self, saves: Sequence[Saved]) -> None:
         for save in saves:
-            Save(self.path / save.name).remove()
+            Save(self.path, save.name).remove()
 
     def _whole_on_all_hosts(self, saves: list[Saved]) -> list[Saved]:
         """A host that keeps only its own ranks' parts must not rely on a save that has failed on another host."""

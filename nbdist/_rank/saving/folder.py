@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from nbdist._guard.models.state import brief
-from nbdist._protocol.saves import SAVE_NAME, Folder, Saved
+from nbdist._protocol.saves import RENAMED, SAVE_NAME, Folder, Saved
 from nbdist._rank.saving.slots import OPTIMIZER
 from nbdist._rank.transfer import Refused
 
@@ -32,20 +32,20 @@ class Damaged(Refused):
 
 
 class Save:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.name = path.name
+    def __init__(self, folder: Path, name: str) -> None:
+        self.path = folder / name
+        self.name = name
 
     def part(self, rank: int) -> Path:
         return self.path / f"rank-{rank}"
 
     @property
-    def is_whole(self) -> bool:
-        """List the folder, and do not ask for the name: an NFS client remembers that a name was missing."""
-        try:
-            return METADATA in os.listdir(self.path)
-        except FileNotFoundError:
+    def is_unfinished(self) -> bool:
+        """Whether the ranks have yet to make it whole. A part that has lost its own index was copied badly instead."""
+        if METADATA in _names_in(self.path):
             return False
+        parts = [_names_in(part) for part in self.path.glob("rank-*")]
+        return not any(MANIFEST in names and METADATA not in names for names in parts)
 
     def manifests(self, ranks: Collection[int] | None = None) -> Manifests:
         """Read the manifests of these ranks, or of all that have a part."""
@@ -57,10 +57,16 @@ class Save:
     def describe(self, folder: Folder) -> Saved:
         """Describe a whole save. One of version 1 has no record, so that is worked out from its manifests."""
         with self.checking():
-            if RECORD in os.listdir(self.path):
+            names = _names_in(self.path)
+            if METADATA not in names:
+                raise Damaged(f"{self.path} lacks its file {METADATA}, as after a copy that left out hidden files")
+            if RECORD in names:
                 record = self._read_json(self.path / RECORD)
             else:
-                record = self.make_record(self.manifests(), sequence=0, ancestors=())
+                manifests = self.manifests()
+                if any(manifest["version"] > 1 for manifest in manifests.values()):
+                    raise Damaged(f"{self.path} lacks its file {RECORD}, as after a copy that did not finish")
+                record = self.make_record(manifests, sequence=0, ancestors=())
             return Saved(
                 folder=folder,
                 name=self.name,
@@ -155,15 +161,22 @@ def _migrated(manifest: dict[str, Any], save: str) -> dict[str, Any]:
 
 def saves_in(folder: Path) -> list[Save]:
     """List the saves, whole or not. Whatever else the folder holds is not ours."""
-    try:
-        names = os.listdir(folder)
-    except FileNotFoundError:
-        return []
-    return [Save(folder / name) for name in sorted(names) if SAVE_NAME.fullmatch(name)]
+    names = _names_in(folder)
+    if "rank-0" in names and MANIFEST in _names_in(folder / "rank-0"):
+        return [Save(folder, RENAMED)]
+    return [Save(folder, name) for name in sorted(names) if SAVE_NAME.fullmatch(name)]
 
 
 def new_save(folder: Path, stamp: str, number: int) -> Save:
-    return Save(folder / f"save-{stamp}-{number:06}")
+    return Save(folder, f"save-{stamp}-{number:06}")
+
+
+def _names_in(folder: Path) -> list[str]:
+    """Use this in place of `exists`, since an NFS client remembers for a while that a name was missing."""
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []
 
 
 def write_atomically(file: Path, data: bytes) -> None:

@@ -52,7 +52,8 @@ class Periodic:
         if turn_end and turn_end.has_a_loop:
             self._turns.follow(frame, turn_end.on_event)
             return
-        self._turns.follow(frame, None)
+        if id(optimizer) == self._due_by[0]:  # another optimizer's step, as a GAN's second, may be part of the turn
+            self._turns.follow(frame, None)
         if was_due and falls_due:  # there is no loop that can be traced, so the last save is still waiting
             self._make(Place(frame, is_in_mid_turn=True))
 

@@ -58,7 +58,7 @@ class Saver:
         Part(chosen)  # it raises if one cannot be pickled
         names = tuple(slot.name for slot in chosen)
         holders = tuple(name for name in order.names if name not in (*names, *undefined))
-        related = tuple(origin.save.name for origin in self._lineage.origins_of(chosen))
+        related = tuple(origin.save.name for origin in self._lineage.related(chosen))
         return SaveCheck(names, undefined, holders, related)
 
     def save(self, order: SaveOrder) -> None:
@@ -113,21 +113,20 @@ class Saver:
         destination, state = self._destination(order.folder), self._trainings.look()
         chosen = self._slots(order, state)
         part = Part(chosen)
-        origins = self._lineage.origins_of(chosen)
+        save = folder.new_save(destination.path, order.stamp, number)
         has_stepped = any(self._steps.history(each).position[1] for each in _optimizers_of(chosen, state))
         context = Context(
             moment=self._moment(chosen, is_periodic=number > 0),
             peers=_peers_by_address(state),
-            parents=[each.save.name for each in origins if each.is_ancestor and each.save.parent == destination.path],
-            is_trained=has_stepped or any(origin.is_trained for origin in origins),
+            parents=self._lineage.parents(save.path, chosen),
+            is_trained=has_stepped or any(origin.is_trained for origin in self._lineage.related(chosen)),
             caveats=caveats.describe(place, chosen, state, self._steps, self._namespace, at_first_step)
             if place
             else [],
         )
-        save = folder.new_save(destination.path, order.stamp, number)
         try:
             summary = part.write(save, context)
-            self._lineage.note(save.path, chosen, state, context.is_trained, is_ancestor=True)
+            self._lineage.note(save.path, chosen, state, context.is_trained, is_current=True)
             if destination.note_written(save, summary):
                 destination.commit(save, order.overwrite)
         except OSError as error:
@@ -170,20 +169,20 @@ class Saver:
     # Listing
 
     def find(self, request: ListSaves) -> Listing:
-        found = {}
-        for named in request.folders:
-            destination = self._destination(named)
+        found, damaged = {}, {}
+        destinations = {named: self._destination(named) for named in request.folders}
+        for named, destination in destinations.items():
             if destination.writers[0] != self._guard.plan.rank:
                 continue
             try:
                 for save in folder.saves_in(destination.path):
                     stamp = stamp_of(save.name)
-                    if stamp in request.own_stamps and stamp not in self._running and not save.is_whole:
+                    if stamp in request.own_stamps and stamp not in self._running and save.is_unfinished:
                         destination.settle(save)
-                found[named] = tuple(destination.whole_saves())
+                found[named], damaged[named] = destination.list_saves()
             except OSError as error:
                 raise Refused(f"{destination.path} cannot be used: {error.strerror}") from None
-        return Listing(found, self._lineage.steps_since())
+        return Listing(found, damaged, self._lineage.steps_since([each.path for each in destinations.values()]))
 
     # Restoring
 
@@ -226,7 +225,7 @@ class Saver:
 
     def _readers(self, request: Restore) -> list[Reader]:
         path, device = self._destination(request.folder).path, torch.device(self._guard.plan.device)
-        return [Reader(Save(path / save), names, self._namespace, device) for save, names in request.variables.items()]
+        return [Reader(Save(path, save), names, self._namespace, device) for save, names in request.variables.items()]
 
     def _destination(self, named: Folder) -> Destination:
         return Destination(named, self._scratch, self._guard)
