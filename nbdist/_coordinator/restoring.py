@@ -14,7 +14,7 @@ from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.readiness import ask_ready_ranks, require_ready_to_mend
 from nbdist._coordinator.save_age import age_of, damaged_saves, up_to_the_last, whole_saves
 from nbdist._diagnosis.replicas import is_named
-from nbdist._diagnosis.saves import best_for
+from nbdist._diagnosis.saves import best_for, other_run_before
 from nbdist._errors import OptionError, error_for
 from nbdist._protocol import clients
 from nbdist._protocol.report import Report
@@ -72,6 +72,10 @@ async def restore(pool: Pool, job: Job, request: clients.Restore) -> str:
     if not request.names:
         sentences += main.caveats
         sentences += _describe_the_rest(source)
+        if source.resumes and (other := other_run_before(main, source.candidates)):
+            sentences.append(
+                f"An earlier save is of another run, and `{command_to_restore(other.folder, other)}` loads that."
+            )
     sentences += dict.fromkeys(caveat for check in checks.values() for caveat in check.caveats)
     if main.world_size != len(pool.members) and (left_out or not request.names):
         lost = " and ".join(filter(None, ["" if request.names else "the random state", listed(left_out)]))

@@ -57,6 +57,15 @@ def overwritten(saves: Iterable[Saved], new: Saved) -> list[Saved]:
     return [save for save in saves if save.name != new.name and _is_as_finite(new, save)]
 
 
+def other_run_before(save: Saved, saves: Iterable[Saved]) -> Saved | None:
+    """Find the latest earlier save of the same variables whose training this one does not continue."""
+    for other in reversed(in_order(saves)):
+        is_unrelated = other.sequence < save.sequence and other.name not in save.ancestors
+        if is_unrelated and other.is_trained and holds_all_of(save, other) and _is_as_finite(other, save):
+            return other
+    return None
+
+
 def holds_all_of(save: Saved, other: Saved) -> bool:
     if save.world_size != other.world_size:
         return save.variables.keys() >= other.variables.keys()

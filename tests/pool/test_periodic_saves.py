@@ -97,6 +97,7 @@ def test_a_model_that_is_built_anew_does_not_push_out_the_trained_one(session, t
     session.run(LOOPS["for"] + "\nright = state()[0][:4]", save_every=8)
     trained = max(tmp_path.iterdir())
     session.run("fresh()\nfor step in range(1, 6): learn()", save_every=1)
+    assert f"another run, and `%dist_restore --from {trained}`" in session.restore(source=tmp_path)
     session.restore(source=trained)
     session.run("assert step == 16 and state()[0][:4] == right")
 

@@ -276,6 +276,18 @@ def test_state_that_is_made_anew_does_not_push_out_the_only_copy(session, tmp_pa
     assert saves(tmp_path)[0] == trained and len(saves(tmp_path)) == 3
 
 
+def test_a_restore_that_rounds_says_so_and_the_exact_save_stays(session, tmp_path):
+    session.run("model = nn.Linear(2, 2)")
+    session.save("model", to=tmp_path)
+    (exact,) = saves(tmp_path)
+    session.run("model = nn.Linear(2, 2).bfloat16().eval()")
+    said = session.restore(source=tmp_path)
+    assert "rounded to torch.bfloat16" in said and "stays in eval() mode" in said
+    for _ in range(3):
+        session.save("model", to=tmp_path)
+    assert exact.exists()
+
+
 def test_a_bad_copy_is_never_taken_for_an_empty_folder_or_passed_over(session, tmp_path):
     for x in (1, 2):
         session.run(f"x = {x}")

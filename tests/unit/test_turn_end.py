@@ -1,11 +1,13 @@
 """Where the turn of a loop ends, in which an optimizer has stepped."""
 
 import contextlib
+import dis
 import sys
 import types
 
 import pytest
 
+from nbdist._rank.pausing import loops
 from nbdist._rank.pausing.turn_end import TurnEnd
 from nbdist._rank.pausing.turns import Turns
 
@@ -61,3 +63,11 @@ def test_the_turn_ends_after_these_lines(source, due, ends):
         exec(cell, {"step": step, "did": log.append, "log": log, "block": contextlib.nullcontext})
     turns.follow(sys._getframe(), None)
     assert seen == ends
+
+
+def test_what_is_known_of_a_loop_inside_another():
+    source = "best = 0\nwhile epoch < 3:\n total = 0\n for x in data:\n  y = x\n  total += y\n epoch += 1\nlast = y"
+    code = compile(source, "<In[1] #1>", "exec")
+    head = next(each.offset for each in dis.get_instructions(code) if each.opname == "FOR_ITER")
+    assert (loops.first_line(code, head, head), loops.first_line(code, head)) == (4, 2)
+    assert loops.assigned_in_loop(code, head) == {"epoch": True, "total": True, "x": False, "y": False}

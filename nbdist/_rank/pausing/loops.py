@@ -91,13 +91,13 @@ def can_reach(code: CodeType, start: int, goal: int, head: int = 0) -> bool:
 
 def outermost_head(code: CodeType, offset: int) -> int:
     """The offset at which the outermost loop around this one begins."""
-    return min(_flow_of(code).reachable(offset, 0), default=offset)
+    return min(_flow_of(code).loop_around(offset), default=offset)
 
 
 def first_line(code: CodeType, offset: int, head: int = 0) -> int:
     """The line of the outermost loop around this offset, among those that begin at `head` or later."""
     flow = _flow_of(code)
-    return min(filter(None, map(flow.lines.get, flow.reachable(offset, head))), default=0)
+    return min(filter(None, map(flow.lines.get, flow.loop_around(offset, head))), default=0)
 
 
 class _Flow:
@@ -112,10 +112,10 @@ class _Flow:
     def instruction_at(self, offset: int) -> dis.Instruction:
         return self._instructions[self._index_of(offset)]
 
-    def loop_around(self, start: int) -> set[int]:
-        """The offsets that can come after `start`, and lead to it again."""
+    def loop_around(self, start: int, head: int = 0) -> set[int]:
+        """The offsets that can come after `start` and lead to it again, through none that is before `head`."""
         predecessors: dict[int, list[int]] = {}
-        for offset in self.reachable(start, 0):
+        for offset in self.reachable(start, head):
             for following in self.successors(offset):
                 predecessors.setdefault(following, []).append(offset)
         found: set[int] = set()

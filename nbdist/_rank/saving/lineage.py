@@ -103,8 +103,12 @@ class Lineage:
         return parents
 
     def steps_since(self, folders: Collection[Path]) -> dict[str, int]:
-        origins = (origin for origin in self._origins.values() if origin.save.parent in folders)
-        return {origin.save.name: self._steps.total - origin.steps for origin in origins}
+        """Count the steps since each save, unless its model has gone: the steps were then another run's."""
+        return {
+            origin.save.name: self._steps.total - origin.steps
+            for origin in self._origins.values()
+            if origin.save.parent in folders and all(each() is not None for each in origin.parameters.values())
+        }
 
 
 def _carrier(slot: Slot) -> Any:

@@ -54,8 +54,9 @@ class Reader:
 
     @property
     def is_all_of_the_save(self) -> bool:
+        """Whether the variables will hold all that the save does, so that a later save can take its place."""
         saved = {name for manifest in self._manifests.values() for name in manifest["variables"]}
-        return saved <= set(self._names) and not self.left_out
+        return saved <= set(self._names) and not self.left_out and not any(map(self._rounding, self.slots))
 
     @property
     def is_trained(self) -> bool:
@@ -85,6 +86,8 @@ class Reader:
                 self._check_sharing(slot, own, targets)
                 caveats += self._check_replicas(slot, own, peers)
                 caveats += self._check_buckets(slot)
+                caveats += self._check_mode(slot)
+                caveats += self._rounding(slot)
         return caveats
 
     def load(self, merger: Merger) -> None:
@@ -185,6 +188,8 @@ class Reader:
                     return f"`{key}` has the shape {list(own[key].shape)}, and had {list(shape)}"
         elif slot.kind == slots.OPTIMIZER:
             sizes = [[len(group["params"]) for group in each["param_groups"]] for each in (state, slot.read())]
+            if len(sizes[0]) != len(sizes[1]):
+                return f"it had {len(sizes[0])} parameter groups, and has {len(sizes[1])}. Add the same groups first"
             if sizes[0] != sizes[1] or slot.describe()["shapes"] != saved["shapes"]:
                 return "it has other parameters"
         elif any("shards" in entry and not is_dtensor(own.get(key)) for key, entry in entries.items()):
@@ -228,6 +233,21 @@ class Reader:
                 if theirs["stored"] != entry["stored"]:
                     return True
         return False
+
+    def _check_mode(self, slot: Slot) -> list[str]:
+        was_training = self._manifests[self._donors[slot.name]]["variables"][slot.name].get("is_training")
+        if was_training and not slot.value.training:
+            return [f"`{slot.name}` stays in eval() mode, though it was saved in train() mode."]
+        return []
+
+    def _rounding(self, slot: Slot) -> list[str]:
+        """Say so if a model's dtype cannot hold the saved values."""
+        own = self._own_tensors(slot) if slot.kind == slots.MODULE else {}
+        for key, entry in self._entries(slot.name, self._donors[slot.name]).items():
+            _, saved = self._index.layout_of(entry)
+            if key in own and own[key].dtype != saved and own[key].dtype.itemsize <= saved.itemsize:
+                return [f"`{slot.name}` was saved as {saved}, and is rounded to {own[key].dtype}."]
+        return []
 
     def _check_buckets(self, slot: Slot) -> list[str]:
         saved = self._manifests[self._donors[slot.name]]["variables"][slot.name].get("has_settled_buckets")

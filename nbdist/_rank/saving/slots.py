@@ -93,6 +93,7 @@ class Slot:
             "kind": self.kind,
             "algorithm": self.algorithm,
             "shapes": [list(parameter.shape) for parameter in self.parameters()],
+            "is_training": self.kind == MODULE and self.value.training,
             "has_settled_buckets": self.has_settled_buckets,
         }
 
