@@ -7,7 +7,16 @@ import nbdist
 from nbdist._protocol import clients
 from nbdist._protocol.hosts import Beat
 from support import PATIENCE, wait_until
-from support.live import BUILD, LOOP, WRAPPERS, await_progress, check_a_paused_run_equals_an_unpaused_one, finish, train
+from support.live import (
+    BUILD,
+    LOOKED_AT,
+    LOOP,
+    WRAPPERS,
+    await_progress,
+    check_a_paused_run_equals_an_unpaused_one,
+    finish,
+    train,
+)
 from support.pools import coordinator_of
 
 
@@ -131,6 +140,27 @@ while done < last:
     steps, paused = session.pull("done", 0), session.pull("net.state_dict()", 0)
     session.run(f"{set_up}last = {steps}{loop}", timeout=PATIENCE)
     torch.testing.assert_close(paused, session.pull("net.state_dict()", 0), rtol=0, atol=0)
+
+
+def test_a_save_and_a_restore_amid_a_pauses_evaluations_give_the_same_run(warm_pool, tmp_path):
+    session = warm_pool(2)
+    set_up = BUILD.format("") + LOOKED_AT.format("DDP")
+    session.run(set_up)
+    session.submit("learn()")
+    await_progress(session)
+    session.pause()
+    session.run("held_out_loss()")
+    session.save("model", "optimizer", "done", to=tmp_path)
+    session.resume()
+    await_progress(session)
+    session.pause()
+    session.run("held_out_loss()")
+    session.restore()
+    session.run("held_out_loss()")
+    finish(session)
+    steps, restored = session.pull("done", 0), session.pull("model.state_dict()", 0)
+    session.run(f"{set_up}last = {steps}\nlearn()", timeout=PATIENCE)
+    torch.testing.assert_close(restored, session.pull("model.state_dict()", 0), rtol=0, atol=0)
 
 
 def test_the_timeline_stays_that_of_the_paused_cell(warm_pool):

@@ -49,6 +49,10 @@ def test_what_cannot_be_undone_is_refused_and_changes_nothing(undisturbed):
         for text in ("next(numbers)", "[next(each) for each in tickets.values()]", "(lambda: list(numbers))()"):
             with pytest.raises(OptionError, match="iterator"):
                 look_at(text, namespace)
+        for text in ("next(tickets['next'])", "next(pair[0])"):
+            with pytest.raises(OptionError, match="iterator"):
+                look_at(text, namespace | {"pair": (namespace["numbers"],)})
+        assert look_at("repr(tickets['next'])", namespace) == repr(namespace["tickets"]["next"])
 
     def differentiate(namespace):
         with pytest.raises((OptionError, RuntimeError), match="backward"):  # torch's error, once the graph is freed

@@ -21,7 +21,7 @@ from nbdist._protocol.requests import GIVEN_UP
 from nbdist._rank import main_thread
 from nbdist._rank.looking import holders, stand_ins
 from nbdist._rank.looking.operators import BACKWARD, COMMUNICATES, TORCH, TensorChanges
-from nbdist._rank.looking.reach import Reach
+from nbdist._rank.looking.reach import Code, Reach
 from nbdist._rank.looking.roots import is_inert, roots_of
 from nbdist._rank.looking.snapshot import Snapshot, keeping_shards
 from nbdist._rank.scope import Expression
@@ -101,8 +101,7 @@ class Look:
                 # A pause or a debugger would set its own trace function, which the end of the look would then remove.
                 stack.enter_context(main_thread.deferring())
                 self.hold_main_thread()
-                # The roots are found anew, since the main thread may have moved on.
-                stack.enter_context(self._keeping_objects(roots_of(expression, variables)))
+                stack.enter_context(self._keeping_objects(expression, variables))
             if roots:
                 stack.enter_context(self._keeping_tensors())
             return self._run(expression, variables, is_traced=runs_code or self._deadline < math.inf)
@@ -156,9 +155,11 @@ class Look:
             self._keep(Snapshot(holders.global_generators()))
 
     @contextlib.contextmanager
-    def _keeping_objects(self, roots: list[Any]) -> Iterator[None]:
-        if any(stand_ins.is_one_way(type(root)) for root in roots):
-            raise OptionError(stand_ins.USES_AN_ITERATOR)
+    def _keeping_objects(self, expression: Expression, variables: dict[str, Any]) -> Iterator[None]:
+        roots = roots_of(expression, variables)  # anew, since the main thread may have moved on before it was held
+        has_iterators = _has_iterators(roots)
+        if has_iterators:  # a stand-in goes into whatever holds the iterator, so that has to be found too
+            roots.append(Code(expression.code, variables))
         found = Reach(roots)
         snapshot = Snapshot.of(found)
         self._keep_random_state()
@@ -172,6 +173,8 @@ class Look:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             stack.enter_context(_without_compiling())
             stack.enter_context(stand_ins.standing_in(found, snapshot))
+            if has_iterators and _has_iterators(roots_of(expression, variables)):  # as in a tuple
+                raise OptionError(stand_ins.USES_AN_ITERATOR)
             yield
 
     @contextlib.contextmanager
@@ -217,6 +220,10 @@ class Look:
 def is_looking() -> bool:
     """Whether this thread is evaluating the expression of a look."""
     return threading.get_ident() in _evaluating
+
+
+def _has_iterators(values: list[Any]) -> bool:
+    return any(stand_ins.is_one_way(type(value)) for value in values)
 
 
 def _leads_to_a_collective(file: str, function: str) -> bool:

@@ -49,13 +49,19 @@ class _LockedIterator:
     def __len__(self) -> int:
         return len(self._iterator)
 
+    def __repr__(self) -> str:
+        return repr(self._iterator)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._iterator.__reduce_ex__(protocol)
+
     def __bool__(self) -> bool:
         return bool(self._iterator)
 
     def __getattr__(self, name: str) -> Any:
         if self._window.is_open and name in ("send", "throw", "close"):
             raise OptionError(USES_AN_ITERATOR)
-        return getattr(object.__getattribute__(self, "_iterator"), name)  # a copy in the making has none yet
+        return getattr(self._iterator, name)
 
 
 def is_one_way(kind: type) -> bool:
