@@ -70,8 +70,6 @@ class LostVariables:
 
 def with_sketch(timeline: Timeline, cell: int, sketch: Sketch | None) -> Timeline:
     earlier = [entry for entry in timeline if entry[0] < cell]
-    if sketch == NOT_READ and len(earlier) < len(timeline):  # it was read earlier in this cell
-        return timeline
     return [*earlier, (cell, sketch)][-_SKETCHES_KEPT:]
 
 

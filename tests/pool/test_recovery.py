@@ -473,3 +473,14 @@ def test_a_survivors_random_state_is_named_and_left_as_it_was(pair):
     survivor, new = pair.pull(states)
     assert survivor == before and [one == other for one, other in zip(new, before, strict=True)] == [True, False, False]
     pair.run("assert shuffle is random.shuffle and rand is numpy.random.rand")
+
+
+@pytest.mark.parametrize("kind", ["amp", "accelerate"])
+def test_a_copy_does_not_look_different_from_its_source_when_that_dies_next(pair, kind):
+    require(kind == "amp" or importlib.util.find_spec(kind), f"needs {kind}")
+    pair.run(recovering.TRAINER)
+    recovering.begin_training(pair, kind)
+    for victim in (0, 1):
+        text = after_a_death(pair, victim)
+        assert "`trainer" not in text.partition("lacks")[2] and "stand in" not in text, text
+    recovering.assert_trains_on(pair)

@@ -124,3 +124,26 @@ def test_costly_variables_take_turns_alike_on_all_ranks_and_small_ones_are_alway
         assert id(history) in turns[1] and all(len(turn) < 25 for turn in turns)
         unread -= turns[0] & turns[1]
     assert not unread
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda optimizer, p, shard: optimizer.state[p].update(momentum=shard),
+        lambda optimizer, p, shard: optimizer.state[p].update(blocks=[{0: shard}]),
+        lambda optimizer, p, shard: optimizer.state.update(flat=shard),
+        lambda optimizer, p, shard: optimizer.state[torch.zeros(1)].update(momentum=shard),
+        lambda optimizer, p, shard: vars(optimizer).update(_momenta=[shard]),
+    ],
+)
+def test_a_shard_shows_in_an_optimizers_sketch_wherever_it_is_kept(keep):
+    class Sharded(torch.optim.Optimizer):
+        def step(self):
+            raise NotImplementedError
+
+    def sketch_with(value):
+        optimizer = Sharded([p := torch.zeros(2, requires_grad=True)], {})
+        keep(optimizer, p, torch.full((2,), value))
+        return sketches.sketch(optimizer)[tokens.STATE]
+
+    assert sketch_with(1.0) == sketch_with(1.0) != sketch_with(2.0)

@@ -13,13 +13,15 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from nbdist._guard.models.steps import History, Steps
-from nbdist._guard.models.tensors import digest, fingerprint, spread_over
+from nbdist._guard.models.tensors import digest, fingerprint, is_dtensor, parameters_of, spread_over
 from nbdist._protocol.training import Position
 
 _STATES_SAMPLED = 4
 _ELEMENTS_SAMPLED = 32
+_PARTS_SAMPLED = 64
 _SAMPLES_KEPT = 6
 # What torch, its schedulers and its scalers keep on any optimizer, apart from hooks.
 _USUAL_ATTRIBUTES = {"defaults", "state", "param_groups", "step", "_opt_called", "grad_scale", "found_inf"}
@@ -45,28 +47,46 @@ def is_stock(optimizer: Any) -> bool:
     return str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
 
 
-def extra_attributes(optimizer: Any) -> dict[str, Any]:
-    """Return what an optimizer that is not torch's keeps outside its `state`."""
+def extras(optimizer: Any) -> dict[str, Any]:
+    """Return what an optimizer that is not torch's keeps in attributes, or in its `state` under tensors of its own."""
     if is_stock(optimizer):
         return {}
-    return {
+    found = {
         name: value
         for name, value in vars(optimizer).items()
         if name not in _USUAL_ATTRIBUTES and not name.startswith(_BOOKKEEPING)
     }
+    parameters = set(map(id, parameters_of(optimizer)))
+    entries = list(optimizer.state.items())
+    if others := [state for key, state in entries if type(key) is not str and id(key) not in parameters]:
+        found["state"] = others
+    return found
 
 
 def sample_state(optimizer: Any) -> StateSample:
-    """Sample the state of a few parameters, and note how many have any."""
-    states = [state for state in list(optimizer.state.values()) if type(state) is dict and state]
+    """Sample the state of a few parameters and that which has a name, and note how many parameters have any."""
+    in_order = (optimizer.state.get(parameter) for parameter in parameters_of(optimizer))
+    states = [state for state in in_order if isinstance(state, torch.Tensor) or state]
+    named = {key: state for key, state in list(optimizer.state.items()) if type(key) is str}
     sample = StateSample([len(states)], [])
-    for state in states[:: 1 + len(states) // _STATES_SAMPLED]:
-        for name, value in itertools.islice(state.items(), _ELEMENTS_SAMPLED):
-            if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
-                sample.layout.append((name, tuple(value.shape)))
-                sample.values.append(spread_over(value, _ELEMENTS_SAMPLED).clone())
-            else:
-                sample.layout.append((name, value if type(value) in (int, float) else type(value).__name__))
+    waiting: list[Any] = [*states[:: 1 + len(states) // _STATES_SAMPLED], named]
+    for value in itertools.islice(waiting, _PARTS_SAMPLED):
+        if isinstance(value, dict):
+            keys = sorted((key for key in value if type(key) in (str, int)), key=str)
+            sample.layout.append(keys)
+            waiting += [value[key] for key in keys]
+        elif type(value) in (list, tuple):
+            sample.layout.append(len(value))
+            waiting += value[:_STATES_SAMPLED]
+        elif type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
+            sample.layout.append(tuple(value.shape))
+            sample.values.append(spread_over(value, _ELEMENTS_SAMPLED).clone())
+        elif type(value) in (int, float, bool, str, type(None)):
+            sample.layout.append(value)
+        elif is_dtensor(value) or is_stock(optimizer):  # placements, or DDP, say where it is a replica
+            sample.layout.append(type(value).__name__)
+        else:  # what cannot be read must not pass for equal
+            sample.layout.append((type(value).__name__, dist.get_rank()))
     return sample
 
 

@@ -95,7 +95,7 @@ def pieces_of(bundle: Bundle, peers: Mapping[int, Peers], team: Peers, steps: St
             evidence = optimizers.state_checksums(history, optimizer) if is_opaque else seen(chosen)
             key = PartKey(training.OPTIMIZER, index, spread)
             yield Piece(key, optimizer, read, write, position, evidence, may_be_sharded=is_opaque or not has_all)
-        if is_opaque and optimizers.extra_attributes(optimizer):
+        if is_opaque and optimizers.extras(optimizer):
             key = PartKey(training.EXTRAS, index, ())
             yield _never_copied(key, optimizer, partial(_extra_tensors, optimizer))
         rates = {(0, 0): digest([group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups])}
@@ -123,7 +123,7 @@ def _buffers(model: torch.nn.Module) -> list[torch.Tensor]:
 
 
 def _extra_tensors(optimizer: Any) -> list[torch.Tensor]:
-    leaves = leaves_of(optimizers.extra_attributes(optimizer)).values()
+    leaves = leaves_of(optimizers.extras(optimizer)).values()
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 

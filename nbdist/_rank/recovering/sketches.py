@@ -17,7 +17,7 @@ _SHELL_NAMES = re.compile(r"(_+i*\d*|__\w+__)$")
 _BUDGET = 1000
 """The cheapest variables are read after every cell, up to this cost. The others share as much again."""
 _COST_OF_A_TENSOR = 5
-_COST_OF_A_STEPPER = 20
+_COST_OF_A_STEPPER = 10
 
 
 class Sketcher:
@@ -28,6 +28,8 @@ class Sketcher:
         self._ids: dict[str, int] = {}
         self._costs: dict[str, int] = {}
         """What it took to read each variable, in parts. Time would not be the same on all ranks."""
+        self._read_in: dict[str, int] = {}
+        """The cell after which each variable was last read."""
         self._sent: dict[str, int] = {}
 
     def count_as_built_in(self, variables: Mapping[str, Any]) -> None:
@@ -49,12 +51,16 @@ class Sketcher:
         waiting = set() if thorough else self._waiting(cell)
         sketches: dict[str, Sketch] = {PROCESS: process.sketch()}
         for name, value in variables.items():
-            is_rebound = self._ids.get(name) != id(value)
-            sketches[name] = NOT_READ if name in waiting and not is_rebound else self._read(reader, name, value)
+            if name not in waiting or self._ids.get(name) != id(value):
+                sketches[name] = self._read(reader, name, value)
+                self._read_in[name] = cell
+            elif self._read_in.get(name) != cell:  # or this would replace the reading, as after a push
+                sketches[name] = NOT_READ
         changed: dict[str, Sketch | None] = dict.fromkeys(self._ids.keys() - variables.keys())
         for name in changed:
             self._sent.pop(name, None)
             self._costs.pop(name, None)
+            self._read_in.pop(name, None)
         self._ids = {name: id(value) for name, value in variables.items()}
         for name, each in sketches.items():
             summary = hash(tuple(each.items()))

@@ -93,7 +93,7 @@ class Reader:
     def _read_stepper(self, path: str, stepper: Any) -> list[Reading]:
         """An optimizer, a scheduler or a scaler has a few tokens, since it is copied whole or not at all."""
         if issubclass(type(stepper), torch.amp.GradScaler):
-            return [Reading(path, self._summary(stepper, vars(stepper).get("_scale")), stepper)]
+            return [Reading(path, self._scale_token(stepper), stepper)]
         if not issubclass(type(stepper), torch.optim.Optimizer):
             public = {name: each for name, each in vars(stepper).items() if name[0] != "_" and name != "optimizer"}
             return [Reading(path, self._summary(stepper, public), stepper)]
@@ -104,7 +104,7 @@ class Reader:
         state = UNSEEN
         if self.may_read_training and (self.may_read_gpu or all(each.is_cpu for each in parameters)):
             sample = optimizers.sample_state(optimizer).checksum()
-            state = self._summary(optimizer, [sample, optimizers.extra_attributes(optimizer)])
+            state = self._summary(optimizer, [sample, optimizers.extras(optimizer)])
         tokens = {
             "": self._summary(optimizer, settings),
             PARAMETERS: self._summary(optimizer, parameters),
@@ -113,6 +113,13 @@ class Reader:
         if self.steps and self.steps.history(optimizer).position != (0, 0):
             tokens[f".<{type(optimizer).__name__}{STEPPED}"] = state
         return [Reading(path + ending, token, optimizer) for ending, token in tokens.items()]
+
+    def _scale_token(self, scaler: Any) -> str:
+        """A scaler has its scale as a tensor only once it is used, and a copy of it counts as unused."""
+        scale = vars(scaler).get("_scale")
+        if not self.may_read_training or (scale is not None and not (scale.is_cpu or self.may_read_gpu)):
+            return UNSEEN
+        return digest(float(vars(scaler).get("_init_scale", 1) if scale is None else scale))
 
     def _summary(self, owner: Any, parts: Any) -> str:
         if not self.may_read_training:
