@@ -298,6 +298,16 @@ def test_a_death_in_the_middle_of_an_epoch_under_accelerate(pair):
     assert pair.diff("net").entries == ()
 
 
+def test_accelerate_on_a_new_rank_knows_which_process_it_is(pool):
+    require(importlib.util.find_spec("accelerate"), "needs accelerate")
+    session = pool(2)
+    session.run(PRELUDE + "from accelerate import Accelerator, PartialState\nacc = Accelerator(cpu=True)")
+    place = "acc.process_index, acc.is_main_process, acc.num_processes, str(vars(PartialState()))"
+    before = session.pull(place)
+    after_a_death(session)
+    assert session.pull(place) == before and before[1][:3] == (1, False, 2)
+
+
 def test_a_rank_that_was_refilled_by_hand_can_be_the_source_later(pair):
     pair.restart(1)
     pair.run(PRELUDE + faults.DDP_MODEL + "globals()[1] = 'an odd key'")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 import io
+import os
 import pkgutil
+import sys
 import weakref
 from typing import Any
 
@@ -34,7 +35,8 @@ def for_another_rank(value: Any, device: torch.device) -> Any:
         return _new, (kind,), state, None, None, _fill_mesh
     if kind.__module__ == "accelerate.state" and "_shared_state" in vars(kind):
         loops = {key: [None] for key in vars(value) if "dataloader_references" in key}  # the receiver is in no loop
-        return _accelerate_state, (kind, vars(value) | loops)
+        partial_state = sys.modules["accelerate.state"].PartialState
+        return _accelerate_state, (kind, vars(value) | loops, partial_state, dict(partial_state._shared_state))
     if issubclass(kind, torch.optim.Optimizer) and kind.__getstate__ is torch.optim.Optimizer.__getstate__:
         # Optimizer.__getstate__ would keep only `defaults`, `state` and `param_groups`.
         return _new, (kind,), {key: each for key, each in vars(value).items() if key != "step"}
@@ -57,11 +59,17 @@ def _fill_mesh(mesh: Any, state: dict[str, Any]) -> None:
     mesh._coordinate_on_dim = type(state["_coordinate_on_dim"])(coordinate)
 
 
-def _accelerate_state(kind: Any, theirs: dict[str, Any]) -> Any:
-    """All instances share one dict, which also says which process this is."""
+def _accelerate_state(kind: Any, theirs: dict[str, Any], partial_state: Any, their_partial: dict[str, Any]) -> Any:
+    """All instances of a kind share one dict, and all kinds rely on PartialState's, which says which process this is.
+
+    A PartialState that was made here would not know the user's options, and might take this rank for the only one.
+    """
+    for each, shared in ((partial_state, their_partial), (kind, theirs)):
+        if not each._shared_state:
+            each._shared_state.update(shared)
+            if shared.get("num_processes", 1) > 1:
+                local_rank = int(os.environ["LOCAL_RANK"])
+                each._shared_state.update(process_index=dist.get_rank(), local_process_index=local_rank)
     state = _new(kind)
     state.__dict__ = kind._shared_state
-    if not kind._shared_state:
-        place = vars(importlib.import_module("accelerate").PartialState()) if "process_index" in theirs else {}
-        kind._shared_state.update({**theirs, **place})
     return state
