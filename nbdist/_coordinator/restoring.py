@@ -62,11 +62,17 @@ async def restore(pool: Pool, job: Job, request: clients.Restore) -> str:
     pool.saves.note_restored(job.client, main, seen, _plan(pool, main), is_in_pause(pool))
     pool.checkpoint()
     left_out = [name for check in checks.values() for name in check.left_out]
+    not_built = [name for check in checks.values() for name in check.not_built]
     sentences = []
     for save in sorted(saves.values(), key=lambda save: save is not main):
-        if loaded := [name for name in by_save[save.name] if name not in left_out]:
+        if loaded := [name for name in by_save[save.name] if name not in (*left_out, *not_built)]:
             sentences.append(f"Restored {listed(loaded)} from a save that is {age_of(save, source.listings)} old.")
             sentences += _describe_choice(save, loaded, source.candidates)
+    if not_built:
+        sentences.append(
+            f"It did not restore {listed(not_built)}, which the framework makes only once it trains. "
+            "To resume that too, use the framework's own checkpoints."
+        )
     if len(saves) > 1:
         sentences.append("Those saves were made at different moments.")
     if not request.names:

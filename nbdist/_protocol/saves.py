@@ -115,6 +115,8 @@ class Restore:
 class RestoreCheck:
     left_out: tuple[str, ...] = ()
     """The variables that are not loaded, since they differed between the ranks and the world size has changed."""
+    not_built: tuple[str, ...] = ()
+    """The variables that are not loaded, since a framework has yet to make them."""
     caveats: tuple[str, ...] = ()
     damaged: str = ""
     """What is wrong with the save's files, if anything."""

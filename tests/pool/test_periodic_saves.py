@@ -173,6 +173,43 @@ def test_a_restore_is_all_that_save_every_needs(session, tmp_path):
         session.save(*NAMES, to=tmp_path)
 
 
+TRAINERS = {
+    "transformers": """
+import transformers
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1))
+arguments = transformers.TrainingArguments(folder, max_steps=4, use_cpu=True, save_strategy="no", ddp_backend="gloo")
+trainer = transformers.Trainer(model, arguments, train_dataset=[dict(input_ids=[1, 2], labels=[1, 2])] * 64)
+train = trainer.train
+""",
+    "lightning": """
+import lightning
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 1)
+    def training_step(self, batch):
+        return self.layer(batch).sum()
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+model = Model()
+trainer = lightning.Trainer(max_steps=4, devices=2, accelerator="cpu", logger=False, enable_checkpointing=False)
+train = lambda: trainer.fit(model, DataLoader(torch.randn(64, 4), 4))
+""",
+}
+
+
+@pytest.mark.parametrize("framework", TRAINERS)
+def test_a_frameworks_trainer_may_be_among_the_names(pool, tmp_path, framework):
+    session, build = pool(2), f"{PRELUDE}{SETUP}folder = {str(tmp_path / 'own')!r}{TRAINERS[framework]}"
+    session.run(build)
+    session.save("model", "trainer", to=tmp_path)
+    session.run("train()\nright = [p.tolist() for p in model.parameters()]", save_every=2)
+    session.run(build)
+    assert "the framework's own checkpoints" in session.restore(source=tmp_path)
+    session.run("assert [p.tolist() for p in model.parameters()] == right")
+    session.save("model", "trainer", to=tmp_path)
+
+
 def test_three_ranks_are_told_that_ddp_rounds_its_first_step_differently(warm_pool):
     session = warm_pool(3)
     session.run(PRELUDE + SETUP + "fresh()\nfor _ in range(3): learn()")

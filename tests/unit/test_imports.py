@@ -81,6 +81,14 @@ def test_the_coordinator_has_a_clock_and_io_only_in_its_server():
     files = (tree for file, layer, tree in modules() if layer == "_coordinator" and file.stem != "server")
     used = {name for tree in files for name in imports(ast.walk(tree))}
     pure = {"__future__", "collections", "contextlib", "dataclasses", "enum", "heapq", "itertools", "math", "nbdist"}
-    assert {name.split(".")[0] for name in used} <= pure | {"copy", "pickle", "re", "traceback", "types", "typing"}
+    assert {name.split(".")[0] for name in used} <= pure | {
+        "copy",
+        "pickle",
+        "re",
+        "shlex",
+        "traceback",
+        "types",
+        "typing",
+    }
     launching = {name.split(".")[2] for name in used if name.startswith(("nbdist._launch", "nbdist._transport"))}
     assert launching <= {"hostlist", "options", "placement", "routes", "versions"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import pickle
 import random
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ class Reader:
         self.slots: list[Slot] = []
         self.left_out: list[str] = []
         """The variables that are not loaded, since they differed between ranks and the world size has changed."""
+        self.not_built: list[str] = []
+        """The variables that are not loaded, since a framework has yet to make them."""
         self._names = names
         self._namespace = namespace
         self._device = device
@@ -56,7 +59,8 @@ class Reader:
     def is_all_of_the_save(self) -> bool:
         """Whether the variables will hold all that the save does, so that a later save can take its place."""
         saved = {name for manifest in self._manifests.values() for name in manifest["variables"]}
-        return saved <= set(self._names) and not self.left_out and not any(map(self._rounding, self.slots))
+        is_incomplete = self.left_out or self.not_built or any(map(self._rounding, self.slots))
+        return saved <= set(self._names) and not is_incomplete
 
     @property
     def is_trained(self) -> bool:
@@ -132,17 +136,22 @@ class Reader:
         if not is_on_every_rank and kind == slots.VALUE:
             self.left_out.append(name)
             return
-        try:
-            value = slots.look_up(name, self._namespace)
-        except Refused as error:
-            if kind != slots.VALUE or not name.isidentifier():
-                raise Refused(f"{error}. Run the cell that builds it, and try again") from None
-            value = None
-        slot = Slot(name, value)
-        if slot.kind != kind:
-            raise Refused(f"`{name}` is now a {type(value).__name__}, which is not what was saved")
+        is_defined = slots.is_defined(name, self._namespace)
+        slot = Slot(name, slots.look_up(name, self._namespace) if is_defined else None)
+        if slot.kind != kind or not (is_defined or name.isidentifier()):
+            if kind in (slots.OPTIMIZER, slots.STATEFUL) and self._is_inside_a_framework(name):
+                self.not_built.append(name)
+                return
+            if is_defined:
+                raise Refused(f"`{name}` is now a {type(slot.value).__name__}, which is not what was saved")
+            raise Refused(f"`{name}` is not defined. Run the cell that builds it, or name what to restore")
         self._donors[name] = donor
         self.slots.append(slot)
+
+    def _is_inside_a_framework(self, name: str) -> bool:
+        """A Trainer makes its optimizer only once it trains, so the user cannot build that before a restore."""
+        root = re.split(r"[.\[]", name)[0]
+        return root != name and root in self._namespace and slots.is_a_librarys(self._namespace[root])
 
     def _are_equal(self, name: str, first: int, second: int) -> bool:
         """Buffers, such as BatchNorm's, may differ: DDP too just takes rank 0's."""

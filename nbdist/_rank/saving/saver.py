@@ -191,15 +191,16 @@ class Saver:
         writers = self._destination(request.folder).writers
         peers = _peers_by_address(self._trainings.look())
         targets: dict[int, tuple[str, str]] = {}
-        left_out, notes = [], []
+        left_out, not_built, notes = [], [], []
         try:
             for reader in self._readers(request):
                 reader.verify_files(writers.index(self._guard.plan.rank), len(writers))
                 notes += reader.check_fit(peers, targets)
                 left_out += reader.left_out
+                not_built += reader.not_built
         except Damaged as error:
             return RestoreCheck(damaged=str(error))
-        return RestoreCheck(tuple(left_out), tuple(notes))
+        return RestoreCheck(tuple(left_out), tuple(not_built), tuple(notes))
 
     def restore(self, request: Restore) -> None:
         readers, state = self._readers(request), self._trainings.look()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -158,13 +158,44 @@ def names_of_all_training(state: TrainingState) -> list[str]:
 
 
 def slots_for(names: Sequence[str], state: TrainingState, namespace: dict[str, Any]) -> list[Slot]:
-    """An object that only holds models and optimizers stands for those."""
-    every = [each for entry in state.entries for each in entry.objects]
-    holders = state.found.holders_of(every)
-    found = dict(each for name in names for each in _expand(name, look_up(name, namespace), holders, ()))
+    """An object that only holds models and optimizers stands for those, each under its shortest name."""
+    training = [each for entry in state.entries for each in entry.objects]
+    holders = state.found.holders_of(training)
+    values = {name: look_up(name, namespace) for name in names}
+    found = {
+        name: value for name, value in values.items() if finder.is_stateful(type(value)) or id(value) not in holders
+    }
+    seen = {id(value) for value in found.values()}
+    waiting = [(name, value) for name, value in values.items() if name not in found]
+    for name, holder in waiting:
+        for edge in finder.edges_of(holder, finder.MOST_OBJECTS):
+            if edge.how is finder.HIDDEN or id(edge.value) in seen:
+                continue
+            seen.add(id(edge.value))
+            if not finder.is_stateful(type(edge.value)):
+                if id(edge.value) in holders:
+                    waiting.append((name + finder.spell(edge), edge.value))
+            elif not is_a_librarys(holder) or _is_worth_saving(edge.value, training, found.values()):
+                found[name + finder.spell(edge)] = edge.value
     models = (model for entry in state.entries for model in entry.bundle.models)
     in_modules = {id(parameter) for model in models for parameter in trained_in(model)}
     return [Slot(name, value, in_modules) for name, value in found.items()]
+
+
+def is_a_librarys(holder: Any) -> bool:
+    """Whether the object is a framework's, such as a Trainer, or of a subclass of one. Its parts are not the user's."""
+    plain = ("builtins", "collections", "types", "argparse", "abc", "typing")
+    return any(kind.__module__ not in plain and not finder.is_the_users(kind) for kind in type(holder).__mro__)
+
+
+def _is_worth_saving(value: Any, training: Sequence[Any], saved: Iterable[Any]) -> bool:
+    """Whether to save a part of a framework. Its loaders have a state_dict too, and its wrappers come and go."""
+    if isinstance(value, torch.nn.Module):
+        covered = {id(each) for model in saved if isinstance(model, torch.nn.Module) for each in model.parameters()}
+        return not covered.issuperset(map(id, value.parameters()))
+    if isinstance(value, torch.optim.Optimizer) or has_base(value, "AcceleratedScheduler"):
+        return True
+    return any(value is each for each in training)
 
 
 def look_up(name: str, namespace: dict[str, Any]) -> Any:
@@ -197,15 +228,6 @@ def tensors_by_key(key: str, state: Any) -> Iterator[tuple[str, torch.Tensor]]:
     elif isinstance(state, (list, tuple)) and not SCALARS.issuperset(map(type, state)):
         for index, part in enumerate(state):
             yield from tensors_by_key(f"{key}.{index}", part)
-
-
-def _expand(name: str, value: Any, holders: set[int], above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-    if finder.is_stateful(type(value)) or not (above or id(value) in holders):
-        yield name, value
-    elif id(value) in holders and id(value) not in above:
-        for edge in finder.edges_of(value, finder.MOST_OBJECTS):
-            if edge.how is not finder.HIDDEN:
-                yield from _expand(name + finder.spell(edge), edge.value, holders, (*above, id(value)))
 
 
 def _unwrapped(keys: Any) -> list[str]:
