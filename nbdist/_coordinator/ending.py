@@ -134,7 +134,7 @@ async def _end_ranks(cell: RunningCell, report: Report) -> Report:
         await _release_the_stuck(cell)
         if not was_mentioned and pool.now - began > _SECONDS_UNTIL_HANDLERS_ARE_MENTIONED:
             was_mentioned = True
-            cause = f"{sentence(report.summary)} " if report.is_fault else ""
+            cause = f"{sentence(report.summary).rstrip('.')}. " if report.is_fault else ""
             seconds = pool.options.seconds_for_handlers
             cell.job.listener.note(f"{cause}The script's processes have {seconds:g} s to end, and are then killed.")
     return report

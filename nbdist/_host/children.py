@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from nbdist._host.keeper import die_with_parent
+from nbdist._host.keeper import CLEAN_UP_SIGNAL, die_with_parent
 from nbdist._protocol import facts
 from nbdist._protocol.facts import Death
 
@@ -42,6 +42,7 @@ def fork(spec: ChildSpec, others: Iterable[int]) -> int:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(CLEAN_UP_SIGNAL, signal.SIG_DFL)
         for descriptor in set(others) - {spec.stdout, spec.stderr, *spec.keep}:
             os.close(descriptor)
         _run(spec)

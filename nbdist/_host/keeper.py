@@ -26,6 +26,9 @@ from typing import NoReturn
 
 import psutil
 
+CLEAN_UP_SIGNAL = signal.SIGALRM
+"""Tells the supervisor of `nbdist run` to give up its link, on which it may be blocked, and to end its ranks."""
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_OBEY_SIGTERM = 1.0
@@ -82,7 +85,7 @@ def die_with_parent() -> None:
 
 
 def allow_time_for_handlers(scratch: Path, seconds: float) -> None:
-    """For the supervisor of `nbdist run`, which then ends its ranks itself when it gets SIGTERM."""
+    """For the supervisor of `nbdist run`, which then ends its ranks itself before the keeper cleans up."""
     (scratch / _FILE_OF_SECONDS_FOR_HANDLERS).write_text(str(seconds))
 
 
@@ -153,7 +156,7 @@ def _let_end_its_ranks(supervisor: int, deadline: float) -> None:
     """Only the supervisor knows which ranks have had their signal already."""
     with contextlib.suppress(ChildProcessError):  # it has ended before, and its process id is no longer ours
         if not os.waitpid(supervisor, os.WNOHANG)[0]:
-            os.kill(supervisor, signal.SIGTERM)
+            os.kill(supervisor, CLEAN_UP_SIGNAL)
             os.kill(supervisor, signal.SIGCONT)
             while not os.waitpid(supervisor, os.WNOHANG)[0] and time.monotonic() < deadline:
                 time.sleep(_SECONDS_BETWEEN_LOOKS)

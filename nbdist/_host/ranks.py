@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from nbdist._guard import stack_dumps
+from nbdist._guard import signal_log, stack_dumps
 from nbdist._host.capture import Capture
 from nbdist._host.children import ChildSpec, describe_exit
 from nbdist._host.passthrough import Passthrough
@@ -60,6 +60,7 @@ class RankProcess:
         self._send = send
         self._on_training = on_training
         self._dump_file = scratch / f"rank-{self.rank}.stack"
+        self._signal_log = signal_log.path_of(scratch, self.rank)
         self._dump_due: float | None = None
         self._for_cells = Capture(
             scratch / f"rank-{self.rank}.log",
@@ -82,7 +83,7 @@ class RankProcess:
     def started(self, pid: int) -> None:
         self.pid = pid
         if self._seconds_for_handlers is not None:
-            self.script = ScriptProcesses(pid, self._seconds_for_handlers)
+            self.script = ScriptProcesses(pid, self._seconds_for_handlers, self._signal_log)
         for descriptor in (self.spec.stdout, self.spec.stderr, *self.spec.keep):
             os.close(descriptor)
         self._tell(hosts.Forked(self.rank, pid))

@@ -10,6 +10,9 @@ import contextlib
 import enum
 import os
 import signal
+from pathlib import Path
+
+from nbdist._guard import signal_log
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -27,11 +30,12 @@ class Stage(enum.Enum):
 class ScriptProcesses:
     """The process group of one rank, which has the rank's process id."""
 
-    def __init__(self, pid: int, seconds_for_handlers: float) -> None:
+    def __init__(self, pid: int, seconds_for_handlers: float, log: Path) -> None:
         self.stage = Stage.NO_SCRIPT
         self.kill_at: float | None = None
         """When SIGKILL is due."""
         self._pid = pid
+        self._log = log
         self._seconds_for_handlers = seconds_for_handlers
         self._is_ending = False
         self._signals_sent: set[int] = set()
@@ -42,8 +46,9 @@ class ScriptProcesses:
         if number != signal.SIGKILL and (self._is_ending or number in self._signals_sent):
             return
         if number in _ENDING_SIGNALS:
-            self._signals_sent.add(number)
-        self._signal_group(number)
+            self._signal_once(number)
+        else:
+            self._signal_group(number)
 
     def end(self, now: float) -> None:
         if not self._is_ending:
@@ -80,9 +85,13 @@ class ScriptProcesses:
         if self.stage is Stage.NO_SCRIPT:
             os.kill(self._pid, signal.SIGTERM)
         elif self.stage is not Stage.EXITING and not self._signals_sent:
-            self._signals_sent.add(signal.SIGTERM)
-            self._signal_group(signal.SIGTERM)
+            self._signal_once(signal.SIGTERM)
         self._signal_group(signal.SIGCONT)  # a process that is stopped would obey only SIGKILL
+
+    def _signal_once(self, number: int) -> None:
+        self._signals_sent.add(number)
+        if not (number == signal.SIGTERM and signal_log.has_just_had(self._log, number)):
+            self._signal_group(number)
 
     def _signal_group(self, number: int) -> None:
         with contextlib.suppress(OSError):  # the group has ended, or a new rank has yet to make it

@@ -22,7 +22,7 @@ from pathlib import Path
 import psutil
 
 from nbdist._host import children, compiler, preloaded
-from nbdist._host.keeper import adopt_orphans, allow_time_for_handlers
+from nbdist._host.keeper import CLEAN_UP_SIGNAL, adopt_orphans, allow_time_for_handlers
 from nbdist._host.link import Link
 from nbdist._host.probe import Probe
 from nbdist._host.ranks import RankProcess
@@ -36,7 +36,6 @@ from nbdist._protocol.facts import Death
 
 _SECONDS_BEFORE_PRELOADING = 2.0  # the first steps of training need the cores more
 _SECONDS_TO_REACH_THE_LAUNCHER = 10.0
-_SECONDS_FOR_OUR_OWN_SIGTERM = 0.2
 _SECONDS_BETWEEN_LOOKS_AT_CHILDREN = 0.05
 _SECONDS_TO_OBEY_SIGKILL = 1.0
 
@@ -73,7 +72,7 @@ class Supervisor:
         _raise_file_limit()
         self._watch_children()
         self._tell(survey_host())
-        while not self._link.is_closed:
+        while not (self._link.is_closed or self._is_terminated):
             self._folder_in_use.refresh()
             self._serve(until=min(self._preload_at, self._link.last_sent + hosts.SECONDS_BETWEEN_BEATS))
             if time.monotonic() >= self._preload_at:
@@ -88,6 +87,8 @@ class Supervisor:
         """End the ranks, and serve them meanwhile: they die with this process, and a handler may print."""
         self._selector.unregister(self._link.commands)
         self._selector.unregister(self._keeper)
+        if self._ranks:
+            time.sleep(hosts.SECONDS_TO_SIGNAL_EVERY_PROCESS)
         self._end_script()
         deadline = time.monotonic() + seconds + _SECONDS_TO_OBEY_SIGKILL
         while self._owes_end_of_script and time.monotonic() < deadline:
@@ -111,8 +112,8 @@ class Supervisor:
             self._tell(hosts.ScriptEnded())
 
     def _on_sigterm(self, *_: object) -> None:
+        """The link stays open, so that what the handlers print is shown."""
         self._is_terminated = True
-        self._link.close()
 
     def _serve(self, until: float = 0.0) -> None:
         deadlines = [due for process in self._processes() if (due := process.deadline)]
@@ -202,6 +203,7 @@ class Supervisor:
         if settings.seconds_for_handlers is not None:
             self._seconds_for_handlers = settings.seconds_for_handlers
             signal.signal(signal.SIGTERM, self._on_sigterm)
+            signal.signal(CLEAN_UP_SIGNAL, lambda *_: self._link.close())
             allow_time_for_handlers(self._scratch, settings.seconds_for_handlers)
         if settings.fork:
             preloaded.load(with_torch=settings.seconds_for_handlers is None)
@@ -256,7 +258,7 @@ class Supervisor:
         if process and ended:
             if self._is_remote and os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGTERM:
                 # Slurm and a shutdown signal one process after another. If we are next, report only the host's end.
-                time.sleep(_SECONDS_FOR_OUR_OWN_SIGTERM)
+                time.sleep(hosts.SECONDS_TO_SIGNAL_EVERY_PROCESS)
             del self._ranks[process.rank]
             process.reaped(status)
             if process.script:

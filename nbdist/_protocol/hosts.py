@@ -11,6 +11,8 @@ from nbdist._protocol.message import message
 
 LOOPBACK = "127.0.0.1"
 SECONDS_BETWEEN_BEATS = 1.0
+SECONDS_TO_SIGNAL_EVERY_PROCESS = 0.2
+"""Slurm and systemd signal a job's processes one after another. After this time it is known who else has had it."""
 
 # The lines that a rank sends for its supervisor alone, which does not forward them.
 CELL_BEGINS = b"begin\n"

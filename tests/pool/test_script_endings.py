@@ -177,3 +177,23 @@ time.sleep(600)
         wait_until(lambda: not any(is_alive(each.pid) for each in everything))
     first = "SIGINT" if signals[0] == signal.SIGINT else "SIGTERM"
     assert notes(tmp_path, "rank", "child") == [[first, "whole", "exit"], [first, "whole"]]
+
+
+@pytest.mark.parametrize("who", ["the parent", "every process"])
+def test_sigterm_that_does_not_come_through_the_launcher_reaches_a_handler_once(tmp_path, who):
+    """A watchdog in a script signals its parent, and Slurm signals every process."""
+    write(
+        tmp_path, HANDLERS + 'handle("rank", sys.exit)\nnote("ready", f"{os.getpid()} {os.getppid()}")\ntime.sleep(600)'
+    )
+    with started(tmp_path, "job.py") as process:
+        wait_until(lambda: (tmp_path / "ready").exists() and notes(tmp_path, "ready")[0])
+        rank, parent = map(int, notes(tmp_path, "ready")[0])
+        everything = [process.pid, *(each.pid for each in psutil.Process(process.pid).children(recursive=True))]
+        others = [pid for pid in everything if pid != rank]
+        for pid in [parent] if who == "the parent" else [rank, *others]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+        job = finish(process)
+        wait_until(lambda: not any(map(is_alive, everything)))
+    assert job.returncode == 1 and notes(tmp_path, "rank") == [["SIGTERM", "whole"]]
+    assert who != "the parent" or job.stdout == b"saving rank\n"

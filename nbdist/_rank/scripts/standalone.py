@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from nbdist._guard import signal_log
 from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.scripts import Script, Standalone
 from nbdist._rank import tracebacks
@@ -46,6 +47,7 @@ class StandaloneScript:
 
     def run(self, script: Script, standalone: Standalone, watch: Watch, report: Report) -> None:
         """Run the script inside `watch`, and `report` its error or None. Only for a kept job does this return."""
+        signal_log.begin(signal_log.path_of(self._scratch, self._plan.rank))
         self._uplink.begin_script()
         interpreter.unbuffer_output(standalone.one_stream)
         self._exit = exiting.Exit(self._namespace)

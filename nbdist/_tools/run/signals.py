@@ -12,6 +12,7 @@ from collections.abc import Collection
 
 from nbdist._client import Session
 from nbdist._errors import OptionError, RankDiedError
+from nbdist._protocol.hosts import SECONDS_TO_SIGNAL_EVERY_PROCESS
 
 _ALWAYS_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 _SECONDS_TO_END_AFTER_SIGKILL = 30.0
@@ -70,6 +71,8 @@ class Forwarder:
                 last_resort = threading.Timer(_SECONDS_TO_END_AFTER_SIGKILL, os._exit, (1,))
                 last_resort.daemon = True
                 last_resort.start()
+            if number == signal.SIGTERM:
+                time.sleep(SECONDS_TO_SIGNAL_EVERY_PROCESS)
             if session := self.session:
                 with contextlib.suppress(OptionError, RankDiedError):  # the pool has just ended
                     session.signal(number.name, ends_job=number in self._ending)
