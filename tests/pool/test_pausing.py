@@ -25,6 +25,18 @@ def test_a_paused_run_equals_an_unpaused_one(warm_pool, wrapper):
     check_a_paused_run_equals_an_unpaused_one(warm_pool(2), wrapper)
 
 
+def test_ddp_still_reduces_after_an_evaluation_in_another_dtype(warm_pool):
+    train(session := warm_pool(2))
+    session.pause()
+    session.run("model.double().float()")
+    session.resume()
+    for _ in range(3):
+        await_progress(session)
+    session.pause()
+    assert not session.diff("list(model.parameters())").entries
+    finish(session)
+
+
 def test_pull_and_diff_see_one_step_on_every_rank(warm_pool):
     train(session := warm_pool(2))
     for _ in range(10):

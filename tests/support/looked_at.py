@@ -114,6 +114,7 @@ EVALUATIONS = [
 """These leave the run alone as looks, and as cells in a pause."""
 
 EDITS = [
+    "model.first.bias.register_hook(lambda gradient: gradient * 0)",
     "evaluate()",
     "model.first.bias.data.add_(1)",
     "model.norm.running_var.zero_()",

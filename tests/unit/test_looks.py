@@ -52,6 +52,9 @@ def test_what_cannot_be_undone_is_refused_and_changes_nothing(undisturbed):
         for text in ("next(tickets['next'])", "next(pair[0])"):
             with pytest.raises(OptionError, match="iterator"):
                 look_at(text, namespace | {"pair": (namespace["numbers"],)})
+        with pytest.raises(OptionError, match="convert"):
+            look_at("model.double()", namespace)
+        assert look_at("__import__('copy').deepcopy(model.norm).double().bias", namespace).dtype == torch.float64
         assert look_at("repr(tickets['next'])", namespace) == repr(namespace["tickets"]["next"])
 
     def differentiate(namespace):

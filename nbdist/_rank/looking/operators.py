@@ -19,11 +19,16 @@ from nbdist._guard.frames import PACKAGE
 
 COMMUNICATES = "it would communicate. Use %dist_pull, or %dist_pause and a cell"
 BACKWARD = "a backward pass would change the run's gradients or its graph. Use a cell, after %dist_pause if need be"
+_CONVERTS = (
+    "it would move or convert the run's own parameters, which cannot be undone. "
+    "Convert a copy, as in {name: t.cpu() for name, t in model.state_dict().items()}"
+)
 TORCH = os.path.dirname(torch.__file__) + os.sep
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SETTABLE = ("grad", "data", "requires_grad")
+_ADDS_A_HOOK = (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook)
 _FSDP = os.path.join(TORCH, "distributed", "fsdp")
 _MODULES = os.path.join(TORCH, "nn")
 
@@ -98,6 +103,15 @@ class TensorChanges:
         if not self._is_not_the_runs(tensor) and self._is_new(id(tensor), name):
             self._undo.append(functools.partial(setattr, tensor, name, getattr(tensor, name)))
 
+    def refuse_conversion(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
+        """With another dtype or device, a parameter gets a new node in autograd, which lacks the hooks of DDP."""
+        is_converted = (tensor.dtype, tensor.device) != (data.dtype, data.device)
+        if is_converted and tensor.requires_grad and not self._is_not_the_runs(tensor):
+            raise OptionError(_CONVERTS)
+
+    def undo_with(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
     def _is_not_the_runs(self, tensor: torch.Tensor) -> bool:
         return _storage_of(tensor) in self._own_storages or _is_called_by_fsdp(sys._getframe())
 
@@ -141,11 +155,16 @@ class _Attributes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         attribute = getattr(getattr(func, "__self__", None), "__name__", "")
+        if attribute == "data" and func.__name__ == "__set__":
+            self._changes.refuse_conversion(args[0], args[1])
         if attribute in _SETTABLE and func.__name__ in ("__set__", "__delete__"):
             self._changes.keep_attribute(args[0], attribute)
         elif func is torch.Tensor.requires_grad_ and args[0].is_leaf:
             self._changes.keep_attribute(args[0], "requires_grad")
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func in _ADDS_A_HOOK:
+            self._changes.undo_with(result.remove)
+        return result
 
 
 @functools.cache

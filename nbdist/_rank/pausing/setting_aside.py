@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from nbdist._errors import OptionError
 from nbdist._guard.frames import is_user_file
 from nbdist._guard.local_variables import locals_of
 from nbdist._guard.models import gradients
+from nbdist._guard.models.adapters import ddp
 from nbdist._guard.models.finder import is_stateful
+from nbdist._rank.looking.holders import has_values
 from nbdist._rank.looking.reach import Code, Reach
 from nbdist._rank.looking.stand_ins import set_iterator_aside
 from nbdist._rank.pausing import loops, paused_run
@@ -44,6 +48,7 @@ def set_aside(
         _lock_trainers(stack, frame)
         stack.enter_context(_modes(found.modules(), notice))
         stack.enter_context(_gradients(found.modules()))
+        stack.enter_context(_keeping_ddp_attached(notice))
         stack.enter_context(paused_run.kept(found, find, notice))
         del found
         yield remark
@@ -141,6 +146,29 @@ def _gradients(models: Sequence[Any]) -> Iterator[None]:
         if parameter.grad is not gradient:
             with contextlib.suppress(RuntimeError):  # a cell has given the parameter another dtype or device
                 parameter.grad = gradient
+
+
+@contextlib.contextmanager
+def _keeping_ddp_attached(notice: Notice) -> Iterator[None]:
+    """Hook DDP up again after a cell has converted or moved its model and back, as for an evaluation in float64.
+
+    torch then gives each parameter a new node in autograd, and the ranks would train on without reducing.
+    """
+    nodes = [(weakref.ref(model), _autograd_nodes(model)) for model in ddp.models()]
+    yield
+    for reference, before in nodes:
+        model = reference()
+        now = _autograd_nodes(model) if model is not None else {}
+        if any(now.get(name, node) is not node for name, node in before.items()):
+            ddp.replace_reducer(model)
+            notice("A model was converted during the pause, which detaches DDP from it. DDP was attached again.")
+
+
+def _autograd_nodes(model: Any) -> dict[str, object]:
+    """Return the nodes that accumulate the gradients of a DDP model's parameters, by name."""
+    reduced = set(ddp.reduced_names(model))
+    named = ((name, each) for name, each in model.module.named_parameters() if name in reduced)
+    return {name: get_gradient_edge(each).node for name, each in named if each.requires_grad and has_values(each)}
 
 
 def _listed(names: list[str]) -> str:

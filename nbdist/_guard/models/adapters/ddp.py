@@ -130,7 +130,7 @@ def _reset(model: Any) -> None:
     reducer = model.reducer
     reducer._reset_state()
     if model.static_graph:
-        _replace_reducer(model)
+        replace_reducer(model)
     else:
         reducer._update_process_group(_group_of_one())
         reducer._push_all_rebuilt_params()
@@ -139,13 +139,15 @@ def _reset(model: Any) -> None:
     model.require_forward_param_sync = True
 
 
-def _replace_reducer(model: Any) -> None:
-    """With a static graph the reducer counts steps and hooks, and nothing resets that."""
+def replace_reducer(model: Any) -> None:
+    """Give the model a reducer that is as new. With a static graph, nothing else resets its counts."""
     model._remove_autograd_hooks()
     parameters, sparse = model._build_params_for_reducer()
-    model._ddp_init_helper(parameters, sparse, model._build_debug_param_to_name_mapping(parameters), True)
-    model.reducer._set_static_graph()
-    model.logger._set_static_graph()
+    names = model._build_debug_param_to_name_mapping(parameters)
+    model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    if model.static_graph:
+        model.reducer._set_static_graph()
+        model.logger._set_static_graph()
     model._static_graph_delay_allreduce_enqueued = model._has_rebuilt_buckets = False
     for hook, state in model._comm_hooks:
         internals.native._distributed_c10d._register_comm_hook(model.reducer, state, hook)
