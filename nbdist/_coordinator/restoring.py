@@ -80,7 +80,7 @@ async def restore(pool: Pool, job: Job, request: clients.Restore) -> str:
         sentences += _describe_the_rest(source)
         if source.resumes and (other := other_run_before(main, source.candidates)):
             sentences.append(
-                f"An earlier save is of another run, and `{command_to_restore(other.folder, other)}` loads that."
+                f"An earlier save may be of another run, and `{command_to_restore(other.folder, other)}` loads that."
             )
     sentences += dict.fromkeys(caveat for check in checks.values() for caveat in check.caveats)
     if main.world_size != len(pool.members) and (left_out or not request.names):
@@ -141,6 +141,9 @@ def _describe_absence(pool: Pool, named: str | None) -> str:
         )
     if pool.saves.is_empty:
         return "this pool has made no save. To load one from a folder, add --from DIR"
+    listing = pool.saves.listing_of_recent()
+    if listing and listing.folders[-1]:
+        return f"the last save is no longer in {listing.folders[-1]}. If you have moved it, add --from DIR"
     return "the last save has gone, as with a lost host. Those made with --to DIR, on a shared disk, outlive a host"
 
 

@@ -130,5 +130,5 @@ def _describe(new: Saved, saves: Sequence[Saved], checks: Mapping[int, SaveCheck
             sentences.append(f"The earlier save stays, since it also holds {listed(only_there)}.")
     elif others and others[-1].name not in new.ancestors:
         command = command_to_restore(new.folder, others[-1])
-        sentences.append(f"The earlier save stays, since it is of another run: `{command}` loads it.")
+        sentences.append(f"The earlier save stays, since this one may not continue it: `{command}` loads it.")
     return sentences

@@ -5,13 +5,13 @@ from clusters.lab import pulled
 SETUP = """%%distributed
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
-step, own = 0, torch.zeros(2)
+step, own = 0, torch.zeros(2, requires_grad=True)
 """
 LOOP = """%%distributed --save-every 1
 for step in range(1, 10):
     model(torch.ones(2)).sum().backward()
     optimizer.step()
-    own += float("nan") if (rank, step) == (2, 5) else rank
+    own.data += float("nan") if (rank, step) == (2, 5) else rank
 """
 
 

@@ -261,6 +261,7 @@ def test_a_trained_save_gives_way_only_to_its_own_run_or_to_overwrite(session, t
     ("names", "anew"),
     [
         ("model optimizer", "model.module[0].reset_parameters()\noptimizer = torch.optim.Adam(model.parameters())"),
+        ("model optimizer kept", "model.module[0].reset_parameters()\nkept = 0"),
         ("by_hand", "by_hand = torch.zeros(3)"),
         ("model optimizer best", "best = None"),
     ],
@@ -270,7 +271,7 @@ def test_state_that_is_made_anew_does_not_push_out_the_only_copy(session, tmp_pa
     session.save(*names.split(), to=tmp_path)
     (trained,) = saves(tmp_path)
     session.run(anew)
-    assert "it is of another run" in session.save(*names.split(), to=tmp_path)
+    assert "may not continue it" in session.save(*names.split(), to=tmp_path)
     for _ in range(3):
         session.save(*names.split(), to=tmp_path)
     assert saves(tmp_path)[0] == trained and len(saves(tmp_path)) == 3
@@ -403,6 +404,32 @@ def test_a_file_system_that_remembers_missing_names_loses_no_save(session, tmp_p
         assert session.pull("x") == [0, 1]
     finally:
         session.run("patches.close()")
+
+
+def test_a_class_of_settings_comes_back_and_a_metric_does_not_spoil_a_save(session, tmp_path):
+    session.run("class Settings: rate = 1\nmodel, accuracy = nn.Linear(2, 2), torch.ones(3)")
+    session.save("model", "Settings", "accuracy", to=tmp_path)
+    (first,) = saves(tmp_path)
+    (first / "exported.pt").touch()
+    session.run("Settings.rate, accuracy[0] = 2, torch.nan")
+    for _ in range(3):
+        session.save("model", "Settings", "accuracy", to=tmp_path)
+    session.run("Settings.rate = 3")
+    session.restore()
+    assert session.pull("Settings.rate") == [2, 2]
+    assert (first / "exported.pt").exists()
+
+
+def test_a_save_after_a_recovery_keeps_what_the_dead_rank_had(session, tmp_path):
+    session.run(faults.DDP_MODEL + "log = []")
+    session.save("model", "optimizer", "log", to=tmp_path)
+    loop = "for n in range(9):\n    step(model, optimizer, n)\n    if rank == 0:\n        log.append(n)\n"
+    failure_of(session, loop + "        if n == 2: os._exit(1)", save_every=2)
+    before = saves(tmp_path)[-1]
+    session.recover()
+    session.run(loop.replace("log.append(n)", "pass"), save_every=1)
+    session.restore("log", source=before)
+    assert session.pull("log") == [[0, 1], []]
 
 
 def test_the_size_counts_plain_values(session):

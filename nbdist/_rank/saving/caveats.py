@@ -194,8 +194,13 @@ def _is_saved_with(slot: Slot, part: Any) -> bool:
 
 
 def _outside_the_state_dict(slot: Slot) -> dict[str, Any]:
-    """Collect what a model does not save: some buffers, settings such as a dropout rate, and what is frozen."""
+    """Collect what a state_dict leaves out: some buffers, counters and rates in attributes, and what is frozen."""
     found: dict[str, Any] = {}
+    if slot.kind == slots.OPTIMIZER and not type(slot.value).__module__.startswith("torch."):
+        in_state_dict = slot.read().keys()
+        for name, value in vars(slot.value).items():
+            if type(value) in (int, float, torch.Tensor) and name.lstrip("_") not in in_state_dict:
+                found[f"{slot.name}.{name}"] = value
     if slot.kind != slots.MODULE:
         return found
     modules = [(path, each) for path, each in slot.value.named_modules(prefix=slot.name) if not _is_wrapper(each)]

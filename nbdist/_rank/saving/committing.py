@@ -68,7 +68,9 @@ class Destination:
             save.remove()
             raise StepsDiffer(variable)
         others, _ = self.list_saves()
-        parents = {name for manifest in manifests.values() for name in manifest["parents"]}
+        # A rank that was replaced has no parents, and its peers may not have given it all that it had.
+        by_rank = [set(manifest["parents"]) for manifest in manifests.values() if manifest["variables"]]
+        parents = set.intersection(*by_rank) if by_rank else set()
         ancestors = parents.union(*(other.ancestors for other in others if other.name in parents))
         record = save.make_record(
             manifests,
@@ -93,7 +95,9 @@ class Destination:
 
     def _remove(self, saves: Sequence[Saved]) -> None:
         for save in saves:
-            Save(self.path, save.name).remove()
+            found = Save(self.path, save.name)
+            if not found.holds_other_files:
+                found.remove()
 
     def _whole_on_all_hosts(self, saves: list[Saved]) -> list[Saved]:
         """A host that keeps only its own ranks' parts must not rely on a save that has failed on another host."""

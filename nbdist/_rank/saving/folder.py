@@ -47,6 +47,12 @@ class Save:
         parts = [_names_in(part) for part in self.path.glob("rank-*")]
         return not any(MANIFEST in names and METADATA not in names for names in parts)
 
+    @property
+    def holds_other_files(self) -> bool:
+        """Whether the user has put something of their own into it, such as an exported model."""
+        ours = (METADATA, RECORD, "claims", "rank-", "tmp", ".nfs")
+        return not all(name.startswith(ours) for name in _names_in(self.path))
+
     def manifests(self, ranks: Collection[int] | None = None) -> Manifests:
         """Read the manifests of these ranks, or of all that have a part."""
         if ranks is None:
@@ -161,6 +167,8 @@ def _migrated(manifest: dict[str, Any], save: str) -> dict[str, Any]:
 
 def saves_in(folder: Path) -> list[Save]:
     """List the saves, whole or not. Whatever else the folder holds is not ours."""
+    if folder.is_symlink() and not folder.exists():
+        raise Refused(f"{folder} links to {folder.readlink()}, which is not there, as when its disk is not mounted")
     names = _names_in(folder)
     if "rank-0" in names and MANIFEST in _names_in(folder / "rank-0"):
         return [Save(folder, RENAMED)]

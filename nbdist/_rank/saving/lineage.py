@@ -33,6 +33,7 @@ class Origin:
     carriers: Mapping[str, weakref.ref[Any]]
     """Each optimizer. In a save without trained parameters, an object or a tensor of each variable that has one."""
     with_tensors: frozenset[str]
+    counters: Mapping[str, int]
     steps: int
     """The rank's count of optimizer steps at that time."""
     is_trained: bool
@@ -60,6 +61,7 @@ class Lineage:
             parameters={name: weakref.ref(first) for name, first in (trained or firsts).items()},
             carriers={name: weakref.ref(each) for name, each in carriers.items() if type(each).__weakrefoffset__},
             with_tensors=frozenset(slot.name for slot in variables if _carrier(slot) is not None),
+            counters=_counters(variables),
             steps=self._steps.total,
             is_trained=is_trained,
             is_current=is_current,
@@ -86,19 +88,20 @@ class Lineage:
     def parents(self, new: Path, present: Sequence[Slot]) -> list[str]:
         """Name the saves in the same folder that a new save continues.
 
-        From one cell to the next, that also takes the same optimizers, since a model may be reset in place.
+        A model may also be reset in place. So from one cell to the next, it takes the same optimizers too, and no
+        counter that has gone back. A doubt costs only the room for one more save.
         """
         carriers = {slot.name: _carrier(slot) for slot in present}
+        counters = _counters(present)
         parents = []
         for origin in self.related(present):
             is_same_cell = stamp_of(origin.save.name) == stamp_of(new.name)
-            is_carried_on = all(carriers.get(name) is each() for name, each in origin.carriers.items())
-            keeps_tensors = all(carriers.get(name) is not None for name in origin.with_tensors)
-            if (
-                origin.is_current
-                and origin.save.parent == new.parent
-                and (is_same_cell or (is_carried_on and keeps_tensors))
-            ):
+            is_carried_on = (
+                all(carriers.get(name) is each() for name, each in origin.carriers.items())
+                and all(carriers.get(name) is not None for name in origin.with_tensors)
+                and all(counters.get(name, count) >= count for name, count in origin.counters.items())
+            )
+            if origin.is_current and origin.save.parent == new.parent and (is_same_cell or is_carried_on):
                 parents.append(origin.save.name)
         return parents
 
@@ -109,6 +112,10 @@ class Lineage:
             for origin in self._origins.values()
             if origin.save.parent in folders and all(each() is not None for each in origin.parameters.values())
         }
+
+
+def _counters(variables: Sequence[Slot]) -> dict[str, int]:
+    return {slot.name: slot.value for slot in variables if type(slot.value) is int}
 
 
 def _carrier(slot: Slot) -> Any:

@@ -103,6 +103,9 @@ class Reader:
             state = pickling.load(self._values_of(donor)[0][slot.name], targets.__getitem__)
             if slot.kind == slots.STATEFUL:  # its `load_state_dict` may well keep the tensors that it is given
                 slot.load_state(merger.merge_tensors(slot.read(), state))
+            elif self._was_a_class(slot.name, donor):
+                for name, value in merger.merge(slot.read(), state).items():
+                    setattr(slot.value, name, value)
             elif slot.kind == slots.VALUE:
                 slot.value = merger.merge(slot.value, state)
                 finder.assign(self._namespace, slot.name, slot.value)
@@ -138,15 +141,22 @@ class Reader:
             return
         is_defined = slots.is_defined(name, self._namespace)
         slot = Slot(name, slots.look_up(name, self._namespace) if is_defined else None)
-        if slot.kind != kind or not (is_defined or name.isidentifier()):
+        is_other_kind = slot.kind != kind or (self._was_a_class(name, donor) and not slot.is_a_class)
+        if is_other_kind or not (is_defined or name.isidentifier()):
             if kind in (slots.OPTIMIZER, slots.STATEFUL) and self._is_inside_a_framework(name):
                 self.not_built.append(name)
                 return
             if is_defined:
-                raise Refused(f"`{name}` is now a {type(slot.value).__name__}, which is not what was saved")
+                raise Refused(
+                    f"`{name}` is now a {type(slot.value).__name__}, which is not what was saved. "
+                    "Build it first, or name what to restore"
+                )
             raise Refused(f"`{name}` is not defined. Run the cell that builds it, or name what to restore")
         self._donors[name] = donor
         self.slots.append(slot)
+
+    def _was_a_class(self, name: str, rank: int) -> bool:
+        return bool(self._manifests[rank]["variables"][name].get("is_a_class"))
 
     def _is_inside_a_framework(self, name: str) -> bool:
         """A Trainer makes its optimizer only once it trains, so the user cannot build that before a restore."""

@@ -14,6 +14,7 @@ from nbdist._guard.models.adapters import fsdp1
 from nbdist._guard.models.bundles import name_of, trained_in
 from nbdist._guard.models.state import TrainingState
 from nbdist._guard.models.tensors import has_base, innermost_optimizer, parameters_of
+from nbdist._rank.recovering.tokens import class_data
 from nbdist._rank.transfer import Refused
 
 MODULE, OPTIMIZER, STATEFUL, VALUE = "module", "optimizer", "stateful", "value"
@@ -51,6 +52,8 @@ class Slot:
         if self.kind == OPTIMIZER:
             loose = {index: p.detach() for index, p in enumerate(self.parameters()) if id(p) not in self._in_modules}
             return {**self._owner.state_dict(), _LOOSE: loose}
+        if self.is_a_class:  # pickle would keep only its name
+            return class_data(self.value)
         return self.value if self.kind == VALUE else self.value.state_dict()
 
     def load_state(self, state: Any) -> None:
@@ -87,11 +90,17 @@ class Slot:
         if owner is not self.value:
             self.value._sync_param_groups(owner.param_groups, self.value.param_groups)
 
+    @property
+    def is_a_class(self) -> bool:
+        """Whether this is a class of the user's, such as one that holds settings. Its attributes are then saved."""
+        return isinstance(self.value, type) and finder.is_the_users(self.value)
+
     def describe(self) -> dict[str, Any]:
         """Return the variable's entry in a manifest."""
         return {
             "kind": self.kind,
             "algorithm": self.algorithm,
+            "is_a_class": self.is_a_class,
             "shapes": [list(parameter.shape) for parameter in self.parameters()],
             "is_training": self.kind == MODULE and self.value.training,
             "has_settled_buckets": self.has_settled_buckets,

@@ -124,11 +124,13 @@ class Part:
 
     def _not_finite(self, entries: Mapping[str, Any]) -> list[tuple[str, str]]:
         """List the tensors with NaN or inf. Numbers in their keys become `*`, so that a growing list counts once."""
+        models = {name for name, slot in self._slots.items() if slot.kind in (slots.MODULE, slots.OPTIMIZER)}
         found = set()
         for key, entry in entries.items():
             variable = entry["variable"]
-            is_in_model = self._slots[variable].kind in (slots.MODULE, slots.OPTIMIZER) and not entry["buffer"]
-            if _is_spoiled(self._tensors[key], is_trained=is_in_model or entry["requires_grad"]):
+            is_trained = (variable in models and not entry["buffer"]) or entry["requires_grad"]
+            counts = is_trained or variable in models or not models  # beside a model, other tensors may be metrics
+            if counts and _is_spoiled(self._tensors[key], is_trained):
                 found.add((variable, variable + re.sub(r"\d+", "*", key.removeprefix(variable))))
         return sorted(found)
 
