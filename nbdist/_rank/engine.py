@@ -80,7 +80,7 @@ def main(
         if is_for_script:
             service = WaitingService(start, scratch, uplink, kernel, environment)
         else:
-            service = Service(start, scratch, uplink, kernel, environment)
+            service = Service(start, scratch, uplink, kernel)
             promises.tell_of_lost(uplink.notice)
         kernel.stock_requests = StockRequests(kernel, uplink, service.outside_cells)
         return service

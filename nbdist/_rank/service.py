@@ -62,10 +62,7 @@ _ONLY_IN_CELLS = "ranks communicate only in cells, where a hang can be explained
 
 
 class Service:
-    def __init__(
-        self, start: StartRank, scratch: Path, uplink: Uplink, kernel: Any, environment: dict[str, str]
-    ) -> None:
-        """`environment` is a copy from before the engine started, since the engine sets variables for notebooks."""
+    def __init__(self, start: StartRank, scratch: Path, uplink: Uplink, kernel: Any) -> None:
         plan = start.plan
         self._kernel = kernel
         self._uplink = uplink
@@ -87,9 +84,7 @@ class Service:
         clues = Collector(self._guard.journal, self._checker.loaders)
         clues.install()
         self._cells = Cells(self._guard, uplink, self._namespace, self._trainings.steps, OutsideWaits(stacks), clues)
-        self._scripts = Runner(
-            self._guard, self._cells, self._rendezvous, uplink, self._namespace, scratch, environment
-        )
+        self._scripts = Runner(self._guard, self._rendezvous, uplink, self._namespace)
         self.pauser = Pauser(self._guard, self._cells, self._trainings.steps, self._set_aside)
         self.peeker = Peeker(self._guard, self._namespace)
         self._transfer = Transfer(self._namespace, self._device)
@@ -202,7 +197,7 @@ class Service:
         return reply, ()
 
     @contextlib.contextmanager
-    def outside_cells(self, source: str) -> Iterator[None]:
+    def outside_cells(self) -> Iterator[None]:
         """For the user's code that no verdict covers, which therefore must not wait for a peer or for input."""
         self._uplink.outside_cells = True
         group_count = internals.world().group_count

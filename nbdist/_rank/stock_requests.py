@@ -37,9 +37,7 @@ _RUNNERS = (PACKAGE, f"{os.sep}IPython{os.sep}core{os.sep}")
 
 
 class StockRequests:
-    def __init__(
-        self, kernel: Any, uplink: Uplink, outside_cells: Callable[[str], AbstractContextManager[None]]
-    ) -> None:
+    def __init__(self, kernel: Any, uplink: Uplink, outside_cells: Callable[[], AbstractContextManager[None]]) -> None:
         self.running: Message | None = None
         self._kernel = kernel
         self._uplink = uplink
@@ -67,7 +65,7 @@ class StockRequests:
     async def _answer(self, stream: Any, idents: Any, message: Message) -> None:
         kernel, method = self._kernel, message["msg_type"].removesuffix("_request")
         metadata = kernel.init_metadata(message)
-        with self._outside_cells(message["content"].get("code", "")), self._printing_to_the_client(message):
+        with self._outside_cells(), self._printing_to_the_client(message):
             buffers, error = await self._run(message, self._apply if method == "apply" else self._execute)
         content: dict[str, Any] = {"status": "ok", "execution_count": kernel.execution_count}
         if error is not None:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from pathlib import Path
 from typing import Any
 
 from nbdist._guard.guard import Guard
 from nbdist._protocol.scripts import Script
-from nbdist._rank.cells import Cells
 from nbdist._rank.rendezvous import Rendezvous
 from nbdist._rank.scripts import execution, exiting, imports, interpreter, settings
 from nbdist._rank.scripts.late_variables import LateVariables
@@ -17,16 +15,7 @@ from nbdist._rank.uplink import Uplink
 
 
 class Runner:
-    def __init__(
-        self,
-        guard: Guard,
-        cells: Cells,
-        rendezvous: Rendezvous,
-        uplink: Uplink,
-        namespace: dict[str, Any],
-        scratch: Path,
-        environment: dict[str, str],
-    ) -> None:
+    def __init__(self, guard: Guard, rendezvous: Rendezvous, uplink: Uplink, namespace: dict[str, Any]) -> None:
         self.imports = imports.Imports()
         self._guard = guard
         self._rendezvous = rendezvous

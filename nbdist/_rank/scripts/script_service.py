@@ -35,7 +35,7 @@ class ScriptService(Service):
         shell_variables: dict[str, Any],
     ) -> None:
         """`shell_variables` are those that the namespace had before the script."""
-        super().__init__(start, scratch, uplink, kernel, environment)
+        super().__init__(start, scratch, uplink, kernel)
         self._shell_variables = shell_variables
         self._sketcher.count_as_built_in(shell_variables)
         self._joining = Joining(self._guard, environment, self._on_new_plan)

@@ -76,8 +76,8 @@ class WaitingService:
     def pauser(self) -> Any:
         return self._require_service().pauser
 
-    def outside_cells(self, source: str) -> contextlib.AbstractContextManager[None]:
-        return self._service_for_cells().outside_cells(source)
+    def outside_cells(self) -> contextlib.AbstractContextManager[None]:
+        return self._service_for_cells().outside_cells()
 
     async def answer(self, request: object, buffers: Sequence[memoryview]) -> tuple[object, Sequence[memoryview]]:
         """On the main thread."""
