@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+from dataclasses import dataclass
 from typing import Any
 
 from nbdist._client.connection import Connection
@@ -21,8 +22,31 @@ from nbdist._protocol.scripts import Script
 
 BARRIER = rq.Code("__import__('torch').distributed.barrier()", "%sync")
 
-_stops_shown: dict[str, clients.Activity] = {}
-"""By pool id: what the pool was doing when the user was stopped. It outlives a session, as `%reload_ext` ends that."""
+
+@dataclass
+class _Stop:
+    """A stop that the user has been shown."""
+
+    refused: object
+    was_running: bool
+    has_gone_on: bool = False
+    """The user has changed something since."""
+    is_rerun: bool = False
+    """The line that attaches has run since, so this may be another Run All."""
+
+    def allows(self, request: object) -> bool:
+        """After a stop the user may run any cell. Run All goes through only if it repeats just what was stopped.
+
+        A stop during training does not count for that. Nobody who saw it was asked about the finished model, and in a
+        pause Run All would start a second training inside the first.
+        """
+        if not self.is_rerun:
+            return True
+        return not (self.was_running or self.has_gone_on) and _identity(request) == self.refused
+
+
+_stops_shown: dict[str, _Stop] = {}
+"""By pool id. It outlives a session, as `%reload_ext` ends that."""
 
 
 class RerunGuard:
@@ -34,7 +58,8 @@ class RerunGuard:
 
     def holds_back_changes(self) -> bool:
         """Whether the session has attached to a pool that holds variables, and has not yet been stopped."""
-        if not self._is_armed or self._connection.pool.id in _stops_shown:
+        stop = _stops_shown.get(self._connection.pool.id)
+        if not self._is_armed or (stop and not stop.is_rerun):
             return False
         if not self._activity().has_variables:
             self.disarm()  # whatever the pool holds from now on, this session has seen it being made
@@ -48,25 +73,27 @@ class RerunGuard:
         self._is_armed = False
 
     def start_over(self) -> None:
-        """Note that the line which attaches has run, as it does in every Run All.
-
-        A stop during training is forgotten then. Nobody who saw it was asked about the finished model, and in a pause
-        a second Run All would start a second training inside the first.
-        """
-        pool_id = self._connection.pool.id
-        if pool_id in _stops_shown and _stops_shown[pool_id].jobs:
-            del _stops_shown[pool_id]
+        """Note that the line which attaches has run, as it does in every Run All."""
+        if stop := _stops_shown.get(self._connection.pool.id):
+            stop.is_rerun = True
 
     def check(self, request: object) -> None:
         """Raise an `OptionError` if the request could replace the pool's variables unasked."""
-        if not (_uses_variables(request) and self.holds_back_changes()) or _is_reading_cell(request):
+        if not (self._is_armed and _uses_variables(request)) or _is_reading_cell(request):
+            return
+        stop = _stops_shown.get(self._connection.pool.id)
+        if stop and stop.allows(request):
+            stop.is_rerun = False
+            stop.has_gone_on = True
+            return
+        if not self.holds_back_changes():
             return
         activity = self._activity()
         pool = self._connection.pool
         shell = _ipython()
         if shell is None:
             raise OptionError(_describe_for_a_program(pool.options.keep, activity))
-        _remember_if_the_cell_fails(shell, pool.id, activity)
+        _remember_if_the_cell_fails(shell, pool.id, _Stop(_identity(request), was_running=bool(activity.jobs)))
         raise OptionError(_describe_for_a_notebook(pool.options.keep, activity))
 
     def _activity(self) -> clients.Activity:
@@ -91,6 +118,13 @@ def _uses_variables(request: object) -> bool:
     return True
 
 
+def _identity(request: object) -> object:
+    """Return what stays the same when a request is made again: a cell's source, or else its kind."""
+    if isinstance(request, clients.Run) and isinstance(request.work, rq.Code):
+        return request.work.source
+    return type(request).__name__
+
+
 def _is_reading_cell(request: object) -> bool:
     if not isinstance(request, clients.Run) or not isinstance(request.work, rq.Code):
         return False
@@ -104,7 +138,7 @@ def _ipython() -> Any:
     return module.get_ipython() if module else None
 
 
-def _remember_if_the_cell_fails(shell: Any, pool_id: str, activity: clients.Activity) -> None:
+def _remember_if_the_cell_fails(shell: Any, pool_id: str, stop: _Stop) -> None:
     """Count the stop as shown once the user's cell has ended with an error.
 
     Until then it holds, also for a `finally` that shuts the pool down. An error that `%%capture` or an `except` has
@@ -117,7 +151,7 @@ def _remember_if_the_cell_fails(shell: Any, pool_id: str, activity: clients.Acti
             return
         shell.events.unregister("post_run_cell", after_cell)
         if result is not None and not result.success:
-            _stops_shown[pool_id] = activity
+            _stops_shown[pool_id] = stop
 
     shell.events.register("post_run_cell", after_cell)
 
@@ -138,7 +172,7 @@ def _describe_for_a_notebook(name: str, activity: clients.Activity) -> str:
         f"  To start anew:  {anew} empties the ranks.",
     ]
     if not activity.jobs:
-        lines.append("nbdist stops only once: if you run this again, it is not held back.")
+        lines.append("nbdist stops only once: the cells that you run next, this one too, are not held back.")
     return "\n".join(lines)
 
 

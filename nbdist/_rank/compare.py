@@ -76,9 +76,12 @@ def compare(expression: str, value: object, device: torch.device) -> Comparison:
 
 
 def _unsaved_parts(module: torch.nn.Module) -> list[tuple[PathStep, Any]]:
-    return [
+    parts = [
         (PathStep(each.path, "str" if each.is_buffer else _ATTRIBUTE), each.value) for each in unsaved_state(module)
     ]
+    for name, parameter in module.named_parameters():
+        parts.append((PathStep(f"{name}.requires_grad", _ATTRIBUTE), parameter.requires_grad))
+    return parts
 
 
 def _variants(summaries: dict[int, _Summary]) -> _Variants:

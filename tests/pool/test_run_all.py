@@ -137,6 +137,16 @@ def test_it_stops_once_also_where_one_cell_attaches_anew_and_sets_up(trained, no
     assert trained.pull("model") == ["fresh", "fresh"]
 
 
+def test_a_stop_at_another_cell_is_no_consent_to_run_all(trained, notebook):
+    look = "%%distributed\nprint(model.upper())"
+    assert STOP in run_all(notebook, INIT, look).text
+    assert STOP in run_all(notebook, INIT, SET_UP).text
+    notebook.run(look)
+    assert STOP in run_all(notebook, INIT, SET_UP).text
+    assert trained.pull("model") == ["trained", "trained"]
+    assert run_all(notebook, INIT, SET_UP, look) is None
+
+
 def test_an_empty_pool_stops_nothing(trained, notebook):
     trained.restart()
     assert run_all(notebook, INIT, "%%distributed\nprint(rank)", SET_UP, SET_UP) is None

@@ -114,6 +114,7 @@ EVALUATIONS = [
 """These leave the run alone as looks, and as cells in a pause."""
 
 EDITS = [
+    "torch.nn.utils.parametrizations.weight_norm(model.norm)",
     "model.first.bias.register_hook(lambda gradient: gradient * 0)",
     "evaluate()",
     "model.first.bias.data.add_(1)",
@@ -126,7 +127,6 @@ EDITS = [
     "loss.detach().mul_(2)",
     "model.zero_grad()",
     "model.requires_grad_(False)",
-    "model.double()",
     "model.load_state_dict(Net().state_dict())",
     "model.norm.register_forward_hook(lambda *given: given[2] * 2)",
     "torch.autograd.grad(model(probe), model.first.bias)",

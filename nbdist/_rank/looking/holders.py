@@ -99,6 +99,16 @@ class ClassAttributes(Holder):
             type.__delattr__(self.owner, key)
 
 
+class ClassOfModule(Holder):
+    """torch's parametrizations, such as weight_norm, give a module another class."""
+
+    def read(self) -> dict[Any, Any]:
+        return {_WHOLE: type(self.owner)}
+
+    def write(self, key: Any, value: Any) -> None:
+        self.owner.__class__ = value
+
+
 class ClosureCell(Holder):
     def read(self) -> dict[Any, Any]:
         try:
@@ -208,6 +218,8 @@ def global_generators() -> list[Holder]:
 def holders_of(value: Any) -> Iterator[Holder]:
     """Yield the holders of an object's own state. That is neither its `__dict__` nor an array's values."""
     kind = type(value)
+    if issubclass(kind, torch.nn.Module):
+        yield ClassOfModule(value)
     if issubclass(kind, dict):
         yield Items(value)
     elif issubclass(kind, _SEQUENCES):
