@@ -57,7 +57,8 @@ class Player:
         self._step_to_be_saved = None
         """The folder must hold this step, or a later one."""
         self._files_checked = None
-        self._is_newest_save_whole = True
+        self._step_of_partial_save = None
+        """Of the newest save, if that holds only some names. A bare %dist_restore would load only those."""
         self._dead_rank = None
         self._seen_to_differ = set()
 
@@ -248,12 +249,12 @@ class Player:
             names = ["model", "step"] if what == "snapshot" else ["step"]
             folder = self._snapshots if what == "snapshot" else self._saves
             self._save(self._client, names, folder)
-            self._is_newest_save_whole = False
+            self._step_of_partial_save = self._step
         self._check_unchanged()
 
     def restore(self, how):
         """Into the objects that are there."""
-        if how == "bare" and self._is_newest_save_whole:
+        if how == "bare" and self._step_of_partial_save is None:
             message = self._client.do("%dist_restore", lambda session: session.restore())
         else:
             message = self._client.do(self._restore_cell, lambda session: session.restore(source=self._saves))
@@ -271,7 +272,7 @@ class Player:
     def _save_all(self, client):
         self._save(client, self._workload.names, self._saves)
         self._step_to_be_saved = self._step
-        self._is_newest_save_whole = True
+        self._step_of_partial_save = None
 
     def _save(self, client, names, folder):
         client.do(f"%dist_save {' '.join(names)} --to {folder.name}", lambda session: session.save(*names, to=folder))
@@ -281,7 +282,8 @@ class Player:
         due = steps_done - steps_of_cell % self._plan.save_every
         if due > max(self._step_to_be_saved, self._first_step_of_cell):
             self._step_to_be_saved = due
-            self._is_newest_save_whole = True
+            if due > (self._step_of_partial_save or 0):
+                self._step_of_partial_save = None
 
     def _check_restored(self, message):
         """The state is that of a moment of the undisturbed run. Only in mid-epoch may something be lost."""
