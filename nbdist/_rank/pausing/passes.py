@@ -63,6 +63,7 @@ class Passes:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         """Follow the passes of one cell. At other times the classes are as they were, so that they can be pickled."""
+        run_eagerly(Passes.run_pass)  # as a decorator, it would keep a rank from starting if torch moved its names
         with contextlib.ExitStack() as stack:
             stack.callback(self._baselines.clear)
             stack.enter_context(patches.temporary(_Module, "__call__", self._following_calls(_Module.__call__)))
@@ -127,7 +128,6 @@ class Passes:
             return False
         return self._known.get(id(root)) is root or issubclass(type(root), DataLoader)
 
-    @run_eagerly
     def run_pass(self, root: object, work: Callable[[], Any]) -> Any:
         baseline, versions = self._before(root)
         try:
