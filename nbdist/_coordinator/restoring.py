@@ -115,7 +115,7 @@ async def _find(pool: Pool, job: Job, named: str | None) -> _Source:
             return _Source((), (), (), ())
         await require_ready_to_mend(pool, job)
         listings = list((await ask_ready_ranks(pool, job, listing, "restore")).values())
-        saves = up_to_the_last(listings, pool.saves)
+        saves = up_to_the_last(listings, pool.saves, is_in_pause(pool))
         if not saves:
             return _Source(listings, (), (), (), listing.folders)
         last = saves[-1]

@@ -39,11 +39,11 @@ def _joined(parts: list[Saved]) -> Saved:
     )
 
 
-def up_to_the_last(listings: Collection[Listing], book: SaveBook) -> list[Saved]:
+def up_to_the_last(listings: Collection[Listing], book: SaveBook, is_in_pause: bool = False) -> list[Saved]:
     """List the pool's last save, after those that come before it in its folder."""
     folders = dict.fromkeys(folder for listing in listings for folder in listing.saves)
     by_folder = {folder: whole_saves(listings, folder) for folder in folders}
-    last = book.last_among(save for saves in by_folder.values() for save in saves)
+    last = book.last_among((save for saves in by_folder.values() for save in saves), is_in_pause)
     if last is None:
         return []
     saves = by_folder[last.folder]

@@ -67,11 +67,16 @@ class SaveBook:
         """Whether this pool wrote the save, or restored from its folder since it was written."""
         return stamp_of(save) in self._own_stamps or save in self._restored
 
-    def last_among(self, saves: Iterable[Saved]) -> Saved | None:
-        """Pick the save that was last made or restored. If that has gone, pick the newest that is left."""
+    def last_among(self, saves: Iterable[Saved], is_in_pause: bool) -> Saved | None:
+        """Pick the save that was last made or restored. If that has gone, pick the newest that is left.
+
+        Once a pause is over, a snapshot that was made in it gives way to the saves from which the run can resume.
+        """
         saves = list(saves)
         marks = set(self._recent)
         recent = [each for each in saves if {(each.folder, each.name), (each.folder, stamp_of(each.name))} & marks]
+        if not is_in_pause:
+            recent = [each for each in recent if each.has_optimizer] or recent
         newest_by_folder = {each.folder: each for each in sorted(recent or saves, key=lambda each: each.sequence)}
         return min(newest_by_folder.values(), key=lambda each: each.age, default=None)
 

@@ -122,6 +122,17 @@ def test_a_snapshot_in_a_pause_leaves_the_cells_saves_alone(session, tmp_path):
     assert session.pull("step", 0) == paused_at
 
 
+def test_a_snapshot_is_the_last_save_only_while_its_pause_lasts(session):
+    session.save(*NAMES)
+    session.submit("while True:\n    learn()\n    step += 1")
+    wait_until(lambda: session.peek("step", 0))
+    session.pause()
+    session.save("step")
+    assert session.restore().startswith("Restored `step` from")
+    session.interrupt()
+    assert session.restore().startswith("Restored `model`, `optimizer`")
+
+
 def test_a_snapshot_without_the_optimizer_is_neither_repeated_nor_mixed_into_the_run(session, tmp_path):
     session.save(*NAMES, to=tmp_path)
     assert "--save-every still repeats the earlier" in session.save("model", "step", to=tmp_path)
