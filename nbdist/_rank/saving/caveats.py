@@ -17,7 +17,7 @@ from nbdist._guard.frames import make_frame
 from nbdist._guard.local_variables import locals_of
 from nbdist._guard.models import finder, gradients
 from nbdist._guard.models.bundles import name_of, trained_in
-from nbdist._guard.models.state import TrainingState, brief
+from nbdist._guard.models.state import TrainingState
 from nbdist._guard.models.steps import Steps
 from nbdist._rank.pausing import loops
 from nbdist._rank.pausing.turn_end import frames_in_loops
@@ -72,20 +72,6 @@ def describe(
     at_first_step: Sketches | None,
 ) -> list[str]:
     """Return a sentence for each way in which a run resumed from here would not be the same run."""
-    try:
-        return _describe(place, saved, state, steps, namespace, at_first_step)
-    except Exception as error:  # as when a thread of the user's changes a variable; the save matters more
-        return [f"Whether it lacks anything could not be checked ({brief(error)})."]
-
-
-def _describe(
-    place: Place,
-    saved: Sequence[Slot],
-    state: TrainingState,
-    steps: Steps,
-    namespace: dict[str, Any],
-    at_first_step: Sketches | None,
-) -> list[str]:
     caveats = []
     if place.is_in_mid_turn:
         caveats.append("It was made right after an optimizer step, before the lines that follow had run.")

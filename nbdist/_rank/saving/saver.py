@@ -12,7 +12,7 @@ import torch
 
 from nbdist._guard.guard import Guard
 from nbdist._guard.models import gradients
-from nbdist._guard.models.state import TrainingState
+from nbdist._guard.models.state import TrainingState, brief
 from nbdist._guard.models.trainings import Trainings
 from nbdist._protocol import training
 from nbdist._protocol.saves import Folder, Listing, ListSaves, Restore, RestoreCheck, SaveCheck, SaveOrder, stamp_of
@@ -120,9 +120,7 @@ class Saver:
             peers=_peers_by_address(state),
             parents=self._lineage.parents(save.path, chosen),
             is_trained=has_stepped or any(origin.is_trained for origin in self._lineage.related(chosen)),
-            caveats=caveats.describe(place, chosen, state, self._steps, self._namespace, at_first_step)
-            if place
-            else [],
+            caveats=self._caveats(place, chosen, state, at_first_step) if place else [],
         )
         try:
             summary = part.write(save, context)
@@ -135,6 +133,14 @@ class Saver:
                 "Make room there, or name another folder with %dist_save --to."
             ) from None
         return chosen
+
+    def _caveats(
+        self, place: Place, chosen: Sequence[Slot], state: TrainingState, at_first_step: Sketches | None
+    ) -> list[str]:
+        try:
+            return caveats.describe(place, chosen, state, self._steps, self._namespace, at_first_step)
+        except Exception as error:  # as when a thread of the user's changes a variable; the save matters more
+            return [f"Whether it lacks anything could not be checked ({brief(error)})."]
 
     def _moment(self, chosen: Sequence[Slot], is_periodic: bool) -> dict[str, int]:
         """Return counts that are equal on the ranks if they are at the same step."""
