@@ -96,7 +96,9 @@ def _require_no_loss(pool: Pool, order: SaveOrder, checks: Mapping[int, SaveChec
         foreign = [each for each in earlier if not pool.saves.knows(each.name)]
         if foreign:
             raise OptionError(_refusal(foreign[-1], "that this pool has neither written nor restored"))
-        if overlapping and overlapping[-1].is_trained and related.isdisjoint(each.name for each in overlapping):
+        is_fresh = not any(check.is_trained for check in checks.values())
+        is_fresh = is_fresh and related.isdisjoint(each.name for each in overlapping)
+        if is_fresh and overlapping and overlapping[-1].is_trained:
             raise OptionError(_refusal(overlapping[-1], "from a run that these variables do not continue"))
     if overlapping and overlapping[-1].world_size == len(checks):
         for name in held.intersection(overlapping[-1].variables):

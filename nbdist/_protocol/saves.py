@@ -53,6 +53,7 @@ class SaveCheck:
     """The names of which only the models and optimizers within would be saved."""
     related: tuple[str, ...]
     """The saves in the folder that were made of these very models, or loaded into them."""
+    is_trained: bool
 
 
 @dataclass(frozen=True)

@@ -309,6 +309,16 @@ def test_a_bad_copy_is_never_taken_for_an_empty_folder_or_passed_over(session, t
         assert session.pull("x") == [1, 1]
 
 
+def test_a_run_that_is_restored_from_one_folder_can_be_saved_to_its_other_one(session, tmp_path):
+    session.run(faults.DDP_MODEL)
+    session.save("model", "optimizer", to=tmp_path / "run")
+    session.save("model", to=tmp_path / "snapshots")
+    session.run("model = DDP(build())\noptimizer = torch.optim.Adam(model.parameters())")
+    session.restore(source=tmp_path / "run")
+    session.save("model", to=tmp_path / "snapshots")
+    assert len(saves(tmp_path / "snapshots")) == 2
+
+
 def test_a_save_of_fewer_names_leaves_the_others_in_the_folder(session, tmp_path):
     session.run(faults.DDP_MODEL + "count, right = 0, weights(model)")
     session.save("model", "count", to=tmp_path)

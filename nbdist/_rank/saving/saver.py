@@ -59,7 +59,7 @@ class Saver:
         names = tuple(slot.name for slot in chosen)
         holders = tuple(name for name in order.names if name not in (*names, *undefined))
         related = tuple(origin.save.name for origin in self._lineage.related(chosen))
-        return SaveCheck(names, undefined, holders, related)
+        return SaveCheck(names, undefined, holders, related, self._is_trained(chosen, state))
 
     def save(self, order: SaveOrder) -> None:
         paused = self._pauser.frame
@@ -114,12 +114,11 @@ class Saver:
         chosen = self._slots(order, state)
         part = Part(chosen)
         save = folder.new_save(destination.path, order.stamp, number)
-        has_stepped = any(self._steps.history(each).position[1] for each in _optimizers_of(chosen, state))
         context = Context(
             moment=self._moment(chosen, is_periodic=number > 0),
             peers=_peers_by_address(state),
             parents=self._lineage.parents(save.path, chosen),
-            is_trained=has_stepped or any(origin.is_trained for origin in self._lineage.related(chosen)),
+            is_trained=self._is_trained(chosen, state),
             caveats=self._caveats(place, chosen, state, at_first_step) if place else [],
         )
         try:
@@ -133,6 +132,13 @@ class Saver:
                 "Make room there, or name another folder with %dist_save --to."
             ) from None
         return chosen
+
+    def _is_trained(self, chosen: Sequence[Slot], state: TrainingState) -> bool:
+        """Whether an optimizer has stepped these models, or they come from a save of trained ones."""
+        models = [slot for slot in chosen if slot.kind == slots.MODULE] or chosen
+        if any(self._steps.history(each).position[1] for each in _optimizers_of(models, state)):
+            return True
+        return any(origin.is_trained for origin in self._lineage.related(chosen))
 
     def _caveats(
         self, place: Place, chosen: Sequence[Slot], state: TrainingState, at_first_step: Sketches | None
