@@ -26,8 +26,8 @@ from nbdist._transport.message_socket import MessageSocket
 
 _SECONDS_UNTIL_SILENCE_IS_SHOWN = 3 * clients.SECONDS_BETWEEN_BEATS
 _SECONDS_UNTIL_IT_DIALS_AGAIN = 12 * clients.SECONDS_BETWEEN_BEATS
-_LEAST_SECONDS_BETWEEN_DIALS = 0.05
-_MOST_SECONDS_BETWEEN_DIALS = 4.0
+_MIN_SECONDS_BETWEEN_DIALS = 0.05
+_MAX_SECONDS_BETWEEN_DIALS = 4.0
 _SECONDS_BETWEEN_RECEIPTS = 0.1
 _LOST = "the pool's launcher has ended, and the ranks with it"
 
@@ -103,10 +103,10 @@ class Connection:
             if self._channel:
                 self._send_receipt()
                 self._channel.hang_up()
-        self.await_end(_MOST_SECONDS_BETWEEN_DIALS)
+        self.await_end(_MAX_SECONDS_BETWEEN_DIALS)
 
     def _run(self) -> None:
-        pause = _LEAST_SECONDS_BETWEEN_DIALS
+        pause = _MIN_SECONDS_BETWEEN_DIALS
         try:
             while not self._closing.is_set():
                 began = time.monotonic()
@@ -119,10 +119,10 @@ class Connection:
                 if self.info and self.info.why_ended:
                     break
                 if self.silence:
-                    pause = min(2 * pause, _MOST_SECONDS_BETWEEN_DIALS)
+                    pause = min(2 * pause, _MAX_SECONDS_BETWEEN_DIALS)
                     self._closing.wait(pause)
                 else:
-                    pause = _LEAST_SECONDS_BETWEEN_DIALS
+                    pause = _MIN_SECONDS_BETWEEN_DIALS
                 self._note_silence(min(time.monotonic() - began, _SECONDS_UNTIL_IT_DIALS_AGAIN) + 0.01)
         except PoolGone:
             pass

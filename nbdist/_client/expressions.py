@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from nbdist._errors import OptionError
 from nbdist._protocol.observations import CODES
 
-_MOST_WATCHED = 16
+_MAX_WATCHED = 16
 
 
 def check_expression(text: str) -> str:
@@ -21,8 +21,8 @@ def check_expression(text: str) -> str:
 
 def watched(expressions: str | Iterable[str]) -> tuple[str, ...]:
     texts = tuple(dict.fromkeys([expressions] if isinstance(expressions, str) else expressions))
-    if len(texts) > _MOST_WATCHED:
-        raise OptionError(f"a cell can watch at most {_MOST_WATCHED} expressions, not {len(texts)}")
+    if len(texts) > _MAX_WATCHED:
+        raise OptionError(f"a cell can watch at most {_MAX_WATCHED} expressions, not {len(texts)}")
     return tuple(map(check_expression, texts))
 
 

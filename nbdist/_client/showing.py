@@ -16,7 +16,7 @@ from nbdist._protocol.sharding import DescribeSharding, Holdings, Shard, Shardin
 _SECONDS_TO_EVALUATE = 5.0
 _SECONDS_TO_ANSWER = 20.0
 _TENSORS_OF_ALL_RANKS = 400_000
-_FEWEST_TENSORS_OF_A_RANK = 2000
+_MIN_TENSORS_OF_A_RANK = 2000
 _SILENT = "no answer. %dist_status and %dist_stacks may show why"
 
 AskRanks = Callable[[object, None, float], Mapping[int, Any]]
@@ -35,7 +35,7 @@ def sharding(ask: AskRanks, world_size: int, expression: str) -> Sharding:
         expression = ast.unparse(ast.parse(expression.strip(), mode="eval"))
     except (SyntaxError, ValueError):
         raise OptionError(f"cannot read {expression!r}: name one value, as in %dist_show trainer.model") from None
-    most = max(_FEWEST_TENSORS_OF_A_RANK, _TENSORS_OF_ALL_RANKS // world_size)
+    most = max(_MIN_TENSORS_OF_A_RANK, _TENSORS_OF_ALL_RANKS // world_size)
     request = DescribeSharding(expression, _SECONDS_TO_EVALUATE, most_tensors=most)
     answers, absent = _answers(ask, request, Holdings, world_size)
     tensors: dict[str, dict[int, Shard]] = collections.defaultdict(dict)

@@ -9,7 +9,7 @@ from nbdist._protocol.facts import Death
 from nbdist._protocol.launcher import Allocate, GetQueueState, ListNodes, Node, SlurmJob
 from nbdist._protocol.report import Cause
 
-_MOST_SECONDS_BETWEEN_QUERIES = 30.0  # administrators frown on programs that poll the queue
+_MAX_SECONDS_BETWEEN_QUERIES = 30.0  # administrators frown on programs that poll the queue
 
 
 async def allocate(pool: Pool, job: Job) -> list[Node]:
@@ -28,7 +28,7 @@ async def allocate(pool: Pool, job: Job) -> list[Node]:
         state, minutes = await pool.ask_launcher(GetQueueState(), job.check) or "waiting", (pool.now - began) // 60
         waited = f" after {minutes:.0f} min" if minutes else ""
         pool.listener.progress(f"Slurm job {slurm().id} is {state}{waited}. The stop button gives it up…")
-        pause = min(2 * pause, _MOST_SECONDS_BETWEEN_QUERIES)
+        pause = min(2 * pause, _MAX_SECONDS_BETWEEN_QUERIES)
     if slurm().refused and slurm().id:
         fail(f"Slurm job {slurm().id} {slurm().ending or 'ended'} in the queue.", causes=said())
     if slurm().refused:

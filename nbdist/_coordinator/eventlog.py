@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from nbdist._protocol import clients
 from nbdist._protocol.hosts import Notice, Published, Text
 
-MOST_OUTPUT_BYTES = 2 << 20  # Jupyter's server would drop a replay of more than 3 MB
-MOST_MARKS = 2000
+MAX_OUTPUT_BYTES = 2 << 20  # Jupyter's server would drop a replay of more than 3 MB
+MAX_MARKS = 2000
 
 _OUTPUT = (Text, Published, Notice)
 _MARKS = (clients.Began, clients.CellSent, clients.Note, clients.Finished)
@@ -42,11 +42,11 @@ class EventLog:
         elif event.number:
             self._seen.setdefault(event.id, 0)
             self._marks.append(event)
-        while self._bytes > MOST_OUTPUT_BYTES:
+        while self._bytes > MAX_OUTPUT_BYTES:
             dropped, size = self._output.popleft()
             self._bytes -= size
             self._dropped[dropped.id] = dropped.number
-        if len(self._marks) > MOST_MARKS and isinstance((mark := self._marks.popleft()).body, clients.Finished):
+        if len(self._marks) > MAX_MARKS and isinstance((mark := self._marks.popleft()).body, clients.Finished):
             self._seen.pop(mark.id, None)
             self._dropped.pop(mark.id, None)
             while self._output and self._output[0][0].id == mark.id:

@@ -24,7 +24,7 @@ from nbdist._protocol.training import Site, Turn
 
 _SECONDS_TO_ANSWER = 1.0
 _SECONDS_BETWEEN_ROUNDS = 0.005
-_MOST_SECONDS_BETWEEN_ROUNDS = 0.25
+_MAX_SECONDS_BETWEEN_ROUNDS = 0.25
 _SECONDS_TO_CATCH_UP = 5.0
 _STEPS_TO_CATCH_UP = 4
 _SECONDS_BETWEEN_BOARDS = 0.5
@@ -46,7 +46,7 @@ class Agreement:
 
     @property
     def seconds_to_the_next_round(self) -> float:
-        return min(_MOST_SECONDS_BETWEEN_ROUNDS, _SECONDS_BETWEEN_ROUNDS + (self._pool.now - self._began) / 20)
+        return min(_MAX_SECONDS_BETWEEN_ROUNDS, _SECONDS_BETWEEN_ROUNDS + (self._pool.now - self._began) / 20)
 
     async def propose(self, is_wanted: bool) -> None:
         pool, cell = self._pool, self._cell

@@ -12,7 +12,7 @@ _SECONDS_TO_ANSWER = 0.5
 _SECONDS_UNTIL_IT_IS_SHOWN = 0.7
 _SECONDS_TO_CATCH_UP = 5.0
 _SECONDS_FOR_AN_UPDATE = 120.0
-_MOST_SCHEDULER_STEPS = 30  # a loop may do nothing but step a scheduler
+_MAX_SCHEDULER_STEPS = 30  # a loop may do nothing but step a scheduler
 _SECONDS_BETWEEN_POLLS = 0.005
 
 
@@ -38,7 +38,7 @@ async def reach(cell: RunningCell) -> None:
         progress |= answered
         running, seconds = frozenset(m.rank for m in cell.running if m in calls), pool.now - began
         scheduler_steps += any(each.held_at and not each.held_at[0] for each in answered.values())
-        plan = stopping.plan(progress, running, may_extend=scheduler_steps <= _MOST_SCHEDULER_STEPS)
+        plan = stopping.plan(progress, running, may_extend=scheduler_steps <= _MAX_SCHEDULER_STEPS)
         step = plan.step or steps_seen  # on a loaded machine, no rank may have answered yet
         limits, unready = plan.limits, {*plan.unready, *(running - answered.keys() if step else ())}
         updating = any(each.in_step and not each.blocked for rank, each in answered.items() if rank in running)

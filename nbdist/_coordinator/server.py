@@ -30,7 +30,7 @@ from nbdist._transport.message_socket import MessageSocket, encode
 if TYPE_CHECKING:
     from nbdist._transport.engines import EngineClient
 
-_MOST_BACKLOG_BYTES = 256 << 20
+_MAX_BACKLOG_BYTES = 256 << 20
 _SECONDS_UNTIL_A_SILENT_CLIENT_IS_DROPPED = 300
 _JOBS_FOLLOWED = 8
 
@@ -157,7 +157,7 @@ class Server:
         elif isinstance(event.body, clients.Finished):
             self._questions.pop(event.id, None)
         for client in self._clients.values():
-            if client.channel.backlog > _MOST_BACKLOG_BYTES:  # it catches up from the log when it connects again
+            if client.channel.backlog > _MAX_BACKLOG_BYTES:  # it catches up from the log when it connects again
                 client.channel.hang_up()
             elif event.id in client.jobs:
                 client.channel.send_frames(frames)

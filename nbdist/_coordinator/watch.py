@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_POLLS = 0.25
 _SECONDS_BETWEEN_LOCAL_POLLS = 1.0
 _USUAL_SECONDS_UNANSWERED = 1.6  # probes are a second apart
 _USUAL_SECONDS_OF_SILENCE = 3.0
-_LEAST_PATIENCE_WITH_A_BUSY_HOST = 30.0
+_MIN_PATIENCE_WITH_A_BUSY_HOST = 30.0
 _SECONDS_FOR_THE_LAUNCHER_TO_SAY_WHY = 3.0
 
 
@@ -38,7 +38,7 @@ def assess(name: str, signs: Signs, options: Options) -> tuple[float, Loss | Non
         return max(quiet_for, signs.silence), Loss(f"{name} has dropped out of the pool") if overdue else None
     if quiet_for and signs.unanswered > options.host_timeout:
         return quiet_for, Loss(f"{name} is down or cut off from the network", may_return=True, by_network=True)
-    if signs.silence > max(options.frozen_timeout, _LEAST_PATIENCE_WITH_A_BUSY_HOST):
+    if signs.silence > max(options.frozen_timeout, _MIN_PATIENCE_WITH_A_BUSY_HOST):
         return quiet_for, Loss(f"the supervisor on {name} is stopped or stuck", may_return=True)
     return quiet_for, None
 

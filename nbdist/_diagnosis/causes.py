@@ -14,11 +14,11 @@ from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Cause
 from nbdist._protocol.requests import ListTensors
 
-MOST_CAUSES = 4
-_MOST_FRAMES = 24
-_MOST_CHARACTERS = 4000
-_MOST_VARIANTS = 3
-_MOST_MEMORY_ENTRIES = 64
+MAX_CAUSES = 4
+_MAX_FRAMES = 24
+_MAX_CHARACTERS = 4000
+_MAX_VARIANTS = 3
+_MAX_MEMORY_ENTRIES = 64
 _SHORTEST_TITLE = 30
 _LONGEST_TITLE = 300
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!e\.g\.)(?<!i\.e\.) +(?=[A-Z])")
@@ -31,19 +31,19 @@ def causes_of(finding: Finding, views: Sequence[RankView]) -> list[Cause]:
         if view.death:
             deaths[view.death.how, view.death.stack].append(view.rank)
     groups = _grouped(failed, lambda failure: (title_of(failure), failure.frames))
-    if len(groups) > MOST_CAUSES:  # if the messages differ only by a rank or an index, group by traceback
+    if len(groups) > MAX_CAUSES:  # if the messages differ only by a rank or an index, group by traceback
         groups = _grouped(failed, lambda failure: (failure.type, failure.frames))
-    share = max(1, min(MOST_CAUSES, len(deaths) + len(groups)))
+    share = max(1, min(MAX_CAUSES, len(deaths) + len(groups)))
     causes = [_death(ranks, death, share) for ranks in deaths.values() if (death := views[ranks[0]].death)]
     first_with: dict[str, int] = {}
-    for ranks in groups[:MOST_CAUSES]:
+    for ranks in groups[:MAX_CAUSES]:
         shown = first_with.setdefault(title_of(failed[ranks[0]]), ranks[0])
         cause = _failure(ranks, failed[ranks[0]], share)
         opening = cause.text if shown == ranks[0] or not cause.text else f"The message goes on as on rank {shown}."
         variants = _variants(failed[shown], {rank: failed[rank] for rank in ranks}, share) if cause.text else []
-        opening = _shortened(opening, _MOST_CHARACTERS // share - sum(map(len, variants))) if variants else opening
+        opening = _shortened(opening, _MAX_CHARACTERS // share - sum(map(len, variants))) if variants else opening
         causes.append(dataclasses.replace(cause, text="\n\n".join([opening, *variants])))
-    return causes[:MOST_CAUSES]
+    return causes[:MAX_CAUSES]
 
 
 def memory_of(finding: Finding, views: Sequence[RankView]) -> list[Memory]:
@@ -53,7 +53,7 @@ def memory_of(finding: Finding, views: Sequence[RankView]) -> list[Memory]:
         while not failure.memory and failure.cause:
             failure = failure.cause
         entries += [dataclasses.replace(each, rank=rank) for each in failure.memory]
-    return sorted(entries, key=lambda each: (-each.total, each.rank))[:_MOST_MEMORY_ENTRIES]
+    return sorted(entries, key=lambda each: (-each.total, each.rank))[:_MAX_MEMORY_ENTRIES]
 
 
 def healthy_peer(finding: Finding, views: Sequence[RankView], cause: Cause) -> tuple[int, ListTensors] | None:
@@ -110,11 +110,11 @@ def _variants(shown: Failure, failed: Mapping[int, Failure], share: int) -> list
     """Give only the sentences in which the ranks' messages differ from the one that is shown."""
     known, lines = set(_sentences(shown.message)), []
     groups = _grouped({r: f for r, f in failed.items() if f.message != shown.message}, lambda failure: failure.message)
-    for ranks in groups[:_MOST_VARIANTS]:
+    for ranks in groups[:_MAX_VARIANTS]:
         own = " … ".join(each for each in _sentences(failed[ranks[0]].message) if each not in known)
-        own = _shortened(own, _MOST_CHARACTERS // share // 8)
+        own = _shortened(own, _MAX_CHARACTERS // share // 8)
         lines.append(f"On {name_ranks(ranks)} it differs{': ' + own if own else ' by leaving parts out.'}")
-    if rest := [rank for ranks in groups[_MOST_VARIANTS:] for rank in ranks]:
+    if rest := [rank for ranks in groups[_MAX_VARIANTS:] for rank in ranks]:
         lines.append(f"It also differs on {name_ranks(rest)}.")
     return lines
 
@@ -129,14 +129,14 @@ def _shortened(text: str, most: int) -> str:
 
 def _death(ranks: list[int], death: Death, share: int) -> Cause:
     words = f"Last output:\n{death.last_words}" if death.last_words else ""
-    return Cause(ranks, death.how, fewer_frames(death.stack, _MOST_FRAMES // share), words)
+    return Cause(ranks, death.how, fewer_frames(death.stack, _MAX_FRAMES // share), words)
 
 
 def _failure(ranks: list[int], failure: Failure, share: int) -> Cause:
     """Build a cause within 1/`share` of the size limit. Its earlier exception gets a quarter of that."""
-    text = _shortened(_split(failure.message)[1], _MOST_CHARACTERS // share)
-    earlier = _failure([], failure.cause, 4 * share) if failure.cause and 4 * share <= _MOST_FRAMES else None
-    frames, tensors = fewer_frames(failure.frames, _MOST_FRAMES // share), failure.tensors if ranks else ()
+    text = _shortened(_split(failure.message)[1], _MAX_CHARACTERS // share)
+    earlier = _failure([], failure.cause, 4 * share) if failure.cause and 4 * share <= _MAX_FRAMES else None
+    frames, tensors = fewer_frames(failure.frames, _MAX_FRAMES // share), failure.tensors if ranks else ()
     return Cause(ranks, title_of(failure), frames, text, list(tensors), earlier=earlier)
 
 

@@ -17,7 +17,7 @@ Timelines = Mapping[int, Mapping[str, Timeline]]
 """By rank, and then by variable."""
 RanksByValue = dict[int, list[int]]
 
-_FEWEST_STEPS = 3  # any tally may match one or two steps by chance
+_MIN_STEPS = 3  # any tally may match one or two steps by chance
 
 
 def integers_apart(timelines: Timelines, cell: int) -> dict[str, RanksByValue]:
@@ -33,7 +33,7 @@ def lagging_counters(timelines: Timelines, findings: Sequence[ReplicaFinding], f
         positions = {rank: position for rank, position in finding.last_updates.items() if rank in timelines}
         cell, steps = max(positions.values(), default=(0, 0))
         is_whole = not (finding.behind or finding.left_alone or finding.drifted)
-        if steps < _FEWEST_STEPS or not is_whole or not (finding.copies or cell == failed_cell):
+        if steps < _MIN_STEPS or not is_whole or not (finding.copies or cell == failed_cell):
             continue
         for name, start, ranks_by_value in _apart(timelines, cell):
             value = max(ranks_by_value)

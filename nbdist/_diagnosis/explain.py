@@ -15,9 +15,9 @@ from nbdist._protocol.facts import Op, user_frame
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import RankState, Report, Row, Step
 
-MOST_ROWS = 16
-_MOST_ROWS_WITH_DETAIL = 8
-_MOST_FRAMES = 16
+MAX_ROWS = 16
+_MAX_ROWS_WITH_DETAIL = 8
+_MAX_FRAMES = 16
 _FRAMES_OF_ALL_ROWS = 64
 
 
@@ -166,12 +166,12 @@ def _rows(finding: Finding, views: Sequence[RankView], states: Sequence[str]) ->
     blamed = set(finding.blame)
     rows = [_row(view, state, finding) for view, state in zip(views, states, strict=True)]
     groups: dict[Hashable, list[int]] = {}
-    for detail in (3, 2, 1):  # use the finest grouping that fits in MOST_ROWS
+    for detail in (3, 2, 1):  # use the finest grouping that fits in MAX_ROWS
         groups = collections.defaultdict(list)
         for rank, (row, op) in enumerate(rows):
             finer = (op and op.name, row.site) if detail > 1 else ()
             groups[rank in blamed, row.state, finer, row.doing if detail > 2 else ""].append(rank)
-        if len(groups) <= MOST_ROWS:
+        if len(groups) <= MAX_ROWS:
             break
     merged = []
     for index, ranks in enumerate(groups.values()):
@@ -181,8 +181,8 @@ def _rows(finding: Finding, views: Sequence[RankView], states: Sequence[str]) ->
         absent = {id(wait.absent): wait.absent for rank in ranks if (wait := finding.waits.get(rank))}
         waits_for = sorted(set().union(*absent.values()))
         snapshot = views[ranks[0]].snapshot
-        detailed = snapshot if index < _MOST_ROWS_WITH_DETAIL or ranks[0] in blamed else None
-        stack = fewer_frames(detailed.stack, min(_MOST_FRAMES, _FRAMES_OF_ALL_ROWS // len(groups))) if detailed else []
+        detailed = snapshot if index < _MAX_ROWS_WITH_DETAIL or ranks[0] in blamed else None
+        stack = fewer_frames(detailed.stack, min(_MAX_FRAMES, _FRAMES_OF_ALL_ROWS // len(groups))) if detailed else []
         history = [_step(op) for op in detailed.recent] if detailed else []
         merged.append(dataclasses.replace(row, ranks=ranks, waits_for=waits_for, stack=stack, history=history))
     return merged

@@ -13,7 +13,7 @@ from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Report
 
 _SECONDS_BEFORE_IT_IS_SHOWN = 2.0
-_MOST_SENTENCES = 4
+_MAX_SENTENCES = 4
 _FRAMES_OF_A_WORKER = 3
 
 
@@ -25,7 +25,7 @@ def with_outside_waits(report: Report, views: Sequence[RankView]) -> Report:
             alike[re.sub(r"process \d+", "", wait.what), user_frame(view.snapshot.stack)].append((view, wait))
     if not alike:
         return report
-    sentences = [_sentence(some) for some in list(alike.values())[:_MOST_SENTENCES]]
+    sentences = [_sentence(some) for some in list(alike.values())[:_MAX_SENTENCES]]
     report = dataclasses.replace(report, advice=[*sentences, *report.advice])
     waiting = [view.rank for some in alike.values() for view, _ in some]
     if report.kind == "running" and len(waiting) == sum(view.status == "running" for view in views):

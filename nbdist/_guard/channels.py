@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from nbdist._guard.ledgers.base import Ledger
 from nbdist._guard.signatures import digest
 
-_MOST_REPORTED_FOR_MESSAGES = 512
-_MOST_REPORTED_AFTER_USE = 256
+_MAX_REPORTED_FOR_MESSAGES = 512
+_MAX_REPORTED_AFTER_USE = 256
 
 
 class Channel:
@@ -40,7 +40,7 @@ class Channels:
 
     def add(self, channel: Channel, for_messages: bool) -> Channel:
         self.for_messages += for_messages
-        if for_messages and self.for_messages > _MOST_REPORTED_FOR_MESSAGES:
+        if for_messages and self.for_messages > _MAX_REPORTED_FOR_MESSAGES:
             self.are_reported_in_part = True
         else:
             self._always_reported[channel.name] = channel
@@ -50,7 +50,7 @@ class Channels:
     def retire(self, name: str) -> None:
         """Note that the channel has served its purpose. Before long it is reported only on request."""
         self._retired.append(name)
-        if len(self._retired) > _MOST_REPORTED_AFTER_USE:
+        if len(self._retired) > _MAX_REPORTED_AFTER_USE:
             self.are_reported_in_part = True
             self._always_reported.pop(self._retired.popleft(), None)
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbdist._guard import internals, patches
 from nbdist._guard.backends.nccl import connections
-from nbdist._guard.background import BackgroundCall, discard, poll
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
+from nbdist._process.background import BackgroundCall, discard, poll
 from nbdist._protocol.requests import DEFAULT_CHANNEL, NCCL_AND_GLOO, GroupSpec
+from nbdist._torch import internals, patches
 
 _SPARE_DESCRIPTORS = 8
 _first_generation: dict[str, int] = {}

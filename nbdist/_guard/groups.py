@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from nbdist._guard import internals
 from nbdist._guard.backends.nccl.launches import Communicator
 from nbdist._guard.backends.transports import OTHER, TRANSPORTS, Gloo
 from nbdist._guard.channels import Channel
 from nbdist._guard.records import OpenReceives, Record, Transport
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec
+from nbdist._torch import internals
 
 
 class Group:

@@ -17,28 +17,29 @@ import torch
 import torch.distributed as dist
 
 from nbdist._errors import OptionError
-from nbdist._guard import internals, resolver, sites, timeouts
+from nbdist._guard import resolver, timeouts
 from nbdist._guard.backends.nccl.launches import Launch
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.backends.transports import OTHER
-from nbdist._guard.background import BackgroundCall, poll
 from nbdist._guard.channels import Channel
 from nbdist._guard.groups import Group, sever
 from nbdist._guard.journal import Journal
 from nbdist._guard.ledgers.choosing import Ledgers
 from nbdist._guard.ledgers.shared_memory import shared_words
 from nbdist._guard.records import Record
+from nbdist._process.background import BackgroundCall, poll
 from nbdist._protocol.facts import GPU_SIDE
 from nbdist._protocol.hosts import RankPlan, Services
+from nbdist._torch import call_sites, internals
 
 DROPPED = "this operation was still pending when the process groups were rebuilt, and never completed: post it again"
 
 _IN_A_CHILD = (
     "a child process, such as a DataLoader worker, cannot use the process groups of its rank: communicate in the rank"
 )
-_MOST_MESSAGE_CHANNELS = 250_000
+_MAX_MESSAGE_CHANNELS = 250_000
 _TOO_MANY_TAGS = (
-    f"Over {_MOST_MESSAGE_CHANNELS:,} combinations of peer and tag have been used, so messages with new tags are not "
+    f"Over {_MAX_MESSAGE_CHANNELS:,} combinations of peer and tag have been used, so messages with new tags are not "
     "checked for hangs or mismatches. Use a few tags again and again: messages with one tag arrive in order."
 )
 _GPU_WAIT_OVERSHOOT_SHARE = 0.005  # the GPU may stand idle for this share of a wait
@@ -108,7 +109,7 @@ class Guard:
             self._refusals.pop(threading.get_ident(), None)
 
     @property
-    def is_onlooker(self) -> bool:
+    def is_inspection_thread(self) -> bool:
         """Whether this thread only reads the cell's variables, so that its waits are no evidence about the cell."""
         return (thread := threading.get_ident()) in self._refusals and thread != self._main
 
@@ -154,7 +155,7 @@ class Guard:
         channels = self.journal.channels
         if channel := channels.by_name.get(name):
             return channel
-        if for_messages and channels.for_messages >= _MOST_MESSAGE_CHANNELS:
+        if for_messages and channels.for_messages >= _MAX_MESSAGE_CHANNELS:
             channels.has_overflowed = True
             self.say_once(_TOO_MANY_TAGS)
             return Channel(name, (), None, self.generation)
@@ -283,7 +284,7 @@ class Guard:
         self.check()
         record = self.journal.open(name, self.channel(channel_name, tuple(members)), listed)
         record.transport = OTHER
-        record.code, record.line, record.issuer, _ = sites.locate(sys._getframe(1))
+        record.code, record.line, record.issuer, _ = call_sites.locate(sys._getframe(1))
         return record
 
     def await_members(self, meeting: Record, timeout: timedelta | None = None) -> None:

@@ -15,10 +15,10 @@ from nbdist._protocol.facts import Op, Timeline
 from nbdist._protocol.requests import Observe
 
 _RECORDS_KEPT = 8192
-MOST_PENDING = 4096
+MAX_PENDING = 4096
 _RECENT_SHOWN = 8
 _PENDING_SHOWN = 64
-_MOST_RUN_AHEAD = 256  # of the operations that complete without a peer, no backend buffers nearly as many
+_MAX_RUN_AHEAD = 256  # of the operations that complete without a peer, no backend buffers nearly as many
 
 
 class Journal:
@@ -31,7 +31,7 @@ class Journal:
         self.pending: dict[Record, None] = {}
         self._polled: collections.OrderedDict[Record, None] = collections.OrderedDict()
         """The pending operations that report their completion, oldest first."""
-        self._sweep_above = MOST_PENDING
+        self._sweep_above = MAX_PENDING
         self.by_work: dict[int, list[Record]] = {}
         self.history: collections.deque[Record] = collections.deque(maxlen=_RECORDS_KEPT)
         self._last_void: dict[str, tuple[int, int]] = {}
@@ -73,7 +73,7 @@ class Journal:
 
     def complete(self, record: Record) -> None:
         """Retire an operation that has run, which shows how far the channel's members have come."""
-        channel, settled = record.channel, record.seq - _MOST_RUN_AHEAD * record.may_run_ahead
+        channel, settled = record.channel, record.seq - _MAX_RUN_AHEAD * record.may_run_ahead
         if settled > channel.settled_through:
             channel.settled_through = settled
         self.retire(record)
@@ -123,12 +123,12 @@ class Journal:
     def _retire_forgotten(self) -> None:
         """Bound what the journal alone keeps alive. An operation whose Work the user holds may yet be waited for."""
         forgotten = [record for record in list(self.pending) if not (record.waiter or _is_held(record))]
-        for record in forgotten[: -MOST_PENDING // 2]:
+        for record in forgotten[: -MAX_PENDING // 2]:
             if record.is_message:  # gloo ends it with its Work
                 self.complete(record)
             else:
                 self.retire(record)
-        self._sweep_above = max(MOST_PENDING, len(self.pending) * 3 // 2)
+        self._sweep_above = max(MAX_PENDING, len(self.pending) * 3 // 2)
 
     def forget(self, group: Group) -> None:
         """Let go of a destroyed group. An unfinished operation still keeps it, since its destructor would wait."""
@@ -144,7 +144,7 @@ class Journal:
         for record in list(self.pending):
             self.retire(record)
         self.channels.close()
-        self.channels, self._last_void, self._sweep_above = Channels(), {}, MOST_PENDING
+        self.channels, self._last_void, self._sweep_above = Channels(), {}, MAX_PENDING
 
     def evidence(
         self, generation_began: float, asked: Observe

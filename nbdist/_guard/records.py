@@ -15,12 +15,12 @@ from typing import Any, Protocol
 
 import torch
 
-from nbdist._guard import internals
-from nbdist._guard.background import BackgroundCall
 from nbdist._guard.channels import Channel
-from nbdist._guard.frames import make_frame
 from nbdist._guard.signatures import REDUCTIONS, Transfers
+from nbdist._process.background import BackgroundCall
+from nbdist._process.frames import make_frame
 from nbdist._protocol.facts import SHAPES_SHOWN, Arguments, Frame, Op, Span
+from nbdist._torch import internals
 
 
 @dataclasses.dataclass

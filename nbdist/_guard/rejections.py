@@ -8,10 +8,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from nbdist._guard.background import poll
 from nbdist._guard.guard import Guard
 from nbdist._guard.messages import forget_receive
 from nbdist._guard.records import Record
+from nbdist._process.background import poll
 
 
 def withdraw(guard: Guard, records: Sequence[Record]) -> None:

@@ -10,17 +10,18 @@ from typing import Any
 
 import torch
 
-from nbdist._guard import fsdp_units, internals, messages, patches, rejections, signatures, sites, waits
+from nbdist._guard import messages, rejections, signatures, waits
 from nbdist._guard.backends import staging
 from nbdist._guard.backends.nccl import connections, host_waits, launching
 from nbdist._guard.backends.transports import OTHER, Gloo
-from nbdist._guard.background import BackgroundCall
-from nbdist._guard.graph_cuts import cuts
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record, Transport
 from nbdist._guard.signatures import Kind, digest
+from nbdist._process.background import BackgroundCall
 from nbdist._protocol import facts
+from nbdist._torch import call_sites, fsdp_units, internals, patches
+from nbdist._training.subscribers.graph_cuts import cuts
 
 _LARGEST_BACKUP_BYTES = 1 << 20
 _unbox_group, _unbox_work, _META = internals.unbox_group, internals.unbox_work, internals.META
@@ -105,7 +106,7 @@ class Tap:
             raise RuntimeError(f"{self._kind.name} needs an input with a part of the output's size for each rank")
         reduction = None if self._reduction_at is None else internals.reduction_of(a[self._reduction_at], caller)
         record = self._describe(group, transport, device, a, reduction)
-        record.code, record.line, record.issuer, native = sites.locate(caller)
+        record.code, record.line, record.issuer, native = call_sites.locate(caller)
         record.must_match = bool(record.issuer)
         if record.issuer == facts.FSDP:
             record.description = fsdp_units.unit_of(caller)
@@ -182,7 +183,7 @@ class Tap:
             guard.check()
             a, options = (given[0], handle, *given[1:]), given[1] if has_options else None
             record = self._describe(group, group.transports["cpu"], "cpu", a, options and options.reduceOp.op.value)
-            record.code, record.line, record.issuer, _ = sites.locate(caller := sys._getframe(1))
+            record.code, record.line, record.issuer, _ = call_sites.locate(caller := sys._getframe(1))
             record.must_match, record.options = bool(record.issuer), options
             if guard.on_users_operation and not record.issuer:
                 guard.on_users_operation(record, caller)

@@ -7,9 +7,10 @@ import time
 from collections.abc import Iterable
 from datetime import timedelta
 
-from nbdist._guard import handlers, internals
 from nbdist._guard.backends.nccl.launches import Launch
 from nbdist._guard.groups import Group
+from nbdist._process import except_blocks
+from nbdist._torch import internals
 
 _LONGEST_EXPECTED = timedelta(minutes=1)
 
@@ -33,7 +34,7 @@ def limit(group: Group, timeout: timedelta | None) -> None:
 
 def is_expected(timeout: timedelta) -> bool:
     """Whether the time-out is short and the caller would catch its error. Waiting for such a one is no hang."""
-    return timeout <= _LONGEST_EXPECTED and handlers.would_catch(sys._getframe())
+    return timeout <= _LONGEST_EXPECTED and except_blocks.would_catch(sys._getframe())
 
 
 def overdue(launches: Iterable[Launch]) -> str:

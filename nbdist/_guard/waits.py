@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
-from nbdist._guard import internals, patches
 from nbdist._guard.backends.nccl import launching
 from nbdist._guard.backends.nccl.launches import Launch
 from nbdist._guard.backends.transports import Gloo
-from nbdist._guard.frames import PACKAGE
 from nbdist._guard.guard import DROPPED, Guard
-from nbdist._guard.internals import untraced
-from nbdist._guard.models.adapters.ddp import any_with_comm_hook
 from nbdist._guard.records import Record
+from nbdist._process.frames import PACKAGE
 from nbdist._protocol import facts
+from nbdist._torch import internals, patches
+from nbdist._torch.internals import untraced
+from nbdist._training.models.adapters.ddp import any_with_comm_hook
 
 Awaitable = Record | Launch
 """An operation on the host, or a kernel of NCCL's."""

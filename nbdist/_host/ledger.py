@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from nbdist._guard import internals
 from nbdist._guard.ledgers.inquiries import answer_next
 from nbdist._guard.ledgers.unasked import HostLogs
 from nbdist._protocol.hosts import RankPlan, Services
+from nbdist._torch import internals
 
 _SECONDS_BEFORE_RECONNECTING = 0.1
 

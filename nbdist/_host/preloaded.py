@@ -26,7 +26,7 @@ def load(with_torch: bool) -> None:
     for module in _WITHOUT_TORCH:
         importlib.import_module(module)
     if with_torch:
-        from nbdist._guard import internals
+        from nbdist._torch import internals
 
         for module in _WITH_TORCH:
             importlib.import_module(module)

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from nbdist._guard import signal_log, stack_dumps
 from nbdist._host.capture import Capture
 from nbdist._host.children import ChildSpec, describe_exit
 from nbdist._host.passthrough import Passthrough
 from nbdist._host.script_processes import ScriptProcesses, Stage
 from nbdist._machine import limits
+from nbdist._process import signal_log, stack_dumps
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death, Frame
 from nbdist._transport import wire

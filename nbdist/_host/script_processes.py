@@ -12,7 +12,7 @@ import os
 import signal
 from pathlib import Path
 
-from nbdist._guard import signal_log
+from nbdist._process import signal_log
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 

@@ -20,7 +20,7 @@ _PORTS_FOR_CLIENTS = (
 )
 _PORTS = {"store": ("store",), "controller": (*_PORTS_FOR_ENGINES, *_PORTS_FOR_CLIENTS), "ledger": ()}
 _SECONDS_FOR_A_SOUND_START = 1.0
-_MOST_FAILED_STARTS = 5
+_MAX_FAILED_STARTS = 5
 
 
 class ServiceProcesses:
@@ -58,7 +58,7 @@ class ServiceProcesses:
         death = children.death_from_log(status, self._scratch / f"{name}.log")
         failed_at_once = time.monotonic() - started < _SECONDS_FOR_A_SOUND_START or os.WIFEXITED(status)
         self._failed_starts[name] = self._failed_starts[name] + 1 if failed_at_once else 0
-        if self._failed_starts[name] >= _MOST_FAILED_STARTS:
+        if self._failed_starts[name] >= _MAX_FAILED_STARTS:
             raise RuntimeError(f"the {name} cannot run: it {death.how}\n{death.last_words}")
         self._start(name, *self._arguments[name])
         return hosts.ServiceRestarted(name, death)

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 LOGS_KEPT = 50
-_MOST_BYTES = 5_000_000
+_MAX_BYTES = 5_000_000
 
 
 def state_folder() -> Path:
@@ -41,7 +41,7 @@ def new_log(name: str | None) -> Path:
 
 
 def write_to(path: str) -> None:
-    handler = logging.handlers.RotatingFileHandler(path, maxBytes=_MOST_BYTES, backupCount=1, encoding="utf-8")
+    handler = logging.handlers.RotatingFileHandler(path, maxBytes=_MAX_BYTES, backupCount=1, encoding="utf-8")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(process)d] %(message)s", handlers=[handler])
 
 

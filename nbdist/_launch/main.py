@@ -35,7 +35,7 @@ _NOT_KEPT = (hosts.Beat, hosts.Usage, hosts.StackDump)
 _LONGEST_TEMPORARY_FOLDER = 70  # a socket's whole path must fit in 104 bytes
 _SECONDS_OF_SILENCE = 10
 _SILENCES_UNTIL_IT_IS_REPLACED = 3  # one alone may be a suspension of the whole machine
-_MOST_FAILED_STARTS = 5
+_MAX_FAILED_STARTS = 5
 
 _log = logging.getLogger(__name__)
 
@@ -137,7 +137,7 @@ class Launcher:
                         return
                     _log.error("the coordinator %s", death.how)
                     self._failed_starts += self._coordinator.returncode >= 0
-                    if self._checkpoint is None or self._failed_starts >= _MOST_FAILED_STARTS:
+                    if self._checkpoint is None or self._failed_starts >= _MAX_FAILED_STARTS:
                         break
                     events = sorted([*self._events, *self._output], key=lambda event: event.number)
                     saved = self._checkpoint, self._job_checkpoint, tuple(events), tuple(self._links.launchers)

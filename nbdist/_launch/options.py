@@ -16,7 +16,7 @@ from nbdist._errors import OptionError
 from nbdist._launch import hostlist
 from nbdist._launch.hostlist import HostSpec
 
-MOST_RANKS = 1024
+MAX_RANKS = 1024
 
 COORDINATORS = ("notebook", "first-host")
 
@@ -200,8 +200,8 @@ def _split(option: str, text: str) -> list[str]:
 
 
 def _check_count(count: int | None) -> None:
-    if count is not None and not (isinstance(count, int) and 1 <= count <= MOST_RANKS):
-        raise OptionError(f"cannot start {count!r} ranks: give a whole number from 1 to {MOST_RANKS}")
+    if count is not None and not (isinstance(count, int) and 1 <= count <= MAX_RANKS):
+        raise OptionError(f"cannot start {count!r} ranks: give a whole number from 1 to {MAX_RANKS}")
 
 
 def check_name(name: str) -> None:

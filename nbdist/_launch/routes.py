@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from nbdist._protocol.hosts import Interface
 
-MOST_CALLERS = 8
+MAX_CALLERS = 8
 """In a large pool a host is tried by this many others, and not by all."""
 
 Outcomes = Mapping[int, Mapping[tuple[int, str], str]]
@@ -26,7 +26,7 @@ class Station:
 
 def callers_of(callee: int, stations: Sequence[Station]) -> list[int]:
     others = [number for number, station in enumerate(stations) if station.has_ranks and number != callee]
-    return others if callee == 0 else sorted(others, key=lambda n: (n - callee) % len(stations))[:MOST_CALLERS]
+    return others if callee == 0 else sorted(others, key=lambda n: (n - callee) % len(stations))[:MAX_CALLERS]
 
 
 def choose(stations: Sequence[Station], outcomes: Outcomes) -> list[Interface | None]:

@@ -13,7 +13,7 @@ import psutil
 from nbdist._protocol.hosts import Interface
 
 _TCP_INFO = struct.Struct("56xI")  # up to tcpi_last_ack_recv, in milliseconds
-_MOST_PROBES = 127
+_MAX_PROBES = 127
 _LONGEST_SECONDS = 2_000_000  # TCP_USER_TIMEOUT takes milliseconds in 31 bits
 
 
@@ -38,9 +38,9 @@ def keep_watch(connection: socket.socket, seconds: float) -> None:
     The peer's operating system answers, so a process that is busy or stopped there makes no difference.
     """
     seconds = min(seconds, _LONGEST_SECONDS)
-    interval = 1 if sys.platform == "linux" else math.ceil(seconds / _MOST_PROBES)
+    interval = 1 if sys.platform == "linux" else math.ceil(seconds / _MAX_PROBES)
     settings = {"TCP_KEEPIDLE": 1, "TCP_KEEPALIVE": 1, "TCP_KEEPINTVL": interval}
-    settings["TCP_KEEPCNT"] = min(_MOST_PROBES, math.ceil(seconds / interval))
+    settings["TCP_KEEPCNT"] = min(_MAX_PROBES, math.ceil(seconds / interval))
     settings["TCP_USER_TIMEOUT"] = math.ceil(seconds * 1000)  # on Linux, overrides the count
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in settings.items():

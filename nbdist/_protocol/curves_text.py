@@ -12,8 +12,8 @@ from nbdist._protocol.ranks import name_ranks, sentence
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _SPARK_CHARACTERS = 24
-_MOST_TEXT_LINES = 4
-_MOST_PROBLEMS = 3
+_MAX_TEXT_LINES = 4
+_MAX_PROBLEMS = 3
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def plots_of(curves: Sequence[Curve]) -> list[Plot]:
 def curves_text(curves: Sequence[Curve]) -> str:
     rows = []
     for plot in plots_of(curves):
-        lines = plot.notable(_MOST_TEXT_LINES)
+        lines = plot.notable(_MAX_TEXT_LINES)
         rows.append(f"{plot.expression}, by {plot.axis}:" if lines else f"{plot.expression} has no value.")
         width = max((len(name_ranks(line.ranks)) for line in lines), default=0)
         for line in lines:
@@ -116,6 +116,6 @@ def _plot(expression: str, unit: str, curves: Sequence[Curve]) -> Plot:
         if curve.problem:
             troubled[curve.problem].append(curve.rank)
     problems = [f"{sentence(name_ranks(ranks))}: {problem}" for problem, ranks in troubled.items()]
-    if others := [rank for ranks in list(troubled.values())[_MOST_PROBLEMS:] for rank in ranks]:
-        problems[_MOST_PROBLEMS:] = [f"{sentence(name_ranks(others))}: other problems"]
+    if others := [rank for ranks in list(troubled.values())[_MAX_PROBLEMS:] for rank in ranks]:
+        problems[_MAX_PROBLEMS:] = [f"{sentence(name_ranks(others))}: other problems"]
     return Plot(expression, unit, [Line(ranks, x, y) for (x, y), ranks in lines.items()], problems)

@@ -29,7 +29,7 @@ GPU_SIDE = "/nccl"
 """This suffix turns the name of a group's channel into that of its NCCL operations."""
 
 SHAPES_SHOWN = 4
-_MOST_SPLITS_SHOWN = 16
+_MAX_SPLITS_SHOWN = 16
 _GROUP_CONSTRUCTORS = ("new_group", "init_process_group")
 
 OpKey = tuple[str, int]
@@ -167,7 +167,7 @@ class Op:
         parts += ["" if given.contiguous else "not contiguous", given.reduction]
         if given.root is not None:
             parts.append(f"root {given.root}")
-        if self.transfers and len(self.transfers[0]) <= _MOST_SPLITS_SHOWN:
+        if self.transfers and len(self.transfers[0]) <= _MAX_SPLITS_SHOWN:
             parts.append(f"sends {list(self.transfers[0])}, expects {list(self.transfers[1])}")
         return ", ".join(filter(None, [*parts, self.description]))
 

@@ -11,7 +11,7 @@ from nbdist._protocol.ranks import name_ranks
 
 PARTS = ("parameters", "gradients", "optimizer", "the rest")
 HEAD = ("", "device", *PARTS, "total", "peak")
-MOST_LINES = 16
+MAX_LINES = 16
 
 
 class Line(NamedTuple):
@@ -42,9 +42,9 @@ def lines_of(memory: Sequence[Memory]) -> tuple[list[Line], list[str]]:
     lines = [Line([each.rank for each in same], max(same, key=lambda each: each.peak or 0)) for same in alike.values()]
     lines.sort(key=lambda line: (line.memory.device == "cpu", -line.memory.total))
     notes = _notes(memory)
-    if hidden := lines[MOST_LINES - 1 : -1]:
+    if hidden := lines[MAX_LINES - 1 : -1]:
         notes.append(f"Left out, with totals in between: {name_ranks(rank for line in hidden for rank in line.ranks)}.")
-        del lines[MOST_LINES - 1 : -1]
+        del lines[MAX_LINES - 1 : -1]
     return sorted(lines, key=lambda line: (line.memory.device == "cpu", line.ranks)), notes
 
 

@@ -12,7 +12,7 @@ from nbdist._protocol.memory_text import memory_cells
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Cause, RankState, Report, Row, TrainingWarning
 
-_MOST_STACKS = 3
+_MAX_STACKS = 3
 _AT_A_PROMPT = {"debugger": "in the debugger", "input": "asking for input"}
 
 
@@ -78,7 +78,7 @@ def how_to_ignore(warning: TrainingWarning) -> str:
 def awaited_rows(report: Report) -> list[Row]:
     """The blamed ranks that are busy with something else."""
     blame = set(report.blame)
-    return [row for row in report.rows if row.state != "waiting" and blame.intersection(row.ranks)][:_MOST_STACKS]
+    return [row for row in report.rows if row.state != "waiting" and blame.intersection(row.ranks)][:_MAX_STACKS]
 
 
 def columns_text(cells: Sequence[Sequence[str]]) -> str:

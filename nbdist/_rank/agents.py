@@ -11,8 +11,9 @@ from multiprocessing.pool import ThreadPool
 from types import CodeType, FrameType
 from typing import Any
 
-from nbdist._guard import background, internals
-from nbdist._guard.frames import is_user_file
+from nbdist._process import background
+from nbdist._process.frames import is_user_file
+from nbdist._torch import internals
 
 # Threads that libraries keep for themselves. Some are not daemons, and some wrap the user's objects.
 _IDLE_FILES = ("tqdm/_monitor.py", "multiprocessing/queues.py", "_utils/pin_memory.py", "torch/_inductor/")

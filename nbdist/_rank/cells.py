@@ -14,25 +14,26 @@ from collections.abc import Awaitable, Callable, Collection
 from types import CodeType, FrameType
 from typing import Any
 
-from nbdist._guard import internals
 from nbdist._guard.backends.nccl.evidence import Evidence
-from nbdist._guard.background import POLL_SECONDS, BackgroundCall
-from nbdist._guard.frames import stack_of
 from nbdist._guard.guard import Guard
-from nbdist._guard.models.adapters import ddp
-from nbdist._guard.models.steps import Steps
+from nbdist._process import borrowed_frames, stack_copies
+from nbdist._process.background import POLL_SECONDS, BackgroundCall
+from nbdist._process.frames import stack_of
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Failure, Frame, Snapshot, TensorInfo, Timeline
 from nbdist._protocol.requests import Code, Hold, ListTensors, Observe, Resume, RunCell
 from nbdist._protocol.scripts import Script
 from nbdist._protocol.training import Progress
-from nbdist._rank import agents, borrowed_frames, failing_tensors, failures, stack_copies
+from nbdist._rank import agents, failing_tensors, failures
 from nbdist._rank.clues.collector import Collector
 from nbdist._rank.outside_waits import OutsideWaits
-from nbdist._rank.pausing import paused_run
 from nbdist._rank.timelines import Timelines
 from nbdist._rank.uplink import Uplink
-from nbdist._rank.watching import Watcher
+from nbdist._torch import internals
+from nbdist._training.models.adapters import ddp
+from nbdist._training.pausing import paused_run
+from nbdist._training.steps import Steps
+from nbdist._training.watching import Watcher
 
 Work = Callable[[RunCell], Awaitable[Any]]
 

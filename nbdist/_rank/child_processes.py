@@ -22,8 +22,8 @@ from typing import Any
 
 import cloudpickle
 
-from nbdist._guard import patches
-from nbdist._guard.stack_dumps import DUMP_SIGNAL
+from nbdist._process.stack_dumps import DUMP_SIGNAL
+from nbdist._torch import patches
 
 _AS_UNDER_SPAWN = (
     "as under mp.spawn. A distributed cell already runs once per rank: call the function directly, as in "

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from nbdist._guard.leaves import Leaf, Opaque, PathStep, checksum_of, leaves_of, local_part, name_of
-from nbdist._guard.models.tensors import is_dtensor, is_sharded
+from nbdist._process.scope import Expression, visible_variables
 from nbdist._protocol.comparison import Comparison, Entry, Variant
-from nbdist._rank.looking.look import Look
-from nbdist._rank.module_state import unsaved_state
-from nbdist._rank.scope import Expression, visible_variables
+from nbdist._training.looks.look import Look
+from nbdist._training.values.leaves import Leaf, Opaque, PathStep, checksum_of, leaves_of, local_part, name_of
+from nbdist._training.values.module_state import unsaved_state
+from nbdist._training.values.tensors import is_dtensor, is_sharded
 
-_MOST_MEASURED = 50
+_MAX_MEASURED = 50
 _ELEMENTS_PER_BROADCAST = 1 << 22
 _ATTRIBUTE = "attribute of a module"
 
@@ -59,7 +59,7 @@ def compare(expression: str, value: object, device: torch.device) -> Comparison:
         replicas = _replicas_of_shards(summaries) if is_shard else [summaries]
         differing = [variants for variants in map(_variants, replicas) if len(variants) > 1]
         for variants in differing:
-            gaps = _largest_differences(leaves.get(path), variants, device) if len(entries) < _MOST_MEASURED else {}
+            gaps = _largest_differences(leaves.get(path), variants, device) if len(entries) < _MAX_MEASURED else {}
             entries.append(_entry(f"{name} (copies of one shard)" if is_shard else name, variants, gaps))
         shown = {rank for variants in differing for _, ranks in variants for rank in ranks}
         if any(summary.non_finite for rank, summary in summaries.items() if rank not in shown):

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from nbdist._guard import patches
+from nbdist._torch import patches
 
 _CONFIGS = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
 _SIMPLE = (bool, int, float, str, type(None))

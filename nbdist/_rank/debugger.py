@@ -13,8 +13,8 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
-from nbdist._guard.frames import is_user_file
-from nbdist._guard.local_variables import write_back
+from nbdist._process.frames import is_user_file
+from nbdist._process.local_variables import write_back
 from nbdist._rank.debugging.sources import is_statement_of_a_cell
 from nbdist._rank.uplink import Uplink
 

@@ -30,8 +30,7 @@ from traitlets import Type
 from traitlets.config import Config
 from zmq.eventloop.zmqstream import ZMQStream
 
-from nbdist._guard import promises
-from nbdist._guard.stack_dumps import DUMP_SIGNAL
+from nbdist._process.stack_dumps import DUMP_SIGNAL
 from nbdist._protocol import hosts
 from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Peek, Refusal, RunCell, Urgent, WidgetMessage
 from nbdist._rank import debugger
@@ -40,6 +39,7 @@ from nbdist._rank.shell import RankShell
 from nbdist._rank.stock_requests import StockRequests
 from nbdist._rank.surroundings import Follower
 from nbdist._rank.uplink import Uplink
+from nbdist._torch import promises
 from nbdist._transport import wire
 
 if TYPE_CHECKING:

@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
-from nbdist._guard.frames import is_user_file, plain_name
-from nbdist._guard.local_variables import locals_of
-from nbdist._guard.models import finder
+from nbdist._process.frames import is_user_file, plain_name
+from nbdist._process.local_variables import locals_of
 from nbdist._protocol.facts import TensorInfo, Visit
 from nbdist._protocol.requests import ListTensors
-from nbdist._rank.lookup import look_up
 from nbdist._rank.statements import Place, place_of, root_of
+from nbdist._training.values import finder
+from nbdist._training.values.lookup import look_up
 
-_MOST_TENSORS = 16
-_MOST_ITEMS = 8
+_MAX_TENSORS = 16
+_MAX_ITEMS = 8
 _PATHS = (ast.Name, ast.Attribute, ast.Subscript)
 
 Stack = Sequence[tuple[FrameType, int]]
@@ -128,7 +128,7 @@ def _paths_in(node: ast.AST, variables: Mapping[str, Any]) -> Iterator[str]:
             value, path = look_up(node, variables), ast.unparse(node)
             value = vars(value).get("data") if issubclass(type(value), collections.UserDict) else value
             if issubclass(type(value), (dict, list, tuple)):
-                items = (edge for edge in finder.edges_of(value, _MOST_ITEMS) if edge.how is finder.ITEM)
+                items = (edge for edge in finder.edges_of(value, _MAX_ITEMS) if edge.how is finder.ITEM)
                 yield from (path + finder.spell(edge) for edge in items)
             yield path
             return
@@ -148,7 +148,7 @@ def _described(paths: Iterable[str], variables: Mapping[str, Any]) -> tuple[Tens
                 if issubclass(type(value), torch.Tensor):
                     yield tensor_info(path, value)
 
-    return tuple(itertools.islice(found(), _MOST_TENSORS))
+    return tuple(itertools.islice(found(), _MAX_TENSORS))
 
 
 def tensor_info(name: str, tensor: Any) -> TensorInfo:

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from nbdist._guard.frames import is_user_file
-from nbdist._guard.local_variables import locals_of
-from nbdist._guard.models.memory import Census
+from nbdist._process.frames import is_user_file
+from nbdist._process.local_variables import locals_of
 from nbdist._protocol.facts import Failure, Memory
 from nbdist._rank import tracebacks
 from nbdist._rank.failing_tensors import tensors_at, visits_of
 from nbdist._rank.tracebacks import was_released as was_released
+from nbdist._training.models.memory import Census
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _OUT_OF_MEMORY = re.compile(r"(CUDA|HIP) (error: )?out of memory|_STATUS_ALLOC_FAILED|DefaultCPUAllocator: ")

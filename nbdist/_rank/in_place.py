@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nbdist._rank.module_state import unsaved_state
+from nbdist._training.values.module_state import unsaved_state
 
 _STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
 

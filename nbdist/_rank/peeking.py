@@ -11,19 +11,21 @@ from typing import Any
 
 import torch
 
-from nbdist._guard.background import BackgroundCall
 from nbdist._guard.guard import Guard
+from nbdist._process import scope, stack_copies
+from nbdist._process.background import BackgroundCall
 from nbdist._protocol.memory import TakeInventory
 from nbdist._protocol.requests import Peek, Peeked, Refusal
 from nbdist._protocol.sharding import DescribeSharding
-from nbdist._rank import main_thread, scope, showing, stack_copies
-from nbdist._rank.looking.operators import COMMUNICATES
+from nbdist._rank import showing
 from nbdist._rank.standstill import look_beside_the_cell
 from nbdist._rank.transfer import pack_alone
-from nbdist._rank.watching import Watcher
+from nbdist._training import main_thread
+from nbdist._training.looks.operators import COMMUNICATES
+from nbdist._training.watching import Watcher
 
 _SECONDS_TO_AWAIT_A_NAME = 0.1  # a function's variable exists for only a part of each step
-_MOST_SECONDS_FOR_A_SAMPLE = 0.5
+_MAX_SECONDS_FOR_A_SAMPLE = 0.5
 _LONGEST_TEXT = 4000
 
 
@@ -41,7 +43,7 @@ class Peeker:
         """Where no optimizer steps, each snapshot of the rank adds a point to the curves of `--watch`."""
 
         def sample() -> None:
-            new_look = partial(look_beside_the_cell, self._guard, _MOST_SECONDS_FOR_A_SAMPLE)
+            new_look = partial(look_beside_the_cell, self._guard, _MAX_SECONDS_FOR_A_SAMPLE)
             watcher.sample_now(stack_copies.innermost(self._main), new_look)
 
         if watcher.is_due and (self._sampling is None or self._sampling.done):

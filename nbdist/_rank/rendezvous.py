@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from nbdist._guard import generations, internals, patches, timeouts
+from nbdist._guard import generations, timeouts
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._protocol.hosts import RankPlan
@@ -22,6 +22,7 @@ from nbdist._rank.rpc import Rpc
 from nbdist._rank.scripts.joining import Joining
 from nbdist._rank.subgroups import Subgroups
 from nbdist._rank.uplink import Uplink
+from nbdist._torch import internals, patches
 
 
 class Rendezvous:

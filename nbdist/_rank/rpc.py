@@ -12,15 +12,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from nbdist._guard import patches
-from nbdist._guard.background import poll
 from nbdist._guard.guard import Guard
 from nbdist._machine.limits import usable_cpus
+from nbdist._process.background import poll
 from nbdist._rank.uplink import Uplink
+from nbdist._torch import patches
 
 # Each peer opens about four connections to TensorPipe's shared-memory transport, whose Unix socket has a backlog
 # of 128. A full one fails the connect with EAGAIN, where TCP tries again. That transport also spins while it waits.
-_MOST_RANKS_FOR_SHARED_MEMORY = 16
+_MAX_RANKS_FOR_SHARED_MEMORY = 16
 _RANKS_PER_CORE_THAT_ARE_SLOW = 4
 _STARTED_BEFORE = "RPC has run on these ranks before, so torch lets only the owner of an RRef send it"
 _START_AFRESH = "For all of RPC, run %dist_restart and then call init_rpc only once: it keeps running between cells."
@@ -44,7 +44,7 @@ class Rpc:
             return []
         # Two hosts may be one machine, hence the half of the world.
         ranks_per_machine = max(*collections.Counter(self._plan.hosts).values(), self._plan.world_size / 2)
-        if ranks_per_machine > _MOST_RANKS_FOR_SHARED_MEMORY:
+        if ranks_per_machine > _MAX_RANKS_FOR_SHARED_MEMORY:
             _default_to_tcp()
         with patches.feature("advice on RRefs"):
             _explain_refused_rrefs()

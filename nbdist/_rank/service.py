@@ -16,47 +16,41 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbdist._guard import internals
 from nbdist._guard.backends.nccl import graphs
-from nbdist._guard.checks.checker import Checker
 from nbdist._guard.guard import Guard
-from nbdist._guard.models.finder import Found
-from nbdist._guard.models.trainings import Trainings
-from nbdist._guard.recovery import Recovery
+from nbdist._process import borrowed_frames
+from nbdist._process.scope import scope_of
 from nbdist._protocol import debugging, recovering, saves
 from nbdist._protocol import requests as rq
 from nbdist._protocol.hosts import RankPlan, StartRank
 from nbdist._protocol.observations import CODES
 from nbdist._protocol.scripts import Script
 from nbdist._protocol.surroundings import Surroundings
-from nbdist._rank import (
-    borrowed_frames,
-    child_processes,
-    compiler_settings,
-    debugger,
-    main_thread,
-    notebook_magics,
-    store_waits,
-)
+from nbdist._rank import child_processes, compiler_settings, debugger, notebook_magics, store_waits
 from nbdist._rank.cells import Cells
-from nbdist._rank.checking.check import Check
 from nbdist._rank.clues.collector import Collector
 from nbdist._rank.compare import compare_expression
 from nbdist._rank.context_variables import ContextVariables
 from nbdist._rank.debugging.target import Target
 from nbdist._rank.outside_waits import OutsideWaits
-from nbdist._rank.pausing.pauser import Pauser
-from nbdist._rank.pausing.setting_aside import set_aside
+from nbdist._rank.pauser import Pauser
 from nbdist._rank.peeking import Peeker
-from nbdist._rank.recovering import parts, refill
-from nbdist._rank.recovering.sketches import Sketcher
-from nbdist._rank.recovering.units import Units
 from nbdist._rank.rendezvous import Rendezvous
-from nbdist._rank.saving.saver import Saver
-from nbdist._rank.scope import scope_of
 from nbdist._rank.scripts.runner import Runner
 from nbdist._rank.transfer import Transfer
 from nbdist._rank.uplink import Uplink
+from nbdist._torch import internals
+from nbdist._training import main_thread
+from nbdist._training.checks.checker import Checker
+from nbdist._training.checks.stopping.check import Check
+from nbdist._training.models.trainings import Trainings
+from nbdist._training.pausing.setting_aside import set_aside
+from nbdist._training.recovery import parts, refill
+from nbdist._training.recovery.healing import Recovery
+from nbdist._training.recovery.sketches import Sketcher
+from nbdist._training.recovery.units import Units
+from nbdist._training.saves.saver import Saver
+from nbdist._training.values.finder import Found
 
 _ONLY_IN_CELLS = "ranks communicate only in cells, where a hang can be explained: use %%distributed"
 

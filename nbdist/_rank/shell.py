@@ -138,7 +138,7 @@ class RankShell(ZMQInteractiveShell):
         path = _PATH_AND_ATTRIBUTE.search(self.Completer.text_until_cursor)
         if not (path and token.endswith(path[2])):
             return []
-        from nbdist._rank.lookup import look_up  # it imports torch, which a script's rank must not do first
+        from nbdist._training.values.lookup import look_up
 
         try:
             names = dir(look_up(ast.parse(path[1], mode="eval").body, self.user_ns))

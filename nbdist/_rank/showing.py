@@ -13,20 +13,20 @@ import numpy
 import torch
 
 from nbdist._guard.guard import Guard
-from nbdist._guard.models import finder
-from nbdist._guard.models.holdings import holdings_of
-from nbdist._guard.models.memory import Census
-from nbdist._guard.models.shards import shard_of
-from nbdist._guard.models.tensors import is_dtensor
+from nbdist._process import stack_copies
+from nbdist._process.scope import Expression, scope_of
 from nbdist._protocol.memory import RankInventory, TakeInventory, Variable
 from nbdist._protocol.requests import Refusal
 from nbdist._protocol.sharding import DescribeSharding, Holdings
-from nbdist._rank import stack_copies
 from nbdist._rank.failing_tensors import tensor_info
-from nbdist._rank.scope import Expression, scope_of
 from nbdist._rank.standstill import Standstill, look_beside_the_cell
+from nbdist._training.models.holdings import holdings_of
+from nbdist._training.models.memory import Census
+from nbdist._training.models.shards import shard_of
+from nbdist._training.values import finder
+from nbdist._training.values.tensors import is_dtensor
 
-_MOST_VARIABLES = 200
+_MAX_VARIABLES = 200
 _PRESET = {"In", "Out", "rank", "world_size", "local_rank", "device", "gpu_id"}
 _DEFINITIONS = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 _SIZED = (dict, list, tuple, set, collections.deque)
@@ -68,7 +68,7 @@ def _take_inventory(variables: Mapping[str, Any], device: torch.device, standsti
     ]
     memory = census.memory(device, standstill.allocator_is_free)
     listed.sort(key=lambda variable: -variable.bytes)
-    return RankInventory(tuple(listed[:_MOST_VARIABLES]), len(listed[_MOST_VARIABLES:]), memory, census.is_complete)
+    return RankInventory(tuple(listed[:_MAX_VARIABLES]), len(listed[_MAX_VARIABLES:]), memory, census.is_complete)
 
 
 def _is_listed(name: object, value: object) -> bool:

@@ -20,15 +20,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
 from nbdist._errors import OptionError
-from nbdist._guard.background import BackgroundCall
-from nbdist._guard.frames import is_user_file
 from nbdist._guard.guard import Guard
-from nbdist._rank import main_thread, stack_copies
-from nbdist._rank.looking.look import Look
+from nbdist._process import stack_copies
+from nbdist._process.background import BackgroundCall
+from nbdist._process.frames import is_user_file
+from nbdist._training import main_thread
+from nbdist._training.looks.look import Look
 
 _SECONDS_TO_ARRIVE = 0.1
 _SECONDS_FOR_A_BACKWARD_PASS = 5.0
-_MOST_SECONDS_HELD = 10.0
+_MAX_SECONDS_HELD = 10.0
 _SECONDS_TO_END = 0.25
 _CPU_SECONDS_OF_A_WAKING = 0.005
 _METADATA = (torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.__len__)
@@ -74,7 +75,7 @@ class Standstill:
 
     def _hold(self, frame: FrameType) -> None:
         self._has_arrived = True
-        self._released.acquire(timeout=_MOST_SECONDS_HELD)
+        self._released.acquire(timeout=_MAX_SECONDS_HELD)
 
     def _is_still(self, waited: float) -> bool:
         """A native call changes nothing while it sleeps, or waits for the GPU or for a peer."""
@@ -107,7 +108,7 @@ class Standstill:
 @contextlib.contextmanager
 def look_beside_the_cell(guard: Guard, seconds: float, standstill: Standstill | None = None) -> Iterator[Look]:
     """A look from another thread. It holds the main thread from the first tensor or object that the expression uses."""
-    seconds = min(seconds, _MOST_SECONDS_HELD - 1)  # so that the look is undone before the main thread gives up waiting
+    seconds = min(seconds, _MAX_SECONDS_HELD - 1)  # so that the look is undone before the main thread gives up waiting
     with contextlib.ExitStack() as stack:
         holding = stack.enter_context(contextlib.ExitStack())
 

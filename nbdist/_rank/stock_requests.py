@@ -21,7 +21,7 @@ from typing import Any
 from ipykernel.iostream import OutStream
 from ipyparallel.serialize import serialize_object, unpack_apply_message
 
-from nbdist._guard.frames import PACKAGE
+from nbdist._process.frames import PACKAGE
 from nbdist._protocol import requests as rq
 from nbdist._protocol.requests import stock_refusal
 from nbdist._rank.uplink import Uplink

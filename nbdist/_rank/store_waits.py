@@ -12,9 +12,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from nbdist._guard import patches
-from nbdist._guard.background import poll
-from nbdist._guard.frames import PACKAGE
+from nbdist._process.background import poll
+from nbdist._process.frames import PACKAGE
+from nbdist._torch import patches
 
 awaited: list[str] = []
 """The keys that the main thread is waiting for."""

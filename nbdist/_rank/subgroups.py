@@ -12,16 +12,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbdist._guard import generations, internals, patches, timeouts
+from nbdist._guard import generations, timeouts
 from nbdist._guard.backends.nccl import connections, graphs, launching
 from nbdist._guard.backends.nccl.launches import Launch
-from nbdist._guard.background import BackgroundCall, discard
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.signatures import digest
+from nbdist._process.background import BackgroundCall, discard
 from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.requests import GroupSpec
 from nbdist._rank.uplink import Uplink
+from nbdist._torch import internals, patches
 
 _SECONDS_TO_SHUT_DOWN = 2.0  # NCCL may wait for the peers, which need not destroy the group at all
 

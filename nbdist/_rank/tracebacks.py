@@ -6,14 +6,14 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbdist._guard.frames import frames_of, make_frame
+from nbdist._process.frames import frames_of, make_frame
 from nbdist._protocol.facts import Failure, Frame, user_frame
 
 Details = Callable[[BaseException, str], dict[str, Any]]
 """Returns more fields of a `Failure`, given the error and its message."""
 
 _LONGEST_MESSAGE = 6000
-_MOST_MEMBERS = 16
+_MAX_MEMBERS = 16
 _FILES_OF_MAGICS = ("IPython/core/interactiveshell.py", "IPython/core/magic", "<timed ", "<magic-timeit", "cProfile.py")
 _CONNECTION_LOST = re.compile(
     r"Connection closed by peer|Connection reset by peer|pair closure|Read error \[|(writev?|read) \[.*Broken pipe"
@@ -77,7 +77,7 @@ def _describe(error: BaseException, induced: str, details: Details | None, depth
 def _members(error: BaseException) -> Iterator[str]:
     """Describe the members of an ExceptionGroup, whose own message only counts them."""
     is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
-    for member in getattr(error, "exceptions", ())[:_MOST_MEMBERS] if is_group else ():
+    for member in getattr(error, "exceptions", ())[:_MAX_MEMBERS] if is_group else ():
         failure = describe(member)
         place = f" ({frame.place})" if (frame := user_frame(failure.frames)) else ""
         first, *rest = f"{failure.type}: {failure.message}".splitlines()

@@ -12,13 +12,13 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist._errors import OptionError
-from nbdist._guard import internals
-from nbdist._guard.models.adapters import ddp
-from nbdist._guard.models.tensors import is_dtensor, is_sharded
+from nbdist._process.scope import Expression, describe_error, visible_variables
 from nbdist._protocol.transfers import Fetch, Pack, Parcel, ResolveTransfer, Unpack, fill
 from nbdist._rank import in_place
-from nbdist._rank.looking.look import Look
-from nbdist._rank.scope import Expression, describe_error, visible_variables
+from nbdist._torch import internals
+from nbdist._training.looks.look import Look
+from nbdist._training.models.adapters import ddp
+from nbdist._training.values.tensors import is_dtensor, is_sharded
 from nbdist._transport import namespaces, values
 from nbdist._transport.buffers import new_buffer
 from nbdist._transport.tensors import reduce_tensor

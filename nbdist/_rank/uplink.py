@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 
-from nbdist._guard.background import POLL_SECONDS
+from nbdist._process.background import POLL_SECONDS
 from nbdist._protocol import hosts
 from nbdist._transport import wire
 

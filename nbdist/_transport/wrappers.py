@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any
 
 _CACHED_FUNCTION = type(functools.cache(len))
-_STEP_HOOKS = {("torch.optim.optimizer", "wrapper"), ("nbdist._guard.models.steps", "step")}
+_STEP_HOOKS = {("torch.optim.optimizer", "wrapper"), ("nbdist._training.steps", "step")}
 """torch wraps the `step` of an optimizer's class, and a rank wraps that again, in a closure over the whole process."""
 
 

@@ -8,14 +8,14 @@ from nbdist._protocol.report_text import columns_text
 from nbdist._views.markup import panel, table, tag
 from nbdist._views.parts import View, header, plural
 
-_MOST_ENTRIES = 40
-_MOST_VARIANTS = 6
+_MAX_ENTRIES = 40
+_MAX_VARIANTS = 6
 _HEAD = ("value", "ranks", "holds", "largest difference", "not finite")
 
 
 def comparison_view(comparison: Comparison) -> View:
     summary = _summary(comparison)
-    entries = sorted(comparison.entries, key=lambda entry: not _has_non_finite(entry))[:_MOST_ENTRIES]
+    entries = sorted(comparison.entries, key=lambda entry: not _has_non_finite(entry))[:_MAX_ENTRIES]
     lines = [line for entry in entries for line in _lines(entry, comparison.expression)]
     used = [index for index in range(len(_HEAD)) if any(line[index] for line in lines)]
     head, cells = [_HEAD[index] for index in used], [[line[index] for index in used] for line in lines]
@@ -27,8 +27,8 @@ def comparison_view(comparison: Comparison) -> View:
     if comparison.has_modules and not any(map(_differs, comparison.entries)):
         notes.append("Of a module, this covers parameters, buffers, and public attributes that are plain data.")
     if comparison.uncompared:
-        more = ", and more" * (len(comparison.uncompared) > _MOST_VARIANTS)
-        notes.append(f"Not compared: {', '.join(comparison.uncompared[:_MOST_VARIANTS])}{more}.")
+        more = ", and more" * (len(comparison.uncompared) > _MAX_VARIANTS)
+        notes.append(f"Not compared: {', '.join(comparison.uncompared[:_MAX_VARIANTS])}{more}.")
     styles = ["code", "span", "code", "span", "span.mark"]
     rows = (
         tag(
@@ -96,8 +96,8 @@ def _lines(entry: Entry, expression: str) -> list[tuple[str, ...]]:
     first, *others = entry.variants
     others.sort(key=lambda variant: not variant.non_finite)
     path = f"{entry.path or expression}{' (sharded)' * entry.sharded}"
-    lines = [_line(path, first), *(_line("", variant) for variant in others[: _MOST_VARIANTS - 1])]
-    if rest := others[_MOST_VARIANTS - 1 :]:
+    lines = [_line(path, first), *(_line("", variant) for variant in others[: _MAX_VARIANTS - 1])]
+    if rest := others[_MAX_VARIANTS - 1 :]:
         ranks = name_ranks(rank for variant in rest for rank in variant.ranks)
         lines.append(("", ranks, plural(len(rest), "other value"), "", ""))
     return lines

@@ -15,9 +15,9 @@ from nbdist._protocol.ranks import name_ranks
 from nbdist._views.markup import join, tag
 
 _COLOURS = ("#2f81f7", "#e08600", "#2da44e", "#a371f7", "#12a5b3", "#db61a2", "#a0784f", "#8b949e")
-_MOST_LINES = 64
+_MAX_LINES = 64
 _POINTS_OF_A_PLOT = 4096
-_MOST_MARKS = 40
+_MAX_MARKS = 40
 _SIDE = 1000
 """The lines are drawn in a square of this size, which is stretched. The text is not, so it reads at any width."""
 _RATIO_FOR_LOG_SCALE = 1000
@@ -43,7 +43,7 @@ def _plot(plot: Plot) -> Markup:
         return tag("div.plot", tag("code.watched", plot.expression), problems or tag("p.muted", "No value yet."))
     named = plot.notable(len(_COLOURS))
     others = [line for line in plot.lines if line not in named]
-    others = others[:: math.ceil(len(others) / (_MOST_LINES - len(named))) or 1]
+    others = others[:: math.ceil(len(others) / (_MAX_LINES - len(named))) or 1]
     # Among many lines, only those that the legend names get a colour.
     coloured = [*((line, "") for line in others), *zip(named, _COLOURS, strict=False)]
     across = _linear([x for line in plot.lines for x in line.x], whole=plot.unit == "step")
@@ -87,7 +87,7 @@ def _picture(plot: Plot, lines: Sequence[tuple[Line, str]], across: _Axis, up: _
         return f"{100 * share:.1f}%"
 
     count = _POINTS_OF_A_PLOT // len(lines)
-    gaps = {round(across.share(x) * _MOST_MARKS): x for line in plot.lines for x in line.gaps}
+    gaps = {round(across.share(x) * _MAX_MARKS): x for line in plot.lines for x in line.gaps}
     levels = [(at(1 - up.share(value)), label) for value, label in up.ticks]
     return tag(
         "svg.axes",

@@ -11,9 +11,9 @@ from nbdist._protocol.report import Report, Row, Step
 from nbdist._views.markup import join, table, tag
 from nbdist._views.parts import section
 
-_MOST_COLUMNS = 4
+_MAX_COLUMNS = 4
 _LINES_BEFORE = 2
-_MOST_LINES = 10
+_MAX_LINES = 10
 
 _Key = tuple[str, int]
 """Operations pair up by channel and sequence number."""
@@ -24,7 +24,7 @@ def history_html(report: Report) -> Markup:
     known = [row for row in report.rows if row.history or (row.state == "finished" and not row.activity)]
     blamed = [row for row in known if blame.intersection(row.ranks)]
     others = [row for row in known if row not in blamed]
-    chosen = (blamed[: _MOST_COLUMNS - bool(others)] + others)[:_MOST_COLUMNS]
+    chosen = (blamed[: _MAX_COLUMNS - bool(others)] + others)[:_MAX_COLUMNS]
     rows = sorted(chosen, key=lambda row: row.ranks)
     columns = [{(step.channel, step.seq): step for step in row.history} for row in rows]
     keys = _in_order(columns)
@@ -41,7 +41,7 @@ def history_html(report: Report) -> Markup:
             (_cell(column.get(key), _is_awaited(key, row, rows)) for row, column in zip(rows, columns, strict=True)),
             tag("td.mark", "◄ first difference" if key == first else None),
         )
-        for key in keys[start : start + _MOST_LINES]
+        for key in keys[start : start + _MAX_LINES]
     ]
     return section("Last operations", table([*(name_ranks(row.ranks) for row in rows), ""], lines, "table.history"))
 

@@ -16,8 +16,8 @@ from nbdist._protocol.sharding import reasons_for
 from nbdist._views.markup import join, panel, prose, styles, table, tag
 from nbdist._views.parts import View, header, section
 
-_MOST_VARIABLES = 40
-_MOST_VARIANTS = 3
+_MAX_VARIABLES = 40
+_MAX_VARIANTS = 3
 _VARIABLE_HEAD = ("variable", "on", "type", "value", "tensors")
 
 
@@ -89,8 +89,8 @@ def _variable_cells(inventory: Inventory) -> tuple[list[tuple[str, ...]], str]:
         for variable in variables:
             by_name[variable.name][rank] = variable
     names = sorted(by_name, key=lambda name: (-max(each.bytes for each in by_name[name].values()), name))
-    cells = [line for name in names[:_MOST_VARIABLES] for line in _lines(name, by_name[name])]
-    hidden = len(names[_MOST_VARIABLES:]) + inventory.omitted
+    cells = [line for name in names[:_MAX_VARIABLES] for line in _lines(name, by_name[name])]
+    hidden = len(names[_MAX_VARIABLES:]) + inventory.omitted
     more = f" {hidden:,} smaller ones are left out." if hidden else ""
     note = "A tensor counts for each variable that leads to it, but once in the totals."
     return cells, note + more if cells else "There are none yet."
@@ -101,7 +101,7 @@ def _lines(name: str, by_rank: dict[int, Variable]) -> list[tuple[str, ...]]:
     for rank, variable in sorted(by_rank.items(), key=lambda entry: -entry[1].bytes):
         alike[variable.kind, variable.description, byte_size(variable.bytes) if variable.bytes else ""].append(rank)
     lines = [(name_ranks(ranks), *facts) for facts, ranks in alike.items()]
-    if len(lines) > _MOST_VARIANTS + 1:
-        rest = [rank for ranks in list(alike.values())[_MOST_VARIANTS:] for rank in ranks]
-        lines[_MOST_VARIANTS:] = [(name_ranks(rest), "", "others", "")]
+    if len(lines) > _MAX_VARIANTS + 1:
+        rest = [rank for ranks in list(alike.values())[_MAX_VARIANTS:] for rank in ranks]
+        lines[_MAX_VARIANTS:] = [(name_ranks(rest), "", "others", "")]
     return [("" if index else name, *line) for index, line in enumerate(lines)]

@@ -15,8 +15,8 @@ from nbdist._protocol.requests import WidgetMessage
 from nbdist._views.display_loop import DISPLAY_LOOP
 from nbdist._views.outlets import KernelOutlet
 
-_MOST_OUTPUTS = 100
-_MOST_STREAM_CHARACTERS = 100_000
+_MAX_OUTPUTS = 100
+_MAX_STREAM_CHARACTERS = 100_000
 
 
 class Mirror(ipywidgets.Widget):  # type: ignore[misc]
@@ -66,12 +66,12 @@ class Mirror(ipywidgets.Widget):  # type: ignore[misc]
             name = "stderr" if event.stream == "stderr" else "stdout"
             before = outputs.pop()["text"] if outputs and outputs[-1].get("name") == name else ""
             outputs.append(
-                {"output_type": "stream", "name": name, "text": (before + event.text)[-_MOST_STREAM_CHARACTERS:]}
+                {"output_type": "stream", "name": name, "text": (before + event.text)[-_MAX_STREAM_CHARACTERS:]}
             )
         else:
             shown = {"data": event.content["data"], "metadata": event.content.get("metadata") or {}}
             outputs.append({"output_type": "display_data", **shown})
-        self.change({"outputs": outputs[-_MOST_OUTPUTS:]})
+        self.change({"outputs": outputs[-_MAX_OUTPUTS:]})
 
     def get_state(self, key: object = None, drop_defaults: bool = False) -> dict[str, Any]:
         return dict(self._copy)

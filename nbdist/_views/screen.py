@@ -8,7 +8,7 @@ from dataclasses import dataclass
 SECONDS_TO_SETTLE = 0.3
 """A bar counts as finished only after this long, since tqdm also uses a newline to move down to a nested bar."""
 
-_MOST_ROWS = 2000
+_MAX_ROWS = 2000
 _ESCAPE = r"\x1b\[[0-?]*[@-~]"
 _CONTROL = re.compile(r"([\r\n\b]|\x1b\[[0-?]*[@-ln-~])")  # all but colours, which end in m
 _MOVEMENT = re.compile(r"[\r\b]|\x1b\[[0-?]*[@-ln-~]")
@@ -89,7 +89,7 @@ class Screen:
             elif token == "\n":
                 row = self._rows[self._row]
                 self._go_down(now)
-                if (row.text and not row.redrawn) or self._row > _MOST_ROWS:
+                if (row.text and not row.redrawn) or self._row > _MAX_ROWS:
                     lines += self._take(self._row)
             elif token == "\r":
                 self._column, self._returned = 0, True
@@ -122,7 +122,7 @@ class Screen:
         if command in "AF":
             self._row, self._column, self._returned = max(0, self._row - (number or 1)), 0, True
         elif command in "BE":
-            for _ in range(min(number or 1, _MOST_ROWS - self._row)):
+            for _ in range(min(number or 1, _MAX_ROWS - self._row)):
                 self._go_down(now)
         elif command == "G":
             self._column, self._returned = max(0, number - 1), True

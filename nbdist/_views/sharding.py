@@ -17,14 +17,14 @@ from nbdist._views.parts import View, header, plural
 from nbdist._views.sharding_folds import Split, Whole, describe, fold, fold_names
 from nbdist._views.sharding_pictures import colour, mesh_picture, slices_picture
 
-_MOST_SPLITS = 16
-_MOST_WHOLES = 64
+_MAX_SPLITS = 16
+_MAX_WHOLES = 64
 _LINES_OF_ALL_WHOLES = 64
-_MOST_NAMES = 8
-_MOST_PARTS = 8
-_MOST_RUNS = 3
-_MOST_MESHES = 4
-_MOST_MESHES_OF_A_KIND = 8
+_MAX_NAMES = 8
+_MAX_PARTS = 8
+_MAX_RUNS = 3
+_MAX_MESHES = 4
+_MAX_MESHES_OF_A_KIND = 8
 
 _T = TypeVar("_T")
 
@@ -37,16 +37,16 @@ class _Block(NamedTuple):
 def sharding_view(sharding: Sharding) -> View:
     splits, wholes = fold(sharding.tensors)
     summary, warnings = _summary(sharding, splits), reasons_for(sharding.absent)
-    largest = sorted(splits, key=lambda split: -math.prod(split.first.shape) * len(split.names))[:_MOST_SPLITS]
+    largest = sorted(splits, key=lambda split: -math.prod(split.first.shape) * len(split.names))[:_MAX_SPLITS]
     kept = set(map(id, largest))
-    shown, lines = wholes[:_MOST_WHOLES], max(2, _LINES_OF_ALL_WHOLES // max(1, len(wholes)))
+    shown, lines = wholes[:_MAX_WHOLES], max(2, _LINES_OF_ALL_WHOLES // max(1, len(wholes)))
     blocks = [
         *_meshes(sharding),
         *(_split(split) for split in splits if id(split) in kept),
         *(_whole(whole, lines) for whole in shown),
     ]
     hidden = {name for split in splits if id(split) not in kept for name in split.names}
-    hidden |= {name for whole in wholes[_MOST_WHOLES:] for names in whole.names.values() for name in names}
+    hidden |= {name for whole in wholes[_MAX_WHOLES:] for names in whole.names.values() for name in names}
     notes = [
         remark if len(ranks) == len(sharding.kinds) else f"{sentence(name_ranks(ranks))}: {remark}"
         for remark, ranks in sharding.remarks.items()
@@ -94,8 +94,8 @@ def _meshes(sharding: Sharding) -> list[_Block]:
         named = " × ".join(f"{name} {size}" for name, size in zip(mesh.names, mesh.shape, strict=False))
         alike[named or f"shape {list(mesh.shape)}"].append(mesh)
     blocks = []
-    for sizes, meshes in list(alike.items())[:_MOST_MESHES]:
-        shown, title = meshes[:_MOST_MESHES_OF_A_KIND], "Mesh" if len(meshes) == 1 else f"{len(meshes)} meshes"
+    for sizes, meshes in list(alike.items())[:_MAX_MESHES]:
+        shown, title = meshes[:_MAX_MESHES_OF_A_KIND], "Mesh" if len(meshes) == 1 else f"{len(meshes)} meshes"
         more = " and more" * (len(meshes) > len(shown))
         caption = tag("div", tag("b", title), " of ", tag("code", sizes))
         html = tag("div.section", caption, tag("div.meshes", map(mesh_picture, shown), more))
@@ -107,7 +107,7 @@ def _mesh_text(mesh: Mesh) -> str:
     width = mesh.shape[-1]
     rows = [mesh.ranks[start : start + width] for start in range(0, len(mesh.ranks), width)]
     texts = [span(row) if list(row) == sorted(row) else ",".join(map(str, row)) for row in rows]
-    return f"ranks {' | '.join(_abridged(texts, _MOST_PARTS, '…'))}"
+    return f"ranks {' | '.join(_abridged(texts, _MAX_PARTS, '…'))}"
 
 
 def _split(split: Split) -> _Block:
@@ -117,7 +117,7 @@ def _split(split: Split) -> _Block:
     if any(shard.ranges is None for _, shard in parts):
         notes.append("Where each part lies in the whole is not known.")
     lines = [(colour(ranks[0]) if shard.elements else "", (name_ranks(ranks), *_part(shard))) for ranks, shard in parts]
-    cells = _abridged(lines, _MOST_PARTS, ("", ("…", "", "")))
+    cells = _abridged(lines, _MAX_PARTS, ("", ("…", "", "")))
     rows = (
         join(
             tag("span", tag(f"i.swatch.{hue}"), who),
@@ -151,7 +151,7 @@ def _part(shard: Shard) -> tuple[str, str]:
 
 def _indices(runs: Ranges, length: int) -> str:
     texts = [f"{start}:{stop}" for start, stop in runs]
-    return ":" if runs == ((0, length),) else " and ".join(_abridged(texts, _MOST_RUNS, "…"))
+    return ":" if runs == ((0, length),) else " and ".join(_abridged(texts, _MAX_RUNS, "…"))
 
 
 def _whole(whole: Whole, most_lines: int) -> _Block:
@@ -170,8 +170,8 @@ def _whole(whole: Whole, most_lines: int) -> _Block:
 
 def _names(names: Sequence[str]) -> str:
     folded = fold_names(names)
-    more = f", … ({len(names):,} tensors in all)" if len(folded) > _MOST_NAMES else ""
-    return ", ".join(folded[:_MOST_NAMES]) + more
+    more = f", … ({len(names):,} tensors in all)" if len(folded) > _MAX_NAMES else ""
+    return ", ".join(folded[:_MAX_NAMES]) + more
 
 
 def _abridged(items: list[_T], most: int, gap: _T) -> list[_T]:

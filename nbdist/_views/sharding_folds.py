@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from nbdist._protocol.ranks import span
 from nbdist._protocol.sharding import Shard
 
-_MOST_RUNS = 6
+_MAX_RUNS = 6
 
 
 @dataclass
@@ -85,6 +85,6 @@ def fold_names(names: Iterable[str]) -> list[str]:
 
 def _numbers(numbers: list[int]) -> str:
     runs = span(numbers).split(",")
-    if len(runs) > _MOST_RUNS:
-        runs[_MOST_RUNS - 2 : -1] = ["…"]
+    if len(runs) > _MAX_RUNS:
+        runs[_MAX_RUNS - 2 : -1] = ["…"]
     return runs[0] if len(numbers) == 1 else f"{{{','.join(runs)}}}"

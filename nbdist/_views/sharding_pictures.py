@@ -14,9 +14,9 @@ from nbdist._views.markup import join, tag
 
 _COLOURS = 8
 _WIDTH, _HEIGHT, _HEIGHT_OF_A_VECTOR = 150, 96, 28
-_MOST_BOXES = 128
+_MAX_BOXES = 128
 _LETTER_WIDTH, _LETTER_HEIGHT = 6.5, 11
-_MOST_RANKS_DRAWN = 256
+_MAX_RANKS_DRAWN = 256
 
 Box = tuple[float, float, float, float]
 
@@ -28,7 +28,7 @@ def colour(rank: int) -> str:
 
 def mesh_picture(mesh: Mesh) -> Markup:
     """The last dimension runs across, the one before it down, and any others make further grids."""
-    if len(mesh.ranks) > _MOST_RANKS_DRAWN:
+    if len(mesh.ranks) > _MAX_RANKS_DRAWN:
         return join()
     across, size = mesh.shape[-1], math.prod(mesh.shape[-2:])
     style = f"grid-template-columns:repeat({across if len(mesh.shape) > 1 else min(across, 16)},auto)"
@@ -47,7 +47,7 @@ def slices_picture(parts: Sequence[tuple[list[int], Shard]]) -> Markup:
     drawn = sorted([*sorted(cut), *(d for d in range(len(shape)) if d not in cut)][:2])
     height = _HEIGHT if len(drawn) == 2 else _HEIGHT_OF_A_VECTOR
     boxes = ((ranks, box) for ranks, shard in held for box in _boxes(shard, shape, drawn, height))
-    if len(cut) > 2 or len(shown := list(itertools.islice(boxes, _MOST_BOXES + 1))) > _MOST_BOXES:
+    if len(cut) > 2 or len(shown := list(itertools.islice(boxes, _MAX_BOXES + 1))) > _MAX_BOXES:
         return join()
     label = f"The slices of {name_ranks(rank for ranks, _ in held for rank in ranks)}"
     size = {"width": _WIDTH + 2, "height": height + 2, "viewBox": f"-1 -1 {_WIDTH + 2} {height + 2}"}

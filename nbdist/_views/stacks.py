@@ -16,7 +16,7 @@ from nbdist._protocol.status import RankStack
 from nbdist._views.markup import join, panel, tag
 from nbdist._views.parts import View, header, in_words, plural, stack_html, state_label
 
-_MOST_PLACES = 12
+_MAX_PLACES = 12
 _NATIVE = "in native code that holds the GIL"
 
 
@@ -35,8 +35,8 @@ def stacks_view(stacks: Sequence[RankStack]) -> View:
     for stack in stacks:
         places[stack.frames, stack.state, stack.native].append(stack)
     by_size = sorted(places.values(), key=len)
-    if len(by_size) > _MOST_PLACES:  # keep the rarest places, and the commonest for comparison
-        by_size[_MOST_PLACES - 1 : -1] = []
+    if len(by_size) > _MAX_PLACES:  # keep the rarest places, and the commonest for comparison
+        by_size[_MAX_PLACES - 1 : -1] = []
     kept = sorted((stack for group in by_size for stack in group), key=lambda stack: stack.rank)
     left_out = {stack.rank for stack in stacks} - {stack.rank for stack in kept}
     note = (

@@ -11,7 +11,7 @@ from nbdist._protocol.status import RankStatus
 from nbdist._views.markup import Content, panel, table, tag
 from nbdist._views.parts import View, header, in_words, size, state_label
 
-_MOST_ROWS = 128
+_MAX_ROWS = 128
 _HEAD = ("rank", "host", "pid", "device", "state", "CPU", "memory", "GPU", "GPU load", "GPU memory", "of this rank")
 _COLUMNS_WITHOUT_GPUS = 7
 
@@ -19,7 +19,7 @@ _COLUMNS_WITHOUT_GPUS = 7
 def status_view(rows: Sequence[RankStatus], description: str) -> View:
     counts = collections.Counter(row.state for row in rows)
     summary = f"{sentence(description)}: {', '.join(f'{count} {in_words(state)}' for state, count in counts.items())}."
-    shown = sorted(sorted(rows, key=lambda row: counts[row.state])[:_MOST_ROWS], key=lambda row: row.rank)
+    shown = sorted(sorted(rows, key=lambda row: counts[row.state])[:_MAX_ROWS], key=lambda row: row.rank)
     head = _HEAD if any(row.gpu for row in rows) else _HEAD[:_COLUMNS_WITHOUT_GPUS]
     hidden = len(rows) - len(shown)
     note = f"{hidden} more ranks are in nbdist.current().status()." if hidden else ""

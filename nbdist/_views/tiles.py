@@ -14,9 +14,9 @@ from nbdist._protocol.report_text import steps_text
 from nbdist._views.markup import join, tag
 from nbdist._views.parts import glyph, in_words, state_class, state_label
 
-_MOST_FULL_BUTTONS = 128
-_MOST_STATIC_TILES = 32
-_MOST_HOSTS = 16
+_MAX_FULL_BUTTONS = 128
+_MAX_STATIC_TILES = 32
+_MAX_HOSTS = 16
 
 
 def tiles_html(report: Report, clickable: bool = False) -> Markup:
@@ -27,7 +27,7 @@ def tiles_html(report: Report, clickable: bool = False) -> Markup:
     blame, steps = set(report.blame), {entry.rank: steps_text([entry]) for entry in report.ranks}
     hosts = [(name, [rank for rank in ranks if rank in states]) for name, ranks in report.hosts.items()]
     hosts = hosts or [("", list(states))]
-    crowded = len(states) > (_MOST_FULL_BUTTONS if clickable else _MOST_STATIC_TILES)
+    crowded = len(states) > (_MAX_FULL_BUTTONS if clickable else _MAX_STATIC_TILES)
 
     def alike(rank: int) -> tuple[str, bool]:
         return states[rank], rank in blame
@@ -64,8 +64,8 @@ def _tile(ranks: Sequence[int], state: str, blamed: bool, clickable: bool, steps
 def _fewer_hosts(hosts: Sequence[tuple[str, list[int], set[tuple[str, bool]]]]) -> list[tuple[str, list[int]]]:
     """Merge neighbouring hosts whose ranks are in the same states, and all the hosts beyond the first few."""
     runs = [list(run) for _, run in itertools.groupby(hosts, lambda host: host[2])]
-    if len(runs) > _MOST_HOSTS:
-        runs[_MOST_HOSTS:] = [[host for run in runs[_MOST_HOSTS:] for host in run]]
+    if len(runs) > _MAX_HOSTS:
+        runs[_MAX_HOSTS:] = [[host for run in runs[_MAX_HOSTS:] for host in run]]
     return [
         (
             run[0][0] if len(run) == 1 else f"{run[0][0]} … {run[-1][0]} ({len(run)} hosts)",

@@ -15,14 +15,14 @@ from nbdist._views.lanes import Interval, Lane, lanes_of, of_latest_cell, stragg
 from nbdist._views.markup import join, panel, table, tag
 from nbdist._views.parts import View, duration, header, plural, section
 
-_MOST_LANES = 64
-_MOST_WIDE_LANES = 16
+_MAX_LANES = 64
+_MAX_WIDE_LANES = 16
 _BINS_OF_ALL_LANES = 16_000
-_MOST_BINS = 900
+_MAX_BINS = 900
 _TEXT_BINS = 56
 _SHADES = "░▒▓█"
 _LEVELS = 9
-_MOST_PLACES = 4
+_MAX_PLACES = 4
 _PLACES_HEAD = ("operation", "calls", "waited, at most", "where")
 
 
@@ -68,10 +68,10 @@ def _summary(lanes: Sequence[Lane], slow: Sequence[int], excess: float, length: 
 
 
 def _sample(lanes: Sequence[Lane], slow: Sequence[int]) -> list[Lane]:
-    if len(lanes) <= _MOST_LANES:
+    if len(lanes) <= _MAX_LANES:
         return list(lanes)
-    named = set(slow[:_MOST_WIDE_LANES])
-    step = -(-len(lanes) // (_MOST_LANES // 2))
+    named = set(slow[:_MAX_WIDE_LANES])
+    step = -(-len(lanes) // (_MAX_LANES // 2))
     return [lane for index, lane in enumerate(lanes) if lane.rank in named or index % step == 0]
 
 
@@ -84,7 +84,7 @@ def _places(lines: Sequence[Timeline]) -> list[tuple[str, str, str, str]]:
         for key, spans in alike.items():
             seconds = sum(end - start for start, end in waits_in(spans, line))
             longest[key] = max(longest.get(key, (0.0, 0)), (seconds, len(spans)))
-    worst = sorted(longest.items(), key=lambda entry: entry[1], reverse=True)[:_MOST_PLACES]
+    worst = sorted(longest.items(), key=lambda entry: entry[1], reverse=True)[:_MAX_PLACES]
     return [
         (f"{name} ({via})" if via else name, f"{calls:,}", duration(seconds), place)
         for (name, via, place), (seconds, calls) in worst
@@ -118,7 +118,7 @@ def _shaded(lane: Lane, window: Interval) -> str:
 
 
 def _chart(lanes: Sequence[Lane], slow: Sequence[int], window: Interval) -> Markup:
-    count, length = min(_MOST_BINS, _BINS_OF_ALL_LANES // len(lanes)), window[1] - window[0]
+    count, length = min(_MAX_BINS, _BINS_OF_ALL_LANES // len(lanes)), window[1] - window[0]
     rows = [
         (
             tag(f"span.{'straggler' * (lane.rank in slow)}", f"rank {lane.rank}"),
@@ -130,7 +130,7 @@ def _chart(lanes: Sequence[Lane], slow: Sequence[int], window: Interval) -> Mark
     ticks = (tag("span", duration(length * quarter / 4) if quarter else "0") for quarter in range(5))
     kinds = {"compute": "computing", "wait": "waiting for other ranks", "outside": "not in the cell"}
     legend = tag("div.legend", (tag("span", tag(f"span.sample.{kind}"), words, " ") for kind, words in kinds.items()))
-    thin = "thin" * (len(lanes) > _MOST_WIDE_LANES)
+    thin = "thin" * (len(lanes) > _MAX_WIDE_LANES)
     return join(tag(f"div.lanes.{thin}", rows, tag("span"), tag("div.axis.muted", ticks), tag("span")), legend)
 
 

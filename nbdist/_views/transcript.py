@@ -23,12 +23,12 @@ _HOLD_SECONDS_BY_TYPE = {"execute_result": 1.0, "display_data": 0.5}
 _SECONDS_BETWEEN_WRITES = 0.02  # Jupyter's server drops output beyond 1,000 messages a second
 _SECONDS_BETWEEN_REDRAWS = 0.2
 _SECONDS_BEFORE_PROGRESS = 0.5
-_MOST_LIVE_ROWS = 16
+_MAX_LIVE_ROWS = 16
 _LIVE_ROW_CHARACTERS = 240
-_MOST_TEXT_CHARACTERS = 100_000
+_MAX_TEXT_CHARACTERS = 100_000
 _CHARACTERS_REMEMBERED = 4_000_000
 _LINES_REMEMBERED = 200
-_MOST_SWITCHES_OF_STREAM = 8
+_MAX_SWITCHES_OF_STREAM = 8
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,8 @@ class Transcript:
     def add_rich(self, event: Published) -> None:
         content = event.content
         data, name = dict(content.get("data", {})), (content.get("transient") or {}).get("display_id") or ""
-        if len(text := str(data.get("text/plain", ""))) > _MOST_TEXT_CHARACTERS:
-            keep = _MOST_TEXT_CHARACTERS // 2
+        if len(text := str(data.get("text/plain", ""))) > _MAX_TEXT_CHARACTERS:
+            keep = _MAX_TEXT_CHARACTERS // 2
             data["text/plain"] = f"{text[:keep]}\n… {len(text) - 2 * keep:,} characters were cut …\n{text[-keep:]}"
         name = name and f"{name}-rank-{event.rank}"  # each rank updates its own
         # The text of a rich object is often its address, which differs between ranks that show the same.
@@ -178,9 +178,9 @@ class Transcript:
             for row in filter(None, bars.values()):
                 alike[row[-_LIVE_ROW_CHARACTERS:]].append(rank)
         rows = [f"[{span(ranks)}] {row}" for row, ranks in alike.items()]
-        if len(rows) > _MOST_LIVE_ROWS:
-            others = {rank for ranks in list(alike.values())[_MOST_LIVE_ROWS:] for rank in ranks}
-            rows[_MOST_LIVE_ROWS:] = [f"[{span(others)}] … {len(rows) - _MOST_LIVE_ROWS} more"]
+        if len(rows) > _MAX_LIVE_ROWS:
+            others = {rank for ranks in list(alike.values())[_MAX_LIVE_ROWS:] for rank in ranks}
+            rows[_MAX_LIVE_ROWS:] = [f"[{span(others)}] … {len(rows) - _MAX_LIVE_ROWS} more"]
         if self._progress and now < self._progress_due:
             self._redrawer.schedule(self._progress_due)
         elif self._progress:
@@ -259,7 +259,7 @@ class Transcript:
     def _send_lines(self) -> None:
         lines, self._lines = self._lines, []
         switches = sum(1 for _ in itertools.groupby(stream for stream, _ in lines))
-        if switches > _MOST_SWITCHES_OF_STREAM and self.outlet.kernel:
+        if switches > _MAX_SWITCHES_OF_STREAM and self.outlet.kernel:
             # Each switch costs a message and an output area, and the lines' order matters more than their colour.
             lines = [("stdout", text) for _, text in lines]
         for stream, run in itertools.groupby(lines, lambda line: line[0]):

@@ -12,7 +12,7 @@ from nbdist._protocol.report import Report, Row
 from nbdist._views.markup import join, tag
 from nbdist._views.parts import glyph, in_words, state_class
 
-_MOST_BOXES = 8
+_MAX_BOXES = 8
 _BOX_WIDTH_PX, _BOX_HEIGHT_PX = 224, 50
 _MARGIN_PX = 6
 _COLUMN_PITCH_PX, _ROW_PITCH_PX = 352, 88
@@ -28,7 +28,7 @@ def waits_picture(report: Report) -> Markup:
     blame = set(report.blame)
     awaited = {rank for row in report.rows for rank in row.waits_for}
     involved = [row for row in report.rows if row.waits_for or awaited.intersection(row.ranks)]
-    kept = sorted(involved, key=lambda row: blame.isdisjoint(row.ranks))[:_MOST_BOXES]
+    kept = sorted(involved, key=lambda row: blame.isdisjoint(row.ranks))[:_MAX_BOXES]
     rows = sorted(kept, key=lambda row: (not row.waits_for, row.ranks))
     arrows = [
         (a, b) for a, row in enumerate(rows) for b, other in enumerate(rows) if set(row.waits_for) & set(other.ranks)

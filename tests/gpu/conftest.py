@@ -14,7 +14,7 @@ from nbdist._launch.placement import visible_devices
 from nbdist._machine.survey import survey_host
 
 SIZES = (2, 4)
-MOST_WARM_RANKS = 8
+MAX_WARM_RANKS = 8
 VERSIONS = "import torch; print(f'torch {torch.__version__}, NCCL', '.'.join(map(str, torch.cuda.nccl.version())))"
 
 
@@ -74,7 +74,7 @@ def gpu_pool(request, gpus, devices, warm_pool, _pools):
 def end_old_pools(pools, in_use):
     """Each warm rank holds a CUDA context, and the libraries that it has imported."""
     for key, session in list(pools.items()):
-        too_many = sum(each.world_size for each in pools.values()) > MOST_WARM_RANKS
+        too_many = sum(each.world_size for each in pools.values()) > MAX_WARM_RANKS
         if not session.is_alive or (too_many and session not in in_use):
             pools.pop(key).shutdown()
 

@@ -15,7 +15,7 @@ from support import PATIENCE, is_running, wait_until
 
 ROOT = Path(__file__).parents[2]
 LESSONS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-MOST_BYTES = 2 * 10**9
+MAX_BYTES = 2 * 10**9
 
 
 def tags(cell):
@@ -53,7 +53,7 @@ def run_lesson(notebook, lesson):
         if "plt.show()" in cell.source.splitlines() or cell.source.startswith("draw("):
             assert any("image/png" in output.get("data", {}) for output in result.outputs)
         processes.update(notebook.descendants())
-        assert memory_of([notebook.process, *processes]) < MOST_BYTES
+        assert memory_of([notebook.process, *processes]) < MAX_BYTES
         texts.append(result.text)
     for solution, check in zip(solutions, checks, strict=True):
         notebook.run(solution)

@@ -63,7 +63,7 @@ def test_a_message_with_a_late_tag_may_outlive_its_cell(notebook):
 
 
 def test_tags_beyond_the_limit_are_named_and_their_messages_not_called_posted(notebook):
-    notebook.run("%%distributed\nimport nbdist._guard.guard\nnbdist._guard.guard._MOST_MESSAGE_CHANNELS = 2000")
+    notebook.run("%%distributed\nimport nbdist._guard.guard\nnbdist._guard.guard._MAX_MESSAGE_CHANNELS = 2000")
     assert notebook.run(TAGS).text.count("new tags are not checked") == 1
     cell = notebook.attempt(
         "%%distributed\nif rank: dist.recv(torch.ones(1), 0, tag=7000)",

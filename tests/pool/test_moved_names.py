@@ -12,7 +12,7 @@ from support.moved_names import without_name
 @pytest.fixture
 def patches():
     """An empty registry."""
-    spec = importlib.util.find_spec("nbdist._guard.patches")
+    spec = importlib.util.find_spec("nbdist._torch.patches")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -43,7 +43,7 @@ def test_moved_names_cost_the_guard_and_not_the_pool(tmp_path, capsys, guard):
 
 def test_a_tap_that_fails_half_way_leaves_no_patch(tmp_path, capsys):
     cell = """
-from nbdist._guard import patches
+from nbdist._torch import patches
 assert "guard" not in patches.installed() and "_collect_all" in patches.failed()["guard"]
 assert not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::barrier", "BackendSelect")
 assert not hasattr(dist.Work.wait, "__code__") and not hasattr(dist.ProcessGroup.allreduce, "__code__")

@@ -112,8 +112,8 @@ def test_a_cell_without_an_optimizer_is_watched_by_the_clock(warm_pool):
 
 
 def test_a_long_curve_is_thinned_evenly_and_keeps_its_ends_and_its_nan():
-    from nbdist._rank.scope import Expression
-    from nbdist._rank.watching import Series
+    from nbdist._process.scope import Expression
+    from nbdist._training.watching import Series
 
     series = Series(Expression("loss"), 64)
     for step in range(1, 20_001):

@@ -251,5 +251,5 @@ def check_fsdp_units_never_mix(session):
 
 def check_right(session, name):
     assert warnings_of(session, RIGHT[name]) == []
-    failed = "__import__('nbdist._guard.patches')._guard.patches.failed()"
+    failed = "__import__('nbdist._torch.patches')._torch.patches.failed()"
     assert session.pull(failed) == [{}] * session.world_size

@@ -237,9 +237,9 @@ def test_a_flood_pushes_no_report_out_of_the_log_and_the_gap_is_named():
     seen, report = add("first", hosts.Text(0, "stdout", "seen")), add("first", clients.Finished())
     log.mark_seen({"first": seen.number})
     assert log.unseen() == [report]
-    flood = [add("second", hosts.Text(0, "stdout", "x"), eventlog.MOST_OUTPUT_BYTES // 10) for _ in range(100)]
+    flood = [add("second", hosts.Text(0, "stdout", "x"), eventlog.MAX_OUTPUT_BYTES // 10) for _ in range(100)]
     first, gap, *kept = log.unseen()
     assert (first, kept) == (report, flood[-10:]) and "no longer kept" in gap.body.text
-    for number in range(2 * eventlog.MOST_MARKS):
+    for number in range(2 * eventlog.MAX_MARKS):
         add(str(number), clients.Finished())
-    assert len(list(log.everything())) <= eventlog.MOST_MARKS + 11
+    assert len(list(log.everything())) <= eventlog.MAX_MARKS + 11

@@ -8,6 +8,7 @@ import nbdist
 
 PACKAGE = Path(nbdist.__file__).parent
 BASE = {"_protocol", "_errors", "_version"}
+ON_A_HOST = BASE | {"_process", "_torch", "_transport", "_machine"}
 MAY_IMPORT = {
     "_version": set(),
     "_protocol": set(),
@@ -15,15 +16,18 @@ MAY_IMPORT = {
     "_diagnosis": {"_protocol"},
     "_machine": BASE,
     "_views": BASE,
-    "_transport": {"_protocol"},
-    "_guard": BASE | {"_transport", "_machine"},
-    "_host": BASE | {"_transport", "_machine", "_guard", "_rank"},
-    "_rank": BASE | {"_transport", "_machine", "_guard", "_diagnosis"},
+    "_process": BASE,
+    "_torch": BASE | {"_process"},
+    "_transport": {"_protocol", "_torch"},
+    "_guard": ON_A_HOST,
+    "_training": ON_A_HOST | {"_guard", "_diagnosis"},
+    "_rank": ON_A_HOST | {"_guard", "_diagnosis", "_training"},
+    "_host": ON_A_HOST | {"_guard", "_rank"},
     "_launch": BASE | {"_transport", "_machine"},
     "_coordinator": BASE | {"_transport", "_launch", "_diagnosis"},
     "_client": BASE | {"_transport", "_launch"},
     "_magics": BASE | {"_transport", "_client", "_launch", "_views"},
-    "_tools": BASE | {"_client", "_launch", "_machine", "_magics", "_views"},
+    "_tools": BASE | {"_client", "_launch", "_machine", "_magics", "_views", "_torch"},
     "_extension": {"_magics", "_tools", "_client"},
     "_cli": BASE | {"_tools"},
     "__main__": {"_cli"},
@@ -67,7 +71,7 @@ def test_the_guard_has_no_circle_of_imports():
 
 def test_only_what_runs_on_the_hosts_imports_torch_on_loading():
     layers = {layer for _, layer, tree in modules() for name in imports(tree.body) if name.split(".")[0] == "torch"}
-    assert layers == {"_guard", "_host", "_rank"}
+    assert layers == {"_torch", "_guard", "_training", "_rank", "_host"}
 
 
 def test_the_diagnosis_has_no_clock_and_no_io():

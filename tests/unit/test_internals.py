@@ -7,8 +7,9 @@ import inspect
 import pytest
 import torch.distributed as dist
 
-from nbdist._guard import internals, signatures
+from nbdist._guard import signatures
 from nbdist._guard.backends.nccl.runtime import Runtime
+from nbdist._torch import internals
 
 NAMES = {
     "torch._C": "_dispatch_keyset_full_after _current_graph_task_id _dynamo.eval_frame.set_code_exec_strategy "

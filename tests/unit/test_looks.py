@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from nbdist._errors import OptionError
+from nbdist._process.scope import Expression
 from nbdist._protocol.facts import Span, Timeline
-from nbdist._rank.looking.look import Look
-from nbdist._rank.looking.roots import roots_of
-from nbdist._rank.pausing import paused_run
-from nbdist._rank.pausing.setting_aside import set_aside
-from nbdist._rank.scope import Expression
 from nbdist._rank.timelines import joined
+from nbdist._training.looks.look import Look
+from nbdist._training.looks.roots import roots_of
+from nbdist._training.pausing import paused_run
+from nbdist._training.pausing.setting_aside import set_aside
 from support import looked_at
 
 

@@ -8,7 +8,7 @@ import pytest
 @pytest.fixture
 def patches():
     """An empty registry."""
-    spec = importlib.util.find_spec("nbdist._guard.patches")
+    spec = importlib.util.find_spec("nbdist._torch.patches")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import nbdist
-from nbdist._guard import promises
-from nbdist._guard.models.adapters import ADAPTERS
+from nbdist._torch import promises
+from nbdist._training.models.adapters import ADAPTERS
 
 
 def test_every_feature_has_a_promise_of_its_own():

@@ -8,10 +8,10 @@ import torch
 from nbdist._diagnosis import counters, refilling
 from nbdist._diagnosis.refilling import LostVariables, Record
 from nbdist._diagnosis.replicas import ReplicaFinding
-from nbdist._guard.models.steps import Steps
 from nbdist._protocol.recovering import NOT_READ, PROCESS, UNSEEN, Counter, Variable, enclosing
 from nbdist._protocol.training import WEIGHTS, Copy, PartKey
-from nbdist._rank.recovering import sketches, tokens
+from nbdist._training.recovery import sketches, tokens
+from nbdist._training.steps import Steps
 
 A, B, UNREAD = {"": "list", "[0]": "a"}, {"": "list", "[0]": "b"}, {"": "list", "[0]": UNSEEN}
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from nbdist._diagnosis import replicas, stopping
-from nbdist._guard.models import bundles, finder
 from nbdist._protocol import training
 from nbdist._protocol.training import Part, PartKey, Progress, Survey, Training
+from nbdist._training.models import bundles
+from nbdist._training.values import finder
 
 
 def random_training(chance, peers):
@@ -191,7 +192,7 @@ def test_the_name_of_a_model_in_any_structure_leads_to_it(seed):
 
 
 def test_a_large_dataset_hides_no_model(monkeypatch):
-    monkeypatch.setattr(finder, "MOST_OBJECTS", 500)
+    monkeypatch.setattr(finder, "MAX_OBJECTS", 500)
     found = finder.Found({"data": [*([n] for n in range(2000)), torch.nn.Linear(1, 1)], "run": [[[torch.nn.ReLU()]]]})
     assert found.is_complete and list(map(found.name, found.modules())) == ["data[2000]", "run[0][0][0]"]
     assert not finder.Found({"data": [[[n] for n in range(30)] for _ in range(30)]}).is_complete

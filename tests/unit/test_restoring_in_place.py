@@ -14,8 +14,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from nbdist._guard.models.tensors import fingerprint_state
-from nbdist._rank.saving.merging import Merger
+from nbdist._training.saves.merging import Merger
+from nbdist._training.values.tensors import fingerprint_state
 
 
 @dataclasses.dataclass

@@ -7,9 +7,9 @@ import types
 
 import pytest
 
-from nbdist._rank.pausing import loops
-from nbdist._rank.pausing.turn_end import TurnEnd
-from nbdist._rank.pausing.turns import Turns
+from nbdist._training.pausing import loops
+from nbdist._training.pausing.turn_end import TurnEnd
+from nbdist._training.pausing.turns import Turns
 
 LONG = "; ".join(["pad = [pad]"] * 150)  # so that jumps need an EXTENDED_ARG
 CASES = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from nbdist._diagnosis.advice import parting
+from nbdist._diagnosis.advice import control_flow
 from nbdist._diagnosis.advice.evidence import clues_of, quote
 from nbdist._diagnosis.wait_graph import RankView
 from nbdist._protocol.clues import MissingGradients
@@ -15,7 +15,7 @@ DIFFERENT_MODELS = (
     "The ranks wrapped different models in DDP. Build the same layers with the same sizes on every rank. "
     "If a size comes from the data, take it from the whole data set, not from the local shard."
 )
-_MOST_GROUPS = 3
+_MAX_GROUPS = 3
 _WOULD_HIDE = "find_unused_parameters=True would only hide this, and they would never learn."
 _NON_REENTRANT = "Pass use_reentrant=False to checkpoint()."
 _UNKNOWN_CAUSE = (
@@ -46,11 +46,11 @@ def unfinished(views: Sequence[RankView]) -> list[str]:
     for view in views:
         for missing in clues_of(view).missing_gradients:
             groups.setdefault(missing, []).append(view.rank)
-    if not any(missing.cause for missing in groups) and (caught := parting.caught_error(views, [])):
+    if not any(missing.cause for missing in groups) and (caught := control_flow.caught_error(views, [])):
         return caught
     if not groups:
         return ["A backward pass gave some parameters no gradient, so DDP is still waiting for them.", _UNKNOWN_CAUSE]
-    lines = (line for missing, ranks in list(groups.items())[:_MOST_GROUPS] for line in _no_gradient(missing, ranks))
+    lines = (line for missing, ranks in list(groups.items())[:_MAX_GROUPS] for line in _no_gradient(missing, ranks))
     return list(dict.fromkeys(lines))
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from nbdist._diagnosis.advice import ddp, parting
+from nbdist._diagnosis.advice import control_flow, ddp
 from nbdist._diagnosis.judge import Finding
 from nbdist._diagnosis.wait_graph import RankView
 from nbdist._protocol import facts
 from nbdist._protocol.facts import Op
 from nbdist._protocol.ranks import name_ranks, sentence
 
-_MOST_MODULES = 4
+_MAX_MODULES = 4
 _DDP_STEP_ISSUERS = (facts.DDP_GRADIENTS, facts.DDP_REBUILD)
 _SAME_ORDER = "Every rank must call the same collectives in the same order, with the same root and reduction."
 _NEW_GROUP = (
@@ -63,7 +63,7 @@ def missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
         return [f"This {op.name} has no matching {other}. Both sides must count the same messages, with the same tags."]
     if op.issuer == facts.PIPELINE:  # stages run different code, so comparing them shows nothing
         return [_ADVICE_BY_ISSUER[op.issuer]]
-    if cause := parting.proven(views[rank], op, absent) or parting.extra_call(views[rank], op, absent):
+    if cause := control_flow.proven(views[rank], op, absent) or control_flow.extra_call(views[rank], op, absent):
         return cause
     if op.issuer in _DDP_STEP_ISSUERS:
         rule = "DDP averages the gradients in each backward pass, so every rank must run equally many."
@@ -71,7 +71,7 @@ def missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
         rule = _ADVICE_BY_ISSUER.get(
             op.issuer, f"Every rank of the group must call {op.issuer or op.name}, equally often."
         )
-    return [rule, *(parting.rank_condition(views[rank], op, absent) or parting.possible([(views[rank], op)]))]
+    return [rule, *(control_flow.rank_condition(views[rank], op, absent) or control_flow.possible([(views[rank], op)]))]
 
 
 def mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
@@ -94,16 +94,16 @@ def mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
     sides = _sides(finding.disagreement, views)
     pairs = [(side[0], op, others) for op, side in sides for other, others in sides if other is not op]
     for view, op, others in pairs:
-        if cause := parting.proven(view, op, others):
+        if cause := control_flow.proven(view, op, others):
             return cause
     if modules := _different_modules(finding.disagreement):
         return modules
     calls = [(side[0], op) for op, side in sides]
-    conditions = [found for pair in pairs if (found := parting.rank_condition(*pair))]
+    conditions = [found for pair in pairs if (found := control_flow.rank_condition(*pair))]
     # Where each side is under a condition, the ranks are meant to differ, and the calls themselves are at fault.
     condition = conditions[0] if len(conditions) == 1 else []
     if hidden:
-        return [*hidden, *(condition or (parting.possible(calls) if pairs else []))]
+        return [*hidden, *(condition or (control_flow.possible(calls) if pairs else []))]
     if issuers == {facts.DDP_GRADIENTS}:
         return ["The ranks reduce different gradients: they run different DDP models, or in a different order."]
     names = {op.name for op in ops}
@@ -115,7 +115,7 @@ def mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
         return [_SAME_ORDER, *condition]
     if conditions and len(names) == len(issuers) == 1:
         return [_argument_fix(ops)]
-    return [_SAME_ORDER, *parting.possible(calls)]
+    return [_SAME_ORDER, *control_flow.possible(calls)]
 
 
 def _is_first_batch(op: Op) -> bool:
@@ -138,7 +138,7 @@ def _different_modules(ops: Mapping[int, Op]) -> list[str]:
         return []
     listed = ", ".join(
         f"{name_ranks(ranks)} {description or 'for the root module'}"
-        for description, ranks in list(modules.items())[:_MOST_MODULES]
+        for description, ranks in list(modules.items())[:_MAX_MODULES]
     )
     return [
         f"FSDP communicates for different modules: {listed}. Each rank holds only a shard of each, so every rank "

@@ -10,7 +10,7 @@ from nbdist._protocol.observations import Fact, Inputs, Replica
 from nbdist._protocol.report import TrainingWarning
 
 _Shared = TypeVar("_Shared", Replica, Inputs)
-_MOST_NAMES = 6
+_MAX_NAMES = 6
 
 
 class Suspicion(NamedTuple):
@@ -35,5 +35,5 @@ def among_peers(facts: Mapping[int, Sequence[Fact]], kind: type[_Shared]) -> Ite
 
 
 def some_of(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+    more = len(names) - _MAX_NAMES
+    return ", ".join(names[:_MAX_NAMES]) + (f" and {more} more" if more > 0 else "")

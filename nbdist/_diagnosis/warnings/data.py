@@ -11,9 +11,9 @@ from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.training import quoted
 
 _BATCHES_DURING_A_CELL = 4
-_FEWEST_COMMON_ROWS = 4
-_LEAST_SHARE_IN_COMMON = 0.1
-_LEAST_SHARE_DISTINCT = 0.98
+_MIN_COMMON_ROWS = 4
+_MIN_SHARE_IN_COMMON = 0.1
+_MIN_SHARE_DISTINCT = 0.98
 _USE_A_SAMPLER = (
     "Give the DataLoader `sampler=DistributedSampler(dataset)` in place of `shuffle`, and call its set_epoch."
 )
@@ -93,7 +93,7 @@ def _common_rows(inputs: Mapping[int, Inputs], loaders: Mapping[int, Loader]) ->
     ranks, common, fewest = set[int](), set[int](), 0
     for rank, each in inputs.items():
         rows = [row for batch in each.batches[: each.in_first_pass] for row in batch]
-        if len(set(rows)) < _LEAST_SHARE_DISTINCT * len(rows):
+        if len(set(rows)) < _MIN_SHARE_DISTINCT * len(rows):
             return None
         fewest = min(fewest or len(rows), len(rows))
         for row in rows:
@@ -101,7 +101,7 @@ def _common_rows(inputs: Mapping[int, Inputs], loaders: Mapping[int, Loader]) ->
                 ranks |= {rank, seen[row]}
                 common.add(row)
     has_twins = len({each.batches[:1] for each in inputs.values()}) < len(inputs)
-    if has_twins or len(common) < max(_FEWEST_COMMON_ROWS, len(inputs), _LEAST_SHARE_IN_COMMON * fewest):
+    if has_twins or len(common) < max(_MIN_COMMON_ROWS, len(inputs), _MIN_SHARE_IN_COMMON * fewest):
         return None
     text = f"Of the first {len(seen):,} different rows in an epoch, {len(common):,} came to more than one rank."
     fix = "Split the data once, as a DistributedSampler does."

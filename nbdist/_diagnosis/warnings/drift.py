@@ -15,7 +15,7 @@ from nbdist._protocol.training import quoted
 TOLERANCE = 1e-3
 TOLERANCE_WITH_A_CAUSE = 1e-6
 SECONDS_FOR_LOCAL_SGD_TO_AVERAGE = 40.0
-_MOST_GROUPS = 6
+_MAX_GROUPS = 6
 
 Samples = Mapping[int, Sample]
 
@@ -87,7 +87,7 @@ def _evidence(
     alike = collections.defaultdict(list)
     for rank, sample in history[-1].items():
         alike[sample.norms, sample.values].append(rank)
-    groups = " | ".join([span(ranks) for ranks in alike.values()][:_MOST_GROUPS] + ["…"] * (len(alike) > _MOST_GROUPS))
+    groups = " | ".join([span(ranks) for ranks in alike.values()][:_MAX_GROUPS] + ["…"] * (len(alike) > _MAX_GROUPS))
     step = next(next(iter(each.values())).step for each in history if gaps_in(names, each, tolerance))
     when = (
         f"at the end of {label}"
@@ -180,4 +180,4 @@ def _by_value(values: Mapping[int, object]) -> str:
     alike = collections.defaultdict(list)
     for rank, value in values.items():
         alike[value].append(rank)
-    return "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in list(alike.items())[:_MOST_GROUPS])
+    return "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in list(alike.items())[:_MAX_GROUPS])

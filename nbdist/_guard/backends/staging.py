@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from nbdist._guard import internals
 from nbdist._guard.groups import Group
 from nbdist._guard.records import Record
+from nbdist._torch import internals
 
 
 def _message_through_cpu(record: Record, group: Group, a: Sequence[Any]) -> Any:

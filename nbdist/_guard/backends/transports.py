@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from nbdist._guard import internals
-from nbdist._guard.background import POLL_SECONDS
 from nbdist._guard.records import Record, Transport
+from nbdist._process.background import POLL_SECONDS
+from nbdist._torch import internals
 
 _POLL_INTERVAL = timedelta(seconds=POLL_SECONDS)
-_MOST_ELEMENTS_AT_ONCE = 256
+_MAX_ELEMENTS_AT_ONCE = 256
 _UNUSED_TAG = 0x7FFFFFF0
 
 
@@ -69,7 +69,7 @@ class Gloo(Transport):
         for seq in (channel.count, record.seq):
             if record.seq > channel.matched_through and channel.ledger.peer_has_entered(channel, seq):
                 channel.matched_through = seq
-        return record.seq <= channel.matched_through and math.prod(record.shapes[0]) <= _MOST_ELEMENTS_AT_ONCE
+        return record.seq <= channel.matched_through and math.prod(record.shapes[0]) <= _MAX_ELEMENTS_AT_ONCE
 
     def needs(self, record: Record) -> tuple[int, ...] | None:
         assert record.group is not None and record.root is not None

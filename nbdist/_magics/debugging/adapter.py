@@ -18,7 +18,7 @@ from nbdist._protocol import debugging as dbg
 
 _FIRST_THREAD = 1_000_000
 """The thread id of rank 0. pydevd numbers the kernel's own threads, frames and variables from 1."""
-_MOST_RANKS = 100_000
+_MAX_RANKS = 100_000
 
 Body = dict[str, Any]
 
@@ -45,7 +45,7 @@ class Adapter:
         self.is_jupyterlab = True
         """True until the front end asks for threads. JupyterLab shows one stack, which must hold all ranks' frames."""
         self._selected = 0
-        self._last_id = _FIRST_THREAD + _MOST_RANKS
+        self._last_id = _FIRST_THREAD + _MAX_RANKS
         self._ids: dict[_Frame | _Container, int] = {}
         self._targets: dict[int, _Frame | _Container] = {}
 

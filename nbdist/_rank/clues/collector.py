@@ -14,20 +14,20 @@ from typing import Any
 
 import torch
 
-from nbdist._guard import patches, sites
-from nbdist._guard.checks.loaders import Loaders
-from nbdist._guard.frames import is_user_file
-from nbdist._guard.graph_cuts import cuts
 from nbdist._guard.journal import Journal
 from nbdist._guard.records import Record
+from nbdist._process.frames import is_user_file
 from nbdist._protocol.clues import Clues, Line, LoaderPass, Route, Tally
 from nbdist._protocol.facts import Op, OpKey
 from nbdist._rank.clues import files, parameters, source
+from nbdist._torch import call_sites, patches
+from nbdist._training.loaders import Loaders
+from nbdist._training.subscribers.graph_cuts import cuts
 
-_MOST_ERRORS = 16
-_MOST_TALLIES = 64
-_MOST_ROUTES = 8
-_MOST_CALLERS = 6
+_MAX_ERRORS = 16
+_MAX_TALLIES = 64
+_MAX_ROUTES = 8
+_MAX_CALLERS = 6
 
 
 class Collector:
@@ -46,8 +46,8 @@ class Collector:
 
             def init(error: Any, *arguments: Any, **named: Any) -> None:
                 original(error, *arguments, **named)
-                code, line, *_ = sites.locate(sys._getframe(0))
-                if code and len(self._out_of_memory) < _MOST_ERRORS:
+                code, line, *_ = call_sites.locate(sys._getframe(0))
+                if code and len(self._out_of_memory) < _MAX_ERRORS:
                     self._out_of_memory.append(source.line_at(code, line))
 
             patches.replace(torch.OutOfMemoryError, "__init__", init)
@@ -93,9 +93,9 @@ class Collector:
     def _study(self, pending: Sequence[Op], main: FrameType | None) -> Clues:
         history, count = list(self._journal.history), self._journal.total - self._total_before
         own = history[max(0, len(history) - count) :]
-        wanted = {op.key for op in sorted(pending, key=lambda op: not (op.refused or op.waiter))[:_MOST_ROUTES]}
+        wanted = {op.key for op in sorted(pending, key=lambda op: not (op.refused or op.waiter))[:_MAX_ROUTES]}
         routes: dict[OpKey, Route] = {
-            key: source.route_through(list(itertools.islice(_calls(record, main), _MOST_CALLERS)))
+            key: source.route_through(list(itertools.islice(_calls(record, main), _MAX_CALLERS)))
             for record in own
             if (key := (record.channel.name, record.seq)) in wanted
         }
@@ -125,7 +125,7 @@ def _tallies(records: Sequence[Record]) -> tuple[Tally, ...]:
     for record in records:
         if record.code and record.peer is None and not record.void:
             by_line[record.channel.name, record.name, record.code, record.line].append(record.seq)
-    if len(by_line) > _MOST_TALLIES:
+    if len(by_line) > _MAX_TALLIES:
         return ()
     return tuple(
         Tally(channel, name, source.line_at(code, line), len(numbers), numbers[0])

@@ -11,14 +11,14 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from nbdist._guard.frames import is_user_file
-from nbdist._guard.graph_cuts import cuts
-from nbdist._guard.models.adapters import ddp
+from nbdist._process.frames import is_user_file
 from nbdist._protocol.clues import Line, MissingGradients
 from nbdist._rank.clues import source
+from nbdist._training.models.adapters import ddp
+from nbdist._training.subscribers.graph_cuts import cuts
 
-_MOST_NAMES = 6
-_MOST_LINES = 3
+_MAX_NAMES = 6
+_MAX_LINES = 3
 _WITHOUT_GRADIENT = re.compile(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)")
 _READY_TWICE = re.compile(r"Parameter at index (\d+)")
 _OF_ANOTHER_SIZE = re.compile(r"params\[(\d+)\] in this process")
@@ -43,11 +43,11 @@ def _by_cause(model: Any, missing: dict[str, Any]) -> Iterator[MissingGradients]
             suspects.append(("operation", leaves, record.name, (source.line_at(record.code, record.line),)))
     for cause, ids, operation, lines in suspects:
         if names := [name for name, parameter in missing.items() if id(parameter) in ids]:
-            yield MissingGradients(tuple(names[:_MOST_NAMES]), len(names), cause, operation, lines)
+            yield MissingGradients(tuple(names[:_MAX_NAMES]), len(names), cause, operation, lines)
             missing = {name: parameter for name, parameter in missing.items() if id(parameter) not in ids}
     if names := list(missing):
-        lines = tuple(itertools.islice(_detaching_lines(model.module, names), _MOST_LINES))
-        yield MissingGradients(tuple(names[:_MOST_NAMES]), len(names), lines=lines)
+        lines = tuple(itertools.islice(_detaching_lines(model.module, names), _MAX_LINES))
+        yield MissingGradients(tuple(names[:_MAX_NAMES]), len(names), lines=lines)
 
 
 def _detaching_lines(root: Any, names: list[str]) -> Iterator[Line]:

@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterator, Sequence
 from types import CodeType
 
-from nbdist._guard.frames import make_frame
+from nbdist._process.frames import make_frame
 from nbdist._protocol.clues import Detour, Line, Route
 
 _LONGEST_TEXT = 100
-_MOST_DETOURS = 8
+_MAX_DETOURS = 8
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -29,7 +29,7 @@ def route_through(calls: Sequence[tuple[CodeType, int]]) -> Route:
     """`calls` begins with the innermost."""
     routes = [_route(code, code.co_filename, number) for code, number in calls]
     detours = dict.fromkeys(detour for route in routes for detour in route.detours)
-    return Route(tuple(detours)[:_MOST_DETOURS], any(route.is_in_loop for route in routes))
+    return Route(tuple(detours)[:_MAX_DETOURS], any(route.is_in_loop for route in routes))
 
 
 def detaching_lines(code: CodeType) -> Iterator[Line]:

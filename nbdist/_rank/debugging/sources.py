@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from types import FrameType
 
-from nbdist._guard.frames import PACKAGE
+from nbdist._process.frames import PACKAGE
 from nbdist._protocol.debugging import Breakpoints, StackFrame
 from nbdist._protocol.facts import cell_label
 

@@ -11,17 +11,18 @@ import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from nbdist._guard.background import POLL_SECONDS, THREAD_NAME
 from nbdist._guard.guard import Guard
+from nbdist._process import borrowed_frames
+from nbdist._process.background import POLL_SECONDS, THREAD_NAME
 from nbdist._protocol import debugging as dbg
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Snapshot, cell_file
 from nbdist._protocol.requests import Code, Refusal
-from nbdist._rank import borrowed_frames, main_thread
 from nbdist._rank.debugging.sources import Sources
 from nbdist._rank.debugging.tracer import Tracer
 from nbdist._rank.debugging.variables import Inspector
 from nbdist._rank.uplink import Uplink
+from nbdist._training import main_thread
 
 SECONDS_UNTIL_ABANDONED = 30.0
 _SECONDS_FOR_THE_GPU = 0.3

@@ -15,10 +15,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from nbdist._guard import internals
-from nbdist._guard.frames import is_user_file
+from nbdist._process.frames import is_user_file
 from nbdist._protocol.debugging import Movement
 from nbdist._rank.debugging.sources import Sources, is_statement_of_a_cell
+from nbdist._torch import internals
 
 _PARTS_OF_A_LINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<lambda>")
 _COMPILED = (

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from nbdist._guard.local_variables import write_back
+from nbdist._process.local_variables import write_back
 from nbdist._protocol import debugging as dbg
 
-_MOST_CHILDREN = 300
-_MOST_CHARACTERS = 400
-_MOST_CHARACTERS_OF_A_RESULT = 20_000
+_MAX_CHILDREN = 300
+_MAX_CHARACTERS = 400
+_MAX_CHARACTERS_OF_A_RESULT = 20_000
 _SHELL_NAMES = ("In", "Out", "exit", "quit", "get_ipython", "open")
 _NOT_EXPANDED = (type, types.ModuleType, types.FunctionType, types.MethodType)
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
@@ -43,7 +43,7 @@ class Inspector:
             case dbg.Evaluate(depth, code):
                 value = _evaluate(code, self._frames[depth])
                 text = self._summary.repr(value) if gpu_is_busy else repr(value)
-                return self._variable("", value, text[:_MOST_CHARACTERS_OF_A_RESULT])
+                return self._variable("", value, text[:_MAX_CHARACTERS_OF_A_RESULT])
             case dbg.Render(depth, name):
                 return self._render(_evaluate(name, self._frames[depth]))
             case dbg.CopyToGlobals(depth, name, new_name):
@@ -58,7 +58,7 @@ class Inspector:
         return sys.modules["IPython"].get_ipython().display_formatter.format(value)
 
     def _list(self, items: Iterable[tuple[str, object]]) -> list[dbg.Variable]:
-        return [self._variable(name, value, self._summary.repr(value)[:_MOST_CHARACTERS]) for name, value in items]
+        return [self._variable(name, value, self._summary.repr(value)[:_MAX_CHARACTERS]) for name, value in items]
 
     def _variable(self, name: str, value: object, text: str) -> dbg.Variable:
         is_container = isinstance(value, (torch.Tensor, dict, *_COLLECTIONS))
@@ -69,16 +69,16 @@ class Inspector:
         return dbg.Variable(name, text.encode(errors="replace").decode(), type(value).__name__, handle)
 
     def _children(self, value: object) -> list[dbg.Variable]:
-        items = list(itertools.islice(_parts(value), _MOST_CHILDREN + 1))
-        more = [dbg.Variable("…", f"only the first {_MOST_CHILDREN} are listed")] * (len(items) > _MOST_CHILDREN)
-        return [*self._list(items[:_MOST_CHILDREN]), *more]
+        items = list(itertools.islice(_parts(value), _MAX_CHILDREN + 1))
+        more = [dbg.Variable("…", f"only the first {_MAX_CHILDREN} are listed")] * (len(items) > _MAX_CHILDREN)
+        return [*self._list(items[:_MAX_CHILDREN]), *more]
 
 
 class _Summary(reprlib.Repr):
     def __init__(self) -> None:
         super().__init__()
         self.gpu_is_busy = False
-        self.maxstring = self.maxother = self.maxlong = _MOST_CHARACTERS
+        self.maxstring = self.maxother = self.maxlong = _MAX_CHARACTERS
         self.maxlevel = 3
 
     def repr1(self, x: Any, level: int) -> str:

@@ -12,7 +12,8 @@ import sys
 from collections.abc import Collection, Iterator
 from types import ModuleType
 
-from nbdist._guard import frames, handlers, sites
+from nbdist._process import except_blocks, frames
+from nbdist._torch import call_sites
 
 _NEVER_REPLACED = {"__main__", "nbdist", "torch", *sys.builtin_module_names}
 
@@ -35,7 +36,7 @@ class Imports:
         self._forget_if_stale()
         importlib.invalidate_caches()
         linecache.checkcache()
-        handlers.forget_sources()
+        except_blocks.forget_sources()
         self._folder = folder
         self._shadowed = _take_shadowed(folder)
         before, had_working_folder = set(sys.modules), "" in sys.path
@@ -95,7 +96,7 @@ def count_as_the_users(module: str) -> None:
         if package not in _NEVER_REPLACED and (spec := importlib.util.find_spec(package)):
             folders = [folder + os.sep for folder in spec.submodule_search_locations or ()]
             frames.count_as_the_users(folders or filter(None, [spec.origin]))
-            sites.forget_roles()
+            call_sites.forget_roles()
 
 
 def _take_shadowed(folder: str, spared: Collection[str] = ()) -> dict[str, ModuleType]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbdist._guard.stack_dumps import DUMP_SIGNAL, PROBE_SIGNAL
+from nbdist._process.stack_dumps import DUMP_SIGNAL, PROBE_SIGNAL
 from nbdist._rank.uplink import flush_output
 
 _PASSED_ON = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)

@@ -13,10 +13,11 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from nbdist._guard import generations, internals, patches
+from nbdist._guard import generations
 from nbdist._guard.guard import Guard
 from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.requests import Repair
+from nbdist._torch import internals, patches
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 _SET_DEVICE = "_cuda_setDevice"

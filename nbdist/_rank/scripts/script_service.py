@@ -10,18 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nbdist._guard import promises
 from nbdist._guard.backends.nccl import graphs
 from nbdist._protocol import hosts
 from nbdist._protocol import requests as rq
 from nbdist._protocol.observations import CODES
 from nbdist._protocol.scripts import Script
-from nbdist._rank import main_thread
 from nbdist._rank.scripts.joining import Joining
 from nbdist._rank.scripts.standalone import StandaloneScript
 from nbdist._rank.service import Service
 from nbdist._rank.transfer import Transfer
 from nbdist._rank.uplink import Uplink
+from nbdist._torch import promises
+from nbdist._training import main_thread
 
 
 class ScriptService(Service):

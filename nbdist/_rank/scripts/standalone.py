@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nbdist._guard import signal_log
+from nbdist._process import signal_log
 from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.scripts import Script, Standalone
 from nbdist._rank import tracebacks

@@ -19,13 +19,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbdist._errors import OptionError
-from nbdist._guard.frames import stack_of
+from nbdist._process import borrowed_frames, stack_copies
+from nbdist._process.frames import stack_of
 from nbdist._protocol import hosts
 from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Failure, Snapshot
 from nbdist._protocol.scripts import AwaitScript, HandlesSigterm, Script, Standalone
 from nbdist._protocol.training import Progress, Turn
-from nbdist._rank import borrowed_frames, child_processes, stack_copies, tracebacks
+from nbdist._rank import child_processes, tracebacks
 from nbdist._rank.scripts import after_import, interpreter
 from nbdist._rank.scripts.standalone import StandaloneScript
 from nbdist._rank.uplink import Uplink

@@ -16,9 +16,9 @@ from nbdist._protocol.hosts import Gpu, HostFacts
 from nbdist._tools.doctor.verdict import Verdict
 
 _GIGABYTE = 10**9
-_LEAST_SHARED_MEMORY = _GIGABYTE // 2
-_LEAST_MEMORY = _GIGABYTE
-_LEAST_OPEN_FILES = 4096
+_MIN_SHARED_MEMORY = _GIGABYTE // 2
+_MIN_MEMORY = _GIGABYTE
+_MIN_OPEN_FILES = 4096
 _SECONDS_TO_RESOLVE = 5.0
 
 
@@ -57,7 +57,7 @@ def shared_memory(folder: str = "/dev/shm") -> Verdict:
     finding = f"{free / _GIGABYTE:.2f} GB free in {folder}"
     if not os.access(folder, os.W_OK):
         return Verdict("warning", f"You cannot write to {folder}.", f"As root, run `chmod 1777 {folder}`.")
-    if free < _LEAST_SHARED_MEMORY:
+    if free < _MIN_SHARED_MEMORY:
         fix = "Start the container with --shm-size=2g, or delete old files there. Until then, use num_workers=0."
         return Verdict("warning", f"{finding}: DataLoader workers and NCCL may run out.", fix)
     return Verdict("ok", finding)
@@ -69,7 +69,7 @@ def memory() -> Verdict:
     free, cpus = limits.available_memory(), limits.usable_cpus()
     finding = f"{free / _GIGABYTE:.1f} GB available, {cpus} usable core{'s' * (cpus > 1)}"
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if free < _LEAST_MEMORY:
+    if free < _MIN_MEMORY:
         fix = "Shut down other kernels (`nbdist ps` lists your pools), or raise the container's memory limit."
         return Verdict("warning", f"{finding}: a pool and a small model take about 1 GB.", fix)
     if address_space != resource.RLIM_INFINITY:
@@ -84,7 +84,7 @@ def open_files() -> Verdict:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # a pool raises its soft limit to this
     if hard == resource.RLIM_INFINITY:
         return Verdict("ok", "No limit")
-    if hard < _LEAST_OPEN_FILES:
+    if hard < _MIN_OPEN_FILES:
         fix = "Raise `nofile` in /etc/security/limits.conf, or start the container with --ulimit nofile=65536."
         return Verdict("warning", f"At most {hard:,} for each process: too few for many ranks or groups.", fix)
     return Verdict("ok", f"Up to {hard:,} for each process")

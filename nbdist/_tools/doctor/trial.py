@@ -11,7 +11,7 @@ from nbdist._tools.doctor.verdict import Verdict
 
 _SECONDS_TO_REDUCE = 60.0
 _CODE = "total = torch.tensor([rank + 1.0], device=device); dist.all_reduce(total); total = total.item()"
-_READ_REGISTRY = "from nbdist._guard import patches; registry = patches.installed(), patches.failed()"
+_READ_REGISTRY = "from nbdist._torch import patches; registry = patches.installed(), patches.failed()"
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 Registry = tuple[list[str], dict[str, str]]

@@ -6,11 +6,11 @@ import contextlib
 import time
 from collections.abc import Sequence
 
-from nbdist._guard import internals
 from nbdist._guard.backends.nccl import graphs
-from nbdist._guard.background import BackgroundCall, poll
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
+from nbdist._process.background import BackgroundCall, poll
+from nbdist._torch import internals
 
 _SECONDS_TO_LEAVE_NCCL = 0.2
 _SECONDS_BEFORE_GRAPHS_ARE_SUSPECTED = 2.0

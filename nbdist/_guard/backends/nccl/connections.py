@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from nbdist._guard import internals
 from nbdist._guard.backends.nccl.queue import Queue
-from nbdist._guard.background import BackgroundCall, poll
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
-from nbdist._guard.models.tensors import fingerprint
 from nbdist._guard.records import Record
+from nbdist._process.background import BackgroundCall, poll
+from nbdist._torch import internals
+from nbdist._training.values.tensors import fingerprint
 
 _T = TypeVar("_T")
 

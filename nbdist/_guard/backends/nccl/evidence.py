@@ -12,7 +12,7 @@ from types import FrameType
 
 from nbdist._guard.backends.nccl.launches import Clock, Communicator, Launch, may_complete_early
 from nbdist._guard.backends.nccl.queue import Queue
-from nbdist._guard.stack_dumps import PROBE_SIGNAL
+from nbdist._process.stack_dumps import PROBE_SIGNAL
 from nbdist._protocol.facts import Op, OpKey
 
 # A communicator's first kernels hold up all its others, so only they are reported.

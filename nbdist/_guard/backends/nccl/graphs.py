@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from nbdist._guard import patches, sites
 from nbdist._guard.backends.nccl.launches import Communicator, let_go_of_outputs
 from nbdist._guard.guard import Guard
-from nbdist._guard.internals import untraced
 from nbdist._guard.records import Record
 from nbdist._protocol import facts
+from nbdist._torch import call_sites, patches
+from nbdist._torch.internals import untraced
 
 Captured = dict[Communicator, list[Record]]
 
@@ -110,7 +110,7 @@ def _post_again(guard: Guard, pattern: Record) -> Record:
     channel = pattern.channel
     record = guard.journal.open(pattern.name, channel)
     vars(record).update({**vars(pattern), **vars(record), "wait_began": None})
-    record.code, record.line, _, _ = sites.locate(sys._getframe(1))
+    record.code, record.line, _, _ = call_sites.locate(sys._getframe(1))
     record.issuer, record.launched_by = facts.GRAPH, threading.get_ident()
     if channel.ledger and not channel.ledger.agree(channel, record.seq, record.signature):
         guard.refuse(record)

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from nbdist._errors import OptionError
-from nbdist._guard import internals, patches
 from nbdist._guard.backends.nccl.launches import Clock, merged
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.guard import Guard
-from nbdist._guard.internals import untraced
+from nbdist._torch import internals, patches
+from nbdist._torch.internals import untraced
 
 _READS = ("tolist", "cpu", "__repr__")
 _SCALAR_READS = ("item", "__bool__", "__float__", "__int__")
@@ -43,7 +43,7 @@ def blocking(guard: Guard, gpu: Queue, clock: Clock, call: Callable[[], Any]) ->
     """Make a call that waits for the clock's kernels. If they were aborted meanwhile, raise and drop its value."""
     if not clock or guard.has_raised:  # clean-up code may still read the GPU
         return call()
-    if guard.is_onlooker:
+    if guard.is_inspection_thread:
         _await_as_onlooker(gpu, clock)
         return call()
     with gpu.host_wait(clock):

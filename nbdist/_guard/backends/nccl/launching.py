@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from nbdist._guard import internals, patches, rejections
+from nbdist._guard import rejections
 from nbdist._guard.backends.nccl import connections, graphs
 from nbdist._guard.backends.nccl.launches import Launch
-from nbdist._guard.background import BackgroundCall, poll
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import DROPPED, Guard
-from nbdist._guard.internals import untraced
 from nbdist._guard.records import Record
+from nbdist._process.background import BackgroundCall, poll
+from nbdist._torch import internals, patches
+from nbdist._torch.internals import untraced
 
 
 def require_own_gpu(guard: Guard, device: torch.device, what: str) -> None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbdist._guard import internals
 from nbdist._guard.backends.nccl.runtime import Runtime
+from nbdist._torch import internals
 
 
 class Mark(NamedTuple):

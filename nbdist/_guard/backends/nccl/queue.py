@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from nbdist._guard import internals
 from nbdist._guard.backends.nccl.launches import (
     Clock,
     Communicator,
@@ -23,9 +22,10 @@ from nbdist._guard.backends.nccl.launches import (
 )
 from nbdist._guard.backends.nccl.marks import Marks
 from nbdist._guard.backends.nccl.runtime import DeviceLost
-from nbdist._guard.background import BackgroundCall
-from nbdist._guard.journal import MOST_PENDING, Journal
+from nbdist._guard.journal import MAX_PENDING, Journal
 from nbdist._guard.records import Record
+from nbdist._process.background import BackgroundCall
+from nbdist._torch import internals
 
 _SECONDS_FOR_A_QUERY = 0.2
 _SECONDS_UNTIL_STUCK = 1.0
@@ -171,7 +171,7 @@ class Queue:
             self._advance()
             for communicator in list(self.busy):
                 pending = communicator.pending
-                while (first := next(iter(pending.values()), None)) and (first.done or len(pending) > MOST_PENDING):
+                while (first := next(iter(pending.values()), None)) and (first.done or len(pending) > MAX_PENDING):
                     self._retire(first)
 
     def _retire(self, launch: Launch) -> None:

@@ -1,0 +1,38 @@
+"""Whether the user's code is ready to catch an error of torch.distributed, and go on."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import re
+import traceback
+from types import FrameType
+
+from nbdist._process.frames import is_user_file
+
+_CATCHES_IT = re.compile(r"\b(BaseException|Exception|RuntimeError|Dist\w*Error)\b")
+
+
+def would_catch(frame: FrameType) -> bool:
+    lines = ((entry.f_code.co_filename, line) for entry, line in traceback.walk_stack(frame))
+    return any(line in block for file, line in lines if is_user_file(file) for block in _guarded_blocks(file))
+
+
+def forget_sources() -> None:
+    _guarded_blocks.cache_clear()
+
+
+@functools.lru_cache(maxsize=256)
+def _guarded_blocks(file: str) -> list[range]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):  # a cell with magics, or a file that has changed
+        return []
+    blocks = (node for node in ast.walk(tree) if isinstance(node, ast.Try) and any(map(_goes_on, node.handlers)))
+    return [range(block.lineno, block.handlers[0].lineno) for block in blocks]
+
+
+def _goes_on(handler: ast.ExceptHandler) -> bool:
+    catches = handler.type is None or _CATCHES_IT.search(ast.unparse(handler.type))
+    return bool(catches) and not isinstance(handler.body[-1], ast.Raise)

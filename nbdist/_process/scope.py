@@ -1,0 +1,96 @@
+"""The variables that an expression sees on a rank: those of the running functions, over the notebook's."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import dis
+import sys
+import traceback
+from collections.abc import Collection, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+from nbdist._errors import OptionError
+from nbdist._process.frames import is_user_file
+from nbdist._process.local_variables import drop_copy, locals_of
+
+_LONGEST_MESSAGE = 500
+
+
+class Expression:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.tree = ast.parse(text.strip(), "<expression>", "eval")
+        self.code = compile(self.tree, "<expression>", "eval")
+        self.names = frozenset(_names_read(self.code))
+        """The global names that it reads."""
+        self.own_names = frozenset(_names_bound(self.tree))
+        """The names that it binds itself, as a comprehension or a lambda does."""
+        self.is_name = isinstance(self.tree.body, ast.Name)
+        self.assigns = any(isinstance(node, ast.NamedExpr) for node in ast.walk(self.tree))
+
+    def is_defined_in(self, variables: Mapping[str, Any]) -> bool:
+        return all(name in variables or hasattr(builtins, name) for name in self.names)
+
+
+def describe_error(error: BaseException) -> str:
+    if isinstance(error, NameError) and error.name:
+        return f"`{error.name}` is not defined"
+    text = str(error) if isinstance(error, OptionError) else traceback.format_exception_only(error)[-1].strip()
+    return text[:_LONGEST_MESSAGE].rstrip(".")
+
+
+def scope_of(
+    frame: FrameType | None, namespace: dict[str, Any], names: Collection[str] | None = None
+) -> dict[str, Any]:
+    """A copy, in which an inner function's variable hides an outer one's. With `names`, it holds only those."""
+    return scope_and_function(frame, namespace, names)[0]
+
+
+def visible_variables(namespace: dict[str, Any]) -> dict[str, Any]:
+    """What an expression on the main thread sees. During a pause, the paused functions' variables come first."""
+    frame = sys._getframe()
+    return scope_of(frame, namespace) if _users_frames(frame) else namespace
+
+
+def scope_and_function(
+    frame: FrameType | None, namespace: dict[str, Any], names: Collection[str] | None
+) -> tuple[dict[str, Any], str]:
+    """As `scope_of`, with the name of the innermost function that has supplied a variable."""
+    frames, scope, function = _users_frames(frame)[::-1], dict[str, Any](), ""
+    for variables in (*(each.f_globals for each in frames), namespace):
+        scope.update(variables if names is None else {name: variables[name] for name in names if name in variables})
+    for each in frames:
+        if own := locals_of(each, names):
+            scope, function = scope | own, each.f_code.co_name
+    return scope, function
+
+
+def drop_copies(frame: FrameType) -> None:
+    """Call this on the main thread, after another thread has read its variables."""
+    for each in _users_frames(frame):
+        drop_copy(each)
+
+
+def _users_frames(frame: FrameType | None) -> list[FrameType]:
+    frames = []
+    while frame is not None:
+        frames += [frame] if is_user_file(frame.f_code.co_filename) else []
+        frame = frame.f_back
+    return frames
+
+
+def _names_bound(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            yield node.arg
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+
+
+def _names_read(code: CodeType) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_NAME", "LOAD_GLOBAL"))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_read(constant)

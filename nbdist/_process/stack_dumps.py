@@ -1,0 +1,22 @@
+"""Reads what faulthandler writes: the only stack that a crashed rank, or one that holds the GIL, can give."""
+
+from __future__ import annotations
+
+import re
+import signal
+
+from nbdist._process.frames import make_frame, trim
+from nbdist._protocol.facts import Frame
+
+DUMP_SIGNAL = signal.SIGURG  # ignored by default, so harmless before a rank has registered its handler
+PROBE_SIGNAL = signal.SIGWINCH  # harmless if it is not handled, and a rank has no terminal that would send it
+
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_HEADER = re.compile(r"^(?:Stack|Current thread \S+|Thread \S+)[^\n]*\(most recent call first\):$", re.MULTILINE)
+
+
+def split_dump(text: str) -> tuple[str, tuple[Frame, ...]]:
+    """The text before a dump, and the stack of the last thread in it, which is the main one."""
+    before, *threads = _HEADER.split(text)
+    found = _FRAME.findall(threads[-1]) if threads else []
+    return before.strip("\n"), trim([make_frame(file, int(line), name) for file, line, name in reversed(found)])

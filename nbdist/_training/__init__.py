@@ -1,0 +1,1 @@
+"""The events of training, and the features that subscribe to them."""

@@ -1,0 +1,260 @@
+"""The one way in which a peek, a watch, a pull and a diff evaluate an expression."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType, TracebackType
+from typing import Any
+
+import torch
+
+from nbdist._errors import OptionError
+from nbdist._process.frames import PACKAGE
+from nbdist._process.scope import Expression
+from nbdist._protocol.requests import GIVEN_UP
+from nbdist._torch import internals
+from nbdist._training import main_thread, steps
+from nbdist._training.looks import holders, stand_ins
+from nbdist._training.looks.operators import BACKWARD, COMMUNICATES, TORCH, TensorChanges
+from nbdist._training.looks.reach import Code, Reach
+from nbdist._training.looks.roots import is_inert, roots_of
+from nbdist._training.looks.snapshot import Snapshot, keeping_shards
+from nbdist._training.subscribers import stale_gradients
+
+_STEPS = "a step of an optimizer or scheduler would change the run. Use a cell, after %dist_pause if need be"
+# A collective is refused by its operator. But on the way to one these change a group, a reducer or a sharding, whose
+# state cannot be put back.
+_BEFORE_A_COLLECTIVE = {
+    "nn/parallel/distributed.py": ("forward", "__init__"),
+    "distributed/fsdp/": ("forward", "_pre_forward", "unshard", "_unshard_params", "_pre_state_dict_hook"),
+    "distributed/c10d_logger.py": ("wrapper",),
+    "distributed/distributed_c10d.py": ("batch_isend_irecv", "destroy_process_group"),
+    "distributed/pipelining/": ("step", "eval"),
+}
+
+_evaluating: set[int] = set()
+"""The threads that are in an expression."""
+
+
+class _Stop(BaseException):
+    """Ends an expression, even if it catches every Exception."""
+
+
+class Look:
+    """Evaluates expressions, and at the end of the `with` block puts back whatever they have changed.
+
+    A value may be a part of the run, so use it inside the block. What could not be put back raises an OptionError.
+    """
+
+    def __init__(
+        self, may_communicate: bool = False, hold: Callable[[], None] | None = None, seconds: float = math.inf
+    ) -> None:
+        """Beside a running cell, `hold` is called before the first change, and must stop the main thread."""
+        self._may_communicate = may_communicate
+        self._hold = hold
+        self._deadline = time.monotonic() + seconds
+        self._undo: list[Callable[[], object]] = []
+        self._snapshots: list[Snapshot] = []
+        self._tensors: list[TensorChanges] = []
+        self._has_random_state = False
+        self._is_running = False
+        self._is_abandoned = False
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> Look:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            self._put_back()
+        except KeyboardInterrupt:  # the stop button must not leave half of it undone
+            self._put_back()
+            raise
+
+    def abandon(self) -> bool:
+        """From another thread: put the state back now, if the expression is blocked. It then never goes on.
+
+        Returns whether it was. The caller's own use of a value, such as pickling it, is left to end.
+        """
+        with self._lock:
+            self._is_abandoned = self._is_running
+            if self._is_abandoned:
+                self._put_back()
+            return self._is_abandoned
+
+    @property
+    def has_changed_something(self) -> bool:
+        return any(self._tensors) or any(snapshot.changes() for snapshot in self._snapshots)
+
+    def evaluate(self, expression: Expression, variables: dict[str, Any]) -> Any:
+        roots = roots_of(expression, variables)
+        if not roots and self._deadline == math.inf:
+            return eval(expression.code, variables)
+        with contextlib.ExitStack() as stack:
+            runs_code = not all(map(is_inert, roots))
+            if runs_code:
+                # A pause or a debugger would set its own trace function, which the end of the look would then remove.
+                stack.enter_context(main_thread.deferring())
+                self.hold_main_thread()
+                stack.enter_context(self._keeping_objects(expression, variables))
+            if roots:
+                stack.enter_context(self._keeping_tensors())
+            return self._run(expression, variables, is_traced=runs_code or self._deadline < math.inf)
+
+    def _run(self, expression: Expression, variables: dict[str, Any], is_traced: bool) -> Any:
+        earlier = sys.gettrace()
+        try:
+            self._is_running = True
+            if is_traced:
+                sys.settrace(self._trace)
+            return eval(expression.code, variables)
+        except _Stop as stop:
+            reason = stop.args[0]
+        finally:
+            if is_traced:
+                sys.settrace(earlier)
+            with self._lock:
+                self._is_running = False
+            self._stay_if_abandoned()
+        raise OptionError(reason)
+
+    def _put_back(self) -> None:
+        """Each undo is dropped only once it has run, so that an interrupted call can be made again."""
+        with self._lock:
+            while self._undo:
+                self._undo[-1]()
+                self._undo.pop()
+            self._snapshots.clear()  # or the run's tensors would live until the next garbage collection
+            self._tensors.clear()
+
+    def hold_main_thread(self) -> None:
+        if self._hold is not None:
+            self._hold()
+        self._stay_if_abandoned()
+
+    def _stay_if_abandoned(self) -> None:
+        """The run has gone on, so not even the `finally` blocks of the user's code may run now."""
+        if self._is_abandoned:
+            threading.Event().wait()
+
+    def _keep(self, snapshot: Snapshot) -> None:
+        with self._lock:
+            if not self._is_abandoned:
+                self._snapshots.append(snapshot)
+                self._undo.append(snapshot.put_back)
+        self._stay_if_abandoned()
+
+    def _keep_random_state(self) -> None:
+        if not self._has_random_state:
+            self._has_random_state = True
+            self._keep(Snapshot(holders.global_generators()))
+
+    @contextlib.contextmanager
+    def _keeping_objects(self, expression: Expression, variables: dict[str, Any]) -> Iterator[None]:
+        roots = roots_of(expression, variables)  # anew, since the main thread may have moved on before it was held
+        has_iterators = _has_iterators(roots)
+        if has_iterators:  # a stand-in goes into whatever holds the iterator, so that has to be found too
+            roots.append(Code(expression.code, variables))
+        found = Reach(roots)
+        snapshot = Snapshot.of(found)
+        self._keep_random_state()
+        self._keep(snapshot)
+        if self._may_communicate:
+            shards = contextlib.ExitStack()
+            self._undo.append(shards.close)
+            shards.enter_context(keeping_shards(found.modules()))
+        with contextlib.ExitStack() as stack:
+            self._undo.append(stack.close)  # in case the expression never ends
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            stack.enter_context(_without_compiling())
+            stack.enter_context(stand_ins.standing_in(found, snapshot))
+            if has_iterators and _has_iterators(roots_of(expression, variables)):  # as in a tuple
+                raise OptionError(stand_ins.USES_AN_ITERATOR)
+            yield
+
+    @contextlib.contextmanager
+    def _keeping_tensors(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        changes = TensorChanges(self._before_operator, self._may_communicate, has_own_graphs=is_main)
+        self._tensors.append(changes)
+        self._undo.append(changes.put_back)
+        with contextlib.ExitStack() as stack:
+            _evaluating.add(threading.get_ident())
+            stack.callback(_evaluating.discard, threading.get_ident())
+            stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+            # Inside the loop's autocast, the run would otherwise reuse the weights that the expression has cast.
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            stack.enter_context(changes.following())
+            yield
+
+    def _before_operator(self, draws_random_numbers: bool) -> None:
+        self._stay_if_abandoned()
+        if time.monotonic() > self._deadline:
+            raise _Stop(GIVEN_UP)
+        if draws_random_numbers:
+            self.hold_main_thread()
+            self._keep_random_state()
+
+    def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
+        file = frame.f_code.co_filename
+        if file.startswith(PACKAGE):
+            if file == steps.__file__ and frame.f_code.co_name == "step":
+                raise _Stop(_STEPS)
+            return None
+        self._stay_if_abandoned()
+        if time.monotonic() > self._deadline:
+            raise _Stop(GIVEN_UP)
+        if not file.startswith(TORCH):
+            return self._trace if self._deadline < math.inf else None
+        if not self._may_communicate and _leads_to_a_collective(file.removeprefix(TORCH), frame.f_code.co_name):
+            raise _Stop(COMMUNICATES)
+        return None
+
+
+def is_looking() -> bool:
+    """Whether this thread is evaluating the expression of a look."""
+    return threading.get_ident() in _evaluating
+
+
+def _has_iterators(values: list[Any]) -> bool:
+    return any(stand_ins.is_one_way(type(value)) for value in values)
+
+
+def _leads_to_a_collective(file: str, function: str) -> bool:
+    return any(function in names and file.startswith(place) for place, names in _BEFORE_A_COLLECTIVE.items())
+
+
+def _refuse_backward() -> None:
+    if is_looking():
+        raise _Stop(BACKWARD)
+
+
+stale_gradients.on_backward.append(
+    _refuse_backward
+)
+
+
+@contextlib.contextmanager
+def _without_compiling() -> Iterator[None]:
+    """Run compiled models eagerly. Their kernels pass no operator, and each new graph counts against a limit."""
+    if internals.imported("torch._dynamo") is None:
+        yield
+        return
+    frames = internals.native._dynamo.eval_frame
+    callback = frames.set_eval_frame(None)  # a watch may be called from a compiled optimizer's step
+    try:
+        stance = torch.compiler.set_stance("force_eager")
+    finally:
+        frames.set_eval_frame(callback)
+    try:
+        yield
+    finally:
+        callback = frames.set_eval_frame(None)
+        stance.__exit__(None, None, None)
+        frames.set_eval_frame(callback)

@@ -1,0 +1,147 @@
+"""Counts the memory of a rank's tensors by what it is for. Storage that several tensors share counts once."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import resource
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from nbdist._protocol.facts import Memory
+from nbdist._training.models.adapters import ADAPTERS
+from nbdist._training.values import finder
+from nbdist._training.values.tensors import gradient_of, innermost_optimizer, parameters_of
+
+_MAX_ITEMS = 10_000
+_MAX_LEVELS = 4
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
+}
+
+Storages = dict[int, tuple[torch.device, int]]
+"""The device and the bytes of each storage, by its address."""
+
+
+class Census:
+    """A count of the tensors that the variables lead to. Drop it after use, since it keeps them alive."""
+
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        self._found = finder.Found(variables)
+        self.is_complete = self._found.is_complete
+        self._objects_left = 2 * finder.MAX_OBJECTS
+        self._by_value: dict[int, Storages] = {}
+        self._variables = variables
+        self._loose: list[torch.Tensor] = []
+        for value in variables.values():
+            if id(value) not in self._by_value:
+                tensors = list(self._tensors_in(value))
+                self._loose += tensors
+                self._by_value[id(value)] = storages_of(tensors)
+
+    def bytes_of(self, name: str) -> int:
+        return sum(size for _, size in self._by_value[id(self._variables[name])].values())
+
+    def memory(
+        self, own_device: torch.device, may_ask_allocator: Callable[[], bool] = lambda: True
+    ) -> tuple[Memory, ...]:
+        """Return an entry for each GPU in use, and one for the CPU if its tensors are worth a mention."""
+        sizes: dict[torch.device, list[int]] = collections.defaultdict(lambda: [0, 0, 0, 0])
+        counted: set[int] = set()
+        for part, storages in enumerate(self._by_purpose()):
+            for address, (device, size) in storages.items():
+                sizes[device][part] += size * (address not in counted)
+                counted.add(address)
+        gpus = {each for each in (own_device, *sizes) if each.type == "cuda"}
+        entries = [_on_gpu(gpu, sizes[gpu], may_ask_allocator()) for gpu in sorted(gpus, key=str)]
+        on_cpu = sizes[torch.device("cpu")]
+        if not entries or max(on_cpu) >= 1 << 20:
+            parameters, gradients, optimizer, other = on_cpu
+            entries.append(Memory("cpu", parameters, gradients, optimizer, other, _peak_of_process()))
+        return tuple(entries)
+
+    def _by_purpose(self) -> Iterator[Storages]:
+        """Yield the storages of parameters, gradients, optimizer state and other tensors."""
+        found = self._found
+        optimizers = [each for each in found.of_type(torch.optim.Optimizer) if "param_groups" in vars(each)]
+        parameters = [p for module in found.modules() for p in list(module._parameters.values()) if p is not None]
+        parameters += [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        parameters += [tensor for tensor in self._loose if issubclass(type(tensor), torch.nn.Parameter)]
+        gradients: list[Any] = []
+        for adapter in ADAPTERS:
+            hidden = adapter.hidden_tensors(found)
+            parameters += hidden.parameters
+            gradients += hidden.gradients
+        yield storages_of(parameters)
+        yield storages_of([*gradients, *map(gradient_of, (*parameters, *self._loose))])
+        yield storages_of(tensor for optimizer in optimizers for tensor in self._tensors_in(optimizer))
+        yield {key: each for storages in self._by_value.values() for key, each in storages.items()}
+
+    def _tensors_in(self, root: Any) -> Iterator[torch.Tensor]:
+        waiting, seen = [root], {id(root)}
+        for value in waiting:
+            if issubclass(type(value), torch.Tensor):
+                yield value
+            elif not finder.is_machinery(type(value)):
+                self._objects_left -= 1
+                if self._objects_left < 0 and not issubclass(type(root), torch.optim.Optimizer):
+                    self.is_complete = False
+                    continue
+                for inner in self._references(value):
+                    if gc.is_tracked(inner) and id(inner) not in seen:
+                        seen.add(id(inner))
+                        waiting.append(inner)
+
+    def _references(self, value: Any) -> list[Any]:
+        """An optimizer leads only to its state, so that its model's parameters are not put down to it."""
+        if issubclass(type(value), torch.optim.Optimizer):
+            return list(vars(innermost_optimizer(value)).get("state", {}).values())
+        edges = list(finder.edges_of(value, _MAX_ITEMS))
+        if issubclass(type(value), torch.nn.Module):  # FSDP2's state, under a dunder name, leads to the whole model
+            own = [each for name in ("_parameters", "_buffers") for each in list(vars(value).get(name, {}).values())]
+            return own + [edge.value for edge in edges if not str(edge.key).startswith("__")]
+        inner = [edge.value for edge in edges]
+        if len(inner) >= _MAX_ITEMS and any(map(gc.is_tracked, inner)):
+            self.is_complete = False
+        return inner
+
+
+def storages_of(tensors: Iterable[torch.Tensor | None]) -> Storages:
+    storages = (storage for tensor in tensors if tensor is not None for storage in _storages(tensor, _MAX_LEVELS))
+    return {each._cdata: (each.device, each.nbytes()) for each in storages if each.device.type != "meta"}
+
+
+def _storages(tensor: Any, levels: int) -> Iterator[Any]:
+    if hasattr(type(tensor), "__tensor_flatten__"):  # a wrapper, such as DTensor, has no storage of its own
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif tensor.layout is torch.strided:
+        if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+            with contextlib.suppress(NotImplementedError):  # the tensors inside vmap and grad have no storage
+                yield tensor.untyped_storage()
+        return
+    else:
+        parts = [getattr(tensor, name)() for name in _SPARSE_PARTS.get(tensor.layout, ())]
+    for part in parts if levels else ():
+        if issubclass(type(part), torch.Tensor):
+            yield from _storages(part, levels - 1)
+
+
+def _on_gpu(gpu: torch.device, sizes: list[int], may_ask_allocator: bool) -> Memory:
+    parameters, gradients, optimizer, other = sizes
+    if not may_ask_allocator:
+        return Memory("cuda", parameters, gradients, optimizer, other)
+    counts = torch.cuda.memory_stats(gpu)
+    other = max(other, counts.get("allocated_bytes.all.current", 0) - parameters - gradients - optimizer)
+    peak, reserved = counts.get("allocated_bytes.all.peak", 0), counts.get("reserved_bytes.all.current", 0)
+    capacity = torch.cuda.get_device_properties(gpu).total_memory
+    return Memory("cuda", parameters, gradients, optimizer, other, peak, reserved, capacity)
+
+
+def _peak_of_process() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

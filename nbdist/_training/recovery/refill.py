@@ -1,0 +1,175 @@
+"""Gives a replaced rank a survivor's imports, definitions and replicated variables."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist._protocol import recovering
+from nbdist._protocol.recovering import GROUP, PROCESS, Refill, Refilled
+from nbdist._torch import internals
+from nbdist._training.models.adapters import ddp
+from nbdist._training.models.state import brief
+from nbdist._training.recovery import process, reducers, sending
+from nbdist._training.recovery.choosing import Choice
+from nbdist._training.recovery.units import Unit, Units
+from nbdist._training.values import finder
+from nbdist._training.values.tensors import is_dtensor, is_sharded
+from nbdist._transport import values
+
+_HOOKS = "<hooks of parameters>"
+
+
+class _IsWithheld(Exception):
+    """Its message is the reason."""
+
+
+def refill(request: Refill, units: Units, namespace: dict[str, Any], device: Any) -> Any:
+    result = None
+    if dist.get_rank() == request.source:
+        result = _Source(request, units, namespace, device).give()
+    elif dist.get_rank() == request.target:
+        _take(request, namespace, device)
+    ddp.reset_all()  # a model that is new to one rank must lay out its buckets as the others do
+    return result
+
+
+class _Source:
+    def __init__(self, request: Refill, units: Units, namespace: dict[str, Any], device: Any) -> None:
+        self._request = request
+        self._units = units
+        self._namespace = namespace
+        self._device = device
+        self._choice = Choice(request, units)
+        self._lost = self._choice.lost
+
+    def give(self) -> Refilled:
+        request = self._request
+        choice = self._choice
+        homes = {id(unit.home) for unit in choice.units if unit.path}
+        for unit in choice.units:
+            if unit.label not in self._lost and (reason := self._obstacle(unit, homes)):
+                self._lost[unit.label] = reason
+        setup = process.read(request.wanted[PROCESS], request.same_host)
+        sending.send_object((setup, choice.own), request.target)
+        settings = sending.receive_object(request.target)
+        with _without([unit for unit in choice.units if unit.path and unit.label in self._lost]):
+            copied = self._send()
+        return Refilled(
+            copied,
+            self._lost,
+            replicas=self._arrived(choice.replicas),
+            changed=self._arrived(choice.changed),
+            unchanged=self._arrived(choice.unchanged),
+            stand_ins=self._arrived(choice.stand_ins),
+            own=self._arrived([name + path for name, paths in choice.own.items() for path in paths]),
+            settings=tuple(settings),
+            generators=tuple(setup.generators),
+        )
+
+    def _arrived(self, labels: Sequence[str]) -> tuple[str, ...]:
+        """Leave out whatever is lost, or lies within something that is."""
+        return tuple(label for label in labels if self._lost.keys().isdisjoint(recovering.enclosing(label)))
+
+    def _send(self) -> tuple[str, ...]:
+        """Send the variables, and try again without each one that fails to pickle here or to load on the target."""
+        while True:
+            names = (unit.name for unit in self._choice.units if unit.name not in self._lost)
+            chosen = {name: self._units.variables[name] for name in names}
+            try:
+                parts = values.dump(chosen | self._hooks(), self._namespace, self._special, bring_globals=False)
+            except values.Unpicklable as error:
+                failed = error.name, _reason(error)
+            else:
+                sending.send(parts, self._request.target)
+                if (failed := sending.receive_object(self._request.target)) is None:
+                    return tuple(chosen)
+            self._lost.update([failed])
+
+    def _hooks(self) -> dict[str, Any]:
+        """Pickling drops a tensor's hooks."""
+        parameters = (p for entry in self._units.state.entries for p in entry.bundle.parameters.values())
+        found = [(p, p._backward_hooks or {}, p._post_accumulate_grad_hooks or {}) for p in parameters]
+        hooked = [entry for entry in found if any(entry[1:]) and id(entry[0]) not in self._choice.withheld]
+        return {_HOOKS: hooked} if hooked and _HOOKS not in self._lost else {}
+
+    def _obstacle(self, unit: Unit, homes: set[int]) -> str:
+        """Return why the unit cannot be pickled, or "". The trial skips tensors, and objects that are split up."""
+
+        def stub(value: Any) -> Any:
+            if not isinstance(value, type) and id(getattr(value, "__dict__", None)) in homes:
+                return int, ()
+            return self._special(value) or ((int, ()) if type(value) in (torch.Tensor, torch.nn.Parameter) else None)
+
+        try:
+            values.dump({"": unit.value}, self._namespace, stub, bring_globals=False)
+        except values.Unpicklable as error:
+            return _reason(error)
+        return ""
+
+    def _special(self, value: Any) -> Any:
+        if id(value) in self._choice.withheld:
+            raise _IsWithheld(self._choice.withheld[id(value)])
+        if is_dtensor(value) and is_sharded(value):
+            raise _IsWithheld(recovering.SHARDED)
+        return reducers.for_another_rank(value, self._device)
+
+
+def _take(request: Refill, namespace: dict[str, Any], device: Any) -> None:
+    setup, own = sending.receive_object(request.source)
+    sending.send_object(process.apply(setup), request.source)
+    while True:
+        try:
+            arrived = values.load(sending.receive(request.source), namespace, device)
+            for name in arrived.keys() & own.keys():
+                _put_back(arrived, name, own[name])
+            break
+        except values.Unloadable as error:
+            sending.send_object((error.name, _reason(error)), request.source)
+    for parameter, before, after in arrived.pop(_HOOKS, ()):
+        for hook in before.values():
+            parameter.register_hook(hook)
+        for hook in after.values():
+            parameter.register_post_accumulate_grad_hook(hook)
+    namespace.update(arrived)
+    process.set_generators(setup)
+    sending.send_object(None, request.source)
+
+
+def _put_back(arrived: dict[str, Any], name: str, own: Mapping[str, str]) -> None:
+    """Restore the small values that were this rank's own, such as a sampler's `rank`."""
+    for path, token in own.items():
+        try:
+            value = (
+                internals.c10d._resolve_process_group(token[1:]) if token[0] == GROUP else ast.literal_eval(token[1:])
+            )
+            finder.assign(arrived, name + path, value)
+        except (AttributeError, LookupError):  # the object's own __getstate__ has left that part out
+            continue
+        except Exception as error:
+            raise values.Unloadable(name, error) from error
+
+
+@contextlib.contextmanager
+def _without(units: Sequence[Unit]) -> Iterator[None]:
+    """Take the units out of their dicts for a while, which is the only way to hide an item from the pickler."""
+    homes = {id(unit.home): (unit.home, dict(unit.home)) for unit in units}
+    try:
+        for unit in units:
+            unit.home.pop(unit.key, None)
+        yield
+    finally:
+        for home, before in homes.values():
+            home.clear()
+            home.update(before)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error.__cause__, _IsWithheld):
+        return str(error.__cause__)
+    return f"{recovering.UNCOPYABLE}: {brief(error.__cause__ or error)}"

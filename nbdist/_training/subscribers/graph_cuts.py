@@ -1,0 +1,82 @@
+"""Notes where autograd's graph ends unnoticed: at a collective, or at a reentrant checkpoint."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import checkpoint
+
+from nbdist._guard.records import Record
+from nbdist._torch import patches
+from nbdist._training.models.adapters import ddp
+from nbdist._training.steps import run_eagerly
+
+_IN_PLACE = frozenset(("all_reduce", "reduce", "broadcast", "barrier"))
+_MAX_LINES = 8
+
+
+class Cut(NamedTuple):
+    record: Record
+    leaves: frozenset[int]
+    """The ids of the parameters from which the operation's input was computed."""
+
+
+class GraphCuts:
+    def __init__(self) -> None:
+        self.begin_cell()
+
+    def begin_cell(self) -> None:
+        self.by_line: dict[tuple[CodeType | None, int], Cut] = {}
+        self.has_reentrant_checkpoint = False
+        self.cut_off: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        """The modules that ran under a reentrant checkpoint with no input that requires a gradient."""
+
+    def install(self) -> None:
+        with patches.feature("advice on checkpointing"):
+            original: Any = checkpoint.CheckpointFunction.forward
+
+            @functools.wraps(original)
+            def forward(context: Any, function: Any, *arguments: Any) -> Any:
+                self.has_reentrant_checkpoint = True
+                if not any(isinstance(each, torch.Tensor) and each.requires_grad for each in arguments):
+                    self._note_cut_off(function)
+                return original(context, function, *arguments)
+
+            patches.replace(checkpoint.CheckpointFunction, "forward", staticmethod(run_eagerly(forward)))
+
+    def _note_cut_off(self, function: Any) -> None:
+        function = function.func if isinstance(function, functools.partial) else function
+        if isinstance(module := getattr(function, "__self__", function), torch.nn.Module) and module.training:
+            self.cut_off[id(module)] = module
+
+    def note_operation(self, record: Record, arguments: Sequence[Any]) -> None:
+        """The graph is walked once for each line and cell, and is not kept, since it pins the step's tensors."""
+        line = record.code, record.line
+        if record.name in _IN_PLACE or line in self.by_line or len(self.by_line) >= _MAX_LINES:
+            return
+        for argument in arguments[:2]:
+            tensor = argument[0] if isinstance(argument, list) and argument else argument
+            if isinstance(tensor, torch.Tensor) and tensor.requires_grad and ddp.models():
+                try:
+                    self.by_line[line] = Cut(record, _leaves(tensor))
+                except RuntimeError:  # autograd refuses the graph of some views that were changed in place
+                    self.by_line[line] = Cut(record, frozenset())
+
+
+def _leaves(tensor: torch.Tensor) -> frozenset[int]:
+    queue: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
+    seen = set(queue)
+    for node in queue:
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                queue.append(earlier)
+    return frozenset(id(node.variable) for node in queue if hasattr(node, "variable"))
+
+
+cuts = GraphCuts()

@@ -1,0 +1,1 @@
+"""Finds, walks and fingerprints the values of the user."""
