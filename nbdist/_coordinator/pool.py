@@ -126,6 +126,8 @@ class Pool:
             case hosts.ServiceRestarted():
                 self.log(f"the {event.name} {event.death.how}, and was started again")
                 self.restarts.append(event)
+            case hosts.Logged(text):
+                self.log(f"on {host.name}, {text}")
             case Loss():
                 self.lose(host, event)
             case _:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from nbdist._host.keeper import CLEAN_UP_SIGNAL, die_with_parent
+from nbdist._host.lifetime import CLEAN_UP_SIGNAL, die_with_parent
 from nbdist._protocol import facts
 from nbdist._protocol.facts import Death
 

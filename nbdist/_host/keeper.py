@@ -10,7 +10,6 @@ If the keeper itself is killed, the supervisor cleans up in the same way.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import os
 import select
@@ -26,16 +25,12 @@ from typing import NoReturn
 
 import psutil
 
-CLEAN_UP_SIGNAL = signal.SIGALRM
-"""Tells the supervisor of `nbdist run` to give up its link, on which it may be blocked, and to end its ranks."""
+from nbdist._host.lifetime import CLEAN_UP_SIGNAL, adopt_orphans, read_time_for_handlers
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_OBEY_SIGTERM = 1.0
 _SECONDS_TO_OBEY_SIGKILL = 9.0
 _SECONDS_FOR_THE_SUPERVISOR_TO_LEAVE = 2.0
 _SECONDS_BETWEEN_LOOKS = 0.01
-_FILE_OF_SECONDS_FOR_HANDLERS = "seconds-for-handlers"
 # macOS's poll() forgets a wait for POLLHUP as soon as data arrives, so there it is renewed now and then.
 _SECONDS_PER_POLL = math.inf if sys.platform == "linux" else 0.25
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
@@ -71,22 +66,6 @@ def main(seconds_to_be_claimed: float | None = None, sealed: bool = False) -> No
     finally:
         _clean_up(scratch, session, supervisor)
         os._exit(128 - status if status < 0 else status)
-
-
-def adopt_orphans() -> None:
-    """Keep every descendant in view, also one whose parent dies or that starts its own session."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
-def die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-
-
-def allow_time_for_handlers(scratch: Path, seconds: float) -> None:
-    """For the supervisor of `nbdist run`, which then ends its ranks itself before the keeper cleans up."""
-    (scratch / _FILE_OF_SECONDS_FOR_HANDLERS).write_text(str(seconds))
 
 
 def _on_signal(number: int, _: object) -> None:
@@ -142,7 +121,7 @@ def _clean_up(scratch: str, session: int | None, supervisor: int | None = None) 
     _ignore_signals()
     kill_at = time.monotonic()
     with contextlib.suppress(OSError, ValueError):  # only a script's pool has the file
-        kill_at += float(Path(scratch, _FILE_OF_SECONDS_FOR_HANDLERS).read_text())
+        kill_at += read_time_for_handlers(Path(scratch))
         if supervisor:
             _let_end_its_ranks(supervisor, kill_at + _SECONDS_FOR_THE_SUPERVISOR_TO_LEAVE)
     _end_processes(session, max(kill_at, time.monotonic() + _SECONDS_TO_OBEY_SIGTERM))

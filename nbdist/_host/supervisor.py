@@ -22,7 +22,7 @@ from pathlib import Path
 import psutil
 
 from nbdist._host import children, compiler, preloaded
-from nbdist._host.keeper import CLEAN_UP_SIGNAL, adopt_orphans, allow_time_for_handlers
+from nbdist._host.lifetime import CLEAN_UP_SIGNAL, adopt_orphans, allow_time_for_handlers
 from nbdist._host.link import Link
 from nbdist._host.probe import Probe
 from nbdist._host.ranks import RankProcess
@@ -31,6 +31,7 @@ from nbdist._machine import network
 from nbdist._machine.gpus import gpu_memory_by_pid, list_gpus
 from nbdist._machine.survey import survey_host
 from nbdist._machine.temporary import FolderInUse
+from nbdist._process import log
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death
 
@@ -44,6 +45,8 @@ class Supervisor:
     def __init__(self, scratch: str, keeper: socket.socket, sealed: bool) -> None:
         self._scratch = Path(scratch)
         self._folder_in_use = FolderInUse(scratch)
+        log.write_to(self._scratch, "the supervisor")
+        self._log_reader = log.Reader(self._scratch)
         self._keeper = keeper
         self._link = Link(sealed)
         self._tell = self._link.tell
@@ -122,6 +125,8 @@ class Supervisor:
         for key, _ in self._selector.select(max(0, min([until, *deadlines]) - time.monotonic())):
             if self._selector.get_map().get(key.fd) is key:
                 key.data()
+        for entry in self._log_reader.new_entries():
+            self._tell(hosts.Logged(entry))
         self._follow_ending()
         for process in self._processes() if deadlines else ():
             process.tick(time.monotonic())

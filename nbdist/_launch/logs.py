@@ -1,4 +1,4 @@
-"""The debug log of a pool: its transitions, and whatever went wrong in its launcher and coordinator."""
+"""The debug log of a pool: its transitions, and whatever went wrong inside nbdist's own processes."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ from nbdist._protocol.facts import Death, describe_exit
 from nbdist._transport import wire
 from nbdist._transport.message_socket import MessageSocket
 
-_NOT_KEPT = (hosts.Beat, hosts.Usage, hosts.StackDump)
+_NOT_KEPT = (hosts.Beat, hosts.Usage, hosts.StackDump, hosts.Logged)
 _LONGEST_TEMPORARY_FOLDER = 70  # a socket's whole path must fit in 104 bytes
 _SECONDS_OF_SILENCE = 10
 _SILENCES_UNTIL_IT_IS_REPLACED = 3  # one alone may be a suspension of the whole machine

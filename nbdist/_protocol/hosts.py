@@ -225,6 +225,13 @@ class ServiceRestarted:
 
 
 @message
+class Logged:
+    """An entry for the pool's log, from any process of the host."""
+
+    text: str
+
+
+@message
 class RankUsage:
     cpu_seconds: float
     memory: int

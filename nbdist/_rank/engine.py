@@ -30,6 +30,7 @@ from traitlets import Type
 from traitlets.config import Config
 from zmq.eventloop.zmqstream import ZMQStream
 
+from nbdist._process import log
 from nbdist._process.stack_dumps import DUMP_SIGNAL
 from nbdist._protocol import hosts
 from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Peek, Refusal, RunCell, Urgent, WidgetMessage
@@ -60,6 +61,7 @@ def main(
     dumps = os.open(dump_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC, 0o600)
     faulthandler.enable(dumps, all_threads=False)
     faulthandler.register(DUMP_SIGNAL, dumps, all_threads=False)  # walking a running thread's frames can crash
+    log.write_to(scratch, f"rank {start.plan.rank}")
     leave_out_debugpy()
     if not is_for_script:
         from nbdist._rank.service import Service

@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 
+from nbdist._process import log
 from nbdist._process.background import POLL_SECONDS
 from nbdist._protocol import hosts
 from nbdist._transport import wire
@@ -102,6 +103,6 @@ class Uplink:
 
 def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__):
-        with contextlib.suppress(Exception):  # the user may have closed or replaced it
+        with log.swallowing("flush a standard stream"):  # the user may have closed or replaced it
             stream.flush()  # type: ignore[union-attr]
     _libc.fflush(None)

@@ -89,5 +89,5 @@ def _run(task: Callable[[], object]) -> None:
     try:
         task()
     except Exception:  # one broken output must not cost all later ones
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # stderr is where it would be reported, and may be what is broken
             print(f"nbdist could not display something:\n{traceback.format_exc()}", file=sys.stderr)

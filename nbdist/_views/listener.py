@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from nbdist._protocol.durations import describe_duration
 from nbdist._protocol.hosts import Notice, Text
@@ -20,10 +20,15 @@ from nbdist._views.outlets import LATEST_CELL, KernelOutlet, Outlet
 from nbdist._views.relay import RELAY, SendToWidget
 from nbdist._views.transcript import Transcript
 
-if TYPE_CHECKING:
-    from nbdist._views.page import Page
-
 _TAIL_CHARACTERS = 4000
+
+
+class PageTracker(Protocol):
+    """Hears of the output that a page may miss, so that it can show that again."""
+
+    def on_background(self, listener: DisplayListener) -> None: ...
+
+    def on_report(self, last: LastReport) -> None: ...
 
 
 class DisplayListener(Listener):
@@ -34,7 +39,7 @@ class DisplayListener(Listener):
         show: Collection[int] | None,
         widgets: str,
         send: SendToWidget | None,
-        page: Page | None = None,
+        page: PageTracker | None = None,
     ) -> None:
         self.shows_faults = in_magic
         self.outlet = outlet

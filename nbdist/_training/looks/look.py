@@ -235,9 +235,7 @@ def _refuse_backward() -> None:
         raise _Stop(BACKWARD)
 
 
-stale_gradients.on_backward.append(
-    _refuse_backward
-)
+stale_gradients.on_backward.append(_refuse_backward)
 
 
 @contextlib.contextmanager
