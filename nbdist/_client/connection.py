@@ -45,7 +45,7 @@ class Connection:
         self._channel: MessageSocket | None = None
         self._jobs: dict[str, JobHandle[Any]] = {}
         self._latest: JobHandle[Any] | None = None
-        self._unsent: collections.deque[object] = collections.deque()
+        self._unsent: collections.deque[clients.FromClient] = collections.deque()
         self._seen: dict[str, int] = {}
         self._last_receipt = 0.0
         self._lock = threading.RLock()
@@ -63,7 +63,9 @@ class Connection:
     def is_cut_off(self) -> bool:
         return self.silence >= _SECONDS_UNTIL_SILENCE_IS_SHOWN
 
-    def begin(self, request: object, listener: Listener | None = None, id: str = "", **more: Any) -> JobHandle[Any]:
+    def begin(
+        self, request: clients.Request | None, listener: Listener | None = None, id: str = "", **more: Any
+    ) -> JobHandle[Any]:
         job: JobHandle[Any] = JobHandle(self, id or secrets.token_hex(8), request, listener, **more)
         with self._lock:
             if self.why_ended:
@@ -73,10 +75,10 @@ class Connection:
                 self._channel.send(job.submission())
         return job
 
-    def ask(self, request: object) -> Any:
+    def ask(self, request: clients.Request) -> Any:
         return self.begin(request).result()
 
-    def send(self, message: object) -> None:
+    def send(self, message: clients.FromClient) -> None:
         """While there is no connection, the message is queued for the next one."""
         with self._lock:
             (self._channel.send if self._channel else self._unsent.append)(message)
@@ -157,7 +159,7 @@ class Connection:
             channel.close()
             forks.close(connection)
 
-    def _on_message(self, message: object) -> None:
+    def _on_message(self, message: clients.ToClient) -> None:
         if self.is_cut_off:
             self._tell_jobs(lambda job: job.listener.progress(""))
         self.silence = 0.0

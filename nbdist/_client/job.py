@@ -25,7 +25,7 @@ class Sender(Protocol):
     @property
     def is_cut_off(self) -> bool: ...
 
-    def send(self, message: object) -> None: ...
+    def send(self, message: clients.FromClient) -> None: ...
 
 
 class JobHandle(Generic[_T]):
@@ -33,7 +33,7 @@ class JobHandle(Generic[_T]):
         self,
         sender: Sender,
         id: str,
-        request: object | None,
+        request: clients.Request | None,
         listener: Listener | None = None,
         conclude: Callable[[clients.Finished], _T] = lambda finished: finished.value,
         on_data: Callable[[object], None] = lambda body: None,

@@ -18,7 +18,7 @@ _SILENT = rq.Refusal(
     f"there was no answer in {_SECONDS_FOR_AN_EXPRESSION:g} s, as when it blocks or the rank is stopped"
 )
 
-Ask = Callable[[object, Sequence[int], float], dict[int, Any]]
+Ask = Callable[[rq.Request, Sequence[int], float], dict[int, Any]]
 
 
 def replies_to(

@@ -12,7 +12,7 @@ from nbdist._protocol.listener import Listener, ListenerFactory
 from nbdist._protocol.report_text import report_body
 
 
-def show(body: object, listener: Listener) -> None:
+def show(body: clients.EventBody, listener: Listener) -> None:
     match body:
         case Text() | Published() | Notice():
             listener.output(body)
@@ -30,7 +30,7 @@ def show(body: object, listener: Listener) -> None:
 
 def replay(events: Sequence[clients.Event], listen: ListenerFactory, names_silent_cells: bool = False) -> bool:
     """Show each job that has anything to show, under a heading. Return False if no job had."""
-    jobs: dict[str, list[object]] = collections.defaultdict(list)
+    jobs: dict[str, list[clients.EventBody]] = collections.defaultdict(list)
     for event in events:
         if not _needs_a_widget(event.body):
             jobs[event.id].append(event.body)
@@ -78,7 +78,7 @@ def select(events: Sequence[clients.Event], ranks: Collection[int], tail: int | 
     return [event for event in reversed(kept) if event.id in jobs]
 
 
-def _needs_a_widget(body: object) -> bool:
+def _needs_a_widget(body: clients.EventBody) -> bool:
     """Such events are not replayed: the widget may have gone, and its text form shows only its first state."""
     if not isinstance(body, Published):
         return False
@@ -93,7 +93,7 @@ def _outcome(end: clients.Finished | None) -> str:
     return ", which failed" if end.error else ", which finished"
 
 
-def _is_news(body: object) -> bool:
+def _is_news(body: clients.EventBody) -> bool:
     if isinstance(body, clients.Finished):
         return bool(body.report and (body.report.is_fault or body.report.has_remarks))
     return not isinstance(body, (clients.Began, clients.CellSent))

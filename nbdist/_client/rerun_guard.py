@@ -34,7 +34,7 @@ class _Stop:
     is_rerun: bool = False
     """The line that attaches has run since, so this may be another Run All."""
 
-    def allows(self, request: object) -> bool:
+    def allows(self, request: clients.Request) -> bool:
         """After a stop the user may run any cell. Run All goes through only if it repeats just what was stopped.
 
         A stop during training does not count for that. Nobody who saw it was asked about the finished model, and in a
@@ -77,7 +77,7 @@ class RerunGuard:
         if stop := _stops_shown.get(self._connection.pool.id):
             stop.is_rerun = True
 
-    def check(self, request: object) -> None:
+    def check(self, request: clients.Request) -> None:
         """Raise an `OptionError` if the request could replace the pool's variables unasked."""
         if not (self._is_armed and _uses_variables(request)) or _is_reading_cell(request):
             return
@@ -106,7 +106,7 @@ def is_in_a_kernel() -> bool:
     return hasattr(_ipython(), "kernel")
 
 
-def _uses_variables(request: object) -> bool:
+def _uses_variables(request: clients.Request) -> bool:
     """False for nbdist's own ways to look, to pause, to save and to repair, which keep the trained state."""
     match request:
         case clients.Run(work):
@@ -118,14 +118,14 @@ def _uses_variables(request: object) -> bool:
     return True
 
 
-def _identity(request: object) -> object:
+def _identity(request: clients.Request) -> object:
     """Return what stays the same when a request is made again: a cell's source, or else its kind."""
     if isinstance(request, clients.Run) and isinstance(request.work, rq.Code):
         return request.work.source
     return type(request).__name__
 
 
-def _is_reading_cell(request: object) -> bool:
+def _is_reading_cell(request: clients.Request) -> bool:
     if not isinstance(request, clients.Run) or not isinstance(request.work, rq.Code):
         return False
     if isinstance(request.work, Script):

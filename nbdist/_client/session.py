@@ -350,10 +350,10 @@ class Session:
     def ranks_that_define(self, name: str) -> list[int]:
         return list(self._connection.ask(clients.FindName(name)))
 
-    def ask_idle_rank(self, request: object, ranks: Ranks = None) -> object:
+    def ask_idle_rank(self, request: rq.Request, ranks: Ranks = None) -> object:
         return self._connection.ask(clients.AskIdleRank(request, self._ranks(ranks))) if self.is_alive else None
 
-    def ask_ranks(self, request: object, ranks: Ranks, seconds: float) -> dict[int, Any]:
+    def ask_ranks(self, request: rq.Request, ranks: Ranks, seconds: float) -> dict[int, Any]:
         return dict(self._connection.ask(clients.AskRanks(request, self._ranks(ranks), seconds)))
 
     def send_to_widget(self, rank: int, message: rq.WidgetMessage) -> None:
@@ -477,14 +477,14 @@ class Session:
         recorder = Recorder((listen or self._listen)())
         return self._begin(request, recorder, conclude=result, on_failure=remember, **more)
 
-    def _check_rerun(self, request: object) -> None:
+    def _check_rerun(self, request: clients.Request) -> None:
         if self.is_alive:
             self.rerun_guard.check(request)
 
-    def _run(self, request: object) -> Any:
+    def _run(self, request: clients.JobRequest) -> Any:
         return self._begin(request, self._listen()).result()
 
-    def _begin(self, request: object, listener: Listener, **more: Any) -> JobHandle[Any]:
+    def _begin(self, request: clients.JobRequest | None, listener: Listener, **more: Any) -> JobHandle[Any]:
         if request is not None:
             self._check_rerun(request)
         self._connection.flush_output()

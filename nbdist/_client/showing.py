@@ -10,7 +10,7 @@ from typing import Any
 
 from nbdist._errors import OptionError
 from nbdist._protocol.memory import Inventory, RankInventory, TakeInventory
-from nbdist._protocol.requests import Refusal
+from nbdist._protocol.requests import Refusal, Request
 from nbdist._protocol.sharding import DescribeSharding, Holdings, Shard, Sharding, reasons_for
 
 _SECONDS_TO_EVALUATE = 5.0
@@ -19,7 +19,7 @@ _TENSORS_OF_ALL_RANKS = 400_000
 _MIN_TENSORS_OF_A_RANK = 2000
 _SILENT = "no answer. %dist_status and %dist_stacks may show why"
 
-AskRanks = Callable[[object, None, float], Mapping[int, Any]]
+AskRanks = Callable[[Request, None, float], Mapping[int, Any]]
 
 
 def inventory(ask: AskRanks, world_size: int) -> Inventory:
@@ -61,7 +61,7 @@ def _without_doubtful_slices(shards: dict[int, Shard]) -> dict[int, Shard]:
     return {rank: dataclasses.replace(each, ranges=None) if rank in doubtful else each for rank, each in shards.items()}
 
 
-def _answers(ask: AskRanks, request: object, kind: type, world_size: int) -> tuple[dict[int, Any], dict[int, str]]:
+def _answers(ask: AskRanks, request: Request, kind: type, world_size: int) -> tuple[dict[int, Any], dict[int, str]]:
     """Return the ranks' answers, and the reason for each rank that gave none. Raise if no rank gave one."""
     replies = ask(request, None, _SECONDS_TO_ANSWER)
     answers = {rank: replies[rank] for rank in sorted(replies) if isinstance(replies[rank], kind)}

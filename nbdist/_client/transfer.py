@@ -23,7 +23,7 @@ def prepare_push(
     ranks: Sequence[int],
     scatter: bool,
     namespace: dict[str, Any],
-    run: Callable[[object], Any],
+    run: Callable[[clients.JobRequest], Any],
 ) -> tuple[clients.Push, list[str]]:
     """The request, and what to tell the user once it has succeeded. `run` runs a job on the pool."""
     contents, notes = [(list(ranks), variables)], []

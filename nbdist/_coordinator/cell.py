@@ -29,7 +29,7 @@ _SECONDS_FOR_NEWS_OF_A_DEATH = 0.5
 _SECONDS_UNTIL_POLLERS_ARE_RELEASED = 3.0
 
 
-async def run_cell(pool: Pool, job: Job, work: object, ranks: Sequence[int]) -> Report:
+async def run_cell(pool: Pool, job: Job, work: rq.Work, ranks: Sequence[int]) -> Report:
     """Run the work on these ranks. A fault is raised as a `DistributedError`."""
     await require_ready(pool, job, ranks)
     begin_cell(pool, job, work, ranks)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from nbdist._coordinator import healing, requests, sharing
 from nbdist._coordinator.host_reports import describe_trouble
 from nbdist._coordinator.job import Job, Publisher, Stopped
-from nbdist._coordinator.loop import ConnectToEngines, Loop
+from nbdist._coordinator.loop import Command, ConnectToEngines, Loop
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.running_cell import mark_running
 from nbdist._coordinator.startup import describe_pool
@@ -21,6 +21,7 @@ from nbdist._coordinator.watch import watch_hosts
 from nbdist._errors import DistributedError, OptionError, error_for
 from nbdist._protocol import clients, hosts, launcher
 from nbdist._protocol.durations import describe_duration
+from nbdist._protocol.message import UnknownMessageError, unknown
 
 _EVENTS_BETWEEN_CHECKPOINTS = 1000
 _CLIENTS_REMEMBERED = 64
@@ -30,12 +31,15 @@ _SECONDS_FOR_A_JOB_TO_END = 5.0
 @dataclass(frozen=True)
 class FromClient:
     client: str
-    message: object
+    message: clients.ToStateMachine
 
 
 @dataclass(frozen=True)
 class ClientLeft:
     client: str
+
+
+Event = launcher.Event | FromClient | ClientLeft
 
 
 class Coordinator:
@@ -54,21 +58,25 @@ class Coordinator:
         """When `handle` must be called even without an event."""
         return min(self._loop.next_wake, self._expiry()[0])
 
-    def handle(self, events: Iterable[object], now: float) -> list[object]:
-        loop, pool = self._loop, self.pool
+    def handle(self, events: Iterable[Event], now: float) -> list[Command]:
+        """Take in the events, let every procedure go on as far as it can, and return what must be done."""
+        loop = self._loop
+        pool = self.pool
         loop.now = now
         for event in events:
             self._apply(event)
-        if now >= (expiry := self._expiry())[0]:
-            self._end(expiry[1])
+        expires_at, reason = self._expiry()
+        if now >= expires_at:
+            self._end(reason)
         loop.step()
         if pool.last_event - pool.last_saved_event > _EVENTS_BETWEEN_CHECKPOINTS + 10 * len(pool.members):
             pool.checkpoint()
         self._announce()
-        commands, loop.commands = loop.commands, []
+        commands = loop.commands
+        loop.commands = []
         return commands
 
-    def _apply(self, event: object) -> None:
+    def _apply(self, event: Event) -> None:
         match event:
             case launcher.FromHost():
                 self.pool.on_event(event)
@@ -86,36 +94,44 @@ class Coordinator:
                 self._alone_since = self._loop.now
                 self._stop_pull_of(client)
             case _:
-                self._loop.log(f"ignored {type(event).__name__}")
+                self._loop.log(str(unknown(event)))
 
-    def _on_message(self, client: str, message: object) -> None:
+    def _on_message(self, client: str, message: clients.ToStateMachine) -> None:
+        """A message about a job is ignored if that has finished meanwhile."""
         match message:
             case clients.Hello(_, name):
                 self._loop.log(f"{name} has connected")
-                self._clients[client], self._info = name, None
+                self._clients[client] = name
+                self._info = None
                 self._announce()  # before the reply to any request that has come with the greeting
                 self._stop_pull_of(client)
-            case clients.Submit(id, clients.JobRequest() | None as request):
-                self._submit(client, id, request)
             case clients.Submit(id, request):
-                self._loop.spawn(self._answer(client, id, request))
-            case clients.Stop(id) if job := self._job(id):
-                self._loop.log(f"{self._clients.get(client)} asks to stop {job.began.title}")
-                if self.pool.options.keep:  # other clients may read the report, now or later
-                    job.stopped_by = clients.Hello(client, self._clients.get(client, "another client"))
-                job.stop_requested = True
-            case clients.SetPaused(id, paused) if job := self._job(id):
-                job.pause_requested, self._idle_since = paused, self._loop.now
-                self.pool.checkpoint_job()
+                if request is None or isinstance(request, clients.JobRequest):
+                    self._submit(client, id, request)
+                else:
+                    self._loop.spawn(self._answer(client, id, request))
+            case clients.Stop(id):
+                if job := self._job(id):
+                    self._request_stop(client, job)
+            case clients.SetPaused(id, paused):
+                if job := self._job(id):
+                    job.pause_requested = paused
+                    self._idle_since = self._loop.now
+                    self.pool.checkpoint_job()
             case clients.Answer(question, text):
                 for job in self.pool.jobs:
                     job.answers[question] = text
-            case clients.ChunkReceived(id) if job := self._job(id):
-                job.chunks_unconfirmed -= 1
-            case clients.Stop() | clients.SetPaused() | clients.ChunkReceived():
-                pass  # the job has finished meanwhile
+            case clients.ChunkReceived(id):
+                if job := self._job(id):
+                    job.chunks_unconfirmed -= 1
             case _:
-                self._loop.log(f"ignored {type(message).__name__} from a client")
+                self._loop.log(f"from a client: {unknown(message)}")
+
+    def _request_stop(self, client: str, job: Job) -> None:
+        self._loop.log(f"{self._clients.get(client)} asks to stop {job.began.title}")
+        if self.pool.options.keep:  # other clients may read the report, now or later
+            job.stopped_by = clients.Hello(client, self._clients.get(client, "another client"))
+        job.stop_requested = True
 
     def _job(self, id: str) -> Job | None:
         return next((job for job in self.pool.jobs if job.id == id), None)
@@ -200,20 +216,25 @@ class Coordinator:
         report = dataclasses.replace(report, summary=summary)
         return clients.Finished(report=report, error=error_for(report), stopped_by=job.stopped_by)
 
-    async def _answer(self, client: str, id: str, request: object) -> None:
-        async def answer() -> clients.Finished:
-            match request:
-                case clients.Shutdown():
-                    self._end("", by=self._clients.get(client, "") if self.pool.options.keep else "")
-                    return clients.Finished()
-                case clients.GetActivity():
-                    return clients.Finished(self._activity(client))
-            return clients.Finished(await requests.answer_query(self.pool, request))
+    async def _answer(self, client: str, id: str, query: clients.Query) -> None:
+        finished = await self._outcome(self._run_query(client, query))
+        self._loop.emit(launcher.Reply(id, finished))
 
-        self._loop.emit(launcher.Reply(id, await self._outcome(answer())))
+    async def _run_query(self, client: str, query: clients.Query) -> clients.Finished:
+        match query:
+            case clients.Shutdown():
+                self._end("", by=self._clients.get(client, "") if self.pool.options.keep else "")
+                return clients.Finished()
+            case clients.GetActivity():
+                return clients.Finished(self._activity(client))
+            case clients.ReadLog():
+                raise AssertionError("the server keeps the log, and answers this itself")
+            case _:
+                return clients.Finished(await requests.answer_query(self.pool, query))
 
     def _activity(self, client: str) -> clients.Activity:
-        pool, first = self.pool, next(iter(self.pool.jobs), None)
+        pool = self.pool
+        first = pool.jobs[0] if pool.jobs else None
         return clients.Activity(
             jobs=tuple(job.began for job in pool.jobs),
             paused=frozenset(job.id for job in pool.jobs if job.pause_requested),
@@ -234,10 +255,13 @@ class Coordinator:
             return clients.Finished(report=error.report, error=copy.copy(error))
         except OptionError as error:
             return clients.Finished(error=copy.copy(error))
+        except UnknownMessageError as error:
+            return clients.Finished(error=OptionError(str(error)))
         except Stopped:
             return clients.Finished(error=KeyboardInterrupt())
         except Exception:
-            self._loop.log(text := f"nbdist's coordinator failed. Please report it.\n{traceback.format_exc()}")
+            text = f"nbdist's coordinator failed. Please report it.\n{traceback.format_exc()}"
+            self._loop.log(text)
             return clients.Finished(error=RuntimeError(text))
 
     def _announce(self) -> None:

@@ -16,7 +16,7 @@ from nbdist._diagnosis.outside_waits import with_outside_waits
 from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Report
-from nbdist._protocol.scripts import HandlesSigterm, Script
+from nbdist._protocol.scripts import Script
 
 _SECONDS_TO_LIST_TENSORS = 0.2
 _SECONDS_TO_LEAVE_UNAIDED = 1.0
@@ -115,7 +115,7 @@ def _ends_its_ranks(cell: RunningCell) -> bool:
 
 async def _has_a_handler(cell: RunningCell) -> bool:
     running = cell.running
-    replies = await cell.pool.ask(running, HandlesSigterm(), _SECONDS_FOR_AN_ANSWER)
+    replies = await cell.pool.ask(running, rq.HandlesSigterm(), _SECONDS_FOR_AN_ANSWER)
     return len(replies) < len(running) or any(reply.value for reply in replies.values())
 
 

@@ -226,7 +226,7 @@ def _groups_to_build(
     return tuple(dataclasses.replace(spec, connected=spec in connected) for spec in dict.fromkeys(specs))
 
 
-async def _ask_all(pool: Pool, job: Job, request: object, known_restarts: int) -> dict[int, Any]:
+async def _ask_all(pool: Pool, job: Job, request: rq.Request, known_restarts: int) -> dict[int, Any]:
     calls = {member: pool.call(member, request) for member in pool.members}
 
     def check() -> None:

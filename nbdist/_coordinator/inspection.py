@@ -59,14 +59,14 @@ async def ranks_that_define(pool: Pool, name: str) -> list[int]:
     return [rank for rank, call in calls.items() if call.value is True]
 
 
-async def ask_idle_rank(pool: Pool, ranks: Collection[int], request: object) -> object:
+async def ask_idle_rank(pool: Pool, ranks: Collection[int], request: rq.Request) -> object:
     """For completion and help, which must never wait for a busy rank. None if no rank can answer."""
     idle = [member for member in _able(pool) if member.rank in ranks and member.running is None]
     replies = [call.value for call in (await pool.ask(idle[:1], request, _SECONDS_TO_ANSWER)).values()]
     return next((reply for reply in replies if not isinstance(reply, rq.Refusal)), None)
 
 
-async def ask_ranks(pool: Pool, ranks: Collection[int], request: object, seconds: float) -> dict[int, object]:
+async def ask_ranks(pool: Pool, ranks: Collection[int], request: rq.Request, seconds: float) -> dict[int, object]:
     calls = await pool.ask((member for member in _able(pool) if member.rank in ranks), request, seconds)
     return {rank: call.value for rank, call in calls.items()}
 

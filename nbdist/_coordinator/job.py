@@ -9,6 +9,7 @@ from nbdist._coordinator.loop import Loop
 from nbdist._protocol import clients
 from nbdist._protocol.listener import Listener, Output
 from nbdist._protocol.report import Report, TrainingWarning
+from nbdist._protocol.requests import Work
 
 
 class Stopped(Exception):
@@ -27,7 +28,7 @@ class PausedCell:
 class Job:
     began: clients.Began
     client: str
-    kind: type
+    kind: type[clients.JobRequest]
     """The class of its request."""
     since: float
     listener: Publisher
@@ -54,7 +55,7 @@ class Job:
     """It is the script of `nbdist run`."""
     is_winding_down: bool = False
     """A signal has told its ranks to end, and each may take its time, as to write a checkpoint."""
-    work: object = None
+    work: Work = None
     verdict: Report | None = None
     """The report on its latest cell, once a fault or a stop has decided the outcome."""
     first_cell: int = 0
@@ -93,7 +94,7 @@ class Publisher(Listener):
         self._progress = ""
         self.board: Report | None = None
 
-    def publish(self, body: object) -> None:
+    def publish(self, body: clients.EventBody) -> None:
         self._loop.emit(clients.Event(self._id, body))
 
     def begin(self, ranks: Sequence[int]) -> None:

@@ -12,8 +12,10 @@ from collections.abc import Callable, Coroutine, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nbdist._protocol import clients, launcher
 from nbdist._protocol.hosts import Keys, Services
 from nbdist._protocol.launcher import Reply
+from nbdist._protocol.requests import Request
 
 _SECONDS_BETWEEN_CHECKS = 0.05  # a condition may depend on the time
 
@@ -28,7 +30,7 @@ class ConnectToEngines:
 class ToRank:
     id: str
     identity: str
-    request: object
+    request: Request
     buffers: Sequence[Any]
     on_control: bool
 
@@ -38,6 +40,10 @@ class Log:
     """A line for the debug log. It holds none of the user's code, values or output."""
 
     text: str
+
+
+Command = ToRank | ConnectToEngines | Log | clients.Event | clients.PoolInfo | Reply | launcher.Command
+"""All that the state machine asks of the server. A `Reply` is for the client that has asked."""
 
 
 @dataclass(eq=False)
@@ -60,7 +66,7 @@ class Loop:
     def __init__(self, token: str) -> None:
         """`token` is random, so that ids differ from those of an earlier coordinator."""
         self.now = 0.0
-        self.commands: list[object] = []
+        self.commands: list[Command] = []
         self._ids = (f"{token}{number:08x}" for number in itertools.count())
         self._calls: dict[str, Call] = {}
         self._tasks: dict[Coroutine[float, None, None], float] = {}
@@ -72,7 +78,7 @@ class Loop:
     def new_id(self) -> str:
         return next(self._ids)
 
-    def emit(self, command: object) -> None:
+    def emit(self, command: Command) -> None:
         self.commands.append(command)
 
     def log(self, text: str) -> None:
@@ -88,7 +94,9 @@ class Loop:
 
     def deliver(self, reply: Reply) -> None:
         if call := self._calls.pop(reply.id, None):
-            call.done, call.value, call.buffers = True, reply.value, reply.buffers
+            call.done = True
+            call.value = reply.value
+            call.buffers = reply.buffers
 
     def spawn(self, task: Coroutine[Any, None, None]) -> None:
         self._tasks[task] = self.now
@@ -96,9 +104,9 @@ class Loop:
     def step(self) -> None:
         """Run every task until it waits. Repeat if a task has begun or ended, since another may wait for that."""
         stepped = None
-        while stepped != (tasks := list(self._tasks)):
-            stepped = tasks
-            for task in tasks:
+        while stepped != list(self._tasks):
+            stepped = list(self._tasks)
+            for task in stepped:
                 try:
                     self._tasks[task] = task.send(None)
                 except StopIteration:

@@ -18,10 +18,12 @@ from nbdist._launch.placement import Placement
 from nbdist._protocol import clients, hosts, launcher
 from nbdist._protocol.facts import Frame
 from nbdist._protocol.launcher import Loss
+from nbdist._protocol.listener import Output
+from nbdist._protocol.message import unknown
 from nbdist._protocol.observations import Observed
 from nbdist._protocol.recovering import Sketched
 from nbdist._protocol.report import Report
-from nbdist._protocol.requests import Code, Urgent
+from nbdist._protocol.requests import Code, ControlRequest, Request
 from nbdist._protocol.surroundings import Merger
 
 _SOURCES_KEPT = 500
@@ -97,18 +99,24 @@ class Pool:
 
     def on_event(self, message: launcher.FromHost) -> None:
         self.last_event = max(message.number, self.last_event)
-        if (host := self.links.get(message.host)) is None:
+        host = self.links.get(message.host)
+        if host is None:
             return
         host.silence = 0.0
-        match event := message.event:
+        event = message.event
+        if isinstance(event, hosts.RankEvent) and self.members[event.rank].host is not host:
+            return  # the host has been replaced
+        if isinstance(event, Output):
+            self._listener_of(self.members[event.rank]).output(event)
+        elif isinstance(event, launcher.RankNews):
+            self._on_rank_event(self.members[event.rank], event)
+        else:
+            self._on_host_event(host, event)
+
+    def _on_host_event(self, host: Host, event: hosts.HostNews | Loss) -> None:
+        match event:
             case hosts.Beat():
                 pass
-            case hosts.RankEvent() if self.members[event.rank].host is not host:  # the host has been replaced
-                pass
-            case hosts.Text() | hosts.Published() | hosts.Notice():
-                self._listener_of(self.members[event.rank]).output(event)
-            case hosts.RankEvent():
-                self._on_rank_event(self.members[event.rank], event)
             case hosts.HostFacts():
                 host.facts = event
             case hosts.Listening():
@@ -128,10 +136,12 @@ class Pool:
                 self.restarts.append(event)
             case hosts.Logged(text):
                 self.log(f"on {host.name}, {text}")
+            case hosts.CommandRefused(reason):
+                self.lose(host, Loss(f"the supervisor on {host.name} has refused a command", f"{reason}."))
             case Loss():
                 self.lose(host, event)
             case _:
-                self.log(f"ignored {type(event).__name__} from {host.name}")
+                self.log(f"from {host.name}: {unknown(event)}")
 
     def lose(self, host: Host, loss: Loss) -> None:
         """Record the loss. A permanent loss is never replaced by a later one."""
@@ -149,7 +159,7 @@ class Pool:
             host.lost, self.needs_healing = None, True
         return returned
 
-    def _on_rank_event(self, member: Member, event: hosts.RankEvent) -> None:
+    def _on_rank_event(self, member: Member, event: launcher.RankNews) -> None:
         match event:
             case hosts.Forked(_, pid):
                 self.log(f"rank {member.rank} is process {pid} on {member.host.name}")
@@ -185,7 +195,7 @@ class Pool:
                     member.running = member.prompt = None
                     member.has_paused = event.snapshot.is_paused
             case _:
-                self.log(f"ignored {type(event).__name__} from rank {member.rank}")
+                self.log(f"from rank {member.rank}: {unknown(event)}")
 
     def _listener_of(self, member: Member) -> Publisher:
         """What a thread prints during a pause, such as a progress bar, belongs to the paused cell."""
@@ -217,17 +227,18 @@ class Pool:
     async def sleep(self, seconds: float) -> None:
         await self.loop.sleep(seconds)
 
-    def tell(self, members: Iterable[Member], request: object) -> None:
+    def tell(self, members: Iterable[Member], request: Request) -> None:
         for member in members:
             self._send(self.loop.new_id(), member, request, ())
 
-    def call(self, member: Member, request: object, buffers: Sequence[Any] = ()) -> Call:
+    def call(self, member: Member, request: Request, buffers: Sequence[Any] = ()) -> Call:
         call = self.loop.new_call()
         self._send(call.id, member, request, buffers)
         return call
 
-    def _send(self, id: str, member: Member, request: object, buffers: Sequence[Any]) -> None:
-        self.loop.emit(ToRank(id, member.identity, request, buffers, isinstance(request, Urgent) or member.has_paused))
+    def _send(self, id: str, member: Member, request: Request, buffers: Sequence[Any]) -> None:
+        on_control = isinstance(request, ControlRequest) or member.has_paused
+        self.loop.emit(ToRank(id, member.identity, request, buffers, on_control))
 
     def forget(self, call: Call) -> None:
         self.loop.forget(call)
@@ -235,7 +246,7 @@ class Pool:
     async def ask(
         self,
         members: Iterable[Member],
-        request: object,
+        request: Request,
         timeout: float | None,
         check: Callable[[], None] | None = None,
         buffers: Sequence[Any] = (),
@@ -249,7 +260,7 @@ class Pool:
                 self.forget(call)
         return {member.rank: call for member, call in calls.items() if call.done}
 
-    async def ask_launcher(self, request: object, check: Callable[[], None] | None = None) -> Any:
+    async def ask_launcher(self, request: launcher.RequestBody, check: Callable[[], None] | None = None) -> Any:
         """Raises what the launcher has raised."""
         call = self.loop.new_call()
         self.loop.emit(launcher.Request(call.id, request))
@@ -258,7 +269,7 @@ class Pool:
             raise call.value
         return call.value
 
-    def command(self, host: Host, command: object) -> None:
+    def command(self, host: Host, command: hosts.Command) -> None:
         self.loop.emit(launcher.ToHost(host.id, command))
 
     def stop_host(self, host: Host) -> None:

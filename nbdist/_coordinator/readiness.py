@@ -16,7 +16,7 @@ from nbdist._diagnosis import explain, judge
 from nbdist._errors import DistributedError, OptionError, error_for
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report
-from nbdist._protocol.requests import Refusal
+from nbdist._protocol.requests import Refusal, Request
 
 
 async def require_ready(pool: Pool, job: Job, ranks: Collection[int]) -> None:
@@ -56,7 +56,7 @@ async def require_ready_to_mend(pool: Pool, job: Job) -> None:
             raise
 
 
-async def ask_ready_ranks(pool: Pool, job: Job, request: object, what: str) -> dict[int, Any]:
+async def ask_ready_ranks(pool: Pool, job: Job, request: Request, what: str) -> dict[int, Any]:
     """The reply of every rank, to a request that changes nothing."""
     everyone = range(len(pool.members))
     await require_ready(pool, job, everyone)

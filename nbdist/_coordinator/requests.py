@@ -19,6 +19,7 @@ from nbdist._coordinator.transfer import Transaction
 from nbdist._errors import OptionError, error_for
 from nbdist._protocol import clients
 from nbdist._protocol import requests as rq
+from nbdist._protocol.message import unknown
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report
 from nbdist._protocol.scripts import Script
@@ -52,7 +53,7 @@ def complete(pool: Pool, client: str, request: clients.JobRequest) -> clients.Jo
     if isinstance(work, rq.Debug):
         work = rq.Debug(pool.last_failure[0] if pool.last_failure else 0)
     elif isinstance(work, rq.Code):
-        _follow_client(pool, client, work.surroundings if isinstance(work.surroundings, Surroundings) else None)
+        _follow_client(pool, client, work.surroundings)
         label = work.label or f"cell {pool.last_cell + 1}"
         work = dataclasses.replace(work, label=label, surroundings=pool.surroundings.merged)
         if work.save_every is not None:
@@ -89,7 +90,8 @@ async def run_job(pool: Pool, job: Job, request: clients.JobRequest) -> clients.
         case clients.Start():
             await start_pool(pool, job)
         case clients.Run():
-            job.timeout, job.fail_fast = request.timeout, request.fail_fast
+            job.timeout = request.timeout
+            job.fail_fast = request.fail_fast
             job.ignore = request.work.ignore if isinstance(request.work, rq.Code) else ()
             job.is_standalone = isinstance(request.work, Script) and request.work.standalone is not None
             if isinstance(request.work, rq.Compare):
@@ -109,10 +111,10 @@ async def run_job(pool: Pool, job: Job, request: clients.JobRequest) -> clients.
             value = await saving.save(pool, job, request)
         case clients.Restore():
             value = await restoring.restore(pool, job, request)
-        case clients.Transfer():
+        case clients.ListOwnVariables() | clients.Push() | clients.PushFrom() | clients.Pull():
             value = await Transaction(pool, job, request).run()
         case _:
-            raise TypeError(f"{request} is no job")
+            raise unknown(request)
     return clients.Finished(value)
 
 
@@ -129,7 +131,7 @@ async def resume_job(pool: Pool, job: Job) -> clients.Finished:
     raise error_for(Report("error", [], summary, states(pool)))
 
 
-async def answer_query(pool: Pool, request: object) -> object:
+async def answer_query(pool: Pool, request: clients.PoolQuery) -> object:
     match request:
         case clients.GetStatus():
             return await inspection.status(pool)
@@ -143,20 +145,22 @@ async def answer_query(pool: Pool, request: object) -> object:
             return await inspection.ask_idle_rank(pool, ranks, question)
         case clients.AskRanks(question, ranks, seconds):
             return await inspection.ask_ranks(pool, ranks, question, seconds)
-        case clients.GetEngines() if pool.services:
+        case clients.GetEngines():
+            assert pool.services is not None
             pool.note_variables()  # what ipyparallel's client runs does not pass through here
             return clients.Engines(pool.services, pool.keys, tuple(member.identity for member in pool.members))
         case clients.TellRank(message, rank):
             pool.tell([pool.members[rank]], message)
         case clients.SignalRanks(name, ranks, ends_job):
-            for job in pool.jobs if ends_job else ():
-                job.is_winding_down = True
+            if ends_job:
+                for job in pool.jobs:
+                    job.is_winding_down = True
             pool.signal((pool.members[rank] for rank in ranks), name)
         case clients.SetOptions(options):
             pool.options = options
             pool.checkpoint()
         case _:
-            raise TypeError(f"{request} is no query")
+            raise unknown(request)
     return None
 
 

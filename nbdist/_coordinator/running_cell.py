@@ -18,7 +18,7 @@ from nbdist._protocol.ranks import name_ranks
 _SECONDS_UNTIL_A_REQUEST_IS_LOST = 1.0
 
 
-def begin_cell(pool: Pool, job: Job, work: object, ranks: Collection[int]) -> None:
+def begin_cell(pool: Pool, job: Job, work: rq.Work, ranks: Collection[int]) -> None:
     job.cell = pool.last_cell = pool.last_cell + 1
     job.work, job.ranks, job.verdict = work, frozenset(ranks), None
     pool.log(f"cell {job.cell} ({type(work).__name__}) begins on {name_ranks(ranks)}")

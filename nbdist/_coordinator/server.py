@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 import zmq
 
-from nbdist._coordinator.core import ClientLeft, Coordinator, FromClient
+from nbdist._coordinator.core import ClientLeft, Coordinator, Event, FromClient
 from nbdist._coordinator.eventlog import EventLog
-from nbdist._coordinator.loop import ConnectToEngines, Log, ToRank
+from nbdist._coordinator.loop import Command, ConnectToEngines, Log, ToRank
 from nbdist._launch import logout, logs
 from nbdist._protocol import clients, launcher
 from nbdist._protocol.hosts import Beat, Keys
@@ -45,12 +45,19 @@ class _Client:
     """The ids of the jobs that it follows, oldest first."""
 
 
+@dataclass(frozen=True)
+class _Received:
+    client: _Client
+    message: clients.FromClient | None
+    """None once the connection has ended."""
+
+
 class Server:
     def __init__(self, to_launcher: socket.socket, listener: socket.socket, folder: str) -> None:
         self._launcher = MessageSocket(to_launcher)
         self._listener = listener
         self._folder = folder
-        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[launcher.Event | _Received] = queue.SimpleQueue()
         self._clients: dict[str, _Client] = {}
         self._askers: dict[str, list[_Client]] = {}
         self._questions: dict[str, clients.Question] = {}
@@ -78,23 +85,30 @@ class Server:
                     channel.send(Beat())
 
     def _serve(self, until: float) -> None:
-        arrived: list[object] = []
+        arrived: list[launcher.Event | _Received] = []
         with contextlib.suppress(queue.Empty):
             arrived.append(self._inbox.get(timeout=max(0.0, until - time.monotonic())))
         arrived += [self._inbox.get() for _ in range(self._inbox.qsize())]
-        events = [self._on_client(*each) if isinstance(each, tuple) else each for each in arrived]
-        for command in self._core.handle(filter(None, events), time.monotonic()):
+        events: list[Event] = []
+        for each in arrived:
+            if not isinstance(each, _Received):
+                events.append(each)
+            elif event := self._on_client(each.client, each.message):
+                events.append(event)
+        for command in self._core.handle(events, time.monotonic()):
             self._obey(command)
-        if numbers := [each.number for each in arrived if isinstance(each, launcher.FromHost) and each.is_output]:
-            self._launcher.send(launcher.OutputHandled(numbers[-1]))
+        output = [each for each in arrived if isinstance(each, launcher.FromHost) and each.is_output]
+        if output:
+            self._launcher.send(launcher.OutputHandled(output[-1].number))
 
-    def _on_client(self, client: _Client, message: object) -> object:
-        """The event for the state machine, if this is one."""
+    def _on_client(self, client: _Client, message: clients.FromClient | None) -> Event | None:
+        """Do the server's part, and return the event for the state machine, if this is one."""
         match message:
             case clients.Hello(id):
                 if earlier := self._clients.get(id):
                     earlier.channel.hang_up()
-                client.id, self._clients[id] = id, client
+                client.id = id
+                self._clients[id] = client
             case None if self._clients.get(client.id) is client:
                 del self._clients[client.id]
                 return ClientLeft(client.id)
@@ -123,9 +137,10 @@ class Server:
         if question := self._questions.get(id):
             client.channel.send(clients.Event(id, question))
 
-    def _obey(self, command: object) -> None:
+    def _obey(self, command: Command) -> None:
         match command:
-            case ToRank(id, identity, request, buffers, on_control) if self._engines:
+            case ToRank(id, identity, request, buffers, on_control):
+                assert self._engines is not None
                 self._engines.send(id, identity, request, buffers, on_control)
             case clients.Event():
                 self._publish(command)
@@ -142,13 +157,17 @@ class Server:
 
                 self._engines = EngineClient(services, keys, self._inbox.put)
             case _:
-                self._launcher.send(command)
-                self._launcher.flush()  # a checkpoint must be safe before the next command is carried out
+                self._tell_launcher(command)
+
+    def _tell_launcher(self, command: launcher.Command) -> None:
+        self._launcher.send(command)
+        self._launcher.flush()  # a checkpoint must be safe before the next command is carried out
 
     def _publish(self, event: clients.Event) -> None:
         if not event.id:
             return
-        frames = encode(event := self._events.stamp(event))
+        event = self._events.stamp(event)
+        frames = encode(event)
         self._events.add(event, sum(map(len, frames)))
         if isinstance(event.body, clients.Began):
             self._askers.pop(event.id, None)
@@ -179,11 +198,12 @@ class Server:
         client.channel.notice_silence(_SECONDS_UNTIL_A_SILENT_CLIENT_IS_DROPPED)
         try:
             while True:
-                self._inbox.put((client, client.channel.receive(on_silence=client.channel.hang_up)))
+                message = client.channel.receive(on_silence=client.channel.hang_up)
+                self._inbox.put(_Received(client, message))
         except EOFError:
             pass
         finally:
-            self._inbox.put((client, None))
+            self._inbox.put(_Received(client, None))
             client.channel.close()
 
 

@@ -22,7 +22,6 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Death
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Cause
-from nbdist._protocol.scripts import AwaitScript
 
 _EXIT_TIMEOUT_SECONDS = 30.0
 _EXCLUSIVE_MODE = (
@@ -133,7 +132,7 @@ class Startup:
         while waiting := [member for member in members if not member.reachable]:
             if self.deadline.left <= 0:
                 await self._fail_late(waiting, "did not answer")
-            shell, control = [await pool.ask(waiting, ping, patience, check) for ping in (rq.Ping(), rq.Urgent())]
+            shell, control = [await pool.ask(waiting, ping, patience, check) for ping in (rq.Ping(), rq.PingControl())]
             for member in waiting:
                 member.reachable = member.rank in shell and member.rank in control
                 member.is_new &= not member.reachable
@@ -147,7 +146,7 @@ class Startup:
         pool.generation += 1
         world = rq.GroupSpec(rq.DEFAULT_CHANNEL, "0", tuple(range(len(pool.members))), pool.placement.backend)
         repair = rq.Repair(pool.generation, (world,), 1)
-        calls = {m: pool.call(m, AwaitScript(repair) if for_script else repair) for m in pool.members}
+        calls = {m: pool.call(m, rq.AwaitScript(repair) if for_script else repair) for m in pool.members}
 
         def check() -> None:
             self._check(pool.members)

@@ -18,6 +18,7 @@ from nbdist._coordinator.readiness import require_ready
 from nbdist._errors import DistributedError, OptionError, error_for
 from nbdist._protocol import clients, moved_globals
 from nbdist._protocol import requests as rq
+from nbdist._protocol.message import unknown
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.transfers import UNCHANGED, failure_report, fill
 
@@ -34,7 +35,7 @@ class _RankLost(Exception):
 
 
 class Transaction:
-    def __init__(self, pool: Pool, job: Job, request: clients.Transfer) -> None:
+    def __init__(self, pool: Pool, job: Job, request: clients.TransferRequest) -> None:
         self._pool = pool
         self._job = job
         self._request = request
@@ -57,7 +58,10 @@ class Transaction:
                 case clients.Pull():
                     await self._pull(request)
                     return states(self._pool)
-            return await self._own_variables(ranks)
+                case clients.ListOwnVariables():
+                    return await self._own_variables(ranks)
+                case _:
+                    raise unknown(request)
 
     async def _push_from(self, request: clients.PushFrom, everyone: Sequence[int]) -> tuple[str, ...]:
         """Returns the names that were copied, which include a model's optimizers."""
@@ -204,7 +208,7 @@ class Transaction:
             for _, call in flying:
                 pool.forget(call)
 
-    async def _ask(self, ranks: Sequence[int], request: object, parts: Sequence[Any] = ()) -> dict[int, Call]:
+    async def _ask(self, ranks: Sequence[int], request: rq.Request, parts: Sequence[Any] = ()) -> dict[int, Call]:
         members = [self._pool.members[rank] for rank in ranks]
         calls = await self._pool.ask(members, request, None, lambda: self._check(ranks), parts)
         if len(calls) < len(members):

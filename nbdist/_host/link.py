@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import time
+from typing import cast
 
+from nbdist._protocol.hosts import Command, SupervisorEvent
 from nbdist._transport import wire
 from nbdist._transport.seal import Seal
 
@@ -26,7 +28,7 @@ class Link:
                 raise BrokenPipeError
             self._write(self._seal.greet())
 
-    def read(self) -> list[object]:
+    def read(self) -> list[Command]:
         """The commands that have arrived."""
         data = os.read(self.commands, 1 << 16)
         if not data:
@@ -35,9 +37,10 @@ class Link:
         lines = [line + b"\n" for line in whole]
         if self._seal:
             lines = [inner for line in lines for inner in self._seal.unwrap(line)]
-        return [wire.from_line(line) for line in lines]
+        received = (wire.from_line(line) for line in lines)
+        return [cast(Command, command) for command in received if command is not None]
 
-    def tell(self, event: object) -> None:
+    def tell(self, event: SupervisorEvent) -> None:
         self.send(wire.to_line(event))
 
     def send(self, line: bytes) -> None:

@@ -34,6 +34,7 @@ from nbdist._machine.temporary import FolderInUse
 from nbdist._process import log
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death
+from nbdist._protocol.message import unknown
 
 _SECONDS_BEFORE_PRELOADING = 2.0  # the first steps of training need the cores more
 _SECONDS_TO_REACH_THE_LAUNCHER = 10.0
@@ -153,7 +154,7 @@ class Supervisor:
         else:
             action()
 
-    def _handle_command(self, command: object) -> None:
+    def _handle_command(self, command: hosts.Command) -> None:
         match command:
             case hosts.Listen(addresses):
                 self._listen_for_probes(addresses)
@@ -171,10 +172,13 @@ class Supervisor:
                         process.signal(signal.Signals[name])
             case hosts.EndScript():
                 self._end_script()
-            case hosts.DumpStack(rank) if rank in self._ranks:
-                self._ranks[rank].dump_stack()
+            case hosts.DumpStack(rank):
+                if rank in self._ranks:
+                    self._ranks[rank].dump_stack()
             case hosts.Measure():
                 self._measure()
+            case _:
+                self._tell(hosts.CommandRefused(str(unknown(command))))
 
     def _listen_for_probes(self, addresses: tuple[str, ...]) -> None:
         for listener in self._probe.listeners:

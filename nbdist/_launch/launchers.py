@@ -13,12 +13,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from typing import IO
+from typing import IO, cast
 
 from nbdist._launch.interpreter import IMPORT_ROOT
 from nbdist._launch.options import Options
 from nbdist._protocol import hosts
-from nbdist._protocol.launcher import Loss
+from nbdist._protocol.launcher import HostEvent, Loss
 from nbdist._transport import wire
 from nbdist._transport.seal import Seal
 from nbdist._version import VERSION
@@ -72,7 +72,7 @@ class HostLauncher:
         )
         self._is_spawned = True
 
-    def start(self, on_event: Callable[[object], None]) -> None:
+    def start(self, on_event: Callable[[HostEvent], None]) -> None:
         """`on_event` is called on another thread, and last of all with a `Loss`."""
         self._on_event = on_event
         if not self._is_spawned:
@@ -89,7 +89,7 @@ class HostLauncher:
     def get_env(self) -> Mapping[str, str] | None:
         return None
 
-    def send(self, command: object) -> None:
+    def send(self, command: hosts.Command) -> None:
         """A host that has gone is reported by its `Loss`, not here."""
         line = wire.to_line(command)
         self._write(lambda: self._seal.wrap(line) if self._seal else line)
@@ -130,7 +130,7 @@ class HostLauncher:
                 for outer in lines:
                     for line in seal.unwrap(outer) if seal else (outer,):
                         if (event := wire.from_line(line)) is not None:
-                            self._deliver(event)
+                            self._deliver(cast(HostEvent, event))
                     if seal and not seal.ready:
                         self._write(seal.greet)
             except Exception as error:  # with nobody reading, the host would stall in silence
@@ -146,7 +146,7 @@ class HostLauncher:
         else:
             self._deliver(self.describe_end(status))
 
-    def _deliver(self, event: object) -> None:
+    def _deliver(self, event: HostEvent) -> None:
         self._on_event(event)
 
     def _read_errors(self) -> None:
@@ -169,7 +169,7 @@ class LocalLauncher(HostLauncher):
     def get_env(self) -> dict[str, str]:
         return {**os.environ, **self._variables}
 
-    def _deliver(self, event: object) -> None:
+    def _deliver(self, event: HostEvent) -> None:
         if isinstance(event, hosts.Prepared):
             self._scratch = event.scratch
         elif isinstance(event, Loss) and self._scratch:  # in case keeper and supervisor were killed together

@@ -19,6 +19,7 @@ from nbdist._launch.options import Options
 from nbdist._launch.slurm import Allocation, SlurmError, SlurmLauncher
 from nbdist._launch.ssh import OnwardSshLauncher, Ssh, SshLauncher
 from nbdist._protocol import launcher as protocol
+from nbdist._protocol.message import UnknownMessageError, unknown
 
 _SECONDS_BETWEEN_POLLS = 0.25
 
@@ -26,7 +27,9 @@ _log = logging.getLogger(__name__)
 
 
 class Links:
-    def __init__(self, report: Callable[[object], None], notebook: protocol.RemoteNotebook | None, folder: str) -> None:
+    def __init__(
+        self, report: Callable[[protocol.Event], None], notebook: protocol.RemoteNotebook | None, folder: str
+    ) -> None:
         self.launchers: dict[str, HostLauncher] = {}
         self._report = report
         self._notebook = notebook
@@ -46,16 +49,17 @@ class Links:
                 launcher.spawn()
                 self._early = launcher
 
-    def obey(self, command: object) -> None:
+    def obey(self, command: protocol.LinkCommand) -> None:
         match command:
-            case protocol.ToHost(host, message) if host in self.launchers:
-                self.launchers[host].send(message)
+            case protocol.ToHost(host, message):
+                if launcher := self.launchers.get(host):
+                    launcher.send(message)
             case protocol.StopHost(host):
                 self._stop(host)
             case protocol.Request(id, body):  # on a thread, since some requests take seconds
                 threading.Thread(target=self._reply, args=(id, body), daemon=True).start()
             case _:
-                _log.info("ignored %s", type(command).__name__)
+                _log.error("%s", unknown(command))
 
     def report_slurm(self) -> None:
         with self._lock:
@@ -77,17 +81,17 @@ class Links:
         if self._allocation:
             self._allocation.release()
 
-    def _reply(self, id: str, request: object) -> None:
+    def _reply(self, id: str, request: protocol.RequestBody) -> None:
         try:
             value = self._answer(request)
-        except (OptionError, OSError) as error:
+        except (OptionError, OSError, UnknownMessageError) as error:
             value = error
         except Exception as error:
             _log.exception("the launcher failed")
             value = RuntimeError(repr(error))
         self._report(protocol.Reply(id, value))
 
-    def _answer(self, request: object) -> object:
+    def _answer(self, request: protocol.RequestBody) -> object:
         match request:
             case protocol.StartHost():
                 self._start(request)
@@ -103,17 +107,19 @@ class Links:
                 with self._lock:
                     self._allocation = None if self._closed else Allocation(list(arguments), self.report_slurm)
                 self.report_slurm()
-            case protocol.GetQueueState() if self._allocation:
-                return self._allocation.queue_state()
-            case protocol.ListNodes() if self._allocation:
+            case protocol.GetQueueState():
+                return self._allocation.queue_state() if self._allocation else None
+            case protocol.ListNodes():
                 try:
-                    return self._allocation.nodes()
+                    return self._allocation.nodes() if self._allocation else None
                 except SlurmError as error:
                     return str(error)
             case protocol.Resolve(name):
                 with contextlib.suppress(OSError, ValueError):
                     return socket.gethostbyname(name)
                 return name
+            case _:
+                raise unknown(request)
         return None
 
     def _start(self, request: protocol.StartHost) -> None:
@@ -138,7 +144,7 @@ class Links:
                 launcher.start(partial(self._on_event, request.host))
                 self.launchers[request.host] = launcher
 
-    def _on_event(self, host: str, event: object) -> None:
+    def _on_event(self, host: str, event: protocol.HostEvent) -> None:
         if isinstance(event, protocol.Loss):
             self.report_slurm()  # the end of the job may be the cause
         self._report(protocol.FromHost(host, event))

@@ -120,7 +120,7 @@ class Launcher:
         self._channel.notice_silence(_SECONDS_OF_SILENCE)
         self._channel.send(dataclasses.replace(self._setup, inheritance=inheritance))
 
-    def _report(self, event: object) -> None:
+    def _report(self, event: protocol.Event) -> None:
         with self._lock:
             if isinstance(event, protocol.FromHost) and not isinstance(event.event, _NOT_KEPT):
                 self._last_event += 1
@@ -162,7 +162,7 @@ class Launcher:
         status = self._coordinator.wait()
         return Death("stopped answering" if silences >= _SILENCES_UNTIL_IT_IS_REPLACED else describe_exit(status))
 
-    def _obey(self, command: object) -> None:
+    def _obey(self, command: protocol.Command) -> None:
         match command:
             case hosts.Beat():
                 pass

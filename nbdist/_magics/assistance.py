@@ -45,7 +45,7 @@ class Assistance:
         reply, _ = self._ask_rank(code, cursor, lambda body, place: Inspect(body, place, detail))
         return reply if reply and reply["found"] else locally(code, cursor, detail, *rest)
 
-    def _ask_rank(self, code: str, cursor: int, request: Callable[[str, int], object]) -> tuple[Any, int]:
+    def _ask_rank(self, code: str, cursor: int, request: Callable[[str, int], Complete | Inspect]) -> tuple[Any, int]:
         """The reply about the cell's body, if that runs on the ranks and one is free; and where the body begins."""
         lines, session = code.splitlines(keepends=True), self._notebook.session
         index, header = find_header(lines)

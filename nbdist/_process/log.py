@@ -15,7 +15,7 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ class _HostLogger(logging.Logger):
         super().__init__("nbdist")
         self.path: Path | None = None
         self.source = ""
-        self._counts: collections.Counter[Hashable] = collections.Counter()
+        self._counts: collections.Counter[object] = collections.Counter()
 
     def isEnabledFor(self, level: int) -> bool:
         return self.path is not None

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbdist._protocol.hosts import Keys, Services
+from nbdist._protocol import requests as rq
+from nbdist._protocol.hosts import Beat, Keys, Notice, Published, Services, Text
 from nbdist._protocol.message import message
 from nbdist._protocol.report import Report
 from nbdist._protocol.transfers import Fetch, Parcel
@@ -31,7 +32,7 @@ class Submit:
     """Sent again after a lost connection: the coordinator never runs a job twice."""
 
     id: str
-    request: object | None
+    request: Request | None
     """With None, the client only follows the job's events."""
     after: int = 0
     """The last event that the client has had, or `UNSEEN` for all that no client has displayed."""
@@ -73,20 +74,15 @@ class Seen:
 
 
 @message
-class JobRequest:
+class Start:
     pass
 
 
 @message
-class Start(JobRequest):
-    pass
-
-
-@message
-class Run(JobRequest):
+class Run:
     """Its value is that of the first rank's work."""
 
-    work: object
+    work: rq.Work
     ranks: tuple[int, ...]
     timeout: float | None = None
     fail_fast: bool = False
@@ -95,7 +91,7 @@ class Run(JobRequest):
 
 
 @message
-class Restart(JobRequest):
+class Restart:
     ranks: tuple[int, ...] | None
     """None means the ranks of lost hosts, or all ranks if no host is lost."""
     for_script: bool = False
@@ -103,22 +99,22 @@ class Restart(JobRequest):
 
 
 @message
-class Pause(JobRequest):
+class Pause:
     """Its value says where the running cells have paused."""
 
 
 @message
-class Resume(JobRequest):
+class Resume:
     """Its value says which cells go on."""
 
 
 @message
-class Recover(JobRequest):
+class Recover:
     names: tuple[str, ...]
 
 
 @message
-class Save(JobRequest):
+class Save:
     names: tuple[str, ...]
     folder: str | None
     stamp: str
@@ -126,14 +122,14 @@ class Save(JobRequest):
 
 
 @message
-class Restore(JobRequest):
+class Restore:
     names: tuple[str, ...]
     folder: str | None
     missing_ok: bool = False
 
 
 @message
-class Transfer(JobRequest):
+class Transfer:
     names: tuple[str, ...]
     ranks: tuple[int, ...]
 
@@ -161,6 +157,10 @@ class Pull(Transfer):
     not_needed: frozenset[str]
 
 
+TransferRequest = ListOwnVariables | Push | PushFrom | Pull
+JobRequest = Start | Run | Restart | Pause | Resume | Recover | Save | Restore | TransferRequest
+
+
 # Queries: they run beside a job and each other
 
 
@@ -186,7 +186,7 @@ class FindName:
 
 @message
 class AskIdleRank:
-    request: object
+    request: rq.Request
     ranks: tuple[int, ...]
 
 
@@ -194,14 +194,14 @@ class AskIdleRank:
 class AskRanks:
     """Its value holds the replies that came in time, by rank."""
 
-    request: object
+    request: rq.Request
     ranks: tuple[int, ...]
     seconds: float
 
 
 @message
 class TellRank:
-    request: object
+    request: rq.Request
     rank: int
 
 
@@ -237,6 +237,30 @@ class ReadLog:
 @message
 class Shutdown:
     pass
+
+
+PoolQuery = (
+    GetStatus
+    | GetStacks
+    | GetTimelines
+    | FindName
+    | AskIdleRank
+    | AskRanks
+    | TellRank
+    | SignalRanks
+    | SetOptions
+    | GetEngines
+)
+"""The queries that need only the pool, and neither its clients nor its log."""
+
+Query = PoolQuery | GetActivity | ReadLog | Shutdown
+Request = JobRequest | Query
+
+ToStateMachine = Hello | Submit | Stop | SetPaused | Answer | ChunkReceived
+FromClient = ToStateMachine | Seen | Beat
+
+
+# The values of queries
 
 
 @message
@@ -303,8 +327,7 @@ class PoolInfo:
 @message
 class Event:
     id: str
-    body: object
-    """One of the classes below, `Began`, or a rank's output."""
+    body: EventBody
     number: int = 0
     """Its place in the log, or 0 for an event that is not kept."""
 
@@ -362,3 +385,10 @@ class Finished:
     """Names that the ranks lacked, which the client may have."""
     stopped_by: Hello | None = None
     """The client that the report names for having stopped the job. That client itself shows "you"."""
+
+
+Display = Text | Published | Notice | CellSent | RankEnded | Note | Progress | Update
+"""The events that a `Listener` shows."""
+
+EventBody = Display | Began | Question | Packed | Chunk | Finished
+ToClient = Event | PoolInfo | Beat

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from nbdist._protocol.message import message
 
 
-@dataclass(frozen=True)
+@message
 class Line:
     """A piece of the user's source."""
 
@@ -14,7 +16,7 @@ class Line:
     text: str
 
 
-@dataclass(frozen=True)
+@message
 class Detour:
     """A way in which a rank can get past a call without making it."""
 
@@ -24,7 +26,7 @@ class Detour:
     """The condition that leads there, or the handler's first line."""
 
 
-@dataclass(frozen=True)
+@message
 class Route:
     """The source that leads to one operation, through all the user's functions on the stack."""
 
@@ -33,7 +35,7 @@ class Route:
     is_in_loop: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class LoaderPass:
     batches: int
     is_exhausted: bool
@@ -42,7 +44,7 @@ class LoaderPass:
     """Its iterator was dropped before the end, as by a `break`."""
 
 
-@dataclass(frozen=True)
+@message
 class Tally:
     """How often one line has issued one kind of operation in the cell."""
 
@@ -53,7 +55,7 @@ class Tally:
     first_seq: int
 
 
-@dataclass(frozen=True)
+@message
 class MissingGradients:
     """Parameters for whose gradients DDP still waits."""
 
@@ -67,7 +69,7 @@ class MissingGradients:
     """The operation's line. With no known cause, the lines of the model that take a tensor out of the graph."""
 
 
-@dataclass(frozen=True)
+@message
 class UnreadFile:
     """A file that the rank failed to read."""
 
@@ -77,7 +79,7 @@ class UnreadFile:
     """The seconds from the failure to its latest change, if it has appeared or changed since."""
 
 
-@dataclass(frozen=True)
+@message
 class Clues:
     passes: tuple[LoaderPass, ...] = ()
     tallies: tuple[Tally, ...] = ()

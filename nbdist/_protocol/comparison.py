@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from nbdist._protocol.message import message
 
 
-@dataclass(frozen=True)
+@message
 class Variant:
     """Ranks that hold the same value."""
 
@@ -17,7 +17,7 @@ class Variant:
     non_finite: str = ""
 
 
-@dataclass(frozen=True)
+@message
 class Entry:
     path: str
     variants: tuple[Variant, ...]
@@ -25,7 +25,7 @@ class Entry:
     sharded: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class Comparison:
     expression: str
     equal: int

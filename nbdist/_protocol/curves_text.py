@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from nbdist._protocol.facts import Curve
+from nbdist._protocol.message import message
 from nbdist._protocol.ranks import name_ranks, sentence
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
@@ -16,7 +16,7 @@ _MAX_TEXT_LINES = 4
 _MAX_PROBLEMS = 3
 
 
-@dataclass(frozen=True)
+@message
 class Line:
     """Ranks whose curves are the same. It has at least one point."""
 
@@ -37,7 +37,7 @@ class Line:
         return f"NaN or inf, first seen {_moment(gaps[0], unit)}" if (gaps := self.gaps) else ""
 
 
-@dataclass(frozen=True)
+@message
 class Plot:
     expression: str
     unit: str

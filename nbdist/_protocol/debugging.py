@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Literal
 
 from nbdist._protocol.message import message
-from nbdist._protocol.requests import Urgent
 
 PROMPT_KIND = "graphical"
 """The kind of the `Prompt` that a stopped rank sends. It stops the cell's clock, and opens no input box."""
@@ -78,7 +77,7 @@ class Variable:
 
 
 @message
-class Request(Urgent):
+class Request:
     owner: str
 
 
@@ -159,3 +158,6 @@ class Ask(Request):
     id: int
     visit: int
     question: Question
+
+
+AnyRequest = Poll | Move | Disconnect | Ask

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from nbdist._protocol.clues import Clues
+from nbdist._protocol.message import message
 
 _CELL_FILE = re.compile(r"<(.+) #\d+>")
 
@@ -46,7 +47,7 @@ def cell_label(file: str) -> str | None:
     return match[1] if match else None
 
 
-@dataclass(frozen=True)
+@message
 class Frame:
     file: str
     """A cell's label, such as `In[7]`, or a path."""
@@ -67,7 +68,7 @@ def user_frame(stack: tuple[Frame, ...]) -> Frame | None:
     return next((frame for frame in reversed(stack) if frame.user), None)
 
 
-@dataclass(frozen=True)
+@message
 class Arguments:
     """What an operation was called with, as far as its members must agree on it."""
 
@@ -81,7 +82,7 @@ class Arguments:
     root: int | None = None
 
 
-@dataclass(frozen=True)
+@message
 class Op:
     """One operation of one rank.
 
@@ -180,7 +181,7 @@ def message_channel(group_channel: str, source: int, destination: int, tag: int)
     return f"{group_channel}/{source}>{destination}/{tag}"
 
 
-@dataclass(frozen=True)
+@message
 class Curve:
     """The values of a watched expression on one rank. A long run is thinned out, so that its size is bounded."""
 
@@ -195,7 +196,7 @@ class Curve:
     """Why the expression has no value."""
 
 
-@dataclass(frozen=True)
+@message
 class OutsideWait:
     """A wait for something other than a distributed operation."""
 
@@ -206,7 +207,7 @@ class OutsideWait:
     """The stack of the DataLoader worker that the rank waits for, if any."""
 
 
-@dataclass(frozen=True)
+@message
 class Snapshot:
     """A rank at one moment."""
 
@@ -250,7 +251,7 @@ class Snapshot:
     """It answers requests from inside a paused cell."""
 
 
-@dataclass(frozen=True)
+@message
 class TensorInfo:
     name: str
     shape: str
@@ -258,7 +259,7 @@ class TensorInfo:
     device: str
 
 
-@dataclass(frozen=True)
+@message
 class Memory:
     """Where the bytes of one rank's tensors on one device go."""
 
@@ -284,7 +285,7 @@ class Memory:
         return sum(self.parts)
 
 
-@dataclass(frozen=True)
+@message
 class Visit:
     """Where one of the user's running functions stands, exactly enough to tell one pass of a loop from another."""
 
@@ -299,7 +300,7 @@ class Visit:
     """The user's statement above it calls it just once. A library in between might call it in a loop."""
 
 
-@dataclass(frozen=True)
+@message
 class Failure:
     """An exception that ended a rank's cell."""
 
@@ -318,7 +319,7 @@ class Failure:
     """The rank's memory use, which is measured only if it ran out of memory."""
 
 
-@dataclass(frozen=True)
+@message
 class Death:
     """The end of a process."""
 
@@ -337,7 +338,7 @@ def describe_exit(code: int) -> str:
     return f"was killed by {signal.Signals(-code).name if -code in set(signal.Signals) else f'signal {-code}'}"
 
 
-@dataclass(frozen=True)
+@message
 class Span:
     """When one operation was posted, waited for and ended, in seconds since the epoch."""
 
@@ -352,7 +353,7 @@ class Span:
     ended: float | None
 
 
-@dataclass(frozen=True)
+@message
 class Timeline:
     """When a rank's latest cell ran, and when its operations did."""
 

@@ -183,7 +183,10 @@ class DumpStack:
 
 @message
 class Measure:
-    pass
+    """Answered by `Usage`."""
+
+
+Command = Listen | Dial | ConnectLifeline | Prepare | StartRank | SignalRank | EndScript | DumpStack | Measure
 
 
 # Events of the supervisor
@@ -222,6 +225,13 @@ class ScriptEnded:
 class ServiceRestarted:
     name: str
     death: Death
+
+
+@message
+class CommandRefused:
+    """The answer to a command that the supervisor does not know."""
+
+    reason: str
 
 
 @message
@@ -329,3 +339,21 @@ class Ended(RankEvent):
     failure: Failure | None
     snapshot: Snapshot
     value: Any = None
+
+
+HostNews = (
+    Beat
+    | HostFacts
+    | Listening
+    | Dialled
+    | Services
+    | Prepared
+    | Usage
+    | ScriptEnded
+    | ServiceRestarted
+    | CommandRefused
+    | Logged
+)
+"""The events that are about no single rank."""
+
+SupervisorEvent = HostNews | RankEvent

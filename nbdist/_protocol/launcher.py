@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death
 from nbdist._protocol.hosts import Notice, Published, Text
 from nbdist._protocol.message import message
+from nbdist._protocol.observations import Observed
+from nbdist._protocol.recovering import Sketched
 
 
 @message
@@ -35,7 +38,7 @@ class Node:
 @message
 class ToHost:
     host: str
-    command: object
+    command: hosts.Command
 
 
 @message
@@ -74,7 +77,7 @@ class Request:
     """Answered by a `Reply`."""
 
     id: str
-    body: object
+    body: RequestBody
 
 
 @message
@@ -126,7 +129,29 @@ class Resolve:
     name: str
 
 
+RequestBody = StartHost | AwaitExit | GetLastOutput | OpenLifeline | Allocate | GetQueueState | ListNodes | Resolve
+LinkCommand = ToHost | StopHost | Request
+Command = LinkCommand | Checkpoint | JobCheckpoint | OutputHandled | Exit | hosts.Beat
+
+
 # From the launcher
+
+RankNews = (
+    hosts.Forked
+    | hosts.Registered
+    | hosts.Replanned
+    | hosts.Exited
+    | hosts.Paused
+    | hosts.StackDump
+    | hosts.Prompt
+    | hosts.PromptClosed
+    | hosts.Ended
+    | Sketched
+    | Observed
+)
+"""Every kind of `RankEvent` that is not output."""
+
+HostEvent = hosts.HostNews | RankNews | Text | Published | Notice | Loss
 
 
 @message
@@ -141,7 +166,7 @@ class Reply:
 @message
 class FromHost:
     host: str
-    event: object
+    event: HostEvent
     number: int = 0
     """The launcher keeps an event until a checkpoint includes it, or for output, until it has been handled."""
 
@@ -169,6 +194,9 @@ class SlurmJob:
     refused: bool = False
     ending: str = ""
     last_output: str = ""
+
+
+Event = FromHost | Reply | Lifelines | SlurmJob
 
 
 @message

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from nbdist._protocol.facts import Memory
 from nbdist._protocol.message import message
@@ -18,7 +17,7 @@ class TakeInventory(Peek):
     seconds: float = math.inf
 
 
-@dataclass(frozen=True)
+@message
 class Variable:
     name: str
     kind: str
@@ -28,7 +27,7 @@ class Variable:
     """The storage of the tensors that it leads to on this rank."""
 
 
-@dataclass(frozen=True)
+@message
 class RankInventory:
     variables: tuple[Variable, ...]
     """The largest ones, beginning with the largest."""
@@ -38,7 +37,7 @@ class RankInventory:
     """False if the variables lead to more objects than were searched."""
 
 
-@dataclass(frozen=True)
+@message
 class Inventory:
     """What `Session.show()` returns."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from nbdist._protocol.facts import Memory
+from nbdist._protocol.message import message
 from nbdist._protocol.ranks import name_ranks
 
 PARTS = ("parameters", "gradients", "optimizer", "the rest")
@@ -14,7 +14,8 @@ HEAD = ("", "device", *PARTS, "total", "peak")
 MAX_LINES = 16
 
 
-class Line(NamedTuple):
+@message
+class Line:
     """Ranks whose figures read alike, with the entry of the one whose peak is highest."""
 
     ranks: list[int]

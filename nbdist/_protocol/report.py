@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypeVar
 
 from nbdist._protocol.facts import Curve, Frame, Memory, TensorInfo, with_context
+from nbdist._protocol.message import message
 
 MIME_TYPE = "application/vnd.nbdist.report+json"
 VERSION = 1
@@ -19,7 +20,7 @@ _BEFORE_ARGUMENTS = "   "
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
+@message
 class RankState:
     rank: int
     state: str
@@ -30,7 +31,7 @@ class RankState:
     """The rate over the last few seconds."""
 
 
-@dataclass(frozen=True)
+@message
 class Step:
     """One of a rank's last operations."""
 
@@ -41,7 +42,7 @@ class Step:
     place: str = ""
 
 
-@dataclass(frozen=True)
+@message
 class Row:
     """Ranks that are in the same state at the same place."""
 
@@ -68,7 +69,7 @@ class Row:
         return with_context(self.activity, self.context)
 
 
-@dataclass(frozen=True)
+@message
 class Cause:
     """An exception or a death, once for all the ranks that share it."""
 
@@ -84,7 +85,7 @@ class Cause:
     """The exception from which this one was raised."""
 
 
-@dataclass(frozen=True)
+@message
 class TrainingWarning:
     """A mistake that raises nothing. Its text begins with the finding, and has paragraphs for evidence and fix."""
 
@@ -93,7 +94,7 @@ class TrainingWarning:
     text: str
 
 
-@dataclass(frozen=True)
+@message
 class Report:
     """What happened to a cell: the finding, the evidence, the fix, and the state of the pool."""
 

@@ -1,17 +1,19 @@
 """What the coordinator asks of a rank, through ipyparallel.
 
-Requests derived from `Urgent` go to the engine's control thread, which answers during a cell.
+A new request joins one of the unions at the end, which decide the thread that answers it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from nbdist._protocol import debugging, recovering, saves
 from nbdist._protocol.facts import Snapshot, Visit
 from nbdist._protocol.message import message
 from nbdist._protocol.saves import Listing, ListSaves, SaveOrder
+from nbdist._protocol.surroundings import Surroundings
 from nbdist._protocol.training import Site, Survey
 from nbdist._protocol.transfers import Deliver as Deliver
 from nbdist._protocol.transfers import Expect as Expect
@@ -36,13 +38,13 @@ class Refusal:
 
 
 @message
-class Urgent:
-    pass
+class Ping:
+    """Tells whether the shell channel reaches the rank."""
 
 
 @message
-class Ping:
-    pass
+class PingControl:
+    """Tells whether the control channel reaches the rank."""
 
 
 @message
@@ -50,8 +52,7 @@ class RunCell:
     """Has no reply: `Ended` follows the cell's output through the supervisor."""
 
     cell: int
-    work: object
-    """`Code`, or another request that may communicate and so must be watched like a cell."""
+    work: Work
     group_count: int
 
 
@@ -62,7 +63,7 @@ class Code:
     first_line: int = 1
     autoreload: str = ""
     """The notebook's `%autoreload` mode."""
-    surroundings: object = None
+    surroundings: Surroundings | None = None
     """The notebook's folder, environment and search path."""
     save_every: int | None = None
     save: SaveOrder | None = None
@@ -71,12 +72,12 @@ class Code:
     check: bool = False
     ignore: tuple[str, ...] = ()
     """The codes of the warnings to leave out."""
-    debugging: object = None
-    """A `CellSetup`, from a kernel that has a graphical debugger."""
+    debugging: debugging.CellSetup | None = None
+    """Set by a kernel that has a graphical debugger."""
 
 
 @message
-class Observe(Urgent):
+class Observe:
     """Replied to with a `Snapshot`."""
 
     channels: frozenset[str] = frozenset()
@@ -86,7 +87,7 @@ class Observe(Urgent):
 
 
 @message
-class ListTensors(Urgent):
+class ListTensors:
     """The named tensors, for comparison with those of a rank that failed at these visits."""
 
     visits: tuple[Visit, ...]
@@ -96,17 +97,17 @@ class ListTensors(Urgent):
 
 
 @message
-class GetTimeline(Urgent):
+class GetTimeline:
     pass
 
 
 @message
-class Interrupt(Urgent):
+class Interrupt:
     cell: int
 
 
 @message
-class Hold(Urgent):
+class Hold:
     """Begin no step of training beyond these, until the cell is interrupted. Replied to with a `Progress`."""
 
     cell: int
@@ -114,7 +115,7 @@ class Hold(Urgent):
 
 
 @message
-class Pause(Urgent):
+class Pause:
     """Hold at a turn of the cell's loop. Replied to with a `Turn`."""
 
     cell: int
@@ -127,7 +128,7 @@ class Pause(Urgent):
 
 
 @message
-class CancelPause(Urgent):
+class CancelPause:
     pass
 
 
@@ -139,7 +140,7 @@ class Resume:
 
 
 @message
-class Peek(Urgent):
+class Peek:
     """Replied to with a `Peeked`."""
 
     expression: str
@@ -157,26 +158,26 @@ class Peeked:
 
 
 @message
-class Freeze(Urgent):
+class Freeze:
     """Comes before a `Release` on NCCL, where one rank's abort can make a peer's operation end with wrong values."""
 
     generation: int
 
 
 @message
-class WaiveHold(Urgent):
+class WaiveHold:
     """nbdist's own wait, before an optimizer step or a save, is all that keeps the cell from going on."""
 
 
 @message
-class Release(Urgent):
+class Release:
     """End every wait, and refuse operations until the groups of a later generation are built."""
 
     generation: int
 
 
 @message
-class Answer(Urgent):
+class Answer:
     text: str | None
     """None when the front end cannot ask."""
 
@@ -191,7 +192,7 @@ class WidgetMessage:
 # Healing
 
 
-@dataclass(frozen=True, order=True)
+@message
 class GroupSpec:
     channel: str
     name: str
@@ -202,6 +203,10 @@ class GroupSpec:
     bound_to_gpu: bool = field(default=False, compare=False)
     nccl: tuple[tuple[str, object], ...] = field(default=(), compare=False)
     """The group's NCCL options, from `internals.nccl_settings`."""
+
+    def __lt__(self, other: GroupSpec) -> bool:
+        ours = (self.channel, self.name, self.members, self.backend)
+        return ours < (other.channel, other.name, other.members, other.backend)
 
 
 @message
@@ -259,11 +264,26 @@ class Quit:
     """Run the exit handlers and flush the open files, before the process is ended."""
 
 
+# Under `nbdist run`
+
+
+@message
+class AwaitScript:
+    """In place of a new rank's first `Repair`, which the rank makes when its script calls `init_process_group`."""
+
+    repair: Repair
+
+
+@message
+class HandlesSigterm:
+    """Replied to with whether the script has a handler for SIGTERM."""
+
+
 # The user's variables
 
 
 @message
-class HasName(Urgent):
+class HasName:
     name: str
 
 
@@ -292,6 +312,60 @@ class Compare:
     """Work for a cell on every rank. The first rank's value is a `Comparison`."""
 
     expression: str
+
+
+Work = (
+    Code | Resume | Debug | Compare | Pack | SaveOrder | saves.Restore | recovering.CopyParts | recovering.Refill | None
+)
+"""What a cell runs: code, or other work that may communicate and so must be watched. None is an empty cell."""
+
+UrgentRequest = (
+    PingControl
+    | Observe
+    | ListTensors
+    | GetTimeline
+    | HasName
+    | Interrupt
+    | Hold
+    | Pause
+    | CancelPause
+    | Freeze
+    | WaiveHold
+    | Release
+    | Answer
+    | HandlesSigterm
+    | debugging.AnyRequest
+)
+"""The control thread answers these at once, also during a cell."""
+
+ControlRequest = UrgentRequest | Peek
+"""All that goes to the control thread. A peek is answered later, once its expression has a value."""
+
+MainThreadRequest = (
+    Ping
+    | RunCell
+    | GetHealingState
+    | Repair
+    | AwaitScript
+    | recovering.TakeSurvey
+    | recovering.ListVariables
+    | saves.CheckSave
+    | ListSaves
+    | saves.Restore
+    | Pack
+    | Fetch
+    | Expect
+    | Deliver
+    | Unpack
+    | ResolveTransfer
+    | Complete
+    | Inspect
+    | WidgetMessage
+    | Quit
+)
+"""The main thread answers these in order, between cells or inside a paused one."""
+
+Request = ControlRequest | MainThreadRequest
 
 
 def stock_refusal(reason: str) -> dict[str, Any]:

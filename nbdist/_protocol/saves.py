@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from nbdist._protocol.message import message
 
 SAVE_NAME = re.compile(r"save-(?P<stamp>\d{8}T\d{6}\.\d{6})-(?P<number>\d{6,})")
 """The stamp is the time of the order. Its periodic saves count from 1, and a single save has the number 0."""
@@ -22,7 +24,7 @@ def stamp_of(save: str) -> str:
     return match["stamp"] if match else ""
 
 
-@dataclass(frozen=True)
+@message
 class SaveOrder:
     """Work for a cell on every rank, or part of one that trains."""
 
@@ -37,14 +39,14 @@ class SaveOrder:
     """Each rank that is known to lack one of the names, with that name."""
 
 
-@dataclass(frozen=True)
+@message
 class CheckSave:
     """Replied to with a `SaveCheck`."""
 
     order: SaveOrder
 
 
-@dataclass(frozen=True)
+@message
 class SaveCheck:
     variables: tuple[str, ...]
     """What this rank would save."""
@@ -56,7 +58,7 @@ class SaveCheck:
     is_trained: bool
 
 
-@dataclass(frozen=True)
+@message
 class ListSaves:
     """Replied to with a `Listing`."""
 
@@ -65,7 +67,7 @@ class ListSaves:
     """The pool's own orders. An unfinished save of one of these is completed if it can be, and otherwise removed."""
 
 
-@dataclass(frozen=True)
+@message
 class Saved:
     """A whole save."""
 
@@ -91,7 +93,7 @@ class Saved:
     """Sentences on what a run that resumes from it would lack."""
 
 
-@dataclass(frozen=True)
+@message
 class Listing:
     saves: Mapping[Folder, tuple[Saved, ...]] = field(default_factory=dict)
     """One rank lists each folder, or one on each host for the pool's own folder. The others leave it out."""
@@ -101,7 +103,7 @@ class Listing:
     """The optimizer steps that the rank has taken since each save that it has made or loaded lately."""
 
 
-@dataclass(frozen=True)
+@message
 class Restore:
     """Work for a cell on every rank. With `only_check` it is a request, replied to with a `RestoreCheck`."""
 
@@ -112,7 +114,7 @@ class Restore:
     only_check: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class RestoreCheck:
     left_out: tuple[str, ...] = ()
     """The variables that are not loaded, since they differed between the ranks and the world size has changed."""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from nbdist._protocol.message import message
-from nbdist._protocol.requests import Code, Repair, Urgent
+from nbdist._protocol.requests import Code
 
 
-@dataclass(frozen=True)
+@message
 class Standalone:
     """The ranks were started for this one script, so it has their processes to itself, as under torchrun."""
 
@@ -34,15 +34,3 @@ class Script(Code):
     is_module: bool = False
     standalone: Standalone | None = None
     """None on a notebook's pool, which goes on afterwards."""
-
-
-@message
-class AwaitScript:
-    """In place of a new rank's first `Repair`, which the rank makes when its script calls `init_process_group`."""
-
-    repair: Repair
-
-
-@message
-class HandlesSigterm(Urgent):
-    """Replied to with whether the script has a handler for SIGTERM."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from nbdist._protocol.message import message
 from nbdist._protocol.ranks import name_ranks, sentence
@@ -22,7 +22,7 @@ class DescribeSharding(Peek):
     most_tensors: int = field(kw_only=True)
 
 
-@dataclass(frozen=True)
+@message
 class Mesh:
     shape: tuple[int, ...]
     ranks: tuple[int, ...]
@@ -30,7 +30,7 @@ class Mesh:
     names: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@message
 class Shard:
     """What one rank holds of one tensor."""
 
@@ -58,7 +58,7 @@ class Shard:
         return self.ranges is not None and not self.is_partial and self.elements == math.prod(self.shape)
 
 
-@dataclass(frozen=True)
+@message
 class Holdings:
     """One rank's answer."""
 
@@ -69,7 +69,7 @@ class Holdings:
     remarks: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@message
 class Sharding:
     """What `Session.show(name)` returns."""
 

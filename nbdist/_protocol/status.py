@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from nbdist._protocol.facts import Frame
 from nbdist._protocol.hosts import Gpu
+from nbdist._protocol.message import message
 
 
-@dataclass(frozen=True)
+@message
 class RankStatus:
     rank: int
     host: str
@@ -22,7 +21,7 @@ class RankStatus:
     gpu_memory: int | None = None
 
 
-@dataclass(frozen=True)
+@message
 class RankStack:
     rank: int
     state: str

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
+
+from nbdist._protocol.message import message
 
 Kind = Literal["folder", "variable", "path", "notice"]
 
 
-@dataclass(frozen=True)
+@message
 class Change:
     number: int
     """The number grows with each change, so that a rank can tell which changes it has applied."""
@@ -19,7 +21,7 @@ class Change:
     """None for what was removed. An entry of sys.path goes `first` or `last`."""
 
 
-@dataclass(frozen=True)
+@message
 class Surroundings:
     changes: tuple[Change, ...]
     """The latest change of each thing, oldest first: all that a new rank needs to catch up."""

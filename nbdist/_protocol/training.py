@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from nbdist._protocol.message import message
 
@@ -31,7 +31,7 @@ def quoted(name: str) -> str:
     return " inside ".join(f"`{part}`" for part in name.split(" inside "))
 
 
-@dataclass(frozen=True, order=True)
+@message
 class PartKey:
     """Identifies a part. It is the same on every rank that holds the part."""
 
@@ -40,6 +40,9 @@ class PartKey:
     """The holder's position among the training's models, optimizers or schedulers."""
     peers: tuple[int, ...]
     """The ranks on which it should be equal. Empty if nothing says so, and one rank for a shard."""
+
+    def __lt__(self, other: PartKey) -> bool:
+        return (self.kind, self.index, self.peers) < (other.kind, other.index, other.peers)
 
 
 @message

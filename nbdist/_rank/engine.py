@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import zmq
 from ipykernel.control import ControlThread
@@ -33,7 +33,9 @@ from zmq.eventloop.zmqstream import ZMQStream
 from nbdist._process import log
 from nbdist._process.stack_dumps import DUMP_SIGNAL
 from nbdist._protocol import hosts
-from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Peek, Refusal, RunCell, Urgent, WidgetMessage
+from nbdist._protocol import requests as rq
+from nbdist._protocol.message import UnknownMessageError, unknown
+from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Refusal
 from nbdist._rank import debugger
 from nbdist._rank.scripts.waiting_service import WaitingService
 from nbdist._rank.shell import RankShell
@@ -149,34 +151,43 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         return Kernel.start(self)  # IPythonKernel.start would add only debugpy
 
     async def _on_shell(self, stream: Any, idents: Any, message: Any) -> None:
-        await self._answer(self._unpack(message), message, partial(self._reply, stream, idents, message))
+        request = cast(rq.MainThreadRequest, self._unpack(message))
+        send = partial(self._reply, stream, idents, message)
+        if isinstance(request, rq.MainThreadRequest):
+            await self._answer(request, message, send)
+        else:
+            send(_refusal(unknown(request)))
 
-    async def _answer(self, request: object, message: Any, send: Callable[..., None]) -> None:
+    async def _answer(self, request: rq.MainThreadRequest, message: Any, send: Callable[..., None]) -> None:
         try:
             reply, buffers = await self._service.answer(request, message["buffers"])
         except BaseException as error:
-            reply, buffers = _refusal(error), ()
-        if isinstance(reply, Refusal) or not isinstance(request, (RunCell, WidgetMessage)):
+            send(_refusal(error))
+            return
+        if not isinstance(request, (rq.RunCell, rq.WidgetMessage)):
             send(reply, buffers)
 
     def _on_control(self, stream: Any, idents: Any, message: Any) -> None:
         send = partial(self._reply, stream, idents, message)
         send_from_any_thread = partial(IOLoop.current().add_callback, send)
         try:
-            if isinstance(request := self._unpack(message), Peek):
+            request = self._unpack(message)
+            if isinstance(request, rq.Peek):
                 self._service.peeker.peek(request, send_from_any_thread)
-            elif isinstance(request, Urgent):
+            elif isinstance(request, rq.UrgentRequest):
                 send(self._service.answer_urgent(request))
-            else:  # the shell channel is not read while a cell is paused
+            elif isinstance(request, rq.MainThreadRequest):  # the shell channel is not read while a cell is paused
                 self._service.pauser.enqueue(request, partial(self._answer, request, message, send_from_any_thread))
+            else:
+                raise unknown(request)
         except Exception as error:
             send(_refusal(error))
 
     def _reply(self, stream: Any, idents: Any, message: Any, reply: object, buffers: Sequence[Any] = ()) -> None:
         self.session.send(stream, REPLY_TYPE, {"body": wire.pack(reply)}, message, idents, list(buffers))
 
-    def _unpack(self, message: Any) -> object:
-        request = wire.unpack(message["content"]["body"])
+    def _unpack(self, message: Any) -> rq.Request:
+        request = cast(rq.Request, wire.unpack(message["content"]["body"]))
         if self.stock_requests:
             self.stock_requests.make_way_for(request)
         return request
@@ -203,7 +214,8 @@ def _add_control_thread(kernel: RankKernel) -> None:
 
 
 def _refusal(error: BaseException) -> Refusal:
-    expected = type(error).__name__ in ("Refused", "Released")
+    """Turn an error into the reply for the asker: its text if that was written for the user, or else its traceback."""
+    expected = isinstance(error, UnknownMessageError) or type(error).__name__ in ("Refused", "Released")
     return Refusal(str(error) if expected else "".join(traceback.format_exception(error, limit=-3)).strip())
 
 

@@ -231,7 +231,7 @@ class World:
         if rank.is_pausing and isinstance(request, rq.RunCell) and request.cell > rank.cell:
             self._pause_cell(rank)
         is_unread = rank.is_paused and not message.on_control
-        if is_unread or (rank.doing and not isinstance(request, rq.Urgent)):  # the main thread is busy
+        if is_unread or (rank.doing and not isinstance(request, rq.ControlRequest)):  # the main thread is busy
             return self.later(0.5, lambda: self._on_request(rank, message))
         reply = None
         match request:

@@ -9,6 +9,7 @@ import pytest
 from nbdist._coordinator import eventlog
 from nbdist._coordinator.core import ClientLeft
 from nbdist._coordinator.members import State
+from nbdist._errors import OptionError
 from nbdist._launch.options import Options
 from nbdist._protocol import clients, hosts
 from nbdist._protocol.requests import Code
@@ -207,6 +208,20 @@ def test_one_client_runs_at_a_time_and_the_others_are_told_who():
     world.say(clients.Stop(job), "b")
     assert world.finish(job).report.kind == "interrupted"
     assert world.finish(submit(world, "sum", client="b")).error is None
+
+
+def test_an_unknown_request_is_an_error_for_its_client_and_the_pool_goes_on():
+    world = started(random.Random(0))
+    error = world.finish(world.submit(hosts.Measure())).error
+    assert isinstance(error, OptionError) and "does not know the request Measure" in str(error)
+    assert world.finish(submit(world, "sum")).error is None
+
+
+def test_a_start_fails_with_the_reason_if_a_supervisor_refuses_a_command():
+    world = World(random.Random(0), Options(2))
+    world._on_command = lambda host, command: world._tell(host, hosts.CommandRefused("the reason"))
+    report = world.finish(world.submit(clients.Start())).report
+    assert (report.kind, report.advice) == ("startup", ["the reason."])
 
 
 def test_a_kept_pool_ends_twelve_hours_after_its_last_client_and_cell():

@@ -2,12 +2,17 @@
 
 import dataclasses
 import pickle
+import queue
 import random
 import socket
+import typing
 
 import pytest
 
-from nbdist._protocol import hosts, requests
+from nbdist._launch.links import Links
+from nbdist._protocol import hosts, launcher, requests
+from nbdist._protocol.listener import Output
+from nbdist._protocol.message import UnknownMessageError
 from nbdist._transport.message_socket import MessageSocket, encode
 
 
@@ -19,6 +24,16 @@ def test_a_message_compares_as_a_dataclass_does_and_hides_its_secrets():
     }
     assert release != requests.Freeze(3) and repr(release) == "Release(generation=3)"
     assert "secret" not in repr(hosts.Keys("secret", "secret", "secret"))
+
+
+def test_the_coordinator_has_a_case_for_every_event_that_a_rank_can_send():
+    assert set(hosts.RankEvent.__subclasses__()) == set(typing.get_args(launcher.RankNews | Output))
+
+
+def test_the_launcher_replies_to_an_unknown_request_with_an_error(tmp_path):
+    replies = queue.SimpleQueue()
+    Links(replies.put, None, str(tmp_path)).obey(launcher.Request("id", hosts.Measure()))
+    assert isinstance(replies.get(timeout=60).value, UnknownMessageError)
 
 
 def test_messages_of_any_size_arrive_whole_and_in_order():

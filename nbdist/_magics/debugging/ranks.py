@@ -121,7 +121,7 @@ class Ranks:
     def _owner(self) -> str:
         return self._table.settings.owner
 
-    def _send(self, request: dbg.Request, ranks: Collection[int] | None = None) -> dict[int, Any]:
+    def _send(self, request: dbg.AnyRequest, ranks: Collection[int] | None = None) -> dict[int, Any]:
         if (session := self._session()) and session.is_alive and (ranks is None or ranks):
             with contextlib.suppress(OptionError, DistributedError):  # the cell tells of a pool that has gone
                 return session.ask_ranks(request, ranks, _SECONDS_TO_REPLY)

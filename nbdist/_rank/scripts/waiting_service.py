@@ -24,7 +24,7 @@ from nbdist._process.frames import stack_of
 from nbdist._protocol import hosts
 from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Failure, Snapshot
-from nbdist._protocol.scripts import AwaitScript, HandlesSigterm, Script, Standalone
+from nbdist._protocol.scripts import Script, Standalone
 from nbdist._protocol.training import Progress, Turn
 from nbdist._rank import child_processes, tracebacks
 from nbdist._rank.scripts import after_import, interpreter
@@ -85,7 +85,7 @@ class WaitingService:
         match request:
             case rq.Ping():
                 pass
-            case AwaitScript(repair):
+            case rq.AwaitScript(repair):
                 self._first_repair = repair
                 return rq.Repaired(), ()
             case rq.RunCell(cell) if cell <= self._cell:
@@ -100,7 +100,7 @@ class WaitingService:
 
     def answer_urgent(self, request: object) -> object:
         """On the control thread."""
-        if isinstance(request, HandlesSigterm):
+        if isinstance(request, rq.HandlesSigterm):
             return callable(signal.getsignal(signal.SIGTERM))
         with self._lock:
             if self._service is None:
