@@ -1,22 +1,10 @@
 """What a pool does when torch has moved a name."""
 
-import importlib.util
-
 import pytest
 
 import nbdist
 from support import PATIENCE
 from support.moved_names import without_name
-
-
-@pytest.fixture
-def patches():
-    """An empty registry."""
-    spec = importlib.util.find_spec("nbdist._torch.patches")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
 
 ADDS_UP = "dist.all_reduce(t := torch.ones(1))\nassert t.item() == 2"
 

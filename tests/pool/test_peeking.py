@@ -5,7 +5,6 @@ import math
 import pytest
 
 import nbdist
-from nbdist._magics.expressions import assignments, split_off_ranks
 from support import PATIENCE, wait_until
 from support.live import WRAPPERS, await_progress, check_curves, check_looks_leave_the_run_alone, train
 
@@ -122,21 +121,3 @@ def test_a_long_curve_is_thinned_evenly_and_keeps_its_ends_and_its_nan():
     assert 32 <= len(curve.x) <= 64 and (curve.x[0], curve.x[-1]) == (1, 20_000)
     assert curve.y[curve.x.index(777)] is None
     assert max(after - before for before, after in zip(curve.x, curve.x[1:], strict=False)) < 20_000 / 8
-
-
-@pytest.mark.parametrize(
-    ("line", "wanted", "ranks"),
-    [
-        ("tail=losses[-3:] -r 0", {"tail": "losses[-3:]"}, "0"),
-        ("-r 0 1 a b=f(x, k=1), c = d == e", {"a": "a", "b": "f(x, k=1)", "c": "d == e"}, "0 1"),
-        (
-            "s={k: v for k, v in d['a b=c'].items()} --ranks [0, 2]",
-            {"s": "{k: v for k, v in d['a b=c'].items()}"},
-            "[0, 2]",
-        ),
-        ("gap=x -r", {"gap": "x -r"}, None),
-    ],
-)
-def test_a_pull_line_is_split_into_names_expressions_and_ranks(line, wanted, ranks):
-    text, found = split_off_ranks(line)
-    assert ({name: value.strip() for name, value in assignments(text).items()}, found) == (wanted, ranks)

@@ -210,35 +210,6 @@ def test_signals_reach_the_handlers_and_one_rank_s_end_does_not_cut_another_s_sh
     assert job.stdout.decode().startswith(f"saved\nnbdist: received {ending.name}")
 
 
-@pytest.mark.parametrize(
-    ("words", "advice"),
-    [
-        ("--nnodes 2 job.py", "--hosts"),
-        ("--nnodes 1:4 job.py", "fixed size"),
-        ("--node_rank=1 job.py", "--slurm"),
-        ("--nnodes 3 --hosts localhost job.py", "the job has 1"),
-        ("--no_python job.py", "-m"),
-        ("--numa-binding node job.py", "numactl"),
-        ("--nproc-per-node many job.py", "a number"),
-        ("--nproc-per-node 0 job.py", "from 1"),
-        ("-n 2 --nproc-per-node 2 job.py", "give one"),
-        ("--tee 4 job.py", "3 for both"),
-        ("--signals-to-handle SIGNONE job.py", "SIGTERM"),
-        ("--report report.txt job.py", ".json or .html"),
-        ("--report nowhere/report.json job.py", "a folder that exists"),
-        ("--typo job.py", "--help"),
-        ("-m job.py", "Leave -m out"),
-        ("job", "add -m"),
-        ("--standalone", "name a script"),
-    ],
-)
-def test_a_bad_command_says_what_to_write(tmp_path, monkeypatch, capsys, words, advice):
-    write(tmp_path, "")
-    monkeypatch.chdir(tmp_path)
-    assert main(["run", *words.split()]) == 2
-    assert advice in capsys.readouterr().err
-
-
 def test_a_pool_runs_a_script_afresh_and_keeps_its_variables(tmp_path, pool):
     session = pool(2)
     (tmp_path / "settings.py").write_text("SCALE = 1")

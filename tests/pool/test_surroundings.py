@@ -1,14 +1,5 @@
 """The ranks follow the notebook's folder, environment and search path."""
 
-import shutil
-import sys
-
-import pytest
-
-from nbdist._launch.options import Options
-from nbdist._magics import surroundings
-from nbdist._rank.surroundings import Follower
-
 SHOW = "%%distributed\nimport os\nprint(os.path.basename(os.getcwd()), *map(os.getenv, {!r}.split()))"
 
 
@@ -38,29 +29,6 @@ def test_the_ranks_follow_changes_and_keep_their_own(new_notebook, tmp_path):
     assert f"[0-1] {tmp_path.name} 3" in notebook.run(SHOW.format("FIRST")).text
 
 
-@pytest.fixture
-def changes(monkeypatch, tmp_path):
-    """`changes(**options)` gives what the notebook would send for all that the test has done."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", ["/a", "/b"])
-    history = surroundings._History(surroundings._look())
-    return lambda **options: history.update(surroundings._look(), Options(**options))
-
-
-def test_private_variables_stay_on_the_notebooks_machine(changes, monkeypatch):
-    for name, value in {"HF_TOKEN": "hush", "DATABASE": "pg://me:hush@db", "PATH": "/hush", "EPOCHS": "3"}.items():
-        monkeypatch.setenv(name, value)
-    sent = changes(hosts="far.invalid")
-    assert "hush" not in repr(sent)
-    assert ("EPOCHS", "3") in [(change.name, change.value) for change in sent.changes]
-    assert {change.name for change in sent.changes if "was not sent" in change.value} >= {
-        "HF_TOKEN",
-        "DATABASE",
-        "PATH",
-    }
-    assert sum("EPOCHS was sent" in change.value for change in sent.changes) == 1
-
-
 def test_a_value_that_a_cell_spells_out_travels_and_one_from_a_file_does_not(new_notebook, tmp_path):
     (tmp_path / "vault").write_text("hush")
     new_notebook.run("from nbdist._magics import surroundings as s\nhistory = s._History(s._look())")
@@ -68,24 +36,3 @@ def test_a_value_that_a_cell_spells_out_travels_and_one_from_a_file_does_not(new
     sent = new_notebook.run("print(history.update(s._look(), s.Options(hosts='far.invalid')))").text
     assert "'first try'" in sent and "RUN was sent" in sent
     assert "hush" not in sent and "STRIPE may be private" in sent
-
-
-def test_a_missing_folder_is_named_once(changes, monkeypatch, tmp_path):
-    (folder := tmp_path / "only-here").mkdir()
-    monkeypatch.chdir(folder)
-    sent, notices = changes(), []
-    shutil.rmtree(folder)
-    follower = Follower((), notices.append)
-    follower.follow(sent)
-    follower.follow(sent)
-    assert len(notices) == 1 and str(folder) in notices[0]
-
-
-def test_entries_of_the_search_path_keep_their_order(changes):
-    sys.path[:] = ["/x", "/y", "/a", "/z"]
-    changes()
-    sys.path[:] = ["/z", "/x", "/y", "/a", "/z", "/w", "/y"]
-    sent = changes()
-    sys.path[:] = ["/a", "/own", "/b"]
-    Follower((), lambda text: None).follow(sent)
-    assert sys.path == ["/z", "/x", "/y", "/a", "/own", "/w"]

@@ -50,3 +50,8 @@ def busy_cores(count=2):
         for process in processes:
             process.kill()
             process.wait()
+
+
+def table(names, rows):
+    """Parametrize a test by `rows`, which has the values for `names` under each case's title."""
+    return pytest.mark.parametrize(names, rows.values(), ids=rows.keys())
