@@ -10,6 +10,7 @@ from nbdist._client.connection import Connection
 from nbdist._errors import OptionError
 from nbdist._protocol import clients
 from nbdist._protocol.hosts import LOOPBACK, Keys, Services
+from nbdist._protocol.state import State
 
 if TYPE_CHECKING:
     import ipyparallel
@@ -24,7 +25,7 @@ def for_connection(connection: Connection) -> ipyparallel.Client:
             f"Start the pool with --keep NAME, and call nbdist.attach(NAME).ipyparallel_client() on {host}"
         )
     engines: clients.Engines = connection.ask(clients.GetEngines())
-    alive = sum(rank.state not in ("dead", "stopped") for rank in connection.ask(clients.GetStacks()))
+    alive = sum(rank.state not in (State.DEAD, State.STOPPED) for rank in connection.ask(clients.GetStacks()))
     client = connect(engines.services, engines.keys, alive)
     close = weakref.WeakMethod(client.close)
     connection.on_end.append(lambda: (method := close()) and method(linger=0))  # or the client would redial for ever

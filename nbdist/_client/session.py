@@ -29,6 +29,7 @@ from nbdist._protocol.memory import Inventory
 from nbdist._protocol.ranks import name_ranks, parse_numbers
 from nbdist._protocol.report import Report
 from nbdist._protocol.sharding import Sharding
+from nbdist._protocol.state import State
 from nbdist._protocol.status import RankStack, RankStatus
 
 if TYPE_CHECKING:
@@ -311,11 +312,7 @@ class Session:
         if rank is None:
             if self.last_report is None:
                 raise OptionError("no distributed cell has failed. To look around on a rank, name it: %dist_debug 0")
-            states = {entry.rank: entry.state for entry in self.last_report.ranks}
-            with_frames = [
-                r for r in (*self.last_report.blame, *states) if states.get(r) not in ("finished", "idle", "dead")
-            ]
-            rank = next(iter(with_frames), 0)
+            rank = _rank_to_debug(self.last_report)
         self._run(clients.Run(rq.Debug(0), self._ranks(rank)))
 
     def barrier(self) -> None:
@@ -496,6 +493,15 @@ def _cell(
     source: str, save_every: int | None, watch: str | Iterable[str], check: bool, ignore: str | Iterable[str]
 ) -> rq.Code:
     return rq.Code(source, "", save_every=save_every, watch=watched(watch), check=check, ignore=ignored(ignore))
+
+
+def _rank_to_debug(report: Report) -> int:
+    """Pick the first rank that has frames to look at, and prefer one that is to blame."""
+    states = {entry.rank: entry.state for entry in report.ranks}
+    for rank in (*report.blame, *states):
+        if states.get(rank) not in (State.FINISHED, State.IDLE, State.DEAD):
+            return rank
+    return 0
 
 
 def _namespace() -> dict[str, Any]:

@@ -17,7 +17,8 @@ from nbdist._diagnosis.outside_waits import with_outside_waits
 from nbdist._errors import error_for
 from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks, sentence
-from nbdist._protocol.report import HEALTHY_KINDS, Report
+from nbdist._protocol.report import HEALTHY_KINDS, Kind, Report
+from nbdist._protocol.state import State
 
 _SECONDS_TO_THE_FIRST_LOOK = 0.25
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -150,11 +151,11 @@ class _Watch:
         """Show the fault, and leave the ranks that have work of their own to finish it."""
         pool, proven = self._pool, confirmed or finding.kind in ("error", "died")
         if proven and self._fault_age > _SECONDS_UNTIL_A_FAULT_IS_SHOWN:
-            busy = [view.rank for view in views if view.status == "running" and view.rank not in finding.waits]
+            busy = [view.rank for view in views if view.status == State.RUNNING and view.rank not in finding.waits]
             note = f"{sentence(name_ranks(busy, 'is', 'are'))} left to finish; the stop button ends the cell."
             report = explain(finding, views, self._cell.seconds)
             self._listener.update(dataclasses.replace(report, pool=[note] if busy else []))
-        gone = {view.rank for view in views if view.status in ("failed", "dead")}
+        gone = {view.rank for view in views if view.status in (State.FAILED, State.DEAD)}
         overdue = self._fault_age > _SECONDS_UNTIL_POLLERS_ARE_RELEASED
         if not pool.guarded:  # closing the failed ranks' connections frees exactly those that wait for them on gloo
             await ending.release(self._cell, [pool.members[rank] for rank in gone if overdue or not pool.uses_nccl])
@@ -179,12 +180,14 @@ class _Watch:
         """The needed ranks that a signal has stopped for too long. Empty while any other rank is still at work."""
         limit = self._pool.now - self._pool.options.frozen_timeout
         frozen = [m.rank for m in self._pool.members if m.stopped_since is not None and m.stopped_since < limit]
-        if not frozen or any(v.status == "running" and not v.stopped and v.rank not in finding.waits for v in views):
+        if not frozen or any(
+            v.status == State.RUNNING and not v.stopped and v.rank not in finding.waits for v in views
+        ):
             return ()
         needed = {rank for wait in finding.waits.values() for rank in wait.absent} | self._cell.ranks
         return tuple(rank for rank in frozen if rank in needed)
 
-    async def _stop(self, kind: str, blame: tuple[int, ...] = ()) -> Report:
+    async def _stop(self, kind: Kind, blame: tuple[int, ...] = ()) -> Report:
         """End the cell by force, with `kind` as its verdict unless a fault has already been seen."""
         is_awaited = kind == "interrupted"  # nobody is waiting for a time-out, so a slow rank gets the usual time
         views = await self._cell.look(_SNAPSHOT_TIMEOUT_SECONDS_AT_A_STOP if is_awaited else _SNAPSHOT_TIMEOUT_SECONDS)
@@ -196,5 +199,5 @@ class _Watch:
 
 
 def _with_stopped(finding: Finding, views: Sequence[RankView]) -> Finding:
-    stopped = tuple(view.rank for view in views if view.stopped and view.status == "running")
+    stopped = tuple(view.rank for view in views if view.stopped and view.status == State.RUNNING)
     return dataclasses.replace(finding, kind="waiting", blame=stopped) if stopped else finding

@@ -13,6 +13,7 @@ from nbdist._errors import StartupError
 from nbdist._protocol.facts import Death
 from nbdist._protocol.launcher import GetLastOutput
 from nbdist._protocol.report import Cause, RankState, Report, advice_on_shortages
+from nbdist._protocol.state import State
 
 MORE_TIME = "On a slow machine or file system, raise --start-timeout."
 _SECONDS_FOR_OTHERS_TO_FAIL = 0.5
@@ -64,5 +65,5 @@ def last_words(ranks: list[int], death: Death) -> list[Cause]:
 def fail(summary: str, blame: Sequence[int] = (), causes: Sequence[Cause] = (), advice: Sequence[str] = ()) -> NoReturn:
     said = " ".join([summary, *(cause.text for cause in causes)])
     advice = [*advice, *advice_on_shortages(said)]
-    states = [RankState(rank, "dead") for rank in blame]
+    states = [RankState(rank, State.DEAD) for rank in blame]
     raise StartupError(Report("startup", list(blame), summary, states, causes=list(causes), advice=list(advice)))

@@ -17,6 +17,7 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Report
 from nbdist._protocol.scripts import Script
+from nbdist._protocol.state import State
 
 _SECONDS_TO_LIST_TENSORS = 0.2
 _SECONDS_TO_LEAVE_UNAIDED = 1.0
@@ -147,7 +148,7 @@ async def _release_the_stuck(cell: RunningCell) -> None:
     if cell.pool.uses_nccl and not finding.settled:  # there all ranks are released together
         return
     stuck = {rank for rank, wait in finding.waits.items() if wait.hopeless}
-    stuck.update(view.rank for view in views if view.blocking and (view.status == "failed" or cell.lost_a_host))
+    stuck.update(view.rank for view in views if view.blocking and (view.status == State.FAILED or cell.lost_a_host))
     await release(cell, [cell.pool.members[rank] for rank in stuck])
 
 

@@ -19,6 +19,7 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol import training
 from nbdist._protocol.facts import Snapshot
 from nbdist._protocol.ranks import name_ranks, sentence, span
+from nbdist._protocol.state import State
 
 _ATTEMPTS = 5
 _SECONDS_TO_FREEZE = 2.0
@@ -204,7 +205,7 @@ def _gpus_are_at_work(states: Mapping[int, rq.HealingState]) -> bool:
     snapshots = [state.snapshot for state in states.values()]
     if any(s.network_failed for s in snapshots) or not any(op.on_stream for s in snapshots for op in s.pending):
         return False
-    graph = WaitGraph([RankView(s.rank, "failed", s) for s in snapshots])
+    graph = WaitGraph([RankView(s.rank, State.FAILED, s) for s in snapshots])
     queued = ((s.rank, op) for s in snapshots for op in s.pending if op.on_stream)
     return any(graph.may_complete(rank, op) and not graph.gap(rank, op).absent for rank, op in queued)
 
@@ -265,6 +266,6 @@ def _out_of_step(pool: Pool, states: Mapping[int, rq.HealingState]) -> bool:
     if {(s.rank, op.channel, op.seq) for s in snapshots for op in s.pending} - pool.carried:
         return True
     quiet = [
-        RankView(s.rank, "finished", Snapshot(s.rank, s.cell, posted=s.posted, recent=s.recent)) for s in snapshots
+        RankView(s.rank, State.FINISHED, Snapshot(s.rank, s.cell, posted=s.posted, recent=s.recent)) for s in snapshots
     ]
     return judge(quiet).kind != "ok"

@@ -75,7 +75,7 @@ def describe_trouble(pool: Pool) -> tuple[str, ...]:
 
 
 def states(pool: Pool) -> list[RankState]:
-    return [RankState(member.rank, member.state.value) for member in pool.members]
+    return [RankState(member.rank, member.state) for member in pool.members]
 
 
 def _ranks_on(pool: Pool, hosts: Sequence[Host]) -> list[int]:

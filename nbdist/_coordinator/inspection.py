@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from nbdist._coordinator.members import Host, Member, State
+from nbdist._coordinator.members import Host, Member
 from nbdist._coordinator.pool import Pool
 from nbdist._protocol import hosts
 from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Snapshot, Timeline
+from nbdist._protocol.state import State
 from nbdist._protocol.status import RankStack, RankStatus
 
 _SECONDS_TO_ANSWER = 1.0
@@ -80,13 +81,15 @@ async def _snapshots(pool: Pool) -> dict[int, Snapshot]:
     return {rank: call.value for rank, call in calls.items() if isinstance(call.value, Snapshot)}
 
 
-def _state(member: Member, snapshot: Snapshot | None) -> str:
+def _state(member: Member, snapshot: Snapshot | None) -> State:
     if member.state is State.IDLE and member.has_paused:
-        return "paused"
+        return State.PAUSED
     if member.state is not State.RUNNING or snapshot is None:
-        return member.state.value
+        return member.state
+    if snapshot.prompt:
+        return State(snapshot.prompt)
     waits = snapshot.stalled_behind or any(op.waiter is not None for op in snapshot.pending)
-    return snapshot.prompt or ("waiting" if waits else "running")
+    return State.WAITING if waits else State.RUNNING
 
 
 async def _measure(pool: Pool) -> dict[Host, hosts.Usage]:

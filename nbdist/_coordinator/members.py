@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from dataclasses import dataclass, field
 
@@ -14,13 +13,7 @@ from nbdist._protocol.facts import Death, Frame, Snapshot
 from nbdist._protocol.launcher import LinkHealth, Loss, Node
 from nbdist._protocol.observations import Observed
 from nbdist._protocol.recovering import Sketched
-
-
-class State(enum.Enum):
-    IDLE = "idle"
-    RUNNING = "running"
-    STOPPED = "stopped"
-    DEAD = "dead"
+from nbdist._protocol.state import State
 
 
 @dataclass(eq=False)
@@ -105,7 +98,8 @@ class Member:
         return self.state in (State.IDLE, State.RUNNING)
 
     def die(self, death: Death) -> None:
-        self.death, self.died_in = death, self.running or math.inf
+        self.death = death
+        self.died_in = self.running or math.inf
         self.running = self.prompt = self.stopped_since = None
 
     def note_sketches(self, event: Sketched) -> None:

@@ -12,6 +12,7 @@ from nbdist._diagnosis import RankView
 from nbdist._protocol import hosts
 from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Snapshot, message_channel
+from nbdist._protocol.state import State
 
 _SECONDS_UNTIL_SILENT = 1.0
 
@@ -72,21 +73,23 @@ def view_of(member: Member, participants: Collection[int], cell: int, snapshot: 
     ended = member.ended if member.running is None and member.ended and member.ended.cell == cell else None
     failure = ended.failure if ended else None
     if member.host.lost:  # that has a report of its own, and the other ranks may still run cells
-        return RankView(member.rank, "idle", member.snapshot or Snapshot(member.rank, 0), host=member.host.name)
+        return RankView(member.rank, State.IDLE, member.snapshot or Snapshot(member.rank, 0), host=member.host.name)
     if member.death:
-        status = "dead"
+        status = State.DEAD
     elif member.running is not None or (member.rank in participants and not ended):
-        status = "running"
+        status = State.RUNNING
+    elif not ended:
+        status = State.IDLE
     else:
-        status = "idle" if not ended else "failed" if failure else "finished"
+        status = State.FAILED if failure else State.FINISHED
     if ended and snapshot and snapshot.version < ended.snapshot.version:
         snapshot = ended.snapshot
     if snapshot is None and failure:
         snapshot = member.snapshot
-    elif snapshot is None or (status == "running" and snapshot.cell < (member.running or cell)):
+    elif snapshot is None or (status == State.RUNNING and snapshot.cell < (member.running or cell)):
         known = member.snapshot or Snapshot(member.rank, 0)
         snapshot = dataclasses.replace(known, free=True, pending=(), stack=member.dumped_stack or ())
-    if snapshot and snapshot.is_paused and status != "running":  # that is where another cell has paused
+    if snapshot and snapshot.is_paused and status != State.RUNNING:  # that is where another cell has paused
         snapshot = dataclasses.replace(snapshot, stack=())
     stopped = member.stopped_since is not None
     return RankView(

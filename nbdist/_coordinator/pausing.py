@@ -20,6 +20,7 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import user_frame
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import HEALTHY_KINDS, Report
+from nbdist._protocol.state import State
 from nbdist._protocol.training import Site, Turn
 
 _SECONDS_TO_ANSWER = 1.0
@@ -107,7 +108,7 @@ class Agreement:
 
 
 def _paused_board(title: str, report: Report, views: Sequence[RankView]) -> Report:
-    snapshots = [view.snapshot for view in views if view.snapshot and view.status == "running"]
+    snapshots = [view.snapshot for view in views if view.snapshot and view.status == State.RUNNING]
     steps = sorted({snapshot.steps for snapshot in snapshots} - {0})
     when = (
         "" if not steps else f" after step {steps[0]}" if len(steps) == 1 else f" after steps {steps[0]} to {steps[-1]}"
@@ -117,10 +118,12 @@ def _paused_board(title: str, report: Report, views: Sequence[RankView]) -> Repo
         report,
         summary=f"{title} is paused{when}{where}.",
         ranks=[
-            dataclasses.replace(e, state="paused", steps_per_second=None) if e.state == "running" else e
+            dataclasses.replace(e, state=State.PAUSED, steps_per_second=None) if e.state == State.RUNNING else e
             for e in report.ranks
         ],
-        rows=[dataclasses.replace(row, state="paused") if row.state == "running" else row for row in report.rows],
+        rows=[
+            dataclasses.replace(row, state=State.PAUSED) if row.state == State.RUNNING else row for row in report.rows
+        ],
     )
 
 

@@ -9,7 +9,7 @@ from nbdist._coordinator import healing, inspection, restoring, saving, sharing
 from nbdist._coordinator.cell import run_cell, watch_cell
 from nbdist._coordinator.host_reports import states
 from nbdist._coordinator.job import Job, Stopped
-from nbdist._coordinator.members import Member, State
+from nbdist._coordinator.members import Member
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.recovering import recover
 from nbdist._coordinator.revival import revive_hosts
@@ -23,6 +23,7 @@ from nbdist._protocol.message import unknown
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report
 from nbdist._protocol.scripts import Script
+from nbdist._protocol.state import State
 from nbdist._protocol.surroundings import Surroundings
 
 _SECONDS_TO_QUIT = 2.0

@@ -14,6 +14,7 @@ from nbdist._diagnosis import RankView
 from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Snapshot, describe_exit
 from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.state import State
 
 _SECONDS_UNTIL_A_REQUEST_IS_LOST = 1.0
 
@@ -116,7 +117,7 @@ class RunningCell:
 
     def _as_exited(self, view: RankView) -> RankView:
         snapshot = Snapshot(view.rank, self.number, free=False, uncounted=True)  # it may have posted anything
-        return RankView(view.rank, "finished", snapshot, host=view.host, has_exited=True)
+        return RankView(view.rank, State.FINISHED, snapshot, host=view.host, has_exited=True)
 
     def _without_other_cells(self, views: list[RankView]) -> list[RankView]:
         """Another cell's waits and faults have a verdict of their own. Here its ranks are only possible peers."""
@@ -125,10 +126,10 @@ class RunningCell:
         theirs = (set(range(len(views))) if pool.healing_is_due else theirs) - self.ranks
 
         def as_peer(view: RankView) -> RankView:
-            agents = ("another cell",) if view.status == "running" else ()
+            agents = ("another cell",) if view.status == State.RUNNING else ()
             posted, uncounted = (view.snapshot.posted, view.snapshot.uncounted) if view.snapshot else ({}, False)
             snapshot = Snapshot(view.rank, 0, agents=agents, posted=posted, uncounted=uncounted)
-            return RankView(view.rank, "idle", snapshot, host=view.host)
+            return RankView(view.rank, State.IDLE, snapshot, host=view.host)
 
         return [as_peer(view) if view.rank in theirs else view for view in views]
 
@@ -139,9 +140,12 @@ class RunningCell:
         """
         if not self.pool.needs_healing:
             return views
-        cleared = (v.snapshot and dataclasses.replace(v.snapshot, posted={}, pending=(), recent=()) for v in views)
-        statuses = ("idle" if v.status == "running" and v.rank not in self.ranks else v.status for v in views)
-        return [
-            dataclasses.replace(view, snapshot=snapshot, status=status)
-            for view, snapshot, status in zip(views, cleared, statuses, strict=True)
-        ]
+        return [self._cleared(view) for view in views]
+
+    def _cleared(self, view: RankView) -> RankView:
+        if view.snapshot:
+            snapshot = dataclasses.replace(view.snapshot, posted={}, pending=(), recent=())
+            view = dataclasses.replace(view, snapshot=snapshot)
+        if view.status == State.RUNNING and view.rank not in self.ranks:
+            view = dataclasses.replace(view, status=State.IDLE)
+        return view

@@ -13,6 +13,7 @@ from nbdist._protocol.facts import DDP_GRADIENTS, FSDP, Death, Failure, Frame, M
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Cause
 from nbdist._protocol.requests import ListTensors
+from nbdist._protocol.state import State
 
 MAX_CAUSES = 4
 _MAX_FRAMES = 24
@@ -63,7 +64,7 @@ def healthy_peer(finding: Finding, views: Sequence[RankView], cause: Cause) -> t
     candidates = []
     for view in (view for view in views if view.rank not in finding.blame and not view.failure):
         wait = finding.waits.get(view.rank)
-        if view.status == "finished" or (wait and view.snapshot and not view.snapshot.free):
+        if view.status == State.FINISHED or (wait and view.snapshot and not view.snapshot.free):
             is_held = bool(wait and cause.ranks[0] in wait.absent and _holds_back(wait.op))
             candidates.append((view.rank, ListTensors(failure.visits, tuple(t.name for t in cause.tensors), is_held)))
     return max(candidates, key=lambda candidate: candidate[1].waits_for_it, default=None)

@@ -14,6 +14,7 @@ from nbdist._diagnosis.wait_graph import RankView
 from nbdist._protocol.facts import Op, user_frame
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import RankState, Report, Row, Step
+from nbdist._protocol.state import State
 
 MAX_ROWS = 16
 _MAX_ROWS_WITH_DETAIL = 8
@@ -39,34 +40,38 @@ def explain(finding: Finding, views: Sequence[RankView], seconds: float = 0.0) -
         pool=_unmatched(finding) if finding.kind == "ok" else [],
         hosts=dict(hosts),
         seconds=round(seconds, 2),
-        curves=[curve for view in views if view.snapshot and view.status != "idle" for curve in view.snapshot.curves],
+        curves=[
+            curve for view in views if view.snapshot and view.status != State.IDLE for curve in view.snapshot.curves
+        ],
         memory=memory_of(finding, views),
     )
 
 
-def _with_steps(view: RankView, state: str) -> RankState:
-    if view.snapshot is None or view.status == "idle":
+def _with_steps(view: RankView, state: State) -> RankState:
+    if view.snapshot is None or view.status == State.IDLE:
         return RankState(view.rank, state)
     return RankState(view.rank, state, view.snapshot.steps, view.snapshot.steps_per_second)
 
 
-def _state(view: RankView, finding: Finding) -> str:
-    if view.stopped and view.status != "dead":
-        return "stopped"
+def _state(view: RankView, finding: Finding) -> State:
+    if view.stopped and view.status != State.DEAD:
+        return State.STOPPED
     if view.failure and view.failure.induced and view.rank not in finding.blame:
-        return "interrupted" if view.failure.induced == "interrupted" else "released"
-    if view.status != "running":
+        return State.INTERRUPTED if view.failure.induced == "interrupted" else State.RELEASED
+    if view.status != State.RUNNING:
         return view.status
-    return (view.snapshot and view.snapshot.prompt) or ("waiting" if view.rank in finding.waits else "running")
+    if view.snapshot and view.snapshot.prompt:
+        return State(view.snapshot.prompt)
+    return State.WAITING if view.rank in finding.waits else State.RUNNING
 
 
-def _summary(finding: Finding, views: Sequence[RankView], states: Sequence[str], seconds: float) -> str:
+def _summary(finding: Finding, views: Sequence[RankView], states: Sequence[State], seconds: float) -> str:
     blame, waits = finding.blame, finding.waits
     match finding.kind:
         case "ok":
-            return f"{name_ranks([v.rank for v in views if v.status != 'idle'])} finished in {_duration(seconds)}."
+            return f"{name_ranks([v.rank for v in views if v.status != State.IDLE])} finished in {_duration(seconds)}."
         case "running":
-            return f"{name_ranks([v.rank for v in views if v.status == 'running'], 'is', 'are')} running."
+            return f"{name_ranks([v.rank for v in views if v.status == State.RUNNING], 'is', 'are')} running."
         case "missing" if all(views[rank].has_exited for rank in blame):
             needing = [view.rank for view in views if view.failure or view.rank in waits]
             exited = f"{name_ranks(blame)}, which exited with status 0"
@@ -79,7 +84,7 @@ def _summary(finding: Finding, views: Sequence[RankView], states: Sequence[str],
                 if blamed.intersection(w.absent)
             }
             waiting = [rank for rank, wait in waits.items() if wait.hopeless and id(wait.absent) in deserted]
-            idle = all(views[rank].status == "idle" for rank in blame)
+            idle = all(views[rank].status == State.IDLE for rank in blame)
             left = ("is not in", "are not in") if idle else ("has finished", "have finished")
             which = f"{name_ranks(blame)}, which {left[len(blame) > 1]} the cell"
             return f"{name_ranks(waiting, 'waits', 'wait')} in {_operation(waits, waiting)} for {which}."
@@ -106,7 +111,7 @@ def _summary(finding: Finding, views: Sequence[RankView], states: Sequence[str],
     return ""
 
 
-def _waiting(finding: Finding, views: Sequence[RankView], states: Sequence[str]) -> str:
+def _waiting(finding: Finding, views: Sequence[RankView], states: Sequence[State]) -> str:
     waits, blame = finding.waits, finding.blame
     if not waits:
         return f"{name_ranks(blame, 'is', 'are')} stopped"
@@ -115,7 +120,7 @@ def _waiting(finding: Finding, views: Sequence[RankView], states: Sequence[str])
     if not blame:
         is_known = not any(view.snapshot and view.snapshot.uncounted for view in views)
         return f"{text}, which every member has posted" if is_known else text
-    why = {"debugger": " (in the debugger)", "input": " (asking for input)", "stopped": " (stopped)"}
+    why = {State.DEBUGGER: " (in the debugger)", State.INPUT: " (asking for input)", State.STOPPED: " (stopped)"}
     return f"{text} for {name_ranks(blame)}{why.get(states[blame[0]], '')}"
 
 
@@ -162,7 +167,7 @@ def _unmatched(finding: Finding) -> list[str]:
     ]
 
 
-def _rows(finding: Finding, views: Sequence[RankView], states: Sequence[str]) -> list[Row]:
+def _rows(finding: Finding, views: Sequence[RankView], states: Sequence[State]) -> list[Row]:
     blamed = set(finding.blame)
     rows = [_row(view, state, finding) for view, state in zip(views, states, strict=True)]
     groups: dict[Hashable, list[int]] = {}
@@ -188,7 +193,7 @@ def _rows(finding: Finding, views: Sequence[RankView], states: Sequence[str]) ->
     return merged
 
 
-def _row(view: RankView, state: str, finding: Finding) -> tuple[Row, Op | None]:
+def _row(view: RankView, state: State, finding: Finding) -> tuple[Row, Op | None]:
     snapshot = view.snapshot
     if op := finding.disagreement.get(view.rank):
         return Row([], state, op.site, activity=op.label, context=op.context, arguments=op.detail), op
@@ -199,9 +204,9 @@ def _row(view: RankView, state: str, finding: Finding) -> tuple[Row, Op | None]:
         return Row([], state, user_frame(view.failure.frames), activity=raised), None
     if view.death:
         return Row([], state, user_frame(view.death.stack), activity=view.death.how), None
-    if snapshot and view.status == "running":
+    if snapshot and view.status == State.RUNNING:
         return Row([], state, user_frame(snapshot.stack)), None
-    if snapshot and snapshot.recent and state == "finished":
+    if snapshot and snapshot.recent and state == State.FINISHED:
         last = snapshot.recent[-1]
         return Row([], state, activity=f"after {last.label}", context=last.context), None
     return Row([], state), None

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 from nbdist._diagnosis.wait_graph import Gap, Node, RankView, StartedOnGpu, Unblocked, WaitGraph
 from nbdist._protocol.facts import GPU_SIDE, Op, OpKey
+from nbdist._protocol.report import Kind
+from nbdist._protocol.state import State
 
 SECONDS_BEFORE_A_WAIT_IS_SHOWN = 3.0
 _SECONDS_BEFORE_A_PEER_IS_GIVEN_UP = 1.0
@@ -28,7 +30,7 @@ class Wait:
 
 @dataclass(frozen=True)
 class Finding:
-    kind: str
+    kind: Kind
     blame: tuple[int, ...] = ()
     waits: Mapping[int, Wait] = field(default_factory=dict)
     disagreement: Mapping[int, Op] = field(default_factory=dict)
@@ -50,7 +52,7 @@ def judge(views: Sequence[RankView], patience: float = SECONDS_BEFORE_A_WAIT_IS_
     deadlocked = {node if isinstance(node, int) else node.rank for node in cycle if isinstance(node, _NODES_OF_A_RANK)}
     deadlocked &= waits.keys()
     disagreement = _disagreement(views) or _disagreement_across_backends({rank: waits[rank].op for rank in deadlocked})
-    running = [view.rank for view in views if view.status == "running"]
+    running = [view.rank for view in views if view.status == State.RUNNING]
     kind, blame = _fault(graph, waits, disagreement, deadlocked)
     if kind in ("deadlock", "mismatch") and (healthy := _without_holds(views, disagreement, patience)):
         return healthy
@@ -60,7 +62,8 @@ def judge(views: Sequence[RankView], patience: float = SECONDS_BEFORE_A_WAIT_IS_
     if not kind:
         kind = "ok" if not running else "running"
         if running and any(wait.op.waited >= patience for wait in waits.values()):
-            kind, blame = "waiting", _awaited(waits, patience)
+            kind = "waiting"
+            blame = _awaited(waits, patience)
     stuck = disagreement.keys() | {node.rank for node in cycle if isinstance(node, Unblocked)}
     still = [view for view in views if view.rank not in graph.movable or view.rank in stuck]
     versions = tuple((view.rank, view.status, view.snapshot and view.snapshot.version) for view in still)
@@ -71,9 +74,9 @@ def judge(views: Sequence[RankView], patience: float = SECONDS_BEFORE_A_WAIT_IS_
 
 def _fault(
     graph: WaitGraph, waits: Mapping[int, Wait], disagreement: Mapping[int, Op], deadlocked: set[int]
-) -> tuple[str, set[int]]:
+) -> tuple[Kind | None, set[int]]:
     views = graph.views
-    dead = {view.rank for view in views if view.status == "dead"}
+    dead = {view.rank for view in views if view.status == State.DEAD}
     failed = {view.rank for view in views if view.failure and not view.failure.induced}
     if senders := _senders_of_oversized_messages(views, dead):
         return "mismatch", senders
@@ -88,7 +91,7 @@ def _fault(
     gaps = {id(wait.absent): wait for wait in waits.values() if wait.hopeless}.values()
     if gone := {rank for wait in gaps for rank in _gone(graph, wait)}:
         return "missing", gone
-    return ("deadlock" if deadlocked else ""), deadlocked
+    return ("deadlock" if deadlocked else None), deadlocked
 
 
 def _exited_too_early(views: Sequence[RankView]) -> set[int]:
@@ -98,7 +101,7 @@ def _exited_too_early(views: Sequence[RankView]) -> set[int]:
         return exited
     needed: set[int] = set()
     for view in views:
-        for op in view.snapshot.pending if view.snapshot and view.status == "running" else ():
+        for op in view.snapshot.pending if view.snapshot and view.status == State.RUNNING else ():
             is_overdue = (op.waiter is not None or op.awaited) and op.waited > _SECONDS_FOR_DATA_AFTER_AN_EXIT
             if is_overdue and (not op.any_source or exited >= set(op.members) - {view.rank}):
                 needed |= exited.intersection(op.members)
@@ -172,10 +175,10 @@ def _waits(graph: WaitGraph, cycle: set[Node]) -> tuple[dict[int, Wait], dict[in
     deserted: dict[Gap, bool] = {}
     never = _never_complete(graph, cycle)
     for view in graph.views:
-        if view.snapshot is None or view.status in ("failed", "dead"):
+        if view.snapshot is None or view.status in (State.FAILED, State.DEAD):
             continue
         options = []
-        is_running = view.status == "running"
+        is_running = view.status == State.RUNNING
         is_stuck = is_running and view.rank not in graph.movable
         # An operation can complete without a peer, and must be matched all the same.
         for op in (*view.snapshot.pending, *(op for op in view.snapshot.recent if op.must_match and not op.any_source)):
@@ -222,7 +225,7 @@ def _never_complete(graph: WaitGraph, cycle: set[Node]) -> set[tuple[int, OpKey]
 
 def _gone(graph: WaitGraph, wait: Wait) -> list[int]:
     """Return the absent ranks that have left the cell and will not post. A recv from any rank needs just one sender."""
-    gone = [rank for rank in wait.absent if graph.views[rank].status != "running" and rank not in graph.movable]
+    gone = [rank for rank in wait.absent if graph.views[rank].status != State.RUNNING and rank not in graph.movable]
     return [] if wait.op.any_source and len(gone) < len(wait.absent) else gone
 
 

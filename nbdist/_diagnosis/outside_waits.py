@@ -11,6 +11,7 @@ from nbdist._diagnosis.wait_graph import RankView
 from nbdist._protocol.facts import OutsideWait, user_frame
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Report
+from nbdist._protocol.state import State
 
 _SECONDS_BEFORE_IT_IS_SHOWN = 2.0
 _MAX_SENTENCES = 4
@@ -20,7 +21,7 @@ _FRAMES_OF_A_WORKER = 3
 def with_outside_waits(report: Report, views: Sequence[RankView]) -> Report:
     alike: dict[object, list[tuple[RankView, OutsideWait]]] = collections.defaultdict(list)
     for view in views:
-        wait = view.snapshot.outside_wait if view.snapshot and view.status == "running" else None
+        wait = view.snapshot.outside_wait if view.snapshot and view.status == State.RUNNING else None
         if view.snapshot and wait and wait.seconds >= _SECONDS_BEFORE_IT_IS_SHOWN:
             alike[re.sub(r"process \d+", "", wait.what), user_frame(view.snapshot.stack)].append((view, wait))
     if not alike:
@@ -28,7 +29,7 @@ def with_outside_waits(report: Report, views: Sequence[RankView]) -> Report:
     sentences = [_sentence(some) for some in list(alike.values())[:_MAX_SENTENCES]]
     report = dataclasses.replace(report, advice=[*sentences, *report.advice])
     waiting = [view.rank for some in alike.values() for view, _ in some]
-    if report.kind == "running" and len(waiting) == sum(view.status == "running" for view in views):
+    if report.kind == "running" and len(waiting) == sum(view.status == State.RUNNING for view in views):
         summary = f"{name_ranks(waiting, 'is', 'are')} waiting, and not in a collective."
         return dataclasses.replace(report, kind="waiting", summary=summary)
     return report

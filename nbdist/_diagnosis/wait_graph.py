@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from nbdist._protocol.facts import Death, Failure, Op, OpKey, Snapshot, message_channel
+from nbdist._protocol.state import State
 
 _Node = TypeVar("_Node", bound=Hashable)
 
@@ -17,7 +18,7 @@ class RankView:
     """All that the coordinator knows of a rank."""
 
     rank: int
-    status: str
+    status: State
     """running, finished, failed, dead, or idle for a rank that the cell leaves out."""
     snapshot: Snapshot | None = None
     """The rank's latest snapshot, or None if it has not answered."""
@@ -146,7 +147,7 @@ class WaitGraph:
                 self._completion(rank, op)
             if op.behind:
                 self.needs[StartedOnGpu(rank, op.key)] = self._completions(rank, self._listed(rank, op.behind))
-            if op.waiter is not None and view.status not in ("failed", "dead"):
+            if op.waiter is not None and view.status not in (State.FAILED, State.DEAD):
                 threads[Unblocked(rank, op.waiter)].append(op)
         for thread, ops in threads.items():
             self.needs[thread] = self._completions(rank, ops)
@@ -156,7 +157,7 @@ class WaitGraph:
 
     def _has_posted(self, member: int, op: Op) -> bool:
         snapshot = self.views[member].snapshot
-        if snapshot is None or self.views[member].status == "dead":
+        if snapshot is None or self.views[member].status == State.DEAD:
             return False
         if snapshot.posted.get(op.channel, 0) >= op.seq or (snapshot.uncounted and op.channel not in snapshot.posted):
             return True
@@ -193,12 +194,12 @@ class WaitGraph:
 
 
 def _moves_by_itself(view: RankView) -> bool:
-    if view.status in ("failed", "dead"):
+    if view.status in (State.FAILED, State.DEAD):
         return False
     snapshot = view.snapshot
     if snapshot is None or snapshot.free or snapshot.agents:
         return True
-    return view.status == "running" and not view.blocking  # the news that its cell ended is still on its way
+    return view.status == State.RUNNING and not view.blocking  # the news that its cell ended is still on its way
 
 
 def on_cycles(edges: Mapping[_Node, Iterable[_Node]]) -> set[_Node]:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Mapping
 from dataclasses import field
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from nbdist._protocol.facts import Curve, Frame, Memory, TensorInfo, with_context
 from nbdist._protocol.message import message
+from nbdist._protocol.state import State
 
 MIME_TYPE = "application/vnd.nbdist.report+json"
 VERSION = 1
-HEALTHY_KINDS = ("running", "waiting", "ok")
+
+HealthyKind = Literal["running", "waiting", "ok"]
+FaultKind = Literal["error", "died", "missing", "deadlock", "mismatch", "frozen", "interrupted", "timeout", "startup"]
+Kind = HealthyKind | FaultKind
+HEALTHY_KINDS: tuple[Kind, ...] = ("running", "waiting", "ok")
 
 _BEFORE_ARGUMENTS = "   "
 
@@ -23,8 +29,7 @@ _T = TypeVar("_T")
 @message
 class RankState:
     rank: int
-    state: str
-    """running, waiting, paused, finished, failed, dead, stopped, debugger, input, interrupted, released or idle."""
+    state: State
     steps: int = 0
     """The optimizer steps that it has taken in the cell."""
     steps_per_second: float | None = None
@@ -47,7 +52,7 @@ class Row:
     """Ranks that are in the same state at the same place."""
 
     ranks: list[int]
-    state: str
+    state: State
     doing: str = field(init=False)
     """`activity`, `context` and `arguments` as one text."""
     site: Frame | None = None
@@ -98,7 +103,7 @@ class TrainingWarning:
 class Report:
     """What happened to a cell: the finding, the evidence, the fix, and the state of the pool."""
 
-    kind: str
+    kind: Kind
     blame: list[int]
     summary: str
     ranks: list[RankState] = field(default_factory=list)
@@ -135,6 +140,8 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         data = dataclasses.asdict(self)
+        for entry in (*data["ranks"], *data["rows"]):
+            entry["state"] = str(entry["state"])
         for entry in data["ranks"]:
             if not entry["steps"]:  # with a thousand ranks, these defaults would take 60 kB of a saved notebook
                 del entry["steps"], entry["steps_per_second"]
@@ -177,8 +184,12 @@ def _build(cls: type[_T], data: Mapping[str, Any]) -> _T:
     values = {name: value for name, value in data.items() if name in cls.__annotations__}
     if cls is Row:
         values = {**_parts_of_doing(values.pop("doing", "")), **values}
+    if cls in (Row, RankState):
+        with contextlib.suppress(ValueError):  # a state that a later release has added stays a plain string
+            values["state"] = State(values["state"])
     for name, value in values.items():
-        if value is not None and (inner := _NESTED.get((cls, name))):
+        inner = _NESTED.get((cls, name))
+        if inner and value is not None:
             values[name] = [_build(inner, item) for item in value] if isinstance(value, list) else _build(inner, value)
     return cls(**values)
 

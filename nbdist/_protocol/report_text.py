@@ -11,9 +11,10 @@ from nbdist._protocol.facts import Frame
 from nbdist._protocol.memory_text import memory_cells
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Cause, RankState, Report, Row, TrainingWarning
+from nbdist._protocol.state import State
 
 _MAX_STACKS = 3
-_AT_A_PROMPT = {"debugger": "in the debugger", "input": "asking for input"}
+_AT_A_PROMPT = {State.DEBUGGER: "in the debugger", State.INPUT: "asking for input"}
 
 
 def headline(report: Report) -> str:
@@ -27,7 +28,12 @@ def finding(report: Report) -> str:
         return report.summary
     clauses = [
         f"{name_ranks([entry.rank for entry in report.ranks if entry.state == state], 'is', 'are')} {words}"
-        for state, words in {**_AT_A_PROMPT, "paused": "paused", "waiting": "waiting", "running": "running"}.items()
+        for state, words in {
+            **_AT_A_PROMPT,
+            State.PAUSED: "paused",
+            State.WAITING: "waiting",
+            State.RUNNING: "running",
+        }.items()
         if state in states
     ]
     return f"{'; '.join(clauses)}."
@@ -39,7 +45,7 @@ def steps_text(ranks: Sequence[RankState]) -> str:
         return ""
     # The ranks are not read at the same moment, so they may seem to be a step apart.
     count = f"step {min(counts):,}" if max(counts) - min(counts) <= 1 else f"steps {min(counts):,} to {max(counts):,}"
-    moving = [entry for entry in ranks if entry.state in ("running", "waiting")]
+    moving = [entry for entry in ranks if entry.state in (State.RUNNING, State.WAITING)]
     rates = [entry.steps_per_second for entry in moving if entry.steps and entry.steps_per_second is not None]
     return f"{count} · {number(min(rates), 3)} steps/s" if rates else count
 
@@ -78,7 +84,7 @@ def how_to_ignore(warning: TrainingWarning) -> str:
 def awaited_rows(report: Report) -> list[Row]:
     """The blamed ranks that are busy with something else."""
     blame = set(report.blame)
-    return [row for row in report.rows if row.state != "waiting" and blame.intersection(row.ranks)][:_MAX_STACKS]
+    return [row for row in report.rows if row.state != State.WAITING and blame.intersection(row.ranks)][:_MAX_STACKS]
 
 
 def columns_text(cells: Sequence[Sequence[str]]) -> str:

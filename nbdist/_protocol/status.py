@@ -5,6 +5,7 @@ from __future__ import annotations
 from nbdist._protocol.facts import Frame
 from nbdist._protocol.hosts import Gpu
 from nbdist._protocol.message import message
+from nbdist._protocol.state import State
 
 
 @message
@@ -13,7 +14,7 @@ class RankStatus:
     host: str
     pid: int | None
     device: str
-    state: str
+    state: State
     cpu_percent: float | None = None
     memory: int | None = None
     """Bytes, with the pages that forked ranks share divided among them."""
@@ -24,7 +25,7 @@ class RankStatus:
 @message
 class RankStack:
     rank: int
-    state: str
+    state: State
     frames: tuple[Frame, ...]
     """Outermost first."""
     native: bool = False

@@ -9,6 +9,7 @@ from typing import Any
 from nbdist._protocol.message import message
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import RankState, Report
+from nbdist._protocol.state import State
 
 BOUND_NAMES = ("rank", "world_size", "local_rank", "device", "gpu_id")
 """The variables that nbdist binds on each rank, with a value of that rank's own."""
@@ -89,5 +90,5 @@ def fill(parts: Sequence[Any], request: Fetch, buffers: Sequence[memoryview]) ->
 
 
 def failure_report(what: str, ranks: list[int], reason: str, states: Sequence[RankState]) -> Report:
-    states = [RankState(each.rank, "failed") if each.rank in ranks else each for each in states]
+    states = [RankState(each.rank, State.FAILED) if each.rank in ranks else each for each in states]
     return Report("error", ranks, f"cannot {what}: on {name_ranks(ranks)}, {reason}.", states, pool=[UNCHANGED])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from nbdist._protocol.report import MIME_TYPE, Report
 from nbdist._protocol.report_text import headline, report_text, warning_text
+from nbdist._protocol.state import State
 from nbdist._views.buttons import Buttons
 from nbdist._views.display_loop import DISPLAY_LOOP
 from nbdist._views.live import Live, standing_last
@@ -49,7 +50,7 @@ class Board:
         self._begin_in(outlet)
 
     def update(self, report: Report) -> None:
-        is_paused = any(entry.state == "paused" for entry in report.ranks)  # its clock stands still
+        is_paused = any(entry.state == State.PAUSED for entry in report.ranks)  # its clock stands still
         if report.seconds >= _SECONDS_BEFORE_SHOWN or report.is_fault or is_paused or self.report:
             self.report = report
             self._draw()

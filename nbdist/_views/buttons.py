@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from nbdist._protocol.listener import Controls
 from nbdist._protocol.report import Report
+from nbdist._protocol.state import State
 from nbdist._views.markup import tag
 from nbdist._views.parts import is_asking
 
@@ -29,7 +30,7 @@ class Buttons:
         self._asked, self._asked_at = action, time.monotonic()
 
     def html(self, report: Report, kernel_is_busy: bool) -> Markup:
-        is_paused = any(entry.state == "paused" for entry in report.ranks)
+        is_paused = any(entry.state == State.PAUSED for entry in report.ranks)
         is_overdue = self._asked != "stop" and time.monotonic() - self._asked_at > _SECONDS_UNDER_WAY
         if is_overdue or self._asked == ("pause" if is_paused else "resume"):
             self._asked = ""

@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report, Row, Step
+from nbdist._protocol.state import State
 from nbdist._views.markup import join, table, tag
 from nbdist._views.parts import section
 
@@ -21,7 +22,7 @@ _Key = tuple[str, int]
 
 def history_html(report: Report) -> Markup:
     blame = set(report.blame)
-    known = [row for row in report.rows if row.history or (row.state == "finished" and not row.activity)]
+    known = [row for row in report.rows if row.history or (row.state == State.FINISHED and not row.activity)]
     blamed = [row for row in known if blame.intersection(row.ranks)]
     others = [row for row in known if row not in blamed]
     chosen = (blamed[: _MAX_COLUMNS - bool(others)] + others)[:_MAX_COLUMNS]

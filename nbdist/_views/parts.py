@@ -10,23 +10,24 @@ from markupsafe import Markup
 
 from nbdist._protocol.facts import Frame
 from nbdist._protocol.report import Report
+from nbdist._protocol.state import State
 from nbdist._views.markup import Content, join, tag
 
 _GLYPHS = {
-    "running": "►",
-    "waiting": "◔",
-    "paused": "‖",
-    "finished": "✓",
-    "failed": "✕",
-    "dead": "†",
-    "stopped": "■",
-    "debugger": "◉",
-    "input": "?",
-    "interrupted": "!",
-    "released": "↺",
-    "idle": "○",
+    State.RUNNING: "►",
+    State.WAITING: "◔",
+    State.PAUSED: "‖",
+    State.FINISHED: "✓",
+    State.FAILED: "✕",
+    State.DEAD: "†",
+    State.STOPPED: "■",
+    State.DEBUGGER: "◉",
+    State.INPUT: "?",
+    State.INTERRUPTED: "!",
+    State.RELEASED: "↺",
+    State.IDLE: "○",
 }
-_WORDS = {"debugger": "in the debugger", "input": "asking for input"}
+_WORDS = {State.DEBUGGER: "in the debugger", State.INPUT: "asking for input"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,23 +44,23 @@ class View:
         return str(self.html)
 
 
-def glyph(state: str) -> str:
+def glyph(state: State) -> str:
     return _GLYPHS.get(state, "·")
 
 
-def in_words(state: str) -> str:
+def in_words(state: State) -> str:
     return _WORDS.get(state, state)
 
 
 def is_asking(report: Report) -> bool:
-    return any(entry.state in ("debugger", "input") for entry in report.ranks)
+    return any(entry.state in (State.DEBUGGER, State.INPUT) for entry in report.ranks)
 
 
-def state_class(state: str) -> str:
+def state_class(state: State) -> str:
     return f"is-{state if state in _GLYPHS else 'idle'}"
 
 
-def state_label(state: str, count: int | None = None) -> Markup:
+def state_label(state: State, count: int | None = None) -> Markup:
     words = in_words(state) if count is None else f"{count} {in_words(state)}"
     return tag(f"span.state.{state_class(state)}", tag("i", glyph(state), aria_hidden="true"), f" {words}")
 

@@ -10,6 +10,7 @@ from nbdist._protocol.facts import TensorInfo
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Cause, Report, Row, TrainingWarning
 from nbdist._protocol.report_text import awaited_rows, finding, how_to_ignore, steps_text
+from nbdist._protocol.state import State
 from nbdist._views.curves import curves_html
 from nbdist._views.history import history_html
 from nbdist._views.live import Live, stale_notice
@@ -19,7 +20,7 @@ from nbdist._views.parts import header, is_asking, section, stack_html, state_la
 from nbdist._views.tiles import tiles_html
 from nbdist._views.waits_picture import waits_picture
 
-_HELD = {"debugger": "In the debugger", "input": "Input", "paused": "Paused"}
+_HELD = {State.DEBUGGER: "In the debugger", State.INPUT: "Input", State.PAUSED: "Paused"}
 
 
 def report_html(report: Report, live: Live | None = None, receipt: str = "") -> Markup:

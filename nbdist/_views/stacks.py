@@ -12,6 +12,7 @@ from markupsafe import Markup
 from nbdist._protocol.facts import Frame
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report_text import stack_text
+from nbdist._protocol.state import State
 from nbdist._protocol.status import RankStack
 from nbdist._views.markup import join, panel, tag
 from nbdist._views.parts import View, header, in_words, plural, stack_html, state_label
@@ -25,7 +26,7 @@ class _Branch:
     ranks: list[int]
     frames: tuple[Frame, ...]
     children: list[_Branch]
-    state: str = ""
+    state: State | None = None
     """The ranks' state, which only the leaves of the tree have."""
     native: bool = False
 
@@ -42,7 +43,7 @@ def stacks_view(stacks: Sequence[RankStack]) -> View:
     note = (
         f"{sentence(name_ranks(left_out, 'is', 'are'))} elsewhere: see nbdist.current().stacks()." if left_out else ""
     )
-    if all(stack.state == "idle" and not stack.frames for stack in stacks):
+    if all(stack.state == State.IDLE and not stack.frames for stack in stacks):
         summary, branches = "No cell is running: every rank is idle.", []
     else:
         summary = f"{plural(len(stacks), 'rank')}, in {plural(len(places), 'place')}."
@@ -69,8 +70,10 @@ def _branches(stacks: Sequence[RankStack], depth: int) -> Iterator[_Branch]:
 
 
 def _text(branch: _Branch) -> str:
-    facts = ", ".join(filter(None, [in_words(branch.state), _NATIVE * branch.native]))
-    lines = [f"{name_ranks(branch.ranks)}{': ' * bool(facts)}{facts}", stack_text(branch.frames)]
+    title = name_ranks(branch.ranks)
+    if branch.state:
+        title += f": {in_words(branch.state)}{_native_remark(branch)}"
+    lines = [title, stack_text(branch.frames)]
     for child in branch.children:
         is_last = child is branch.children[-1]
         below = textwrap.indent(_text(child), "     " if is_last else "  │  ")
@@ -78,7 +81,11 @@ def _text(branch: _Branch) -> str:
     return "\n".join(filter(None, lines))
 
 
+def _native_remark(branch: _Branch) -> str:
+    return f", {_NATIVE}" if branch.native else ""
+
+
 def _html(branch: _Branch) -> Markup:
-    state = join(" ", state_label(branch.state), f", {_NATIVE}" * branch.native) if branch.state else None
+    state = join(" ", state_label(branch.state), _native_remark(branch)) if branch.state else None
     title = tag("div", tag("strong", name_ranks(branch.ranks)), state)
     return tag("div.branch", title, stack_html(branch.frames), map(_html, branch.children))

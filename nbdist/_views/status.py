@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from nbdist._protocol.ranks import sentence
 from nbdist._protocol.report_text import columns_text
+from nbdist._protocol.state import State
 from nbdist._protocol.status import RankStatus
 from nbdist._views.markup import Content, panel, table, tag
 from nbdist._views.parts import View, header, in_words, size, state_label
@@ -28,7 +29,7 @@ def status_view(rows: Sequence[RankStatus], description: str) -> View:
         header("Pool", summary),
         table(head, (tag("tr", _html_cells(row)[: len(head)]) for row in shown)),
         tag("p.muted", note) if note else None,
-        tone="fault" if counts.keys() & {"dead", "stopped"} else "good",
+        tone="fault" if counts.keys() & {State.DEAD, State.STOPPED} else "good",
         tools=True,
     )
     return View("\n\n".join(filter(None, [summary, text, note])), html)

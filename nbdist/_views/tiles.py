@@ -11,6 +11,7 @@ from markupsafe import Markup
 from nbdist._protocol.ranks import name_ranks, span
 from nbdist._protocol.report import Report
 from nbdist._protocol.report_text import steps_text
+from nbdist._protocol.state import State
 from nbdist._views.markup import join, tag
 from nbdist._views.parts import glyph, in_words, state_class, state_label
 
@@ -29,7 +30,7 @@ def tiles_html(report: Report, clickable: bool = False) -> Markup:
     hosts = hosts or [("", list(states))]
     crowded = len(states) > (_MAX_FULL_BUTTONS if clickable else _MAX_STATIC_TILES)
 
-    def alike(rank: int) -> tuple[str, bool]:
+    def alike(rank: int) -> tuple[State, bool]:
         return states[rank], rank in blame
 
     def tiles(ranks: Sequence[int]) -> Iterable[Markup]:
@@ -51,7 +52,7 @@ def tiles_html(report: Report, clickable: bool = False) -> Markup:
     return tag("div.hosts", shown, tag("div.legend", legend), role="group", aria_label="Ranks")
 
 
-def _tile(ranks: Sequence[int], state: str, blamed: bool, clickable: bool, steps: str = "") -> Markup:
+def _tile(ranks: Sequence[int], state: State, blamed: bool, clickable: bool, steps: str = "") -> Markup:
     name = f"tile.{state_class(state)}.{'blamed' * blamed}"
     title = f"{name_ranks(ranks)}: {in_words(state)}{f', {steps}' if steps else ''}"
     text = span(ranks) if len(span(ranks)) <= 24 else f"{len(ranks)} ranks"
@@ -61,7 +62,7 @@ def _tile(ranks: Sequence[int], state: str, blamed: bool, clickable: bool, steps
     return join(tag(f"span.{name}", face, title=title), " ")
 
 
-def _fewer_hosts(hosts: Sequence[tuple[str, list[int], set[tuple[str, bool]]]]) -> list[tuple[str, list[int]]]:
+def _fewer_hosts(hosts: Sequence[tuple[str, list[int], set[tuple[State, bool]]]]) -> list[tuple[str, list[int]]]:
     """Merge neighbouring hosts whose ranks are in the same states, and all the hosts beyond the first few."""
     runs = [list(run) for _, run in itertools.groupby(hosts, lambda host: host[2])]
     if len(runs) > _MAX_HOSTS:

@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report, Row
+from nbdist._protocol.state import State
 from nbdist._views.markup import join, tag
 from nbdist._views.parts import glyph, in_words, state_class
 
@@ -100,7 +101,7 @@ def _ring(count: int) -> list[_Point]:
 
 def _box(row: Row, centre: _Point, blamed: bool) -> Markup:
     x, y = map(round, centre)
-    lead = "in" if row.state == "waiting" and row.activity else in_words(row.state)
+    lead = "in" if row.state == State.WAITING and row.activity else in_words(row.state)
     what = f"{lead} {row.title}"
     if len(what) > _ACTIVITY_CHARACTERS:
         what = f"{lead} {row.activity}"

@@ -8,11 +8,11 @@ import pytest
 
 from nbdist._coordinator import eventlog
 from nbdist._coordinator.core import ClientLeft
-from nbdist._coordinator.members import State
 from nbdist._errors import OptionError
 from nbdist._launch.options import Options
 from nbdist._protocol import clients, hosts
 from nbdist._protocol.requests import Code
+from nbdist._protocol.state import State
 from support import share_of
 from support.world import World
 

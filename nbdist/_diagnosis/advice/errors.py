@@ -10,6 +10,7 @@ from nbdist._diagnosis.advice.evidence import clues_of
 from nbdist._diagnosis.judge import OVERSIZED_MESSAGE, Finding
 from nbdist._diagnosis.wait_graph import RankView
 from nbdist._protocol.ranks import name_ranks, sentence
+from nbdist._protocol.state import State
 
 _MESSAGES = (
     (
@@ -62,7 +63,9 @@ def failures(finding: Finding, views: Sequence[RankView]) -> list[str]:
 
 def _unread_file(finding: Finding, views: Sequence[RankView]) -> list[str]:
     files = {rank: file for rank in finding.blame if (file := clues_of(views[rank]).file)}
-    others = [view for view in views if view.rank not in finding.blame and view.status in ("running", "finished")]
+    others = [
+        view for view in views if view.rank not in finding.blame and view.status in (State.RUNNING, State.FINISHED)
+    ]
     if not (files and others):
         return []
     file = max(files.values(), key=lambda file: file.written_after is not None)
@@ -76,6 +79,8 @@ def _unread_file(finding: Finding, views: Sequence[RankView]) -> list[str]:
             f"`{file.path}` {state} when {readers} tried to read it. It was written {when} later, while {went_on} "
             f"went on. To wait for the writer, {fix}"
         ]
-    if file.was_missing and (busy := [v.rank for v in others if v.status == "running" and v.rank not in finding.waits]):
+    if file.was_missing and (
+        busy := [v.rank for v in others if v.status == State.RUNNING and v.rank not in finding.waits]
+    ):
         return [f"{sentence(name_ranks(busy, 'was', 'were'))} still at work. If `{file.path}` is written there, {fix}"]
     return []

@@ -10,6 +10,7 @@ from nbdist._diagnosis.wait_graph import RankView
 from nbdist._protocol import facts
 from nbdist._protocol.facts import Op
 from nbdist._protocol.ranks import name_ranks, sentence
+from nbdist._protocol.state import State
 
 _MAX_MODULES = 4
 _DDP_STEP_ISSUERS = (facts.DDP_GRADIENTS, facts.DDP_REBUILD)
@@ -42,7 +43,7 @@ def missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
         return ["A rank may exit only after its last operation with the others."]
     rank, op = next((r, w.op) for r, w in finding.waits.items() if w.hopeless and not blamed.isdisjoint(w.absent))
     absent = [views[each] for each in finding.blame]
-    if all(view.status == "idle" for view in absent):
+    if all(view.status == State.IDLE for view in absent):
         left_out = (
             f"{sentence(name_ranks(blamed))} did not run this cell, but {op.name} needs "
             f"{'it' if len(blamed) == 1 else 'them'}. Use %%distributed for a cell that communicates."
@@ -208,7 +209,7 @@ def slow(finding: Finding, views: Sequence[RankView]) -> list[str]:
             f"(%dist_status shows the pid), or replace with %dist_restart {','.join(map(str, stopped))}."
         )
     for view in (views[rank] for rank in finding.blame[:3]):
-        if view.snapshot and view.snapshot.agents and (view.status != "running" or view.blocking):
+        if view.snapshot and view.snapshot.agents and (view.status != State.RUNNING or view.blocking):
             advice.append(f"On rank {view.rank}, {' or '.join(view.snapshot.agents[:3])} may still post the operation.")
     if finding.kind == "waiting" and not finding.blame:
         busy = "a GPU is still busy with earlier work, or " * any(wait.op.on_stream for wait in finding.waits.values())
