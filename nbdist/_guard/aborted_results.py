@@ -11,7 +11,7 @@ from nbdist._guard.backends.nccl.launches import Launch, let_go_of_outputs, stor
 from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record
 from nbdist._protocol import facts
-from nbdist._training.models.adapters import ddp
+from nbdist._torch import ddp
 
 _MAX_NAMES = 4
 _MAX_ITEMS = 1024  # an all_gather's list has one for each rank

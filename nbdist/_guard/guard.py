@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist._errors import OptionError
-from nbdist._guard import resolver, timeouts
+from nbdist._guard import events, resolver, timeouts
 from nbdist._guard.backends.nccl.launches import Launch
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.backends.transports import OTHER
@@ -75,13 +75,6 @@ class Guard:
         self.gpu: Queue | None = None
         if "nccl" in plan.backend:
             self.gpu = Queue(torch.device(plan.device), self.journal, shared_words(scratch / "aborts", 1))
-        self.on_users_operation: Callable[[Record, Any], None] | None = None
-        """Called with each operation that the user's code issues directly, and with its caller's frame."""
-        self.on_check: Callable[[], None] | None = None
-        """Called by every `check`. It may raise, to end an operation or a wait."""
-        self.before_operation: Callable[[object], Callable[[Record], None]] | None = None
-        """Called with the tensors that an operation sends. It returns a function, which is called with the record."""
-        self.before_abort: Callable[[], None] = lambda: None
         self.abort_nccl: Callable[[Sequence[Group]], None] = lambda groups: None
         self._notice = notice
         self._said: set[str] = set()
@@ -125,8 +118,8 @@ class Guard:
             if self.network_failed:
                 raise Released("NCCL lost its connection to a peer. --env NCCL_DEBUG=WARN shows its own errors")
             raise Released("the process groups were released after a fault, and are not rebuilt yet")
-        if self.on_check:
-            self.on_check()
+        if events.waiting.subscriptions:
+            events.waiting.emit()
 
     def connect(self, prefix: str) -> Any:
         """Open a new connection to the store, since a client that blocks holds up everything else that uses it."""
@@ -172,7 +165,7 @@ class Guard:
         """Stop trusting the GPU's results. Every rank must do so before any aborts."""
         if self.gpu and generation >= self.generation and not self.gpu.frozen:
             self.gpu.freeze()
-            self.before_abort()
+            events.before_abort.emit()
 
     def release_through(self, generation: int) -> None:
         self._released_through = max(self._released_through, generation)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nbdist._guard import messages, rejections, signatures, waits
+from nbdist._guard import events, messages, rejections, signatures, waits
 from nbdist._guard.backends import staging
 from nbdist._guard.backends.nccl import connections, host_waits, launching
 from nbdist._guard.backends.transports import OTHER, Gloo
@@ -21,7 +21,8 @@ from nbdist._guard.signatures import Kind, digest
 from nbdist._process.background import BackgroundCall
 from nbdist._protocol import facts
 from nbdist._torch import call_sites, fsdp_units, internals, patches
-from nbdist._training.subscribers.graph_cuts import cuts
+from nbdist._torch.compiler import untraced
+from nbdist._torch.names import moved
 
 _LARGEST_BACKUP_BYTES = 1 << 20
 _unbox_group, _unbox_work, _META = internals.unbox_group, internals.unbox_work, internals.META
@@ -36,8 +37,8 @@ _SHORTCUTS: dict[str, tuple[str, tuple[type, ...]]] = {
 def install(guard: Guard) -> None:
     """Install the tap. If that fails, undo every patch and raise."""
     with patches.feature("guard"):
-        if guard.recording and internals.moved:
-            raise AttributeError(f"torch has no {', '.join(internals.moved)}")
+        if guard.recording and moved:
+            raise AttributeError(f"torch has no {', '.join(moved)}")
         _unbox_group(internals.ProcessGroup(0, 1).boxed())  # if this fails, so would every operation
         for name, op in internals.distributed_operators().items():
             tap = Tap(guard, name, op)
@@ -111,9 +112,7 @@ class Tap:
         if record.issuer == facts.FSDP:
             record.description = fsdp_units.unit_of(caller)
             record.signature = digest((record.signature, record.description))
-        elif guard.on_users_operation and not record.issuer:
-            guard.on_users_operation(record, caller)
-            cuts.note_operation(record, a)
+        events.operation.emit(record, caller, a)
         if transport.on_stream:
             return self._launch(record, group, partial(self._op.redispatch, keys, *a, **named), a, synchronous, native)
         if len(a) > self._timeout_at and a[self._timeout_at] >= 0:
@@ -173,7 +172,7 @@ class Tap:
         guard, dispatched = self._guard, getattr(internals.ProcessGroup, method)
         has_options = self._reduction_at is not None
 
-        @internals.untraced
+        @untraced
         def shortcut(handle: Any, *given: Any, **named: Any) -> Any:
             group = guard.groups.get(handle)
             gloo = group and guard.recording and group.cpu_gloo
@@ -185,8 +184,7 @@ class Tap:
             record = self._describe(group, group.transports["cpu"], "cpu", a, options and options.reduceOp.op.value)
             record.code, record.line, record.issuer, _ = call_sites.locate(caller := sys._getframe(1))
             record.must_match, record.options = bool(record.issuer), options
-            if guard.on_users_operation and not record.issuer:
-                guard.on_users_operation(record, caller)
+            events.operation.emit(record, caller, a)
             agreed = self._admit(record, group, a)
             try:
                 work = getattr(gloo, method)(*given)
@@ -204,8 +202,9 @@ class Tap:
         self, group: Group, transport: Transport, device: str, a: Sequence[Any], reduction: int | None
     ) -> Record:
         kind, members = self._kind, group.spec.members
-        observe = self._guard.before_operation
-        note = observe(None if self._sent_at is None else a[self._sent_at]) if observe else None
+        sending = None
+        if events.sending.subscriptions:
+            sending = events.sending.begin(None if self._sent_at is None else a[self._sent_at])
         order: tuple[int, ...] = ()
         if transport.ignores_strides:
             raw = kind.raw(a)
@@ -236,8 +235,8 @@ class Tap:
             record.transfers, counts = signatures.transfers(self._name, a, len(members)), None
         family = kind.family or self._name
         record.signature = digest((family, device, record.dtype, counts, order, record.reduction, record.root))
-        if note:
-            note(record)
+        if sending:
+            sending.end(record)
         return record
 
     def _admit(self, record: Record, group: Group, a: Sequence[Any]) -> bool:

@@ -21,8 +21,10 @@ from nbdist._guard.records import Record
 from nbdist._process.frames import PACKAGE
 from nbdist._protocol import facts
 from nbdist._torch import internals, patches
-from nbdist._torch.internals import untraced
-from nbdist._training.models.adapters.ddp import any_with_comm_hook
+from nbdist._torch.autograd import after_backward, in_backward
+from nbdist._torch.compiler import untraced
+from nbdist._torch.ddp import any_with_comm_hook
+from nbdist._torch.names import native
 
 Awaitable = Record | Launch
 """An operation on the host, or a kernel of NCCL's."""
@@ -46,19 +48,19 @@ def await_operation(guard: Guard, operation: Awaitable) -> None:
 
 def wait_for_native_caller(guard: Guard, operation: Awaitable) -> None:
     wait = functools.partial(await_operation, guard, operation)
-    if not internals.in_backward():
+    if not in_backward():
         wait()
     elif isinstance(operation, Launch):
-        internals.after_backward(functools.partial(_wait_after_reducer, guard, operation))
+        after_backward(functools.partial(_wait_after_reducer, guard, operation))
     else:  # wait before DDP's callback does, since nothing can free the reducer from its wait
-        internals.after_backward(wait)
+        after_backward(wait)
 
 
 def _wait_after_reducer(guard: Guard, launch: Launch) -> None:
     """Wait after the reducer's callback, which runs next, so that its copies can overlap with the later buckets."""
     assert guard.gpu is not None
     guard.gpu.begin_wait(launch)
-    internals.after_backward(functools.partial(await_operation, guard, launch))
+    after_backward(functools.partial(await_operation, guard, launch))
 
 
 def _operations_of(guard: Guard, work: Any) -> Sequence[Awaitable]:
@@ -130,14 +132,14 @@ def _wait_with_timeout(guard: Guard, records: list[Record], timeout: timedelta) 
 
 def _watch_futures(guard: Guard) -> None:
     owners: weakref.WeakKeyDictionary[Any, Sequence[Awaitable]] = weakref.WeakKeyDictionary()
-    native_get_future, native_future_wait = internals.Work.get_future, internals.native.Future.wait
-    native_then, native_collect = internals.native.Future.then, internals.native._collect_all
+    native_get_future, native_future_wait = internals.Work.get_future, native.Future.wait
+    native_then, native_collect = native.Future.then, native._collect_all
 
     @untraced
     def get_future(work: Any) -> Any:
         future = native_get_future(work)
         owners[future] = _operations_of(guard, work)
-        if internals.in_backward() and any_with_comm_hook():  # the reducer will wait for it
+        if in_backward() and any_with_comm_hook():  # the reducer will wait for it
             for operation in owners[future]:
                 for record in _records_of(operation):
                     record.issuer, record.must_match = facts.DDP_GRADIENTS, True
@@ -167,9 +169,9 @@ def _watch_futures(guard: Guard) -> None:
         return whole
 
     patches.replace(internals.Work, "get_future", get_future)
-    patches.replace(internals.native, "_collect_all", collect_all)
-    patches.replace(internals.native.Future, "then", then)
-    patches.replace(internals.native.Future, "wait", wait)
+    patches.replace(native, "_collect_all", collect_all)
+    patches.replace(native.Future, "then", then)
+    patches.replace(native.Future, "wait", wait)
 
 
 def _watch_functional_collectives(guard: Guard) -> None:

@@ -27,10 +27,11 @@ from nbdist._protocol.training import Progress
 from nbdist._rank import agents, failing_tensors, failures
 from nbdist._rank.clues.collector import Collector
 from nbdist._rank.outside_waits import OutsideWaits
+from nbdist._rank.own_failures import OwnFailures
 from nbdist._rank.timelines import Timelines
 from nbdist._rank.uplink import Uplink
-from nbdist._torch import internals
-from nbdist._training.models.adapters import ddp
+from nbdist._torch import ddp, internals
+from nbdist._training import events
 from nbdist._training.pausing import paused_run
 from nbdist._training.steps import Steps
 from nbdist._training.watching import Watcher
@@ -47,6 +48,7 @@ class Cells:
         steps: Steps,
         outside_waits: OutsideWaits,
         clues: Collector,
+        failures_of_our_own: OwnFailures,
     ) -> None:
         self.cell = 0
         self.last_failure: tuple[int, BaseException] | None = None
@@ -79,6 +81,7 @@ class Cells:
         self._half_reduced = False
         self._operations_before = 0
         self._timelines = Timelines(guard)
+        self._failures = failures_of_our_own
         signal.signal(signal.SIGINT, self._on_sigint)
         self._report_unraisable, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
 
@@ -128,30 +131,34 @@ class Cells:
         self._timelines.begin(_is_the_users(request))
         self._steps.begin_cell(request.cell)
         self._clues.begin_cell()
+        events.cell_begins.emit()
         watched = request.work.watch if isinstance(request.work, Code) else ()
         self.watcher = Watcher(watched, self._namespace, self._guard) if watched else None
-        self._steps.on_update = self.watcher.after_step if self.watcher else None
+        if self.watcher:
+            events.until_the_cell_ends(events.after_step.subscribe(self.watcher.after_step, "--watch may lack points"))
 
     def _conclude(
         self, request: RunCell, error: BaseException | None, afterwards: Callable[[bool], None]
     ) -> Failure | None:
         self._uplink.interrupt_is_due = False
-        self._steps.end_hold()
-        self._steps.on_update = None
+        self._steps.safe_points.end_hold()
+        events.cancel_the_cells_subscriptions()
         if self.watcher and self.watcher.samples_by_time and error is None:
             self.watcher.sample_now(None)
         failure = self._record_failure(error, isinstance(request.work, Code)) if error is not None else None
         afterwards(error is not None)
+        events.cell_ends.emit(error)
         self._half_reduced = ddp.half_reduced()
         self._clues.end_cell(error, self._half_reduced)
         self._timelines.end()
+        self._failures.tell_of_new_ones()
         return failure
 
     def _begin(self, request: RunCell, task: asyncio.Task[Any] | None) -> None:
         internals.world().group_count = max(internals.world().group_count, request.group_count)
         self._half_reduced = self.has_exited = self._got_sigint = False
         if self._held_cell == request.cell:
-            self._steps.hold({}, blocked=False)
+            self._steps.safe_points.hold({}, blocked=False)
         self._task = task
         self.cell = request.cell  # after the task, so that no snapshot shows this cell as begun and over
 
@@ -237,7 +244,7 @@ class Cells:
         self._held_cell = request.cell
         if self._steps.cell != request.cell:
             return Progress()
-        return self._steps.hold(request.limits, blocked=self._task is not None and not self.snapshot().free)
+        return self._steps.safe_points.hold(request.limits, blocked=self._task is not None and not self.snapshot().free)
 
     def _on_sigint(self, number: int, frame: FrameType | None) -> None:
         codes = [entry.f_code for entry, _ in traceback.walk_stack(frame)] if frame else []
@@ -245,7 +252,7 @@ class Cells:
             self._interrupt_again()
             return
         self._got_sigint = True
-        self._steps.end_hold()
+        self._steps.safe_points.end_hold()
         if self._runners.isdisjoint(codes[1 : len(codes) - self._paused_depth]):
             if self._task is not None:  # the cell awaits something
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
@@ -257,7 +264,7 @@ class Cells:
     def _on_unraisable(self, unraisable: sys.UnraisableHookArgs) -> None:
         """Python drops an interrupt that lands in a finalizer, and the rank would then take a step alone."""
         if unraisable.exc_type is KeyboardInterrupt and self._stop_cell == self.cell and os.getpid() == self._pid:
-            self._steps.hold({}, blocked=False)
+            self._steps.safe_points.hold({}, blocked=False)
             self._interrupt_again()
         else:
             self._report_unraisable(unraisable)

@@ -11,10 +11,11 @@ import torch.distributed as dist
 
 from nbdist._process.scope import Expression, visible_variables
 from nbdist._protocol.comparison import Comparison, Entry, Variant
+from nbdist._torch.tensors import is_dtensor
 from nbdist._training.looks.look import Look
 from nbdist._training.values.leaves import Leaf, Opaque, PathStep, checksum_of, leaves_of, local_part, name_of
 from nbdist._training.values.module_state import unsaved_state
-from nbdist._training.values.tensors import is_dtensor, is_sharded
+from nbdist._training.values.tensors import is_sharded
 
 _MAX_MEASURED = 50
 _ELEMENTS_PER_BROADCAST = 1 << 22

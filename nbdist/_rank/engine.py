@@ -42,7 +42,6 @@ from nbdist._rank.shell import RankShell
 from nbdist._rank.stock_requests import StockRequests
 from nbdist._rank.surroundings import Follower
 from nbdist._rank.uplink import Uplink
-from nbdist._torch import promises
 from nbdist._transport import wire
 
 if TYPE_CHECKING:
@@ -85,7 +84,6 @@ def main(
             service = WaitingService(start, scratch, uplink, kernel, environment)
         else:
             service = Service(start, scratch, uplink, kernel)
-            promises.tell_of_lost(uplink.notice)
         kernel.stock_requests = StockRequests(kernel, uplink, service.outside_cells)
         return service
 

@@ -13,10 +13,11 @@ from types import FrameType
 from typing import Any
 
 from nbdist._guard.guard import Guard
+from nbdist._process.events import Subscription
 from nbdist._protocol.requests import Pause, RunCell
 from nbdist._protocol.training import Turn
 from nbdist._rank.cells import Cells
-from nbdist._training import main_thread
+from nbdist._training import events, main_thread
 from nbdist._training.pausing.turns import Turns
 from nbdist._training.steps import Steps
 
@@ -27,21 +28,30 @@ Answer = Callable[[], Coroutine[Any, Any, None]]
 
 class Pauser:
     def __init__(
-        self, guard: Guard, cells: Cells, steps: Steps, set_aside: Callable[[FrameType], AbstractContextManager[str]]
+        self,
+        guard: Guard,
+        cells: Cells,
+        steps: Steps,
+        turns: Turns,
+        set_aside: Callable[[FrameType], AbstractContextManager[str]],
     ) -> None:
-        self.frame: FrameType | None = None
-        """The frame of the paused loop."""
         self._guard = guard
         self._cells = cells
         self._steps = steps
         self._set_aside = set_aside
-        self.turns = Turns(steps, guard.journal, self._on_turn)
+        self._turns = turns
+        self._subscription: Subscription | None = None
         self._loop = asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self._request: Pause | None = None
         self._passed = self._latest_cell = 0
         self._is_held = False
         self._resumption: RunCell | None = None
+
+    @property
+    def frame(self) -> FrameType | None:
+        """The frame of the paused loop."""
+        return self._turns.paused_at
 
     # On the control thread
 
@@ -69,17 +79,23 @@ class Pauser:
 
     def after_cell(self) -> None:
         self._request, self._cells.is_pausing = None, False
-        self.turns.stop(sys._getframe())
+        self._unsubscribe()
 
     def _answer_outside_a_pause(self) -> None:
         while not self._inbox.empty():
             self._loop.create_task(self._inbox.get()())
 
     def _follow_request(self, frame: FrameType) -> None:
-        if self._request and self._cells.is_running and not self.frame:
-            self.turns.start(frame)
-        else:
-            self.turns.stop(frame)
+        is_wanted = self._request and self._cells.is_running and not self.frame
+        if not is_wanted:
+            self._unsubscribe()
+        elif self._subscription is None:
+            self._subscription = events.loop_turn.intercept(self._on_turn)
+
+    def _unsubscribe(self) -> None:
+        if self._subscription:
+            self._subscription.cancel()
+            self._subscription = None
 
     def _must_hold(self) -> bool:
         request, begun = self._request, self._steps.begun
@@ -102,14 +118,15 @@ class Pauser:
                 return
         finally:
             self._is_held = False
-        self.frame, self._resumption = frame, None
-        follower = self.turns.follow(frame, None)
+        self._turns.paused_at = frame
+        self._resumption = None
+        follower = self._turns.follow(frame, None)
         try:
             self.after_cell()
             sys.call_tracing(self._pause, (frame,))  # so that a breakpoint works in the cells that run meanwhile
-            self.turns.follow(frame, follower)
+            self._turns.follow(frame, follower)
         finally:
-            self.frame = None
+            self._turns.paused_at = None
             len(frame.f_locals)  # refresh the copy that Python writes back, or it would undo a `nonlocal` assignment
 
     def _pause(self, frame: FrameType) -> None:
@@ -121,7 +138,7 @@ class Pauser:
                     loop.run_until_complete(self._inbox.get()())
         finally:
             if resume is not None and self._resumption:
-                self.frame = None
+                self._turns.paused_at = None
                 resume(self._resumption)
 
 

@@ -23,6 +23,7 @@ from nbdist._rank.scripts.joining import Joining
 from nbdist._rank.subgroups import Subgroups
 from nbdist._rank.uplink import Uplink
 from nbdist._torch import internals, patches
+from nbdist._torch.compiler import untraced
 
 
 class Rendezvous:
@@ -75,7 +76,7 @@ class Rendezvous:
             bound.apply_defaults()
             return on_the_rank(dict(bound.arguments)) if os.getpid() == self._pid else in_fork(**bound.arguments)
 
-        return internals.untraced(function)
+        return untraced(function)
 
     def _init_in_fork(self, **arguments: Any) -> None:
         if dist.group.WORLD is None or dist.group.WORLD in self._guard.groups:

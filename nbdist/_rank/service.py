@@ -33,6 +33,7 @@ from nbdist._rank.compare import compare_expression
 from nbdist._rank.context_variables import ContextVariables
 from nbdist._rank.debugging.target import Target
 from nbdist._rank.outside_waits import OutsideWaits
+from nbdist._rank.own_failures import OwnFailures
 from nbdist._rank.pauser import Pauser
 from nbdist._rank.peeking import Peeker
 from nbdist._rank.rendezvous import Rendezvous
@@ -40,11 +41,14 @@ from nbdist._rank.scripts.runner import Runner
 from nbdist._rank.transfer import Transfer
 from nbdist._rank.uplink import Uplink
 from nbdist._torch import internals
-from nbdist._training import main_thread
+from nbdist._training import events, hooks, main_thread, subscribers
 from nbdist._training.checks.checker import Checker
 from nbdist._training.checks.stopping.check import Check
+from nbdist._training.loaders import Loaders
+from nbdist._training.looks import look
 from nbdist._training.models.trainings import Trainings
 from nbdist._training.pausing.setting_aside import set_aside
+from nbdist._training.pausing.turns import Turns
 from nbdist._training.recovery import parts, refill
 from nbdist._training.recovery.healing import Recovery
 from nbdist._training.recovery.sketches import Sketcher
@@ -67,28 +71,43 @@ class Service:
         self._guard = Guard(plan, start.services, scratch, uplink.notice)
         self._trainings = Trainings(self._namespace)
         self._sketcher = Sketcher(self._namespace, self._trainings.steps)
-        self._trainings.steps.before_update.append(lambda optimizer: uplink.note_training())
+        self._loaders = Loaders()
+        self._turns = Turns(self._trainings.steps, self._guard.journal)
+        self._own_failures = OwnFailures(uplink.notice)
+        self._follow_training()
         self._recovery = Recovery(self._guard, self._namespace, self._trainings)
-        self._checker = Checker(self._guard, self._trainings.steps, self._search, uplink.send)
+        self._checker = Checker(self._guard, self._trainings.steps, self._loaders, self._search, uplink.send)
         self._checker.install()
         self._check = Check(self._guard, self._trainings.steps, self._checker)
         self._rendezvous = Rendezvous(self._guard, uplink)
         self._rendezvous.install()
         stacks = scratch / f"stacks-of-children-{plan.rank}"
-        clues = Collector(self._guard.journal, self._checker.loaders)
+        clues = Collector(self._guard.journal, self._loaders)
         clues.install()
-        self._cells = Cells(self._guard, uplink, self._namespace, self._trainings.steps, OutsideWaits(stacks), clues)
+        self._cells = Cells(
+            self._guard, uplink, self._namespace, self._trainings.steps, OutsideWaits(stacks), clues, self._own_failures
+        )
         self._scripts = Runner(self._guard, self._rendezvous, uplink, self._namespace)
-        self.pauser = Pauser(self._guard, self._cells, self._trainings.steps, self._set_aside)
+        self.pauser = Pauser(self._guard, self._cells, self._trainings.steps, self._turns, self._set_aside)
         self.peeker = Peeker(self._guard, self._namespace)
         self._transfer = Transfer(self._namespace, self._device)
-        self._saver = Saver(self._guard, scratch, self._trainings, self._namespace, self.pauser)
+        self._saver = Saver(self._guard, scratch, self._trainings, self._namespace, self._turns)
         child_processes.install(scratch, stacks)
         store_waits.install()
         compiler_settings.install()
         self._debugging = Target(self._guard, uplink, self._cells.snapshot)
         debugger.install(uplink, self._debugging.update_tracing)
         notebook_magics.install(kernel.shell)
+        self._own_failures.tell_of_new_ones()
+
+    def _follow_training(self) -> None:
+        steps = self._trainings.steps
+        hooks.install(steps, self._loaders)
+        self._turns.install()
+        self._trainings.install()
+        look.refuse_training()
+        subscribers.install_all(subscribers.Rank(self._guard, steps, self._namespace, self._uplink.notice))
+        events.before_step.subscribe(lambda optimizer: self._uplink.note_training(), "A restart may be slower")
 
     def _place(self, plan: RankPlan) -> None:
         self._device = torch.device(plan.device)
@@ -213,6 +232,7 @@ class Service:
         self._send_sketches()
         bound = {**self._bound, "get_ipython": self._kernel.shell.get_ipython}
         with (
+            events.cell_set_aside(),
             self._checker.set_aside(),
             self._check.set_aside(),
             set_aside(frame, self._namespace, bound, self._device, self._uplink.notice) as remark,
@@ -269,7 +289,6 @@ class Service:
         debugger.stop_tracing()
         self._guard.after_cell()
         self._rendezvous.after_cell()
-        self._checker.end_cell(failed)
         work = request.work
         if not (isinstance(work, Script) and work.standalone and not work.standalone.is_kept):
             has_mended = isinstance(work, (recovering.CopyParts, recovering.Refill, saves.Restore))

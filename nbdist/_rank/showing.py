@@ -20,11 +20,11 @@ from nbdist._protocol.requests import Refusal
 from nbdist._protocol.sharding import DescribeSharding, Holdings
 from nbdist._rank.failing_tensors import tensor_info
 from nbdist._rank.standstill import Standstill, look_beside_the_cell
+from nbdist._torch.tensors import is_dtensor
 from nbdist._training.models.holdings import holdings_of
 from nbdist._training.models.memory import Census
 from nbdist._training.models.shards import shard_of
 from nbdist._training.values import finder
-from nbdist._training.values.tensors import is_dtensor
 
 _MAX_VARIABLES = 200
 _PRESET = {"In", "Out", "rank", "world_size", "local_rank", "device", "gpu_id"}

@@ -23,6 +23,7 @@ from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.requests import GroupSpec
 from nbdist._rank.uplink import Uplink
 from nbdist._torch import internals, patches
+from nbdist._torch.compiler import untraced
 
 _SECONDS_TO_SHUT_DOWN = 2.0  # NCCL may wait for the peers, which need not destroy the group at all
 
@@ -197,7 +198,7 @@ class Subgroups:
         """
         guard, native = self._guard, internals.ProcessGroup.barrier
 
-        @internals.untraced
+        @untraced
         def barrier(handle: Any, *arguments: Any, **named: Any) -> Any:
             group, options = guard.groups.get(handle), named.get("opts", next(iter(arguments), None))
             if group and isinstance(options, internals.c10d.BarrierOptions) and options.device.type == "cuda":

@@ -15,17 +15,15 @@ from nbdist._errors import OptionError
 from nbdist._process.scope import Expression, describe_error, visible_variables
 from nbdist._protocol.transfers import Fetch, Pack, Parcel, ResolveTransfer, Unpack, fill
 from nbdist._rank import in_place
-from nbdist._torch import internals
+from nbdist._torch import ddp
+from nbdist._torch.tensors import is_dtensor
+from nbdist._training.between_ranks import between_ranks
+from nbdist._training.errors import Refused
 from nbdist._training.looks.look import Look
-from nbdist._training.models.adapters import ddp
-from nbdist._training.values.tensors import is_dtensor, is_sharded
+from nbdist._training.values.tensors import is_sharded
 from nbdist._transport import namespaces, values
 from nbdist._transport.buffers import new_buffer
 from nbdist._transport.tensors import reduce_tensor
-
-
-class Refused(Exception):
-    """A request that cannot be met. The user sees only its message, without a traceback."""
 
 
 class _NeedsEveryRank(BaseException):
@@ -190,29 +188,3 @@ def _unless_sharded(value: Any) -> Any:
     if isinstance(value, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)) and is_sharded(value):
         raise ValueError("it holds a shard, which is right only on its own rank")
     return between_ranks(value)
-
-
-def between_ranks(value: Any) -> Any:
-    """A reducer for `values.dump`: process groups and DDP models arrive as the receiver's."""
-    if isinstance(value, internals.ProcessGroup):
-        return _group_named, (value.group_name,)
-    if isinstance(value, DistributedDataParallel):
-        # DDP's __getstate__ refuses any group but the default one.
-        return _rebuild_ddp, (type(value), {k: v for k, v in vars(value).items() if k not in ("reducer", "logger")})
-    return None
-
-
-def _group_named(name: str) -> Any:
-    return internals.c10d._resolve_process_group(name)
-
-
-def _rebuild_ddp(cls: Any, state: dict[str, Any]) -> Any:
-    state["device"] = own = next(state["_modules"]["module"].parameters()).device  # it was the sender's device
-    if state["device_ids"]:
-        state.update(device_ids=[own.index], output_device=own.index)
-    hooks, state["_comm_hooks"] = state.get("_comm_hooks", []), []
-    model = cls.__new__(cls)
-    model.__setstate__(state)
-    for hook, hook_state in hooks:
-        model.register_comm_hook(hook_state, hook)
-    return model

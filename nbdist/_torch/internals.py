@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from operator import attrgetter
 from types import FrameType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from nbdist._torch import patches
+from nbdist._torch.compiler import untraced
+from nbdist._torch.names import find, imported, moved, native
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-native: Any = torch._C
 c10d: Any = importlib.import_module("torch.distributed.distributed_c10d")
 ProcessGroup: Any = dist.ProcessGroup
 Work: Any = dist.Work
@@ -28,53 +25,36 @@ Work: Any = dist.Work
 NEVER = timedelta(days=24)
 """A time-out that no pause reaches. gloo keeps milliseconds in 32 bits, so it cannot be much longer."""
 
-moved: list[str] = []
-"""The names below that this version of torch lacks. The guard needs them all, but a pool without it still starts."""
-
-
-def _find(path: str) -> Any:
-    """Look a name up in torch. If it has moved, return a function that raises when it is called."""
-
-    def gone(*_: object, **__: object) -> None:
-        raise AttributeError(f"torch has no {path}")
-
-    try:
-        return attrgetter(path)(torch)
-    except AttributeError:
-        moved.append(path)
-        return gone
-
-
 # These are torch's own versions, taken before nbdist replaces them.
 native_wait: Callable[..., bool] = Work.wait
-native_backend: Callable[..., Any] = _find("distributed.ProcessGroup._get_backend")
-start_batch: Callable[..., None] = _find("distributed.ProcessGroup._start_coalescing")
-end_batch: Callable[..., Any] = _find("distributed.ProcessGroup._end_coalescing")
+native_backend: Callable[..., Any] = find("distributed.ProcessGroup._get_backend")
+start_batch: Callable[..., None] = find("distributed.ProcessGroup._start_coalescing")
+end_batch: Callable[..., Any] = find("distributed.ProcessGroup._end_coalescing")
 init_process_group: Callable[..., None] = dist.init_process_group
 destroy_process_group: Callable[..., None] = dist.destroy_process_group
-create_group: Callable[..., tuple[Any, Any]] = _find("distributed.distributed_c10d._new_process_group_helper")
-new_group: Callable[..., Any] = _find("distributed.distributed_c10d._new_group_with_tag")
-split_group: Callable[..., Any] = _find("distributed.distributed_c10d.split_group")
+create_group: Callable[..., tuple[Any, Any]] = find("distributed.distributed_c10d._new_process_group_helper")
+new_group: Callable[..., Any] = find("distributed.distributed_c10d._new_group_with_tag")
+split_group: Callable[..., Any] = find("distributed.distributed_c10d.split_group")
 
-unbox_group: Callable[[Any], Any] = _find("distributed.ProcessGroup.unbox")
-unbox_work: Callable[[Any], Any] = _find("distributed.Work.unbox")
-META = _find("_C.DispatchKey.Meta")
-_keys_of = _find("_C._dispatch_keys")
-_count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
-_graph_task = _find("_C._current_graph_task_id")
-_set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
-_Strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
-_SKIP = _find("_C._dynamo.eval_frame._FrameAction.SKIP")
+unbox_group: Callable[[Any], Any] = find("distributed.ProcessGroup.unbox")
+unbox_work: Callable[[Any], Any] = find("distributed.Work.unbox")
+META = find("_C.DispatchKey.Meta")
+_keys_of = find("_C._dispatch_keys")
+_count_dispatch_modes = find("_C._len_torch_dispatch_stack")
 _PLAIN_KEYS = None if "_C._dispatch_keys" in moved else _keys_of(torch.empty(0))
 
 DEVICE_WAITS = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
 """The functions of `torch._C` that wait for all of a GPU's streams."""
-synchronize: Callable[[int], None] = _find("_C._accelerator_synchronizeDevice")
+synchronize: Callable[[int], None] = find("_C._accelerator_synchronizeDevice")
 
 
 def world() -> Any:
     """torch's registry of process groups."""
     return getattr(c10d, "_world", None) or SimpleNamespace(group_count=0)
+
+
+def group_named(name: str) -> Any:
+    return c10d._resolve_process_group(name)
 
 
 def set_default_group(group: Any) -> None:
@@ -85,28 +65,12 @@ def rendezvous_handlers() -> Any:
     return importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
 
 
-def imported(name: str) -> Any:
-    """Return the module if its import has finished, and else None.
-
-    After an error of NCCL's, a thread of torch's own imports the compiler, and FSDP and DTensor with it.
-    """
-    module = sys.modules.get(name)
-    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
-
-
 def replace_everywhere(replacements: Mapping[Callable[..., Any], object]) -> None:
     """Replace functions in every module of torch.distributed that has imported them by name."""
     for module in [each for name, each in sys.modules.copy().items() if name.startswith("torch.distributed")]:
         for original, replacement in replacements.items():
             if vars(module).get(original.__name__) is original:
                 patches.replace(module, original.__name__, replacement)
-
-
-def untraced(function: _F) -> _F:
-    """Keep torch.compile out of a function and all that it calls, without importing Dynamo."""
-    with contextlib.suppress(AttributeError, TypeError):  # an error in a decorator would stop the import
-        _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
-    return function
 
 
 @functools.cache
@@ -166,15 +130,6 @@ def needs_no_dispatch(tensors: object) -> bool:
     tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else None
     plain = type(tensor) is torch.Tensor and _keys_of(tensor) == _PLAIN_KEYS and not tensor.requires_grad
     return plain and not (_count_dispatch_modes() or torch.autograd.profiler._is_profiler_enabled)
-
-
-def in_backward() -> bool:
-    return bool(_graph_task() != -1)
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    engine: Any = torch.autograd.Variable._execution_engine
-    engine.queue_callback(callback)
 
 
 def reduction_of(op: Any, caller: FrameType | None) -> int:

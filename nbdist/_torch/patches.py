@@ -1,4 +1,4 @@
-"""Every patch of torch, IPython and the standard library on a rank is made here, as part of a named feature.
+"""Makes patches and keeps their record. Each belongs to one of the features in `table.py`.
 
 A feature is installed whole or not at all, so a library that has moved a name costs that feature and no more.
 """

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import os
 import weakref
 from collections.abc import Iterator
@@ -12,11 +11,11 @@ from typing import Any
 import numpy
 import torch
 from torch.utils import data
-from torch.utils.data import dataloader
 
 from nbdist._protocol.observations import Loader
-from nbdist._torch import patches
-from nbdist._training.steps import run_eagerly
+from nbdist._torch import loaders
+from nbdist._torch.compiler import untraced
+from nbdist._training import events
 from nbdist._training.values.tensors import digest
 
 _PASSES_KEPT = 32
@@ -55,60 +54,37 @@ class Loaders:
         return set(self._by_iterator.values())
 
     def install(self) -> None:
-        with patches.feature("the checks of loaders"):
-            cls: Any = dataloader._BaseDataLoaderIter
-            patches.replace(cls, "_reset", self._wrap_reset(cls._reset))  # workers prefetch from here on
-            patches.replace(data.DataLoader, "_get_iterator", self._wrap_get_iterator(data.DataLoader._get_iterator))
-            patches.replace(cls, "_next_index", self._wrap_next_index(cls._next_index))
-            patches.replace(cls, "__next__", self._wrap_next(cls.__next__))
+        loaders.follow(self)
 
-    def _wrap_reset(self, original: Any) -> Any:
-        @functools.wraps(original)
-        def begin(iterator: Any, loader: Any, *arguments: Any, **named: Any) -> None:
-            self._by_iterator[iterator] = Pass(loader)
-            original(iterator, loader, *arguments, **named)
+    @untraced
+    def begin_pass(self, iterator: object, loader: data.DataLoader[Any]) -> None:
+        self._by_iterator[iterator] = Pass(loader)
 
-        return run_eagerly(begin)
+    @untraced
+    def note_indices(self, iterator: object, indices: object) -> None:
+        current = self._by_iterator.get(iterator)
+        if current is None or current.first_indices is not None:
+            return
+        current.first_indices = indices
+        sampler = _sampler_of(current.loader())
+        if type(sampler).__iter__ is data.DistributedSampler.__iter__ and sampler.shuffle:
+            current.shuffled_by = sampler.seed, sampler.epoch
 
-    def _wrap_get_iterator(self, original: Any) -> Any:
-        @functools.wraps(original)
-        def get_iterator(loader: Any) -> Any:
-            self._by_iterator.setdefault(iterator := original(loader), Pass(loader))
-            if not loader.persistent_workers:  # as in `for batch in DataLoader(…)`, where nothing else holds it
-                iterator._nbdist_loader = loader
-            return iterator
+    @untraced
+    def note_batch(self, iterator: object, batch: object) -> None:
+        current = self._by_iterator.get(iterator)
+        if current is None:
+            return
+        if current is not self.latest and current not in self.passes:
+            self.passes.append(current)
+        current.batches += 1
+        self.latest = current
+        events.batch.emit(current.loader(), batch)
 
-        return run_eagerly(get_iterator)
-
-    def _wrap_next_index(self, original: Any) -> Any:
-        @functools.wraps(original)
-        def next_index(iterator: Any) -> Any:
-            indices = original(iterator)
-            if (current := self._by_iterator.get(iterator)) and current.first_indices is None:
-                current.first_indices, sampler = indices, _sampler_of(current.loader())
-                if type(sampler).__iter__ is data.DistributedSampler.__iter__ and sampler.shuffle:
-                    current.shuffled_by = sampler.seed, sampler.epoch
-            return indices
-
-        return run_eagerly(next_index)
-
-    def _wrap_next(self, original: Any) -> Any:
-        @functools.wraps(original)
-        def next_batch(iterator: Any) -> Any:
-            if (current := self._by_iterator.get(iterator)) is None:
-                return original(iterator)
-            try:
-                batch = original(iterator)
-            except StopIteration:
-                current.is_exhausted = True
-                raise
-            if current is not self.latest and current not in self.passes:
-                self.passes.append(current)
-            current.batches += 1
-            self.latest = current
-            return batch
-
-        return run_eagerly(next_batch)
+    @untraced
+    def end_pass(self, iterator: object) -> None:
+        if current := self._by_iterator.get(iterator):
+            current.is_exhausted = True
 
 
 def describe(current: Pass) -> Loader | None:

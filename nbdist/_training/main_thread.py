@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from nbdist._torch.internals import untraced
+from nbdist._torch.compiler import untraced
 
 _SIGNAL = signal.SIGIO  # programs seldom use it
 

@@ -15,7 +15,6 @@ import torch
 from nbdist._guard.guard import Guard
 from nbdist._process.scope import Expression, describe_error, scope_of
 from nbdist._protocol.facts import Curve
-from nbdist._torch.internals import untraced
 from nbdist._training.looks.look import Look
 from nbdist._training.looks.operators import COMMUNICATES
 from nbdist._training.values.leaves import local_part
@@ -127,8 +126,7 @@ class Watcher:
         unit = "s" if self.samples_by_time else "step"
         return tuple(series.curve(self._guard.plan.rank, unit) for series in self._by_step or self._by_time)
 
-    @untraced
-    def after_step(self, step: int) -> None:
+    def after_step(self, optimizer: torch.optim.Optimizer, step: int) -> None:
         self._by_step = self._by_step or self._new_series()
         if step % self._stride == 0:
             began = time.thread_time()

@@ -7,7 +7,7 @@ import operator, sys
 
 class Hook:
     def find_spec(self, name, *_):
-        if name == "nbdist._torch.internals":
+        if name == "nbdist._torch.names":
             import torch.distributed
             for path in {paths!r}:
                 owner, _, attribute = path.rpartition(".")

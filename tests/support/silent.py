@@ -253,3 +253,4 @@ def check_right(session, name):
     assert warnings_of(session, RIGHT[name]) == []
     failed = "__import__('nbdist._torch.patches')._torch.patches.failed()"
     assert session.pull(failed) == [{}] * session.world_size
+    assert session.pull("__import__('nbdist._process.events')._process.events.failures") == [{}] * session.world_size

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from nbdist._guard import signatures
 from nbdist._guard.backends.nccl.runtime import Runtime
 from nbdist._torch import internals
+from nbdist._torch.names import moved, native
 
 NAMES = {
     "torch._C": "_dispatch_keyset_full_after _current_graph_task_id _dynamo.eval_frame.set_code_exec_strategy "
@@ -65,7 +66,7 @@ def test_private_names_exist(module):
 
 
 def test_no_name_of_the_guard_has_moved():
-    assert internals.moved == []
+    assert moved == []
 
 
 def test_every_distributed_operator_is_known():
@@ -81,9 +82,7 @@ def test_groups_are_created_with_the_arguments_that_nbdist_passes():
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a CUDA build of torch")
 def test_nccl_can_be_aborted_and_built():
     assert missing(dist.ProcessGroupNCCL, "abort options get_error") == []
-    assert (
-        missing(internals.native, "_cuda_getCurrentRawStream _CudaEventBase " + " ".join(internals.DEVICE_WAITS)) == []
-    )
+    assert missing(native, "_cuda_getCurrentRawStream _CudaEventBase " + " ".join(internals.DEVICE_WAITS)) == []
     Runtime()  # raises unless torch has loaded CUDA's runtime where ctypes finds it
     options = dist.ProcessGroupNCCL.Options()
     assert missing(options, "is_high_priority_stream config") == []

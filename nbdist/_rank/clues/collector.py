@@ -40,7 +40,6 @@ class Collector:
 
     def install(self) -> None:
         """Python reports a caught exception only to a tracer, so OutOfMemoryError's constructor notes each one."""
-        cuts.install()
         with patches.feature("advice on caught errors"):
             original = torch.OutOfMemoryError.__init__
 
@@ -53,7 +52,6 @@ class Collector:
             patches.replace(torch.OutOfMemoryError, "__init__", init)
 
     def begin_cell(self) -> None:
-        cuts.begin_cell()
         self._total_before = self._journal.total
         self._earlier_passes = set(self._loaders.passes)
         self._out_of_memory: list[Line] = []

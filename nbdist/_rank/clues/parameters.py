@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nbdist._process.frames import is_user_file
 from nbdist._protocol.clues import Line, MissingGradients
 from nbdist._rank.clues import source
-from nbdist._training.models.adapters import ddp
+from nbdist._torch import ddp
 from nbdist._training.subscribers.graph_cuts import cuts
 
 _MAX_NAMES = 6

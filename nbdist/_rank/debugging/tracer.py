@@ -18,7 +18,7 @@ from typing import Any
 from nbdist._process.frames import is_user_file
 from nbdist._protocol.debugging import Movement
 from nbdist._rank.debugging.sources import Sources, is_statement_of_a_cell
-from nbdist._torch import internals
+from nbdist._torch.compiler import untraced
 
 _PARTS_OF_A_LINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<lambda>")
 _COMPILED = (
@@ -77,7 +77,7 @@ class Tracer:
     def _is_shown(self, file: str) -> bool:
         return self._sources.breakpoints_in(file) is not None or is_user_file(file)
 
-    @internals.untraced
+    @untraced
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         code = frame.f_code
         if self._sources.breakpoints_in(code.co_filename):
@@ -88,7 +88,7 @@ class Tracer:
             self._warn(_COMPILED)
         return None
 
-    @internals.untraced
+    @untraced
     def _on_line(self, frame: FrameType, event: str, argument: object) -> None:
         """Returning None keeps the frame's trace function, which a pause may have replaced meanwhile."""
         if event != "line":

@@ -17,7 +17,8 @@ from nbdist._guard import generations
 from nbdist._guard.guard import Guard
 from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.requests import Repair
-from nbdist._torch import internals, patches
+from nbdist._torch import patches
+from nbdist._torch import names
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 _SET_DEVICE = "_cuda_setDevice"
@@ -40,18 +41,18 @@ class Joining:
         self._repair = repair
         self._guard.begin_generation(repair.generation)
         self._guard.broken = False
-        if self._guard.plan.device != "cpu" and hasattr(internals.native, _SET_DEVICE):
+        if self._guard.plan.device != "cpu" and hasattr(native, _SET_DEVICE):
             self._note_calls_of_set_device()
 
     def _note_calls_of_set_device(self) -> None:
         """Nothing else tells a script that has chosen GPU 0 from one that will choose after `init_process_group`."""
-        native = getattr(internals.native, _SET_DEVICE)
+        native = getattr(names.native, _SET_DEVICE)
 
         def set_device(index: int) -> None:
             native(index)
             self._has_set_device = True
 
-        self._until_settled.enter_context(patches.temporary(internals.native, _SET_DEVICE, set_device))
+        self._until_settled.enter_context(patches.temporary(names.native, _SET_DEVICE, set_device))
 
     def join(self, device_id: torch.device | int | None, meet: Callable[[], object]) -> None:
         """Make the default group. `meet` returns once every rank has called it."""

@@ -20,7 +20,6 @@ from nbdist._rank.scripts.standalone import StandaloneScript
 from nbdist._rank.service import Service
 from nbdist._rank.transfer import Transfer
 from nbdist._rank.uplink import Uplink
-from nbdist._torch import promises
 from nbdist._training import main_thread
 
 
@@ -39,7 +38,6 @@ class ScriptService(Service):
         self._shell_variables = shell_variables
         self._sketcher.count_as_built_in(shell_variables)
         self._joining = Joining(self._guard, environment, self._on_new_plan)
-        promises.tell_of_lost(uplink.notice)
         if start.plan.guard and not self._guard.recording:
             uplink.send(hosts.Replanned(uplink.rank, dataclasses.replace(start.plan, guard=False)))
 

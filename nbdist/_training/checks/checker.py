@@ -13,10 +13,11 @@ from typing import Any
 
 from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record
-from nbdist._protocol.hosts import Notice, RankEvent
+from nbdist._protocol.hosts import RankEvent
 from nbdist._protocol.observations import Fact, Observed, RepeatedOrder, WrappedTwice
-from nbdist._torch import patches
-from nbdist._torch.internals import in_backward, untraced
+from nbdist._torch.autograd import in_backward
+from nbdist._torch.compiler import untraced
+from nbdist._training import events
 from nbdist._training.checks import weights
 from nbdist._training.checks.collective_call_sites import CollectiveCallSites
 from nbdist._training.checks.inputs import InputTrack
@@ -24,10 +25,9 @@ from nbdist._training.checks.optimizers import StaleCheck
 from nbdist._training.checks.readback import is_capturing
 from nbdist._training.checks.subjects import Search, Subjects
 from nbdist._training.checks.weights import WeightTrack
-from nbdist._training.checks.wrappers import Peers, Wrappers, users_place
+from nbdist._training.checks.wrappers import AT_RISK, Peers, Wrappers, users_place
 from nbdist._training.loaders import Loaders
 from nbdist._training.steps import Steps
-from nbdist._training.subscribers import stale_gradients
 from nbdist._training.values.tensors import digest
 
 _MAX_TRACKED = 16
@@ -63,28 +63,28 @@ class Run:
 
 
 class Checker:
-    def __init__(self, guard: Guard, steps: Steps, search: Search, send: Callable[[RankEvent], None]) -> None:
+    def __init__(
+        self, guard: Guard, steps: Steps, loaders: Loaders, search: Search, send: Callable[[RankEvent], None]
+    ) -> None:
         self.run: Run | None = None
-        self.loaders = Loaders()
+        self.loaders = loaders
         self.wrappers = Wrappers(self._on_forward, self._on_wrapped_twice)
         self.subjects = Subjects(search, time.time_ns())
         self._guard = guard
         self._steps = steps
         self._send = send
-        self._failures_told: set[str] = set()
         self._main = threading.get_ident()
 
     def install(self) -> None:
-        self.loaders.install()
         self.wrappers.install()
-        self._steps.before_update.append(self._before_update)
-        self._guard.on_users_operation = self._on_operation
-        stale_gradients.on_backward.append(self._on_backward)
+        events.cell_ends.subscribe(self.end_cell, AT_RISK)
+        events.before_step.subscribe(self._before_update, AT_RISK)
+        events.operation.subscribe(self._on_operation, AT_RISK)
+        events.backward.subscribe(self._on_backward, AT_RISK)
 
     def begin_cell(self, cell: int) -> None:
         self.run = Run(cell, {id(model): each.forward_passes for model, each in self.wrappers.ddp.items()})
         self.loaders.begin_cell()
-        self.wrappers.follow_what_was_imported()
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -95,27 +95,20 @@ class Checker:
         finally:
             self.run, self.loaders.passes, self.loaders.latest = kept
 
-    def end_cell(self, has_failed: bool) -> None:
+    def end_cell(self, error: BaseException | None) -> None:
         """Send the last observations. After a fault no sample is taken: ranks differ in step, and the GPU may hang."""
         run, self.run = self.run, None
         if run is None:
             return
         gpu = self._guard.gpu
-        try:
-            if not (has_failed or self._guard.broken or (gpu and gpu.busy)):
-                self._sample_the_end(run)
-            self._note_order(run)
-            self._report(run)
-        except Exception as error:
-            patches.note_failure("the checks at a cell's end", error)
-        for name, why in patches.failed().items():
-            if name.startswith("the check") and name not in self._failures_told:
-                self._failures_told.add(name)
-                self._send(Notice(self._guard.plan.rank, f"Warnings may be missing, because {name} failed ({why})."))
+        if not (error is not None or self._guard.broken or (gpu and gpu.busy)):
+            self._sample_the_end(run)
+        self._note_order(run)
+        self._report(run)
 
     def _sample_the_end(self, run: Run) -> None:
         stepped = {id(usage.model()) for track, _ in run.weights.values() for usage in track.usages}
-        for model, wrapping in list(self.wrappers.ddp.items()) if stale_gradients.backward.has_run else ():
+        for model, wrapping in list(self.wrappers.ddp.items()) if self._steps.has_run_backward else ():
             if id(model) not in stepped and wrapping.forward_passes > run.forward_passes.get(id(model), 0):
                 self._track(run, model)
         for track, _ in run.weights.values():
@@ -128,26 +121,22 @@ class Checker:
     def _before_update(self, optimizer: Any) -> None:
         if (run := self.run) is None or in_backward():
             return
-        try:
-            if self.loaders.latest:
-                self.loaders.latest.optimizers.add(self._steps.history(optimizer).serial)
-            if tracked := self._track(run, optimizer):
-                tracked[0].note_step()
-                if weights.is_due(tracked[0].steps, self._steps.pace.rate) and not is_capturing():
-                    self._sample(run, optimizer, *tracked)
-            if time.monotonic() - run.sent > _SECONDS_BETWEEN_MESSAGES and not is_capturing():
-                self._collect(run)
-                self._note_order(run)
-                self._report(run)
-        except Exception as error:
-            patches.note_failure("the checks at an optimizer's step", error)
+        if self.loaders.latest:
+            self.loaders.latest.optimizers.add(self._steps.history(optimizer).serial)
+        if tracked := self._track(run, optimizer):
+            tracked[0].note_step()
+            if weights.is_due(tracked[0].steps, self._steps.pace.rate) and not is_capturing():
+                self._sample(run, optimizer, *tracked)
+        if time.monotonic() - run.sent > _SECONDS_BETWEEN_MESSAGES and not is_capturing():
+            self._collect(run)
+            self._note_order(run)
+            self._report(run)
 
     def _sample(self, run: Run, optimizer: Any, track: WeightTrack, stale: StaleCheck) -> None:
-        self.wrappers.follow_what_was_imported()
         track.sample(track.steps)
-        if stale_gradients.backward.has_run:
+        if self._steps.has_run_backward:
             at_work = [owner for each, _ in run.weights.values() if hasattr(owner := each.owner(), "param_groups")]
-            stale.look(optimizer, at_work, self.subjects, stale_gradients.backward.began)
+            stale.look(optimizer, at_work, self.subjects, self._steps.backward_began)
             self._note(run, id(stale), stale.found)
 
     def _track(self, run: Run, owner: Any) -> tuple[WeightTrack, StaleCheck] | None:
@@ -176,24 +165,18 @@ class Checker:
             budget = _SECONDS_FOR_INPUTS + _SHARE_FOR_INPUTS * (began - run.began)
             track.is_open &= track.count < _BATCHES_AT_ANY_COST or run.seconds_on_inputs < budget
 
-    def _on_operation(self, record: Record, caller: Any) -> None:
-        if (run := self.run) and run.call_sites.is_wanted(record):
-            try:
-                run.call_sites.add(record, caller)
-                run.has_news = True
-            except Exception as error:  # the operation has been counted, and must go on
-                patches.note_failure("the check of a collective", error)
+    def _on_operation(self, record: Record, caller: Any, arguments: object) -> None:
+        if not record.issuer and (run := self.run) and run.call_sites.is_wanted(record):
+            run.call_sites.add(record, caller)
+            run.has_news = True
 
     @untraced
-    def _on_backward(self) -> None:
+    def _on_backward(self, roots: object) -> None:
         if source := self.loaders.latest:
             source.backward_passes += 1
-        try:
-            for track in self.run.tracks if self.run else ():
-                if isinstance(track, InputTrack):
-                    track.commit(source)
-        except Exception as error:
-            patches.note_failure("the check of a batch", error)
+        for track in self.run.tracks if self.run else ():
+            if isinstance(track, InputTrack):
+                track.commit(source)
 
     def _on_wrapped_twice(self, model: Any, wrapper: str) -> None:
         """Report the model later, since it has no name until the user's line has assigned it."""

@@ -13,13 +13,14 @@ import torch
 
 from nbdist._guard.journal import Journal
 from nbdist._protocol.observations import VALUES_OF_A_PARAMETER, Fact, Handling, NotFinite, Replica, Sample, Subject
+from nbdist._torch.tensors import is_dtensor
 from nbdist._training.checks.readback import Readback
 from nbdist._training.checks.subjects import Subjects
 from nbdist._training.checks.wrappers import Peers, Wrapping
 from nbdist._training.models.adapters import fsdp2
 from nbdist._training.models.adapters.base import members_of
 from nbdist._training.models.bundles import outermost_modules, trained_in
-from nbdist._training.values.tensors import digest, is_dtensor, parameters_of
+from nbdist._training.values.tensors import digest, parameters_of
 
 _MAX_PARAMETERS = 1024
 _LATEST_SAMPLES_KEPT = 3

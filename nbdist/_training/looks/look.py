@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from nbdist._training import events
+from nbdist._torch import compiler
+
 import contextlib
 import math
 import sys
@@ -171,7 +175,7 @@ class Look:
         with contextlib.ExitStack() as stack:
             self._undo.append(stack.close)  # in case the expression never ends
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-            stack.enter_context(_without_compiling())
+            stack.enter_context(compiler.forcing_eager())
             stack.enter_context(stand_ins.standing_in(found, snapshot))
             if has_iterators and _has_iterators(roots_of(expression, variables)):  # as in a tuple
                 raise OptionError(stand_ins.USES_AN_ITERATOR)
@@ -204,8 +208,6 @@ class Look:
     def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
         file = frame.f_code.co_filename
         if file.startswith(PACKAGE):
-            if file == steps.__file__ and frame.f_code.co_name == "step":
-                raise _Stop(_STEPS)
             return None
         self._stay_if_abandoned()
         if time.monotonic() > self._deadline:
@@ -230,29 +232,12 @@ def _leads_to_a_collective(file: str, function: str) -> bool:
     return any(function in names and file.startswith(place) for place, names in _BEFORE_A_COLLECTIVE.items())
 
 
-def _refuse_backward() -> None:
+def refuse_training() -> None:
+    """Have a backward pass or a step end the expression that has begun it."""
+    events.backward.intercept(functools.partial(_stop_if_looking, BACKWARD))
+    events.step_call.intercept(functools.partial(_stop_if_looking, _STEPS))
+
+
+def _stop_if_looking(reason: str, subject: object) -> None:
     if is_looking():
-        raise _Stop(BACKWARD)
-
-
-stale_gradients.on_backward.append(_refuse_backward)
-
-
-@contextlib.contextmanager
-def _without_compiling() -> Iterator[None]:
-    """Run compiled models eagerly. Their kernels pass no operator, and each new graph counts against a limit."""
-    if internals.imported("torch._dynamo") is None:
-        yield
-        return
-    frames = internals.native._dynamo.eval_frame
-    callback = frames.set_eval_frame(None)  # a watch may be called from a compiled optimizer's step
-    try:
-        stance = torch.compiler.set_stance("force_eager")
-    finally:
-        frames.set_eval_frame(callback)
-    try:
-        yield
-    finally:
-        callback = frames.set_eval_frame(None)
-        stance.__exit__(None, None, None)
-        frames.set_eval_frame(callback)
+        raise _Stop(reason)

@@ -7,7 +7,6 @@ its rank's shard, as distributed Muon does.
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import weakref
 from typing import Any, NamedTuple
@@ -15,9 +14,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from nbdist._process import log
 from nbdist._protocol.training import Position
-from nbdist._training.steps import History, Steps
-from nbdist._training.values.tensors import digest, fingerprint, is_dtensor, parameters_of, spread_over
+from nbdist._torch.tensors import is_dtensor
+from nbdist._training.history import History
+from nbdist._training.steps import Steps
+from nbdist._training.values.tensors import digest, fingerprint, parameters_of, spread_over
 
 _STATES_SAMPLED = 4
 _ELEMENTS_SAMPLED = 32
@@ -99,7 +101,9 @@ def sample_before_update(steps: Steps, optimizer: Any) -> None:
     is_due = cell != steps.cell or count.bit_count() == 1
     if not is_due or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return
-    with contextlib.suppress(Exception):  # without a sample the state is left alone, and the step must go on
+    with log.swallowing(
+        "sample an optimizer's state"
+    ):
         _add_sample(history, optimizer)
 
 

@@ -14,11 +14,12 @@ import torch.distributed as dist
 
 from nbdist._protocol import training
 from nbdist._protocol.training import PartKey, Position
+from nbdist._torch.tensors import is_dtensor
 from nbdist._training.models import optimizers
 from nbdist._training.models.bundles import Bundle, trained_in
 from nbdist._training.steps import Steps
 from nbdist._training.values.leaves import leaves_of
-from nbdist._training.values.tensors import digest, fingerprint, has_base, is_dtensor, parameters_of
+from nbdist._training.values.tensors import digest, fingerprint, has_base, parameters_of
 
 Peers = tuple[int, ...]
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from nbdist._protocol.sharding import Mesh, Ranges, Shard
-from nbdist._training.values.tensors import has_base, is_dtensor
+from nbdist._torch.tensors import is_dtensor
+from nbdist._training.values.tensors import has_base
 
 _MAX_STRIDES = 1024
 _meshes: dict[int, Mesh] = {}

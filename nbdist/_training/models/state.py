@@ -132,7 +132,7 @@ class TrainingState:
             self.unchecked.append(f"{what}, where the check failed ({brief(error)})")
 
 
-FEATURES = ("safe points", *(adapter.name for adapter in ADAPTERS))
+FEATURES = ("steps", "hooks of optimizers", *(adapter.name for adapter in ADAPTERS))
 
 
 def brief(error: BaseException) -> str:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from functools import partial
 from typing import Any
 
 import torch
 
 from nbdist._protocol.requests import Repair
-from nbdist._torch import patches
-from nbdist._training.models import optimizers
 from nbdist._training.models.adapters import ADAPTERS
 from nbdist._training.models.adapters.accelerate import Accelerate, accumulation_counts
 from nbdist._training.models.adapters.base import Fault, Reset
@@ -28,27 +25,22 @@ class Trainings:
 
     def install(self) -> None:
         for adapter in ADAPTERS:
-            with patches.feature(adapter.name):
-                adapter.install()
-        self.steps.install()
-        self.steps.before_update.append(partial(optimizers.sample_before_update, self.steps))
-        stale_gradients.install()
+            adapter.install()
 
     def begin_step_anew(self) -> None:
         """Call this at the start of a cell."""
-        stale_gradients.backward.has_run = False
+        self.steps.has_run_backward = False
         for adapter in ADAPTERS:
             adapter.begin_cell()
 
     @property
     def has_trained(self) -> bool:
         """Whether the latest cell ran a backward pass or an optimizer step."""
-        return stale_gradients.backward.has_run or self.steps.has_stepped
+        return self.steps.has_run_backward or self.steps.has_stepped
 
     @property
     def drops_unused_gradients(self) -> bool:
-        backward = stale_gradients.backward
-        return bool(backward.has_run and backward.began > self.steps.last_update and stale_gradients.any_are_stale())
+        return self.steps.has_run_backward and self.steps.has_unused_gradients and stale_gradients.any_are_stale()
 
     def look(self) -> TrainingState:
         """Find the present training state. Do not keep it, since it would keep alive what the user deletes."""

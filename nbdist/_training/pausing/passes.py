@@ -19,19 +19,17 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from nbdist._torch import patches
-from nbdist._torch.internals import untraced
+from nbdist._torch.compiler import run_eagerly, untraced
+from nbdist._training import events
 from nbdist._training.looks import holders, look, snapshot
 from nbdist._training.looks.reach import CONTAINERS, Reach
 from nbdist._training.looks.snapshot import Change, Snapshot
-from nbdist._training.steps import run_eagerly
 from nbdist._training.values import finder
 from nbdist._training.values.tensors import parameters_of
 
 # Tensors are copied, and compared before and after each pass, since no version counter sees a kernel or `.data` write.
 _MAX_BUFFER_BYTES = 256 << 20
 _MAX_OTHER_BYTES = 16 << 20  # parameters and a data set's tensors, which a pass seldom changes
-
-_Module: Any = torch.nn.Module
 
 
 class _Baseline(NamedTuple):
@@ -66,7 +64,7 @@ class Passes:
         run_eagerly(Passes.run_pass)  # as a decorator, it would keep a rank from starting if torch moved its names
         with contextlib.ExitStack() as stack:
             stack.callback(self._baselines.clear)
-            stack.enter_context(patches.temporary(_Module, "__call__", self._following_calls(_Module.__call__)))
+            self._calls = stack.enter_context(events.module_call.intercept(self._before_call))
             for kind in self._iterable_classes:
                 stack.enter_context(patches.temporary(kind, "__iter__", self._following_iter(vars(kind)["__iter__"])))
             yield
@@ -97,18 +95,19 @@ class Passes:
             notices.append("A model or loader has changed during the pause. It stays so, since another thread uses it.")
         return notices
 
-    def _following_calls(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def call(module: Any, /, *arguments: Any, **named: Any) -> Any:
-            if torch.compiler.is_compiling() or not self.follows(module):
-                return original(module, *arguments, **named)
-            try:
-                _Module.__call__ = original  # so that the inner modules cost nothing, and compile as usual
-                return self.run_pass(module, functools.partial(original, module, *arguments, **named))
-            finally:
-                _Module.__call__ = call
+    def _before_call(self, module: torch.nn.Module, *_: object) -> Callable[[object], None] | None:
+        if not self.follows(module):
+            return None
+        baseline, versions = self._before(module)
+        self._is_in_a_pass = True
+        self._calls.cancel()  # so that the inner modules cost nothing, and compile as usual
 
-        return run_eagerly(call)
+        def after_call(output: object) -> None:
+            self._is_in_a_pass = False
+            self._calls.renew()
+            self._after(module, baseline, versions)
+
+        return after_call
 
     def _following_iter(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)

@@ -16,10 +16,11 @@ from torch.autograd.graph import get_gradient_edge
 from nbdist._errors import OptionError
 from nbdist._process.frames import is_user_file
 from nbdist._process.local_variables import locals_of
+from nbdist._torch import ddp
+from nbdist._training import events
 from nbdist._training.looks.holders import has_values
 from nbdist._training.looks.reach import Code, Reach
 from nbdist._training.looks.stand_ins import set_iterator_aside
-from nbdist._training.models.adapters import ddp
 from nbdist._training.pausing import loops, paused_run
 from nbdist._training.subscribers import stale_gradients
 from nbdist._training.values.finder import is_stateful
@@ -134,11 +135,12 @@ def _gradients(models: Sequence[Any]) -> Iterator[None]:
     parameters = {id(p): p for model in models for p in model._parameters.values() if p is not None and p.is_leaf}
     kept = [(parameter, parameter.grad) for parameter in parameters.values()]
     copies = functools.cache(lambda: [(each, each.detach().clone()) for _, each in kept if each is not None])
-    stale_gradients.on_backward.append(copies)
-    try:
+
+    def before_backward(roots: object) -> None:
+        copies()
+
+    with events.backward.intercept(before_backward):
         yield
-    finally:
-        stale_gradients.on_backward.remove(copies)
     stale_gradients.keep_all()
     for gradient, copy in copies() if copies.cache_info().currsize else ():
         gradient.detach().copy_(copy)

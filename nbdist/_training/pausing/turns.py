@@ -5,13 +5,14 @@ It traces the main thread, but only from the request for a pause until the pause
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
 import sysconfig
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -21,11 +22,10 @@ from nbdist._guard.journal import Journal
 from nbdist._process import scope
 from nbdist._process.frames import PACKAGE, is_user_file
 from nbdist._process.local_variables import trace_functions
-from nbdist._torch.internals import untraced
-from nbdist._training import main_thread
+from nbdist._torch.compiler import untraced
+from nbdist._training import events, main_thread
 from nbdist._training.pausing import loops
 from nbdist._training.steps import Steps
-from nbdist._training.subscribers import stale_gradients
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _COMPILED = os.path.join(_TORCH, "_dynamo")
@@ -42,26 +42,30 @@ Follower = Callable[[FrameType, str], bool]
 
 
 class Turns:
-    def __init__(self, steps: Steps, journal: Journal, on_turn: Callable[[FrameType], None]) -> None:
+    def __init__(self, steps: Steps, journal: Journal) -> None:
+        self.paused_at: FrameType | None = None
+        """The frame of the paused loop."""
         self._steps = steps
         self._journal = journal
-        self._on_turn = on_turn
         self._wants_turns = False
         self._follower: Follower | None = None
         self._earlier: tuple[Any, dict[int, Any]] | None = None
         """While tracing: the thread's earlier trace function, such as a debugger's, and those of its frames."""
         self._has_turned = False
 
-    def start(self, frame: FrameType) -> None:
-        """Call `on_turn` at each turn from now on."""
-        if not self._wants_turns:
-            self._wants_turns = True
-            self._has_turned = False
-            self._trace(frame)
+    def install(self) -> None:
+        events.loop_turn.hook = self._emitting_turns
 
-    def stop(self, frame: FrameType) -> None:
-        self._wants_turns = False
-        self._untrace_if_idle(frame)
+    @contextlib.contextmanager
+    def _emitting_turns(self) -> Iterator[None]:
+        self._wants_turns = True
+        self._has_turned = False
+        self._trace(sys._getframe())
+        try:
+            yield
+        finally:
+            self._wants_turns = False
+            self._untrace_if_idle(sys._getframe())
 
     def follow(self, frame: FrameType, follower: Follower | None) -> Follower | None:
         """Set the follower, or with None remove it. Return the one before."""
@@ -142,7 +146,7 @@ class Turns:
             if is_turn and self.is_safe_point(frame, has_stepped):
                 stepped_at = communicated_at = -1
                 self._has_turned = True
-                self._on_turn(frame)
+                events.loop_turn.emit(frame)
 
         trace_functions.add(trace.__code__)
         return trace
@@ -150,7 +154,7 @@ class Turns:
     def _may_stand_for_a_step(self, frame: FrameType, has_communicated: bool) -> bool:
         """Where no optimizer steps, as in an evaluation or with updates by hand, another loop of the user's counts."""
         steps, history = self._steps, self._journal.history
-        awaits_an_update = steps.has_stepped and stale_gradients.backward.began > steps.last_update
+        awaits_an_update = steps.has_stepped and steps.has_unused_gradients
         if steps.pace.is_steady or awaits_an_update or not is_user_file(frame.f_code.co_filename):
             return False
         is_quiet = not history or time.time() - history[-1].posted > _SECONDS_WITHOUT_AN_OPERATION

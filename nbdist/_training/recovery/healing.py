@@ -19,8 +19,9 @@ from nbdist._process.background import discard, poll
 from nbdist._protocol import facts
 from nbdist._protocol.requests import Repair, Repaired
 from nbdist._protocol.training import Survey
-from nbdist._torch import internals
-from nbdist._training.models.adapters import ddp, fsdp2
+from nbdist._torch import ddp, internals
+from nbdist._training import events
+from nbdist._training.models.adapters import fsdp2
 from nbdist._training.models.adapters.base import Fault
 from nbdist._training.models.trainings import Trainings
 from nbdist._training.recovery.aborted_weights import Weights
@@ -43,14 +44,11 @@ class Recovery:
         if guard.gpu:
             self._step_gate = StepGate(guard, guard.gpu)
             self._weights = Weights(guard.gpu, self._step_gate, namespace)
-            guard.before_abort, guard.abort_nccl = (
-                self._weights.fingerprint_before_abort,
-                partial(aborting.abort, guard),
-            )
+            events.before_abort.subscribe(self._weights.fingerprint_before_abort, "Weights may be called suspect")
+            guard.abort_nccl = partial(aborting.abort, guard)
             graphs.install(guard)
             if guard.recording:
                 self._step_gate.install()
-        trainings.install()
         if guard.recording:
             self._tap()
             # Torch's checks at that level block where nbdist cannot free them.

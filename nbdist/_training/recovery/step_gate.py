@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.guard import Guard
-from nbdist._torch import patches
-from nbdist._torch.internals import untraced
+from nbdist._training import events
 from nbdist._training.values.tensors import parameters_of
 
 Optimizer = torch.optim.Optimizer
@@ -29,9 +25,8 @@ class StepGate:
         """For each optimizer that is updating, the count of launches when its update began."""
 
     def install(self) -> None:
-        with patches.feature("hold before a step"):
-            patches.on_rollback(register_optimizer_step_pre_hook(self._before_step).remove)
-            patches.on_rollback(register_optimizer_step_post_hook(self._after_step).remove)
+        events.update_begins.intercept(self._hold)
+        events.update_ends.intercept(self._after_update)
 
     def begin_cell(self) -> None:
         self._stepped.clear()
@@ -46,34 +41,12 @@ class StepGate:
         cut_short = [each for each, count in list(self._updating_since.items()) if count < self._gpu.total]
         return self.stepped_parameters() - _ids([*self._communicating, *cut_short])
 
-    @untraced
-    def _before_step(self, optimizer: Optimizer, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        self._stepped.add(optimizer)
-        self._hold(optimizer)
-        if callable(closure := named.get("closure")):
-            return arguments, {**named, "closure": self._held_after(closure, optimizer)}
-        if len(arguments) == 2 and callable(arguments[1]) and "closure" in inspect.signature(optimizer.step).parameters:
-            return (arguments[0], self._held_after(arguments[1], optimizer)), named
-        return None
-
-    @untraced
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+    def _after_update(self, optimizer: Optimizer) -> None:
         if self._updating_since.pop(optimizer, self._gpu.total) < self._gpu.total:
             self._communicating.add(optimizer)
 
-    def _held_after(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
-        """Hold the step again after its closure, since Lightning and LBFGS run the backward pass in there."""
-
-        def held(*arguments: Any, **named: Any) -> Any:
-            self._after_step(optimizer)
-            loss = closure(*arguments, **named)
-            self._hold(optimizer)
-            return loss
-
-        return held
-
-    @untraced
     def _hold(self, optimizer: Optimizer) -> None:
+        self._stepped.add(optimizer)
         gpu = self._gpu
         if gpu.busy and not torch.cuda.is_current_stream_capturing():
             # Not every order between streams is known, so collectives count whichever stream waits for them.

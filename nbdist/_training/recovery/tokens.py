@@ -17,9 +17,8 @@ import numpy
 import torch
 
 from nbdist._protocol.recovering import GROUP, LITERAL, UNSEEN
-from nbdist._torch import internals
+from nbdist._torch import ddp, internals
 from nbdist._training.models import optimizers
-from nbdist._training.models.adapters import ddp
 from nbdist._training.steps import Steps
 from nbdist._training.values import finder
 from nbdist._training.values.finder import Edge

@@ -24,7 +24,6 @@ from nbdist._training.recovery.sketches import sketch
 from nbdist._training.saves import slots
 from nbdist._training.saves.slots import Slot
 from nbdist._training.steps import Steps
-from nbdist._training.subscribers import stale_gradients
 from nbdist._training.values import finder
 
 _NAMES_LISTED = 12
@@ -86,7 +85,7 @@ def describe(
         lacking += set(changed) - _assigned(place).keys()
     if lacking:
         caveats.append(f"It lacks {_listed(lacking)}, which the run also changes.")
-    if steps.has_stepped and stale_gradients.backward.began > steps.last_update:
+    if steps.has_stepped and steps.has_unused_gradients:
         caveats.append("It lacks the gradients that had been computed since the last optimizer step.")
     return caveats
 

@@ -11,7 +11,7 @@ from nbdist._diagnosis import saves as rules
 from nbdist._diagnosis.saves import RankSummary
 from nbdist._guard.guard import Guard
 from nbdist._protocol.saves import Folder, Saved
-from nbdist._rank.transfer import Refused
+from nbdist._training.errors import Refused
 from nbdist._training.saves import folder, index
 from nbdist._training.saves.folder import Save
 

@@ -10,8 +10,9 @@ from typing import Any
 import numpy
 import torch
 
+from nbdist._torch.tensors import is_dtensor
 from nbdist._training.values import finder
-from nbdist._training.values.tensors import fingerprint_state, is_dtensor
+from nbdist._training.values.tensors import fingerprint_state
 
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _CONTAINERS = (dict, list, tuple, set, collections.deque)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -37,7 +38,9 @@ class Periodic:
         self._due_by = (0, 0)
         """The id of the optimizer that made the latest save due, and its count of steps then."""
 
-    def after_step(self, optimizer: Any) -> None:
+    def after_step(self, optimizer: Any, number: int) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
         frame = sys._getframe()
         if on_first_step := self._on_first_step:
             self._on_first_step = None
@@ -79,5 +82,5 @@ class Periodic:
         self._is_due = False
         self._has_read_variables = True
         self.made += 1
-        with self._steps.as_part_of_the_step():
+        with self._steps.safe_points.as_part_of_the_step():
             self._save(self.made, place)

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from nbdist._torch.tensors import is_dtensor
 from nbdist._training.saves.slots import tensors_by_key
-from nbdist._training.values.tensors import is_dtensor
 from nbdist._transport.tensors import is_plain
 
 _PROTOCOL = 4

@@ -13,7 +13,8 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from nbdist._rank.transfer import Refused
+from nbdist._torch.tensors import is_dtensor
+from nbdist._training.errors import Refused
 from nbdist._training.models.state import brief
 from nbdist._training.saves import folder, pickling, slots
 from nbdist._training.saves.folder import Damaged, Save
@@ -22,7 +23,7 @@ from nbdist._training.saves.merging import Merger
 from nbdist._training.saves.slots import Slot
 from nbdist._training.saves.writing import checksum_of_bytes
 from nbdist._training.values import finder
-from nbdist._training.values.tensors import fingerprint_state, is_dtensor
+from nbdist._training.values.tensors import fingerprint_state
 
 # A user's own `load_state_dict` is the likeliest to fail, so the weights and the optimizers' state come after it.
 # Plain values come last, since one that shares memory with a model is compared with the loaded weights.

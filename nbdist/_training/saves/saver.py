@@ -13,11 +13,12 @@ import torch
 from nbdist._guard.guard import Guard
 from nbdist._protocol import training
 from nbdist._protocol.saves import Folder, Listing, ListSaves, Restore, RestoreCheck, SaveCheck, SaveOrder, stamp_of
-from nbdist._rank.pauser import Pauser
-from nbdist._rank.transfer import Refused
+from nbdist._training import events
+from nbdist._training.errors import Refused
 from nbdist._training.models.state import TrainingState, brief
 from nbdist._training.models.trainings import Trainings
 from nbdist._training.pausing import paused_run
+from nbdist._training.pausing.turns import Turns
 from nbdist._training.saves import caveats, folder, slots
 from nbdist._training.saves.caveats import Place, Sketches
 from nbdist._training.saves.committing import Destination, StepsDiffer
@@ -37,14 +38,14 @@ class SaveError(RuntimeError):
 
 class Saver:
     def __init__(
-        self, guard: Guard, scratch: Path, trainings: Trainings, namespace: dict[str, Any], pauser: Pauser
+        self, guard: Guard, scratch: Path, trainings: Trainings, namespace: dict[str, Any], turns: Turns
     ) -> None:
         self._guard = guard
         self._scratch = scratch
         self._trainings = trainings
         self._steps = trainings.steps
         self._namespace = namespace
-        self._pauser = pauser
+        self._turns = turns
         self._lineage = Lineage(self._steps)
         self._running: dict[str, Sketches | None] = {}
         """By stamp, the cells that save periodically: what each leaves out of its saves, as at its first step."""
@@ -62,7 +63,7 @@ class Saver:
         return SaveCheck(names, undefined, holders, related, self._is_trained(chosen, state))
 
     def save(self, order: SaveOrder) -> None:
-        paused = self._pauser.frame
+        paused = self._turns.paused_at
         place = Place(paused, paused.f_lasti, goes_round_again=True) if paused else None
         at_first_step = next(iter(self._running.values()), None) if paused else None
         try:
@@ -93,15 +94,15 @@ class Saver:
             if number == 1 and (unsaved := self._unsaved_optimizer(found)):
                 notice(f"The save holds `{unsaved}`, but this cell steps another optimizer.")
 
-        periodic = Periodic(order.every, self._steps, self._pauser.turns, on_first_step, save)
+        periodic = Periodic(order.every, self._steps, self._turns, on_first_step, save)
         self._running[order.stamp] = None
-        self._steps.after_step = periodic.after_step
+        subscription = events.until_the_cell_ends(events.after_step.intercept(periodic.after_step))
         has_succeeded = False
         try:
             yield
             has_succeeded = True
         finally:
-            self._steps.after_step = None
+            subscription.cancel()
             try:
                 periodic.end(has_succeeded)
             finally:

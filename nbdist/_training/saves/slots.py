@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from nbdist._rank.transfer import Refused
+from nbdist._training.errors import Refused
 from nbdist._training.models.adapters import fsdp1
 from nbdist._training.models.bundles import name_of, trained_in
 from nbdist._training.models.state import TrainingState

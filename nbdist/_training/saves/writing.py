@@ -21,14 +21,14 @@ import torch.distributed as dist
 import xxhash
 
 from nbdist._diagnosis.saves import RankSummary
-from nbdist._rank.transfer import Refused
+from nbdist._torch.tensors import is_dtensor
+from nbdist._training.errors import Refused
 from nbdist._training.models.state import brief
 from nbdist._training.saves import folder, pickling, slots
 from nbdist._training.saves.folder import Save
 from nbdist._training.saves.index import checkpoint_module
 from nbdist._training.saves.slots import Slot
 from nbdist._training.values.leaves import local_part
-from nbdist._training.values.tensors import is_dtensor
 
 _BYTES_WORTH_A_CLAIM = 1 << 18
 _ELEMENTS_HASHED_AT_ONCE = 1 << 24

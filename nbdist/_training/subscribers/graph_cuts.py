@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Sequence
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import checkpoint
 
 from nbdist._guard.records import Record
-from nbdist._torch import patches
-from nbdist._training.models.adapters import ddp
-from nbdist._training.steps import run_eagerly
+from nbdist._torch import autograd, ddp
+from nbdist._training import events
+from nbdist._training.subscribers import Rank
 
 _IN_PLACE = frozenset(("all_reduce", "reduce", "broadcast", "barrier"))
 _MAX_LINES = 8
@@ -36,28 +35,25 @@ class GraphCuts:
         self.cut_off: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         """The modules that ran under a reentrant checkpoint with no input that requires a gradient."""
 
-    def install(self) -> None:
-        with patches.feature("advice on checkpointing"):
-            original: Any = checkpoint.CheckpointFunction.forward
-
-            @functools.wraps(original)
-            def forward(context: Any, function: Any, *arguments: Any) -> Any:
-                self.has_reentrant_checkpoint = True
-                if not any(isinstance(each, torch.Tensor) and each.requires_grad for each in arguments):
-                    self._note_cut_off(function)
-                return original(context, function, *arguments)
-
-            patches.replace(checkpoint.CheckpointFunction, "forward", staticmethod(run_eagerly(forward)))
+    def note_checkpoint(self, function: Any, arguments: Sequence[Any]) -> None:
+        self.has_reentrant_checkpoint = True
+        if not any(isinstance(each, torch.Tensor) and each.requires_grad for each in arguments):
+            self._note_cut_off(function)
 
     def _note_cut_off(self, function: Any) -> None:
         function = function.func if isinstance(function, functools.partial) else function
         if isinstance(module := getattr(function, "__self__", function), torch.nn.Module) and module.training:
             self.cut_off[id(module)] = module
 
-    def note_operation(self, record: Record, arguments: Sequence[Any]) -> None:
-        """The graph is walked once for each line and cell, and is not kept, since it pins the step's tensors."""
+    def note_operation(self, record: Record, caller: FrameType | None, arguments: Sequence[Any]) -> None:
+        """Note the parameters behind the input of a user's collective, once for each line and cell.
+
+        The graph itself is not kept, since it pins the step's tensors.
+        """
+        if record.issuer or record.name in _IN_PLACE:
+            return
         line = record.code, record.line
-        if record.name in _IN_PLACE or line in self.by_line or len(self.by_line) >= _MAX_LINES:
+        if line in self.by_line or len(self.by_line) >= _MAX_LINES:
             return
         for argument in arguments[:2]:
             tensor = argument[0] if isinstance(argument, list) and argument else argument
@@ -80,3 +76,10 @@ def _leaves(tensor: torch.Tensor) -> frozenset[int]:
 
 
 cuts = GraphCuts()
+
+
+def install(rank: Rank) -> None:
+    at_risk = "A report of missing gradients may lack its advice"
+    events.cell_begins.subscribe(cuts.begin_cell, at_risk)
+    events.operation.subscribe(cuts.note_operation, at_risk)
+    autograd.follow_reentrant_checkpoints(cuts.note_checkpoint)

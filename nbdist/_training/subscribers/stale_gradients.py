@@ -5,43 +5,34 @@ Until then the user can look at them. A loop that calls zero_grad() last would a
 
 from __future__ import annotations
 
-import functools
-import time
-import types
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from nbdist._torch import patches
-from nbdist._training.steps import run_eagerly
-
-_stale: list[tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor], int]] = []
-backward = types.SimpleNamespace(has_run=False, began=0.0)
-"""Whether the latest cell has run a backward pass, and when the last one began."""
-on_backward: list[Callable[[], object]] = []
+from nbdist._torch.tensors import version_of
+from nbdist._training import events
+from nbdist._training.subscribers import Rank
 
 
-def install() -> None:
-    with patches.feature("unfinished gradients"):
-        original = vars(torch.autograd)["_engine_run_backward"]
+class _Stale(NamedTuple):
+    parameter: weakref.ref[torch.Tensor]
+    gradient: weakref.ref[torch.Tensor]
+    version: int
 
-        @functools.wraps(original)
-        def run_backward(*arguments: Any, **named: Any) -> Any:
-            if named.get("accumulate_grad"):
-                backward.has_run, backward.began = True, time.monotonic()
-                for observe in on_backward:
-                    observe()
-                _drop()
-            return original(*arguments, **named)
 
-        patches.replace(torch.autograd, "_engine_run_backward", run_eagerly(run_backward))
+_stale: list[_Stale] = []
+
+
+def install(rank: Rank) -> None:
+    events.backward.subscribe(_drop, at_risk="The gradients of an unfinished step may be added to the next step's")
 
 
 def drop_later(parameters: Iterable[torch.Tensor]) -> None:
-    with_gradients = ((p, p.grad) for p in parameters if p.is_leaf and p.grad is not None)
-    _stale.extend((weakref.ref(p), weakref.ref(grad), grad._version) for p, grad in with_gradients)
+    for parameter in parameters:
+        if parameter.is_leaf and parameter.grad is not None:
+            _stale.append(_Stale(weakref.ref(parameter), weakref.ref(parameter.grad), version_of(parameter.grad)))
 
 
 def keep_all() -> None:
@@ -49,18 +40,16 @@ def keep_all() -> None:
 
 
 def any_are_stale() -> bool:
-    return any(gradient() is not None for _, gradient, _ in _stale)
+    return any(each.gradient() is not None for each in _stale)
 
 
-def _drop() -> None:
+def _drop(roots: Sequence[Any]) -> None:
     """Drop the stale gradients, except those that the user has replaced or changed since."""
     while _stale:
-        weak_parameter, weak_gradient, version = _stale.pop()
-        parameter, gradient = weak_parameter(), weak_gradient()
-        if (
-            parameter is not None
-            and gradient is not None
-            and parameter.grad is gradient
-            and gradient._version == version
-        ):
+        stale = _stale.pop()
+        parameter = stale.parameter()
+        gradient = stale.gradient()
+        if parameter is None or gradient is None:
+            continue
+        if parameter.grad is gradient and version_of(gradient) == stale.version:
             parameter.grad = None

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nbdist._torch.internals import imported
+from nbdist._torch.tensors import is_dtensor
 from nbdist._training.values.leaves import Opaque, leaves_of, local_part
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -66,11 +66,6 @@ def innermost_optimizer(optimizer: Any) -> Any:
         inner = [each for each in list(vars(outer).values()) if issubclass(type(each), torch.optim.Optimizer)]
         chain += [each for each in inner if all(each is not known for known in chain)][:1]
     return chain[-1]
-
-
-def is_dtensor(value: object) -> bool:
-    module = imported("torch.distributed.tensor")
-    return module is not None and issubclass(type(value), module.DTensor)
 
 
 def has_base(value: object, name: str) -> bool:

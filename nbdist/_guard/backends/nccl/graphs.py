@@ -18,7 +18,7 @@ from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record
 from nbdist._protocol import facts
 from nbdist._torch import call_sites, patches
-from nbdist._torch.internals import untraced
+from nbdist._torch.compiler import untraced
 
 Captured = dict[Communicator, list[Record]]
 

@@ -19,7 +19,8 @@ from nbdist._guard.backends.nccl.launches import Clock, merged
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.guard import Guard
 from nbdist._torch import internals, patches
-from nbdist._torch.internals import untraced
+from nbdist._torch.compiler import untraced
+from nbdist._torch import names
 
 _READS = ("tolist", "cpu", "__repr__")
 _SCALAR_READS = ("item", "__bool__", "__float__", "__int__")
@@ -116,7 +117,7 @@ def _watch_synchronize(guard: Guard, gpu: Queue) -> None:
         return gpu.clock_of(stream.cuda_stream) if stream.device == gpu.device else {}
 
     for name in internals.DEVICE_WAITS:
-        patches.replace(internals.native, name, watched(getattr(internals.native, name), of_device))
+        patches.replace(names.native, name, watched(getattr(names.native, name), of_device))
     patches.replace(torch.cuda.Stream, "synchronize", watched(torch.cuda.Stream.synchronize, of_stream))
 
 
@@ -125,7 +126,7 @@ def _pause_collector_in_empty_cache() -> None:
 
     A thread of ours that happened to collect a dead tensor would wait for that lock, and the rank would fall silent.
     """
-    native = internals.native._cuda_emptyCache
+    native = names.native._cuda_emptyCache
 
     @untraced
     @functools.wraps(native)
@@ -138,7 +139,7 @@ def _pause_collector_in_empty_cache() -> None:
             if was_enabled:
                 gc.enable()
 
-    patches.replace(internals.native, "_cuda_emptyCache", empty_cache)
+    patches.replace(names.native, "_cuda_emptyCache", empty_cache)
 
 
 def _watch_scalars(guard: Guard, gpu: Queue) -> bool:

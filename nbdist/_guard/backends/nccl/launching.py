@@ -18,7 +18,7 @@ from nbdist._guard.guard import DROPPED, Guard
 from nbdist._guard.records import Record
 from nbdist._process.background import BackgroundCall, poll
 from nbdist._torch import internals, patches
-from nbdist._torch.internals import untraced
+from nbdist._torch.compiler import untraced
 
 
 def require_own_gpu(guard: Guard, device: torch.device, what: str) -> None:

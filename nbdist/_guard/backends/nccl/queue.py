@@ -26,6 +26,7 @@ from nbdist._guard.journal import MAX_PENDING, Journal
 from nbdist._guard.records import Record
 from nbdist._process.background import BackgroundCall
 from nbdist._torch import internals
+from nbdist._torch.autograd import in_backward
 
 _SECONDS_FOR_A_QUERY = 0.2
 _SECONDS_UNTIL_STUCK = 1.0
@@ -159,7 +160,7 @@ class Queue:
             return
         self.order(self.current_stream(), launch.clock)
         launch.work, launch.awaited_at = None, launch.awaited_at or time.time()
-        must_match = threading.current_thread() is threading.main_thread() or internals.in_backward()
+        must_match = threading.current_thread() is threading.main_thread() or in_backward()
         for record in launch.records:
             record.must_match |= must_match
             let_go_of_outputs(record)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbdist._torch.internals import untraced
+from nbdist._torch.compiler import untraced
 from nbdist._training.checks.stopping.origins import Origin, Origins
 from nbdist._training.checks.stopping.probes import flaw_of
 from nbdist._training.checks.stopping.scenes import Scene

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 import torch
 
 from nbdist._guard.records import Record
-from nbdist._torch import internals
-from nbdist._torch.internals import in_backward, untraced
+from nbdist._torch.autograd import in_backward
+from nbdist._torch.compiler import untraced
+from nbdist._torch.names import native
 from nbdist._training.checks.stopping.backward import Backward
 from nbdist._training.checks.stopping.origins import Origin, Origins
 from nbdist._training.checks.stopping.probes import INF, NAN, can_look, flaw_of, tensors_in
@@ -53,7 +54,7 @@ class Numbers:
                 if flaw := flaw_of(loss):
                     self._on_fault(is_scaled, self._origins.of_loss(flaw, backward.calls, backward.has_unseen_modules))
         if not self._has_overflowed and (not is_scaled or self.scaling.has_collapsed):
-            backward.watch(outer.source_of(internals.native._current_autograd_node()) if outer else None)
+            backward.watch(outer.source_of(native._current_autograd_node()) if outer else None)
         self._passes.append(backward)
         return backward
 
@@ -76,18 +77,20 @@ class Numbers:
         if self._update and self._update.optimizer is optimizer:
             update, self._update = self._update, None
             if origin := update.fault_after():
-                self._end_cell(origin)
+                self._verdicts.deliver(self._verdict(origin, self._steps.pace.count), origin.scene)
             self._passes_in_step = 0
             self._verdicts.scenes.clear()
             self._spreading.note_step()
             self.trail.note_step()
 
-    def before_operation(self, sent: object) -> Callable[[Record], None]:
+    def before_operation(self, sent: object) -> Callable[[Record | None], None]:
         """This may wait for the GPU, so it comes before the operation counts as posted."""
         is_bad = can_look() and any(flaw_of(tensor) in (NAN, INF) for _, tensor in tensors_in(sent))
         verdict = self._verdict_on_sending() if is_bad and not self.scaling.is_on else None
 
-        def note(record: Record) -> None:
+        def note(record: Record | None) -> None:
+            if record is None:
+                return
             only_receives = record.name == "broadcast" and record.root != self._rank
             self._spreading.note(record, None if only_receives else verdict)
 
@@ -120,8 +123,8 @@ class Numbers:
     def _end_cell(self, origin: Origin) -> NoReturn:
         self._verdicts.deliver(self._verdict(origin), origin.scene)
 
-    def _verdict(self, origin: Origin) -> Verdict:
-        step = f"step {self._steps.pace.count + 1}"
+    def _verdict(self, origin: Origin, number: int | None = None) -> Verdict:
+        step = f"step {number or self._steps.pace.count + 1}"
         step += f" (its backward pass {self._passes_in_step})" * (self._passes_in_step > 1)
         text = f"{origin.what}, on rank {self._rank} in {step}.\n{origin.details}\n{origin.outlook}"
         return self._spreading.first_before(origin.time) or Verdict([self._rank], text)

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from nbdist._torch import internals
+from nbdist._torch.compiler import untraced
+from nbdist._torch.names import native
+from nbdist._torch.tensors import is_dtensor
 from nbdist._training.checks.readback import is_capturing
-from nbdist._training.values.tensors import is_dtensor
 
 NAN, INF, MINUS_INF = "NaN", "inf", "-inf"
 
@@ -20,10 +21,10 @@ _MAX_LEVELS = 4
 _MAX_ITEMS = 64
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_native = internals.native
+_native = native
 
 
-@internals.untraced
+@untraced
 def can_look() -> bool:
     """Values cannot be read while they are captured in a CUDA graph, traced, or transformed as by vmap."""
     return not (is_capturing() or _native._are_functorch_transforms_active() or _native._get_tracing_state())

@@ -17,7 +17,6 @@ from nbdist._training.checks.stopping.mailbox import Mailbox
 from nbdist._training.checks.stopping.scenes import Scene
 from nbdist._training.checks.stopping.verdicts import Verdict, Verdicts
 from nbdist._training.checks.weights import WeightTrack
-from nbdist._training.subscribers import stale_gradients
 from nbdist._training.values.tensors import digest, parameters_of
 
 _SECONDS_FOR_THE_PEERS = 2.0
@@ -56,7 +55,9 @@ class Replicas:
 
     def at_the_end(self) -> None:
         stepped = {id(usage.model()) for track in self._tracks.values() for usage in track.usages}
-        for model, wrapping in list(self._checker.wrappers.ddp.items()) if stale_gradients.backward.has_run else ():
+        for model, wrapping in (
+            list(self._checker.wrappers.ddp.items()) if self._checker._steps.has_run_backward else ()
+        ):
             if id(model) not in stepped and wrapping.forward_passes > self._run.forward_passes.get(id(model), 0):
                 self._track(model)
         for track in self._tracks.values():

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from nbdist._torch import patches
-from nbdist._training.steps import run_eagerly
+from nbdist._torch.compiler import run_eagerly
 
 _MIN_SCALE = 2.0**-14
 _DEEPSPEED = f"{os.sep}deepspeed{os.sep}"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbdist._torch import internals
+from nbdist._torch.names import native
 from nbdist._training.checks.stopping.probes import MINUS_INF, flaw_of, tensors_in
 from nbdist._training.checks.stopping.scenes import Scene
 
@@ -20,7 +20,7 @@ _MAX_CALLS_WITHOUT_A_GRAPH = 8
 _SCENES_AT_EACH_DEPTH = 3
 _STATISTICS = ("running_mean", "running_var")
 
-_next_node_number = internals.native._autograd._get_sequence_nr
+_next_node_number = native._autograd._get_sequence_nr
 
 
 class Flawed(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 
 from nbdist._guard.guard import Guard, Released
 from nbdist._process.background import poll
-from nbdist._torch.internals import in_backward
+from nbdist._torch.autograd import in_backward
 from nbdist._training.checks.stopping.mailbox import Mailbox
 from nbdist._training.checks.stopping.scenes import Scene
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from nbdist._protocol import facts
 from nbdist._torch import internals
+from nbdist._torch.names import imported
+from nbdist._torch.tensors import is_dtensor
 from nbdist._training.models.adapters.base import Adapter, Fault, Hidden, Layout, Placed, Reset, clear, tensors_among
 from nbdist._training.models.shards import shard_of
 from nbdist._training.values.finder import Found
-from nbdist._training.values.tensors import is_dtensor
 
 _GROUP_STATE = (
     "_all_gather_result",
@@ -109,7 +110,7 @@ def modules() -> list[Any]:
 
 
 def _states() -> list[Any]:
-    fsdp = internals.imported("torch.distributed.fsdp._fully_shard._fsdp_state")
+    fsdp = imported("torch.distributed.fsdp._fully_shard._fsdp_state")
     if fsdp is None:
         return []
     references = sys.modules["torch.distributed._composable_state"]._module_state_mapping.values()

@@ -20,14 +20,15 @@ class Scalers(Adapter):
 
     def install(self) -> None:
         """Register each scaler, in a method that unscale_, step and update all call, also in subclasses."""
-        original = torch.amp.GradScaler._check_scale_growth_tracker
+        with patches.feature("GradScaler"):
+            original = torch.amp.GradScaler._check_scale_growth_tracker
 
-        @functools.wraps(original)
-        def check(scaler: Any, *arguments: Any) -> Any:
-            self._used.add(scaler)
-            return original(scaler, *arguments)
+            @functools.wraps(original)
+            def check(scaler: Any, *arguments: Any) -> Any:
+                self._used.add(scaler)
+                return original(scaler, *arguments)
 
-        patches.replace(torch.amp.GradScaler, "_check_scale_growth_tracker", check)
+            patches.replace(torch.amp.GradScaler, "_check_scale_growth_tracker", check)
 
     def begin_cell(self) -> None:
         """A step that the user spreads over several cells is not ours to reset."""

@@ -1,0 +1,80 @@
+"""The hooks on the forward passes of FSDP1 and FSDP2."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nbdist._torch import patches
+from nbdist._torch.compiler import calling_first
+from nbdist._torch.names import imported
+
+
+class ForwardHooks:
+    """Calls back at the start of each forward pass of an outermost FSDP module, with that and its arguments."""
+
+    def __init__(self, callback: Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], None]) -> None:
+        self._callback = callback
+        self._awaited = {
+            "torch.distributed.fsdp._fully_shard._fsdp_state": self._install_for_fsdp2,
+            "torch.distributed.fsdp.fully_sharded_data_parallel": self._install_for_fsdp1,
+        }
+
+    def install_for_imported(self) -> None:
+        for name in list(self._awaited):
+            if module := imported(name):
+                self._awaited.pop(name)(module)
+
+    def _install_for_fsdp2(self, module: Any) -> None:
+        def before_forward(state: Any, model: Any, arguments: Any, named: Any) -> None:
+            try:
+                is_outermost = state._state_ctx.iter_forward_root is None
+            except AttributeError as error:
+                patches.note_failure("forward passes of FSDP2", error)
+                return
+            if is_outermost:
+                self._callback(model, arguments, named)
+
+        with patches.feature("forward passes of FSDP2"):
+            states = module.FSDPState
+            patches.replace(states, "_root_pre_forward", calling_first(before_forward, states._root_pre_forward))
+
+    def _install_for_fsdp1(self, module: Any) -> None:
+        def before_forward(model: Any, /, *arguments: Any, **named: Any) -> None:
+            try:
+                is_outermost = model._is_root is not False  # it is None until the first pass
+            except AttributeError as error:
+                patches.note_failure("forward passes of FSDP1", error)
+                return
+            if is_outermost:
+                self._callback(model, arguments, named)
+
+        with patches.feature("forward passes of FSDP1"):
+            wrappers = module.FullyShardedDataParallel
+            patches.replace(wrappers, "forward", calling_first(before_forward, wrappers.forward))
+
+
+def data_parallel_mesh(root: torch.nn.Module) -> Any:
+    """Return the mesh that was given to fully_shard, without the dimensions of tensor parallelism, or None."""
+    for module in root.modules():
+        if is_fsdp2_module(module):
+            groups = parameter_groups(module._get_fsdp_state())  # type: ignore[operator]
+            if groups:
+                return groups[0].mesh_info.mesh
+    return None
+
+
+def is_fsdp2_module(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+def parameter_groups(state: Any) -> list[Any]:
+    """Return the groups of an FSDP2 state. Older versions of torch have at most one."""
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def has_run_forward(fsdp1_wrapper: Any) -> bool:
+    return fsdp1_wrapper._is_root is not None

@@ -1,0 +1,96 @@
+"""Where a module keeps its parts, and the hooks on all modules.
+
+The tables are read straight from the module, so none of the user's code runs. They are the module's own, not copies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from nbdist._process.events import Span
+from nbdist._torch import patches
+from nbdist._torch.compiler import call_untraced, calling_first, run_eagerly
+
+COMPILED_CHILD = "_orig_mod"
+"""The child that torch.compile has wrapped."""
+
+TRANSPARENT_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", COMPILED_CHILD)
+"""The children to which torch's wrappers pass on the attributes that they lack."""
+
+WRAPPED_CHILDREN = ("module", "_forward_module", *TRANSPARENT_CHILDREN)
+"""Those, and the children that DDP and Lightning's Fabric wrap."""
+
+BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+"""The attributes that every module has."""
+
+
+def is_initialised(module: Any) -> bool:
+    """Whether `Module.__init__` has run, which it has not if a constructor failed early."""
+    return "_modules" in _attributes(module)
+
+
+def children_of(module: Any) -> dict[str, Any]:
+    table: dict[str, Any] = _attributes(module).get("_modules", {})
+    return table
+
+
+def own_parameters(module: Any) -> dict[str, Any]:
+    table: dict[str, Any] = _attributes(module).get("_parameters", {})
+    return table
+
+
+def own_buffers(module: Any) -> dict[str, Any]:
+    table: dict[str, Any] = _attributes(module).get("_buffers", {})
+    return table
+
+
+def unsaved_buffer_names(module: Any) -> set[str]:
+    """Return the names of the buffers that `state_dict()` leaves out."""
+    names: set[str] = _attributes(module)["_non_persistent_buffers_set"]
+    return names
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether this is the result of `torch.compile(module)`, or has had `module.compile()`."""
+    return type(module).__name__ == "OptimizedModule" or module._compiled_call_impl is not None
+
+
+def _attributes(module: Any) -> dict[str, Any]:
+    attributes: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return attributes
+
+
+def follow_loading(callback: Callable[[torch.nn.Module], None]) -> None:
+    def before_loading(module: torch.nn.Module, *_: object, **__: object) -> None:
+        callback(module)
+
+    with patches.feature("loading of weights"):
+        load = calling_first(before_loading, torch.nn.Module.load_state_dict)
+        patches.replace(torch.nn.Module, "load_state_dict", load)
+
+
+@contextlib.contextmanager
+def following_calls(event: Span[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], object]) -> Iterator[None]:
+    """Emit the event around each call of a module, within the block.
+
+    torch's global hooks do not serve: they see no keyword arguments, and make torch.compile warn.
+    """
+    original = torch.nn.Module.__call__
+
+    def call(module: torch.nn.Module, /, *arguments: Any, **named: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(module, *arguments, **named)
+        ending = call_untraced(event.begin, module, arguments, named)
+        output = None
+        try:
+            output = original(module, *arguments, **named)
+            return output
+        finally:
+            call_untraced(ending.end, output)
+
+    with patches.temporary(torch.nn.Module, "__call__", run_eagerly(call)):
+        yield

@@ -1,0 +1,16 @@
+"""Samples the state of optimizers that are not torch's own, so that a recovery can tell a replica from a shard."""
+
+from __future__ import annotations
+
+import torch
+
+from nbdist._training import events
+from nbdist._training.models import optimizers
+from nbdist._training.subscribers import Rank
+
+
+def install(rank: Rank) -> None:
+    def sample(optimizer: torch.optim.Optimizer) -> None:
+        optimizers.sample_before_update(rank.steps, optimizer)
+
+    events.before_step.subscribe(sample, at_risk="%dist_recover may have to leave an optimizer's state alone")
