@@ -17,8 +17,7 @@ from nbdist._guard import generations
 from nbdist._guard.guard import Guard
 from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.requests import Repair
-from nbdist._torch import patches
-from nbdist._torch import names
+from nbdist._torch import names, patches
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 _SET_DEVICE = "_cuda_setDevice"
@@ -41,7 +40,7 @@ class Joining:
         self._repair = repair
         self._guard.begin_generation(repair.generation)
         self._guard.broken = False
-        if self._guard.plan.device != "cpu" and hasattr(native, _SET_DEVICE):
+        if self._guard.plan.device != "cpu" and hasattr(names.native, _SET_DEVICE):
             self._note_calls_of_set_device()
 
     def _note_calls_of_set_device(self) -> None:

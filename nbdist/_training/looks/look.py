@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from nbdist._training import events
-from nbdist._torch import compiler
-
 import contextlib
+import functools
 import math
 import sys
 import threading
@@ -21,14 +18,13 @@ from nbdist._errors import OptionError
 from nbdist._process.frames import PACKAGE
 from nbdist._process.scope import Expression
 from nbdist._protocol.requests import GIVEN_UP
-from nbdist._torch import internals
-from nbdist._training import main_thread, steps
+from nbdist._torch import compiler
+from nbdist._training import events, main_thread
 from nbdist._training.looks import holders, stand_ins
 from nbdist._training.looks.operators import BACKWARD, COMMUNICATES, TORCH, TensorChanges
 from nbdist._training.looks.reach import Code, Reach
 from nbdist._training.looks.roots import is_inert, roots_of
 from nbdist._training.looks.snapshot import Snapshot, keeping_shards
-from nbdist._training.subscribers import stale_gradients
 
 _STEPS = "a step of an optimizer or scheduler would change the run. Use a cell, after %dist_pause if need be"
 # A collective is refused by its operator. But on the way to one these change a group, a reducer or a sharding, whose

@@ -101,9 +101,7 @@ def sample_before_update(steps: Steps, optimizer: Any) -> None:
     is_due = cell != steps.cell or count.bit_count() == 1
     if not is_due or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return
-    with log.swallowing(
-        "sample an optimizer's state"
-    ):
+    with log.swallowing("sample an optimizer's state"):
         _add_sample(history, optimizer)
 
 

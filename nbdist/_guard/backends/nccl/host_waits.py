@@ -18,9 +18,8 @@ from nbdist._errors import OptionError
 from nbdist._guard.backends.nccl.launches import Clock, merged
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.guard import Guard
-from nbdist._torch import internals, patches
+from nbdist._torch import internals, names, patches
 from nbdist._torch.compiler import untraced
-from nbdist._torch import names
 
 _READS = ("tolist", "cpu", "__repr__")
 _SCALAR_READS = ("item", "__bool__", "__float__", "__int__")
