@@ -92,5 +92,5 @@ def following_calls(event: Span[[torch.nn.Module, tuple[Any, ...], dict[str, Any
         finally:
             call_untraced(ending.end, output)
 
-    with patches.temporary(torch.nn.Module, "__call__", run_eagerly(call)):
+    with patches.temporary("calls of modules", torch.nn.Module, "__call__", run_eagerly(call)):
         yield

@@ -51,7 +51,7 @@ class Joining:
             native(index)
             self._has_set_device = True
 
-        self._until_settled.enter_context(patches.temporary(names.native, _SET_DEVICE, set_device))
+        self._until_settled.enter_context(patches.temporary("choice of a GPU", names.native, _SET_DEVICE, set_device))
 
     def join(self, device_id: torch.device | int | None, meet: Callable[[], object]) -> None:
         """Make the default group. `meet` returns once every rank has called it."""

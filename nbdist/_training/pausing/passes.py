@@ -66,7 +66,11 @@ class Passes:
             stack.callback(self._baselines.clear)
             self._calls = stack.enter_context(events.module_call.intercept(self._before_call))
             for kind in self._iterable_classes:
-                stack.enter_context(patches.temporary(kind, "__iter__", self._following_iter(vars(kind)["__iter__"])))
+                stack.enter_context(
+                    patches.temporary(
+                        "passes over data", kind, "__iter__", self._following_iter(vars(kind)["__iter__"])
+                    )
+                )
             yield
 
     def keep_what_is_trained(self, optimizer: Any) -> None:

@@ -32,7 +32,9 @@ class Scaling:
             self._scaler = scaler
             first_use(scaler, *arguments)
 
-        undo.enter_context(patches.temporary(torch.amp.GradScaler, first_use.__name__, run_eagerly(on_first_use)))
+        undo.enter_context(
+            patches.temporary("scaled losses", torch.amp.GradScaler, first_use.__name__, run_eagerly(on_first_use))
+        )
 
     @property
     def is_on(self) -> bool:
@@ -57,7 +59,7 @@ class Scaling:
             kinds += kind.__subclasses__()
             if "scale" in vars(kind) and kind not in followed:
                 followed.add(kind)
-                undo.enter_context(patches.temporary(kind, "scale", self._noting(kind.scale)))
+                undo.enter_context(patches.temporary("scaled losses", kind, "scale", self._noting(kind.scale)))
 
     def _noting(self, original: Any) -> Any:
         @functools.wraps(original)
