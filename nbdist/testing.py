@@ -12,8 +12,8 @@ import pytest
 
 import nbdist
 from nbdist._client import CellResult, Session
+from nbdist._client.arguments import Ranks
 from nbdist._client.job import JobHandle
-from nbdist._client.session import Ranks
 from nbdist._launch.options import Options
 from nbdist._protocol.listener import ListenerFactory
 from nbdist._protocol.requests import Code

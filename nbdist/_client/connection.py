@@ -60,6 +60,10 @@ class Connection:
         return self.info
 
     @property
+    def is_alive(self) -> bool:
+        return self.pool.is_alive and not self.why_ended
+
+    @property
     def is_cut_off(self) -> bool:
         return self.silence >= _SECONDS_UNTIL_SILENCE_IS_SHOWN
 

@@ -77,8 +77,9 @@ class ToolMagics(MagicGroup):
             frames = traceback.walk_tb(result.error_in_exec.__traceback__) if result.error_in_exec else ()
             lines = (line for frame, line in frames if frame.f_globals is self.shell.user_ns and _is_cell(frame))
             self._failed_cells[number] = tuple(lines)
-        for job in session._backgrounds if session else ():
-            self._background_cells.setdefault(job, number)
+        if session:
+            for job in session._jobs.backgrounds:
+                self._background_cells.setdefault(job, number)
 
 
 def _is_cell(frame: FrameType) -> bool:

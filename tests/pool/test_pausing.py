@@ -233,7 +233,7 @@ def test_a_paused_cell_can_be_stopped_and_outlives_the_coordinator(warm_pool):
 def test_a_paused_cell_ends_when_it_loses_a_rank(warm_pool, in_a_cell):
     train(session := warm_pool(2))
     session.pause()
-    job = session._backgrounds[0]
+    job = session._jobs.backgrounds[0]
     if in_a_cell:
         with pytest.raises(nbdist.RankDiedError):
             session.run("import os\nif rank: os._exit(3)")

@@ -169,7 +169,7 @@ def test_a_stop_between_the_ranks_commits_undoes_them(session, tmp_path):
 
     def stop():
         wait_until(reached.exists)
-        session._job.stop()
+        session._jobs.latest.stop()
         wait_until(lambda: "asks to stop" in log_of(session).rpartition("%dist_push begins")[2])
         go_on.touch()
 
