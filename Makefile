@@ -2,6 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 MEASURE := PYTHONPATH=tests:benchmarks $(BIN)/python -m
+# Tests spend much of their time waiting, so there are more workers than cores. 0 runs them one after the other.
+WORKERS ?= 4
+# Without cached bytecode, each of a pool's processes would compile nbdist again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The emulator is written against this CUDA build of torch.
 EMULATED_TORCH := 2.14.1
@@ -22,7 +26,7 @@ lab: .venv/lab.installed
 	$(BIN)/jupyter lab notebooks
 
 test: .venv/test.installed build/deepspeed.installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-fast: .venv/test.installed
 	NBDIST_SHARE_OF_SEEDS=0.2 $(BIN)/python -m pytest tests/unit $(ARGS)

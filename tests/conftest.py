@@ -2,17 +2,41 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 import nbdist
 from support.notebook import Notebook
 
+_FOLDERS_THAT_SHARE_A_SET_UP = ("clusters", "emulator", "gpu")
 
-def pytest_configure():
-    """A shell starts background jobs with these signals ignored, and every process of a test would inherit that."""
+
+def _group_of(item):
+    """Name the tests that run together, in order: those of one file, or of a folder that shares hosts or devices."""
+    folder = item.path.relative_to(Path(__file__).parent).parts[0]
+    return folder if folder in _FOLDERS_THAT_SHARE_A_SET_UP else item.path.stem
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under pytest-xdist, as in `make test`, give each group to one worker."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _default_signals():
+    """Give the tests' processes the usual signals, although nohup or a shell's `&` may have made this one ignore them.
+
+    An ignored signal stays so across exec, and a handled one does not. With a handler that does nothing, this process
+    goes on ignoring it.
+    """
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+    for number in (signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,16 +85,24 @@ def pool(_pools):
 
 
 @pytest.fixture
-def warm_pool(_pools):
-    """As `pool`, but with the same processes, emptied: they need not import torch's lazy parts again."""
+def warm_pool(request, _pools):
+    """As `pool`, but with the same processes, emptied: they need not import torch's lazy parts again.
+
+    Each group of tests gets new ones, so that it does not matter which files have run before in this worker.
+    """
 
     def get(size, **options):
         key = repr(("warm", size, options))
         if key not in _pools:
+            _LAST_GROUPS[key] = _group_of(request.node)
             options["env"] = {"CUDA_VISIBLE_DEVICES": "", **options.get("env", {})}
             _pools[key] = nbdist.start(size, quiet=True, **options)
             _pools[key].run("_bound = set(globals())")
             _NAMES_OF_A_NEW_RANK.update(_pools[key].pull("_bound", 0))
+        elif _LAST_GROUPS[key] != _group_of(request.node):
+            _pools[key].interrupt()
+            _pools[key].restart()
+        _LAST_GROUPS[key] = _group_of(request.node)
         _pools[key].interrupt()
         try:
             _pools[key].run(_EMPTY.format(_NAMES_OF_A_NEW_RANK))
@@ -82,6 +114,8 @@ def warm_pool(_pools):
     return get
 
 
+_LAST_GROUPS = {}
+"""The group of tests that has last used each warm pool."""
 _NAMES_OF_A_NEW_RANK = set()
 _EMPTY = """
 for _name in set(globals()) - {} - {{"_name"}}:

@@ -1,5 +1,7 @@
 """Work that looks like a hang, and is none. Both cores are kept busy meanwhile."""
 
+import os
+
 import psutil
 import pytest
 
@@ -105,7 +107,8 @@ dist.barrier(group)""",
 
 @pytest.fixture(scope="module", autouse=True)
 def _load():
-    with busy_cores():
+    """Under pytest-xdist the other workers are the load."""
+    with busy_cores(0 if os.environ.get("PYTEST_XDIST_WORKER") else 2):
         yield
 
 
