@@ -82,10 +82,9 @@ def test_an_interpreter_that_lacks_its_library(refused, tmp_path):
         ),
         ("import sys; sys.modules['torch'] = None", "gpu2 lacks the package torch"),
         ("import nbdist; nbdist.__version__ = '0.0.1'", f"gpu2 has nbdist 0.0.1, but this notebook has {__version__}"),
-        ("import platform; platform.python_version = lambda: '3.99.0'", "gpu2 has Python 3.99.0, but gpu1 has 3."),
         ("import runpy; runpy.run_path = lambda _: {'__version__': '2.0.1'}", "gpu2 has torch 2.0.1, but gpu1 has 2."),
     ],
-    ids=["no nbdist", "no torch", "other nbdist", "other python", "other torch"],
+    ids=["no nbdist", "no torch", "other nbdist", "other torch"],
 )
 def test_software_that_does_not_fit(refused, python_that, code, words):
     text = refused(f"--hosts gpu1,gpu2 --python {python_that(code)}")

@@ -28,13 +28,6 @@ def test_unlike_messages_are_compared_if_they_are_waited_for_in_order(session):
     assert failure_of(session, cell).report.kind == "mismatch"
 
 
-def test_what_cannot_be_compared_is_said_to_be_unchecked(notebook):
-    cell = "%%distributed\nones = torch.ones\n" + SEND.format("(ones(2).int(), ones(3))") + RECEIVE
-    cell = cell.replace("{}", "(ones(2).int(), ones(3))", 1)
-    assert "not checked" not in notebook.run(cell.replace("{}", "works")).text
-    assert notebook.run(cell.replace("{}", "works[::-1]")).text.count("not checked") == 1
-
-
 def test_no_order_of_posting_and_waiting_gives_a_false_alarm(session):
     session.run("""
 import random

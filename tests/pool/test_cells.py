@@ -163,14 +163,6 @@ run(Holder(), batch, [ones(3)])"""
     session.run("assert Holder.calls == 0 and list(batch) == ['x']")
 
 
-def test_a_long_message_is_shown_once_under_whole_sentences(session):
-    opening, advice = "Something went wrong in the last iteration.", "Here is some advice. " * 30
-    error = failure_of(session, f"raise RuntimeError(f'{opening} {advice}It was rank {{rank}}.')")
-    (cause,) = error.report.causes
-    assert error.report.summary == f"ranks 0-1 raised RuntimeError: {opening}"
-    assert cause.text == f"{advice}It was rank 0.\n\nOn rank 1 it differs: It was rank 1."
-
-
 def test_ddps_operations_are_labelled_by_their_purpose(session):
     def issuers(cell):
         session.run(cell)

@@ -60,14 +60,3 @@ def test_it_rests_during_a_pause(warm_pool):
     with pytest.raises(nbdist.RankError, match="NaN came with the input"):
         session.resume()
         session.wait()
-
-
-def test_the_debugger_opens_at_the_origin(notebook):
-    notebook.attempt(
-        "%%distributed --check\n"
-        "class Root(torch.nn.Module):\n    def forward(self, x): return x.sqrt()\n"
-        "def predict(word):\n    return Root()(torch.full([1], 7.0 - 1241 * rank, requires_grad=True))\n"
-        "loss = predict('inside').sum()\nloss.backward()\ndist.barrier()"
-    )
-    cell = notebook.run("%dist_debug", answers=["p word.upper(), module, module_args[0].item()", "q"])
-    assert cell.prompts[0] == "(rank 1) pdb> " and "('INSIDE', Root(), -1234.0)" in cell.text

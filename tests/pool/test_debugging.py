@@ -87,3 +87,21 @@ def test_next_at_the_top_level_goes_to_the_cells_next_line(notebook):
     cell = notebook.run("%%rank 0\nbreakpoint()\nfirst = 1\nsecond = 2", answers=["n", "n", "n"])
     assert "-> second = 2" in cell.text
     assert ".py" not in cell.text
+
+
+def test_after_check_it_opens_at_the_origin(notebook):
+    notebook.attempt(
+        "%%distributed --check\n"
+        "class Root(torch.nn.Module):\n    def forward(self, x): return x.sqrt()\n"
+        "def predict(word):\n    return Root()(torch.full([1], 7.0 - 1241 * rank, requires_grad=True))\n"
+        "loss = predict('inside').sum()\nloss.backward()\ndist.barrier()"
+    )
+    cell = notebook.run("%dist_debug", answers=["p word.upper(), module, module_args[0].item()", "q"])
+    assert cell.prompts[0] == "(rank 1) pdb> " and "('INSIDE', Root(), -1234.0)" in cell.text
+
+
+def test_a_failure_stays_for_the_debugger_whatever_else_fails(notebook):
+    notebook.attempt("%%distributed\ndef f(word):\n    1 / rank\nf('kept')")
+    notebook.attempt("%dist_diff mistyped")
+    notebook.attempt("%dist_debug", answers=[], stop_when=lambda cell: cell.prompts)
+    assert "KEPT" in notebook.run("%dist_debug", answers=["p word.upper()", "q"]).text

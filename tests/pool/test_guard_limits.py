@@ -88,3 +88,14 @@ else:
     for tag in reversed(range(200)): dist.recv(torch.ones(2), 0, tag=tag)"""
     text = notebook.attempt(cell).text
     assert "to rank 1 (tag 100)" in text and "int32 [2]" in text
+
+
+def test_receives_from_any_source_that_cannot_be_compared_are_said_to_be_unchecked(notebook):
+    cell = """%%distributed
+tensors = torch.ones(2).int(), torch.ones(3)
+if rank: [dist.send(each, 0) for each in tensors]
+if rank == 0:
+    works = [dist.irecv(each) for each in tensors]
+    [work.wait() for work in {}]"""
+    assert "not checked" not in notebook.run(cell.format("works")).text
+    assert notebook.run(cell.format("works[::-1]")).text.count("not checked") == 1

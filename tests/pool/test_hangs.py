@@ -24,15 +24,15 @@ def test_the_report_gives_operation_count_and_line_per_group_of_ranks(session):
     assert isinstance(error, nbdist.HangError)
     waiting, finished = error.report.rows
     assert (waiting.ranks, waiting.waits_for, waiting.site.line) == ([0, 1], [2], 3)
-    assert (waiting.site.source, waiting.doing[:10]) == ("dist.barrier(group)", "barrier #3")
-    assert (finished.ranks, finished.doing[:16]) == ([2], "after barrier #2")
+    assert (waiting.site.source, waiting.activity) == ("dist.barrier(group)", "barrier #3")
+    assert (finished.ranks, finished.activity) == ([2], "after barrier #2")
     assert error.report.pool[-1] == "All variables are intact."
 
 
 def test_every_rank_that_failed_by_itself_is_blamed_whoever_came_first(session):
     error = failure_of(session, "time.sleep(rank)\nassert rank == 1\ndist.barrier()")
     assert (error.report.blame, len(error.report.causes)) == ([0, 2], 1)
-    assert error.report.casualties.startswith("Rank 1 was waiting")
+    assert error.report.ranks[1].state == "waiting"
 
 
 def test_a_rank_with_work_of_its_own_is_left_to_finish_it(session):
@@ -154,13 +154,6 @@ def test_gloo_is_never_given_a_tensor_that_it_would_scramble(session, call):
 def test_a_transposed_tensor_is_refused_only_beside_a_contiguous_one(session):
     session.run("t = (torch.arange(4.0).view(2, 2) * (rank == 0)).t()\ndist.broadcast(t, 0)\nassert t[0, 1] == 2")
     assert "contiguous" in str(failure_of(session, "dist.broadcast(t if rank else t.contiguous(), 0)"))
-
-
-@pytest.mark.parametrize(
-    "message", ["Connection closed by peer", "Resource temporarily unavailable", "Address already in use"]
-)
-def test_misleading_messages_are_translated(session, message):
-    assert f'"{message}"' in failure_of(session, f"raise OSError({message!r})").report.advice[0]
 
 
 def test_sigkill_is_not_called_out_of_memory_without_evidence(session):

@@ -108,15 +108,18 @@ def test_a_stopped_rank_is_frozen_after_the_deadline_and_never_killed(session):
 def test_a_crash_is_reported_with_its_line_and_last_words(session):
     error = failure_of(session, "if rank == 1:\n    print('so far so good')\n    import ctypes; ctypes.string_at(0)")
     assert isinstance(error, nbdist.RankDiedError)
-    assert all(part in str(error) for part in ("SIGSEGV", "so far so good", "line 3", "%dist_recover"))
+    (cause,) = error.report.causes
+    assert (cause.ranks, cause.title, error.report.commands) == ([1], "was killed by SIGSEGV", ["%dist_recover"])
+    assert "so far so good" in cause.text and [frame.line for frame in cause.frames if frame.user] == [3]
 
 
 def test_a_death_between_cells_is_reported_before_anything_runs(session):
     session.run("dist.barrier()")
     psutil.Process(session.status()[2].pid).kill()
     wait_until(lambda: states(session)[2] == "dead")
-    text = str(failure_of(session, "ran = True"))
-    assert "nothing was run" in text and "waiting" not in text
+    error = failure_of(session, "ran = True")
+    assert (error.report.kind, error.report.blame) == ("died", [2])
+    assert "nothing was run" in str(error) and "waiting" not in str(error)
     assert session.ranks_that_define("ran") == []
 
 

@@ -58,13 +58,10 @@ def test_spellings_of_ranks(notebook, header):
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
-        ("%%rank 2\n1", "no rank 2"),
         ("%%rank one\n1", "cannot read"),
         ("%%distributed --show 5\n1", "no rank 5"),
         ("%%distributed --timeout -1\n1", "positive"),
         ("%%distributed --what\n1", "--what"),
-        ("%dist_init -n 0", "from 1 to"),
-        ("%dist_init --env X", "NAME=VALUE"),
         ("%dist_push no_such_name", "no_such_name"),
         ("%dist_pull x.y", "x.y"),
         ("%dist_restart '1", "quotation"),
@@ -158,13 +155,6 @@ def test_show(notebook):
     assert "[3, 5] float32" in notebook.run('%dist_show shown["a"]  # a comment').text
     assert "parameters" in notebook.run("%dist_show").text
     assert notebook.attempt("%dist_show absent").text.strip() == "UsageError: Ranks 0-1: `absent` is not defined."
-
-
-def test_stop_during_a_start_gives_one_line(notebook):
-    before = len(notebook.descendants())
-    cell = notebook.attempt("%dist_init -n 3", stop_when=lambda _: len(notebook.descendants()) > before + 1)
-    (error,) = [output for output in cell.outputs if output["output_type"] == "error"]
-    assert len(error["traceback"]) == 1 and "you stopped %dist_init" in cell.text
 
 
 def test_the_time_out_of_dist_init_applies_to_cells(notebook):

@@ -181,3 +181,14 @@ def test_code_can_move_without_its_globals_and_a_failure_has_a_name():
     with pytest.raises(values.Unloadable) as unloadable:
         values.load(values.dump({"good": 1, "odd": sender["Odd"]()}, sender, bring_globals=False), receiver, "cpu")
     assert (unpicklable.value.name, unloadable.value.name, receiver) == ("f", "odd", {})
+
+
+def test_functions_and_classes_of_the_notebook(run):
+    run(
+        "import torch\nscale = 3\n"
+        "class Net(torch.nn.Module):\n    def forward(self, x): return helper(x) + rank\n"
+        "def helper(x): return x * scale\n"
+        "%dist_push Net"
+    )
+    run("%%distributed\nnet = Net()\nout = net(1)\nclass Theirs:\n    def hello(self): return 'hi'\nthing = Theirs()")
+    run("%dist_pull out net thing\nassert out == [3, 4] and isinstance(net[0], Net) and thing[1].hello() == 'hi'")

@@ -53,7 +53,7 @@ def test_lines_written_in_pieces_are_not_torn(notebook):
 def test_show_limits_the_output_but_not_the_errors(notebook):
     cell = notebook.attempt("%%distributed --show 0\nprint('from', rank); display(rank + 70)\nassert rank == 0, 'loud'")
     assert printed(cell, 0) == ["from 0", "70"] and printed(cell, 1) == []
-    assert "rank 1 raised AssertionError: loud" in cell.text
+    assert cell.report["blame"] == [1] and "AssertionError: loud" in cell.text
 
 
 def test_figures_tables_and_html_arrive_from_any_rank(notebook):

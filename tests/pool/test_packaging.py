@@ -37,7 +37,6 @@ def check_installation(requirement, folder):
     run(command, "demo", "course", cwd=folder)
     assert sorted(path.name for path in (folder / "course").iterdir()) == LESSONS
     assert "torchrun" in run(command, "export", f"course/{LESSONS[0]}", cwd=folder)
-    assert "added up correctly" in run(command, "doctor", cwd=folder)
 
 
 def test_a_wheel_built_from_the_source_archive(tmp_path):
@@ -47,6 +46,7 @@ def test_a_wheel_built_from_the_source_archive(tmp_path):
     sources = (path for path in (ROOT / "nbdist").rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     assert files == {str(path.relative_to(ROOT)) for path in sources} | {f"nbdist/_course/{name}" for name in LESSONS}
     check_installation(wheel, tmp_path)
+    assert "added up correctly" in run(tmp_path / "env/bin/nbdist", "doctor", cwd=tmp_path)
 
 
 def test_an_install_from_git(tmp_path):

@@ -284,10 +284,3 @@ def test_the_magics(notebook):
     assert "put back in train() mode" in training.text and "during the pause to `last`" in training.text
     assert {curve["expression"] for curve in training.report["curves"] if curve["y"]} == {"loss", "x.sum() + 1"}
     assert "no cell is running" in notebook.attempt("%dist_pause").text
-
-
-def test_a_failure_stays_for_the_debugger_whatever_else_fails(notebook):
-    notebook.attempt("%%distributed\ndef f(word):\n    1 / rank\nf('kept')")
-    notebook.attempt("%dist_diff mistyped")
-    notebook.attempt("%dist_debug", answers=[], stop_when=lambda cell: cell.prompts)
-    assert "KEPT" in notebook.run("%dist_debug", answers=["p word.upper()", "q"]).text

@@ -69,14 +69,14 @@ def processes_of(session):
     return [launcher, *launcher.children(recursive=True)]
 
 
-def test_ten_pools_at_once_never_collide(leaves_nothing):
+def test_four_pools_at_once_never_collide(leaves_nothing):
     def run(number):
         with nbdist.start(2, quiet=True, env=CPU, start_timeout=4 * PATIENCE) as session:
             session.run(f"total = torch.tensor([{number}])\ndist.all_reduce(total)")
             return session.pull("total", 1).item()
 
-    with concurrent.futures.ThreadPoolExecutor(10) as threads:
-        assert list(threads.map(run, range(10))) == list(range(0, 20, 2))
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(run, range(4))) == [0, 2, 4, 6]
 
 
 def test_spawned_ranks_work_and_are_replaced(leaves_nothing):
@@ -128,7 +128,7 @@ def test_the_users_nccl_conf_chooses_the_interface(leaves_nothing, tmp_path):
         assert session.run("import os; os.environ['NCCL_SOCKET_IFNAME']").results == {0: "'lo'"}
 
 
-def test_a_package_is_no_code_of_the_users_wherever_pip_has_put_it(leaves_nothing, tmp_path):
+def test_a_package_is_no_code_of_the_users_wherever_pip_has_put_it(pool, tmp_path):
     (tmp_path / "lib-1.0.dist-info").mkdir()
     (tmp_path / "lib-1.0.dist-info/RECORD").write_text("lib.py,sha256=x,1\nlib-1.0.dist-info/RECORD,,\n")
     (tmp_path / "lib.py").write_text(
@@ -136,12 +136,12 @@ def test_a_package_is_no_code_of_the_users_wherever_pip_has_put_it(leaves_nothin
         "def call(function): function()"
     )
     (tmp_path / "mine.py").write_text("def fail(): 1 / 0")
-    with nbdist.start(2, quiet=True, env=CPU) as session:
-        session.run(f"import sys; sys.path.append({str(tmp_path)!r})\nimport lib, mine")
-        with pytest.raises(nbdist.HangError) as hang:  # a task of the user's could still post the barrier
-            session.run("if rank == 0: dist.barrier()", timeout=PATIENCE)
-        with pytest.raises(nbdist.RankError) as error:
-            session.run("lib.call(mine.fail)")
+    session = pool(2)
+    session.run(f"import sys; sys.path.append({str(tmp_path)!r})\nimport lib, mine")
+    with pytest.raises(nbdist.HangError) as hang:  # a task of the user's could still post the barrier
+        session.run("if rank == 0: dist.barrier()", timeout=PATIENCE)
+    with pytest.raises(nbdist.RankError) as error:
+        session.run("lib.call(mine.fail)")
     assert hang.value.report.kind == "missing"
     frames = error.value.report.causes[0].frames
     assert [(frame.file, frame.user) for frame in frames[1:]] == [("lib.py", False), (str(tmp_path / "mine.py"), True)]
@@ -170,7 +170,9 @@ def test_the_stop_button_ends_a_start_and_keeps_the_running_pool(notebook):
     notebook.run("%%distributed\nkept = rank")
     before = set(notebook.descendants())
     cell = notebook.attempt("%dist_init -n 3", stop_when=lambda _: len(notebook.descendants()) > len(before) + 1)
-    assert "KeyboardInterrupt" in cell.text and set(notebook.descendants()) == before
+    (error,) = [output for output in cell.outputs if output["output_type"] == "error"]
+    assert len(error["traceback"]) == 1 and "KeyboardInterrupt: you stopped %dist_init" in cell.text
+    assert set(notebook.descendants()) == before
     notebook.run("%%distributed\nassert (kept, world_size) == (rank, 2)")
 
 

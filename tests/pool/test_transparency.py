@@ -151,7 +151,7 @@ def test_a_long_time_out_is_shown_and_can_be_stopped(session, name):
 @pytest.mark.parametrize("name", TIMED)
 def test_nobody_sits_out_a_time_out_after_an_error(session, name):
     report = failure_of(session, f"assert rank == 0\n{TIMED[name].format('long')}").report
-    assert (report.kind, report.blame) == ("error", [1, 2]) and "Rank 0 was waiting" in report.casualties
+    assert (report.kind, report.blame, report.ranks[0].state) == ("error", [1, 2], "waiting")
     assert_works(session)
 
 

@@ -20,6 +20,7 @@ ON_PURPOSE = {f"test_barrier_timeout_{group}": "finished the cell" for group in 
 ONE_IN = 3
 """The share of torch's tests that runs by default."""
 SCRIPTS = ["test_ops", "test_sync", "test_script"]
+"""These are known to pass under torchrun."""
 MORE_SCRIPTS = ["test_cli", "test_distributed_data_loop", "test_ddp_comm_hook", "test_merge_weights", "test_notebook"]
 
 
@@ -70,9 +71,11 @@ def test_torchs_suite(tmp_path, size):
 
 
 def test_accelerates_scripts(tmp_path):
-    scripts = [f"{suites.SCRIPTS}.{name}" for name in SCRIPTS + MORE_SCRIPTS * EVERYTHING]
-    names = passing_under_torchrun(tmp_path, scripts, 2)
-    assert names[: len(SCRIPTS)] == scripts[: len(SCRIPTS)]
+    names = [f"{suites.SCRIPTS}.{name}" for name in SCRIPTS]
+    if EVERYTHING:
+        passing = passing_under_torchrun(tmp_path, names + [f"{suites.SCRIPTS}.{name}" for name in MORE_SCRIPTS], 2)
+        assert passing[: len(names)] == names
+        names = passing
     with start(2) as session:
         for healed in (False, True):
             for name in names:

@@ -186,21 +186,6 @@ def test_a_death_between_the_ranks_commits_undoes_them(session):
     session.run("assert state() == before", ranks=[0, 1])
 
 
-def test_functions_and_classes_of_the_notebook(notebook):
-    notebook.run(
-        "import torch\nscale = 3\n"
-        "class Net(torch.nn.Module):\n    def forward(self, x): return helper(x) + rank\n"
-        "def helper(x): return x * scale\n"
-        "%dist_push Net"
-    )
-    notebook.run(
-        "%%distributed\nnet = Net()\nout = net(1)\nclass Theirs:\n    def hello(self): return 'hi'\nthing = Theirs()"
-    )
-    notebook.run(
-        "%dist_pull out net thing\nassert out == [3, 4] and isinstance(net[0], Net) and thing[1].hello() == 'hi'"
-    )
-
-
 def test_diff_finds_what_differs_by_how_much_and_where_nan_is(session):
     session.run(
         "torch.manual_seed(0)\nmodel = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))\n"

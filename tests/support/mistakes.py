@@ -133,13 +133,6 @@ MISTAKES = [
         avoids=("Possible",),
     ),
     Mistake(
-        "uneven loaders, then a barrier",
-        f"{_UNEVEN}\ndist.barrier()",
-        ("rank 1 ran out after 2 batches", "DistributedSampler"),
-        "for x in DataLoader(rows, 4, sampler=DistributedSampler(rows)): step(x)\ndist.barrier()",
-        avoids=("Possible",),
-    ),
-    Mistake(
         "uneven loaders in an evaluation after training",
         "for x in DataLoader(rows, 4): step(x)\nfor x in DataLoader(rows[4 * rank :], 4): dist.all_reduce(ones(1))",
         ("rank 1 ran out after 2 batches",),

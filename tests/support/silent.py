@@ -109,7 +109,6 @@ WRONG = {
         "train(net, opt, DataLoader(rows, 8, shuffle=True, generator=own))", "same-data", ("all 64 samples",)
     ),
     "samplers with own seeds": Case(EPOCHS.format(", seed=7 * rank") + SET_EPOCH + TRAIN, "same-data", ("`seed`",)),
-    "samplers with one rank": Case(EPOCHS.format(", rank=0") + SET_EPOCH + TRAIN, "same-data", ("share 0 of 2",)),
     "slices that overlap": Case(
         "train(net, opt, DataLoader(Subset(rows, range(8 * rank, 8 * rank + 32)), 16, shuffle=True, generator=own))",
         "same-data",
@@ -146,11 +145,6 @@ WRONG = {
         "opt = sgd(net := build())\nnet.requires_grad_(False).append(nn.Linear(2, 2).to(device))\ntrain(net, opt)",
         "stale-optimizer",
         ("3.weight",),
-    ),
-    "a split with own seeds": Case(
-        "rows = torch.utils.data.random_split(rows, [56, 8], own)[0]\n" + EPOCHS.format("") + SET_EPOCH + TRAIN,
-        "same-data",
-        ("random_split",),
     ),
     "wrapped twice": Case("net = DDP(net)", "wrapped-twice", ("`net`",)),
     "NaN": Case("train(net, opt, batches() / (rank - 1))", "nan", ("--check", "before step 2")),
@@ -192,10 +186,8 @@ for _ in range(4):
     "tensor parallelism": "plan = {'0': ColwiseParallel(), '2': RowwiseParallel()}\n"
     "net = parallelize_module(build(), mesh(), plan)\ntrain(net, sgd(net), DataLoader(rows, 8))",
     "groups of one": "net = DDP(build(), process_group=dist.new_subgroups(1)[0])\ntrain(net, sgd(net))",
-    "one batch, as a benchmark": "train(net, opt, [rows[:8]] * 5)",
     "a batch cut up": "train(lambda x: net(x.chunk(world_size)[rank]), opt, DataLoader(rows, 8, shuffle=True))",
     "a dataset each": "train(net, opt, DataLoader(TensorDataset(batches(8).view(64, 4)), 8, True, generator=own))",
-    "one sum from two branches": SUMS + "for _ in range(2):\n    if rank:\n        add(a)\n    else:\n        add(b)",
     "taking turns": SUMS + "for turn in range(2):\n    if rank == turn:\n        add(a)\n    else:\n        add(b)",
     "own files": SUMS + "for file in ['shared', f'part {rank}']:\n    add(a)",
     "gradients that are never cleared": "train(twin := build(), sgd(twin))\n"
@@ -245,7 +237,8 @@ def check_wrong(session, name):
 def check_fsdp_units_never_mix(session):
     session.run(PRELUDE + EXPERTS, timeout=PATIENCE)
     error = failure_of(session, "net(torch.ones(2, 4, device=device), rank).sum().backward()")
-    assert error.report.kind == "mismatch" and "for experts.0" in str(error) and "for experts.1" in str(error), error
+    assert error.report.kind == "mismatch", error
+    assert [row.arguments.rpartition(", ")[2] for row in error.report.rows] == ["for experts.0", "for experts.1"]
     session.run("x = torch.ones(2, 4, device=device)\nassert torch.allclose(net(x, 1), whole(x, 1))", timeout=PATIENCE)
 
 

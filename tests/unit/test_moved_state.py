@@ -22,9 +22,8 @@ def test_a_global_need_not_travel_if_every_rank_has_it():
 )
 def test_a_push_says_where_a_rank_keeps_its_own_global(used, own, is_noted):
     notes = moved_globals.kept_note(used, {3: own})
-    assert [note.startswith("Rank 3") and note.endswith("%dist_push a") for note in notes] == (
-        [True] if is_noted else []
-    )
+    assert bool(notes) == is_noted
+    assert all(note.startswith("Rank 3") and note.endswith("%dist_push a") for note in notes)
 
 
 @table(
