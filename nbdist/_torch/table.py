@@ -355,6 +355,11 @@ FEATURES = (
 BY_NAME = {feature.name: feature for feature in FEATURES}
 
 
+def attributes() -> set[tuple[str, str]]:
+    """Return the name of the feature and of the attribute, for each attribute in the table."""
+    return {(each.name, name) for each in FEATURES for patch in each.patches for name in patch.attributes.split()}
+
+
 def describe_losses(failed: Mapping[str, str]) -> list[str]:
     """Return a notice for each failed feature on which a promise depends. `failed` has their reasons, by name."""
     return [

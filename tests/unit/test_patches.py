@@ -1,17 +1,17 @@
 """The registry of patches."""
 
-import importlib.util
-
 import pytest
+
+from nbdist._torch import names
+from nbdist._torch import patches as registry
 
 
 @pytest.fixture
-def patches():
+def patches(monkeypatch):
     """An empty registry."""
-    spec = importlib.util.find_spec("nbdist._torch.patches")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    for name, empty in {"_installed": [], "_failed": {}, "_replaced": set()}.items():
+        monkeypatch.setattr(registry, name, empty)
+    return registry
 
 
 @pytest.fixture
@@ -56,3 +56,10 @@ def test_an_inner_feature_fails_alone_but_falls_with_the_outer(patches, owner):
         raise RuntimeError
     assert seen == ("new", ["inner"])
     assert (owner.inherited, patches.installed(), list(patches.failed())) == ("old", [], ["broken", "outer"])
+
+
+def test_a_private_attribute_that_has_moved_is_not_assigned(owner):
+    names.assign(owner, "inherited", "new")
+    with pytest.raises(AttributeError, match="_moved"):
+        names.assign(owner, "_moved", "new")
+    assert owner.inherited == "new" and not hasattr(owner, "_moved")

@@ -8,16 +8,20 @@ import textwrap
 from collections.abc import Callable, Sequence
 
 from nbdist._launch.options import Options
-from nbdist._tools.doctor import machine, pools, software, trial
+from nbdist._tools.doctor import machine, patches, pools, software, trial
 from nbdist._tools.doctor.verdict import Verdict
 
 __all__ = ["Options", "examine", "is_healthy", "show"]
 
-Checks = dict[str, Verdict]
+
+@dataclasses.dataclass(frozen=True)
+class Examination:
+    checks: dict[str, Verdict]
+    registries: Sequence[patches.Registry]
 
 
-def examine(options: Options) -> Checks:
-    registries: list[trial.Registry] = []
+def examine(options: Options) -> Examination:
+    registries: list[patches.Registry] = []
     checks: Sequence[tuple[str, Callable[[], Verdict]]] = (
         ("versions", software.versions),
         ("gpus", lambda: machine.gpus(options)),
@@ -29,25 +33,30 @@ def examine(options: Options) -> Checks:
         ("kept pools", pools.kept),
         ("logs", pools.log_folder),
         ("all_reduce", lambda: trial.all_reduce(options, registries)),
-        ("patches", lambda: trial.patches(registries)),
+        ("patches", lambda: patches.verdict(registries)),
     )
-    return {name: _attempt(check) for name, check in checks}
+    return Examination({name: _attempt(check) for name, check in checks}, registries)
 
 
-def is_healthy(checks: Checks) -> bool:
-    return all(verdict.status != "failed" for verdict in checks.values())
+def is_healthy(examination: Examination) -> bool:
+    return all(verdict.status != "failed" for verdict in examination.checks.values())
 
 
-def show(checks: Checks, as_json: bool) -> None:
+def show(examination: Examination, as_json: bool) -> None:
     if as_json:
-        listed = [{"name": name, **dataclasses.asdict(verdict)} for name, verdict in checks.items()]
-        print(json.dumps({"healthy": is_healthy(checks), "checks": listed}, indent=2))
+        listed = [{"name": name, **dataclasses.asdict(verdict)} for name, verdict in examination.checks.items()]
+        table = patches.as_data(examination.registries)
+        print(json.dumps({"healthy": is_healthy(examination), "checks": listed, "patches": table}, indent=2))
         return
-    for name, verdict in checks.items():
+    print(patches.as_text(examination.registries), end="\n\n")  # first, so that the verdicts stay in view
+    for name, verdict in examination.checks.items():
         head = f"{verdict.status:8} {name:14} "
         body = f"{verdict.finding}\nFix: {verdict.fix}" if verdict.fix else verdict.finding
         print(head + textwrap.indent(body, " " * len(head)).lstrip())
-    print("\nnbdist works here." if is_healthy(checks) else "\nnbdist will not work here until the failures are fixed.")
+    if is_healthy(examination):
+        print("\nnbdist works here.")
+    else:
+        print("\nnbdist will not work here until the failures are fixed.")
 
 
 def _attempt(check: Callable[[], Verdict]) -> Verdict:

@@ -7,15 +7,13 @@ import time
 
 from nbdist._errors import DistributedError, Interrupted, OptionError
 from nbdist._launch.options import Options
+from nbdist._tools.doctor.patches import Registry
 from nbdist._tools.doctor.verdict import Verdict
 
 _SECONDS_TO_REDUCE = 60.0
 _CODE = "total = torch.tensor([rank + 1.0], device=device); dist.all_reduce(total); total = total.item()"
 _READ_REGISTRY = "from nbdist._torch import patches; registry = patches.installed(), patches.failed()"
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-
-Registry = tuple[list[str], dict[str, str]]
-"""The features that a rank has installed, and those that failed, with the reasons."""
 
 
 def all_reduce(options: Options, registries: list[Registry]) -> Verdict:
@@ -26,7 +24,7 @@ def all_reduce(options: Options, registries: list[Registry]) -> Verdict:
     try:
         with Session(options) as session:
             session.run(_READ_REGISTRY, timeout=_SECONDS_TO_REDUCE)
-            registries += session.pull("registry")
+            registries += [Registry(*each) for each in session.pull("registry")]
             session.run(_CODE, timeout=_SECONDS_TO_REDUCE)
             totals, size, pool = session.pull("total"), session.world_size, session.description
     except Interrupted:
@@ -37,17 +35,6 @@ def all_reduce(options: Options, registries: list[Registry]) -> Verdict:
         fix = "Try again with NCCL_P2P_DISABLE=1. If that passes, the GPUs' direct links are at fault."
         return Verdict("failed", f"{pool} got {totals}, where each should get {expected}.", fix)
     return Verdict("ok", f"{pool} started, added up correctly and ended in {time.monotonic() - began:.1f} s")
-
-
-def patches(registries: list[Registry]) -> Verdict:
-    if not registries:
-        return Verdict("warning", "They could not be checked, since no pool started.", "Fix the all_reduce first.")
-    if failed := {name: reason for _, failures in registries for name, reason in failures.items()}:
-        finding = "\n".join(f"Not installed: {name} ({reason})" for name, reason in failed.items())
-        return Verdict(
-            "warning", finding, "Upgrade nbdist, or go back to an older version of the package that is named."
-        )
-    return Verdict("ok", f"installed: {', '.join(registries[0][0]) or 'none'}")
 
 
 def _fix(options: Options) -> str:
