@@ -24,11 +24,11 @@ from nbdist._protocol.facts import Failure, Frame, Snapshot, TensorInfo, Timelin
 from nbdist._protocol.requests import Code, Hold, ListTensors, Observe, Resume, RunCell
 from nbdist._protocol.scripts import Script
 from nbdist._protocol.training import Progress
-from nbdist._rank import agents, failing_tensors, failures
 from nbdist._rank.clues.collector import Collector
-from nbdist._rank.outside_waits import OutsideWaits
+from nbdist._rank.evidence import agents, failing_tensors, failures
+from nbdist._rank.evidence.outside_waits import OutsideWaits
+from nbdist._rank.evidence.timelines import Timelines
 from nbdist._rank.own_failures import OwnFailures
-from nbdist._rank.timelines import Timelines
 from nbdist._rank.uplink import Uplink
 from nbdist._torch import ddp, internals
 from nbdist._training import events

@@ -36,9 +36,9 @@ from nbdist._protocol import hosts
 from nbdist._protocol import requests as rq
 from nbdist._protocol.message import UnknownMessageError, unknown
 from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Refusal
-from nbdist._rank import debugger
+from nbdist._rank.debugging import prompts
+from nbdist._rank.ipython.shell import RankShell
 from nbdist._rank.scripts.waiting_service import WaitingService
-from nbdist._rank.shell import RankShell
 from nbdist._rank.stock_requests import StockRequests
 from nbdist._rank.surroundings import Follower
 from nbdist._rank.uplink import Uplink
@@ -78,7 +78,7 @@ def main(
         # transformers takes this section for a sign of a notebook, and its Trainer would draw a bar on every rank.
         kernel.shell.config.pop("IPKernelApp", None)
         kernel.shell.follower = Follower(start.plan.environment, uplink.notice)
-        debugger.install_prompts(uplink)
+        prompts.install_prompts(uplink)
         service: Service | WaitingService
         if is_for_script:
             service = WaitingService(start, scratch, uplink, kernel, environment)

@@ -19,7 +19,7 @@ from nbdist._protocol.requests import Peek, Peeked, Refusal
 from nbdist._protocol.sharding import DescribeSharding
 from nbdist._rank import showing
 from nbdist._rank.standstill import look_beside_the_cell
-from nbdist._rank.transfer import pack_alone
+from nbdist._rank.transfers.transfer import pack_alone
 from nbdist._training import main_thread
 from nbdist._training.looks.operators import COMMUNICATES
 from nbdist._training.watching import Watcher

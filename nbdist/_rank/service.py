@@ -26,21 +26,23 @@ from nbdist._protocol.hosts import RankPlan, StartRank
 from nbdist._protocol.observations import CODES
 from nbdist._protocol.scripts import Script
 from nbdist._protocol.surroundings import Surroundings
-from nbdist._rank import child_processes, compiler_settings, debugger, notebook_magics, store_waits
+from nbdist._rank import child_processes, store_waits
 from nbdist._rank.cells import Cells
 from nbdist._rank.clues.collector import Collector
 from nbdist._rank.compare import compare_expression
-from nbdist._rank.context_variables import ContextVariables
+from nbdist._rank.debugging import prompts
 from nbdist._rank.debugging.target import Target
-from nbdist._rank.outside_waits import OutsideWaits
+from nbdist._rank.evidence.outside_waits import OutsideWaits
+from nbdist._rank.ipython import notebook_magics
+from nbdist._rank.ipython.context_variables import ContextVariables
 from nbdist._rank.own_failures import OwnFailures
 from nbdist._rank.pauser import Pauser
 from nbdist._rank.peeking import Peeker
 from nbdist._rank.rendezvous import Rendezvous
 from nbdist._rank.scripts.runner import Runner
-from nbdist._rank.transfer import Transfer
+from nbdist._rank.transfers.transfer import Transfer
 from nbdist._rank.uplink import Uplink
-from nbdist._torch import internals
+from nbdist._torch import compiler_config, internals
 from nbdist._training import events, hooks, main_thread, subscribers
 from nbdist._training.checks.checker import Checker
 from nbdist._training.checks.stopping.check import Check
@@ -94,9 +96,9 @@ class Service:
         self._saver = Saver(self._guard, scratch, self._trainings, self._namespace, self._turns)
         child_processes.install(scratch, stacks)
         store_waits.install()
-        compiler_settings.install()
+        compiler_config.install()
         self._debugging = Target(self._guard, uplink, self._cells.snapshot)
-        debugger.install(uplink, self._debugging.update_tracing)
+        prompts.install(uplink, self._debugging.update_tracing)
         notebook_magics.install(kernel.shell)
         self._own_failures.tell_of_new_ones()
 
@@ -268,7 +270,7 @@ class Service:
                 self._saver.restore(restore)
             case rq.Debug(cell):
                 failed_in, error = self._cells.last_failure_of_code or (0, None)
-                debugger.post_mortem(self._uplink, error if failed_in == cell else None, self._namespace)
+                prompts.post_mortem(self._uplink, error if failed_in == cell else None, self._namespace)
             case rq.Compare(expression):
                 return compare_expression(expression, self._namespace, self._device)
             case rq.Pack() as pack:
@@ -286,7 +288,7 @@ class Service:
 
     def _after_cell(self, request: rq.RunCell, failed: bool) -> None:
         self.pauser.after_cell()
-        debugger.stop_tracing()
+        prompts.stop_tracing()
         self._guard.after_cell()
         self._rendezvous.after_cell()
         work = request.work

@@ -18,7 +18,7 @@ from nbdist._process.scope import Expression, scope_of
 from nbdist._protocol.memory import RankInventory, TakeInventory, Variable
 from nbdist._protocol.requests import Refusal
 from nbdist._protocol.sharding import DescribeSharding, Holdings
-from nbdist._rank.failing_tensors import tensor_info
+from nbdist._rank.evidence.failing_tensors import tensor_info
 from nbdist._rank.standstill import Standstill, look_beside_the_cell
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.models.holdings import holdings_of

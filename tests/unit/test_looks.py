@@ -8,7 +8,7 @@ import torch
 from nbdist._errors import OptionError
 from nbdist._process.scope import Expression
 from nbdist._protocol.facts import Span, Timeline
-from nbdist._rank.timelines import joined
+from nbdist._rank.evidence.timelines import joined
 from nbdist._training.looks.look import Look
 from nbdist._training.looks.roots import roots_of
 from nbdist._training.pausing import paused_run

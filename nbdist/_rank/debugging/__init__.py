@@ -1,1 +1,1 @@
-"""A rank's side of the graphical debugger."""
+"""A rank's side of the debuggers: pdb in `prompts.py`, and the graphical one in the other files."""

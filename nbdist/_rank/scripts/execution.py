@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from nbdist._protocol.scripts import Script
-from nbdist._rank import tracebacks
+from nbdist._rank.evidence import tracebacks
 from nbdist._rank.scripts import imports, interpreter, main_module
 from nbdist._rank.uplink import flush_output
 

@@ -18,7 +18,7 @@ from nbdist._protocol.scripts import Script
 from nbdist._rank.scripts.joining import Joining
 from nbdist._rank.scripts.standalone import StandaloneScript
 from nbdist._rank.service import Service
-from nbdist._rank.transfer import Transfer
+from nbdist._rank.transfers.transfer import Transfer
 from nbdist._rank.uplink import Uplink
 from nbdist._training import main_thread
 

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from nbdist._process import signal_log
 from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.scripts import Script, Standalone
-from nbdist._rank import tracebacks
+from nbdist._rank.evidence import tracebacks
 from nbdist._rank.scripts import execution, exiting, imports, interpreter
 from nbdist._rank.uplink import Uplink, flush_output
 

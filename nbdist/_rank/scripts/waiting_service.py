@@ -26,7 +26,8 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Failure, Snapshot
 from nbdist._protocol.scripts import Script, Standalone
 from nbdist._protocol.training import Progress, Turn
-from nbdist._rank import child_processes, tracebacks
+from nbdist._rank import child_processes
+from nbdist._rank.evidence import tracebacks
 from nbdist._rank.scripts import after_import, interpreter
 from nbdist._rank.scripts.standalone import StandaloneScript
 from nbdist._rank.uplink import Uplink

@@ -17,7 +17,7 @@ from nbdist._process.frames import is_user_file, plain_name
 from nbdist._process.local_variables import locals_of
 from nbdist._protocol.facts import TensorInfo, Visit
 from nbdist._protocol.requests import ListTensors
-from nbdist._rank.statements import Place, place_of, root_of
+from nbdist._rank.evidence.statements import Place, place_of, root_of
 from nbdist._training.values import finder
 from nbdist._training.values.lookup import look_up
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nbdist._errors import OptionError
 from nbdist._process.scope import Expression, describe_error, visible_variables
 from nbdist._protocol.transfers import Fetch, Pack, Parcel, ResolveTransfer, Unpack, fill
-from nbdist._rank import in_place
+from nbdist._rank.transfers import in_place
 from nbdist._torch import ddp
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.between_ranks import between_ranks

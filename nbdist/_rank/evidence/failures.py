@@ -15,9 +15,9 @@ import torch
 from nbdist._process.frames import is_user_file
 from nbdist._process.local_variables import locals_of
 from nbdist._protocol.facts import Failure, Memory
-from nbdist._rank import tracebacks
-from nbdist._rank.failing_tensors import tensors_at, visits_of
-from nbdist._rank.tracebacks import was_released as was_released
+from nbdist._rank.evidence import tracebacks
+from nbdist._rank.evidence.failing_tensors import tensors_at, visits_of
+from nbdist._rank.evidence.tracebacks import was_released as was_released
 from nbdist._training.models.memory import Census
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

@@ -1,0 +1,1 @@
+"""The IPython shell in which a rank runs cells."""

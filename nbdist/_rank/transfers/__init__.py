@@ -1,0 +1,1 @@
+"""A rank's side of %dist_push and %dist_pull."""
