@@ -85,7 +85,10 @@ class Connection:
     def send(self, message: clients.FromClient) -> None:
         """While there is no connection, the message is queued for the next one."""
         with self._lock:
-            (self._channel.send if self._channel else self._unsent.append)(message)
+            if self._channel:
+                self._channel.send(message)
+            else:
+                self._unsent.append(message)
 
     def forget(self, job: JobHandle[Any]) -> None:
         self._jobs.pop(job.id, None)
@@ -136,14 +139,16 @@ class Connection:
             self._end()
 
     def _exchange_messages(self, connection: socket.socket) -> None:
-        channel, silences = MessageSocket(connection), 0
+        channel = MessageSocket(connection)
+        silences = 0
         forks.keep_from_forks(connection)
         channel.notice_silence(_SECONDS_UNTIL_SILENCE_IS_SHOWN)
 
         def on_silence() -> None:
             nonlocal silences
             self._note_silence(_SECONDS_UNTIL_SILENCE_IS_SHOWN)
-            if (silences := silences + 1) * _SECONDS_UNTIL_SILENCE_IS_SHOWN >= _SECONDS_UNTIL_IT_DIALS_AGAIN:
+            silences += 1
+            if silences * _SECONDS_UNTIL_SILENCE_IS_SHOWN >= _SECONDS_UNTIL_IT_DIALS_AGAIN:
                 raise EOFError
 
         try:
@@ -195,7 +200,9 @@ class Connection:
         return dataclasses.replace(event, body=dataclasses.replace(end, report=report, error=error_for(report)))
 
     def _send_receipt(self) -> None:
-        seen, self._seen, self._last_receipt = self._seen, {}, time.monotonic()
+        seen = self._seen
+        self._seen = {}
+        self._last_receipt = time.monotonic()
         if seen and self.info and self.info.options.keep:
             self.send(clients.Seen(seen))
 
@@ -221,7 +228,8 @@ class Connection:
 
     def _ended_error(self) -> Exception:
         if self.why_ended != _LOST:
-            return OptionError(self.why_ended + ". Start it again with %dist_restart" * (not self.is_detached))
+            advice = "" if self.is_detached else ". Start it again with %dist_restart"
+            return OptionError(self.why_ended + advice)
         ranks = list(range(self.info.world_size if self.info else 0))
         notes = [*self.place.advice_on_loss, "%dist_restart starts it anew, with empty ranks."]
         return RankDiedError(Report("died", ranks, f"{_LOST}.", pool=notes))

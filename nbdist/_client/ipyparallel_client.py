@@ -28,7 +28,12 @@ def for_connection(connection: Connection) -> ipyparallel.Client:
     alive = sum(rank.state not in (State.DEAD, State.STOPPED) for rank in connection.ask(clients.GetStacks()))
     client = connect(engines.services, engines.keys, alive)
     close = weakref.WeakMethod(client.close)
-    connection.on_end.append(lambda: (method := close()) and method(linger=0))  # or the client would redial for ever
+
+    def close_with_the_session() -> None:
+        if method := close():
+            method(linger=0)
+
+    connection.on_end.append(close_with_the_session)  # or the client would redial for ever
     return client
 
 

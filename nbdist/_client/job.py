@@ -52,7 +52,9 @@ class JobHandle(Generic[_T]):
         self._sender = sender
         self._request = request
         self._is_query = request is not None and not isinstance(request, clients.JobRequest)
-        self._conclude, self._on_data, self._on_failure = conclude, on_data, on_failure
+        self._conclude = conclude
+        self._on_data = on_data
+        self._on_failure = on_failure
         self._last_event = after
         self._question: clients.Question | None = None
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -96,9 +98,11 @@ class JobHandle(Generic[_T]):
         if 0 < event.number <= self._last_event:
             return
         self._last_event = event.number or self._last_event
-        match body := event.body:
+        body = event.body
+        match body:
             case clients.Began():
-                self.accepted, self._request = True, None
+                self.accepted = True
+                self._request = None
                 self._news.put(None)
             case clients.Question():
                 self._question = body
@@ -118,13 +122,15 @@ class JobHandle(Generic[_T]):
     def finish(self, finished: clients.Finished) -> None:
         if self.done:
             return
-        report, self._request = finished.report, None
+        report = finished.report
+        self._request = None
         try:
             if finished.error is not None:
                 raise self._explained(finished)
             self._value = self._conclude(finished)
         except DistributedError as error:
-            report, error.shown = error.report, self.listener.shows_faults
+            report = error.report
+            error.shown = self.listener.shows_faults
             self.error = error.with_traceback(None)
             self._on_failure(error)
         except BaseException as error:
@@ -141,7 +147,8 @@ class JobHandle(Generic[_T]):
         assert error is not None
         if type(error) is KeyboardInterrupt and not self.stop_requested:
             return OptionError("that was stopped by another client, or by a lost connection. Run it again")
-        if isinstance(error, DistributedError) and (advice := _advice_on_names(finished.undefined)):
+        advice = _advice_on_names(finished.undefined)
+        if isinstance(error, DistributedError) and advice:
             return error_for(dataclasses.replace(error.report, advice=[*error.report.advice, *advice]))
         return error
 
@@ -150,7 +157,8 @@ class JobHandle(Generic[_T]):
         while not condition():
             try:
                 while not condition():
-                    if before_a_question and (question := self._question) and not self.stop_requested:
+                    question = self._question
+                    if before_a_question and question and not self.stop_requested:
                         self._question = None
                         before_a_question()
                         self._ask(question)

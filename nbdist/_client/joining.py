@@ -85,7 +85,8 @@ def forgetting_an_ended_pool() -> Iterator[None]:
 
 def forget_if_ended(name: str | None) -> None:
     with contextlib.suppress(PoolHasEnded), forgetting_an_ended_pool():
-        if name and (connection := attach(name)):
+        connection = attach(name) if name else None
+        if connection:
             connection.close()
 
 
@@ -100,7 +101,8 @@ def attach(name: str, wanted: Options | None = None) -> Connection | None:
         connection.ask(clients.GetActivity())
         if not connection.pool.description:
             raise OptionError(f"the pool {name} is still starting: run this again when it is up")
-        if wanted and (differing := _differences(connection.pool.options, wanted)):
+        differing = _differences(connection.pool.options, wanted) if wanted else []
+        if differing:
             raise OptionError(
                 f"the pool {name} is running with other options ({', '.join(differing)}). Join it as it is with "
                 f"%dist_attach {name}, end it with `nbdist stop {name}`, or choose another name"
@@ -116,11 +118,14 @@ def attach_by_name(name: str | None) -> Connection:
     known = registry.names()
     if name is None and len(known) > 1:
         raise OptionError(f"name one of your kept pools: {', '.join(known)}")
-    if (chosen := name or next(iter(known), None)) and (connection := attach(chosen)):
+    chosen = name or next(iter(known), None)
+    connection = attach(chosen) if chosen else None
+    if connection:
         return connection
     known = registry.names()  # `attach` may just have removed a pool that ended on another machine
     others = f"You have {', '.join(known)}" if known else "Start one with %dist_init --keep NAME"
-    raise OptionError(f"you have no kept pool{f' named {name}' * bool(name)}. {others}")
+    named = f" named {name}" if name else ""
+    raise OptionError(f"you have no kept pool{named}. {others}")
 
 
 def shut_down(connection: Connection) -> bool:
@@ -129,7 +134,8 @@ def shut_down(connection: Connection) -> bool:
         with contextlib.suppress(OptionError, RankDiedError):  # it has ended already
             connection.begin(clients.Shutdown())
         for _ in range(int(_SECONDS_TO_SHUT_DOWN / _SECONDS_BETWEEN_POLLS)):
-            if (has_ended := connection.await_end(_SECONDS_BETWEEN_POLLS)) or connection.is_cut_off:
+            has_ended = connection.await_end(_SECONDS_BETWEEN_POLLS)
+            if has_ended or connection.is_cut_off:
                 break
         if has_ended:
             connection.place.forget()
@@ -140,16 +146,19 @@ def shut_down(connection: Connection) -> bool:
 
 
 def describe_keeping(options: Options) -> str:
-    name, limit = options.keep, options.keep_timeout
+    name = options.keep
+    limit = options.keep_timeout
     end = f", or by itself after {describe_duration(limit)} with no client and no cell" if limit < math.inf else ""
     joins = f"It is kept as {name}: %dist_attach {name} joins it again."
     return f"{joins} It ends with %dist_shutdown or `nbdist stop {name}`{end}."
 
 
 def describe_activity(activity: clients.Activity) -> str:
-    time, job = describe_duration(activity.seconds), next(iter(activity.jobs), None)
+    time = describe_duration(activity.seconds)
+    job = next(iter(activity.jobs), None)
     doing = f"It is running {job.title} for {job.who}, begun {time} ago." if job else f"It has been idle for {time}."
-    doing += " That is paused." * bool(job and job.id in activity.paused)
+    if job and job.id in activity.paused:
+        doing += " That is paused."
     doing += "".join(f" Beside it runs {other.title} for {other.who}." for other in activity.jobs[1:])
     if job is None and activity.last_ended:
         doing += f" {describe_end(activity.last_ended)}"

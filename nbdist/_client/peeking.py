@@ -30,7 +30,8 @@ def replies_to(
 
 
 def values_of(expression: str, ranks: Sequence[int], namespace: dict[str, Any], ask: Ask) -> list[Any]:
-    own, found = frozenset(namespaces.own_variables(namespace)), []
+    own = frozenset(namespaces.own_variables(namespace))
+    found = []
     replies = replies_to(expression, ranks, ask, own)
     for reply in replies.values():
         if isinstance(reply, rq.Refusal):

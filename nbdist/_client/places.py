@@ -30,7 +30,8 @@ class PoolGone(Exception):
 
 class PoolHasEnded(OptionError):
     def __init__(self, entry: registry.KeptPool, cause: str) -> None:
-        self.entry, name = entry, entry.name
+        self.entry = entry
+        name = entry.name
         next_step = f"`%dist_init --keep {name}` says this once, and then starts a new one"
         super().__init__(f"{name} is no longer running: {cause}. {next_step}")
         self.cause = cause
@@ -84,7 +85,8 @@ class Place:
 
     def release(self) -> None:
         """Ends a pool that this process has started and not kept, and waits for its launcher."""
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process and process.stdin:
             forks.close(process.stdin)
             try:
@@ -109,7 +111,8 @@ def launch(options: Options) -> Place:
             setup = Setup(options, working_folder(), platform.python_version())
             process.stdin.write(wire.to_line(setup))
             process.stdin.flush()
-        said, answer = [], None
+        said = []
+        answer = None
         for line in process.stdout:
             if answer := wire.from_line(line):
                 break
@@ -126,9 +129,11 @@ def launch(options: Options) -> Place:
 
 def find(name: str) -> Place | None:
     """The kept pool of that name, if there is one."""
-    if (entry := registry.read(name)) is None:
+    entry = registry.read(name)
+    if entry is None:
         return None
-    why_ended, place = entry.why_ended, Place(entry.address)
+    why_ended = entry.why_ended
+    place = Place(entry.address)
     if not why_ended:
         try:
             place.check()
@@ -145,9 +150,10 @@ def find(name: str) -> Place | None:
 
 def require_our_version(entry: registry.KeptPool) -> None:
     if entry.nbdist != VERSION:
+        where = f" on {entry.hostname}" if entry.needs_ssh else ""
         raise OptionError(
             f"the pool {entry.name} runs nbdist {entry.nbdist}, and this is {VERSION}. Attach with that version, "
-            f"or end it with `kill {entry.pid}`{f' on {entry.hostname}' * entry.needs_ssh}"
+            f"or end it with `kill {entry.pid}`{where}"
         )
 
 

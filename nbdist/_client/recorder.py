@@ -44,7 +44,8 @@ class Recorder(Listener):
         with self._lock:
             if not self._has_finished:
                 inner.begin(self._ranks)
-                earlier, self._inner = self._inner, inner
+                earlier = self._inner
+                self._inner = inner
                 earlier.note("The rest of this output is below the cell that waits for it.")
                 earlier.finish(None)
                 if self._controls:
@@ -72,10 +73,8 @@ class Recorder(Listener):
     def output(self, event: Output) -> None:
         if isinstance(event, Text):
             is_note = event.stream == "note"
-            key, text = (
-                (event.rank, "stdout" if is_note else event.stream),
-                f"\n{event.text}\n" if is_note else event.text,
-            )
+            key = (event.rank, "stdout" if is_note else event.stream)
+            text = f"\n{event.text}\n" if is_note else event.text
             self._chunks[key].append(text)
             self._sizes[key] += len(text)
             while self._sizes[key] - len(self._chunks[key][0]) > _CHARACTERS_KEPT:

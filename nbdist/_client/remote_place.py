@@ -62,7 +62,8 @@ class _SshSession:
         try:
             with self.link.makefile("rb", buffering=0) as lines:  # a buffer would take what follows the answer
                 for line in lines:
-                    if (answer := wire.from_line(line)) is not None:
+                    answer = wire.from_line(line)
+                    if answer is not None:
                         self.link.settimeout(None)
                         return answer
                     self._note(line)
@@ -132,9 +133,11 @@ class RemotePlace(Place):
             try:
                 answer = call.await_answer(_SECONDS_TO_LOG_IN)
             except _Unreachable as error:
-                self._last_failure, self.obstacle = error.loss, f"{error.loss.summary}. {error.loss.advice}".strip()
+                self._last_failure = error.loss
+                self.obstacle = f"{error.loss.summary}. {error.loss.advice}".strip()
                 raise
-            self._last_failure, self.obstacle = None, ""
+            self._last_failure = None
+            self.obstacle = ""
             if not isinstance(answer, Relaying):
                 raise PoolGone(answer.why_ended if isinstance(answer, NoPool) else "")
             on_failure.pop_all()
@@ -168,7 +171,8 @@ class RemotePlace(Place):
         return f"See {self.log_file} on {self.host}."
 
     def _end_starter(self) -> None:
-        starter, self._starter = self._starter, None
+        starter = self._starter
+        self._starter = None
         if starter:
             starter.close()
 

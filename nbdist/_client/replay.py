@@ -41,7 +41,8 @@ def replay(events: Sequence[clients.Event], listen: ListenerFactory, names_silen
         is_cell = began is None or began.is_cell
         if not (any(map(_is_news, bodies)) or (names_silent_cells and is_cell and end)):
             continue
-        listener, shown = listen(), shown + 1
+        listener = listen()
+        shown = shown + 1
         if is_cell:
             listener.note(f"{began.title if began else 'An earlier cell'}{_outcome(end)}:")
         for body in bodies:

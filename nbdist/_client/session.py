@@ -85,6 +85,10 @@ class Session:
         return self._jobs.last_report
 
     @property
+    def background_cells(self) -> Sequence[JobHandle[CellResult]]:
+        return self._jobs.backgrounds
+
+    @property
     def rerun_guard(self) -> RerunGuard:
         return self._jobs.rerun_guard
 

@@ -26,7 +26,8 @@ def prepare_push(
     run: Callable[[clients.JobRequest], Any],
 ) -> tuple[clients.Push, list[str]]:
     """The request, and what to tell the user once it has succeeded. `run` runs a job on the pool."""
-    contents, notes = [(list(ranks), variables)], []
+    contents = [(list(ranks), variables)]
+    notes = []
     if scatter:
         shares = {name: _split(name, value, len(ranks)) for name, value in variables.items()}
         contents = [([rank], {n: s[i] for n, s in shares.items()}) for i, rank in enumerate(ranks)]
@@ -75,12 +76,14 @@ class Pull:
         try:
             return values.unpack(self._parts.pop(rank), namespace, "cpu", self.request.not_needed.__contains__, scope)
         except values.Unloadable as error:
-            what, reason = f"pull {', '.join(self.request.names)}", f"the value is of no use to the notebook: {error}"
+            what = f"pull {', '.join(self.request.names)}"
+            reason = f"the value is of no use to the notebook: {error}"
             raise error_for(failure_report(what, [rank], reason, states)) from None
 
     def _assign_globals(self, arrival: values.Arrival, note: Callable[[str], None]) -> None:
         """Assign the globals that came with pulled code. Assigning the values themselves is up to the caller."""
-        before, ranks = set(self._namespace), self.request.ranks
+        before = set(self._namespace)
+        ranks = self.request.ranks
         with contextlib.ExitStack() as undo:
             namespaces.update_classes(arrival, arrival.values.values() if len(ranks) == 1 else (), undo)
             fresh = namespaces.assign(dataclasses.replace(arrival, values={}), self._namespace, undo)

@@ -66,19 +66,23 @@ def describe(
         )
     if replaced:
         notes += _replaced(replaced, states, surveys, save)
-        commands = [RECOVER] * (len(replaced) < len(states))
+        commands = [RECOVER] if len(replaced) < len(states) else []
     if save and (replaced or has_bad_shards or any(finding.suspects for finding in findings)):
         notes.append(save.description)
-        commands += [RESTORE] * (has_bad_shards and save.costs_nothing and not replaced)
+        if has_bad_shards and save.costs_nothing and not replaced:
+            commands.append(RESTORE)
     unchecked = describe_unchecked(findings, surveys.values())
-    dropped = [_GRADIENTS] * any(reply.drops_gradients for reply in repaired.values())
     if replaced:
         return Aftermath(notes + unchecked, commands)
     if counters or integers or any(finding.apart or finding.behind or finding.left_alone for finding in findings):
         kept = "The other variables are still there, but any that the loop updates may be a step apart too."
+    elif unchecked:
+        kept = "The variables are still there."
     else:
-        kept = "The variables are still there." if unchecked else f"All {'other ' * bool(notes)}variables are intact."
-    return Aftermath([*notes, *dropped, *describe_checked(findings), *unchecked, kept], commands)
+        kept = "All other variables are intact." if notes else "All variables are intact."
+    if any(reply.drops_gradients for reply in repaired.values()):
+        notes.append(_GRADIENTS)
+    return Aftermath([*notes, *describe_checked(findings), *unchecked, kept], commands)
 
 
 def problems(finding: ReplicaFinding) -> Iterator[str]:
@@ -94,14 +98,20 @@ def problems(finding: ReplicaFinding) -> Iterator[str]:
         sources = OWNERS if any(copy.from_owners for copy in copies) else sources
         kinds = {copy.key.kind for copy in copies}
         if kinds <= {training.RATES, training.SCHEDULE}:
-            what, why = f"The learning rates of {name} differ", ", since only some took the scheduler's last step"
+            what = f"The learning rates of {name} differ"
+            why = ", since only some took the scheduler's last step"
         elif kinds == {training.SCALE}:
-            what, why = f"The loss scale of {name} differs", ", since only some updated it"
+            what = f"The loss scale of {name} differs"
+            why = ", since only some updated it"
         elif training.WEIGHTS not in kinds and training.OPTIMIZER in kinds:
-            what, why = f"The state of {quoted(copies[0].holder)} differs", ", since they took other numbers of steps"
+            what = f"The state of {quoted(copies[0].holder)} differs"
+            why = ", since they took other numbers of steps"
         else:
-            what, why = f"The replicas of {name} differ", ", since only some took the last optimizer step"
-        yield f"{what} between ranks{why * (finding.apart and not finding.suspects)}. {RECOVER} copies from {sources}."
+            what = f"The replicas of {name} differ"
+            why = ", since only some took the last optimizer step"
+        if finding.suspects or not finding.apart:
+            why = ""
+        yield f"{what} between ranks{why}. {RECOVER} copies from {sources}."
     for optimizer, ranks in finding.behind.items():
         yield (
             f"{quoted(optimizer)} took fewer steps on {name_ranks(ranks)}, so that part of the model missed an update. "
@@ -141,18 +151,21 @@ def describe_checked(findings: Sequence[ReplicaFinding]) -> list[str]:
     equal = [name for finding in findings for name in finding.equal]
     own_buffers = [name for finding in findings for name in finding.own_buffers if name in finding.equal]
     in_step = [name for finding in findings for name in finding.in_step]
-    found = [f"{listed(equal)} {'is' if len(equal) == 1 else 'are'} equal across the ranks"] * bool(equal)
+    found = []
+    if equal:
+        found.append(f"{listed(equal)} {'is' if len(equal) == 1 else 'are'} equal across the ranks")
     if own_buffers:
         found[0] += f", apart from the buffers of {listed(own_buffers)}"
-    found += [f"{listed(in_step)} took the same steps on every shard"] * bool(in_step)
-    return [f"Checked: {', and '.join(found)}."] * bool(found)
+    if in_step:
+        found.append(f"{listed(in_step)} took the same steps on every shard")
+    return [f"Checked: {', and '.join(found)}."] if found else []
 
 
 def describe_unchecked(findings: Sequence[ReplicaFinding], surveys: Iterable[Survey]) -> list[str]:
     reasons = list(dict.fromkeys(reason for survey in surveys for reason in survey.unchecked))
     if unknown := [name for finding in findings if not finding.drifted for name in finding.not_replicas]:
         reasons.append(f"{listed(unknown)}, where the ranks' values vary and nothing says that they should not")
-    return [f"Not checked: {'; '.join(reasons[:_LOSSES_LISTED])}."] * bool(reasons)
+    return [f"Not checked: {'; '.join(reasons[:_LOSSES_LISTED])}."] if reasons else []
 
 
 def listed(names: Iterable[str], most: int = _NAMES_LISTED) -> str:
@@ -181,7 +194,8 @@ def _replaced(
 ) -> list[str]:
     new = sentence(name_ranks(replaced, "was replaced by an empty one", "were replaced by empty ones"))
     if len(replaced) == len(states):
-        return [f"{new}: run the set-up cells again{f', then {RESTORE}' * bool(save)}."]
+        then = f", then {RESTORE}" if save else ""
+        return [f"{new}: run the set-up cells again{then}."]
     notes = [
         f"{new}; the other ranks keep their variables.",
         f"{RECOVER} brings back imports and replicas, and lists what else it takes from the others.",

@@ -23,9 +23,11 @@ async def allocate(pool: Pool, job: Job) -> list[Node]:
     await pool.ask_launcher(Allocate(tuple(pool.options.salloc_arguments())))
     if not await pool.wait(lambda: slurm().id or slurm().refused, pool.options.start_timeout, job.check):
         fail(f"Slurm did not answer within {pool.options.start_timeout:g} s.", causes=said())
-    began, pause = pool.now, 0.25
+    began = pool.now
+    pause = 0.25
     while not await pool.wait(lambda: slurm().granted or slurm().refused, pause, job.check):
-        state, minutes = await pool.ask_launcher(GetQueueState(), job.check) or "waiting", (pool.now - began) // 60
+        state = await pool.ask_launcher(GetQueueState(), job.check) or "waiting"
+        minutes = (pool.now - began) // 60
         waited = f" after {minutes:.0f} min" if minutes else ""
         pool.listener.progress(f"Slurm job {slurm().id} is {state}{waited}. The stop button gives it up…")
         pause = min(2 * pause, _MAX_SECONDS_BETWEEN_QUERIES)

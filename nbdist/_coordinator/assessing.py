@@ -51,7 +51,8 @@ def conclude(
 ) -> Aftermath:
     """Say what a healing has kept. `trained` is true if the fault came in a cell that was training."""
     if len(replaced) == len(pool.members):
-        pool.lost_variables, pool.fault_history = {}, replicas.FaultHistory()
+        pool.lost_variables = {}
+        pool.fault_history = replicas.FaultHistory()
     findings = assess(pool, {rank: reply.survey for rank, reply in repaired.items()})
     counters, integers = find_counters(pool, findings)
     save = describe_last_save(repaired, pool.saves)

@@ -39,7 +39,8 @@ async def run_cell(pool: Pool, job: Job, work: rq.Work, ranks: Sequence[int]) ->
 
 async def watch_cell(pool: Pool, job: Job) -> Report:
     """A new coordinator also calls this, for the cell that it finds running."""
-    report, loss = None, ""
+    report = None
+    loss = ""
     while report is None:
         if job.paused:
             loss = await pausing.stay_paused(RunningCell(pool, job))
@@ -67,13 +68,18 @@ class _Watch:
 
     async def until_the_end(self) -> Report | None:
         """Return the final report, or None once the cell has paused."""
-        cell, pause, previous = self._cell, _SECONDS_TO_THE_FIRST_LOOK, Finding("running")
+        cell = self._cell
+        pause = _SECONDS_TO_THE_FIRST_LOOK
+        previous = Finding("running")
         while True:
             await self._await_next_look(pause)
             if cell.lost_a_host:
                 return await ending.with_lost_host(cell)
-            if not cell.running and (views := cell.last_known()) and (finding := judge(views)).kind == "ok":
-                return await ending.healthy(cell, finding, views)
+            views = None if cell.running else cell.last_known()
+            if views:
+                finding = judge(views)
+                if finding.kind == "ok":
+                    return await ending.healthy(cell, finding, views)
             if cell.running and cell.must_stop:
                 return await self._stop("interrupted" if cell.job.stop_requested else "timeout")
             if quiet := quiet_host_report(self._pool, cell.seconds, cell.ranks):  # no verdict without its ranks
@@ -87,13 +93,20 @@ class _Watch:
                 return report
             if self._agreement.conclude(finding, views):
                 return None
-            previous, pause = finding, max(_SECONDS_BETWEEN_LOOKS, len(views) / 50)
+            previous = finding
             if finding.kind in HEALTHY_KINDS:
-                self._fault_since, pause = None, _SECONDS_AFTER_A_CHANGE if finding.needlessly_held else pause
-                pause = self._agreement.seconds_to_the_next_round if self._must_pause else pause
-            else:
-                pause = _SECONDS_AFTER_A_CHANGE if self._fault_age < 1 or finding.settled else pause / 2
-                self._fault_since = self._fault_since or self._pool.now
+                self._fault_since = None
+            elif not self._fault_since:
+                self._fault_since = self._pool.now
+            pause = self._seconds_to_the_next_look(finding)
+
+    def _seconds_to_the_next_look(self, finding: Finding) -> float:
+        usual = max(_SECONDS_BETWEEN_LOOKS, len(self._pool.members) / 50)
+        if finding.kind not in HEALTHY_KINDS:
+            return _SECONDS_AFTER_A_CHANGE if self._fault_age < 1 or finding.settled else usual / 2
+        if self._must_pause:
+            return self._agreement.seconds_to_the_next_round
+        return _SECONDS_AFTER_A_CHANGE if finding.needlessly_held else usual
 
     async def _act_on(self, finding: Finding, views: Sequence[RankView], confirmed: bool) -> Report | None:
         """The final report, if the cell is over."""
@@ -120,7 +133,8 @@ class _Watch:
 
     async def _await_next_look(self, seconds: float) -> None:
         """Wait until the next snapshots are due. The end of any rank's part cuts the wait short."""
-        cell, count = self._cell, len(self._cell.running)
+        cell = self._cell
+        count = len(self._cell.running)
 
         def urgent() -> object:
             cell.prompts.serve()
@@ -149,7 +163,8 @@ class _Watch:
 
     async def _attend_to_unsettled(self, finding: Finding, views: Sequence[RankView], confirmed: bool) -> None:
         """Show the fault, and leave the ranks that have work of their own to finish it."""
-        pool, proven = self._pool, confirmed or finding.kind in ("error", "died")
+        pool = self._pool
+        proven = confirmed or finding.kind in ("error", "died")
         if proven and self._fault_age > _SECONDS_UNTIL_A_FAULT_IS_SHOWN:
             busy = [view.rank for view in views if view.status == State.RUNNING and view.rank not in finding.waits]
             note = f"{sentence(name_ranks(busy, 'is', 'are'))} left to finish; the stop button ends the cell."

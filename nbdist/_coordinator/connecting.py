@@ -55,9 +55,11 @@ async def connect_hosts(pool: Pool, hosts: Sequence[Host], deadline: Deadline) -
 
 def _station(pool: Pool, host: Host, address: str) -> routes.Station:
     """`address` is the one that the user has asked for there, if any."""
-    options, facts = pool.options, _facts(host)
+    options = pool.options
+    facts = _facts(host)
     settings = {**facts.environment, **options.env}
-    has_ranks, nccl = host.count != 0, settings.get("NCCL_SOCKET_IFNAME", "")
+    has_ranks = host.count != 0
+    nccl = settings.get("NCCL_SOCKET_IFNAME", "")
     if host.interface:
         return routes.Station((host.interface,), has_ranks, nccl)
     candidates = facts.interfaces

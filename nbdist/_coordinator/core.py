@@ -139,11 +139,13 @@ class Coordinator:
     def _stop_pull_of(self, client: str) -> None:
         """A pull's chunks are not logged, so those in flight are lost with the client's connection."""
         for job in self.pool.jobs:
-            job.stop_requested |= job.client == client and job.kind is clients.Pull
+            if job.client == client and job.kind is clients.Pull:
+                job.stop_requested = True
 
     def _submit(self, client: str, id: str, request: clients.JobRequest | None) -> None:
         pool = self.pool
-        if known := pool.job if pool.job and pool.job.id == id else self._job(id):
+        known = pool.job if pool.job and pool.job.id == id else self._job(id)
+        if known:
             self._loop.emit(launcher.Reply(id, known.finished or known.began))
             return
         try:
@@ -178,13 +180,14 @@ class Coordinator:
             others = self._clients.keys() - {job.client}
             pool.news |= dict.fromkeys(others, f"Since your last cell, {job.began.who} has run %dist_restart.")
         job.finished = finished = dataclasses.replace(finished, undefined=job.undefined)
-        job.work, self._idle_since = None, pool.now
+        job.work = None
+        self._idle_since = pool.now
         pool.jobs.remove(job)
         for member in pool.members:
             member.observed.pop(job.first_cell, None)
-        pool.job = job if pool.job and pool.job.finished else pool.job
-        outcome = finished.report.kind if finished.report else type(finished.error).__name__ if finished.error else "ok"
-        pool.log(f"{job.began.title} ends: {outcome}")
+        if pool.job and pool.job.finished:
+            pool.job = job
+        pool.log(f"{job.began.title} ends: {_name_outcome(finished)}")
         if job.began.is_cell and finished.error and finished.report:
             pool.last_failure = job.cell, finished.report
         if job.began.is_cell:
@@ -275,7 +278,8 @@ class Coordinator:
 
     def _expiry(self) -> tuple[float, str]:
         """When the pool ends if nothing happens, and why."""
-        options, ends = self.pool.options, [(math.inf, "")]
+        options = self.pool.options
+        ends = [(math.inf, "")]
         is_busy = not all(job.paused and job.pause_requested for job in self.pool.jobs)
         if is_busy or self._why_ended or not self.pool.has_started:  # its client may still be connecting
             return ends[0]
@@ -297,7 +301,8 @@ class Coordinator:
             self._loop.emit(launcher.Exit(reason))
 
         if not self._why_ended:
-            self._why_ended = reason or clients.SHUT_DOWN + f" by {by}" * bool(by)
+            shut_down = f"{clients.SHUT_DOWN} by {by}" if by else clients.SHUT_DOWN
+            self._why_ended = reason or shut_down
             self._loop.log(self._why_ended)
             self._loop.spawn(end())
 
@@ -329,17 +334,25 @@ class Coordinator:
         loop.spawn(watch_hosts(pool))
         if pool.needs_healing:  # some ranks may be waiting in a rebuild that the others never heard of
             loop.spawn(healing.release_all(pool))
-        if pool.job and (end := pool.job.finished) and pool.job.began.is_cell and end.error:
-            pool.listener.publish(pool.job.began)  # nobody may have seen its report
-            pool.listener.publish(end)
+        latest = pool.job
+        if latest and latest.began.is_cell and latest.finished and latest.finished.error:
+            pool.listener.publish(latest.began)  # nobody may have seen its report
+            pool.listener.publish(latest.finished)
         for job in list(pool.jobs):
             if job.kind is clients.Run and not job.cell:  # its client submits it again
                 pool.jobs.remove(job)
-                pool.job = None if pool.job is job else pool.job
+                if pool.job is job:
+                    pool.job = None
                 pool.last_jobs.pop(job.client, None)
             else:
                 job.listener.publish(job.began)
                 loop.spawn(self._run(job, requests.resume_job(pool, job)))
+
+
+def _name_outcome(finished: clients.Finished) -> str:
+    if finished.report:
+        return finished.report.kind
+    return type(finished.error).__name__ if finished.error else "ok"
 
 
 def _describe_failure(finished: clients.Finished) -> str:

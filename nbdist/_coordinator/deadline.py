@@ -46,14 +46,17 @@ class Deadline:
             if undecided and self._pool.now - self._first_loss < _SECONDS_FOR_OTHERS_TO_FAIL:
                 return
             losses = list({host.lost.summary: host.lost for host in hosts if host.lost}.values())
-            summary = "; ".join(loss.summary for loss in losses[:3]) + "; and others failed too" * (len(losses) > 3)
+            summary = "; ".join(loss.summary for loss in losses[:3])
+            if len(losses) > 3:
+                summary += "; and others failed too"
             advice = dict.fromkeys(loss.advice for loss in losses[:3] if loss.advice)
             fail(f"{summary}.", [], last_words([], Death(losses[0].summary, losses[0].last_words)), list(advice))
 
 
 def name_hosts(hosts: Sequence[Host]) -> str:
     names = [host.name for host in hosts]
-    names[4:] = [f"{len(names) - 4} more"] if len(names) > 5 else names[4:]
+    if len(names) > 5:
+        names = [*names[:4], f"{len(names) - 4} more"]
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
 
 

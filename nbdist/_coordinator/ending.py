@@ -31,12 +31,14 @@ _SECONDS_UNTIL_HANDLERS_ARE_MENTIONED = 2.0
 
 
 async def healthy(cell: RunningCell, finding: Finding, views: Sequence[RankView]) -> Report:
-    pool, report = cell.pool, explain(finding, views, cell.seconds)
+    pool = cell.pool
+    report = explain(finding, views, cell.seconds)
     snapshots = [view.snapshot for view in views if view.snapshot]
     if _ends_its_ranks(cell):
         return await _end_ranks(cell, report)
     pool.needs_healing |= cell.job.is_standalone  # a kept job's script may not have made the default group
-    earlier, pool.carried = pool.carried, {(s.rank, op.channel, op.seq) for s in snapshots for op in s.pending}
+    earlier = pool.carried
+    pool.carried = {(s.rank, op.channel, op.seq) for s in snapshots for op in s.pending}
     if pool.carried <= earlier:
         report = dataclasses.replace(report, pool=[])  # the user has already been warned of these operations
     caught_an_error = any(snapshot.broken for snapshot in snapshots)
@@ -48,7 +50,9 @@ async def healthy(cell: RunningCell, finding: Finding, views: Sequence[RankView]
 
 async def with_fault(cell: RunningCell, finding: Finding, views: Sequence[RankView]) -> Report:
     """Ranks that go on after their release, as in a `finally` block, are left to finish."""
-    pool, job, report = cell.pool, cell.job, await _report(cell, finding, views)
+    pool = cell.pool
+    job = cell.job
+    report = await _report(cell, finding, views)
     if cell.running and sharing.bystanders(pool, job):
         job.listener.update(report)
         if not await sharing.await_bystanders(pool, job):
@@ -161,7 +165,9 @@ def _record_verdict(cell: RunningCell, report: Report) -> None:
     """Freeing the ranks destroys the evidence, so a coordinator's successor must inherit the verdict."""
     pool = cell.pool
     pool.log(f"cell {cell.number} is judged {report.kind}, with the blame on ranks {report.blame}")
-    cell.job.verdict, pool.failed_cell = report, cell.number if report.is_fault else pool.failed_cell
+    cell.job.verdict = report
+    if report.is_fault:
+        pool.failed_cell = cell.number
     pool.checkpoint()
 
 
@@ -185,7 +191,8 @@ def _has_left_no_trace(cell: RunningCell) -> bool:
 async def _interrupt(cell: RunningCell) -> None:
     pool = cell.pool
     pool.failed_cell = cell.number
-    cell.prompts.closed, cell.job.stop_requested = True, False
+    cell.prompts.closed = True
+    cell.job.stop_requested = False
     if not cell.job.fail_fast:
         await safe_points.reach(cell)
     cell.job.stop_requested = False
@@ -215,7 +222,11 @@ async def _report(cell: RunningCell, finding: Finding, views: Sequence[RankView]
 
 
 async def _with_healthy_tensors(pool: Pool, report: Report, finding: Finding, views: Sequence[RankView]) -> Report:
-    if not (report.causes and (peer := healthy_peer(finding, views, cause := report.causes[0]))):
+    if not report.causes:
+        return report
+    cause = report.causes[0]
+    peer = healthy_peer(finding, views, cause)
+    if peer is None:
         return report
     well, request = peer
     reply = (await pool.ask([pool.members[well]], request, _SECONDS_TO_LIST_TENSORS)).get(well)

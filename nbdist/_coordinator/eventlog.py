@@ -46,7 +46,13 @@ class EventLog:
             dropped, size = self._output.popleft()
             self._bytes -= size
             self._dropped[dropped.id] = dropped.number
-        if len(self._marks) > MAX_MARKS and isinstance((mark := self._marks.popleft()).body, clients.Finished):
+        if len(self._marks) > MAX_MARKS:
+            self._drop_oldest_mark()
+
+    def _drop_oldest_mark(self) -> None:
+        """With a job's last mark, all else of that job goes too."""
+        mark = self._marks.popleft()
+        if isinstance(mark.body, clients.Finished):
             self._seen.pop(mark.id, None)
             self._dropped.pop(mark.id, None)
             while self._output and self._output[0][0].id == mark.id:

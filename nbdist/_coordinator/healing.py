@@ -10,6 +10,7 @@ from nbdist._coordinator import assessing, sharing
 from nbdist._coordinator.aftermath import Aftermath
 from nbdist._coordinator.host_reports import describe_next_steps
 from nbdist._coordinator.job import Job, Stopped
+from nbdist._coordinator.loop import never
 from nbdist._coordinator.members import Member
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.startup import Startup
@@ -39,7 +40,9 @@ async def heal(pool: Pool, job: Job) -> Aftermath:
     if not await sharing.make_room_to_heal(pool, job):
         pool.healing_is_due = True
         return Aftermath([sharing.describe_deferred_healing(pool, job)])
-    pool.needs_healing, pool.healing_is_due, pool.healer = True, False, job.id
+    pool.needs_healing = True
+    pool.healing_is_due = False
+    pool.healer = job.id
     pool.log("healing begins")
     pool.checkpoint()
     try:
@@ -76,8 +79,9 @@ async def _heal(pool: Pool, job: Job) -> Aftermath:
             await release_all(pool)
             kept = "the variables are still there"
             if emptied := sorted(pool.replaced):
-                others = ", and the others have kept their variables" * (len(emptied) < len(pool.members))
-                kept = f"{name_ranks(emptied, 'is', 'are')} new and empty{others}"
+                kept = f"{name_ranks(emptied, 'is', 'are')} new and empty"
+                if len(emptied) < len(pool.members):
+                    kept += ", and the others have kept their variables"
             return Aftermath(
                 [*notes, f"The recovery was stopped. The next cell completes it; {kept}."], was_stopped=True
             )
@@ -102,7 +106,8 @@ async def release(pool: Pool, members: Sequence[Member]) -> None:
             pool.frozen_generation = pool.generation
             able = (member for member in members if member.is_able and member.reachable)
             await pool.ask(able, rq.Freeze(pool.generation), _SECONDS_TO_FREEZE)
-    pool.released_generation = pool.generation if members else pool.released_generation
+    if members:
+        pool.released_generation = pool.generation
     pool.tell(members, rq.Release(pool.generation))
 
 
@@ -134,7 +139,8 @@ async def _replace_dead(pool: Pool, job: Job) -> None:
     pool.launch((member.plan, member.host) for member in dead)
     if pool.restarts:  # requests in flight are lost, and the engines have to reconnect
         for member in pool.members:
-            member.reachable, member.observing = False, None
+            member.reachable = False
+            member.observing = None
     unavailable = pool.unavailable
     if arriving := [member for member in pool.members if not member.reachable and member not in unavailable]:
         await Startup(pool, job).await_ranks(arriving)
@@ -147,12 +153,13 @@ async def _repair(pool: Pool, job: Job) -> Aftermath:
         while_busy: Callable[[Mapping[int, rq.HealingState]], object],
     ) -> dict[int, rq.HealingState]:
         began = pool.now
-        while while_busy(states := await _ask_all(pool, job, rq.GetHealingState(), len(restarts))):
-            if (seconds := pool.now - began) > _SECONDS_FOR_THE_GPUS:
-                break
+        while True:
+            states = await _ask_all(pool, job, rq.GetHealingState(), len(restarts))
+            seconds = pool.now - began
+            if not while_busy(states) or seconds > _SECONDS_FOR_THE_GPUS:
+                return states
             job.listener.progress("Waiting for the GPUs…" if seconds > 1 else "")
             await pool.sleep(0.01 + seconds / 10)
-        return states
 
     # An abort would spoil what is about to complete.
     states = await ask_for_states(lambda states: pool.frozen_generation < pool.generation and _gpus_are_at_work(states))
@@ -164,7 +171,8 @@ async def _repair(pool: Pool, job: Job) -> Aftermath:
             raise _StillBusy(_describe_busy_gpus(busy))
     without_gpu = [rank for rank, state in states.items() if state.gpu_is_lost]
     groups = _groups_to_build(pool, states, without_gpu)
-    pool.generation += rebuild
+    if rebuild:
+        pool.generation += 1
     # Remembered across attempts: a rebuild that fails half-way has already erased the evidence on some ranks.
     pool.mid_step.update(*(state.mid_step for state in states.values()))
     pool.aborted_issuers.update(*(state.issuers_on_gpu for state in states.values() if rebuild))
@@ -187,8 +195,10 @@ async def _repair(pool: Pool, job: Job) -> Aftermath:
     pool.checkpoint()
     repaired: dict[int, rq.Repaired] = await _ask_all(pool, job, request, len(restarts))
 
-    replaced, pool.replaced = pool.replaced, set()
-    pool.aborted_issuers, pool.mid_step = set(), set()
+    replaced = pool.replaced
+    pool.replaced = set()
+    pool.aborted_issuers = set()
+    pool.mid_step = set()
     del pool.restarts[: len(restarts)]
     pool.needs_healing = False
     if rebuild:
@@ -196,7 +206,8 @@ async def _repair(pool: Pool, job: Job) -> Aftermath:
         for member in pool.members:
             member.snapshot = None
     notes = [f"The pool's {restart.name} {restart.death.how}, and was started again." for restart in restarts]
-    notes += ["The process groups were rebuilt."] if rebuild else []
+    if rebuild:
+        notes.append("The process groups were rebuilt.")
     result = assessing.conclude(pool, states, repaired, replaced, cut_training)
     return Aftermath(notes + result.notes, result.commands)
 
@@ -248,7 +259,7 @@ async def _ask_all(pool: Pool, job: Job, request: rq.Request, known_restarts: in
             if not await pool.wait(finished, pool.options.start_timeout, check):
                 raise _AttemptFailed(f"{late} did not answer")
         for rank, refusal in refusals().items():
-            await pool.wait(bool, 0.1, check)  # a death is the likeliest cause, and its news may be on the way
+            await pool.wait(never, 0.1, check)  # a death is the likeliest cause, and its news may be on the way
             raise _AttemptFailed(f"rank {rank}: {refusal.message.splitlines()[-1]}")
     finally:
         for call in calls.values():

@@ -19,7 +19,8 @@ def quiet_host_report(pool: Pool, seconds: float, cell_ranks: Collection[int]) -
     quiet = {host: host.quiet_for for host in pool.hosts if host.quiet_for and not host.lost and host in needed}
     if not quiet:
         return None
-    ranks, hosts = _ranks_on(pool, list(quiet)), list(quiet)
+    ranks = _ranks_on(pool, list(quiet))
+    hosts = list(quiet)
     which = f" ({name_ranks(ranks)})" if ranks else ""
     subject = f"host {hosts[0].name}{which} has" if len(hosts) == 1 else f"hosts {name_hosts(hosts)}{which} have"
     summary = f"{subject} not answered for {max(quiet.values()):.0f} s."
@@ -30,7 +31,9 @@ def quiet_host_report(pool: Pool, seconds: float, cell_ranks: Collection[int]) -
 def lost_host_report(pool: Pool) -> Report:
     losses = list({host.lost.summary: host.lost for host in pool.lost_hosts if host.lost}.values())
     ranks = _ranks_on(pool, pool.hosts if pool.must_start_anew else pool.lost_hosts)
-    what = "; ".join(loss.summary for loss in losses[:3]) + "; and other hosts were lost too" * (len(losses) > 3)
+    what = "; ".join(loss.summary for loss in losses[:3])
+    if len(losses) > 3:
+        what += "; and other hosts were lost too"
     may_return = all(loss.may_return for loss in losses)
     fate = "cannot be reached" if may_return else "ended with it"
     return Report(

@@ -19,7 +19,9 @@ _SECONDS_OF_CPU_SAMPLE = 0.15
 async def status(pool: Pool) -> list[RankStatus]:
     before = await _measure(pool)
     await pool.sleep(_SECONDS_OF_CPU_SAMPLE)
-    after, snapshots, rows = await _measure(pool), await _snapshots(pool), []
+    after = await _measure(pool)
+    snapshots = await _snapshots(pool)
+    rows = []
     for member in pool.members:
         known = (
             member.rank,
@@ -28,8 +30,10 @@ async def status(pool: Pool) -> list[RankStatus]:
             member.plan.device,
             _state(member, snapshots.get(member.rank)),
         )
-        first, last = before.get(member.host), after.get(member.host)
-        if first and last and member.rank in first.ranks and (usage := last.ranks.get(member.rank)):
+        first = before.get(member.host)
+        last = after.get(member.host)
+        if first and last and member.rank in first.ranks and member.rank in last.ranks:
+            usage = last.ranks[member.rank]
             load = 100 * (usage.cpu_seconds - first.ranks[member.rank].cpu_seconds) / (last.at - first.at)
             rows.append(RankStatus(*known, load, usage.memory, usage.gpu, usage.gpu_memory))
         else:
@@ -44,10 +48,12 @@ async def stacks(pool: Pool) -> list[RankStack]:
         member.dumped_stack = None
         pool.command(member.host, hosts.DumpStack(member.rank))
     await pool.wait(lambda: all(member.dumped_stack is not None for member in silent), _SECONDS_TO_ANSWER)
-    return [
-        RankStack(m.rank, _state(m, s), s.stack if s else m.dumped_stack or (), native=m in silent)
-        for m, s in ((member, snapshots.get(member.rank)) for member in pool.members)
-    ]
+    found = []
+    for member in pool.members:
+        snapshot = snapshots.get(member.rank)
+        frames = snapshot.stack if snapshot else member.dumped_stack
+        found.append(RankStack(member.rank, _state(member, snapshot), frames or (), native=member in silent))
+    return found
 
 
 async def timelines(pool: Pool) -> list[Timeline]:

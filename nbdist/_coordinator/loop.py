@@ -57,6 +57,11 @@ class Call:
     buffers: Sequence[memoryview] = ()
 
 
+def never() -> bool:
+    """A condition for a wait that only its time-out or its check ends."""
+    return False
+
+
 @types.coroutine
 def _pause(until: float) -> Generator[float, None, None]:
     yield until

@@ -22,7 +22,8 @@ if total.item() != (expected := world_size * (world_size + 1) / 2):
 
 async def try_all_reduce(pool: Pool, check: Callable[[], None]) -> str:
     """What went wrong, or an empty text. The ranks may be left stuck in NCCL, so they must be replaced."""
-    members, seconds = pool.members, min(TRIAL_TIMEOUT_SECONDS, pool.options.start_timeout)
+    members = pool.members
+    seconds = min(TRIAL_TIMEOUT_SECONDS, pool.options.start_timeout)
     pool.tell(members, rq.RunCell(1, rq.Code(_CODE, "the test of NCCL"), 0))
 
     def all_ended() -> bool:
@@ -39,7 +40,8 @@ async def try_all_reduce(pool: Pool, check: Callable[[], None]) -> str:
 def _failure(member: Member) -> str:
     if death := member.death:
         last_line = "".join(death.last_words.strip().splitlines()[-1:])[:_LONGEST_CAUSE]
-        return f"rank {member.rank} {death.how}" + f" after printing {last_line!r}" * bool(last_line)
+        after = f" after printing {last_line!r}" if last_line else ""
+        return f"rank {member.rank} {death.how}{after}"
     if failure := member.ended and member.ended.failure:
         return f"rank {member.rank} raised {failure.type}: {gist(failure.message)}"
     return ""

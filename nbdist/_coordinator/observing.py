@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from nbdist._coordinator.loop import Call
 from nbdist._coordinator.members import Member
@@ -23,7 +23,8 @@ async def observe(
     """Fresh views. A rank that has not answered in time is not waited for again, and is asked ever more rarely."""
     request = _what_to_ask([member.snapshot for member in pool.members if member.snapshot])
     for member in pool.members:
-        if (call := member.observing) is None:
+        call = member.observing
+        if call is None:
             member.asked_since = pool.now
         elif call.done or pool.now - call.sent < max(_SECONDS_UNTIL_SILENT, call.sent - member.asked_since):
             continue
@@ -34,7 +35,8 @@ async def observe(
     calls = {member: member.observing for member in pool.members}  # another job may take the same replies
 
     def awaited(member: Member) -> bool:
-        pending = (call := calls.get(member)) and not call.done
+        call = calls.get(member)
+        pending = call and not call.done
         return bool(pending and member.is_able and not member.host.lost and pool.now - member.asked_since < patience)
 
     await pool.wait(lambda: give_up() or not any(map(awaited, pool.members)), patience)
@@ -44,12 +46,19 @@ async def observe(
 def _what_to_ask(snapshots: Sequence[Snapshot]) -> rq.Observe:
     """A snapshot is bounded, so name what was in question at the last look."""
     channels: set[str] = set()
-    for snapshot in snapshots if any(each.uncounted for each in snapshots) else ():
-        for op in (*snapshot.pending, *snapshot.recent):
-            senders = op.members if op.any_source else ()
-            channels.update([op.channel], (message_channel(op.channel, s, snapshot.rank, op.tag) for s in senders))
+    if any(snapshot.uncounted for snapshot in snapshots):
+        for snapshot in snapshots:
+            channels.update(_channels_in_use(snapshot))
     refused = (op.key for snapshot in snapshots for op in snapshot.pending if op.refused)
     return rq.Observe(frozenset(channels), frozenset(refused))
+
+
+def _channels_in_use(snapshot: Snapshot) -> Iterator[str]:
+    for op in (*snapshot.pending, *snapshot.recent):
+        yield op.channel
+        if op.any_source:
+            for sender in op.members:
+                yield message_channel(op.channel, sender, snapshot.rank, op.tag)
 
 
 def _answer(pool: Pool, member: Member, call: Call | None) -> Snapshot | None:

@@ -50,9 +50,13 @@ class Agreement:
         return min(_MAX_SECONDS_BETWEEN_ROUNDS, _SECONDS_BETWEEN_ROUNDS + (self._pool.now - self._began) / 20)
 
     async def propose(self, is_wanted: bool) -> None:
-        pool, cell = self._pool, self._cell
+        pool = self._pool
+        cell = self._cell
         if is_wanted != self.is_under_way:
-            self.is_under_way, self._began, self._first_held, self._steps = is_wanted, pool.now, None, {}
+            self.is_under_way = is_wanted
+            self._began = pool.now
+            self._first_held = None
+            self._steps = {}
         if not is_wanted:
             pool.tell(
                 (m for m in cell.running if self._turns or (m.snapshot and m.snapshot.is_pausing)), rq.CancelPause()
@@ -69,20 +73,25 @@ class Agreement:
     def show(self, report: Report) -> None:
         """Update the board, but not in every round, since rounds are far more frequent than redraws need to be."""
         if not self.is_under_way or self._pool.now - self._shown > _SECONDS_BETWEEN_BOARDS:
-            notes = ["It pauses at the end of this step."] * (self.is_under_way and self._cell.job.pause_requested)
+            if self.is_under_way and self._cell.job.pause_requested:
+                report = dataclasses.replace(report, pool=[*report.pool, "It pauses at the end of this step."])
             self._shown = self._pool.now
-            self._cell.job.listener.update(dataclasses.replace(report, pool=[*report.pool, *notes]))
+            self._cell.job.listener.update(report)
 
     def conclude(self, finding: Finding, views: Sequence[RankView]) -> bool:
         """True if the ranks agree. The views must be newer than the proposal's answers."""
-        pool, cell, job = self._pool, self._cell, self._cell.job
+        pool = self._pool
+        cell = self._cell
+        job = self._cell.job
         if not (self.is_under_way and finding.kind in HEALTHY_KINDS and pool.must_pause(job)):
             return False
         held = {rank for rank, turn in self._turns.items() if turn.is_held}
-        self._first_held = self._first_held or (pool.now if held else None)
+        if held and not self._first_held:
+            self._first_held = pool.now
         self._steps = furthest_steps(self._turns.values()) if self._may_still_catch_up(views) else {}
         own = [view for view in views if view.rank in cell.ranks]
-        self._passes.update(lagging := behind(held, finding, own))
+        lagging = behind(held, finding, own)
+        self._passes.update(lagging)
         counts = ((turn.begun, site, count) for turn in self._turns.values() for site, count in self._steps.items())
         if lagging or any(begun.get(site, count) < count for begun, site, count in counts) or cell.must_stop:
             return False
@@ -102,7 +111,8 @@ class Agreement:
 
     def _may_still_catch_up(self, views: Sequence[RankView]) -> bool:
         """Ranks that step at different rates never come to the same count."""
-        rates = [rate for view in views if view.snapshot and (rate := view.snapshot.steps_per_second)]
+        snapshots = [view.snapshot for view in views if view.snapshot]
+        rates = [snapshot.steps_per_second for snapshot in snapshots if snapshot.steps_per_second]
         patience = max(_SECONDS_TO_CATCH_UP, _STEPS_TO_CATCH_UP / min(rates, default=1))
         return self._first_held is None or self._pool.now - self._first_held < patience
 
@@ -110,10 +120,13 @@ class Agreement:
 def _paused_board(title: str, report: Report, views: Sequence[RankView]) -> Report:
     snapshots = [view.snapshot for view in views if view.snapshot and view.status == State.RUNNING]
     steps = sorted({snapshot.steps for snapshot in snapshots} - {0})
-    when = (
-        "" if not steps else f" after step {steps[0]}" if len(steps) == 1 else f" after steps {steps[0]} to {steps[-1]}"
-    )
-    where = f", at {frame.place}" if snapshots and (frame := user_frame(snapshots[0].stack)) else ""
+    when = ""
+    if len(steps) == 1:
+        when = f" after step {steps[0]}"
+    elif steps:
+        when = f" after steps {steps[0]} to {steps[-1]}"
+    frame = user_frame(snapshots[0].stack) if snapshots else None
+    where = f", at {frame.place}" if frame else ""
     return dataclasses.replace(
         report,
         summary=f"{title} is paused{when}{where}.",
@@ -129,7 +142,9 @@ def _paused_board(title: str, report: Report, views: Sequence[RankView]) -> Repo
 
 async def stay_paused(cell: RunningCell) -> str:
     """Wait until the cell may go on, and resume it. If a rank was lost meanwhile, stop the cell and return why."""
-    pool, job, paused = cell.pool, cell.job, cell.job.paused
+    pool = cell.pool
+    job = cell.job
+    paused = cell.job.paused
     assert paused is not None
 
     def lost() -> list[int]:
@@ -148,16 +163,21 @@ async def stay_paused(cell: RunningCell) -> str:
         await pool.wait(lambda: may_go_on() or job.pause_requested != is_requested, _SECONDS_BETWEEN_PAUSED_BOARDS)  # noqa: B023
         if may_go_on() and (job.stop_requested or lost() or await _is_ready(cell)):
             break
-    gone, stop = lost(), job.stop_requested
+    gone = lost()
+    stop = job.stop_requested
     job.since += pool.now - paused.since
-    job.paused, job.pause_requested, job.stop_requested = None, False, False
-    job.held_for = set() if stop or gone else job.held_for
+    job.paused = None
+    job.pause_requested = False
+    job.stop_requested = False
+    if stop or gone:
+        job.held_for = set()
     begin_cell(pool, job, rq.Resume(stop=stop or bool(gone)), job.ranks)
     return f"the paused cell could not go on without {name_ranks(gone)}, whose process had ended." if gone else ""
 
 
 async def _is_ready(cell: RunningCell) -> bool:
-    pool, job = cell.pool, cell.job
+    pool = cell.pool
+    job = cell.job
     if not (pool.needs_healing or pool.healing_is_due) or cell.running or sharing.bystanders(pool, job):
         return True
     try:

@@ -156,7 +156,8 @@ class Pool:
         returned = [host for host in self.hosts if host.is_back]
         for host in returned:
             self.log(f"host {host.name} is back")
-            host.lost, self.needs_healing = None, True
+            host.lost = None
+            self.needs_healing = True
         return returned
 
     def _on_rank_event(self, member: Member, event: launcher.RankNews) -> None:
@@ -188,7 +189,8 @@ class Pool:
                 self._listener_of(member).rank_ended(member.rank)
                 member.die(dataclasses.replace(death, stack=self._with_source(death.stack)))
             case hosts.Ended():
-                member.ended, member.snapshot = event, event.snapshot
+                member.ended = event
+                member.snapshot = event.snapshot
                 if event.cell >= (member.running or 0):  # a new coordinator also hears of earlier cells
                     if not any(job.paused and job.cell == event.cell for job in self.jobs):
                         self._listener_of(member).rank_ended(member.rank)
@@ -279,9 +281,12 @@ class Pool:
         assert self.services is not None
         new = [Member(plan, host, self.loop.new_id()) for plan, host in plans]
         for member in new:
-            if member.rank < len(self.members) and (call := self.members[member.rank].observing):
-                self.forget(call)
-            self.members[member.rank : member.rank + 1] = [member]
+            if member.rank < len(self.members):
+                if call := self.members[member.rank].observing:
+                    self.forget(call)
+                self.members[member.rank] = member
+            else:
+                self.members.append(member)
         if new:
             self.checkpoint()
         for member in new:

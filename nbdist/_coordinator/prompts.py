@@ -42,14 +42,17 @@ class Prompts:
         """Called now and then by the cell's job."""
         if self.closed:
             return
-        if (question := self._question) and (member := self._current):
+        question = self._question
+        member = self._current
+        if question and member:
             if member.prompt and question.id not in self._job.answers:
                 return
             self._question = None
             if member.prompt:
                 self._take_answer(member, self._job.answers.pop(question.id))
                 self._pool.checkpoint()  # or a successor would take the prompt for unanswered
-        if not (waiting := self._asking):
+        waiting = self._asking
+        if not waiting:
             return
         if self._hold_until is None:
             self._hold_until = self._pool.now + _SECONDS_FOR_OTHERS_TO_STOP
@@ -62,7 +65,8 @@ class Prompts:
         assert member.prompt is not None
         text = f"[{member.rank}] {member.prompt.text}"
         if member.prompt.kind == "debugger":
-            text, stopped = f"(rank {member.rank}) pdb> ", self._in_debugger()
+            text = f"(rank {member.rank}) pdb> "
+            stopped = self._in_debugger()
             if len(stopped) > 1 and not self._explained:
                 self._explained = True
                 names = name_ranks(stopped)
@@ -83,7 +87,8 @@ class Prompts:
             self._hold_until = None
 
     def _take_command(self, member: Member, command: str) -> None:
-        stopped, words = self._in_debugger(), " ".join(command.split())
+        stopped = self._in_debugger()
+        words = " ".join(command.split())
         self._hold_until = None if words in _CONTINUE else self._pool.now + _SECONDS_FOR_A_STEP
         if switch := re.fullmatch(r"rank (\d+)", words):
             self._current = stopped.get(int(switch[1]), member)

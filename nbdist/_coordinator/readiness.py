@@ -97,5 +97,6 @@ async def death_report(pool: Pool, job: Job) -> Report:
     snapshots = [member.snapshot and dataclasses.replace(member.snapshot, recent=()) for member in pool.members]
     views = [view_of(member, (), 0, snapshot) for member, snapshot in zip(pool.members, snapshots, strict=True)]
     report = explain(judge(views), views)
-    result, summary = await healing.heal(pool, job), f"{report.summary} outside a cell, so nothing was run."
+    result = await healing.heal(pool, job)
+    summary = f"{report.summary} outside a cell, so nothing was run."
     return dataclasses.replace(report, summary=summary, pool=result.notes, commands=result.commands)

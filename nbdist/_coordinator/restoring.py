@@ -78,7 +78,8 @@ async def restore(pool: Pool, job: Job, request: clients.Restore) -> str:
     if not request.names:
         sentences += main.caveats
         sentences += _describe_the_rest(source)
-        if source.resumes and (other := other_run_before(main, source.candidates)):
+        other = other_run_before(main, source.candidates) if source.resumes else None
+        if other:
             sentences.append(
                 f"An earlier save may be of another run, and `{command_to_restore(other.folder, other)}` loads that."
             )
@@ -111,7 +112,8 @@ def describe_flaws(save: Saved) -> list[str]:
 
 async def _find(pool: Pool, job: Job, named: str | None) -> _Source:
     if named is None:
-        if (listing := pool.saves.listing_of_recent()) is None:
+        listing = pool.saves.listing_of_recent()
+        if listing is None:
             return _Source((), (), (), ())
         await require_ready_to_mend(pool, job)
         listings = list((await ask_ready_ranks(pool, job, listing, "restore")).values())
@@ -153,7 +155,8 @@ def _choose(source: _Source, names: Sequence[str]) -> dict[str, tuple[str, ...]]
     if absent := [name for name in names if not is_named(held, [name])]:
         raise OptionError(f"the save does not hold `{absent[0]}`, but {listed(held)}")
     by_save: dict[str, tuple[str, ...]] = {}
-    for variable in [each for each in held if is_named([each], names)] if names else source.variables:
+    wanted = [each for each in held if is_named([each], names)] if names else source.variables
+    for variable in wanted:
         # A later snapshot of the model or the counter alone would not fit the rest of the run.
         of_a_run = [save for save in source.candidates if save.has_optimizer and variable in save.variables]
         save = best_for(variable, of_a_run if of_a_run and source.resumes and not names else source.candidates)

@@ -40,7 +40,8 @@ async def revive_hosts(pool: Pool, job: Job) -> None:
     if cut_off := list(filter(_is_cut_off, pool.lost_hosts)):
         advice = "Nothing was changed. Try again once it is back, or go on without it: %dist_init with the other hosts."
         fail(f"{name_hosts(cut_off)} still cannot be reached.", advice=[advice])
-    if not (lost := pool.lost_hosts):
+    lost = pool.lost_hosts
+    if not lost:
         return
     await stop_supervisors(pool, lost)
     for host in lost:  # whatever comes of the new start, its old ranks have ended
@@ -53,7 +54,8 @@ async def revive_hosts(pool: Pool, job: Job) -> None:
     await restart_supervisors(pool, successors, Deadline(pool, job))
     for member in pool.members:
         if member.host in successors:
-            member.host, member.running = successors[member.host], None
+            member.host = successors[member.host]
+            member.running = None
             member.die(Death("was lost with its host"))
     pool.checkpoint()
     pool.listener.note(" ".join([f"Started again on {name_hosts(lost)}.", *pool.notes]))

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Collection
 
 from nbdist._coordinator.job import Job
+from nbdist._coordinator.loop import never
 from nbdist._coordinator.members import Member
 from nbdist._coordinator.observing import observe, view_of
 from nbdist._coordinator.pool import Pool
@@ -21,10 +22,13 @@ _SECONDS_UNTIL_A_REQUEST_IS_LOST = 1.0
 
 def begin_cell(pool: Pool, job: Job, work: rq.Work, ranks: Collection[int]) -> None:
     job.cell = pool.last_cell = pool.last_cell + 1
-    job.work, job.ranks, job.verdict = work, frozenset(ranks), None
+    job.work = work
+    job.ranks = frozenset(ranks)
+    job.verdict = None
     pool.log(f"cell {job.cell} ({type(work).__name__}) begins on {name_ranks(ranks)}")
     if not isinstance(work, rq.Resume):
-        job.since, job.first_cell = pool.now, job.cell
+        job.since = pool.now
+        job.first_cell = job.cell
         job.listener.begin(sorted(job.ranks))
     mark_running(pool, job)
     pool.checkpoint_job()
@@ -33,7 +37,8 @@ def begin_cell(pool: Pool, job: Job, work: rq.Work, ranks: Collection[int]) -> N
 def mark_running(pool: Pool, job: Job) -> None:
     for member in (pool.members[rank] for rank in job.ranks):
         if not member.death:
-            member.running, member.is_resuming = job.cell, isinstance(job.work, rq.Resume)
+            member.running = job.cell
+            member.is_resuming = isinstance(job.work, rq.Resume)
 
 
 class RunningCell:
@@ -76,7 +81,7 @@ class RunningCell:
         self._clock_read = self.pool.now
         return self.seconds - self._seconds_at_prompts > self.job.timeout
 
-    async def look(self, patience: float, give_up: Callable[[], object] = bool) -> list[RankView]:
+    async def look(self, patience: float, give_up: Callable[[], object] = never) -> list[RankView]:
         """Ask every rank of the pool for a snapshot."""
         views = await observe(self.pool, self.ranks, self.number, patience, give_up)
         self._send_again_if_lost()

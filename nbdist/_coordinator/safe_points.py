@@ -18,7 +18,9 @@ _SECONDS_BETWEEN_POLLS = 0.005
 
 async def reach(cell: RunningCell) -> None:
     """Bring the ranks to the end of a step, where they hold until interrupted. A second stop ends the wait."""
-    pool, job, began = cell.pool, cell.job, cell.pool.now
+    pool = cell.pool
+    job = cell.job
+    began = cell.pool.now
     limits: dict[int, dict[Site, int]] = {}
     progress: dict[int, Progress] = {}
     scheduler_steps = 0
@@ -36,11 +38,13 @@ async def reach(cell: RunningCell) -> None:
             pool.forget(call)
         answered = {member.rank: call.value for member, call in calls.items() if isinstance(call.value, Progress)}
         progress |= answered
-        running, seconds = frozenset(m.rank for m in cell.running if m in calls), pool.now - began
+        running = frozenset(m.rank for m in cell.running if m in calls)
+        seconds = pool.now - began
         scheduler_steps += any(each.held_at and not each.held_at[0] for each in answered.values())
         plan = stopping.plan(progress, running, may_extend=scheduler_steps <= _MAX_SCHEDULER_STEPS)
         step = plan.step or steps_seen  # on a loaded machine, no rank may have answered yet
-        limits, unready = plan.limits, {*plan.unready, *(running - answered.keys() if step else ())}
+        limits = plan.limits
+        unready = {*plan.unready, *(running - answered.keys() if step else ())}
         updating = any(each.in_step and not each.blocked for rank, each in answered.items() if rank in running)
         if not unready or seconds > (_SECONDS_FOR_AN_UPDATE if updating else _SECONDS_TO_CATCH_UP):
             break

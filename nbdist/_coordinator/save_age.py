@@ -60,7 +60,8 @@ def age_of(save: Saved, listings: Collection[Listing]) -> str:
 
 def describe_last_save(repaired: Mapping[int, Repaired], book: SaveBook) -> LastSave | None:
     listings = [reply.saves for reply in repaired.values()]
-    if not (saves := up_to_the_last(listings, book)):
+    saves = up_to_the_last(listings, book)
+    if not saves:
         return None
     save = best_for(next(iter(saves[-1].variables)), saves)
     steps = {listing.steps_since.get(save.name) for listing in listings}

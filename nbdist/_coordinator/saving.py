@@ -52,7 +52,8 @@ async def save(pool: Pool, job: Job, request: clients.Save) -> str:
     pool.saves.note_saved(job.client, dataclasses.replace(order, overwrite=False), new, is_in_pause(pool))
     pool.checkpoint()
     sentences = _describe(new, saves, checks)
-    if (plan := pool.saves.plan_of(job.client)) and plan.stamp != order.stamp and not is_in_pause(pool):
+    plan = pool.saves.plan_of(job.client)
+    if plan and plan.stamp != order.stamp and not is_in_pause(pool):
         sentences.append("It holds no optimizer, so --save-every still repeats the earlier %dist_save.")
     return " ".join(sentences)
 
@@ -61,7 +62,8 @@ def periodic(pool: Pool, every: int, ranks: Sequence[int], stamp: str, client: s
     """Make the order for a cell's periodic saves. It stays the same whatever is saved meanwhile."""
     if type(every) is not int or every < 1:
         raise OptionError(f"--save-every takes a number of optimizer steps, from 1 up, not {every!r}")
-    if (plan := pool.saves.plan_of(client)) is None:
+    plan = pool.saves.plan_of(client)
+    if plan is None:
         raise OptionError("--save-every repeats the last %dist_save, and there is none: run %dist_save NAMES first")
     if len(ranks) < len(pool.members):
         raise OptionError("a save needs every rank, so --save-every cannot go with a cell on only some")

@@ -67,7 +67,8 @@ class Server:
         keys = Keys(secrets.token_hex(32), *(key.decode() for key in zmq.curve_keypair()))
         setup: launcher.Setup = self._launcher.receive()
         self._core = Coordinator(setup, keys, secrets.token_hex(12), time.monotonic())
-        if setup.options.keep and not setup.inheritance and (warning := logout.warning()):
+        warning = logout.warning() if setup.options.keep and not setup.inheritance else ""
+        if warning:
             self._core.pool.notes.append(warning)
         if setup.inheritance and setup.inheritance.events:
             self._launcher.send(launcher.OutputHandled(setup.inheritance.events[-1].number))

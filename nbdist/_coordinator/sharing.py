@@ -21,11 +21,11 @@ _SECONDS_TO_FIND_A_LOOP = 10.0
 def admit(pool: Pool, client: str, request: clients.JobRequest) -> frozenset[int]:
     """The ranks that the request takes. Raises if another job stands in its way."""
     everyone = frozenset(range(len(pool.members)))
-    names_its_ranks = isinstance(request, (clients.Run, clients.Push, clients.Pull, clients.ListOwnVariables))
-    ranks = frozenset(getattr(request, "ranks", ())) if names_its_ranks else everyone
-    pauses_cells = isinstance(request, (clients.Pause, clients.Pull)) or isinstance(
-        getattr(request, "work", None), rq.Compare
-    )
+    ranks = everyone
+    if isinstance(request, (clients.Run, clients.Push, clients.Pull, clients.ListOwnVariables)):
+        ranks = frozenset(request.ranks)
+    is_diff = isinstance(request, clients.Run) and isinstance(request.work, rq.Compare)
+    pauses_cells = is_diff or isinstance(request, (clients.Pause, clients.Pull))
     for job in reversed(pool.jobs):
         is_in_order = job.began.is_cell and not (
             job.verdict or job.stop_requested or isinstance(request, clients.Restart)
@@ -46,14 +46,16 @@ def _describe_obstacle(pool: Pool, client: str, job: Job) -> str:
     if job.paused and job.pause_requested:
         return f"{what} is paused: %dist_resume goes on with it, and %dist_interrupt stops it"
     text = f"the pool is running {what}, begun {describe_duration(pool.now - job.since)} ago: "
-    text += "%dist_wait follows it, " + "%dist_pause holds it, " * job.can_pause + "and %dist_interrupt stops it"
+    pause = "%dist_pause holds it, " if job.can_pause else ""
+    text += f"%dist_wait follows it, {pause}and %dist_interrupt stops it"
     free = set(range(len(pool.members))).difference(*(other.ranks for other in pool.jobs))
     offers_others = free and job.began.is_cell and not (job.verdict or pool.healing_is_due)
     return f"{text}. %%rank {span(free)} runs beside it" if offers_others else text
 
 
 async def pause_cells(pool: Pool, job: Job) -> str:
-    if not (cells := [other for other in pool.jobs if other.can_pause]):
+    cells = [other for other in pool.jobs if other.can_pause]
+    if not cells:
         raise OptionError("no cell is running. Start one with %%distributed --background")
     await _hold(pool, job, cells)
     for cell in cells:
@@ -68,7 +70,8 @@ async def pause_cells(pool: Pool, job: Job) -> str:
 
 
 async def resume_cells(pool: Pool, job: Job) -> str:
-    if not (cells := [other for other in pool.jobs if other.pause_requested]):
+    cells = [other for other in pool.jobs if other.pause_requested]
+    if not cells:
         raise OptionError("no cell is paused")
     for cell in cells:
         cell.pause_requested = False
@@ -136,7 +139,8 @@ async def _await_paused(pool: Pool, job: Job, running: Callable[[], list[Job]]) 
     began = pool.now
 
     def are_paused() -> bool:
-        for cell in (cells := running()):
+        cells = running()
+        for cell in cells:
             cell.held_for.add(job.id)
             _require_that_it_can_pause(cell, pool.now - began)
             if any(m.prompt and m.prompt.kind == PROMPT_KIND and m.running == cell.cell for m in pool.members):
@@ -155,7 +159,8 @@ async def _await_paused(pool: Pool, job: Job, running: Callable[[], list[Job]]) 
 
 def _require_that_it_can_pause(cell: Job, seconds: float) -> None:
     """Raise if the cell is unlikely ever to pause. One that takes optimizer steps gets as long as it needs."""
-    board, title = cell.listener.board, cell.began.title
+    board = cell.listener.board
+    title = cell.began.title
     if board and board.is_fault and seconds > _SECONDS_FOR_A_VERDICT and not cell.verdict:
         raise OptionError(f"{title} cannot pause after its fault: {board.summary.rstrip('.')}. %dist_interrupt ends it")
     has_steps = cell.can_pause and board and any(entry.steps for entry in board.ranks)

@@ -46,11 +46,16 @@ async def start_pool(pool: Pool, job: Job) -> None:
 
 
 def describe_pool(pool: Pool) -> str:
-    size, gpus = len(pool.members), sum(len(share.devices) for share in pool.placement.shares)
-    where = f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "the CPU"
+    size = len(pool.members)
+    gpus = sum(len(share.devices) for share in pool.placement.shares)
+    where = _counted(gpus, "GPU") if gpus else "the CPU"
     if len(pool.hosts) > 1 or pool.notebook:
         where += f" of {name_hosts([host for host in pool.hosts if host.share])}"
-    return f"{size} rank{'s' * (size > 1)} on {where} ({pool.placement.backend})"
+    return f"{_counted(size, 'rank')} on {where} ({pool.placement.backend})"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
 
 
 async def _start(pool: Pool, job: Job) -> None:
@@ -87,7 +92,8 @@ class Startup:
 
     async def try_nccl(self) -> str:
         """Test NCCL on throwaway ranks, so that the user's bear no trace of it. Return what went wrong, if anything."""
-        pool, listener = self._pool, self._job.listener
+        pool = self._pool
+        listener = self._job.listener
         listener.progress("Testing NCCL on ranks that share a GPU…")
         if "NCCL_DEBUG" not in pool.options.env:
             self._job.listener = Publisher(pool.loop, "")  # hide the output: a failure prints pages of C++ frames
@@ -105,7 +111,8 @@ class Startup:
         return problem
 
     async def _kill_ranks(self) -> None:
-        pool, members = self._pool, self._pool.members
+        pool = self._pool
+        members = self._pool.members
         pool.signal(members, "SIGKILL")
         if not await pool.wait(
             lambda: all(member.death for member in members),
@@ -158,7 +165,9 @@ class Startup:
         check()
         if not in_time:
             await self._fail_late([member for member, call in calls.items() if not call.done], "did not join the group")
-        pool.needs_healing, pool.carried, pool.replaced = False, set(), set()
+        pool.needs_healing = False
+        pool.carried = set()
+        pool.replaced = set()
         if problem := calls[pool.members[0]].value.guard_problem:
             pool.guarded = False
             pool.log(f"the guard could not be installed: {problem}")
@@ -175,7 +184,8 @@ class Startup:
             fail(f"{self._name(alike)} {how} while starting.", ranks, last_words(ranks, death), advice)
 
     async def _fail_late(self, late: Sequence[Member], what: str) -> NoReturn:
-        first, ranks = late[0], [member.rank for member in late]
+        first = late[0]
+        ranks = [member.rank for member in late]
         self._pool.command(first.host, hosts.DumpStack(first.rank))
         await self._pool.wait(lambda: first.dumped_stack is not None, 0.5)
         self._pool.signal((member for member in late if member.is_new), "SIGKILL")  # its end brings its last output

@@ -56,7 +56,8 @@ async def start_supervisors(pool: Pool, nodes: Sequence[Node], deadline: Deadlin
 
 async def restart_supervisors(pool: Pool, successors: dict[Host, Host], deadline: Deadline) -> None:
     """The pool is changed only if all of them come up."""
-    fresh, everyone = list(successors.values()), [successors.get(host, host) for host in pool.hosts]
+    fresh = list(successors.values())
+    everyone = [successors.get(host, host) for host in pool.hosts]
     try:
         await _launch(pool, fresh, deadline)
         _check_versions(everyone)
@@ -115,7 +116,9 @@ def _check_versions(hosts: Sequence[Host]) -> versions.Versions:
 
 
 async def _prepare(pool: Pool, hosts: Sequence[Host], everyone: Sequence[Host], deadline: Deadline) -> None:
-    options, head, folder = pool.options, pool.hosts[0], pool.folder
+    options = pool.options
+    head = pool.hosts[0]
+    folder = pool.folder
     assert head.interface is not None
     pool.listener.progress("Preparing the hosts…" if options.script_layout else "Importing torch…")
     budget = max(_SMALLEST_OUTPUT_BUDGET, _OUTPUT_BUDGET // len(pool.placement.hosts))

@@ -65,7 +65,8 @@ class Transaction:
 
     async def _push_from(self, request: clients.PushFrom, everyone: Sequence[int]) -> tuple[str, ...]:
         """Returns the names that were copied, which include a model's optimizers."""
-        source, known = request.source, await self._own_variables(everyone)
+        source = request.source
+        known = await self._own_variables(everyone)
         receivers = [rank for rank in request.ranks if rank != source]
         own = {rank: known[rank] for rank in receivers or [source]}
         pack = rq.Pack(request.names, for_rank=True, not_needed=moved_globals.not_needed(own))
@@ -82,7 +83,9 @@ class Transaction:
         return parcel.names
 
     async def _pull(self, request: clients.Pull) -> None:
-        pool, job, ranks = self._pool, self._job, request.ranks
+        pool = self._pool
+        job = self._job
+        ranks = request.ranks
         pack = rq.Pack(request.names, not_needed=request.not_needed, checksums=len(ranks) > 1)
         if all(name.isidentifier() for name in request.names):
             parcels = {rank: call.value for rank, call in (await self._ask(ranks, pack)).items()}
@@ -106,7 +109,8 @@ class Transaction:
 
     async def _await_client(self) -> None:
         """Let the client catch up. One that is slow or suspended must not keep a cell paused that it holds."""
-        pool, job = self._pool, self._job
+        pool = self._pool
+        job = self._job
 
         def held_cells() -> list[Job]:
             return [cell for cell in pool.jobs if job.id in cell.held_for and not cell.pause_requested]
@@ -189,7 +193,9 @@ class Transaction:
         return f"{ranks} not confirmed that the old values are back. Push again before you use them."
 
     async def _fetch(self, rank: int, parcel: rq.Parcel) -> AsyncIterator[clients.Chunk]:
-        pool, member, arrived = self._pool, self._pool.members[rank], 0
+        pool = self._pool
+        member = self._pool.members[rank]
+        arrived = 0
         chunks = collections.deque(_chunks(parcel.sizes))
         flying: collections.deque[tuple[rq.Fetch, Call]] = collections.deque()
         try:
@@ -237,16 +243,19 @@ class Transaction:
 
 
 def _chunks(sizes: Sequence[int]) -> Iterator[rq.Fetch]:
-    pieces, room = list[tuple[int, int, int]](), _CHUNK_BYTES
+    pieces = list[tuple[int, int, int]]()
+    room = _CHUNK_BYTES
     for part, size in enumerate(sizes):
         offset = 0
         while offset < size:
             length = min(room, size - offset)
             pieces.append((part, offset, length))
-            offset, room = offset + length, room - length
+            offset = offset + length
+            room = room - length
             if not room:
                 yield rq.Fetch(tuple(pieces))
-                pieces, room = [], _CHUNK_BYTES
+                pieces = []
+                room = _CHUNK_BYTES
     if pieces:
         yield rq.Fetch(tuple(pieces))
 

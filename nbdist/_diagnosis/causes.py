@@ -71,7 +71,8 @@ def healthy_peer(finding: Finding, views: Sequence[RankView], cause: Cause) -> t
 
 
 def title_of(failure: Failure) -> str:
-    return f"{failure.type}: {opening}" if (opening := _split(failure.message)[0]) else failure.type
+    opening = _split(failure.message)[0]
+    return f"{failure.type}: {opening}" if opening else failure.type
 
 
 def _holds_back(op: Op) -> bool:
@@ -109,7 +110,8 @@ def _split(message: str) -> tuple[str, str]:
 
 def _variants(shown: Failure, failed: Mapping[int, Failure], share: int) -> list[str]:
     """Give only the sentences in which the ranks' messages differ from the one that is shown."""
-    known, lines = set(_sentences(shown.message)), []
+    known = set(_sentences(shown.message))
+    lines = []
     groups = _grouped({r: f for r, f in failed.items() if f.message != shown.message}, lambda failure: failure.message)
     for ranks in groups[:_MAX_VARIANTS]:
         own = " … ".join(each for each in _sentences(failed[ranks[0]].message) if each not in known)
@@ -137,7 +139,8 @@ def _failure(ranks: list[int], failure: Failure, share: int) -> Cause:
     """Build a cause within 1/`share` of the size limit. Its earlier exception gets a quarter of that."""
     text = _shortened(_split(failure.message)[1], _MAX_CHARACTERS // share)
     earlier = _failure([], failure.cause, 4 * share) if failure.cause and 4 * share <= _MAX_FRAMES else None
-    frames, tensors = fewer_frames(failure.frames, _MAX_FRAMES // share), failure.tensors if ranks else ()
+    frames = fewer_frames(failure.frames, _MAX_FRAMES // share)
+    tensors = failure.tensors if ranks else ()
     return Cause(ranks, title_of(failure), frames, text, list(tensors), earlier=earlier)
 
 

@@ -66,7 +66,8 @@ def _state(view: RankView, finding: Finding) -> State:
 
 
 def _summary(finding: Finding, views: Sequence[RankView], states: Sequence[State], seconds: float) -> str:
-    blame, waits = finding.blame, finding.waits
+    blame = finding.blame
+    waits = finding.waits
     match finding.kind:
         case "ok":
             return f"{name_ranks([v.rank for v in views if v.status != State.IDLE])} finished in {_duration(seconds)}."
@@ -112,7 +113,8 @@ def _summary(finding: Finding, views: Sequence[RankView], states: Sequence[State
 
 
 def _waiting(finding: Finding, views: Sequence[RankView], states: Sequence[State]) -> str:
-    waits, blame = finding.waits, finding.blame
+    waits = finding.waits
+    blame = finding.blame
     if not waits:
         return f"{name_ranks(blame, 'is', 'are')} stopped"
     longest = _duration(max(wait.op.waited for wait in waits.values()))
@@ -132,7 +134,11 @@ def _failure_summary(finding: Finding, views: Sequence[RankView]) -> str:
         elif view.failure:
             alike[f"raised {title_of(view.failure)}"].append(view.rank)
     parts = [name_ranks(ranks, what, re.sub("^was ", "were ", what)) for what, ranks in list(alike.items())[:2]]
-    *earlier, last = [*parts, *["and others failed too"] * (len(alike) > 2)] or [""]
+    if not parts:
+        return ""
+    if len(alike) > 2:
+        parts.append("and others failed too")
+    *earlier, last = parts
     return "; ".join([*(part.removesuffix(".") for part in earlier), last])
 
 

@@ -101,7 +101,9 @@ def _exited_too_early(views: Sequence[RankView]) -> set[int]:
         return exited
     needed: set[int] = set()
     for view in views:
-        for op in view.snapshot.pending if view.snapshot and view.status == State.RUNNING else ():
+        if view.status != State.RUNNING:
+            continue
+        for op in view.pending:
             is_overdue = (op.waiter is not None or op.awaited) and op.waited > _SECONDS_FOR_DATA_AFTER_AN_EXIT
             if is_overdue and (not op.any_source or exited >= set(op.members) - {view.rank}):
                 needed |= exited.intersection(op.members)
@@ -170,7 +172,8 @@ def _without_time_outs(views: Sequence[RankView], patience: float) -> Finding | 
 
 def _waits(graph: WaitGraph, cycle: set[Node]) -> tuple[dict[int, Wait], dict[int, Wait]]:
     """Return each rank's most significant wait, and the asynchronous operation that it left unmatched."""
-    waits, unmatched = dict[int, Wait](), dict[int, Wait]()
+    waits = dict[int, Wait]()
+    unmatched = dict[int, Wait]()
     absent_may_post: dict[Gap, bool] = {}
     deserted: dict[Gap, bool] = {}
     never = _never_complete(graph, cycle)
@@ -232,7 +235,8 @@ def _gone(graph: WaitGraph, wait: Wait) -> list[int]:
 def _awaited(waits: Mapping[int, Wait], patience: float) -> set[int]:
     """The ranks at the ends of the chains of waits."""
     queue = [rank for rank, wait in waits.items() if wait.op.waited >= patience]
-    reached, followed = set(queue), set()
+    reached = set(queue)
+    followed = set()
     for rank in queue:
         if rank in waits and id(absent := waits[rank].absent) not in followed:
             followed.add(id(absent))
@@ -245,7 +249,9 @@ def _disagreement(views: Sequence[RankView]) -> dict[int, Op]:
     """Every member's version of the first operation on which they differ."""
     versions: dict[tuple[str, int], dict[int, Op]] = collections.defaultdict(dict)
     for view in views:
-        for op in (*view.snapshot.recent, *view.snapshot.pending) if view.snapshot else ():
+        if view.snapshot is None:
+            continue
+        for op in (*view.snapshot.recent, *view.snapshot.pending):
             if not op.any_source:
                 versions[op.channel, op.seq][view.rank] = op
     for key in sorted(versions, key=lambda key: key[1]):

@@ -36,10 +36,12 @@ def with_outside_waits(report: Report, views: Sequence[RankView]) -> Report:
 
 
 def _sentence(some: Sequence[tuple[RankView, OutsideWait]]) -> str:
-    (view, wait), ranks = some[0], [view.rank for view, _ in some]
+    ranks = [view.rank for view, _ in some]
+    view, wait = some[0]
     frame = user_frame(view.snapshot.stack) if view.snapshot else None
     text = f"{sentence(name_ranks(ranks, 'waits', 'wait'))} for {wait.what}"
-    text += f", as seen on rank {view.rank}" * (len({each.what for _, each in some}) > 1)
+    if len({each.what for _, each in some}) > 1:
+        text += f", as seen on rank {view.rank}"
     text += f", at {frame.place}: `{frame.source}`." if frame else "."
     frames = [each for each in wait.stack if each.user][-_FRAMES_OF_A_WORKER:]
     frames += [each for each in wait.stack[-1:] if not each.user]

@@ -174,7 +174,8 @@ def _what_is_known(name: str, lost: LostVariables, survivors: Survivors, source:
 
 def _own_settings(lost: LostVariables, source: int, present: Mapping[str, Variable]) -> list[str]:
     """Return the settings and environment variables that were the dead rank's own, and that its replacement lacks."""
-    if (comparison := lost.comparisons.get(source, {}).get(PROCESS)) is None:
+    comparison = lost.comparisons.get(source, {}).get(PROCESS)
+    if comparison is None:
         return []
     now = present[PROCESS].sketch
     return [

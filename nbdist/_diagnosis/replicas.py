@@ -89,8 +89,10 @@ def match(surveys: Mapping[int, Survey]) -> list[Copies]:
     for rank, survey in sorted(surveys.items()):
         for each in survey.trainings:
             known = (by_alias.get(alias) for alias in (each.name, *sorted(each.aliases)))
-            if (copies := next((found for found in known if found and rank not in found), None)) is None:
-                matched.append(copies := {})
+            copies = next((found for found in known if found and rank not in found), None)
+            if copies is None:
+                copies = {}
+                matched.append(copies)
             copies[rank] = each
             for alias in each.aliases:
                 by_alias.setdefault(alias, copies)
@@ -273,7 +275,8 @@ class _Comparison:
         votes = collections.Counter(self._weights[rank] for rank in ranks)
 
         def merit(rank: int) -> tuple[object, ...]:
-            each, (ran_on, failed) = self._copies[rank], self._doubted[rank]
+            each = self._copies[rank]
+            (ran_on, failed) = self._doubted[rank]
             whole = rank not in self._finding.cut_short
             was_chosen = self._weights[rank] == self._memory.chosen.get((rank, each.serial))
             return each.is_finite, whole, each.position, was_chosen, not ran_on, votes[self._weights[rank]], not failed
@@ -290,7 +293,8 @@ class _Comparison:
                     positions[key.index, team][rank] = part
         mended = {rank for copy in self._finding.copies if copy.key.kind == kinds.OPTIMIZER for rank in copy.targets}
         for parts in positions.values():
-            holder, furthest = _most_common([p.holder for p in parts.values()]), max(p.position for p in parts.values())
+            holder = _most_common([p.holder for p in parts.values()])
+            furthest = max(p.position for p in parts.values())
             if behind := [rank for rank, part in parts.items() if part.position < furthest and rank not in mended]:
                 self._finding.behind.setdefault(holder, []).extend(behind)
             elif len(parts) > 1 and not mended:

@@ -27,7 +27,8 @@ def plan(progress: Mapping[int, Progress], running: frozenset[int], may_extend: 
         for site, count in each.begun.items():
             furthest[site] = max(count, furthest.get(site, 0))
     step = max((count for (is_optimizer, _, _), count in furthest.items() if is_optimizer), default=0)
-    limits, unready = {}, []
+    limits = {}
+    unready = []
     for rank in sorted(running & progress.keys()):
         each = progress[rank]
         # A rank that has never been at a site may have another role, unless the others have only just got there.
@@ -37,11 +38,13 @@ def plan(progress: Mapping[int, Progress], running: frozenset[int], may_extend: 
             for site, gap in gaps.items()
             if 0 < gap <= (_LARGEST_GAP_IN_STEPS if site in each.begun else 1)
         }
-        if (tail := each.held_at) and not tail[0] and step and may_extend:  # let a scheduler or scaler finish the step
+        tail = each.held_at
+        if tail and not tail[0] and step and may_extend:  # let a scheduler or scaler finish the step
             limits[rank][tail] = each.begun.get(tail, 0) + 1
         if each.held:
             may_go_on = each.held_at in limits[rank] if each.held_at else bool(limits[rank])
         else:
             may_go_on = each.in_step or bool(limits[rank]) or not (each.at_rest or each.blocked)
-        unready += [rank] * may_go_on
+        if may_go_on:
+            unready.append(rank)
     return Plan(limits, tuple(unready), step)

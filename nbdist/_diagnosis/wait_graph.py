@@ -30,8 +30,12 @@ class RankView:
     """The rank finished by exiting with status 0, so what it posted before that is unknown."""
 
     @property
+    def pending(self) -> tuple[Op, ...]:
+        return self.snapshot.pending if self.snapshot else ()
+
+    @property
     def blocking(self) -> list[Op]:
-        return [op for op in self.snapshot.pending if op.waiter is not None] if self.snapshot else []
+        return [op for op in self.pending if op.waiter is not None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +76,7 @@ class WaitGraph:
         self._offers: dict[tuple[str, int], set[int]] = collections.defaultdict(set)
         self._on_gpu: dict[OpKey, dict[int, Op]] = collections.defaultdict(dict)
         for view in views:
-            for op in view.snapshot.pending if view.snapshot else ():
+            for op in view.pending:
                 if op.any_source:
                     self._offers[op.channel, op.tag].add(view.rank)
                 elif op.on_stream:
@@ -90,7 +94,8 @@ class WaitGraph:
             if op.any_source:
                 self._gaps[key] = self._any_source_gap(rank, op)
             else:
-                members, on_gpu = op.members if needs is None else needs, self._on_gpu.get(op.key, {})
+                members = op.members if needs is None else needs
+                on_gpu = self._on_gpu.get(op.key, {})
                 absent = tuple(member for member in members if not self._has_posted(member, op))
                 queued = tuple(member for member in members if member in on_gpu and on_gpu[member].behind)
                 self._gaps[key] = Gap(absent, queued)
@@ -140,9 +145,10 @@ class WaitGraph:
         return stalled and (op.on_stream or op.stands_for_nccl)
 
     def _add_rank(self, view: RankView) -> None:
-        rank, snapshot = view.rank, view.snapshot
+        rank = view.rank
+        snapshot = view.snapshot
         threads = collections.defaultdict(list)
-        for op in snapshot.pending if snapshot else ():
+        for op in view.pending:
             if op.on_stream:
                 self._completion(rank, op)
             if op.behind:
@@ -169,7 +175,8 @@ class WaitGraph:
         assert mine is not None
         senders = tuple(member for member in op.members if member != rank)
         for sender in senders:
-            theirs, channel = self.views[sender].snapshot, message_channel(op.channel, sender, rank, op.tag)
+            theirs = self.views[sender].snapshot
+            channel = message_channel(op.channel, sender, rank, op.tag)
             is_unknown = any(each and each.uncounted and channel not in each.posted for each in (mine, theirs))
             if is_unknown or (theirs and theirs.posted.get(channel, 0) > mine.posted.get(channel, 0)):
                 return Gap(())

@@ -45,9 +45,11 @@ class Capture:
         text = self._decoders[stream].decode(data)
         self.last_words = (self.last_words + text[-_TAIL_CHARACTERS:])[-_TAIL_CHARACTERS:]
         earned = (now - self._last_seen) * self._budget / _SECONDS_TO_REFILL
-        self._allowance, self._last_seen = min(self._budget, self._allowance + earned), now
+        self._allowance = min(self._budget, self._allowance + earned)
+        self._last_seen = now
         if not self._withheld:
-            end, cost = len(text), _cost(text)
+            end = len(text)
+            cost = _cost(text)
             if cost > self._allowance:
                 end = text.rfind("\n", 0, int(max(0.0, self._allowance) * len(text) / cost)) + 1
                 cost = _cost(text[:end])
@@ -68,7 +70,8 @@ class Capture:
         return min(self._last_seen + _QUIET_SECONDS, self._cut_since + _SECONDS_BETWEEN_TAILS)
 
     def flush(self) -> None:
-        tails, self._tails = self._tails, {}
+        tails = self._tails
+        self._tails = {}
         if self._withheld > sum(map(len, tails.values())):
             tails = {stream: tail.partition("\n")[2] or tail for stream, tail in tails.items()}
             cut = self._withheld - sum(map(len, tails.values()))

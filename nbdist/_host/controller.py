@@ -41,7 +41,8 @@ def main(keys: Keys, listeners: Mapping[str, int]) -> None:
         return socket
 
     for channel in ("mux", "control"):
-        clients, engines = listen(zmq.ROUTER, f"client_{channel}", f"stock_{channel}"), listen(zmq.ROUTER, channel)
+        clients = listen(zmq.ROUTER, f"client_{channel}", f"stock_{channel}")
+        engines = listen(zmq.ROUTER, channel)
         threading.Thread(target=monitored_queue, args=(clients, engines, context.socket(zmq.PUB)), daemon=True).start()
 
     async def serve() -> None:

@@ -45,7 +45,8 @@ class RankHub(Hub):  # type: ignore[misc]
         self.notifier.on_recv(self._announce_engines)
 
     def register_engine(self, reg: Any, msg: Any) -> None:
-        rank, identity = msg["content"]["id"], msg["content"]["uuid"].encode()
+        rank = msg["content"]["id"]
+        identity = msg["content"]["uuid"].encode()
         if identity in self.by_ident:  # the engine has only reconnected
             return
         if rank in self.engines:  # a host that has vanished closes no connection
@@ -72,7 +73,9 @@ class RankHub(Hub):  # type: ignore[misc]
 
     def _announce_engines(self, subscription: list[bytes]) -> None:
         """A client misses what is announced while it connects, or reconnects to a new controller."""
-        for rank, identity in self._identities.items() if subscription[0].startswith(b"\1") else ():
+        if not subscription[0].startswith(b"\1"):  # a client has unsubscribed
+            return
+        for rank, identity in self._identities.items():
             kind = "registration_notification" if rank in self.engines else "unregistration_notification"
             self.session.send(self.notifier, kind, {"id": rank, "uuid": identity.decode()})
 
@@ -82,7 +85,8 @@ def refuse_task(session: Session, stream: ZMQStream, frames: list[bytes]) -> Non
     with contextlib.suppress(ValueError, TypeError, IndexError):  # not signed with our key
         client, rest = session.feed_identities(frames)
         request = session.deserialize(rest)
-        header, metadata = request["header"], request["metadata"]
+        header = request["header"]
+        metadata = request["metadata"]
         expected = [header["msg_id"]]
         if metadata.get("is_broadcast") and not metadata.get("is_coalescing"):
             expected = [f"{header['msg_id']}_{identity}" for identity, _ in metadata["targets"]]

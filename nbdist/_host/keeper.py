@@ -79,7 +79,8 @@ def _ignore_signals() -> None:
 
 
 def _run_supervisor(scratch: str, keeper: socket.socket, session: int | None, sealed: bool) -> NoReturn:
-    parent, status = os.getppid(), 0
+    parent = os.getppid()
+    status = 0
     try:
         from nbdist._host.supervisor import Supervisor
 

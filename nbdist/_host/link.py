@@ -14,7 +14,8 @@ from nbdist._transport.seal import Seal
 class Link:
     def __init__(self, sealed: bool) -> None:
         # From here on a stray print cannot reach the launcher, nor a stray read take a command.
-        self.commands, self.events = os.dup(0), os.dup(1)
+        self.commands = os.dup(0)
+        self.events = os.dup(1)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)

@@ -35,7 +35,8 @@ class Passthrough:
         return min((since + _SECONDS_FOR_A_LINE_TO_END for _, since in self._held.values()), default=None)
 
     def flush(self) -> None:
-        held, self._held = self._held, {}
+        held = self._held
+        self._held = {}
         for stream, (data, _) in held.items():
             self._send(stream, data)
 

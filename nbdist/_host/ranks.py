@@ -119,9 +119,10 @@ class RankProcess:
     def tick(self, now: float) -> None:
         if self.script:
             self.script.tick(now)
-        if now >= (self._capture.deadline or now + 1):
+        capture_due = self._capture.deadline
+        if capture_due is not None and now >= capture_due:
             self._capture.flush()
-        if now >= (self._dump_due or now + 1):
+        if self._dump_due is not None and now >= self._dump_due:
             self._dump_due = None
             with contextlib.suppress(OSError):
                 self._tell(hosts.StackDump(self.rank, stack_dumps.split_dump(self._dump_file.read_text())[1]))

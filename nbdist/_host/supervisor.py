@@ -120,7 +120,7 @@ class Supervisor:
         self._is_terminated = True
 
     def _serve(self, until: float = 0.0) -> None:
-        deadlines = [due for process in self._processes() if (due := process.deadline)]
+        deadlines = [process.deadline for process in self._processes() if process.deadline]
         if self._survived:  # the end of a child's child brings no SIGCHLD
             deadlines.append(time.monotonic() + _SECONDS_BETWEEN_LOOKS_AT_CHILDREN)
         for key, _ in self._selector.select(max(0, min([until, *deadlines]) - time.monotonic())):
@@ -129,7 +129,7 @@ class Supervisor:
         for entry in self._log_reader.new_entries():
             self._tell(hosts.Logged(entry))
         self._follow_ending()
-        for process in self._processes() if deadlines else ():
+        for process in self._processes():
             process.tick(time.monotonic())
         if time.monotonic() >= self._link.last_sent + hosts.SECONDS_BETWEEN_BEATS:
             self._tell(hosts.Beat())
@@ -142,9 +142,12 @@ class Supervisor:
             self._preload_at = min(self._preload_at, time.monotonic() + _SECONDS_BEFORE_PRELOADING)
 
     def _preload_compiler(self) -> None:
-        self._preload_at, self._has_compiler, self._deferred = math.inf, True, []
+        self._preload_at = math.inf
+        self._has_compiler = True
+        self._deferred = []
         compiler.preload(self._serve)
-        deferred, self._deferred = self._deferred, None
+        deferred = self._deferred
+        self._deferred = None
         for action in deferred:
             action()
 
@@ -241,7 +244,9 @@ class Supervisor:
         return children.fork(spec, {*self._descriptors, *our_ends}) if self._settings.fork else children.spawn(spec)
 
     def _measure(self) -> None:
-        gpus, memory, usage = list_gpus(), gpu_memory_by_pid(), {}
+        gpus = list_gpus()
+        memory = gpu_memory_by_pid()
+        usage = {}
         for rank, process in self._ranks.items():
             with contextlib.suppress(psutil.Error, OSError):
                 usage[rank] = process.usage(gpus, memory)

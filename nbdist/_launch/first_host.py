@@ -27,7 +27,8 @@ _LONGEST_WAIT_SECONDS = 1e8
 
 def start() -> None:
     """Start the launcher for the notebook. Unless kept, the pool ends when the notebook's pulse stops."""
-    setup = wire.from_line(line := sys.stdin.buffer.readline())
+    line = sys.stdin.buffer.readline()
+    setup = wire.from_line(line)
     if not isinstance(setup, Setup):
         return
     try:
@@ -42,7 +43,8 @@ def start() -> None:
     with launcher, contextlib.suppress(BrokenPipeError), present(launcher.stdin) as link:
         link.write(line)
         link.flush()
-        os.write(1, answer := present(launcher.stdout).read())
+        answer = present(launcher.stdout).read()
+        os.write(1, answer)
         if wire.MARK not in answer:
             sys.exit(1)
         if _await_keep_request(setup.options, launcher):
@@ -52,7 +54,8 @@ def start() -> None:
 def _await_keep_request(options: Options, launcher: subprocess.Popen[bytes]) -> bool:
     """Whether to keep the pool. False once the notebook has gone or has been cut off for too long."""
     while select.select([0], [], [], min(options.orphan_timeout, _LONGEST_WAIT_SECONDS))[0]:
-        if KEEP in (heard := os.read(0, 4096)):
+        heard = os.read(0, 4096)
+        if KEEP in heard:
             return True
         if not heard or (launcher.poll() is not None and not options.keep):  # a kept pool's launcher has forked
             break
@@ -64,7 +67,8 @@ def relay(address: str, name: str | None, hostname: str | None) -> NoReturn:
 
     `name` and `hostname` are those of a kept pool's entry.
     """
-    if (connection := _connect(address)) is None:
+    connection = _connect(address)
+    if connection is None:
         if hostname not in (None, socket.gethostname()):  # one name often stands for several login nodes
             sys.exit(f"This login has reached {socket.gethostname()}, and the pool was started on {hostname}.")
         try:
@@ -106,7 +110,8 @@ def _connect(address: str) -> socket.socket | None:
 
 def _running_pool(name: str) -> registry.KeptPool | None:
     """Find a running pool of that name, as another notebook may have started. An ended one is forgotten."""
-    if (entry := registry.read(name)) is None:
+    entry = registry.read(name)
+    if entry is None:
         return None
     if not entry.why_ended:
         if entry.hostname != socket.gethostname():

@@ -122,14 +122,17 @@ class HostLauncher:
             _log.info("a message to %s was not sent: %r", self.name, error)
 
     def _read_events(self) -> None:
-        seal, unreadable = self._seal, None
+        seal = self._seal
+        unreadable = None
         with present(self._process.stdout) as lines:
             try:
                 if seal:
                     self._write(seal.greet)
                 for outer in lines:
-                    for line in seal.unwrap(outer) if seal else (outer,):
-                        if (event := wire.from_line(line)) is not None:
+                    opened = seal.unwrap(outer) if seal else [outer]
+                    for line in opened:
+                        event = wire.from_line(line)
+                        if event is not None:
                             self._deliver(cast(HostEvent, event))
                     if seal and not seal.ready:
                         self._write(seal.greet)
@@ -185,7 +188,8 @@ def remote_command(host: str, options: Options, sealed: bool = False, notebook_p
 
 def interpreter_command(host: str, options: Options, notebook_python: str | None = None) -> list[str]:
     """By default the notebook's own interpreter, where the host has that path, and else its python3."""
-    python, variables = options.python_for(host), [f"{name}={value}" for name, value in options.early_env.items()]
+    python = options.python_for(host)
+    variables = [f"{name}={value}" for name, value in options.early_env.items()]
     script = _THIS_PYTHON if python else _FIRST_PYTHON
     return ["env", *variables, "sh", "-c", script, python or notebook_python or sys.executable]
 
@@ -198,7 +202,8 @@ def call_arguments(module: str, call: str, extend: str = "") -> list[str]:
 
 def loss_from_exit(name: str, status: int, output: str, is_remote: bool = True, what: str = "supervisor") -> Loss:
     """Explain the exit of the interpreter on the host `name`, with advice where the cause is a known one."""
-    other_python = f"or choose another interpreter with --python {f'{name}=' * is_remote}PATH"
+    for_host = f"{name}=" if is_remote else ""
+    other_python = f"or choose another interpreter with --python {for_host}PATH"
     if missing := re.search(r"No module named '([\w-]+)", output) if status == 1 else None:
         package = "torch" if missing[1] == "torch" else f"nbdist {VERSION}"
         advice = f"Install {package} there, {other_python}."
@@ -206,7 +211,8 @@ def loss_from_exit(name: str, status: int, output: str, is_remote: bool = True, 
     if found := re.search(r"^found nbdist (\S+)$", output, re.MULTILINE):
         advice = f"Install nbdist {VERSION} there, {other_python}."
         return Loss(f"{name} has nbdist {found[1]}, but this notebook has {VERSION}", advice)
-    if status == _CANNOT_RUN and (library := _MISSING_LIBRARY.search(output)):
+    library = _MISSING_LIBRARY.search(output)
+    if status == _CANNOT_RUN and library:
         advice = (
             "A Python from a module needs that module's libraries: give their folder with "
             f"--env LD_LIBRARY_PATH=FOLDER, {other_python}."

@@ -72,8 +72,10 @@ class Links:
         with self._lock:
             if early := self._early:
                 early.start(lambda event: None)
-                self.launchers[""], self._early = early, None
-            self._closed, launchers = True, dict(self.launchers)
+                self.launchers[""] = early
+                self._early = None
+            self._closed = True
+            launchers = dict(self.launchers)
         for host in launchers:
             self._stop(host)
         for launcher in launchers.values():
@@ -123,7 +125,8 @@ class Links:
         return None
 
     def _start(self, request: protocol.StartHost) -> None:
-        name, options = request.name, request.options
+        name = request.name
+        options = request.options
         launcher: HostLauncher
         if request.node and self._allocation:
             launcher = SlurmLauncher(request.node, self._allocation, options)
@@ -139,7 +142,8 @@ class Links:
             launcher = SshLauncher(Ssh.from_config(name, options.ssh_config), options)
         with self._lock:
             if not self._closed:
-                launcher, self._early = self._early or launcher, None
+                launcher = self._early or launcher
+                self._early = None
                 launcher.seconds_for_handlers = options.seconds_for_handlers
                 launcher.start(partial(self._on_event, request.host))
                 self.launchers[request.host] = launcher

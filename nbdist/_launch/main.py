@@ -56,7 +56,8 @@ class Launcher:
         except OSError:  # a home folder that is full or read-only must not keep a pool from starting
             self.log_file = os.path.join(self._folder, "pool.log")
         logs.write_to(self.log_file)
-        name, route = setup.options.keep, setup.notebook.route if setup.notebook else None
+        name = setup.options.keep
+        route = setup.notebook.route if setup.notebook else None
         self.entry = registry.KeptPool(name, self.address, os.getpid(), route=route) if name else None
         if self.entry:
             registry.claim(self.entry)
@@ -125,7 +126,8 @@ class Launcher:
             if isinstance(event, protocol.FromHost) and not isinstance(event.event, _NOT_KEPT):
                 self._last_event += 1
                 event = dataclasses.replace(event, number=self._last_event)
-                (self._output if event.is_output else self._events).append(event)
+                kept = self._output if event.is_output else self._events
+                kept.append(event)
             self._channel.send(event)
 
     def _serve(self) -> None:
@@ -136,7 +138,8 @@ class Launcher:
                     if self._is_ending:
                         return
                     _log.error("the coordinator %s", death.how)
-                    self._failed_starts += self._coordinator.returncode >= 0
+                    if self._coordinator.returncode >= 0:
+                        self._failed_starts += 1
                     if self._checkpoint is None or self._failed_starts >= _MAX_FAILED_STARTS:
                         break
                     events = sorted([*self._events, *self._output], key=lambda event: event.number)
@@ -152,7 +155,8 @@ class Launcher:
 
         def on_silence() -> None:
             nonlocal silences
-            if (silences := silences + 1) >= _SILENCES_UNTIL_IT_IS_REPLACED and self._checkpoint:
+            silences += 1
+            if silences >= _SILENCES_UNTIL_IT_IS_REPLACED and self._checkpoint:
                 self._coordinator.kill()
 
         with contextlib.closing(self._channel), contextlib.suppress(EOFError):
@@ -168,13 +172,15 @@ class Launcher:
                 pass
             case protocol.Checkpoint(state, number):
                 with self._lock:
-                    self._checkpoint, self._job_checkpoint = state, None
+                    self._checkpoint = state
+                    self._job_checkpoint = None
                     self._events = [event for event in self._events if event.number > number]
             case protocol.OutputHandled(number):
                 while self._output and self._output[0].number <= number:
                     self._output.popleft()
             case protocol.JobCheckpoint(state):
-                self._job_checkpoint, self._failed_starts = state, 0
+                self._job_checkpoint = state
+                self._failed_starts = 0
             case protocol.Exit(reason):
                 self._endings.put(reason)
             case _:
@@ -201,7 +207,8 @@ def main(setup_descriptor: int | None = None) -> NoReturn:
     if not isinstance(setup, protocol.Setup):
         os._exit(0)
     if setup.options.keep:
-        if setup_descriptor is None and (command := logout.command_to_leave_the_session()):
+        command = logout.command_to_leave_the_session() if setup_descriptor is None else None
+        if command:
             _start_again_under(command, line)
         if os.fork():  # a kept pool is nobody's child
             os._exit(0)

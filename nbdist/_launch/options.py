@@ -78,7 +78,8 @@ class Options:
         _check_count(self.num_processes)
         _check_count(self.script_layout.per_host if self.script_layout else None)
         for name in ("python", "hostfile", "ssh_config"):  # another version of Python may not unpickle a Path
-            if isinstance(path := getattr(self, name), Path):
+            path = getattr(self, name)
+            if isinstance(path, Path):
                 object.__setattr__(self, name, str(path))
         if self.gpu_ids is not None:
             object.__setattr__(self, "gpu_ids", tuple(self.gpu_ids))
@@ -181,7 +182,8 @@ class Options:
 
     def _read_pythons(self) -> dict[str, str]:
         pythons = {}
-        for entry in [str(self.python)] if isinstance(self.python, (str, Path)) else self.python or ():
+        entries = [str(self.python)] if isinstance(self.python, (str, Path)) else self.python
+        for entry in entries or ():
             host, equals, path = entry.partition("=")
             host, path = (host, path) if equals and hostlist.NAME.fullmatch(host) else ("", entry)
             if host and not self.slurm and all(host != known.name for known in self.host_list):

@@ -235,7 +235,8 @@ def host_environment(
 
 
 def rank_plans(options: Options, placement: Placement, services: Services, run_id: str) -> list[RankPlan]:
-    hosts, plans = placement.hosts, list[RankPlan]()
+    hosts = placement.hosts
+    plans = list[RankPlan]()
     is_virtual = bool(options.script_layout and options.script_layout.virtual_local_rank)
     for number, share in enumerate(placement.shares):
         for local_rank in range(share.count):
@@ -258,7 +259,8 @@ def rank_plans(options: Options, placement: Placement, services: Services, run_i
             if placement.nccl_over_sockets:
                 environment |= {name: options.env.get(name, value) for name, value in _AS_SEPARATE_HOSTS.items()}
                 environment["NCCL_HOSTID"] = f"nbdist-{run_id}-{rank}"
-            device, uuid = "cpu", ""
+            device = "cpu"
+            uuid = ""
             if share.devices:
                 own = share.devices[local_rank % len(share.devices)]
                 seen = [own] if share.has_mig or is_virtual else share.devices  # CUDA shows one MIG instance
@@ -266,6 +268,7 @@ def rank_plans(options: Options, placement: Placement, services: Services, run_i
                     environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.token for device in seen)
                     if share.facts.torch_has_rocm:
                         environment["HIP_VISIBLE_DEVICES"] = environment["CUDA_VISIBLE_DEVICES"]
-                device, uuid = f"cuda:{seen.index(own)}", own.gpu.uuid
+                device = f"cuda:{seen.index(own)}"
+                uuid = own.gpu.uuid
             plans.append(RankPlan(rank, local_rank, hosts, device, placement.backend, environment, options.guard, uuid))
     return plans

@@ -139,13 +139,15 @@ def remember(entry: KeptPool) -> None:
     try:
         claim(entry)
     except OptionError:
-        if not ((current := read(entry.name)) and current.address == entry.address):
+        current = read(entry.name)
+        if not (current and current.address == entry.address):
             raise
 
 
 def release(entry: KeptPool, why_ended: str = "") -> None:
     """Remove the entry, or record `why_ended` in it. A newer pool of the same name is left alone."""
-    if (current := read(entry.name)) and (current.address, current.hostname) == (entry.address, entry.hostname):
+    current = read(entry.name)
+    if current and (current.address, current.hostname) == (entry.address, entry.hostname):
         if why_ended:
             os.replace(_write_draft(dataclasses.replace(entry, why_ended=why_ended)), path_of(entry.name))
         else:

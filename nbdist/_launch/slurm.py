@@ -142,7 +142,8 @@ class SlurmLauncher(HostLauncher):
         self._stopped_by_us = False
 
     def find_args(self) -> list[str]:
-        node, options = self._node, self._options
+        node = self._node
+        options = self._options
         step = ["srun", *options.srun_arguments()]  # where an option is given twice, the later one counts
         step += [f"--jobid={self._allocation.job}", f"--nodelist={node.name}", "--nodes=1", "--ntasks=1"]
         # All that the job has on the node, also where the notebook's own step already holds it.
@@ -161,7 +162,8 @@ class SlurmLauncher(HostLauncher):
         super().stop()
 
     def describe_end(self, status: int) -> Loss:
-        allocation, output = self._allocation, self.last_output
+        allocation = self._allocation
+        output = self.last_output
         if self._stopped_by_us:
             return super().describe_end(status)
         if ending := allocation.find_ending(output):

@@ -134,7 +134,8 @@ class OnwardSshLauncher(SshLauncher):
         return {**ssh_environment(), **({"SSH_AUTH_SOCK": self._agent} if self._agent else {})}
 
     def describe_end(self, status: int) -> Loss:
-        loss, first = super().describe_end(status), self._first_host
+        loss = super().describe_end(status)
+        first = self._first_host
         if status != _SSH_FAILED or not loss.advice:
             return loss
         advice = f"{first} runs the coordinator, and logs in to the other hosts itself. On {first}: {loss.advice}"

@@ -55,9 +55,15 @@ def _look_up(ssh: Sequence[str], name: str) -> SshLogin:
     settings = _settings(ssh, name)
     hostname, user, port, alias = (settings.get(key, "") for key in ("hostname", "user", "port", "hostkeyalias"))
     if _is_loopback(hostname):  # the near end of a tunnel, which means nothing on another machine
-        hostname, port = name.rpartition("@")[2], _DEFAULT_PORT
+        hostname = name.rpartition("@")[2]
+        port = _DEFAULT_PORT
     files = f"{settings.get('userknownhostsfile', '')} {settings.get('globalknownhostsfile', '')}".split()
-    key_names = [alias] if alias else [hostname] if port == _DEFAULT_PORT else [f"[{hostname}]:{port}", hostname]
+    if alias:
+        key_names = [alias]
+    elif port == _DEFAULT_PORT:
+        key_names = [hostname]
+    else:
+        key_names = [f"[{hostname}]:{port}", hostname]
     keys = "".join(_known_keys(key_name, os.path.expanduser(file)) for key_name in key_names for file in files)
     # For a host that this machine has never logged in to, its own login name says nothing.
     flags = ["-l", user] if keys or "@" in name or user != _own_login() else []

@@ -20,7 +20,8 @@ _LONGEST_SECONDS = 2_000_000  # TCP_USER_TIMEOUT takes milliseconds in 31 bits
 def list_interfaces() -> tuple[Interface, ...]:
     """List the interfaces that are up, each with its first IPv4 address: the one that gloo would use."""
     try:
-        addresses, states = psutil.net_if_addrs(), psutil.net_if_stats()
+        addresses = psutil.net_if_addrs()
+        states = psutil.net_if_stats()
     except OSError:  # some sandboxes refuse, and a pool on one host needs no interfaces
         return ()
     found = []

@@ -47,7 +47,8 @@ class Assistance:
 
     def _ask_rank(self, code: str, cursor: int, request: Callable[[str, int], Complete | Inspect]) -> tuple[Any, int]:
         """The reply about the cell's body, if that runs on the ranks and one is free; and where the body begins."""
-        lines, session = code.splitlines(keepends=True), self._notebook.session
+        lines = code.splitlines(keepends=True)
+        session = self._notebook.session
         index, header = find_header(lines)
         offset = sum(map(len, lines[: index + 1])) if header else 0
         on_ranks = header[1] != "local" if header else self._router.sends_to_ranks(lines)
@@ -62,7 +63,8 @@ class Assistance:
         return None, 0
 
     def _hint_at_pull(self, result: Any) -> None:
-        error, session = getattr(result, "error_in_exec", None), self._notebook.session
+        error = getattr(result, "error_in_exec", None)
+        session = self._notebook.session
         name = error.name if isinstance(error, NameError) else None
         if name and session and session.is_alive and (ranks := session.ranks_that_define(name)):
             print(

@@ -101,7 +101,8 @@ class CellMagics(MagicGroup):
         self.notebook.running_session().barrier()
 
     def _run(self, arguments: Namespace, cell: str) -> None:
-        notebook, observed = self.notebook, observing.fields(arguments, self.notebook.ignore)
+        notebook = self.notebook
+        observed = observing.fields(arguments, self.notebook.ignore)
         session = notebook.session_or_default()
         show = notebook.show if arguments.show is None else arguments.show
         timeout = notebook.timeout if arguments.timeout is None else arguments.timeout
@@ -120,7 +121,8 @@ class CellMagics(MagicGroup):
         history = self.shell.history_manager
         inputs = history.input_hist_raw if history else [""]
         above, found, _ = inputs[-1].rpartition(body.rstrip() or body)
-        label, first_line = f"In[{len(inputs) - 1}]", above.count("\n") + 1 if found else 2
+        label = f"In[{len(inputs) - 1}]"
+        first_line = above.count("\n") + 1 if found else 2
         return Code(body, label, first_line, self._autoreload_mode(), surroundings.describe(session))
 
     def _autoreload_mode(self) -> str:

@@ -18,7 +18,8 @@ def split_off_ranks(line: str) -> tuple[str, str | None]:
     """`-r` comes first or last. In `-r 0 1 + x` the 1 belongs to the expression."""
     line = line.strip()
     if match := _LEADING_RANKS.fullmatch(line):
-        ranks, rest = match["ranks"], match["rest"]
+        ranks = match["ranks"]
+        rest = match["rest"]
         earlier, _, last = ranks.rpartition(" ")
         if earlier and rest[0] in "+-*/<>=%" and not ranks.startswith("["):
             return f"{last} {rest}", earlier
@@ -43,7 +44,8 @@ def assignments(text: str) -> dict[str, str]:
     for following in (*starts[1:], None):  # one inside a call or a string leaves what comes before it incomplete
         expression = text[current.end() : following.start() if following else None].strip().removesuffix(",")
         if following is None or _is_expression(expression):
-            found[current[1]], current = expression, following or current
+            found[current[1]] = expression
+            current = following or current
     return found
 
 

@@ -70,7 +70,8 @@ class NBDist(Magics):
         return session
 
     def replace_session(self, session: Session | None) -> None:
-        old, self.session = self.session, session
+        old = self.session
+        self.session = session
         if old is not None:
             try:
                 old.close()

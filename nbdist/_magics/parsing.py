@@ -68,7 +68,8 @@ def plain_errors(method: Magic) -> Magic:
 
 def split_command(words: Sequence[str], parser: argparse.ArgumentParser) -> tuple[list[str], list[str]]:
     """Our options, and a script with its own. argparse would take the script's `--s` for an abbreviation of ours."""
-    known, index = parser._option_string_actions, 0
+    known = parser._option_string_actions
+    index = 0
     while index < len(words) and (word := words[index]).startswith("-"):
         index += 1
         if word == "--":
@@ -89,7 +90,8 @@ def split_options(line: str, parser: argparse.ArgumentParser) -> list[str]:
 def _split(line: str, parser: argparse.ArgumentParser) -> list[str]:
     """Split the line as a shell does, up to a comment. IPython's own splitting keeps the quotes."""
     lexer = shlex.shlex(line, posix=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.whitespace_split = True
+    lexer.commenters = ""
     try:
         return list(itertools.takewhile(lambda word: not word.startswith("#"), lexer))
     except ValueError as error:

@@ -56,11 +56,14 @@ class PoolMagics(MagicGroup):
             %dist_init -n 4 --keep train
             %dist_init --hosts gpu1:4,gpu2:4
         """
-        notebook, given = self.notebook, vars(arguments)
-        auto, timeout = given.pop("auto"), given.pop("timeout")
+        notebook = self.notebook
+        given = vars(arguments)
+        auto = given.pop("auto")
+        timeout = given.pop("timeout")
         allow_rerun = given.pop("allow_rerun")
         check_seconds("--timeout", timeout)
-        options, session = notebook.options(**given_options(given)), notebook.session
+        options = notebook.options(**given_options(given))
+        session = notebook.session
         if session and session.is_alive and session.options == options:
             session.options = options  # the time-outs may differ
             session.rerun_guard.start_over()

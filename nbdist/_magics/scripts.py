@@ -36,7 +36,8 @@ class ScriptMagics(MagicGroup):
         """
         if not arguments.command:
             raise OptionError("name a script, as in %dist_run train.py --lr 3e-4")
-        notebook, (target, *words) = self.notebook, arguments.command
+        notebook = self.notebook
+        (target, *words) = arguments.command
         options = notebook.session.options if notebook.session else notebook.options()
         script = describe_script(target, words, arguments.module, options)  # a typo must not start a pool
         script = dataclasses.replace(script, **observing.fields(arguments, notebook.ignore))

@@ -34,7 +34,8 @@ class _History:
         self._count = 0
 
     def update(self, now: _State, options: Options) -> Surroundings | None:
-        for kind, name, value in _differences(self._state, now, options) if now != self._state else ():
+        differences = _differences(self._state, now, options) if now != self._state else ()
+        for kind, name, value in differences:
             self._count += 1
             self._changes.pop((kind, name), None)
             if kind == "variable":  # the notice on its earlier value is no longer true

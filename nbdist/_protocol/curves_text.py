@@ -34,7 +34,8 @@ class Line:
         return [x for x, y in zip(self.x, self.y, strict=True) if y is None]
 
     def describe_gaps(self, unit: str) -> str:
-        return f"NaN or inf, first seen {_moment(gaps[0], unit)}" if (gaps := self.gaps) else ""
+        gaps = self.gaps
+        return f"NaN or inf, first seen {_moment(gaps[0], unit)}" if gaps else ""
 
 
 @message
@@ -89,8 +90,10 @@ def curves_text(curves: Sequence[Curve]) -> str:
 
 def sparkline(values: Sequence[float | None]) -> str:
     finite = [value for value in values if value is not None] or [0.0]
-    low, half = min(finite), max(finite) / 2 - min(finite) / 2  # the whole range could overflow
-    stretch, marks = math.ceil(len(values) / _SPARK_CHARACTERS), []
+    low = min(finite)
+    half = max(finite) / 2 - low / 2  # the whole range could overflow
+    stretch = math.ceil(len(values) / _SPARK_CHARACTERS)
+    marks = []
     for start in range(0, len(values), stretch):
         part = values[start : start + stretch]
         shares = [(value / 2 - low / 2) / (half or 1) for value in part if value is not None]

@@ -55,8 +55,11 @@ def memory_cells(memory: Sequence[Memory]) -> list[Sequence[str]]:
 
 def _figures(memory: Memory) -> tuple[str, ...]:
     peak = "–" if memory.peak is None else byte_size(memory.peak)
-    limit = " (process)" if memory.device == "cpu" else f" of {byte_size(memory.capacity)}" if memory.capacity else ""
-    return memory.device, *map(byte_size, (*memory.parts, memory.total)), peak + limit
+    if memory.device == "cpu":
+        peak += " (process)"
+    elif memory.capacity:
+        peak += f" of {byte_size(memory.capacity)}"
+    return memory.device, *map(byte_size, (*memory.parts, memory.total)), peak
 
 
 def _notes(memory: Sequence[Memory]) -> list[str]:

@@ -37,7 +37,8 @@ def lacking_note(parcel: Parcel, own: Mapping[int, Signatures]) -> list[str]:
 
 def kept_apart(parcels: Sequence[Parcel]) -> set[str]:
     """The globals that pulled code keeps for itself, since one variable of the notebook cannot stand for them."""
-    first, brought = parcels[0], {name for parcel in parcels for name in parcel.brought}
+    first = parcels[0]
+    brought = {name for parcel in parcels for name in parcel.brought}
     collide = len(parcels) > 1 and any(
         name in first.names or any(_differ(first.brought.get(name), other.brought.get(name)) for other in parcels)
         for name in brought

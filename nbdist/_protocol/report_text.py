@@ -41,7 +41,8 @@ def finding(report: Report) -> str:
 
 def steps_text(ranks: Sequence[RankState]) -> str:
     """`step 1,240 · 31.5 steps/s`, at the pace of the slowest rank. Empty if no optimizer steps."""
-    if not (counts := [entry.steps for entry in ranks if entry.steps]):
+    counts = [entry.steps for entry in ranks if entry.steps]
+    if not counts:
         return ""
     # The ranks are not read at the same moment, so they may seem to be a step apart.
     count = f"step {min(counts):,}" if max(counts) - min(counts) <= 1 else f"steps {min(counts):,} to {max(counts):,}"

@@ -72,13 +72,14 @@ class ToolMagics(MagicGroup):
     def _note_outcome(self, result: Any) -> None:
         if result is None or not result.info.store_history:
             return
-        number, session = len(self._inputs()) - 1, self.notebook.session
+        number = len(self._inputs()) - 1
+        session = self.notebook.session
         if not result.success:
             frames = traceback.walk_tb(result.error_in_exec.__traceback__) if result.error_in_exec else ()
             lines = (line for frame, line in frames if frame.f_globals is self.shell.user_ns and _is_cell(frame))
             self._failed_cells[number] = tuple(lines)
         if session:
-            for job in session._jobs.backgrounds:
+            for job in session.background_cells:
                 self._background_cells.setdefault(job, number)
 
 

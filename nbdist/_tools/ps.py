@@ -84,7 +84,9 @@ def _runs_the_keeper(process: psutil.Process) -> bool:
 
 def _describe(keeper: psutil.Process, users: Mapping[int, set[int]], gpu_memory: Mapping[int, int]) -> RunningPool:
     family = [keeper, *keeper.children(recursive=True)]
-    ranks, memory, pids = set(), 0, {process.pid for process in family}
+    ranks = set()
+    memory = 0
+    pids = {process.pid for process in family}
     for process in family:
         with contextlib.suppress(psutil.Error):
             ranks |= {match[1] for file in process.open_files() if (match := _HELD_OPEN_BY_A_RANK.search(file.path))}

@@ -12,7 +12,8 @@ from typing import Any
 from nbdist._protocol.hosts import Published
 from nbdist._views.outlets import WIDGET_TYPE
 
-_BOX, _PARTS = "HBoxModel", ["HTMLModel", "FloatProgressModel", "HTMLModel"]
+_BOX = "HBoxModel"
+_PARTS = ["HTMLModel", "FloatProgressModel", "HTMLModel"]
 _BAR_CHARACTERS = 20
 
 
@@ -36,7 +37,12 @@ class _Bar:
         left, progress, right = self.parts
         before, after = (html.unescape(part["value"]).replace("\u2007", " ") for part in (left, right))
         filled = int(_BAR_CHARACTERS * progress["value"] / (progress["max"] or 1))
-        meter = f"|{'█' * filled:{_BAR_CHARACTERS}}|" if before.endswith("%") else " " * bool(before)
+        if before.endswith("%"):
+            meter = f"|{'█' * filled:{_BAR_CHARACTERS}}|"
+        elif before:
+            meter = " "
+        else:
+            meter = ""
         return f"{before}{meter}{after}"
 
 
@@ -49,7 +55,8 @@ class WidgetBars:
 
     def on_message(self, event: Published) -> BarChanged | None:
         """Follow a widget's message."""
-        name, state = event.content["comm_id"], (event.content.get("data") or {}).get("state") or {}
+        name = event.content["comm_id"]
+        state = (event.content.get("data") or {}).get("state") or {}
         if event.type == "comm_open" and state.get("_model_name") in (_BOX, *_PARTS):
             self._states[name] = dict(state)
         elif event.type == "comm_close":
@@ -73,5 +80,6 @@ class WidgetBars:
         return self._read(event.rank, bar)
 
     def _read(self, rank: int, bar: _Bar) -> BarChanged | None:
-        had_ended, bar.has_ended = bar.has_ended, bar.parts[1]["bar_style"] in ("success", "danger")
+        had_ended = bar.has_ended
+        bar.has_ended = bar.parts[1]["bar_style"] in ("success", "danger")
         return None if had_ended and bar.has_ended else BarChanged(rank, bar.name, bar.text, bar.has_ended)

@@ -43,7 +43,8 @@ class Board:
         self.report: Report | None = None
         """The latest report that was shown."""
         self.buttons: Buttons | None = None
-        self._widgets, self._tails = widgets, tails
+        self._widgets = widgets
+        self._tails = tails
         self._widget: BoardWidget | None = None
         self._beat: asyncio.TimerHandle | None = None
         self._printed: set[object] = set()
@@ -91,7 +92,8 @@ class Board:
     def _begin_in(self, outlet: Outlet) -> None:
         self._outlet = outlet
         self._wants_widget = outlet.wants_widgets(self._widgets)
-        self._html, self._widget_display = UpdatingDisplay(outlet), UpdatingDisplay(outlet)
+        self._html = UpdatingDisplay(outlet)
+        self._widget_display = UpdatingDisplay(outlet)
         self._verdict: object = None
         self._drawn = 0.0
         self._name = f"b{time.time_ns():x}"
@@ -105,7 +107,8 @@ class Board:
             widget.end(last)
 
     def _draw(self) -> None:
-        if (report := self.report) is None:
+        report = self.report
+        if report is None:
             return
         verdict = report.kind, tuple(report.blame), (*report.pool, *report.commands), len(report.warnings)
         if self._outlet.kernel is None:
@@ -152,7 +155,8 @@ class Board:
         self._wants_widget = False  # this stays False if the widget cannot be made
         from nbdist._views.widget import BoardWidget  # anywidget takes a while to import
 
-        self._widget, self._wants_widget = BoardWidget(board=self._name), True
+        self._widget = BoardWidget(board=self._name)
+        self._wants_widget = True
         self._widget.on_press(lambda action: DISPLAY_LOOP.call(lambda: self._press(action)))
 
     def _press(self, action: str) -> None:

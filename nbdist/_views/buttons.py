@@ -27,7 +27,8 @@ class Buttons:
 
     def press(self, action: str) -> None:
         self._actions[action]()
-        self._asked, self._asked_at = action, time.monotonic()
+        self._asked = action
+        self._asked_at = time.monotonic()
 
     def html(self, report: Report, kernel_is_busy: bool) -> Markup:
         is_paused = any(entry.state == State.PAUSED for entry in report.ranks)
@@ -35,16 +36,22 @@ class Buttons:
         if is_overdue or self._asked == ("pause" if is_paused else "resume"):
             self._asked = ""
         can_pause = not (report.is_fault or is_asking(report))
-        toggle = "resume" if is_paused or self._asked == "pause" else "pause" if can_pause else ""
+        if is_paused or self._asked == "pause":
+            toggle = "resume"
+        elif can_pause:
+            toggle = "pause"
+        else:
+            toggle = ""
 
         def button(action: str) -> Markup:
             # Unlike `disabled`, this leaves the keyboard's focus where it is.
             off = "true" if kernel_is_busy else None
             return tag("button.action", action.title(), type="button", data_action=action, aria_disabled=off)
 
+        answer = _UNDER_WAY.get(self._asked, _BUSY if kernel_is_busy else "")
         return tag(
             "div.buttons",
             button(toggle) if toggle else tag("span", hidden=""),  # Stop keeps its node, and never turns into Pause
             button("stop"),
-            tag("span.muted.answer", _UNDER_WAY.get(self._asked) or _BUSY * kernel_is_busy, role="status"),
+            tag("span.muted.answer", answer, role="status"),
         )

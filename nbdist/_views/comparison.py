@@ -18,7 +18,8 @@ def comparison_view(comparison: Comparison) -> View:
     entries = sorted(comparison.entries, key=lambda entry: not _has_non_finite(entry))[:_MAX_ENTRIES]
     lines = [line for entry in entries for line in _lines(entry, comparison.expression)]
     used = [index for index in range(len(_HEAD)) if any(line[index] for line in lines)]
-    head, cells = [_HEAD[index] for index in used], [[line[index] for index in used] for line in lines]
+    head = [_HEAD[index] for index in used]
+    cells = [[line[index] for index in used] for line in lines]
     notes = []
     if hidden := len(comparison.entries) - len(entries):
         notes.append(f"{hidden:,} more are in nbdist.current().diff({comparison.expression!r}).")
@@ -27,7 +28,7 @@ def comparison_view(comparison: Comparison) -> View:
     if comparison.has_modules and not any(map(_differs, comparison.entries)):
         notes.append("Of a module, this covers parameters, buffers, and public attributes that are plain data.")
     if comparison.uncompared:
-        more = ", and more" * (len(comparison.uncompared) > _MAX_VARIANTS)
+        more = ", and more" if len(comparison.uncompared) > _MAX_VARIANTS else ""
         notes.append(f"Not compared: {', '.join(comparison.uncompared[:_MAX_VARIANTS])}{more}.")
     styles = ["code", "span", "code", "span", "span.mark"]
     rows = (
@@ -37,15 +38,14 @@ def comparison_view(comparison: Comparison) -> View:
         )
         for line in lines
     )
+    tone = "warning" if entries or comparison.uncompared else "good"
+    if any(map(_has_non_finite, entries)):
+        tone = "fault"
     html = panel(
         header("Diff", summary),
         table(head, rows) if lines else None,
         tag("p.muted", " ".join(notes)) if notes else None,
-        tone="fault"
-        if any(map(_has_non_finite, entries))
-        else "warning"
-        if entries or comparison.uncompared
-        else "good",
+        tone=tone,
     )
     text = [summary, columns_text([head, *cells]) if lines else "", " ".join(notes)]
     return View("\n\n".join(filter(None, text)), html)
@@ -54,7 +54,8 @@ def comparison_view(comparison: Comparison) -> View:
 def _summary(comparison: Comparison) -> str:
     differing = [entry for entry in comparison.entries if _differs(entry)]
     non_finite = [entry for entry in comparison.entries if _has_non_finite(entry)]
-    name, findings = comparison.expression, []
+    name = comparison.expression
+    findings = []
     if differing:
         odd = {rank for entry in differing for variant in entry.variants[1:] for rank in variant.ranks}
         clear = all(len(entry.variants[0].ranks) > len(odd) for entry in differing)
@@ -95,7 +96,9 @@ def _has_non_finite(entry: Entry) -> bool:
 def _lines(entry: Entry, expression: str) -> list[tuple[str, ...]]:
     first, *others = entry.variants
     others.sort(key=lambda variant: not variant.non_finite)
-    path = f"{entry.path or expression}{' (sharded)' * entry.sharded}"
+    path = entry.path or expression
+    if entry.sharded:
+        path += " (sharded)"
     lines = [_line(path, first), *(_line("", variant) for variant in others[: _MAX_VARIANTS - 1])]
     if rest := others[_MAX_VARIANTS - 1 :]:
         ranks = name_ranks(rank for variant in rest for rank in variant.ranks)

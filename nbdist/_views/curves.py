@@ -51,12 +51,13 @@ def _plot(plot: Plot) -> Markup:
     rest = sum(len(line.ranks) for line in plot.lines if line not in named)
     drawn = sum(len(line.ranks) for line in others)
     grey = f"{rest} more ranks" + (f", of which {drawn} are drawn" if drawn < rest else "")
+    scale = ", log scale" if up.is_log else ""
     return tag(
         "div.plot",
         tag(
             "div",
             tag("code.watched", plot.expression),
-            tag("span.muted", f" by {plot.axis}{', log scale' * up.is_log}"),
+            tag("span.muted", f" by {plot.axis}{scale}"),
         ),
         # Only the stylesheet unhides the picture: in an untrusted notebook, Jupyter strips both it and the shapes.
         tag("div.drawing.chart", _picture(plot, coloured, across, up), style="display:none"),
@@ -114,13 +115,15 @@ def _path(points: Iterable[_Point], across: _Axis, up: _Axis) -> str:
     for _, run in itertools.groupby(points, lambda point: point[1] is None):
         corners = [f"{_SIDE * across.share(x):.0f} {_SIDE * (1 - up.share(y)):.0f}" for x, y in run if y is not None]
         if corners:
-            parts.append(f"M{' '.join(corners)}{'m-8 0h16' * (len(corners) == 1)}")  # a lone point must show too
+            dash = "m-8 0h16" if len(corners) == 1 else ""  # a lone point must show too
+            parts.append(f"M{' '.join(corners)}{dash}")
     return "".join(parts)
 
 
 def _thinned(line: Line, count: int) -> list[_Point]:
     """Keep the ends, and of each stretch the extremes and the first gap, so that no spike is lost."""
-    points, stretch = list(zip(line.x, line.y, strict=True)), math.ceil(2 * len(line.x) / count)
+    points = list(zip(line.x, line.y, strict=True))
+    stretch = math.ceil(2 * len(line.x) / count)
     kept = {0, len(points) - 1}
     for start in range(0, len(points), stretch):
         part = list(enumerate(line.y[start : start + stretch], start))
@@ -141,7 +144,8 @@ def _vertical(values: Sequence[float]) -> _Axis:
 
 
 def _linear(values: Sequence[float], whole: bool) -> _Axis:
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     size, half = max(abs(low), abs(high)), high / 2 - low / 2  # the whole range could overflow
     if half <= max(size * 1e-12, 1e-300):
         return _Axis(lambda value: 0.5, [(low, number(low))])

@@ -43,7 +43,9 @@ class DisplayLoop:
     def stop(self) -> None:
         """End the thread once it has nothing left to do. A later task starts a new one."""
         with self._lock:
-            loop, thread, self._loop = self._loop, self._thread, None
+            loop = self._loop
+            thread = self._thread
+            self._loop = None
         if loop and thread and thread.is_alive():
             loop.call_soon_threadsafe(loop.stop)
             thread.join(_SECONDS_TO_STOP)
@@ -68,11 +70,13 @@ class Throttle:
         if self._timer is None or due < self._due:
             if self._timer:
                 self._timer.cancel()
-            self._due, self._timer = due, asyncio.create_task(self._run_when_due())
+            self._due = due
+            self._timer = asyncio.create_task(self._run_when_due())
 
     async def _run_when_due(self) -> None:
         await asyncio.sleep(self._due - time.monotonic())
-        self._timer, self._last_run = None, time.monotonic()
+        self._timer = None
+        self._last_run = time.monotonic()
         _run(self._task)
 
 

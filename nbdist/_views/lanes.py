@@ -100,7 +100,8 @@ def _events(line: Timeline, lane: Lane, origin: float) -> Iterator[dict[str, obj
     yield {"ph": "M", "name": "thread_name", "args": {"name": "cell"}, **process}
     edges = [lane.began, *(moment for wait in lane.waits for moment in wait), lane.ended]
     for index in range(len(edges) - 1):
-        start, end = clock(edges[index]), clock(edges[index + 1])
+        start = clock(edges[index])
+        end = clock(edges[index + 1])
         if end > start:
             yield {"ph": "X", "name": "waiting" if index % 2 else "compute", "ts": start, "dur": end - start, **process}
     # Operations overlap without nesting, which only asynchronous events may.

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 class LastReport:
     def __init__(self, report: Report, outlet: KernelOutlet, is_background: bool) -> None:
-        self.report, self.outlet, self.is_background = report, outlet, is_background
+        self.report = report
+        self.outlet = outlet
+        self.is_background = is_background
         self.name = uuid.uuid4().hex
         self._receipt: Receipt | None = None
 

@@ -43,7 +43,8 @@ class DisplayListener(Listener):
     ) -> None:
         self.shows_faults = in_magic
         self.outlet = outlet
-        self._widgets, self._page = widgets, page
+        self._widgets = widgets
+        self._page = page
         self._show = None if show is None else set(show)
         self._send_to_widget = send
         self._tails: dict[int, str] = collections.defaultdict(str)
@@ -54,7 +55,8 @@ class DisplayListener(Listener):
 
     def begin(self, ranks: Sequence[int]) -> None:
         shown = set(ranks) if self._show is None else self._show.intersection(ranks)
-        self._transcript.active, self._transcript.labels_displays = frozenset(shown), len(shown) > 1
+        self._transcript.active = frozenset(shown)
+        self._transcript.labels_displays = len(shown) > 1
 
     def offer(self, controls: Controls) -> None:
         self._board.buttons = Buttons(controls)
@@ -100,7 +102,8 @@ class DisplayListener(Listener):
 
     def finish(self, report: Report | None) -> None:
         def finish() -> None:
-            self.has_finished, self._transcript.active = True, None
+            self.has_finished = True
+            self._transcript.active = None
             try:
                 self._flush()
             finally:
@@ -109,13 +112,15 @@ class DisplayListener(Listener):
         if self._is_used or self._is_worth_showing(report):
             DISPLAY_LOOP.call_and_wait(finish)
         else:
-            self.has_finished, self._transcript.active = True, None
+            self.has_finished = True
+            self._transcript.active = None
 
     def _is_worth_showing(self, report: Report | None) -> bool:
         return report is not None and (self.shows_faults if report.is_fault else report.has_remarks)
 
     def _show_last_report(self, report: Report | None) -> None:
-        outlet, is_background = self.outlet, self._board.buttons is not None
+        outlet = self.outlet
+        is_background = self._board.buttons is not None
         if not (report and self._is_worth_showing(report) and self._page and isinstance(outlet, KernelOutlet)):
             self._board.finish(report, self._is_worth_showing(report))
             return

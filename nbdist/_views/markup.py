@@ -50,7 +50,8 @@ def panel(
     """Make the frame of a view. It includes the stylesheet, so that saved notebooks and exports keep their look."""
     classes = f"nbdist nbd-tone-{tone} tex2jax_ignore mathjax_ignore"  # or `$a$` would be typeset
     classes += "".join(f" nbd-{kind}" for kind in kinds)
-    style = styles("views.css", *["tools.css"] * tools) if styled else None
+    sheets = ["views.css", "tools.css"] if tools else ["views.css"]
+    style = styles(*sheets) if styled else None
     return join(style, tag("div", *children, **{"class": classes}, **attributes))
 
 

@@ -22,7 +22,8 @@ _VARIABLE_HEAD = ("variable", "on", "type", "value", "tensors")
 
 
 def inventory_view(inventory: Inventory) -> View:
-    summary, warnings = _summary(inventory.memory), reasons_for(inventory.absent)
+    summary = _summary(inventory.memory)
+    warnings = reasons_for(inventory.absent)
     if inventory.partly_searched:
         warnings.append(
             f"On {name_ranks(inventory.partly_searched)} the variables lead to too many objects to search them all, "
@@ -55,7 +56,8 @@ def memory_html(memory: Sequence[Memory]) -> Markup:
 
 
 def _use(line: Line, scale: int) -> Markup:
-    memory, (ranks, device, *figures) = line.memory, line.cells
+    memory = line.memory
+    (ranks, device, *figures) = line.cells
     parts = (
         tag(f"i.part-{n}", style=f"width:{100 * part / scale:.2f}%") for n, part in enumerate(memory.parts) if part
     )

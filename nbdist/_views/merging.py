@@ -35,15 +35,18 @@ class Merger(Generic[_T]):
 
     def release(self, now: float, active: Set[int] | None) -> list[tuple[tuple[int, ...], list[_T]]]:
         """Return the runs of items that are due, each with its ranks. `active` ranks may still add more, if known."""
-        self._taken, self._last_places = dict.fromkeys(sorted(self._items), 0), None
-        self.deadline, runs = None, []
+        self._taken = dict.fromkeys(sorted(self._items), 0)
+        self._last_places = None
+        self.deadline = None
+        runs = []
         while groups := self._groups():
             speakers = {rank for ranks in groups for rank in ranks}
             all_have_printed = active is not None and active <= speakers
             horizon = now + _SECONDS_SAVED_ONCE_ALL_HAVE_PRINTED * all_have_printed
             if all_have_printed and (len(groups) == 1 or not active):
                 horizon = float("inf")
-            if not (overdue := [ranks for ranks in groups if self._due_of(ranks) <= horizon]):
+            overdue = [ranks for ranks in groups if self._due_of(ranks) <= horizon]
+            if not overdue:
                 self.deadline = min(map(self._due_of, groups)) - (horizon - now)
                 break
             # If another rank has the same line further back in its queue, let that rank catch up first.
@@ -79,7 +82,9 @@ class Merger(Generic[_T]):
 
     def _take_run(self, ranks: tuple[int, ...], horizon: float, alone: bool) -> list[_T]:
         """Take as many items as these ranks share, so that a printed matrix stays in one piece."""
-        queues, taken, run = [self._items[rank] for rank in ranks], self._taken, list[_T]()
+        queues = [self._items[rank] for rank in ranks]
+        taken = self._taken
+        run = list[_T]()
         places = [range(taken[rank], len(self._items[rank])) for rank in ranks]
         for heads in zip(*map(map, (queue.__getitem__ for queue in queues), places), strict=False):
             if run and (

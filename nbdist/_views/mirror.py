@@ -24,7 +24,8 @@ class Mirror(ipywidgets.Widget):  # type: ignore[misc]
 
     def __init__(self, opening: Published, outlet: KernelOutlet, send: Callable[[int, WidgetMessage], None] | None):
         self.outlet = outlet
-        self._rank, self._send_to_rank = opening.rank, send
+        self._rank = opening.rank
+        self._send_to_rank = send
         self._copy: dict[str, Any] = {}
         self._changes: dict[str, Any] = {}
         self._clear_before_next = False
@@ -44,7 +45,8 @@ class Mirror(ipywidgets.Widget):  # type: ignore[misc]
         self._changes.update(state)
 
     def send_changes(self) -> None:
-        changes, self._changes = self._changes, {}
+        changes = self._changes
+        self._changes = {}
         if changes:
             self._publish({"method": "update", "state": changes, "buffer_paths": []})
 
@@ -61,7 +63,8 @@ class Mirror(ipywidgets.Widget):  # type: ignore[misc]
             self.change({} if self._clear_before_next else {"outputs": []})
             return
         if self._clear_before_next:
-            outputs, self._clear_before_next = [], False
+            outputs = []
+            self._clear_before_next = False
         if isinstance(event, Text):
             name = "stderr" if event.stream == "stderr" else "stdout"
             before = outputs.pop()["text"] if outputs and outputs[-1].get("name") == name else ""
@@ -88,7 +91,8 @@ class Mirror(ipywidgets.Widget):  # type: ignore[misc]
             self._trait_values[name] = self._copy.get(name, "")
 
     def _handle_msg(self, message: Mapping[str, Any]) -> None:
-        content, buffers = message["content"], tuple(bytes(buffer) for buffer in message.get("buffers") or ())
+        content = message["content"]
+        buffers = tuple(bytes(buffer) for buffer in message.get("buffers") or ())
         data = content.get("data") or {}
         if data.get("method") == "request_state":
             self.send_state()

@@ -94,7 +94,8 @@ class KernelOutlet(Outlet):
         self.page = self.parent.get("session")
         """The front end that ran the cell. A page that is reloaded gets a new name."""
         metadata = (shell.get_parent() or {}).get("metadata") or {}
-        self._cell, self._deleted_cells = metadata.get("cellId"), metadata.get("deletedCells") or ()
+        self._cell = metadata.get("cellId")
+        self._deleted_cells = metadata.get("deletedCells") or ()
         self._last_stream = None
 
     def has_removed(self, earlier: Outlet) -> bool:
@@ -184,7 +185,9 @@ class UpdatingDisplay:
 
     def restore(self) -> None:
         """Show the display again after the cell's output was cleared."""
-        data, self._data, self._name = self._data, BLANK, ""
+        data = self._data
+        self._data = BLANK
+        self._name = ""
         self.show(data)
 
 
@@ -205,7 +208,8 @@ class LatestCell:
     def follow(self, shell: Any, outlet: KernelOutlet) -> None:
         self.outlet = outlet
         if self._shell is None:
-            self._shell, self._busy_since = shell, time.monotonic()
+            self._shell = shell
+            self._busy_since = time.monotonic()
             shell.events.register("pre_run_cell", self._on_cell)
             shell.events.register("post_run_cell", self._after_cell)
 

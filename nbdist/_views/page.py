@@ -43,7 +43,8 @@ class Page:
         """Bring the boards that this page has lost to the running cell. Return a fault that it had missed, once."""
         if self._background and isinstance(here := current_outlet(), KernelOutlet):
             self._move(here, [listener for listener in self._live() if here.has_lost(listener.outlet)])
-        fault, self._missed_fault = self._missed_fault, None
+        fault = self._missed_fault
+        self._missed_fault = None
         return fault
 
     def close(self) -> None:
@@ -51,7 +52,9 @@ class Page:
             self._hooks.close()
         for last in self._take_reports():
             last.close()
-        self._hooks, self._background, self._missed_fault = None, [], None
+        self._hooks = None
+        self._background = []
+        self._missed_fault = None
 
     def on_background(self, listener: DisplayListener) -> None:
         self._background.append(listener)
@@ -79,7 +82,8 @@ class Page:
         if isinstance(error, DistributedError) and isinstance(here := current_outlet(), KernelOutlet):
             for last in list(self._reports):
                 if last.report is error.report:
-                    last.outlet, last.is_background = here, False
+                    last.outlet = here
+                    last.is_background = False
 
     def _live(self) -> list[DisplayListener]:
         self._background = [listener for listener in self._background if not listener.has_finished]
@@ -91,5 +95,6 @@ class Page:
 
     def _take_reports(self) -> list[LastReport]:
         with self._lock:
-            reports, self._reports = self._reports, []
+            reports = self._reports
+            self._reports = []
         return reports

@@ -95,12 +95,14 @@ def stack_html(frames: Sequence[Frame], libraries: str = "folded") -> Markup:
 
 
 def _frame(frame: Frame, innermost: bool) -> Markup:
-    kind = "innermost" if innermost else "" if frame.user else "library"
+    kind = "" if frame.user else "library"
+    if innermost:
+        kind = "innermost"
     return tag(f"div.frame.{kind}", tag("span.place", frame.place), " ", tag("code", frame.source))
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def size(count: float) -> str:

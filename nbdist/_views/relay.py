@@ -62,7 +62,8 @@ class Relay:
         self._capturing.pop(rank, None)
 
     def flush(self) -> None:
-        changed, self._changed = self._changed, {}
+        changed = self._changed
+        self._changed = {}
         self._flusher.gap = max(_SECONDS_BETWEEN_UPDATES, len(changed) / _UPDATES_PER_SECOND)
         for mirror in changed.values():
             mirror.send_changes()
@@ -76,10 +77,12 @@ class Relay:
         self.flush()
         for mirror in self._mirrors.values():
             mirror.close()
-        self._mirrors, self._capturing = {}, {}
+        self._mirrors = {}
+        self._capturing = {}
 
     def _forward(self, event: Published, outlet: KernelOutlet, send: SendToWidget | None) -> None:
-        name, data = event.content["comm_id"], event.content.get("data") or {}
+        name = event.content["comm_id"]
+        data = event.content.get("data") or {}
         if event.type == "comm_open":
             from nbdist._views.mirror import Mirror  # ipywidgets takes a while to import
 

@@ -26,10 +26,16 @@ _HELD = {State.DEBUGGER: "In the debugger", State.INPUT: "Input", State.PAUSED: 
 def report_html(report: Report, live: Live | None = None, receipt: str = "") -> Markup:
     """Render the report. A `Receipt` looks for the name `receipt` in the page."""
     script = Markup(f"<script>{static_file('copy.js')}</script>") if report.commands else None
-    kinds = [*_live_kinds(report, live), *["before-widget"] * bool(live and live.has_widget)]
-    body, board = _body(report, live, clickable=False), live and live.name
+    kinds = _live_kinds(report, live)
+    if live and live.has_widget:
+        kinds.append("before-widget")
+    body = _body(report, live, clickable=False)
+    board = live and live.name
     frame = panel(body, script, tone=_tone(report), kinds=kinds, data_board=board, data_receipt=receipt or None)
-    return join(frame, styles(*["live.css"] * bool(live), *["curves.css"] * bool(report.curves)))
+    sheets = ["live.css"] if live else []
+    if report.curves:
+        sheets.append("curves.css")
+    return join(frame, styles(*sheets))
 
 
 def board_html(report: Report, live: Live | None = None) -> Markup:
@@ -40,7 +46,9 @@ def board_html(report: Report, live: Live | None = None) -> Markup:
 
 def _live_kinds(report: Report, live: Live | None) -> list[str]:
     """A board that stood last would come between a prompt and the answers to it."""
-    return ["live", *["above-prompt"] * (is_asking(report) and not live.hints_at_wait)] if live else []
+    if not live:
+        return []
+    return ["live", "above-prompt"] if is_asking(report) and not live.hints_at_wait else ["live"]
 
 
 def _tone(report: Report) -> str:
@@ -48,7 +56,9 @@ def _tone(report: Report) -> str:
         return "warning" if report.kind == "interrupted" else "fault"
     if report.kind == "ok":
         return "warning" if report.pool or report.warnings else "good"
-    return "held" if _held(report) else "busy" if report.kind == "running" else "warning"
+    if _held(report):
+        return "held"
+    return "busy" if report.kind == "running" else "warning"
 
 
 def _held(report: Report) -> str:
@@ -59,8 +69,10 @@ def _held(report: Report) -> str:
 def _head(report: Report) -> Markup:
     if report.is_fault:
         badge = report.error_name
+    elif report.kind == "ok" and report.warnings:
+        badge = "Warning"
     elif report.kind == "ok":
-        badge = "Warning" if report.warnings else "Note" if report.pool else "Watched"
+        badge = "Note" if report.pool else "Watched"
     else:
         minutes, seconds = divmod(int(report.seconds), 60)
         clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"

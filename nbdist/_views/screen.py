@@ -61,13 +61,16 @@ class Screen:
 
     def feed(self, text: str, now: float) -> list[str]:
         """Take in more text, and return the lines that it finishes."""
-        text, self._unread = self._unread + text, ""
+        text = self._unread + text
+        self._unread = ""
         if "\x1b" in text[-24:] and (unfinished := _UNFINISHED_ESCAPE.search(text)):
-            text, self._unread = text[: unfinished.start()], unfinished[0]
+            text = text[: unfinished.start()]
+            self._unread = unfinished[0]
         if len(self._rows) > 1 or _MOVEMENT.search(text):
             return self._interpret(text, now)
         # Plain lines, which come by the thousand, need no interpreting between the first and the last.
-        first, last = text.find("\n") + 1, text.rstrip().rfind("\n") + 1
+        first = text.find("\n") + 1
+        last = text.rstrip().rfind("\n") + 1
         if last <= first:
             return self._interpret(text, now)
         lines = self._interpret(text[:first], now) + self._take(self._row)
@@ -78,7 +81,9 @@ class Screen:
 
     def close(self) -> list[str]:
         lines = self._take(self._row) + self.live
-        self._rows, self._column, self._returned = [_Row()], 0, False
+        self._rows = [_Row()]
+        self._column = 0
+        self._returned = False
         return lines
 
     def _interpret(self, text: str, now: float) -> list[str]:
@@ -92,7 +97,8 @@ class Screen:
                 if (row.text and not row.redrawn) or self._row > _MAX_ROWS:
                     lines += self._take(self._row)
             elif token == "\r":
-                self._column, self._returned = 0, True
+                self._column = 0
+                self._returned = True
             elif token == "\b":
                 self._column = max(0, self._column - 1)
             else:
@@ -101,10 +107,12 @@ class Screen:
 
     def _write(self, text: str) -> None:
         if text:
-            row, column = self._rows[self._row], self._column
+            row = self._rows[self._row]
+            column = self._column
             # Colour codes take no room, so the columns of a coloured row cannot be counted.
             rest = "" if "\x1b" in text or "\x1b" in row.text else row.text[column + len(text) :]
-            before, row.text = row.text, row.text[:column] + text + rest
+            before = row.text
+            row.text = row.text[:column] + text + rest
             if self._row + 1 < len(self._rows):
                 self._drop_moved_bar(before, row.text)
             row.redrawn |= self._returned
@@ -112,31 +120,39 @@ class Screen:
 
     def _drop_moved_bar(self, before: str, now: str) -> None:
         """tqdm draws a bar's last state on the cursor's row, and leaves the one before at the bar's `position`."""
-        if (bar := _name_of_bar(now)) and bar != _name_of_bar(before):
+        bar = _name_of_bar(now)
+        if bar and bar != _name_of_bar(before):
             for row in self._rows[self._row + 1 :]:
                 if _name_of_bar(row.text) == bar:
-                    row.text, row.redrawn = "", False
+                    row.text = ""
+                    row.redrawn = False
 
     def _apply_escape(self, command: str, number: int, now: float) -> None:
         row = self._rows[self._row]
         if command in "AF":
-            self._row, self._column, self._returned = max(0, self._row - (number or 1)), 0, True
+            self._row = max(0, self._row - (number or 1))
+            self._column = 0
+            self._returned = True
         elif command in "BE":
             for _ in range(min(number or 1, _MAX_ROWS - self._row)):
                 self._go_down(now)
         elif command == "G":
-            self._column, self._returned = max(0, number - 1), True
+            self._column = max(0, number - 1)
+            self._returned = True
         elif command == "K":
             row.text = "" if number else row.text[: self._column]
             row.redrawn &= bool(row.text)
 
     def _go_down(self, now: float) -> None:
         self._rows[self._row].left_at = now
-        self._row, self._column, self._returned = self._row + 1, 0, False
+        self._row = self._row + 1
+        self._column = 0
+        self._returned = False
         if self._row == len(self._rows):
             self._rows.append(_Row())
 
     def _take(self, count: int) -> list[str]:
-        taken, self._rows = self._rows[:count], self._rows[count:]
+        taken = self._rows[:count]
+        self._rows = self._rows[count:]
         self._row -= count
         return [row.text.rstrip() if row.redrawn else row.text for row in taken]

@@ -36,10 +36,12 @@ class _Block(NamedTuple):
 
 def sharding_view(sharding: Sharding) -> View:
     splits, wholes = fold(sharding.tensors)
-    summary, warnings = _summary(sharding, splits), reasons_for(sharding.absent)
+    summary = _summary(sharding, splits)
+    warnings = reasons_for(sharding.absent)
     largest = sorted(splits, key=lambda split: -math.prod(split.first.shape) * len(split.names))[:_MAX_SPLITS]
     kept = set(map(id, largest))
-    shown, lines = wholes[:_MAX_WHOLES], max(2, _LINES_OF_ALL_WHOLES // max(1, len(wholes)))
+    shown = wholes[:_MAX_WHOLES]
+    lines = max(2, _LINES_OF_ALL_WHOLES // max(1, len(wholes)))
     blocks = [
         *_meshes(sharding),
         *(_split(split) for split in splits if id(split) in kept),
@@ -66,14 +68,16 @@ def sharding_view(sharding: Sharding) -> View:
 
 def _summary(sharding: Sharding, splits: Sequence[Split]) -> str:
     kinds = list(dict.fromkeys(sharding.kinds.values()))
-    subject = f"{sharding.expression} ({', '.join(kinds[:3])}{', …' * (len(kinds) > 3)})"
+    others = ", …" if len(kinds) > 3 else ""
+    subject = f"{sharding.expression} ({', '.join(kinds[:3])}{others})"
     if not sharding.tensors:
         return f"{subject} holds no tensor."
     held = dict.fromkeys(sharding.kinds, 0)
     for shards in sharding.tensors.values():
         for rank, shard in shards.items():
             held[rank] += shard.elements
-    least, most = min(held.values()), max(held.values())
+    least = min(held.values())
+    most = max(held.values())
     amount = plural(most, "element") if least == most else f"{least:,} to {most:,} elements"
     share = f"{name_ranks(held, 'holds', 'each hold')} {amount}"
     if sharding.omitted:
@@ -95,8 +99,9 @@ def _meshes(sharding: Sharding) -> list[_Block]:
         alike[named or f"shape {list(mesh.shape)}"].append(mesh)
     blocks = []
     for sizes, meshes in list(alike.items())[:_MAX_MESHES]:
-        shown, title = meshes[:_MAX_MESHES_OF_A_KIND], "Mesh" if len(meshes) == 1 else f"{len(meshes)} meshes"
-        more = " and more" * (len(meshes) > len(shown))
+        shown = meshes[:_MAX_MESHES_OF_A_KIND]
+        title = "Mesh" if len(meshes) == 1 else f"{len(meshes)} meshes"
+        more = " and more" if len(meshes) > len(shown) else ""
         caption = tag("div", tag("b", title), " of ", tag("code", sizes))
         html = tag("div.section", caption, tag("div.meshes", map(mesh_picture, shown), more))
         blocks.append(_Block(f"{title} of {sizes}: {'; '.join(map(_mesh_text, shown))}{more}", html))
@@ -111,9 +116,11 @@ def _mesh_text(mesh: Mesh) -> str:
 
 
 def _split(split: Split) -> _Block:
-    parts, first, names = split.parts, split.first, _names(split.names)
+    parts = split.parts
+    first = split.first
+    names = _names(split.names)
     facts = [describe(first), first.placement]
-    notes = ["Each rank holds a term of a reduction that is still to come."] * first.is_partial
+    notes = ["Each rank holds a term of a reduction that is still to come."] if first.is_partial else []
     if any(shard.ranges is None for _, shard in parts):
         notes.append("Where each part lies in the whole is not known.")
     lines = [(colour(ranks[0]) if shard.elements else "", (name_ranks(ranks), *_part(shard))) for ranks, shard in parts]
@@ -155,7 +162,8 @@ def _indices(runs: Ranges, length: int) -> str:
 
 
 def _whole(whole: Whole, most_lines: int) -> _Block:
-    title = f"Whole on {'each of ' * (len(whole.ranks) > 1)}{name_ranks(whole.ranks)}"
+    each_of = "each of " if len(whole.ranks) > 1 else ""
+    title = f"Whole on {each_of}{name_ranks(whole.ranks)}"
     cells = [(_names(names), kind) for kind, names in whole.names.items()]
     if len(cells) > most_lines:
         count = sum(map(len, list(whole.names.values())[most_lines - 1 :]))

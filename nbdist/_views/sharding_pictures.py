@@ -13,9 +13,12 @@ from nbdist._protocol.sharding import Mesh, Shard
 from nbdist._views.markup import join, tag
 
 _COLOURS = 8
-_WIDTH, _HEIGHT, _HEIGHT_OF_A_VECTOR = 150, 96, 28
+_WIDTH = 150
+_HEIGHT = 96
+_HEIGHT_OF_A_VECTOR = 28
 _MAX_BOXES = 128
-_LETTER_WIDTH, _LETTER_HEIGHT = 6.5, 11
+_LETTER_WIDTH = 6.5
+_LETTER_HEIGHT = 11
 _MAX_RANKS_DRAWN = 256
 
 Box = tuple[float, float, float, float]
@@ -30,7 +33,8 @@ def mesh_picture(mesh: Mesh) -> Markup:
     """The last dimension runs across, the one before it down, and any others make further grids."""
     if len(mesh.ranks) > _MAX_RANKS_DRAWN:
         return join()
-    across, size = mesh.shape[-1], math.prod(mesh.shape[-2:])
+    across = mesh.shape[-1]
+    size = math.prod(mesh.shape[-2:])
     style = f"grid-template-columns:repeat({across if len(mesh.shape) > 1 else min(across, 16)},auto)"
     chips = [tag(f"span.chip.{colour(rank)}", str(rank)) for rank in mesh.ranks]
     return join(tag("div.grid", chips[start : start + size], style=style) for start in range(0, len(chips), size))
@@ -55,7 +59,12 @@ def slices_picture(parts: Sequence[tuple[list[int], Shard]]) -> Markup:
     picture = tag(
         "svg.slices", outline, (_box(*each, first.is_partial) for each in shown), role="img", aria_label=label, **size
     )
-    axes = f"dimension {drawn[0]} ↓, {drawn[1]} →" if len(shape) > 2 else "flattened" * first.is_flat
+    if len(shape) > 2:
+        axes = f"dimension {drawn[0]} ↓, {drawn[1]} →"
+    elif first.is_flat:
+        axes = "flattened"
+    else:
+        axes = ""
     return tag("div.cut", picture, tag("div.muted", axes) if axes else None)
 
 
@@ -70,8 +79,9 @@ def _box(ranks: list[int], box: Box, is_partial: bool) -> Markup:
     x, y, width, height = (round(each, 1) for each in box)
     labels = (span(ranks), f"{ranks[0]},…") if height >= _LETTER_HEIGHT else ()
     label = next((each for each in labels if len(each) * _LETTER_WIDTH <= width), None)
+    partial = ".partial" if is_partial else ""
     return tag(
-        f"g.{colour(ranks[0])}{'.partial' * is_partial}",
+        f"g.{colour(ranks[0])}{partial}",
         tag("rect", tag("title", name_ranks(ranks)), x=x, y=y, width=width, height=height),
         tag("text", label, x=round(x + width / 2, 1), y=round(y + height / 2 + 4, 1)) if label else None,
     )

@@ -44,7 +44,8 @@ def stacks_view(stacks: Sequence[RankStack]) -> View:
         f"{sentence(name_ranks(left_out, 'is', 'are'))} elsewhere: see nbdist.current().stacks()." if left_out else ""
     )
     if all(stack.state == State.IDLE and not stack.frames for stack in stacks):
-        summary, branches = "No cell is running: every rank is idle.", []
+        summary = "No cell is running: every rank is idle."
+        branches = []
     else:
         summary = f"{plural(len(stacks), 'rank')}, in {plural(len(places), 'place')}."
         branches = list(_branches(kept, 0))
@@ -59,10 +60,12 @@ def _branches(stacks: Sequence[RankStack], depth: int) -> Iterator[_Branch]:
     for stack in stacks:
         groups[stack.frames[depth] if depth < len(stack.frames) else (stack.state, stack.native)].append(stack)
     for group in groups.values():
-        first, end = group[0], depth
+        first = group[0]
+        end = depth
         while end < len(first.frames) and all(stack.frames[end : end + 1] == (first.frames[end],) for stack in group):
             end += 1
-        ranks, frames = [stack.rank for stack in group], first.frames[depth:end]
+        ranks = [stack.rank for stack in group]
+        frames = first.frames[depth:end]
         if all((len(stack.frames), stack.state, stack.native) == (end, first.state, first.native) for stack in group):
             yield _Branch(ranks, frames, [], first.state, first.native)
         else:

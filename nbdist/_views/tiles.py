@@ -25,7 +25,8 @@ def tiles_html(report: Report, clickable: bool = False) -> Markup:
     states = {entry.rank: entry.state for entry in report.ranks}
     if len(states) < 2 and not clickable:
         return join()
-    blame, steps = set(report.blame), {entry.rank: steps_text([entry]) for entry in report.ranks}
+    blame = set(report.blame)
+    steps = {entry.rank: steps_text([entry]) for entry in report.ranks}
     hosts = [(name, [rank for rank in ranks if rank in states]) for name, ranks in report.hosts.items()]
     hosts = hosts or [("", list(states))]
     crowded = len(states) > (_MAX_FULL_BUTTONS if clickable else _MAX_STATIC_TILES)
@@ -53,7 +54,9 @@ def tiles_html(report: Report, clickable: bool = False) -> Markup:
 
 
 def _tile(ranks: Sequence[int], state: State, blamed: bool, clickable: bool, steps: str = "") -> Markup:
-    name = f"tile.{state_class(state)}.{'blamed' * blamed}"
+    name = f"tile.{state_class(state)}"
+    if blamed:
+        name += ".blamed"
     title = f"{name_ranks(ranks)}: {in_words(state)}{f', {steps}' if steps else ''}"
     text = span(ranks) if len(span(ranks)) <= 24 else f"{len(ranks)} ranks"
     face = tag("i", glyph(state), aria_hidden="true"), " ", tag("b", text)

@@ -35,13 +35,15 @@ def timeline_view(timelines: Sequence[Timeline]) -> View:
     slow, excess = stragglers(lanes)
     began = min(lane.began for lane in lanes)
     window = began, max(began + 1e-6, *(lane.ended for lane in lanes))
-    shown, places = _sample(lanes, slow), _places(lines)
+    shown = _sample(lanes, slow)
+    places = _places(lines)
     summary = _summary(lanes, slow, excess, window[1] - began)
     notes = [f"{len(shown)} of {len(lanes):,} ranks are drawn."] if len(shown) < len(lanes) else []
     if dropped := max(line.dropped for line in lines):
         notes.append(f"The cell's first {plural(dropped, 'operation')} have left the record.")
     rows = [
-        (f"rank {lane.rank}", _shaded(lane, window), _waited(lane), "straggler" * (lane.rank in slow)) for lane in shown
+        (f"rank {lane.rank}", _shaded(lane, window), _waited(lane), "straggler" if lane.rank in slow else "")
+        for lane in shown
     ]
     key = f"█ computing   ░ waiting   {duration(window[1] - began)} in all"
     text = [summary, columns_text(rows), key, columns_text([_PLACES_HEAD, *places]) if places else "", " ".join(notes)]
@@ -98,9 +100,11 @@ def _waited(lane: Lane) -> str:
 
 def _coverage(intervals: Sequence[Interval], window: Interval, count: int) -> list[float]:
     """How much of each of `count` equal parts of the window the intervals cover."""
-    bins, scale = [0.0] * count, count / (window[1] - window[0])
+    bins = [0.0] * count
+    scale = count / (window[1] - window[0])
     for start, end in intervals:
-        left, right = (start - window[0]) * scale, (end - window[0]) * scale
+        left = (start - window[0]) * scale
+        right = (end - window[0]) * scale
         for index in range(max(0, int(left)), min(count, int(right) + 1)):
             bins[index] += min(right, index + 1) - max(left, index)
     return bins
@@ -108,7 +112,8 @@ def _coverage(intervals: Sequence[Interval], window: Interval, count: int) -> li
 
 def _computing(lane: Lane, window: Interval, count: int) -> list[float | None]:
     """Return the share of each part that the rank spent computing, or None for a part outside its cell."""
-    inside, waiting = _coverage([(lane.began, lane.ended)], window, count), _coverage(lane.waits, window, count)
+    inside = _coverage([(lane.began, lane.ended)], window, count)
+    waiting = _coverage(lane.waits, window, count)
     return [max(0.0, 1 - wait / time) if time > 0 else None for time, wait in zip(inside, waiting, strict=True)]
 
 
@@ -118,10 +123,11 @@ def _shaded(lane: Lane, window: Interval) -> str:
 
 
 def _chart(lanes: Sequence[Lane], slow: Sequence[int], window: Interval) -> Markup:
-    count, length = min(_MAX_BINS, _BINS_OF_ALL_LANES // len(lanes)), window[1] - window[0]
+    count = min(_MAX_BINS, _BINS_OF_ALL_LANES // len(lanes))
+    length = window[1] - window[0]
     rows = [
         (
-            tag(f"span.{'straggler' * (lane.rank in slow)}", f"rank {lane.rank}"),
+            tag("span.straggler" if lane.rank in slow else "span", f"rank {lane.rank}"),
             _lane(lane, window, count),
             tag("span.straggler", "◄ straggler") if lane.rank in slow else tag("span", _waited(lane)),
         )
@@ -130,18 +136,21 @@ def _chart(lanes: Sequence[Lane], slow: Sequence[int], window: Interval) -> Mark
     ticks = (tag("span", duration(length * quarter / 4) if quarter else "0") for quarter in range(5))
     kinds = {"compute": "computing", "wait": "waiting for other ranks", "outside": "not in the cell"}
     legend = tag("div.legend", (tag("span", tag(f"span.sample.{kind}"), words, " ") for kind, words in kinds.items()))
-    thin = "thin" * (len(lanes) > _MAX_WIDE_LANES)
+    thin = "thin" if len(lanes) > _MAX_WIDE_LANES else ""
     return join(tag(f"div.lanes.{thin}", rows, tag("span"), tag("div.axis.muted", ticks), tag("span")), legend)
 
 
 def _lane(lane: Lane, window: Interval, count: int) -> Markup:
     """Where waits are too short to see, the height of the bar is the share of computing."""
     levels = [None if share is None else round(share * _LEVELS) for share in _computing(lane, window, count)]
-    compute, outside, place = f"M0 {_LEVELS}", "", 0
+    compute = f"M0 {_LEVELS}"
+    outside = ""
+    place = 0
     for level, run in itertools.groupby(levels):
         width = len(list(run))
         compute += f"V{_LEVELS - (level or 0)}h{width}"
-        outside += f"M{place} 0h{width}V{_LEVELS}H{place}Z" * (level is None)
+        if level is None:
+            outside += f"M{place} 0h{width}V{_LEVELS}H{place}Z"
         place += width
     return tag(
         "svg.lane",

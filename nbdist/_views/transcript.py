@@ -60,7 +60,8 @@ class Transcript:
         self._writer = Throttle(self._write_due, _SECONDS_BETWEEN_WRITES)
         self._redrawer = Throttle(self._redraw, _SECONDS_BETWEEN_REDRAWS)
         self._live = UpdatingDisplay(outlet)
-        self._progress, self._progress_due = "", 0.0
+        self._progress = ""
+        self._progress_due = 0.0
         self._shown: collections.deque[tuple[tuple[int, ...], _Item]] = collections.deque(maxlen=_LINES_REMEMBERED)
         self._updates: dict[str, tuple[tuple[int, ...], _Rich]] = {}
         self._to_clear: set[int] = set()
@@ -80,8 +81,10 @@ class Transcript:
 
     def add_rich(self, event: Published) -> None:
         content = event.content
-        data, name = dict(content.get("data", {})), (content.get("transient") or {}).get("display_id") or ""
-        if len(text := str(data.get("text/plain", ""))) > _MAX_TEXT_CHARACTERS:
+        data = dict(content.get("data", {}))
+        name = (content.get("transient") or {}).get("display_id") or ""
+        text = str(data.get("text/plain", ""))
+        if len(text) > _MAX_TEXT_CHARACTERS:
             keep = _MAX_TEXT_CHARACTERS // 2
             data["text/plain"] = f"{text[:keep]}\n… {len(text) - 2 * keep:,} characters were cut …\n{text[-keep:]}"
         name = name and f"{name}-rank-{event.rank}"  # each rank updates its own
@@ -107,7 +110,8 @@ class Transcript:
 
     def move_to(self, outlet: Outlet) -> None:
         self._live.show(BLANK)
-        self.outlet, self._live = outlet, UpdatingDisplay(outlet)
+        self.outlet = outlet
+        self._live = UpdatingDisplay(outlet)
         self._shown.clear()
         self._redrawer.schedule()
 
@@ -153,12 +157,14 @@ class Transcript:
         The rank has written something else, so the bars above its cursor have ended, and belong before that output.
         """
         for stream in streams:
-            if (screen := self._screens.get((rank, stream))) and screen.is_at_the_bottom:
+            screen = self._screens.get((rank, stream))
+            if screen and screen.is_at_the_bottom:
                 self._add_lines(rank, stream, screen.settle(float("inf")))
 
     def _close_screens(self, rank: int, keep_bars: bool = False) -> None:
         for stream in ("stdout", "stderr"):
-            if (screen := self._screens.get((rank, stream))) and not (keep_bars and screen.has_bars):
+            screen = self._screens.get((rank, stream))
+            if screen and not (keep_bars and screen.has_bars):
                 self._add_lines(rank, stream, self._screens.pop((rank, stream)).close())
         if not keep_bars:
             self._add_lines(rank, "stdout", [text for text in self._bars.pop(rank, {}).values() if text])
@@ -248,7 +254,8 @@ class Transcript:
         self.outlet.display(_labelled(item.data, label), item.metadata, item.name)
 
     def _send_updates(self) -> None:
-        updates, self._updates = self._updates, {}
+        updates = self._updates
+        self._updates = {}
         for name, (ranks, item) in updates.items():
             self.outlet.display(_labelled(item.data, f"[{span(ranks)}] "), item.metadata, name, update=True)
         for index, (ranks, old) in enumerate(list(self._shown) if updates else ()):
@@ -257,7 +264,8 @@ class Transcript:
                 self._shown[index] = ranks, _Rich(old.kind, new.identity, new.data, new.metadata, old.name)
 
     def _send_lines(self) -> None:
-        lines, self._lines = self._lines, []
+        lines = self._lines
+        self._lines = []
         switches = sum(1 for _ in itertools.groupby(stream for stream, _ in lines))
         if switches > _MAX_SWITCHES_OF_STREAM and self.outlet.kernel:
             # Each switch costs a message and an output area, and the lines' order matters more than their colour.

@@ -14,13 +14,16 @@ from nbdist._views.markup import join, tag
 from nbdist._views.parts import glyph, in_words, state_class
 
 _MAX_BOXES = 8
-_BOX_WIDTH_PX, _BOX_HEIGHT_PX = 224, 50
+_BOX_WIDTH_PX = 224
+_BOX_HEIGHT_PX = 50
 _MARGIN_PX = 6
-_COLUMN_PITCH_PX, _ROW_PITCH_PX = 352, 88
+_COLUMN_PITCH_PX = 352
+_ROW_PITCH_PX = 88
 """The distances from the centre of one box to that of the next."""
 _NARROW_PITCH_PX = 84
 _DETOUR_PX = 40
-_RANKS_CHARACTERS, _ACTIVITY_CHARACTERS = 24, 36
+_RANKS_CHARACTERS = 24
+_ACTIVITY_CHARACTERS = 36
 
 _Point = tuple[float, float]
 
@@ -68,7 +71,9 @@ def _as_ring(rows: list[Row], arrows: list[tuple[int, int]], blame: set[int], la
 def _as_column(rows: list[Row], arrows: list[tuple[int, int]], blame: set[int], label: str) -> Markup:
     """Draw the picture for a narrow window. Arrows that skip a box go round the right side."""
     centres = [(0.0, float(index * _NARROW_PITCH_PX)) for index in range(len(rows))]
-    width = _BOX_WIDTH_PX + 2 * _MARGIN_PX + _DETOUR_PX * any(abs(a - b) != 1 for a, b in arrows)
+    width = _BOX_WIDTH_PX + 2 * _MARGIN_PX
+    if any(abs(a - b) != 1 for a, b in arrows):
+        width += _DETOUR_PX
     height = centres[-1][1] + _BOX_HEIGHT_PX + 2 * _MARGIN_PX
     return tag(
         "svg.picture.column",
@@ -85,7 +90,9 @@ def _as_column(rows: list[Row], arrows: list[tuple[int, int]], blame: set[int], 
 
 
 def _detour(start: _Point, end: _Point) -> Markup:
-    x, leaves, arrives = _BOX_WIDTH_PX // 2 + 3, round(start[1]) + 10, round(end[1]) - 10
+    x = _BOX_WIDTH_PX // 2 + 3
+    leaves = round(start[1]) + 10
+    arrives = round(end[1]) - 10
     bend = f"C{x + _DETOUR_PX + 6} {leaves} {x + _DETOUR_PX + 6} {arrives} {x + 8} {arrives}"
     return join(tag("path.arrow.open", d=f"M{x} {leaves}{bend}"), tag("path.arrow", d=f"M{x} {arrives}l9 -4.5v9Z"))
 
@@ -94,7 +101,7 @@ def _ring(count: int) -> list[_Point]:
     """Place the boxes in two columns, clockwise from the top left."""
     pairs, odd = divmod(count, 2)
     right = [(_COLUMN_PITCH_PX, row * _ROW_PITCH_PX) for row in range(pairs)]
-    bottom = [(_COLUMN_PITCH_PX / 2, pairs * _ROW_PITCH_PX)] * odd
+    bottom = [(_COLUMN_PITCH_PX / 2, pairs * _ROW_PITCH_PX)] if odd else []
     left = [(0, row * _ROW_PITCH_PX) for row in range(pairs)]
     return [*left[:1], *right, *bottom, *left[:0:-1]]
 
@@ -105,8 +112,9 @@ def _box(row: Row, centre: _Point, blamed: bool) -> Markup:
     what = f"{lead} {row.title}"
     if len(what) > _ACTIVITY_CHARACTERS:
         what = f"{lead} {row.activity}"
+    mark = ".blamed" if blamed else ""
     return tag(
-        f"g.node.{state_class(row.state)}.{'blamed' * blamed}",
+        f"g.node.{state_class(row.state)}{mark}",
         tag(
             "rect",
             x=x - _BOX_WIDTH_PX // 2,
@@ -126,7 +134,8 @@ def _fit(text: str, width: int) -> str:
 
 def _arrow(start: _Point, end: _Point, mutual: bool) -> Markup:
     length = math.dist(start, end)
-    dx, dy = (end[0] - start[0]) / length, (end[1] - start[1]) / length
+    dx = (end[0] - start[0]) / length
+    dy = (end[1] - start[1]) / length
     inside = min(_BOX_WIDTH_PX / 2 / max(abs(dx), 1e-6), _BOX_HEIGHT_PX / 2 / max(abs(dy), 1e-6)) + 6
     aside = 8 * mutual
 
@@ -138,14 +147,16 @@ def _arrow(start: _Point, end: _Point, mutual: bool) -> Markup:
     tip = length - inside
     head = f"M{point(tip)}L{point(tip - 9, 4.5)}L{point(tip - 9, -4.5)}Z"
     level = abs(dy) < 0.01 and tip - inside > 70 and not (mutual and dx < 0)
-    x, y = round((start[0] + end[0]) / 2), round(start[1] - 7 - aside)
+    x = round((start[0] + end[0]) / 2)
+    y = round(start[1] - 7 - aside)
     label = tag("text.what", "waiting for", x=x, y=y) if level else None
     return join(tag("path.arrow", d=f"M{point(inside)}L{point(tip - 4)}{head}"), label)
 
 
 def _loop(centre: _Point) -> Markup:
     """Draw the arrow for ranks of one box that wait for each other."""
-    x, y = round(centre[0]), round(centre[1] - _BOX_HEIGHT_PX / 2 - 3)
+    x = round(centre[0])
+    y = round(centre[1] - _BOX_HEIGHT_PX / 2 - 3)
     return join(
         tag("path.arrow.open", d=f"M{x - 24} {y}c0 -28 48 -28 48 -6"), tag("path.arrow", d=f"M{x + 24} {y}l-5 -8h9Z")
     )

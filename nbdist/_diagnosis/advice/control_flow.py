@@ -40,7 +40,8 @@ def proven(caller: RankView, op: Op, others: Sequence[RankView]) -> list[str]:
 def caught_error(views: Sequence[RankView], peers: Sequence[RankView]) -> list[str]:
     """Blame a caught out-of-memory error, unless the peers caught as many, as in a search for the batch size."""
     usual = max((len(clues_of(peer).out_of_memory) for peer in peers), default=0)
-    if not (caught := [view for view in views if len(clues_of(view).out_of_memory) > usual]):
+    caught = [view for view in views if len(clues_of(view).out_of_memory) > usual]
+    if not caught:
         return []
     return [
         f"{sentence(name_ranks([view.rank for view in caught]))} caught an OutOfMemoryError from "
@@ -52,7 +53,8 @@ def caught_error(views: Sequence[RankView], peers: Sequence[RankView]) -> list[s
 
 def _by_loaders(caller: RankView, op: Op, others: Sequence[RankView]) -> list[str]:
     route = _route(caller, op)
-    if (current := _current_pass(caller, op, route)) is None:
+    current = _current_pass(caller, op, route)
+    if current is None:
         return []
     trains = bool(current.backward_passes)
 
@@ -123,7 +125,8 @@ def _where(route: Route, *kinds: str) -> list[str]:
 
 def extra_call(caller: RankView, op: Op, others: Sequence[RankView]) -> list[str]:
     """Find the cause where the others made the awaited call as often, but an earlier one has shifted the pairs."""
-    own, theirs = _tallies(caller, op), _tallies(others[0], op)
+    own = _tallies(caller, op)
+    theirs = _tallies(others[0], op)
     awaited = (op.name, op.site.place if op.site else "")
     if awaited not in own or awaited not in theirs or own[awaited].count > theirs[awaited].count:
         return []
@@ -132,7 +135,8 @@ def extra_call(caller: RankView, op: Op, others: Sequence[RankView]) -> list[str
     if not extra or lacking:  # ranks with different roles rightly pair different lines
         return []
     first = min(extra, key=lambda tally: tally.first_seq)
-    usual = theirs[key].count if (key := (first.name, first.line.place)) in theirs else 0
+    key = (first.name, first.line.place)
+    usual = theirs[key].count if key in theirs else 0
     return [
         f"Rank {caller.rank} called {quote(first.line)} {_times(first.count)}, and rank {others[0].rank} "
         f"{_times(usual)}. Operations pair up by their order and not by their lines, so the extra {first.name} paired "
@@ -181,7 +185,8 @@ def possible(calls: Sequence[tuple[RankView, Op]]) -> list[str]:
         fixes.append("give every rank the same number of turns")
     if not causes:
         return []
-    return [f"Possible cause{'s' * (len(causes) > 1)}: {'; or '.join(causes)}.", f"{sentence(', and '.join(fixes))}."]
+    lead = "Possible causes" if len(causes) > 1 else "Possible cause"
+    return [f"{lead}: {'; or '.join(causes)}.", f"{sentence(', and '.join(fixes))}."]
 
 
 def _route(view: RankView, op: Op) -> Route:

@@ -85,7 +85,8 @@ def _no_gradient(missing: MissingGradients, ranks: Sequence[int]) -> list[str]:
 
 
 def _ready_twice(view: RankView) -> str:
-    clues, frames = clues_of(view), view.failure.frames if view.failure else ()
+    clues = clues_of(view)
+    frames = view.failure.frames if view.failure else ()
     parameter = f"`{clues.parameter}`" if clues.parameter else "a parameter"
     fact = f"DDP was told twice in one step that the gradient of {parameter} is ready."
     if clues.has_reentrant_checkpoint or any(f.function == "backward" and "checkpoint" in f.file for f in frames):

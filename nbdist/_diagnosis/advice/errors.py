@@ -79,8 +79,7 @@ def _unread_file(finding: Finding, views: Sequence[RankView]) -> list[str]:
             f"`{file.path}` {state} when {readers} tried to read it. It was written {when} later, while {went_on} "
             f"went on. To wait for the writer, {fix}"
         ]
-    if file.was_missing and (
-        busy := [v.rank for v in others if v.status == State.RUNNING and v.rank not in finding.waits]
-    ):
+    busy = [view.rank for view in others if view.status == State.RUNNING and view.rank not in finding.waits]
+    if file.was_missing and busy:
         return [f"{sentence(name_ranks(busy, 'was', 'were'))} still at work. If `{file.path}` is written there, {fix}"]
     return []

@@ -212,7 +212,8 @@ def slow(finding: Finding, views: Sequence[RankView]) -> list[str]:
         if view.snapshot and view.snapshot.agents and (view.status != State.RUNNING or view.blocking):
             advice.append(f"On rank {view.rank}, {' or '.join(view.snapshot.agents[:3])} may still post the operation.")
     if finding.kind == "waiting" and not finding.blame:
-        busy = "a GPU is still busy with earlier work, or " * any(wait.op.on_stream for wait in finding.waits.values())
+        is_on_gpu = any(wait.op.on_stream for wait in finding.waits.values())
+        busy = "a GPU is still busy with earlier work, or " if is_on_gpu else ""
         advice.append(
             f"Every member has posted the operation, so {busy}the transport is slow or stuck. Between hosts, check the "
             "firewall, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. On one host, try --env NCCL_P2P_DISABLE=1; "

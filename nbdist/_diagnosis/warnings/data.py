@@ -73,7 +73,8 @@ def _same_batches(inputs: Mapping[int, Inputs], loaders: Mapping[int, Loader], c
 def _by_samplers(loaders: Mapping[int, Loader]) -> Finding | None:
     if len({(each.length, each.shares, each.contents) for each in loaders.values()}) != 1:
         return None
-    first, ranks = next(iter(loaders.values())), list(loaders)
+    first = next(iter(loaders.values()))
+    ranks = list(loaders)
     seeds = {each.seed for each in loaders.values()}
     if first.shares > 1 and len(seeds) > 1 and len({each.share for each in loaders.values()}) == len(ranks):
         text = "Their DistributedSamplers shuffle differently, so some samples come twice in an epoch and others never."
@@ -90,7 +91,9 @@ def _common_rows(inputs: Mapping[int, Inputs], loaders: Mapping[int, Loader]) ->
     if not loaders or any(each.may_repeat for each in loaders.values()):
         return None
     seen: dict[int, int] = {}
-    ranks, common, fewest = set[int](), set[int](), 0
+    ranks = set[int]()
+    common = set[int]()
+    fewest = 0
     for rank, each in inputs.items():
         rows = [row for batch in each.batches[: each.in_first_pass] for row in batch]
         if len(set(rows)) < _MIN_SHARE_DISTINCT * len(rows):

@@ -30,7 +30,9 @@ def divergence(replicas: Mapping[int, Replica], compares_rates: bool) -> Diverge
         return None
     depth = min(len(each.samples) for each in replicas.values())
     history = [{rank: each.samples[index] for rank, each in replicas.items()} for index in range(-depth, 0)]
-    latest, name, step = history[-1], quoted(first.subject.name), max(each.steps for each in replicas.values())
+    latest = history[-1]
+    name = quoted(first.subject.name)
+    step = max(each.steps for each in replicas.values())
     has_ended = first.samples[-1].step is None
     if len({each.steps for each in replicas.values()}) > 1:  # then the samples belong to no one step
         history[-1] = {rank: dataclasses.replace(sample, step=None) for rank, sample in latest.items()}
@@ -39,7 +41,12 @@ def divergence(replicas: Mapping[int, Replica], compares_rates: bool) -> Diverge
     if gaps := drift.gaps_in(first.parameters, latest, tolerance):
         cause = drift.cause_of(replicas, list(gaps), history) or drift.possibilities(first, history, tolerance)
         ranks = _odd_ones({rank: (sample.norms, sample.values) for rank, sample in latest.items()})
-        when = "by the cell's end" if has_ended else f"after step {step - 1}" if step > 1 else "before step 1"
+        if has_ended:
+            when = "by the cell's end"
+        elif step > 1:
+            when = f"after step {step - 1}"
+        else:
+            when = "before step 1"
         size = drift.describe_gaps(gaps)
         title = f"the replicas of {name} diverged on {name_ranks(ranks)} {when}."
         return Divergence(

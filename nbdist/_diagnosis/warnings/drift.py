@@ -30,7 +30,8 @@ def of_replicas(
     facts: Mapping[int, Sequence[Fact]], label: str, seconds: float, has_ended: bool
 ) -> Iterator[Suspicion]:
     for replicas in among_peers(facts, Replica):
-        first, history = next(iter(replicas.values())), _common_samples(replicas)
+        first = next(iter(replicas.values()))
+        history = _common_samples(replicas)
         if not history or any(each.handling and each.handling.is_averaged for each in replicas.values()):
             continue
         subjects = {rank: each.subject for rank, each in replicas.items()}
@@ -40,7 +41,8 @@ def of_replicas(
                 yield suspicion("diverged", cause.key, subjects, title, cause.text)
             continue
         # During a cell two samples must differ, since the user may be about to broadcast the weights after a load.
-        latest = history[-1:] if has_ended else history[-2:] * (len(history) > 1)
+        needed = 1 if has_ended else 2
+        latest = history[-needed:] if len(history) >= needed else []
         tolerance = TOLERANCE_WITH_A_CAUSE if cause_of(replicas, first.parameters, history) else TOLERANCE
         if not (latest and all(gaps_in(first.parameters, each, tolerance) for each in latest)):
             continue
@@ -62,7 +64,8 @@ def _common_samples(replicas: Mapping[int, Replica]) -> list[Samples]:
 
 def gaps_in(names: Sequence[str], samples: Samples, tolerance: float) -> dict[str, float]:
     """The parameters that differ, each with the largest difference in its sampled values. NaN does not count."""
-    distinct, gaps = list({(each.norms, each.values): each for each in samples.values()}.values()), {}
+    distinct = list({(each.norms, each.values): each for each in samples.values()}.values())
+    gaps = {}
     for index, name in enumerate(names if len(distinct) > 1 else ()):
         norms = [each.norms[index] for each in distinct]
         columns = list(zip(*(_values(each, index) for each in distinct), strict=True))
@@ -87,15 +90,16 @@ def _evidence(
     alike = collections.defaultdict(list)
     for rank, sample in history[-1].items():
         alike[sample.norms, sample.values].append(rank)
-    groups = " | ".join([span(ranks) for ranks in alike.values()][:_MAX_GROUPS] + ["…"] * (len(alike) > _MAX_GROUPS))
+    groups = " | ".join([span(ranks) for ranks in alike.values()][:_MAX_GROUPS])
+    if len(alike) > _MAX_GROUPS:
+        groups += " | …"
     step = next(next(iter(each.values())).step for each in history if gaps_in(names, each, tolerance))
-    when = (
-        f"at the end of {label}"
-        if step is None
-        else f"before step 1 of {label}"
-        if step == 1
-        else f"after step {step - 1} of {label}"
-    )
+    if step is None:
+        when = f"at the end of {label}"
+    elif step == 1:
+        when = f"before step 1 of {label}"
+    else:
+        when = f"after step {step - 1} of {label}"
     lines = [f"  {some_of(list(gaps))}   differ {describe_gaps(gaps)}   ranks {groups}"]
     if equal := [name for name in names if name not in gaps]:
         lines.append(f"  {some_of(equal)}   look equal")
@@ -105,7 +109,8 @@ def _evidence(
 def cause_of(replicas: Mapping[int, Replica], differing: Sequence[str], history: Sequence[Samples]) -> Cause | None:
     handlings = {rank: each.handling for rank, each in replicas.items() if each.handling}
     first = next(iter(replicas.values()))
-    name, anyone = first.subject.name, next(iter(handlings.values()), None)
+    name = first.subject.name
+    anyone = next(iter(handlings.values()), None)
     wrapped = "DDP wrapped the model" + (f" ({anyone.wrapped_at})" if anyone and anyone.wrapped_at else "")
     again = "Wrapping copies the first rank's weights to the others."
     if any(set(each.unfrozen).intersection(differing) for each in handlings.values()):

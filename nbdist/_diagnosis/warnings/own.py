@@ -18,7 +18,8 @@ def of_single_ranks(facts: Mapping[int, Sequence[Fact]], label: str) -> Iterator
             if isinstance(fact, OwnFact):
                 alike[type(fact), fact.subject.name][rank] = fact
     for by_rank in alike.values():
-        first, ranks = next(iter(by_rank.values())), list(by_rank)
+        first = next(iter(by_rank.values()))
+        ranks = list(by_rank)
         code, *paragraphs = _word(first, ranks, label)
         yield suspicion(code, "", {rank: fact.subject for rank, fact in by_rank.items()}, *paragraphs)
 
@@ -43,9 +44,10 @@ def _word(fact: OwnFact, ranks: Sequence[int], label: str) -> tuple[str, ...]:
                 f"{why} after the optimizer was made. Make {name} and any scheduler again, from the present model.",
             )
         case WrappedTwice(_, wrapper, place):
+            where = f" ({place})" if place else ""
             return (
                 "wrapped-twice",
-                f"{name} is wrapped in {wrapper} twice{f' ({place})' * bool(place)}.",
+                f"{name} is wrapped in {wrapper} twice{where}.",
                 "Its `.module` is now a wrapper too, which changes the keys of what you save. That happens when a "
                 "cell such as `model = DDP(model)` runs again. Build the model anew and wrap it once, in one cell.",
             )

@@ -59,7 +59,8 @@ class Adapter:
 
     def stopped_event(self) -> Body | None:
         shown = self.ranks.shown
-        if not (stopped := [rank for rank, position in shown.items() if position.state == "stopped"]):
+        stopped = [rank for rank, position in shown.items() if position.state == "stopped"]
+        if not stopped:
             return None
         rank = self._selected if self._selected in stopped else stopped[0]
         self._selected = rank
@@ -69,19 +70,22 @@ class Adapter:
         """The body of the response. It waits for the ranks, and raises an `OptionError` for a failure."""
         match command:
             case "continue" | "next" | "stepIn" | "stepOut" | "pause":
-                self._ids, self._targets = {}, {}
+                self._ids = {}
+                self._targets = {}
                 self.ranks.move(command)
                 return {"allThreadsContinued": True} if command == "continue" else {}
             case "threads":
                 return {"threads": self.threads}
             case "stackTrace":
                 frames = self._stack(arguments["threadId"] - _FIRST_THREAD)
-                start, count = arguments.get("startFrame", 0), arguments.get("levels") or len(frames)
+                start = arguments.get("startFrame", 0)
+                count = arguments.get("levels") or len(frames)
                 return {"stackFrames": frames[start : start + count], "totalFrames": len(frames)}
             case "scopes":
                 return {"scopes": self._scopes(self._frame(arguments["frameId"]))}
             case "variables":
-                if not isinstance(target := self._targets.get(arguments["variablesReference"]), _Container):
+                target = self._targets.get(arguments["variablesReference"])
+                if not isinstance(target, _Container):
                     raise OptionError("The rank has moved on.")
                 variables = self.ranks.ask(target.rank, target.visit, target.question)
                 return {"variables": [self._variable(target, variable) for variable in variables]}
@@ -121,7 +125,8 @@ class Adapter:
 
     def _scopes(self, frame: _Frame) -> list[Body]:
         self._selected = frame.rank
-        if (position := self.ranks.shown.get(frame.rank)) is None or position.state == "running":
+        position = self.ranks.shown.get(frame.rank)
+        if position is None or position.state == "running":
             return []
         return [
             {
@@ -159,7 +164,8 @@ class Adapter:
     def _frame(self, id: int | None) -> _Frame:
         if id is None and (position := self.ranks.shown.get(self._selected)):
             return _Frame(self._selected, position.visit, 0)
-        if not isinstance(frame := self._targets.get(id or 0), _Frame):
+        frame = self._targets.get(id or 0)
+        if not isinstance(frame, _Frame):
             raise OptionError("The rank has moved on.")
         return frame
 

@@ -98,7 +98,9 @@ class Bridge:
 
     async def handle(self, request: Body) -> Any:
         """On the kernel's control thread, which also carries the events of the kernel's own debugger."""
-        command, arguments, adapter = request["command"], request.get("arguments") or {}, self._adapter
+        command = request["command"]
+        arguments = request.get("arguments") or {}
+        adapter = self._adapter
         if adapter and command == "threads":
             adapter.is_jupyterlab = False
         if adapter and command == "pause" and not self._local.stopped_threads:
@@ -158,14 +160,16 @@ class Bridge:
             if self._local.stopped_threads:  # the front end shows one stop at a time, so the ranks' comes afterwards
                 self._announced = self._announced_ranks = None
                 return
-            if (adapter := self._adapter) is None or adapter.ranks.shown is self._announced_ranks:
+            adapter = self._adapter
+            if adapter is None or adapter.ranks.shown is self._announced_ranks:
                 return
             self._announced_ranks = adapter.ranks.shown
             if stopped := adapter.stopped_event():
                 self._announced = stopped["threadId"]
                 self._publish("stopped", stopped)
             elif self._announced is not None:
-                thread, self._announced = self._announced, None
+                thread = self._announced
+                self._announced = None
                 self._publish("continued", {"threadId": thread, "allThreadsContinued": True})
 
     def _publish(self, event: str, body: Body) -> None:

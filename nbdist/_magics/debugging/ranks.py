@@ -58,7 +58,9 @@ class Ranks:
 
     def move(self, movement: dbg.Movement) -> None:
         with self._lock:
-            shown, self._first_stop, self._last_move = self.shown, None, time.monotonic()
+            shown = self.shown
+            self._first_stop = None
+            self._last_move = time.monotonic()
             visits = {rank: position.visit for rank, position in shown.items()}
             if movement in ("continue", "pause"):
                 if movement == "continue":
@@ -72,9 +74,11 @@ class Ranks:
 
     def ask(self, rank: int, visit: int, question: dbg.Question) -> Any:
         """Raises an `OptionError` if there is no answer."""
-        request, began = dbg.Ask(self._owner, next(self._ids), visit, question), time.monotonic()
+        request = dbg.Ask(self._owner, next(self._ids), visit, question)
+        began = time.monotonic()
         while (answer := self._send(request, [rank]).get(rank)) is None:
-            if (waited := time.monotonic() - began) > _SECONDS_FOR_AN_ANSWER:
+            waited = time.monotonic() - began
+            if waited > _SECONDS_FOR_AN_ANSWER:
                 raise OptionError(f"Rank {rank} is still at work on that. The notebook's stop button ends the cell.")
             if rank not in self.shown and not self._latest:
                 raise OptionError("The cell has ended.")
@@ -88,7 +92,8 @@ class Ranks:
         with self._lock:
             if self._closed.is_set():
                 return
-            settings, locate = self._table.settings, bool(self.shown or self._first_stop)
+            settings = self._table.settings
+            locate = bool(self.shown or self._first_stop)
             is_known = bool(self._versions) and set(self._versions.values()) == {settings.version}
             replies = self._send(dbg.Poll(settings.owner, None if is_known else settings, locate))
             polled = {rank: reply for rank, reply in sorted(replies.items()) if isinstance(reply, dbg.Polled)}
@@ -99,8 +104,11 @@ class Ranks:
     def _take(self, positions: dict[int, dbg.Position], are_located: bool) -> None:
         cells = {position.cell for position in positions.values() if position.state == "stopped"}
         positions = {rank: at for rank, at in positions.items() if at.cell in cells or not cells}  # of the stopped cell
-        earlier, self._latest, now = self._latest, positions, time.monotonic()
-        stopped, running = _in_state(positions, "stopped"), _in_state(positions, "running")
+        earlier = self._latest
+        self._latest = positions
+        now = time.monotonic()
+        stopped = _in_state(positions, "stopped")
+        running = _in_state(positions, "running")
         if not stopped:
             self._first_stop = None
             self._show({})
@@ -122,7 +130,8 @@ class Ranks:
         return self._table.settings.owner
 
     def _send(self, request: dbg.AnyRequest, ranks: Collection[int] | None = None) -> dict[int, Any]:
-        if (session := self._session()) and session.is_alive and (ranks is None or ranks):
+        session = self._session()
+        if session and session.is_alive and (ranks is None or ranks):
             with contextlib.suppress(OptionError, DistributedError):  # the cell tells of a pool that has gone
                 return session.ask_ranks(request, ranks, _SECONDS_TO_REPLY)
         return {}

@@ -61,9 +61,8 @@ def _problem(statement: Statement) -> str | None:
             warnings.simplefilter("ignore")
             compile(statement.tree, "cell", "exec", dont_inherit=True)
     except SyntaxError as error:
-        return f"a script cannot have {error.msg}" + ". Use asyncio.run" * (
-            "await" in error.msg or "async" in error.msg
-        )
+        advice = ". Use asyncio.run" if "await" in error.msg or "async" in error.msg else ""
+        return f"a script cannot have {error.msg}{advice}"
     return None
 
 
@@ -73,9 +72,8 @@ def _local_problem(statement: Statement, pool: PoolShape) -> str | None:
             f"`{flag}` was set for the notebook alone, and a script cannot keep that from rank 0. Set it on the ranks"
         )
     texts = {node.value for node in ast.walk(statement.tree) if isinstance(node, ast.Constant)}
-    if process_state.changes_surroundings(statement) and (
-        taken := [n for n in (*pool.env, *_SET_BY_TORCHRUN) if n in texts]
-    ):
+    taken = [name for name in (*pool.env, *_SET_BY_TORCHRUN) if name in texts]
+    if taken and process_state.changes_surroundings(statement):
         return f"it sets {taken[0]}, of which the ranks have their own value"
     return None
 
@@ -86,7 +84,8 @@ def _check_defined(statements: Sequence[tuple[NotebookStep, Statement]], given: 
         known |= statement.binds | (statement.reads & _BIND_UNSEEN)
         if (statement.reads | statement.binds) & _BIND_UNSEEN:
             return
-        if (unknown := sorted(statement.reads_now - known)) and "NameError" not in statement.reads:
+        unknown = sorted(statement.reads_now - known)
+        if unknown and "NameError" not in statement.reads:
             where = "on the ranks" if isinstance(step, OnRanks) else "in the notebook"
             raise step.cell.error(f"it uses `{unknown[0]}`, which no exported cell before it defines {where}")
 

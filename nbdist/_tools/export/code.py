@@ -114,7 +114,8 @@ class Statement:
 
 
 def split_statements(code: str) -> list[Statement]:
-    lines, body = code.split("\n"), ast.parse(code).body
+    lines = code.split("\n")
+    body = ast.parse(code).body
     ends = [a.end_lineno or 0 for a, b in itertools.pairwise(body) if a.end_lineno != b.lineno]
     bounds = zip([0, *ends], [*ends, len(lines)], strict=True) if body else ()
     return [Statement("\n".join(lines[start:stop]).rstrip()) for start, stop in bounds]
@@ -125,7 +126,8 @@ def replace_nodes(code: str, edits: Iterable[tuple[_Located, str]]) -> str:
     starts = [0, 0, *(match.end() for match in re.finditer(b"\n", data))]
     for node, text in sorted(edits, key=lambda edit: (edit[0].lineno, edit[0].col_offset), reverse=True):
         assert node.end_lineno is not None and node.end_col_offset is not None
-        start, stop = starts[node.lineno] + node.col_offset, starts[node.end_lineno] + node.end_col_offset
+        start = starts[node.lineno] + node.col_offset
+        stop = starts[node.end_lineno] + node.end_col_offset
         data = data[:start] + text.encode() + data[stop:]
     return data.decode()
 

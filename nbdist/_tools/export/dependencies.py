@@ -41,9 +41,11 @@ class Notebook:
 
     def reach(self, names: Iterable[str]) -> set[str]:
         """The names, and all that their values may hold on to."""
-        found, waiting = set(), list(names)
+        found = set()
+        waiting = list(names)
         while waiting:
-            if (name := waiting.pop()) not in found:
+            name = waiting.pop()
+            if name not in found:
                 found.add(name)
                 waiting += self._made_from.get(name, ())
         return found
@@ -132,7 +134,9 @@ class Notebook:
 
     def _refuse_the_python_api(self) -> None:
         for step in self._steps:
-            for call in (call for s in step.statements for call in s.calls) if isinstance(step, Local) else ():
+            if not isinstance(step, Local):
+                continue
+            for call in (call for statement in step.statements for call in statement.calls):
                 origins = {self._modules.get(name) for name in self.reach([call.partition(".")[0]])}
                 if "nbdist" in origins and call.rpartition(".")[2] in _SESSION_METHODS:
                     raise step.cell.error(f"`{call}` has no translation. Use %%distributed and %dist_push")

@@ -78,7 +78,8 @@ class LocalCodeWriter:
         count = len(step.ranks) if step.ranks else "torch.distributed.get_world_size()"
         on_receivers = [f"bring_along({name!r}, pushed_{name})" for name in brought]
         on_receivers += [f"came_along.pop({name!r}, None)" for name in step.names if name in self._brought]
-        for name in () if to_all else named:
+        assigned = () if to_all else named
+        for name in assigned:
             value = f"share_of(pushed_{name}, {place}, {count})" if step.scatter else f"pushed_{name}"
             on_receivers.append(f"{name} = {value}")
         lines += [guarded("\n".join(on_receivers), self._rank, step.ranks)] if on_receivers else []
@@ -95,7 +96,8 @@ class LocalCodeWriter:
         """A variable of the notebook keeps its name, unless the ranks need that name for something else."""
         notebook = self._notebook
         clashes = set(BUILTINS | preamble.PROVIDED).union(*(s.binds for _, s in statements_of(steps, OnRanks)))
-        sent, before_a_restart = set[str](), set[str]()
+        sent = set[str]()
+        before_a_restart = set[str]()
         for step in steps:
             if isinstance(step, PushStep):
                 along = notebook.captured_by(step.names)

@@ -134,9 +134,12 @@ PROVIDED = frozenset({*OWN_TO_A_RANK, *_ALIASES, *HELPER_NAMES, "torch", "dist",
 
 def preamble(pool: PoolShape, used: Collection[str], packages: Collection[str], has_sets: bool) -> str:
     """`used` are the names that the cells read, and `packages` those that they import."""
-    imports = "import contextlib\n" * ("notebook_globals" in used or "ranks_follow" in used)
-    imports += "import datetime\nimport os\n" + "import subprocess\n" * ("subprocess" in used)
-    imports += _ONE_HASH_SEED * (has_sets or not {"set", "frozenset", "hash"}.isdisjoint(used))
+    imports = "import contextlib\n" if "notebook_globals" in used or "ranks_follow" in used else ""
+    imports += "import datetime\nimport os\n"
+    if "subprocess" in used:
+        imports += "import subprocess\n"
+    if has_sets or not {"set", "frozenset", "hash"}.isdisjoint(used):
+        imports += _ONE_HASH_SEED
     environment = "".join(f"os.environ[{name!r}] = {value!r}\n" for name, value in pool.env.items())
     start = _START
     if {"accelerate", "transformers"} & set(packages):

@@ -72,7 +72,9 @@ class PushedGlobals:
 
     def _surely_along(self, names: Iterable[str]) -> set[str]:
         """Return the globals of plain definitions. What a computed value holds cannot be read from its code."""
-        found, seen, waiting = set[str](), set[str](), list(names)
+        found = set[str]()
+        seen = set[str]()
+        waiting = list(names)
         while waiting:
             name = waiting.pop()
             if name not in seen and (statement := self._latest.get(name)) and statement.is_inert:

@@ -90,10 +90,12 @@ def _without_rendezvous(statement: Statement) -> str:
     edits = []
     for node in ast.walk(statement.tree):
         if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
-            name, of_all = ast.unparse(call.func).rpartition(".")[2], not (call.args or call.keywords)
+            name = ast.unparse(call.func).rpartition(".")[2]
+            of_all = not (call.args or call.keywords)
             if name == "init_process_group" or (name == "destroy_process_group" and of_all):
                 alone = not statement.text.split("\n")[(node.end_lineno or 0) - 1][node.end_col_offset :].strip()
-                edits.append((node, "pass" + f"  # this script calls {name} itself" * alone))
+                remark = f"  # this script calls {name} itself" if alone else ""
+                edits.append((node, "pass" + remark))
     return replace_nodes(statement.text, edits)
 
 
@@ -121,7 +123,9 @@ def _take_future_imports(body: str) -> tuple[str, str]:
 
 
 def _title(cell: Cell, is_local: bool) -> str:
-    title = cell.name.replace("cell", "Cell") + ", which ran in the notebook" * is_local
+    title = cell.name.replace("cell", "Cell")
+    if is_local:
+        title += ", which ran in the notebook"
     return f"# {title}: {cell.heading}" if cell.heading else f"# {title}"
 
 

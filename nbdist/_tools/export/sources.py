@@ -105,7 +105,8 @@ def read_notebook(path: Path) -> Source:
 
 
 def _code_cells(saved: Sequence[Any]) -> list[Cell]:
-    cells, heading = [], ""
+    cells = []
+    heading = ""
     for number, cell in enumerate(saved, 1):
         text = _tidy(cell.source)
         if cell.cell_type == "markdown":

@@ -158,7 +158,8 @@ class _Reader:
             self.read(cell, escape.body, typed=False)
         elif escape.name in ("distributed", "rank"):
             given = _parse(getattr(CellMagics, escape.name), replace(escape, line=_WITHOUT_EFFECT.sub("", escape.line)))
-            ranks, self._in_background = given.ranks, cell if given.background else None
+            ranks = given.ranks
+            self._in_background = cell if given.background else None
             self.steps.append(OnRanks(cell, _rank_statements(escape.body), self._select(" ".join(ranks or ()))))
         elif re.search(r"^\s*%+(distributed|rank|dist_push)\b", escape.body, re.MULTILINE) and escape.name == "timeit":
             raise ValueError("%%timeit runs it an unknown number of times. Take that line out")

@@ -67,7 +67,8 @@ class Console(Listener):
                 self._give_up()
 
     def _route(self, rank: int, stream: str, data: bytes) -> None:
-        settings, local_rank = self._settings, self._local_ranks[rank]
+        settings = self._settings
+        local_rank = self._local_ranks[rank]
         is_shown = settings.shown is None or local_rank in settings.shown
         is_teed = settings.tee.has(local_rank, stream)
         if is_teed or settings.redirects.has(local_rank, stream):
@@ -78,7 +79,8 @@ class Console(Listener):
             _write(_DESCRIPTORS[stream], data)
 
     def _tee(self, rank: int, stream: str, data: bytes) -> None:
-        label, shown = self._settings.label(rank, self._local_ranks[rank]), []
+        label = self._settings.label(rank, self._local_ranks[rank])
+        shown = []
         for piece in data.splitlines(keepends=True):
             begun = self._lines.pop((rank, stream), b"")
             shown.append(piece if begun else label + piece)

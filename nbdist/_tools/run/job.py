@@ -107,7 +107,8 @@ class _Job:
     def _local_ranks(self, session: Session) -> list[int]:
         if self._launch.logs.is_plain or len(self._launch.options.host_list) == 1:
             return list(range(session.world_size))
-        counts, local_ranks = collections.Counter[str](), []
+        counts = collections.Counter[str]()
+        local_ranks = []
         for rank in session.status():
             local_ranks.append(counts[rank.host])
             counts[rank.host] += 1

@@ -111,7 +111,8 @@ def _check_nodes(given: Namespace, options: Options) -> None:
         raise OptionError(f"--node-rank has no meaning here: {_ONE_COMMAND}")
     if given.nnodes is None:
         return
-    if not (match := re.fullmatch(r"([1-9]\d*)(?::(\d+))?", given.nnodes)):
+    match = re.fullmatch(r"([1-9]\d*)(?::(\d+))?", given.nnodes)
+    if not match:
         raise OptionError(f"--nnodes takes a number of nodes, not {given.nnodes!r}")
     if match[2] and match[2] != match[1]:
         raise OptionError(f"--nnodes {given.nnodes} has no meaning here: a job has a fixed size, and {_ONE_COMMAND}")

@@ -66,11 +66,13 @@ class LogSettings:
 
 
 def read_log_settings(given: Namespace, run_id: str) -> LogSettings:
-    if not re.fullmatch(r"(\d+(,\d+)*)?", ranks := given.local_ranks_filter):
+    ranks = given.local_ranks_filter
+    if not re.fullmatch(r"(\d+(,\d+)*)?", ranks):
         raise OptionError(f"--local-ranks-filter takes local ranks such as 0,1, not {ranks!r}")
     shown = frozenset(map(int, ranks.split(","))) if ranks else None
     filters = {stream: _words(getattr(given, f"duplicate_{stream}_filters")) for stream in _BITS}
-    redirects, tee = _streams("--redirects", given.redirects), _streams("--tee", given.tee)
+    redirects = _streams("--redirects", given.redirects)
+    tee = _streams("--tee", given.tee)
     return LogSettings(given.log_dir, run_id, given.role, redirects, tee, shown, filters)
 
 

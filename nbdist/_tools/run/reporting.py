@@ -33,7 +33,8 @@ def for_a_job(report: Report, kept_as: str | None) -> Report:
     summary = report.summary if report.causes else re.sub(r"\bthe cell\b", "the script", report.summary)
     sentences = (re.split(r"(?<=\.) ", line.replace("this cell", "this script")) for line in report.advice)
     advice = [" ".join(part for part in parts if kept_as or not _FOR_A_NOTEBOOK.search(part)) for parts in sentences]
-    pool, commands = [], []
+    pool = []
+    commands = []
     if kept_as:
         pool = [f"The ranks stay, until `nbdist stop {kept_as}`. To debug them in a notebook:"]
         commands = [f"%dist_attach {kept_as}", "%dist_debug"]

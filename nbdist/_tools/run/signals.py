@@ -42,7 +42,8 @@ class Forwarder:
         threading.Thread(target=self._serve, name="nbdist-signals", daemon=True).start()
 
     def begin(self, session: Session) -> None:
-        self.session, self._may_abort = session, False
+        self.session = session
+        self._may_abort = False
 
     def end(self) -> None:
         self.session = None
@@ -64,7 +65,8 @@ class Forwarder:
             try:
                 number = self._queue.get(timeout=None if deadline is None else max(0.0, deadline - time.monotonic()))
             except queue.Empty:
-                number, deadline = signal.SIGKILL, None
+                number = signal.SIGKILL
+                deadline = None
             if number in self._ending and deadline is None:
                 deadline = time.monotonic() + self._grace_seconds
             if number == signal.SIGKILL:  # we may be stuck too, writing to a pipe that nobody reads
