@@ -20,7 +20,7 @@ def show(body: clients.EventBody, listener: Listener) -> None:
             listener.begin(ranks)
         case clients.RankEnded(rank):
             listener.rank_ended(rank)
-        case clients.Progress(text):
+        case clients.ProgressText(text):
             listener.progress(text)
         case clients.Note(text):
             listener.note(text)

@@ -109,7 +109,7 @@ class Publisher(Listener):
     def progress(self, text: str) -> None:
         if text != self._progress:
             self._progress = text
-            self.publish(clients.Progress(text))
+            self.publish(clients.ProgressText(text))
 
     def note(self, text: str) -> None:
         self.publish(clients.Note(text))

@@ -47,7 +47,7 @@ Command = ToRank | ConnectToEngines | Log | clients.Event | clients.PoolInfo | R
 
 
 @dataclass(eq=False)
-class Call:
+class PendingReply:
     """A request, and its reply once that has come."""
 
     id: str
@@ -73,7 +73,7 @@ class Loop:
         self.now = 0.0
         self.commands: list[Command] = []
         self._ids = (f"{token}{number:08x}" for number in itertools.count())
-        self._calls: dict[str, Call] = {}
+        self._calls: dict[str, PendingReply] = {}
         self._tasks: dict[Coroutine[float, None, None], float] = {}
 
     @property
@@ -89,12 +89,12 @@ class Loop:
     def log(self, text: str) -> None:
         self.emit(Log(text))
 
-    def new_call(self) -> Call:
-        call = Call(self.new_id(), self.now)
+    def new_call(self) -> PendingReply:
+        call = PendingReply(self.new_id(), self.now)
         self._calls[call.id] = call
         return call
 
-    def forget(self, call: Call) -> None:
+    def forget(self, call: PendingReply) -> None:
         self._calls.pop(call.id, None)
 
     def deliver(self, reply: Reply) -> None:

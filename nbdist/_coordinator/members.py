@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from nbdist._coordinator.loop import Call
+from nbdist._coordinator.loop import PendingReply
 from nbdist._diagnosis import refilling
 from nbdist._launch.placement import Share
 from nbdist._protocol import hosts
@@ -68,7 +68,7 @@ class Member:
     """The cell that it runs is the rest of a paused one."""
     ended: hosts.Ended | None = None
     snapshot: Snapshot | None = None
-    observing: Call | None = None
+    observing: PendingReply | None = None
     asked_since: float = 0.0
     """When it was first asked for the snapshot that it owes."""
     dumped_stack: tuple[Frame, ...] | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from nbdist._coordinator.loop import Call
+from nbdist._coordinator.loop import PendingReply
 from nbdist._coordinator.members import Member
 from nbdist._coordinator.pool import Pool
 from nbdist._diagnosis import RankView
@@ -61,7 +61,7 @@ def _channels_in_use(snapshot: Snapshot) -> Iterator[str]:
                 yield message_channel(op.channel, sender, snapshot.rank, op.tag)
 
 
-def _answer(pool: Pool, member: Member, call: Call | None) -> Snapshot | None:
+def _answer(pool: Pool, member: Member, call: PendingReply | None) -> Snapshot | None:
     if call and call.done:
         if member.observing is call:
             member.observing = member.dumped_stack = None

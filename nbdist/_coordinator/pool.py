@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from nbdist._coordinator.job import Job, Publisher
-from nbdist._coordinator.loop import Call, Loop, ToRank
+from nbdist._coordinator.loop import Loop, PendingReply, ToRank
 from nbdist._coordinator.members import Host, Member
 from nbdist._coordinator.save_book import SaveBook
 from nbdist._diagnosis.refilling import LostVariables
@@ -16,6 +16,7 @@ from nbdist._diagnosis.replicas import FaultHistory
 from nbdist._launch.options import Options
 from nbdist._launch.placement import Placement
 from nbdist._protocol import clients, hosts, launcher
+from nbdist._protocol.environment import ChangeMerger
 from nbdist._protocol.facts import Frame
 from nbdist._protocol.launcher import Loss
 from nbdist._protocol.listener import Output
@@ -24,7 +25,6 @@ from nbdist._protocol.observations import Observed
 from nbdist._protocol.recovering import Sketched
 from nbdist._protocol.report import Report
 from nbdist._protocol.requests import Code, ControlRequest, Request
-from nbdist._protocol.surroundings import Merger
 
 _SOURCES_KEPT = 500
 
@@ -90,7 +90,7 @@ class Pool:
         """A cell has failed beside another, which could not be paused for the healing."""
         self.last_jobs: dict[str, str] = {}
         """Each client's latest job id, so that a job submitted again after a lost connection does not run twice."""
-        self.surroundings = Merger(setup.folder)
+        self.environment = ChangeMerger(setup.folder)
         self.news: dict[str, str] = {}
         """For each client, a note on what another client has done, to be shown with its next job."""
         self.warned: list[frozenset[Hashable]] = []
@@ -233,7 +233,7 @@ class Pool:
         for member in members:
             self._send(self.loop.new_id(), member, request, ())
 
-    def call(self, member: Member, request: Request, buffers: Sequence[Any] = ()) -> Call:
+    def call(self, member: Member, request: Request, buffers: Sequence[Any] = ()) -> PendingReply:
         call = self.loop.new_call()
         self._send(call.id, member, request, buffers)
         return call
@@ -242,7 +242,7 @@ class Pool:
         on_control = isinstance(request, ControlRequest) or member.has_paused
         self.loop.emit(ToRank(id, member.identity, request, buffers, on_control))
 
-    def forget(self, call: Call) -> None:
+    def forget(self, call: PendingReply) -> None:
         self.loop.forget(call)
 
     async def ask(
@@ -252,7 +252,7 @@ class Pool:
         timeout: float | None,
         check: Callable[[], None] | None = None,
         buffers: Sequence[Any] = (),
-    ) -> dict[int, Call]:
+    ) -> dict[int, PendingReply]:
         """The replies that came in time, by rank. A rank that dies is not waited for."""
         calls = {member: self.call(member, request, buffers) for member in members}
         try:

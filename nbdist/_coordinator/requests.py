@@ -19,12 +19,12 @@ from nbdist._coordinator.transfer import Transaction
 from nbdist._errors import OptionError, error_for
 from nbdist._protocol import clients
 from nbdist._protocol import requests as rq
+from nbdist._protocol.environment import EnvironmentChanges
 from nbdist._protocol.message import unknown
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report
 from nbdist._protocol.scripts import Script
 from nbdist._protocol.state import State
-from nbdist._protocol.surroundings import Surroundings
 
 _SECONDS_TO_QUIT = 2.0
 _SECONDS_TO_DIE = 10.0
@@ -45,7 +45,7 @@ _TITLES = {
 def complete(pool: Pool, client: str, request: clients.JobRequest) -> clients.JobRequest:
     """Fills in what only the coordinator knows. Raises if the request cannot be accepted."""
     if isinstance(request, clients.Start):
-        pool.surroundings.add(client, None)  # the pool's folder is this client's, whoever runs the first cell
+        pool.environment.add(client, None)  # the pool's folder is this client's, whoever runs the first cell
     if isinstance(request, (clients.Push, clients.Restore)):
         pool.note_variables()
     if not isinstance(request, clients.Run):
@@ -56,7 +56,7 @@ def complete(pool: Pool, client: str, request: clients.JobRequest) -> clients.Jo
     elif isinstance(work, rq.Code):
         _follow_client(pool, client, work.surroundings)
         label = work.label or f"cell {pool.last_cell + 1}"
-        work = dataclasses.replace(work, label=label, surroundings=pool.surroundings.merged)
+        work = dataclasses.replace(work, label=label, surroundings=pool.environment.merged)
         if work.save_every is not None:
             save = saving.periodic(pool, work.save_every, request.ranks, request.save_stamp, client)
             work = dataclasses.replace(work, save=save)
@@ -64,13 +64,13 @@ def complete(pool: Pool, client: str, request: clients.JobRequest) -> clients.Jo
     return dataclasses.replace(request, work=work)
 
 
-def _follow_client(pool: Pool, client: str, surroundings: Surroundings | None) -> None:
+def _follow_client(pool: Pool, client: str, changes: EnvironmentChanges | None) -> None:
     """Take over the client's folder, environment and search path, but never under another client's unfinished cell."""
     other = next((job for job in pool.jobs if job.began.is_cell and job.client != client), None)
     if other is None:
-        if pool.surroundings.add(client, surroundings):
+        if pool.environment.add(client, changes):
             pool.checkpoint()
-    elif pool.surroundings.pending(client, surroundings):
+    elif pool.environment.pending(client, changes):
         note = (
             f"The ranks keep the folder and the environment of {other.began.title}, which they run for "
             f"{other.began.who}. They follow yours once that cell has ended."

@@ -12,7 +12,7 @@ from nbdist._coordinator import sharing
 from nbdist._coordinator.cell import run_cell
 from nbdist._coordinator.host_reports import states
 from nbdist._coordinator.job import Job, Stopped
-from nbdist._coordinator.loop import Call
+from nbdist._coordinator.loop import PendingReply
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.readiness import require_ready
 from nbdist._errors import DistributedError, OptionError, error_for
@@ -197,7 +197,7 @@ class Transaction:
         member = self._pool.members[rank]
         arrived = 0
         chunks = collections.deque(_chunks(parcel.sizes))
-        flying: collections.deque[tuple[rq.Fetch, Call]] = collections.deque()
+        flying: collections.deque[tuple[rq.Fetch, PendingReply]] = collections.deque()
         try:
             while chunks or flying:
                 while chunks and len(flying) < _CHUNKS_IN_FLIGHT:
@@ -214,7 +214,9 @@ class Transaction:
             for _, call in flying:
                 pool.forget(call)
 
-    async def _ask(self, ranks: Sequence[int], request: rq.Request, parts: Sequence[Any] = ()) -> dict[int, Call]:
+    async def _ask(
+        self, ranks: Sequence[int], request: rq.Request, parts: Sequence[Any] = ()
+    ) -> dict[int, PendingReply]:
         members = [self._pool.members[rank] for rank in ranks]
         calls = await self._pool.ask(members, request, None, lambda: self._check(ranks), parts)
         if len(calls) < len(members):

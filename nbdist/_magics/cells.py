@@ -9,7 +9,7 @@ from IPython.core.magic import cell_magic, line_magic, magics_class
 
 from nbdist._client import Session
 from nbdist._errors import OptionError
-from nbdist._magics import debugging, observing, surroundings
+from nbdist._magics import debugging, environment_sync, observing
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
 from nbdist._protocol.requests import Code
@@ -123,7 +123,7 @@ class CellMagics(MagicGroup):
         above, found, _ = inputs[-1].rpartition(body.rstrip() or body)
         label = f"In[{len(inputs) - 1}]"
         first_line = above.count("\n") + 1 if found else 2
-        return Code(body, label, first_line, self._autoreload_mode(), surroundings.describe(session))
+        return Code(body, label, first_line, self._autoreload_mode(), environment_sync.describe(session))
 
     def _autoreload_mode(self) -> str:
         """The ranks follow the notebook, or they would silently run stale code."""

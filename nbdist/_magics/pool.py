@@ -10,7 +10,7 @@ from IPython.core.magic import line_magic, magics_class
 
 from nbdist._errors import OptionError
 from nbdist._launch.options import COORDINATORS, Options, check_seconds
-from nbdist._magics import surroundings
+from nbdist._magics import environment_sync
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
 from nbdist._protocol.ranks import parse_numbers
@@ -142,7 +142,7 @@ class PoolMagics(MagicGroup):
         earlier = self.notebook.session.options if self.notebook.session and self.notebook.session.is_alive else None
         session = self.notebook.start(pool)
         if session.was_attached and isinstance(pool, Options):
-            surroundings.impose_on(session)
+            environment_sync.impose_on(session)
         if earlier and earlier.keep:
             print(f"The pool {earlier.keep} goes on running: `nbdist stop {earlier.keep}` ends it.")
         elif earlier:

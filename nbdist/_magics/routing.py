@@ -6,7 +6,7 @@ import re
 import sys
 import traceback
 
-from nbdist._magics import surroundings
+from nbdist._magics import environment_sync
 from nbdist._magics.notebook import NBDist
 
 _HEADER = re.compile(r"%%(distributed|rank|local)\b")
@@ -22,10 +22,10 @@ class Router:
 
     def __init__(self, notebook: NBDist) -> None:
         self._notebook = notebook
-        surroundings.before_cell(notebook.session)
+        environment_sync.before_cell(notebook.session)
 
     def __call__(self, lines: list[str]) -> list[str]:
-        surroundings.before_cell(self._notebook.session)
+        environment_sync.before_cell(self._notebook.session)
         index, header = find_header(lines)
         if header is None:
             return ["%%distributed\n", *lines] if self.sends_to_ranks(lines) and self._typed_by_the_user() else lines

@@ -9,7 +9,7 @@ from IPython.core.magic import line_magic, magics_class
 
 from nbdist._client.scripts import describe_script
 from nbdist._errors import OptionError
-from nbdist._magics import debugging, observing, surroundings
+from nbdist._magics import debugging, environment_sync, observing
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed
 
@@ -45,7 +45,7 @@ class ScriptMagics(MagicGroup):
         show = notebook.show if arguments.show is None else arguments.show
         shown = None if show is None else session.select(show)
         timeout = notebook.timeout if arguments.timeout is None else arguments.timeout
-        script = dataclasses.replace(script, surroundings=surroundings.describe(session))
+        script = dataclasses.replace(script, surroundings=environment_sync.describe(session))
         script = dataclasses.replace(script, debugging=debugging.cell_setup(self.shell))
         job = session.begin(script, None, timeout, arguments.background, lambda: notebook.listener(shown))
         if not arguments.background:

@@ -348,7 +348,7 @@ class Note:
 
 
 @message
-class Progress:
+class ProgressText:
     text: str
 
 
@@ -387,7 +387,7 @@ class Finished:
     """The client that the report names for having stopped the job. That client itself shows "you"."""
 
 
-Display = Text | Published | Notice | CellSent | RankEnded | Note | Progress | Update
+Display = Text | Published | Notice | CellSent | RankEnded | Note | ProgressText | Update
 """The events that a `Listener` shows."""
 
 EventBody = Display | Began | Question | Packed | Chunk | Finished

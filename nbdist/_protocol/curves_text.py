@@ -17,7 +17,7 @@ _MAX_PROBLEMS = 3
 
 
 @message
-class Line:
+class CurveLine:
     """Ranks whose curves are the same. It has at least one point."""
 
     ranks: list[int]
@@ -42,19 +42,19 @@ class Line:
 class Plot:
     expression: str
     unit: str
-    lines: list[Line]
+    lines: list[CurveLine]
     problems: list[str]
 
     @property
     def axis(self) -> str:
         return "step" if self.unit == "step" else "second"
 
-    def when_last(self, line: Line) -> str:
+    def when_last(self, line: CurveLine) -> str:
         """Say when a last value was read, if the lines differ in that. Equal replicas would seem to have diverged."""
         differs = any(other.x[-1] != line.x[-1] for other in self.lines)
         return f" {_moment(line.x[-1], self.unit)}" if differs and line.last is not None else ""
 
-    def notable(self, room: int) -> list[Line]:
+    def notable(self, room: int) -> list[CurveLine]:
         """All the lines, if there is room. Or else those with the first gaps, and those that end lowest and highest."""
         if len(self.lines) <= room:
             return self.lines
@@ -121,4 +121,4 @@ def _plot(expression: str, unit: str, curves: Sequence[Curve]) -> Plot:
     problems = [f"{sentence(name_ranks(ranks))}: {problem}" for problem, ranks in troubled.items()]
     if others := [rank for ranks in list(troubled.values())[_MAX_PROBLEMS:] for rank in ranks]:
         problems[_MAX_PROBLEMS:] = [f"{sentence(name_ranks(others))}: other problems"]
-    return Plot(expression, unit, [Line(ranks, x, y) for (x, y), ranks in lines.items()], problems)
+    return Plot(expression, unit, [CurveLine(ranks, x, y) for (x, y), ranks in lines.items()], problems)

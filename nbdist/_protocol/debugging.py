@@ -68,7 +68,7 @@ class Position:
 
 
 @message
-class Variable:
+class DebugVariable:
     name: str
     value: str
     type: str = ""

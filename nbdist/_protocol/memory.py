@@ -18,7 +18,7 @@ class TakeInventory(Peek):
 
 
 @message
-class Variable:
+class VariableSummary:
     name: str
     kind: str
     """The class of its value."""
@@ -29,7 +29,7 @@ class Variable:
 
 @message
 class RankInventory:
-    variables: tuple[Variable, ...]
+    variables: tuple[VariableSummary, ...]
     """The largest ones, beginning with the largest."""
     omitted: int
     memory: tuple[Memory, ...]
@@ -42,7 +42,7 @@ class Inventory:
     """What `Session.show()` returns."""
 
     memory: list[Memory]
-    variables: dict[int, tuple[Variable, ...]]
+    variables: dict[int, tuple[VariableSummary, ...]]
     """Each rank's largest variables."""
     omitted: int
     """The most variables that a rank has left out, because there are too many."""

@@ -15,7 +15,7 @@ MAX_LINES = 16
 
 
 @message
-class Line:
+class MemoryLine:
     """Ranks whose figures read alike, with the entry of the one whose peak is highest."""
 
     ranks: list[int]
@@ -35,12 +35,14 @@ def byte_size(count: int) -> str:
     return f"{value:.3g} TiB"
 
 
-def lines_of(memory: Sequence[Memory]) -> tuple[list[Line], list[str]]:
+def lines_of(memory: Sequence[Memory]) -> tuple[list[MemoryLine], list[str]]:
     """Return the table's lines and the notes under it. Of too many lines, it keeps the fullest and the emptiest."""
     alike = collections.defaultdict(list)
     for each in memory:
         alike[_figures(each)[:-1]].append(each)
-    lines = [Line([each.rank for each in same], max(same, key=lambda each: each.peak or 0)) for same in alike.values()]
+    lines = [
+        MemoryLine([each.rank for each in same], max(same, key=lambda each: each.peak or 0)) for same in alike.values()
+    ]
     lines.sort(key=lambda line: (line.memory.device == "cpu", -line.memory.total))
     notes = _notes(memory)
     if hidden := lines[MAX_LINES - 1 : -1]:

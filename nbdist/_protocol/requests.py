@@ -10,10 +10,10 @@ from dataclasses import field
 from typing import Any
 
 from nbdist._protocol import debugging, recovering, saves
+from nbdist._protocol.environment import EnvironmentChanges
 from nbdist._protocol.facts import Snapshot, Visit
 from nbdist._protocol.message import message
 from nbdist._protocol.saves import Listing, ListSaves, SaveOrder
-from nbdist._protocol.surroundings import Surroundings
 from nbdist._protocol.training import Site, Survey
 from nbdist._protocol.transfers import Deliver as Deliver
 from nbdist._protocol.transfers import Expect as Expect
@@ -63,7 +63,7 @@ class Code:
     first_line: int = 1
     autoreload: str = ""
     """The notebook's `%autoreload` mode."""
-    surroundings: Surroundings | None = None
+    surroundings: EnvironmentChanges | None = None
     """The notebook's folder, environment and search path."""
     save_every: int | None = None
     save: SaveOrder | None = None

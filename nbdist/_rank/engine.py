@@ -37,10 +37,10 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol.message import UnknownMessageError, unknown
 from nbdist._protocol.requests import MESSAGE_TYPE, REPLY_TYPE, Refusal
 from nbdist._rank.debugging import prompts
+from nbdist._rank.environment_sync import EnvironmentSync
 from nbdist._rank.ipython.shell import RankShell
 from nbdist._rank.scripts.waiting_service import WaitingService
 from nbdist._rank.stock_requests import StockRequests
-from nbdist._rank.surroundings import Follower
 from nbdist._rank.uplink import Uplink
 from nbdist._transport import wire
 
@@ -77,7 +77,7 @@ def main(
         _divert_output(kernel, uplink)
         # transformers takes this section for a sign of a notebook, and its Trainer would draw a bar on every rank.
         kernel.shell.config.pop("IPKernelApp", None)
-        kernel.shell.follower = Follower(start.plan.environment, uplink.notice)
+        kernel.shell.follower = EnvironmentSync(start.plan.environment, uplink.notice)
         prompts.install_prompts(uplink)
         service: Service | WaitingService
         if is_for_script:

@@ -22,10 +22,10 @@ from nbdist._process import borrowed_frames
 from nbdist._process.scope import scope_of
 from nbdist._protocol import debugging, recovering, saves
 from nbdist._protocol import requests as rq
+from nbdist._protocol.environment import EnvironmentChanges
 from nbdist._protocol.hosts import RankPlan, StartRank
 from nbdist._protocol.observations import CODES
 from nbdist._protocol.scripts import Script
-from nbdist._protocol.surroundings import Surroundings
 from nbdist._rank import child_processes, store_waits
 from nbdist._rank.cells import Cells
 from nbdist._rank.clues.collector import Collector
@@ -278,7 +278,7 @@ class Service:
         return None
 
     def _run_script(self, script: Script) -> None:
-        if isinstance(script.surroundings, Surroundings):
+        if isinstance(script.surroundings, EnvironmentChanges):
             self._kernel.shell.follower.follow(script.surroundings)
         try:
             self._scripts.run_script(script)

@@ -15,7 +15,7 @@ import torch
 from nbdist._guard.guard import Guard
 from nbdist._process import stack_copies
 from nbdist._process.scope import Expression, scope_of
-from nbdist._protocol.memory import RankInventory, TakeInventory, Variable
+from nbdist._protocol.memory import RankInventory, TakeInventory, VariableSummary
 from nbdist._protocol.requests import Refusal
 from nbdist._protocol.sharding import DescribeSharding, Holdings
 from nbdist._rank.evidence.failing_tensors import tensor_info
@@ -62,7 +62,7 @@ def _describe_sharding(request: DescribeSharding, value: object, variables: Mapp
 def _take_inventory(variables: Mapping[str, Any], device: torch.device, standstill: Standstill) -> RankInventory:
     census = Census(variables)
     listed = [
-        Variable(name, type(value).__name__, _describe(value), census.bytes_of(name))
+        VariableSummary(name, type(value).__name__, _describe(value), census.bytes_of(name))
         for name, value in variables.items()
         if _is_listed(name, value)
     ]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
-from nbdist._protocol.curves_text import Line, Plot, number, plots_of, sparkline
+from nbdist._protocol.curves_text import CurveLine, Plot, number, plots_of, sparkline
 from nbdist._protocol.facts import Curve
 from nbdist._protocol.ranks import name_ranks
 from nbdist._views.markup import join, tag
@@ -70,7 +70,7 @@ def _plot(plot: Plot) -> Markup:
     )
 
 
-def _key(line: Line, colour: str, plot: Plot) -> Markup:
+def _key(line: CurveLine, colour: str, plot: Plot) -> Markup:
     gaps = line.describe_gaps(plot.unit)
     return tag(
         "div.key",
@@ -83,7 +83,7 @@ def _key(line: Line, colour: str, plot: Plot) -> Markup:
     )
 
 
-def _picture(plot: Plot, lines: Sequence[tuple[Line, str]], across: _Axis, up: _Axis) -> Markup:
+def _picture(plot: Plot, lines: Sequence[tuple[CurveLine, str]], across: _Axis, up: _Axis) -> Markup:
     def at(share: float) -> str:
         return f"{100 * share:.1f}%"
 
@@ -120,7 +120,7 @@ def _path(points: Iterable[_Point], across: _Axis, up: _Axis) -> str:
     return "".join(parts)
 
 
-def _thinned(line: Line, count: int) -> list[_Point]:
+def _thinned(line: CurveLine, count: int) -> list[_Point]:
     """Keep the ends, and of each stretch the extremes and the first gap, so that no spike is lost."""
     points = list(zip(line.x, line.y, strict=True))
     stretch = math.ceil(2 * len(line.x) / count)

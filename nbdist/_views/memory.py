@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from nbdist._protocol.facts import Memory
-from nbdist._protocol.memory import Inventory, Variable
-from nbdist._protocol.memory_text import HEAD, PARTS, Line, byte_size, lines_of, memory_cells
+from nbdist._protocol.memory import Inventory, VariableSummary
+from nbdist._protocol.memory_text import HEAD, PARTS, MemoryLine, byte_size, lines_of, memory_cells
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report_text import columns_text
 from nbdist._protocol.sharding import reasons_for
@@ -55,7 +55,7 @@ def memory_html(memory: Sequence[Memory]) -> Markup:
     )
 
 
-def _use(line: Line, scale: int) -> Markup:
+def _use(line: MemoryLine, scale: int) -> Markup:
     memory = line.memory
     (ranks, device, *figures) = line.cells
     parts = (
@@ -86,7 +86,7 @@ def _summary(memory: Sequence[Memory]) -> str:
 
 
 def _variable_cells(inventory: Inventory) -> tuple[list[tuple[str, ...]], str]:
-    by_name: dict[str, dict[int, Variable]] = collections.defaultdict(dict)
+    by_name: dict[str, dict[int, VariableSummary]] = collections.defaultdict(dict)
     for rank, variables in inventory.variables.items():
         for variable in variables:
             by_name[variable.name][rank] = variable
@@ -98,7 +98,7 @@ def _variable_cells(inventory: Inventory) -> tuple[list[tuple[str, ...]], str]:
     return cells, note + more if cells else "There are none yet."
 
 
-def _lines(name: str, by_rank: dict[int, Variable]) -> list[tuple[str, ...]]:
+def _lines(name: str, by_rank: dict[int, VariableSummary]) -> list[tuple[str, ...]]:
     alike = collections.defaultdict(list)
     for rank, variable in sorted(by_rank.items(), key=lambda entry: -entry[1].bytes):
         alike[variable.kind, variable.description, byte_size(variable.bytes) if variable.bytes else ""].append(rank)

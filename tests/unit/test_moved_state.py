@@ -1,7 +1,7 @@
 """What becomes of the globals of pushed and pulled code, and of the changes that clients make to their processes."""
 
 from nbdist._protocol import moved_globals
-from nbdist._protocol.surroundings import Change, Merger, Surroundings
+from nbdist._protocol.environment import Change, EnvironmentChanges, Merger
 from nbdist._protocol.transfers import BOUND_NAMES, Parcel
 from support import table
 
@@ -50,7 +50,7 @@ def test_pulled_code_keeps_globals_that_one_variable_cannot_stand_for(brought, a
 
 
 def history(*changes):
-    return Surroundings(tuple(Change(number, *change) for number, change in enumerate(changes, 1)))
+    return EnvironmentChanges(tuple(Change(number, *change) for number, change in enumerate(changes, 1)))
 
 
 ONE, TWO, DATA = ("variable", "LR", "1"), ("variable", "LR", "2"), ("folder", "", "/data")

@@ -90,7 +90,7 @@ def test_a_scripts_own_options_are_left_to_it(parser, ours, command):
 
 @pytest.fixture
 def route(monkeypatch):
-    monkeypatch.setattr(routing.surroundings, "before_cell", lambda session: None)
+    monkeypatch.setattr(routing.environment_sync, "before_cell", lambda session: None)
 
     def route(cell, auto):
         notebook = SimpleNamespace(auto=auto, session=object(), shell=object())

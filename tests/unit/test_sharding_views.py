@@ -1,7 +1,7 @@
 """The views of %dist_show, for more tensors and ranks than a test's pool has."""
 
 from nbdist._protocol.facts import Memory
-from nbdist._protocol.memory import Inventory, Variable
+from nbdist._protocol.memory import Inventory, VariableSummary
 from nbdist._protocol.sharding import Mesh, Shard, Sharding
 from nbdist._views.memory import inventory_view
 from nbdist._views.sharding import sharding_view
@@ -30,6 +30,6 @@ def test_the_views_of_a_large_job_are_bounded():
     assert "<b>." not in view.html and "<dp>" not in view.html
 
     memory = [Memory("cuda", rank << 30, 0, 0, 0, rank << 30, rank << 30, 80 << 30, rank) for rank in ranks]
-    variables = {rank: tuple(Variable(f"x{n}", "int", str(rank), 0) for n in range(200)) for rank in ranks}
+    variables = {rank: tuple(VariableSummary(f"x{n}", "int", str(rank), 0) for n in range(200)) for rank in ranks}
     view = inventory_view(Inventory(memory, variables, 0, [], {}))
     assert len(view.html) < 100_000 and "Rank 63 holds the most" in view.text

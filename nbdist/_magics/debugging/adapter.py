@@ -143,14 +143,14 @@ class Adapter:
         except OptionError as error:
             if arguments.get("context") != "repl":
                 raise
-            value = dbg.Variable("", str(error))  # JupyterLab's console hides the message of a failure
+            value = dbg.DebugVariable("", str(error))  # JupyterLab's console hides the message of a failure
         if self.is_jupyterlab and frame.depth == 0:
             self._selected = frame.rank
             self._ids.pop(frame, None)  # JupyterLab has emptied its variables, and reads them only for a new frame
         body = self._variable(frame, value)
         return {"result": body["value"], "type": body["type"], "variablesReference": body["variablesReference"]}
 
-    def _variable(self, place: _Frame | _Container, variable: dbg.Variable) -> Body:
+    def _variable(self, place: _Frame | _Container, variable: dbg.DebugVariable) -> Body:
         children = _Container(place.rank, place.visit, dbg.ListChildren(variable.handle))
         # JupyterLab would show a tensor's type in place of its value.
         return {

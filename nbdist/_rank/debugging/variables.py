@@ -57,20 +57,20 @@ class Inspector:
             return {"text/plain": self._summary.repr(value)}, {}
         return sys.modules["IPython"].get_ipython().display_formatter.format(value)
 
-    def _list(self, items: Iterable[tuple[str, object]]) -> list[dbg.Variable]:
+    def _list(self, items: Iterable[tuple[str, object]]) -> list[dbg.DebugVariable]:
         return [self._variable(name, value, self._summary.repr(value)[:_MAX_CHARACTERS]) for name, value in items]
 
-    def _variable(self, name: str, value: object, text: str) -> dbg.Variable:
+    def _variable(self, name: str, value: object, text: str) -> dbg.DebugVariable:
         is_container = isinstance(value, (torch.Tensor, dict, *_COLLECTIONS))
         handle = 0
         if is_container or _attributes(value):
             self._values.append(value)
             handle = len(self._values)
-        return dbg.Variable(name, text.encode(errors="replace").decode(), type(value).__name__, handle)
+        return dbg.DebugVariable(name, text.encode(errors="replace").decode(), type(value).__name__, handle)
 
-    def _children(self, value: object) -> list[dbg.Variable]:
+    def _children(self, value: object) -> list[dbg.DebugVariable]:
         items = list(itertools.islice(_parts(value), _MAX_CHILDREN + 1))
-        more = [dbg.Variable("…", f"only the first {_MAX_CHILDREN} are listed")] * (len(items) > _MAX_CHILDREN)
+        more = [dbg.DebugVariable("…", f"only the first {_MAX_CHILDREN} are listed")] * (len(items) > _MAX_CHILDREN)
         return [*self._list(items[:_MAX_CHILDREN]), *more]
 
 

@@ -18,10 +18,10 @@ from typing import Any, NoReturn
 from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.compilerop import CachingCompiler
 
+from nbdist._protocol.environment import EnvironmentChanges
 from nbdist._protocol.facts import cell_file
 from nbdist._protocol.requests import Code
-from nbdist._protocol.surroundings import Surroundings
-from nbdist._rank.surroundings import Follower
+from nbdist._rank.environment_sync import EnvironmentSync
 
 # These compile their body under a name and line numbers of their own, and some swallow its exception.
 _WRAPPING_MAGICS = re.compile(r"(\s*%%(time|capture|prun)\b(?!.*--no-raise-error).*\n(?=\s*\S))*")
@@ -53,7 +53,7 @@ class CellCompiler(CachingCompiler):
 class RankShell(ZMQInteractiveShell):
     _notebook_autoreload = ""
     _body_error: BaseException | None = None
-    follower: Follower
+    follower: EnvironmentSync
     compile: CellCompiler
     displayhook: Any
     extension_manager: Any
@@ -62,7 +62,7 @@ class RankShell(ZMQInteractiveShell):
 
     async def run_notebook_cell(self, cell: int, code: Code) -> BaseException | None:
         """Run the cell under the notebook's own name and line numbers, and return what it raised."""
-        if isinstance(code.surroundings, Surroundings):
+        if isinstance(code.surroundings, EnvironmentChanges):
             self.follower.follow(code.surroundings)
         if code.autoreload != self._notebook_autoreload:
             self._notebook_autoreload = code.autoreload

@@ -73,7 +73,7 @@ def _local_problem(statement: Statement, pool: PoolShape) -> str | None:
         )
     texts = {node.value for node in ast.walk(statement.tree) if isinstance(node, ast.Constant)}
     taken = [name for name in (*pool.env, *_SET_BY_TORCHRUN) if name in texts]
-    if taken and process_state.changes_surroundings(statement):
+    if taken and process_state.changes_environment(statement):
         return f"it sets {taken[0]}, of which the ranks have their own value"
     return None
 

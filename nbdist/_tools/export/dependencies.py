@@ -7,11 +7,11 @@ import collections
 from collections.abc import Iterable, Sequence
 
 from nbdist._tools.export.code import Statement, root_name
-from nbdist._tools.export.process_state import changes_surroundings
+from nbdist._tools.export.process_state import changes_environment
 from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, PullStep, PushStep
 
 _RANDOM_STATE = "<random state>"
-_SURROUNDINGS = "<folder, environment and search path>"
+_ENVIRONMENT = "<folder, environment and search path>"
 _STAR_IMPORT = "*"
 _PACKAGES_WITH_RANDOMNESS = ("torch", "torchvision", "numpy", "random", "scipy", "sklearn", "transformers")
 _READ_ONLY_FUNCTIONS = ("print", "display", "len", "type", "repr", "str", "help")
@@ -57,10 +57,10 @@ class Notebook:
         ]
         return {name for statement in statements for name in statement.reads_later} & set(self.bindings)
 
-    def changes_surroundings(self, statement: Statement) -> bool:
+    def changes_environment(self, statement: Statement) -> bool:
         """Return whether it changes the folder, the environment or the search path, itself or through a function."""
         called = (s for name in self.reach(statement.reads_now) for s in self.bindings.get(name, ()) if s.is_inert)
-        return not statement.is_inert and any(map(changes_surroundings, [statement, *called]))
+        return not statement.is_inert and any(map(changes_environment, [statement, *called]))
 
     def _is_code(self, name: str) -> bool:
         return any(statement.reads_later for statement in self.bindings.get(name, ()))
@@ -83,9 +83,9 @@ class Notebook:
             if isinstance(step, PushStep):
                 if missing := [name for name in step.names if not self._is_bound_before(name, index)]:
                     raise step.cell.error(f"it pushes `{missing[0]}`, which no exported cell assigns before it")
-                needed |= {*step.names, *self.captured_by(step.names), _STAR_IMPORT, _SURROUNDINGS}
+                needed |= {*step.names, *self.captured_by(step.names), _STAR_IMPORT, _ENVIRONMENT}
             elif isinstance(step, OnRanks):
-                needed.add(_SURROUNDINGS)
+                needed.add(_ENVIRONMENT)
             elif isinstance(step, PullStep) and (pulled := sorted(needed & set(step.names))):
                 raise step.cell.error(
                     f"it pulls `{pulled[0]}`, which a later cell sends back. Compute that on the ranks instead"
@@ -102,7 +102,7 @@ class Notebook:
         effects = set()
         for statement in step.statements:
             effects |= statement.binds | self.may_change(statement) | self._modules_set_up_by(statement)
-            effects |= {_SURROUNDINGS} if self.changes_surroundings(statement) else set()
+            effects |= {_ENVIRONMENT} if self.changes_environment(statement) else set()
             if seeds(statement) or (
                 self._draws_random_numbers(statement) and any(map(seeds, self._statements_before(index)))
             ):

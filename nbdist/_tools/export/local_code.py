@@ -46,7 +46,7 @@ class LocalCodeWriter:
                 self._only_on_rank_0 -= statement.binds
                 continue
             self._only_on_rank_0 |= changed
-            if self._notebook.changes_surroundings(statement):
+            if self._notebook.changes_environment(statement):
                 lines.append((False, f"with ranks_follow():\n{indent(self._on_rank_0(text))}"))
             else:
                 lines.append((True, text))
@@ -121,7 +121,7 @@ class LocalCodeWriter:
         has_function = any(isinstance(node, ast.Lambda) for node in ast.walk(statement.tree))
         if statement.definitions:
             return True
-        if process_state.only_changes_surroundings(statement):
+        if process_state.only_changes_environment(statement):
             return not statement.reads_now & self._only_on_rank_0
         return statement.is_inert and (has_function or not statement.reads_now & self._only_on_rank_0)
 

@@ -32,7 +32,7 @@ _TORCH_SETTINGS = {
 _PRECISION_FLAG = re.compile(r".*backends\..*(tf32|precision).*")
 
 
-def changes_surroundings(statement: Statement) -> bool:
+def changes_environment(statement: Statement) -> bool:
     """Return whether it, or a function in it, changes the folder, the environment or the search path."""
     return (
         any(map(_CHANGING_CALL.fullmatch, statement.calls))
@@ -41,10 +41,10 @@ def changes_surroundings(statement: Statement) -> bool:
     )
 
 
-def only_changes_surroundings(statement: Statement) -> bool:
-    """Return whether it changes the surroundings and computes nothing, so that every rank may run it."""
+def only_changes_environment(statement: Statement) -> bool:
+    """Return whether it changes the environment and computes nothing, so that every rank may run it."""
     plain = (_CHANGING_CALL.fullmatch(call) or call in _SAME_ON_EVERY_RANK for call in statement.calls)
-    return changes_surroundings(statement) and all(plain)
+    return changes_environment(statement) and all(plain)
 
 
 def setting_swaps(statements: Iterable[Statement]) -> list[str]:

@@ -15,7 +15,7 @@ from IPython.core.getipython import get_ipython
 from nbdist._client import Session
 from nbdist._client.sent_variables import has_other_hosts, may_leave_this_machine
 from nbdist._launch.options import Options
-from nbdist._protocol.surroundings import Change, Kind, Surroundings
+from nbdist._protocol.environment import Change, EnvironmentChanges, Kind
 
 _PACKAGES = sysconfig.get_path("purelib")  # libraries add their own folders, and the ranks may run another Python
 
@@ -33,7 +33,7 @@ class _History:
         self._changes: dict[tuple[Kind, str], Change] = {}
         self._count = 0
 
-    def update(self, now: _State, options: Options) -> Surroundings | None:
+    def update(self, now: _State, options: Options) -> EnvironmentChanges | None:
         differences = _differences(self._state, now, options) if now != self._state else ()
         for kind, name, value in differences:
             self._count += 1
@@ -42,7 +42,7 @@ class _History:
                 self._changes.pop(("notice", name), None)
             self._changes[kind, name] = Change(self._count, kind, name, value)
         self._state = now
-        return Surroundings(tuple(self._changes.values())) if self._changes else None
+        return EnvironmentChanges(tuple(self._changes.values())) if self._changes else None
 
 
 _histories: weakref.WeakKeyDictionary[Session, _History] = weakref.WeakKeyDictionary()
@@ -64,7 +64,7 @@ def impose_on(session: Session) -> None:
     _histories[session] = _History(_State(None, psutil.Process().environ() if inherits else now.variables, now.path))
 
 
-def describe(session: Session) -> Surroundings | None:
+def describe(session: Session) -> EnvironmentChanges | None:
     return _history(session).update(_look(), session.options)
 
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from nbdist._launch.options import Options
-from nbdist._magics import surroundings
-from nbdist._rank.surroundings import Follower
+from nbdist._magics import environment_sync
+from nbdist._rank.environment_sync import EnvironmentSync
 
 
 @pytest.fixture
@@ -15,8 +15,8 @@ def changes(monkeypatch, tmp_path):
     """`changes(**options)` gives what the notebook would send for all that the test has done."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", ["/a", "/b"])
-    history = surroundings._History(surroundings._look())
-    return lambda **options: history.update(surroundings._look(), Options(**options))
+    history = environment_sync._History(environment_sync._look())
+    return lambda **options: history.update(environment_sync._look(), Options(**options))
 
 
 def test_private_variables_stay_on_the_notebooks_machine(changes, monkeypatch):
@@ -38,7 +38,7 @@ def test_a_missing_folder_is_named_once(changes, monkeypatch, tmp_path):
     monkeypatch.chdir(folder)
     sent, notices = changes(), []
     shutil.rmtree(folder)
-    follower = Follower((), notices.append)
+    follower = EnvironmentSync((), notices.append)
     follower.follow(sent)
     follower.follow(sent)
     assert len(notices) == 1 and str(folder) in notices[0]
@@ -50,5 +50,5 @@ def test_entries_of_the_search_path_keep_their_order(changes):
     sys.path[:] = ["/z", "/x", "/y", "/a", "/z", "/w", "/y"]
     sent = changes()
     sys.path[:] = ["/a", "/own", "/b"]
-    Follower((), lambda text: None).follow(sent)
+    EnvironmentSync((), lambda text: None).follow(sent)
     assert sys.path == ["/z", "/x", "/y", "/a", "/own", "/w"]

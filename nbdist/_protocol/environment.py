@@ -22,12 +22,12 @@ class Change:
 
 
 @message
-class Surroundings:
+class EnvironmentChanges:
     changes: tuple[Change, ...]
     """The latest change of each thing, oldest first: all that a new rank needs to catch up."""
 
 
-class Merger:
+class ChangeMerger:
     """Joins the changes of a pool's clients into one history, in which the latest change of each thing wins.
 
     The folder is the exception: each client's cells go on in the folder in which its last one ran.
@@ -41,12 +41,12 @@ class Merger:
         self._count = 0
 
     @property
-    def merged(self) -> Surroundings | None:
-        return Surroundings(tuple(self._changes.values())) if self._changes else None
+    def merged(self) -> EnvironmentChanges | None:
+        return EnvironmentChanges(tuple(self._changes.values())) if self._changes else None
 
-    def pending(self, client: str, surroundings: Surroundings | None) -> list[Change]:
+    def pending(self, client: str, environment: EnvironmentChanges | None) -> list[Change]:
         """What would have to change on the ranks for a cell of this client, oldest first."""
-        sent = surroundings.changes if surroundings else ()
+        sent = environment.changes if environment else ()
         new = [change for change in sent if change.number > self._last_of_client.get(client, 0)]
         folders = [change.value for change in new if change.kind == "folder"]
         folder = folders[-1] if folders else self._folder_of_client.get(client, self._folder)
@@ -55,9 +55,9 @@ class Merger:
             return others
         return [Change(0, "folder", "", folder), *others]
 
-    def add(self, client: str, surroundings: Surroundings | None) -> bool:
+    def add(self, client: str, environment: EnvironmentChanges | None) -> bool:
         """Merge a client's changes, and return whether any of them was new."""
-        pending = self.pending(client, surroundings)
+        pending = self.pending(client, environment)
         for change in pending:
             if change.kind == "folder":
                 self._folder = change.value
@@ -65,6 +65,6 @@ class Merger:
             self._changes.pop((change.kind, change.name), None)
             self._changes[change.kind, change.name] = replace(change, number=self._count)
         self._folder_of_client[client] = self._folder
-        if surroundings and surroundings.changes:
-            self._last_of_client[client] = surroundings.changes[-1].number
+        if environment and environment.changes:
+            self._last_of_client[client] = environment.changes[-1].number
         return bool(pending)

@@ -9,7 +9,7 @@ import socket
 import sys
 from collections.abc import Callable, Collection
 
-from nbdist._protocol.surroundings import Change, Surroundings
+from nbdist._protocol.environment import Change, EnvironmentChanges
 
 # These variables place a rank or keep it healable, so the notebook may not change them, even if the plan has none.
 _RESERVED_VARIABLES = re.compile(
@@ -18,14 +18,14 @@ _RESERVED_VARIABLES = re.compile(
 )
 
 
-class Follower:
+class EnvironmentSync:
     def __init__(self, planned: Collection[str], notice: Callable[[str], None]) -> None:
         self._planned = planned
         self._notice = notice
         self._followed = 0
 
-    def follow(self, surroundings: Surroundings) -> None:
-        for change in surroundings.changes:
+    def follow(self, environment: EnvironmentChanges) -> None:
+        for change in environment.changes:
             if change.number > self._followed:
                 self._apply(change)
                 self._followed = change.number

@@ -31,7 +31,7 @@ def test_the_ranks_follow_changes_and_keep_their_own(new_notebook, tmp_path):
 
 def test_a_value_that_a_cell_spells_out_travels_and_one_from_a_file_does_not(new_notebook, tmp_path):
     (tmp_path / "vault").write_text("hush")
-    new_notebook.run("from nbdist._magics import surroundings as s\nhistory = s._History(s._look())")
+    new_notebook.run("from nbdist._magics import environment_sync as s\nhistory = s._History(s._look())")
     new_notebook.run("%env RUN=first try\nimport os\nos.environ['STRIPE'] = open('vault').read()")
     sent = new_notebook.run("print(history.update(s._look(), s.Options(hosts='far.invalid')))").text
     assert "'first try'" in sent and "RUN was sent" in sent
