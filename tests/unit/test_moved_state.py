@@ -1,7 +1,7 @@
 """What becomes of the globals of pushed and pulled code, and of the changes that clients make to their processes."""
 
 from nbdist._protocol import moved_globals
-from nbdist._protocol.environment import Change, EnvironmentChanges, Merger
+from nbdist._protocol.environment import Change, ChangeMerger, EnvironmentChanges
 from nbdist._protocol.transfers import BOUND_NAMES, Parcel
 from support import table
 
@@ -74,7 +74,7 @@ ONE, TWO, DATA = ("variable", "LR", "1"), ("variable", "LR", "2"), ("folder", ""
     },
 )
 def test_the_changes_of_several_clients_merge(cells, merged, is_new):
-    merger = Merger("/home")
+    merger = ChangeMerger("/home")
     news = [merger.add(client, sent) for client, sent in cells]
     changes = merger.merged.changes if merger.merged else ()
     assert ([change.value for change in changes], news[-1]) == (merged, is_new)
