@@ -1,0 +1,76 @@
+"""torch's dispatcher: how a kernel of ours gets between a call and the kernel that runs it."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nbdist._torch import patches
+from nbdist._torch.compiler import untraced
+from nbdist._torch.names import find, moved, native
+
+META = find("_C.DispatchKey.Meta")
+"""A call has this key if it is only being traced."""
+
+_keys_of = find("_C._dispatch_keys")
+_count_dispatch_modes = find("_C._len_torch_dispatch_stack")
+_PLAIN_KEYS = None if "_C._dispatch_keys" in moved else _keys_of(torch.empty(0))
+
+_libraries: list[Any] = []
+"""A Library takes its kernels with it when it is collected, so all are kept."""
+
+
+def operator_names(namespace: str) -> list[str]:
+    prefix = f"{namespace}::"
+    return [name.removeprefix(prefix) for name in native._dispatch_get_all_op_names() if name.startswith(prefix)]
+
+
+def overload(namespace: str, name: str) -> Any:
+    """Return the operator's default overload, which has the method `redispatch(keys, *arguments)`."""
+    return getattr(getattr(torch.ops, namespace), name).default
+
+
+def intercept(namespace: str, name: str, kernel: Callable[..., Any]) -> None:
+    """Put `kernel(keys, *arguments)` between autograd and the device's own kernel."""
+    _register(namespace, name, kernel, "BackendSelect")
+
+
+def keys_below_intercept() -> Any:
+    """Return the mask for the keys with which an intercepted call goes on."""
+    return native._dispatch_keyset_full_after(native.DispatchKey.BackendSelect)
+
+
+def wrap_cuda_kernel(name: str, wrapper: Callable[..., Any]) -> bool:
+    """Put `wrapper(call, *arguments)` around an ATen operator's CUDA kernel. Return False on torch 2.8, which cannot."""
+    if not hasattr(torch.library, "get_kernel"):
+        return False
+    original = torch.library.get_kernel(f"aten::{name}", "CUDA")
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        return wrapper(functools.partial(original.call_boxed, keys, *arguments), *arguments)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
+        _register("aten", name, kernel, "CUDA")
+    return True
+
+
+def needs_no_dispatch(tensors: list[Any]) -> bool:
+    """Whether the list has one plain CPU tensor, and no mode or profiler wants to see what is done with it."""
+    if len(tensors) != 1:
+        return False
+    tensor = tensors[0]
+    if type(tensor) is not torch.Tensor or _keys_of(tensor) != _PLAIN_KEYS or tensor.requires_grad:
+        return False
+    return not (_count_dispatch_modes() or torch.autograd.profiler._is_profiler_enabled)
+
+
+def _register(namespace: str, name: str, kernel: Callable[..., Any], key: str) -> None:
+    library: Any = torch.library.Library(namespace, "IMPL")
+    _libraries.append(library)
+    patches.on_rollback(library._destroy)
+    library.impl(name, untraced(kernel), key, with_keyset=True)
