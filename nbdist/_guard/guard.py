@@ -76,7 +76,7 @@ class Guard:
         if "nccl" in plan.backend:
             self.gpu = Queue(torch.device(plan.device), self.journal, shared_words(scratch / "aborts", 1))
         self.abort_nccl: Callable[[Sequence[Group]], None] = lambda groups: None
-        self._notice = notice
+        self.notice = notice
         self._said: set[str] = set()
         self._released_through = -1
         self._services = services
@@ -159,7 +159,7 @@ class Guard:
         """Tell the user what goes unchecked, once in each cell."""
         if text not in self._said:
             self._said.add(text)
-            self._notice(text)
+            self.notice(text)
 
     def freeze(self, generation: int) -> None:
         """Stop trusting the GPU's results. Every rank must do so before any aborts."""

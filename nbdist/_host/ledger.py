@@ -9,9 +9,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from nbdist._guard.ledgers.inquiries import answer_next
-from nbdist._guard.ledgers.unasked import HostLogs
+from nbdist._guard.ledgers.prediction_logs import HostLogs
 from nbdist._protocol.hosts import RankPlan, Services
-from nbdist._torch import internals
+from nbdist._torch import process_groups
 
 _SECONDS_BEFORE_RECONNECTING = 0.1
 
@@ -22,7 +22,7 @@ def main(plan: RankPlan, services: Services, scratch: Path) -> None:
     logs = HostLogs(scratch, plan.neighbours)
     while True:
         try:
-            store = dist.TCPStore(services.address, services.ports["store"], timeout=internals.NEVER)
+            store = dist.TCPStore(services.address, services.ports["store"], timeout=process_groups.NEVER)
             while True:
                 answer_next(store, plan.hosts[plan.rank], logs)
         except RuntimeError:  # the store has died, and its supervisor starts another

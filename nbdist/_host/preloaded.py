@@ -26,9 +26,9 @@ def load(with_torch: bool) -> None:
     for module in _WITHOUT_TORCH:
         importlib.import_module(module)
     if with_torch:
-        from nbdist._torch import internals
+        from nbdist._torch import c10d_operators
 
         for module in _WITH_TORCH:
             importlib.import_module(module)
         with contextlib.suppress(AttributeError):  # if torch has moved a private API, each rank reports it
-            internals.distributed_operators()
+            c10d_operators.operators()

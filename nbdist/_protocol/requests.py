@@ -202,7 +202,7 @@ class GroupSpec:
     """The group has had an NCCL communicator."""
     bound_to_gpu: bool = field(default=False, compare=False)
     nccl: tuple[tuple[str, object], ...] = field(default=(), compare=False)
-    """The group's NCCL options, from `internals.nccl_settings`."""
+    """The group's NCCL options, from `process_groups.nccl_settings`."""
 
     def __lt__(self, other: GroupSpec) -> bool:
         ours = (self.channel, self.name, self.members, self.backend)

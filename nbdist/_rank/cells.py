@@ -30,7 +30,7 @@ from nbdist._rank.evidence.outside_waits import OutsideWaits
 from nbdist._rank.evidence.timelines import Timelines
 from nbdist._rank.own_failures import OwnFailures
 from nbdist._rank.uplink import Uplink
-from nbdist._torch import ddp, internals
+from nbdist._torch import ddp, process_groups
 from nbdist._training import events
 from nbdist._training.pausing import paused_run
 from nbdist._training.steps import Steps
@@ -155,7 +155,7 @@ class Cells:
         return failure
 
     def _begin(self, request: RunCell, task: asyncio.Task[Any] | None) -> None:
-        internals.world().group_count = max(internals.world().group_count, request.group_count)
+        process_groups.set_group_count(max(process_groups.group_count(), request.group_count))
         self._half_reduced = self.has_exited = self._got_sigint = False
         if self._held_cell == request.cell:
             self._steps.safe_points.hold({}, blocked=False)
@@ -315,7 +315,7 @@ class Cells:
             broken=self._guard.broken or journal.ends_in_void,
             half_reduced=self._half_reduced,
             clues=self._clues.collect(version, pending, main, is_at_work),
-            group_count=internals.world().group_count,
+            group_count=process_groups.group_count(),
             steps=self._steps.pace.count,
             steps_per_second=self._steps.pace.steps_per_second,
             curves=self.watcher.curves() if self.watcher else (),

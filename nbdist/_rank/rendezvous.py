@@ -15,12 +15,12 @@ import torch.distributed as dist
 from nbdist._guard import generations, timeouts
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
+from nbdist._guard.rpc import Rpc
+from nbdist._guard.subgroups import Subgroups
 from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.requests import DEFAULT_CHANNEL, NCCL_AND_GLOO
 from nbdist._rank import child_processes
-from nbdist._rank.rpc import Rpc
 from nbdist._rank.scripts.joining import Joining
-from nbdist._rank.subgroups import Subgroups
 from nbdist._rank.uplink import Uplink
 from nbdist._torch import internals, patches
 from nbdist._torch.compiler import untraced
@@ -35,7 +35,7 @@ class Rendezvous:
         self._guard = guard
         self._uplink = uplink
         self._pid = os.getpid()
-        self._subgroups = Subgroups(guard, uplink)
+        self._subgroups = Subgroups(guard)
         self._in_script = False
         self._may_use_stock_groups = False
         self._before_joining: Callable[[], None] | None = None
@@ -60,7 +60,7 @@ class Rendezvous:
             handlers.update(env=self._rendezvous, tcp=self._rendezvous)
             patches.on_rollback(lambda: handlers.update(self._stock_handlers))
         with patches.feature("RPC"):
-            functions = Rpc(self._guard, self._uplink, self._check_identity).install()
+            functions = Rpc(self._guard, self._check_identity).install()
             self._replace(*((original, replacement, original) for original, replacement in functions))
         generations.install()
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nbdist._guard import store_waits
 from nbdist._guard.backends.nccl import graphs
 from nbdist._guard.guard import Guard
 from nbdist._process import borrowed_frames
@@ -26,7 +27,7 @@ from nbdist._protocol.environment import EnvironmentChanges
 from nbdist._protocol.hosts import RankPlan, StartRank
 from nbdist._protocol.observations import CODES
 from nbdist._protocol.scripts import Script
-from nbdist._rank import child_processes, store_waits
+from nbdist._rank import child_processes
 from nbdist._rank.cells import Cells
 from nbdist._rank.clues.collector import Collector
 from nbdist._rank.compare import compare_expression
@@ -42,7 +43,7 @@ from nbdist._rank.rendezvous import Rendezvous
 from nbdist._rank.scripts.runner import Runner
 from nbdist._rank.transfers.transfer import Transfer
 from nbdist._rank.uplink import Uplink
-from nbdist._torch import compiler_config, internals
+from nbdist._torch import compiler_config, process_groups
 from nbdist._training import events, hooks, main_thread, subscribers
 from nbdist._training.checks.checker import Checker
 from nbdist._training.checks.stopping.check import Check
@@ -215,13 +216,13 @@ class Service:
     def outside_cells(self) -> Iterator[None]:
         """For the user's code that no verdict covers, which therefore must not wait for a peer or for input."""
         self._uplink.outside_cells = True
-        group_count = internals.world().group_count
+        group_count = process_groups.group_count()
         try:
             with self._guard.refusing_operations(_ONLY_IN_CELLS):
                 yield
         finally:
             self._uplink.outside_cells = False
-            internals.world().group_count = group_count  # torch has counted a group that was refused
+            process_groups.set_group_count(group_count)  # torch has counted a group that was refused
             self._send_sketches()
 
     def _search(self) -> Iterator[Found]:

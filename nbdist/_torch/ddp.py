@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from nbdist._torch import internals, patches
+from nbdist._torch import patches, process_groups
 from nbdist._torch.compiler import call_untraced, calling_first
 from nbdist._torch.names import assign, native
 
@@ -96,7 +96,7 @@ def stateful_comm_hooks() -> list[str]:
     names = []
     for model in models():
         for hook, state in comm_hooks(model):
-            if state is not None and not isinstance(state, internals.ProcessGroup):
+            if state is not None and not isinstance(state, process_groups.ProcessGroup):
                 names.append(getattr(hook, "__name__", ""))
     return names
 
@@ -145,7 +145,7 @@ def _reset(model: Any) -> None:
 
 @functools.cache
 def _group_of_one() -> Any:
-    return internals.group_of_one()
+    return process_groups.group_of_one()
 
 
 def replace_reducer(model: Any) -> None:

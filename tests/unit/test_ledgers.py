@@ -8,11 +8,11 @@ import pytest
 import torch.distributed as dist
 
 from nbdist._guard.channels import Channel
-from nbdist._guard.ledgers import shared_memory, store, unasked
+from nbdist._guard.ledgers import prediction_logs, shared_memory, store
 from nbdist._guard.ledgers.choosing import Ledgers
 from nbdist._guard.ledgers.inquiries import answer_next
+from nbdist._guard.ledgers.prediction_logs import HostLogs
 from nbdist._guard.ledgers.predictor import Outcome, Predictor
-from nbdist._guard.ledgers.unasked import HostLogs
 from nbdist._guard.signatures import digest
 from nbdist._protocol.hosts import RankPlan
 from support import share_of
@@ -151,7 +151,7 @@ def test_a_deviation_is_refused_when_a_peer_is_thousands_of_operations_ahead(clu
 def cramped(request, cluster, monkeypatch):
     """Ledgers with so little room that nearly every entry takes another's place."""
     monkeypatch.setattr(shared_memory, "_ROWS", 7)
-    monkeypatch.setattr(unasked, "_ENTRIES", 4)
+    monkeypatch.setattr(prediction_logs, "_ENTRIES", 4)
     monkeypatch.setattr(store, "_ENTRIES_KEPT", 2)
     monkeypatch.setattr(store, "_TABLES_KEPT", 1)
     return cluster(*request.param)

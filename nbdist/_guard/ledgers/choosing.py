@@ -10,9 +10,9 @@ from typing import Any
 from nbdist._guard.ledgers.base import Ledger
 from nbdist._guard.ledgers.inquiries import Inquirer
 from nbdist._guard.ledgers.predicting import PredictingLedger
+from nbdist._guard.ledgers.prediction_logs import RankLog
 from nbdist._guard.ledgers.shared_memory import SharedMemoryLedger
 from nbdist._guard.ledgers.store import StoreLedger
-from nbdist._guard.ledgers.unasked import RankLog
 from nbdist._protocol.hosts import RankPlan
 
 

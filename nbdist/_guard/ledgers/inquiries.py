@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-from nbdist._guard.ledgers.unasked import HostLogs
+from nbdist._guard.ledgers.prediction_logs import HostLogs
 from nbdist._process.background import poll
 
 _SECONDS_BEFORE_ASKING_AGAIN = 1.0  # a question is lost with the rank that sends it, or the service that takes it

@@ -11,9 +11,9 @@ from collections.abc import Collection
 
 from nbdist._guard.ledgers.base import Progress
 from nbdist._guard.ledgers.inquiries import Inquirer
+from nbdist._guard.ledgers.prediction_logs import RankLog
 from nbdist._guard.ledgers.predictor import Outcome, Predictor
 from nbdist._guard.ledgers.store import StoreLedger
-from nbdist._guard.ledgers.unasked import RankLog
 from nbdist._guard.signatures import Transfers
 
 

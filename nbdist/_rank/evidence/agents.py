@@ -13,7 +13,7 @@ from typing import Any
 
 from nbdist._process import background
 from nbdist._process.frames import is_user_file
-from nbdist._torch import internals
+from nbdist._torch import rpc_agent
 
 # Threads that libraries keep for themselves. Some are not daemons, and some wrap the user's objects.
 _IDLE_FILES = ("tqdm/_monitor.py", "multiprocessing/queues.py", "_utils/pin_memory.py", "torch/_inductor/")
@@ -41,7 +41,7 @@ def live_agents(
             agents.append("a callback")
     if signal.getitimer(signal.ITIMER_REAL)[0] and callable(signal.getsignal(signal.SIGALRM)):
         agents.append("the handler of an alarm")
-    return [*agents, "the RPC agent"] if internals.rpc_is_running() else agents
+    return [*agents, "the RPC agent"] if rpc_agent.is_running() else agents
 
 
 def _may_post(thread: threading.Thread, stack: Sequence[FrameType]) -> bool:

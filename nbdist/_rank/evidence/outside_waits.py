@@ -16,12 +16,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from nbdist._guard import store_waits
 from nbdist._process import borrowed_frames, stack_copies
 from nbdist._process.frames import is_user_file
 from nbdist._process.local_variables import locals_of
 from nbdist._process.stack_dumps import DUMP_SIGNAL, split_dump
 from nbdist._protocol.facts import Frame, OutsideWait
-from nbdist._rank import store_waits
 
 _SECONDS_UNTIL_IT_IS_READ = 0.4
 _SECONDS_BETWEEN_WORKERS_STACKS = 2.0

@@ -19,7 +19,7 @@ from nbdist._process.background import discard, poll
 from nbdist._protocol import facts
 from nbdist._protocol.requests import Repair, Repaired
 from nbdist._protocol.training import Survey
-from nbdist._torch import ddp, internals
+from nbdist._torch import ddp, process_groups
 from nbdist._training import events
 from nbdist._training.models.adapters import fsdp2
 from nbdist._training.models.adapters.base import Fault
@@ -90,7 +90,7 @@ class Recovery:
             if self._guard.groups:
                 self._tear_down()
             generations.build(self._guard, request.generation, request.groups)
-            internals.world().group_count = request.group_count
+            process_groups.set_group_count(request.group_count)
         if not self.gpu_is_lost():
             self._losses += self._trainings.reset(request)
             with contextlib.suppress(Exception):  # the next backward pass drops them in any case
@@ -135,7 +135,7 @@ class Recovery:
         guard.unfinished = []
         closing, guard.closing = guard.closing, []
         discard(closing)
-        internals.world().pg_coalesce_state.clear()
+        process_groups.forget_open_batches()
 
     def _account_for_abort(self) -> None:
         assert self._guard.gpu is not None

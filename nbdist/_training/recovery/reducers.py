@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbdist._torch import internals
+from nbdist._torch import process_groups
 from nbdist._training.between_ranks import between_ranks
 from nbdist._training.recovery import tokens
 from nbdist._training.values.tensors import has_base
@@ -53,7 +53,7 @@ def _own_device() -> torch.device:
 
 def _fill_mesh(mesh: Any, state: dict[str, Any]) -> None:
     """Raises unless this rank is in the same groups, as it is in a mesh of one dimension."""
-    groups = {name: internals.group_named(name) for name in state.get("_dim_group_names", ())}
+    groups = {name: process_groups.group_named(name) for name in state.get("_dim_group_names", ())}
     vars(mesh).update(state, _pg_registry=groups, _rank=dist.get_rank())
     (coordinate,) = (mesh.mesh == dist.get_rank()).nonzero().tolist()
     mesh._coordinate_on_dim = type(state["_coordinate_on_dim"])(coordinate)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from nbdist._protocol import recovering
 from nbdist._protocol.recovering import GROUP, PROCESS, Refill, Refilled
-from nbdist._torch import ddp, internals
+from nbdist._torch import ddp, process_groups
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.models.state import brief
 from nbdist._training.recovery import process, reducers, sending
@@ -145,7 +145,7 @@ def _put_back(arrived: dict[str, Any], name: str, own: Mapping[str, str]) -> Non
     """Restore the small values that were this rank's own, such as a sampler's `rank`."""
     for path, token in own.items():
         try:
-            value = internals.group_named(token[1:]) if token[0] == GROUP else ast.literal_eval(token[1:])
+            value = process_groups.group_named(token[1:]) if token[0] == GROUP else ast.literal_eval(token[1:])
             finder.assign(arrived, name + path, value)
         except (AttributeError, LookupError):  # the object's own __getstate__ has left that part out
             continue

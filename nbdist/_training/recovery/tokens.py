@@ -17,7 +17,7 @@ import numpy
 import torch
 
 from nbdist._protocol.recovering import GROUP, LITERAL, UNSEEN
-from nbdist._torch import ddp, internals
+from nbdist._torch import ddp, process_groups
 from nbdist._training.models import optimizers
 from nbdist._training.steps import Steps
 from nbdist._training.values import finder
@@ -157,7 +157,7 @@ class Reader:
             return digest([checksum_of(leaf) for leaf in leaves_of(value).values() if not isinstance(leaf, Opaque)])
         if kind is torch.device:  # each rank has its own index
             return str(value.type)
-        if kind is internals.ProcessGroup:
+        if kind is process_groups.ProcessGroup:
             return f"{GROUP}{value.group_name}"
         if kind in (range, slice, complex, torch.dtype) or kind.__module__.startswith(
             ("pathlib", "datetime", "decimal")

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist._protocol.sharding import Mesh, Shard
-from nbdist._torch import internals
+from nbdist._torch import process_groups
 from nbdist._training.models.shards import shard_of
 from nbdist._training.values.finder import Found
 from nbdist._training.values.tensors import is_sharded
@@ -107,7 +107,7 @@ class Adapter:
 def members_of(group: Any) -> tuple[int, ...]:
     """Return the group's global ranks, or nothing if it was destroyed."""
     group = group or dist.group.WORLD
-    return tuple(sorted(internals.world().pg_group_ranks.get(group, ())))
+    return process_groups.members_of(group)
 
 
 def mesh_of(group: Any) -> Mesh:

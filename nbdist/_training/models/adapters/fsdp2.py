@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbdist._protocol import facts
-from nbdist._torch import internals
+from nbdist._torch import process_groups
 from nbdist._torch.names import imported
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.models.adapters.base import Adapter, Fault, Hidden, Layout, Placed, Reset, clear, tensors_among
@@ -34,7 +34,7 @@ class Fsdp2(Adapter):
         return begun or facts.FSDP in fault.issuers or fault.unknown
 
     def reset(self, reset: Reset) -> None:
-        internals.forget_meshes()  # a replaced rank has cached nothing, and would use other groups for a new mesh
+        process_groups.forget_meshes()  # a replaced rank has cached nothing, and would use other groups for a new mesh
         if reset.mid_step:
             _reset_all()
             reset.unfinished += modules()

@@ -21,7 +21,6 @@ from nbdist._guard.signatures import digest
 from nbdist._process.background import BackgroundCall, discard
 from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.requests import GroupSpec
-from nbdist._rank.uplink import Uplink
 from nbdist._torch import internals, patches
 from nbdist._torch.compiler import untraced
 
@@ -29,9 +28,8 @@ _SECONDS_TO_SHUT_DOWN = 2.0  # NCCL may wait for the peers, which need not destr
 
 
 class Subgroups:
-    def __init__(self, guard: Guard, uplink: Uplink) -> None:
+    def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._uplink = uplink
         self.keeps_timeouts = False
         """True while a script runs, since the time-outs that a script asks for are enforced."""
         self.keeps_default_timeouts = False
@@ -167,7 +165,7 @@ class Subgroups:
         name, backend = arguments["group_name"], str(arguments["backend"])
         if "nccl" in backend and "nccl" not in self._plan.backend:
             backend = self._plan.backend
-            self._uplink.notice(f"NCCL is not in use here, so {backend} serves the new group.")
+            self._guard.notice(f"NCCL is not in use here, so {backend} serves the new group.")
             arguments.update(backend=dist.Backend(backend), backend_options=None)
         key = f"{int(name):08}" if name.isdigit() else name
         key = f"{key}:{digest(members):x}"

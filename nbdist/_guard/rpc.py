@@ -15,7 +15,6 @@ from typing import Any
 from nbdist._guard.guard import Guard
 from nbdist._machine.limits import usable_cpus
 from nbdist._process.background import poll
-from nbdist._rank.uplink import Uplink
 from nbdist._torch import patches
 
 # Each peer opens about four connections to TensorPipe's shared-memory transport, whose Unix socket has a backlog
@@ -29,10 +28,9 @@ _rpc: Any = importlib.import_module("torch.distributed.rpc")
 
 
 class Rpc:
-    def __init__(self, guard: Guard, uplink: Uplink, check_identity: Callable[[str, int, int, str | None], None]):
+    def __init__(self, guard: Guard, check_identity: Callable[[str, int, int, str | None], None]):
         self._guard = guard
         self._plan = guard.plan
-        self._uplink = uplink
         self._check_identity = check_identity
         self._starts = 0
         self._starts_of_all = {0}
@@ -61,13 +59,13 @@ class Rpc:
         )
         self._starts += 1
         if _rpc.api._is_current_rpc_agent_set():  # as when a cell that failed before its shutdown is run again
-            self._uplink.notice("RPC was still running, and has been started anew. Earlier RRefs are void.")
+            self._guard.notice("RPC was still running, and has been started anew. Earlier RRefs are void.")
             self._stock_shutdown(graceful=False)
         if any(self._starts_of_all):
-            self._uplink.notice(f"{_STARTED_BEFORE}, and frees the values of RRefs only at shutdown. {_START_AFRESH}")
+            self._guard.notice(f"{_STARTED_BEFORE}, and frees the values of RRefs only at shutdown. {_START_AFRESH}")
         here, cores = plan.hosts.count(plan.hosts[plan.rank]), usable_cpus()
         if here > _RANKS_PER_CORE_THAT_ARE_SLOW * cores:
-            self._uplink.notice(f"{here} RPC workers share {cores} cores: if calls time out, raise rpc_timeout.")
+            self._guard.notice(f"{here} RPC workers share {cores} cores: if calls time out, raise rpc_timeout.")
         # These count the earlier starts, of which a rank that was replaced knows nothing.
         _rpc._init_counter = 0
         _rpc.api._all_gather_sequence_id.clear()
