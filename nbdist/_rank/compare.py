@@ -13,9 +13,10 @@ from nbdist._process.scope import Expression, visible_variables
 from nbdist._protocol.comparison import Comparison, Entry, Variant
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.looks.look import Look
-from nbdist._training.values.leaves import Leaf, Opaque, PathStep, checksum_of, leaves_of, local_part, name_of
+from nbdist._training.values.fingerprint import Leaf, Opaque, checksum_of, leaves_of, name_of
 from nbdist._training.values.module_state import unsaved_state
-from nbdist._training.values.tensors import is_sharded
+from nbdist._training.values.tensors import is_sharded, local_part
+from nbdist._training.values.walker import PathStep
 
 _MAX_MEASURED = 50
 _ELEMENTS_PER_BROADCAST = 1 << 22

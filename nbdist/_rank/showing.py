@@ -24,7 +24,7 @@ from nbdist._torch.tensors import is_dtensor
 from nbdist._training.models.holdings import holdings_of
 from nbdist._training.models.memory import Census
 from nbdist._training.models.shards import shard_of
-from nbdist._training.values import finder
+from nbdist._training.values import kinds
 
 _MAX_VARIABLES = 200
 _PRESET = {"In", "Out", "rank", "world_size", "local_rank", "device", "gpu_id"}
@@ -74,7 +74,7 @@ def _take_inventory(variables: Mapping[str, Any], device: torch.device, standsti
 def _is_listed(name: object, value: object) -> bool:
     if type(name) is not str or name.startswith("_") or name in _PRESET:
         return False
-    return not (issubclass(type(value), _DEFINITIONS) or finder.is_machinery(type(value)))
+    return not (issubclass(type(value), _DEFINITIONS) or kinds.is_machinery(type(value)))
 
 
 def _describe(value: Any) -> str:

@@ -16,7 +16,7 @@ from nbdist._protocol.observations import Loader
 from nbdist._torch import loaders
 from nbdist._torch.compiler import untraced
 from nbdist._training import events
-from nbdist._training.values.tensors import digest
+from nbdist._training.values.fingerprint import digest
 
 _PASSES_KEPT = 32
 _ITEMS_SAMPLED = 16

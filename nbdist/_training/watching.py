@@ -17,7 +17,7 @@ from nbdist._process.scope import Expression, describe_error, scope_of
 from nbdist._protocol.facts import Curve
 from nbdist._training.looks.look import Look
 from nbdist._training.looks.operators import COMMUNICATES
-from nbdist._training.values.leaves import local_part
+from nbdist._training.values.tensors import local_part
 
 _MAX_POINTS = 256
 _MIN_POINTS = 32

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from nbdist._training.saves.merging import Merger
-from nbdist._training.values.tensors import fingerprint_state
+from nbdist._training.values.fingerprint import fingerprint
 
 
 @dataclasses.dataclass
@@ -73,7 +73,7 @@ def sampler(epoch):
 def test_the_object_stays_and_gets_the_saved_contents(make):
     old, saved = make(1), pickle.dumps(make(2))
     assert Merger([]).merge(old, pickle.loads(saved)) is old
-    assert fingerprint_state(old) == fingerprint_state(pickle.loads(saved))
+    assert fingerprint(old) == fingerprint(pickle.loads(saved))
 
 
 def test_parts_stay_too():

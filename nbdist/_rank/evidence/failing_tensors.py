@@ -18,7 +18,7 @@ from nbdist._process.local_variables import locals_of
 from nbdist._protocol.facts import TensorInfo, Visit
 from nbdist._protocol.requests import ListTensors
 from nbdist._rank.evidence.statements import Place, place_of, root_of
-from nbdist._training.values import finder
+from nbdist._training.values import walker
 from nbdist._training.values.lookup import look_up
 
 _MAX_TENSORS = 16
@@ -128,8 +128,8 @@ def _paths_in(node: ast.AST, variables: Mapping[str, Any]) -> Iterator[str]:
             value, path = look_up(node, variables), ast.unparse(node)
             value = vars(value).get("data") if issubclass(type(value), collections.UserDict) else value
             if issubclass(type(value), (dict, list, tuple)):
-                items = (edge for edge in finder.edges_of(value, _MAX_ITEMS) if edge.how is finder.ITEM)
-                yield from (path + finder.spell(edge) for edge in items)
+                items = (edge for edge in walker.edges_of(value, _MAX_ITEMS) if edge.how is walker.ITEM)
+                yield from (path + walker.spell(edge) for edge in items)
             yield path
             return
     for child in ast.iter_child_nodes(node):

@@ -28,7 +28,7 @@ from nbdist._training.checks.weights import WeightTrack
 from nbdist._training.checks.wrappers import AT_RISK, Peers, Wrappers, users_place
 from nbdist._training.loaders import Loaders
 from nbdist._training.steps import Steps
-from nbdist._training.values.tensors import digest
+from nbdist._training.values.fingerprint import digest
 
 _MAX_TRACKED = 16
 _BATCHES_AT_ANY_COST = 4

@@ -11,7 +11,7 @@ from torch.utils import _pytree
 from nbdist._protocol.observations import Inputs, Loader, Subject
 from nbdist._training import loaders
 from nbdist._training.checks.readback import Readback
-from nbdist._training.values.tensors import digest
+from nbdist._training.values.fingerprint import digest
 
 _MAX_BATCHES = 64
 _MAX_STAGED = 8

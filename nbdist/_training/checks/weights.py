@@ -20,7 +20,8 @@ from nbdist._training.checks.wrappers import Peers, Wrapping
 from nbdist._training.models.adapters import fsdp2
 from nbdist._training.models.adapters.base import members_of
 from nbdist._training.models.bundles import outermost_modules, trained_in
-from nbdist._training.values.tensors import digest, parameters_of
+from nbdist._training.values.fingerprint import digest
+from nbdist._training.values.tensors import parameters_of
 
 _MAX_PARAMETERS = 1024
 _LATEST_SAMPLES_KEPT = 3

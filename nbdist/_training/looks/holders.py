@@ -14,7 +14,7 @@ import numpy
 import torch
 
 from nbdist._training.looks import reach
-from nbdist._training.values import finder
+from nbdist._training.values import kinds
 
 MISSING: Any = object()
 """The value under a key that a holder lacks."""
@@ -229,7 +229,7 @@ def holders_of(value: Any) -> Iterator[Holder]:
     elif kind is types.CellType:
         yield ClosureCell(value)
     elif issubclass(kind, type):
-        if finder.is_the_users(value):
+        if kinds.is_the_users(value):
             yield ClassAttributes(value)
     elif reach.is_sharding_wrapper(value):
         yield Items(vars(value), ["training"])

@@ -1,15 +1,14 @@
 """Finds the Python objects that code could change, given the values that it starts from.
 
-Like the finder of models, it runs none of the user's code: no property, no `__getattr__` and no `isinstance`.
+It runs none of the user's code. It stops at more than the walker's edges lead to, since a look must put back the
+very dict, cell or class in which a reference is stored.
 """
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import gc
-import itertools
 import random
 import sys
 import threading
@@ -24,8 +23,10 @@ import torch
 from nbdist._process import background
 from nbdist._process.frames import is_user_file
 from nbdist._process.local_variables import locals_of
-from nbdist._training.values import finder
-from nbdist._training.values.tensors import has_base
+from nbdist._torch import modules, packages
+from nbdist._training.values import kinds, walker
+from nbdist._training.values.kinds import has_base
+from nbdist._training.values.walker import Walk
 
 GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.BitGenerator)
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
@@ -42,7 +43,7 @@ _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, type)
 _NOT_ENTERED = (
     *("threading", "_thread", "queue", "_queue", "multiprocessing", "concurrent", "asyncio", "_asyncio", "subprocess"),
     *("_io", "socket", "selectors", "os", "weakref", "_weakrefset", "typing", "tqdm", "zmq"),
-    *("torch.distributed", "torch._dynamo", "torch._inductor", "torch._ops", "torch.fx", "torch.cuda", "deepspeed"),
+    *("torch.distributed", "torch.fx", "torch.cuda", *packages.COMPILER_AND_OPERATORS, "deepspeed"),
 )
 
 
@@ -57,12 +58,13 @@ class Reach:
     """All that the roots lead to. With `follows_code`, that includes the globals that the user's functions name."""
 
     def __init__(self, roots: Iterable[object], follows_code: bool = True) -> None:
-        self.objects: dict[int, Any] = {}
+        walk: Walk[Any] = Walk(roots)
+        self.objects = walk.entered
         self.globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
         """Each dict of global variables, with the names in it that the code uses."""
         self._follows_code = follows_code
         self._is_entered: dict[int, bool] = {}
-        self._search(roots)
+        self._search(walk)
 
     def of_type(self, kind: type | tuple[type, ...]) -> list[Any]:
         return [each for each in self.objects.values() if issubclass(type(each), kind)]
@@ -70,24 +72,22 @@ class Reach:
     def with_base(self, *names: str) -> list[Any]:
         """Return the objects that have a base class with one of these names."""
         samples = {id(type(each)): each for each in self.objects.values()}
-        kinds = {kind for kind, each in samples.items() if any(has_base(each, name) for name in names)}
-        return [each for each in self.objects.values() if id(type(each)) in kinds]
+        matching = {kind for kind, each in samples.items() if any(has_base(each, name) for name in names)}
+        return [each for each in self.objects.values() if id(type(each)) in matching]
 
     def modules(self) -> list[Any]:
         """Return the modules, except any whose constructor failed before `Module.__init__`."""
-        return [module for module in self.of_type(torch.nn.Module) if "_modules" in attributes_of(module)]
+        return [module for module in self.of_type(torch.nn.Module) if modules.is_initialised(module)]
 
-    def _search(self, roots: Iterable[object]) -> None:
-        near = collections.deque(roots)
-        far = collections.deque[Any]()
-        while (near or far) and len(self.objects) < _MAX_OBJECTS:
-            value = (near or far).popleft()
+    def _search(self, walk: Walk[Any]) -> None:
+        for value in walk:
+            if len(self.objects) >= _MAX_OBJECTS:
+                return
             if type(value) is Code:
-                near.extend(self._named_globals(value))
-            elif id(value) not in self.objects and self._enters(type(value)):
-                self.objects[id(value)] = value
+                walk.add(self._named_globals(value))
+            elif self._enters(type(value)) and walk.enter(value):
                 parts = [part for part in self._parts_of(value) if type(part) not in IMMUTABLE]
-                (near if len(parts) <= _NEAR_ITEMS else far).extend(parts)
+                walk.add(parts, last=len(parts) > _NEAR_ITEMS)
 
     def _enters(self, kind: type) -> bool:
         if id(kind) not in self._is_entered:
@@ -104,16 +104,18 @@ class Reach:
         if kind is types.FunctionType:
             return _parts_of_function(value)
         if issubclass(kind, types.ModuleType):
-            return _public_values(vars(value)) if self._follows_code and finder.is_the_users(value) else ()
+            if self._follows_code and kinds.is_the_users(value):
+                return [edge.value for edge in walker.edges_of_definition(value)]
+            return ()
         if issubclass(kind, type):
-            return [*vars(value).values(), *value.__bases__] if finder.is_the_users(value) else ()
+            return [*vars(value).values(), *value.__bases__] if kinds.is_the_users(value) else ()
         if is_sharding_wrapper(value):
-            return [attributes_of(value).get("_modules")]
+            return [modules.children_of(value)]
         if not kind.__dictoffset__ or kind is functools.partial:
             return gc.get_referents(value)
-        base = next((each for each in CONTAINERS if issubclass(kind, each)), None)
+        base = walker.container_base(kind, CONTAINERS)
         items = _items_of(value, base) if base else []
-        return [attributes_of(value), *slots_of(value).values(), kind, *items]
+        return [walker.attributes_of(value), *slots_of(value).values(), kind, *items]
 
     def _named_globals(self, root: Code) -> Iterator[Any]:
         """Yield the globals that the code names. Of a library's globals only random generators are the run's state."""
@@ -121,11 +123,12 @@ class Reach:
         scopes = [(root.variables, True)]
         for variables, is_the_users in scopes:
             if is_the_users:
-                self.globals.setdefault(id(variables), (variables, set()))[1].update(names)
+                _, used = self.globals.setdefault(id(variables), (variables, set()))
+                used.update(names)
             for value in map(variables.get, names):
                 if issubclass(type(value), types.ModuleType):
                     if all(vars(value) is not known for known, _ in scopes):
-                        scopes.append((vars(value), finder.is_the_users(value)))
+                        scopes.append((vars(value), kinds.is_the_users(value)))
                 elif is_the_users or _draws_numbers(value):
                     yield value
 
@@ -137,8 +140,9 @@ def of_other_threads() -> Reach:
     for thread in threading.enumerate():
         if thread in (threading.current_thread(), threading.main_thread()) or thread.name == background.THREAD_NAME:
             continue
-        stack = traceback.walk_stack(frames[thread.ident]) if thread.ident in frames else ()
-        for frame, _ in stack:
+        if thread.ident not in frames:
+            continue
+        for frame, _ in traceback.walk_stack(frames[thread.ident]):
             if is_user_file(frame.f_code.co_filename):
                 roots += [*locals_of(frame).values(), Code(frame.f_code, frame.f_globals)]
     return Reach(roots)
@@ -150,28 +154,13 @@ def is_sharding_wrapper(value: object) -> bool:
     return is_module and (has_base(value, "FullyShardedDataParallel") or has_base(value, "DeepSpeedEngine"))
 
 
-def attributes_of(value: object) -> dict[str, Any]:
-    """Return the object's own `__dict__`, or an empty one."""
-    try:
-        attributes = object.__getattribute__(value, "__dict__")
-    except Exception:  # a proxy may compute it, and fail in any way
-        return {}
-    return attributes if issubclass(type(attributes), dict) else {}
-
-
 def slots_of(value: object) -> dict[Any, Any]:
     """Return the values of the object's `__slots__`, each under its descriptor."""
-    values = {}
-    for base in type(value).__mro__:
-        for slot in vars(base).values() if "__slots__" in vars(base) else ():
-            if type(slot) is types.MemberDescriptorType:
-                with contextlib.suppress(AttributeError):  # it is empty
-                    values[slot] = slot.__get__(value)
-    return values
+    return {slot: content for _, slot, content in walker.filled_slots_of(value)}
 
 
 def _can_be_put_back(kind: type) -> bool:
-    if kind in IMMUTABLE or finder.is_machinery(kind):
+    if kind in IMMUTABLE or kinds.is_machinery(kind):
         return False
     if issubclass(kind, (torch.nn.Module, torch.Tensor, torch.optim.Optimizer, *GENERATORS)):
         return True
@@ -182,9 +171,8 @@ def _can_be_put_back(kind: type) -> bool:
 
 
 def _items_of(container: Any, base: Any) -> list[Any]:
-    """Copy the items in one step, since another thread may change the container meanwhile."""
     count = _MAX_ITEMS if base.__len__(container) <= _MAX_ITEMS else _ITEMS_SAMPLED
-    return list(itertools.islice(dict.values(container) if base is dict else base.__iter__(container), count))
+    return walker.items_of(container, base, count)
 
 
 def _parts_of_function(function: types.FunctionType) -> list[Any]:
@@ -194,14 +182,10 @@ def _parts_of_function(function: types.FunctionType) -> list[Any]:
     return [*parts, vars(function).get("__wrapped__")]
 
 
-def _public_values(variables: dict[str, Any]) -> list[Any]:
-    return [value for name, value in list(variables.items()) if not name.startswith("__")]
-
-
-def _draws_numbers(value: object) -> bool:
+def _draws_numbers(value: Any) -> bool:
     """Whether this is a random generator, or a method of one, as `numpy.random.rand` is."""
     is_method = type(value) in (types.MethodType, types.BuiltinFunctionType)
-    return issubclass(type(value.__self__ if is_method else value), GENERATORS)  # type: ignore[attr-defined]
+    return issubclass(type(value.__self__ if is_method else value), GENERATORS)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -11,7 +11,7 @@ import torch
 
 from nbdist._training.looks import holders, reach
 from nbdist._training.looks.holders import MISSING, Holder
-from nbdist._training.values.tensors import has_base
+from nbdist._training.values.kinds import has_base
 
 _MAX_ARRAY_BYTES = 16 << 20  # for all arrays together. Larger ones are data, which a copy would double
 

@@ -16,8 +16,9 @@ from torch.utils import _pytree
 
 from nbdist._errors import OptionError
 from nbdist._training.looks import holders
-from nbdist._training.looks.reach import IMMUTABLE, Reach, attributes_of
+from nbdist._training.looks.reach import IMMUTABLE, Reach
 from nbdist._training.looks.snapshot import Snapshot
+from nbdist._training.values.walker import attributes_of
 
 USES_AN_ITERATOR = "it would take items from an iterator for good. Make a new one with iter(), or use a cell"
 

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 
 from nbdist._protocol.sharding import Holdings, Shard
+from nbdist._torch.modules import TRANSPARENT_CHILDREN
 from nbdist._training.models.adapters import ADAPTERS
 from nbdist._training.models.adapters.base import Placed
 from nbdist._training.models.bundles import outermost_modules
 from nbdist._training.models.shards import shard_of, type_of
-from nbdist._training.values import finder
-from nbdist._training.values.tensors import has_base, innermost_optimizer, parameters_of
+from nbdist._training.values import finder, walker
+from nbdist._training.values.kinds import has_base
+from nbdist._training.values.tensors import innermost_optimizer, parameters_of
 
 _MAX_LEVELS = 4
 _GATHERED = "FSDP has some of these parameters gathered at the moment, besides the shards that are shown."
@@ -62,8 +64,8 @@ class _Survey:
         elif issubclass(kind, torch.optim.Optimizer):
             yield from self._of_optimizer(value, path)
         elif issubclass(kind, (dict, list, tuple)):
-            for edge in finder.edges_of(value, 2 * self._most) if levels else ():
-                if edge.how is finder.ITEM:
+            for edge in walker.edges_of(value, 2 * self._most) if levels else ():
+                if edge.how is walker.ITEM:
                     yield from self.entries(edge.value, _below(path, str(edge.key)), levels - 1)
         elif levels >= _MAX_LEVELS - 1:  # such as a trainer or a pipeline's stage, alone or in a list
             inside = finder.Found({"value": value})
@@ -90,7 +92,7 @@ class _Survey:
         for name, child in list(own.get("_modules", {}).items()):
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
-                yield from self._of_module(child, path if name in finder.WRAPPED else _below(path, name), seen)
+                yield from self._of_module(child, path if name in TRANSPARENT_CHILDREN else _below(path, name), seen)
 
     def _of_optimizer(self, outer: Any, path: str) -> Iterator[Entry]:
         optimizer = innermost_optimizer(outer)

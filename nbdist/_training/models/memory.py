@@ -14,7 +14,7 @@ import torch
 
 from nbdist._protocol.facts import Memory
 from nbdist._training.models.adapters import ADAPTERS
-from nbdist._training.values import finder
+from nbdist._training.values import finder, kinds, walker
 from nbdist._training.values.tensors import gradient_of, innermost_optimizer, parameters_of
 
 _MAX_ITEMS = 10_000
@@ -88,7 +88,7 @@ class Census:
         for value in waiting:
             if issubclass(type(value), torch.Tensor):
                 yield value
-            elif not finder.is_machinery(type(value)):
+            elif not kinds.is_machinery(type(value)):
                 self._objects_left -= 1
                 if self._objects_left < 0 and not issubclass(type(root), torch.optim.Optimizer):
                     self.is_complete = False
@@ -102,7 +102,7 @@ class Census:
         """An optimizer leads only to its state, so that its model's parameters are not put down to it."""
         if issubclass(type(value), torch.optim.Optimizer):
             return list(vars(innermost_optimizer(value)).get("state", {}).values())
-        edges = list(finder.edges_of(value, _MAX_ITEMS))
+        edges = list(walker.edges_of(value, _MAX_ITEMS))
         if issubclass(type(value), torch.nn.Module):  # FSDP2's state, under a dunder name, leads to the whole model
             own = [each for name in ("_parameters", "_buffers") for each in list(vars(value).get(name, {}).values())]
             return own + [edge.value for edge in edges if not str(edge.key).startswith("__")]

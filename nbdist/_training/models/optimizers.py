@@ -19,7 +19,8 @@ from nbdist._protocol.training import Position
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.history import History
 from nbdist._training.steps import Steps
-from nbdist._training.values.tensors import digest, fingerprint, parameters_of, spread_over
+from nbdist._training.values.fingerprint import digest, fingerprint
+from nbdist._training.values.tensors import parameters_of, spread_over
 
 _STATES_SAMPLED = 4
 _ELEMENTS_SAMPLED = 32

@@ -18,8 +18,8 @@ from nbdist._torch.tensors import is_dtensor
 from nbdist._training.models import optimizers
 from nbdist._training.models.bundles import Bundle, trained_in
 from nbdist._training.steps import Steps
-from nbdist._training.values.leaves import leaves_of
-from nbdist._training.values.tensors import digest, fingerprint, has_base, parameters_of
+from nbdist._training.values.fingerprint import digest, fingerprint, leaves_of
+from nbdist._training.values.tensors import is_zero, parameters_of
 
 Peers = tuple[int, ...]
 
@@ -126,10 +126,6 @@ def _buffers(model: torch.nn.Module) -> list[torch.Tensor]:
 def _extra_tensors(optimizer: Any) -> list[torch.Tensor]:
     leaves = leaves_of(optimizers.extras(optimizer)).values()
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-
-
-def is_zero(optimizer: Any) -> bool:
-    return has_base(optimizer, "ZeroRedundancyOptimizer")
 
 
 def _locals(tensors: Sequence[Any]) -> list[torch.Tensor]:

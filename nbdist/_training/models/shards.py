@@ -10,7 +10,7 @@ import torch
 
 from nbdist._protocol.sharding import Mesh, Ranges, Shard
 from nbdist._torch.tensors import is_dtensor
-from nbdist._training.values.tensors import has_base
+from nbdist._training.values.kinds import has_base
 
 _MAX_STRIDES = 1024
 _meshes: dict[int, Mesh] = {}

@@ -16,10 +16,11 @@ from nbdist._protocol.training import Part, PartKey, Position, Survey, Training,
 from nbdist._torch import patches
 from nbdist._training.models.adapters import ADAPTERS
 from nbdist._training.models.bundles import Bundle, bundles_of, name_of
-from nbdist._training.models.pieces import Peers, Piece, is_zero, pieces_of, whole
+from nbdist._training.models.pieces import Peers, Piece, pieces_of, whole
 from nbdist._training.steps import Steps
 from nbdist._training.values import finder
-from nbdist._training.values.tensors import fingerprint_state, is_finite
+from nbdist._training.values.fingerprint import fingerprint
+from nbdist._training.values.tensors import is_finite, is_zero
 
 
 @dataclass
@@ -105,7 +106,7 @@ class TrainingState:
     def _describe(self, entry: TrainingEntry, suspects: Mapping[str, str]) -> Training:
         parts = []
         for piece in entry.pieces:
-            checksum = "" if len(piece.key.peers) == 1 else fingerprint_state(piece.read())
+            checksum = "" if len(piece.key.peers) == 1 else fingerprint(piece.read())
             holder = name_of(self.found, piece.holder)
             parts.append(Part(piece.key, holder, checksum, piece.position, piece.samples, piece.may_be_sharded))
         bundle = entry.bundle

@@ -24,7 +24,7 @@ from nbdist._training import events
 from nbdist._training.looks import holders, look, snapshot
 from nbdist._training.looks.reach import CONTAINERS, Reach
 from nbdist._training.looks.snapshot import Change, Snapshot
-from nbdist._training.values import finder
+from nbdist._training.values.kinds import is_the_users
 from nbdist._training.values.tensors import parameters_of
 
 # Tensors are copied, and compared before and after each pass, since no version counter sees a kernel or `.data` write.
@@ -216,7 +216,7 @@ def _is_data(kind: type) -> bool:
     if owner is object or type(vars(owner)["__iter__"]) is not types.FunctionType:
         return False
     is_accelerates = any(base.__name__ == "DataLoaderAdapter" for base in kind.__mro__)
-    return issubclass(kind, (DataLoader, Sampler, IterableDataset)) or is_accelerates or finder.is_the_users(owner)
+    return issubclass(kind, (DataLoader, Sampler, IterableDataset)) or is_accelerates or is_the_users(owner)
 
 
 def _class_with_iter(kind: type) -> type:

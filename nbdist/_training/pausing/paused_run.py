@@ -12,6 +12,7 @@ from nbdist._training.looks import holders, reach
 from nbdist._training.looks.reach import Reach
 from nbdist._training.looks.snapshot import Snapshot, is_plain_array, keeping_shards
 from nbdist._training.pausing.passes import Passes
+from nbdist._training.values import walker
 
 _QUASI_RANDOM = ("SobolEngine", "QMCEngine")  # torch's and SciPy's, whose state is in their attributes
 
@@ -99,6 +100,6 @@ def _generators(found: Reach) -> Iterator[holders.Holder]:
 def _accumulation_counters(found: Reach) -> Iterator[holders.Holder]:
     """accelerate counts the batches whose gradients it has accumulated, and the gradients are put back."""
     for accelerator in found.with_base("Accelerator"):
-        yield holders.Items(reach.attributes_of(accelerator), ["step"])
+        yield holders.Items(walker.attributes_of(accelerator), ["step"])
     for state in found.with_base("GradientState"):
-        yield holders.Items(reach.attributes_of(state), ["sync_gradients"])
+        yield holders.Items(walker.attributes_of(state), ["sync_gradients"])

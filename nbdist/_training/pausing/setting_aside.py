@@ -23,7 +23,7 @@ from nbdist._training.looks.reach import Code, Reach
 from nbdist._training.looks.stand_ins import set_iterator_aside
 from nbdist._training.pausing import loops, paused_run
 from nbdist._training.subscribers import stale_gradients
-from nbdist._training.values.finder import is_stateful
+from nbdist._training.values.kinds import is_stateful
 
 Notice = Callable[[str], None]
 

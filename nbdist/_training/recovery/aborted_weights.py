@@ -19,7 +19,7 @@ from nbdist._training.models.adapters import fsdp1, fsdp2
 from nbdist._training.models.bundles import name_of, outermost_modules
 from nbdist._training.recovery.step_gate import StepGate
 from nbdist._training.values.finder import Found
-from nbdist._training.values.tensors import fingerprint
+from nbdist._training.values.fingerprint import fingerprint
 
 _SECONDS_TO_FINGERPRINT = 1.0
 

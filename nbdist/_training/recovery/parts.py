@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from nbdist._protocol.recovering import CopyParts
 from nbdist._protocol.training import OPTIMIZER, WEIGHTS
-from nbdist._training.models.pieces import is_zero
 from nbdist._training.models.trainings import Trainings
 from nbdist._training.recovery import sending
 from nbdist._training.subscribers import stale_gradients
 from nbdist._training.values import finder
+from nbdist._training.values.tensors import is_zero
 from nbdist._transport import values
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-import hashlib
 import importlib
 import linecache
 import os
@@ -22,6 +21,7 @@ import torch
 
 from nbdist._protocol.facts import cell_label
 from nbdist._protocol.recovering import GENERATORS, Sketch, Wanted
+from nbdist._training.values.fingerprint import checksum_of
 
 
 class _Setting(NamedTuple):
@@ -135,7 +135,7 @@ def _path_of(variable: str) -> str:
 
 def _token(value: Any) -> str:
     state = value.numpy().tobytes() if isinstance(value, torch.Tensor) else pickle.dumps(value)
-    return hashlib.blake2b(state, digest_size=8).hexdigest()
+    return checksum_of(state)
 
 
 def _dotted_imports() -> list[str]:

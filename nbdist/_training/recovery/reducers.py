@@ -15,7 +15,7 @@ import torch.distributed as dist
 from nbdist._torch import process_groups
 from nbdist._training.between_ranks import between_ranks
 from nbdist._training.recovery import tokens
-from nbdist._training.values.tensors import has_base
+from nbdist._training.values.kinds import has_base
 
 
 def for_another_rank(value: Any, device: torch.device) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import hashlib
 import itertools
 import random
 import sys
@@ -20,10 +19,11 @@ from nbdist._protocol.recovering import GROUP, LITERAL, UNSEEN
 from nbdist._torch import ddp, process_groups
 from nbdist._training.models import optimizers
 from nbdist._training.steps import Steps
-from nbdist._training.values import finder
-from nbdist._training.values.finder import Edge
-from nbdist._training.values.leaves import Opaque, checksum_of, leaves_of
-from nbdist._training.values.tensors import digest, has_base, innermost_optimizer, parameters_of, spread_over
+from nbdist._training.values import kinds, walker
+from nbdist._training.values.fingerprint import Opaque, checksum_of, digest, leaves_of
+from nbdist._training.values.kinds import has_base
+from nbdist._training.values.tensors import innermost_optimizer, parameters_of
+from nbdist._training.values.walker import Edge, Walk
 
 SCALARS = (type(None), bool, int, float, str)
 STEPPERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
@@ -67,13 +67,8 @@ class Reader:
 
     def read(self, value: Any, start: str = "") -> Iterator[Reading]:
         """Walk the value breadth first, but a model's layers last."""
-        queue = collections.deque([(start, value)])
-        in_modules = collections.deque[tuple[str, Any]]()
-        seen: dict[int, Any] = {}
-        for _ in range(self.max_parts):
-            if not (queue or in_modules):
-                return
-            path, part = (queue or in_modules).popleft()
+        walk = Walk([(start, value)])
+        for path, part in itertools.islice(walk, self.max_parts):
             if id(part) in self.skip:
                 continue
             try:
@@ -81,10 +76,9 @@ class Reader:
                     yield from self._read_stepper(path, part)
                     continue
                 token = self._leaf_token(part)
-                if token is None and id(part) not in seen:
-                    seen[id(part)] = part
-                    later = in_modules if issubclass(type(part), torch.nn.Module) else queue
-                    later += ((path + finder.spell(edge), edge.value) for edge in self._edges(part))
+                if token is None and walk.enter(part):
+                    inner = ((path + walker.spell(edge), edge.value) for edge in self._edges(part))
+                    walk.add(inner, last=issubclass(type(part), torch.nn.Module))
                 token = token or self._outline(part)
             except Exception:  # such as a sparse tensor, or an object whose constructor has failed
                 token = type(part).__name__
@@ -145,12 +139,12 @@ class Reader:
             items = value if len(value) <= self.max_elements else ()
             return digest([len(value), *sorted(repr(each) for each in items if type(each) in SCALARS)])
         if kind in (bytes, bytearray):
-            return _hash(value[:: 1 + len(value) // self.max_elements])
+            return checksum_of(value[:: 1 + len(value) // self.max_elements])
         if issubclass(kind, (numpy.ndarray, numpy.generic)):
             sample = numpy.asarray(value).flat[:: 1 + value.size // self.max_elements]
             if sample.dtype.hasobject:
                 return digest([value.shape, *(each for each in sample if type(each) in SCALARS)])
-            return f"{value.shape} {_hash(sample.tobytes())}"
+            return f"{value.shape} {checksum_of(sample.tobytes())}"
         if name := imported_name(value):
             return name
         if issubclass(kind, _NATIVE_GENERATORS):
@@ -165,7 +159,7 @@ class Reader:
             return digest(value)
         if has_base(value, "DeviceMesh"):
             return digest(value.mesh.tolist())
-        return kind.__name__ if finder.is_machinery(kind) else None
+        return kind.__name__ if kinds.is_machinery(kind) else None
 
     def _tensor_token(self, tensor: Any) -> str:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
@@ -175,27 +169,21 @@ class Reader:
             return UNSEEN
         if tensor.numel() and not tensor.untyped_storage().size():  # FSDP has freed its memory
             return UNSEEN
-        sample = spread_over(tensor, self.max_elements)
-        if sample.numel() > 1 << 20:
-            checksum = checksum_of(sample)
-        else:  # the copy has storage of its own, which NumPy may pin
-            sample = sample.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            checksum = _hash(sample.view(torch.uint8).numpy().data if sample.numel() else b"")
         prefix = REPLICA if is_parameter and ddp.keeps_equal(tensor) else ""
-        return f"{prefix}{list(tensor.shape)} {checksum}"
+        return f"{prefix}{checksum_of(tensor, self.max_elements)}"
 
     def _edges(self, value: Any) -> Iterator[Edge]:
         if issubclass(type(value), type):
-            yield from (Edge(finder.ATTRIBUTE, name, each) for name, each in class_data(value).items())
+            yield from (Edge(walker.ATTRIBUTE, name, each) for name, each in class_data(value).items())
             return
         if issubclass(type(value), torch.nn.Module):
             if inner := next((name for wrapper, name in _WRAPPERS.items() if has_base(value, wrapper)), None):
-                yield Edge(finder.ATTRIBUTE, inner, getattr(value, inner))
+                yield Edge(walker.ATTRIBUTE, inner, getattr(value, inner))
                 return
             with contextlib.suppress(AttributeError):  # its constructor has failed
                 for name, tensor in [*value._parameters.items(), *value._buffers.items()]:
-                    yield Edge(finder.ATTRIBUTE, name, tensor)
-        edges = itertools.islice(finder.edges_of(value, self.max_items), 4 * self.max_items)
+                    yield Edge(walker.ATTRIBUTE, name, tensor)
+        edges = itertools.islice(walker.edges_of(value, self.max_items), 4 * self.max_items)
         for position, edge in enumerate(edges):
             yield edge if edge.key != "" else edge._replace(key=position)
 
@@ -213,7 +201,7 @@ class Reader:
             return digest((code.co_code, code.co_names, constants))
         if issubclass(kind, type):
             return f"{value.__name__} {digest(sorted(class_data(value)))}"
-        if kind.__dictoffset__ and finder.is_plain_object(kind):
+        if kind.__dictoffset__ and kinds.is_plain_object(kind):
             names = map(str, object.__getattribute__(value, "__dict__"))
             return f"{kind.__name__} {digest(sorted(name for name in names if not name.startswith('_')))}"
         return kind.__name__
@@ -254,7 +242,3 @@ def class_data(cls: type) -> dict[str, Any]:
         for name, value in list(vars(cls).items())
         if not (name.startswith(("__", "_abc_")) or (name[0] == name[-1] == "_") or issubclass(type(value), _METHODS))
     }
-
-
-def _hash(data: Any) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]

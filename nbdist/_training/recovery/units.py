@@ -10,8 +10,8 @@ import torch
 from nbdist._protocol.recovering import PROCESS, Variable
 from nbdist._training.models.state import TrainingState
 from nbdist._training.recovery import process, tokens
-from nbdist._training.values import finder
-from nbdist._training.values.tensors import digest
+from nbdist._training.values import kinds, walker
+from nbdist._training.values.fingerprint import digest
 
 _MAX_PARTS_COMPARED = 200_000
 
@@ -67,19 +67,19 @@ class Units:
         if id(value) in above:
             return
         kind = type(value)
-        how = finder.ITEM if issubclass(kind, dict) else finder.ATTRIBUTE
+        how = walker.ITEM if issubclass(kind, dict) else walker.ATTRIBUTE
         # A library's object with parts missing would fail in ways that nobody could follow.
-        if how is finder.ITEM:
+        if how is walker.ITEM:
             may_split = all(type(key) in (str, int) for key in dict.keys(value))  # no other key has a name
         else:
-            may_split = bool(kind.__dictoffset__) and finder.is_plain_object(kind)
+            may_split = bool(kind.__dictoffset__) and kinds.is_plain_object(kind)
         is_whole = issubclass(kind, (torch.nn.Module, torch.optim.Optimizer)) or id(value) in self.managed
         if id(value) not in self.holders or not may_split or is_whole:
             yield unit
             return
-        home = value if how is finder.ITEM else vars(value)
+        home = value if how is walker.ITEM else vars(value)
         for key, part in list(home.items()):
-            inner = Unit(unit.name, unit.path + finder.spell(finder.Edge(how, key, part)), part, home, key)
+            inner = Unit(unit.name, unit.path + walker.spell(walker.Edge(how, key, part)), part, home, key)
             yield from self._split(inner, (*above, id(value)))
 
 

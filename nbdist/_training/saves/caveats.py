@@ -16,6 +16,7 @@ from nbdist._diagnosis.replicas import is_named
 from nbdist._process.frames import make_frame
 from nbdist._process.local_variables import locals_of
 from nbdist._process.scope import scope_of
+from nbdist._torch.modules import TRANSPARENT_CHILDREN
 from nbdist._training.models.bundles import name_of, trained_in
 from nbdist._training.models.state import TrainingState
 from nbdist._training.pausing import loops
@@ -24,7 +25,7 @@ from nbdist._training.recovery.sketches import sketch
 from nbdist._training.saves import slots
 from nbdist._training.saves.slots import Slot
 from nbdist._training.steps import Steps
-from nbdist._training.values import finder
+from nbdist._training.values import finder, walker
 
 _NAMES_LISTED = 12
 _LEVELS_SAVED_WITH_A_VALUE = 3
@@ -166,7 +167,7 @@ def _objects_saved_with(saved: Sequence[Slot]) -> set[int]:
         for _ in range(_LEVELS_SAVED_WITH_A_VALUE):
             level = [each for each in level if type(each) not in slots.SCALARS and id(each) not in ids]
             ids.update(map(id, level))
-            edges = (edge for each in level for edge in finder.edges_of(each, _ITEMS_SAVED_WITH_A_VALUE))
+            edges = (edge for each in level for edge in walker.edges_of(each, _ITEMS_SAVED_WITH_A_VALUE))
             level = [edge.value for edge in edges if _is_saved_with(slot, edge.value)]
         ids.update(map(id, slot.trainable_tensors()))
     return ids
@@ -205,7 +206,7 @@ def _outside_the_state_dict(slot: Slot) -> dict[str, Any]:
 def _is_wrapper(module: Any) -> bool:
     """torch's wrappers keep counters of their own, which do not change what is computed."""
     return type(module).__module__.startswith(("torch.nn.parallel", "torch.distributed", "torch._dynamo")) and bool(
-        {"module", *finder.WRAPPED} & module._modules.keys()
+        {"module", *TRANSPARENT_CHILDREN} & module._modules.keys()
     )
 
 

@@ -11,8 +11,8 @@ import numpy
 import torch
 
 from nbdist._torch.tensors import is_dtensor
-from nbdist._training.values import finder
-from nbdist._training.values.tensors import fingerprint_state
+from nbdist._training.values import kinds, walker
+from nbdist._training.values.fingerprint import fingerprint
 
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
@@ -36,7 +36,7 @@ class Merger:
         if old is new or type(old) is not type(new) or type(new) in _IMMUTABLE:
             return new
         if self._is_in_use(old):
-            return old if fingerprint_state(old) == fingerprint_state(new) else new
+            return old if fingerprint(old) == fingerprint(new) else new
         self._results[id(new)] = (new, old)  # before its parts, which may refer back to it
         self._filled[id(old)] = old
         result = self._fill(old, new)
@@ -123,7 +123,7 @@ class Merger:
             if not _chooses_what_is_pickled(type(new)):  # or it may have left out something that it needs, as a lock
                 vars(old).clear()
             vars(old).update(attributes)
-        for name, slot in finder.slots_of(type(new)):
+        for name, slot in walker.slots_of(type(new)):
             if hasattr(new, name):
                 slot.__set__(old, self.merge(getattr(old, name, None), slot.__get__(new)))
 
@@ -179,7 +179,7 @@ def _has_only_visible_state(kind: type) -> bool:
 
     A class with a hash of its own, such as Path or Fraction, is a value that others rely on to stay as it is.
     """
-    if finder.is_machinery(kind) or issubclass(kind, type):
+    if kinds.is_machinery(kind) or issubclass(kind, type):
         return False
     if kind.__hash__ not in (None, object.__hash__):
         return False

@@ -23,7 +23,7 @@ from nbdist._training.saves.merging import Merger
 from nbdist._training.saves.slots import Slot
 from nbdist._training.saves.writing import checksum_of_bytes
 from nbdist._training.values import finder
-from nbdist._training.values.tensors import fingerprint_state
+from nbdist._training.values.fingerprint import fingerprint
 
 # A user's own `load_state_dict` is the likeliest to fail, so the weights and the optimizers' state come after it.
 # Plain values come last, since one that shares memory with a model is compared with the loaded weights.
@@ -175,7 +175,7 @@ class Reader:
         if self._values_of(first)[0][name] == self._values_of(second)[0][name]:
             return True
         # Equal values may have other pickles, as a set of strings does.
-        return fingerprint_state(self._trial_state(name, first)) == fingerprint_state(self._trial_state(name, second))
+        return fingerprint(self._trial_state(name, first)) == fingerprint(self._trial_state(name, second))
 
     # Checking
 

@@ -14,8 +14,9 @@ from nbdist._training.models.adapters import fsdp1
 from nbdist._training.models.bundles import name_of, trained_in
 from nbdist._training.models.state import TrainingState
 from nbdist._training.recovery.tokens import class_data
-from nbdist._training.values import finder
-from nbdist._training.values.tensors import has_base, innermost_optimizer, parameters_of
+from nbdist._training.values import finder, walker
+from nbdist._training.values.kinds import has_base, is_stateful, is_the_users
+from nbdist._training.values.tensors import innermost_optimizer, parameters_of
 
 MODULE, OPTIMIZER, STATEFUL, VALUE = "module", "optimizer", "stateful", "value"
 _LOOSE = "parameters"
@@ -37,7 +38,7 @@ class Slot:
         self.name = name
         self.value = value
         kinds = {torch.nn.Module: MODULE, torch.optim.Optimizer: OPTIMIZER}
-        stateful = STATEFUL if finder.is_stateful(type(value)) else VALUE
+        stateful = STATEFUL if is_stateful(type(value)) else VALUE
         self.kind = next((kind for base, kind in kinds.items() if isinstance(value, base)), stateful)
         if has_base(value, "DeepSpeedEngine"):
             raise Refused(f"`{name}` is a DeepSpeed engine: use its own save_checkpoint and load_checkpoint")
@@ -93,7 +94,7 @@ class Slot:
     @property
     def is_a_class(self) -> bool:
         """Whether this is a class of the user's, such as one that holds settings. Its attributes are then saved."""
-        return isinstance(self.value, type) and finder.is_the_users(self.value)
+        return isinstance(self.value, type) and is_the_users(self.value)
 
     def describe(self) -> dict[str, Any]:
         """Return the variable's entry in a manifest."""
@@ -171,21 +172,19 @@ def slots_for(names: Sequence[str], state: TrainingState, namespace: dict[str, A
     training = [each for entry in state.entries for each in entry.objects]
     holders = state.found.holders_of(training)
     values = {name: look_up(name, namespace) for name in names}
-    found = {
-        name: value for name, value in values.items() if finder.is_stateful(type(value)) or id(value) not in holders
-    }
+    found = {name: value for name, value in values.items() if is_stateful(type(value)) or id(value) not in holders}
     seen = {id(value) for value in found.values()}
     waiting = [(name, value) for name, value in values.items() if name not in found]
     for name, holder in waiting:
-        for edge in finder.edges_of(holder, finder.MAX_OBJECTS):
-            if edge.how is finder.HIDDEN or id(edge.value) in seen:
+        for edge in walker.edges_of(holder, finder.MAX_OBJECTS):
+            if edge.how is walker.HIDDEN or id(edge.value) in seen:
                 continue
             seen.add(id(edge.value))
-            if not finder.is_stateful(type(edge.value)):
+            if not is_stateful(type(edge.value)):
                 if id(edge.value) in holders:
-                    waiting.append((name + finder.spell(edge), edge.value))
+                    waiting.append((name + walker.spell(edge), edge.value))
             elif not is_a_librarys(holder) or _is_worth_saving(edge.value, training, found.values()):
-                found[name + finder.spell(edge)] = edge.value
+                found[name + walker.spell(edge)] = edge.value
     models = (model for entry in state.entries for model in entry.bundle.models)
     in_modules = {id(parameter) for model in models for parameter in trained_in(model)}
     return [Slot(name, value, in_modules) for name, value in found.items()]
@@ -194,7 +193,7 @@ def slots_for(names: Sequence[str], state: TrainingState, namespace: dict[str, A
 def is_a_librarys(holder: Any) -> bool:
     """Whether the object is a framework's, such as a Trainer, or of a subclass of one. Its parts are not the user's."""
     plain = ("builtins", "collections", "types", "argparse", "abc", "typing")
-    return any(kind.__module__ not in plain and not finder.is_the_users(kind) for kind in type(holder).__mro__)
+    return any(kind.__module__ not in plain and not is_the_users(kind) for kind in type(holder).__mro__)
 
 
 def _is_worth_saving(value: Any, training: Sequence[Any], saved: Iterable[Any]) -> bool:

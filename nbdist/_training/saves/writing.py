@@ -28,7 +28,7 @@ from nbdist._training.saves import folder, pickling, slots
 from nbdist._training.saves.folder import Save
 from nbdist._training.saves.index import checkpoint_module
 from nbdist._training.saves.slots import Slot
-from nbdist._training.values.leaves import local_part
+from nbdist._training.values.tensors import local_part
 
 _BYTES_WORTH_A_CLAIM = 1 << 18
 _ELEMENTS_HASHED_AT_ONCE = 1 << 24

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from nbdist._training.values.finder import WRAPPED
+from nbdist._torch import modules
+from nbdist._torch.tensors import without_torch_function
 from nbdist._training.values.tensors import gradient_of
 
 _MISSING = object()
@@ -23,7 +24,7 @@ _MODULE_LISTS = (torch.nn.Sequential, torch.nn.ModuleList)
 
 
 def look_up(node: ast.expr, variables: Mapping[str, Any]) -> Any:
-    """Raises LookupError if the path leads nowhere, or if only running code could give its value."""
+    """Return the value at the path. Raise LookupError if it leads nowhere, or only running code could give it."""
     match node:
         case ast.Name(name):
             value = variables.get(name, _MISSING)
@@ -45,7 +46,7 @@ def look_up(node: ast.expr, variables: Mapping[str, Any]) -> Any:
 def _attribute(owner: Any, name: str) -> Any:
     kind = type(owner)
     if issubclass(kind, torch.Tensor) and name == "grad":
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             return gradient_of(owner)
     value = inspect.getattr_static(owner, name, _MISSING)
     if type(value) in _STORED_FIELDS:
@@ -60,14 +61,14 @@ def _attribute(owner: Any, name: str) -> Any:
         members = _members(owner)
         if name in members:
             return members[name]
-        if inner := [members[each] for each in WRAPPED if each in members]:
-            return _attribute(inner[0], name)
+        for wrapped in modules.TRANSPARENT_CHILDREN:
+            if wrapped in members:
+                return _attribute(members[wrapped], name)
     return _MISSING
 
 
 def _members(module: Any) -> dict[str, Any]:
-    own = vars(module)
-    return {**own.get("_parameters", {}), **own.get("_buffers", {}), **own.get("_modules", {})}
+    return {**modules.own_parameters(module), **modules.own_buffers(module), **modules.children_of(module)}
 
 
 def _item(owner: Any, key: Any) -> Any:
@@ -81,7 +82,7 @@ def _item(owner: Any, key: Any) -> Any:
     if issubclass(kind, (torch.nn.ModuleDict, torch.nn.ParameterDict)):
         return _members(owner).get(key, _MISSING)
     if issubclass(kind, _MODULE_LISTS):
-        return _item(list(owner._modules.values()), key)
+        return _item(list(modules.children_of(owner).values()), key)
     if type(key) is int and getattr(kind, "__getitem__", None) in (list.__getitem__, tuple.__getitem__):
         return owner[key] if -len(owner) <= key < len(owner) else _MISSING
     return _MISSING

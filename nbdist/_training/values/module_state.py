@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from nbdist._torch import modules
+from nbdist._torch.tensors import is_view_of_flat_parameter
+from nbdist._training.values.kinds import has_base
+
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.Size, numpy.ndarray)
 _MAX_LEVELS = 3
 # The attributes of these are each rank's own records, such as its device. The mode is the exception.
@@ -33,19 +37,21 @@ def unsaved_state(model: torch.nn.Module) -> Iterator[Unsaved]:
     """
     for prefix, module in model.named_modules():
         start = f"{prefix}." if prefix else ""
-        for name in module._buffers:
-            if name in module._non_persistent_buffers_set:
-                yield Unsaved(start + name, module._buffers, name, is_buffer=True)
-        is_wrapper = any(base.__name__ in _WRAPPERS for base in type(module).__mro__)
+        buffers = modules.own_buffers(module)
+        for name in buffers:
+            if name in modules.unsaved_buffer_names(module):
+                yield Unsaved(start + name, buffers, name, is_buffer=True)
+        is_wrapper = any(has_base(module, wrapper) for wrapper in _WRAPPERS)
         for name, value in vars(module).items():
-            if name == "training" or (not (is_wrapper or name.startswith("_")) and _is_data(value, _MAX_LEVELS)):
+            is_the_users = not (is_wrapper or name.startswith("_"))
+            if name == "training" or (is_the_users and _is_data(value, _MAX_LEVELS)):
                 yield Unsaved(start + name, vars(module), name, is_buffer=False)
 
 
 def _is_data(value: object, levels: int) -> bool:
-    """A tensor that is the result of a forward pass, or a view of FSDP's, is no state."""
+    """Whether the value holds only tensors and plain values. Results of a forward pass and FSDP's views are not."""
     if isinstance(value, torch.Tensor):
-        return value.grad_fn is None and not (value._is_view() and hasattr(value._base, "_is_flat_param"))
+        return value.grad_fn is None and not is_view_of_flat_parameter(value)
     if type(value) in (list, tuple, dict):
         items: Any = value.values() if isinstance(value, dict) else value
         return levels > 0 and all(_is_data(item, levels - 1) for item in items)

@@ -1,35 +1,33 @@
-"""Fingerprints of tensors, and which of them are shards."""
+"""Reads tensors, and those of optimizers, and tells which of them are shards."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from nbdist._torch.tensors import is_dtensor
-from nbdist._training.values.leaves import Opaque, leaves_of, local_part
+from nbdist._torch import fsdp1
+from nbdist._torch.tensors import is_dtensor, is_view
+from nbdist._training.values.kinds import has_base
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-def digest(facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode(errors="surrogatepass")).hexdigest()[:32]
+_ELEMENTS_COPIED_AT_ONCE = 1 << 22
 
 
-def fingerprint(tensors: Iterable[torch.Tensor]) -> str:
-    """Hash the sums of the tensors' bit patterns, which the device computes exactly in any order of addition."""
-    bits = (tensor.detach().flatten().view(_INTEGERS[min(tensor.element_size(), 4)]) for tensor in tensors)
-    return digest([int(sum(part.sum() for part in each.split(1 << 24))) for each in bits])
+def local_part(tensor: Any) -> torch.Tensor:
+    """Return the values that this rank holds, as a dense and contiguous tensor."""
+    local: torch.Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return local.detach().to_dense().resolve_conj().resolve_neg().contiguous()
 
 
-def fingerprint_state(state: object) -> str:
-    """Fingerprint tensors and plain values in any containers."""
-    leaves = sorted(leaves_of(state).items(), key=lambda entry: entry[0])
-    tensors = [local_part(leaf) for _, leaf in leaves if isinstance(leaf, torch.Tensor)]
-    layout = [(path, leaf if isinstance(leaf, (str, Opaque)) else tuple(leaf.shape)) for path, leaf in leaves]
-    return digest((layout, fingerprint(tensors)))
+def bytes_of(flat: torch.Tensor) -> Iterator[memoryview]:
+    """Yield the bytes of a tensor of one dimension, in chunks, so that a large one is never on the host whole."""
+    size = flat.numel()
+    for start in range(0, size, _ELEMENTS_COPIED_AT_ONCE):
+        chunk = flat if size <= _ELEMENTS_COPIED_AT_ONCE else flat[start : start + _ELEMENTS_COPIED_AT_ONCE]
+        # Even a chunk on the CPU is copied: storage that NumPy has seen can never be resized again, as FSDP requires.
+        copy = chunk.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        yield copy.view(torch.uint8).numpy().data
 
 
 def spread_over(tensor: torch.Tensor, count: int) -> torch.Tensor:
@@ -46,43 +44,50 @@ def spread_over(tensor: torch.Tensor, count: int) -> torch.Tensor:
 
 def is_finite(tensor: torch.Tensor) -> bool:
     """Check for NaN and inf without allocating a tensor of the same size."""
-    judged = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() and not tensor.is_meta
-    return not judged or bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
+        return True
+    if tensor.is_meta or not tensor.numel():
+        return True
+    extremes = torch.stack(torch.aminmax(tensor))
+    return bool(extremes.isfinite().all())
+
+
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the gradient. A view is passed over, since asking whether it is a leaf may rebuild its history."""
+    if tensor.retains_grad or (not is_view(tensor) and tensor.is_leaf):
+        return tensor.grad
+    return None
 
 
 def parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A view is passed over, since asking whether it is a leaf may rebuild its history, or raise."""
-    return tensor.grad if tensor.retains_grad or (not tensor._is_view() and tensor.is_leaf) else None
-
-
 def innermost_optimizer(optimizer: Any) -> Any:
     """Return the optimizer that holds the state, inside any wrappers such as ZeRO's or accelerate's."""
-    chain = [optimizer]
-    for outer in chain:
-        inner = [each for each in list(vars(outer).values()) if issubclass(type(each), torch.optim.Optimizer)]
-        chain += [each for each in inner if all(each is not known for known in chain)][:1]
-    return chain[-1]
+    seen = {id(optimizer)}
+    while True:
+        inner = [each for each in list(vars(optimizer).values()) if issubclass(type(each), torch.optim.Optimizer)]
+        unseen = [each for each in inner if id(each) not in seen]
+        if not unseen:
+            return optimizer
+        optimizer = unseen[0]
+        seen.add(id(optimizer))
 
 
-def has_base(value: object, name: str) -> bool:
-    """This is isinstance for a class whose package may not be imported."""
-    return any(kind.__name__ == name for kind in type(value).__mro__)
+def is_zero(optimizer: object) -> bool:
+    return has_base(optimizer, "ZeroRedundancyOptimizer")
 
 
 def is_sharded(value: Any) -> bool:
     """Whether a tensor, module or optimizer holds data that no other rank has."""
-    if has_base(value, "ZeroRedundancyOptimizer"):
+    kind = type(value)
+    if is_zero(value):
         return True
-    if issubclass(type(value), torch.nn.Module):
+    if issubclass(kind, torch.nn.Module):
         return any(map(is_sharded, value.parameters()))
-    if issubclass(type(value), torch.optim.Optimizer):
+    if issubclass(kind, torch.optim.Optimizer):
         return any(map(is_sharded, parameters_of(value)))
     if is_dtensor(value):
-        return not all(place.is_replicate() for place in value.placements)
-    return (
-        type(value) is not torch.Tensor and issubclass(type(value), torch.Tensor) and "_fsdp_flattened" in vars(value)
-    )
+        return not all(placement.is_replicate() for placement in value.placements)
+    return kind is not torch.Tensor and issubclass(kind, torch.Tensor) and fsdp1.is_flattened(value)

@@ -18,7 +18,7 @@ from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record
 from nbdist._process.background import BackgroundCall, poll
 from nbdist._torch import internals
-from nbdist._training.values.tensors import fingerprint
+from nbdist._training.values.fingerprint import fingerprint
 
 _T = TypeVar("_T")
 
@@ -47,7 +47,7 @@ def create_communicator(guard: Guard, group: Group) -> None:
 @functools.cache
 def _load_kernels(device: torch.device) -> None:
     """Load the kernels that fingerprint weights, since loading them just before an abort could block."""
-    fingerprint(torch.empty(2, dtype=dtype, device=device) for dtype in (torch.float32, torch.float16))
+    fingerprint([torch.empty(2, dtype=dtype, device=device) for dtype in (torch.float32, torch.float16)])
 
 
 def connect_peers(guard: Guard, group: Group, records: Sequence[Record]) -> bool:

@@ -17,7 +17,8 @@ from nbdist._training.checks.stopping.mailbox import Mailbox
 from nbdist._training.checks.stopping.scenes import Scene
 from nbdist._training.checks.stopping.verdicts import Verdict, Verdicts
 from nbdist._training.checks.weights import WeightTrack
-from nbdist._training.values.tensors import digest, parameters_of
+from nbdist._training.values.fingerprint import digest
+from nbdist._training.values.tensors import parameters_of
 
 _SECONDS_FOR_THE_PEERS = 2.0
 

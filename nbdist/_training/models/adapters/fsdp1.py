@@ -24,7 +24,7 @@ from nbdist._training.models.adapters.base import (
 )
 from nbdist._training.models.shards import type_of
 from nbdist._training.values.finder import Found
-from nbdist._training.values.tensors import has_base
+from nbdist._training.values.kinds import has_base
 
 _WRAPPER = "FullyShardedDataParallel"
 

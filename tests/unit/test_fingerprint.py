@@ -11,7 +11,7 @@ import numpy
 import pytest
 import torch
 
-from nbdist._training.values.leaves import Opaque, checksum_of, leaves_of
+from nbdist._training.values.fingerprint import Opaque, checksum_of, leaves_of
 
 Pair = collections.namedtuple("Pair", "first second")
 

@@ -1,0 +1,167 @@
+"""Turns values into short texts, by which ranks can compare them without sending them.
+
+`fingerprint` takes any value. `checksum_of` takes one tensor, whole or sampled, and `digest` takes plain facts.
+The texts are only compared within one pool, so they may change. Those in a save's folder are made in `saves`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from nbdist._training.values import walker
+from nbdist._training.values.tensors import bytes_of, local_part, spread_over
+from nbdist._training.values.walker import PathStep, State
+
+_HEX_DIGITS = 32
+_MAX_PARTS = 1_000_000
+_MAX_LEVELS = 100
+_ELEMENTS_SUMMED_AT_ONCE = 1 << 24
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_KNOWN_BY_NAME = (type, types.ModuleType, types.BuiltinFunctionType)
+
+
+class Opaque(NamedTuple):
+    """Stands in for a value that cannot be compared."""
+
+    reason: str
+
+
+Path = tuple[PathStep, ...]
+Leaf = torch.Tensor | str | Opaque
+
+
+def digest(facts: object) -> str:
+    """Hash plain facts, such as numbers and strings in tuples, by their repr."""
+    return checksum_of(repr(facts))
+
+
+def checksum_of(data: torch.Tensor | str | bytes | bytearray, max_elements: int | None = None) -> str:
+    """Hash every byte, on the host. Of a plain tensor, `max_elements` takes a sample that is spread evenly over it."""
+    if isinstance(data, str):
+        data = data.encode(errors="surrogatepass")
+    if isinstance(data, (bytes, bytearray)):
+        return hashlib.sha256(data).hexdigest()[:_HEX_DIGITS]
+    checksum = hashlib.sha256(f"{data.dtype} {data.shape}".encode())
+    elements = local_part(data).flatten() if max_elements is None else spread_over(data, max_elements)
+    for chunk in bytes_of(elements):
+        checksum.update(chunk)
+    return checksum.hexdigest()[:_HEX_DIGITS]
+
+
+def fingerprint(value: object) -> str:
+    """Hash all of a value's state. Its tensors are summed where they are, so a model need not leave its GPU."""
+    facts: list[object] = []
+    for path, leaf in _sorted_by_path(leaves_of(value)):
+        if isinstance(leaf, torch.Tensor):
+            facts.append((path, tuple(leaf.shape), _sum_of_bits(local_part(leaf))))
+        else:
+            facts.append((path, leaf))
+    return digest(facts)
+
+
+def _sum_of_bits(tensor: torch.Tensor) -> int:
+    """Add up the elements' bit patterns as integers, which gives the same sum in any order of addition."""
+    integers = tensor.flatten().view(_INTEGERS_BY_SIZE[min(tensor.element_size(), 4)])
+    return int(sum(chunk.sum() for chunk in integers.split(_ELEMENTS_SUMMED_AT_ONCE)))
+
+
+def leaves_of(value: object, more_of_a_module: Callable[[torch.nn.Module], State] | None = None) -> dict[Path, Leaf]:
+    """Take a value apart into tensors and texts, such that two values are equal exactly when their leaves are.
+
+    A module's parts are its `state_dict()`, and whatever `more_of_a_module` returns for it.
+    """
+    return dict(_Leaves(more_of_a_module).under((), value))
+
+
+def name_of(path: Path) -> str:
+    return ".".join(step.label for step in path)
+
+
+def _sorted_by_path(leaves: dict[Path, Leaf]) -> list[tuple[Path, Leaf]]:
+    return [(path, leaves[path]) for path in sorted(leaves)]
+
+
+class _Leaves:
+    """Unlike a `Walk`, this enters a shared part on each path to it, since an equal value may hold two copies."""
+
+    def __init__(self, more_of_a_module: Callable[[torch.nn.Module], State] | None) -> None:
+        self._more_of_a_module = more_of_a_module
+        self._ancestors: list[int] = []
+        self._count = 0
+
+    def under(self, path: Path, value: Any) -> Iterator[tuple[Path, Leaf]]:
+        self._count += 1
+        if id(value) in self._ancestors:
+            levels = len(self._ancestors) - self._ancestors.index(id(value))
+            yield path, f"<the value {levels} levels up>"
+            return
+        if self._count > _MAX_PARTS or len(self._ancestors) > _MAX_LEVELS:
+            yield path, Opaque("too large or too deep")
+            return
+        self._ancestors.append(id(value))
+        content = self._leaf_or_state(value)
+        if isinstance(content, list):
+            for step, part in content:
+                yield from self.under((*path, step), part)
+                if self._count > _MAX_PARTS + _MAX_LEVELS:
+                    break
+        else:
+            yield path, content
+        self._ancestors.pop()
+
+    def _leaf_or_state(self, value: Any) -> Leaf | State:
+        try:
+            leaf = self._as_leaf(value)
+            if leaf is not None:
+                return leaf
+            state = walker.state_of(value)
+            if self._more_of_a_module and isinstance(value, torch.nn.Module):
+                state += self._more_of_a_module(value)
+        except Exception:  # a lock or a file, or whatever the user's own methods raise
+            return Opaque(f"a {type(value).__name__}")
+        return state or f"<empty {type(value).__name__}>"
+
+    def _as_leaf(self, value: Any) -> Leaf | None:
+        if isinstance(value, torch.Tensor):
+            return _tensor_as_leaf(value)
+        if type(value) is numpy.ndarray and value.dtype.kind in "biufc":
+            return torch.as_tensor(value.astype(value.dtype.newbyteorder("=")))
+        if walker.is_plain(value):
+            return repr(value)
+        if type(value) in walker.SEQUENCES and all(map(walker.is_plain, value)):
+            return repr(value)
+        if isinstance(value, torch.device):  # each rank has its own index
+            return value.type
+        if isinstance(value, _KNOWN_BY_NAME):
+            module = getattr(value, "__module__", "")
+            name = getattr(value, "__qualname__", value.__name__)
+            return f"{module} {name}".strip()
+        if isinstance(value, (set, frozenset)):
+            items = sorted(map(self._describe_item_of_set, value))
+            return "{" + ", ".join(items) + "}"
+        return None
+
+    def _describe_item_of_set(self, item: object) -> str:
+        """Describe the item in a text that can be sorted, since sets have no order."""
+        if walker.is_plain(item):
+            return repr(item)
+        checksums = []
+        for path, leaf in _sorted_by_path(dict(self.under((), item))):
+            if isinstance(leaf, Opaque):
+                raise TypeError("an item cannot be compared")
+            checksums.append((path, checksum_of(leaf)))
+        return f"<{type(item).__name__} {digest(checksums)}>"
+
+
+def _tensor_as_leaf(tensor: torch.Tensor) -> Leaf | None:
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        return Opaque("a tensor without values")
+    if tensor.is_nested:
+        return None
+    return tensor.dequantize() if tensor.is_quantized else tensor
