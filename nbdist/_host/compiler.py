@@ -5,11 +5,13 @@ Every optimizer imports the compiler, which takes each rank about as long as imp
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import os
 import sys
 from collections.abc import Callable
+
+from nbdist._process import log
+from nbdist._process.environment import set_environment
+from nbdist._torch.compiler_config import import_compiler
 
 
 class _ServingHook:
@@ -22,26 +24,26 @@ class _ServingHook:
         self._is_serving = False
 
     def find_spec(self, *_: object, **__: object) -> None:
-        if not (self._is_serving or self.error):
-            self._is_serving = True
-            try:
-                self._serve()
-            except Exception as error:
-                self.error = error
-            finally:
-                self._is_serving = False
+        if self._is_serving or self.error:
+            return
+        self._is_serving = True
+        try:
+            self._serve()
+        except Exception as error:
+            self.error = error
+        finally:
+            self._is_serving = False
 
 
 def preload(serve: Callable[[], None]) -> None:
-    """`serve` is called every few milliseconds, and must not fork."""
-    environment, hook = dict(os.environ), _ServingHook(serve)
+    """Import the compiler. `serve` is called every few milliseconds meanwhile, and must not fork."""
+    environment = dict(os.environ)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # any other way of counting GPUs makes CUDA unusable in forks
+    hook = _ServingHook(serve)
     sys.meta_path.insert(0, hook)
-    with contextlib.suppress(Exception):  # a rank that needs it will raise the same, where the user can see it
-        importlib.import_module("torch._dynamo")
+    with log.swallowing("import torch's compiler"):  # a rank that needs it raises the same, where the user sees it
+        import_compiler()
     sys.meta_path.remove(hook)
-    for name in os.environ.keys() - environment.keys():
-        del os.environ[name]
-    os.environ.update(environment)
+    set_environment(environment)
     if hook.error:
         raise hook.error

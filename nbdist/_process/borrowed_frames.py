@@ -9,8 +9,9 @@ from __future__ import annotations
 import ctypes
 import sys
 import threading
-import traceback
 from types import FrameType
+
+from nbdist._process.frames import walk
 
 _borrowed: list[FrameType] = []
 _returned: set[FrameType] = set()
@@ -21,7 +22,7 @@ _CLEAR_SET = ctypes.cast(ctypes.pythonapi.PySet_Clear, ctypes.c_void_p)
 
 
 def borrow() -> dict[int, FrameType]:
-    """The innermost frame of every other thread."""
+    """Return the innermost frame of every other thread, and hold their stacks until they are given back."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]  # that cycle would keep every frame's tensors alive until a collection
     for top in frames.values():
@@ -32,13 +33,14 @@ def borrow() -> dict[int, FrameType]:
 def keep(top: FrameType | None) -> FrameType | None:
     """Hold a stack until it is given back."""
     if top and threading.current_thread() is not threading.main_thread():
-        _borrowed.extend(frame for frame, _ in traceback.walk_stack(top))
+        _borrowed.extend(walk(top))
     return top
 
 
 def give_back() -> None:
     """Have the main thread drop the frames. Call this once the control thread has no other reference to them."""
-    if _borrowed:
-        while _borrowed:
-            _returned.add(_borrowed.pop())
-        _add_pending_call(_CLEAR_SET, _returned)  # if Python's queue is full, an earlier call is still to come
+    if not _borrowed:
+        return
+    while _borrowed:
+        _returned.add(_borrowed.pop())
+    _add_pending_call(_CLEAR_SET, _returned)  # if Python's queue is full, an earlier call is still to come

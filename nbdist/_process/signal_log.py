@@ -20,13 +20,14 @@ def path_of(scratch: Path, rank: int) -> Path:
 
 
 def begin(path: Path) -> None:
-    """Python's native handler writes each signal's number at once, even while the main thread is in native code."""
+    """Start the log. Python's native handler writes each number at once, even while the main thread is busy."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND | os.O_NONBLOCK, 0o600)
     signal.set_wakeup_fd(descriptor)
     os.register_at_fork(after_in_child=_leave_to_the_parent)
 
 
 def has_just_had(path: Path, number: int) -> bool:
+    """Whether the rank has had this signal within the last few seconds."""
     try:
         is_recent = time.time() - path.stat().st_mtime < _SECONDS_FOR_WHICH_A_SIGNAL_IS_RECENT
         return is_recent and number in path.read_bytes()[-_LATEST_SIGNALS:]

@@ -16,7 +16,8 @@ _HEADER = re.compile(r"^(?:Stack|Current thread \S+|Thread \S+)[^\n]*\(most rece
 
 
 def split_dump(text: str) -> tuple[str, tuple[Frame, ...]]:
-    """The text before a dump, and the stack of the last thread in it, which is the main one."""
+    """Return the text before a dump, and the stack of the last thread in it, which is the main one."""
     before, *threads = _HEADER.split(text)
     found = _FRAME.findall(threads[-1]) if threads else []
-    return before.strip("\n"), trim([make_frame(file, int(line), name) for file, line, name in reversed(found)])
+    frames = [make_frame(file, int(line), function) for file, line, function in reversed(found)]
+    return before.strip("\n"), trim(frames)

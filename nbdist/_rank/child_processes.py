@@ -5,9 +5,8 @@ Spawned children import this module, so it imports torch only when it must.
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
-import importlib.abc
+import functools
 import multiprocessing.context
 import multiprocessing.process
 import multiprocessing.reduction
@@ -16,14 +15,16 @@ import os
 import sys
 import types
 import urllib.parse
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
+from nbdist._process import after_import, log
 from nbdist._process.stack_dumps import DUMP_SIGNAL
-from nbdist._torch import patches
+from nbdist._torch import patches, store_creation
 
 _AS_UNDER_SPAWN = (
     "as under mp.spawn. A distributed cell already runs once per rank: call the function directly, as in "
@@ -33,7 +34,7 @@ _pools_ports: set[str] = set()
 
 
 def install(scratch: Path, stacks: Path) -> None:
-    """A child writes its stack to the file `stacks` when it is asked to."""
+    """Prepare for this rank's children. One writes its stack to the file `stacks` when it is asked to."""
     note_pools_port(None)
     os.register_at_fork(after_in_child=lambda: _write_stack_on_request(stacks))
     with patches.feature("definitions for spawned children"):
@@ -41,10 +42,11 @@ def install(scratch: Path, stacks: Path) -> None:
         pickler.reducer_override = _by_value_while_spawning
         patches.on_rollback(lambda: delattr(pickler, "reducer_override"))
     with patches.feature("rendezvous of child processes"):
-        _keep_from_the_pool(_pools_ports)  # for forked children: the rank's own start-up bypasses this patch
+        # Forked children inherit this patch. The rank's own start-up bypasses it.
+        store_creation.wrap(functools.partial(_create_store_outside_the_pool, _pools_ports))
         prepare = multiprocessing.spawn.get_preparation_data
-        guard = {"nbdist": _GuardChild(_pools_ports, stacks)}
-        patches.replace(multiprocessing.spawn, "get_preparation_data", lambda name: {**prepare(name), **guard})
+        setup = {"nbdist": _ChildSetup(_pools_ports, stacks)}
+        patches.replace(multiprocessing.spawn, "get_preparation_data", lambda name: {**prepare(name), **setup})
     with patches.feature("multiprocessing's temporary folder"):
         # A killed rank cannot remove that folder of sockets, so put it where the keeper will.
         process: Any = multiprocessing.process.current_process()
@@ -52,25 +54,29 @@ def install(scratch: Path, stacks: Path) -> None:
 
 
 def note_pools_port(url: str | None) -> None:
-    """Whatever port the rank's own start-up code names has come to mean the pool."""
-    _pools_ports.update((os.environ.get("MASTER_PORT", ""), urllib.parse.urlparse(url or "").netloc.rpartition(":")[2]))
+    """Note the ports that the rank's own start-up code names, since those have come to mean the pool."""
+    _pools_ports.add(os.environ.get("MASTER_PORT", ""))
+    _pools_ports.add(urllib.parse.urlparse(url or "").netloc.rpartition(":")[2])
 
 
 def _by_value_while_spawning(_: object, value: object) -> Any:
-    """A spawned child has no `__main__` in which to look a cell's class up by name."""
-    definition = isinstance(value, (type, types.FunctionType)) and getattr(value, "__module__", "") == "__main__"
-    if definition and multiprocessing.context.get_spawning_popen() is not None and not _main_is_a_script():
-        return _define, (cloudpickle.dumps((value, _classes_it_uses(value))),)
-    return NotImplemented
+    """Pickle a cell's class or function by value, since a spawned child has no `__main__` to look it up in."""
+    if not isinstance(value, (type, types.FunctionType)) or getattr(value, "__module__", "") != "__main__":
+        return NotImplemented
+    if multiprocessing.context.get_spawning_popen() is None:
+        return NotImplemented
+    if _main_is_a_script():  # the child imports it, and pickled copies would differ from the classes that it defines
+        return NotImplemented
+    return _define, (cloudpickle.dumps((value, _classes_it_uses(value))),)
 
 
 def _main_is_a_script() -> bool:
-    """A spawned child imports a script itself, and pickled copies would differ from the classes that it defines."""
-    return vars(sys.modules["__main__"]).get("__loader__") is not None and hasattr(sys.modules["__main__"], "__file__")
+    main = sys.modules["__main__"]
+    return vars(main).get("__loader__") is not None and hasattr(main, "__file__")
 
 
 def _classes_it_uses(value: object) -> list[type]:
-    """The child may send their instances back, such as a batch that is a dataclass."""
+    """Return the cells' classes in the value's pickle. The child may send instances back, as in a batch."""
     found: list[type] = []
 
     class Finder(cloudpickle.Pickler):  # type: ignore[misc]
@@ -84,57 +90,48 @@ def _classes_it_uses(value: object) -> list[type]:
 
 
 def _define(pickled: bytes) -> Any:
+    """Unpickle a definition in the child, and put the classes where pickle will look for them."""
     value, classes = cloudpickle.loads(pickled)
     vars(sys.modules["__main__"]).update({cls.__name__: cls for cls in classes})
     return value
 
 
 @dataclass
-class _GuardChild:
+class _ChildSetup:
+    """Sets a spawned child up by being unpickled in it."""
+
     ports: set[str]
     stacks: Path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _guard_child, (self.ports, self.stacks)
+        return _set_up_spawned_child, (self.ports, self.stacks)
+
+
+def _set_up_spawned_child(ports: set[str], stacks: Path) -> None:
+    def patch_torch() -> None:
+        with patches.feature("rendezvous of child processes"):
+            store_creation.wrap(functools.partial(_create_store_outside_the_pool, ports))
+
+    _write_stack_on_request(stacks)
+    after_import.register(store_creation.MODULE, patch_torch)
 
 
 def _write_stack_on_request(stacks: Path) -> None:
-    with contextlib.suppress(OSError):  # no file descriptor is left
-        faulthandler.register(DUMP_SIGNAL, os.open(stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), False)
+    with log.swallowing("prepare a child process to write its stack"):  # no file descriptor is left
+        descriptor = os.open(stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=False)
 
 
-def _guard_child(ports: set[str], stacks: Path) -> None:
-    """Runs in a spawned child."""
-    _write_stack_on_request(stacks)
-    if "torch.distributed" in sys.modules:
-        _keep_from_the_pool(ports)
-    else:
-        sys.meta_path.insert(0, _WhenTorchIsImported(ports))
-
-
-@dataclass
-class _WhenTorchIsImported(importlib.abc.MetaPathFinder):
-    ports: set[str]
-
-    def find_spec(self, name: str, *_: object, **__: object) -> None:
-        if name == "torch.distributed.distributed_c10d":
-            _keep_from_the_pool(self.ports)
-
-
-def _keep_from_the_pool(ports: set[str]) -> None:
-    """A child's inherited environment would lead it into the pool's store, to wait for good."""
-    rendezvous = importlib.import_module("torch.distributed.rendezvous")
-    stock = rendezvous._create_c10d_store
-
-    def create_store(hostname: str, port: int, *arguments: Any, **named: Any) -> Any:
-        if str(port) in ports:
-            raise RuntimeError(f"A child process of a rank tried to join the pool's process group, {_AS_UNDER_SPAWN}")
-        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"  # nobody serves this port, unless the first child does
-        try:
-            return stock(hostname, port, *arguments, **named)
-        except RuntimeError as error:
-            if "address already in use" not in str(error).lower():
-                raise
-            raise RuntimeError(f"A child process of a rank found port {port} taken, {_AS_UNDER_SPAWN}") from error
-
-    patches.replace(rendezvous, "_create_c10d_store", create_store)
+def _create_store_outside_the_pool(
+    ports: set[str], create: Callable[..., Any], hostname: str, port: int, *arguments: Any, **named: Any
+) -> Any:
+    """Refuse the pool's ports. A child's inherited environment would lead it into that store, to wait for good."""
+    if str(port) in ports:
+        raise RuntimeError(f"A child process of a rank tried to join the pool's process group, {_AS_UNDER_SPAWN}")
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"  # nobody serves this port, unless the first child does
+    try:
+        return create(hostname, port, *arguments, **named)
+    except RuntimeError as error:
+        if "address already in use" not in str(error).lower():
+            raise
+        raise RuntimeError(f"A child process of a rank found port {port} taken, {_AS_UNDER_SPAWN}") from error

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import reprlib
-import threading
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -13,14 +12,14 @@ import numpy
 import torch
 
 from nbdist._guard.guard import Guard
-from nbdist._process import stack_copies
+from nbdist._process import stack_copies, threads
 from nbdist._process.scope import Expression, scope_of
 from nbdist._protocol.memory import RankInventory, TakeInventory, VariableSummary
 from nbdist._protocol.requests import Refusal
 from nbdist._protocol.sharding import DescribeSharding, Holdings
 from nbdist._rank.evidence.failing_tensors import tensor_info
 from nbdist._rank.standstill import Standstill, look_beside_the_cell
-from nbdist._torch.tensors import is_dtensor
+from nbdist._torch.tensors import is_dtensor, without_torch_function
 from nbdist._training.models.holdings import holdings_of
 from nbdist._training.models.memory import Census
 from nbdist._training.models.shards import shard_of
@@ -39,13 +38,13 @@ def answer(
     namespace: dict[str, Any],
     guard: Guard,
 ) -> Holdings | RankInventory | Refusal:
-    """`operands` are the variables that the expression uses."""
+    """Describe a value's sharding, or list the variables. `operands` are the variables that the expression uses."""
     standstill = Standstill(guard)
     with look_beside_the_cell(guard, request.seconds, standstill) as look:
         look.hold_main_thread()
         value = look.evaluate(expression, operands)
-        variables = scope_of(stack_copies.innermost(threading.main_thread().ident or 0), namespace)
-        with torch._C.DisableTorchFunction():
+        variables = scope_of(stack_copies.innermost(threads.main_thread_id()), namespace)
+        with without_torch_function():
             if isinstance(request, DescribeSharding):
                 return _describe_sharding(request, value, variables)
             return _take_inventory(variables, torch.device(guard.plan.device), standstill)
@@ -89,7 +88,8 @@ def _describe(value: Any) -> str:
         return f"{value.bit_length():,} bits"
     if kind in (bool, int, float, str, type(None)):
         return reprlib.repr(value)
-    if base := next((each for each in _SIZED if issubclass(kind, each)), None):
-        count = base.__len__(value)
-        return f"{count:,} item{'s' * (count != 1)}"
+    for base in _SIZED:
+        if issubclass(kind, base):
+            count = base.__len__(value)  # a subclass's own `__len__` is the user's code
+            return "1 item" if count == 1 else f"{count:,} items"
     return ""

@@ -11,7 +11,6 @@ import itertools
 import os
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
@@ -21,7 +20,8 @@ from typing import Any
 from ipykernel.iostream import OutStream
 from ipyparallel.serialize import serialize_object, unpack_apply_message
 
-from nbdist._process.frames import PACKAGE
+from nbdist._process import threads
+from nbdist._process.frames import PACKAGE, walk
 from nbdist._protocol import requests as rq
 from nbdist._protocol.requests import stock_refusal
 from nbdist._rank.uplink import Uplink
@@ -45,7 +45,8 @@ class StockRequests:
         self._task: asyncio.Task[Any] | None = None
         self._streams: dict[str, OutStream] = {}
         self._numbers = itertools.count(1)
-        self._latest_cell = self._stopped_cell = 0
+        self._latest_cell = 0
+        self._stopped_cell = 0
         self._wait_was_explained = False
         kernel.shell_handlers.update(apply_request=self._answer, execute_request=self._answer)
         kernel.control_handlers.update(dict.fromkeys(_REFUSED, self._refuse), signal_request=self._signal)
@@ -63,10 +64,12 @@ class StockRequests:
                 self._uplink.notice("A request of an ipyparallel client is still running, and cells wait for it.")
 
     async def _answer(self, stream: Any, idents: Any, message: Message) -> None:
-        kernel, method = self._kernel, message["msg_type"].removesuffix("_request")
+        kernel = self._kernel
+        method = message["msg_type"].removesuffix("_request")
+        work = self._apply if method == "apply" else self._execute
         metadata = kernel.init_metadata(message)
         with self._outside_cells(), self._printing_to_the_client(message):
-            buffers, error = await self._run(message, self._apply if method == "apply" else self._execute)
+            buffers, error = await self._run(message, work)
         content: dict[str, Any] = {"status": "ok", "execution_count": kernel.execution_count}
         if error is not None:
             content.update(_describe(error), status="error", engine_info=kernel.get_engine_info(method))
@@ -78,18 +81,20 @@ class StockRequests:
     async def _run(self, message: Message, work: _Work) -> tuple[list[Any], BaseException | None]:
         handler_of_cells = signal.signal(signal.SIGINT, self._on_sigint)
         self._task = asyncio.ensure_future(self._stoppable(message, work))
-        self.running, self._wait_was_explained = message, False
+        self._wait_was_explained = False
+        self.running = message
         try:
             return await self._task  # type: ignore[no-any-return]
         except asyncio.CancelledError:
             return [], KeyboardInterrupt()
         finally:
-            self.running = self._task = None
+            self.running = None
+            self._task = None
             self._uplink.interrupt_is_due = False
             signal.signal(signal.SIGINT, handler_of_cells)
 
     async def _stoppable(self, message: Message, work: _Work) -> tuple[list[Any], BaseException | None]:
-        """SIGINT raises only while this frame is on the stack."""
+        """Do the work, and return its buffers or its error. SIGINT raises only while this frame is on the stack."""
         try:
             if self._stopped_cell > self._latest_cell:
                 raise KeyboardInterrupt
@@ -106,14 +111,15 @@ class StockRequests:
 
     async def _execute(self, message: Message) -> list[Any]:
         shell = self._kernel.shell
-        code = rq.Code(message["content"]["code"], "ipyparallel", autoreload=shell._notebook_autoreload)
-        if (error := await shell.run_notebook_cell(next(self._numbers), code)) is not None:
+        code = rq.Code(message["content"]["code"], "ipyparallel", autoreload=shell.notebook_autoreload)
+        error = await shell.run_notebook_cell(next(self._numbers), code)
+        if error is not None:
             raise error
         return []
 
     @contextlib.contextmanager
     def _printing_to_the_client(self, message: Message) -> Iterator[None]:
-        """The streams stay the same objects, since a logger that is made now will be used in cells too."""
+        """Send output to the client. The streams stay the same objects, as a logger made now may serve cells too."""
         with contextlib.ExitStack() as stack:
             for name in ("stdout", "stderr"):
                 if name not in self._streams:
@@ -124,7 +130,7 @@ class StockRequests:
             yield
 
     def _on_sigint(self, number: int, frame: FrameType | None) -> None:
-        codes = [entry.f_code for entry, _ in traceback.walk_stack(frame)] if frame else []
+        codes = [each.f_code for each in walk(frame)]
         if StockRequests._stoppable.__code__ not in codes[1:]:
             if self._task is not None:  # the request awaits something
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
@@ -135,13 +141,13 @@ class StockRequests:
 
     def _interrupt(self) -> None:
         if self.running:
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            threads.signal_main_thread(signal.SIGINT)
 
     def _signal(self, stream: Any, idents: Any, message: Message) -> None:
-        """SIGINT, which `%%px` sends when it is stopped, never reaches a cell."""
-        wanted, content = message["content"]["sig"], {"status": "ok"}
-        if wanted in (signal.SIGINT, "SIGINT"):
+        """Interrupt the client's request on SIGINT, which `%%px` sends when it is stopped. It never reaches a cell."""
+        if message["content"]["sig"] in (signal.SIGINT, "SIGINT"):
             self._interrupt()
+            content = {"status": "ok"}
         else:
             content = stock_refusal("only SIGINT can be sent. Replace a rank with %dist_restart RANK")
         self._kernel.session.send(stream, "signal_reply", content, message, idents)
@@ -155,7 +161,8 @@ class StockRequests:
 
 @contextlib.contextmanager
 def _diverted(stream: Any, target: OutStream) -> Iterator[None]:
-    write, pid = stream.write, os.getpid()
+    write = stream.write
+    pid = os.getpid()
 
     def write_to_target(text: str) -> object:
         if vars(stream).get("write") is write_to_target and os.getpid() == pid:

@@ -1,4 +1,4 @@
-"""Applies changes of the environment to torch's compiler.
+"""Imports torch's compiler, and applies later changes of the environment to it. Loading this imports no torch.
 
 The compiler reads its variables on import, and the supervisor may have imported it before a cell sets them.
 """
@@ -16,29 +16,47 @@ from typing import Any
 
 from nbdist._torch import patches
 
+_COMPILER = "torch._dynamo"
 _CONFIGS = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
 _SIMPLE = (bool, int, float, str, type(None))
 
 
+def import_compiler() -> None:
+    importlib.import_module(_COMPILER)
+
+
 def install() -> None:
-    if "torch._dynamo" in sys.modules:
-        with patches.feature("the compiler's variables"):
-            for method in ("__setitem__", "__delitem__"):
-                patches.replace(type(os.environ), method, _following(getattr(type(os.environ), method)))
+    """Follow changes of `os.environ`, if the compiler has read it already."""
+    if _COMPILER not in sys.modules:
+        return
+    with patches.feature("the compiler's variables"):
+        for method in ("__setitem__", "__delitem__"):
+            patches.replace(type(os.environ), method, _following(getattr(type(os.environ), method)))
 
 
 def _following(change: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(change)
     def change_and_follow(environment: object, name: object, *value: object) -> None:
-        configs = [sys.modules[each] for each in _CONFIGS if isinstance(name, str) and f'"{name}"' in _source(each)]
-        before = [_read_anew(config) for config in configs]
+        before = {config: _read_anew(config) for config in _configs_that_read(name)}
         change(environment, name, *value)
-        for config, old in zip(configs, before, strict=True):
-            for key, new in _read_anew(config).items() if old else ():
-                if isinstance(new, _SIMPLE) and new != old.get(key):
-                    setattr(config, key, new)
+        for config, old in before.items():
+            if old:
+                _apply_changes(config, old)
 
     return change_and_follow
+
+
+def _configs_that_read(variable: object) -> list[ModuleType]:
+    if not isinstance(variable, str):
+        return []
+    return [sys.modules[module] for module in _CONFIGS if f'"{variable}"' in _source(module)]
+
+
+def _apply_changes(config: ModuleType, old: dict[str, Any]) -> None:
+    """Assign only the settings that the variable has changed, so that the user's own assignments stay."""
+    for key, new in _read_anew(config).items():
+        if isinstance(new, _SIMPLE) and new != old.get(key):
+            setattr(config, key, new)
 
 
 @functools.cache
@@ -50,7 +68,8 @@ def _read_anew(config: ModuleType) -> dict[str, Any]:
     """Return the settings that an import would give now."""
     spec = importlib.util.spec_from_file_location(f"{config.__name__}_anew", config.__file__)
     assert spec and spec.loader
-    copy = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    copy = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = copy
     try:
         spec.loader.exec_module(copy)
         return dict(copy.get_config_copy())

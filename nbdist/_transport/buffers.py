@@ -9,7 +9,7 @@ _SMALLEST_MAPPED = 1 << 22
 
 
 def new_buffer(size: int) -> bytearray | mmap.mmap:
-    """A large one gets huge pages, since faulting in small ones takes longer than the transfer itself."""
+    """Allocate a buffer. A large one gets huge pages: faulting in small ones takes longer than the transfer itself."""
     if size < _SMALLEST_MAPPED:
         return bytearray(size)
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)

@@ -25,6 +25,7 @@ class Identity(NamedTuple):
 
 
 def identify(cls: type, token: str) -> Identity:
+    """Return the identity under which a class is sent. A copy keeps the one with which it arrived."""
     _by_token[token] = cls
     return _copies.get(cls) or Identity(token, cls.__qualname__, _definition(cls))
 
@@ -35,14 +36,17 @@ def note_copy(cls: type, identity: Identity) -> None:
 
 
 def find(identity: Identity, namespace: Mapping[str, Any]) -> type | None:
-    """The class itself, an earlier copy, or the one that the same cell has defined on this rank."""
-    if (known := _by_token.get(identity.token)) is not None:
+    """Return the class itself, an earlier copy, or the one that the same cell has defined on this rank."""
+    known = _by_token.get(identity.token)
+    if known is not None:
         return known
     outer, *inner = identity.qualname.split(".")
     twin = namespace.get(outer)
     for name in inner:
         twin = getattr(twin, name, None)
-    return twin if isinstance(twin, type) and twin not in _copies and _definition(twin) == identity.definition else None
+    if isinstance(twin, type) and twin not in _copies and _definition(twin) == identity.definition:
+        return twin
+    return None
 
 
 def _definition(cls: type) -> str:
@@ -56,7 +60,8 @@ def _definition(cls: type) -> str:
         text = repr(places or ([(code.co_filename, code.co_code) for code in codes], attributes))
     except Exception:  # the user's __repr__
         text = str(id(cls))
-    return _ADDRESS.sub("", f"{cls.__qualname__}({[_definition(base) for base in cls.__bases__]}): {text}")
+    bases = [_definition(base) for base in cls.__bases__]
+    return _ADDRESS.sub("", f"{cls.__qualname__}({bases}): {text}")
 
 
 def _is_method(value: object) -> bool:

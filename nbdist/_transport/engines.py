@@ -31,7 +31,8 @@ class EngineClient:
         self._outbox: collections.deque[Callable[[], object] | None] = collections.deque()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._context = zmq.Context()
-        self._shell, self._control = (self._connect(services, keys, name) for name in ("client_mux", "client_control"))
+        self._shell = self._connect(services, keys, "client_mux")
+        self._control = self._connect(services, keys, "client_control")
         self._thread = threading.Thread(target=self._serve, name="nbdist-engines", daemon=True)
         self._thread.start()
 
@@ -56,7 +57,8 @@ class EngineClient:
 
     def _connect(self, services: Services, keys: Keys, port: str) -> zmq.Socket[bytes]:
         channel = self._context.socket(zmq.DEALER)
-        channel.hwm = channel.linger = 0
+        channel.hwm = 0
+        channel.linger = 0
         channel.sndtimeo = 100  # a send blocks only after a refused handshake, and then for good
         if keys.curve_public:
             channel.curve_serverkey = keys.curve_public.encode()
@@ -75,7 +77,8 @@ class EngineClient:
                 else:
                     self._receive(source)
             while self._outbox:
-                if (action := self._outbox.popleft()) is None:
+                action = self._outbox.popleft()
+                if action is None:
                     self._context.destroy()
                     return
                 try:

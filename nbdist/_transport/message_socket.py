@@ -26,7 +26,9 @@ class _Pickler(pickle.Pickler):
 
 
 def encode(message: object) -> Frames:
-    body, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    """Return a message's frames: the number of its parts, their lengths and its pickle, and then its buffers."""
+    body = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
     _Pickler(body, protocol=5, buffer_callback=buffers.append).dump(message)
     views = [buffer.raw() for buffer in buffers]
     lengths = [1 + len(views), body.tell(), *(view.nbytes for view in views)]
@@ -50,12 +52,14 @@ class MessageSocket:
         self._writer.start()
 
     def send(self, message: object) -> None:
-        """Never blocks."""
+        """Send the message. This never blocks."""
         self.send_frames(encode(message))
 
     def send_frames(self, frames: Frames) -> None:
         with self._lock:
-            for frame in frames if self.socket.fileno() >= 0 else ():
+            if self.socket.fileno() < 0:
+                return
+            for frame in frames:
                 if not self.backlog:  # this spares most messages a change of thread
                     with contextlib.suppress(OSError):
                         frame = frame[self.socket.send(frame, socket.MSG_DONTWAIT) :]
@@ -64,12 +68,12 @@ class MessageSocket:
                     self._outbox.put(frame)
 
     def flush(self) -> None:
-        """Returns once all that was sent would reach the peer even if this process died."""
+        """Return once all that was sent would reach the peer even if this process died."""
         with self._lock:
             self._lock.wait_for(lambda: not self.backlog)
 
     def receive(self, on_silence: Callable[[], None] = lambda: None) -> Any:
-        """Raises EOFError once the connection has ended. `on_silence` may raise to give up."""
+        """Return the next message, or raise EOFError at the connection's end. `on_silence` may raise to give up."""
         (count,) = _LENGTH.unpack(self._read(_LENGTH.size, on_silence))
         lengths = _LENGTH.iter_unpack(self._read(count * _LENGTH.size, on_silence))
         body, *buffers = (self._read(length, on_silence) for (length,) in lengths)
@@ -80,12 +84,12 @@ class MessageSocket:
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
 
     def hang_up(self) -> None:
-        """Ends a `receive` at both ends. Any thread may call this."""
+        """End a `receive` at both ends. Any thread may call this."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """Only the thread that receives may call this."""
+        """Close the socket. Only the thread that receives may call this."""
         self.hang_up()
         self._outbox.put(None)
         self._writer.join()
@@ -93,26 +97,36 @@ class MessageSocket:
             self.socket.close()
 
     def _read(self, length: int, on_silence: Callable[[], None]) -> memoryview:
-        data, filled = memoryview(new_buffer(length)), 0
+        data = memoryview(new_buffer(length))
+        filled = 0
         while filled < length:
             try:
-                if self._ahead:
-                    count = min(len(self._ahead), length - filled)
-                    data[filled : filled + count], self._ahead = self._ahead[:count], self._ahead[count:]
-                    filled += count
-                elif length - filled < _BYTES_READ_AHEAD:  # one call then brings a whole message, or several
-                    self._ahead = memoryview(self.socket.recv(_BYTES_READ_AHEAD))
-                    count = len(self._ahead)
-                else:
-                    filled += (count := self.socket.recv_into(data[filled:]))
+                filled += self._read_some(data[filled:])
             except BlockingIOError:
                 on_silence()
-                continue
             except OSError as error:
                 raise EOFError from error
+        return data
+
+    def _read_some(self, room: memoryview) -> int:
+        """Put at least one byte into the room, and return how many.
+
+        For a small room this reads ahead, so that one call of the system brings a whole message, or several. Each such
+        call gives up the GIL, and beside a busy thread it takes 5 ms to get that back.
+        """
+        if not self._ahead and len(room) < _BYTES_READ_AHEAD:
+            self._ahead = memoryview(self.socket.recv(_BYTES_READ_AHEAD))
+            if not self._ahead:
+                raise EOFError
+        if not self._ahead:
+            count = self.socket.recv_into(room)
             if not count:
                 raise EOFError
-        return data
+            return count
+        count = min(len(self._ahead), len(room))
+        room[:count] = self._ahead[:count]
+        self._ahead = self._ahead[count:]
+        return count
 
     def _write(self) -> None:
         while (frame := self._outbox.get()) is not None:

@@ -34,7 +34,7 @@ def own_variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def signatures(values: Mapping[str, Any]) -> dict[str, str | None]:
-    """Text that is equal in two processes only for equal values. Only imports and small constants have one."""
+    """Return texts that are equal in two processes only for equal values. Imports and small constants have one."""
     return {name: _signature(value) for name, value in values.items()}
 
 
@@ -50,7 +50,7 @@ def _signature(value: Any) -> str | None:
 
 
 def assign(arrival: Arrival, namespace: dict[str, Any], undo: contextlib.ExitStack) -> list[str]:
-    """Closing `undo` reverts the assignment. Returns the globals that came along and are new or refreshed."""
+    """Assign what has arrived, and return the globals that came along and are new or refreshed. `undo` reverts it."""
     records = {name: record for name, record in namespace.get(_CAME_ALONG, {}).items() if name not in arrival.values}
     refreshed = (value for name, value in arrival.brought.items() if name in namespace)
     update_classes(arrival, [*arrival.values.values(), *refreshed], undo)
@@ -59,8 +59,11 @@ def assign(arrival: Arrival, namespace: dict[str, Any], undo: contextlib.ExitSta
         digest = checksum(value, namespace) or b""
         # An equal copy must not replace the one that an optimizer, say, already points at.
         if name not in namespace or name not in records or records[name][1] != digest:
-            fresh[name], records[name] = value, (id(value), digest)
-    changes = {**fresh, **arrival.values, **({_CAME_ALONG: records} if records or _CAME_ALONG in namespace else {})}
+            fresh[name] = value
+            records[name] = (id(value), digest)
+    changes = fresh | arrival.values
+    if records or _CAME_ALONG in namespace:
+        changes[_CAME_ALONG] = records
     undo.callback(namespace.update, {name: namespace[name] for name in changes if name in namespace})
     for name in changes.keys() - namespace.keys():
         undo.callback(namespace.pop, name, None)
@@ -69,7 +72,7 @@ def assign(arrival: Arrival, namespace: dict[str, Any], undo: contextlib.ExitSta
 
 
 def update_classes(arrival: Arrival, values: Iterable[Any], undo: contextlib.ExitStack) -> None:
-    """A class gets the sender's attributes only if it is itself among the values, and never for an instance."""
+    """Give the sender's attributes to the classes that are themselves among the values, not to those of instances."""
     for value in values:
         if issubclass(type(value), type) and value in arrival.class_updates:
             undo.callback(_restore_class, value, dict(vars(value)))

@@ -18,17 +18,19 @@ class Seal:
 
     def __init__(self, server: bool) -> None:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
         context.maximum_version = ssl.TLSVersion.TLSv1_2  # the last that works without a certificate
         context.set_ciphers("AECDH-AES256-SHA:@SECLEVEL=0")
         self.ready = False
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=server)
         self._lock = threading.Lock()
         self._unread = bytearray()
 
     def greet(self) -> bytes:
-        """The next step of the handshake, to be written. Call it first, and after each `unwrap` until `ready`."""
+        """Return the handshake's next step, to be written. Call it first, and after each `unwrap` until `ready`."""
         with self._lock:
             with contextlib.suppress(ssl.SSLWantReadError):
                 self._tls.do_handshake()
@@ -41,7 +43,7 @@ class Seal:
             return self._take_line()
 
     def unwrap(self, line: bytes) -> list[bytes]:
-        """The lines inside. Foreign text holds none; a line that was tampered with raises."""
+        """Return the lines inside. Foreign text holds none; a line that was tampered with raises."""
         _, mark, body = line.partition(MARK)
         with self._lock:
             if mark and body.endswith(b"\n"):

@@ -13,7 +13,7 @@ from nbdist._protocol.facts import cell_file, cell_label
 
 
 def reduce_code(code: CodeType, reduced: tuple[Any, ...], script: str | None) -> tuple[Any, ...]:
-    """`reduced` is cloudpickle's result, which drops the file's name. `script` is the sender's `__file__`."""
+    """Add the file's name and lines to `reduced`, cloudpickle's result. `script` is the sender's `__file__`."""
     file = code.co_filename
     number = _execution_count(file)
     lines = linecache.getlines(file) if number is not None or cell_label(file) or file == script else []
@@ -28,8 +28,10 @@ def reduce_code(code: CodeType, reduced: tuple[Any, ...], script: str | None) ->
 def _execution_count(file: str) -> int | None:
     """Return the number of the notebook's cell that was compiled under this file name."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    counts: dict[str, int] = getattr(shell and shell.compile, "_filename_map", {})
-    return None if cell_label(file) else counts.get(file)
+    if shell is None or cell_label(file):
+        return None
+    counts: dict[str, int] = getattr(shell.compile, "_filename_map", {})
+    return counts.get(file)
 
 
 def _rebuild_code(make: Callable[..., CodeType], arguments: tuple[Any, ...], file: str, lines: list[str]) -> CodeType:

@@ -18,5 +18,5 @@ def secret_key(keys: Keys) -> bytes:
 
 
 def public_key(keys: Keys) -> bytes:
-    """A client needs this key to connect, so it is as secret as the signing key that it is made from."""
+    """Return the key that a client needs to connect. It is as secret as the signing key that it is made from."""
     return zmq.curve_public(secret_key(keys))

@@ -21,38 +21,53 @@ class Extent(NamedTuple):
 
 
 def extent_of(tensor: Any) -> Extent | None:
+    """Return None for a tensor that is empty, or whose values are not those in its memory."""
     if not tensor.numel() or tensor.is_conj() or tensor.is_neg():
         return None
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start, size = tensor.storage_offset(), tensor.element_size()
+    start = tensor.storage_offset()
+    size = tensor.element_size()
     return Extent((tensor.device, tensor.untyped_storage().data_ptr()), start * size, (start + last + 1) * size)
 
 
 def shared_regions(tensors: Sequence[Any]) -> dict[Extent, Any]:
-    """For each tensor that overlaps another, the bytes that they span together, as one tensor."""
+    """Return, for each tensor that overlaps another, the bytes that they span together, as one tensor."""
     by_storage = collections.defaultdict(list)
     for tensor in tensors:
         if extent := extent_of(tensor):
             by_storage[extent.storage].append((extent, tensor))
     regions = {}
     for found in by_storage.values():
-        runs: list[list[tuple[Extent, Any]]] = []
-        stop = 0
-        for extent, tensor in sorted(found, key=lambda entry: entry[0].start):
-            if extent.start >= stop:
-                runs.append([])
-            runs[-1].append((extent, tensor))
-            stop = max(stop, extent.stop)
-        for run in (run for run in runs if len(run) > 1):
-            (first, tensor), torch = run[0], sys.modules["torch"]
-            start = first.start - first.start % _WIDEST_ELEMENT
-            length = max(extent.stop for extent, _ in run) - start
-            region = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-            regions.update(dict.fromkeys((e for e, _ in run), region.set_(tensor.untyped_storage(), start, (length,))))
+        _, tensor = found[0]
+        for run in _overlapping_runs([extent for extent, _ in found]):
+            regions.update(dict.fromkeys(run, _region_over(run, tensor)))
     return regions
 
 
+def _overlapping_runs(extents: Sequence[Extent]) -> list[list[Extent]]:
+    """Group the extents of one storage into runs without a gap, and leave out those that overlap no other."""
+    runs: list[list[Extent]] = []
+    stop = 0
+    for extent in sorted(extents, key=lambda extent: extent.start):
+        if extent.start >= stop:
+            runs.append([])
+        runs[-1].append(extent)
+        stop = max(stop, extent.stop)
+    return [run for run in runs if len(run) > 1]
+
+
+def _region_over(run: Sequence[Extent], tensor: Any) -> Any:
+    """Return the run's bytes of the tensor's storage, from a start at which every dtype is aligned."""
+    import torch
+
+    start = run[0].start - run[0].start % _WIDEST_ELEMENT
+    length = max(extent.stop for extent in run) - start
+    region = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return region.set_(tensor.untyped_storage(), start, (length,), (1,))
+
+
 def reduce_view(tensor: Any, region: Any, extent: Extent) -> tuple[Any, ...]:
+    """Reduce a tensor to a view of a region, so that it shares memory with the others in it after unpickling too."""
     offset = (extent.start - region.storage_offset()) // tensor.element_size()
     is_parameter = isinstance(tensor, sys.modules["torch"].nn.Parameter)
     facts = (tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), tensor.requires_grad, is_parameter)
@@ -75,6 +90,7 @@ def _rebuild_view(
 
 
 def is_plain(tensor: Any) -> bool:
+    """Whether this is a dense tensor or parameter with memory, and of no subclass."""
     torch = sys.modules.get("torch")
     if not torch or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return False
@@ -82,6 +98,7 @@ def is_plain(tensor: Any) -> bool:
 
 
 def reduce_tensor(tensor: Any) -> tuple[Any, ...]:
+    """Reduce a plain tensor to its facts and a buffer. One that is contiguous and on the CPU is not copied."""
     import torch
     from torch.utils import dlpack
 

@@ -69,33 +69,40 @@ class Scope(dict[str, Any]):
         self._home_owns = home_owns
 
     def __missing__(self, name: str) -> Any:
-        return self.of_the_rank[name] if name in self.of_the_rank and not self._home_owns(name) else self._home[name]
+        if name in self.of_the_rank and not self._home_owns(name):
+            return self.of_the_rank[name]
+        return self._home[name]
 
 
 def dump(
     values: Mapping[str, Any], namespace: Mapping[str, Any], special: Reducer | None = None, bring_globals: bool = True
 ) -> list[memoryview]:
+    """As `pack`, for a caller that needs only the parts."""
     return pack(values, namespace, special, () if bring_globals else None).parts
 
 
 def load(parts: Sequence[Any], namespace: dict[str, Any], device: Any) -> dict[str, Any]:
-    """Functions are bound to `namespace`, which stays as it is. Tensors that were on an accelerator go to `device`."""
+    """Unpickle the values. Functions are bound to `namespace`, which stays as it is. GPU tensors go to `device`."""
     return unpack(parts, namespace, device, set(namespace).__contains__).values
 
 
 def pack(
     values: Mapping[str, Any], namespace: Mapping[str, Any], special: Reducer | None, staying: Collection[str] | None
 ) -> Packed:
-    """One pickle for all, so that an optimizer still points at its model's parameters.
+    """Pickle the values together, so that an optimizer still points at its model's parameters.
 
     The globals of code come along, except for those in `staying`. With None, they all stay.
     """
     reduced: dict[int, tuple[Any, Any]] = {}
 
-    def special_once(value: Any) -> Any:  # a reducer may communicate, which a second pass must not repeat
-        if id(value) not in reduced and special and (result := special(value)) is not None:
-            reduced[id(value)] = value, result
-        return reduced.get(id(value), (None, None))[1]
+    def special_once(value: Any) -> Any:
+        """Ask `special` once for each value. It may communicate, which a second pass must not repeat."""
+        if id(value) in reduced:
+            return reduced[id(value)][1]
+        result = special(value) if special else None
+        if result is not None:
+            reduced[id(value)] = value, result  # holding the value keeps its id from being used again
+        return result
 
     def is_picklable(name: str, value: Any) -> bool:
         try:
@@ -103,18 +110,23 @@ def pack(
         except Unpicklable:
             return False
 
+    def global_at_fault(name: str, brought: Mapping[str, Any]) -> str | None:
+        if not brought or not is_picklable(name, values[name]):
+            return None
+        return next((used for used, value in brought.items() if not is_picklable(used, value)), None)
+
     def write(regions: Mapping[tensors.Extent, Any]) -> tuple[Packed, list[Any]]:
-        file, parts = io.BytesIO(), list[pickle.PickleBuffer]()
-        pickler = _Pickler(file, parts, special_once, regions, namespace, staying)
+        file = io.BytesIO()
+        buffers: list[pickle.PickleBuffer] = []
+        pickler = _Pickler(file, buffers, special_once, regions, namespace, staying)
         pickler.dump(list(values))
         for name, value in values.items():
             try:
                 pickler.dump(value)
             except Exception as error:
-                suspects = pickler.brought if pickler.brought and is_picklable(name, value) else {}
-                used = next((n for n, suspect in suspects.items() if not is_picklable(n, suspect)), None)
-                raise Unpicklable(name, error, used) from error
-        return Packed([file.getbuffer(), *(p.raw() for p in parts)], pickler.used, pickler.brought), pickler.tensors
+                raise Unpicklable(name, error, global_at_fault(name, pickler.brought)) from error
+        parts = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
+        return Packed(parts, pickler.used, pickler.brought), pickler.tensors
 
     # Which tensors share memory is known only once all have been met.
     packed, met = write({})
@@ -132,7 +144,7 @@ def unpack(
 
 
 def checksum(value: Any, namespace: Mapping[str, Any]) -> bytes | None:
-    """None if it cannot be pickled. Equal values may have different checksums."""
+    """Hash the value's pickle, or return None if it has none. Equal values may have different checksums."""
 
     def bare(item: Any) -> Any:  # cloudpickle would add the submodules that happen to be imported
         if type(item) is FunctionType and item.__globals__ is namespace:
@@ -177,14 +189,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._staying = staying
 
     def reducer_override(self, value: Any) -> Any:
-        if (reduced := self._special(value) or wrappers.reduce_wrapper(value)) is not None:
+        reduced = self._special(value) or wrappers.reduce_wrapper(value)
+        if reduced is not None:
             return reduced
         if tensors.is_plain(value):
-            extent = tensors.extent_of(value)
-            if extent and (region := self._regions.get(extent)) is not None and region is not value:
-                return tensors.reduce_view(value, region, extent)
-            self.tensors.append(value)
-            return tensors.reduce_tensor(value)
+            return self._reduce_tensor(value)
         if type(value) is CodeType:
             return sources.reduce_code(value, self.dispatch_table[CodeType](value), self._namespace.get("__file__"))
         reduced = super().reducer_override(value)
@@ -193,26 +202,42 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is FunctionType and (value.__globals__ is self._namespace or type(value.__globals__) is Scope):
             return self._reduce_function(value, reduced)
         if isinstance(value, type) and len(reduced) > 2:
-            make, arguments, state, _, _, fill = reduced
-            state[0].pop("__slotnames__", None)  # a cache of pickle's, which would change the checksum
-            identity = classes.identify(value, token=arguments[-2])
-            return _Unpickler.make_class, (identity, make, arguments), (fill, state), None, None, _Unpickler.fill_class
+            return _reduce_class(value, reduced)
         return reduced
 
+    def _reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
+        extent = tensors.extent_of(tensor)
+        region = self._regions.get(extent) if extent else None
+        if extent and region is not None and region is not tensor:
+            return tensors.reduce_view(tensor, region, extent)
+        self.tensors.append(tensor)
+        return tensors.reduce_tensor(tensor)
+
     def _reduce_function(self, function: FunctionType, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Change cloudpickle's result so that the function gets the receiver's globals, and note those it uses."""
         _, (code, _, _, _, closure), (attributes, slots), _, _, fill = reduced
-        names, brought = [name for name in dict.fromkeys(_globals_of(code)) if not name.endswith("__")], {}
+        names = [name for name in dict.fromkeys(_globals_of(code)) if not name.endswith("__")]
+        brought = {}
         for name in names:
             try:
-                self.used[name] = value = function.__globals__[name]
+                value = function.__globals__[name]
             except KeyError:
                 continue
+            self.used[name] = value
             if self._staying is not None and name not in self._staying:
                 if self.brought.setdefault(name, value) is not value:
                     raise pickle.PicklingError(f"it holds code from several ranks, each with its own `{name}`")
                 brought[name] = value
         state = fill, (attributes, {**slots, "__globals__": {}}), brought
         return _Unpickler.make_function, (code, closure, names), state, None, None, _Unpickler.fill_function
+
+
+def _reduce_class(cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Change cloudpickle's result so that the receiver can use its own class, if it has the same one."""
+    make, arguments, state, _, _, fill = reduced
+    state[0].pop("__slotnames__", None)  # a cache of pickle's, which would change the checksum
+    identity = classes.identify(cls, token=arguments[-2])
+    return _Unpickler.make_class, (identity, make, arguments), (fill, state), None, None, _Unpickler.fill_class
 
 
 class _Unpickler(pickle.Unpickler):
@@ -234,9 +259,10 @@ class _Unpickler(pickle.Unpickler):
         try:
             for name in self._names:
                 try:
-                    self._arrival.values[name] = value = self.load()
+                    value = self.load()
                 except Exception as error:
                     raise Unloadable(name, error) from error
+                self._arrival.values[name] = value
                 self._lend(name, value)
         finally:
             for name, value in self._displaced.items():
@@ -257,12 +283,15 @@ class _Unpickler(pickle.Unpickler):
         found = super().find_class(module, name)
         if found is tensors.rebuild_tensor:
             return functools.partial(found, self._device)
-        return functools.partial(found, self) if module == __name__ and name.startswith("_Unpickler.") else found
+        if module == __name__ and name.startswith("_Unpickler."):
+            return functools.partial(found, self)
+        return found
 
     def make_function(self, code: CodeType, closure: Any, names: list[str]) -> FunctionType:
         scope = self._scope
-        home = scope if scope is not None and any(name in scope.names for name in names) else self._namespace
-        return FunctionType(code, home, closure=closure)
+        if scope is not None and any(name in scope.names for name in names):
+            return FunctionType(code, scope, closure=closure)
+        return FunctionType(code, self._namespace, closure=closure)
 
     def fill_function(self, function: FunctionType, state: tuple[Any, Any, dict[str, Any]]) -> None:
         fill, attributes, brought = state
@@ -270,7 +299,8 @@ class _Unpickler(pickle.Unpickler):
         for name, value in brought.items():
             if self._scope is not None and name in self._scope.names:
                 # The notebook's variable of a pulled name is about to be the list of all ranks' values.
-                (self._scope if name in self._names else self._scope.of_the_rank)[name] = value
+                home = self._scope if name in self._names else self._scope.of_the_rank
+                home[name] = value
             elif name in self._names:
                 self._lend(name, value)
             elif not self._is_own(name):
@@ -278,7 +308,8 @@ class _Unpickler(pickle.Unpickler):
                 self._lend(name, value)
 
     def make_class(self, identity: classes.Identity, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
-        if (cls := classes.find(identity, self._namespace)) is None:
+        cls = classes.find(identity, self._namespace)
+        if cls is None:
             cls = make(*arguments)
             self._new_classes[cls] = identity
         return cls

@@ -21,6 +21,6 @@ def to_line(message: object) -> bytes:
 
 
 def from_line(line: bytes) -> object | None:
-    """The message on a line, or None for foreign text and for a line that its writer did not live to finish."""
+    """Return the line's message, or None for foreign text and for a line that its writer did not live to finish."""
     _, mark, body = line.partition(MARK)
     return unpack(body) if mark and body.endswith(b"\n") else None

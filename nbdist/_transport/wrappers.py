@@ -7,24 +7,26 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from nbdist._torch import decorators
+
 _CACHED_FUNCTION = type(functools.cache(len))
-_STEP_HOOKS = {("torch.optim.optimizer", "wrapper"), ("nbdist._training.steps", "step")}
+_STEP_HOOKS = {decorators.STEP_WRAPPER, ("nbdist._training.steps", "step")}
 """torch wraps the `step` of an optimizer's class, and a rank wraps that again, in a closure over the whole process."""
 
 
 def reduce_wrapper(value: Any) -> tuple[Any, ...] | None:
+    """Reduce a cached function, a compiled one, or an optimizer's hooked step. Return None for any other value."""
     if type(value) is _CACHED_FUNCTION and value.__module__ == "__main__":  # it would be looked up by name
         return _cache, (value.__wrapped__, value.cache_parameters())
-    if _is_step_hook(value) and getattr(value, "hooked", False):
+    if _is_step_hook(value) and decorators.is_hooked_step(value):
         step = value
         while _is_step_hook(step):
             step = step.__wrapped__
         return _hook_step, (step,)
-    if type(value) is FunctionType and value.__globals__.get("__name__") == "torch._dynamo.eval_frame":
-        # torch.compile's options are in a context, which torch itself pickles for a compiled module.
-        cell = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)).get("self")
-        if cell and value.__module__ == "__main__" and hasattr(value, "_torchdynamo_orig_callable"):
-            return _decorate, (cell.cell_contents, value._torchdynamo_orig_callable)
+    if type(value) is FunctionType and value.__module__ == "__main__":
+        compiled = decorators.split_compiled(value)
+        if compiled is not None:
+            return _decorate, compiled
     return None
 
 
@@ -35,12 +37,7 @@ def _is_step_hook(value: Any) -> bool:
 
 
 def _hook_step(step: Callable[..., Any]) -> Any:
-    """Wrap the step as the receiver's torch does for the first instance of an optimizer's class."""
-    import torch
-
-    hooked: Any = torch.optim.Optimizer.profile_hook_step(step)
-    hooked.hooked = True
-    return hooked
+    return decorators.hook_step(step)
 
 
 def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

@@ -8,15 +8,15 @@ import collections
 import getpass
 import pdb
 import sys
-import traceback
 from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
-from nbdist._process.frames import is_user_file
+from nbdist._process.frames import is_user_frame, walk
 from nbdist._process.local_variables import write_back
 from nbdist._rank.debugging.sources import is_statement_of_a_cell
 from nbdist._rank.uplink import Uplink
+from nbdist._torch.debugging import replace_breakpoint
 
 _NOT_STEPPED_INTO = ("IPython.*", "ipykernel.*", "nbdist.*", "traitlets.*", "asyncio.*", "contextlib")
 _after_tracing: list[Callable[[], None]] = []
@@ -42,8 +42,9 @@ class Debugger(pdb.Pdb):
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[tuple[FrameType, int]], int]:
         """Start at the user's innermost frame, and hide what runs the cell."""
         stack, _ = super().get_stack(f, t)
-        mine = [index for index, (frame, _) in enumerate(stack) if is_user_file(frame.f_code.co_filename)] or [0]
-        return stack[mine[0] :], mine[-1] - mine[0] if t else len(stack) - 1 - mine[0]
+        users = [index for index, (frame, _) in enumerate(stack) if is_user_frame(frame)] or [0]
+        current = users[-1] if t else len(stack) - 1
+        return stack[users[0] :], current - users[0]
 
     def postcmd(self, stop: bool, line: str) -> bool:
         if self.curframe:
@@ -51,9 +52,8 @@ class Debugger(pdb.Pdb):
         return stop
 
     def stop_here(self, frame: FrameType) -> bool:
-        """Between a cell's statements IPython calls the standard library, which a step must pass."""
-        frames = (outer for outer, _ in traceback.walk_stack(frame))
-        return super().stop_here(frame) and any(is_user_file(outer.f_code.co_filename) for outer in frames)
+        """Stop only under the user's code. Between a cell's statements IPython calls the standard library."""
+        return super().stop_here(frame) and any(map(is_user_frame, walk(frame)))
 
     def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
         result = super().trace_dispatch(frame, event, arg)
@@ -75,7 +75,7 @@ class Debugger(pdb.Pdb):
 
     def pause(self, frame: FrameType, before_resuming: Callable[[], object] = lambda: None) -> None:
         """Stop at this very line: `set_trace` waits for the next, and a cell may have none."""
-        frames = [outer for outer, _ in traceback.walk_stack(frame)]
+        frames = walk(frame)
         self.botframe = frames[-1]
         self.enterframe = frame
         self.interaction(frame, None)
@@ -99,7 +99,8 @@ def install_prompts(uplink: Uplink) -> None:
     def ask(prompt: object = "") -> str:
         return uplink.ask(str(prompt), "input")
 
-    sys.breakpointhook = pdb.set_trace = set_trace
+    sys.breakpointhook = set_trace
+    pdb.set_trace = set_trace
     builtins.input = ask
     getpass.getpass = lambda prompt="Password: ", stream=None: uplink.ask(prompt, "password")
 
@@ -120,7 +121,7 @@ def install(uplink: Uplink, afterwards: Callable[[], None]) -> None:
         else:
             dist.barrier()
 
-    dist.breakpoint = distributed_breakpoint
+    replace_breakpoint(distributed_breakpoint)
 
 
 def _afterwards() -> None:
@@ -134,6 +135,7 @@ def stop_tracing() -> None:
 
 
 def post_mortem(uplink: Uplink, error: BaseException | None, namespace: dict[str, Any]) -> None:
+    """Open pdb in the error's frames, or among the rank's variables if there is no error."""
     if error is not None and error.__traceback__ is not None:
         Debugger(uplink).interaction(None, error.__traceback__)
         return

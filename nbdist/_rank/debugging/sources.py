@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from types import FrameType
 
-from nbdist._process.frames import PACKAGE
+from nbdist._process.frames import PACKAGE, plain_name
 from nbdist._protocol.debugging import Breakpoints, StackFrame
 from nbdist._protocol.facts import cell_label
 
@@ -22,17 +22,20 @@ class Sources:
         self._cells[file] = text
 
     def set_breakpoints(self, breakpoints: Iterable[Breakpoints]) -> None:
-        self._breakpoints, self._matches = tuple(breakpoints), {}
+        self._breakpoints = tuple(breakpoints)
+        self._matches = {}
 
     def breakpoints_in(self, file: str) -> Breakpoints | None:
-        matches = self._matches
+        matches = self._matches  # the control thread may replace it meanwhile
         if file not in matches:
             matches[file] = next((each for each in self._breakpoints if self._is_same(file, each)), None)
         return matches[file]
 
     def warn_of_other_files(self, notice: Callable[[str], None]) -> None:
-        """A rank on another host has its own copies of the files, which may differ from the notebook's."""
-        for source in (each for each in self._breakpoints if not each.is_cell):
+        """Warn of each file with breakpoints that this rank's host lacks, or has with other content."""
+        for source in self._breakpoints:
+            if source.is_cell:
+                continue
             if not os.path.exists(source.path):
                 notice(
                     f"A rank's host has no {source.path}. "
@@ -60,14 +63,14 @@ class Sources:
         return os.path.basename(file) == os.path.basename(source.path) and _read(file) == source.text
 
     def _cell_text(self, file: str) -> str:
-        """A function that was pushed from the notebook has brought the lines of its cell."""
+        """Return a cell's text. A function that was pushed from the notebook has brought the lines of its cell."""
         return self._cells.get(file) or "".join(linecache.getlines(file)).rstrip("\n")
 
 
 def is_statement_of_a_cell(frame: FrameType) -> bool:
-    """IPython runs each statement in a frame of its own, which version 7 names after the line."""
+    """Whether this is the top level of a cell. IPython runs each statement in a frame of its own."""
     code = frame.f_code
-    return code.co_name.startswith(("<module>", "<cell line")) and cell_label(code.co_filename) is not None
+    return plain_name(code.co_name) == "<module>" and cell_label(code.co_filename) is not None
 
 
 def _read(path: str) -> str | None:

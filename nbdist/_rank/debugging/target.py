@@ -27,6 +27,7 @@ from nbdist._training import main_thread
 SECONDS_UNTIL_ABANDONED = 30.0
 _SECONDS_FOR_THE_GPU = 0.3
 _COMMUNICATES = "the debugger runs code on one rank, so it may not communicate"
+_QUESTIONS_THAT_RUN_NO_CODE = (dbg.ListScope, dbg.ListChildren, dbg.ReadFile)
 _MOVED_ON = Refusal("The rank has moved on.")
 
 
@@ -54,42 +55,50 @@ class Target:
 
     @contextlib.contextmanager
     def running(self, cell: int, code: Code) -> Iterator[None]:
+        """Debug the cell that runs within the block, if the notebook's debugger is on."""
         setup = code.debugging if isinstance(code.debugging, dbg.CellSetup) else None
         if setup:
             self._sources.add_cell(cell_file(code.label, cell), setup.text)
         self._adopt(setup.settings if setup else None)
-        paused_cell, self._cell, self._traced_settings = self._cell, cell, None
+        paused_cell = self._cell
+        self._cell = cell
+        self._traced_settings = None
         self._tracer.reset()
         try:
             self.update_tracing()
             yield
         finally:
-            self._cell, self._traced_settings = paused_cell, None
+            self._cell = paused_cell
+            self._traced_settings = None
             self._visit += 1
             self._tracer.reset()
             self.update_tracing()
 
     def update_tracing(self, frame: FrameType | None = None) -> None:
-        """On the main thread. A rank pays for tracing only while it has a breakpoint or a step to end."""
-        for visit in [visit for visit in list(self._inspectors) if visit != self._visit]:
-            del self._inspectors[visit]
-        settings, tracer = self._settings, self._tracer
+        """Turn tracing on or off, on the main thread. A rank pays for it only while it has a breakpoint or a step."""
+        for visit in list(self._inspectors):
+            if visit != self._visit:
+                del self._inspectors[visit]
         if self._uplink.prompt:
             return
-        if not (self._cell and settings and (settings.breakpoints or tracer.movement != "continue")):
+        settings = self._settings
+        tracer = self._tracer
+        has_stops = settings and (settings.breakpoints or tracer.movement != "continue")
+        if not (self._cell and has_stops):
             tracer.uninstall()
             return
-        is_new, self._traced_settings = settings is not self._traced_settings, settings
+        is_new = settings is not self._traced_settings
+        self._traced_settings = settings
         other = None if tracer.is_installed else sys.gettrace()
         if other is None:
             tracer.install()
-        elif is_new and not type(getattr(other, "__self__", None)).__module__.startswith("nbdist."):
+        elif is_new and not _is_ours(other):
             self._notice_in_background("Breakpoints are ignored while another tool, such as a profiler, traces a rank.")
         if is_new:
             self._sources.warn_of_other_files(self._notice_in_background)
 
     def _notice_in_background(self, text: str) -> None:
-        """`call_soon` may have interrupted the main thread in the middle of another message."""
+        """Send a notice from another thread, since `call_soon` may have interrupted this one in mid-message."""
         threading.Thread(target=self._uplink.notice, args=(text,), name=THREAD_NAME, daemon=True).start()
 
     def answer(self, request: dbg.Request) -> object:
@@ -110,15 +119,18 @@ class Target:
         return None
 
     def _belongs_to(self, owner: str) -> bool:
-        return (settings := self._settings) is not None and settings.owner == owner
+        settings = self._settings
+        return settings is not None and settings.owner == owner
 
     @property
     def _is_abandoned(self) -> bool:
         return time.monotonic() - self._last_heard > SECONDS_UNTIL_ABANDONED
 
     def _adopt(self, settings: dbg.Settings | None) -> None:
+        """Follow these settings, unless newer ones have come from their owner. None turns the debugger off."""
         known = self._settings
-        if not (settings and known and settings.owner == known.owner and settings.version <= known.version):
+        is_stale = settings and known and settings.owner == known.owner and settings.version <= known.version
+        if not is_stale:
             self._sources.set_breakpoints(settings.breakpoints if settings else ())
             self._settings = settings
         if settings is None:
@@ -128,7 +140,8 @@ class Target:
     def _poll(self, request: dbg.Poll) -> dbg.Polled:
         if request.settings and (self._settings is None or self._belongs_to(request.owner) or self._is_abandoned):
             self._adopt(request.settings)
-        if not ((settings := self._settings) and settings.owner == request.owner):
+        settings = self._settings
+        if settings is None or settings.owner != request.owner:
             return dbg.Polled(0, None)
         self._last_heard = time.monotonic()
         if not self._cell:
@@ -136,11 +149,12 @@ class Target:
         main_thread.call_soon(self.update_tracing)
         if stopped := self._stopped:
             return dbg.Polled(settings.version, stopped)
-        return dbg.Polled(
-            settings.version, self._locate() if request.locate else dbg.Position("running", self._cell, self._visit)
-        )
+        if request.locate:
+            return dbg.Polled(settings.version, self._locate())
+        return dbg.Polled(settings.version, dbg.Position("running", self._cell, self._visit))
 
     def _locate(self) -> dbg.Position:
+        """Say where a rank is that has not stopped: it runs, or waits in an operation."""
         snapshot = self._snapshot()
         stack = tuple(map(self._sources.describe, self._main_stack()))
         blocking = next((op for op in snapshot.pending if op.waiter is not None), None)
@@ -165,21 +179,31 @@ class Target:
             main_thread.call_soon(self.update_tracing)
 
     def _ask(self, request: dbg.Ask) -> object:
+        """Return the answer, or None while it is being worked out. The notebook asks again until it has one."""
         if request.id not in self._answers:
-            stopped = self._stopped
-            if request.visit != (stopped.visit if stopped else self._visit):
-                return _MOVED_ON
-            if not (stopped or isinstance(request.question, (dbg.ListScope, dbg.ListChildren, dbg.ReadFile))):
-                return Refusal(f"Rank {self._uplink.rank} has not stopped, so it cannot run code.")
-            self._answers[request.id] = None
-            if stopped:
-                self._inbox.put(request)
-            else:
-                if request.visit not in self._inspectors:
-                    self._inspectors[request.visit] = Inspector(self._main_stack())
-                arguments = (request, self._inspectors[request.visit])
-                threading.Thread(target=self._compute_answer, args=arguments, name=THREAD_NAME, daemon=True).start()
-        return None if self._answers[request.id] is None else self._answers.pop(request.id)
+            refusal = self._begin_answer(request)
+            if refusal is not None:
+                return refusal
+        if self._answers[request.id] is None:
+            return None
+        return self._answers.pop(request.id)
+
+    def _begin_answer(self, request: dbg.Ask) -> Refusal | None:
+        stopped = self._stopped
+        visit = stopped.visit if stopped else self._visit
+        if request.visit != visit:
+            return _MOVED_ON
+        if not (stopped or isinstance(request.question, _QUESTIONS_THAT_RUN_NO_CODE)):
+            return Refusal(f"Rank {self._uplink.rank} has not stopped, so it cannot run code.")
+        self._answers[request.id] = None
+        if stopped:
+            self._inbox.put(request)
+            return None
+        if visit not in self._inspectors:
+            self._inspectors[visit] = Inspector(self._main_stack())
+        arguments = (request, self._inspectors[visit])
+        threading.Thread(target=self._compute_answer, args=arguments, name=THREAD_NAME, daemon=True).start()
+        return None
 
     def _compute_answer(self, request: dbg.Ask, inspector: Inspector) -> None:
         answer: object = Refusal("It was interrupted.")
@@ -193,7 +217,8 @@ class Target:
 
     def _gpu_is_busy(self) -> bool:
         """Whether the GPU still waits in a collective, as for one that a stopped peer has yet to join."""
-        gpu, deadline = self._guard.gpu, time.monotonic() + _SECONDS_FOR_THE_GPU
+        gpu = self._guard.gpu
+        deadline = time.monotonic() + _SECONDS_FOR_THE_GPU
         while gpu and gpu.launches():
             if time.monotonic() > deadline:
                 return True
@@ -202,14 +227,16 @@ class Target:
         return False
 
     def _stop(self, frame: FrameType, reason: str) -> None:
-        """On the main thread, until the user moves on. The stop button's KeyboardInterrupt passes through."""
-        uplink, stack = self._uplink, self._tracer.stack(frame)
+        """Hold the main thread until the user moves on. The stop button's KeyboardInterrupt passes through."""
+        uplink = self._uplink
+        stack = self._tracer.stack(frame)
         if uplink.prompt or uplink.outside_cells or not self._cell:
             return
         movement: dbg.Movement = "continue"
         self._visit += 1
         try:
-            uplink.prompt, uplink.outside_cells = "debugger", True
+            uplink.prompt = "debugger"
+            uplink.outside_cells = True
             uplink.send(hosts.Prompt(uplink.rank, "", dbg.PROMPT_KIND))
             self._inbox = queue.SimpleQueue()
             self._stopped = dbg.Position(
@@ -219,12 +246,14 @@ class Target:
         finally:
             self._stopped = None
             self._visit += 1
-            uplink.prompt, uplink.outside_cells = "", False
+            uplink.prompt = ""
+            uplink.outside_cells = False
             self._tracer.resume(frame, movement)
             uplink.send(hosts.PromptClosed(uplink.rank))
         self.update_tracing()
 
     def _serve(self, inspector: Inspector) -> dbg.Movement:
+        """Answer questions until the user moves on, and return how."""
         while self._settings:
             try:
                 request = self._inbox.get(timeout=POLL_SECONDS)
@@ -238,3 +267,9 @@ class Target:
             self._compute_answer(request, inspector)
             self._last_heard = time.monotonic()  # the user's code may have starved the control thread
         return "continue"
+
+
+def _is_ours(trace_function: object) -> bool:
+    """Whether this is a method of one of nbdist's own tracers, such as pdb's or a pause's."""
+    owner = getattr(trace_function, "__self__", None)
+    return type(owner).__module__.startswith("nbdist.")

@@ -10,15 +10,15 @@ import linecache
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from nbdist._process.frames import is_user_file
+from nbdist._process.frames import is_user_file, walk
 from nbdist._protocol.debugging import Movement
 from nbdist._rank.debugging.sources import Sources, is_statement_of_a_cell
 from nbdist._torch.compiler import untraced
+from nbdist._torch.debugging import enters_compiled_code
 
 _PARTS_OF_A_LINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<lambda>")
 _COMPILED = (
@@ -59,20 +59,28 @@ class Tracer:
             threading.settrace(None)
 
     def reset(self) -> None:
-        """Frames pin their tensors, so none is kept beyond its cell."""
-        self.movement, self._targets, self._just_left = "continue", [], None
+        """Forget the current step. Frames pin their tensors, so none is kept beyond its cell."""
+        self.movement = "continue"
+        self._targets = []
+        self._just_left = None
         self._warned.clear()
 
     def resume(self, frame: FrameType, movement: Movement) -> None:
-        stack = self.stack(frame)
-        self._targets = {"next": stack, "stepOut": stack[1:]}.get(movement, [])
+        """Go on from a stop in this frame."""
+        if movement == "next":
+            self._targets = self.stack(frame)
+        elif movement == "stepOut":
+            self._targets = self.stack(frame)[1:]
+        else:
+            self._targets = []
         self._just_left = frame, frame.f_lineno
-        self.movement = "continue" if movement == "stepOut" and not self._targets else movement
+        if movement == "stepOut" and not self._targets:
+            movement = "continue"
+        self.movement = movement
 
     def stack(self, frame: FrameType | None) -> list[FrameType]:
-        """The frames that the user sees, from the innermost."""
-        frames = [each for each, _ in traceback.walk_stack(frame)] if frame else []
-        return [each for each in frames if self._is_shown(each.f_code.co_filename)]
+        """Return the frames that the user sees, beginning with the innermost."""
+        return [each for each in walk(frame) if self._is_shown(each.f_code.co_filename)]
 
     def _is_shown(self, file: str) -> bool:
         return self._sources.breakpoints_in(file) is not None or is_user_file(file)
@@ -84,7 +92,7 @@ class Tracer:
             return self._on_line
         if self.movement != "continue" and is_user_file(code.co_filename):
             return self._on_line
-        if code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename:
+        if enters_compiled_code(code):
             self._warn(_COMPILED)
         return None
 
@@ -104,8 +112,9 @@ class Tracer:
                 self._stop(frame, "pause" if self.movement == "pause" else "step")
 
     def _repeats_its_line(self, frame: FrameType) -> bool:
-        """Python reports a line again for each item of a comprehension. A loop on one line does stop again."""
-        caller, line = frame.f_back, frame.f_lineno
+        """Whether Python reports this line again, as it does in a comprehension. A one-line loop stops again."""
+        caller = frame.f_back
+        line = frame.f_lineno
         if frame.f_code.co_name in _PARTS_OF_A_LINE and caller and caller.f_lineno == line:
             return caller.f_code.co_filename == frame.f_code.co_filename
         if self._just_left == (frame, line):
@@ -116,7 +125,8 @@ class Tracer:
 
     def _is_at_breakpoint(self, frame: FrameType) -> bool:
         source = self._sources.breakpoints_in(frame.f_code.co_filename)
-        if source is None or (condition := source.conditions.get(frame.f_lineno)) is None:
+        condition = source.conditions.get(frame.f_lineno) if source else None
+        if condition is None:
             return False
         try:
             return not condition or bool(eval(condition, {**frame.f_globals, **frame.f_locals}))

@@ -16,6 +16,9 @@ import torch
 
 from nbdist._process.local_variables import write_back
 from nbdist._protocol import debugging as dbg
+from nbdist._rank.evidence.statements import pop_last_expression
+from nbdist._torch import modules
+from nbdist._torch.debugging import DTENSOR_ATTRIBUTES
 
 _MAX_CHILDREN = 300
 _MAX_CHARACTERS = 400
@@ -70,11 +73,15 @@ class Inspector:
 
     def _children(self, value: object) -> list[dbg.DebugVariable]:
         items = list(itertools.islice(_parts(value), _MAX_CHILDREN + 1))
-        more = [dbg.DebugVariable("…", f"only the first {_MAX_CHILDREN} are listed")] * (len(items) > _MAX_CHILDREN)
-        return [*self._list(items[:_MAX_CHILDREN]), *more]
+        children = self._list(items[:_MAX_CHILDREN])
+        if len(items) > _MAX_CHILDREN:
+            children.append(dbg.DebugVariable("…", f"only the first {_MAX_CHILDREN} are listed"))
+        return children
 
 
 class _Summary(reprlib.Repr):
+    """Gives a short repr on one line, and reads no GPU that is busy."""
+
     def __init__(self) -> None:
         super().__init__()
         self.gpu_is_busy = False
@@ -83,16 +90,27 @@ class _Summary(reprlib.Repr):
 
     def repr1(self, x: Any, level: int) -> str:
         try:
-            is_tensor = isinstance(x, torch.Tensor)
-            # Reading a GPU that waits for a stopped peer would block for good, and any object may hold a tensor.
-            if is_tensor and x.is_cuda and self.gpu_is_busy:
-                return f"{x.dtype} {list(x.shape)} on {x.device}, which has not finished a collective"
-            if not is_tensor and (_attributes(x) or type(x).__module__ == "collections") and self.gpu_is_busy:
-                return f"<{type(x).__name__}>"
-            text = " ".join(super().repr1(x, level).split()) if not isinstance(x, str) else super().repr1(x, level)
-            return f"{list(x.shape)} {text}" if is_tensor and x.numel() > 8 else text
+            if self.gpu_is_busy and (text := _without_reading_the_gpu(x)):
+                return text
+            text = super().repr1(x, level)
+            if not isinstance(x, str):
+                text = " ".join(text.split())
+            if isinstance(x, torch.Tensor) and x.numel() > 8:
+                text = f"{list(x.shape)} {text}"
+            return text
         except Exception as error:
             return f"<{type(x).__name__} that cannot be shown: {type(error).__name__}>"
+
+
+def _without_reading_the_gpu(value: object) -> str:
+    """Describe a value whose repr might read a GPU, or return "". One that waits for a stopped peer would block."""
+    if isinstance(value, torch.Tensor):
+        if not value.is_cuda:
+            return ""
+        return f"{value.dtype} {list(value.shape)} on {value.device}, which has not finished a collective"
+    if _attributes(value) or type(value).__module__ == "collections":  # any such object may hold a tensor
+        return f"<{type(value).__name__}>"
+    return ""
 
 
 def _scope(frame: types.FrameType, is_global: bool) -> list[tuple[str, object]]:
@@ -104,10 +122,10 @@ def _scope(frame: types.FrameType, is_global: bool) -> list[tuple[str, object]]:
 
 
 def _parts(value: object) -> Iterable[tuple[str, object]]:
+    """Return what the front end lists under a value, each with its name."""
     if isinstance(value, torch.Tensor):
         names = ("shape", "dtype", "device", "requires_grad", "grad" if value.is_leaf else "grad_fn")
-        sharding = ("placements", "device_mesh", "_local_tensor")
-        return [(name, getattr(value, name)) for name in (*names, *sharding) if hasattr(value, name)]
+        return [(name, getattr(value, name)) for name in (*names, *DTENSOR_ATTRIBUTES) if hasattr(value, name)]
     if isinstance(value, dict):
         return ((reprlib.repr(key), item) for key, item in value.items())
     if isinstance(value, _COLLECTIONS):
@@ -115,12 +133,13 @@ def _parts(value: object) -> Iterable[tuple[str, object]]:
     attributes = _attributes(value)
     if isinstance(value, torch.nn.Module):
         public = {name: item for name, item in attributes.items() if not name.startswith("_")}
-        return {**value._modules, **value._parameters, **value._buffers, **public}.items()
+        members = modules.children_of(value) | modules.own_parameters(value) | modules.own_buffers(value)
+        return (members | public).items()
     return attributes.items()
 
 
 def _attributes(value: object) -> Mapping[str, object]:
-    """Properties are left out, since one may compute or communicate."""
+    """Return an object's stored attributes. Properties are left out, since one may compute or communicate."""
     try:
         return {} if isinstance(value, _NOT_EXPANDED) else dict(object.__getattribute__(value, "__dict__"))
     except (AttributeError, TypeError):
@@ -129,8 +148,9 @@ def _attributes(value: object) -> Mapping[str, object]:
 
 def _evaluate(code: str, frame: types.FrameType) -> object:
     """Run statements, and return the value of the last if it is an expression."""
-    tree, names = ast.parse(code.strip(), "<debugger>"), frame.f_locals
-    last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], ast.Expr) else None  # type: ignore[attr-defined]
+    tree = ast.parse(code.strip(), "<debugger>")
+    last = pop_last_expression(tree)
+    names = frame.f_locals
 
     def visible() -> dict[str, Any]:
         """A comprehension or a lambda sees only globals, so the frame's variables are given as such."""
@@ -139,6 +159,6 @@ def _evaluate(code: str, frame: types.FrameType) -> object:
     declares_globals = any(isinstance(node, ast.Global) for node in tree.body)
     try:
         exec(compile(tree, "<debugger>", "exec"), frame.f_globals if declares_globals else visible(), names)
-        return eval(compile(ast.Expression(last), "<debugger>", "eval"), visible(), names) if last else None
+        return eval(compile(last, "<debugger>", "eval"), visible(), names) if last else None
     finally:
         write_back(frame)

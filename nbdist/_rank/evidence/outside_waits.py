@@ -10,24 +10,25 @@ import multiprocessing.synchronize
 import os
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbdist._guard import store_waits
-from nbdist._process import borrowed_frames, stack_copies
-from nbdist._process.frames import is_user_file
+from nbdist._process import borrowed_frames, log, stack_copies
+from nbdist._process.frames import is_in, is_user_frame, walk
 from nbdist._process.local_variables import locals_of
 from nbdist._process.stack_dumps import DUMP_SIGNAL, split_dump
 from nbdist._protocol.facts import Frame, OutsideWait
+from nbdist._torch import loaders, source_files
 
 _SECONDS_UNTIL_IT_IS_READ = 0.4
 _SECONDS_BETWEEN_WORKERS_STACKS = 2.0
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), multiprocessing.synchronize.SemLock)
 _LOCK_FILES = ("/filelock/", "utils/file_baton.py")
-_POLLING_WAITS = ("data/dataloader.py", "/subprocess.py", "multiprocessing/popen_", "store_waits.py", *_LOCK_FILES)
+_POLLING_WAITS = (loaders.WAITING_FILE, "/subprocess.py", "multiprocessing/popen_", "store_waits.py", *_LOCK_FILES)
+_THREADING_FILES = ("/threading.py", "queue.py", "queues.py", "futures/_base.py", "/synchronize.py")
 _THREADING_WAITS = {
     "join": "another thread",
     "acquire": "a semaphore",
@@ -35,106 +36,153 @@ _THREADING_WAITS = {
     "get": "an item of a queue",
 }
 
-Found = tuple[str, object]
-"""A description of what the code waits for, and a value that tells this wait from the next of its kind."""
+
+class _Wait(NamedTuple):
+    description: str
+    batch: int | None = None
+    """Tells one wait for a DataLoader from the next."""
+    worker: int | None = None
+    """The process id of the DataLoader's worker."""
 
 
 class OutsideWaits:
     def __init__(self, childrens_stacks: Path) -> None:
         self._main = threading.get_ident()
         self._childrens_stacks = childrens_stacks
-        self._place: tuple[object, float] = (None, 0.0)
-        self._wait: tuple[Found | None, float] = (None, 0.0)
-        self._worker: int | None = None
+        self._place: object = None
+        self._at_place_since = 0.0
+        self._wait: _Wait | None = None
+        self._waiting_since = 0.0
         self._workers_stack: tuple[Frame, ...] = ()
-        self._asked = 0.0
+        self._asked_worker_at = 0.0
 
     def look(self, top: FrameType | None) -> OutsideWait | None:
-        """`top` is a copy of the main thread's stack. The real one is read only once it has stayed in one place."""
-        now, stack = time.monotonic(), [frame for frame, _ in traceback.walk_stack(top)] if top else []
-        users = next((index for index, frame in enumerate(stack) if is_user_file(frame.f_code.co_filename)), None)
-        if users is None:
+        """Return what the main thread waits for.
+
+        `top` is a copy of its stack. The real one is read only once it has stayed in one place.
+        """
+        now = time.monotonic()
+        place = self._place_of(top)
+        if place is None:
             return None
-        polls = any(part in frame.f_code.co_filename for frame in stack[:users] for part in _POLLING_WAITS)
-        place = stack[users].f_code, stack[users].f_lineno, polls or self._processor_time()
-        if place != self._place[0]:
-            self._place, self._wait = (place, now), (None, now)
-        if now - self._place[1] < _SECONDS_UNTIL_IT_IS_READ:
+        if place != self._place:
+            self._place = place
+            self._at_place_since = now
+            self._wait = None
+        if now - self._at_place_since < _SECONDS_UNTIL_IT_IS_READ:
             return None
-        found, self._worker = None, None
-        with contextlib.suppress(Exception):  # the main thread has moved on meanwhile
-            found = self._identify()
-        if found != self._wait[0]:
-            self._wait, self._workers_stack, self._asked = (found, now), (), 0.0
-        return found and OutsideWait(found[0], now - self._wait[1], self._read_worker(now))
+
+        wait = None
+        with log.swallowing("tell what the cell waits for"):  # the main thread may have moved on meanwhile
+            wait = self._identify()
+        if wait != self._wait:
+            self._wait = wait
+            self._waiting_since = now
+            self._workers_stack = ()
+            self._asked_worker_at = 0.0
+        if wait is None:
+            return None
+        if wait.worker is not None:
+            self._follow_worker(wait.worker, now)
+        return OutsideWait(wait.description, now - self._waiting_since, self._workers_stack)
+
+    def _place_of(self, top: FrameType | None) -> object:
+        """Return a value that stays equal while the user's code waits on one line, or None outside that code."""
+        libraries, frame = _split_at_user(top)
+        if frame is None:
+            return None
+        polls = any(part in each.f_code.co_filename for each in libraries for part in _POLLING_WAITS)
+        return frame.f_code, frame.f_lineno, None if polls else self._processor_time()
 
     def _processor_time(self) -> float:
-        """The main thread's CPU time stands still in a wait without a time-out. macOS has no such clock."""
-        if not hasattr(time, "pthread_getcpuclockid"):
+        """Return the main thread's CPU time, which stands still in a wait without a time-out."""
+        if not hasattr(time, "pthread_getcpuclockid"):  # macOS has no such clock
             return time.monotonic()
         return time.clock_gettime(time.pthread_getcpuclockid(self._main))
 
-    def _identify(self) -> Found | None:
+    def _identify(self) -> _Wait | None:
         if keys := list(store_waits.awaited):
-            return f"the key{'s' * (len(keys) > 1)} {', '.join(map(repr, keys[:4]))} of a store", None
-        libraries: list[FrameType] = []
-        for frame, _ in traceback.walk_stack(borrowed_frames.keep(stack_copies.innermost(self._main))):
-            if is_user_file(frame.f_code.co_filename):
-                found = next(filter(None, map(self._in_a_library, reversed(libraries))), None) or _on_the_line(frame)
-                is_compiling = any("torch/_inductor/" in each.f_code.co_filename for each in libraries)
-                return ("torch.compile to build its kernels", None) if found and is_compiling else found
-            libraries.append(frame)
-        return None
+            noun = "keys" if len(keys) > 1 else "key"
+            return _Wait(f"the {noun} {', '.join(map(repr, keys[:4]))} of a store")
+        libraries, frame = _split_at_user(borrowed_frames.keep(stack_copies.innermost(self._main)))
+        if frame is None:
+            return None
+        for library in reversed(libraries):
+            if wait := _in_a_library(library):
+                break
+        else:
+            wait = _on_the_line(frame)
+        if wait and any(source_files.is_of_inductor(each.f_code.co_filename) for each in libraries):
+            return _Wait("torch.compile to build its kernels")
+        return wait
 
-    def _in_a_library(self, frame: FrameType) -> Found | None:
-        file, function = frame.f_code.co_filename, frame.f_code.co_name
-        owner: Any = locals_of(frame, ["self"]).get("self")
-        if file.endswith("data/dataloader.py") and function == "_get_data":
-            worker = owner._task_info[owner._rcvd_idx][0]
-            self._worker = owner._workers[worker].pid
-            return f"DataLoader worker {worker} (process {self._worker})", owner._rcvd_idx
-        if any(part in file for part in _LOCK_FILES) and function in ("acquire", "wait"):
-            return f"the lock file {getattr(owner, 'lock_file', None) or owner.lock_file_path}", None
-        if file.endswith("/subprocess.py") and function in ("wait", "communicate"):
-            command = owner.args if isinstance(owner.args, str) else " ".join(map(str, owner.args))
-            return f"its child process {owner.pid} (`{command[:80]}`)", None
-        if file.endswith("multiprocessing/process.py") and function == "join":
-            return f"its child process {owner.pid}", None
-        if file.endswith("multiprocessing/pool.py") and function == "wait":
-            return "a pool of child processes", None
-        if file.endswith(("/threading.py", "queue.py", "queues.py", "futures/_base.py", "/synchronize.py")):
-            what = _THREADING_WAITS.get(function, f"a {type(owner).__name__} of `{type(owner).__module__}`")
-            return (f"the thread {owner.name}" if isinstance(owner, threading.Thread) else what), None
-        return None
-
-    def _read_worker(self, now: float) -> tuple[Frame, ...]:
-        """One call asks the DataLoader worker to write its stack, and the next call reads it."""
-        if self._worker is None:
-            return ()
-        with contextlib.suppress(OSError):
-            if self._asked:
-                self._workers_stack = split_dump(self._childrens_stacks.read_text())[1] or self._workers_stack
-            if now - self._asked > _SECONDS_BETWEEN_WORKERS_STACKS:
-                self._asked = now
+    def _follow_worker(self, pid: int, now: float) -> None:
+        """Ask the DataLoader's worker to write its stack, and read what it has written since the last call."""
+        with contextlib.suppress(OSError):  # it has ended
+            if self._asked_worker_at:
+                _, stack = split_dump(self._childrens_stacks.read_text())
+                self._workers_stack = stack or self._workers_stack
+            if now - self._asked_worker_at > _SECONDS_BETWEEN_WORKERS_STACKS:
+                self._asked_worker_at = now
                 self._childrens_stacks.write_text("")
-                os.kill(self._worker, DUMP_SIGNAL)
-        return self._workers_stack
+                os.kill(pid, DUMP_SIGNAL)
 
 
-def _on_the_line(frame: FrameType) -> Found | None:
-    """A native call leaves no frame, so the line's own names tell what it is."""
+def _split_at_user(top: FrameType | None) -> tuple[list[FrameType], FrameType | None]:
+    """Return the frames inside the user's innermost one, beginning with the top, and that frame itself."""
+    libraries: list[FrameType] = []
+    for frame in walk(top):
+        if is_user_frame(frame):
+            return libraries, frame
+        libraries.append(frame)
+    return libraries, None
+
+
+def _in_a_library(frame: FrameType) -> _Wait | None:
+    """Recognise a wait by the function of a library that the frame runs."""
+    file = frame.f_code.co_filename
+    function = frame.f_code.co_name
+    owner: Any = locals_of(frame, ["self"]).get("self")
+    if is_in(frame, loaders.WAITING_FILE, loaders.WAITING_FUNCTION):
+        batch, worker, pid = loaders.awaited_worker(owner)
+        return _Wait(f"DataLoader worker {worker} (process {pid})", batch, pid)
+    if any(part in file for part in _LOCK_FILES) and function in ("acquire", "wait"):
+        return _Wait(f"the lock file {getattr(owner, 'lock_file', None) or owner.lock_file_path}")
+    if file.endswith("/subprocess.py") and function in ("wait", "communicate"):
+        command = owner.args if isinstance(owner.args, str) else " ".join(map(str, owner.args))
+        return _Wait(f"its child process {owner.pid} (`{command[:80]}`)")
+    if is_in(frame, "multiprocessing/process.py", "join"):
+        return _Wait(f"its child process {owner.pid}")
+    if is_in(frame, "multiprocessing/pool.py", "wait"):
+        return _Wait("a pool of child processes")
+    if not file.endswith(_THREADING_FILES):
+        return None
+    if isinstance(owner, threading.Thread):
+        return _Wait(f"the thread {owner.name}")
+    return _Wait(_THREADING_WAITS.get(function, f"a {type(owner).__name__} of `{type(owner).__module__}`"))
+
+
+def _on_the_line(frame: FrameType) -> _Wait | None:
+    """Recognise a wait by the names on the user's line, since a native call leaves no frame."""
     for name, value in _values_on_the_line(frame):
         if isinstance(value, _LOCKS):
-            return f"the lock `{name}`", None
+            return _Wait(f"the lock `{name}`")
         if getattr(value, "__module__", None) == "fcntl":
-            return "a lock on a file", None
+            return _Wait("a lock on a file")
         if any(value is function for function in (os.system, os.wait, os.waitpid)):
-            return "a child process", None
+            return _Wait("a child process")
     return None
 
 
 def _values_on_the_line(frame: FrameType) -> Iterator[tuple[str, object]]:
+    """Yield each name and dotted path on the frame's line, with its value. None of the user's code runs."""
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    if line.endswith(":"):
+        line += " pass"
+    try:
+        tree = ast.parse(line)
+    except SyntaxError:  # the statement has several lines
+        return
     variables = frame.f_globals | locals_of(frame)
 
     def value_of(node: ast.AST) -> object:
@@ -142,6 +190,6 @@ def _values_on_the_line(frame: FrameType) -> Iterator[tuple[str, object]]:
             return inspect.getattr_static(value_of(node.value), node.attr, None)
         return variables.get(node.id) if isinstance(node, ast.Name) else None
 
-    for node in ast.walk(ast.parse(line + " pass" * line.endswith(":"))):
+    for node in ast.walk(tree):
         if isinstance(node, (ast.Name, ast.Attribute)):
             yield ast.unparse(node), value_of(node)

@@ -44,8 +44,9 @@ class Place:
     @property
     def repeats(self) -> bool:
         """Whether its own expressions run many times, as a loop's head or a comprehension does."""
-        nodes = (node for part in self.expressions for node in ast.walk(part))
-        return isinstance(self.statement, _LOOPS) or any(isinstance(node, ast.comprehension) for node in nodes)
+        if isinstance(self.statement, _LOOPS):
+            return True
+        return any(isinstance(node, ast.comprehension) for node in self._own_nodes())
 
     def is_always_reached(self, within: ast.AST) -> bool:
         """Whether every pass through this loop, or through the function, comes here. Inner loops count as entered.
@@ -53,63 +54,88 @@ class Place:
         A `with` counts as a condition, since `no_sync()` and its like turn the communication in it off.
         """
         nodes = [self.scope, *(node for node, _ in self.blocks)]
-        if not set(nodes[nodes.index(within) + 1 :]) <= set(self.loops):
+        between = nodes[nodes.index(within) + 1 :]
+        if not set(between).issubset(self.loops):
             return False
         exits = (ast.Continue, ast.Return)
         return not any(isinstance(node, exits) and node.lineno < self.first_line for node in ast.walk(within))
 
     def calls_once(self, function: str) -> bool:
         """Whether the statement calls a function of this name itself, and just once. `map(f, xs)` does not."""
-        nodes = [node for part in self.expressions for node in ast.walk(part)]
-        called = (node.func for node in nodes if isinstance(node, ast.Call))
+        called = [node.func for node in self._own_nodes() if isinstance(node, ast.Call)]
         names = [getattr(each, "id", None) or getattr(each, "attr", None) for each in called]
         return names.count(function) == 1 and not self.repeats
 
     def assigned_until(self, line: float) -> set[str]:
-        """The variables that this statement, or one up to that line, assigns to or into."""
-        targets = (
-            node for node in ast.walk(self.scope) if isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del))
-        )
-        within = (node for node in targets if self.first_line <= getattr(node, "lineno", 0) <= line)
-        return {name for node in within if (name := root_of(node))}
+        """Return the variables that this statement, or one up to that line, assigns to or into."""
+        names = set()
+        for node in ast.walk(self.scope):
+            is_target = isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del))
+            if is_target and self.first_line <= getattr(node, "lineno", 0) <= line:
+                names.add(root_of(node))
+        return names - {""}
+
+    def _own_nodes(self) -> Iterator[ast.AST]:
+        for expression in self.expressions:
+            yield from ast.walk(expression)
 
 
 def place_of(file: str, line: int) -> Place | None:
-    """None if the source is not at hand."""
-    if (node := _parsed("".join(linecache.getlines(file)))) is None:
+    """Find the innermost statement on this line. Return None if there is none, or the source is not at hand."""
+    node = _parsed("".join(linecache.getlines(file)))
+    if node is None:
         return None
-    scope: ast.AST = node
+    scope = node
     blocks: list[tuple[ast.AST, str]] = []
-    while inner := next(((part, child) for part, child in _blocks_of(node) if _covers(child, line)), None):
+    while inner := _child_at(node, line):
+        part, child = inner
         if isinstance(node, (*_FUNCTIONS, ast.Module)):
-            scope, blocks = node, []
+            scope = node
+            blocks = []
         else:
-            blocks.append((node, inner[0]))
-        node = inner[1]
-    return None if isinstance(node, ast.Module) else Place(scope, tuple(blocks), node)
+            blocks.append((node, part))
+        node = child
+    if isinstance(node, ast.Module):
+        return None
+    return Place(scope, tuple(blocks), node)
 
 
 def root_of(node: ast.AST) -> str:
-    """The variable with which a path such as `batch["x"].grad` begins."""
+    """Return the variable with which a path such as `batch["x"].grad` begins, or "" if it begins otherwise."""
     while isinstance(node, (ast.Attribute, ast.Subscript)):
         node = node.value
     return node.id if isinstance(node, ast.Name) else ""
 
 
-def _blocks_of(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+def pop_last_expression(tree: ast.Module) -> ast.Expression | None:
+    """Take the last statement out of the tree if it is an expression, so that its value can be had from `eval`."""
+    last = tree.body[-1] if tree.body else None
+    if not isinstance(last, ast.Expr):
+        return None
+    tree.body.pop()
+    return ast.Expression(last.value)
+
+
+def _child_at(node: ast.AST, line: int) -> tuple[str, ast.AST] | None:
+    """Return the statement or clause directly under the node that covers the line, with its part, such as `orelse`."""
     for part, children in ast.iter_fields(node):
-        if isinstance(children, list):
-            yield from ((part, child) for child in children if isinstance(child, _BLOCKS))
+        if not isinstance(children, list):
+            continue
+        for child in children:
+            if isinstance(child, _BLOCKS) and _covers(child, line):
+                return part, child
+    return None
 
 
-def _covers(node: ast.AST, line: int) -> bool:
-    first, last = (node.pattern, node.body[-1]) if isinstance(node, ast.match_case) else (node, node)
-    return bool(getattr(first, "lineno", 0) <= line <= getattr(last, "end_lineno", 0))
+def _covers(node: ast.stmt | ast.ExceptHandler | ast.match_case, line: int) -> bool:
+    if isinstance(node, ast.match_case):  # it has no lines of its own
+        return node.pattern.lineno <= line <= (node.body[-1].end_lineno or 0)
+    return node.lineno <= line <= (node.end_lineno or 0)
 
 
 @functools.lru_cache(maxsize=64)
 def _parsed(source: str) -> ast.AST | None:
-    """A cell's source holds its magics as they were typed."""
+    """Parse a file, or a cell, whose source holds its magics as they were typed."""
     for text in (source, _ESCAPE.sub(r"\1pass", source)):
         try:
             with warnings.catch_warnings():

@@ -45,7 +45,7 @@ class Timelines:
         self._running = None
 
     def pause(self) -> None:
-        self._paused = self._running and self._copy_out(self._running)
+        self._paused = self._copy_out(self._running) if self._running else None
         self._running = None
 
     def resume(self) -> None:
@@ -61,6 +61,7 @@ class Timelines:
         return joined(self._copy_out(recording).copied)
 
     def _copy_out(self, recording: _Recording) -> _Recording:
+        """Copy the recording's last stretch out of the journal. If it is full, drop its oldest ones."""
         if recording.began is None:
             return recording
         ended = recording.ended or time.time()

@@ -6,14 +6,15 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from nbdist._process import log
 from nbdist._process.frames import frames_of, make_frame
 from nbdist._protocol.facts import Failure, Frame, user_frame
 
 Details = Callable[[BaseException, str], dict[str, Any]]
 """Returns more fields of a `Failure`, given the error and its message."""
 
-_LONGEST_MESSAGE = 6000
-_MAX_MEMBERS = 16
+_MAX_MESSAGE_CHARACTERS = 6000
+_MAX_CAUSES = 3
 _FILES_OF_MAGICS = ("IPython/core/interactiveshell.py", "IPython/core/magic", "<timed ", "<magic-timeit", "cProfile.py")
 _CONNECTION_LOST = re.compile(
     r"Connection closed by peer|Connection reset by peer|pair closure|Read error \[|(writev?|read) \[.*Broken pipe"
@@ -27,19 +28,21 @@ def was_released(error: BaseException) -> bool:
 
 
 def _is_release(error: BaseException | None) -> bool:
-    """This goes by the name, since the module that defines `Released` imports torch."""
+    """Recognise `Released` by its name, since the module that defines it imports torch."""
     return any(kind.__name__ == "Released" and kind.__module__.startswith("nbdist.") for kind in type(error).__mro__)
 
 
 def describe(error: BaseException, induced: str = "", details: Details | None = None, depth: int = 0) -> Failure:
-    """Never raises, although any attribute of an exception may."""
+    """Describe the error and its causes. This never raises, although any attribute of an exception may."""
     try:
         return _describe(error, induced, details, depth)
     except Exception:
+        log.logger.exception("Could not describe an exception in full")
         return Failure(type(error).__name__, _text(str, error), _frames(error), induced=induced)
 
 
 def _text(convert: Callable[[object], str], value: object) -> str:
+    """Return the value's `str` or `repr` as text that can be encoded, even if the user's method raises."""
     try:
         return convert(value).encode(errors="backslashreplace").decode()
     except BaseException:
@@ -47,38 +50,57 @@ def _text(convert: Callable[[object], str], value: object) -> str:
 
 
 def _frames(error: BaseException) -> tuple[Frame, ...]:
-    """Leave out the frames of a magic such as `%time`, between the cell's line and the code that it runs."""
+    """Return the frames, without those of a magic such as `%time` between the cell's line and the code it runs."""
     frames = frames_of(error.__traceback__)
     return tuple(frame for frame in frames if frame.user or not frame.file.startswith(_FILES_OF_MAGICS))
 
 
 def _describe(error: BaseException, induced: str, details: Details | None, depth: int) -> Failure:
-    frames, message = _frames(error), _text(str, error)
+    frames = _frames(error)
+    message = _text(str, error)
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        frames, message = (*frames, make_frame(error.filename, error.lineno, "")), str(error.msg)
-    message = "\n".join([message, *(_text(str, note) for note in getattr(error, "__notes__", ())), *_members(error)])
-    if len(message) > _LONGEST_MESSAGE:
-        message = f"{message[: _LONGEST_MESSAGE // 2]}\n…\n{message[-_LONGEST_MESSAGE // 2 :]}"
+        frames += (make_frame(error.filename, error.lineno, ""),)
+        message = str(error.msg)
+    notes = [_text(str, note) for note in getattr(error, "__notes__", ())]
+    message = _shortened("\n".join([message, *notes, *_members(error)]))
+
     earlier = error.__cause__ if error.__suppress_context__ else error.__context__
-    cause = describe(earlier, "", details, depth + 1) if earlier is not None and depth < 3 else None
+    cause = None
+    if earlier is not None and depth < _MAX_CAUSES:
+        cause = describe(earlier, "", details, depth + 1)
+
     if not induced and isinstance(error, RuntimeError) and _CONNECTION_LOST.search(message):
         induced = "peer"
+    if not induced and cause is not None:
+        induced = cause.induced
+    undefined = error.name if isinstance(error, NameError) else None
+    more_fields = details(error, message) if details else {}
     return Failure(
         type=type(error).__name__,
         message=_text(str, message),
         frames=frames,
         cause=cause,
-        induced=induced or (cause.induced if cause else ""),
-        undefined=(error.name or "") if isinstance(error, NameError) else "",
-        **(details(error, message) if details else {}),
+        induced=induced,
+        undefined=undefined or "",
+        **more_fields,
     )
+
+
+def _shortened(message: str) -> str:
+    if len(message) <= _MAX_MESSAGE_CHARACTERS:
+        return message
+    half = _MAX_MESSAGE_CHARACTERS // 2
+    return f"{message[:half]}\n…\n{message[-half:]}"
 
 
 def _members(error: BaseException) -> Iterator[str]:
     """Describe the members of an ExceptionGroup, whose own message only counts them."""
-    is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
-    for member in getattr(error, "exceptions", ())[:_MAX_MEMBERS] if is_group else ():
+    if not any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__):  # Python 3.10 has a backport
+        return
+    for member in getattr(error, "exceptions", ()):
         failure = describe(member)
-        place = f" ({frame.place})" if (frame := user_frame(failure.frames)) else ""
-        first, *rest = f"{failure.type}: {failure.message}".splitlines()
-        yield from (f"  {line}" for line in (first + place, *rest))
+        lines = f"{failure.type}: {failure.message}".splitlines()
+        if frame := user_frame(failure.frames):
+            lines[0] += f" ({frame.place})"
+        for line in lines:
+            yield f"  {line}"

@@ -16,11 +16,13 @@ class ContextVariables:
         self._set_by_cells: dict[ContextVar[Any], Any] = {}
 
     def restore(self) -> None:
+        """Set in this task what earlier cells have set in theirs."""
         for variable, value in self._set_by_cells.items():
             variable.set(value)
 
     @contextlib.contextmanager
     def keeping_changes(self) -> Iterator[None]:
+        """Remember what the block sets."""
         before = copy_context()
         try:
             yield

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import io
 import linecache
 import re
@@ -22,6 +21,7 @@ from nbdist._protocol.environment import EnvironmentChanges
 from nbdist._protocol.facts import cell_file
 from nbdist._protocol.requests import Code
 from nbdist._rank.environment_sync import EnvironmentSync
+from nbdist._rank.evidence.statements import pop_last_expression
 
 # These compile their body under a name and line numbers of their own, and some swallow its exception.
 _WRAPPING_MAGICS = re.compile(r"(\s*%%(time|capture|prun)\b(?!.*--no-raise-error).*\n(?=\s*\S))*")
@@ -37,11 +37,13 @@ class CellCompiler(CachingCompiler):
         self.file = "<nbdist>"
 
     def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
-        name, self.file = self.file, f"<nested cell {number}-{hash(transformed_code)}>"
+        """Return the name that was set for this cell. One that it runs in turn, as through a magic, gets another."""
+        name = self.file
+        self.file = f"<nested cell {number}-{hash(transformed_code)}>"
         return name
 
     def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
-        """A traceback shows a magic as it was typed."""
+        """Keep the cell's lines for tracebacks, with each magic as it was typed."""
         name = CachingCompiler.cache(self, transformed_code, number, raw_code)
         lines = linecache.getlines(name)
         for index, (line, typed) in enumerate(zip(lines, (raw_code or "").splitlines(), strict=False)):
@@ -51,7 +53,8 @@ class CellCompiler(CachingCompiler):
 
 
 class RankShell(ZMQInteractiveShell):
-    _notebook_autoreload = ""
+    notebook_autoreload = ""
+    """The notebook's mode of `%autoreload`, as of the last cell."""
     _body_error: BaseException | None = None
     follower: EnvironmentSync
     compile: CellCompiler
@@ -64,31 +67,40 @@ class RankShell(ZMQInteractiveShell):
         """Run the cell under the notebook's own name and line numbers, and return what it raised."""
         if isinstance(code.surroundings, EnvironmentChanges):
             self.follower.follow(code.surroundings)
-        if code.autoreload != self._notebook_autoreload:
-            self._notebook_autoreload = code.autoreload
+        if code.autoreload != self.notebook_autoreload:
+            self.notebook_autoreload = code.autoreload
             self.extension_manager.load_extension("autoreload")
             self.run_line_magic("autoreload", code.autoreload or "0")
         self._quiet = _ends_in_semicolon(code.source)
-        file, magics = cell_file(code.label, cell), match[0] if (match := _WRAPPING_MAGICS.match(code.source)) else ""
-        source, transformed = self._at_line(code.source[len(magics) :], code.first_line + magics.count("\n"))
-        self.compile.file = file
-        if magics:
-            self._body = transformed, self.compile.cache(transformed, raw_code=source)
-            source = f"{magics}get_ipython().run_body(){';' * self._quiet}"
-            transformed = self.transform_cell(source)
+        source, transformed = self._prepare(cell, code)
         warnings.filterwarnings("ignore", "To exit: use")
         result = None
         try:
             result = await self.run_cell_async(source, store_history=False, transformed_cell=transformed)
         finally:
             self.last_execution_result = None  # it would pin the cell's value
-            body_error, self._body_error = self._body_error, None
+            body_error = self._body_error
+            self._body_error = None
             self.events.trigger("post_execute")
             if result is not None:
                 self.events.trigger("post_run_cell", result)
         errors = (body_error, result.error_before_exec, result.error_in_exec)
         error = next((error for error in errors if error is not None), None)
         return None if _is_success(error) else error
+
+    def _prepare(self, cell: int, code: Code) -> tuple[str, str]:
+        """Return what IPython is to run, as typed and as Python. A wrapping magic gets a call of `run_body`."""
+        match = _WRAPPING_MAGICS.match(code.source)
+        magics = match[0] if match else ""
+        source, transformed = self._at_line(code.source[len(magics) :], code.first_line + magics.count("\n"))
+        self.compile.file = cell_file(code.label, cell)
+        if not magics:
+            return source, transformed
+        self._body = transformed, self.compile.cache(transformed, raw_code=source)
+        source = f"{magics}get_ipython().run_body()"
+        if self._quiet:
+            source += ";"
+        return source, self.transform_cell(source)
 
     def _at_line(self, source: str, first_line: int) -> tuple[str, str]:
         """Return the source as typed and as Python, each padded so that it begins at `first_line`."""
@@ -98,19 +110,19 @@ class RankShell(ZMQInteractiveShell):
         return above + source, above + "\n" * blank + self.transform_cell(source)
 
     def run_body(self) -> object:
-        """What a wrapping magic is given to run, in place of the cell's body."""
+        """Run the body of a cell under a wrapping magic, with its own name and line numbers."""
         source, file = self._body
         try:
             tree = self.transform_ast(self.compile.ast_parse(source, file))
-            last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+            last = pop_last_expression(tree)
             exec(self.compile(tree, file, "exec"), self.user_ns)
-            return eval(self.compile(ast.Expression(last), file, "eval"), self.user_ns) if last else None
+            return eval(self.compile(last, file, "eval"), self.user_ns) if last else None
         except BaseException as error:
             self._body_error = error
             raise
 
     def safe_execfile(self, fname: Any, *where: Any, exit_ignore: bool = False, **named: Any) -> None:
-        """For `%run`, which would only print the script's exception, and go on."""
+        """Run a file for `%run`, and raise what it raises. IPython would only print that, and go on."""
         try:
             ZMQInteractiveShell.safe_execfile(self, fname, *where, **{**named, "raise_exceptions": True})
         except SystemExit:
@@ -134,7 +146,7 @@ class RankShell(ZMQInteractiveShell):
         self.Completer.custom_matchers.append(self._attributes)
 
     def _attributes(self, token: str) -> list[str]:
-        """IPython will not follow a module's children or parameters, since `__getattr__` provides them."""
+        """Complete a path through a model's children or parameters. IPython will not, as `__getattr__` gives them."""
         path = _PATH_AND_ATTRIBUTE.search(self.Completer.text_until_cursor)
         if not (path and token.endswith(path[2])):
             return []
@@ -145,8 +157,9 @@ class RankShell(ZMQInteractiveShell):
         except Exception:  # the path leads nowhere, or the user's `__dir__` has raised
             return []
         begun = path[2][1:]
-        wanted = (name for name in names if name.startswith(begun) and (begun or not name.startswith("_")))
-        return [token.removesuffix(begun) + name for name in wanted]
+        if not begun:
+            names = [name for name in names if not name.startswith("_")]
+        return [token.removesuffix(begun) + name for name in names if name.startswith(begun)]
 
     def init_prompts(self) -> None:
         """Without `sys.ps1` a rank passes for a script, as under torchrun. Lightning refuses DDP otherwise."""
@@ -158,7 +171,8 @@ class RankShell(ZMQInteractiveShell):
 
     def showtraceback(self, *arguments: Any, **named: Any) -> None:
         """A cell's error is reported once for all ranks, not here. Print any other, such as a repr's, or it is lost."""
-        caller, error = sys._getframe(1).f_code.co_name, sys.exc_info()[1]
+        caller = sys._getframe(1).f_code.co_name
+        error = sys.exc_info()[1]
         if caller == "time" and error is not None:  # older versions of `%time` would go on
             raise error
         if caller not in _RUNNERS_OF_A_CELL and error is not None:
@@ -182,10 +196,12 @@ def _is_success(error: BaseException | None) -> bool:
 
 
 def _ends_in_semicolon(source: str) -> bool:
-    """As for IPython, comments do not count."""
+    """Whether the cell's value is to be hidden. As for IPython, comments do not count."""
     if ";" not in source:
         return False
-    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # the line of a magic need not be Python
-        tokens = tokenize.generate_tokens(io.StringIO(source).readline)
-        return [each.string for each in tokens if each.string.strip() and each.type != tokenize.COMMENT][-1:] == [";"]
-    return source.rstrip().endswith(";")
+    try:
+        tokens = list(tokenize.generate_tokens(io.StringIO(source).readline))
+    except (tokenize.TokenError, SyntaxError):  # the line of a magic need not be Python
+        return source.rstrip().endswith(";")
+    words = [token.string for token in tokens if token.string.strip() and token.type != tokenize.COMMENT]
+    return words[-1:] == [";"]

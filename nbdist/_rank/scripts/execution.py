@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from nbdist._process import log
 from nbdist._protocol.scripts import Script
 from nbdist._rank.evidence import tracebacks
 from nbdist._rank.scripts import imports, interpreter, main_module
@@ -43,7 +44,7 @@ def as_main(script: Script, local_rank: int, namespace: dict[str, Any], modules:
 
 
 def execute(script: Script, namespace: dict[str, Any]) -> None:
-    """Raises what the script raises, unless that is an exit with status 0."""
+    """Run the script. Raise what it raises, unless that is an exit with status 0."""
     pid = os.getpid()
     try:
         main_module.execute(script, namespace)
@@ -52,7 +53,7 @@ def execute(script: Script, namespace: dict[str, Any]) -> None:
             raise error from None  # as in Python, an exit shows no exception that led to it
     except Exception as error:
         if sys.excepthook is not sys.__excepthook__ and not tracebacks.was_released(error):
-            with contextlib.suppress(Exception):  # the script's own hook must not hide its error
+            with log.swallowing("call the script's excepthook"):  # it must not hide the script's error
                 sys.excepthook(type(error), error, error.__traceback__)
         raise
     if os.getpid() != pid:  # a forked child that has run to the script's end
@@ -62,7 +63,7 @@ def execute(script: Script, namespace: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def catching_exit(instead: Callable[[], NoReturn]) -> Iterator[None]:
-    """`os._exit(0)` is a success. Were the process to end, its peers would see only a broken connection."""
+    """Call `instead` for `os._exit(0)`. That is a success, but its peers would see only a broken connection."""
     pid = os.getpid()
 
     def exit_at_once(status: int) -> NoReturn:

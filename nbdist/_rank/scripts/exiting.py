@@ -14,6 +14,8 @@ import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from nbdist._process import log
+
 _finalize: Any = weakref.finalize
 
 
@@ -31,7 +33,7 @@ class Exit:
 
     @contextlib.contextmanager
     def sparing_finalizers(self) -> Iterator[None]:
-        """The finalizers that the block makes are the rank's."""
+        """Count the finalizers that the block makes as the rank's."""
         before = set(_finalize._registry)
         try:
             yield
@@ -44,10 +46,13 @@ class Exit:
         atexit._run_exitfuncs()
 
     def flush_files(self) -> None:
+        """Flush the files that the script has left open."""
         for file in _open_files():
-            if file not in self._files:
-                with contextlib.suppress(Exception):  # it is closed, or only for reading
-                    file.flush()
+            if file in self._files:
+                continue
+            # A ValueError says that it is closed, or only for reading.
+            with log.swallowing("flush a file of the script's"), contextlib.suppress(ValueError):
+                file.flush()
 
     def drop_variables(self) -> None:
         """Finalise the script's objects, so that a temporary folder goes and an open gzip file gets its last block."""
@@ -66,8 +71,13 @@ class Exit:
 
 def join_threads(earlier: Collection[threading.Thread]) -> None:
     """Wait for the script's threads on a pool that goes on. An executor's workers end only with the process."""
-    while threads := [t for t in threading.enumerate() if not (t.daemon or t in earlier or _serves_an_executor(t))]:
-        threads[0].join()
+    while True:
+        for thread in threading.enumerate():
+            if not (thread.daemon or thread in earlier or _serves_an_executor(thread)):
+                thread.join()
+                break  # it may have started others
+        else:
+            return
 
 
 def _serves_an_executor(thread: threading.Thread) -> bool:
@@ -76,7 +86,7 @@ def _serves_an_executor(thread: threading.Thread) -> bool:
 
 
 def _open_files() -> list[Any]:
-    """gc does not list the objects that were frozen before the fork, which are all the rank's."""
+    """Return the file objects. gc leaves out those that were frozen before the fork, which are all the rank's."""
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
     return [value for value in objects if type(value) in kinds]

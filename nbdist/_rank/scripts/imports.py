@@ -33,23 +33,27 @@ class Imports:
 
     @contextlib.contextmanager
     def from_folder(self, folder: str) -> Iterator[None]:
+        """Within the block, imports look in the script's folder first."""
         self._forget_if_stale()
         importlib.invalidate_caches()
         linecache.checkcache()
         except_blocks.forget_sources()
         self._folder = folder
         self._shadowed = _take_shadowed(folder)
-        before, had_working_folder = set(sys.modules), "" in sys.path
+        before = set(sys.modules)
+        working_folder = [""] if "" in sys.path else []
         sys.path[:] = [folder, *filter(None, sys.path)]
         try:
             yield
         finally:
             for name in sys.modules.keys() - before:
-                if (file := _file_of(sys.modules[name])).endswith(".py") and frames.is_user_file(file):
+                file = _file_of(sys.modules[name])
+                if file.endswith(".py") and frames.is_user_file(file):
                     self._stamps[name] = file, _stamp(file)
             sys.modules.update(self._shadowed)
             # The folder stays, though last, since the script's functions may import from it later.
-            sys.path[:] = dict.fromkeys([*[""] * had_working_folder, *(e for e in sys.path if e != folder), folder])
+            others = [entry for entry in sys.path if entry != folder]
+            sys.path[:] = dict.fromkeys([*working_folder, *others, folder])
 
     @contextlib.contextmanager
     def as_the_rank(self) -> Iterator[None]:
@@ -80,34 +84,49 @@ def is_library(package: str) -> bool:
     module = sys.modules.get(package)
     if module is None or package == "__main__":
         return False
-    return not frames.is_user_file(file) if (file := _file_of(module)) else _has_library_parts(package)
+    if file := _file_of(module):
+        return not frames.is_user_file(file)
+    return _has_library_parts(package)
 
 
 def _has_library_parts(package: str) -> bool:
-    """A namespace package has no file of its own."""
+    """Judge a namespace package by its modules, since it has no file of its own."""
     files = (_file_of(module) for name, module in list(sys.modules.items()) if name.startswith(f"{package}."))
     return any(file and not frames.is_user_file(file) for file in files)
 
 
 def count_as_the_users(module: str) -> None:
-    """Reports point at the user's lines, and the package that -m runs is the user's even if it is installed."""
+    """Count the package that -m runs as the user's even if it is installed, so that reports point at its lines."""
     package = module.partition(".")[0]
-    with contextlib.suppress(ImportError, ValueError):  # running it will say what is wrong
-        if package not in _NEVER_REPLACED and (spec := importlib.util.find_spec(package)):
-            folders = [folder + os.sep for folder in spec.submodule_search_locations or ()]
-            frames.count_as_the_users(folders or filter(None, [spec.origin]))
-            call_sites.forget_roles()
+    if package in _NEVER_REPLACED:
+        return
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):  # running it will say what is wrong
+        return
+    if spec is None:
+        return
+    prefixes = [folder + os.sep for folder in spec.submodule_search_locations or ()]
+    if not prefixes and spec.origin:
+        prefixes = [spec.origin]
+    frames.count_as_the_users(prefixes)
+    call_sites.forget_roles()
 
 
 def _take_shadowed(folder: str, spared: Collection[str] = ()) -> dict[str, ModuleType]:
-    """A `comm.py` or a `profile.py` beside the script must win over the one that the rank's IPython uses."""
+    """Take the modules out of `sys.modules` that have a namesake in the folder, and return them.
+
+    A `comm.py` or a `profile.py` beside the script must win over the one that the rank's IPython uses.
+    """
     own = {found.name for found in pkgutil.iter_modules([folder])} - _NEVER_REPLACED - set(spared)
-    taken = {name for name in own & sys.modules.keys() if not _file_of(sys.modules[name]).startswith(folder + os.sep)}
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in taken}
+    imported = own & sys.modules.keys()
+    packages = {name for name in imported if not _file_of(sys.modules[name]).startswith(folder + os.sep)}
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
+    return {name: sys.modules.pop(name) for name in names}
 
 
 def _file_of(module: object) -> str:
-    """This avoids getattr, which would make a lazy module load."""
+    """Return the module's file, or "". This avoids getattr, which would make a lazy module load."""
     try:
         return str(object.__getattribute__(module, "__dict__").get("__file__") or "")
     except AttributeError:

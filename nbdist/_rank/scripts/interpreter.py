@@ -15,16 +15,19 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from nbdist._process.event_loops import own_event_loop
 from nbdist._process.stack_dumps import DUMP_SIGNAL, PROBE_SIGNAL
 from nbdist._rank.uplink import flush_output
 
 _PASSED_ON = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
+_BUILTINS_OF_IPYTHON = ("__IPYTHON__", "display", "get_ipython")
 _SIGNS_OF_A_NOTEBOOK = ("IPython", "ipykernel")
 
 
 @contextlib.contextmanager
 def replaced(owner: object, **attributes: object) -> Iterator[None]:
+    """Set these attributes within the block."""
     earlier = {name: getattr(owner, name) for name in attributes}
     try:
         for name, value in attributes.items():
@@ -37,35 +40,18 @@ def replaced(owner: object, **attributes: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_event_loop() -> Iterator[None]:
-    """A cell runs in a task of the engine's loop, where `asyncio.run` would refuse to start."""
-    loop, task, own = asyncio.get_running_loop(), asyncio.current_task(), asyncio.new_event_loop()
-    assert task is not None
-    asyncio._leave_task(loop, task)
-    asyncio._set_running_loop(None)
-    asyncio.set_event_loop(own)
-    try:
-        yield
-    finally:
-        if not own.is_running():  # a thread of the script's may still be running it
-            own.close()
-        asyncio.set_event_loop(loop)
-        asyncio._set_running_loop(loop)
-        asyncio._enter_task(loop, task)
-
-
-@contextlib.contextmanager
-def with_event_loop(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-    """Show the engine's loop again, to the rank's own code that runs in the middle of a script."""
-    scripts_own = asyncio._get_running_loop()
-    asyncio._set_running_loop(loop)
-    try:
-        yield
-    finally:
-        asyncio._set_running_loop(scripts_own)
+    """Give the script a loop that is not running, in place of the engine's, so that it may call `asyncio.run`."""
+    engines_loop = asyncio.get_running_loop()
+    with own_event_loop() as own:
+        asyncio.set_event_loop(own)
+        try:
+            yield
+        finally:
+            asyncio.set_event_loop(engines_loop)
 
 
 class HiddenShell:
-    """Libraries that find IPython take the process for a notebook, and display what they would have printed."""
+    """Hides IPython. Libraries that find it take the process for a notebook, and display what they would print."""
 
     def __init__(self) -> None:
         self._modules: dict[str, ModuleType] = {}
@@ -77,10 +63,8 @@ class HiddenShell:
                 if vars(kind).get("_instance") is not None:
                     undo.enter_context(replaced(kind, _instance=None))
             names = vars(builtins)
-            taken: dict[str, Any] = {
-                name: names.pop(name) for name in ("__IPYTHON__", "display", "get_ipython") if name in names
-            }
-            undo.callback(lambda: names.update(taken))
+            taken = {name: names.pop(name) for name in _BUILTINS_OF_IPYTHON if name in names}
+            undo.callback(names.update, taken)
             self._modules = _swap_modules({})
             undo.callback(lambda: _swap_modules(self._modules))
             yield
@@ -114,7 +98,7 @@ def signal_handlers() -> dict[int, Any]:
 
 @contextlib.contextmanager
 def own_signal_handlers() -> Iterator[None]:
-    """A handler, an alarm or a mask that outlived its script would act on some later cell."""
+    """Put the handlers, timers and mask back after the block, or they would act on some later cell."""
     earlier = signal_handlers()
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     idle_timers = [timer for timer in _TIMERS if not any(signal.getitimer(timer))]
@@ -131,7 +115,7 @@ def own_signal_handlers() -> Iterator[None]:
 
 @contextlib.contextmanager
 def own_streams() -> Iterator[None]:
-    """A script may send its output to a file, or silence all ranks but one. Later cells must be heard again."""
+    """Put the standard streams back after the block. A script may send them to a file, or silence most ranks."""
     copies = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     try:
         with replaced(sys, stdin=sys.stdin, stdout=sys.stdout, stderr=sys.stderr):
@@ -146,20 +130,20 @@ def own_streams() -> Iterator[None]:
 
 
 def ignore_signals() -> None:
-    """For a script that has ended: its process would be gone, so no handler of its own may run any more."""
+    """Keep the handlers of a script that has ended from running. Under torchrun its process would be gone."""
     handled = {number for number in signal.valid_signals() if callable(signal.getsignal(number))}
     for number in {*handled, *_PASSED_ON} - {DUMP_SIGNAL, PROBE_SIGNAL}:
         signal.signal(number, signal.SIG_DFL if number in (signal.SIGTERM, signal.SIGCHLD) else signal.SIG_IGN)
 
 
 def unbuffer_output(one_stream: bool) -> None:
-    """torchrun starts `python -u`. Python chose the encoding for stdin as it would have for stdout."""
+    """Make the streams unbuffered, since torchrun starts `python -u`."""
     if one_stream:
         os.dup2(1, 2)
-    model: Any = sys.__stdin__
-    for descriptor, name, errors in ((1, "stdout", model.errors), (2, "stderr", "backslashreplace")):
+    stdin: Any = sys.__stdin__  # Python chose its encoding as it would have for stdout
+    for descriptor, name, errors in ((1, "stdout", stdin.errors), (2, "stderr", "backslashreplace")):
         raw = io.FileIO(descriptor, "w", closefd=False)
         raw.name = f"<{name}>"
-        stream = io.TextIOWrapper(raw, model.encoding, errors, write_through=True)
+        stream = io.TextIOWrapper(raw, stdin.encoding, errors, write_through=True)
         vars(stream)["mode"] = "w"
         vars(sys).update({name: stream, f"__{name}__": stream})

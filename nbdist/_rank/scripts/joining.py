@@ -17,10 +17,9 @@ from nbdist._guard import generations
 from nbdist._guard.guard import Guard
 from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.requests import Repair
-from nbdist._torch import names, patches
+from nbdist._torch.process_settings import following_set_device
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
-_SET_DEVICE = "_cuda_setDevice"
 _WITHOUT_GPU = "ranks without a GPU"
 
 
@@ -40,18 +39,12 @@ class Joining:
         self._repair = repair
         self._guard.begin_generation(repair.generation)
         self._guard.broken = False
-        if self._guard.plan.device != "cpu" and hasattr(names.native, _SET_DEVICE):
-            self._note_calls_of_set_device()
+        if self._guard.plan.device != "cpu":
+            # Nothing else tells a script that has chosen GPU 0 from one that will choose after `init_process_group`.
+            self._until_settled.enter_context(following_set_device(self._note_set_device))
 
-    def _note_calls_of_set_device(self) -> None:
-        """Nothing else tells a script that has chosen GPU 0 from one that will choose after `init_process_group`."""
-        native = getattr(names.native, _SET_DEVICE)
-
-        def set_device(index: int) -> None:
-            native(index)
-            self._has_set_device = True
-
-        self._until_settled.enter_context(patches.temporary("choice of a GPU", names.native, _SET_DEVICE, set_device))
+    def _note_set_device(self) -> None:
+        self._has_set_device = True
 
     def join(self, device_id: torch.device | int | None, meet: Callable[[], object]) -> None:
         """Make the default group. `meet` returns once every rank has called it."""
@@ -75,8 +68,8 @@ class Joining:
             return
         self._is_settled = True
         self._until_settled.close()
-        changed = {name: os.environ[name] for name in _GPU_VARIABLES if name in os.environ}
-        changed = {name: value for name, value in changed.items() if self._environment.get(name) != value}
+        current = {name: os.environ[name] for name in _GPU_VARIABLES if name in os.environ}
+        changed = {name: value for name, value in current.items() if self._environment.get(name) != value}
         index = _chosen_index(torch.device(plan.device).index, device_id, self._has_set_device)
         if index is None:
             plan = dataclasses.replace(plan, device="cpu", backend="gloo" if "nccl" in plan.backend else plan.backend)

@@ -52,7 +52,8 @@ class LateVariables:
 
     def check(self) -> None:
         """Raise if the script wants other GPUs than the rank has, and tell of any other change."""
-        if self._has_gpu and os.getpid() == self._pid and (names := self._changes_of_gpus()):
+        names = self._changes_of_gpus()
+        if names and self._has_gpu and os.getpid() == self._pid:
             self._has_checked = True
             self._has_gpu = False  # the error says it all
             value = os.environ.get(names[0])

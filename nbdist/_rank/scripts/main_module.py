@@ -24,11 +24,12 @@ _OF_A_FILE = ("__file__", "__cached__")
 
 @contextlib.contextmanager
 def emptied(namespace: dict[str, Any]) -> Iterator[None]:
-    """The script sees no earlier variable. Those that it does not replace come back afterwards.
+    """Empty the namespace for a script. The variables that it does not replace come back afterwards.
 
     It runs in the very same dictionary, so that its functions and later cells share their globals.
     """
-    earlier, shells_main = dict(namespace), sys.modules["__main__"]
+    earlier = dict(namespace)
+    shells_main = sys.modules["__main__"]
     sys.modules.update(dict.fromkeys(_MAIN_NAMES, _module_over(namespace)))
     namespace.clear()
     namespace.update(dict.fromkeys(_OF_A_MODULE), __name__="__main__", __builtins__=builtins)
@@ -42,7 +43,10 @@ def emptied(namespace: dict[str, Any]) -> Iterator[None]:
 
 
 def _module_over(namespace: dict[str, Any]) -> ModuleType:
-    """A module cannot be given its dictionary. IPython's stand-in hides `__spec__`, which spawned children need."""
+    """Return a module whose attributes are the namespace's items.
+
+    A real module cannot be given its dictionary. IPython's stand-in hides `__spec__`, which spawned children need.
+    """
 
     class Main(ModuleType):
         def __getattribute__(self, name: str) -> Any:
@@ -62,7 +66,7 @@ def _module_over(namespace: dict[str, Any]) -> ModuleType:
 
 
 def first_on_path(script: Script) -> str:
-    """What Python puts at `sys.path[0]`."""
+    """Return what Python puts at `sys.path[0]`."""
     if script.is_module:
         return os.getcwd()
     if _is_archive(script.target):
@@ -88,5 +92,5 @@ def execute(script: Script, namespace: dict[str, Any]) -> None:
 
 
 def _is_archive(path: str) -> bool:
-    """A folder or a zip file, of which Python runs `__main__.py`."""
+    """Whether this is a folder or a zip file, of which Python runs `__main__.py`."""
     return os.path.exists(path) and pkgutil.get_importer(os.path.abspath(path)) is not None

@@ -23,7 +23,7 @@ class Runner:
         self._namespace = namespace
 
     def run_script(self, script: Script) -> None:
-        """Raises what the script raises, unless that is an exit with status 0.
+        """Run the script. Raise what it raises, unless that is an exit with status 0.
 
         The script's exit handlers wait for the pool's end, since they would tear down what later cells use.
         """

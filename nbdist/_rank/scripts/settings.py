@@ -27,7 +27,10 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from nbdist._process import log
+from nbdist._process.environment import set_environment
 from nbdist._rank.scripts import imports
+from nbdist._torch import process_settings
 
 _ABSENT = object()
 _ATTRIBUTES_OF_PYTHON = {
@@ -49,7 +52,12 @@ _FLAGS_OF_BACKENDS = (
     "mkldnn.deterministic",
     "opt_einsum.enabled",
 )
-_KINDS_OF_ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
+_SWITCHES_OF_ATTENTION = (
+    ("flash_sdp_enabled", "enable_flash_sdp"),
+    ("mem_efficient_sdp_enabled", "enable_mem_efficient_sdp"),
+    ("math_sdp_enabled", "enable_math_sdp"),
+    ("cudnn_sdp_enabled", "enable_cudnn_sdp"),
+)
 
 
 class _Setting(NamedTuple):
@@ -70,7 +78,7 @@ def put_back(on_change: Callable[[], None]) -> Iterator[None]:
     """Restore the settings as the script ends. By the next one's start, its changes would look like a cell's."""
     earlier = []
     for setting in (*_of_the_process(), *_of_python(), *_of_torch(), *_of_numpy()):
-        with contextlib.suppress(Exception):  # the folder is gone, or this torch has no such setting
+        with log.swallowing("read a setting before a script"):  # the folder is gone, or this torch lacks the setting
             earlier.append((setting, setting.read()))
     loggers = {logger: _setup_of(logger) for logger in _loggers()}
     try:
@@ -84,7 +92,7 @@ def put_back(on_change: Callable[[], None]) -> Iterator[None]:
         for setting, value in earlier:
             if not _still_is(setting, value):
                 on_change()
-                with contextlib.suppress(Exception):  # one that fails must not hide how the script ended
+                with log.swallowing("put a setting back"):  # one that fails must not hide how the script ended
                     setting.write(value)
 
 
@@ -106,7 +114,7 @@ def fresh_accelerate() -> Iterator[None]:
 
 def _of_the_process() -> Iterator[_Setting]:
     yield _Setting(os.getcwd, os.chdir)
-    yield _Setting(os.environ.copy, _set_environment)
+    yield _Setting(os.environ.copy, set_environment)
     yield _Setting(lambda: time.tzname, lambda _: time.tzset())  # after the environment, from which it reads TZ
     yield _Setting(_umask, os.umask)
     yield _Setting(partial(locale.setlocale, locale.LC_ALL), partial(locale.setlocale, locale.LC_ALL))
@@ -155,7 +163,7 @@ def _of_torch() -> Iterator[_Setting]:
     yield _Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)
     yield _Setting(torch.is_warn_always_enabled, torch.set_warn_always)
     yield _Setting(_flushes_denormals, torch.set_flush_denormal)
-    yield _Setting(lambda: dict(vars(torch._tensor_str.PRINT_OPTS)), _set_print_options)
+    yield _Setting(process_settings.get_print_options, process_settings.set_print_options)
     yield _Setting(torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy)
     for device in ("cpu", "cuda"):
         yield _Setting(partial(torch.is_autocast_enabled, device), partial(torch.set_autocast_enabled, device))
@@ -165,10 +173,10 @@ def _of_torch() -> Iterator[_Setting]:
         with contextlib.suppress(AttributeError):  # this torch has no such backend
             backend = attrgetter(owner)(torch.backends)
             yield _Setting(partial(getattr, backend, name), partial(setattr, backend, name))
-    for kind in _KINDS_OF_ATTENTION:
-        with contextlib.suppress(AttributeError):
-            cuda = torch.backends.cuda
-            yield _Setting(getattr(cuda, f"{kind}_sdp_enabled"), getattr(cuda, f"enable_{kind}_sdp"))
+    cuda = torch.backends.cuda
+    for getter, setter in _SWITCHES_OF_ATTENTION:
+        with contextlib.suppress(AttributeError):  # this torch has no such kernel
+            yield _Setting(getattr(cuda, getter), getattr(cuda, setter))
     if torch.cuda.is_initialized():
         yield _Setting(torch.cuda.current_device, torch.cuda.set_device)
         yield _Setting(torch.cuda.current_stream, torch.cuda.set_stream)
@@ -191,14 +199,14 @@ def _attribute(module: object, name: str) -> _Setting:
 
 
 def _umask() -> int:
-    """The mask can be read only by setting it. A strict one does no harm to another thread meanwhile."""
+    """Read the mask, which takes setting it. A strict one does no harm to another thread meanwhile."""
     mask = os.umask(0o077)
     os.umask(mask)
     return mask
 
 
 def _set_limit(limit: int, values: tuple[int, int]) -> None:
-    """Only root can raise a hard limit that the script has lowered."""
+    """Put a limit back as far as possible. Only root can raise a hard limit that the script has lowered."""
     try:
         resource.setrlimit(limit, values)
     except ValueError:
@@ -214,14 +222,8 @@ def _set_warning_filters(filters: list[Any]) -> None:
 
 
 def _flushes_denormals() -> bool:
-    """torch has no getter, but the setting is the CPU's, and so holds for Python's arithmetic too."""
+    """Read `set_flush_denormal`, which has no getter. It is the CPU's setting, so Python's arithmetic shows it."""
     return sys.float_info.min / 2 == 0
-
-
-def _set_print_options(options: dict[str, Any]) -> None:
-    current = vars(torch._tensor_str.PRINT_OPTS)
-    current.clear()
-    current.update(options)
 
 
 def _still_is(setting: _Setting, value: object) -> bool:
@@ -229,17 +231,12 @@ def _still_is(setting: _Setting, value: object) -> bool:
         current = setting.read()
         return current is value or bool(current == value)
     except Exception:  # as when the script has removed the folder that it entered
+        log.logger.exception("Could not read a setting after a script")
         return False
 
 
-def _set_environment(variables: dict[str, str]) -> None:
-    for name in os.environ.keys() - variables.keys():
-        del os.environ[name]
-    os.environ.update(variables)
-
-
 def _set_default_device(device: torch.device) -> None:
-    """Naming the CPU would leave a mode in place that slows every call."""
+    """Set the default device. Naming the CPU would leave a mode in place that slows every call."""
     torch.set_default_device(None if device.type == "cpu" else device)
 
 
@@ -254,8 +251,10 @@ def _setup_of(logger: logging.Logger) -> _LoggerSetup:
 
 def _set_up(logger: logging.Logger, setup: _LoggerSetup) -> None:
     for handler in logger.handlers:
-        with contextlib.suppress(Exception):  # the script has closed its stream
+        with log.swallowing("flush a script's log handler"):  # the script may have closed its stream
             handler.flush()
-    logger.handlers, logger.filters = list(setup.handlers), list(setup.filters)
-    logger.propagate, logger.disabled = setup.propagate, setup.disabled
+    logger.handlers = list(setup.handlers)
+    logger.filters = list(setup.filters)
+    logger.propagate = setup.propagate
+    logger.disabled = setup.disabled
     logger.setLevel(setup.level)

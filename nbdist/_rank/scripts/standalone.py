@@ -15,7 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nbdist._process import signal_log
+from nbdist._process import log, signal_log
+from nbdist._process.environment import set_environment
 from nbdist._protocol.hosts import RankPlan
 from nbdist._protocol.scripts import Script, Standalone
 from nbdist._rank.evidence import tracebacks
@@ -87,21 +88,19 @@ class StandaloneScript:
 
     @contextlib.contextmanager
     def as_the_rank(self) -> Iterator[None]:
-        """For nbdist's own imports in the middle of the script, which must find the rank's modules."""
+        """Let nbdist's own imports in the middle of the script find the rank's modules."""
         with self._shell.shown(), self.imports.as_the_rank(), self._exit.sparing_finalizers():
             yield
 
     def _set_environment(self, standalone: Standalone) -> None:
         folder = Path(standalone.error_folder or self._scratch / "errors", str(self._plan.rank))
         folder.mkdir(parents=True, exist_ok=True)
-        for name in os.environ.keys() - self._environment.keys():
-            del os.environ[name]
-        os.environ.update(self._environment)
+        set_environment(self._environment)
         os.environ.update(standalone.environment, TORCHELASTIC_ERROR_FILE=str(folder / "error.json"))
         tempfile.tempdir = None  # the script may set TMPDIR too
 
     def _end_forked_child(self, error: BaseException | None) -> None:
-        """A child of os.fork() that raises out of the script must end there, and not go on as the rank."""
+        """End a child of os.fork() that has raised out of the script, or it would go on as the rank."""
         if os.getpid() == self._pid:
             return
         status = error.code if isinstance(error, SystemExit) else None
@@ -112,6 +111,7 @@ class StandaloneScript:
         os._exit(status)
 
     def _exit_for_good(self, error: BaseException | None, report: Report) -> NoReturn:
+        """Report the script's end, and do what Python does at its exit, short of ending the process."""
         if error is None:
             self._exit.drop_variables()
             report(None)
@@ -123,23 +123,25 @@ class StandaloneScript:
             signal.signal(signal.SIGTERM, lambda *_: None)
             self._uplink.begin_exit()
         report(error)  # first, since the verdict must not wait for the exit handlers
-        with contextlib.suppress(BaseException):  # the rank must come to its end whatever a handler does
+        try:
             if is_casualty and self._sigterm_handler is not None:
                 signal.signal(signal.SIGTERM, self._sigterm_handler)
             self._exit.run_handlers()
             traceback.clear_frames(error.__traceback__)
             self._exit.drop_variables()
+        except BaseException:  # the rank must come to its end whatever a handler does
+            log.logger.exception("Could not finish the exit of a failed script")
         self._wait_to_be_ended()
 
     def _exit_at_once(self, report: Report) -> NoReturn:
-        """For `os._exit(0)`, after which none of the script's `finally` blocks may run."""
+        """Stand in for `os._exit(0)`, after which none of the script's `finally` blocks may run."""
         interpreter.ignore_signals()
         if not self._has_failed:  # an exit handler may call it after an error
             report(None)
         self._wait_to_be_ended()
 
     def _wait_to_be_ended(self) -> NoReturn:
-        """The process stays until the job's end, since its record of operations may yet explain a peer's hang."""
+        """Stay until the job's end, since the rank's record of operations may yet explain a peer's hang."""
         interpreter.ignore_signals()
         self._uplink.end_script()
         while True:

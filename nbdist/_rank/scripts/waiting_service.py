@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbdist._errors import OptionError
-from nbdist._process import borrowed_frames, stack_copies
+from nbdist._process import after_import, borrowed_frames, event_loops, stack_copies, threads
 from nbdist._process.frames import stack_of
 from nbdist._protocol import hosts
 from nbdist._protocol import requests as rq
@@ -28,7 +28,7 @@ from nbdist._protocol.scripts import Script, Standalone
 from nbdist._protocol.training import Progress, Turn
 from nbdist._rank import child_processes
 from nbdist._rank.evidence import tracebacks
-from nbdist._rank.scripts import after_import, interpreter
+from nbdist._rank.scripts import interpreter
 from nbdist._rank.scripts.standalone import StandaloneScript
 from nbdist._rank.uplink import Uplink
 
@@ -121,7 +121,7 @@ class WaitingService:
             case rq.Interrupt(cell):
                 self._stopped_cell = cell
                 if self._running and cell == self._cell:
-                    _signal_main_thread(signal.SIGINT)
+                    threads.signal_main_thread(signal.SIGINT)
             case rq.Freeze() | rq.Release():
                 self._missed.append(request)
             case rq.Hold():
@@ -133,7 +133,7 @@ class WaitingService:
     def _snapshot(self) -> Snapshot:
         is_running = self._running is not None
         try:
-            stack = stack_of(stack_copies.innermost_frames().get(_main_thread_id())) if is_running else ()
+            stack = stack_of(stack_copies.innermost_frames().get(threads.main_thread_id())) if is_running else ()
         finally:
             borrowed_frames.give_back()
         return Snapshot(self._uplink.rank, self._cell, free=is_running, stack=stack, prompt=self._uplink.prompt)
@@ -157,10 +157,14 @@ class WaitingService:
     def _watching_for_torch(self) -> Iterator[None]:
         if self._stopped_cell == self._cell:
             raise KeyboardInterrupt
-        with after_import.calling("torch", self._on_torch):
+        cancel = after_import.register("torch", self._on_torch)
+        try:
             yield
+        finally:
+            cancel()
 
     def _on_torch(self) -> None:
+        """Have the real service adopt the script. This runs on the thread whose import of torch has just ended."""
         if os.getpid() != self._pid:  # a forked child is no rank
             return
         with self._script.as_the_rank():
@@ -170,7 +174,7 @@ class WaitingService:
         else:
             # Only the main thread may install signal handlers. Its imports of torch must not wait for this thread's.
             vars(sys.modules["torch"].__spec__)["_initializing"] = False
-            _signal_main_thread(_WAKES_THE_MAIN_THREAD)
+            threads.signal_main_thread(_WAKES_THE_MAIN_THREAD)
             self._was_adopted.wait(_SECONDS_FOR_THE_MAIN_THREAD)
 
     def _adopt(self) -> None:
@@ -179,13 +183,13 @@ class WaitingService:
         if request is None or self._was_adopted.is_set():
             return
         assert self._first_repair is not None
-        handlers = interpreter.signal_handlers().items()
-        own_handlers = {
-            number: handler for number, handler in handlers if handler != self._handlers_at_first.get(number)
-        }
+        own_handlers = {}
+        for number, handler in interpreter.signal_handlers().items():
+            if handler != self._handlers_at_first.get(number):
+                own_handlers[number] = handler
         own_threads = [thread.ident or 0 for thread in threading.enumerate() if thread not in self._our_threads]
         try:
-            with self._script.as_the_rank(), interpreter.with_event_loop(self._loop):
+            with self._script.as_the_rank(), event_loops.as_running(self._loop):
                 service = self._service or self._make_service()
                 service.adopt(request, self._first_repair, self._script, own_threads)
         finally:
@@ -211,7 +215,7 @@ class WaitingService:
     # The real service
 
     def _service_for_cells(self) -> ScriptService:
-        """A kept job goes on with cells, also on a new rank, or on one whose script ended before it imported torch."""
+        """Return the real service. A kept job goes on with cells, also on a rank where no script has imported torch."""
         if self._service is None:
             service = self._make_service()
             service.take_over_after(self._cell, self._error, self._script)
@@ -232,11 +236,3 @@ class WaitingService:
                 service.answer_urgent(request)
             self._missed.clear()
             self._service = service
-
-
-def _main_thread_id() -> int:
-    return threading.main_thread().ident or 0
-
-
-def _signal_main_thread(number: int) -> None:
-    signal.pthread_kill(_main_thread_id(), number)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from nbdist._torch import modules, optimizers
 from nbdist._training.values.module_state import unsaved_state
 
 _STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
@@ -21,32 +22,41 @@ def targets(arrived: Mapping[str, Any], namespace: Mapping[str, Any]) -> dict[st
 
 
 def load(held: Any, arrived: Any, undo: contextlib.ExitStack) -> None:
-    """Closing `undo` reverts the load, without calling a `load_state_dict` that may fail again."""
-    is_module = isinstance(held, torch.nn.Module)
-    for part in held.modules() if is_module else [held]:
-        undo.callback(vars(part).update, dict(vars(part)))  # an optimizer replaces its state and groups whole
-    if is_module:
-        for tensor in (*held.parameters(), *held.buffers()):
-            undo.callback(tensor.detach().copy_, tensor.detach().to("cpu", copy=True))  # the GPU may have no room
-        for part in held.modules():
-            if type(part).set_extra_state is not torch.nn.Module.set_extra_state:
-                undo.callback(part.set_extra_state, copy.deepcopy(part.get_extra_state()))
+    """Load the state that has arrived. Closing `undo` reverts that, without a `load_state_dict` that may fail again."""
+    if not isinstance(held, torch.nn.Module):
+        _back_up_attributes(held, undo)  # an optimizer replaces its state and groups whole
+        held.load_state_dict(arrived.state_dict())
+        return
+    for module in held.modules():
+        _back_up_attributes(module, undo)
+    for tensor in (*held.parameters(), *held.buffers()):
+        _back_up_tensor(tensor, undo)
+    for module in held.modules():
+        if type(module).set_extra_state is not torch.nn.Module.set_extra_state:
+            undo.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
     held.load_state_dict(arrived.state_dict())
-    if is_module:
-        _load_unsaved_state(held, arrived, undo)
+    _load_unsaved_state(held, arrived, undo)
+
+
+def _back_up_attributes(owner: object, undo: contextlib.ExitStack) -> None:
+    undo.callback(vars(owner).update, dict(vars(owner)))
+
+
+def _back_up_tensor(tensor: torch.Tensor, undo: contextlib.ExitStack) -> None:
+    undo.callback(tensor.detach().copy_, tensor.detach().to("cpu", copy=True))  # the GPU may have no room
 
 
 def _load_unsaved_state(held: torch.nn.Module, arrived: torch.nn.Module, undo: contextlib.ExitStack) -> None:
     """Copy what `load_state_dict` passes over. A tensor that fits is overwritten, so references stay right."""
-    modules = dict(held.named_modules())
+    by_path = dict(held.named_modules())
     for each in unsaved_state(arrived):
-        module = modules.get(each.path.rpartition(".")[0])
+        module = by_path.get(each.path.rpartition(".")[0])
         if module is None:
             continue
-        store = module._buffers if each.is_buffer else vars(module)
+        store = modules.own_buffers(module) if each.is_buffer else vars(module)
         own: Any = store.get(each.name)
         if _fits(own, each.value):
-            undo.callback(own.detach().copy_, own.detach().to("cpu", copy=True))
+            _back_up_tensor(own, undo)
             own.detach().copy_(each.value)
             continue
         if each.name in store:
@@ -55,10 +65,11 @@ def _load_unsaved_state(held: torch.nn.Module, arrived: torch.nn.Module, undo: c
             undo.callback(store.pop, each.name, None)
         store[each.name] = each.value
         if each.is_buffer:
-            module._non_persistent_buffers_set.add(each.name)
+            modules.unsaved_buffer_names(module).add(each.name)
 
 
 def _fits(own: Any, arrived: Any) -> bool:
+    """Whether both are plain tensors, and the one can be copied into the other."""
     if not (type(own) is type(arrived) is torch.Tensor and own.layout is arrived.layout is torch.strided):
         return False
     is_writable = own.is_contiguous() and not own.is_inference()
@@ -69,16 +80,21 @@ def point_at_held_optimizer(value: object, held: Mapping[int, Any]) -> None:
     """Point a scheduler at this rank's optimizer. The keys of `held` are the ids of the optimizers that arrived."""
     if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
         value.optimizer = held.get(id(value.optimizer), value.optimizer)
-        for inner in getattr(value, "_schedulers", ()):
+        for inner in optimizers.inner_schedulers(value):
             point_at_held_optimizer(inner, held)
 
 
 def _alike(held: Any, arrived: Any) -> bool:
+    """Whether both are of one class and size, so that the one can load the other's state."""
     if type(held).__name__ != type(arrived).__name__:
         return False
     if isinstance(arrived, torch.optim.Optimizer):
-        return [len(group["params"]) for group in held.param_groups] == [len(g["params"]) for g in arrived.param_groups]
+        return _group_sizes(held) == _group_sizes(arrived)
     return _layout(held) == _layout(arrived)
+
+
+def _group_sizes(optimizer: torch.optim.Optimizer) -> list[int]:
+    return [len(group["params"]) for group in optimizer.param_groups]
 
 
 def _layout(module: torch.nn.Module) -> dict[str, Any]:

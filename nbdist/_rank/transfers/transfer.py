@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from nbdist._process.scope import Expression, describe_error, visible_variables
 from nbdist._protocol.transfers import Fetch, Pack, Parcel, ResolveTransfer, Unpack, fill
 from nbdist._rank.transfers import in_place
 from nbdist._torch import ddp
-from nbdist._torch.tensors import is_dtensor
+from nbdist._torch.fsdp_hooks import is_fsdp2_module
+from nbdist._torch.tensors import is_dtensor, is_marked_as_parameter
 from nbdist._training.between_ranks import between_ranks
 from nbdist._training.errors import Refused
 from nbdist._training.looks.look import Look
@@ -27,7 +28,7 @@ from nbdist._transport.tensors import reduce_tensor
 
 
 class _NeedsEveryRank(BaseException):
-    pass
+    """Pickling has met a DTensor. This is no Exception, or it would be reported as a value that cannot be pickled."""
 
 
 class Transfer:
@@ -40,6 +41,7 @@ class Transfer:
         self._undo = contextlib.ExitStack()
 
     def pack(self, request: Pack) -> Parcel:
+        """Pickle the named values, to be fetched in pieces. Without names, describe the rank's own variables."""
         self._forget()
         namespace = self._namespace
         if not request.names:
@@ -66,7 +68,9 @@ class Transfer:
         except values.Unpicklable as error:
             return Parcel(problem=str(error))
         self._parts = packed.parts
-        brought = {n: values.checksum(v, namespace) if request.checksums else None for n, v in packed.brought.items()}
+        brought: dict[str, bytes | None] = dict.fromkeys(packed.brought)
+        if request.checksums:
+            brought = {name: values.checksum(value, namespace) for name, value in packed.brought.items()}
         sizes = tuple(part.nbytes for part in packed.parts)
         return Parcel(sizes, tuple(chosen), used=tuple(packed.used), brought=brought)
 
@@ -82,6 +86,7 @@ class Transfer:
         fill(self._parts, chunk, buffers)
 
     def unpack(self, request: Unpack, buffers: Sequence[memoryview]) -> None:
+        """Unpickle what has arrived. Nothing is assigned until `resolve`, since another rank may fail here."""
         parts = buffers or self._parts
         self._forget()
         is_own = functools.partial(namespaces.is_own, self._namespace)
@@ -116,14 +121,20 @@ class Transfer:
         namespaces.assign(arrival, self._namespace, self._undo)
 
     def _forget(self) -> None:
-        self._parts, self._arrival, self._in_place, self._undo = [], values.Arrival(), {}, contextlib.ExitStack()
+        self._parts = []
+        self._arrival = values.Arrival()
+        self._in_place = {}
+        self._undo = contextlib.ExitStack()
 
     def _for_notebook(self, chosen: dict[str, Any], request: Pack) -> values.Packed:
         special = functools.partial(_to_notebook, collective=request.collective)
         return values.pack(chosen, self._namespace, special, request.not_needed - chosen.keys())
 
     def _for_rank(self, chosen: dict[str, Any], request: Pack) -> values.Packed:
-        """A global that cannot move stays behind: a replaced rank needs its functions before it has its model."""
+        """Pickle for another rank.
+
+        A global that cannot move stays behind: a replaced rank needs its functions before it has its model.
+        """
         for name, value in chosen.items():
             if is_sharded(value):
                 raise Refused(f"`{name}` is sharded, so a lost shard is lost for good (reload a checkpoint)")
@@ -136,12 +147,16 @@ class Transfer:
                     raise
                 staying.add(error.used)
 
-    def _companions(self, chosen: Iterable[object]) -> Iterator[str]:
-        """A model, its optimizers and their schedulers share parameters, and are of no use apart."""
+    def _companions(self, chosen: Iterable[object]) -> list[str]:
+        """Name the models, optimizers and schedulers that share parameters with these, and are of no use apart."""
         shared = set().union(*map(_parameter_ids, chosen))
-        public = [(name, value) for name, value in self._namespace.items() if not name.startswith("_")]
-        related = ((name, value) for name, value in public if shared & _parameter_ids(value))
-        return (name for name, value in related if not is_sharded(_optimizer_or_self(value)))
+        names = []
+        for name, value in list(self._namespace.items()):
+            if name.startswith("_") or shared.isdisjoint(_parameter_ids(value)):
+                continue
+            if not is_sharded(_optimizer_or_self(value)):
+                names.append(name)
+        return names
 
 
 def pack_alone(name: str, value: Any, namespace: dict[str, Any], not_needed: frozenset[str]) -> tuple[bytearray, ...]:
@@ -169,17 +184,19 @@ def _parameter_ids(value: object) -> set[int]:
 
 
 def _to_notebook(value: Any, collective: bool) -> Any:
-    """The notebook has no process group: it gets the module inside a DDP, and the whole of a DTensor."""
+    """Reduce a DDP to its module and a DTensor to its whole, since the notebook has no process group."""
     if isinstance(value, DistributedDataParallel):
-        return tuple.__getitem__, ((value.module,), 0)
+        return tuple.__getitem__, ((value.module,), 0)  # this is unpickled as the module itself
     if is_dtensor(value):
         if not collective:
             raise _NeedsEveryRank
         whole = value.detach().full_tensor().requires_grad_(value.requires_grad)
-        return reduce_tensor(torch.nn.Parameter(whole, value.requires_grad) if hasattr(value, "_is_param") else whole)
+        if is_marked_as_parameter(value):
+            whole = torch.nn.Parameter(whole, value.requires_grad)
+        return reduce_tensor(whole)
     if type(value).__name__ == "AsyncCollectiveTensor":
         return reduce_tensor(value.wait())
-    if isinstance(value, torch.nn.Module) and hasattr(value, "_get_fsdp_state"):
+    if isinstance(value, torch.nn.Module) and is_fsdp2_module(value):
         raise TypeError("an FSDP module lives on its ranks: pull its state_dict() instead")
     return None
 

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 
-@contextlib.contextmanager
-def calling(name: str, function: Callable[[], None]) -> Iterator[None]:
-    """Within the block, call the function on the importing thread, before the import statement returns."""
+def register(name: str, function: Callable[[], None]) -> Callable[[], None]:
+    """Call the function once the module is there, and return a function that cancels this.
+
+    The call is made on the importing thread, before the import statement returns.
+    """
+    finder = _Finder(name, function)
     if name in sys.modules:
         function()
-    finder = _Finder(name, function)
-    sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
-        finder.remove()
+    else:
+        sys.meta_path.insert(0, finder)
+    return finder.remove
 
 
 class _Finder:
