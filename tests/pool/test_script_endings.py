@@ -114,6 +114,16 @@ finally:
     assert notes(tmp_path, "rank", "flag", "finally-1") == [["SIGTERM", "whole"], ["SIGTERM"], ["ran"]]
 
 
+def test_a_time_out_gives_a_handler_one_signal_and_time(tmp_path):
+    """The script imports no torch, so that its handler is in place long before the time-out."""
+    script = HANDLERS.partition("class Idle")[0] + 'handle("rank", sys.exit)\natexit.register(note, "rank", "exit")\n'
+    write(tmp_path, script + "time.sleep(600)", head="import os, sys, time\n")
+    job = launch(tmp_path, "--timeout", "4", "job.py")
+    assert job.returncode == 1, job.stderr
+    assert notes(tmp_path, "rank") == [["SIGTERM", "whole", "exit"]]
+    assert job.stdout == b"saving rank\n"
+
+
 def test_a_waiting_rank_without_a_handler_gets_an_exception_and_a_deaf_child_is_killed_in_the_end(tmp_path):
     write(
         tmp_path,
