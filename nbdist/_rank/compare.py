@@ -13,6 +13,7 @@ from nbdist._process.scope import Expression, visible_variables
 from nbdist._protocol.comparison import Comparison, Entry, Variant
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.looks.look import Look
+from nbdist._training.models.shards import peers_of
 from nbdist._training.values.fingerprint import Leaf, Opaque, checksum_of, leaves_of, name_of
 from nbdist._training.values.module_state import unsaved_state
 from nbdist._training.values.tensors import is_sharded, local_part
@@ -112,12 +113,7 @@ def _holders_of_shard(tensor: Any) -> tuple[int, ...] | None:
     """Return the ranks that hold the same shard as this one, as far as the tensor says. None if it is not sharded."""
     if not is_sharded(tensor):
         return None
-    coordinate = tensor.device_mesh.get_coordinate() if is_dtensor(tensor) else None
-    if coordinate is None:
-        return ()
-    places = zip(tensor.placements, coordinate, strict=True)
-    index = tuple(slice(None) if placement.is_replicate() else position for placement, position in places)
-    return tuple(tensor.device_mesh.mesh[index].flatten().tolist())
+    return peers_of(tensor) if is_dtensor(tensor) else ()
 
 
 def _summarise(leaf: Leaf) -> _Summary:

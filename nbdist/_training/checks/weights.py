@@ -17,7 +17,7 @@ from nbdist._torch.tensors import is_dtensor
 from nbdist._training.checks.readback import Readback
 from nbdist._training.checks.subjects import Subjects
 from nbdist._training.checks.wrappers import Peers, Wrapping
-from nbdist._training.models.adapters import fsdp2
+from nbdist._training.models import shards
 from nbdist._training.models.adapters.base import members_of
 from nbdist._training.models.bundles import outermost_modules, trained_in
 from nbdist._training.values.fingerprint import digest
@@ -157,7 +157,7 @@ class WeightTrack:
         for index, parameter in enumerate(parameters):
             layout = (id(parameter.device_mesh), parameter.placements) if is_dtensor(parameter) else None
             if layout not in known:
-                known[layout] = fsdp2.peers_of(parameter)
+                known[layout] = shards.peers_of(parameter)
             by_peers[known[layout]].append((names.get(id(parameter), f"parameter {index}"), parameter))
         yield from (Part(subject, peers, named) for peers, named in by_peers.items())
         if (spread := next(filter(is_dtensor, parameters), None)) is not None:

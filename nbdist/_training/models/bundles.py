@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nbdist._training.models.adapters import fsdp2
+from nbdist._torch import fsdp2
 from nbdist._training.values.finder import Found
 from nbdist._training.values.tensors import parameters_of
 

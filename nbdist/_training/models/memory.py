@@ -13,17 +13,15 @@ from typing import Any
 import torch
 
 from nbdist._protocol.facts import Memory
+from nbdist._torch.modules import own_buffers, own_parameters
+from nbdist._torch.tensors import sparse_parts, storage_id
 from nbdist._training.models.adapters import ADAPTERS
 from nbdist._training.values import finder, kinds, walker
 from nbdist._training.values.tensors import gradient_of, innermost_optimizer, parameters_of
+from nbdist._training.values.walker import Walk
 
 _MAX_ITEMS = 10_000
 _MAX_LEVELS = 4
-_SPARSE_PARTS = {
-    torch.sparse_coo: ("_indices", "_values"),
-    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
-    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
-}
 
 Storages = dict[int, tuple[torch.device, int]]
 """The device and the bytes of each storage, by its address."""
@@ -54,10 +52,11 @@ class Census:
         """Return an entry for each GPU in use, and one for the CPU if its tensors are worth a mention."""
         sizes: dict[torch.device, list[int]] = collections.defaultdict(lambda: [0, 0, 0, 0])
         counted: set[int] = set()
-        for part, storages in enumerate(self._by_purpose()):
+        for purpose, storages in enumerate(self._by_purpose()):
             for address, (device, size) in storages.items():
-                sizes[device][part] += size * (address not in counted)
-                counted.add(address)
+                if address not in counted:
+                    counted.add(address)
+                    sizes[device][purpose] += size
         gpus = {each for each in (own_device, *sizes) if each.type == "cuda"}
         entries = [_on_gpu(gpu, sizes[gpu], may_ask_allocator()) for gpu in sorted(gpus, key=str)]
         on_cpu = sizes[torch.device("cpu")]
@@ -70,7 +69,7 @@ class Census:
         """Yield the storages of parameters, gradients, optimizer state and other tensors."""
         found = self._found
         optimizers = [each for each in found.of_type(torch.optim.Optimizer) if "param_groups" in vars(each)]
-        parameters = [p for module in found.modules() for p in list(module._parameters.values()) if p is not None]
+        parameters = [p for module in found.modules() for p in list(own_parameters(module).values()) if p is not None]
         parameters += [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         parameters += [tensor for tensor in self._loose if issubclass(type(tensor), torch.nn.Parameter)]
         gradients: list[Any] = []
@@ -84,27 +83,28 @@ class Census:
         yield {key: each for storages in self._by_value.values() for key, each in storages.items()}
 
     def _tensors_in(self, root: Any) -> Iterator[torch.Tensor]:
-        waiting, seen = [root], {id(root)}
-        for value in waiting:
+        """Yield the tensors that the value leads to. An optimizer's are counted even when the budget is spent."""
+        walk = Walk([root])
+        walk.enter(root)
+        for value in walk:
             if issubclass(type(value), torch.Tensor):
                 yield value
-            elif not kinds.is_machinery(type(value)):
-                self._objects_left -= 1
-                if self._objects_left < 0 and not issubclass(type(root), torch.optim.Optimizer):
-                    self.is_complete = False
-                    continue
-                for inner in self._references(value):
-                    if gc.is_tracked(inner) and id(inner) not in seen:
-                        seen.add(id(inner))
-                        waiting.append(inner)
+                continue
+            if kinds.is_machinery(type(value)):
+                continue
+            self._objects_left -= 1
+            if self._objects_left < 0 and not issubclass(type(root), torch.optim.Optimizer):
+                self.is_complete = False
+                continue
+            walk.add([inner for inner in self._references(value) if gc.is_tracked(inner) and walk.enter(inner)])
 
     def _references(self, value: Any) -> list[Any]:
-        """An optimizer leads only to its state, so that its model's parameters are not put down to it."""
+        """Return what the value holds. An optimizer holds only its state, since its parameters count for the model."""
         if issubclass(type(value), torch.optim.Optimizer):
             return list(vars(innermost_optimizer(value)).get("state", {}).values())
         edges = list(walker.edges_of(value, _MAX_ITEMS))
         if issubclass(type(value), torch.nn.Module):  # FSDP2's state, under a dunder name, leads to the whole model
-            own = [each for name in ("_parameters", "_buffers") for each in list(vars(value).get(name, {}).values())]
+            own = [*own_parameters(value).values(), *own_buffers(value).values()]
             return own + [edge.value for edge in edges if not str(edge.key).startswith("__")]
         inner = [edge.value for edge in edges]
         if len(inner) >= _MAX_ITEMS and any(map(gc.is_tracked, inner)):
@@ -113,8 +113,14 @@ class Census:
 
 
 def storages_of(tensors: Iterable[torch.Tensor | None]) -> Storages:
-    storages = (storage for tensor in tensors if tensor is not None for storage in _storages(tensor, _MAX_LEVELS))
-    return {each._cdata: (each.device, each.nbytes()) for each in storages if each.device.type != "meta"}
+    found = {}
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        for storage in _storages(tensor, _MAX_LEVELS):
+            if storage.device.type != "meta":
+                found[storage_id(storage)] = (storage.device, storage.nbytes())
+    return found
 
 
 def _storages(tensor: Any, levels: int) -> Iterator[Any]:
@@ -126,8 +132,10 @@ def _storages(tensor: Any, levels: int) -> Iterator[Any]:
                 yield tensor.untyped_storage()
         return
     else:
-        parts = [getattr(tensor, name)() for name in _SPARSE_PARTS.get(tensor.layout, ())]
-    for part in parts if levels else ():
+        parts = sparse_parts(tensor)
+    if not levels:
+        return
+    for part in parts:
         if issubclass(type(part), torch.Tensor):
             yield from _storages(part, levels - 1)
 
@@ -138,7 +146,8 @@ def _on_gpu(gpu: torch.device, sizes: list[int], may_ask_allocator: bool) -> Mem
         return Memory("cuda", parameters, gradients, optimizer, other)
     counts = torch.cuda.memory_stats(gpu)
     other = max(other, counts.get("allocated_bytes.all.current", 0) - parameters - gradients - optimizer)
-    peak, reserved = counts.get("allocated_bytes.all.peak", 0), counts.get("reserved_bytes.all.current", 0)
+    peak = counts.get("allocated_bytes.all.peak", 0)
+    reserved = counts.get("reserved_bytes.all.current", 0)
     capacity = torch.cuda.get_device_properties(gpu).total_memory
     return Memory("cuda", parameters, gradients, optimizer, other, peak, reserved, capacity)
 

@@ -16,19 +16,18 @@ import torch.distributed as dist
 
 from nbdist._process import log
 from nbdist._protocol.training import Position
+from nbdist._torch.optimizers import is_torchs_attribute
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.history import History
 from nbdist._training.steps import Steps
 from nbdist._training.values.fingerprint import digest, fingerprint
 from nbdist._training.values.tensors import parameters_of, spread_over
+from nbdist._training.values.walker import Walk
 
 _STATES_SAMPLED = 4
 _ELEMENTS_SAMPLED = 32
 _PARTS_SAMPLED = 64
 _SAMPLES_KEPT = 6
-# What torch, its schedulers and its scalers keep on any optimizer, apart from hooks.
-_USUAL_ATTRIBUTES = {"defaults", "state", "param_groups", "step", "_opt_called", "grad_scale", "found_inf"}
-_BOOKKEEPING = ("_optimizer_", "_warned_", "_zero_grad_")
 
 _samples: weakref.WeakKeyDictionary[History, collections.deque[tuple[Position, StateSample]]] = (
     weakref.WeakKeyDictionary()
@@ -54,14 +53,11 @@ def extras(optimizer: Any) -> dict[str, Any]:
     """Return what an optimizer that is not torch's keeps in attributes, or in its `state` under tensors of its own."""
     if is_stock(optimizer):
         return {}
-    found = {
-        name: value
-        for name, value in vars(optimizer).items()
-        if name not in _USUAL_ATTRIBUTES and not name.startswith(_BOOKKEEPING)
-    }
+    found = {name: value for name, value in vars(optimizer).items() if not is_torchs_attribute(name)}
     parameters = set(map(id, parameters_of(optimizer)))
     entries = list(optimizer.state.items())
-    if others := [state for key, state in entries if type(key) is not str and id(key) not in parameters]:
+    others = [state for key, state in entries if type(key) is not str and id(key) not in parameters]
+    if others:
         found["state"] = others
     return found
 
@@ -72,15 +68,15 @@ def sample_state(optimizer: Any) -> StateSample:
     states = [state for state in in_order if isinstance(state, torch.Tensor) or state]
     named = {key: state for key, state in list(optimizer.state.items()) if type(key) is str}
     sample = StateSample([len(states)], [])
-    waiting: list[Any] = [*states[:: 1 + len(states) // _STATES_SAMPLED], named]
-    for value in itertools.islice(waiting, _PARTS_SAMPLED):
+    walk: Walk[Any] = Walk([*states[:: 1 + len(states) // _STATES_SAMPLED], named])
+    for value in itertools.islice(walk, _PARTS_SAMPLED):
         if isinstance(value, dict):
             keys = sorted((key for key in value if type(key) in (str, int)), key=str)
             sample.layout.append(keys)
-            waiting += [value[key] for key in keys]
+            walk.add(value[key] for key in keys)
         elif type(value) in (list, tuple):
             sample.layout.append(len(value))
-            waiting += value[:_STATES_SAMPLED]
+            walk.add(value[:_STATES_SAMPLED])
         elif type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
             sample.layout.append(tuple(value.shape))
             sample.values.append(spread_over(value, _ELEMENTS_SAMPLED).clone())

@@ -9,7 +9,6 @@ import torch
 
 from nbdist._protocol.requests import Repair
 from nbdist._training.models.adapters import ADAPTERS
-from nbdist._training.models.adapters.accelerate import Accelerate, accumulation_counts
 from nbdist._training.models.adapters.base import Fault, Reset
 from nbdist._training.models.state import TrainingState, brief
 from nbdist._training.steps import Steps
@@ -52,7 +51,7 @@ class Trainings:
         for adapter in ADAPTERS:
             try:
                 names |= {adapter.name} if adapter.is_mid_step(fault, found) else set()
-                counts += accumulation_counts(found) if isinstance(adapter, Accelerate) else ()
+                counts += adapter.accumulation_counts(found)
             except Exception:  # then its reset is tried, and says so if it fails too
                 names.add(adapter.name)
         return frozenset(names), counts

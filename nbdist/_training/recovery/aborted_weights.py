@@ -15,7 +15,8 @@ from nbdist._guard.backends.nccl.connections import on_own_stream
 from nbdist._guard.backends.nccl.launches import Launch, storage_of
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._process.background import BackgroundCall
-from nbdist._training.models.adapters import fsdp1, fsdp2
+from nbdist._torch import fsdp2
+from nbdist._training.models.adapters import fsdp1
 from nbdist._training.models.bundles import name_of, outermost_modules
 from nbdist._training.recovery.step_gate import StepGate
 from nbdist._training.values.finder import Found
@@ -65,7 +66,7 @@ class Weights:
 
     def _fingerprints(self) -> dict[str, str]:
         """Skip FSDP's models: it frees their memory at any moment, so reading it could spoil the CUDA context."""
-        held, sharded, found = self._step_gate.protected_parameters(), set(map(id, fsdp2.modules())), {}
+        held, sharded, found = self._step_gate.protected_parameters(), set(map(id, fsdp2.sharded_modules())), {}
         for name, model in self._models().items():
             if any(id(part) in sharded or fsdp1.is_wrapper(part) for part in model.modules()):
                 continue

@@ -16,12 +16,11 @@ from nbdist._guard import aborted_results, generations, tap
 from nbdist._guard.backends.nccl import aborting, graphs
 from nbdist._guard.guard import Guard
 from nbdist._process.background import discard, poll
-from nbdist._protocol import facts
 from nbdist._protocol.requests import Repair, Repaired
 from nbdist._protocol.training import Survey
-from nbdist._torch import ddp, process_groups
+from nbdist._torch import process_groups
 from nbdist._training import events
-from nbdist._training.models.adapters import fsdp2
+from nbdist._training.models.adapters import ADAPTERS
 from nbdist._training.models.adapters.base import Fault
 from nbdist._training.models.trainings import Trainings
 from nbdist._training.recovery.aborted_weights import Weights
@@ -103,8 +102,7 @@ class Recovery:
 
     def _clear_gradients(self, issuers: tuple[str, ...]) -> None:
         """Clear the gradients that an abort left, since a loop that calls zero_grad() last would add to them."""
-        spoiled = ddp.models() if facts.DDP_GRADIENTS in issuers else []
-        spoiled += fsdp2.modules() if facts.FSDP in issuers else []
+        spoiled = [model for adapter in ADAPTERS for model in adapter.models_reduced_by(issuers)]
         for parameter in (p for model in spoiled for p in model.parameters() if p.grad is not None):
             parameter.grad = None
             self._losses.append("The gradients of the unfinished step were cleared.")

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from nbdist._protocol.recovering import CopyParts
 from nbdist._protocol.training import OPTIMIZER, WEIGHTS
+from nbdist._torch.optimizers import broadcast_zero_parameters
 from nbdist._training.models.trainings import Trainings
 from nbdist._training.recovery import sending
 from nbdist._training.subscribers import stale_gradients
@@ -27,7 +28,7 @@ def copy_parts(request: CopyParts, trainings: Trainings, namespace: dict[str, An
         piece = next(piece for piece in entry.pieces if piece.key == copy.key)
         if copy.from_owners:
             for zero in filter(is_zero, entry.bundle.optimizers):
-                zero._sync_params()
+                broadcast_zero_parameters(zero)
                 trainings.steps.history(zero).cut_short = False
             stale_gradients.drop_later(entry.bundle.parameters.values())
             continue

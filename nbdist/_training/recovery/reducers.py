@@ -12,27 +12,27 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbdist._torch import process_groups
+from nbdist._torch import meshes
 from nbdist._training.between_ranks import between_ranks
 from nbdist._training.recovery import tokens
 from nbdist._training.values.kinds import has_base
 
 
 def for_another_rank(value: Any, device: torch.device) -> Any:
-    """A reducer for `values.dump`. `device` is the sender's."""
+    """Say how to pickle the value, as `__reduce__` would, if it needs a special way. `device` is the sender's."""
     kind = type(value)
     # A scheduler wraps its optimizer's `step` in a function that holds a weak reference.
-    if kind is weakref.ref and (referent := value()) is not None:
+    referent = value() if kind is weakref.ref else None
+    if referent is not None:
         return weakref.ref, (referent,)
     if issubclass(kind, io.IOBase) and kind not in (io.StringIO, io.BytesIO):
         raise TypeError("an open file")
-    if tokens.is_shared_method(value) and (name := tokens.imported_name(value)):  # or it would bring its generator
-        return pkgutil.resolve_name, (name,)
+    if tokens.is_shared_method(value) and tokens.imported_name(value):  # or it would bring its generator
+        return pkgutil.resolve_name, (tokens.imported_name(value),)
     if kind is torch.device and value == device:
         return _own_device, ()
     if has_base(value, "DeviceMesh"):
-        state = {key: each for key, each in vars(value).items() if key != "_pg_registry"}
-        return _new, (kind,), state, None, None, _fill_mesh
+        return _new, (kind,), meshes.state_of(value), None, None, meshes.fill
     if kind.__module__ == "accelerate.state" and "_shared_state" in vars(kind):
         loops = {key: [None] for key in vars(value) if "dataloader_references" in key}  # the receiver is in no loop
         partial_state = sys.modules["accelerate.state"].PartialState
@@ -51,17 +51,10 @@ def _own_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
 
 
-def _fill_mesh(mesh: Any, state: dict[str, Any]) -> None:
-    """Raises unless this rank is in the same groups, as it is in a mesh of one dimension."""
-    groups = {name: process_groups.group_named(name) for name in state.get("_dim_group_names", ())}
-    vars(mesh).update(state, _pg_registry=groups, _rank=dist.get_rank())
-    (coordinate,) = (mesh.mesh == dist.get_rank()).nonzero().tolist()
-    mesh._coordinate_on_dim = type(state["_coordinate_on_dim"])(coordinate)
-
-
 def _accelerate_state(kind: Any, theirs: dict[str, Any], partial_state: Any, their_partial: dict[str, Any]) -> Any:
-    """All instances of a kind share one dict, and all kinds rely on PartialState's, which says which process this is.
+    """Rebuild one of accelerate's state objects for this rank.
 
+    All instances of a kind share one dict, and all kinds rely on PartialState's, which says which process this is.
     A PartialState that was made here would not know the user's options, and might take this rank for the only one.
     """
     for each, shared in ((partial_state, their_partial), (kind, theirs)):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from nbdist._protocol import recovering
 from nbdist._protocol.recovering import GROUP, PROCESS, Refill, Refilled
-from nbdist._torch import ddp, process_groups
+from nbdist._torch import ddp, process_groups, tensor_hooks
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.models.state import brief
 from nbdist._training.recovery import process, reducers, sending
@@ -53,7 +53,10 @@ class _Source:
         choice = self._choice
         homes = {id(unit.home) for unit in choice.units if unit.path}
         for unit in choice.units:
-            if unit.label not in self._lost and (reason := self._obstacle(unit, homes)):
+            if unit.label in self._lost:
+                continue
+            reason = self._obstacle(unit, homes)
+            if reason:
                 self._lost[unit.label] = reason
         setup = process.read(request.wanted[PROCESS], request.same_host)
         sending.send_object((setup, choice.own), request.target)
@@ -84,18 +87,24 @@ class _Source:
             try:
                 parts = values.dump(chosen | self._hooks(), self._namespace, self._special, bring_globals=False)
             except values.Unpicklable as error:
-                failed = error.name, _reason(error)
-            else:
-                sending.send(parts, self._request.target)
-                if (failed := sending.receive_object(self._request.target)) is None:
-                    return tuple(chosen)
-            self._lost.update([failed])
+                self._lost[error.name] = _reason(error)
+                continue
+            sending.send(parts, self._request.target)
+            failure = sending.receive_object(self._request.target)
+            if failure is None:
+                return tuple(chosen)
+            name, reason = failure
+            self._lost[name] = reason
 
     def _hooks(self) -> dict[str, Any]:
-        """Pickling drops a tensor's hooks."""
-        parameters = (p for entry in self._units.state.entries for p in entry.bundle.parameters.values())
-        found = [(p, p._backward_hooks or {}, p._post_accumulate_grad_hooks or {}) for p in parameters]
-        hooked = [entry for entry in found if any(entry[1:]) and id(entry[0]) not in self._choice.withheld]
+        """Return the parameters' hooks as one more variable to send, since pickling drops them."""
+        hooked = []
+        for entry in self._units.state.entries:
+            for parameter in entry.bundle.parameters.values():
+                before = tensor_hooks.gradient_hooks(parameter)
+                after = tensor_hooks.accumulation_hooks(parameter)
+                if (before or after) and id(parameter) not in self._choice.withheld:
+                    hooked.append((parameter, before, after))
         return {_HOOKS: hooked} if hooked and _HOOKS not in self._lost else {}
 
     def _obstacle(self, unit: Unit, homes: set[int]) -> str:
@@ -104,7 +113,10 @@ class _Source:
         def stub(value: Any) -> Any:
             if not isinstance(value, type) and id(getattr(value, "__dict__", None)) in homes:
                 return int, ()
-            return self._special(value) or ((int, ()) if type(value) in (torch.Tensor, torch.nn.Parameter) else None)
+            special = self._special(value)
+            if not special and type(value) in (torch.Tensor, torch.nn.Parameter):
+                return int, ()
+            return special or None
 
         try:
             values.dump({"": unit.value}, self._namespace, stub, bring_globals=False)
@@ -132,9 +144,9 @@ def _take(request: Refill, namespace: dict[str, Any], device: Any) -> None:
         except values.Unloadable as error:
             sending.send_object((error.name, _reason(error)), request.source)
     for parameter, before, after in arrived.pop(_HOOKS, ()):
-        for hook in before.values():
+        for hook in before:
             parameter.register_hook(hook)
-        for hook in after.values():
+        for hook in after:
             parameter.register_post_accumulate_grad_hook(hook)
     namespace.update(arrived)
     process.set_generators(setup)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import random
 import sys
@@ -16,7 +15,7 @@ import numpy
 import torch
 
 from nbdist._protocol.recovering import GROUP, LITERAL, UNSEEN
-from nbdist._torch import ddp, process_groups
+from nbdist._torch import ddp, loss_scale, modules, process_groups
 from nbdist._training.models import optimizers
 from nbdist._training.steps import Steps
 from nbdist._training.values import kinds, walker
@@ -36,10 +35,17 @@ STEPPED = " after a step>"
 
 _LONGEST_LITERAL = 200
 _PARAMETERS_SAMPLED = 2
+_CHARACTERS_PER_ELEMENT = 64
+_KNOWN_BY_REPR = (range, slice, complex, torch.dtype)
+_PACKAGES_KNOWN_BY_REPR = ("pathlib", "datetime", "decimal")
 _NATIVE_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _DEFINITIONS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _METHODS = (types.FunctionType, staticmethod, classmethod, property, types.MemberDescriptorType)
-_WRAPPERS = {"DistributedDataParallel": "module", "FullyShardedDataParallel": "module", "OptimizedModule": "_orig_mod"}
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "FullyShardedDataParallel": "module",
+    "OptimizedModule": modules.COMPILED_CHILD,
+}
 
 
 class Reading(NamedTuple):
@@ -50,6 +56,8 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads values within these limits. Since it samples, a difference in a part that it skips goes unseen."""
+
     steps: Steps | None = None
     max_parts: int = 300
     max_items: int = 32
@@ -85,7 +93,7 @@ class Reader:
             yield Reading(path, token, part)
 
     def _read_stepper(self, path: str, stepper: Any) -> list[Reading]:
-        """An optimizer, a scheduler or a scaler has a few tokens, since it is copied whole or not at all."""
+        """Read an optimizer, a scheduler or a scaler. A few tokens do, since it is copied whole or not at all."""
         if issubclass(type(stepper), torch.amp.GradScaler):
             return [Reading(path, self._scale_token(stepper), stepper)]
         if not issubclass(type(stepper), torch.optim.Optimizer):
@@ -109,11 +117,11 @@ class Reader:
         return [Reading(path + ending, token, optimizer) for ending, token in tokens.items()]
 
     def _scale_token(self, scaler: Any) -> str:
-        """A scaler has its scale as a tensor only once it is used, and a copy of it counts as unused."""
-        scale = vars(scaler).get("_scale")
-        if not self.may_read_training or (scale is not None and not (scale.is_cpu or self.may_read_gpu)):
+        scale = loss_scale.scale_of(scaler)
+        is_on_gpu = isinstance(scale, torch.Tensor) and not scale.is_cpu
+        if not self.may_read_training or (is_on_gpu and not self.may_read_gpu):
             return UNSEEN
-        return digest(float(vars(scaler).get("_init_scale", 1) if scale is None else scale))
+        return digest(float(scale))
 
     def _summary(self, owner: Any, parts: Any) -> str:
         if not self.may_read_training:
@@ -125,13 +133,13 @@ class Reader:
         """Summarise a leaf as text. Return None for a value whose parts must be walked."""
         kind = type(value)
         if kind in SCALARS:
-            text = repr(value[:: 1 + len(value) // (64 * self.max_elements)] if kind is str else value)
+            text = repr(_sample_of(value, _CHARACTERS_PER_ELEMENT * self.max_elements) if kind is str else value)
             is_literal = len(text) <= _LONGEST_LITERAL and text not in ("nan", "inf", "-inf")
             return LITERAL + text if is_literal else digest(text)
         if issubclass(kind, torch.Tensor):
             return self._tensor_token(value)
         if kind in (list, tuple) and len(value) > self.max_items and type(value[0]) in SCALARS:
-            sample = value[:: 1 + len(value) // self.max_elements]
+            sample = _sample_of(value, self.max_elements)
             return digest([len(value), *(each for each in sample if type(each) in SCALARS)])
         if kind in (dict, list, tuple):
             return None
@@ -139,13 +147,14 @@ class Reader:
             items = value if len(value) <= self.max_elements else ()
             return digest([len(value), *sorted(repr(each) for each in items if type(each) in SCALARS)])
         if kind in (bytes, bytearray):
-            return checksum_of(value[:: 1 + len(value) // self.max_elements])
+            return checksum_of(_sample_of(value, self.max_elements))
         if issubclass(kind, (numpy.ndarray, numpy.generic)):
-            sample = numpy.asarray(value).flat[:: 1 + value.size // self.max_elements]
+            sample = _sample_of(numpy.asarray(value).flat, self.max_elements)
             if sample.dtype.hasobject:
                 return digest([value.shape, *(each for each in sample if type(each) in SCALARS)])
             return f"{value.shape} {checksum_of(sample.tobytes())}"
-        if name := imported_name(value):
+        name = imported_name(value)
+        if name:
             return name
         if issubclass(kind, _NATIVE_GENERATORS):
             return digest([checksum_of(leaf) for leaf in leaves_of(value).values() if not isinstance(leaf, Opaque)])
@@ -153,9 +162,7 @@ class Reader:
             return str(value.type)
         if kind is process_groups.ProcessGroup:
             return f"{GROUP}{value.group_name}"
-        if kind in (range, slice, complex, torch.dtype) or kind.__module__.startswith(
-            ("pathlib", "datetime", "decimal")
-        ):
+        if kind in _KNOWN_BY_REPR or kind.__module__.startswith(_PACKAGES_KNOWN_BY_REPR):
             return digest(value)
         if has_base(value, "DeviceMesh"):
             return digest(value.mesh.tolist())
@@ -173,16 +180,17 @@ class Reader:
         return f"{prefix}{checksum_of(tensor, self.max_elements)}"
 
     def _edges(self, value: Any) -> Iterator[Edge]:
+        """Yield the walker's edges, and a module's tensors. A wrapper's own records are each rank's, and left out."""
         if issubclass(type(value), type):
             yield from (Edge(walker.ATTRIBUTE, name, each) for name, each in class_data(value).items())
             return
         if issubclass(type(value), torch.nn.Module):
-            if inner := next((name for wrapper, name in _WRAPPERS.items() if has_base(value, wrapper)), None):
-                yield Edge(walker.ATTRIBUTE, inner, getattr(value, inner))
-                return
-            with contextlib.suppress(AttributeError):  # its constructor has failed
-                for name, tensor in [*value._parameters.items(), *value._buffers.items()]:
-                    yield Edge(walker.ATTRIBUTE, name, tensor)
+            for wrapper, child in _WRAPPERS.items():
+                if has_base(value, wrapper):
+                    yield Edge(walker.ATTRIBUTE, child, getattr(value, child))
+                    return
+            for name, tensor in [*modules.own_parameters(value).items(), *modules.own_buffers(value).items()]:
+                yield Edge(walker.ATTRIBUTE, name, tensor)
         edges = itertools.islice(walker.edges_of(value, self.max_items), 4 * self.max_items)
         for position, edge in enumerate(edges):
             yield edge if edge.key != "" else edge._replace(key=position)
@@ -237,8 +245,14 @@ def is_shared_method(value: Any) -> bool:
 
 def class_data(cls: type) -> dict[str, Any]:
     """Return the attributes of a class that are not its methods, and not Python's own."""
-    return {
-        name: value
-        for name, value in list(vars(cls).items())
-        if not (name.startswith(("__", "_abc_")) or (name[0] == name[-1] == "_") or issubclass(type(value), _METHODS))
-    }
+    data = {}
+    for name, value in list(vars(cls).items()):
+        is_pythons = name.startswith(("__", "_abc_")) or name[0] == name[-1] == "_"
+        if not is_pythons and not issubclass(type(value), _METHODS):
+            data[name] = value
+    return data
+
+
+def _sample_of(sequence: Any, count: int) -> Any:
+    """Return at most `count` items that are spread evenly over the sequence."""
+    return sequence[:: 1 + len(sequence) // count]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from nbdist._protocol.sharding import Mesh, Shard
 from nbdist._torch import process_groups
+from nbdist._torch.modules import own_parameters
 from nbdist._training.models.shards import shard_of
 from nbdist._training.values.finder import Found
 from nbdist._training.values.tensors import is_sharded
@@ -64,7 +65,7 @@ class Placed(NamedTuple):
     @property
     def exposed(self) -> object:
         """The tensor that the module's attribute gives at the moment."""
-        return self.module._parameters.get(self.name, vars(self.module).get(self.name))
+        return own_parameters(self.module).get(self.name, vars(self.module).get(self.name))
 
 
 class Hidden(NamedTuple):
@@ -75,21 +76,33 @@ class Hidden(NamedTuple):
 
 
 class Adapter:
+    """To add a kind, override the methods that apply to it, and list it in `ADAPTERS`."""
+
     name = ""
 
     def install(self) -> None:
-        pass
+        """Prepare, once, when the rank starts."""
 
     def begin_cell(self) -> None:
-        pass
+        """Forget what was noted of the cell before."""
 
     def is_mid_step(self, fault: Fault, found: Found) -> bool:
+        """Whether the fault has left a model of this kind in the middle of a step."""
         return False
+
+    def accumulation_counts(self, found: Found) -> tuple[int, ...]:
+        """Return how many batches have been counted towards the next step. The ranks must agree on these."""
+        return ()
 
     def reset(self, reset: Reset) -> None:
         """Put the models back to the start of a step, without communicating."""
 
+    def models_reduced_by(self, issuers: Collection[str]) -> list[torch.nn.Module]:
+        """Return the models whose gradients are spoiled if operations of these issuers were aborted."""
+        return []
+
     def layouts(self, found: Found) -> Iterator[Layout]:
+        """Yield on which ranks each parameter should be equal."""
         return iter(())
 
     def placed(self, found: Found) -> Iterator[Placed]:
@@ -97,6 +110,7 @@ class Adapter:
         return iter(())
 
     def hidden_tensors(self, found: Found) -> Hidden:
+        """Return the tensors that a count of the memory would otherwise miss."""
         return Hidden()
 
     def cannot_check(self, found: Found) -> Iterator[tuple[Any, str]]:
@@ -118,22 +132,9 @@ def mesh_of(group: Any) -> Mesh:
 def placed_whole(model: torch.nn.Module, placement: str, mesh: Mesh | None = None) -> Iterator[Placed]:
     """Yield the model's plain parameters with this placement, for a wrapper that leaves each of them whole."""
     for module in list(model.modules()):
-        for name, parameter in list(module._parameters.items()):
-            if parameter is not None and not is_sharded(parameter) and not (shard := shard_of(parameter)).placement:
+        for name, parameter in list(own_parameters(module).items()):
+            if parameter is None or is_sharded(parameter):
+                continue
+            shard = shard_of(parameter)
+            if not shard.placement:
                 yield Placed(module, name, parameter, replace(shard, placement=placement, mesh=mesh))
-
-
-def tensors_among(owner: object, *names: str) -> list[torch.Tensor]:
-    return [value for name in names if isinstance(value := getattr(owner, name, None), torch.Tensor)]
-
-
-def clear(owner: object, *names: str) -> None:
-    """Empty those of the attributes that this version of torch has. Raise if it has none, as nothing was reset."""
-    if not any(hasattr(owner, name) for name in names):
-        raise AttributeError(f"this version of torch has no {type(owner).__name__}.{names[0]}")
-    for name in names:
-        value = getattr(owner, name, None)
-        if isinstance(value, (list, dict)):
-            value.clear()
-        elif value is not None:
-            setattr(owner, name, None)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+import torch
 import torch.distributed as dist
 
 from nbdist._protocol import facts, training
@@ -34,20 +35,34 @@ class Ddp(Adapter):
         if reset.mid_step:
             ddp.reset_all()
             reset.unfinished += ddp.models()
-            if hooks := ddp.stateful_comm_hooks():
+            hooks = ddp.stateful_comm_hooks()
+            if hooks:
                 reset.notes.append(f"The state of the communication hook {hooks[0]} was not checked: make it anew.")
+
+    def models_reduced_by(self, issuers: Collection[str]) -> list[torch.nn.Module]:
+        return ddp.models() if facts.DDP_GRADIENTS in issuers else []
 
     def layouts(self, found: Found) -> Iterator[Layout]:
         for model in ddp.models():
-            if members := members_of(model.process_group):
-                named = [(name, p) for name, p in model.module.named_parameters() if not is_dtensor(p)]
-                delayed = set(map(id, ddp.delayed_parameters(model)))
-                own = {id(p) for name, p in named if name in model.parameters_to_ignore} - delayed
-                yield Layout([p for _, p in named if id(p) not in own], members, members)
-                yield Layout([p for _, p in named if id(p) in own], (dist.get_rank(),), members)
+            members = members_of(model.process_group)
+            if not members:
+                continue
+            delayed = set(map(id, ddp.delayed_parameters(model)))
+            replicated = []
+            ignored = []
+            for name, parameter in model.module.named_parameters():
+                if is_dtensor(parameter):
+                    continue
+                if name in model.parameters_to_ignore and id(parameter) not in delayed:
+                    ignored.append(parameter)
+                else:
+                    replicated.append(parameter)
+            yield Layout(replicated, peers=members, team=members)
+            yield Layout(ignored, peers=(dist.get_rank(),), team=members)
 
     def placed(self, found: Found) -> Iterator[Placed]:
         for model in ddp.models():
             ignored = {id(p) for name, p in model.module.named_parameters() if name in model.parameters_to_ignore}
-            every = placed_whole(model.module, "replicated by DDP", mesh_of(model.process_group))
-            yield from (placed for placed in every if id(placed.stored) not in ignored)
+            for placed in placed_whole(model.module, "replicated by DDP", mesh_of(model.process_group)):
+                if id(placed.stored) not in ignored:
+                    yield placed

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbdist._protocol.sharding import Shard
+from nbdist._torch.modules import own_parameters
 from nbdist._training.models.adapters.base import Adapter, Fault, Hidden, Placed, Reset
 from nbdist._training.models.shards import type_of
 from nbdist._training.values.finder import Found
@@ -49,8 +50,8 @@ class DeepSpeed(Adapter):
 
 
 def _partitioned(found: Found) -> Iterator[tuple[Any, str, Any]]:
-    """Under ZeRO-3 a parameter is empty, and keeps this rank's part in an attribute."""
+    """Yield the parameters under ZeRO-3, each of which is empty and keeps this rank's shard in an attribute."""
     for module in found.modules():
-        for name, parameter in list(module._parameters.items()):
+        for name, parameter in list(own_parameters(module).items()):
             if parameter is not None and vars(parameter).get("ds_tensor") is not None:
                 yield module, name, parameter

@@ -1,0 +1,100 @@
+"""fully_shard: its modules, where it keeps their parameters, and how it is put back to the start of a step.
+
+Each call of fully_shard makes a `state`, with `groups` of parameters that are gathered together.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from nbdist._torch.attributes import clear, tensors_among
+from nbdist._torch.fsdp_hooks import parameter_groups
+from nbdist._torch.names import assign, imported
+
+_STEP_OF_A_GROUP = (
+    "_all_gather_result",
+    "_post_reduce_event",
+    "_all_reduce_state",
+    "_partial_reduce_output",
+    "_reshard_after_forward_event",
+    "_post_forward_indices",
+)
+
+
+def sharded_modules() -> list[Any]:
+    """Return every living module that has been passed to fully_shard."""
+    return [module for state in _states() for module in state._modules]
+
+
+def shards_of_gathered() -> dict[int, Any]:
+    """Map the id of each gathered parameter to its shard. The root module stays gathered after an evaluation."""
+    shards = {}
+    for parameter in _parameters_of(_states()):
+        if hasattr(parameter, "_unsharded_param"):
+            shards[id(parameter._unsharded_param)] = parameter.sharded_param
+    return shards
+
+
+def copies_in(module_ids: Collection[int]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Return FSDP's copies of these modules' parameters, sharded or gathered, and then those of their gradients."""
+    states = [state for state in _states() if any(id(module) in module_ids for module in state._modules)]
+    parameters = []
+    gradients = []
+    for each in _parameters_of(states):
+        parameters += tensors_among(each, "sharded_param", "_unsharded_param", "_sharded_post_forward_param_data")
+        gradients += tensors_among(each, "unsharded_accumulated_grad")
+    return parameters, gradients
+
+
+def any_is_mid_step() -> bool:
+    for state in _states():
+        if state._training_state.name != "IDLE" or state._state_ctx.post_backward_final_callback_queued:
+            return True
+    return False
+
+
+def reset_all() -> None:
+    """Put every module back to the start of a step, without communicating."""
+    for state in _states():
+        idle = type(state._training_state).IDLE
+        assign(state, "_training_state", idle)
+        state._modules_to_run_forward.clear()
+        assign(state._state_ctx, "iter_forward_root", None)
+        assign(state._state_ctx, "post_backward_final_callback_queued", False)
+        if vars(state._comm_ctx):  # it is filled by the first forward pass
+            clear(state._comm_ctx, "all_gather_state")
+            clear(state._comm_ctx, "reduce_scatter_state", "reduce_scatter_states")
+            clear(state._comm_ctx, "post_forward_order", "_last_post_reduce_events")
+        for group in parameter_groups(state):
+            _reset_group(group, idle)
+
+
+def _reset_group(group: Any, idle: object) -> None:
+    for name in _STEP_OF_A_GROUP:
+        clear(group, name)
+    assign(group, "_training_state", idle)
+    group._to_sharded()
+    for parameter in group.fsdp_params:
+        # The optimizer cannot see these, so zero_grad() would leave half a backward pass in them.
+        assign(parameter, "unsharded_accumulated_grad", None)
+        if hasattr(parameter, "_unsharded_param"):
+            parameter._unsharded_param.grad = None
+
+
+def _states() -> list[Any]:
+    fsdp = imported("torch.distributed.fsdp._fully_shard._fsdp_state")
+    if fsdp is None:
+        return []
+    references = list(sys.modules["torch.distributed._composable_state"]._module_state_mapping.values())
+    states = [reference() for reference in references]
+    return [state for state in states if isinstance(state, fsdp.FSDPState)]
+
+
+def _parameters_of(states: Iterable[Any]) -> Iterator[Any]:
+    for state in states:
+        for group in parameter_groups(state):
+            yield from group.fsdp_params
