@@ -22,56 +22,70 @@ _UNGUARDED = (
 
 
 def on_the_host(guard: Guard, namespace: Mapping[str, Any]) -> list[str]:
-    losses = [(record, loss) for record in guard.unfinished if (loss := _abandon(guard, record, namespace))]
-    dropped = [loss for record, loss in losses if _was_left_alone(record)]
+    """Drop the unfinished operations, put back the tensors that were backed up, and say what is lost."""
+    spoiled = []
+    dropped = []
+    for record in guard.unfinished:
+        if record.work is not None:
+            guard.outcomes[record.work] = False
+        if not _concerns_the_user(record):
+            continue
+        if record.backup is not None:
+            with torch.inference_mode():
+                record.written[0].detach().copy_(record.backup)
+        title = record.as_op().title
+        if not record.must_match and record.wait_began is None:
+            missed = "completed" if record.polled else "was waited for"
+            dropped.append(f"The asynchronous {title} was dropped before it {missed}.")
+        elif _may_be_partly_reduced(record):
+            tensor = _name_of(record.written[0], namespace)
+            spoiled.append(f"{tensor} may be partly reduced by {title}: compute it again.")
     if len(dropped) > 2:
         dropped = [f"{dropped[0]} So were {len(dropped) - 1:,} more."]
-    return [loss for record, loss in losses if not _was_left_alone(record)] + dropped
+    return spoiled + dropped
 
 
-def _was_left_alone(record: Record) -> bool:
-    return not record.must_match and record.wait_began is None
+def _concerns_the_user(record: Record) -> bool:
+    """Whether the user's own operation reached a backend on the host, and has an output or was asynchronous."""
+    if record.refused or record.issuer or record.transport.on_stream:
+        return False
+    return bool(record.written) or not record.must_match
 
 
-def _abandon(guard: Guard, record: Record, namespace: Mapping[str, Any]) -> str | None:
-    if record.work is not None:
-        guard.outcomes[record.work] = False
-    if record.refused or record.issuer or record.transport.on_stream or (not record.written and record.must_match):
-        return None
-    if record.backup is not None:
-        with torch.inference_mode():
-            record.written[0].detach().copy_(record.backup)
-    title = record.as_op().title
-    if _was_left_alone(record):
-        return f"The asynchronous {title} was dropped before it {'completed' if record.polled else 'was waited for'}."
-    reduces = record.written and record.name in ("all_reduce", "reduce")
-    if reduces and record.backup is None and len(record.channel.members) > 2:
-        names = [name for name, value in namespace.items() if value is record.written[0]]
-        tensor = f"`{names[0]}`" if names else "The tensor"
-        return f"{tensor} may be partly reduced by {title}: compute it again."
-    return None
+def _may_be_partly_reduced(record: Record) -> bool:
+    reduces_in_place = bool(record.written) and record.name in ("all_reduce", "reduce")
+    return reduces_in_place and record.backup is None and len(record.channel.members) > 2
+
+
+def _name_of(tensor: torch.Tensor, namespace: Mapping[str, Any]) -> str:
+    names = [name for name, value in namespace.items() if value is tensor]
+    return f"`{names[0]}`" if names else "The tensor"
 
 
 def on_the_gpu(guard: Guard, aborted: Sequence[Launch], namespace: Mapping[str, Any]) -> list[str]:
+    """Say what is invalid now that these kernels were aborted, and all that was queued behind them has run."""
     assert guard.gpu is not None
+    awaited = []
+    asynchronous = []
+    storages: set[object] = set()
+    for launch in aborted:
+        for record in launch.records:
+            let_go_of_outputs(record)
+            storages.update(record.targets)
+            if launch.awaited_at:
+                if record.targets:
+                    awaited.append(record)
+            elif not record.issuer and (record.targets or not record.must_match):
+                asynchronous.append(record)
+
     losses = [] if guard.recording else [_UNGUARDED]
-    records = [record for launch in aborted for record in launch.records]
-    for record in records:
-        let_go_of_outputs(record)
-    ran_on = [record for launch in aborted if launch.awaited_at for record in launch.records if record.targets]
-    if first := min(ran_on, key=lambda record: record.posted, default=None):
-        what = "anything that the cell computed from those gradients is invalid"
-        if first.issuer != facts.DDP_GRADIENTS:
-            what = "its result is invalid, and so is anything that the cell computed from it"
-        losses.append(f"{first.as_op().title} was aborted: {what}.")
-    if any(record.issuer == facts.DDP_GRADIENTS for record in ran_on) and (hooks := ddp.stateful_comm_hooks()):
-        losses.append(f"That includes the state of the communication hook {hooks[0]}.")
+    if awaited:
+        losses += _describe_awaited(awaited)
     if any(launch.stepped_past for launch in aborted):
         losses.append("An optimizer step was queued behind it, so the weights that it updated are suspect.")
-    dropped = (record for launch in aborted if not launch.awaited_at for record in launch.records if not record.issuer)
-    if first := next((record for record in dropped if record.targets or not record.must_match), None):
-        losses.append(f"The asynchronous {first.as_op().title} was dropped before it completed.")
-    if names := _variables_in({target for record in records for target in record.targets}, namespace):
+    if asynchronous:
+        losses.append(f"The asynchronous {asynchronous[0].as_op().title} was dropped before it completed.")
+    if names := _variables_in(storages, namespace):
         losses.append(f"The abort may have left wrong values in {', '.join(names[:_MAX_NAMES])}.")
     if guard.gpu.graphs_reset:
         guard.gpu.graphs_reset = 0
@@ -79,10 +93,28 @@ def on_the_gpu(guard: Guard, aborted: Sequence[Launch], namespace: Mapping[str, 
     return losses
 
 
-def _variables_in(memory: set[object], namespace: Mapping[str, Any]) -> list[str]:
-    def holds(value: Any) -> bool:
-        items = value[:_MAX_ITEMS] if type(value) in (list, tuple) else [value]
-        plain = (item for item in items if type(item) in (torch.Tensor, torch.nn.Parameter))
-        return any(tensor.layout is torch.strided and storage_of(tensor) in memory for tensor in plain)
+def _describe_awaited(records: Sequence[Record]) -> list[str]:
+    """Describe the operations that a stream has waited for, so that later kernels have used their outputs."""
+    first = min(records, key=lambda record: record.posted)
+    if first.issuer == facts.DDP_GRADIENTS:
+        consequence = "anything that the cell computed from those gradients is invalid"
+    else:
+        consequence = "its result is invalid, and so is anything that the cell computed from it"
+    losses = [f"{first.as_op().title} was aborted: {consequence}."]
+    has_gradients = any(record.issuer == facts.DDP_GRADIENTS for record in records)
+    if has_gradients and (hooks := ddp.stateful_comm_hooks()):
+        losses.append(f"That includes the state of the communication hook {hooks[0]}.")
+    return losses
 
-    return [f"`{name}`" for name, value in namespace.items() if memory and not name.startswith("_") and holds(value)]
+
+def _variables_in(storages: set[object], namespace: Mapping[str, Any]) -> list[str]:
+    """Name the variables that hold a tensor in one of these storages, by itself or in a list or tuple."""
+    if not storages:
+        return []
+    return [f"`{name}`" for name, value in namespace.items() if not name.startswith("_") and _holds(value, storages)]
+
+
+def _holds(value: Any, storages: set[object]) -> bool:
+    items = value[:_MAX_ITEMS] if type(value) in (list, tuple) else [value]
+    tensors = (item for item in items if type(item) in (torch.Tensor, torch.nn.Parameter))
+    return any(tensor.layout is torch.strided and storage_of(tensor) in storages for tensor in tensors)

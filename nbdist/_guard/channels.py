@@ -21,13 +21,18 @@ class Channel:
         self.ledger = ledger
         self.id = digest((generation, name))
         self.count = 0
+        """This rank has posted this many operations."""
         self.matched_through = 0
         """A peer is known to have posted this many of the channel's operations."""
         self.settled_through = 0
+        """Every member has posted this many, so their entries in the ledger may go."""
 
 
 class Channels:
-    """A loop with a new tag or group for each step makes too many channels for every snapshot to report them all."""
+    """A generation's channels, and which of them a snapshot reports.
+
+    A loop with a new tag or group for each step makes too many for every snapshot to report them all.
+    """
 
     def __init__(self) -> None:
         self.by_name: dict[str, Channel] = {}
@@ -39,7 +44,8 @@ class Channels:
         self._retired: collections.deque[str] = collections.deque()
 
     def add(self, channel: Channel, for_messages: bool) -> Channel:
-        self.for_messages += for_messages
+        if for_messages:
+            self.for_messages += 1
         if for_messages and self.for_messages > _MAX_REPORTED_FOR_MESSAGES:
             self.are_reported_in_part = True
         else:
@@ -62,7 +68,11 @@ class Channels:
     def counts(self, also: Iterable[str]) -> dict[str, int]:
         """Return how many operations each channel has had, among those always reported and those named in `also`."""
         counts = {name: channel.count for name, channel in self._always_reported.copy().items()}
-        for name in also if self.are_reported_in_part else ():
-            if (channel := self.by_name.get(name)) or not self.has_overflowed:
-                counts[name] = channel.count if channel else 0
+        if not self.are_reported_in_part:
+            return counts
+        for name in also:
+            if channel := self.by_name.get(name):
+                counts[name] = channel.count
+            elif not self.has_overflowed:  # otherwise it may have been used without being counted
+                counts[name] = 0
         return counts

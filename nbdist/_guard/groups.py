@@ -17,10 +17,12 @@ from nbdist._guard.channels import Channel
 from nbdist._guard.records import OpenReceives, Record, Transport
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.requests import DEFAULT_CHANNEL, GroupSpec
-from nbdist._torch import internals
+from nbdist._torch import process_groups, works
 
 
 class Group:
+    """A process group. Its handle lasts, while a healing replaces `live`, the group that has its backends."""
+
     channel: Channel
     gpu_channel: Channel
     """The channel of the group's NCCL operations, which pair up apart from its gloo operations."""
@@ -31,9 +33,8 @@ class Group:
         """What the user, DDP and DeviceMesh hold. It never changes."""
         self.rank = spec.members.index(rank)
         self.label = "" if spec.channel == DEFAULT_CHANNEL else f"group {spec.name[:8]} of {name_ranks(spec.members)}"
-        self.transports = {
-            device: TRANSPORTS.get(backend, OTHER) for device, backend in internals.backend_names(spec.backend).items()
-        }
+        backend_names = process_groups.backend_names(spec.backend)
+        self.transports = {device: TRANSPORTS.get(name, OTHER) for device, name in backend_names.items()}
         self.has_nccl = any(transport.on_stream for transport in self.transports.values())
         self.was_connected = spec.connected
         self.is_bound = False
@@ -47,23 +48,29 @@ class Group:
             self.bind(torch.device("cuda", torch.cuda.current_device()))
 
     def bind(self, device: torch.device | None) -> None:
-        self.handle.bound_device_id, self.is_bound = device, device is not None
+        self.handle.bound_device_id = device
+        self.is_bound = device is not None
 
     def describe(self) -> GroupSpec:
         """Return all that another rank needs to build this group again."""
-        settings = internals.nccl_settings(self.nccl_options()) if self.has_nccl else ()
+        settings = process_groups.nccl_settings(self.nccl_options()) if self.has_nccl else ()
         return dataclasses.replace(self.spec, connected=self.was_connected, bound_to_gpu=self.is_bound, nccl=settings)
 
     def nccl_options(self) -> Any:
-        return internals.native_backend(self.live, torch.device("cuda")).options
+        return process_groups.native_backend(self.live, torch.device("cuda")).options
 
     def nccl_has_failed(self) -> bool:
         """Return whether torch's watchdog has seen an NCCL error. This does not ask the GPU."""
-        return self.has_nccl and internals.native_backend(self.live, torch.device("cuda")).get_error().name != "SUCCESS"
+        if not self.has_nccl:
+            return False
+        error = process_groups.native_backend(self.live, torch.device("cuda")).get_error()
+        return bool(error.name != "SUCCESS")
 
     def point_at(self, live: Any) -> None:
+        """Have the backends of `live` serve the group, and forget all that was known of the old ones."""
         self.live = live
         self.replacement = None if live is self.handle else live.boxed()
+        """What the tap passes on to a kernel in the place of the handle."""
         on_gloo = isinstance(self.transports.get("cpu"), Gloo)
         self.cpu_gloo = _backend(live, torch.device("cpu")) if on_gloo else None
         self.is_connected = False
@@ -80,24 +87,30 @@ class Group:
         """Test the group with an all_reduce, directly on the backend so that it does not count as the user's."""
         size = len(self.spec.members)
         probe = torch.tensor([self.rank + 1], device=device)
-        internals.native_wait(_backend(self.live, device).allreduce([probe]))
+        works.native_wait(_backend(self.live, device).allreduce([probe]))
         if probe.item() != size * (size + 1) // 2:
             raise RuntimeError(f"a test all_reduce on the new group gave {probe.item()}")
 
     def backends(self) -> dict[Transport, Any]:
-        usable = [device for device in self.transports if torch.device(device) in self.live._device_types]
-        return {self.transports[name]: _backend(self.live, torch.device(name)) for name in usable}
+        """Return the live backends, by their transports."""
+        served = process_groups.devices_of(self.live)
+        backends = {}
+        for name, transport in self.transports.items():
+            if torch.device(name) in served:
+                backends[transport] = _backend(self.live, torch.device(name))
+        return backends
 
 
 def _backend(live: Any, device: torch.device) -> Any:
-    """Return the device's backend. If torch has moved `_get_backend` there is no tap, so the group itself will do."""
+    """Return the device's backend. If torch has moved that lookup there is no tap, so the group itself will do."""
     try:
-        return internals.native_backend(live, device)
+        return process_groups.native_backend(live, device)
     except AttributeError:
         return live
 
 
 def sever(groups: list[Group]) -> None:
+    """End every operation of these groups that runs on the host."""
     by_transport = collections.defaultdict(list)
     for group in sorted(groups, key=lambda group: group.spec, reverse=True):  # the same order on every rank
         for transport, backend in group.backends().items():

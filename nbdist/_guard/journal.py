@@ -26,6 +26,7 @@ class Journal:
 
     def __init__(self) -> None:
         self.version = 0
+        """This grows with every change, so that equal snapshots show that nothing has happened between them."""
         self.total = 0
         self.channels = Channels()
         self.pending: dict[Record, None] = {}
@@ -33,6 +34,7 @@ class Journal:
         """The pending operations that report their completion, oldest first."""
         self._sweep_above = MAX_PENDING
         self.by_work: dict[int, list[Record]] = {}
+        """The pending operations, by the `id` of their Work."""
         self.history: collections.deque[Record] = collections.deque(maxlen=_RECORDS_KEPT)
         self._last_void: dict[str, tuple[int, int]] = {}
         """Each channel's count after its latest rejected operation, and the count that its peers can rely on."""
@@ -65,6 +67,7 @@ class Journal:
             self.history.remove(record)
 
     def attach(self, record: Record, work: Any) -> None:
+        """Note that the backend has accepted the operation, and has returned this Work."""
         record.work = work
         record.transport.issued(record)
         if record.polled:
@@ -73,13 +76,14 @@ class Journal:
 
     def complete(self, record: Record) -> None:
         """Retire an operation that has run, which shows how far the channel's members have come."""
-        channel, settled = record.channel, record.seq - _MAX_RUN_AHEAD * record.may_run_ahead
+        channel = record.channel
+        settled = record.seq - _MAX_RUN_AHEAD if record.may_run_ahead else record.seq
         if settled > channel.settled_through:
             channel.settled_through = settled
         self.retire(record)
 
     def retire(self, record: Record) -> None:
-        """Let go of everything that pins a tensor."""
+        """Stop counting the operation as pending, and let go of everything that pins a tensor."""
         self.pending.pop(record, None)
         self._polled.pop(record, None)
         if record.work is not None:
@@ -94,10 +98,14 @@ class Journal:
 
         The number stays taken if another thread has posted on the channel since.
         """
-        record.void, channel = True, record.channel
+        channel = record.channel
+        record.void = True
         freed = frees_number and channel.count == record.seq
-        channel.count -= freed
-        self._last_void[channel.name] = record.seq - freed, record.seq - 1
+        count = record.seq
+        if freed:
+            channel.count -= 1
+            count -= 1
+        self._last_void[channel.name] = (count, record.seq - 1)
         self.retire(record)
         return freed
 
@@ -107,8 +115,11 @@ class Journal:
 
         Nothing has then shown that the backend still works, since it also rejects a message to a peer that is gone.
         """
-        counts = ((self.channels.by_name.get(name), count) for name, (count, _) in list(self._last_void.items()))
-        return any(channel and channel.count == count for channel, count in counts)
+        for name, (count, _) in list(self._last_void.items()):
+            channel = self.channels.by_name.get(name)
+            if channel and channel.count == count:
+                return True
+        return False
 
     def retire_completed(self) -> None:
         """Retire what has completed unnoticed, since native code waits for its operations without telling the guard."""
@@ -116,9 +127,10 @@ class Journal:
             self._retire_if_completed(record)
 
     def _retire_if_completed(self, record: Record) -> bool:
-        if has_completed := record.waiter is None and record.transport.completed(record):
-            self.complete(record)
-        return has_completed
+        if record.waiter is not None or not record.transport.completed(record):
+            return False
+        self.complete(record)
+        return True
 
     def _retire_forgotten(self) -> None:
         """Bound what the journal alone keeps alive. An operation whose Work the user holds may yet be waited for."""
@@ -133,23 +145,27 @@ class Journal:
     def forget(self, group: Group) -> None:
         """Let go of a destroyed group. An unfinished operation still keeps it, since its destructor would wait."""
         self.retire_completed()
-        for channel in (group.channel, group.gpu_channel) if group.has_nccl else (group.channel,):
-            self.channels.retire(channel.name)
+        self.channels.retire(group.channel.name)
+        if group.has_nccl:
+            self.channels.retire(group.gpu_channel.name)
         destroyed = DestroyedGroup(group.rank, group.label, group.has_nccl)
         for record in list(self.history):
             if record.group is group and record not in self.pending:
                 record.group = destroyed
 
     def reset(self) -> None:
+        """Begin a new generation. Only the history stays."""
         for record in list(self.pending):
             self.retire(record)
         self.channels.close()
-        self.channels, self._last_void, self._sweep_above = Channels(), {}, MAX_PENDING
+        self.channels = Channels()
+        self._last_void = {}
+        self._sweep_above = MAX_PENDING
 
     def evidence(
         self, generation_began: float, asked: Observe
     ) -> tuple[dict[str, int], tuple[Op, ...], tuple[Op, ...]]:
-        """The counts that peers can rely on, the pending operations, and the latest ones."""
+        """Return the counts that peers can rely on, the pending operations, and the latest ones."""
         posted = self.channels.counts(asked.channels)
         for name, (count, reliable) in list(self._last_void.items()):
             if posted.get(name) == count:
@@ -169,6 +185,7 @@ class Journal:
         return posted, tuple(pending), recent
 
     def timeline(self, rank: int, began: float, ended: float, total_before: int) -> Timeline:
+        """Return the operations of a stretch of time. `total_before` was the journal's total when that began."""
         spans = tuple(record.as_span() for record in list(self.history) if began <= record.posted <= ended)
         return Timeline(rank, began, ended, spans, max(0, self.total - total_before - _RECORDS_KEPT))
 

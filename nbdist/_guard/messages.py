@@ -11,6 +11,8 @@ from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.records import GroupInfo, OpenReceives, Record, Transport
 from nbdist._protocol.facts import message_channel
+from nbdist._torch import works
+from nbdist._torch.c10d_operators import Operator
 
 _CANNOT_TELL = (
     "Some messages were not checked for their dtype and size, because receives from any source were pending with the "
@@ -18,24 +20,35 @@ _CANNOT_TELL = (
 )
 
 
-def open_record(guard: Guard, group: Group, transport: Transport, operator: str, a: Sequence[Any]) -> Record:
-    members, me = group.spec.members, guard.plan.rank
-    tag = a[-1] if transport.uses_tags else 0
-    if operator == "recv_any_source_":
+def open_record(
+    guard: Guard, group: Group, transport: Transport, operator: Operator, arguments: Sequence[Any]
+) -> Record:
+    """Count a send or a receive in its channel. A receive from any source has none until it completes."""
+    members = group.spec.members
+    tag = arguments[-1] if transport.uses_tags else 0
+    if operator.takes_any_source:
         record = guard.journal.open("recv", Channel(group.channel.name, members, None, guard.generation))
         record.any_source = True
         record.on_completion = partial(_learn_source, guard, group, record)
     else:
-        if not 0 <= a[2] < len(members):
-            raise ValueError(f"there is no rank {a[2]} in this group of {len(members)}")
-        peer = members[a[2]]
-        source, destination = (me, peer) if operator == "send" else (peer, me)
+        if not 0 <= arguments[2] < len(members):
+            raise ValueError(f"there is no rank {arguments[2]} in this group of {len(members)}")
+        peer = members[arguments[2]]
         # On NCCL, a message outside a batch has a communicator for its pair, and never meets one in a batch.
-        paired = transport.on_stream and group.batch is None and not group.is_bound
-        prefix = group.gpu_channel.name + "/pairs" * paired if transport.on_stream else group.channel.name
-        record = guard.journal.open(operator.strip("_"), _channel(guard, prefix, source, destination, tag))
-        record.peer, record.pair = peer, peer if paired else None
-    record.is_message, record.tag = True, tag
+        is_for_pair = transport.on_stream and group.batch is None and not group.is_bound
+        prefix = group.gpu_channel.name if transport.on_stream else group.channel.name
+        if is_for_pair:
+            prefix += "/pairs"
+        if operator.kind.name == "send":
+            channel = _channel(guard, prefix, guard.plan.rank, peer, tag)
+        else:
+            channel = _channel(guard, prefix, peer, guard.plan.rank, tag)
+        record = guard.journal.open(operator.kind.name, channel)
+        record.peer = peer
+        if is_for_pair:
+            record.pair = peer
+    record.is_message = True
+    record.tag = tag
     return record
 
 
@@ -48,7 +61,8 @@ def has_its_number(guard: Guard, group: Group, record: Record) -> bool:
     """Return whether it is known which of its channel's messages this is. Call this as it is posted."""
     if record.any_source:
         group.any_source.setdefault(record.tag, OpenReceives()).pending[record] = None
-    if record.name != "recv" or (receives := group.any_source.get(record.tag)) is None:
+    receives = group.any_source.get(record.tag)
+    if record.name != "recv" or receives is None:
         return True
     receives.signatures.add(record.signature)
     if not record.any_source:
@@ -65,15 +79,17 @@ def forget_receive(group: GroupInfo, record: Record) -> None:
 
 
 def _learn_source(guard: Guard, group: Group, record: Record) -> None:
-    """A receive from any source joins its sender's channel once it knows the sender.
+    """Move a completed receive from any source to its sender's channel, and compare it with what was sent.
 
     gloo fills such receives in the order of their posting. If they are all alike, that order does not matter.
     """
     receives = group.any_source[record.tag]
-    receives.in_order &= next(iter(receives.pending)) is record
+    if next(iter(receives.pending)) is not record:
+        receives.in_order = False
     forget_receive(group, record)
-    record.peer = group.spec.members[record.work._source_rank()]
-    record.channel = channel = _channel(guard, group.channel.name, record.peer, guard.plan.rank, record.tag)
+    record.peer = group.spec.members[works.source_rank_of(record.work)]
+    channel = _channel(guard, group.channel.name, record.peer, guard.plan.rank, record.tag)
+    record.channel = channel
     record.seq = channel.count = channel.count + 1
     record.any_source = False
     if not receives.in_order and len(receives.signatures) > 1:

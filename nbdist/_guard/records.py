@@ -1,4 +1,4 @@
-"""The record of one operation, with its channel and the interface of the backend that carries it."""
+"""The record of one operation, and the interface of the backend that carries it."""
 
 from __future__ import annotations
 
@@ -14,13 +14,16 @@ from types import CodeType
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 
 from nbdist._guard.channels import Channel
-from nbdist._guard.signatures import REDUCTIONS, Transfers
 from nbdist._process.background import BackgroundCall
 from nbdist._process.frames import make_frame
 from nbdist._protocol.facts import SHAPES_SHOWN, Arguments, Frame, Op, Span
-from nbdist._torch import internals
+from nbdist._torch import works
+from nbdist._torch.c10d_operators import Transfers
+
+_REDUCTIONS = {value.value: name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 @dataclasses.dataclass
@@ -62,11 +65,15 @@ class Record:
     code: CodeType | None = None
     line = 0
     issuer = ""
+    """The library feature that has issued it. It is empty for the user's own."""
+    has_native_caller = False
+    """DDP's native code has issued it, and will wait for it where Python cannot see."""
     signature = 0
     dtype: torch.dtype | None = None
     device = "cpu"
     shapes: Sequence[Sequence[int]] = ()
     order: tuple[int, ...] = ()
+    """The order of its tensors' dimensions in memory, if they are not contiguous."""
     reduction: int | None = None
     root: int | None = None
     transfers: Transfers | None = None
@@ -86,17 +93,21 @@ class Record:
     targets: tuple[object, ...] = ()
     """Weak references to the storages of `written`, which replace it once the tensors have been let go."""
     backup: torch.Tensor | None = None
+    """A copy of the tensor from before an in-place reduction, to put back if that is cut short."""
     on_completion: Callable[[], object] | None = None
     background_wait: BackgroundCall | None = None
     waiter: int | None = None
+    """The thread that is blocked on it now."""
     launched_by: int | None = None
     """The thread that hands the operation to NCCL."""
     must_match = False
+    """The cell cannot end without it, so a peer that never posts it is at fault."""
     timed = False
     """The call, or the current wait for it, has a time-out of its own."""
     options: Any = None
     """The call's options, which may hold a time-out. Reading it is slow, so only `as_op` does."""
     refused = False
+    """It disagrees with a peer's, and is being kept from the backend."""
     abandoned = False
     """It was counted as posted, but an exception kept it from the backend."""
     failed = False
@@ -108,7 +119,7 @@ class Record:
     def __init__(self, name: str, channel: Channel) -> None:
         self.name = name
         self.channel = channel
-        self.seq = channel.count = channel.count + 1
+        self.seq = channel.count = channel.count + 1  # in one statement, since other threads may count too
         self.posted = time.time()
 
     @property
@@ -122,27 +133,26 @@ class Record:
             shapes=tuple(map(tuple, self.shapes[: SHAPES_SHOWN + 1])),
             device=self.device,
             contiguous=not self.order,
-            reduction=REDUCTIONS.get(self.reduction, "?") if self.reduction else "",
+            reduction=_REDUCTIONS.get(self.reduction, "?") if self.reduction else "",
             root=self.root,
         )
 
     @property
     def stands_for_nccl(self) -> bool:
+        """Whether gloo carries what would run on NCCL under torchrun."""
         beside_nccl = self.group is not None and self.group.has_nccl and not self.transport.on_stream
         return beside_nccl and (self.name == "barrier" or "_object" in self.issuer)
 
     def as_span(self) -> Span:
-        place = site.place if (site := self.site) else ""
+        site = self.site
+        place = site.place if site else ""
         return Span(
             self.name, self.channel.name, self.seq, self.issuer, place, self.posted, self.wait_began, self.ended
         )
 
     def as_op(self, waiter: int | None = None) -> Op:
-        needs = self.transport.needs(self) if self.root is not None and self.group is not None else None
-        if timed := self.timed or (self.options is not None and self.options.timeout >= timedelta(0)):
-            # Only the first member of a monitored barrier watches the time-out, and the others wait for that member.
-            follows = self.name == "monitored_barrier" and self.group is not None and self.group.rank > 0
-            needs = self.channel.members[:1] if follows else ()
+        """Describe the operation for the diagnosis. `waiter` is the thread that counts as blocked on it."""
+        timed = self.timed or (self.options is not None and self.options.timeout >= timedelta(0))
         return Op(
             name=self.name,
             channel=self.channel.name,
@@ -155,7 +165,7 @@ class Record:
             peer=self.peer,
             tag=self.tag,
             any_source=self.any_source,
-            needs=needs,
+            needs=self._needs(timed),
             site=self.site,
             issuer=self.issuer,
             waiter=waiter,
@@ -168,6 +178,17 @@ class Record:
             stands_for_nccl=self.stands_for_nccl,
         )
 
+    def _needs(self, timed: bool) -> tuple[int, ...] | None:
+        """Return the members without which a wait for the operation never ends. None stands for all of them."""
+        group = self.group
+        if timed:
+            # Only the first member of a monitored barrier watches the time-out, and the others wait for that member.
+            follows = self.name == "monitored_barrier" and group is not None and group.rank > 0
+            return self.channel.members[:1] if follows else ()
+        if self.root is not None and group is not None:
+            return self.transport.needs(self)
+        return None
+
 
 class Transport:
     """A backend of which we know nothing but the Work interface."""
@@ -175,6 +196,7 @@ class Transport:
     on_stream = False
     """Calls return before they run, and waiting for one only orders a stream after it."""
     ignores_strides = False
+    """It reads and writes a tensor's memory as if that were contiguous."""
     uses_tags = True
 
     def issued(self, record: Record) -> None:
@@ -204,7 +226,7 @@ class Transport:
             raise
 
     def needs(self, record: Record) -> tuple[int, ...] | None:
-        """The members that a rooted operation cannot complete without."""
+        """Return the members that a rooted operation cannot complete without, or None for all of them."""
         return None
 
     def sever(self, backends: Sequence[Any]) -> None:
@@ -214,6 +236,7 @@ class Transport:
 
 
 def _wait_as_caller(work: Any, stream: Any, timeout: timedelta | None) -> None:
-    """gloo finishes a reduce-scatter inside `wait`, with a copy that must be allowed on any tensor."""
-    with torch.inference_mode(), torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-        internals.native_wait(work, timeout or timedelta(0))
+    """Wait on the caller's stream. gloo ends a reduce-scatter in here, with a copy that must work on any tensor."""
+    on_stream = torch.cuda.stream(stream) if stream else contextlib.nullcontext()
+    with torch.inference_mode(), on_stream:
+        works.native_wait(work, timeout or timedelta(0))

@@ -17,11 +17,13 @@ from nbdist._process.background import poll
 def withdraw(guard: Guard, records: Sequence[Record]) -> None:
     """Take back rejected operations. Those of a batch keep their numbers, since the backend may have taken some."""
     for record in records:
-        channel, group = record.channel, record.group
+        channel = record.channel
+        group = record.group
         assert group is not None
         if record.any_source:
             forget_receive(group, record)
-        if guard.journal.void(record, frees_number=len(records) == 1) and channel.ledger:
+        is_freed = guard.journal.void(record, frees_number=len(records) == 1)
+        if is_freed and channel.ledger:
             with contextlib.suppress(RuntimeError):  # a lost store must not hide the backend's own error
                 channel.ledger.withdraw(channel, record.seq)
                 if record.transfers:
@@ -39,28 +41,33 @@ def await_agreement(guard: Guard, record: Record) -> bool:
 
     def settled() -> bool:
         nonlocal rejected, agreed
-        earlier, rejected = rejected, _rejected(guard, record)
+        known = len(rejected)
+        rejected = _rejected(guard, record)
         # Only a new rejection can change the answer.
-        agreed = len(rejected) > len(earlier) and _agrees(record)
+        agreed = len(rejected) > known and _agrees(record)
         return agreed or str(record.signature).encode() in rejected
 
-    must_match, record.refused = record.must_match, True
+    must_match = record.must_match
+    record.refused = True
     with guard.waiting_in([record]):
         poll(settled, guard.check)
-        record.refused, record.must_match, record.wait_began = False, must_match, None
+        record.refused = False
+        record.must_match = must_match
+        record.wait_began = None
     return agreed
 
 
 def _agrees(record: Record) -> bool:
-    channel, ledger = record.channel, record.channel.ledger
+    channel = record.channel
+    ledger = channel.ledger
     assert ledger is not None and record.group is not None
-    return ledger.agree(channel, record.seq, record.signature) and (
-        not record.transfers or ledger.agree_on_splits(channel, record.seq, record.group.rank, record.transfers)
-    )
+    if not ledger.agree(channel, record.seq, record.signature):
+        return False
+    return not record.transfers or ledger.agree_on_splits(channel, record.seq, record.group.rank, record.transfers)
 
 
 def _rejected(guard: Guard, record: Record) -> list[bytes]:
-    """The signatures that were rejected in this operation's place."""
+    """Return the signatures that were rejected in this operation's place."""
     with contextlib.suppress(RuntimeError):
         if guard.store.check([_key(record)]):
             return list(guard.store.get(_key(record)).split())

@@ -1,7 +1,7 @@
 """Keeps torch's store away from DNS.
 
 It looks up the name of each address that it connects to, even loopback's, only for its log. A lost query costs five
-seconds, and with 64 ranks some are lost at every start and every recovery.
+seconds, and with 64 ranks some are lost at every start and every recovery. https://github.com/pytorch/pytorch/issues/159007
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ def without_dns() -> Iterator[None]:
     state_of_thread = _libc["__res_state"]
     state_of_thread.restype = ctypes.POINTER(ctypes.c_int)
     state = state_of_thread()
-    usual, state[_RETRY] = state[_RETRY], 0
+    usual = state[_RETRY]
+    state[_RETRY] = 0
     try:
         yield
     finally:

@@ -14,38 +14,49 @@ import torch.distributed as dist
 
 from nbdist._process.background import poll
 from nbdist._process.frames import PACKAGE
-from nbdist._torch import patches
+from nbdist._torch import stores
 
 awaited: list[str] = []
 """The keys that the main thread is waiting for."""
 
 
 def install() -> None:
-    with patches.feature("waits for a store"):
-        patches.replace(dist.Store, "get", _polling_first(dist.Store.get))
-        patches.replace(dist.Store, "multi_get", _polling_first(dist.Store.multi_get))
-        patches.replace(dist.Store, "wait", _polling_first(dist.Store.wait))
+    stores.wrap_waits(_polling_first)
 
 
 def _polling_first(native: Callable[..., Any]) -> Callable[..., Any]:
-    """The native call ignores signals, and on another thread it would keep the connection locked after a stop."""
+    """Wrap a store's method, so that it is called only once its keys are there.
+
+    The native call ignores signals, and on another thread it would keep the connection locked after a stop.
+    """
 
     @functools.wraps(native)
     def call(store: Any, *arguments: Any, **named: Any) -> Any:
-        is_stock = type(store).__module__.startswith("torch._C")
-        is_ours = sys._getframe(1).f_code.co_filename.startswith(PACKAGE)
-        if is_stock and not is_ours and threading.current_thread() is threading.main_thread():
-            keys, timeout, *_ = *arguments, *named.values(), None, None
-            keys = [keys] if isinstance(keys, str) else keys
-            if isinstance(keys, list) and all(isinstance(key, str) for key in keys):
-                _await(store, keys, timeout if isinstance(timeout, timedelta) else store.timeout)
+        is_our_own_call = sys._getframe(1).f_code.co_filename.startswith(PACKAGE)
+        if not is_our_own_call and stores.is_native(store) and threading.current_thread() is threading.main_thread():
+            keys, timeout = _keys_and_timeout([*arguments, *named.values()])
+            if keys:
+                _await(store, keys, store.timeout if timeout is None else timeout)
         return native(store, *arguments, **named)
 
     return call
 
 
+def _keys_and_timeout(arguments: Sequence[object]) -> tuple[list[str], timedelta | None]:
+    """Read a call's arguments. If they are wrong, return no keys and leave the complaint to torch."""
+    keys = arguments[0] if arguments else None
+    if isinstance(keys, str):
+        keys = [keys]
+    if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
+        return [], None
+    if len(arguments) > 1 and isinstance(arguments[1], timedelta):
+        return keys, arguments[1]
+    return keys, None
+
+
 def _await(store: Any, keys: Sequence[str], timeout: timedelta) -> None:
-    began, seconds = time.monotonic(), timeout.total_seconds()
+    began = time.monotonic()
+    seconds = timeout.total_seconds()
 
     def check() -> None:
         if 0 < seconds < time.monotonic() - began:

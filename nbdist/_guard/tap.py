@@ -1,4 +1,8 @@
-"""Sits in torch's dispatcher under every distributed operator, whoever calls it."""
+"""The path of every distributed operation: it is recorded, compared with the peers', and only then issued.
+
+The tap sits in torch's dispatcher, so it sees an operation whoever calls it. A plain call on gloo enters the same path
+one step earlier, from the group's method.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,34 +22,28 @@ from nbdist._guard.backends.transports import OTHER, Gloo
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record, Transport
-from nbdist._guard.signatures import Kind, digest
+from nbdist._guard.signatures import digest
 from nbdist._process.background import BackgroundCall
 from nbdist._protocol import facts
-from nbdist._torch import call_sites, fsdp_units, internals, patches
-from nbdist._torch.compiler import untraced
-from nbdist._torch.names import moved
+from nbdist._torch import c10d_operators, call_sites, dispatcher, fsdp_units, names, patches
+from nbdist._torch.c10d_operators import Operator
+from nbdist._torch.process_groups import ProcessGroup
+from nbdist._torch.works import Work
 
-_LARGEST_BACKUP_BYTES = 1 << 20
-_unbox_group, _unbox_work, _META = internals.unbox_group, internals.unbox_work, internals.META
-_SHORTCUTS: dict[str, tuple[str, tuple[type, ...]]] = {
-    "allreduce_": ("allreduce", (list, internals.c10d.AllreduceOptions)),
-    "send": ("send", (list, int, int)),
-    "recv_": ("recv", (list, int, int)),
-}
-"""For these operators, the method of a process group that calls each, and the types of its usual arguments."""
+_MAX_BACKUP_BYTES = 1 << 20
 
 
 def install(guard: Guard) -> None:
     """Install the tap. If that fails, undo every patch and raise."""
     with patches.feature("guard"):
-        if guard.recording and moved:
-            raise AttributeError(f"torch has no {', '.join(moved)}")
-        _unbox_group(internals.ProcessGroup(0, 1).boxed())  # if this fails, so would every operation
-        for name, op in internals.distributed_operators().items():
-            tap = Tap(guard, name, op)
-            internals.intercept("c10d", name, _as_kernel(tap))
-            if name in _SHORTCUTS:
-                tap.install_shortcut(*_SHORTCUTS[name])
+        if guard.recording and names.moved:
+            raise AttributeError(f"torch has no {', '.join(names.moved)}")
+        c10d_operators.require_unboxing()
+        for operator in c10d_operators.operators().values():
+            tap = Tap(guard, operator)
+            operator.intercept(tap.kernel)
+            if operator.method:
+                operator.patch_method(tap.shortcut())
         waits.install(guard)
         launching.follow_batches(guard)
         if guard.gpu and guard.recording:
@@ -53,232 +52,270 @@ def install(guard: Guard) -> None:
         raise RuntimeError(reason)
 
 
-def _as_kernel(tap: Tap) -> Any:
-    def kernel(keys: Any, *arguments: Any, **named: Any) -> Any:
-        return tap(keys, arguments, named, sys._getframe().f_back)
-
-    return kernel
-
-
 class Tap:
-    def __init__(self, guard: Guard, name: str, op: Any) -> None:
-        self._guard = guard
-        self._name = name
-        self._op = op
-        self._below = internals.keys_below_intercept()
-        self._kind = signatures.KINDS.get(name) or Kind(name.strip("_"), lambda a: ())
-        position = {argument: index for index, argument in enumerate(internals.argument_names(op))}
-        self._returns_tensors = internals.result_count(op) > 1
-        self._group_at = position["process_group"]
-        inputs = [index for argument, index in position.items() if argument.startswith(("input", "tensors"))]
-        self._sent_at = inputs[0] if inputs and not name.startswith("recv") else None
-        self._reduction_at = position.get("reduce_op")
-        self._root_at = position.get("root_rank")
-        self._async_at = position.get("async_op", sys.maxsize)
-        self._reduces_in_place = self._kind.name in ("all_reduce", "reduce")
-        self._has_splits = name.startswith("alltoall")
-        # On torch 2.8, gloo aborts the process if a call of these operators is malformed.
-        self._aborts_gloo = name in ("reduce_scatter_", "_reduce_scatter_base_")
-        self._timeout_at = position.get("timeout", sys.maxsize)
+    """Watches one operator. A call enters at `kernel` or `shortcut`, and passes `_open`, then `_issue` or `_launch`."""
 
-    def __call__(self, keys: Any, a: Sequence[Any], named: dict[str, Any], caller: Any) -> Any:
-        guard, at = self._guard, self._group_at
-        group = guard.groups.get(_unbox_group(a[at]))
-        sample = _sample(a)
-        if group is None or sample is None or sample.is_meta or keys.has(_META):  # not ours, or only being traced
-            return self._op.redispatch(keys & self._below, *a, **named)
+    def __init__(self, guard: Guard, operator: Operator) -> None:
+        self._guard = guard
+        self._operator = operator
+        self._keys_below = dispatcher.keys_below_intercept()
+        self._reduces_in_place = operator.kind.name in ("all_reduce", "reduce")
+
+    # The two entries
+
+    def kernel(self, keys: Any, *given: Any, **named: Any) -> Any:
+        """Take a call from the dispatcher."""
+        guard = self._guard
+        operator = self._operator
+        arguments: Sequence[Any] = given
+        group = guard.groups.get(c10d_operators.unbox_group(arguments[operator.group_at]))
+        tensor = c10d_operators.any_tensor(arguments)
+        if group is None or tensor is None or tensor.is_meta or keys.has(dispatcher.META):  # not ours, or only traced
+            return operator.redispatch(keys & self._keys_below, *arguments, **named)
         guard.check()
         if group.replacement is not None:
-            a = (*a[:at], group.replacement, *a[at + 1 :])
-        device = "cpu" if sample.is_cpu else sample.device.type
+            arguments = (*given[: operator.group_at], group.replacement, *given[operator.group_at + 1 :])
+        device = "cpu" if tensor.is_cpu else tensor.device.type
         transport = group.transports.get(device, OTHER)
-        staged = device != "cpu" and transport.ignores_strides and self._name in staging.OPERATORS
-        keys &= self._below
-        if not (guard.recording or staged) or (transport.on_stream and self._name == "recv_any_source_"):
-            return self._op.redispatch(keys, *a, **named)
+        keys &= self._keys_below
+        call = partial(operator.redispatch, keys, *arguments, **named)
+        is_staged = device != "cpu" and transport.ignores_strides and operator.name in staging.OPERATORS
+        if not (guard.recording or is_staged):
+            return call()
+        if transport.on_stream and operator.takes_any_source:  # NCCL rejects it
+            return call()
 
-        synchronous = len(a) > self._async_at and not a[self._async_at]
-        stands_for_nccl = self._name == "barrier" and synchronous and group.has_nccl and not transport.on_stream
+        is_synchronous = len(arguments) > operator.async_at and not arguments[operator.async_at]
+        stands_for_nccl = operator.name == "barrier" and is_synchronous and group.has_nccl and not transport.on_stream
         if transport.on_stream:
-            launching.require_own_gpu(guard, sample.device, f"{self._kind.name} was given a tensor")
+            launching.require_own_gpu(guard, tensor.device, f"{operator.kind.name} was given a tensor")
         elif stands_for_nccl:  # code that was written for NCCL expects a barrier to wait for the GPU
             host_waits.await_current_stream(guard)
-        if self._aborts_gloo and self._is_malformed(group, transport, a):
-            raise RuntimeError(f"{self._kind.name} needs an input with a part of the output's size for each rank")
-        reduction = None if self._reduction_at is None else internals.reduction_of(a[self._reduction_at], caller)
-        record = self._describe(group, transport, device, a, reduction)
-        record.code, record.line, record.issuer, native = call_sites.locate(caller)
+        if operator.aborts_gloo_if_malformed and self._is_malformed(group, transport, arguments):
+            raise RuntimeError(f"{operator.kind.name} needs an input with a part of the output's size for each rank")
+
+        caller = sys._getframe().f_back  # None on a thread of autograd's
+        reduction = None
+        if operator.reduction_at is not None:
+            reduction = c10d_operators.reduction_of(arguments[operator.reduction_at], caller)
+        record = self._open(group, transport, device, arguments, reduction, caller)
+        if transport.on_stream:
+            return self._launch(record, group, arguments, call, is_synchronous)
+        if len(arguments) > operator.timeout_at and arguments[operator.timeout_at] >= 0:
+            record.timed = True
+        if record.name == "monitored_barrier":
+            return self._monitored_barrier(record, group, keys, arguments, caller)
+        if is_staged:
+            call = partial(staging.OPERATORS[operator.name], record, group, arguments)
+        return self._issue(record, group, arguments, call, stands_for_nccl)
+
+    def shortcut(self) -> Callable[..., Any]:
+        """Return a replacement for the group's method, by which a plain call on gloo skips the dispatcher.
+
+        A round through the dispatcher and back to Python costs about as much as all the rest of the guard.
+        """
+        guard = self._guard
+        name = self._operator.method
+        usual_types = self._operator.usual_types
+        has_options = self._operator.reduction_at is not None
+        through_dispatcher = getattr(ProcessGroup, name)
+
+        def method(handle: Any, *given: Any, **named: Any) -> Any:
+            group = guard.groups.get(handle)
+            gloo = group.cpu_gloo if group else None
+            if group is None or gloo is None or not guard.recording:
+                return through_dispatcher(handle, *given, **named)
+            if named or tuple(map(type, given)) != usual_types or not dispatcher.needs_no_dispatch(given[0]):
+                return through_dispatcher(handle, *given, **named)
+            guard.check()
+            arguments = (given[0], handle, *given[1:])  # as far as `_open` reads them, they are the kernel's
+            options = given[1] if has_options else None
+            reduction = None if options is None else options.reduceOp.op.value
+            record = self._open(group, group.transports["cpu"], "cpu", arguments, reduction, sys._getframe(1))
+            record.options = options
+            return self._issue(record, group, arguments, partial(getattr(gloo, name), *given))
+
+        return method
+
+    # Recording
+
+    def _open(
+        self,
+        group: Group,
+        transport: Transport,
+        device: str,
+        arguments: Sequence[Any],
+        reduction: int | None,
+        caller: FrameType | None,
+    ) -> Record:
+        """Count the operation in its channel, describe it, and tell the subscribers."""
+        operator = self._operator
+        kind = operator.kind
+        members = group.spec.members
+        sending = None
+        if events.sending.subscriptions:
+            sending = events.sending.begin(None if operator.sent_at is None else arguments[operator.sent_at])
+
+        # This may raise, so it comes before the operation is counted.
+        order: tuple[int, ...] = ()
+        if transport.ignores_strides and (raw := kind.raw(arguments)):
+            is_plain = len(raw) == 1 and raw[0].layout is torch.strided and raw[0].is_contiguous()
+            if not is_plain:
+                order = signatures.memory_order(kind.name, raw, kind.sends_separately)
+
+        if kind.family == "message":
+            record = messages.open_record(self._guard, group, transport, operator, arguments)
+        else:
+            channel = group.gpu_channel if transport.on_stream else group.channel
+            record = self._guard.journal.open(kind.name, channel)
+        record.transport = transport
+        record.group = group
+        record.device = device
+        record.written = kind.written(arguments)
+        record.reduction = reduction
+        if order:
+            record.order = order
+
+        counts: object = None
+        if tensors := kind.compared(arguments):
+            record.dtype = tensors[0].dtype
+            if len(tensors) == 1:
+                record.shapes = (tensors[0].shape,)
+                counts = tensors[0].numel()
+            else:
+                record.shapes = [tensor.shape for tensor in tensors]
+                counts = tuple(tensor.numel() for tensor in tensors)
+        if operator.root_at is not None and 0 <= arguments[operator.root_at] < len(members):
+            record.root = members[arguments[operator.root_at]]
+        if record.root is not None or counts == 0 or (transport.on_stream and kind.name == "send"):
+            record.may_run_ahead = True
+        if operator.has_splits:
+            record.transfers = c10d_operators.transfers(operator.name, arguments, len(members))
+            counts = None  # they differ by rank, and are compared pair by pair
+        family = kind.family or operator.name
+        record.signature = digest((family, device, record.dtype, counts, order, reduction, record.root))
+        if sending:
+            sending.end(record)
+
+        record.code, record.line, record.issuer, record.has_native_caller = call_sites.locate(caller)
         record.must_match = bool(record.issuer)
         if record.issuer == facts.FSDP:
             record.description = fsdp_units.unit_of(caller)
             record.signature = digest((record.signature, record.description))
-        events.operation.emit(record, caller, a)
-        if transport.on_stream:
-            return self._launch(record, group, partial(self._op.redispatch, keys, *a, **named), a, synchronous, native)
-        if len(a) > self._timeout_at and a[self._timeout_at] >= 0:
-            record.timed = self._name != "monitored_barrier_" or not internals.is_default_timeout(a[3], caller)
-        agreed = self._admit(record, group, a)
+        events.operation.emit(record, caller, arguments)
+        return record
+
+    # Comparing
+
+    def _admit(self, record: Record, group: Group, arguments: Sequence[Any]) -> bool:
+        """Compare the operation with the peers' and back its tensor up, before the backend sees it.
+
+        Return False if it disagrees with a peer's, and may go on only so that the backend can reject it.
+        """
+        channel = record.channel
+        ledger = channel.ledger
+        has_its_number = True
+        if record.any_source or (group.any_source and not record.transport.on_stream):
+            has_its_number = messages.has_its_number(self._guard, group, record)
+        if has_its_number and ledger is not None:
+            agreed = ledger.agree(channel, record.seq, record.signature)
+            if agreed and record.transfers:
+                agreed = ledger.agree_on_splits(channel, record.seq, group.rank, record.transfers)
+            if not agreed and not self._is_malformed(group, record.transport, arguments):
+                agreed = rejections.await_agreement(self._guard, record)
+            if not agreed:
+                return False
+        if self._reduces_in_place and len(channel.members) > 2 and not (record.issuer or record.transport.on_stream):
+            # The ranks that have arrived start to add into each other's tensors, which a retry would count twice.
+            tensor = record.written[0]
+            if tensor.layout is torch.strided and tensor.nbytes <= _MAX_BACKUP_BYTES:
+                record.backup = tensor.detach().clone()
+        return True
+
+    def _is_malformed(self, group: Group, transport: Transport, arguments: Sequence[Any]) -> bool:
+        """Whether gloo is sure to reject the call. NCCL checks less, and takes uneven sizes."""
+        if not isinstance(transport, Gloo):
+            return False
+        size = len(group.spec.members)
+        root_at = self._operator.root_at
+        if root_at is not None and not 0 <= arguments[root_at] < size:
+            return True
+        return c10d_operators.is_malformed(self._operator.name, arguments, size)
+
+    # Issuing
+
+    def _issue(
+        self,
+        record: Record,
+        group: Group,
+        arguments: Sequence[Any],
+        call: Callable[[], Any],
+        stands_for_nccl: bool = False,
+    ) -> Any:
+        """Hand the operation to a backend that runs on the host, and return what `call` returns."""
+        guard = self._guard
+        agreed = self._admit(record, group, arguments)
         if stands_for_nccl:  # after NCCL's own barrier, a batch may leave some of the ranks out
             connections.connect_group(guard, group, "barrier", [record])
-        if self._name == "monitored_barrier_":
-            return self._monitored_barrier(record, keys, a) if agreed else guard.refuse(record)
         try:
-            out = staging.OPERATORS[self._name](record, group, a) if staged else self._op.redispatch(keys, *a, **named)
+            result = call()
         except Exception:
             rejections.withdraw(guard, [record])
             raise
         if not agreed:
             guard.refuse(record)
-        if (work := self._work_in(out)) is not None:
+        work = result if isinstance(result, Work) else self._operator.work_in(result)
+        if work is not None:
             guard.journal.attach(record, work)
-        if native:
+        if record.has_native_caller:
             waits.wait_for_native_caller(guard, record)
-        return out
+        return result
 
     def _launch(
-        self, record: Record, group: Group, issue: Callable[[], Any], a: Sequence[Any], synchronous: bool, native: bool
+        self, record: Record, group: Group, arguments: Sequence[Any], call: Callable[[], Any], is_synchronous: bool
     ) -> Any:
-        guard, record.launched_by = self._guard, threading.get_ident()
+        """Hand the operation to NCCL, or add it to the open batch. Return the kernel's result."""
+        guard = self._guard
+        record.launched_by = threading.get_ident()
         # A captured operation is compared at each replay.
-        agreed = torch.cuda.is_current_stream_capturing() or self._admit(record, group, a)
+        agreed = torch.cuda.is_current_stream_capturing() or self._admit(record, group, arguments)
         if group.batch is not None:
             if not agreed:
                 guard.refuse(record)
-            group.batch.append((record, issue))
-            no_work = internals.Work.boxed(None)
-            return (a[0], no_work) if self._returns_tensors else no_work
+            group.batch.append((record, call))
+            return self._operator.result_without_work(arguments)
         if record.is_message and record.pair is None:  # a batch of one goes through the group's own communicator
-            batch = launching.launch_batch(guard, group, [(record, issue)])
-            return batch.boxed() if agreed else guard.refuse(record)
-        out = work = None
-
-        def call() -> Any:
-            nonlocal out, work
-            out = issue()
-            return (work := self._work_in(out))
-
-        queued = launching.launch(guard, group, [record], call, synchronous)
-        if not agreed:
-            guard.refuse(record)
-        if native and queued and work is not None:
-            waits.wait_for_native_caller(guard, queued)
-        return out
-
-    def _work_in(self, out: Any) -> Any:
-        return _unbox_work(out[-1] if self._returns_tensors else out)
-
-    def install_shortcut(self, method: str, usual_types: tuple[type, ...]) -> None:
-        """Let a plain call on gloo skip the dispatcher, which costs as much as the guard does."""
-        guard, dispatched = self._guard, getattr(internals.ProcessGroup, method)
-        has_options = self._reduction_at is not None
-
-        @untraced
-        def shortcut(handle: Any, *given: Any, **named: Any) -> Any:
-            group = guard.groups.get(handle)
-            gloo = group and guard.recording and group.cpu_gloo
-            is_usual = not named and tuple(map(type, given)) == usual_types
-            if not (group and gloo and is_usual and internals.needs_no_dispatch(given[0])):
-                return dispatched(handle, *given, **named)
-            guard.check()
-            a, options = (given[0], handle, *given[1:]), given[1] if has_options else None
-            record = self._describe(group, group.transports["cpu"], "cpu", a, options and options.reduceOp.op.value)
-            record.code, record.line, record.issuer, _ = call_sites.locate(caller := sys._getframe(1))
-            record.must_match, record.options = bool(record.issuer), options
-            events.operation.emit(record, caller, a)
-            agreed = self._admit(record, group, a)
-            try:
-                work = getattr(gloo, method)(*given)
-            except Exception:
-                rejections.withdraw(guard, [record])
-                raise
+            work_of_batch = launching.launch_batch(guard, group, [(record, call)])
             if not agreed:
                 guard.refuse(record)
-            guard.journal.attach(record, work)
+            return work_of_batch.boxed()
+        result = None
+        work = None
+
+        def call_for_work() -> Any:
+            nonlocal result, work
+            result = call()
+            work = self._operator.work_in(result)
             return work
 
-        patches.replace(internals.ProcessGroup, method, shortcut)
+        launch = launching.launch(guard, group, [record], call_for_work, is_synchronous)
+        if not agreed:
+            guard.refuse(record)
+        if record.has_native_caller and launch and work is not None:
+            waits.wait_for_native_caller(guard, launch)
+        return result
 
-    def _describe(
-        self, group: Group, transport: Transport, device: str, a: Sequence[Any], reduction: int | None
-    ) -> Record:
-        kind, members = self._kind, group.spec.members
-        sending = None
-        if events.sending.subscriptions:
-            sending = events.sending.begin(None if self._sent_at is None else a[self._sent_at])
-        order: tuple[int, ...] = ()
-        if transport.ignores_strides:
-            raw = kind.raw(a)
-            if len(raw) > 1 or (raw and not (raw[0].layout is torch.strided and raw[0].is_contiguous())):
-                order = signatures.memory_order(kind.name, raw, kind.apart)
-        if kind.family == "message":
-            record = messages.open_record(self._guard, group, transport, self._name, a)
-        else:
-            record = self._guard.journal.open(kind.name, group.gpu_channel if transport.on_stream else group.channel)
-        record.transport, record.group, record.device = transport, group, device
-        record.written = kind.written(a)
-        tensors = kind.compared(a)
-        counts: object = None
-        if tensors:
-            record.dtype = tensors[0].dtype
-            if len(tensors) == 1:
-                record.shapes, counts = (tensors[0].shape,), tensors[0].numel()
-            else:
-                record.shapes, counts = [tensor.shape for tensor in tensors], tuple(t.numel() for t in tensors)
-        if order:
-            record.order = order
-        record.reduction = reduction
-        if self._root_at is not None and 0 <= a[self._root_at] < len(members):
-            record.root = members[a[self._root_at]]
-        if record.root is not None or counts == 0 or (transport.on_stream and self._name == "send"):
-            record.may_run_ahead = True
-        if self._has_splits:
-            record.transfers, counts = signatures.transfers(self._name, a, len(members)), None
-        family = kind.family or self._name
-        record.signature = digest((family, device, record.dtype, counts, order, record.reduction, record.root))
-        if sending:
-            sending.end(record)
-        return record
-
-    def _admit(self, record: Record, group: Group, a: Sequence[Any]) -> bool:
-        """Compare the operation with the peers' and back its tensor up, before the backend sees it.
-
-        Return False if it disagrees with a peer's, and may go on only so that the backend can reject it.
-        """
-        channel, ledger = record.channel, record.channel.ledger
-        may_be_out_of_turn = record.any_source or (group.any_source and not record.transport.on_stream)
-        if (not may_be_out_of_turn or messages.has_its_number(self._guard, group, record)) and ledger is not None:
-            agreed = ledger.agree(channel, record.seq, record.signature)
-            if agreed and record.transfers:
-                agreed = ledger.agree_on_splits(channel, record.seq, group.rank, record.transfers)
-            if not agreed and (
-                self._is_malformed(group, record.transport, a) or not rejections.await_agreement(self._guard, record)
-            ):
-                return False
-        if self._reduces_in_place and len(channel.members) > 2 and not (record.issuer or record.transport.on_stream):
-            # The ranks that have arrived start to add into each other's tensors, which a retry would count twice.
-            tensor = record.written[0]
-            if tensor.layout is torch.strided and tensor.nbytes <= _LARGEST_BACKUP_BYTES:
-                record.backup = tensor.detach().clone()
-        return True
-
-    def _is_malformed(self, group: Group, transport: Transport, a: Sequence[Any]) -> bool:
-        """Whether gloo is sure to reject the call. NCCL checks less, and takes uneven sizes."""
-        size = len(group.spec.members)
-        no_root = self._root_at is not None and not 0 <= a[self._root_at] < size
-        return isinstance(transport, Gloo) and (no_root or signatures.is_malformed(self._name, a, size))
-
-    def _monitored_barrier(self, record: Record, keys: Any, a: Sequence[Any]) -> None:
+    def _monitored_barrier(
+        self, record: Record, group: Group, keys: Any, arguments: Sequence[Any], caller: FrameType | None
+    ) -> None:
         """Run monitored_barrier in the background, since it blocks inside the operator and has no Work."""
-        timeout = a[3] if record.timed else int(internals.NEVER.total_seconds() * 1000)
-        barrier = BackgroundCall(lambda: self._op.redispatch(keys, *a[:3], timeout, *a[4:]))
-        self._guard.wait(record, lambda _, check: barrier.result(check))
-
-
-def _sample(a: Sequence[Any]) -> torch.Tensor | None:
-    """Return any tensor of the call. Only on the root does a gather have one among its outputs."""
-    for argument in a[:2]:
-        while type(argument) is list and argument:
-            argument = argument[0]
-        if isinstance(argument, torch.Tensor):
-            return argument
-    return None
+        guard = self._guard
+        operator = self._operator
+        if record.timed and c10d_operators.is_default_timeout(arguments[operator.timeout_at], caller):
+            record.timed = False
+        if not self._admit(record, group, arguments):
+            guard.refuse(record)
+        if not record.timed:
+            arguments = operator.with_endless_timeout(arguments)
+        barrier = BackgroundCall(partial(operator.redispatch, keys, *arguments))
+        guard.wait(record, how=partial(barrier.result, guard.check))

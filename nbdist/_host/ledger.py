@@ -17,7 +17,7 @@ _SECONDS_BEFORE_RECONNECTING = 0.1
 
 
 def main(plan: RankPlan, services: Services, scratch: Path) -> None:
-    """`plan` is that of any rank on this host."""
+    """Answer inquiries until the process is ended. `plan` is that of any rank on this host."""
     os.environ["RES_OPTIONS"] = "attempts:0"  # see _guard/resolver.py
     logs = HostLogs(scratch, plan.neighbours)
     while True:

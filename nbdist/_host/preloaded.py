@@ -19,7 +19,10 @@ _WITH_TORCH = ("nbdist._host.ledger", "nbdist._host.store", "nbdist._rank.servic
 
 
 def load(with_torch: bool) -> None:
-    """Without torch, NumPy stays out too: it also reads variables such as OMP_NUM_THREADS as it is imported."""
+    """Import what the children need.
+
+    Without torch, NumPy stays out too: it also reads variables such as OMP_NUM_THREADS as it is imported.
+    """
     from nbdist._rank import engine
 
     engine.leave_out_debugpy()

@@ -12,6 +12,7 @@ POLL_SECONDS = 0.05
 THREAD_NAME = "nbdist-background"
 
 _idle: list[queue.SimpleQueue[BackgroundCall]] = []
+"""The inboxes of the spare threads."""
 
 
 class BackgroundCall:
@@ -56,12 +57,14 @@ class BackgroundCall:
         return self._value
 
     def run(self, inbox: queue.SimpleQueue[BackgroundCall] | None = None) -> None:
-        call, self._call = self._call, None
+        """Make the call. If the thread has an inbox, offer it for the next call before anyone learns the result."""
+        call = self._call
+        self._call = None
         try:
             self._value = call() if call else None
         except BaseException as error:
             self._error = error.with_traceback(None)
-        del call
+        del call  # it may hold tensors, which must be free by the time that the caller goes on
         if inbox is not None:
             _idle.append(inbox)
         self.done = True

@@ -15,8 +15,12 @@ _CATCHES_IT = re.compile(r"\b(BaseException|Exception|RuntimeError|Dist\w*Error)
 
 
 def would_catch(frame: FrameType) -> bool:
-    lines = ((entry.f_code.co_filename, line) for entry, line in traceback.walk_stack(frame))
-    return any(line in block for file, line in lines if is_user_file(file) for block in _guarded_blocks(file))
+    """Whether some frame of the user's, from this one outwards, is inside a `try` that catches such an error."""
+    for caller, line in traceback.walk_stack(frame):
+        file = caller.f_code.co_filename
+        if is_user_file(file) and any(line in block for block in _guarded_blocks(file)):
+            return True
+    return False
 
 
 def forget_sources() -> None:
@@ -25,12 +29,16 @@ def forget_sources() -> None:
 
 @functools.lru_cache(maxsize=256)
 def _guarded_blocks(file: str) -> list[range]:
+    """Return the lines of each `try` block that has a handler which goes on after such an error."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):  # a cell with magics, or a file that has changed
         return []
-    blocks = (node for node in ast.walk(tree) if isinstance(node, ast.Try) and any(map(_goes_on, node.handlers)))
-    return [range(block.lineno, block.handlers[0].lineno) for block in blocks]
+    blocks = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Try) and any(map(_goes_on, node.handlers)):
+            blocks.append(range(node.lineno, node.handlers[0].lineno))
+    return blocks
 
 
 def _goes_on(handler: ast.ExceptHandler) -> bool:

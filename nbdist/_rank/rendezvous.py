@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
 import os
 import urllib.parse
 from collections.abc import Callable, Iterator
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
-from nbdist._guard import generations, timeouts
+from nbdist._guard import generations, meetings, timeouts
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.rpc import Rpc
@@ -22,12 +22,15 @@ from nbdist._protocol.requests import DEFAULT_CHANNEL, NCCL_AND_GLOO
 from nbdist._rank import child_processes
 from nbdist._rank.scripts.joining import Joining
 from nbdist._rank.uplink import Uplink
-from nbdist._torch import internals, patches
-from nbdist._torch.compiler import untraced
+from nbdist._torch import group_creation, patches, process_groups
+from nbdist._torch.group_creation import Arguments
 
 
 class Rendezvous:
-    """The default group is never really destroyed, only hidden, so the models built on it keep working."""
+    """Takes the place of torch's functions that start and end a job.
+
+    The default group is never really destroyed, only hidden, so the models built on it keep working.
+    """
 
     def __init__(self, guard: Guard, uplink: Uplink) -> None:
         self.joining: Joining | None = None
@@ -47,45 +50,43 @@ class Rendezvous:
 
     def install(self) -> None:
         with patches.feature("rendezvous"):
-            self._replace(
-                (internals.init_process_group, self._init_process_group, self._init_in_fork),
-                (internals.destroy_process_group, self._destroy_process_group, self._destroy_in_fork),
-                *(
-                    (original, replacement, functools.partial(self._make_group_in_fork, original))
-                    for original, replacement in self._subgroups.install()
-                ),
-            )
-            handlers = internals.rendezvous_handlers()
-            self._stock_handlers = dict(handlers)
-            handlers.update(env=self._rendezvous, tcp=self._rendezvous)
-            patches.on_rollback(lambda: handlers.update(self._stock_handlers))
+            replacements = {
+                group_creation.init_process_group: self._by_process(self._init_process_group, self._init_in_fork),
+                group_creation.destroy_process_group: self._by_process(self._destroy, self._destroy_in_fork),
+            }
+            for original, replacement in self._subgroups.install().items():
+                replacements[original] = self._by_process(replacement, partial(self._make_group_in_fork, original))
+            group_creation.replace_everywhere(replacements)
+            self._stock_handlers = group_creation.patch_rendezvous(self._rendezvous)
         with patches.feature("RPC"):
-            functions = Rpc(self._guard, self._check_identity).install()
-            self._replace(*((original, replacement, original) for original, replacement in functions))
-        generations.install()
+            replacements = {}
+            for original, replacement in Rpc(self._guard, self._check_identity).install().items():
+                replacements[original] = self._by_process(replacement, original)
+            group_creation.replace_everywhere(replacements)
+        process_groups.patch_group_stores()
 
-    def _replace(self, *functions: tuple[Any, Callable[[dict[str, Any]], Any], Any]) -> None:
-        internals.replace_everywhere({each[0]: self._stand_in(*each) for each in functions})
+    def _by_process(
+        self, on_the_rank: Callable[[Arguments], Any], in_fork: Callable[..., Any]
+    ) -> Callable[[Arguments], Any]:
+        """Return a replacement that calls one function on the rank itself, and the other in a forked child."""
 
-    def _stand_in(self, original: Any, on_the_rank: Callable[[dict[str, Any]], Any], in_fork: Any) -> object:
-        signature = inspect.signature(original)
+        def replacement(arguments: Arguments) -> Any:
+            if os.getpid() == self._pid:
+                return on_the_rank(arguments)
+            return in_fork(**arguments)
 
-        @functools.wraps(original)
-        def function(*arguments: Any, **named: Any) -> Any:
-            bound = signature.bind(*arguments, **named)
-            bound.apply_defaults()
-            return on_the_rank(dict(bound.arguments)) if os.getpid() == self._pid else in_fork(**bound.arguments)
+        return replacement
 
-        return untraced(function)
+    # In a forked child
 
     def _init_in_fork(self, **arguments: Any) -> None:
         if dist.group.WORLD is None or dist.group.WORLD in self._guard.groups:
             self._hide_the_ranks_groups()
-        internals.init_process_group(**arguments)
+        group_creation.init_process_group(**arguments)
 
     def _destroy_in_fork(self, group: Any) -> None:
         if (group or dist.group.WORLD) not in self._guard.groups:
-            internals.destroy_process_group(group)
+            group_creation.destroy_process_group(group)
         elif group in (None, dist.group.WORLD):
             self._hide_the_ranks_groups()
 
@@ -95,27 +96,37 @@ class Rendezvous:
         return original(**arguments)
 
     def _hide_the_ranks_groups(self) -> None:
-        """A forked child only hides the groups. To destroy them would close connections shared with the rank."""
-        for handle in self._guard.groups.keys() & internals.world().pg_map.keys():
-            internals.unregister(handle)
-        internals.set_default_group(None)
-        internals.world().group_count = 0
+        """Take the groups out of torch's registry. To destroy them would close connections shared with the rank."""
+        for handle in list(self._guard.groups):
+            if process_groups.is_registered(handle):
+                process_groups.unregister(handle)
+        process_groups.set_default_group(None)
+        process_groups.set_group_count(0)
+
+    # Cells and scripts
 
     @contextlib.contextmanager
     def for_script(self, is_standalone: bool, before_joining: Callable[[], None] | None = None) -> Iterator[None]:
-        """A script finds no default group, gets the backend that it asks for, and its time-outs hold."""
-        subgroups = self._subgroups
-        self._in_script = subgroups.keeps_timeouts = True
-        self._may_use_stock_groups = subgroups.keeps_default_timeouts = is_standalone
+        """Act as under torchrun within the block.
+
+        A script finds no default group, gets the backend that it asks for, and its time-outs hold.
+        """
+        self._in_script = True
+        self._may_use_stock_groups = is_standalone
         self._before_joining = before_joining
-        internals.set_default_group(None)
+        self._subgroups.keeps_timeouts = True
+        self._subgroups.keeps_default_timeouts = is_standalone
+        process_groups.set_default_group(None)
         try:
             yield
         finally:
-            self._in_script = self._may_use_stock_groups = subgroups.keeps_timeouts = False
+            self._in_script = False
+            self._may_use_stock_groups = False
             self._before_joining = None
-            for group in [group for group in self._guard.groups.values() if group.timeout]:
-                timeouts.limit(group, None)
+            self._subgroups.keeps_timeouts = False
+            for group in list(self._guard.groups.values()):
+                if group.timeout:
+                    timeouts.limit(group, None)
 
     def after_cell(self) -> None:
         self._subgroups.close_destroyed()
@@ -123,12 +134,14 @@ class Rendezvous:
 
     def _restore_default_group(self) -> None:
         if default := self._default_group():
-            internals.set_default_group(default.handle)
+            process_groups.set_default_group(default.handle)
 
     def _default_group(self) -> Group | None:
         return next((group for group in self._guard.groups.values() if group.spec.channel == DEFAULT_CHANNEL), None)
 
-    def _init_process_group(self, arguments: dict[str, Any]) -> None:
+    # init_process_group
+
+    def _init_process_group(self, arguments: Arguments) -> None:
         if self._in_script and dist.is_initialized():
             raise ValueError("trying to initialize the default process group twice!")
         if self._may_use_stock_groups and self._is_for_other_ranks(arguments):
@@ -137,90 +150,80 @@ class Rendezvous:
         self._check_identity("init_process_group", arguments["rank"], arguments["world_size"], arguments["init_method"])
         if self._before_joining:
             self._before_joining()
-        asked = str(arguments["backend"]).lower()
-        timeout = self._subgroups.timeout_for(arguments["timeout"], asked)
+        backend = str(arguments["backend"]).lower()
+        timeout = self._subgroups.timeout_for(arguments["timeout"], backend)
         if not dist.is_initialized():
-            everyone = range(self._plan.world_size)
-            meet = functools.partial(
-                self._guard.meet, "init_process_group", "init_process_group", everyone, "", timeout
-            )
-            if self.joining and self._default_group() is None:
-                self.joining.join(arguments["device_id"], meet)
-            else:
-                meet()
-            self._restore_default_group()
-        default = self._default_group()
-        if self._in_script and not self._pool_serves(asked):
-            handle = dist.new_group(timeout=arguments["timeout"], backend=asked, pg_options=arguments["pg_options"])
-            internals.set_default_group(handle)
-            if group := self._guard.groups.get(handle):
-                self._subgroups.bind(group, arguments["device_id"], "init_process_group")
+            self._join(arguments["device_id"], timeout)
+        if self._in_script and not self._pool_serves(backend):
+            self._make_other_default_group(backend, arguments)
             return
-        if default and timeout:
-            timeouts.limit(default, timeout)
-        if default and not self._plan.guard:
-            generations.set_timeout(default, arguments["timeout"] or internals.NEVER)
-        if default and default.has_nccl:
-            self._set_up_nccl(default, asked, arguments["pg_options"], arguments["device_id"])
-        without_nccl = "nccl" in asked and "nccl" not in self._plan.backend
-        served = f" NCCL is not in use here, so {self._plan.backend} serves." if without_nccl else ""
-        joined = (
-            "" if self._in_script else "init_process_group joined the pool's own group; no address or port is needed."
-        )
-        if joined or served:
-            self._uplink.notice(f"{joined}{served}".strip())
+        if default := self._default_group():
+            if timeout:
+                timeouts.limit(default, timeout)
+            if not self._plan.guard:
+                generations.set_timeout(default, arguments["timeout"] or process_groups.NEVER)
+            if default.has_nccl:
+                self._set_up_nccl(default, backend, arguments["pg_options"], arguments["device_id"])
+        self._say_what_serves(backend)
 
-    def _pool_serves(self, asked: str) -> bool:
-        """gloo stands in for NCCL where the pool has none."""
-        return asked in ("none", "undefined", self._plan.backend) or "nccl" in asked
+    def _join(self, device: Any, timeout: timedelta | None) -> None:
+        """Wait for every rank, and show the hidden default group again. Under `nbdist run`, make it first."""
+        name = "init_process_group"
+        meet = partial(meetings.meet, self._guard, name, name, range(self._plan.world_size), timeout=timeout)
+        if self.joining and self._default_group() is None:
+            self.joining.join(device, meet)
+        else:
+            meet()
+        self._restore_default_group()
 
-    def _is_for_other_ranks(self, arguments: dict[str, Any]) -> bool:
+    def _pool_serves(self, backend: str) -> bool:
+        """Whether the pool's own group will do for this backend. gloo stands in for NCCL where the pool has none."""
+        return backend in ("none", "undefined", self._plan.backend) or "nccl" in backend
+
+    def _make_other_default_group(self, backend: str, arguments: Arguments) -> None:
+        handle = dist.new_group(timeout=arguments["timeout"], backend=backend, pg_options=arguments["pg_options"])
+        process_groups.set_default_group(handle)
+        if group := self._guard.groups.get(handle):
+            self._subgroups.bind(group, arguments["device_id"], "init_process_group")
+
+    def _set_up_nccl(self, default: Group, backend: str, options: Any, device: Any) -> None:
+        if default.spec.backend == NCCL_AND_GLOO:
+            process_groups.report_backend_as(default.handle, backend if ":" in backend else "nccl")
+        if isinstance(options, type(default.nccl_options())):
+            wanted = process_groups.nccl_settings(options)
+            if default.is_connected and not set(wanted).issubset(default.describe().nccl):
+                self._uplink.notice("NCCL is connected already, so pg_options apply only after %dist_restart.")
+            process_groups.nccl_options(wanted, default.nccl_options())
+        self._subgroups.bind(default, device, "init_process_group")
+
+    def _say_what_serves(self, backend: str) -> None:
+        sentences = []
+        if not self._in_script:
+            sentences.append("init_process_group joined the pool's own group; no address or port is needed.")
+        if "nccl" in backend and "nccl" not in self._plan.backend:
+            sentences.append(f"NCCL is not in use here, so {self._plan.backend} serves.")
+        if sentences:
+            self._uplink.notice(" ".join(sentences))
+
+    def _is_for_other_ranks(self, arguments: Arguments) -> bool:
         """Whether the group has a store, file or port of its own, and numbers its ranks otherwise than the pool."""
-        has_own_store = arguments["store"] is not None or not (arguments["init_method"] or "env:").startswith("env:")
-        numbers = (arguments["rank"], self._plan.rank), (arguments["world_size"], self._plan.world_size)
-        return has_own_store and any(given not in (-1, None, actual) for given, actual in numbers)
+        url = arguments["init_method"] or "env:"
+        if arguments["store"] is None and url.startswith("env:"):
+            return False
+        has_other_rank = arguments["rank"] not in (-1, None, self._plan.rank)
+        has_other_size = arguments["world_size"] not in (-1, None, self._plan.world_size)
+        return has_other_rank or has_other_size
 
-    def _use_stock_groups(self, arguments: dict[str, Any]) -> None:
-        """From here on the rank makes its groups as a fork does, with torch alone."""
+    def _use_stock_groups(self, arguments: Arguments) -> None:
+        """Have the rank make its groups as a fork does from here on, with torch alone."""
         self._uplink.notice("The script's group has other ranks than the job, so its hangs are not detected.")
         self._pid = 0
         self._hide_the_ranks_groups()
         self._guard.groups.clear()
-        internals.init_process_group(**arguments)
-
-    def _set_up_nccl(self, default: Group, asked: str, options: Any, device: Any) -> None:
-        if default.spec.backend == NCCL_AND_GLOO:
-            internals.report_backend_as(default.handle, asked if ":" in asked else "nccl")
-        if isinstance(options, type(default.nccl_options())):
-            wanted = internals.nccl_settings(options)
-            if default.is_connected and not set(wanted).issubset(default.describe().nccl):
-                self._uplink.notice("NCCL is connected already, so pg_options apply only after %dist_restart.")
-            internals.nccl_options(wanted, default.nccl_options())
-        self._subgroups.bind(default, device, "init_process_group")
-
-    def _destroy_process_group(self, arguments: dict[str, Any]) -> None:
-        handle, default = arguments["group"], self._default_group()
-        if handle is not None and handle is not dist.group.WORLD:
-            self._subgroups.destroy(handle)
-            return
-        # A script's default group on another backend is only hidden too.
-        for other in [
-            other for other in self._guard.groups if default and other not in (default.handle, dist.group.WORLD)
-        ]:
-            self._subgroups.destroy(other)
-        if default and default.is_bound:
-            default.bind(None)
-        internals.set_default_group(None)
-
-    def _rendezvous(self, url: str, **named: Any) -> Iterator[tuple[Any, int, int]]:
-        """For RPC, which asks for a store by URL."""
-        if os.getpid() != self._pid:
-            yield from self._stock_handlers[urllib.parse.urlparse(url).scheme](url, **named)
-        self._check_identity("The rendezvous", -1, -1, url)
-        seq = self._guard.meet("init_rpc", "rendezvous", range(self._plan.world_size))
-        yield self._guard.connect(f"rendezvous/{seq}"), self._plan.rank, self._plan.world_size
+        group_creation.init_process_group(**arguments)
 
     def _check_identity(self, what: str, rank: int, world_size: int | None, url: str | None) -> None:
+        """Raise if start-up code claims another rank or size than the pool's, by argument, URL or environment."""
         child_processes.note_pools_port(url)
         query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url or "").query))
         by_environment = (url or "env://").startswith("env://")
@@ -236,3 +239,28 @@ class Rendezvous:
                     f"{what} was given {name}={claimed}, but {truth}. Pass the variables `rank` and `world_size`, "
                     f"or leave them out. To change the number of ranks, run %dist_init -n N."
                 )
+
+    # The other replacements
+
+    def _destroy(self, arguments: Arguments) -> None:
+        """Take the place of destroy_process_group."""
+        handle = arguments["group"]
+        if handle is not None and handle is not dist.group.WORLD:
+            self._subgroups.destroy(handle)
+            return
+        if default := self._default_group():
+            only_hidden = (default.handle, dist.group.WORLD)  # these differ if a script has asked for another backend
+            for other in list(self._guard.groups):
+                if other not in only_hidden:
+                    self._subgroups.destroy(other)
+            if default.is_bound:
+                default.bind(None)
+        process_groups.set_default_group(None)
+
+    def _rendezvous(self, url: str, **named: Any) -> Iterator[tuple[Any, int, int]]:
+        """Give the pool's store to code that asks for one by URL, as RPC does."""
+        if os.getpid() != self._pid:
+            yield from self._stock_handlers[urllib.parse.urlparse(url).scheme](url, **named)
+        self._check_identity("The rendezvous", -1, -1, url)
+        seq = meetings.meet(self._guard, "init_rpc", "rendezvous", range(self._plan.world_size))
+        yield self._guard.connect(f"rendezvous/{seq}"), self._plan.rank, self._plan.world_size

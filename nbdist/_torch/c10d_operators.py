@@ -37,7 +37,7 @@ _unbox_work: Callable[[Any], Any] = find("distributed.Work.unbox")
 
 
 def dimension_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """Return the order of the dimensions in memory. It is empty if that is the usual one, and None if there are gaps."""
+    """Return the order of the dimensions in memory: nothing if it is the usual one, and None if there are gaps."""
     if tensor.layout is not torch.strided or tensor.is_contiguous():
         return ()
     order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])

@@ -11,7 +11,10 @@ from types import CodeType, FrameType
 from nbdist._process.frames import is_user_file
 from nbdist._protocol import facts
 
-_USER, _C10D, _DDP, _AUTOGRAD = "user", "c10d", "ddp", "autograd"
+_USER = "user"
+_C10D = "c10d"
+_DDP = "ddp"
+_AUTOGRAD = "autograd"
 _ROLES = {
     "torch/distributed/distributed_c10d.py": _C10D,
     "torch/nn/parallel/distributed.py": _DDP,
@@ -30,12 +33,17 @@ _DDP_FUNCTIONS = {
     "_check_global_requires_backward_grad_sync": facts.DDP_JOIN,
 }
 _REBUILDING_FUNCTIONS = ("_pre_forward", "main_hook")  # the only native call of theirs that communicates
+_FOR_OBJECTS = "_object"  # as in all_gather_object and broadcast_object_list
 
 
 @functools.lru_cache(maxsize=4096)
 def _role(file: str) -> str:
+    """Return what the file's code is to an operation, or "" for any other library."""
     path = file.replace(os.sep, "/")
-    return next((role for part, role in _ROLES.items() if part in path), _USER if is_user_file(file) else "")
+    for part, role in _ROLES.items():
+        if part in path:
+            return role
+    return _USER if is_user_file(file) else ""
 
 
 def forget_roles() -> None:
@@ -43,34 +51,48 @@ def forget_roles() -> None:
 
 
 def locate(caller: FrameType | None) -> tuple[CodeType | None, int, str, bool]:
-    """The user's code and line, the feature, and whether DDP's native code made the call.
+    """Return the user's code and line, the feature that has issued the call, and whether DDP's native code made it.
 
     Native code waits where Python cannot see or interrupt it, so the tap waits in its place.
     """
-    if caller is None:  # on autograd's thread for a GPU, use the line that called backward
-        main = sys._current_frames().get(threading.main_thread().ident or 0)
-        code, line, _, _ = locate(main) if main else (None, 0, "", False)
-        return code, line, facts.DDP_GRADIENTS, True
-    first = _role(caller.f_code.co_filename)
-    issuer = facts.DDP_GRADIENTS if first is _AUTOGRAD else ""
+    if caller is None:
+        return _locate_backward()
+    first_role = _role(caller.f_code.co_filename)
+    is_native = first_role is _AUTOGRAD or first_role is _DDP
+    issuer = facts.DDP_GRADIENTS if first_role is _AUTOGRAD else ""
+    # This runs for every operation, from the caller outwards. As a rule the innermost feature counts.
     frame: FrameType | None = caller
     while frame is not None:
         code = frame.f_code
         role = _role(code.co_filename)
         if role is _USER:
-            return code, frame.f_lineno, issuer, first is _AUTOGRAD or first is _DDP
+            return code, frame.f_lineno, issuer, is_native
         if role is _C10D:
-            issuer = issuer or (code.co_name if "_object" in code.co_name else "")
+            if not issuer and _FOR_OBJECTS in code.co_name:
+                issuer = code.co_name
         elif role is _DDP:
-            rebuilds = frame is caller and code.co_name in _REBUILDING_FUNCTIONS
-            issuer = issuer or (facts.DDP_REBUILD if rebuilds else _DDP_FUNCTIONS.get(code.co_name, facts.DDP_SETUP))
+            if not issuer and frame is caller and code.co_name in _REBUILDING_FUNCTIONS:
+                issuer = facts.DDP_REBUILD
+            elif not issuer:
+                issuer = _DDP_FUNCTIONS.get(code.co_name, facts.DDP_SETUP)
         elif role is facts.DDP_JOIN:
-            issuer = role if issuer in ("", facts.DDP_SETUP) else issuer
+            if issuer in ("", facts.DDP_SETUP):
+                issuer = role
         elif role is facts.DTENSOR:
-            issuer = facts.FULL_TENSOR if code.co_name == "full_tensor" else issuer or role
-        elif role is facts.CHECKPOINT:
+            if code.co_name == "full_tensor":
+                issuer = facts.FULL_TENSOR
+            elif not issuer:
+                issuer = role
+        elif role is facts.CHECKPOINT or (role and role is not _AUTOGRAD and (not issuer or _FOR_OBJECTS in issuer)):
             issuer = role
-        elif role and role is not _AUTOGRAD:
-            issuer = role if not issuer or "_object" in issuer else issuer
         frame = frame.f_back
-    return None, 0, issuer, first is _AUTOGRAD or first is _DDP
+    return None, 0, issuer, is_native
+
+
+def _locate_backward() -> tuple[CodeType | None, int, str, bool]:
+    """Locate a call on autograd's thread for a GPU, which has no frames, at the main thread's call of backward."""
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    if main is None:
+        return None, 0, facts.DDP_GRADIENTS, True
+    code, line, _, _ = locate(main)
+    return code, line, facts.DDP_GRADIENTS, True

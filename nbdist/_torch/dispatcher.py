@@ -45,7 +45,7 @@ def keys_below_intercept() -> Any:
 
 
 def wrap_cuda_kernel(name: str, wrapper: Callable[..., Any]) -> bool:
-    """Put `wrapper(call, *arguments)` around an ATen operator's CUDA kernel. Return False on torch 2.8, which cannot."""
+    """Put `wrapper(call, *arguments)` around an ATen operator's CUDA kernel. Return False on torch 2.8."""
     if not hasattr(torch.library, "get_kernel"):
         return False
     original = torch.library.get_kernel(f"aten::{name}", "CUDA")

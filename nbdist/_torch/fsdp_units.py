@@ -21,11 +21,20 @@ def unit_of(frame: FrameType | None) -> str:
     for _ in range(_FRAMES_SEARCHED):
         if frame is None:
             break
-        if (file := _FILES.get(frame.f_code.co_name)) and frame.f_code.co_filename.endswith(file):
-            variables = frame.f_locals
-            if file == _FSDP2:
-                return f"for {name}" if (name := getattr(variables.get("self"), "_module_fqn", None)) else ""
-            handle = variables.get("handle") or variables.get("self")
-            return f"for wrapped module {index}" if (index := getattr(handle, "_handle_index", None)) else ""
+        file = _FILES.get(frame.f_code.co_name)
+        if file and frame.f_code.co_filename.endswith(file):
+            return _fsdp2_unit(frame) if file == _FSDP2 else _fsdp1_unit(frame)
         frame = frame.f_back
     return ""
+
+
+def _fsdp2_unit(frame: FrameType) -> str:
+    name = getattr(frame.f_locals.get("self"), "_module_fqn", None)
+    return f"for {name}" if name else ""
+
+
+def _fsdp1_unit(frame: FrameType) -> str:
+    variables = frame.f_locals
+    handle = variables.get("handle") or variables.get("self")
+    index = getattr(handle, "_handle_index", None)
+    return f"for wrapped module {index}" if index else ""

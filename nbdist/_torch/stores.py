@@ -16,7 +16,7 @@ def is_native(store: object) -> bool:
 
 
 def wrap_waits(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Replace each method that waits for keys by `wrap(method)`. All take the keys first, and `wait` then a time-out."""
+    """Replace each method that waits for keys by `wrap(method)`. Each takes keys, and `wait` also a time-out."""
     with patches.feature("waits for a store"):
         for name in ("get", "multi_get", "wait"):
             patches.replace(dist.Store, name, wrap(getattr(dist.Store, name)))

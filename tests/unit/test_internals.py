@@ -7,9 +7,8 @@ import inspect
 import pytest
 import torch.distributed as dist
 
-from nbdist._guard import signatures
 from nbdist._guard.backends.nccl.runtime import Runtime
-from nbdist._torch import internals
+from nbdist._torch import c10d_operators, cuda_waits, group_creation
 from nbdist._torch.names import moved, native
 
 NAMES = {
@@ -26,6 +25,9 @@ NAMES = {
     "_update_default_pg _resolve_process_group _unregister_process_group _get_split_source _new_group_with_tag "
     "_world.pg_map _world.pg_names _world.pg_backend_config _world.pg_to_tag _world.tags_to_pg "
     "_get_default_timeout",
+    "torch.distributed.rpc": "_init_counter api._all_gather_sequence_id api._all_gather_sequence_id_to_states "
+    "api._wait_all_workers api._get_current_rpc_agent api._is_current_rpc_agent_set "
+    "internal._InternalRPCPickler._py_rref_receiver",
     "torch.amp": "GradScaler._check_scale_growth_tracker",
     "torch.optim": "Optimizer.profile_hook_step",
     "torch.autograd": "_engine_run_backward",
@@ -70,11 +72,11 @@ def test_no_name_of_the_guard_has_moved():
 
 
 def test_every_distributed_operator_is_known():
-    assert set(internals.distributed_operators()) - set(signatures.KINDS) == set()
+    assert set(c10d_operators.operators()) - set(c10d_operators.KINDS) == set()
 
 
 def test_groups_are_created_with_the_arguments_that_nbdist_passes():
-    names = list(inspect.signature(internals.create_group).parameters)
+    names = list(inspect.signature(group_creation.create_group).parameters)
     assert names[:6] == ["group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name"]
     assert {"backend_options", "timeout", "device_id"} <= set(names)
 
@@ -82,7 +84,7 @@ def test_groups_are_created_with_the_arguments_that_nbdist_passes():
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a CUDA build of torch")
 def test_nccl_can_be_aborted_and_built():
     assert missing(dist.ProcessGroupNCCL, "abort options get_error") == []
-    assert missing(native, "_cuda_getCurrentRawStream _CudaEventBase " + " ".join(internals.DEVICE_WAITS)) == []
+    assert missing(native, "_cuda_getCurrentRawStream _CudaEventBase " + " ".join(cuda_waits.DEVICE_WAITS)) == []
     Runtime()  # raises unless torch has loaded CUDA's runtime where ctypes finds it
     options = dist.ProcessGroupNCCL.Options()
     assert missing(options, "is_high_priority_stream config") == []

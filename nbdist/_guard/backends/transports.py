@@ -14,7 +14,7 @@ import torch
 
 from nbdist._guard.records import Record, Transport
 from nbdist._process.background import POLL_SECONDS
-from nbdist._torch import internals
+from nbdist._torch import works
 
 _POLL_INTERVAL = timedelta(seconds=POLL_SECONDS)
 _MAX_ELEMENTS_AT_ONCE = 256
@@ -27,6 +27,7 @@ class Gloo(Transport):
     """On macOS gloo runs on libuv, where neither a time-out nor a closed connection wakes those that wait."""
 
     def issued(self, record: Record) -> None:
+        # These complete only inside their wait: https://github.com/pytorch/pytorch/issues/30723
         if record.is_message or record.name.startswith("reduce_scatter"):
             record.polled = False
 
@@ -34,7 +35,7 @@ class Gloo(Transport):
         """Check for an error too, since an operation also completes when a peer closes its connection."""
         work = record.work
         try:
-            return self.completed(record) and internals.native_wait(work)
+            return self.completed(record) and works.native_wait(work)
         except RuntimeError:
             return False
 
@@ -42,17 +43,20 @@ class Gloo(Transport):
         return not record.name.startswith("reduce_scatter")
 
     def wait(self, record: Record, check: Callable[[], None], timeout: timedelta | None = None) -> None:
+        """Wait in short turns, with a check between them. A Work that cannot do that gets a thread of its own."""
         if not record.polled:
             if not timeout and self._arrives_at_once(record):
-                internals.native_wait(record.work)
-                return None
-            return super().wait(record, check, timeout)
+                works.native_wait(record.work)
+            else:
+                super().wait(record, check, timeout)
+            return
         work = record.work
+        turn = min(timeout, _POLL_INTERVAL) if timeout else _POLL_INTERVAL
         deadline = time.monotonic() + timeout.total_seconds() if timeout else None
         while True:
             try:
-                internals.native_wait(work, min(timeout, _POLL_INTERVAL) if timeout else _POLL_INTERVAL)
-                return None
+                works.native_wait(work, turn)
+                return
             except RuntimeError as error:
                 if "Operation timed out" not in str(error) or (deadline and time.monotonic() >= deadline):
                     raise
@@ -73,7 +77,8 @@ class Gloo(Transport):
 
     def needs(self, record: Record) -> tuple[int, ...] | None:
         assert record.group is not None and record.root is not None
-        members, me = record.channel.members, record.group.rank
+        members = record.channel.members
+        me = record.group.rank
         root = members.index(record.root)
         if record.name in ("gather", "scatter") and me != root:
             return (record.root,)
@@ -82,18 +87,20 @@ class Gloo(Transport):
         # gloo broadcasts down a binomial tree: a rank needs its ancestors and its children.
         place = (me - root) % len(members)
         bits = range(len(members).bit_length())
-        tree = {place & ((1 << bit) - 1) for bit in bits} | {place + (1 << bit) for bit in bits if 1 << bit > place}
-        return tuple(members[(node + root) % len(members)] for node in tree if node < len(members))
+        ancestors = {place & ((1 << bit) - 1) for bit in bits}
+        children = {place + (1 << bit) for bit in bits if 1 << bit > place}
+        return tuple(members[(node + root) % len(members)] for node in ancestors | children if node < len(members))
 
     def sever(self, backends: Sequence[Any]) -> None:
-        # abort() frees nothing on gloo, but a receive that times out closes every connection.
-        # Each peer is tried, because a connection that is already closed raises without closing the others.
-        # Without `can_sever`, gloo's threads stay blocked, and the guard's own waits end at their next check.
-        for backend in backends if self.can_sever else ():
+        """Close every connection, by a receive that times out. abort() frees nothing on gloo."""
+        if not self.can_sever:  # gloo's threads stay blocked, and the guard's own waits end at their next check
+            return
+        for backend in backends:
+            # Each peer is tried, because a connection that is already closed raises without closing the others.
             for peer in set(range(backend.size())) - {backend.rank()}:
                 with contextlib.suppress(RuntimeError):
                     work = backend.recv([torch.empty(1)], peer, _UNUSED_TAG)
-                    internals.native_wait(work, timedelta(milliseconds=1))
+                    works.native_wait(work, timedelta(milliseconds=1))
 
 
 class Nccl(Transport):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from nbdist._guard.signatures import Transfers
+from nbdist._torch.c10d_operators import Transfers
 
 
-class Progress(Protocol):
+class ChannelState(Protocol):
     """The part of a channel that a ledger reads."""
 
     id: int
@@ -16,16 +16,17 @@ class Progress(Protocol):
 
 
 class Ledger(Protocol):
-    def agree(self, channel: Progress, seq: int, signature: int) -> bool:
+    def agree(self, channel: ChannelState, seq: int, signature: int) -> bool:
         """Enter an operation. Return False if a peer has entered a different one in its place."""
 
-    def agree_on_splits(self, channel: Progress, seq: int, me: int, transfers: Transfers) -> bool:
+    def agree_on_splits(self, channel: ChannelState, seq: int, me: int, transfers: Transfers) -> bool:
         """Enter an all_to_all's split sizes. Return False if a peer sends or expects other counts than we do."""
 
-    def peer_has_entered(self, channel: Progress, seq: int) -> bool:
+    def peer_has_entered(self, channel: ChannelState, seq: int) -> bool:
         """Return whether a peer is known to have entered the same operation as ours. This never blocks."""
 
-    def withdraw(self, channel: Progress, seq: int) -> None:
+    def withdraw(self, channel: ChannelState, seq: int) -> None:
         """Take our entry back."""
 
-    def withdraw_splits(self, channel: Progress, seq: int, me: int, size: int) -> None: ...
+    def withdraw_splits(self, channel: ChannelState, seq: int, me: int, size: int) -> None:
+        """Take our split sizes back."""

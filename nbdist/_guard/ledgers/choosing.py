@@ -17,7 +17,7 @@ from nbdist._protocol.hosts import RankPlan
 
 
 class Ledgers:
-    """Those of one generation of groups."""
+    """The ledgers of one generation of groups."""
 
     def __init__(self, plan: RankPlan, scratch: Path, store: Any, check: Callable[[], None]) -> None:
         self._plan = plan
@@ -30,7 +30,9 @@ class Ledgers:
         if len(members) < 2:
             return None
         hosts = {self._plan.hosts[member] for member in members}
-        return self._local if len(hosts) == 1 else PredictingLedger(hosts, self._in_store, self._log, self._inquirer)
+        if len(hosts) == 1:
+            return self._local
+        return PredictingLedger(hosts, self._in_store, self._log, self._inquirer)
 
     @functools.cached_property
     def _local(self) -> SharedMemoryLedger:

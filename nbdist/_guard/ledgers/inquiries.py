@@ -1,4 +1,4 @@
-"""How a rank learns what has gone ahead unasked on each host. Questions and answers pass through the store.
+"""How a rank learns what each host's ranks have posted on a prediction. Questions and answers pass through the store.
 
 A process of the host's own answers, since a rank may hold the GIL, or be stopped, for any length of time.
 """
@@ -25,7 +25,8 @@ def _queue_of(host: int) -> str:
 def answer_next(store: Any, host: int, logs: HostLogs) -> None:
     """Wait for a question to this host, and answer it."""
     key, channel, seq = store.queue_pop(_queue_of(host)).decode().split()
-    store.append(key, " ".join(map(str, (host, *logs.close_through(int(channel), int(seq))))) + "\n")
+    signatures = logs.close_through(int(channel), int(seq))
+    store.append(key, " ".join(map(str, (host, *signatures))) + "\n")
 
 
 class Inquirer:
@@ -38,28 +39,35 @@ class Inquirer:
         self._keys: collections.deque[str] = collections.deque()
 
     def all_agree(self, hosts: Collection[int], channel: int, seq: int, signature: int) -> bool:
-        """Return whether no other operation has gone ahead unasked in this place. From now on, none can."""
-        # The ranks share one inquiry, but an operation that it found may have been withdrawn since.
-        shared = f"nbdist/inquiry/{channel}/{seq}"
-        return any(
-            self._ask(key, hosts, channel, seq) <= {signature}
-            for key in (shared, f"{shared}/{self._rank}.{next(self._numbers)}")
-        )
+        """Return whether no other operation was posted here on a prediction. From now on, none can be."""
+        shared_key = f"nbdist/inquiry/{channel}/{seq}"
+        if self._ask(shared_key, hosts, channel, seq) <= {signature}:
+            return True
+        # The ranks share that inquiry, and an operation that it found may have been withdrawn since.
+        own_key = f"{shared_key}/{self._rank}.{next(self._numbers)}"
+        return self._ask(own_key, hosts, channel, seq) <= {signature}
 
     def _ask(self, key: str, hosts: Collection[int], channel: int, seq: int) -> set[int]:
-        """The key holds a line that names the first rank to ask, and then a line for each answer."""
-        heading, sent_at = f"rank {self._rank}\n", time.monotonic()
+        """Return the signatures that the hosts have logged in this place.
+
+        The key holds a line that names the first rank to ask, and then a line for each answer.
+        """
+        heading = f"rank {self._rank}\n"
+        sent_at = time.monotonic()
         is_ours = False
         answers: dict[int, list[int]] = {}
 
         def all_have_answered() -> bool:
             nonlocal is_ours, sent_at
             text = self._store.compare_set(key, "", heading).decode()
-            rows = ([*map(int, line.split())] for line in text.splitlines() if not line.startswith("rank"))
-            answers.update({row[0]: row[1:] for row in rows})
+            for line in text.splitlines():
+                if not line.startswith("rank"):
+                    host, *signatures = map(int, line.split())
+                    answers[host] = signatures
             is_first = text == heading and not is_ours
             if is_first or time.monotonic() - sent_at > _SECONDS_BEFORE_ASKING_AGAIN:
-                is_ours, sent_at = True, time.monotonic()
+                is_ours = True
+                sent_at = time.monotonic()
                 for host in set(hosts).difference(answers):
                     self._store.queue_push(_queue_of(host), f"{key} {channel} {seq}")
             return answers.keys() >= set(hosts)

@@ -6,7 +6,7 @@ import collections
 import threading
 from typing import Any
 
-from nbdist._guard.ledgers.base import Progress
+from nbdist._guard.ledgers.base import ChannelState
 
 
 class OwnKeys:
@@ -15,10 +15,10 @@ class OwnKeys:
     def __init__(self, store: Any, kept: int) -> None:
         self._store = store
         self._kept = kept
-        self._places: collections.OrderedDict[str, tuple[Progress, int]] = collections.OrderedDict()
+        self._places: collections.OrderedDict[str, tuple[ChannelState, int]] = collections.OrderedDict()
         self._lock = threading.RLock()
 
-    def add(self, key: str, channel: Progress, seq: int) -> None:
+    def add(self, key: str, channel: ChannelState, seq: int) -> None:
         places = self._places
         with self._lock:
             places[key] = channel, seq

@@ -1,7 +1,7 @@
 """The ledger of a channel that spans hosts. Training repeats itself, so most operations need no message at all.
 
-The members have agreed on every operation so far, so they predict the same next one. A rank that posts it goes ahead
-unasked. A rank that posts another first has every host stop doing so, and learns whether any rank already has.
+The members have agreed on every operation so far, so they predict the same next one. A rank that posts it only logs
+that on its host. A rank that posts another first has every host stop doing so, and learns whether any rank already has.
 All other comparisons are made in the store. So two different operations never both reach the backend.
 """
 
@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from nbdist._guard.ledgers.base import Progress
+from nbdist._guard.ledgers.base import ChannelState
 from nbdist._guard.ledgers.inquiries import Inquirer
 from nbdist._guard.ledgers.prediction_logs import RankLog
 from nbdist._guard.ledgers.predictor import Outcome, Predictor
 from nbdist._guard.ledgers.store import StoreLedger
-from nbdist._guard.signatures import Transfers
+from nbdist._torch.c10d_operators import Transfers
 
 
 class PredictingLedger:
@@ -25,7 +25,7 @@ class PredictingLedger:
         self._inquirer = inquirer
         self._predictor = Predictor()
 
-    def agree(self, channel: Progress, seq: int, signature: int) -> bool:
+    def agree(self, channel: ChannelState, seq: int, signature: int) -> bool:
         outcome = self._predictor.enter(seq, signature)
         if outcome is Outcome.PREDICTED and self._log.enter(channel, seq, signature):
             return True
@@ -33,17 +33,17 @@ class PredictingLedger:
             return False
         return self._store.agree(channel, seq, signature)
 
-    def agree_on_splits(self, channel: Progress, seq: int, me: int, transfers: Transfers) -> bool:
+    def agree_on_splits(self, channel: ChannelState, seq: int, me: int, transfers: Transfers) -> bool:
         """Split sizes are not predicted, since they differ by rank, and often from step to step."""
         return self._store.agree_on_splits(channel, seq, me, transfers)
 
-    def peer_has_entered(self, channel: Progress, seq: int) -> bool:
+    def peer_has_entered(self, channel: ChannelState, seq: int) -> bool:
         return False
 
-    def withdraw(self, channel: Progress, seq: int) -> None:
+    def withdraw(self, channel: ChannelState, seq: int) -> None:
         self._predictor.withdraw(seq)
         self._log.withdraw(channel, seq)
         self._store.withdraw(channel, seq)
 
-    def withdraw_splits(self, channel: Progress, seq: int, me: int, size: int) -> None:
+    def withdraw_splits(self, channel: ChannelState, seq: int, me: int, size: int) -> None:
         self._store.withdraw_splits(channel, seq, me, size)

@@ -29,15 +29,18 @@ class Predictor:
         """Operation number `_seq`. It joins the history with the next one, since it may yet be withdrawn."""
 
     def enter(self, seq: int, signature: int) -> Outcome:
+        """Take note of the channel's next operation, and return how it compares with the prediction."""
         # An update that is cut short, or overlaps another thread's, leaves the history unknown for good.
-        previous, self._seq = self._seq, _UNKNOWN
+        previous = self._seq
+        self._seq = _UNKNOWN
         if previous == _UNKNOWN or not 0 <= seq - previous <= 1:
             return Outcome.DEVIATES
         if seq > previous > 0:
             if not self._latest:  # it was withdrawn, and its place was not taken again
                 return Outcome.DEVIATES
             self._add(self._latest)
-        self._latest = word = (signature & 0xFFFFFFFF).to_bytes(_WORD_BYTES, "little")
+        word = (signature & 0xFFFFFFFF).to_bytes(_WORD_BYTES, "little")
+        self._latest = word
         self._seq = seq
         if self._hits < _HITS_BEFORE_TRUST:
             return Outcome.NO_PREDICTION
@@ -56,16 +59,20 @@ class Predictor:
         if is_hit:
             self._expected_at += _WORD_BYTES
             self._hits += 1
-        if is_full := len(history) >= 2 * _BYTES_KEPT:
+        is_full = len(history) >= 2 * _BYTES_KEPT
+        if is_full:
             del history[:_BYTES_KEPT]
         if is_full or not is_hit:
             self._expected_at = self._after_a_long_match()
-            self._hits *= is_hit and self._expected_at != _UNKNOWN
+            if not is_hit or self._expected_at == _UNKNOWN:
+                self._hits = 0
 
     def _after_a_long_match(self) -> int:
         """Find a recent earlier occurrence of the history's suffix, at least half the longest match. Return its end."""
         backwards = self._history[::-1]  # since `rfind` can take quadratic time
-        length, back = _WORD_BYTES, _UNKNOWN
+        length = _WORD_BYTES
+        back = _UNKNOWN
         while (found := backwards.find(backwards[:length], max(back, _WORD_BYTES))) >= 0:
-            back, length = found, 2 * length
+            back = found
+            length *= 2
         return _UNKNOWN if back == _UNKNOWN else len(backwards) - back

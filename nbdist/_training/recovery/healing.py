@@ -6,14 +6,13 @@ import contextlib
 import time
 import traceback
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from nbdist._guard import aborted_results, generations, tap
-from nbdist._guard.backends.nccl import aborting, graphs
+from nbdist._guard.backends.nccl import graphs
 from nbdist._guard.guard import Guard
 from nbdist._process.background import discard, poll
 from nbdist._protocol.requests import Repair, Repaired
@@ -44,7 +43,6 @@ class Recovery:
             self._step_gate = StepGate(guard, guard.gpu)
             self._weights = Weights(guard.gpu, self._step_gate, namespace)
             events.before_abort.subscribe(self._weights.fingerprint_before_abort, "Weights may be called suspect")
-            guard.abort_nccl = partial(aborting.abort, guard)
             graphs.install(guard)
             if guard.recording:
                 self._step_gate.install()

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from nbdist._guard import meetings
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record
 from nbdist._process.background import BackgroundCall, poll
-from nbdist._torch import internals
+from nbdist._torch import process_groups
 from nbdist._training.values.fingerprint import fingerprint
 
 _T = TypeVar("_T")
@@ -27,10 +28,11 @@ def connect_group(guard: Guard, group: Group, reason: str, beside: Sequence[Reco
     """Create the group's communicator once all members are here. `beside` holds the collectives that wait for it."""
     if group.is_connected:
         return
-    meeting = guard.open_meeting(reason, f"{group.gpu_channel.name}/connect", group.spec.members, listed=False)
-    meeting.group, meeting.description = group, "the group's first use of NCCL"
+    meeting = meetings.open_record(guard, reason, f"{group.gpu_channel.name}/connect", group.spec.members, listed=False)
+    meeting.group = group
+    meeting.description = "the group's first use of NCCL"
     with _waiting(guard, [*beside, meeting]):
-        guard.await_members(meeting)
+        meetings.await_members(guard, meeting)
         with group.connecting:  # two threads may have come for it
             if not group.is_connected:
                 create_communicator(guard, group)
@@ -52,11 +54,10 @@ def _load_kernels(device: torch.device) -> None:
 
 def connect_peers(guard: Guard, group: Group, records: Sequence[Record]) -> bool:
     """Wait for the peer before the first message in each direction. Return whether there was such a message."""
-    first = {
-        record.channel.name: record
-        for record in reversed(records)
-        if record.is_message and record.channel.name not in group.connected_channels and record.peer != guard.plan.rank
-    }
+    first: dict[str, Record] = {}  # by channel
+    for record in reversed(records):
+        if record.is_message and record.peer != guard.plan.rank and record.channel.name not in group.connected_channels:
+            first[record.channel.name] = record
     keys = [f"connect/{record.channel.id}" for record in first.values()]
     with _waiting(guard, list(first.values())):
         for key in keys:
@@ -64,9 +65,8 @@ def connect_peers(guard: Guard, group: Group, records: Sequence[Record]) -> bool
         poll(lambda: all(guard.store.add(key, 0) >= 2 for key in keys), guard.check)
         for record in first.values():
             if record.pair is not None and record.pair not in group.communicators:
-                _run_in_background(
-                    guard, functools.partial(_create_pair_communicator, group, record, torch.device(guard.plan.device))
-                )
+                device = torch.device(guard.plan.device)
+                _run_in_background(guard, functools.partial(_create_pair_communicator, group, record, device))
     group.connected_channels.update(first)
     return bool(first)
 
@@ -74,13 +74,15 @@ def connect_peers(guard: Guard, group: Group, records: Sequence[Record]) -> bool
 def _create_pair_communicator(group: Group, record: Record, device: torch.device) -> None:
     """Make torch create the communicator of a pair, by exchanging one element."""
     assert record.peer is not None
-    backend, peer = internals.native_backend(group.live, device), group.spec.members.index(record.peer)
+    backend = process_groups.native_backend(group.live, device)
+    peer = group.spec.members.index(record.peer)
     transfer = backend.send if record.name == "send" else backend.recv
     transfer([torch.empty(1, device=device)], peer, 0)
 
 
 @contextlib.contextmanager
 def _waiting(guard: Guard, records: Sequence[Record]) -> Iterator[None]:
+    """Mark this thread as waiting for the operations, and abandon them if the block raises."""
     try:
         with guard.waiting_in(records):
             yield

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import signal
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
 
 from nbdist._guard.backends.nccl.launches import Clock, Communicator, Launch, may_complete_early
-from nbdist._guard.backends.nccl.queue import Queue
+from nbdist._guard.backends.nccl.queue import HostWait, Queue
+from nbdist._guard.records import Record
 from nbdist._process.stack_dumps import PROBE_SIGNAL
 from nbdist._protocol.facts import Op, OpKey
 
@@ -34,34 +34,34 @@ class Evidence:
         """Return the pending operations and those that seem to block the main thread, and correct `posted`."""
         queue = self._queue
         queue.refresh()
-        shown = {communicator: _first_launches(communicator) for communicator in list(queue.busy)}
-        waits = sorted(queue.host_waits.copy().items(), key=lambda entry: entry[0] != self._main)
+        shown = {communicator: communicator.unfinished()[:_LAUNCHES_SHOWN] for communicator in list(queue.busy)}
+        waits = queue.host_waits.copy()
         ops = []
-        for communicator, launches in shown.items():
+        for launches in shown.values():
             for launch in launches:
-                waiters = (entry for entry in waits if entry[1].clock.get(communicator, 0) >= launch.position)
-                thread, wait = next(waiters, (None, None))
+                thread = self._waiter_of(launch, waits)
+                wait = None if thread is None else waits[thread]
                 behind = _keys(_latest(launch.behind, shown))
                 for record in launch.records[:_OPS_OF_A_LAUNCH_SHOWN]:
-                    op = dataclasses.replace(
-                        record.as_op(thread),
-                        behind=behind,
-                        needs=() if may_complete_early(record) and not launch.is_stuck else None,
-                        awaited=launch.awaited_at is not None,
-                        waited=time.time() - (launch.awaited_at or record.posted),
-                        optional=bool(wait and wait.optional),
-                    )
-                    if wait and wait.timed:
-                        op = dataclasses.replace(op, timed=True, needs=(), must_match=record.must_match)
+                    op = _as_op(record, launch, behind, thread, wait)
                     ops.append(op)
                     if queue.lost or record.abandoned:  # it will never run, so it counts as not posted
                         posted[op.channel] = min(posted.get(op.channel, 0), op.seq - 1)
         ahead = _latest(queue.clock_of(_DEFAULT_STREAM), shown)
-        return tuple(ops), _keys(ahead) if self._main_ignores_signals(ahead) else ()
+        blocking_main = _keys(ahead) if self._main_ignores_signals(ahead) else ()
+        return tuple(ops), blocking_main
+
+    def _waiter_of(self, launch: Launch, waits: Mapping[int, HostWait]) -> int | None:
+        """Return a thread that waits for the kernel, and the main thread if that is one."""
+        threads = [thread for thread, wait in waits.items() if launch.is_in(wait.clock)]
+        if self._main in threads:
+            return self._main
+        return threads[0] if threads else None
 
     def _main_ignores_signals(self, ahead: list[Launch]) -> bool:
         """Detect a CUDA call that blocks behind a stuck stream. Unlike Python code or a sleep, it ignores signals."""
-        earlier, self._ahead = self._ahead, set(_keys(ahead))
+        earlier = self._ahead
+        self._ahead = set(_keys(ahead))
         if not ahead or self._main in self._queue.host_waits or signal.getsignal(PROBE_SIGNAL) != self._on_signal:
             return False
         signalled_at = self._signalled_at
@@ -74,16 +74,30 @@ class Evidence:
         self._signalled_at = None
 
 
-def _first_launches(communicator: Communicator) -> list[Launch]:
-    pending = (launch for launch in list(communicator.pending.values()) if not launch.done)
-    return list(itertools.islice(pending, _LAUNCHES_SHOWN))
+def _as_op(record: Record, launch: Launch, behind: tuple[OpKey, ...], thread: int | None, wait: HostWait | None) -> Op:
+    op = dataclasses.replace(
+        record.as_op(thread),
+        behind=behind,
+        needs=() if may_complete_early(record) and not launch.is_stuck else None,
+        awaited=launch.awaited_at is not None,
+        waited=time.time() - (launch.awaited_at or record.posted),
+        optional=bool(wait and wait.optional),
+    )
+    if wait and wait.timed:
+        return dataclasses.replace(op, timed=True, needs=(), must_match=record.must_match)
+    return op
 
 
 def _latest(clock: Clock, shown: dict[Communicator, list[Launch]]) -> list[Launch]:
-    """For each communicator, the last of the shown kernels that the clock includes."""
-    covered = ([one for one in shown.get(key, ()) if one.position <= position] for key, position in clock.items())
-    return [launches[-1] for launches in covered if launches]
+    """Return, for each communicator, the last of the shown kernels that the clock includes."""
+    latest = []
+    for communicator in clock:
+        included = [launch for launch in shown.get(communicator, ()) if launch.is_in(clock)]
+        if included:
+            latest.append(included[-1])
+    return latest
 
 
 def _keys(launches: Iterable[Launch]) -> tuple[OpKey, ...]:
-    return tuple((r.channel.name, r.seq) for launch in launches for r in launch.records[:_OPS_OF_A_LAUNCH_SHOWN])
+    records = (record for launch in launches for record in launch.records[:_OPS_OF_A_LAUNCH_SHOWN])
+    return tuple((record.channel.name, record.seq) for record in records)

@@ -1,31 +1,28 @@
-"""CUDA graphs that hold NCCL operations. Each replay posts them again, and an abort waits until the graphs are gone."""
+"""Follows CUDA graphs. A replay runs its NCCL operations without the dispatcher, so they are posted again here."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from nbdist._guard.backends.nccl import captures
+from nbdist._guard.backends.nccl.captures import Captured
 from nbdist._guard.backends.nccl.launches import Communicator, let_go_of_outputs
 from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record
 from nbdist._protocol import facts
-from nbdist._torch import call_sites, patches
-from nbdist._torch.compiler import untraced
-
-Captured = dict[Communicator, list[Record]]
+from nbdist._torch import call_sites, cuda_streams, patches
 
 _RESET = "this CUDA graph held an NCCL operation, and was reset with its process group: capture it again"
 
-_graphs: weakref.WeakKeyDictionary[Any, Captured] = weakref.WeakKeyDictionary()
-_were_reset: weakref.WeakSet[Any] = weakref.WeakSet()
 _being_captured: Captured = collections.defaultdict(list)
 _capture_streams: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """The stream of the graph whose capture was the last to begin."""
@@ -37,35 +34,30 @@ def install(guard: Guard) -> None:
 
 
 def _watch(guard: Guard) -> None:
-    cls: Any = torch.cuda.CUDAGraph
-    native_begin, native_replay, native_reset = cls.capture_begin, cls.replay, cls.reset
+    native = cuda_streams.graph_methods()
 
-    @functools.wraps(native_begin)
     def capture_begin(graph: Any, *arguments: Any, **named: Any) -> None:
         global _being_captured
-        native_begin(graph, *arguments, **named)
-        _were_reset.discard(graph)
+        native.capture_begin(graph, *arguments, **named)
+        captures.were_reset.discard(graph)
         _capture_streams.clear()
         _capture_streams[graph] = torch.cuda.current_stream()
-        _graphs[graph] = _being_captured = collections.defaultdict(list)
+        _being_captured = collections.defaultdict(list)
+        captures.by_graph[graph] = _being_captured
 
-    @functools.wraps(native_replay)
     def replay(graph: Any) -> None:
-        if graph in _were_reset:
+        if graph in captures.were_reset:
             raise RuntimeError(_RESET)
-        if captured := _graphs.get(graph):
-            _replay(guard, captured, functools.partial(native_replay, graph))
+        if captured := captures.by_graph.get(graph):
+            _replay(guard, captured, partial(native.replay, graph))
         else:
-            native_replay(graph)
+            native.replay(graph)
 
-    @functools.wraps(native_reset)
     def reset(graph: Any) -> None:
-        _graphs.pop(graph, None)
-        native_reset(graph)
+        captures.by_graph.pop(graph, None)
+        native.reset(graph)
 
-    patches.replace(cls, "capture_begin", capture_begin)
-    patches.replace(cls, "replay", untraced(replay))
-    patches.replace(cls, "reset", reset)
+    cuda_streams.patch_graphs(cuda_streams.GraphMethods(capture_begin, replay, reset))
 
 
 def end_open_capture() -> None:
@@ -86,10 +78,12 @@ def capture(guard: Guard, records: Sequence[Record], communicator: Communicator)
 
 
 def _replay(guard: Guard, captured: Captured, native_replay: Callable[[], None]) -> None:
-    assert guard.gpu is not None
     gpu = guard.gpu
+    assert gpu is not None
     guard.check()
-    posted = {key: [_post_again(guard, pattern) for pattern in patterns] for key, patterns in captured.items()}
+    posted = {}
+    for communicator, patterns in captured.items():
+        posted[communicator] = [_post_again(guard, pattern) for pattern in patterns]
     gpu.retire_completed()
     launches = [gpu.enqueue(records, communicator) for communicator, records in posted.items()]
     for launch in launches:
@@ -107,24 +101,13 @@ def _replay(guard: Guard, captured: Captured, native_replay: Callable[[], None])
 
 
 def _post_again(guard: Guard, pattern: Record) -> Record:
+    """Count a captured operation anew, and compare it with the peers'."""
     channel = pattern.channel
     record = guard.journal.open(pattern.name, channel)
-    vars(record).update({**vars(pattern), **vars(record), "wait_began": None})
+    vars(record).update({**vars(pattern), **vars(record), "wait_began": None})  # it keeps its own number and time
     record.code, record.line, _, _ = call_sites.locate(sys._getframe(1))
-    record.issuer, record.launched_by = facts.GRAPH, threading.get_ident()
+    record.issuer = facts.GRAPH
+    record.launched_by = threading.get_ident()
     if channel.ledger and not channel.ledger.agree(channel, record.seq, record.signature):
         guard.refuse(record)
     return record
-
-
-def reset_those_of(communicators: Collection[Communicator] | None) -> int:
-    """Reset the graphs that use these communicators, or all graphs for None. Return how many were reset."""
-    holding = [
-        graph
-        for graph, captured in list(_graphs.items())
-        if communicators is None or any(communicator in captured for communicator in communicators)
-    ]
-    for graph in holding:
-        _were_reset.add(graph)
-        graph.reset()
-    return len(holding)

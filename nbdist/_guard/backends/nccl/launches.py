@@ -21,6 +21,11 @@ class Communicator:
         self.pending: dict[int, Launch] = {}
         """The pending kernels by position, counted from 1."""
         self.clock: Clock = {}
+        """That of its latest kernel."""
+
+    def unfinished(self) -> list[Launch]:
+        """Return the kernels that are not known to have completed, in order. This is safe on any thread."""
+        return [launch for launch in list(self.pending.values()) if not launch.done]
 
 
 Clock = Mapping[Communicator, int]
@@ -64,13 +69,23 @@ class Launch:
         self.communicator = communicator
         self.position = communicator.launched + 1
         self.behind = merged(stream, communicator.clock)
+        """The kernels that must complete before this one can run. `clock` has this one too."""
         self.clock: Clock = {**self.behind, communicator: self.position}
 
     @property
     def done(self) -> bool:
         return self.position <= self.communicator.completed
 
+    @property
+    def must_match(self) -> bool:
+        return any(record.must_match for record in self.records)
+
+    def is_in(self, clock: Clock) -> bool:
+        """Whether a wait for the clock is also a wait for this kernel."""
+        return self.position <= clock.get(self.communicator, 0)
+
     def complete(self) -> None:
+        """Note that the kernel has completed, and so have all that it was queued behind."""
         for communicator, position in self.clock.items():
             communicator.completed = max(communicator.completed, position)
 

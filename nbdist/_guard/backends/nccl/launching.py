@@ -17,8 +17,7 @@ from nbdist._guard.groups import Group
 from nbdist._guard.guard import DROPPED, Guard
 from nbdist._guard.records import Record
 from nbdist._process.background import BackgroundCall, poll
-from nbdist._torch import internals, patches
-from nbdist._torch.compiler import untraced
+from nbdist._torch import process_groups, works
 
 
 def require_own_gpu(guard: Guard, device: torch.device, what: str) -> None:
@@ -35,12 +34,15 @@ def launch(
 ) -> Launch | None:
     """Queue a kernel and return it, or None during a graph's capture. `call` issues it and returns any Work."""
     assert guard.gpu is not None
-    gpu, first = guard.gpu, records[0]
+    gpu = guard.gpu
+    first = records[0]
     if first.pair is None:
-        together = [record for record in records if not record.is_message]
-        connections.connect_group(guard, group, "batch_isend_irecv" if first.is_message else first.name, together)
-    if first.is_message and connections.connect_peers(guard, group, records) and first.pair is None:
-        call = _on_a_new_thread(guard, call)
+        collectives = [record for record in records if not record.is_message]
+        connections.connect_group(guard, group, "batch_isend_irecv" if first.is_message else first.name, collectives)
+    if first.is_message:
+        has_new_peers = connections.connect_peers(guard, group, records)
+        if has_new_peers and first.pair is None:
+            call = _on_a_new_thread(guard, call)
     communicator = group.communicators[first.pair]
     if torch.cuda.is_current_stream_capturing():
         graphs.capture(guard, records, communicator)
@@ -97,20 +99,24 @@ def _on_a_new_thread(guard: Guard, call: Callable[[], Any]) -> Callable[[], Any]
 def wait(guard: Guard, queued: Launch, timeout: timedelta | None = None) -> None:
     """Order the current stream after the kernel, as `work.wait()` does."""
     assert guard.gpu is not None
-    gpu, work = guard.gpu, queued.held_work and queued.held_work()
+    gpu = guard.gpu
+    work = queued.held_work() if queued.held_work else None
     if queued.aborted:
         raise RuntimeError(DROPPED)
     if queued.done or work is None or torch.cuda.is_current_stream_capturing():
         if work is not None:
-            internals.native_wait(work)
+            works.native_wait(work)
         return
     if timeout:
         _await_in_time(guard, queued, work, timeout)
     guard.check()
     gpu.begin_wait(queued)
     try:
-        with gpu.host_wait(queued.clock) if queued.records[0].name == "barrier" else contextlib.nullcontext():
-            internals.native_wait(work)
+        if queued.records[0].name == "barrier":  # only this wait also blocks the thread
+            with gpu.host_wait(queued.clock):
+                works.native_wait(work)
+        else:
+            works.native_wait(work)
     except RuntimeError:  # torch has seen an error, and has aborted the communicator
         guard.broken = True
         gpu.announce_abort()
@@ -136,12 +142,10 @@ def follow_batches(guard: Guard) -> None:
     A batch is only collected, and launched at its end. torch does not close a batch that an exception
     cuts short, and NCCL would then silently queue all later operations of the thread, on any group.
     """
-    cls = internals.ProcessGroup
 
     def live(handle: Any) -> Any:
         return guard.groups[handle].live if handle in guard.groups else handle
 
-    @untraced
     def start(handle: Any, device: torch.device) -> None:
         guard.check()
         group = guard.groups.get(handle)
@@ -149,35 +153,36 @@ def follow_batches(guard: Guard) -> None:
             guard.abandon([record for record, _ in group.batch or ()])
             group.batch = []
         else:
-            internals.start_batch(live(handle), device)
+            process_groups.start_batch(live(handle), device)
 
-    @untraced
     def end(handle: Any, device: torch.device) -> Any:
         group = guard.groups.get(handle)
         if group is None or group.batch is None:
-            return internals.end_batch(live(handle), device)
-        batch, group.batch = group.batch, None
+            return process_groups.end_batch(live(handle), device)
+        batch = group.batch
+        group.batch = None
         return launch_batch(guard, group, batch) if batch else None
 
-    patches.replace(cls, "_start_coalescing", start)
-    patches.replace(cls, "_end_coalescing", end)
-    patches.replace(
-        cls, "_get_backend", untraced(lambda handle, device: internals.native_backend(live(handle), device))
-    )
+    def backend_of(handle: Any, device: torch.device) -> Any:
+        return process_groups.native_backend(live(handle), device)
+
+    process_groups.patch_batches(start, end)
+    process_groups.patch_backend_lookup(backend_of)
 
 
 def launch_batch(guard: Guard, group: Group, batch: Sequence[tuple[Record, Callable[[], object]]]) -> Any:
     """Launch the batch as one kernel, and return its Work."""
-    device, work = torch.device(guard.plan.device), None
+    device = torch.device(guard.plan.device)
+    work = None
 
     def call() -> Any:
         nonlocal work
-        internals.start_batch(group.live, device)
+        process_groups.start_batch(group.live, device)
         try:
             for _, issue in batch:
                 issue()
         finally:
-            work = internals.end_batch(group.live, device)
+            work = process_groups.end_batch(group.live, device)
         return work
 
     records = [record for record, _ in batch]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nbdist._guard.backends.nccl.runtime import Runtime
-from nbdist._torch import internals
+from nbdist._torch import cuda_streams
 
 
 class Mark(NamedTuple):
@@ -34,11 +34,12 @@ class Marks:
         return self._record()
 
     def _record(self) -> Mark:
-        event = self._spare.pop() if self._spare else torch._C._CudaEventBase(enable_timing=True)
+        event = self._spare.pop() if self._spare else cuda_streams.new_timing_event()
         mark = Mark(event, time.time())
-        if (stream := self._streams.get(handle := internals.raw_stream(self._device))) is None:
-            stream = self._streams[handle] = torch.cuda.current_stream(self._device)
-        event.record(stream)
+        handle = cuda_streams.raw_stream(self._device)
+        if handle not in self._streams:
+            self._streams[handle] = torch.cuda.current_stream(self._device)
+        event.record(self._streams[handle])
         return mark
 
     def recycle(self, *marks: Mark | None) -> None:

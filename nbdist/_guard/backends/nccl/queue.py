@@ -25,7 +25,7 @@ from nbdist._guard.backends.nccl.runtime import DeviceLost
 from nbdist._guard.journal import MAX_PENDING, Journal
 from nbdist._guard.records import Record
 from nbdist._process.background import BackgroundCall
-from nbdist._torch import internals
+from nbdist._torch import cuda_streams
 from nbdist._torch.autograd import in_backward
 
 _SECONDS_FOR_A_QUERY = 0.2
@@ -49,7 +49,9 @@ class Queue:
         self.device = device
         self.marks = Marks(device)
         self.busy: dict[Communicator, None] = {}
+        """The communicators that have pending kernels."""
         self.streams: dict[int, Clock] = {}
+        """By each stream's handle, what its next kernel would be queued behind."""
         self.host_waits: dict[int, HostWait] = {}
         """The wait that each thread is in."""
         self.by_work: weakref.WeakKeyDictionary[Any, Launch] = weakref.WeakKeyDictionary()
@@ -66,7 +68,7 @@ class Queue:
         self._query: BackgroundCall | None = None
 
     def move_to(self, device: torch.device) -> None:
-        """For a script that has chosen another GPU, before it has launched anything."""
+        """Follow a script that has chosen another GPU, before it has launched anything."""
         self.device = device
         self.marks = Marks(device)
 
@@ -82,21 +84,23 @@ class Queue:
             for launch in list(communicator.pending.values()):
                 launch.aborted = not launch.done
                 self._retire(launch)
-        self.streams, self._generation, self._frozen = {}, generation, False
+        self.streams = {}
+        self._generation = generation
+        self._frozen = False
 
     def launches(self) -> list[Launch]:
         """Return the kernels that are not known to have completed."""
-        found = (launch for communicator in list(self.busy) for launch in list(communicator.pending.values()))
-        return [launch for launch in found if not launch.done]
+        return [launch for communicator in list(self.busy) for launch in communicator.unfinished()]
 
     def latest(self, clock: Clock) -> list[Launch]:
         """Return the last kernel of each communicator in the clock. Once these complete, all of the clock's have."""
-        return [launch for key, position in clock.items() if (launch := key.pending.get(position))]
+        found = [communicator.pending.get(position) for communicator, position in clock.items()]
+        return [launch for launch in found if launch]
 
     # The order of streams
 
     def current_stream(self) -> int:
-        return internals.raw_stream(self.device)
+        return cuda_streams.raw_stream(self.device)
 
     def clock_of(self, stream: int) -> Clock:
         return merged(self.streams.get(stream, {}))
@@ -112,7 +116,8 @@ class Queue:
         """Mark this thread as blocked, within the block, until the clock's kernels complete."""
         thread = threading.get_ident()
         outer = self.host_waits.get(thread)
-        self.host_waits[thread] = wait = HostWait(clock, optional, timed)
+        wait = HostWait(clock, optional, timed)
+        self.host_waits[thread] = wait
         try:
             yield wait
         finally:
@@ -133,7 +138,8 @@ class Queue:
         if any(map(may_complete_early, records)):
             launch.ready = self.marks.set()
         communicator.pending[launch.position] = launch
-        communicator.launched, communicator.clock = launch.position, launch.clock
+        communicator.launched = launch.position
+        communicator.clock = launch.clock
         self.busy[communicator] = None
         self.total += 1
         for record in records:
@@ -143,11 +149,17 @@ class Queue:
     def cancel(self, launch: Launch) -> None:
         """Remove a kernel whose arguments the backend has rejected."""
         communicator = launch.communicator
-        communicator.launched, communicator.clock = launch.position - 1, launch.behind
+        communicator.launched = launch.position - 1
+        communicator.clock = launch.behind
         self._retire(launch)
 
     def attach(self, launch: Launch, work: Any) -> None:
-        launch.work, launch.held_work, launch.result = work, weakref.ref(work), work.get_future_result()
+        """Note the Work that NCCL has returned for an asynchronous kernel."""
+        held_work = weakref.ref(work)
+        result = work.get_future_result()  # the calls come first, so that an interrupt sets all three or none
+        launch.work = work
+        launch.held_work = held_work
+        launch.result = result
         self.by_work[work] = launch
 
     def begin_wait(self, launch: Launch) -> None:
@@ -156,10 +168,12 @@ class Queue:
             launch.before = self.marks.set()
 
     def end_wait(self, launch: Launch) -> None:
+        """Note that the current stream now waits for the kernel."""
         if launch.done:
             return
         self.order(self.current_stream(), launch.clock)
-        launch.work, launch.awaited_at = None, launch.awaited_at or time.time()
+        launch.awaited_at = launch.awaited_at or time.time()
+        launch.work = None
         must_match = threading.current_thread() is threading.main_thread() or in_backward()
         for record in launch.records:
             record.must_match |= must_match
@@ -172,21 +186,32 @@ class Queue:
             self._advance()
             for communicator in list(self.busy):
                 pending = communicator.pending
-                while (first := next(iter(pending.values()), None)) and (first.done or len(pending) > MAX_PENDING):
+                while first := next(iter(pending.values()), None):
+                    if not first.done and len(pending) <= MAX_PENDING:
+                        break
                     self._retire(first)
 
     def _retire(self, launch: Launch) -> None:
-        communicator, marks = launch.communicator, self.marks
+        communicator = launch.communicator
+        marks = self.marks
         if communicator.pending.pop(launch.position, None) is None:
             return
         if not communicator.pending:
             self.busy.pop(communicator, None)
         began = ended = None
         if launch.done and launch.before and launch.after:  # how long the GPU waited, which the host cannot see
-            began, ended = marks.passed_at(launch.before), marks.passed_at(launch.after)
+            began = marks.passed_at(launch.before)
+            ended = marks.passed_at(launch.after)
         for record in launch.records:
-            (self._journal.complete if launch.done else self._journal.retire)(record)
-            record.wait_began, record.ended = (began, ended) if began and ended else (launch.awaited_at, record.ended)
+            if launch.done:
+                self._journal.complete(record)
+            else:
+                self._journal.retire(record)
+            if began and ended:
+                record.wait_began = began
+                record.ended = ended
+            else:
+                record.wait_began = launch.awaited_at
         if launch.done:
             marks.recycle(launch.ready, launch.before, launch.after)
             launch.ready = launch.before = launch.after = None
@@ -222,34 +247,49 @@ class Queue:
 
     def refresh(self, every_launch: bool = False) -> None:
         """Query the GPU from any thread. This waits only briefly, and leaves behind a query that blocks."""
-        if self.busy and (self._query is None or self._query.wait(_SECONDS_FOR_A_QUERY * every_launch)):
-            self._query = query = BackgroundCall(lambda: self._query_gpu(every_launch))
-            query.wait(_SECONDS_FOR_A_QUERY)
+        if not self.busy:
+            return
+        patience = _SECONDS_FOR_A_QUERY if every_launch else 0
+        if self._query is not None and not self._query.wait(patience):  # the previous one still blocks
+            return
+        query = BackgroundCall(lambda: self._query_gpu(every_launch))
+        self._query = query
+        query.wait(_SECONDS_FOR_A_QUERY)
 
     def _query_gpu(self, every_launch: bool) -> None:
         runtime = self.marks.runtime
         runtime.set_device(self.device.index)
         with runtime.beside_captures():
-            for launch in reversed(self.launches()) if every_launch else ():
-                self._has_completed(launch)
+            if every_launch:
+                for launch in reversed(self.launches()):
+                    self._has_completed(launch)
             for launch in self._advance():
-                if (ready := launch.ready) and not merged(launch.behind) and self._has_passed(ready.event):
-                    launch.running_since = launch.running_since or time.monotonic()
-                    if time.monotonic() - launch.running_since > _SECONDS_UNTIL_STUCK:
-                        launch.is_stuck = not self._has_completed(launch)
+                self._note_if_stuck(launch)
+
+    def _note_if_stuck(self, launch: Launch) -> None:
+        """Time a kernel that may complete without some peer, from when nothing else holds it up."""
+        ready = launch.ready
+        if not ready or merged(launch.behind) or not self._has_passed(ready.event):
+            return
+        launch.running_since = launch.running_since or time.monotonic()
+        if time.monotonic() - launch.running_since > _SECONDS_UNTIL_STUCK:
+            launch.is_stuck = not self._has_completed(launch)
 
     def _advance(self) -> list[Launch]:
         """Note what has completed, and return each communicator's first kernel that has not."""
         firsts = []
         for communicator in list(self.busy):
-            while (launch := communicator.pending.get(communicator.completed + 1)) and self._has_completed(launch):
-                pass
-            firsts += [launch] if launch else []
+            while launch := communicator.pending.get(communicator.completed + 1):
+                if not self._has_completed(launch):
+                    firsts.append(launch)
+                    break
         return firsts
 
     def _has_completed(self, launch: Launch) -> bool:
         if not launch.done:
-            result, after = launch.result, launch.after
+            # Another thread may clear these two.
+            result = launch.result
+            after = launch.after
             succeeded = result is not None and result.done() and result.value() == _SUCCESS
             # `frozen` is read last, because the answer to a query may have been held up until an abort.
             if (succeeded or (after and self._has_passed(after.event))) and not self.frozen:

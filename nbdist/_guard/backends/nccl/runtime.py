@@ -23,7 +23,8 @@ class DeviceLost(Exception):
 
 class Runtime:
     def __init__(self) -> None:
-        loaded, prefix = ctypes.CDLL(None), "hip" if torch.version.hip else "cuda"  # torch has loaded it globally
+        loaded = ctypes.CDLL(None)  # torch has loaded the runtime globally
+        prefix = "hip" if torch.version.hip else "cuda"
         self._query = loaded[f"{prefix}EventQuery"]
         self._elapsed = loaded[f"{prefix}EventElapsedTime"]
         self._clear_error = loaded[f"{prefix}GetLastError"]
@@ -50,7 +51,8 @@ class Runtime:
 
     def seconds_between(self, first: Any, second: Any) -> float | None:
         """Return the time between two events, or None unless the GPU has passed both."""
-        milliseconds, events = ctypes.c_float(), (ctypes.c_void_p(event.cuda_event) for event in (first, second))
+        milliseconds = ctypes.c_float()
+        events = [ctypes.c_void_p(event.cuda_event) for event in (first, second)]
         if self._elapsed(ctypes.byref(milliseconds), *events):
             self._clear_error()
             return None
