@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+import torch
+
 from nbdist._guard.records import Record
 from nbdist._process.events import Event, Span
 
@@ -23,6 +25,9 @@ The record's `issuer` names the library that has issued it, and is empty for the
 
 waiting: Event[[]] = Event()
 """This comes before each operation, and again and again during a wait for one. An interceptor may end that wait."""
+
+connected: Event[[torch.device]] = Event()
+"""NCCL has made a group's communicator on this GPU. This comes on a background thread, with a stream of its own."""
 
 before_abort: Event[[]] = Event()
 """NCCL will be aborted, which lets the kernels that are queued behind it run. This may come on any thread."""

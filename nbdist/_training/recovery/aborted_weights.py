@@ -6,6 +6,7 @@ once the abort frees its stream. So such weights are compared before and after t
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,12 @@ from nbdist._training.values.finder import Found
 from nbdist._training.values.fingerprint import fingerprint
 
 _SECONDS_TO_FINGERPRINT = 1.0
+
+
+@functools.cache
+def load_kernels(device: torch.device) -> None:
+    """Load the kernels that fingerprint weights, since loading them just before an abort could block."""
+    fingerprint([torch.empty(2, dtype=dtype, device=device) for dtype in (torch.float32, torch.float16)])
 
 
 class Weights:

@@ -22,7 +22,7 @@ from nbdist._training import events
 from nbdist._training.models.adapters import ADAPTERS
 from nbdist._training.models.adapters.base import Fault
 from nbdist._training.models.trainings import Trainings
-from nbdist._training.recovery.aborted_weights import Weights
+from nbdist._training.recovery.aborted_weights import Weights, load_kernels
 from nbdist._training.recovery.step_gate import StepGate
 
 _SECONDS_TO_DRAIN = 0.1
@@ -43,6 +43,7 @@ class Recovery:
             self._step_gate = StepGate(guard, guard.gpu)
             self._weights = Weights(guard.gpu, self._step_gate, namespace)
             events.before_abort.subscribe(self._weights.fingerprint_before_abort, "Weights may be called suspect")
+            events.connected.intercept(load_kernels)
             graphs.install(guard)
             if guard.recording:
                 self._step_gate.install()

@@ -12,14 +12,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from nbdist._guard import meetings
+from nbdist._guard import events, meetings
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record
 from nbdist._process.background import BackgroundCall, poll
 from nbdist._torch import process_groups
-from nbdist._training.values.fingerprint import fingerprint
 
 _T = TypeVar("_T")
 
@@ -40,16 +39,12 @@ def connect_group(guard: Guard, group: Group, reason: str, beside: Sequence[Reco
 
 
 def create_communicator(guard: Guard, group: Group) -> None:
-    """Call this only once every member is known to be doing the same."""
-    _run_in_background(guard, functools.partial(group.verify, torch.device(guard.plan.device)))
-    _run_in_background(guard, functools.partial(_load_kernels, torch.device(guard.plan.device)))
-    group.is_connected = group.was_connected = True
-
-
-@functools.cache
-def _load_kernels(device: torch.device) -> None:
-    """Load the kernels that fingerprint weights, since loading them just before an abort could block."""
-    fingerprint([torch.empty(2, dtype=dtype, device=device) for dtype in (torch.float32, torch.float16)])
+    """Make torch create the group's communicator. Call this only once every member is known to be doing the same."""
+    device = torch.device(guard.plan.device)
+    _run_in_background(guard, functools.partial(group.verify, device))
+    _run_in_background(guard, functools.partial(events.connected.emit, device))
+    group.is_connected = True
+    group.was_connected = True
 
 
 def connect_peers(guard: Guard, group: Group, records: Sequence[Record]) -> bool:
