@@ -10,13 +10,16 @@ from collections.abc import Collection
 from types import CodeType, FrameType
 from typing import Any
 
+_REFERENCES_OF_OUR_OWN = 3  # the frame's, our variable's, and the argument of getrefcount
+
 trace_functions: set[CodeType] = set()
 """The code of each trace function that may turn tracing off."""
 
 
 def locals_of(frame: FrameType, names: Collection[str] | None = None) -> dict[str, Any]:
-    """A function's variables. Code at the top level has none."""
-    if not (wanted := [name for name in _own_names(frame.f_code) if names is None or name in names]):
+    """Return a function's variables, or only `names`. Code at the top level has none."""
+    wanted = [name for name in _own_names(frame.f_code) if names is None or name in names]
+    if not wanted:
         return {}
     current = dict(frame.f_locals)
     drop_copy(frame)
@@ -24,20 +27,24 @@ def locals_of(frame: FrameType, names: Collection[str] | None = None) -> dict[st
 
 
 def drop_copy(frame: FrameType) -> None:
-    """Before Python 3.13 a frame keeps the copy of its variables, which would pin one step's tensors for good.
+    """Empty the copy of its variables that a frame keeps before Python 3.13. It would pin a step's tensors for good.
 
     The copy must stay if the user holds it through locals(), or if Python will write it back after a trace function.
     """
     is_traced = frame.f_trace or sys.gettrace() or sys.getprofile()
     if is_traced or threading.current_thread() is not threading.main_thread() or _is_in_trace_function(frame):
         return
-    if (names := _own_names(frame.f_code)) and type(copy := frame.f_locals) is dict and sys.getrefcount(copy) <= 3:
+    names = _own_names(frame.f_code)
+    if not names:
+        return
+    copy = frame.f_locals
+    if type(copy) is dict and sys.getrefcount(copy) <= _REFERENCES_OF_OUR_OWN:
         for name in names:
             copy.pop(name, None)
 
 
 def _is_in_trace_function(frame: FrameType) -> bool:
-    """A trace function that has just turned tracing off is still followed by a write-back."""
+    """Whether the frame's trace function is running. Python writes back after it even if it has turned tracing off."""
     caller: FrameType | None = sys._getframe()
     while caller is not None and caller.f_back is not frame:
         caller = caller.f_back
@@ -45,10 +52,12 @@ def _is_in_trace_function(frame: FrameType) -> bool:
 
 
 def write_back(frame: FrameType) -> None:
-    """Before Python 3.13 `f_locals` is a copy, which the next look at it would overwrite."""
+    """Make changes to `f_locals` take effect. Before Python 3.13 that is a copy, which the next look overwrites."""
     if sys.version_info < (3, 13):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
 def _own_names(code: CodeType) -> tuple[str, ...]:
-    return (*code.co_varnames, *code.co_cellvars, *code.co_freevars) if code.co_flags & inspect.CO_OPTIMIZED else ()
+    if not code.co_flags & inspect.CO_OPTIMIZED:  # it is no function
+        return ()
+    return (*code.co_varnames, *code.co_cellvars, *code.co_freevars)

@@ -15,7 +15,7 @@ from nbdist._errors import OptionError
 from nbdist._process.frames import is_user_file
 from nbdist._process.local_variables import drop_copy, locals_of
 
-_LONGEST_MESSAGE = 500
+_MAX_MESSAGE_LENGTH = 500
 
 
 class Expression:
@@ -35,21 +35,22 @@ class Expression:
 
 
 def describe_error(error: BaseException) -> str:
+    """Say why an expression has failed, in words that can end a sentence."""
     if isinstance(error, NameError) and error.name:
         return f"`{error.name}` is not defined"
     text = str(error) if isinstance(error, OptionError) else traceback.format_exception_only(error)[-1].strip()
-    return text[:_LONGEST_MESSAGE].rstrip(".")
+    return text[:_MAX_MESSAGE_LENGTH].rstrip(".")
 
 
 def scope_of(
     frame: FrameType | None, namespace: dict[str, Any], names: Collection[str] | None = None
 ) -> dict[str, Any]:
-    """A copy, in which an inner function's variable hides an outer one's. With `names`, it holds only those."""
+    """Copy the variables that this frame and its callers see, or only `names`. An inner one hides an outer one."""
     return scope_and_function(frame, namespace, names)[0]
 
 
 def visible_variables(namespace: dict[str, Any]) -> dict[str, Any]:
-    """What an expression on the main thread sees. During a pause, the paused functions' variables come first."""
+    """Return what an expression on the main thread sees. In a pause, the paused functions' variables come first."""
     frame = sys._getframe()
     return scope_of(frame, namespace) if _users_frames(frame) else namespace
 
@@ -58,25 +59,37 @@ def scope_and_function(
     frame: FrameType | None, namespace: dict[str, Any], names: Collection[str] | None
 ) -> tuple[dict[str, Any], str]:
     """As `scope_of`, with the name of the innermost function that has supplied a variable."""
-    frames, scope, function = _users_frames(frame)[::-1], dict[str, Any](), ""
-    for variables in (*(each.f_globals for each in frames), namespace):
-        scope.update(variables if names is None else {name: variables[name] for name in names if name in variables})
-    for each in frames:
+    outermost_first = _users_frames(frame)[::-1]
+    scope: dict[str, Any] = {}
+    for each in outermost_first:
+        scope.update(_only(names, each.f_globals))
+    scope.update(_only(names, namespace))
+    function = ""
+    for each in outermost_first:
         if own := locals_of(each, names):
-            scope, function = scope | own, each.f_code.co_name
+            scope.update(own)
+            function = each.f_code.co_name
     return scope, function
 
 
 def drop_copies(frame: FrameType) -> None:
-    """Call this on the main thread, after another thread has read its variables."""
+    """Let go of what reading these frames' variables has pinned. Only the main thread can do that."""
     for each in _users_frames(frame):
         drop_copy(each)
 
 
+def _only(names: Collection[str] | None, variables: dict[str, Any]) -> dict[str, Any]:
+    if names is None:
+        return variables
+    return {name: variables[name] for name in names if name in variables}
+
+
 def _users_frames(frame: FrameType | None) -> list[FrameType]:
+    """List this frame and its callers, if their code is the user's. The innermost comes first."""
     frames = []
     while frame is not None:
-        frames += [frame] if is_user_file(frame.f_code.co_filename) else []
+        if is_user_file(frame.f_code.co_filename):
+            frames.append(frame)
         frame = frame.f_back
     return frames
 
@@ -90,7 +103,9 @@ def _names_bound(tree: ast.AST) -> Iterator[str]:
 
 
 def _names_read(code: CodeType) -> Iterator[str]:
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_NAME", "LOAD_GLOBAL"))
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
+            yield instruction.argval
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_read(constant)

@@ -18,7 +18,7 @@ from nbdist._protocol.requests import Pause, RunCell
 from nbdist._protocol.training import Turn
 from nbdist._rank.cells import Cells
 from nbdist._training import events, main_thread
-from nbdist._training.pausing.turns import Turns
+from nbdist._training.pausing import paused_run
 from nbdist._training.steps import Steps
 
 _SECONDS_BETWEEN_POLLS = 0.002
@@ -32,41 +32,45 @@ class Pauser:
         guard: Guard,
         cells: Cells,
         steps: Steps,
-        turns: Turns,
         set_aside: Callable[[FrameType], AbstractContextManager[str]],
     ) -> None:
         self._guard = guard
         self._cells = cells
         self._steps = steps
         self._set_aside = set_aside
-        self._turns = turns
         self._subscription: Subscription | None = None
         self._loop = asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self._request: Pause | None = None
-        self._passed = self._latest_cell = 0
+        self._turns_passed = 0
+        """The rank holds once this has caught up with `Pause.passes`."""
+        self._latest_cell = 0
         self._is_held = False
+        self._resume_cell: Callable[[RunCell], None] | None = None
         self._resumption: RunCell | None = None
 
     @property
     def frame(self) -> FrameType | None:
         """The frame of the paused loop."""
-        return self._turns.paused_at
+        return paused_run.frame()
 
     # On the control thread
 
     def request(self, request: Pause | None) -> Turn:
-        """Ask for a pause, or with None cancel the request."""
-        if request is None or (request.cell == self._cells.cell and self._cells.is_running and not self.frame):
-            if self._request is None and request is not None:
-                self._passed = request.passes
-            if request or self._request:
-                self._request, self._cells.is_pausing = request, request is not None
+        """Ask for a pause, or with None cancel the request. Return where the rank is."""
+        if request is None:
+            if self._request is not None:
+                self._set_request(None)
                 main_thread.call_soon(self._follow_request)
+        elif request.cell == self._cells.cell and self._can_pause():
+            if self._request is None:
+                self._turns_passed = request.passes
+            self._set_request(request)
+            main_thread.call_soon(self._follow_request)
         return Turn(self._steps.begun, self._is_held and self._must_hold())
 
     def enqueue(self, request: object, answer: Answer) -> None:
-        """For a request that the main thread answers: inside the paused cell, or else once it is free."""
+        """Have the main thread answer a request: inside the paused cell, or else once it is free."""
         if isinstance(request, RunCell):
             self._latest_cell = max(self._latest_cell, request.cell)
         self._inbox.put(answer)
@@ -78,16 +82,23 @@ class Pauser:
         self._resumption = request
 
     def after_cell(self) -> None:
-        self._request, self._cells.is_pausing = None, False
+        self._set_request(None)
         self._unsubscribe()
+
+    def _set_request(self, request: Pause | None) -> None:
+        self._request = request
+        self._cells.is_pausing = request is not None
+
+    def _can_pause(self) -> bool:
+        return self._cells.is_running and paused_run.frame() is None
 
     def _answer_outside_a_pause(self) -> None:
         while not self._inbox.empty():
             self._loop.create_task(self._inbox.get()())
 
     def _follow_request(self, frame: FrameType) -> None:
-        is_wanted = self._request and self._cells.is_running and not self.frame
-        if not is_wanted:
+        """Look for turns while a pause is wanted, and no longer, since that traces the loop."""
+        if self._request is None or not self._can_pause():
             self._unsubscribe()
         elif self._subscription is None:
             self._subscription = events.loop_turn.intercept(self._on_turn)
@@ -98,55 +109,73 @@ class Pauser:
             self._subscription = None
 
     def _must_hold(self) -> bool:
-        request, begun = self._request, self._steps.begun
-        if request is None or self._passed < request.passes:
+        """Whether a pause is wanted, and this rank has come as far as the furthest one."""
+        request = self._request
+        if request is None or self._turns_passed < request.passes:
             return False
+        begun = self._steps.begun
         return all(begun.get(site, count) >= count for site, count in request.steps.items())
 
     def _on_turn(self, frame: FrameType) -> None:
         if self._must_hold():
             self._guard.finish_cell()
+        if self._await_agreement():
+            self._pause(frame)
+
+    def _await_agreement(self) -> bool:
+        """Hold at this turn until the coordinator has decided. Return whether to pause here."""
         try:
             while self._must_hold():
                 self._is_held = True
-                # A later cell shows that the final request has been lost.
-                if ((request := self._request) and request.is_final) or self._latest_cell > self._cells.cell:
-                    break
+                if self._is_agreed():
+                    return True
                 time.sleep(_SECONDS_BETWEEN_POLLS)
-            else:
-                self._passed += bool(self._request and self._passed < self._request.passes)
-                return
+            request = self._request
+            if request is not None and self._turns_passed < request.passes:
+                self._turns_passed += 1
+            return False
         finally:
             self._is_held = False
-        self._turns.paused_at = frame
-        self._resumption = None
-        follower = self._turns.follow(frame, None)
-        try:
-            self.after_cell()
-            sys.call_tracing(self._pause, (frame,))  # so that a breakpoint works in the cells that run meanwhile
-            self._turns.follow(frame, follower)
-        finally:
-            self._turns.paused_at = None
-            len(frame.f_locals)  # refresh the copy that Python writes back, or it would undo a `nonlocal` assignment
+
+    def _is_agreed(self) -> bool:
+        request = self._request
+        if request is not None and request.is_final:
+            return True
+        return self._latest_cell > self._cells.cell  # a later cell shows that the final request has been lost
 
     def _pause(self, frame: FrameType) -> None:
-        resume = None
+        self._resume_cell = None
+        self._resumption = None
         try:
-            with self._set_aside(frame) as remark, _own_event_loop() as loop:
-                resume = self._cells.pause(frame, remark)
-                while self._resumption is None:
-                    loop.run_until_complete(self._inbox.get()())
+            with paused_run.at(frame):
+                self.after_cell()
+                # This is inside a trace function, where no breakpoint of the cells that run meanwhile would work.
+                sys.call_tracing(self._answer_until_resumed, (frame,))
         finally:
-            if resume is not None and self._resumption:
-                self._turns.paused_at = None
-                resume(self._resumption)
+            len(frame.f_locals)  # refresh the copy that Python writes back, or it would undo a `nonlocal` assignment
+            self._go_on()
+
+    def _answer_until_resumed(self, frame: FrameType) -> None:
+        with self._set_aside(frame) as remark, _own_event_loop() as loop:
+            self._resume_cell = self._cells.pause(frame, remark)
+            while self._resumption is None:
+                answer = self._inbox.get()
+                loop.run_until_complete(answer())
+
+    def _go_on(self) -> None:
+        """Make the paused cell the running one again. This raises KeyboardInterrupt if it is to be stopped."""
+        resume_cell = self._resume_cell
+        self._resume_cell = None
+        if resume_cell is not None and self._resumption is not None:
+            resume_cell(self._resumption)
 
 
 @contextlib.contextmanager
 def _own_event_loop() -> Iterator[asyncio.AbstractEventLoop]:
-    """The engine's loop is stuck in the paused cell's task, and a thread runs only one at a time."""
-    outer, own = asyncio._get_running_loop(), asyncio.new_event_loop()
-    task = outer and asyncio.current_task(outer)
+    """Yield a new event loop. The engine's is stuck in the paused cell's task, and a thread runs only one at a time."""
+    outer = asyncio._get_running_loop()
+    own = asyncio.new_event_loop()
+    task = asyncio.current_task(outer) if outer else None
     if outer and task:
         asyncio._leave_task(outer, task)
     asyncio._set_running_loop(None)

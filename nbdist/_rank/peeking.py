@@ -18,7 +18,7 @@ from nbdist._protocol.memory import TakeInventory
 from nbdist._protocol.requests import Peek, Peeked, Refusal
 from nbdist._protocol.sharding import DescribeSharding
 from nbdist._rank import showing
-from nbdist._rank.standstill import look_beside_the_cell
+from nbdist._rank.main_thread_hold import look_beside_the_cell
 from nbdist._rank.transfers.transfer import pack_alone
 from nbdist._training import main_thread
 from nbdist._training.looks.operators import COMMUNICATES
@@ -26,7 +26,7 @@ from nbdist._training.watching import Watcher
 
 _SECONDS_TO_AWAIT_A_NAME = 0.1  # a function's variable exists for only a part of each step
 _MAX_SECONDS_FOR_A_SAMPLE = 0.5
-_LONGEST_TEXT = 4000
+_MAX_TEXT_LENGTH = 4000
 
 
 class Peeker:
@@ -40,7 +40,7 @@ class Peeker:
         self._in_background(lambda: reply(self._answer(request)))
 
     def sample(self, watcher: Watcher) -> None:
-        """Where no optimizer steps, each snapshot of the rank adds a point to the curves of `--watch`."""
+        """Add a point to the curves of `--watch`, where no optimizer steps. Each snapshot of the rank calls this."""
 
         def sample() -> None:
             new_look = partial(look_beside_the_cell, self._guard, _MAX_SECONDS_FOR_A_SAMPLE)
@@ -54,7 +54,8 @@ class Peeker:
 
         def run() -> None:
             gpu = self._guard.gpu
-            if (device := torch.device(self._guard.plan.device)).type == "cuda":
+            device = torch.device(self._guard.plan.device)
+            if device.type == "cuda":
                 torch.cuda.set_device(device)
             beside_captures = gpu.marks.runtime.beside_captures() if gpu else contextlib.nullcontext()
             try:
@@ -75,18 +76,23 @@ class Peeker:
                 value = look.evaluate(expression, variables)
                 if request.not_needed is not None:
                     return Peeked("", function, pack_alone(expression.text, value, self._namespace, request.not_needed))
-                text = repr(value)
-                return Peeked(text[:_LONGEST_TEXT] + "…" * (len(text) > _LONGEST_TEXT), function)
+                return Peeked(_shortened(repr(value)), function)
         except BaseException as error:
             return Refusal(scope.describe_error(error))
 
     def _await_variables(self, expression: scope.Expression) -> tuple[dict[str, Any], str]:
-        """Also returns the function that a variable belongs to, if any."""
+        """Return the variables that the expression reads, and the function that one belongs to, if any."""
         deadline = time.monotonic() + _SECONDS_TO_AWAIT_A_NAME
         while True:
-            variables, function = scope.scope_and_function(
-                stack_copies.innermost(self._main), self._namespace, expression.names
-            )
+            frame = stack_copies.innermost(self._main)
+            variables, function = scope.scope_and_function(frame, self._namespace, expression.names)
+            del frame  # or it would pin the variables of a function that has returned
             if expression.is_defined_in(variables) or time.monotonic() > deadline:
                 return variables, function
             time.sleep(0.001)
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _MAX_TEXT_LENGTH:
+        return text
+    return text[:_MAX_TEXT_LENGTH] + "…"

@@ -75,7 +75,6 @@ class Service:
         self._trainings = Trainings(self._namespace)
         self._sketcher = Sketcher(self._namespace, self._trainings.steps)
         self._loaders = Loaders()
-        self._turns = Turns(self._trainings.steps, self._guard.journal)
         self._own_failures = OwnFailures(uplink.notice)
         self._follow_training()
         self._recovery = Recovery(self._guard, self._namespace, self._trainings)
@@ -91,10 +90,10 @@ class Service:
             self._guard, uplink, self._namespace, self._trainings.steps, OutsideWaits(stacks), clues, self._own_failures
         )
         self._scripts = Runner(self._guard, self._rendezvous, uplink, self._namespace)
-        self.pauser = Pauser(self._guard, self._cells, self._trainings.steps, self._turns, self._set_aside)
+        self.pauser = Pauser(self._guard, self._cells, self._trainings.steps, self._set_aside)
         self.peeker = Peeker(self._guard, self._namespace)
         self._transfer = Transfer(self._namespace, self._device)
-        self._saver = Saver(self._guard, scratch, self._trainings, self._namespace, self._turns)
+        self._saver = Saver(self._guard, scratch, self._trainings, self._namespace)
         child_processes.install(scratch, stacks)
         store_waits.install()
         compiler_config.install()
@@ -106,7 +105,7 @@ class Service:
     def _follow_training(self) -> None:
         steps = self._trainings.steps
         hooks.install(steps, self._loaders)
-        self._turns.install()
+        Turns(steps, self._guard.journal).install()
         self._trainings.install()
         look.refuse_training()
         subscribers.install_all(subscribers.Rank(self._guard, steps, self._namespace, self._uplink.notice))

@@ -18,7 +18,7 @@ from nbdist._protocol.memory import RankInventory, TakeInventory, VariableSummar
 from nbdist._protocol.requests import Refusal
 from nbdist._protocol.sharding import DescribeSharding, Holdings
 from nbdist._rank.evidence.failing_tensors import tensor_info
-from nbdist._rank.standstill import Standstill, look_beside_the_cell
+from nbdist._rank.main_thread_hold import MainThreadHold, look_beside_the_cell
 from nbdist._torch.tensors import is_dtensor, without_torch_function
 from nbdist._training.models.holdings import holdings_of
 from nbdist._training.models.memory import Census
@@ -39,15 +39,15 @@ def answer(
     guard: Guard,
 ) -> Holdings | RankInventory | Refusal:
     """Describe a value's sharding, or list the variables. `operands` are the variables that the expression uses."""
-    standstill = Standstill(guard)
-    with look_beside_the_cell(guard, request.seconds, standstill) as look:
+    main_thread_hold = MainThreadHold(guard)
+    with look_beside_the_cell(guard, request.seconds, main_thread_hold) as look:
         look.hold_main_thread()
         value = look.evaluate(expression, operands)
         variables = scope_of(stack_copies.innermost(threads.main_thread_id()), namespace)
         with without_torch_function():
             if isinstance(request, DescribeSharding):
                 return _describe_sharding(request, value, variables)
-            return _take_inventory(variables, torch.device(guard.plan.device), standstill)
+            return _take_inventory(variables, torch.device(guard.plan.device), main_thread_hold)
 
 
 def _describe_sharding(request: DescribeSharding, value: object, variables: Mapping[str, Any]) -> Holdings | Refusal:
@@ -58,14 +58,16 @@ def _describe_sharding(request: DescribeSharding, value: object, variables: Mapp
     return Refusal(f"`{name}` is of type {holdings.kind}, and holds no tensor or model")
 
 
-def _take_inventory(variables: Mapping[str, Any], device: torch.device, standstill: Standstill) -> RankInventory:
+def _take_inventory(
+    variables: Mapping[str, Any], device: torch.device, main_thread_hold: MainThreadHold
+) -> RankInventory:
     census = Census(variables)
     listed = [
         VariableSummary(name, type(value).__name__, _describe(value), census.bytes_of(name))
         for name, value in variables.items()
         if _is_listed(name, value)
     ]
-    memory = census.memory(device, standstill.allocator_is_free)
+    memory = census.memory(device, main_thread_hold.allocator_is_free)
     listed.sort(key=lambda variable: -variable.bytes)
     return RankInventory(tuple(listed[:_MAX_VARIABLES]), len(listed[_MAX_VARIABLES:]), memory, census.is_complete)
 

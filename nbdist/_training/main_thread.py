@@ -27,7 +27,7 @@ def install() -> None:
 
 
 def call_soon(function: Callable[[FrameType], object]) -> None:
-    """The function gets the frame that was running."""
+    """From any thread: have the main thread call the function, with the frame that it is running then."""
     if function not in tuple(_calls):
         _calls.append(function)
     _thread.interrupt_main(_SIGNAL)
@@ -55,11 +55,12 @@ def is_deferring() -> bool:
 
 @untraced
 def _make_calls(number: int, frame: FrameType | None) -> None:
-    """A handler can interrupt itself, and the inner one then leaves the calls to the outer."""
+    """Handle the signal. A handler can interrupt itself, and the inner one then leaves the calls to the outer."""
     global _is_calling
     while frame and not (_is_calling or _is_deferring) and _calls:
         try:
             _is_calling = True
-            _calls.popleft()(frame)
+            function = _calls.popleft()
+            function(frame)
         finally:
             _is_calling = False

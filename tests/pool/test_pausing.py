@@ -37,6 +37,14 @@ def test_ddp_still_reduces_after_an_evaluation_in_another_dtype(warm_pool):
     finish(session)
 
 
+def test_a_checked_cell_in_a_pause_names_the_module_of_a_nan(warm_pool):
+    train(session := warm_pool(2))
+    session.pause()
+    session.run("model.module[2].weight.data[0, 0] = float('inf')")
+    with pytest.raises(nbdist.RankError, match=r"module `2` \(Linear\)"):
+        session.run("(model(torch.zeros(2, 4)) * 0).sum().backward()\noptimizers[0].step()", check=True)
+
+
 def test_pull_and_diff_see_one_step_on_every_rank(warm_pool):
     train(session := warm_pool(2))
     for _ in range(10):

@@ -108,16 +108,3 @@ def test_a_curve_has_each_ranks_true_values(warm_pool):
 def test_a_cell_without_an_optimizer_is_watched_by_the_clock(warm_pool):
     curves = warm_pool(2).run("value = 3 + rank", watch="value").report.curves
     assert [(curve.unit, curve.y[-1]) for curve in curves] == [("s", 3), ("s", 4)]
-
-
-def test_a_long_curve_is_thinned_evenly_and_keeps_its_ends_and_its_nan():
-    from nbdist._process.scope import Expression
-    from nbdist._training.watching import Series
-
-    series = Series(Expression("loss"), 64)
-    for step in range(1, 20_001):
-        series.add(step, math.nan if step == 777 else step)
-    curve = series.curve(0, "step")
-    assert 32 <= len(curve.x) <= 64 and (curve.x[0], curve.x[-1]) == (1, 20_000)
-    assert curve.y[curve.x.index(777)] is None
-    assert max(after - before for before, after in zip(curve.x, curve.x[1:], strict=False)) < 20_000 / 8

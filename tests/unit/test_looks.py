@@ -1,19 +1,31 @@
 """A look, or an evaluation in a pause, leaves a run bit for bit as it would have been."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nbdist._errors import OptionError
 from nbdist._process.scope import Expression
 from nbdist._protocol.facts import Span, Timeline
 from nbdist._rank.evidence.timelines import joined
+from nbdist._torch import modules
+from nbdist._training import events
 from nbdist._training.looks.look import Look
 from nbdist._training.looks.roots import roots_of
 from nbdist._training.pausing import paused_run
 from nbdist._training.pausing.setting_aside import set_aside
 from support import looked_at
+
+
+@pytest.fixture(autouse=True)
+def hooks(monkeypatch):
+    """The hooks that a pause needs. Those of a rank would stay in this process for good."""
+    monkeypatch.setattr(events.module_call, "hook", functools.partial(modules.following_calls, events.module_call))
+    with register_optimizer_step_post_hook(lambda optimizer, *_: events.update_ends.emit(optimizer)):
+        yield
 
 
 def run(code, namespace):
@@ -164,6 +176,15 @@ def test_a_pause_keeps_a_cells_own_results_and_says_what_it_puts_back():
     assert (counts, namespace["seen"]) == ([0, 1, 1], [1])
     assert "BatchNorm's statistics, was put back" in notices[0]
     assert notices[1:] == ["`BatchNorm1d` was put back in eval() mode, as in the loop."]
+
+
+def test_a_pause_hides_no_call_of_a_module_from_another_subscriber():
+    namespace, called = build(), []
+    model, before = namespace["model"], torch.nn.Module.__call__
+    with paused(namespace), events.module_call.subscribe(lambda module, *_: called.append(module), ""):
+        cell("model(probe), model(probe)", namespace)
+    assert (called.count(model), called.count(model.norm)) == (2, 2)
+    assert model.norm.num_batches_tracked == 0 and torch.nn.Module.__call__ is before
 
 
 def test_a_save_in_a_pause_sees_the_runs_state_and_a_restore_replaces_it():

@@ -1,15 +1,19 @@
-"""Where the turn of a loop ends, in which an optimizer has stepped."""
+"""Where the turn of a loop ends, in which an optimizer has stepped: for a periodic save, and for a pause."""
 
 import contextlib
 import dis
+import math
 import sys
 import types
 
 import pytest
+import torch
 
-from nbdist._training.pausing import loops
-from nbdist._training.pausing.turn_end import TurnEnd
+from nbdist._training import events
+from nbdist._training.pausing import loops, tracer
 from nbdist._training.pausing.turns import Turns
+from nbdist._training.saves.periodic import Periodic
+from nbdist._training.steps import Steps
 
 LONG = "; ".join(["pad = [pad]"] * 150)  # so that jumps need an EXTENDED_ARG
 CASES = {
@@ -46,23 +50,112 @@ CASES = {
 }
 
 
+class Run:
+    """A cell whose `step()` counts as an optimizer's, and whose `did()` adds to a log."""
+
+    def __init__(self, monkeypatch):
+        self.log = []
+        self.saves = []
+        self.steps = Steps()
+        self.journal = types.SimpleNamespace(total=0, history=[])
+        monkeypatch.setattr(events.loop_turn, "hook", None)
+        monkeypatch.setattr(type(self.steps.pace), "is_steady", property(lambda pace: pace.count > 0))
+        Turns(self.steps, self.journal).install()
+
+    def step(self):
+        self.steps.total += 1
+        self.steps.pace.count += 1
+        self.steps.history(self).position = (0, self.steps.total)
+        events.after_step.emit(self, self.steps.total)
+
+    def communicate(self):
+        self.journal.total += 1
+        self.journal.history.append(types.SimpleNamespace(posted=math.inf))
+
+    def saving(self, every):
+        return Periodic(every, self.steps, lambda frame: None, self.save).saving()
+
+    def save(self, number, place):
+        self.saves.append((self.steps.total, "".join(self.log)))
+
+    def run(self, source):
+        names = {"step": self.step, "communicate": self.communicate, "did": self.log.append, "log": self.log}
+        names |= {"block": contextlib.nullcontext, "torch": torch}
+        exec(compile(source, "<In[1] #1>", "exec"), names)
+
+
+@pytest.fixture
+def run(monkeypatch):
+    before = sys.gettrace()
+    yield Run(monkeypatch)
+    events.cancel_the_cells_subscriptions()
+    assert sys.gettrace() is before
+
+
 @pytest.mark.parametrize(("source", "due", "ends"), CASES.values(), ids=CASES)
-def test_the_turn_ends_after_these_lines(source, due, ends):
-    log, seen = [], []
-    steps = types.SimpleNamespace(total=0, is_in_step=False)
-    turns = Turns(steps, types.SimpleNamespace(total=0), on_turn=None)
+def test_a_save_comes_after_these_lines(run, source, due, ends):
+    with contextlib.suppress(ZeroDivisionError), run.saving(every=due):
+        run.run(source)
+    assert [log for step, log in run.saves if step == due] == ends
 
-    def step():
-        steps.total += 1
-        if steps.total == due:
-            end = TurnEnd(turns, sys._getframe(), lambda *_: seen.append("".join(log)))
-            turns.follow(sys._getframe(), end.on_event)
 
-    cell = compile(source, "<In[1] #1>", "exec")
-    with contextlib.suppress(ZeroDivisionError):
-        exec(cell, {"step": step, "did": log.append, "log": log, "block": contextlib.nullcontext})
-    turns.follow(sys._getframe(), None)
-    assert seen == ends
+TURNS = {
+    "for": ("for i in range(2):\n step()\n did('a')", ["a", "aa"]),
+    "a later loop in the turn": ("for i in range(2):\n step()\n for j in 'ab':\n  did(j)", ["ab", "abab"]),
+    "a step in a function": ("def f():\n step()\n did('f')\nfor i in range(2):\n f()\n did('a')", ["fa", "fafa"]),
+    "accumulation": ("for i in range(4):\n if i % 2 == 0:\n  step()\n did('a')", ["a", "aaa"]),
+    "over a model's parts": ("for i in 'x':\n for m in [torch.nn.ReLU()] * 2:\n  step()\n did('a')", ["a"]),
+    "no optimizer": ("for i in 'x':\n communicate()\n for j in 'ab':\n  did(j)", ["ab"]),
+    "neither steps nor operations": ("for i in 'abc':\n did(i)", ["a"]),
+}
+
+
+@pytest.mark.parametrize(("source", "turns"), TURNS.values(), ids=TURNS)
+def test_a_pause_can_hold_after_these_lines(run, source, turns):
+    seen = []
+
+    def on_turn(frame):
+        if frame.f_code.co_filename == "<In[1] #1>":
+            seen.append("".join(run.log))
+
+    with events.loop_turn.intercept(on_turn):
+        run.run(source)
+    assert seen == turns
+
+
+def test_a_turn_is_saved_before_a_pause_holds_there_and_followed_on_after_it(run):
+    saves_at_the_pause = []
+
+    def pause(frame):
+        if frame.f_code.co_filename == "<In[1] #1>" and run.steps.total == 2:
+            subscription.cancel()
+            with events.cell_set_aside():
+                saves_at_the_pause.extend(run.saves)
+                assert not tracer.in_running_frame.subscriptions and not frame.f_trace
+
+    with events.loop_turn.intercept(pause) as subscription, run.saving(every=2):
+        run.run("for e in 'x':\n for i in range(2):\n  step()\n  did('a')\n did('e')")
+    assert saves_at_the_pause == [(2, "aa")]
+    assert run.saves == [(2, "aa"), (2, "aae")]
+
+
+def test_a_debugger_misses_no_line_while_a_turn_is_traced(run):
+    lines = []
+
+    def debugger(frame, event, argument):
+        if event == "line" and frame.f_code.co_filename == "<In[1] #1>":
+            lines.append(frame.f_lineno)
+        return debugger
+
+    before = sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        with run.saving(every=1):
+            run.run("for i in range(2):\n step()\n did('a')\ndid('z')")
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(before)
+    assert lines == [1, 2, 3, 1, 2, 3, 1, 4]
 
 
 def test_what_is_known_of_a_loop_inside_another():

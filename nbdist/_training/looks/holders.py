@@ -61,7 +61,8 @@ class Items(Holder):
     def read(self) -> dict[Any, Any]:
         if self._keys is None:
             return dict(self._base.items(self.owner))
-        return {key: value for key in self._keys if (value := self.owner.get(key, MISSING)) is not MISSING}
+        values = {key: self.owner.get(key, MISSING) for key in self._keys}
+        return {key: value for key, value in values.items() if value is not MISSING}
 
     def write(self, key: Any, value: Any) -> None:
         if value is not MISSING:
@@ -70,7 +71,7 @@ class Items(Holder):
             self._base.__delitem__(self.owner, key)
 
     def restore_order(self, before: dict[Any, Any]) -> None:
-        """An item that was deleted and put back would otherwise come last."""
+        """Put the items in their old order, since one that was deleted and put back comes last."""
         if self._keys is None:
             for key, value in before.items():
                 self.write(key, MISSING)
@@ -135,7 +136,10 @@ class Sequence(Holder):
 
     def write(self, key: Any, value: Any) -> None:
         self._base.clear(self.owner)
-        (set.update if self._base is set else self._base.extend)(self.owner, value)
+        if self._base is set:
+            set.update(self.owner, value)
+        else:
+            self._base.extend(self.owner, value)
 
     def is_same(self, first: Any, second: Any) -> bool:
         return len(first) == len(second) and all(map(operator.is_, first, second))

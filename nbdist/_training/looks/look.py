@@ -18,24 +18,15 @@ from nbdist._errors import OptionError
 from nbdist._process.frames import PACKAGE
 from nbdist._process.scope import Expression
 from nbdist._protocol.requests import GIVEN_UP
-from nbdist._torch import compiler
+from nbdist._torch import compiler, stacks
 from nbdist._training import events, main_thread
 from nbdist._training.looks import holders, stand_ins
-from nbdist._training.looks.operators import BACKWARD, COMMUNICATES, TORCH, TensorChanges
+from nbdist._training.looks.operators import BACKWARD, COMMUNICATES, TensorChanges
 from nbdist._training.looks.reach import Code, Reach
 from nbdist._training.looks.roots import is_inert, roots_of
 from nbdist._training.looks.snapshot import Snapshot, keeping_shards
 
 _STEPS = "a step of an optimizer or scheduler would change the run. Use a cell, after %dist_pause if need be"
-# A collective is refused by its operator. But on the way to one these change a group, a reducer or a sharding, whose
-# state cannot be put back.
-_BEFORE_A_COLLECTIVE = {
-    "nn/parallel/distributed.py": ("forward", "__init__"),
-    "distributed/fsdp/": ("forward", "_pre_forward", "unshard", "_unshard_params", "_pre_state_dict_hook"),
-    "distributed/c10d_logger.py": ("wrapper",),
-    "distributed/distributed_c10d.py": ("batch_isend_irecv", "destroy_process_group"),
-    "distributed/pipelining/": ("step", "eval"),
-}
 
 _evaluating: set[int] = set()
 """The threads that are in an expression."""
@@ -124,7 +115,7 @@ class Look:
         raise OptionError(reason)
 
     def _put_back(self) -> None:
-        """Each undo is dropped only once it has run, so that an interrupted call can be made again."""
+        """Undo the changes. Each undo is dropped only once it has run, so an interrupted call can be made again."""
         with self._lock:
             while self._undo:
                 self._undo[-1]()
@@ -138,7 +129,7 @@ class Look:
         self._stay_if_abandoned()
 
     def _stay_if_abandoned(self) -> None:
-        """The run has gone on, so not even the `finally` blocks of the user's code may run now."""
+        """Block for good if the run has gone on, since not even the user's `finally` blocks may run then."""
         if self._is_abandoned:
             threading.Event().wait()
 
@@ -171,6 +162,7 @@ class Look:
         with contextlib.ExitStack() as stack:
             self._undo.append(stack.close)  # in case the expression never ends
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            # Compiled kernels pass no operator, and each new graph would count against torch's limit.
             stack.enter_context(compiler.forcing_eager())
             stack.enter_context(stand_ins.standing_in(found, snapshot))
             if has_iterators and _has_iterators(roots_of(expression, variables)):  # as in a tuple
@@ -208,9 +200,10 @@ class Look:
         self._stay_if_abandoned()
         if time.monotonic() > self._deadline:
             raise _Stop(GIVEN_UP)
-        if not file.startswith(TORCH):
+        if not file.startswith(stacks.FOLDER):
             return self._trace if self._deadline < math.inf else None
-        if not self._may_communicate and _leads_to_a_collective(file.removeprefix(TORCH), frame.f_code.co_name):
+        # A collective is refused by its operator. But what torch changes on the way to one could not be put back.
+        if not self._may_communicate and stacks.prepares_a_collective(file, frame.f_code.co_name):
             raise _Stop(COMMUNICATES)
         return None
 
@@ -222,10 +215,6 @@ def is_looking() -> bool:
 
 def _has_iterators(values: list[Any]) -> bool:
     return any(stand_ins.is_one_way(type(value)) for value in values)
-
-
-def _leads_to_a_collective(file: str, function: str) -> bool:
-    return any(function in names and file.startswith(place) for place, names in _BEFORE_A_COLLECTIVE.items())
 
 
 def refuse_training() -> None:

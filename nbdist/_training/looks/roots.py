@@ -24,7 +24,8 @@ def roots_of(expression: Expression, variables: dict[str, Any]) -> list[Any]:
     """
     body = expression.tree.body
     visible = {name: variables[name] for name in expression.names - expression.own_names if name in variables}
-    if all(_stored(each, visible) is not _UNKNOWN for each in (body.elts if type(body) is ast.Tuple else [body])):
+    items = body.elts if type(body) is ast.Tuple else [body]
+    if all(_stored(item, visible) is not _UNKNOWN for item in items):
         return []
     roots = list(_operands(body, visible))
     roots += [variables[name] for name in expression.names & expression.own_names if name in variables]

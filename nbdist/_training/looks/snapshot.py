@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from nbdist._torch.modules import own_buffers, own_parameters
 from nbdist._training.looks import holders, reach
 from nbdist._training.looks.holders import MISSING, Holder
 from nbdist._training.values.kinds import has_base
@@ -33,7 +34,7 @@ class Snapshot:
     def of(cls, found: reach.Reach, more: Iterable[Holder] = ()) -> Snapshot:
         """Note all of the state that Python holds. What tensors hold is left to the caller."""
         modules = found.modules()
-        swapped = {id(module._parameters) for module in sharded_modules(modules)}
+        swapped = {id(own_parameters(module)) for module in sharded_modules(modules)}
         objects = (each for each in found.objects.values() if id(each) not in swapped)
         kept = [holder for each in objects for holder in holders.holders_of(each)]
         kept += [holders.Items(variables, names) for variables, names in found.globals.values()]
@@ -51,7 +52,7 @@ class Snapshot:
         for change in changes:
             change.holder.write(change.key, change.old)
         shrunk = {change.holder for change in changes if change.new is MISSING}
-        for holder, before in self.states if shrunk else ():
+        for holder, before in self.states:
             if holder in shrunk and isinstance(holder, holders.Items):
                 holder.restore_order(before)
         return len(changes) == len(every)
@@ -63,8 +64,10 @@ def this_threads(changes: list[Change], modules: Sequence[Any]) -> list[Change]:
         return changes
     others = reach.of_other_threads()
     shared = others.objects.keys() | others.globals.keys()
-    for module in modules if shared else ():
-        shared -= {id(vars(module)), id(module._buffers), *map(id, module._buffers.values())}
+    if not shared:
+        return changes
+    for module in modules:
+        shared -= {id(vars(module)), id(own_buffers(module)), *map(id, own_buffers(module).values())}
 
     def is_shared(change: Change) -> bool:
         owner = id(change.holder.owner)
@@ -91,12 +94,12 @@ def keeping_shards(modules: Iterable[Any]) -> Iterator[None]:
                 module.reshard()
 
 
-def smallest(arrays: Iterable[numpy.ndarray[Any, Any] | torch.Tensor], most_bytes: int) -> list[Any]:
-    """Return as many of the arrays or tensors as fit into `most_bytes` together."""
+def smallest(arrays: Iterable[numpy.ndarray[Any, Any] | torch.Tensor], max_bytes: int) -> list[Any]:
+    """Return as many of the arrays or tensors as fit into `max_bytes` together."""
     chosen = []
     for array in sorted(arrays, key=lambda each: each.nbytes):
-        most_bytes -= array.nbytes
-        if most_bytes < 0:
+        max_bytes -= array.nbytes
+        if max_bytes < 0:
             break
         chosen.append(array)
     return chosen

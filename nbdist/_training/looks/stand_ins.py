@@ -10,11 +10,11 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree
 
 from nbdist._errors import OptionError
+from nbdist._torch.loaders import KEPT_ITERATOR
+from nbdist._torch.tensors import map_tensors
 from nbdist._training.looks import holders
 from nbdist._training.looks.reach import IMMUTABLE, Reach
 from nbdist._training.looks.snapshot import Snapshot
@@ -92,18 +92,20 @@ def standing_in(found: Reach, snapshot: Snapshot) -> Iterator[None]:
 
 
 def set_iterator_aside(loader: object, stack: contextlib.ExitStack) -> None:
-    """With persistent workers a second pass over a DataLoader would use up the loop's own iterator."""
+    """Hide the one iterator of a DataLoader with persistent workers, which a second pass would use up."""
     attributes = attributes_of(loader)
-    if attributes.get("_iterator") is not None:
-        stack.callback(attributes.__setitem__, "_iterator", attributes["_iterator"])
-        attributes["_iterator"] = None
+    if attributes.get(KEPT_ITERATOR) is not None:
+        stack.callback(attributes.__setitem__, KEPT_ITERATOR, attributes[KEPT_ITERATOR])
+        attributes[KEPT_ITERATOR] = None
 
 
 def _lock_iterators(found: Reach, snapshot: Snapshot, window: _Window, stack: contextlib.ExitStack) -> None:
     kinds = {id(type(each)): type(each) for each in found.objects.values()}
     one_way = tuple(filter(is_one_way, kinds.values()))
     locked = {id(each): _LockedIterator(each, window) for each in found.of_type(one_way)}
-    for holder, state in snapshot.states if locked else ():
+    if not locked:
+        return
+    for holder, state in snapshot.states:
         for key, value in state.items():
             replacement: object = locked.get(id(value))
             if isinstance(holder, holders.Sequence) and not locked.keys().isdisjoint(map(id, value)):
@@ -118,5 +120,5 @@ def _forward_alone(model: Any, window: _Window, *inputs: Any, **named: Any) -> A
     if not window.is_open:
         return DistributedDataParallel.forward(model, *inputs, **named)
     if model.device_ids:
-        inputs, named = _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(model.device), (inputs, named))
+        inputs, named = map_tensors(lambda tensor: tensor.to(model.device), (inputs, named))
     return model.module(*inputs, **named)

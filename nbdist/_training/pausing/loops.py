@@ -46,7 +46,8 @@ def assigned_in_loop(code: CodeType, head: int) -> dict[str, bool]:
 
 
 def _is_read_first(name: str, flow: _Flow, head: int, uses: Mapping[int, list[tuple[str, str, str]]]) -> bool:
-    seen, waiting = {head}, [head]
+    seen = {head}
+    waiting = [head]
     for offset in waiting:
         action = next((action for each, action, _ in uses.get(offset, ()) if each == name), None)
         if action == "LOAD":

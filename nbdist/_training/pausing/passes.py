@@ -18,8 +18,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from nbdist._torch import patches
+from nbdist._process.events import Subscription
+from nbdist._torch import data_passes
 from nbdist._torch.compiler import run_eagerly, untraced
+from nbdist._torch.modules import own_buffers, own_parameters
+from nbdist._torch.tensors import version_of
 from nbdist._training import events
 from nbdist._training.looks import holders, look, snapshot
 from nbdist._training.looks.reach import CONTAINERS, Reach
@@ -57,28 +60,31 @@ class Passes:
         self._thread = (os.getpid(), threading.get_ident())
         self._is_in_a_pass = False
         self._is_over = False
+        self._calls: Subscription | None = None
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         """Follow the passes of one cell. At other times the classes are as they were, so that they can be pickled."""
         run_eagerly(Passes.run_pass)  # as a decorator, it would keep a rank from starting if torch moved its names
         with contextlib.ExitStack() as stack:
-            stack.callback(self._baselines.clear)
+            stack.callback(self._end_cell)
             self._calls = stack.enter_context(events.module_call.intercept(self._before_call))
+            stack.enter_context(events.update_ends.intercept(self._keep_what_is_trained))
             for kind in self._iterable_classes:
-                stack.enter_context(
-                    patches.temporary(
-                        "passes over data", kind, "__iter__", self._following_iter(vars(kind)["__iter__"])
-                    )
-                )
+                stack.enter_context(data_passes.wrapping_iter(kind, self._following_iter))
             yield
 
-    def keep_what_is_trained(self, optimizer: Any) -> None:
-        """A model that a cell trains keeps its new statistics, along with its new weights."""
+    def _end_cell(self) -> None:
+        self._baselines.clear()
+        self._calls = None
+        self._is_in_a_pass = False  # the stop button may have kept a pass from ending
+
+    def _keep_what_is_trained(self, optimizer: torch.optim.Optimizer) -> None:
+        """Forget the changes of a model that a cell trains. It keeps its new statistics, along with its new weights."""
         parameters = set(map(id, parameters_of(optimizer)))
         for baseline in self._baselines.values():
             modules = baseline.snapshot.modules
-            if any(id(each) in parameters for module in modules for each in module._parameters.values()):
+            if any(id(each) in parameters for module in modules for each in own_parameters(module).values()):
                 trained = {id(holder.owner) for holder, _ in baseline.snapshot.states}
                 self._changes = {key: change for key, change in self._changes.items() if key[0] not in trained}
 
@@ -100,15 +106,16 @@ class Passes:
         return notices
 
     def _before_call(self, module: torch.nn.Module, *_: object) -> Callable[[object], None] | None:
-        if not self.follows(module):
+        calls = self._calls
+        if calls is None or not self.follows(module):
             return None
         baseline, versions = self._before(module)
         self._is_in_a_pass = True
-        self._calls.cancel()  # so that the inner modules cost nothing, and compile as usual
+        calls.cancel()  # so that the inner modules cost nothing, and compile as usual
 
         def after_call(output: object) -> None:
             self._is_in_a_pass = False
-            self._calls.renew()
+            calls.renew()
             self._after(module, baseline, versions)
 
         return after_call
@@ -120,11 +127,11 @@ class Passes:
                 return original(data)
             return _FollowedIterator(self, data, self.run_pass(data, functools.partial(original, data)))
 
-        return run_eagerly(iterate)
+        return iterate
 
     @untraced
     def follows(self, root: object) -> bool:
-        """A new DataLoader counts too, since it may be over the run's data set or sampler."""
+        """Whether to follow a pass over this. A new DataLoader counts, since it may be over the run's data set."""
         if self._is_in_a_pass or self._is_over or self._thread != (os.getpid(), threading.get_ident()):
             return False
         if look.is_looking() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
@@ -145,17 +152,21 @@ class Passes:
         baseline = self._baselines.get(id(root))
         if baseline is None or baseline.snapshot.changes():
             self._baselines.pop(id(root), None)
-            baseline = self._baselines[id(root)] = _take_baseline(root)
+            baseline = _take_baseline(root)
+            self._baselines[id(root)] = baseline
         return baseline, _versions(baseline.uncopied)
 
     @untraced
     def _after(self, root: object, baseline: _Baseline, versions: list[int]) -> None:
-        self._has_missed_a_tensor |= versions != _versions(baseline.uncopied)
+        if versions != _versions(baseline.uncopied):
+            self._has_missed_a_tensor = True
         for change in baseline.snapshot.changes():
-            key = id(change.holder.owner), type(change.holder), change.key
+            key = (id(change.holder.owner), type(change.holder), change.key)
             earlier = self._changes.get(key)
-            continues = earlier is not None and change.holder.is_same(earlier.new, change.old)
-            self._changes[key] = change._replace(old=earlier.old) if earlier and continues else change
+            if earlier is not None and change.holder.is_same(earlier.new, change.old):
+                self._changes[key] = change._replace(old=earlier.old)
+            else:
+                self._changes[key] = change
 
 
 class _FollowedIterator:
@@ -183,12 +194,12 @@ class _FollowedIterator:
 
 
 def _take_baseline(root: object) -> _Baseline:
-    """Functions are not followed: a list that a hook fills is the evaluation's result, and no state of the model."""
+    """Note the state of all that this holds. Functions are not followed: a list that a hook fills is a result."""
     found = Reach([root], follows_code=False)
     modules = found.modules()
-    sharded = {id(each) for module in snapshot.sharded_modules(modules) for each in module._parameters.values()}
+    sharded = {id(each) for module in snapshot.sharded_modules(modules) for each in own_parameters(module).values()}
     tensors = [each for each in found.of_type(torch.Tensor) if id(each) not in sharded and holders.has_values(each)]
-    buffers = {id(each) for module in modules for each in module._buffers.values()}
+    buffers = {id(each) for module in modules for each in own_buffers(module).values()}
     copied = snapshot.smallest((each for each in tensors if id(each) in buffers), _MAX_BUFFER_BYTES)
     copied += snapshot.smallest((each for each in tensors if id(each) not in buffers), _MAX_OTHER_BYTES)
     copied_ids = set(map(id, copied))
@@ -197,7 +208,7 @@ def _take_baseline(root: object) -> _Baseline:
 
 
 def _versions(tensors: list[torch.Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]
+    return [version_of(tensor) for tensor in tensors]
 
 
 def _still_stands(change: Change) -> bool:

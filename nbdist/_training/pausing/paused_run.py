@@ -1,12 +1,14 @@
-"""The state of a paused run, which an evaluation in the pause disturbs and resuming puts back."""
+"""Where a run is paused, and its state, which an evaluation in the pause disturbs and resuming puts back."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import FrameType
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nbdist._training.looks import holders, reach
 from nbdist._training.looks.reach import Reach
@@ -17,43 +19,70 @@ from nbdist._training.values import walker
 _QUASI_RANDOM = ("SobolEngine", "QMCEngine")  # torch's and SciPy's, whose state is in their attributes
 
 
-class _PausedRun:
+class _KeptState:
+    """The random state, the shards, and what passes change in models and loaders."""
+
     def __init__(self, find: Callable[[], Reach], notice: Callable[[str], None]) -> None:
         self.find = find
+        self.passes: Passes | None = None
         self._notice = notice
         self._stack = contextlib.ExitStack()
-        self.passes: Passes | None = None
 
     def keep(self, found: Reach) -> None:
         self._stack.enter_context(keeping_shards(found.modules()))
-        self._stack.callback(self._put_generators_back, Snapshot([*_generators(found), *_accumulation_counters(found)]))
+        generators = Snapshot([*_generators(found), *_accumulation_counters(found)])
+        self._stack.callback(self._put_generators_back, generators)
         self.passes = Passes(found)
 
     def put_back(self) -> None:
-        passes, self.passes = self.passes, None
+        passes = self.passes
+        self.passes = None
         with self._stack:
-            for text in passes.put_back() if passes else ():
-                self._notice(text)
+            if passes:
+                for text in passes.put_back():
+                    self._notice(text)
 
     def _put_generators_back(self, snapshot: Snapshot) -> None:
         if not snapshot.put_back():
             self._notice("A random generator has moved during the pause. It stays so, since another thread uses it.")
 
 
-_paused: list[_PausedRun] = []
+@dataclass
+class _Pause:
+    frame: FrameType | None = None
+    state: _KeptState | None = None
+
+
+_pause = _Pause()  # a cell that runs during a pause cannot be paused itself
+
+
+def frame() -> FrameType | None:
+    """Return the frame of the paused loop, or None if no run is paused. Any thread may call this."""
+    return _pause.frame
+
+
+@contextlib.contextmanager
+def at(loop: FrameType) -> Iterator[None]:
+    """Have the run count as paused in this frame, within the block."""
+    try:
+        _pause.frame = loop
+        yield
+    finally:
+        _pause.frame = None
 
 
 @contextlib.contextmanager
 def kept(found: Reach, find: Callable[[], Reach], notice: Callable[[str], None]) -> Iterator[None]:
     """Keep the run's state for the length of a pause. `found` is what cells can reach, and `find` finds that anew."""
-    run = _PausedRun(find, notice)
-    run.keep(found)
+    state = _KeptState(find, notice)
+    state.keep(found)
     del found  # a cell may delete a variable to make room
-    _paused.append(run)
+    _pause.state = state
     try:
         yield
     finally:
-        _paused.pop().put_back()
+        _pause.state = None
+        state.put_back()
 
 
 @contextlib.contextmanager
@@ -62,30 +91,26 @@ def in_effect() -> Iterator[None]:
 
     This is for a save or a restore. Outside a pause it does nothing.
     """
-    if not _paused:
+    state = _pause.state
+    if state is None:
         yield
         return
-    run = _paused[-1]
-    run.put_back()
+    state.put_back()
     try:
         yield
     finally:
-        run.keep(run.find())
+        state.keep(state.find())
 
 
-@contextlib.contextmanager
-def running_a_cell() -> Iterator[None]:
+def running_a_cell() -> AbstractContextManager[None]:
     """Follow what a cell of the user's does to the paused run, if there is one."""
-    passes = _paused[-1].passes if _paused else None
-    if passes is None:
-        yield
-        return
-    with passes.following(), register_optimizer_step_post_hook(lambda each, *_: passes.keep_what_is_trained(each)):
-        yield
+    if _pause.state and _pause.state.passes:
+        return _pause.state.passes.following()
+    return contextlib.nullcontext()
 
 
 def _generators(found: Reach) -> Iterator[holders.Holder]:
-    """Even a loader that does not shuffle draws a seed, which would change the run's dropout."""
+    """Yield every random generator. Even a loader that does not shuffle draws a seed, and so changes dropout."""
     yield from holders.global_generators()
     yield from map(holders.Generator, found.of_type(reach.GENERATORS))
     for engine in found.with_base(*_QUASI_RANDOM):

@@ -17,6 +17,7 @@ from nbdist._errors import OptionError
 from nbdist._process.frames import is_user_file
 from nbdist._process.local_variables import locals_of
 from nbdist._torch import ddp
+from nbdist._torch.modules import children_of, own_parameters
 from nbdist._training import events
 from nbdist._training.looks.holders import has_values
 from nbdist._training.looks.reach import Code, Reach
@@ -70,21 +71,32 @@ def _lock_trainers(stack: contextlib.ExitStack, frame: FrameType) -> None:
         raise OptionError(f"{name}() would ruin the paused run of this Trainer. Call the model itself, after eval()")
 
     for each, _ in traceback.walk_stack(frame):
-        file = each.f_code.co_filename
-        names = next((names for end, names in _TRAINERS.items() if file.endswith(end) and not is_user_file(file)), ())
-        attributes = getattr(locals_of(each, ["self"]).get("self"), "__dict__", {}) if names else {}
+        names = _entry_points_in(each.f_code.co_filename)
+        if not names:
+            continue
+        trainer = locals_of(each, ["self"]).get("self")
+        attributes = getattr(trainer, "__dict__", {})
         for name in set(names) - attributes.keys():
             attributes[name] = functools.partial(refuse, name)
             stack.callback(attributes.pop, name, None)
 
 
+def _entry_points_in(file: str) -> tuple[str, ...]:
+    """Name the methods to lock, if this is the file of a framework's Trainer."""
+    for ending, names in _TRAINERS.items():
+        if file.endswith(ending) and not is_user_file(file):
+            return names
+    return ()
+
+
 @contextlib.contextmanager
 def _telling_of_changes(frame: FrameType, notice: Notice) -> Iterator[None]:
-    """An evaluation may well overwrite a batch that the loop has fetched in advance."""
+    """Tell of variables that cells assign and the loop reads next, such as a batch that it has fetched in advance."""
     variables = frame.f_globals
     before = {name: variables[name] for name in loops.globals_carried_over(frame) if name in variables}
     yield
-    if changed := [name for name, value in before.items() if variables.get(name) is not value]:
+    changed = [name for name, value in before.items() if variables.get(name) is not value]
+    if changed:
         notice(f"The loop goes on with what was assigned during the pause to {_listed(changed)}.")
 
 
@@ -92,17 +104,21 @@ def _telling_of_changes(frame: FrameType, notice: Notice) -> Iterator[None]:
 def _lending_locals(
     frame: FrameType, namespace: dict[str, Any], bound: Mapping[str, Any], notice: Notice
 ) -> Iterator[str]:
-    """Cells see the paused functions' variables. Only models and the like hide a variable of the notebook."""
+    """Let cells see the paused functions' variables. Only models and the like hide a variable of the notebook."""
     own: dict[str, Any] = {}
     for each, _ in traceback.walk_stack(frame):
-        own = locals_of(each) | own if is_user_file(each.f_code.co_filename) else own
+        if is_user_file(each.f_code.co_filename):
+            own = locals_of(each) | own
     clashing = (name for name, value in own.items() if namespace.get(name, value) is not value)
     hidden = {name: namespace[name] for name in clashing if is_stateful(type(own[name]))}
     lent = {name: value for name, value in {**bound, **own}.items() if name not in namespace or name in hidden}
     namespace.update(lent)
     before = {name: namespace[name] for name in own}
+    remark = ""
+    if hidden:
+        remark = f"Meanwhile cells get the paused function's {_listed(list(hidden))}, not the notebook's."
     try:
-        yield f"Meanwhile cells get the paused function's {_listed(list(hidden))}, not the notebook's." * bool(hidden)
+        yield remark
     finally:
         assigned = [name for name, value in before.items() if namespace.get(name, value) is not value]
         for name, value in lent.items():
@@ -121,10 +137,11 @@ def _modes(modules: Sequence[Any], notice: Notice) -> Iterator[None]:
     changed = [(module, mode) for module, mode in modes if vars(module).get("training") != mode]
     for module, mode in changed:
         vars(module)["training"] = mode
-    inner = {id(child) for module, _ in changed for child in module._modules.values()}
+    inner = {id(child) for module, _ in changed for child in children_of(module).values()}
     for mode, call in ((True, "train()"), (False, "eval()")):
         outermost = [module for module, was in changed if was is mode and id(module) not in inner]
-        if kinds := list(dict.fromkeys(type(module).__name__ for module in outermost)):
+        kinds = list(dict.fromkeys(type(module).__name__ for module in outermost))
+        if kinds:
             verb = "was" if len(kinds) == 1 else "were"
             notice(f"{_listed(kinds)} {verb} put back in {call} mode, as in the loop.")
 
@@ -132,22 +149,31 @@ def _modes(modules: Sequence[Any], notice: Notice) -> Iterator[None]:
 @contextlib.contextmanager
 def _gradients(models: Sequence[Any]) -> Iterator[None]:
     """Restore the gradients, which the loop may be accumulating. They are copied only if a backward pass begins."""
-    parameters = {id(p): p for model in models for p in model._parameters.values() if p is not None and p.is_leaf}
-    kept = [(parameter, parameter.grad) for parameter in parameters.values()]
-    copies = functools.cache(lambda: [(each, each.detach().clone()) for _, each in kept if each is not None])
+    kept = [(parameter, parameter.grad) for parameter in _leaf_parameters(models)]
+    copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def before_backward(roots: object) -> None:
-        copies()
+    def copy_once(roots: object) -> None:
+        if not copies:
+            copies.extend([(gradient, gradient.detach().clone()) for _, gradient in kept if gradient is not None])
 
-    with events.backward.intercept(before_backward):
+    with events.backward.intercept(copy_once):
         yield
     stale_gradients.keep_all()
-    for gradient, copy in copies() if copies.cache_info().currsize else ():
-        gradient.detach().copy_(copy)
+    for original, copy in copies:
+        original.detach().copy_(copy)
     for parameter, gradient in kept:
         if parameter.grad is not gradient:
             with contextlib.suppress(RuntimeError):  # a cell has given the parameter another dtype or device
                 parameter.grad = gradient
+
+
+def _leaf_parameters(modules: Sequence[Any]) -> list[torch.Tensor]:
+    found = {}
+    for module in modules:
+        for parameter in own_parameters(module).values():
+            if parameter is not None and parameter.is_leaf:
+                found[id(parameter)] = parameter
+    return list(found.values())
 
 
 @contextlib.contextmanager

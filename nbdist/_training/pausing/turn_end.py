@@ -11,17 +11,18 @@ from types import FrameType
 from nbdist._process.frames import plain_name
 from nbdist._protocol.facts import cell_label
 from nbdist._training.pausing import loops
-from nbdist._training.pausing.turns import Turns, may_hold_the_loop
+from nbdist._training.pausing.tracer import may_hold_the_loop
+from nbdist._training.pausing.turns import is_between_steps
+from nbdist._training.steps import Steps
 
 
 @dataclass
 class _Loop:
-    """A frame with one or more loops around the step."""
+    """A frame with one or more loops around the step. Places are offsets into its bytecode."""
 
     frame: FrameType
     stepped_at: int
-    previous: int
-    """The offset at its last line."""
+    last_line: int
     last_head: int
     """A jump back to this offset, or to an earlier one, ends a turn."""
 
@@ -33,9 +34,9 @@ class TurnEnd:
     is then repeated at the end of the outer loop's turn, after such lines as a scheduler's step at the end of an epoch.
     """
 
-    def __init__(self, turns: Turns, frame: FrameType, on_end: Callable[[FrameType, int, bool], None]) -> None:
+    def __init__(self, steps: Steps, frame: FrameType, on_end: Callable[[FrameType, int, bool], None]) -> None:
         """`on_end` gets the frame, the offset at which its loop begins, and whether that loop goes round again."""
-        self._turns = turns
+        self._steps = steps
         self._on_end = on_end
         self._loops = [_Loop(each, each.f_lasti, each.f_lasti, each.f_lasti) for each in frames_in_loops(frame)]
         """The innermost first."""
@@ -57,18 +58,25 @@ class TurnEnd:
             del self._loops[:depth]
             self._turned_at = None
         loop = self._loops[0]
-        if event == "return":
-            return not loops.is_returning(frame) or self._leave(loop)
-        offset, code = loops.next_offset(frame), frame.f_code
-        jumps_back = offset <= loop.previous
-        loop.previous = offset
+        if event == "line":
+            return self._on_line(loop)
+        if loops.is_returning(frame):
+            return self._leave(loop)
+        return True
+
+    def _on_line(self, loop: _Loop) -> bool:
+        frame = loop.frame
+        code = frame.f_code
+        offset = loops.next_offset(frame)
+        jumps_back = offset <= loop.last_line
+        loop.last_line = offset
         if self._turned_at is not None and offset != self._turned_at:
             if loops.can_reach(code, offset, loop.stepped_at, self._turned_at):
-                return False
+                return False  # the next turn has begun
             self._turned_at = None
         if not loops.can_reach(code, offset, loop.stepped_at):
             return self._leave(loop)
-        if jumps_back and offset <= loop.last_head and self._turns.is_safe_point(frame):
+        if jumps_back and offset <= loop.last_head and is_between_steps(frame, self._steps, has_stepped=True):
             loop.last_head = offset - 1
             self._turned_at = offset
             self._has_called = True
@@ -76,7 +84,7 @@ class TurnEnd:
         return True
 
     def _leave(self, loop: _Loop) -> bool:
-        """The frame is past its loops, as after `break`. If none is left around it, the turn has ended here."""
+        """Drop a frame that is past its loops, as after `break`. If none is left around it, the turn ends here."""
         del self._loops[0]
         self._turned_at = None
         if sys.exc_info()[1] is not self._handled_at_the_step:  # an exception has cut the turn short

@@ -16,7 +16,8 @@ from nbdist._diagnosis.replicas import is_named
 from nbdist._process.frames import make_frame
 from nbdist._process.local_variables import locals_of
 from nbdist._process.scope import scope_of
-from nbdist._torch.modules import TRANSPARENT_CHILDREN
+from nbdist._torch.modules import own_buffers, unsaved_buffer_names
+from nbdist._torch.state_dicts import is_wrapper
 from nbdist._training.models.bundles import name_of, trained_in
 from nbdist._training.models.state import TrainingState
 from nbdist._training.pausing import loops
@@ -95,9 +96,9 @@ def _describe_loop(frame: FrameType, head: int, saved: Sequence[Slot], steps: St
     code = frame.f_code
     line = loops.first_line(code, head, head)
     source = linecache.getline(code.co_filename, line).strip()
-    loop = f"the loop at {make_frame(code.co_filename, line, code.co_name).place}" + (
-        f" (`{source}`)" if source else ""
-    )
+    loop = f"the loop at {make_frame(code.co_filename, line, code.co_name).place}"
+    if source:
+        loop += f" (`{source}`)"
     variables = loops.loop_variables(code, head)
     are_saved = {slot.name for slot in saved}.issuperset(variables) and not locals_of(frame, variables)
     if not are_saved:
@@ -139,7 +140,9 @@ def _is_iterator(kind: type) -> bool:
 
 def _assigned(place: Place) -> Mapping[str, bool]:
     """The variables that the loop assigns, each with whether it carries a value over to the next turn."""
-    return loops.assigned_in_loop(place.frame.f_code, place.head) if place.frame and place.head is not None else {}
+    if place.frame is None or place.head is None:
+        return {}
+    return loops.assigned_in_loop(place.frame.f_code, place.head)
 
 
 def _changed(before: Sketches, now: Sketches, saved: Sequence[Slot], place: Place) -> Iterator[str]:
@@ -190,10 +193,11 @@ def _outside_the_state_dict(slot: Slot) -> dict[str, Any]:
                 found[f"{slot.name}.{name}"] = value
     if slot.kind != slots.MODULE:
         return found
-    modules = [(path, each) for path, each in slot.value.named_modules(prefix=slot.name) if not _is_wrapper(each)]
+    # torch's wrappers keep counters of their own, which do not change what is computed.
+    modules = [(path, each) for path, each in slot.value.named_modules(prefix=slot.name) if not is_wrapper(each)]
     for path, module in modules:
-        for name in module._non_persistent_buffers_set:
-            found[f"{path}.{name}"] = module._buffers.get(name)
+        for name in unsaved_buffer_names(module):
+            found[f"{path}.{name}"] = own_buffers(module).get(name)
         for name, value in vars(module).items():
             if type(value) in (int, float, torch.Generator):
                 found[f"{path}.{name}"] = value
@@ -201,13 +205,6 @@ def _outside_the_state_dict(slot: Slot) -> dict[str, Any]:
     found[f"{slot.name}.training"] = str([path for path, each in modules if each.training != modules[0][1].training])
     found[f"{slot.name}.requires_grad"] = str([int(each.requires_grad) for each in trained_in(slot.value)])
     return found
-
-
-def _is_wrapper(module: Any) -> bool:
-    """torch's wrappers keep counters of their own, which do not change what is computed."""
-    return type(module).__module__.startswith(("torch.nn.parallel", "torch.distributed", "torch._dynamo")) and bool(
-        {"module", *TRANSPARENT_CHILDREN} & module._modules.keys()
-    )
 
 
 def _listed(names: Iterable[str]) -> str:

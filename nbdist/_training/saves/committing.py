@@ -37,7 +37,8 @@ class Destination:
 
     def list_saves(self) -> tuple[tuple[Saved, ...], dict[str, str]]:
         """Return the whole saves, and what is wrong with each that is damaged or of a later format."""
-        whole, damaged = [], {}
+        whole = []
+        damaged = {}
         for save in folder.saves_in(self.path):
             try:
                 if not save.is_unfinished:

@@ -189,7 +189,8 @@ def _names_in(folder: Path) -> list[str]:
 
 def write_atomically(file: Path, data: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-        with open(draft := Path(scratch, file.name), "wb") as stream:
+        draft = Path(scratch, file.name)
+        with open(draft, "wb") as stream:
             stream.write(data)
             stream.flush()
             os.fsync(stream.fileno())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 import torch
 
-from nbdist._torch.tensors import is_dtensor
+from nbdist._torch.tensors import is_dtensor, is_view
 from nbdist._training.values import kinds, walker
 from nbdist._training.values.fingerprint import fingerprint
 
@@ -82,7 +82,7 @@ class Merger:
         is_alike = (old.shape, old.dtype, old.layout) == (new.shape, new.dtype, new.layout)
         if not is_alike or old.layout is not torch.strided or old.is_meta or old.is_inference() or not old.is_leaf:
             return new
-        is_whole = is_dtensor(old) or (old.untyped_storage().nbytes() == old.nbytes and not old._is_view())
+        is_whole = is_dtensor(old) or (old.untyped_storage().nbytes() == old.nbytes and not is_view(old))
         if not (is_whole or old.requires_grad):
             return new
         with torch.no_grad():

@@ -97,7 +97,8 @@ class Reader:
 
     def load(self, merger: Merger) -> None:
         for slot in sorted(self.slots, key=lambda slot: _LOADING_ORDER.index(slot.kind)):
-            donor, own = self._donors[slot.name], self._own_tensors(slot)
+            donor = self._donors[slot.name]
+            own = self._own_tensors(slot)
             entries = self._entries(slot.name, donor)
             targets = {key: self._target(slot, key, entry, own.get(key)) for key, entry in entries.items()}
             self._read_tensors(targets, entries)
@@ -165,17 +166,17 @@ class Reader:
         return root != name and root in self._namespace and slots.is_a_librarys(self._namespace[root])
 
     def _are_equal(self, name: str, first: int, second: int) -> bool:
-        """Buffers, such as BatchNorm's, may differ: DDP too just takes rank 0's."""
-        ours, theirs = (
-            [entry["stored"] for entry in self._entries(name, rank).values() if not entry["buffer"]]
-            for rank in (first, second)
-        )
-        if ours != theirs:
+        """Whether two ranks have saved the same value of a variable."""
+        if self._stored_keys(name, first) != self._stored_keys(name, second):
             return False
         if self._values_of(first)[0][name] == self._values_of(second)[0][name]:
             return True
         # Equal values may have other pickles, as a set of strings does.
         return fingerprint(self._trial_state(name, first)) == fingerprint(self._trial_state(name, second))
+
+    def _stored_keys(self, name: str, rank: int) -> list[str]:
+        """List a variable's keys, which hold checksums. Buffers are left out: DDP too just takes rank 0's."""
+        return [entry["stored"] for entry in self._entries(name, rank).values() if not entry["buffer"]]
 
     # Checking
 
@@ -197,8 +198,10 @@ class Reader:
             raise Refused(f"the saved `{name}` cannot be unpickled ({brief(error)})") from None
 
     def _misfit(self, slot: Slot, state: Any) -> str:
-        donor, own = self._donors[slot.name], self._own_tensors(slot)
-        entries, saved = self._entries(slot.name, donor), self._manifests[donor]["variables"][slot.name]
+        donor = self._donors[slot.name]
+        own = self._own_tensors(slot)
+        entries = self._entries(slot.name, donor)
+        saved = self._manifests[donor]["variables"][slot.name]
         if slot.kind == slots.MODULE:
             if differing := sorted(state.keys() ^ slot.read().keys()):
                 return f"only one of them has `{differing[0]}`"
@@ -207,10 +210,11 @@ class Reader:
                 if shape != own[key].shape:
                     return f"`{key}` has the shape {list(own[key].shape)}, and had {list(shape)}"
         elif slot.kind == slots.OPTIMIZER:
-            sizes = [[len(group["params"]) for group in each["param_groups"]] for each in (state, slot.read())]
-            if len(sizes[0]) != len(sizes[1]):
-                return f"it had {len(sizes[0])} parameter groups, and has {len(sizes[1])}. Add the same groups first"
-            if sizes[0] != sizes[1] or slot.describe()["shapes"] != saved["shapes"]:
+            saved_sizes = _sizes_of_groups(state)
+            sizes = _sizes_of_groups(slot.read())
+            if len(saved_sizes) != len(sizes):
+                return f"it had {len(saved_sizes)} parameter groups, and has {len(sizes)}. Add the same groups first"
+            if saved_sizes != sizes or slot.describe()["shapes"] != saved["shapes"]:
                 return "it has other parameters"
         elif any("shards" in entry and not is_dtensor(own.get(key)) for key, entry in entries.items()):
             return "it was a DTensor, and must be one again"
@@ -247,8 +251,9 @@ class Reader:
 
     def _has_unequal_replicas(self, slot: Slot, own: Mapping[str, Any], peers: Mapping[int, tuple[int, ...]]) -> bool:
         for key, entry in self._entries(slot.name, dist.get_rank()).items():
-            is_plain = "checksum" in entry and key in own and not is_dtensor(own[key])
-            for peer in peers.get(own[key].data_ptr(), ()) if is_plain else ():
+            if "checksum" not in entry or key not in own or is_dtensor(own[key]):
+                continue
+            for peer in peers.get(own[key].data_ptr(), ()):
                 theirs = self._manifests[peer]["tensors"].get(key, entry) if peer in self._manifests else entry
                 if theirs["stored"] != entry["stored"]:
                     return True
@@ -321,6 +326,10 @@ class Reader:
                 placements = [module.Replicate() if dim is None else module.Shard(dim) for dim in entry["shards"]]
                 return module.empty(shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements)
         return _like_saved(torch.empty(shape, dtype=dtype, device=self._device if entry["on_gpu"] else "cpu"), entry)
+
+
+def _sizes_of_groups(state: Mapping[str, Any]) -> list[int]:
+    return [len(group["params"]) for group in state["param_groups"]]
 
 
 def _like_saved(tensor: torch.Tensor, entry: dict[str, Any]) -> torch.Tensor:

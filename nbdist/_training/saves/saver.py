@@ -11,14 +11,13 @@ from typing import Any
 import torch
 
 from nbdist._guard.guard import Guard
+from nbdist._process import log
 from nbdist._protocol import training
 from nbdist._protocol.saves import Folder, Listing, ListSaves, Restore, RestoreCheck, SaveCheck, SaveOrder, stamp_of
-from nbdist._training import events
 from nbdist._training.errors import Refused
 from nbdist._training.models.state import TrainingState, brief
 from nbdist._training.models.trainings import Trainings
 from nbdist._training.pausing import paused_run
-from nbdist._training.pausing.turns import Turns
 from nbdist._training.saves import caveats, folder, slots
 from nbdist._training.saves.caveats import Place, Sketches
 from nbdist._training.saves.committing import Destination, StepsDiffer
@@ -37,15 +36,12 @@ class SaveError(RuntimeError):
 
 
 class Saver:
-    def __init__(
-        self, guard: Guard, scratch: Path, trainings: Trainings, namespace: dict[str, Any], turns: Turns
-    ) -> None:
+    def __init__(self, guard: Guard, scratch: Path, trainings: Trainings, namespace: dict[str, Any]) -> None:
         self._guard = guard
         self._scratch = scratch
         self._trainings = trainings
         self._steps = trainings.steps
         self._namespace = namespace
-        self._turns = turns
         self._lineage = Lineage(self._steps)
         self._running: dict[str, Sketches | None] = {}
         """By stamp, the cells that save periodically: what each leaves out of its saves, as at its first step."""
@@ -63,9 +59,11 @@ class Saver:
         return SaveCheck(names, undefined, holders, related, self._is_trained(chosen, state))
 
     def save(self, order: SaveOrder) -> None:
-        paused = self._turns.paused_at
-        place = Place(paused, paused.f_lasti, goes_round_again=True) if paused else None
-        at_first_step = next(iter(self._running.values()), None) if paused else None
+        place = None
+        at_first_step = None
+        if frame := paused_run.frame():
+            place = Place(frame, frame.f_lasti, goes_round_again=True)
+            at_first_step = next(iter(self._running.values()), None)
         try:
             with paused_run.in_effect():
                 self._save(order, 0, place, at_first_step)
@@ -81,7 +79,7 @@ class Saver:
             return
 
         def on_first_step(frame: FrameType) -> None:
-            with contextlib.suppress(Exception):  # whatever is wrong, the first save meets it too, and says so
+            with log.swallowing("sketch what saves leave out"):  # the first save meets the fault too, and says so
                 saved = self._slots(order, self._trainings.look())
                 self._running[order.stamp] = caveats.sketch_unsaved(frame, self._namespace, saved)
 
@@ -91,27 +89,23 @@ class Saver:
             except Refused as error:
                 notice(f"--save-every has left out a save: {error}. Any earlier save is kept.")
                 return
-            if number == 1 and (unsaved := self._unsaved_optimizer(found)):
+            unsaved = self._unsaved_optimizer(found) if number == 1 else None
+            if unsaved:
                 notice(f"The save holds `{unsaved}`, but this cell steps another optimizer.")
 
-        periodic = Periodic(order.every, self._steps, self._turns, on_first_step, save)
+        periodic = Periodic(order.every, self._steps, on_first_step, save)
         self._running[order.stamp] = None
-        subscription = events.until_the_cell_ends(events.after_step.intercept(periodic.after_step))
-        has_succeeded = False
         try:
-            yield
-            has_succeeded = True
+            with periodic.saving():
+                yield
         finally:
-            subscription.cancel()
-            try:
-                periodic.end(has_succeeded)
-            finally:
-                del self._running[order.stamp]
+            del self._running[order.stamp]
         if not periodic.made:
             notice(f"--save-every saved nothing, since no optimizer took {order.every} steps in this cell.")
 
     def _save(self, order: SaveOrder, number: int, place: Place | None, at_first_step: Sketches | None) -> list[Slot]:
-        destination, state = self._destination(order.folder), self._trainings.look()
+        destination = self._destination(order.folder)
+        state = self._trainings.look()
         chosen = self._slots(order, state)
         part = Part(chosen)
         save = folder.new_save(destination.path, order.stamp, number)
@@ -147,6 +141,7 @@ class Saver:
         try:
             return caveats.describe(place, chosen, state, self._steps, self._namespace, at_first_step)
         except Exception as error:  # as when a thread of the user's changes a variable; the save matters more
+            log.logger.exception("Could not find what a save lacks")
             return [f"Whether it lacks anything could not be checked ({brief(error)})."]
 
     def _moment(self, chosen: Sequence[Slot], is_periodic: bool) -> dict[str, int]:
@@ -154,12 +149,14 @@ class Saver:
         moment = {}
         for slot in chosen:
             if slot.kind == slots.OPTIMIZER:
-                moment[f"cell of {slot.name}"], moment[f"steps of {slot.name}"] = self._steps.history(
-                    slot.value
-                ).position
-        if is_periodic and not self._guard.plan.guard:  # no collectives are counted, so nothing shows that they are
+                cell, count = self._steps.history(slot.value).position
+                moment[f"cell of {slot.name}"] = cell
+                moment[f"steps of {slot.name}"] = count
+        if not is_periodic:
+            return moment
+        if not self._guard.plan.guard:  # no collectives are counted, so nothing shows that they are
             return moment | {"rank": self._guard.plan.rank}
-        for group in self._guard.groups.values() if is_periodic else ():
+        for group in self._guard.groups.values():
             moment[group.channel.name] = group.channel.count
             if group.has_nccl:
                 moment[group.gpu_channel.name] = group.gpu_channel.count
@@ -182,7 +179,8 @@ class Saver:
     # Listing
 
     def find(self, request: ListSaves) -> Listing:
-        found, damaged = {}, {}
+        found = {}
+        damaged = {}
         destinations = {named: self._destination(named) for named in request.folders}
         for named, destination in destinations.items():
             if destination.writers[0] != self._guard.plan.rank:
@@ -204,7 +202,9 @@ class Saver:
         writers = self._destination(request.folder).writers
         peers = _peers_by_address(self._trainings.look())
         targets: dict[int, tuple[str, str]] = {}
-        left_out, not_built, notes = [], [], []
+        left_out = []
+        not_built = []
+        notes = []
         try:
             for reader in self._readers(request):
                 reader.verify_files(writers.index(self._guard.plan.rank), len(writers))
@@ -216,12 +216,14 @@ class Saver:
         return RestoreCheck(tuple(left_out), tuple(not_built), tuple(notes))
 
     def restore(self, request: Restore) -> None:
-        readers, state = self._readers(request), self._trainings.look()
+        readers = self._readers(request)
+        state = self._trainings.look()
         restored = [slot for reader in readers for slot in reader.slots]
         ids = {id(slot.value) for slot in restored}
         entries = [entry for entry in state.entries if not ids.isdisjoint(map(id, entry.objects))]
-        for optimizer in (optimizer for entry in entries for optimizer in entry.bundle.optimizers):
-            self._steps.history(optimizer).cut_short = True  # in case the load is interrupted
+        for entry in entries:
+            for optimizer in entry.bundle.optimizers:
+                self._steps.history(optimizer).cut_short = True  # in case the load is interrupted
         models = (model for entry in state.entries for model in entry.bundle.models)
         merger = Merger(tensor for model in models for tensor in (*model.parameters(), *model.buffers()))
         self._lineage.note_loaded_over([slot.name for slot in restored])
@@ -238,7 +240,8 @@ class Saver:
             self._steps.forget([*entry.objects, *entry.bundle.optimizers])
 
     def _readers(self, request: Restore) -> list[Reader]:
-        path, device = self._destination(request.folder).path, torch.device(self._guard.plan.device)
+        path = self._destination(request.folder).path
+        device = torch.device(self._guard.plan.device)
         return [Reader(Save(path, save), names, self._namespace, device) for save, names in request.variables.items()]
 
     def _destination(self, named: Folder) -> Destination:

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from nbdist._torch import ddp
+from nbdist._torch.optimizers import copy_zero_settings
+from nbdist._torch.state_dicts import unwrapped_keys
 from nbdist._training.errors import Refused
 from nbdist._training.models.adapters import fsdp1
 from nbdist._training.models.bundles import name_of, trained_in
@@ -21,7 +24,6 @@ from nbdist._training.values.tensors import innermost_optimizer, parameters_of
 MODULE, OPTIMIZER, STATEFUL, VALUE = "module", "optimizer", "stateful", "value"
 _LOOSE = "parameters"
 SCALARS = frozenset({type(None), bool, int, float, str})
-_WRAPPERS = {"module", "_orig_mod", "_forward_module"}
 _NAME_NODES = (ast.Expression, ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
 
 
@@ -37,9 +39,7 @@ class Slot:
         self._in_modules = in_modules
         self.name = name
         self.value = value
-        kinds = {torch.nn.Module: MODULE, torch.optim.Optimizer: OPTIMIZER}
-        stateful = STATEFUL if is_stateful(type(value)) else VALUE
-        self.kind = next((kind for base, kind in kinds.items() if isinstance(value, base)), stateful)
+        self.kind = _kind_of(value)
         if has_base(value, "DeepSpeedEngine"):
             raise Refused(f"`{name}` is a DeepSpeed engine: use its own save_checkpoint and load_checkpoint")
 
@@ -47,9 +47,9 @@ class Slot:
         """Return the state without communicating. Its tensors are the object's own, not copies."""
         if self.kind == MODULE:
             state = self._module_state()
-            return dict(zip(_unwrapped(state), state.values(), strict=True))
+            return dict(zip(unwrapped_keys(state), state.values(), strict=True))
         if self._owner is not self.value:
-            self.value._sync_param_groups(self.value.param_groups, self._owner.param_groups)  # as its next step would
+            copy_zero_settings(self.value, self.value.param_groups, self._owner.param_groups)  # as its next step would
         if self.kind == OPTIMIZER:
             loose = {index: p.detach() for index, p in enumerate(self.parameters()) if id(p) not in self._in_modules}
             return {**self._owner.state_dict(), _LOOSE: loose}
@@ -65,11 +65,12 @@ class Slot:
             self.value.load_state_dict(state)
         elif not self._is_fsdp1:  # FSDP1's shards were loaded in place
             own = self._module_state()
-            own.update({key: state[plain] for key, plain in zip(own, _unwrapped(own), strict=True)})
+            own.update({key: state[plain] for key, plain in zip(own, unwrapped_keys(own), strict=True)})
             self.value.load_state_dict(own)
 
     def _load_optimizer(self, state: Any) -> None:
-        owner, parameters = self._owner, self.parameters()
+        owner = self._owner
+        parameters = self.parameters()
         for index, saved in state.pop(_LOOSE, {}).items():
             parameters[index].detach().copy_(saved)
         inner = innermost_optimizer(owner)
@@ -79,7 +80,8 @@ class Slot:
         for index, saved in state.get("state", {}).items():
             loaded = owner.state.get(parameters[index], {}) if type(index) is int else {}
             for key, tensor in loaded.items():
-                if isinstance(original := saved.get(key), torch.Tensor) and original.dtype != tensor.dtype:
+                original = saved.get(key)
+                if isinstance(original, torch.Tensor) and original.dtype != tensor.dtype:
                     loaded[key] = original.to(tensor.device)
         # It also makes new groups, though the user or a wrapper may hold the old ones.
         if inner.param_groups is not groups:
@@ -89,7 +91,7 @@ class Slot:
                 group.update(settings)
             inner.param_groups = groups
         if owner is not self.value:
-            self.value._sync_param_groups(owner.param_groups, self.value.param_groups)
+            copy_zero_settings(self.value, owner.param_groups, self.value.param_groups)
 
     @property
     def is_a_class(self) -> bool:
@@ -125,7 +127,7 @@ class Slot:
             return None
         if wrapper.find_unused_parameters and not wrapper.static_graph:
             return None
-        return bool(wrapper._has_rebuilt_buckets or wrapper._get_ddp_logging_data().get("iteration"))
+        return ddp.has_run_a_step(wrapper)
 
     def parameters(self) -> list[Any]:
         """List an optimizer's parameters, in the order in which its state_dict numbers them."""
@@ -140,7 +142,7 @@ class Slot:
 
     def buffer_names(self) -> set[str]:
         names = [name for name, _ in self.value.named_buffers()] if self.kind == MODULE else []
-        return {f"{self.name}.{name}" for name in (*names, *_unwrapped(names))}
+        return {f"{self.name}.{name}" for name in (*names, *unwrapped_keys(names))}
 
     @property
     def _owner(self) -> Any:
@@ -158,31 +160,40 @@ class Slot:
         return state
 
 
+def _kind_of(value: Any) -> str:
+    if isinstance(value, torch.nn.Module):
+        return MODULE
+    if isinstance(value, torch.optim.Optimizer):
+        return OPTIMIZER
+    return STATEFUL if is_stateful(type(value)) else VALUE
+
+
 def names_of_all_training(state: TrainingState) -> list[str]:
     """Name every model that an optimizer trains, with its optimizers and schedulers, and every scaler."""
     trained = (entry for entry in state.entries if entry.bundle.optimizers or not entry.bundle.models)
     names = [name_of(state.found, each) for entry in trained for each in entry.objects]
-    if hidden := [name for name in names if " inside " in name]:
+    hidden = [name for name in names if " inside " in name]
+    if hidden:
         raise Refused(f"no variable names the {hidden[0]}: assign it to one, or name what to save")
     return names
 
 
 def slots_for(names: Sequence[str], state: TrainingState, namespace: dict[str, Any]) -> list[Slot]:
-    """An object that only holds models and optimizers stands for those, each under its shortest name."""
+    """Return the slots to save. An object that only holds models and optimizers stands for those."""
     training = [each for entry in state.entries for each in entry.objects]
     holders = state.found.holders_of(training)
     values = {name: look_up(name, namespace) for name in names}
     found = {name: value for name, value in values.items() if is_stateful(type(value)) or id(value) not in holders}
-    seen = {id(value) for value in found.values()}
-    waiting = [(name, value) for name, value in values.items() if name not in found]
-    for name, holder in waiting:
+    walk = walker.Walk((name, value) for name, value in values.items() if name not in found)
+    for value in found.values():
+        walk.enter(value)
+    for name, holder in walk:
         for edge in walker.edges_of(holder, finder.MAX_OBJECTS):
-            if edge.how is walker.HIDDEN or id(edge.value) in seen:
+            if edge.how is walker.HIDDEN or not walk.enter(edge.value):
                 continue
-            seen.add(id(edge.value))
             if not is_stateful(type(edge.value)):
                 if id(edge.value) in holders:
-                    waiting.append((name + walker.spell(edge), edge.value))
+                    walk.add([(name + walker.spell(edge), edge.value)])
             elif not is_a_librarys(holder) or _is_worth_saving(edge.value, training, found.values()):
                 found[name + walker.spell(edge)] = edge.value
     models = (model for entry in state.entries for model in entry.bundle.models)
@@ -228,6 +239,7 @@ def is_defined(name: str, namespace: dict[str, Any]) -> bool:
 
 
 def tensors_by_key(key: str, state: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the tensors in nested dicts and lists. The keys are stored in saves, so they are not the walker's paths."""
     if isinstance(state, torch.Tensor):
         yield key, state
     elif isinstance(state, Mapping) and not SCALARS.issuperset(map(type, state.values())):
@@ -236,9 +248,3 @@ def tensors_by_key(key: str, state: Any) -> Iterator[tuple[str, torch.Tensor]]:
     elif isinstance(state, (list, tuple)) and not SCALARS.issuperset(map(type, state)):
         for index, part in enumerate(state):
             yield from tensors_by_key(f"{key}.{index}", part)
-
-
-def _unwrapped(keys: Any) -> list[str]:
-    """Return keys that are the same whether or not DDP or torch.compile has wrapped the model."""
-    plain = [".".join(part for part in key.split(".") if part not in _WRAPPERS) for key in keys]
-    return plain if len(set(plain)) == len(plain) else list(keys)

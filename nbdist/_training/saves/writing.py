@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import json
 import math
@@ -28,10 +27,9 @@ from nbdist._training.saves import folder, pickling, slots
 from nbdist._training.saves.folder import Save
 from nbdist._training.saves.index import checkpoint_module
 from nbdist._training.saves.slots import Slot
-from nbdist._training.values.tensors import local_part
+from nbdist._training.values.tensors import bytes_of, is_finite, local_part
 
 _BYTES_WORTH_A_CLAIM = 1 << 18
-_ELEMENTS_HASHED_AT_ONCE = 1 << 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +108,7 @@ class Part:
             first = int(tensor.device_mesh.mesh.min())
             shards = [getattr(placement, "dim", None) for placement in tensor.placements]
             return entry | {"stored": f"{key}@mesh{first}" if first else key, "shards": shards}
-        checksum = _checksum_of_tensor(tensor)
+        checksum = checksum_of_tensor(tensor)
         return entry | {"stored": f"{key}@{checksum}", "checksum": checksum}
 
     def _replicas(
@@ -118,7 +116,9 @@ class Part:
     ) -> list[tuple[str, Sequence[int], str]]:
         checksums: dict[tuple[str, tuple[int, ...]], list[str]] = {}
         for key, entry in entries.items():
-            if "checksum" in entry and (ranks := peers.get(self._tensors[key].data_ptr())):
+            if "checksum" not in entry:
+                continue
+            if ranks := peers.get(self._tensors[key].data_ptr()):
                 checksums.setdefault((entry["variable"], ranks), []).append(entry["checksum"])
         return [(name, ranks, checksum_of_bytes("".join(each).encode())) for (name, ranks), each in checksums.items()]
 
@@ -139,28 +139,28 @@ def checksum_of_bytes(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def _checksum_of_tensor(tensor: torch.Tensor) -> str:
-    """Hash a tensor at the speed of memory. Every rank must do so for every replica, to show that they are equal."""
+def checksum_of_tensor(tensor: torch.Tensor) -> str:
+    """Hash a tensor, in a way that is part of the stored format. It is quick, since every rank hashes every replica."""
     checksum = xxhash.xxh3_128(f"{tensor.dtype} {tensor.shape}".encode())
-    for piece in local_part(tensor).flatten().split(_ELEMENTS_HASHED_AT_ONCE) if tensor.numel() else ():
-        on_cpu = piece.cpu()
-        # Not through NumPy, after which the tensor's storage could never be resized, as FSDP requires.
-        checksum.update(memoryview((ctypes.c_char * on_cpu.nbytes).from_address(on_cpu.data_ptr())))
+    for chunk in bytes_of(local_part(tensor).flatten()):
+        checksum.update(chunk)
     return checksum.hexdigest()
 
 
 def _is_spoiled(tensor: torch.Tensor, is_trained: bool) -> bool:
-    """Outside the weights and the optimizer's state, a scalar is taken for a metric, and -inf for a mask."""
+    """Whether it has NaN or inf. In one that is not trained, a scalar is taken for a metric, and -inf for a mask."""
     local = local_part(tensor)
-    if not (local.is_floating_point() or local.is_complex()) or not local.numel() or not (is_trained or local.dim()):
+    if not (local.is_floating_point() or local.is_complex()) or not local.numel():
+        return False
+    if not is_trained and local.dim() == 0:
         return False
     if local.is_complex():
         local = torch.view_as_real(local)
     elif local.element_size() == 1:  # torch has no reductions for float8
         local = local.to(torch.bfloat16)
-    least, greatest = torch.aminmax(local)
     if is_trained:
-        return not (math.isfinite(least) and math.isfinite(greatest))
+        return not is_finite(local)
+    _, greatest = torch.aminmax(local)
     return math.isnan(greatest) or float(greatest) == math.inf
 
 

@@ -17,17 +17,19 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree
 
 from nbdist._errors import OptionError
 from nbdist._guard.guard import Guard
 from nbdist._process import stack_copies
 from nbdist._process.background import BackgroundCall
 from nbdist._process.frames import is_user_file
+from nbdist._torch.autograd import BACKWARD_FUNCTION
+from nbdist._torch.tensors import tree_leaves
 from nbdist._training import main_thread
 from nbdist._training.looks.look import Look
 
 _SECONDS_TO_ARRIVE = 0.1
+_SECONDS_TO_ARRIVE_FROM_BACKWARD = 1.0
 _SECONDS_FOR_A_BACKWARD_PASS = 5.0
 _MAX_SECONDS_HELD = 10.0
 _SECONDS_TO_END = 0.25
@@ -38,13 +40,16 @@ _METADATA_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "requires_grad")
 _one_look_at_a_time = threading.Lock()  # or one would take the other's changes for the state to put back
 
 
-class Standstill:
+class MainThreadHold:
+    """Holds the main thread once, for one look."""
+
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._main = threading.main_thread().ident or 0
         self._has_arrived = False
-        self._last_computed = (0.0, 0.0)
-        """The main thread's CPU time, and how long it had been waited for when that last grew."""
+        self._cpu_seconds = 0.0
+        self._last_computed = 0.0
+        """How long the main thread had been waited for when its CPU time last grew."""
         self._released = threading.Lock()  # a KeyboardInterrupt could leave an Event's inner lock held
 
     @contextlib.contextmanager
@@ -53,8 +58,8 @@ class Standstill:
         with self._released:
             main_thread.call_soon(self._hold)
             began = time.monotonic()
-            while not self._is_still(waited := time.monotonic() - began):
-                if waited > _SECONDS_FOR_A_BACKWARD_PASS:
+            while not self._is_still(time.monotonic() - began):
+                if time.monotonic() - began > _SECONDS_FOR_A_BACKWARD_PASS:
                     raise OptionError(
                         "its tensors are changing, in a long backward pass, operator or watch. "
                         "Try again, or use %dist_pause"
@@ -68,7 +73,11 @@ class Standstill:
         empty_cache, or an allocation that frees the cache, keeps that lock until the GPU is idle. Behind a collective
         that may be for good.
         """
-        if (gpu := self._guard.gpu) is None or self._has_arrived or not (functions := self._functions()):
+        gpu = self._guard.gpu
+        if gpu is None or self._has_arrived:
+            return True
+        functions = self._functions()
+        if not functions:
             return True
         gpu.refresh()
         return not gpu.busy or (self._main in gpu.host_waits and "empty_cache" not in functions)
@@ -78,16 +87,19 @@ class Standstill:
         self._released.acquire(timeout=_MAX_SECONDS_HELD)
 
     def _is_still(self, waited: float) -> bool:
-        """A native call changes nothing while it sleeps, or waits for the GPU or for a peer."""
-        if self._has_arrived or not (functions := self._functions()):
+        """Whether the main thread is held, or in a native call that sleeps or waits for the GPU or for a peer."""
+        if self._has_arrived:
+            return True
+        functions = self._functions()
+        if not functions:
             return True
         is_computing = self._is_computing(waited)
         if waited < _SECONDS_TO_ARRIVE or main_thread.is_deferring():
             return False
         guard = self._guard
         waits = (guard.gpu and guard.gpu.host_waits) or any(record.waiter for record in list(guard.journal.pending))
-        if "_engine_run_backward" in functions:
-            return bool(waits) and waited > 10 * _SECONDS_TO_ARRIVE
+        if BACKWARD_FUNCTION in functions:
+            return bool(waits) and waited > _SECONDS_TO_ARRIVE_FROM_BACKWARD
         return bool(waits) or not is_computing
 
     def _is_computing(self, waited: float) -> bool:
@@ -95,18 +107,23 @@ class Standstill:
         if not hasattr(time, "pthread_getcpuclockid"):  # as on macOS
             return False
         seconds = time.clock_gettime(time.pthread_getcpuclockid(self._main))
-        if seconds > self._last_computed[0] + _CPU_SECONDS_OF_A_WAKING:
-            self._last_computed = seconds, waited
-        return waited - self._last_computed[1] < _SECONDS_TO_ARRIVE
+        if seconds > self._cpu_seconds + _CPU_SECONDS_OF_A_WAKING:
+            self._cpu_seconds = seconds
+            self._last_computed = waited
+        return waited - self._last_computed < _SECONDS_TO_ARRIVE
 
     def _functions(self) -> list[str]:
         """The functions that the main thread is in, or none if it runs no code of the user's."""
         codes = [frame.f_code for frame, _ in traceback.walk_stack(stack_copies.innermost(self._main))]
-        return [code.co_name for code in codes] if any(is_user_file(code.co_filename) for code in codes) else []
+        if not any(is_user_file(code.co_filename) for code in codes):
+            return []
+        return [code.co_name for code in codes]
 
 
 @contextlib.contextmanager
-def look_beside_the_cell(guard: Guard, seconds: float, standstill: Standstill | None = None) -> Iterator[Look]:
+def look_beside_the_cell(
+    guard: Guard, seconds: float, main_thread_hold: MainThreadHold | None = None
+) -> Iterator[Look]:
     """A look from another thread. It holds the main thread from the first tensor or object that the expression uses."""
     seconds = min(seconds, _MAX_SECONDS_HELD - 1)  # so that the look is undone before the main thread gives up waiting
     with contextlib.ExitStack() as stack:
@@ -117,7 +134,7 @@ def look_beside_the_cell(guard: Guard, seconds: float, standstill: Standstill | 
             if not _one_look_at_a_time.acquire(timeout=seconds):
                 raise OptionError("another peek is still under way. Try again")
             holding.callback(_one_look_at_a_time.release)
-            holding.enter_context((standstill or Standstill(guard)).held())
+            holding.enter_context((main_thread_hold or MainThreadHold(guard)).held())
             BackgroundCall(give_up_if_blocked)
 
         def give_up_if_blocked() -> None:
@@ -134,6 +151,8 @@ def look_beside_the_cell(guard: Guard, seconds: float, standstill: Standstill | 
 
 
 class _BeforeReading(TorchFunctionMode):
+    """Holds the main thread before any use of a tensor that needs more than its metadata."""
+
     def __init__(self, hold: Callable[[], None]) -> None:
         self._hold = hold
 
@@ -141,7 +160,7 @@ class _BeforeReading(TorchFunctionMode):
         attribute = getattr(getattr(func, "__self__", None), "__name__", "")
         if func not in _METADATA and attribute not in _METADATA_ATTRIBUTES:
             self._hold()
-            if not attribute and any(map(_is_freed, _pytree.tree_leaves((args, kwargs)))):
+            if not attribute and any(map(_is_freed, tree_leaves((args, kwargs)))):
                 raise OptionError("FSDP has freed that tensor's memory for now. Try again, or use %dist_pull")
         return func(*args, **(kwargs or {}))
 
