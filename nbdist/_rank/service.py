@@ -25,7 +25,6 @@ from nbdist._protocol import debugging, recovering, saves
 from nbdist._protocol import requests as rq
 from nbdist._protocol.environment import EnvironmentChanges
 from nbdist._protocol.hosts import RankPlan, StartRank
-from nbdist._protocol.observations import CODES
 from nbdist._protocol.scripts import Script
 from nbdist._rank import child_processes
 from nbdist._rank.cells import Cells
@@ -45,8 +44,7 @@ from nbdist._rank.transfers.transfer import Transfer
 from nbdist._rank.uplink import Uplink
 from nbdist._torch import compiler_config, process_groups
 from nbdist._training import events, hooks, main_thread, subscribers
-from nbdist._training.checks.checker import Checker
-from nbdist._training.checks.stopping.check import Check
+from nbdist._training.checks.engine import CheckEngine
 from nbdist._training.loaders import Loaders
 from nbdist._training.looks import look
 from nbdist._training.models.trainings import Trainings
@@ -78,9 +76,8 @@ class Service:
         self._own_failures = OwnFailures(uplink.notice)
         self._follow_training()
         self._recovery = Recovery(self._guard, self._namespace, self._trainings)
-        self._checker = Checker(self._guard, self._trainings.steps, self._loaders, self._search, uplink.send)
-        self._checker.install()
-        self._check = Check(self._guard, self._trainings.steps, self._checker)
+        self._checks = CheckEngine(self._guard, self._trainings.steps, self._loaders, self._search, uplink.send)
+        self._checks.install()
         self._rendezvous = Rendezvous(self._guard, uplink)
         self._rendezvous.install()
         stacks = scratch / f"stacks-of-children-{plan.rank}"
@@ -235,8 +232,6 @@ class Service:
         bound = {**self._bound, "get_ipython": self._kernel.shell.get_ipython}
         with (
             events.cell_set_aside(),
-            self._checker.set_aside(),
-            self._check.set_aside(),
             set_aside(frame, self._namespace, bound, self._device, self._uplink.notice) as remark,
         ):
             yield remark
@@ -244,18 +239,16 @@ class Service:
     async def _work(self, request: rq.RunCell) -> object:
         main_thread.install()  # anew, since a script that has ended leaves every signal ignored
         self._recovery.begin_cell()
-        if isinstance(request.work, rq.Code) and set(CODES).difference(request.work.ignore):
-            self._checker.begin_cell(request.cell)
         match request.work:
             case Script() as script:
-                with self._debugging.running(request.cell, script), self._check.during(request.cell, script):
+                with self._debugging.running(request.cell, script), self._checks.checking(request.cell, script):
                     self._run_script(script)
             case rq.Code() as code:
                 with (
                     self._context.keeping_changes(),
                     self._saver.periodically(code.save, self._uplink.notice),
                     self._debugging.running(request.cell, code),
-                    self._check.during(request.cell, code),
+                    self._checks.checking(request.cell, code),
                 ):
                     if (error := await self._kernel.shell.run_notebook_cell(request.cell, code)) is not None:
                         graphs.end_open_capture()

@@ -1,60 +1,93 @@
-"""Follows the passes of DataLoaders through their data."""
+"""Follows the passes of DataLoaders through their data, and emits the event of each batch."""
 
 from __future__ import annotations
 
 import collections
-import os
+import functools
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy
-import torch
 from torch.utils import data
 
-from nbdist._protocol.observations import Loader
+from nbdist._process.events import Event
 from nbdist._torch import loaders
 from nbdist._torch.compiler import untraced
 from nbdist._training import events
-from nbdist._training.values.fingerprint import digest
 
 _PASSES_KEPT = 32
-_ITEMS_SAMPLED = 16
-_DEEPEST_DATASET = 3
+_AT_RISK = "Warnings and advice about data may be missing"
+
+
+class Shuffling(NamedTuple):
+    """What decides the order of a DistributedSampler that shuffles."""
+
+    seed: int
+    epoch: int
 
 
 class Pass:
     """One iteration over a loader."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: data.DataLoader[Any]) -> None:
         self.loader = weakref.ref(loader)
         self.batches = 0
         self.is_exhausted = False
         self.first_indices: object = None
-        self.shuffled_by: tuple[int, int] | None = None
-        """The seed and the epoch of a DistributedSampler that shuffles."""
+        self.shuffling: Shuffling | None = None
         self.backward_passes = 0
-        self.optimizers: set[int] = set()
-        """The serials of the optimizers that stepped while this pass had given the latest batch."""
+        """How many backward passes began while this pass had given the latest batch."""
+
+
+class CellPasses:
+    """The passes that have given a batch in one cell."""
+
+    def __init__(self) -> None:
+        self.recent: collections.deque[Pass] = collections.deque(maxlen=_PASSES_KEPT)
+        """The most recent ones, in the order of their first batches."""
+        self.latest: Pass | None = None
+        """The one that gave the latest batch."""
+        self.begun_here: weakref.WeakSet[Pass] = weakref.WeakSet()
+        """Those that do not continue the iterator of an earlier cell."""
+
+    def note_batch(self, current: Pass) -> None:
+        if current is self.latest:
+            return
+        self.latest = current
+        if current not in self.recent:
+            self.recent.append(current)
+        if current.batches == 1:
+            self.begun_here.add(current)
+
+    def note_backward(self, roots: object) -> None:
+        if self.latest is not None:
+            self.latest.backward_passes += 1
 
 
 class Loaders:
     def __init__(self) -> None:
-        self.passes: collections.deque[Pass] = collections.deque(maxlen=_PASSES_KEPT)
-        """The cell's most recent passes, in the order of their first batches."""
-        self.latest: Pass | None = None
-        """The pass that gave the latest batch."""
+        self.of_the_cell = CellPasses()
         self._by_iterator: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
+        self._gave_batch: Event[[Pass]] = Event()
 
-    def begin_cell(self) -> None:
-        self.passes, self.latest = collections.deque(maxlen=_PASSES_KEPT), None
+    def install(self) -> None:
+        loaders.follow(self)
+        events.cell_begins.subscribe(self._begin_cell, _AT_RISK)
 
     def with_iterators(self) -> set[Pass]:
         """Return the passes whose iterators are still alive."""
         return set(self._by_iterator.values())
 
-    def install(self) -> None:
-        loaders.follow(self)
+    def _begin_cell(self) -> None:
+        passes = CellPasses()
+        self.of_the_cell = passes
+        events.until_the_cell_ends(self._gave_batch.subscribe(functools.partial(self._add_to, passes), _AT_RISK))
+        events.until_the_cell_ends(events.backward.subscribe(passes.note_backward, _AT_RISK))
+
+    def _add_to(self, passes: CellPasses, current: Pass) -> None:
+        self.of_the_cell = passes  # other cells may have run during a pause
+        passes.note_batch(current)
+
+    # What `_torch/loaders.py` calls
 
     @untraced
     def begin_pass(self, iterator: object, loader: data.DataLoader[Any]) -> None:
@@ -66,87 +99,31 @@ class Loaders:
         if current is None or current.first_indices is not None:
             return
         current.first_indices = indices
-        sampler = _sampler_of(current.loader())
+        sampler = sampler_of(current.loader())
         if type(sampler).__iter__ is data.DistributedSampler.__iter__ and sampler.shuffle:
-            current.shuffled_by = sampler.seed, sampler.epoch
+            current.shuffling = Shuffling(sampler.seed, sampler.epoch)
 
     @untraced
     def note_batch(self, iterator: object, batch: object) -> None:
         current = self._by_iterator.get(iterator)
         if current is None:
             return
-        if current is not self.latest and current not in self.passes:
-            self.passes.append(current)
         current.batches += 1
-        self.latest = current
+        self._gave_batch.emit(current)
         events.batch.emit(current.loader(), batch)
 
     @untraced
     def end_pass(self, iterator: object) -> None:
-        if current := self._by_iterator.get(iterator):
+        current = self._by_iterator.get(iterator)
+        if current is not None:
             current.is_exhausted = True
 
 
-def describe(current: Pass) -> Loader | None:
-    if (loader := current.loader()) is None:
-        return None
-    sampler, is_iterable = _sampler_of(loader), isinstance(loader.dataset, data.IterableDataset)
-    length = len(loader.dataset) if not is_iterable and hasattr(loader.dataset, "__len__") else None
-    is_distributed = isinstance(sampler, data.DistributedSampler)
-    is_plain = type(sampler) in (data.RandomSampler, data.SequentialSampler) and not getattr(sampler, "replacement", 0)
-    takes_all = is_plain and type(loader.batch_sampler) is data.BatchSampler and len(sampler) == length
-    return Loader(
-        sampler="" if is_iterable else type(sampler).__name__,
-        length=length,
-        contents=_contents(loader.dataset, length) if takes_all and length else "",
-        first_indices=digest(current.first_indices),
-        takes_all=takes_all,
-        may_repeat=bool(getattr(sampler, "replacement", False)),
-        shares=sampler.num_replicas if is_distributed else 0,
-        share=sampler.rank if is_distributed else 0,
-        seed=sum(current.shuffled_by) if current.shuffled_by else None,
-    )
-
-
-def _sampler_of(loader: Any) -> Any:
+def sampler_of(loader: Any) -> Any:
     """Return the sampler, looking only inside torch's own BatchSampler: another may do anything with its sampler."""
-    batches = getattr(loader, "batch_sampler", None)
-    sampler = batches.sampler if type(batches) is data.BatchSampler else batches
-    return getattr(loader, "sampler", ()) if sampler is None else sampler
-
-
-def _contents(dataset: Any, length: int) -> str:
-    """Fingerprint the dataset by its settings and samples of its attributes, since indexing it runs the user's code."""
-    values = list(_attributes(dataset, _DEEPEST_DATASET))
-    bulk = [value for value in values if _is_sequence(value) and len(value) >= length]
-    if not (bulk or getattr(dataset, "_fingerprint", None)):  # the latter is that of Hugging Face's datasets
-        return ""
-    items = (value[index] for value in bulk for index in range(0, len(value), -(-len(value) // _ITEMS_SAMPLED)))
-    settings = [value for value in values if isinstance(value, (bool, int, float, str, os.PathLike))]
-    sampled = [_item(item) for item in items]
-    return "" if None in sampled else digest((type(dataset).__name__, settings, sampled))
-
-
-def _attributes(owner: Any, depth: int) -> Iterator[Any]:
-    for value in getattr(owner, "__dict__", {}).values():
-        is_small = type(value) in (list, tuple) and len(value) < _ITEMS_SAMPLED
-        for each in (value, *value) if is_small else (value,):
-            yield each
-            if isinstance(each, data.Dataset) and depth:
-                yield from _attributes(each, depth - 1)
-
-
-def _is_sequence(value: Any) -> bool:
-    return type(value) in (list, tuple, range) or (isinstance(value, (torch.Tensor, numpy.ndarray)) and value.ndim > 0)
-
-
-def _item(item: Any) -> str | None:
-    """Describe an item, or return None if it cannot be read cheaply."""
-    if isinstance(item, torch.Tensor):
-        return repr((item.shape, item.sum().item())) if item.is_cpu else None
-    if isinstance(item, (numpy.ndarray, numpy.generic)):
-        return repr(item.flat[:: max(1, item.size // _ITEMS_SAMPLED)])
-    if type(item) in (list, tuple, dict):
-        parts = [_item(part) for part in list(item.values() if type(item) is dict else item)[:_ITEMS_SAMPLED]]
-        return None if None in parts else repr(parts)
-    return repr(item) if isinstance(item, (int, float, str, bytes, os.PathLike)) else None
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    if batch_sampler is None:
+        return getattr(loader, "sampler", ())
+    if type(batch_sampler) is data.BatchSampler:
+        return batch_sampler.sampler
+    return batch_sampler

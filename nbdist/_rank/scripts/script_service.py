@@ -13,7 +13,6 @@ from typing import Any
 from nbdist._guard.backends.nccl import graphs
 from nbdist._protocol import hosts
 from nbdist._protocol import requests as rq
-from nbdist._protocol.observations import CODES
 from nbdist._protocol.scripts import Script
 from nbdist._rank.scripts.joining import Joining
 from nbdist._rank.scripts.standalone import StandaloneScript
@@ -56,10 +55,8 @@ class ScriptService(Service):
         self._cells.adopt(request, task, StandaloneScript.run_code.__code__, threads)
         main_thread.install()
         self._recovery.begin_cell()
-        if set(CODES).difference(work.ignore):
-            self._checker.begin_cell(request.cell)
         script.guards.enter_context(self._debugging.running(request.cell, work))
-        script.guards.enter_context(self._check.during(request.cell, work))
+        script.guards.enter_context(self._checks.checking(request.cell, work))
         script.guards.enter_context(self._rendezvous.for_script(is_standalone=True))
         script.guards.enter_context(_ending_open_capture())
         script.wait_for_operations = self._guard.finish_cell

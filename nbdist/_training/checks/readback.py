@@ -1,19 +1,28 @@
-"""Brings a small tensor to the host without waiting for the GPU."""
+"""Brings small tensors to the host without waiting for the GPU."""
 
 from __future__ import annotations
 
+import collections
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from nbdist._torch.compiler import untraced
+from nbdist._torch.tensors import is_traced_or_transformed
+
+Rows = list[list[float]]
+
 
 class Readback:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor
+    """A table that its device may still be computing."""
+
+    def __init__(self, table: torch.Tensor) -> None:
+        self._table = table
         self._event: Any = None
-        if tensor.is_cuda:
-            self._event = torch.cuda.current_stream(tensor.device).record_event()
+        if table.is_cuda:
+            self._event = torch.cuda.current_stream(table.device).record_event()
 
     @property
     def is_ready(self) -> bool:
@@ -23,14 +32,51 @@ class Readback:
         if self._event is not None:
             self._event.synchronize()
 
-    def values(self) -> list[Any]:
-        """Call this once `is_ready`. The copy uses a side stream, since the current one has later work queued."""
-        with torch.cuda.stream(_side_stream(self._tensor.device) if self._event else None):
-            return self._tensor.tolist()
+    def rows(self) -> Rows:
+        """Copy the table, once it is ready. That uses a side stream, since the current one has later work queued."""
+        if self._event is None:
+            return self._table.tolist()
+        with torch.cuda.stream(_side_stream(self._table.device)):
+            return self._table.tolist()
+
+
+class ReadbackQueue:
+    """Passes the rows of each table to its callback, in the order in which the tables were added."""
+
+    def __init__(self) -> None:
+        self._pending: collections.deque[tuple[Readback, Callable[[Rows], None]]] = collections.deque()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._pending
+
+    def add(self, readback: Readback, callback: Callable[[Rows], None]) -> None:
+        self._pending.append((readback, callback))
+
+    def read_ready(self) -> None:
+        while self._pending:
+            readback, callback = self._pending[0]
+            if not readback.is_ready:
+                return
+            self._pending.popleft()
+            callback(readback.rows())
+
+    def read_all(self) -> None:
+        """Wait for the GPU, which only a check that stops may do."""
+        while self._pending:
+            readback, callback = self._pending.popleft()
+            readback.wait()
+            callback(readback.rows())
 
 
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+@untraced
+def can_read_values() -> bool:
+    """Whether tensors have values. They lack them in the capture of a CUDA graph, in a trace, and under vmap."""
+    return not (is_capturing() or is_traced_or_transformed())
 
 
 @functools.cache

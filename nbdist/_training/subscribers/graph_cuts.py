@@ -12,6 +12,7 @@ import torch
 
 from nbdist._guard.records import Record
 from nbdist._torch import autograd, ddp
+from nbdist._torch.autograd_graphs import is_accumulator, nodes_behind
 from nbdist._training import events
 from nbdist._training.subscribers import Rank
 
@@ -41,8 +42,10 @@ class GraphCuts:
             self._note_cut_off(function)
 
     def _note_cut_off(self, function: Any) -> None:
-        function = function.func if isinstance(function, functools.partial) else function
-        if isinstance(module := getattr(function, "__self__", function), torch.nn.Module) and module.training:
+        if isinstance(function, functools.partial):
+            function = function.func
+        module = getattr(function, "__self__", function)
+        if isinstance(module, torch.nn.Module) and module.training:
             self.cut_off[id(module)] = module
 
     def note_operation(self, record: Record, caller: FrameType | None, arguments: Sequence[Any]) -> None:
@@ -58,21 +61,16 @@ class GraphCuts:
         for argument in arguments[:2]:
             tensor = argument[0] if isinstance(argument, list) and argument else argument
             if isinstance(tensor, torch.Tensor) and tensor.requires_grad and ddp.models():
-                try:
-                    self.by_line[line] = Cut(record, _leaves(tensor))
-                except RuntimeError:  # autograd refuses the graph of some views that were changed in place
-                    self.by_line[line] = Cut(record, frozenset())
+                self.by_line[line] = Cut(record, _leaves_behind(tensor))
 
 
-def _leaves(tensor: torch.Tensor) -> frozenset[int]:
-    queue: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
-    seen = set(queue)
-    for node in queue:
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                queue.append(earlier)
-    return frozenset(id(node.variable) for node in queue if hasattr(node, "variable"))
+def _leaves_behind(tensor: torch.Tensor) -> frozenset[int]:
+    try:
+        root = tensor.grad_fn
+        nodes = nodes_behind([root]) if root else set()
+    except RuntimeError:  # autograd refuses the graph of some views that were changed in place
+        return frozenset()
+    return frozenset(id(node.variable) for node in nodes if is_accumulator(node))
 
 
 cuts = GraphCuts()

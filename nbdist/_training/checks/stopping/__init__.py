@@ -1,1 +1,1 @@
-"""`--check`: ends a cell at its first NaN or divergence, on the rank where that began."""
+"""How a check ends a cell under the policy "stop": on the rank at fault, and at the line where the fault began."""

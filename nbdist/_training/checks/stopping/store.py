@@ -12,7 +12,7 @@ _KEYS_KEPT = 128
 _written: collections.deque[str] = collections.deque()
 
 
-class Mailbox:
+class CellStore:
     """No call waits for a peer. Values are JSON, since anything that reaches the store can write to it."""
 
     def __init__(self, guard: Guard, cell: int) -> None:
@@ -20,6 +20,7 @@ class Mailbox:
         self._prefix = f"check/{cell}/"
 
     def post(self, key: str, value: object) -> None:
+        """Add this rank's value to the key. The keys that this rank wrote long ago are deleted."""
         line = json.dumps([self._guard.plan.rank, value], default=vars)
         self._guard.store.append(self._prefix + key, line + "\n")
         _written.append(self._prefix + key)

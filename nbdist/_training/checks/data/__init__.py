@@ -1,0 +1,1 @@
+"""The checks of what the ranks train on."""

@@ -1,0 +1,55 @@
+"""Finds a shuffling DistributedSampler that repeats its order in two passes of training."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+
+import torch
+
+from nbdist._protocol.observations import Fact, RepeatedOrder, Subject
+from nbdist._torch.autograd import in_backward
+from nbdist._training import events
+from nbdist._training.checks.base import AT_RISK, Cell, Check
+from nbdist._training.loaders import Pass
+
+
+class SameOrderCheck(Check):
+    code = "same-order"
+
+    def __init__(self, cell: Cell) -> None:
+        self._passes = cell.passes
+        self._steps = cell.steps
+        self._namer = cell.namer
+        self._optimizers: weakref.WeakKeyDictionary[Pass, set[int]] = weakref.WeakKeyDictionary()
+        """The serials of the optimizers that stepped while each pass had given the latest batch."""
+        self._found: dict[Subject, RepeatedOrder] = {}
+        cell.keep(events.before_step.subscribe(self._note_step, AT_RISK))
+
+    def facts(self) -> Iterable[Fact]:
+        previous: dict[int, Pass] = {}
+        for current in list(self._passes.recent):
+            loader = current.loader()
+            if loader is None or current.shuffling is None or not _is_for_training(current):
+                continue
+            earlier = previous.get(id(loader))
+            previous[id(loader)] = current
+            if earlier is not None and self._repeats(earlier, current) and len(loader) > 1:
+                subject = self._namer.subject_of(loader)
+                self._found.setdefault(subject, RepeatedOrder(subject, current.shuffling.epoch))
+        return self._found.values()
+
+    def _note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        current = self._passes.latest
+        if current is not None and current.shuffling is not None and not in_backward():
+            self._optimizers.setdefault(current, set()).add(self._steps.history(optimizer).serial)
+
+    def _repeats(self, first: Pass, second: Pass) -> bool:
+        """Whether one optimizer has met the same order twice. Two models may rightly be trained on one order."""
+        in_both = self._optimizers.get(first, set()) & self._optimizers.get(second, set())
+        return first.shuffling == second.shuffling and bool(in_both)
+
+
+def _is_for_training(current: Pass) -> bool:
+    """Whether at least half of the batches led to a backward pass. An evaluation may rightly repeat its order."""
+    return 2 * current.backward_passes >= current.batches

@@ -1,0 +1,1 @@
+"""The checks that the ranks' copies of a model stay equal."""

@@ -1,0 +1,1 @@
+"""The checks for NaN and inf. A flaw is one of NaN, inf and -inf."""
