@@ -44,12 +44,14 @@ def compare_expression(expression: str, namespace: dict[str, Any], device: torch
 
 
 def compare(expression: str, value: object, device: torch.device) -> Comparison:
+    """Compare the value leaf by leaf. Every rank must call this, and each gets the same result."""
     leaves = leaves_of(value, _unsaved_parts)
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, {path: _summarise(leaf) for path, leaf in leaves.items()})
+    everyone = _all_gather({path: _summarise(leaf) for path, leaf in leaves.items()})
     entries: list[Entry] = []
     uncompared: list[str] = []
-    equal = sharded = replicated = 0
+    equal = 0
+    sharded = 0
+    replicated = 0
     has_modules = False
     for path in dict.fromkeys(path for summaries in everyone for path in summaries):
         name = name_of(path) or expression
@@ -58,6 +60,7 @@ def compare(expression: str, value: object, device: torch.device) -> Comparison:
         if first.opaque and len(set(summaries.values())) == 1:
             uncompared.append(f"{name} ({first.description})")
             continue
+
         is_shard = any(summary.shard is not None for summary in summaries.values())
         replicas = _replicas_of_shards(summaries) if is_shard else [summaries]
         differing = [variants for variants in map(_variants, replicas) if len(variants) > 1]
@@ -67,21 +70,32 @@ def compare(expression: str, value: object, device: torch.device) -> Comparison:
         shown = {rank for variants in differing for _, ranks in variants for rank in ranks}
         if any(summary.non_finite for rank, summary in summaries.items() if rank not in shown):
             entries.append(_entry(name, _variants(summaries), {}, is_shard))
-        is_attribute = any(step.kind == _ATTRIBUTE for step in path)  # these are many, and would swamp the count
-        has_modules |= is_attribute
-        if is_shard and not replicas:
-            sharded += 1
+
+        is_attribute = any(step.kind == _ATTRIBUTE for step in path)
+        has_modules = has_modules or is_attribute
+        if differing:
+            continue
+        if is_shard and replicas:
+            replicated += 1
         elif is_shard:
-            replicated += not differing
-        else:
-            equal += not (differing or is_attribute)
+            sharded += 1
+        elif not is_attribute:  # those are many, and would swamp the count
+            equal += 1
     return Comparison(expression, equal, sharded, tuple(entries), tuple(uncompared), replicated, has_modules)
 
 
+def _all_gather(own: Any) -> list[Any]:
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, own)
+    return everyone
+
+
 def _unsaved_parts(module: torch.nn.Module) -> list[tuple[PathStep, Any]]:
-    parts = [
-        (PathStep(each.path, "str" if each.is_buffer else _ATTRIBUTE), each.value) for each in unsaved_state(module)
-    ]
+    """Return what the module's state_dict leaves out. A buffer goes by the key that it would have there."""
+    parts = []
+    for each in unsaved_state(module):
+        kind = "str" if each.is_buffer else _ATTRIBUTE
+        parts.append((PathStep(each.path, kind), each.value))
     for name, parameter in module.named_parameters():
         parts.append((PathStep(f"{name}.requires_grad", _ATTRIBUTE), parameter.requires_grad))
     return parts
@@ -126,36 +140,47 @@ def _summarise(leaf: Leaf) -> _Summary:
 
 
 def _non_finite(tensor: torch.Tensor) -> str:
+    """Say how many NaNs and infinities the tensor has, and where the first ones are."""
     if not tensor.is_floating_point() or tensor.element_size() == 1:
         return ""
-    found = [(name, mask) for name, mask in (("NaN", tensor.isnan()), ("inf", tensor.isinf())) if mask.any()]
-    return ", ".join(
-        f"{int(mask.sum())} {name}, first at {list(map(int, torch.unravel_index(mask.byte().argmax(), mask.shape)))}"
-        for name, mask in found
-    )
+    phrases = []
+    for name, mask in (("NaN", tensor.isnan()), ("inf", tensor.isinf())):
+        if mask.any():
+            first = [int(index) for index in torch.unravel_index(mask.byte().argmax(), mask.shape)]
+            phrases.append(f"{int(mask.sum())} {name}, first at {first}")
+    return ", ".join(phrases)
 
 
-def _largest_differences(value: Any, variants: _Variants, device: torch.device) -> dict[int, float]:
-    reference, (source, *_) = variants[0]
-    comparable = [
-        rank for s, ranks in variants if s.is_tensor and s.description == reference.description for rank in ranks
-    ]
-    if not reference.is_tensor or len(comparable) == len(variants[0][1]):
+def _largest_differences(leaf: Any, variants: _Variants, device: torch.device) -> dict[int, float]:
+    """Return how far each rank's tensor is from the first variant, for the ranks whose shape and dtype allow that."""
+    reference, reference_ranks = variants[0]
+    comparable = []
+    for summary, ranks in variants:
+        if summary.is_tensor and summary.description == reference.description:
+            comparable += ranks
+    others = [rank for rank in comparable if rank not in reference_ranks]
+    if not reference.is_tensor or not others:
         return {}
-    mine = local_part(value).flatten() if dist.get_rank() in comparable else None
-    count: list[Any] = [mine.numel() if mine is not None else 0, mine is not None and mine.is_complex()]
-    dist.broadcast_object_list(count, src=source)
-    dtype, largest = torch.complex128 if count[1] else torch.float64, 0.0
-    for start in range(0, count[0], _ELEMENTS_PER_BROADCAST):
-        length = min(_ELEMENTS_PER_BROADCAST, count[0] - start)
-        own = (
-            mine[start : start + length].to(device, dtype)
-            if mine is not None
-            else torch.zeros(length, dtype=dtype, device=device)
-        )
-        theirs = own.clone()
+    own = local_part(leaf).flatten() if dist.get_rank() in comparable else None
+    everyone = _all_gather(_largest_difference_from(reference_ranks[0], own, device))
+    return {rank: everyone[rank] for rank in others}
+
+
+def _largest_difference_from(source: int, own: torch.Tensor | None, device: torch.device) -> float:
+    """Broadcast the source's tensor in chunks, and compare. A rank without one takes part with zeros."""
+    header: list[Any] = [0, False] if own is None else [own.numel(), own.is_complex()]
+    dist.broadcast_object_list(header, src=source)
+    size, is_complex = header
+    dtype = torch.complex128 if is_complex else torch.float64
+    largest = 0.0
+    for start in range(0, size, _ELEMENTS_PER_BROADCAST):
+        length = min(_ELEMENTS_PER_BROADCAST, size - start)
+        if own is None:
+            ours = torch.zeros(length, dtype=dtype, device=device)
+        else:
+            ours = own[start : start + length].to(device, dtype)
+        theirs = ours.clone()
         dist.broadcast(theirs, src=source)
-        largest = max(largest, float((own - theirs).abs().nan_to_num(0.0, math.inf).max()))
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, largest)
-    return {rank: everyone[rank] for rank in comparable if rank not in variants[0][1]}
+        gaps = (ours - theirs).abs().nan_to_num(0.0, math.inf)
+        largest = max(largest, float(gaps.max()))
+    return largest

@@ -47,14 +47,15 @@ from nbdist._training import events, hooks, main_thread, subscribers
 from nbdist._training.checks.engine import CheckEngine
 from nbdist._training.loaders import Loaders
 from nbdist._training.looks import look
-from nbdist._training.models.trainings import Trainings
+from nbdist._training.models.state import TrainingState
 from nbdist._training.pausing.setting_aside import set_aside
 from nbdist._training.pausing.turns import Turns
-from nbdist._training.recovery import parts, refill
+from nbdist._training.recovery import copying, refill, resetting
 from nbdist._training.recovery.healing import Recovery
 from nbdist._training.recovery.sketches import Sketcher
-from nbdist._training.recovery.units import Units
+from nbdist._training.recovery.variables import Variables
 from nbdist._training.saves.saver import Saver
+from nbdist._training.steps import Steps
 from nbdist._training.values.finder import Found
 
 _ONLY_IN_CELLS = "ranks communicate only in cells, where a hang can be explained: use %%distributed"
@@ -70,13 +71,13 @@ class Service:
         self._occupy(plan)
         self._context = ContextVariables()
         self._guard = Guard(plan, start.services, scratch, uplink.notice)
-        self._trainings = Trainings(self._namespace)
-        self._sketcher = Sketcher(self._namespace, self._trainings.steps)
+        self._steps = Steps()
+        self._sketcher = Sketcher(self._namespace, self._steps)
         self._loaders = Loaders()
         self._own_failures = OwnFailures(uplink.notice)
         self._follow_training()
-        self._recovery = Recovery(self._guard, self._namespace, self._trainings)
-        self._checks = CheckEngine(self._guard, self._trainings.steps, self._loaders, self._search, uplink.send)
+        self._recovery = Recovery(self._guard, self._namespace, self._steps)
+        self._checks = CheckEngine(self._guard, self._steps, self._loaders, self._search, uplink.send)
         self._checks.install()
         self._rendezvous = Rendezvous(self._guard, uplink)
         self._rendezvous.install()
@@ -84,13 +85,13 @@ class Service:
         clues = Collector(self._guard.journal, self._loaders)
         clues.install()
         self._cells = Cells(
-            self._guard, uplink, self._namespace, self._trainings.steps, OutsideWaits(stacks), clues, self._own_failures
+            self._guard, uplink, self._namespace, self._steps, OutsideWaits(stacks), clues, self._own_failures
         )
         self._scripts = Runner(self._guard, self._rendezvous, uplink, self._namespace)
-        self.pauser = Pauser(self._guard, self._cells, self._trainings.steps, self._set_aside)
+        self.pauser = Pauser(self._guard, self._cells, self._steps, self._set_aside)
         self.peeker = Peeker(self._guard, self._namespace)
         self._transfer = Transfer(self._namespace, self._device)
-        self._saver = Saver(self._guard, scratch, self._trainings, self._namespace)
+        self._saver = Saver(self._guard, scratch, self._steps, self._namespace)
         child_processes.install(scratch, stacks)
         store_waits.install()
         compiler_config.install()
@@ -100,10 +101,10 @@ class Service:
         self._own_failures.tell_of_new_ones()
 
     def _follow_training(self) -> None:
-        steps = self._trainings.steps
+        steps = self._steps
         hooks.install(steps, self._loaders)
         Turns(steps, self._guard.journal).install()
-        self._trainings.install()
+        resetting.install()
         look.refuse_training()
         subscribers.install_all(subscribers.Rank(self._guard, steps, self._namespace, self._uplink.notice))
         events.before_step.subscribe(lambda optimizer: self._uplink.note_training(), "A restart may be slower")
@@ -178,7 +179,7 @@ class Service:
             case recovering.TakeSurvey():
                 reply = self._recovery.survey()
             case recovering.ListVariables(unchecked):
-                reply = self._units().describe(unchecked)
+                reply = self._variables().describe(unchecked)
             case saves.CheckSave(order):
                 reply = self._saver.check(order)
             case saves.ListSaves():
@@ -227,7 +228,7 @@ class Service:
 
     @contextlib.contextmanager
     def _set_aside(self, frame: FrameType) -> Iterator[str]:
-        self._trainings.begin_step_anew()
+        resetting.begin_cell(self._steps)
         self._send_sketches()
         bound = {**self._bound, "get_ipython": self._kernel.shell.get_ipython}
         with (
@@ -254,9 +255,9 @@ class Service:
                         graphs.end_open_capture()
                         raise error
             case recovering.CopyParts() as copies:
-                return parts.copy_parts(copies, self._trainings, self._namespace)
+                return copying.copy_parts(copies, self._namespace, self._steps)
             case recovering.Refill() as wanted:
-                return refill.refill(wanted, self._units(), self._namespace, self._device)
+                return refill.refill(wanted, self._variables(), self._namespace, self._device)
             case saves.SaveOrder() as order:
                 self._saver.save(order)
             case saves.Restore() as restore:
@@ -298,8 +299,8 @@ class Service:
             if changed := self._sketcher.take(self._cells.cell, may_read_gpu, failed, thorough):
                 self._uplink.send(recovering.Sketched(self._uplink.rank, self._cells.cell, changed))
 
-    def _units(self) -> Units:
-        return Units(self._sketcher.variables(), self._trainings.look())
+    def _variables(self) -> Variables:
+        return Variables(self._sketcher.variables(), TrainingState(self._namespace, self._steps))
 
     def _repair(self, request: rq.Repair) -> rq.Repaired:
         repaired = self._recovery.repair(request)
@@ -316,7 +317,7 @@ class Service:
             snapshot,
             groups=tuple(group.describe() for group in guard.groups.values()),
             mid_step=mid_step,
-            has_trained=self._trainings.has_trained,
+            has_trained=resetting.has_trained(self._steps),
             issuers_on_gpu=frozenset(recovery.issuers_on_gpu()),
             accumulation=accumulation,
             release_has_ended=(ended := guard.release_has_ended),

@@ -20,8 +20,8 @@ from nbdist._protocol.sharding import DescribeSharding, Holdings
 from nbdist._rank.evidence.failing_tensors import tensor_info
 from nbdist._rank.main_thread_hold import MainThreadHold, look_beside_the_cell
 from nbdist._torch.tensors import is_dtensor, without_torch_function
-from nbdist._training.models.holdings import holdings_of
 from nbdist._training.models.memory import Census
+from nbdist._training.models.sharding import sharding_of
 from nbdist._training.models.shards import shard_of
 from nbdist._training.values import kinds
 
@@ -52,7 +52,7 @@ def answer(
 
 def _describe_sharding(request: DescribeSharding, value: object, variables: Mapping[str, Any]) -> Holdings | Refusal:
     name = request.expression
-    holdings = holdings_of(value, name, variables, request.most_tensors)
+    holdings = sharding_of(value, name, variables, request.most_tensors)
     if holdings.tensors or issubclass(type(value), (torch.nn.Module, torch.optim.Optimizer)):
         return holdings
     return Refusal(f"`{name}` is of type {holdings.kind}, and holds no tensor or model")

@@ -11,7 +11,7 @@ import numpy
 import pytest
 import torch
 
-from nbdist._training.values.fingerprint import Opaque, checksum_of, leaves_of
+from nbdist._training.values.fingerprint import Opaque, checksum_of, fingerprint, leaves_of
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -94,7 +94,7 @@ def build(seed, changed=None):
     return part(3), count
 
 
-def fingerprint(value):
+def checksums(value):
     leaves = leaves_of(value)
     assert not any(isinstance(leaf, Opaque) for leaf in leaves.values())
     return {path: checksum_of(leaf) for path, leaf in leaves.items()}
@@ -103,13 +103,13 @@ def fingerprint(value):
 def test_one_changed_element_is_found_and_equal_structures_agree():
     for seed in range(300):
         value, count = build(seed)
-        assert fingerprint(value) == fingerprint(build(seed)[0]), seed
-        assert fingerprint(value) != fingerprint(build(seed, random.Random(seed).randrange(count))[0]), seed
+        assert checksums(value) == checksums(build(seed)[0]), seed
+        assert checksums(value) != checksums(build(seed, random.Random(seed).randrange(count))[0]), seed
 
 
 def test_order_and_layout_do_not_count():
     grid = torch.arange(6).view(2, 3)
-    assert fingerprint({"a": grid, "b": {1, 9}}) == fingerprint({"b": {9, 1}, "a": grid.t().contiguous().t()})
+    assert checksums({"a": grid, "b": {1, 9}}) == checksums({"b": {9, 1}, "a": grid.t().contiguous().t()})
 
 
 @pytest.mark.parametrize(
@@ -124,3 +124,24 @@ def test_order_and_layout_do_not_count():
 )
 def test_what_cannot_be_compared_is_never_taken_for_equal(make):
     assert [type(leaf) for leaf in leaves_of(make()).values()] == [Opaque]
+
+
+@pytest.mark.parametrize("element", ELEMENTS)
+def test_a_fingerprint_tells_any_kind_of_element_from_another(element):
+    assert fingerprint(element(1)) == fingerprint(element(1)) != fingerprint(element(2))
+
+
+@pytest.mark.parametrize(
+    ("other", "max_elements", "is_equal"),
+    [
+        (torch.zeros(100, 100).t(), 10, True),
+        (torch.zeros(100, 100).t(), None, True),
+        (torch.zeros(10_000), 10, False),
+        (torch.zeros(100, 100, dtype=torch.int32), 10, False),
+        (torch.eye(100), 10, False),
+        (torch.zeros(100, 100).index_fill(1, torch.tensor(99), 1), 10, True),
+        (torch.zeros(100, 100).index_fill(1, torch.tensor(99), 1), None, False),
+    ],
+)
+def test_a_checksum_covers_the_shape_the_dtype_and_the_elements_that_it_reads(other, max_elements, is_equal):
+    assert (checksum_of(torch.zeros(100, 100), max_elements) == checksum_of(other, max_elements)) == is_equal

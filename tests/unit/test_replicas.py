@@ -9,7 +9,7 @@ import torch
 from nbdist._diagnosis import replicas, stopping
 from nbdist._protocol import training
 from nbdist._protocol.training import Part, PartKey, Progress, Survey, Training
-from nbdist._training.models import bundles
+from nbdist._training.models import trainings
 from nbdist._training.values import finder
 
 
@@ -199,20 +199,20 @@ def test_a_large_dataset_hides_no_model(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_models_and_optimizers_are_bundled_exactly_when_shared_parameters_link_them(seed):
+def test_models_and_optimizers_are_grouped_exactly_when_shared_parameters_link_them(seed):
     chance = random.Random(seed)
     for _ in range(50):
         parameters = [torch.nn.Parameter(torch.zeros(1)) for _ in range(12)]
         kinds = (torch.nn.ParameterList, torch.optim.SGD)
         holders = [chance.choice(kinds)(chance.sample(parameters, chance.randint(1, 3))) for _ in range(6)]
-        found = bundles.bundles_of(finder.Found({"holders": holders}))
-        held = [each for bundle in found for each in (*bundle.models, *bundle.optimizers)]
+        found = trainings.trainings_in(finder.Found({"holders": holders}))
+        held = [each for local in found for each in (*local.models, *local.optimizers)]
         assert sorted(map(id, held)) == sorted(map(id, holders))
-        assert sum(len(bundle.parameters) for bundle in found) == len({key for b in found for key in b.parameters})
-        for bundle in found:
-            groups = [{id(p) for p in each.parameters()} for each in bundle.models]
-            groups += [{id(p) for p in each.param_groups[0]["params"]} for each in bundle.optimizers]
+        assert sum(len(local.parameters) for local in found) == len({key for each in found for key in each.parameters})
+        for local in found:
+            groups = [{id(p) for p in each.parameters()} for each in local.models]
+            groups += [{id(p) for p in each.param_groups[0]["params"]} for each in local.optimizers]
             linked = groups[0]
             for _ in groups:
                 linked = linked.union(*(group for group in groups if group & linked))
-            assert linked == bundle.parameters.keys()
+            assert linked == local.parameters.keys()

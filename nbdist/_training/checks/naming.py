@@ -14,7 +14,7 @@ import torch
 from nbdist._process.frames import make_frame
 from nbdist._protocol.observations import Subject
 from nbdist._torch import call_sites, modules
-from nbdist._training.models.bundles import name_of, outermost_modules, trained_in
+from nbdist._training.models.trainings import name_of, outermost_modules, trained_in
 from nbdist._training.values.finder import Found
 
 Search = Callable[[], Iterator[Found]]

@@ -19,7 +19,7 @@ from nbdist._training.checks.base import AT_RISK, MAX_SAMPLED, Cell, Check
 from nbdist._training.checks.naming import trained_by_name
 from nbdist._training.checks.readback import is_capturing
 from nbdist._training.checks.weights.measuring import is_due
-from nbdist._training.models.bundles import trained_in
+from nbdist._training.models.trainings import trained_in
 from nbdist._training.values.tensors import is_sharded, parameters_of
 
 _MAX_SEARCHES = 3

@@ -2,128 +2,123 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from nbdist._protocol import training
-from nbdist._protocol.training import Part, PartKey, Position, Survey, Training, quoted
+from nbdist._protocol.training import WEIGHTS, Part, Position, Survey, Training, quoted
 from nbdist._torch import patches
+from nbdist._training.errors import brief
 from nbdist._training.models.adapters import ADAPTERS
-from nbdist._training.models.bundles import Bundle, bundles_of, name_of
-from nbdist._training.models.pieces import Peers, Piece, pieces_of, whole
+from nbdist._training.models.parts import part_of_scaler, parts_of
+from nbdist._training.models.trainings import LocalPart, LocalTraining, Peers, name_of, trainings_in
 from nbdist._training.steps import Steps
 from nbdist._training.values import finder
 from nbdist._training.values.fingerprint import fingerprint
 from nbdist._training.values.tensors import is_finite, is_zero
 
-
-@dataclass
-class TrainingEntry:
-    name: str
-    bundle: Bundle
-    team: Peers
-    pieces: list[Piece]
-
-    @property
-    def objects(self) -> list[Any]:
-        return list({id(piece.holder): piece.holder for piece in self.pieces}.values())
-
-    def pieces_held_by(self, holder: Any) -> list[Piece]:
-        return self._pieces_by_holder[id(holder)]
-
-    @functools.cached_property
-    def _pieces_by_holder(self) -> dict[int, list[Piece]]:
-        pieces = collections.defaultdict(list)
-        for piece in self.pieces:
-            pieces[id(piece.holder)].append(piece)
-        return pieces
+_FEATURES = ("steps", "hooks of optimizers", *(adapter.name for adapter in ADAPTERS))
+"""The patches without which the state cannot be judged."""
 
 
 class TrainingState:
-    def __init__(self, found: finder.Found, steps: Steps) -> None:
-        self.found = found
-        self.entries: list[TrainingEntry] = []
+    """The trainings that the variables lead to. Drop it after use, since it keeps alive what the user deletes."""
+
+    def __init__(self, namespace: Mapping[str, Any], steps: Steps) -> None:
+        self.found = finder.Found(namespace)
+        self.steps = steps
+        self.trainings: list[LocalTraining] = []
         self.unchecked: list[str] = []
         self.unsupported: list[Any] = []
         """The modules whose state an adapter cannot check, such as DeepSpeed's engines."""
-        self.steps = steps
-        if not found.is_complete:
-            self.unchecked.append(
-                f"whatever the search for models did not reach (it ends at {finder.MAX_OBJECTS:,} objects)"
-            )
+        self._peers: dict[int, Peers] = {}
+        self._teams: dict[int, Peers] = {}
+        """Both by the id of a parameter."""
+        if not self.found.is_complete:
+            limit = f"it ends at {finder.MAX_OBJECTS:,} objects"
+            self.unchecked.append(f"whatever the search for models did not reach ({limit})")
         with self._or_unchecked("any model"):
-            self._collect()
+            self._ask_adapters()
+            self._collect_trainings()
+            self._collect_scalers()
 
     def survey(self, suspects: Mapping[str, str], ran_on: bool) -> Survey:
-        trainings = []
-        for entry in self.entries:
-            with self._or_unchecked(quoted(entry.name)):
-                trainings.append(self._describe(entry, suspects))
-        missing = {name: why for name, why in patches.failed().items() if name in FEATURES}
-        blind = [f"{name}, which this version of torch hides ({why})" for name, why in missing.items() if self.entries]
-        return Survey(tuple(trainings), (*self.unchecked, *blind), ran_on)
+        """Describe the state for the coordinator. `suspects` says, by name, why a model's weights may be wrong."""
+        described = []
+        for training in self.trainings:
+            with self._or_unchecked(quoted(training.name)):
+                described.append(self._describe(training, suspects))
+        unchecked = list(self.unchecked)
+        for feature, reason in patches.failed().items():
+            if feature in _FEATURES and self.trainings:
+                unchecked.append(f"{feature}, which this version of torch hides ({reason})")
+        return Survey(tuple(described), tuple(unchecked), ran_on)
 
-    def _collect(self) -> None:
-        found = self.found
-        peers: dict[int, Peers] = {}
-        teams: dict[int, set[int]] = {}
+    def _ask_adapters(self) -> None:
         for adapter in ADAPTERS:
             with self._or_unchecked(f"{adapter.name} models"):
-                for layout in adapter.layouts(found):
+                for layout in adapter.layouts(self.found):
                     for parameter in layout.parameters:
-                        peers[id(parameter)] = layout.peers
-                        teams[id(parameter)] = {*layout.team}
-                for holder, reason in adapter.cannot_check(found):
-                    self.unchecked.append(f"{quoted(found.name(holder))}, {reason}")
-                    self.unsupported += [holder] * isinstance(holder, torch.nn.Module)
-        hidden = {id(parameter) for module in self.unsupported for parameter in module.parameters()}
-        for bundle in bundles_of(found):
-            name = name_of(found, (bundle.models or bundle.optimizers)[0])
-            if hidden.isdisjoint(bundle.parameters) and not any(
-                self._is_held_by_unsupported(each) for each in bundle.optimizers
-            ):
-                team = tuple(sorted(set().union(*(teams.get(key, ()) for key in bundle.parameters))))
-                with self._or_unchecked(quoted(name)):
-                    self.entries.append(
-                        TrainingEntry(name, bundle, team, list(pieces_of(bundle, peers, team, self.steps)))
-                    )
-        for scaler in filter(torch.amp.GradScaler.is_enabled, found.of_type(torch.amp.GradScaler)):
-            piece = whole(PartKey(training.SCALE, 0, ()), scaler, self.steps.history(scaler).position, {})
-            self.entries.append(TrainingEntry(found.name(scaler), Bundle(), (), [piece]))
+                        self._peers[id(parameter)] = layout.peers
+                        self._teams[id(parameter)] = layout.team
+                for holder, reason in adapter.cannot_check(self.found):
+                    self.unchecked.append(f"{quoted(self.found.name(holder))}, {reason}")
+                    if isinstance(holder, torch.nn.Module):
+                        self.unsupported.append(holder)
+
+    def _collect_trainings(self) -> None:
+        unsupported_parameters = {id(parameter) for module in self.unsupported for parameter in module.parameters()}
+        for training in trainings_in(self.found):
+            if not unsupported_parameters.isdisjoint(training.parameters):
+                continue
+            if any(map(self._is_held_by_unsupported, training.optimizers)):
+                continue
+            training.name = name_of(self.found, (training.models or training.optimizers)[0])
+            teams = {self._teams.get(key, ()) for key in training.parameters}
+            training.team = tuple(sorted({rank for team in teams for rank in team}))
+            with self._or_unchecked(quoted(training.name)):
+                training.parts = parts_of(training, self._peers, self.steps)
+                self.trainings.append(training)
+
+    def _collect_scalers(self) -> None:
+        for scaler in self.found.of_type(torch.amp.GradScaler):
+            if torch.amp.GradScaler.is_enabled(scaler):
+                part = part_of_scaler(scaler, self.steps)
+                self.trainings.append(LocalTraining(name=self.found.name(scaler), parts=[part]))
 
     def _is_held_by_unsupported(self, value: Any) -> bool:
-        """Whether the value is held by a module that nbdist cannot check, such as a DeepSpeed engine."""
-        while value is not None and not any(value is module for module in self.unsupported):
+        while value is not None:
+            if any(value is module for module in self.unsupported):
+                return True
             value = self.found.parent(value)
-        return value is not None
+        return False
 
-    def _describe(self, entry: TrainingEntry, suspects: Mapping[str, str]) -> Training:
-        parts = []
-        for piece in entry.pieces:
-            checksum = "" if len(piece.key.peers) == 1 else fingerprint(piece.read())
-            holder = name_of(self.found, piece.holder)
-            parts.append(Part(piece.key, holder, checksum, piece.position, piece.samples, piece.may_be_sharded))
-        bundle = entry.bundle
-        histories = [self.steps.history(each) for each in (*bundle.optimizers, *bundle.schedulers)]
-        aliases = {entry.name, *(alias for each in entry.objects for alias in self.found.aliases(each))}
+    def _describe(self, training: LocalTraining, suspects: Mapping[str, str]) -> Training:
+        parts = tuple(map(self._describe_part, training.parts))
+        positions = [self.steps.history(each).position for each in (*training.optimizers, *training.schedulers)]
+        aliases = {alias for each in training.objects for alias in self.found.aliases(each) if " inside " not in alias}
+        weights = [tensor for part in training.parts if part.key.kind == WEIGHTS for tensor in part.read()]
+        suspicions = [suspects.get(name_of(self.found, model), "") for model in training.models]
         return Training(
-            entry.name,
-            frozenset(alias for alias in aliases if " inside " not in alias or alias == entry.name),
-            self.steps.history(entry.objects[0]).serial,
-            tuple(parts),
-            entry.team,
-            _total([history.position for history in histories] or [parts[0].position]),
-            any(self.steps.history(optimizer).cut_short for optimizer in bundle.optimizers),
-            all(is_finite(t) for p in entry.pieces if p.key.kind == training.WEIGHTS for t in p.read()),
-            next(filter(None, (suspects.get(name_of(self.found, model)) for model in bundle.models)), ""),
-            any(map(is_zero, bundle.optimizers)),
+            name=training.name,
+            aliases=frozenset({training.name, *aliases}),
+            serial=self.steps.history(training.objects[0]).serial,
+            parts=parts,
+            team=training.team,
+            position=_total(positions or [parts[0].position]),
+            cut_short=any(self.steps.history(optimizer).cut_short for optimizer in training.optimizers),
+            is_finite=all(map(is_finite, weights)),
+            suspect=next(filter(None, suspicions), ""),
+            uses_zero=any(map(is_zero, training.optimizers)),
         )
+
+    def _describe_part(self, part: LocalPart) -> Part:
+        is_shard = len(part.key.peers) == 1
+        checksum = "" if is_shard else fingerprint(part.read())
+        holder = name_of(self.found, part.holder)
+        return Part(part.key, holder, checksum, part.position, part.samples, part.may_be_sharded)
 
     @contextlib.contextmanager
     def _or_unchecked(self, what: str) -> Iterator[None]:
@@ -133,13 +128,7 @@ class TrainingState:
             self.unchecked.append(f"{what}, where the check failed ({brief(error)})")
 
 
-FEATURES = ("steps", "hooks of optimizers", *(adapter.name for adapter in ADAPTERS))
-
-
-def brief(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-
-
 def _total(positions: list[Position]) -> Position:
+    """Return the latest cell of these positions, with the sum of the steps that were taken in it."""
     latest = max(cell for cell, _ in positions)
     return latest, sum(count for cell, count in positions if cell == latest)

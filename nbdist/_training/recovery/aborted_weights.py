@@ -18,7 +18,7 @@ from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._process.background import BackgroundCall
 from nbdist._torch import fsdp2
 from nbdist._training.models.adapters import fsdp1
-from nbdist._training.models.bundles import name_of, outermost_modules
+from nbdist._training.models.trainings import name_of, outermost_modules
 from nbdist._training.recovery.step_gate import StepGate
 from nbdist._training.values.finder import Found
 from nbdist._training.values.fingerprint import fingerprint
@@ -52,7 +52,8 @@ class Weights:
         records = [record for launch in aborted for record in launch.records]
         overwritten = {target for record in records for target in record.targets}
         stepped = self._step_gate.stepped_parameters() if any(launch.stepped_past for launch in aborted) else set()
-        before, self._before = self._before, {}
+        before = self._before
+        self._before = {}
         after = self._fingerprints() if overwritten else {}
         suspects = {}
         for name, model in self._models().items():
@@ -72,12 +73,19 @@ class Weights:
         return {name_of(found, model): model for model in outermost_modules(found)}
 
     def _fingerprints(self) -> dict[str, str]:
-        """Skip FSDP's models: it frees their memory at any moment, so reading it could spoil the CUDA context."""
-        held, sharded, found = self._step_gate.protected_parameters(), set(map(id, fsdp2.sharded_modules())), {}
+        """Fingerprint the weights that no held step protects, by the names of their models."""
+        protected = self._step_gate.protected_parameters()
+        sharded = set(map(id, fsdp2.sharded_modules()))
+        fingerprints = {}
         for name, model in self._models().items():
-            if any(id(part) in sharded or fsdp1.is_wrapper(part) for part in model.modules()):
+            # FSDP frees its models' memory at any moment, so reading it could spoil the CUDA context.
+            if any(id(module) in sharded or fsdp1.is_wrapper(module) for module in model.modules()):
                 continue
-            free = [p for p in model.parameters() if type(p) is torch.nn.Parameter and id(p) not in held]
-            if free := [p for p in free if p.requires_grad and p.device == self._gpu.device]:
-                found[name] = fingerprint(free)
-        return found
+            exposed = [each for each in model.parameters() if id(each) not in protected and self._trains_here(each)]
+            if exposed:
+                fingerprints[name] = fingerprint(exposed)
+        return fingerprints
+
+    def _trains_here(self, parameter: torch.Tensor) -> bool:
+        is_plain = type(parameter) is torch.nn.Parameter
+        return is_plain and parameter.requires_grad and parameter.device == self._gpu.device

@@ -13,25 +13,27 @@ from typing import Any
 
 import torch
 
-from nbdist._protocol import recovering, training
+from nbdist._protocol import recovering
 from nbdist._protocol.recovering import GROUP, Refill, Wanted
-from nbdist._protocol.training import Standing
+from nbdist._protocol.training import BUFFERS, FROZEN, WEIGHTS, Standing
+from nbdist._torch.modules import is_initialised
 from nbdist._training.models import optimizers
-from nbdist._training.models.pieces import Piece
-from nbdist._training.models.state import TrainingEntry
+from nbdist._training.models.trainings import LocalPart, LocalTraining
 from nbdist._training.recovery import tokens
 from nbdist._training.recovery.tokens import Reading
-from nbdist._training.recovery.units import Unit, Units
+from nbdist._training.recovery.variables import Binding, Variables
 from nbdist._training.values import finder
 from nbdist._training.values.tensors import innermost_optimizer, is_sharded
 
 _ENDS_IN_A_NAME = re.compile(r"(\.\w+|\['[^']*'\])$")
-_WEIGHTS = (training.WEIGHTS, training.FROZEN)
+_PARAMETERS = (WEIGHTS, FROZEN)
 
 
 class Choice:
-    def __init__(self, request: Refill, units: Units) -> None:
-        self.withheld: dict[int, str] = dict.fromkeys(map(id, units.state.unsupported), recovering.SHARDED)
+    """The verdict on each wanted variable. The lists are those of `Refilled`, which says what they mean."""
+
+    def __init__(self, request: Refill, variables: Variables) -> None:
+        self.withheld: dict[int, str] = dict.fromkeys(map(id, variables.state.unsupported), recovering.SHARDED)
         """The reason for each object that must not reach the target, by its id."""
         self.lost: dict[str, str] = {}
         self.replicas: list[str] = []
@@ -40,61 +42,68 @@ class Choice:
         self.stand_ins: list[str] = []
         self.own: dict[str, dict[str, str]] = collections.defaultdict(dict)
         """The target's own literals, by variable and path."""
-        self.units = [unit for name in request.wanted if name in units.variables for unit in units.of(name)]
+        self.bindings = [
+            binding for name in request.wanted if name in variables.by_name for binding in variables.bindings_of(name)
+        ]
         self._request = request
-        self._holders = units.holders
-        self._managed = units.managed
+        self._holders = variables.holders
+        self._managed = variables.managed
         self._declared: set[int] = set()
         self._trained: set[int] = set()
 
-        reader = tokens.Reader(units.state.steps)
-        readings = [list(reader.read(unit.value, unit.path)) for unit in self.units]
+        reader = tokens.Reader(variables.state.steps)
+        readings = [list(reader.read(binding.value, binding.path)) for binding in self.bindings]
         self._sightings: dict[int, list[tuple[Reading, Wanted]]] = collections.defaultdict(list)
         """The places at which the variables show each parameter, optimizer, scheduler and scaler."""
-        for unit, parts in zip(self.units, readings, strict=True):
-            for reading in filter(_is_trained, parts):
-                self._sightings[id(reading.value)].append((reading, request.wanted[unit.name]))
-        for entry in units.state.entries:
-            self._judge_training(entry)
-        for unit, parts in zip(self.units, readings, strict=True):
-            self._judge_unit(unit, parts, request.wanted[unit.name])
+        for binding, its_readings in zip(self.bindings, readings, strict=True):
+            for reading in filter(_is_trained, its_readings):
+                self._sightings[id(reading.value)].append((reading, request.wanted[binding.name]))
+        for training in variables.state.trainings:
+            self._judge_training(training)
+        for binding, its_readings in zip(self.bindings, readings, strict=True):
+            self._judge_binding(binding, its_readings, request.wanted[binding.name])
         self._list_attributes_of_the_target()
 
-    def _judge_training(self, entry: TrainingEntry) -> None:
+    def _judge_training(self, training: LocalTraining) -> None:
         target = self._request.target
-        everything = [*entry.objects, *entry.bundle.models, *entry.bundle.parameters.values()]
+        everything = [*training.objects, *training.models, *training.parameters.values()]
         self._trained.update(map(id, everything))
-        weights = [piece for piece in entry.pieces if piece.key.kind in _WEIGHTS]
-        has_others = any(piece.key.peers and target not in piece.key.peers for piece in weights)
-        is_shared = any(target in piece.key.peers for piece in weights)
-        if any(self._standing(entry, piece) is Standing.UNSOUND for piece in entry.pieces):
+        weights = [part for part in training.parts if part.key.kind in _PARAMETERS]
+        has_others = any(part.key.peers and target not in part.key.peers for part in weights)
+        is_shared = any(target in part.key.peers for part in weights)
+        if any(self._standing(training, part) is Standing.UNSOUND for part in training.parts):
             self._withhold(everything, recovering.UNSOUND)
-        elif (has_others and not is_shared) or any(map(is_sharded, entry.bundle.parameters.values())):
+        elif (has_others and not is_shared) or any(map(is_sharded, training.parameters.values())):
             self._withhold(everything, recovering.SHARDED)
-        elif reason := self._doubt_about_weights(entry, weights, is_shared):
-            self._withhold(everything, reason)
-        elif has_others:
-            self.stand_ins.append(f"{entry.name}.<the parameters that DDP ignores>")
-        self._withhold(filter(is_sharded, entry.bundle.optimizers), recovering.SHARDED)
-        for piece in entry.pieces:
-            if piece.key.kind in _WEIGHTS:
+        else:
+            reason = self._doubt_about_weights(training, weights, is_shared)
+            if reason:
+                self._withhold(everything, reason)
+            elif has_others:
+                self.stand_ins.append(f"{training.name}.<the parameters that DDP ignores>")
+        self._withhold(filter(is_sharded, training.optimizers), recovering.SHARDED)
+        for part in training.parts:
+            if part.key.kind in _PARAMETERS:
                 continue
-            if piece.key.kind == training.BUFFERS:
-                if self._standing(entry, piece) is Standing.DIFFERED:
-                    self.stand_ins.append(f"{entry.name}.<the buffers>")
-            elif reason := self._doubt_about_state(entry, piece):
-                self._withhold([piece.holder], reason)
+            if part.key.kind == BUFFERS:
+                if self._standing(training, part) is Standing.DIFFERED:
+                    self.stand_ins.append(f"{training.name}.<the buffers>")
+                continue
+            reason = self._doubt_about_state(training, part)
+            if reason:
+                self._withhold([part.holder], reason)
         if is_shared:
-            undeclared = {id(piece.holder) for piece in entry.pieces if piece.may_be_sharded}
-            self._declared.update({id(each) for each in entry.objects} - undeclared)
+            undeclared = {id(part.holder) for part in training.parts if part.may_be_sharded}
+            self._declared.update({id(each) for each in training.objects} - undeclared)
 
-    def _doubt_about_weights(self, entry: TrainingEntry, pieces: Sequence[Piece], is_shared: bool) -> str:
-        standings = {self._standing(entry, piece) for piece in pieces}
+    def _doubt_about_weights(self, training: LocalTraining, parts: Sequence[LocalPart], is_shared: bool) -> str:
+        """Return why the target must not get these weights, or "" if it may."""
+        standings = {self._standing(training, part) for part in parts}
         if Standing.DIFFERED in standings:
             return recovering.VARIES
         if Standing.MENDED in standings:
             return ""
-        sightings = [each for key in entry.bundle.parameters for each in self._sightings.get(key, ())]
+        sightings = [each for key in training.parameters for each in self._sightings.get(key, ())]
         for reading, wanted in sightings:
             if id(reading.value) not in self._managed:
                 differs = reading.path in wanted.varied
@@ -107,25 +116,25 @@ class Choice:
         is_known = is_shared or was_compared or Standing.AGREED in standings
         return "" if is_known or not sightings else recovering.UNKNOWN
 
-    def _doubt_about_state(self, entry: TrainingEntry, piece: Piece) -> str:
-        """Judge one piece of an optimizer, a scheduler or a scaler."""
-        standings = {self._standing(entry, each) for each in entry.pieces_held_by(piece.holder)}
-        standing = self._standing(entry, piece)
+    def _doubt_about_state(self, training: LocalTraining, part: LocalPart) -> str:
+        """Return why the target must not get this part of an optimizer, a scheduler or a scaler, or ""."""
+        standings = {self._standing(training, each) for each in training.parts_held_by(part.holder)}
+        standing = self._standing(training, part)
         if standing is Standing.DIFFERED:
             return recovering.VARIES
-        if standing is Standing.MENDED or (Standing.MENDED in standings and not piece.may_be_sharded):
+        if standing is Standing.MENDED or (Standing.MENDED in standings and not part.may_be_sharded):
             return ""
-        sightings = self._sightings.get(id(piece.holder), [])
+        sightings = self._sightings.get(id(part.holder), [])
         for reading, wanted in sightings:
-            differences = wanted.apart if id(piece.holder) in self._managed else wanted.varied
+            differences = wanted.apart if id(part.holder) in self._managed else wanted.varied
             # The parameters are judged as weights, but a shard may also consist in which of them an optimizer has.
-            counts = piece.may_be_sharded or not reading.path.endswith(tokens.PARAMETERS)
+            counts = part.may_be_sharded or not reading.path.endswith(tokens.PARAMETERS)
             if counts and reading.path in differences and reading.path in wanted.compared:
                 return recovering.VARIES
-        if not piece.may_be_sharded or standing is Standing.AGREED:
+        if not part.may_be_sharded or standing is Standing.AGREED:
             return ""
         # One of torch's own can be a shard only by which parameters it has. Any other may show that only as it steps.
-        enough = tokens.PARAMETERS if optimizers.is_stock(piece.holder) else tokens.STEPPED
+        enough = tokens.PARAMETERS if optimizers.is_stock(part.holder) else tokens.STEPPED
         for reading, wanted in sightings:
             if reading.path.endswith(enough) and reading.path in wanted.compared:
                 return ""
@@ -133,9 +142,9 @@ class Choice:
                 return ""
         return recovering.MAY_BE_SHARDED
 
-    def _judge_unit(self, unit: Unit, readings: Sequence[Reading], wanted: Wanted) -> None:
-        value = unit.value
-        own = {each.path: wanted.own[each.path] for each in readings if _can_be_put_back(unit, each, wanted)}
+    def _judge_binding(self, binding: Binding, readings: Sequence[Reading], wanted: Wanted) -> None:
+        value = binding.value
+        own = {each.path: wanted.own[each.path] for each in readings if _can_be_put_back(binding, each, wanted)}
         differing = [
             each.path
             for each in readings
@@ -144,37 +153,38 @@ class Choice:
         # A model, or a framework's trainer, is worth having even if it keeps a few values of the rank's own.
         is_worth_having = id(value) in self._holders or id(value) in self._trained or _has_parameters(value)
         if id(value) in self.withheld:
-            self.lost[unit.label] = self.withheld[id(value)]
+            self.lost[binding.label] = self.withheld[id(value)]
         elif differing and not is_worth_having:
-            self.lost[unit.label] = recovering.VARIES
+            self.lost[binding.label] = recovering.VARIES
             if issubclass(type(value), type) and not tokens.imported_name(value):  # its instances would bring it
                 self._withhold([value], recovering.VARIES)
-        elif not (unit.path or unit.path in wanted.compared or is_worth_having or _is_code(value)):
-            self.lost[unit.label] = recovering.UNKNOWN
+        elif not (binding.path or binding.path in wanted.compared or is_worth_having or _is_code(value)):
+            self.lost[binding.label] = recovering.UNKNOWN
         elif not tokens.imported_name(value):
-            self.own[unit.name] |= own
-            self.stand_ins += [unit.name + path for path in differing]
-            self._list_for(unit, readings, wanted).append(unit.label)
+            self.own[binding.name] |= own
+            self.stand_ins += [binding.name + path for path in differing]
+            self._list_for(binding, readings, wanted).append(binding.label)
 
-    def _list_for(self, unit: Unit, readings: Sequence[Reading], wanted: Wanted) -> list[str]:
-        is_optimizer = issubclass(type(unit.value), torch.optim.Optimizer)
-        if id(innermost_optimizer(unit.value) if is_optimizer else unit.value) in self._declared:
+    def _list_for(self, binding: Binding, readings: Sequence[Reading], wanted: Wanted) -> list[str]:
+        """Return the list that says how far the copy of this binding can be trusted."""
+        is_optimizer = issubclass(type(binding.value), torch.optim.Optimizer)
+        if id(innermost_optimizer(binding.value) if is_optimizer else binding.value) in self._declared:
             return self.replicas
         is_as_compared = all(wanted.compared.get(each.path, each.token) == each.token for each in readings)
-        return self.unchanged if unit.path in wanted.compared and is_as_compared else self.changed
+        return self.unchanged if binding.path in wanted.compared and is_as_compared else self.changed
 
     def _list_attributes_of_the_target(self) -> None:
-        """List what only the target kept in an object that is split into units."""
+        """List what only the target kept in an object that is split into bindings."""
         paths = collections.defaultdict(list)
-        for unit in self.units:
-            paths[unit.name].append(unit.path)
-        for name, units in paths.items():
+        for binding in self.bindings:
+            paths[binding.name].append(binding.path)
+        for name, bound in paths.items():
             for path in sorted(self._request.wanted[name].only_there):
-                if not any(finder.is_within(path, each) for each in units):
+                if not any(finder.is_within(path, each) for each in bound):
                     self.lost[name + path] = recovering.VARIES
 
-    def _standing(self, entry: TrainingEntry, piece: Piece) -> Standing | None:
-        return self._request.standings.get((entry.name, piece.key))
+    def _standing(self, training: LocalTraining, part: LocalPart) -> Standing | None:
+        return self._request.standings.get((training.name, part.key))
 
     def _withhold(self, values: Iterable[Any], reason: str) -> None:
         for value in values:
@@ -186,7 +196,7 @@ def _is_trained(reading: Reading) -> bool:
 
 
 def _has_parameters(value: Any) -> bool:
-    is_module = issubclass(type(value), torch.nn.Module) and "_modules" in vars(value)
+    is_module = issubclass(type(value), torch.nn.Module) and is_initialised(value)
     return is_module and next(value.parameters(), None) is not None
 
 
@@ -199,11 +209,11 @@ def _is_code(value: Any) -> bool:
     return issubclass(value, torch.nn.Module) or not tokens.class_data(value)
 
 
-def _can_be_put_back(unit: Unit, reading: Reading, wanted: Wanted) -> bool:
+def _can_be_put_back(binding: Binding, reading: Reading, wanted: Wanted) -> bool:
     """Whether this is a small value of the target's own in an object, such as a sampler's `rank`, or a group."""
     if reading.path not in wanted.own or ".<" in reading.path:
         return False
     if wanted.own[reading.path].startswith(GROUP) or reading.token.startswith(GROUP):
         return True
-    is_data = not unit.path and type(unit.value) in (*tokens.SCALARS, dict, list, tuple)
+    is_data = not binding.path and type(binding.value) in (*tokens.SCALARS, dict, list, tuple)
     return not is_data and _ENDS_IN_A_NAME.search(reading.path) is not None

@@ -1,40 +1,34 @@
-"""A rank's part in healing: gives up the old groups, builds new ones, and resets what was cut short."""
+"""A rank's part in healing: has the groups rebuilt and the models reset, and notes what the fault has cost."""
 
 from __future__ import annotations
 
-import contextlib
-import time
 import traceback
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from nbdist._guard import aborted_results, generations, tap
+from nbdist._guard import aborted_results
 from nbdist._guard.backends.nccl import graphs
 from nbdist._guard.guard import Guard
-from nbdist._process.background import discard, poll
 from nbdist._protocol.requests import Repair, Repaired
 from nbdist._protocol.training import Survey
-from nbdist._torch import process_groups
 from nbdist._training import events
-from nbdist._training.models.adapters import ADAPTERS
 from nbdist._training.models.adapters.base import Fault
-from nbdist._training.models.trainings import Trainings
+from nbdist._training.models.state import TrainingState
+from nbdist._training.recovery import resetting
 from nbdist._training.recovery.aborted_weights import Weights, load_kernels
+from nbdist._training.recovery.rebuilding import Rebuilder
 from nbdist._training.recovery.step_gate import StepGate
-
-_SECONDS_TO_DRAIN = 0.1
+from nbdist._training.steps import Steps
 
 
 class Recovery:
-    def __init__(self, guard: Guard, namespace: Mapping[str, Any], trainings: Trainings) -> None:
+    def __init__(self, guard: Guard, namespace: Mapping[str, Any], steps: Steps) -> None:
         self._guard = guard
         self._namespace = namespace
-        self._trainings = trainings
-        self._tapped = False
-        self._problem = ""
+        self._steps = steps
+        self._rebuilder = Rebuilder(guard)
         self._losses: list[str] = []
         """The losses are kept until the next cell, since a repair that fails on another rank is never reported."""
         self._suspects: dict[str, str] = {}
@@ -48,26 +42,26 @@ class Recovery:
             if guard.recording:
                 self._step_gate.install()
         if guard.recording:
-            self._tap()
-            # Torch's checks at that level block where nbdist cannot free them.
-            if dist.get_debug_level() == dist.DebugLevel.DETAIL:
-                dist.set_debug_level(dist.DebugLevel.INFO)
+            self._rebuilder.start_recording()
 
     def begin_cell(self) -> None:
         self._guard.has_raised = self._guard.released  # this cell may be saving what is left
         if not self._guard.broken:
-            self._losses, self._suspects, self._ran_on = [], {}, False
-            self._trainings.begin_step_anew()
+            self._losses = []
+            self._suspects = {}
+            self._ran_on = False
+            resetting.begin_cell(self._steps)
             if self._guard.gpu:
                 self._guard.gpu.begin_cell()
                 self._step_gate.begin_cell()
 
     def mid_step(self, error: BaseException | None) -> tuple[frozenset[str], tuple[int, ...]]:
-        """`error` is the one that ended the latest cell."""
+        """Return what `resetting.mid_step` finds. `error` is the one that ended the latest cell."""
         guard = self._guard
         issuers = {record.issuer for record in guard.journal.pending} | self.issuers_on_gpu()
         files = {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)}
-        return self._trainings.mid_step(Fault(issuers, not guard.recording and guard.broken, files))
+        fault = Fault(issuers, unknown=not guard.recording and guard.broken, files=files)
+        return resetting.mid_step(fault, self._namespace)
 
     def issuers_on_gpu(self) -> set[str]:
         """The issuers of the operations that are pending on the GPU, or were aborted there."""
@@ -87,52 +81,25 @@ class Recovery:
         if request.generation is not None:
             if self._guard.groups:
                 self._tear_down()
-            generations.build(self._guard, request.generation, request.groups)
-            process_groups.set_group_count(request.group_count)
+            self._rebuilder.build(request)
         if not self.gpu_is_lost():
-            self._losses += self._trainings.reset(request)
-            with contextlib.suppress(Exception):  # the next backward pass drops them in any case
-                self._clear_gradients(request.clear_gradients)
-        lost, drops = tuple(dict.fromkeys(self._losses)), self._trainings.drops_unused_gradients
-        return Repaired(self.survey(), lost, self._problem, drops_gradients=drops)
+            self._losses += resetting.reset(request, self._namespace, self._steps)
+        lost = tuple(dict.fromkeys(self._losses))
+        drops_gradients = resetting.drops_unused_gradients(self._steps)
+        return Repaired(self.survey(), lost, self._rebuilder.problem, drops_gradients=drops_gradients)
 
     def survey(self) -> Survey:
-        return Survey() if self.gpu_is_lost() else self._trainings.look().survey(self._suspects, self._ran_on)
-
-    def _clear_gradients(self, issuers: tuple[str, ...]) -> None:
-        """Clear the gradients that an abort left, since a loop that calls zero_grad() last would add to them."""
-        spoiled = [model for adapter in ADAPTERS for model in adapter.models_reduced_by(issuers)]
-        for parameter in (p for model in spoiled for p in model.parameters() if p.grad is not None):
-            parameter.grad = None
-            self._losses.append("The gradients of the unfinished step were cleared.")
-
-    def _tap(self) -> None:
-        try:
-            tap.install(self._guard)
-            self._tapped = True
-        except Exception as error:  # this version of torch has moved something that the tap needs
-            self._guard.recording = False
-            self._problem = f"{type(error).__name__}: {error}"
+        if self.gpu_is_lost():
+            return Survey()
+        return TrainingState(self._namespace, self._steps).survey(self._suspects, self._ran_on)
 
     def _tear_down(self) -> None:
-        guard = self._guard
-        if not self._tapped:  # without the guard, the tap only leads old group objects to the new backends
-            tap.install(guard)
-            self._tapped = True
-        # Closing a connection in the middle of a transfer can strand one of gloo's threads.
-        deadline = time.monotonic() + (0 if guard.released else _SECONDS_TO_DRAIN)
-        moving = [record for record in guard.journal.pending if record.group and record.polled]
-        poll(lambda: time.monotonic() > deadline or all(r.transport.completed(r) for r in moving), lambda: None)
-        guard.release().result()
-        guard.has_raised = True
-        if guard.gpu and not self.gpu_is_lost():
+        self._rebuilder.release()
+        if self._guard.gpu and not self.gpu_is_lost():
             self._account_for_abort()
         if not self.gpu_is_lost():
-            self._losses += aborted_results.on_the_host(guard, self._namespace)
-        guard.unfinished = []
-        closing, guard.closing = guard.closing, []
-        discard(closing)
-        process_groups.forget_open_batches()
+            self._losses += aborted_results.on_the_host(self._guard, self._namespace)
+        self._rebuilder.discard()
 
     def _account_for_abort(self) -> None:
         assert self._guard.gpu is not None

@@ -139,10 +139,14 @@ def _token(value: Any) -> str:
 
 
 def _dotted_imports() -> list[str]:
+    """Return the submodules that cells have imported, as in `import a.b`."""
     names: list[str] = []
-    for lines in (linecache.getlines(file) for file in list(linecache.cache) if cell_label(file)):
-        if any("import " in line for line in lines):
-            with contextlib.suppress(SyntaxError):
-                imports = (node for node in ast.walk(ast.parse("".join(lines))) if isinstance(node, ast.Import))
-                names += (alias.name for node in imports for alias in node.names if "." in alias.name)
+    for file in list(linecache.cache):
+        source = "".join(linecache.getlines(file)) if cell_label(file) else ""
+        if "import " not in source:
+            continue
+        with contextlib.suppress(SyntaxError):
+            for node in ast.walk(ast.parse(source)):
+                if isinstance(node, ast.Import):
+                    names += [alias.name for alias in node.names if "." in alias.name]
     return list(dict.fromkeys(names))

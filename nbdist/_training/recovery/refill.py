@@ -14,10 +14,10 @@ from nbdist._protocol import recovering
 from nbdist._protocol.recovering import GROUP, PROCESS, Refill, Refilled
 from nbdist._torch import ddp, process_groups, tensor_hooks
 from nbdist._torch.tensors import is_dtensor
-from nbdist._training.models.state import brief
+from nbdist._training.errors import brief
 from nbdist._training.recovery import process, reducers, sending
 from nbdist._training.recovery.choosing import Choice
-from nbdist._training.recovery.units import Unit, Units
+from nbdist._training.recovery.variables import Binding, Variables
 from nbdist._training.values import finder
 from nbdist._training.values.tensors import is_sharded
 from nbdist._transport import values
@@ -29,10 +29,11 @@ class _IsWithheld(Exception):
     """Its message is the reason."""
 
 
-def refill(request: Refill, units: Units, namespace: dict[str, Any], device: Any) -> Any:
+def refill(request: Refill, variables: Variables, namespace: dict[str, Any], device: Any) -> Refilled | None:
+    """Do this rank's share. Only the source returns a result."""
     result = None
     if dist.get_rank() == request.source:
-        result = _Source(request, units, namespace, device).give()
+        result = _Source(request, variables, namespace, device).give()
     elif dist.get_rank() == request.target:
         _take(request, namespace, device)
     ddp.reset_all()  # a model that is new to one rank must lay out its buckets as the others do
@@ -40,28 +41,28 @@ def refill(request: Refill, units: Units, namespace: dict[str, Any], device: Any
 
 
 class _Source:
-    def __init__(self, request: Refill, units: Units, namespace: dict[str, Any], device: Any) -> None:
+    def __init__(self, request: Refill, variables: Variables, namespace: dict[str, Any], device: Any) -> None:
         self._request = request
-        self._units = units
+        self._variables = variables
         self._namespace = namespace
         self._device = device
-        self._choice = Choice(request, units)
+        self._choice = Choice(request, variables)
         self._lost = self._choice.lost
 
     def give(self) -> Refilled:
         request = self._request
         choice = self._choice
-        homes = {id(unit.home) for unit in choice.units if unit.path}
-        for unit in choice.units:
-            if unit.label in self._lost:
+        homes = {id(binding.home) for binding in choice.bindings if binding.path}
+        for binding in choice.bindings:
+            if binding.label in self._lost:
                 continue
-            reason = self._obstacle(unit, homes)
+            reason = self._obstacle(binding, homes)
             if reason:
-                self._lost[unit.label] = reason
+                self._lost[binding.label] = reason
         setup = process.read(request.wanted[PROCESS], request.same_host)
         sending.send_object((setup, choice.own), request.target)
         settings = sending.receive_object(request.target)
-        with _without([unit for unit in choice.units if unit.path and unit.label in self._lost]):
+        with _without([binding for binding in choice.bindings if binding.path and binding.label in self._lost]):
             copied = self._send()
         return Refilled(
             copied,
@@ -82,14 +83,14 @@ class _Source:
     def _send(self) -> tuple[str, ...]:
         """Send the variables, and try again without each one that fails to pickle here or to load on the target."""
         while True:
-            names = (unit.name for unit in self._choice.units if unit.name not in self._lost)
-            chosen = {name: self._units.variables[name] for name in names}
+            names = (binding.name for binding in self._choice.bindings if binding.name not in self._lost)
+            chosen = {name: self._variables.by_name[name] for name in names}
             try:
-                parts = values.dump(chosen | self._hooks(), self._namespace, self._special, bring_globals=False)
+                buffers = values.dump(chosen | self._hooks(), self._namespace, self._special, bring_globals=False)
             except values.Unpicklable as error:
                 self._lost[error.name] = _reason(error)
                 continue
-            sending.send(parts, self._request.target)
+            sending.send(buffers, self._request.target)
             failure = sending.receive_object(self._request.target)
             if failure is None:
                 return tuple(chosen)
@@ -99,16 +100,16 @@ class _Source:
     def _hooks(self) -> dict[str, Any]:
         """Return the parameters' hooks as one more variable to send, since pickling drops them."""
         hooked = []
-        for entry in self._units.state.entries:
-            for parameter in entry.bundle.parameters.values():
+        for training in self._variables.state.trainings:
+            for parameter in training.parameters.values():
                 before = tensor_hooks.gradient_hooks(parameter)
                 after = tensor_hooks.accumulation_hooks(parameter)
                 if (before or after) and id(parameter) not in self._choice.withheld:
                     hooked.append((parameter, before, after))
         return {_HOOKS: hooked} if hooked and _HOOKS not in self._lost else {}
 
-    def _obstacle(self, unit: Unit, homes: set[int]) -> str:
-        """Return why the unit cannot be pickled, or "". The trial skips tensors, and objects that are split up."""
+    def _obstacle(self, binding: Binding, homes: set[int]) -> str:
+        """Return why the binding cannot be pickled, or "". The trial skips tensors, and objects that are split up."""
 
         def stub(value: Any) -> Any:
             if not isinstance(value, type) and id(getattr(value, "__dict__", None)) in homes:
@@ -119,7 +120,7 @@ class _Source:
             return special or None
 
         try:
-            values.dump({"": unit.value}, self._namespace, stub, bring_globals=False)
+            values.dump({"": binding.value}, self._namespace, stub, bring_globals=False)
         except values.Unpicklable as error:
             return _reason(error)
         return ""
@@ -157,7 +158,9 @@ def _put_back(arrived: dict[str, Any], name: str, own: Mapping[str, str]) -> Non
     """Restore the small values that were this rank's own, such as a sampler's `rank`."""
     for path, token in own.items():
         try:
-            value = process_groups.group_named(token[1:]) if token[0] == GROUP else ast.literal_eval(token[1:])
+            marker = token[0]
+            text = token[1:]
+            value = process_groups.group_named(text) if marker == GROUP else ast.literal_eval(text)
             finder.assign(arrived, name + path, value)
         except (AttributeError, LookupError):  # the object's own __getstate__ has left that part out
             continue
@@ -166,12 +169,12 @@ def _put_back(arrived: dict[str, Any], name: str, own: Mapping[str, str]) -> Non
 
 
 @contextlib.contextmanager
-def _without(units: Sequence[Unit]) -> Iterator[None]:
-    """Take the units out of their dicts for a while, which is the only way to hide an item from the pickler."""
-    homes = {id(unit.home): (unit.home, dict(unit.home)) for unit in units}
+def _without(bindings: Sequence[Binding]) -> Iterator[None]:
+    """Take the bindings out of their dicts for a while, which is the only way to hide an item from the pickler."""
+    homes = {id(binding.home): (binding.home, dict(binding.home)) for binding in bindings}
     try:
-        for unit in units:
-            unit.home.pop(unit.key, None)
+        for binding in bindings:
+            binding.home.pop(binding.key, None)
         yield
     finally:
         for home, before in homes.values():

@@ -11,21 +11,24 @@ import torch.distributed as dist
 _BYTES_AT_ONCE = 1 << 28
 
 
-def send(parts: Sequence[memoryview], target: int) -> None:
-    send_object([part.nbytes for part in parts], target)
-    for part in (part for part in parts if part.nbytes):
-        writable = bytearray(part) if part.readonly else part  # torch warns of read-only buffers
-        for piece in torch.frombuffer(writable, dtype=torch.uint8).split(_BYTES_AT_ONCE):
-            dist.send(piece.to(_backend_device()), target)
+def send(buffers: Sequence[memoryview], target: int) -> None:
+    send_object([buffer.nbytes for buffer in buffers], target)
+    for buffer in buffers:
+        if not buffer.nbytes:
+            continue
+        writable = bytearray(buffer) if buffer.readonly else buffer  # torch warns of read-only buffers
+        for chunk in torch.frombuffer(writable, dtype=torch.uint8).split(_BYTES_AT_ONCE):
+            dist.send(chunk.to(_backend_device()), target)
 
 
 def receive(source: int) -> list[bytearray]:
-    parts = [bytearray(size) for size in receive_object(source)]
-    for part in filter(None, parts):
-        for piece in torch.frombuffer(part, dtype=torch.uint8).split(_BYTES_AT_ONCE):
-            dist.recv(received := piece.to(_backend_device()), source)
-            piece.copy_(received)
-    return parts
+    buffers = [bytearray(size) for size in receive_object(source)]
+    for buffer in filter(None, buffers):
+        for chunk in torch.frombuffer(buffer, dtype=torch.uint8).split(_BYTES_AT_ONCE):
+            received = chunk.to(_backend_device())
+            dist.recv(received, source)
+            chunk.copy_(received)
+    return buffers
 
 
 def send_object(value: object, target: int) -> None:

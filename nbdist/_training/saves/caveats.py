@@ -18,8 +18,8 @@ from nbdist._process.local_variables import locals_of
 from nbdist._process.scope import scope_of
 from nbdist._torch.modules import own_buffers, unsaved_buffer_names
 from nbdist._torch.state_dicts import is_wrapper
-from nbdist._training.models.bundles import name_of, trained_in
 from nbdist._training.models.state import TrainingState
+from nbdist._training.models.trainings import name_of, trained_in
 from nbdist._training.pausing import loops
 from nbdist._training.pausing.turn_end import frames_in_loops
 from nbdist._training.recovery.sketches import sketch
@@ -114,11 +114,11 @@ def _unsaved_steppers(saved: Sequence[Slot], state: TrainingState, steps: Steps)
     """Name the unsaved optimizers, schedulers and scalers that step in this cell, or belong to a saved model."""
     covered = _objects_saved_with(saved)
     names = []
-    for entry in state.entries:
-        is_saved_in_part = any(id(each) in covered for each in entry.objects)
-        for each in entry.objects:
+    for training in state.trainings:
+        is_saved_in_part = any(id(each) in covered for each in training.objects)
+        for each in training.objects:
             has_stepped = steps.history(each).position[0] == steps.cell
-            is_awaited = is_saved_in_part and any(each is scheduler for scheduler in entry.bundle.schedulers)
+            is_awaited = is_saved_in_part and any(each is scheduler for scheduler in training.schedulers)
             if id(each) not in covered and (has_stepped or is_awaited):
                 names.append(name_of(state.found, each))
     return names

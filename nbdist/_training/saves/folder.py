@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from nbdist._protocol.saves import RENAMED, SAVE_NAME, Folder, Saved
-from nbdist._training.errors import Refused
-from nbdist._training.models.state import brief
+from nbdist._training.errors import Refused, brief
 from nbdist._training.saves.slots import OPTIMIZER
 
 VERSION = 2

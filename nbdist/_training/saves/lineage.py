@@ -50,7 +50,7 @@ class Lineage:
         self, save: Path, variables: Sequence[Slot], state: TrainingState, is_trained: bool, is_current: bool
     ) -> None:
         """Beside a trained model, any other does not count: it may be a copy that is often made anew."""
-        optimized = {key for entry in state.entries if entry.bundle.optimizers for key in entry.bundle.parameters}
+        optimized = {key for each in state.trainings if each.optimizers for key in each.parameters}
         firsts = {slot.name: first for slot in variables for first in slot.trainable_tensors()[:1]}
         trained = {name: first for name, first in firsts.items() if id(first) in optimized}
         carriers = {slot.name: _carrier(slot) for slot in variables if slot.kind == slots.OPTIMIZER or not trained}

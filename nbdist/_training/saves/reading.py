@@ -14,8 +14,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist._torch.tensors import is_dtensor
-from nbdist._training.errors import Refused
-from nbdist._training.models.state import brief
+from nbdist._training.errors import Refused, brief
 from nbdist._training.saves import folder, pickling, slots
 from nbdist._training.saves.folder import Damaged, Save
 from nbdist._training.saves.index import Index, checkpoint_module

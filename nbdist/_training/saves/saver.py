@@ -12,11 +12,10 @@ import torch
 
 from nbdist._guard.guard import Guard
 from nbdist._process import log
-from nbdist._protocol import training
 from nbdist._protocol.saves import Folder, Listing, ListSaves, Restore, RestoreCheck, SaveCheck, SaveOrder, stamp_of
-from nbdist._training.errors import Refused
-from nbdist._training.models.state import TrainingState, brief
-from nbdist._training.models.trainings import Trainings
+from nbdist._protocol.training import WEIGHTS
+from nbdist._training.errors import Refused, brief
+from nbdist._training.models.state import TrainingState
 from nbdist._training.pausing import paused_run
 from nbdist._training.saves import caveats, folder, slots
 from nbdist._training.saves.caveats import Place, Sketches
@@ -28,6 +27,7 @@ from nbdist._training.saves.periodic import Periodic
 from nbdist._training.saves.reading import Reader
 from nbdist._training.saves.slots import Slot
 from nbdist._training.saves.writing import Context, Part
+from nbdist._training.steps import Steps
 from nbdist._training.subscribers import stale_gradients
 
 
@@ -36,11 +36,10 @@ class SaveError(RuntimeError):
 
 
 class Saver:
-    def __init__(self, guard: Guard, scratch: Path, trainings: Trainings, namespace: dict[str, Any]) -> None:
+    def __init__(self, guard: Guard, scratch: Path, steps: Steps, namespace: dict[str, Any]) -> None:
         self._guard = guard
         self._scratch = scratch
-        self._trainings = trainings
-        self._steps = trainings.steps
+        self._steps = steps
         self._namespace = namespace
         self._lineage = Lineage(self._steps)
         self._running: dict[str, Sketches | None] = {}
@@ -49,7 +48,7 @@ class Saver:
     # Saving
 
     def check(self, order: SaveOrder) -> SaveCheck:
-        state = self._trainings.look()
+        state = TrainingState(self._namespace, self._steps)
         undefined = tuple(name for name in order.names if not slots.is_defined(name, self._namespace))
         chosen = self._slots(order, state, leave_out=undefined)
         Part(chosen)  # it raises if one cannot be pickled
@@ -80,7 +79,7 @@ class Saver:
 
         def on_first_step(frame: FrameType) -> None:
             with log.swallowing("sketch what saves leave out"):  # the first save meets the fault too, and says so
-                saved = self._slots(order, self._trainings.look())
+                saved = self._slots(order, TrainingState(self._namespace, self._steps))
                 self._running[order.stamp] = caveats.sketch_unsaved(frame, self._namespace, saved)
 
         def save(number: int, place: Place) -> None:
@@ -105,7 +104,7 @@ class Saver:
 
     def _save(self, order: SaveOrder, number: int, place: Place | None, at_first_step: Sketches | None) -> list[Slot]:
         destination = self._destination(order.folder)
-        state = self._trainings.look()
+        state = TrainingState(self._namespace, self._steps)
         chosen = self._slots(order, state)
         part = Part(chosen)
         save = folder.new_save(destination.path, order.stamp, number)
@@ -165,7 +164,7 @@ class Saver:
     def _unsaved_optimizer(self, saved: Sequence[Slot]) -> str | None:
         """Name a saved optimizer if none of them has stepped in this cell."""
         optimizers = [slot for slot in saved if slot.kind == slots.OPTIMIZER]
-        for optimizer in _optimizers_of(optimizers, self._trainings.look()):
+        for optimizer in _optimizers_of(optimizers, TrainingState(self._namespace, self._steps)):
             if self._steps.history(optimizer).position[0] == self._steps.cell:
                 return None
         return optimizers[0].name if optimizers else None
@@ -200,7 +199,7 @@ class Saver:
     def check_restore(self, request: Restore) -> RestoreCheck:
         """Check all that can be checked, and change nothing."""
         writers = self._destination(request.folder).writers
-        peers = _peers_by_address(self._trainings.look())
+        peers = _peers_by_address(TrainingState(self._namespace, self._steps))
         targets: dict[int, tuple[str, str]] = {}
         left_out = []
         not_built = []
@@ -217,14 +216,14 @@ class Saver:
 
     def restore(self, request: Restore) -> None:
         readers = self._readers(request)
-        state = self._trainings.look()
+        state = TrainingState(self._namespace, self._steps)
         restored = [slot for reader in readers for slot in reader.slots]
         ids = {id(slot.value) for slot in restored}
-        entries = [entry for entry in state.entries if not ids.isdisjoint(map(id, entry.objects))]
-        for entry in entries:
-            for optimizer in entry.bundle.optimizers:
+        trainings = [training for training in state.trainings if not ids.isdisjoint(map(id, training.objects))]
+        for training in trainings:
+            for optimizer in training.optimizers:
                 self._steps.history(optimizer).cut_short = True  # in case the load is interrupted
-        models = (model for entry in state.entries for model in entry.bundle.models)
+        models = (model for training in state.trainings for model in training.models)
         merger = Merger(tensor for model in models for tensor in (*model.parameters(), *model.buffers()))
         self._lineage.note_loaded_over([slot.name for slot in restored])
         with paused_run.in_effect():
@@ -235,9 +234,9 @@ class Saver:
         for reader in readers:
             is_whole = reader.is_all_of_the_save
             self._lineage.note(reader.save.path, reader.slots, state, reader.is_trained, is_whole)
-        for entry in entries:
-            stale_gradients.drop_later(entry.bundle.parameters.values())
-            self._steps.forget([*entry.objects, *entry.bundle.optimizers])
+        for training in trainings:
+            stale_gradients.drop_later(training.parameters.values())
+            self._steps.forget([*training.objects, *training.optimizers])
 
     def _readers(self, request: Restore) -> list[Reader]:
         path = self._destination(request.folder).path
@@ -251,12 +250,12 @@ class Saver:
 def _optimizers_of(chosen: Sequence[Slot], state: TrainingState) -> list[Any]:
     """List the optimizers that train these variables' parameters, without any wrappers."""
     ids = {id(parameter) for slot in chosen for parameter in slot.trainable_tensors()}
-    bundles = (entry.bundle for entry in state.entries if not ids.isdisjoint(entry.bundle.parameters))
-    return [optimizer for bundle in bundles for optimizer in bundle.optimizers]
+    trainings = (each for each in state.trainings if not ids.isdisjoint(each.parameters))
+    return [optimizer for each in trainings for optimizer in each.optimizers]
 
 
 def _peers_by_address(state: TrainingState) -> dict[int, tuple[int, ...]]:
     """Return the ranks on which a wrapper, such as DDP, keeps each weight equal."""
-    pieces = (piece for entry in state.entries for piece in entry.pieces)
-    replicated = (piece for piece in pieces if piece.key.kind == training.WEIGHTS and len(piece.key.peers) > 1)
-    return {tensor.data_ptr(): piece.key.peers for piece in replicated for tensor in piece.read() if tensor.numel()}
+    parts = (part for training in state.trainings for part in training.parts)
+    replicated = (part for part in parts if part.key.kind == WEIGHTS and len(part.key.peers) > 1)
+    return {tensor.data_ptr(): part.key.peers for part in replicated for tensor in part.read() if tensor.numel()}

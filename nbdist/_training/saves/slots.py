@@ -14,8 +14,8 @@ from nbdist._torch.optimizers import copy_zero_settings
 from nbdist._torch.state_dicts import unwrapped_keys
 from nbdist._training.errors import Refused
 from nbdist._training.models.adapters import fsdp1
-from nbdist._training.models.bundles import name_of, trained_in
 from nbdist._training.models.state import TrainingState
+from nbdist._training.models.trainings import name_of, trained_in
 from nbdist._training.recovery.tokens import class_data
 from nbdist._training.values import finder, walker
 from nbdist._training.values.kinds import has_base, is_stateful, is_the_users
@@ -170,8 +170,8 @@ def _kind_of(value: Any) -> str:
 
 def names_of_all_training(state: TrainingState) -> list[str]:
     """Name every model that an optimizer trains, with its optimizers and schedulers, and every scaler."""
-    trained = (entry for entry in state.entries if entry.bundle.optimizers or not entry.bundle.models)
-    names = [name_of(state.found, each) for entry in trained for each in entry.objects]
+    trained = (training for training in state.trainings if training.optimizers or not training.models)
+    names = [name_of(state.found, each) for training in trained for each in training.objects]
     hidden = [name for name in names if " inside " in name]
     if hidden:
         raise Refused(f"no variable names the {hidden[0]}: assign it to one, or name what to save")
@@ -180,8 +180,8 @@ def names_of_all_training(state: TrainingState) -> list[str]:
 
 def slots_for(names: Sequence[str], state: TrainingState, namespace: dict[str, Any]) -> list[Slot]:
     """Return the slots to save. An object that only holds models and optimizers stands for those."""
-    training = [each for entry in state.entries for each in entry.objects]
-    holders = state.found.holders_of(training)
+    objects = [each for training in state.trainings for each in training.objects]
+    holders = state.found.holders_of(objects)
     values = {name: look_up(name, namespace) for name in names}
     found = {name: value for name, value in values.items() if is_stateful(type(value)) or id(value) not in holders}
     walk = walker.Walk((name, value) for name, value in values.items() if name not in found)
@@ -194,9 +194,9 @@ def slots_for(names: Sequence[str], state: TrainingState, namespace: dict[str, A
             if not is_stateful(type(edge.value)):
                 if id(edge.value) in holders:
                     walk.add([(name + walker.spell(edge), edge.value)])
-            elif not is_a_librarys(holder) or _is_worth_saving(edge.value, training, found.values()):
+            elif not is_a_librarys(holder) or _is_worth_saving(edge.value, objects, found.values()):
                 found[name + walker.spell(edge)] = edge.value
-    models = (model for entry in state.entries for model in entry.bundle.models)
+    models = (model for each in state.trainings for model in each.models)
     in_modules = {id(parameter) for model in models for parameter in trained_in(model)}
     return [Slot(name, value, in_modules) for name, value in found.items()]
 

@@ -21,8 +21,7 @@ import xxhash
 
 from nbdist._diagnosis.saves import RankSummary
 from nbdist._torch.tensors import is_dtensor
-from nbdist._training.errors import Refused
-from nbdist._training.models.state import brief
+from nbdist._training.errors import Refused, brief
 from nbdist._training.saves import folder, pickling, slots
 from nbdist._training.saves.folder import Save
 from nbdist._training.saves.index import checkpoint_module
