@@ -86,3 +86,12 @@ def forget_scale(optimizer: Any) -> None:
     """Remove what a scaler puts on a fused optimizer for the length of a step."""
     vars(optimizer).pop("grad_scale", None)
     vars(optimizer).pop("found_inf", None)
+
+
+def scale_of(scaler: Any) -> torch.Tensor | float:
+    """Return the scale without waiting for the GPU. It is a number until first use, and in a copy of the scaler."""
+    attributes = vars(scaler)
+    scale: torch.Tensor | None = attributes.get("_scale")
+    if scale is not None:
+        return scale
+    return float(attributes.get("_init_scale", 1))

@@ -15,7 +15,7 @@ import numpy
 import torch
 
 from nbdist._protocol.recovering import GROUP, LITERAL, UNSEEN
-from nbdist._torch import ddp, loss_scale, modules, process_groups
+from nbdist._torch import ddp, modules, process_groups, scalers
 from nbdist._training.models import optimizers
 from nbdist._training.steps import Steps
 from nbdist._training.values import kinds, walker
@@ -117,7 +117,7 @@ class Reader:
         return [Reading(path + ending, token, optimizer) for ending, token in tokens.items()]
 
     def _scale_token(self, scaler: Any) -> str:
-        scale = loss_scale.scale_of(scaler)
+        scale = scalers.scale_of(scaler)
         is_on_gpu = isinstance(scale, torch.Tensor) and not scale.is_cpu
         if not self.may_read_training or (is_on_gpu and not self.may_read_gpu):
             return UNSEEN
