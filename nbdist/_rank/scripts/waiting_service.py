@@ -11,6 +11,7 @@ import atexit
 import contextlib
 import importlib
 import os
+import pkgutil
 import signal
 import sys
 import threading
@@ -168,7 +169,7 @@ class WaitingService:
         if os.getpid() != self._pid:  # a forked child is no rank
             return
         with self._script.as_the_rank():
-            importlib.import_module("nbdist._rank.scripts.script_service")
+            _import_the_service()
         if threading.current_thread() is threading.main_thread():
             self._adopt()
         else:
@@ -236,3 +237,15 @@ class WaitingService:
                 service.answer_urgent(request)
             self._missed.clear()
             self._service = service
+
+
+def _import_the_service() -> None:
+    """Import every module that adopting a script needs.
+
+    The main thread may adopt it in a signal handler, while its own `import torch` waits for another thread's. Before
+    Python 3.12 a new import there would break that wait: https://github.com/python/cpython/issues/91351
+    """
+    importlib.import_module("nbdist._rank.scripts.script_service")
+    subscribers = importlib.import_module("nbdist._training.subscribers")
+    for module in pkgutil.iter_modules(subscribers.__path__):
+        importlib.import_module(f"{subscribers.__name__}.{module.name}")
