@@ -9,8 +9,8 @@ from support.faults import failure_of
 PACKAGES = Path(__file__).parents[2] / "build" / "deepspeed"
 ENGINE = """
 import deepspeed
-from deepspeed.comm import torch as backend
-backend.build_shm_op = lambda: None  # it would be compiled, to reduce beside torch
+# It would compile an operator, to reduce beside torch. `deepspeed.comm.torch` as an attribute is torch itself.
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 def make():
     torch.manual_seed(0)
     net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
@@ -23,6 +23,7 @@ def step(fails=False):
     engine.step()
     return loss.item()
 engine = make()
+assert deepspeed.comm.comm.cdb.shm_comm_op is None
 losses = [step(), step()]
 """
 

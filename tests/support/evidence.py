@@ -2,6 +2,7 @@
 
 from nbdist._diagnosis import RankView
 from nbdist._protocol.facts import Death, Failure, Frame, Op, Snapshot, message_channel
+from nbdist._protocol.state import State
 
 
 def line(number, source=""):
@@ -26,7 +27,7 @@ def recv(rank, source, tag=0, **fields):
 
 
 def view(rank, status, snapshot=None, **fields):
-    return RankView(rank, status, snapshot, **fields)
+    return RankView(rank, State(status), snapshot, **fields)
 
 
 def waiting(rank, *ops, **snapshot):
