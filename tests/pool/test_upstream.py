@@ -77,7 +77,7 @@ def test_accelerates_scripts(tmp_path):
         assert passing[: len(names)] == names
         names = passing
     with start(2) as session:
-        for healed in (False, True):
+        for healed in (False, True) if EVERYTHING else (True,):
             for name in names:
                 prepare(session, healed)
                 assert outcome_of(session, name, tmp_path / f"healed={healed}") == "passed", name
