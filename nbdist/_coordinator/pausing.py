@@ -14,7 +14,7 @@ from nbdist._coordinator.job import PausedCell, Stopped
 from nbdist._coordinator.readiness import require_ready
 from nbdist._coordinator.running_cell import RunningCell, begin_cell
 from nbdist._diagnosis import Finding, RankView, explain
-from nbdist._diagnosis.pausing import behind, furthest_steps
+from nbdist._diagnosis.pausing import behind, furthest_steps, in_different_loops
 from nbdist._errors import DistributedError
 from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import user_frame
@@ -28,6 +28,7 @@ _SECONDS_BETWEEN_ROUNDS = 0.005
 _MAX_SECONDS_BETWEEN_ROUNDS = 0.25
 _SECONDS_TO_CATCH_UP = 5.0
 _STEPS_TO_CATCH_UP = 4
+_MAX_REALIGNMENTS = 3
 _SECONDS_BETWEEN_BOARDS = 0.5
 _SECONDS_BETWEEN_PAUSED_BOARDS = 2.0
 
@@ -44,6 +45,7 @@ class Agreement:
         self._steps: dict[Site, int] = {}
         self._passes: collections.Counter[int] = collections.Counter()
         self._turns: dict[int, Turn] = {}
+        self._realignments = 0
 
     @property
     def seconds_to_the_next_round(self) -> float:
@@ -57,6 +59,7 @@ class Agreement:
             self._began = pool.now
             self._first_held = None
             self._steps = {}
+            self._realignments = 0
         if not is_wanted:
             pool.tell(
                 (m for m in cell.running if self._turns or (m.snapshot and m.snapshot.is_pausing)), rq.CancelPause()
@@ -90,7 +93,7 @@ class Agreement:
             self._first_held = pool.now
         self._steps = furthest_steps(self._turns.values()) if self._may_still_catch_up(views) else {}
         own = [view for view in views if view.rank in cell.ranks]
-        lagging = behind(held, finding, own)
+        lagging = behind(held, finding, own) or self._to_realign()
         self._passes.update(lagging)
         counts = ((turn.begun, site, count) for turn in self._turns.values() for site, count in self._steps.items())
         if lagging or any(begun.get(site, count) < count for begun, site, count in counts) or cell.must_stop:
@@ -108,6 +111,15 @@ class Agreement:
         pool.log(f"cell {cell.number} pauses")
         pool.checkpoint()
         return True
+
+    def _to_realign(self) -> set[int]:
+        """Return the ranks to send round again for one place. Ranks with other roles may never have one."""
+        if self._realignments >= _MAX_REALIGNMENTS:
+            return set()
+        apart = in_different_loops(self._turns)
+        if apart:
+            self._realignments += 1
+        return apart
 
     def _may_still_catch_up(self, views: Sequence[RankView]) -> bool:
         """Ranks that step at different rates never come to the same count."""

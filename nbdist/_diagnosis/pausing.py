@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+import collections
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from nbdist._diagnosis.judge import Finding
 from nbdist._diagnosis.wait_graph import RankView
@@ -17,6 +18,23 @@ def furthest_steps(turns: Iterable[Turn]) -> dict[Site, int]:
             if site[0]:
                 furthest[site] = max(count, furthest.get(site, 0))
     return furthest
+
+
+def in_different_loops(turns: Mapping[int, Turn]) -> set[int]:
+    """Return the held ranks that have taken the same steps as another, and yet are held by another loop.
+
+    After an epoch's last step, one rank may hold in the inner loop and another in the outer one, past the lines that
+    end the epoch. Once all have gone round again, they hold right after the next step.
+    """
+    alike: dict[frozenset[tuple[Site, int]], dict[int, Turn]] = collections.defaultdict(dict)
+    for rank, turn in turns.items():
+        if turn.is_held and (steps := furthest_steps([turn])):
+            alike[frozenset(steps.items())][rank] = turn
+    apart: set[int] = set()
+    for group in alike.values():
+        if len({turn.place for turn in group.values()}) > 1:
+            apart.update(group)
+    return apart
 
 
 def behind(held: Collection[int], finding: Finding, views: Sequence[RankView]) -> set[int]:

@@ -139,3 +139,5 @@ class Turn:
     begun: Mapping[Site, int] = field(default_factory=dict)
     is_held: bool = False
     """It waits at a turn of its loop."""
+    place: tuple[str, int] | None = None
+    """The function and the bytecode offset at which that loop begins. Nested loops may begin on one line."""

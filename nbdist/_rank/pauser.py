@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import queue
 import sys
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
 from nbdist._guard.guard import Guard
+from nbdist._process.event_loops import own_event_loop
 from nbdist._process.events import Subscription
 from nbdist._protocol.requests import Pause, RunCell
 from nbdist._protocol.training import Turn
@@ -46,6 +46,7 @@ class Pauser:
         """The rank holds once this has caught up with `Pause.passes`."""
         self._latest_cell = 0
         self._is_held = False
+        self._place: tuple[str, int] | None = None
         self._resume_cell: Callable[[RunCell], None] | None = None
         self._resumption: RunCell | None = None
 
@@ -67,7 +68,7 @@ class Pauser:
                 self._turns_passed = request.passes
             self._set_request(request)
             main_thread.call_soon(self._follow_request)
-        return Turn(self._steps.begun, self._is_held and self._must_hold())
+        return Turn(self._steps.begun, self._is_held and self._must_hold(), self._place)
 
     def enqueue(self, request: object, answer: Answer) -> None:
         """Have the main thread answer a request: inside the paused cell, or else once it is free."""
@@ -117,6 +118,7 @@ class Pauser:
         return all(begun.get(site, count) >= count for site, count in request.steps.items())
 
     def _on_turn(self, frame: FrameType) -> None:
+        self._place = frame.f_code.co_name, frame.f_lasti
         if self._must_hold():
             self._guard.finish_cell()
         if self._await_agreement():
@@ -156,7 +158,7 @@ class Pauser:
             self._go_on()
 
     def _answer_until_resumed(self, frame: FrameType) -> None:
-        with self._set_aside(frame) as remark, _own_event_loop() as loop:
+        with self._set_aside(frame) as remark, own_event_loop() as loop:
             self._resume_cell = self._cells.pause(frame, remark)
             while self._resumption is None:
                 answer = self._inbox.get()
@@ -168,21 +170,3 @@ class Pauser:
         self._resume_cell = None
         if resume_cell is not None and self._resumption is not None:
             resume_cell(self._resumption)
-
-
-@contextlib.contextmanager
-def _own_event_loop() -> Iterator[asyncio.AbstractEventLoop]:
-    """Yield a new event loop. The engine's is stuck in the paused cell's task, and a thread runs only one at a time."""
-    outer = asyncio._get_running_loop()
-    own = asyncio.new_event_loop()
-    task = asyncio.current_task(outer) if outer else None
-    if outer and task:
-        asyncio._leave_task(outer, task)
-    asyncio._set_running_loop(None)
-    try:
-        yield own
-    finally:
-        own.close()
-        asyncio._set_running_loop(outer)
-        if outer and task:
-            asyncio._enter_task(outer, task)

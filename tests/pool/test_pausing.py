@@ -75,6 +75,38 @@ def test_other_loops_pause_at_one_turn_too(warm_pool, loop):
     assert finish(session).report.kind == "ok"
 
 
+def test_ranks_do_not_pause_on_both_sides_of_an_epochs_end(warm_pool, tmp_path):
+    loop = f"""
+import pathlib
+from nbdist._process.background import poll
+from nbdist._training import events
+
+def await_the_pause():
+    "Rank 1 also waits until its loop counts as idle, so that the turn of the outer loop will hold it."
+    pathlib.Path({str(tmp_path)!r}, str(rank)).touch()
+    idle_at = time.monotonic() + 2.5 * rank
+    poll(lambda: events.loop_turn.subscriptions and time.monotonic() > idle_at, lambda: None)
+
+epoch = 0
+while done < last:
+    for batch in range(3):
+        model(torch.ones(4)).sum().backward()
+        if (rank, epoch, batch) == (0, 0, 2):
+            await_the_pause()
+        optimizers[0].step()
+        done += 1
+    if (rank, epoch) == (1, 0):
+        await_the_pause()
+    epoch += 1
+"""
+    session = warm_pool(2)
+    session.run(BUILD.format("DDP"))
+    session.submit(loop)
+    wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+    session.pause()
+    assert session.pull("done, epoch") == [(4, 1), (4, 1)]
+
+
 def test_cells_see_the_paused_functions_variables_and_can_save_them(warm_pool, tmp_path):
     session = warm_pool(2)
     session.run("done, last, net = 0, 10**9, torch.nn.Linear(2, 1)")

@@ -46,6 +46,24 @@ def test_a_pause_goes_by_the_furthest_optimizer_steps():
     assert pausing.furthest_steps(turns) == {STEP: 5, OTHER_STEP: 1}
 
 
+INNER, OUTER = ("train", 40), ("train", 12)
+
+
+@table(
+    ("turns", "apart"),
+    {
+        "one loop": ([Turn({STEP: 3}, True, INNER), Turn({STEP: 3}, True, INNER)], set()),
+        "around an epoch's end": ([Turn({STEP: 3}, True, INNER), Turn({STEP: 3, SCHEDULE: 1}, True, OUTER)], {0, 1}),
+        "not held yet": ([Turn({STEP: 3}, True, INNER), Turn({STEP: 3}, False, OUTER)], set()),
+        "a step behind": ([Turn({STEP: 4}, True, INNER), Turn({STEP: 3}, True, OUTER)], set()),
+        "other roles": ([Turn({STEP: 3}, True, INNER), Turn({OTHER_STEP: 3}, True, OUTER)], set()),
+        "no training": ([Turn({}, True, INNER), Turn({}, True, OUTER)], set()),
+    },
+)
+def test_ranks_that_took_the_same_steps_must_hold_in_one_loop(turns, apart):
+    assert pausing.in_different_loops(dict(enumerate(turns))) == apart
+
+
 def launched(op):
     """Rank 0 has posted the operation without waiting for it."""
     return busy(0, recent=(op,), posted={op.channel: op.seq})
