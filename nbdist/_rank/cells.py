@@ -48,7 +48,7 @@ class Cells:
         steps: Steps,
         outside_waits: OutsideWaits,
         clues: Collector,
-        failures_of_our_own: OwnFailures,
+        own_failures: OwnFailures,
     ) -> None:
         self.cell = 0
         self.last_failure: tuple[int, BaseException] | None = None
@@ -81,9 +81,10 @@ class Cells:
         self._half_reduced = False
         self._operations_before = 0
         self._timelines = Timelines(guard)
-        self._failures = failures_of_our_own
+        self._own_failures = own_failures
         signal.signal(signal.SIGINT, self._on_sigint)
-        self._report_unraisable, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
+        self._report_unraisable = sys.unraisablehook
+        sys.unraisablehook = self._on_unraisable
 
     @property
     def is_running(self) -> bool:
@@ -96,7 +97,9 @@ class Cells:
             value, failure = await self._run(request, work, afterwards)
             self._end(failure, value)
         except BaseException as error:  # a fault of nbdist's own, after which the coordinator would wait for good
-            self.cell, self._task, self._guard.broken = request.cell, None, True
+            self.cell = request.cell
+            self._task = None
+            self._guard.broken = True
             text = "".join(traceback.format_exception(error, limit=-4)).encode(errors="replace").decode()
             failure = Failure("InternalError", f"nbdist itself failed on this rank. Please report it.\n{text}")
             snapshot = Snapshot(self._uplink.rank, self.cell, self._guard.journal.version + 1, broken=True)
@@ -109,11 +112,13 @@ class Cells:
         signal.signal(signal.SIGINT, self._on_sigint)  # Lightning, for one, leaves it ignored
         self._uplink.begin_cell()
         self._prepare(request)
-        self._begin(request, task := asyncio.ensure_future(self._stoppable(request, work)))
+        task = asyncio.ensure_future(self._stoppable(request, work))
+        self._begin(request, task)
         try:
             value, error = await task
         except (asyncio.CancelledError, KeyboardInterrupt):
-            value, error = None, KeyboardInterrupt()
+            value = None
+            error = KeyboardInterrupt()
         return value, self._conclude(request, error, afterwards)
 
     def adopt(self, request: RunCell, task: asyncio.Task[Any], runner: CodeType, threads: Collection[int]) -> None:
@@ -151,7 +156,7 @@ class Cells:
         self._half_reduced = ddp.half_reduced()
         self._clues.end_cell(error, self._half_reduced)
         self._timelines.end()
-        self._failures.tell_of_new_ones()
+        self._own_failures.tell_of_new_ones()
         return failure
 
     def _begin(self, request: RunCell, task: asyncio.Task[Any] | None) -> None:
@@ -164,19 +169,24 @@ class Cells:
 
     def pause(self, frame: FrameType, remark: str) -> Callable[[RunCell], None]:
         """Tell the coordinator that the cell has ended. The returned function resumes it as a new cell."""
-        task, handler = self._task, signal.signal(signal.SIGINT, self._on_sigint)
-        kept = self._operations_before, self.watcher
-        self._paused_stack, self._paused_depth = stack_of(frame), len(list(traceback.walk_stack(frame)))
+        task = self._task
+        handler = signal.signal(signal.SIGINT, self._on_sigint)
+        operations_before = self._operations_before
+        watcher = self.watcher
+        self._paused_stack = stack_of(frame)
+        self._paused_depth = len(list(traceback.walk_stack(frame)))
         self._task = None
         self._timelines.pause()
         resume_steps = self._steps.set_aside()
         self._end(None, remark)
 
         def resume(request: RunCell) -> None:
-            self._operations_before, self.watcher = kept
+            self._operations_before = operations_before
+            self.watcher = watcher
             self._timelines.resume()
             resume_steps(request.cell)
-            self._paused_stack, self._paused_depth = (), 0
+            self._paused_stack = ()
+            self._paused_depth = 0
             self._guard.journal.version += 1
             self._begin(request, task)
             signal.signal(signal.SIGINT, handler)
@@ -229,7 +239,8 @@ class Cells:
         failures.clear_frames_if_out_of_memory(error)
         earlier = [each[1] for each in (self.last_failure, self.last_failure_of_code) if each]
         self.last_failure = (self.cell, error)
-        self.last_failure_of_code = self.last_failure if is_of_code else self.last_failure_of_code
+        if is_of_code:
+            self.last_failure_of_code = self.last_failure
         for each in earlier:
             if each is not error and not (self.last_failure_of_code and each is self.last_failure_of_code[1]):
                 failures.clear_frames(each)
@@ -280,37 +291,44 @@ class Cells:
         BackgroundCall(interrupt)
 
     def snapshot(self, request: Observe | None = None) -> Snapshot:
+        """Describe the rank for the diagnosis, from any thread. The cell goes on meanwhile."""
         journal = self._guard.journal
-        version, cell, task = journal.version, self.cell, self._task
+        version = journal.version
+        cell = self.cell
+        task = self._task
+        is_running = task is not None
+
         posted, pending, recent = journal.evidence(self._guard.generation_began, request or Observe())
         queued, stalled_behind = self._gpu.collect(posted) if self._gpu else ((), ())
         pending = (*queued, *pending)
+
         frames = stack_copies.innermost_frames()
         blocked = {op.waiter: frames.get(op.waiter) for op in pending if op.waiter}
         blocked |= agents.callers_of_backward(frames, blocked)
         main = frames.get(self._main)
         main_is_blocked = self._main in blocked or (bool(blocked) and agents.joins_a_thread(main, blocked))
         others = agents.live_agents(frames, self._our_threads, blocked)
-        if task is None:
+        if not is_running:
             others += agents.live_tasks(self._loop)
-        is_free = task is not None and not (main_is_blocked or self._uplink.prompt)
-        # A rank whose journal changed during this snapshot is not stuck.
-        moved = version != journal.version
-        is_at_work = task is not None and not (main_is_blocked or stalled_behind)
+
+        is_unblocked = is_running and not main_is_blocked
+        is_at_work = is_unblocked and not stalled_behind
+        may_wait_outside = is_unblocked and not self._uplink.prompt
+        has_moved = version != journal.version  # a rank whose journal has changed meanwhile is not stuck
         return Snapshot(
             rank=self._uplink.rank,
             cell=cell,
             version=version,
-            free=moved or (task is not None and not main_is_blocked),
+            free=has_moved or is_unblocked,
             agents=() if self.has_exited else tuple(others),
             posted=posted,
             uncounted=journal.channels.are_reported_in_part,
             pending=pending,
-            stalled_behind=() if moved or task is None else stalled_behind,
+            stalled_behind=stalled_behind if is_running and not has_moved else (),
             network_failed=bool(queued) and self._guard.nccl_has_failed(),
             recent=recent,
-            stack=stack_of(main, self._paused_depth) or self._awaiting_stack(task) if task else self._paused_stack,
-            outside_wait=self._outside_waits.look(main) if is_free else None,
+            stack=self._stack(task, main),
+            outside_wait=self._outside_waits.look(main) if may_wait_outside else None,
             prompt=self._uplink.prompt,
             broken=self._guard.broken or journal.ends_in_void,
             half_reduced=self._half_reduced,
@@ -324,20 +342,31 @@ class Cells:
             is_paused=bool(self._paused_depth),
         )
 
-    @staticmethod
-    def _awaiting_stack(task: asyncio.Task[Any]) -> Any:
-        stack: Any = ()
-        link: Any = task.get_coro()
-        while (frame := getattr(link, "cr_frame", None)) and not link.cr_running:
-            stack, link = (*stack, *stack_of(frame)), link.cr_await
-        return stack
+    def _stack(self, task: asyncio.Task[Any] | None, main: FrameType | None) -> tuple[Frame, ...]:
+        """Return where the cell is: paused, running on the main thread, or waiting in an `await`."""
+        if task is None:
+            return self._paused_stack
+        return stack_of(main, self._paused_depth) or _awaiting_stack(task)
 
     def tensors(self, request: ListTensors) -> tuple[TensorInfo, ...]:
-        stack = list(traceback.walk_stack(borrowed_frames.borrow()[self._main]))[::-1] if self._task else None
+        """Describe this rank's counterparts of the tensors on a peer's failing line."""
+        stack = None
+        if self._task:
+            innermost = borrowed_frames.borrow()[self._main]
+            stack = list(traceback.walk_stack(innermost))[::-1]
         return failing_tensors.counterparts(request, stack, self._namespace)
 
     def timeline(self) -> Timeline:
         return self._timelines.timeline()
+
+
+def _awaiting_stack(task: asyncio.Task[Any]) -> tuple[Frame, ...]:
+    stack: tuple[Frame, ...] = ()
+    coroutine: Any = task.get_coro()
+    while getattr(coroutine, "cr_frame", None) and not coroutine.cr_running:
+        stack += stack_of(coroutine.cr_frame)
+        coroutine = coroutine.cr_await
+    return stack
 
 
 def _is_the_users(request: RunCell) -> bool:

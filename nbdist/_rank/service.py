@@ -19,12 +19,13 @@ import torch.distributed as dist
 from nbdist._guard import store_waits
 from nbdist._guard.backends.nccl import graphs
 from nbdist._guard.guard import Guard
-from nbdist._process import borrowed_frames
+from nbdist._process import borrowed_frames, log
 from nbdist._process.scope import scope_of
 from nbdist._protocol import debugging, recovering, saves
 from nbdist._protocol import requests as rq
 from nbdist._protocol.environment import EnvironmentChanges
 from nbdist._protocol.hosts import RankPlan, StartRank
+from nbdist._protocol.message import unknown
 from nbdist._protocol.scripts import Script
 from nbdist._rank import child_processes
 from nbdist._rank.cells import Cells
@@ -101,6 +102,7 @@ class Service:
         self._own_failures.tell_of_new_ones()
 
     def _follow_training(self) -> None:
+        """Install the hooks of training's events, and the subscribers that last as long as the rank."""
         steps = self._steps
         hooks.install(steps, self._loaders)
         Turns(steps, self._guard.journal).install()
@@ -111,8 +113,15 @@ class Service:
 
     def _place(self, plan: RankPlan) -> None:
         self._device = torch.device(plan.device)
-        bound = {"torch": torch, "dist": dist, "rank": plan.rank, "world_size": plan.world_size}
-        self._bound = bound | {"local_rank": plan.local_rank, "device": self._device, "gpu_id": self._device.index}
+        self._bound = {
+            "torch": torch,
+            "dist": dist,
+            "rank": plan.rank,
+            "world_size": plan.world_size,
+            "local_rank": plan.local_rank,
+            "device": self._device,
+            "gpu_id": self._device.index,
+        }
 
     def _occupy(self, plan: RankPlan) -> None:
         """Take the GPU, and bind the variables that every cell finds. Under `nbdist run` both are the script's."""
@@ -121,14 +130,14 @@ class Service:
         self._namespace.update(self._bound)
         self._namespace.update(__rank__=plan.rank, __world_size__=plan.world_size)  # as in nbdistributed
 
-    def answer_urgent(self, request: object) -> object:
-        """On the control thread."""
+    def answer_urgent(self, request: rq.UrgentRequest) -> object:
+        """Answer on the control thread, also while a cell runs."""
         try:
             return self._answer_urgent(request)
         finally:
             borrowed_frames.give_back()
 
-    def _answer_urgent(self, request: object) -> object:
+    def _answer_urgent(self, request: rq.UrgentRequest) -> object:
         match request:
             case rq.Observe():
                 if self._cells.watcher and self._cells.is_running:
@@ -151,18 +160,25 @@ class Service:
                 self.pauser.request(None)
             case rq.Freeze(generation):
                 self._guard.freeze(generation)
-            case rq.WaiveHold() if self._guard.gpu:
-                self._guard.gpu.waive_optional_waits()
+            case rq.WaiveHold():
+                if self._guard.gpu:
+                    self._guard.gpu.waive_optional_waits()
             case rq.Release(generation):
                 self._guard.release_through(generation)
             case rq.Answer(text):
                 self._uplink.answer(text)
-            case debugging.Request():
+            case debugging.Poll() | debugging.Move() | debugging.Disconnect() | debugging.Ask():
                 return self._debugging.answer(request)
+            case rq.PingControl() | rq.HandlesSigterm():  # the second is for scripts, whose own service answers it
+                pass
+            case _:
+                raise unknown(request)
         return None
 
-    async def answer(self, request: object, buffers: Sequence[memoryview]) -> tuple[object, Sequence[memoryview]]:
-        """On the main thread, between cells."""
+    async def answer(
+        self, request: rq.MainThreadRequest, buffers: Sequence[memoryview]
+    ) -> tuple[object, Sequence[memoryview]]:
+        """Answer on the main thread, between cells or inside a paused one. Return the reply and its buffers."""
         reply: object = None
         if not self.pauser.frame:  # during a pause, the paused cell's context variables are inherited
             self._context.restore()
@@ -207,6 +223,10 @@ class Service:
                 self._kernel.shell_handlers[type](None, None, {"content": content, "buffers": attached, "header": {}})
             case rq.Quit():
                 self._quit()
+            case rq.Ping() | rq.AwaitScript():  # the second is for scripts, whose own service answers it
+                pass
+            case _:
+                raise unknown(request)
         return reply, ()
 
     @contextlib.contextmanager
@@ -223,6 +243,7 @@ class Service:
             self._send_sketches()
 
     def _search(self) -> Iterator[Found]:
+        """Search the notebook's variables for models, and then, if the caller goes on, the running functions' too."""
         yield Found(self._namespace)
         yield Found(scope_of(sys._getframe(), self._namespace))
 
@@ -238,6 +259,7 @@ class Service:
             yield remark
 
     async def _work(self, request: rq.RunCell) -> object:
+        """Do a cell's work, and return its value."""
         main_thread.install()  # anew, since a script that has ended leaves every signal ignored
         self._recovery.begin_cell()
         match request.work:
@@ -250,9 +272,10 @@ class Service:
                     self._saver.periodically(code.save, self._uplink.notice),
                     self._debugging.running(request.cell, code),
                     self._checks.checking(request.cell, code),
+                    graphs.ending_open_capture(),
                 ):
-                    if (error := await self._kernel.shell.run_notebook_cell(request.cell, code)) is not None:
-                        graphs.end_open_capture()
+                    error = await self._kernel.shell.run_notebook_cell(request.cell, code)
+                    if error is not None:
                         raise error
             case recovering.CopyParts() as copies:
                 return copying.copy_parts(copies, self._namespace, self._steps)
@@ -269,16 +292,17 @@ class Service:
                 return compare_expression(expression, self._namespace, self._device)
             case rq.Pack() as pack:
                 return self._transfer.pack(pack)
+            case rq.Resume() | None:  # the paused cell has ended meanwhile, or this rank has no part in the cell
+                pass
+            case other:
+                raise unknown(other)
         return None
 
     def _run_script(self, script: Script) -> None:
         if isinstance(script.surroundings, EnvironmentChanges):
             self._kernel.shell.follower.follow(script.surroundings)
-        try:
+        with graphs.ending_open_capture():
             self._scripts.run_script(script)
-        except BaseException:
-            graphs.end_open_capture()
-            raise
 
     def _after_cell(self, request: rq.RunCell, failed: bool) -> None:
         self.pauser.after_cell()
@@ -286,18 +310,25 @@ class Service:
         self._guard.after_cell()
         self._rendezvous.after_cell()
         work = request.work
-        if not (isinstance(work, Script) and work.standalone and not work.standalone.is_kept):
+        is_the_last = isinstance(work, Script) and work.standalone and not work.standalone.is_kept
+        if not is_the_last:
             has_mended = isinstance(work, (recovering.CopyParts, recovering.Refill, saves.Restore))
             self._send_sketches(failed, thorough=failed or has_mended)
 
     def _send_sketches(self, failed: bool = False, thorough: bool = False) -> None:
-        """Reading a GPU that is still at work would make the cell wait, perhaps for good."""
-        gpu = self._guard.gpu
-        may_ask = self._device.type == "cuda" and not (failed or self._guard.broken or (gpu and gpu.busy))
-        with contextlib.suppress(Exception):  # a lost GPU, for one, must not fail the cell here
-            may_read_gpu = may_ask and torch.cuda.current_stream().query()
-            if changed := self._sketcher.take(self._cells.cell, may_read_gpu, failed, thorough):
+        """Send a summary of each variable that has changed, from which a later recovery knows what differed."""
+        with log.swallowing("sketch the variables"):  # a lost GPU, for one, must not fail the cell here
+            may_read_gpu = not failed and self._has_an_idle_gpu()
+            changed = self._sketcher.take(self._cells.cell, may_read_gpu, failed, thorough)
+            if changed:
                 self._uplink.send(recovering.Sketched(self._uplink.rank, self._cells.cell, changed))
+
+    def _has_an_idle_gpu(self) -> bool:
+        """Whether the GPU can be read at once. One that is still at work would make the cell wait, perhaps for good."""
+        gpu = self._guard.gpu
+        if self._device.type != "cuda" or self._guard.broken or (gpu and gpu.busy):
+            return False
+        return torch.cuda.current_stream().query()
 
     def _variables(self) -> Variables:
         return Variables(self._sketcher.variables(), TrainingState(self._namespace, self._steps))
@@ -305,12 +336,15 @@ class Service:
     def _repair(self, request: rq.Repair) -> rq.Repaired:
         repaired = self._recovery.repair(request)
         if request.saves:
-            with contextlib.suppress(Exception):  # a folder that cannot be read must not keep the pool from healing
+            with log.swallowing("list the saves"):  # a folder that cannot be read must not stop the healing
                 return dataclasses.replace(repaired, saves=self._saver.find(request.saves))
         return repaired
 
     def _healing_state(self) -> rq.HealingState:
-        guard, recovery, snapshot = self._guard, self._recovery, self._cells.snapshot()
+        guard = self._guard
+        recovery = self._recovery
+        snapshot = self._cells.snapshot()
+        release_has_ended = guard.release_has_ended
         failed_in, error = self._cells.last_failure or (0, None)
         mid_step, accumulation = recovery.mid_step(error if failed_in == snapshot.cell else None)
         return rq.HealingState(
@@ -320,13 +354,14 @@ class Service:
             has_trained=resetting.has_trained(self._steps),
             issuers_on_gpu=frozenset(recovery.issuers_on_gpu()),
             accumulation=accumulation,
-            release_has_ended=(ended := guard.release_has_ended),
-            gpu_is_lost=(ended or not guard.released) and recovery.gpu_is_lost(),
+            release_has_ended=release_has_ended,
+            gpu_is_lost=(release_has_ended or not guard.released) and recovery.gpu_is_lost(),
         )
 
     def _quit(self) -> None:
+        """Do what the end of a script would: flush the user's open files, and run the exit handlers."""
         for value in list(self._namespace.values()):
-            with contextlib.suppress(Exception):
-                if isinstance(value, io.IOBase):
+            with log.swallowing("flush a file of the user's"):
+                if isinstance(value, io.IOBase) and not value.closed:
                     value.flush()
         atexit._run_exitfuncs()

@@ -309,6 +309,12 @@ FEATURES = (
         ),
     ),
     Feature(
+        "dist.breakpoint",
+        lost="dist.breakpoint() may wait for input that cannot come",
+        is_promise=True,
+        patches=(Patch("torch.distributed", "breakpoint", "Its pdb reads a standard input that a rank lacks"),),
+    ),
+    Feature(
         "loading of weights",
         lost="A warning of drifting replicas may not name the load that caused it",
         is_promise=False,

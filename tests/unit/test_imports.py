@@ -59,12 +59,12 @@ def test_each_layer_imports_only_those_below_it():
     assert wrong == []
 
 
-def test_the_guard_has_no_circle_of_imports():
+def test_there_is_no_circle_of_imports():
     trees = {".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): tree for file, _, tree in modules()}
     graph = {
         module: {name if name in trees else name.rpartition(".")[0] for name in imports(ast.walk(tree))}
         for module, tree in trees.items()
-        if module.startswith("nbdist._guard.")
+        if not module.endswith("__init__")
     }
     graphlib.TopologicalSorter(graph).prepare()
 

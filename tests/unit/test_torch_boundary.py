@@ -25,10 +25,10 @@ OF_OTHER_LIBRARIES = {
     "_request _jupyter_types_experimental _model_name _model_module _model_module_version",
     "NumPy": "_rand",
     "Hugging Face": "_shared_state _models _fingerprint",
-    "nbdist's own texts": "_SOCKET_IFNAME _course _object _anew _Pair",
+    "nbdist's own": "_wait _SOCKET_IFNAME _course _object _anew _Pair",
 }
 ALLOWED = {name for names in OF_OTHER_LIBRARIES.values() for name in names.split()}
-PATCH_OTHER_LIBRARIES = {"_rank/child_processes.py", "_rank/compiler_settings.py"}
+PATCH_OTHER_LIBRARIES = {"_rank/child_processes.py"}
 
 
 def trees(in_torch):

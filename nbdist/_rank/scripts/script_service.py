@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -58,7 +58,7 @@ class ScriptService(Service):
         script.guards.enter_context(self._debugging.running(request.cell, work))
         script.guards.enter_context(self._checks.checking(request.cell, work))
         script.guards.enter_context(self._rendezvous.for_script(is_standalone=True))
-        script.guards.enter_context(_ending_open_capture())
+        script.guards.enter_context(graphs.ending_open_capture())
         script.wait_for_operations = self._guard.finish_cell
 
     def end_script(self, request: rq.RunCell, error: BaseException | None) -> None:
@@ -89,12 +89,3 @@ class ScriptService(Service):
         self._place(plan)
         self._transfer = Transfer(self._namespace, self._device)
         self._uplink.send(hosts.Replanned(plan.rank, plan))
-
-
-@contextlib.contextmanager
-def _ending_open_capture() -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        graphs.end_open_capture()
-        raise

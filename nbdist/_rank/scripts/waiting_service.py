@@ -65,7 +65,7 @@ class WaitingService:
         self._was_adopted = threading.Event()
         self._lock = threading.Lock()
         """Keeps the control thread's requests from falling between this service and the real one."""
-        self._missed: list[object] = []
+        self._missed: list[rq.UrgentRequest] = []
         """The requests that the real service must still hear of."""
         child_processes.note_pools_port(None)
 
@@ -82,7 +82,9 @@ class WaitingService:
     def outside_cells(self) -> contextlib.AbstractContextManager[None]:
         return self._service_for_cells().outside_cells()
 
-    async def answer(self, request: object, buffers: Sequence[memoryview]) -> tuple[object, Sequence[memoryview]]:
+    async def answer(
+        self, request: rq.MainThreadRequest, buffers: Sequence[memoryview]
+    ) -> tuple[object, Sequence[memoryview]]:
         """On the main thread."""
         match request:
             case rq.Ping():
@@ -100,7 +102,7 @@ class WaitingService:
                 return await self._service_for_cells().answer(request, buffers)
         return None, ()
 
-    def answer_urgent(self, request: object) -> object:
+    def answer_urgent(self, request: rq.UrgentRequest) -> object:
         """On the control thread."""
         if isinstance(request, rq.HandlesSigterm):
             return callable(signal.getsignal(signal.SIGTERM))
@@ -111,7 +113,7 @@ class WaitingService:
 
     # Before torch
 
-    def _answer_without_torch(self, request: object) -> object:
+    def _answer_without_torch(self, request: rq.UrgentRequest) -> object:
         match request:
             case rq.Observe():
                 return self._snapshot()

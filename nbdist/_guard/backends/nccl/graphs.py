@@ -7,7 +7,7 @@ import contextlib
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -60,8 +60,17 @@ def _watch(guard: Guard) -> None:
     cuda_streams.patch_graphs(cuda_streams.GraphMethods(capture_begin, replay, reset))
 
 
-def end_open_capture() -> None:
-    """End a capture that an exception has left open, since most CUDA calls fail until then."""
+@contextlib.contextmanager
+def ending_open_capture() -> Iterator[None]:
+    """If the block raises, end any capture that it has left open, since most CUDA calls fail until then."""
+    try:
+        yield
+    except BaseException:
+        _end_open_capture()
+        raise
+
+
+def _end_open_capture() -> None:
     for graph, stream in list(_capture_streams.items()):
         with contextlib.suppress(RuntimeError), torch.cuda.stream(stream):
             if torch.cuda.is_current_stream_capturing():
