@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nbdist._torch import patches
-from nbdist._torch.compiler import run_eagerly
+from nbdist._torch.compiler import call_untraced, run_eagerly
 
 OnScaler = Callable[[Any], None]
 
@@ -32,7 +32,7 @@ def follow_steps(callback: OnScaler) -> None:
 def following_scaled_losses(callback: OnScaler) -> Iterator[None]:
     """Call back whenever an enabled scaler scales a loss, within the block.
 
-    This hook is not permanent, since torch.compile traces it into any compiled step that scales its loss.
+    `follow_steps` does not serve, since it calls back only after the backward pass.
     """
     patched: set[type] = set()
     original_first_use: Any = torch.amp.GradScaler._lazy_init_scale_growth_tracker
@@ -47,7 +47,7 @@ def following_scaled_losses(callback: OnScaler) -> Iterator[None]:
 
     def first_use(scaler: Any, *arguments: Any) -> None:
         patch_all_classes()  # the scaler's class may have been imported within the block
-        callback(scaler)
+        call_untraced(callback, scaler)
         original_first_use(scaler, *arguments)
 
     with contextlib.ExitStack() as undo:
@@ -61,7 +61,7 @@ def _calling(callback: OnScaler, original: Callable[..., Any]) -> Callable[..., 
     @functools.wraps(original)
     def scale(scaler: Any, *arguments: Any, **named: Any) -> Any:
         if scaler.is_enabled():
-            callback(scaler)
+            call_untraced(callback, scaler)
         return original(scaler, *arguments, **named)
 
     return run_eagerly(scale)
