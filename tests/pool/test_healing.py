@@ -190,7 +190,13 @@ def test_a_zero_redundancy_optimizer_counts_as_sharded(session):
 
 
 @pytest.mark.parametrize(
-    "part", ["rank.failures.describe", "rank.debugger.stop_tracing", "rank.agents.live_tasks", "rank.cells.stack_of"]
+    "part",
+    [
+        "rank.evidence.failures.describe",
+        "rank.debugging.prompts.stop_tracing",
+        "rank.evidence.agents.live_tasks",
+        "rank.cells.stack_of",
+    ],
 )
 def test_a_fault_inside_nbdist_ends_the_cell_with_an_error(pool, part):
     session, (module, _, function) = pool(2), f"nbdist._{part}".rpartition(".")
