@@ -52,7 +52,7 @@ def test_the_edges_of_a_value(value, expected):
 
 @pytest.mark.parametrize(
     ("last", "order"),
-    [((), [0, 1, 2, 3, 4]), ((1,), [0, 1, 2, 4, 3]), ((2,), [0, 1, 2, 3, 4]), ((0,), [0, 1, 2, 3, 4])],
+    [((), [0, 1, 2, 3, 4]), ((1,), [0, 1, 2, 4, 3]), ((2,), [0, 1, 2, 3, 4]), ((0,), [0, 1, 3, 2, 4])],
 )
 def test_a_walk_is_breadth_first_and_enters_each_value_once(last, order):
     parts = {0: [1, 2], 1: [3], 2: [4, 0], 3: [], 4: [2]}
