@@ -1,9 +1,9 @@
-"""autograd's engine, its nodes, and the hooks on backward passes."""
+"""autograd's engine, the nodes of its graphs, and the hooks on backward passes."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,12 @@ BACKWARD_FUNCTION = "_engine_run_backward"
 """The Python function in which a thread waits for the whole of a backward pass."""
 
 _graph_task = find("_C._current_graph_task_id")
+
+
+_ONLY_MOVE_VALUES = {
+    f"{name}Backward0"
+    for name in ("T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Clone", "Alias", "Unsqueeze")
+}
 
 
 def in_backward() -> bool:
@@ -43,11 +49,6 @@ def number_of(node: Any) -> int:
 def current_node() -> Any:
     """Return the node that the running backward pass is in, or None."""
     return native._current_autograd_node()
-
-
-def hooks_of(parameter: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
-    """Return the hooks from `register_hook`, and those from `register_post_accumulate_grad_hook`."""
-    return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
 
 
 def follow_backward(event: Span[[Sequence[Any]], None]) -> None:
@@ -76,3 +77,40 @@ def follow_reentrant_checkpoints(callback: Callable[[Any, Sequence[Any]], None])
     with patches.feature("advice on checkpointing"):
         forward = calling_first(before_forward, checkpoint.CheckpointFunction.forward)
         patches.replace(checkpoint.CheckpointFunction, "forward", staticmethod(forward))
+
+
+def nodes_behind(roots: Iterable[Any]) -> set[Any]:
+    """Return these nodes, and all that a backward pass from them would reach."""
+    waiting = list(roots)
+    nodes = set(waiting)
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and node not in nodes:
+                nodes.add(node)
+                waiting.append(node)
+    return nodes
+
+
+def is_accumulator(node: Any) -> bool:
+    """Whether the node stores the gradient of a leaf, which is its `variable`."""
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def only_moves_values(node: Any) -> bool:
+    """Whether the node passes one gradient on, with the same values."""
+    return type(node).__name__ in _ONLY_MOVE_VALUES
+
+
+def is_compiled_function(node: Any) -> bool:
+    """Whether the node stands for all of a graph that torch.compile has made."""
+    return bool(node.name().startswith("CompiledFunction"))
+
+
+def gradient_hooks(tensor: Any) -> list[Callable[..., Any]]:
+    """Return the hooks from `register_hook`."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def accumulation_hooks(tensor: Any) -> list[Callable[..., Any]]:
+    """Return the hooks from `register_post_accumulate_grad_hook`."""
+    return list((tensor._post_accumulate_grad_hooks or {}).values())

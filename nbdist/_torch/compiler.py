@@ -19,6 +19,10 @@ _SKIP = find("_C._dynamo.eval_frame._FrameAction.SKIP")
 _DEFAULT = find("_C._dynamo.eval_frame._FrameAction.DEFAULT")
 
 
+COMPILER_AND_OPERATORS = ("torch._dynamo", "torch._inductor", "torch._ops")
+"""The packages whose objects stand for compiled code and native operators."""
+
+
 def untraced(function: _Function) -> _Function:
     """Keep torch.compile out of a function and all that it calls."""
     with contextlib.suppress(AttributeError, TypeError):  # an error in a decorator would stop the import

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbdist._torch.attributes import assign_if_present, clear, tensors_among
-from nbdist._torch.names import assign
+from nbdist._torch.names import assign, assign_if_present, clear, tensors_among
 
 
 class Slice(NamedTuple):

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from nbdist._torch.attributes import clear, tensors_among
 from nbdist._torch.fsdp_hooks import parameter_groups
-from nbdist._torch.names import assign, imported
+from nbdist._torch.names import assign, clear, imported, tensors_among
 
 _STEP_OF_A_GROUP = (
     "_all_gather_result",

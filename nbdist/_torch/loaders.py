@@ -1,8 +1,10 @@
-"""The hooks on a DataLoader's iterators, and what those know."""
+"""The hooks on passes over data, and what a DataLoader's iterators know."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch.utils.data import DataLoader, dataloader
@@ -16,6 +18,9 @@ WAITING_FUNCTION = "_get_data"
 
 KEPT_ITERATOR = "_iterator"
 """The attribute in which a loader with persistent workers keeps its one iterator."""
+
+
+Iterate = Callable[[Any], Any]
 
 
 class Follower(Protocol):
@@ -78,3 +83,9 @@ def awaited_worker(iterator: Any) -> tuple[int, int, int]:
     batch = iterator._rcvd_idx
     worker = iterator._task_info[batch][0]
     return batch, worker, iterator._workers[worker].pid
+
+
+def wrapping_iter(kind: type, wrap: Callable[[Iterate], Iterate]) -> AbstractContextManager[None]:
+    """Put a wrapper around the class's own `__iter__`, within the block."""
+    wrapper = run_eagerly(wrap(vars(kind)["__iter__"]))
+    return patches.temporary("passes over data", kind, "__iter__", wrapper)

@@ -7,8 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from nbdist._torch import process_groups
-from nbdist._torch.attributes import assign_if_present
-from nbdist._torch.names import assign
+from nbdist._torch.names import assign, assign_if_present
 
 
 def is_strided_shard(placement: object) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbdist._torch.attributes import assign_if_present, clear
+from nbdist._torch.names import assign_if_present, clear
 
 SCHEDULE_BASE = "_PipelineSchedule"
 STAGE_BASE = "_PipelineStageBase"

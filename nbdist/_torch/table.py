@@ -137,7 +137,7 @@ FEATURES = (
             Patch(
                 "torch.distributed.rpc.TensorPipeRpcBackendOptions",
                 "__init__",
-                "Many ranks on one machine would exhaust its shared memory",
+                "Its shared memory fails with many ranks on one machine: https://github.com/pytorch/pytorch/issues/85607",
             ),
         ),
     ),

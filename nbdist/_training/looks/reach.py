@@ -23,7 +23,7 @@ import torch
 from nbdist._process import background
 from nbdist._process.frames import is_user_file
 from nbdist._process.local_variables import locals_of
-from nbdist._torch import modules, packages
+from nbdist._torch import compiler, modules
 from nbdist._training.values import kinds, walker
 from nbdist._training.values.kinds import has_base
 from nbdist._training.values.walker import Walk
@@ -43,7 +43,7 @@ _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, type)
 _NOT_ENTERED = (
     *("threading", "_thread", "queue", "_queue", "multiprocessing", "concurrent", "asyncio", "_asyncio", "subprocess"),
     *("_io", "socket", "selectors", "os", "weakref", "_weakrefset", "typing", "tqdm", "zmq"),
-    *("torch.distributed", "torch.fx", "torch.cuda", *packages.COMPILER_AND_OPERATORS, "deepspeed"),
+    *("torch.distributed", "torch.fx", "torch.cuda", *compiler.COMPILER_AND_OPERATORS, "deepspeed"),
 )
 
 

@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from nbdist._process.events import Subscription
-from nbdist._torch import data_passes
+from nbdist._torch import loaders
 from nbdist._torch.compiler import run_eagerly, untraced
 from nbdist._torch.modules import own_buffers, own_parameters
 from nbdist._torch.tensors import version_of
@@ -71,7 +71,7 @@ class Passes:
             self._calls = stack.enter_context(events.module_call.intercept(self._before_call))
             stack.enter_context(events.update_ends.intercept(self._keep_what_is_trained))
             for kind in self._iterable_classes:
-                stack.enter_context(data_passes.wrapping_iter(kind, self._following_iter))
+                stack.enter_context(loaders.wrapping_iter(kind, self._following_iter))
             yield
 
     def _end_cell(self) -> None:

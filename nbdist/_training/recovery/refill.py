@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from nbdist._protocol import recovering
 from nbdist._protocol.recovering import GROUP, PROCESS, Refill, Refilled
-from nbdist._torch import ddp, process_groups, tensor_hooks
+from nbdist._torch import autograd, ddp, process_groups
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.errors import brief
 from nbdist._training.recovery import process, reducers, sending
@@ -102,8 +102,8 @@ class _Source:
         hooked = []
         for training in self._variables.state.trainings:
             for parameter in training.parameters.values():
-                before = tensor_hooks.gradient_hooks(parameter)
-                after = tensor_hooks.accumulation_hooks(parameter)
+                before = autograd.gradient_hooks(parameter)
+                after = autograd.accumulation_hooks(parameter)
                 if (before or after) and id(parameter) not in self._choice.withheld:
                     hooked.append((parameter, before, after))
         return {_HOOKS: hooked} if hooked and _HOOKS not in self._lost else {}

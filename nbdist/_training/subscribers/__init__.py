@@ -1,13 +1,7 @@
 """Small features that only subscribe to events. To add one, put a file here: nothing else needs to change.
 
-Each file has a function `install(rank)`, which is called once, when the rank starts:
-
-    def install(rank: Rank) -> None:
-        def after_step(optimizer: torch.optim.Optimizer, number: int) -> None:
-            if number == 1 and all(group["lr"] == 0 for group in optimizer.param_groups):
-                rank.notice("The learning rate is 0.")
-
-        events.after_step.subscribe(after_step, at_risk="A learning rate of 0 may go unnoticed")
+Each file has a function `install(rank)`, which is called once, when the rank starts.
+docs/architecture.md has an example.
 """
 
 from __future__ import annotations

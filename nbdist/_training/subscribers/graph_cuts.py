@@ -12,7 +12,7 @@ import torch
 
 from nbdist._guard.records import Record
 from nbdist._torch import autograd, ddp
-from nbdist._torch.autograd_graphs import is_accumulator, nodes_behind
+from nbdist._torch.autograd import is_accumulator, nodes_behind
 from nbdist._training import events
 from nbdist._training.subscribers import Rank
 

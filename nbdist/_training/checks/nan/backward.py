@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbdist._torch.autograd import number_of
-from nbdist._torch.autograd_graphs import is_accumulator, is_compiled_function, nodes_behind, only_moves_values
+from nbdist._torch.autograd import is_accumulator, is_compiled_function, nodes_behind, number_of, only_moves_values
 from nbdist._torch.compiler import untraced
 from nbdist._training.checks.nan.module_calls import ModuleCall
 from nbdist._training.checks.nan.origins import Origin, OriginFinder
