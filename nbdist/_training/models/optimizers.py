@@ -20,7 +20,7 @@ from nbdist._torch.optimizers import is_torchs_attribute
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.history import History
 from nbdist._training.steps import Steps
-from nbdist._training.values.fingerprint import digest, fingerprint
+from nbdist._training.values.fingerprint import checksum_of, digest
 from nbdist._training.values.tensors import parameters_of, spread_over
 from nbdist._training.values.walker import Walk
 
@@ -41,7 +41,7 @@ class StateSample(NamedTuple):
     values: list[torch.Tensor]
 
     def checksum(self) -> str:
-        return digest((self.layout, fingerprint(self.values)))
+        return digest((self.layout, [checksum_of(value) for value in self.values]))
 
 
 def is_stock(optimizer: Any) -> bool:

@@ -47,7 +47,7 @@ def checksum_of(data: torch.Tensor | str | bytes | bytearray, max_elements: int 
         data = data.encode(errors="surrogatepass")
     if isinstance(data, (bytes, bytearray)):
         return hashlib.sha256(data).hexdigest()[:_HEX_DIGITS]
-    checksum = hashlib.sha256(f"{data.dtype} {data.shape}".encode())
+    checksum = hashlib.sha256(f"{data.dtype} {tuple(data.shape)}".encode())
     elements = local_part(data).flatten() if max_elements is None else spread_over(data, max_elements)
     for chunk in bytes_of(elements):
         checksum.update(chunk)

@@ -15,7 +15,7 @@ _MACHINERY_PACKAGES = {"IPython", "ipykernel", "ipyparallel", "nbdist", "logging
 
 def has_base(value: object, name: str) -> bool:
     """This is isinstance for a class whose package may not be imported."""
-    return any(kind.__name__ == name for kind in type(value).__mro__)
+    return name in [kind.__name__ for kind in type(value).__mro__]
 
 
 def is_stateful(kind: type) -> bool:
