@@ -13,8 +13,8 @@ _Arguments = ParamSpec("_Arguments")
 _Outcome = TypeVar("_Outcome")
 _Result = TypeVar("_Result")
 
-failures: dict[str, str] = {}
-"""A notice for each subscriber that has raised, by the subscriber's name."""
+failures: dict[tuple[str, str | None], str] = {}
+"""A notice for each subscriber that has raised, by its name and what it has put at risk."""
 
 
 class Subscription:
@@ -38,9 +38,12 @@ class Subscription:
 
     def note_failure(self, error: Exception) -> None:
         """Log the error, and keep a notice for the user. Call this while handling the error."""
-        name = getattr(self.callback, "__qualname__", type(self.callback).__name__)
+        module = getattr(self.callback, "__module__", "")
+        function = getattr(self.callback, "__name__", type(self.callback).__name__)
+        name = f"{function} of {module}"
         logger.exception("The subscriber %s failed", name)
-        failures.setdefault(name, f"{self.at_risk}, because nbdist failed in {name} ({type(error).__name__}: {error}).")
+        notice = f"{self.at_risk}, because nbdist failed in {name} ({type(error).__name__}: {error})."
+        failures.setdefault((name, self.at_risk), notice)
 
     def __enter__(self) -> Subscription:
         return self
@@ -125,7 +128,7 @@ class Ending(Generic[_Outcome]):
         self.calls: list[tuple[Subscription, Callable[[_Outcome | None], object]]] = []
 
     def end(self, outcome: _Outcome | None) -> None:
-        """Call them, the last one first. The outcome is None if the thing has failed."""
+        """Call them, the last one first. The outcome is None if the thing has failed, or has no result."""
         while self.calls:
             subscription, at_the_end = self.calls.pop()
             try:

@@ -60,7 +60,9 @@ def locate(caller: FrameType | None) -> tuple[CodeType | None, int, str, bool]:
     first_role = _role(caller.f_code.co_filename)
     is_native = first_role is _AUTOGRAD or first_role is _DDP
     issuer = facts.DDP_GRADIENTS if first_role is _AUTOGRAD else ""
-    # This runs for every operation, from the caller outwards. As a rule the innermost feature counts.
+    # This runs for every operation, from the caller outwards. As a rule the innermost feature counts. An outer one
+    # takes its place where users know the operation by that one: join() around DDP's set-up, full_tensor() or a
+    # checkpoint around anything, and any library around its own collectives of objects.
     frame: FrameType | None = caller
     while frame is not None:
         code = frame.f_code

@@ -1,4 +1,4 @@
-"""The events of training. Each has one hook into torch, which `hooks.py` installs, and any number of subscribers.
+"""The events of training. Each is hooked into torch once, by `hooks.py`, and has any number of subscribers.
 
 A callback runs on the thread that caused the event, and is never traced by torch.compile. It runs in the user's
 training loop, so it must be quick and must not wait for a GPU. See `subscribers/` for how to add one.
@@ -28,18 +28,26 @@ batch: Event[[DataLoader[Any] | None, object]] = Event()
 """A DataLoader has given a batch. The loader is None if only its iterator is still alive."""
 
 forward: Event[[torch.nn.Module, Arguments, NamedArguments]] = Event()
-"""A DDP model, or the outermost module under FSDP, begins a forward pass. Gradients may be off."""
+"""A DDP model, or the outermost module under FSDP, begins a forward pass. Gradients may be off.
+
+If the running cell has only just imported FSDP, its passes have no event until a backward pass has begun.
+"""
 
 module_call: Span[[torch.nn.Module, Arguments, NamedArguments], object] = Span()
 """Any module is called. The outcome is its output. This slows every module down, so subscribe only for a while."""
 
 backward: Span[[Sequence[Any]], None] = Span()
-"""A backward pass that accumulates gradients runs from these roots. torch.autograd.grad is not one."""
+"""A backward pass that accumulates gradients runs from these roots. torch.autograd.grad is not one.
+
+A reentrant checkpoint runs one inside another. `_torch.autograd.in_backward()` tells those apart.
+"""
 
 before_step: Event[[torch.optim.Optimizer]] = Event()
 """On the main thread, an optimizer has its gradients and has changed nothing yet.
 
-Of optimizers that wrap each other, only the outermost counts. A step that is compiled has no event.
+Of optimizers that wrap each other, only the outermost counts. With a closure, the event follows that closure if the
+step is torch's own. Any other step may change things first, so its event comes before the closure and the gradients.
+A step that torch.compile has traced into a graph has neither this event nor the next.
 """
 
 after_step: Event[[torch.optim.Optimizer, int]] = Event()

@@ -1,4 +1,4 @@
-"""Connects each event of `events.py` to its one hook in torch."""
+"""Connects each event of `events.py` to its hook in torch."""
 
 from __future__ import annotations
 
@@ -24,4 +24,4 @@ def install(steps: Steps, loaders: Loaders) -> None:
     fsdp = fsdp_hooks.ForwardHooks(events.forward.emit)
     at_risk = "Warnings about FSDP models may be missing"
     events.cell_begins.subscribe(fsdp.install_for_imported, at_risk)
-    events.before_step.subscribe(lambda optimizer: fsdp.install_for_imported(), at_risk)
+    events.backward.subscribe(lambda roots: fsdp.install_for_imported(), at_risk)

@@ -60,7 +60,7 @@ class Steps:
 
     def install(self) -> None:
         optimizers.wrap_steps(self._following)
-        optimizers.register_step_hooks(self._before_update, self._after_update)
+        optimizers.register_step_hooks(self._before_update, self._interrupt_update)
         events.forward.intercept(self.safe_points.before_forward)
         events.backward.subscribe(self._note_backward, at_risk="Pauses and saves may miss a backward pass")
 
@@ -174,7 +174,7 @@ class Steps:
             return None
 
         def followed_closure(*own_arguments: Any, **own_named: Any) -> Any:
-            self._after_update(optimizer)
+            self._interrupt_update(optimizer)
             loss = closure(*own_arguments, **own_named)
             self._after_closure(optimizer, begins_now=is_followed and begins_later)
             return loss
@@ -192,7 +192,8 @@ class Steps:
             self._begin(is_optimizer=True)
 
     @untraced
-    def _after_update(self, optimizer: Any, *_: object) -> None:
+    def _interrupt_update(self, optimizer: Any, *_: object) -> None:
+        """Note that the optimizer changes no weights for now: its step has ended, or it calls its closure."""
         events.update_ends.emit(optimizer)
 
     def _begin(self, is_optimizer: bool) -> None:
@@ -200,7 +201,8 @@ class Steps:
         calls = self._calls.stack
         innermost = calls[-1]
         if threading.get_ident() == self._main and not _any_has_begun(calls):
-            site = (is_optimizer, *_users_line())
+            file, line = _users_line()
+            site: Site = (is_optimizer, file, line)
             self.safe_points.before_step(site)
             if is_optimizer:
                 events.before_step.emit(innermost.owner)

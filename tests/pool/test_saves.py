@@ -148,6 +148,7 @@ def test_torchs_own_tools_read_a_save_and_replicas_are_written_once(session, tmp
 
 def test_each_rank_gets_its_own_values_back_and_aliases_hold(session, warm_pool, tmp_path):
     session.run(
+        "torch.manual_seed(rank)\n"
         "own, bare = nn.Linear(300, 300), torch.full((2,), rank + 1.0, requires_grad=True)\n"
         "optimizer, before = torch.optim.SGD([bare], 0.1), own.weight.detach().clone()\n"
         "losses = best = [torch.tensor(rank)]"

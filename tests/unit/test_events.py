@@ -43,6 +43,14 @@ def test_a_subscribers_error_spares_the_user_and_the_other_subscribers(kind, fai
     assert notice.startswith("Warnings may be missing, because") and "ValueError: oops" in notice
 
 
+def test_each_failing_subscriber_is_told_of(failures):
+    event = Event()
+    for at_risk in ("One thing", "Another"):
+        event.subscribe(raising(ValueError()), at_risk)
+    event.emit()
+    assert [notice.partition(",")[0] for notice in failures.values()] == ["One thing", "Another"]
+
+
 @pytest.mark.parametrize(("intercepts", "error"), [(True, ValueError()), (False, KeyboardInterrupt())])
 def test_what_does_reach_the_user(intercepts, error, failures):
     event = Event()

@@ -64,7 +64,9 @@ class SharedMemoryLedger:
                 self._make_room(row, tag)
             self._channels[row] = channel
             self._seqs[row] = seq
+            # A negative word tells the peers that this rank has older entries of the row in the store.
             words[start + self._column] = -mine if row in self._moved else mine
+        # Look closer only if a peer has another signature under this tag, or may have moved one to the store.
         for word in words[start : start + self._columns]:
             if word != mine and (word < 0 or word >> _SIGNATURE_BITS == tag):
                 if not self._entries(row, tag) <= {mine}:
