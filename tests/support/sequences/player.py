@@ -174,7 +174,9 @@ class Player:
         deadline = time.monotonic() + PATIENCE
         while not (states := self._gate.states()):
             if time.monotonic() > deadline:
-                self._notebook.do("%dist_log\n%dist_stacks")
+                if ": dead" in self._notebook.do("%dist_stacks"):
+                    self._gate.open()  # the others then meet the death, and the report gives its cause
+                    self._collect_the_end_of_the_cell()
                 raise Finding(f"the training never came to step {self._gate.step}")
             time.sleep(0.003)
         self._phase = "running"
