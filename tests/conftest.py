@@ -68,41 +68,57 @@ def _pools():
         session.shutdown()
 
 
+@pytest.fixture(scope="module")
+def _used_pools(request, _pools):
+    """The keys of the pools that one file has used. Its ranks end with it, since a test may have left one spinning.
+
+    Only the plain pools stay for the next file, with new ranks.
+    """
+    used = set()
+    yield used
+    if _group_of(request.node) == "gpu":  # these start slowly, and gpu/conftest.py limits their number
+        return
+    for key in used & _pools.keys():
+        _, size, options = key
+        if options == "{}" and size <= _MAX_RANKS_KEPT:
+            _pools[key].interrupt()
+            _pools[key].restart()
+        else:
+            _pools.pop(key).shutdown()
+
+
+def _start(size, options):
+    env = {"CUDA_VISIBLE_DEVICES": "", **options.get("env", {})}
+    return nbdist.start(size, quiet=True, **{**options, "env": env})
+
+
 @pytest.fixture
-def pool(_pools):
+def pool(_pools, _used_pools):
     """`pool(3)` gives a session of three empty CPU ranks. Restarting them is far quicker than a new start."""
 
     def get(size, **options):
-        key = repr((size, options))
-        if key in _pools:
-            _pools[key].restart()
+        key = ("new", size, repr(options))
+        if key not in _pools:
+            _pools[key] = _start(size, options)
         else:
-            options["env"] = {"CUDA_VISIBLE_DEVICES": "", **options.get("env", {})}
-            _pools[key] = nbdist.start(size, quiet=True, **options)
+            _pools[key].restart()
+        _used_pools.add(key)
         return _pools[key]
 
     return get
 
 
 @pytest.fixture
-def warm_pool(request, _pools):
-    """As `pool`, but with the same processes, emptied: they need not import torch's lazy parts again.
-
-    Each group of tests gets new ones, so that it does not matter which files have run before in this worker.
-    """
+def warm_pool(_pools, _used_pools):
+    """As `pool`, but with the same processes throughout a file, emptied: they need not import anything again."""
 
     def get(size, **options):
-        key = repr(("warm", size, options))
+        key = ("warm", size, repr(options))
         if key not in _pools:
-            _LAST_GROUPS[key] = _group_of(request.node)
-            options["env"] = {"CUDA_VISIBLE_DEVICES": "", **options.get("env", {})}
-            _pools[key] = nbdist.start(size, quiet=True, **options)
+            _pools[key] = _start(size, options)
             _pools[key].run("_bound = set(globals())")
             _NAMES_OF_A_NEW_RANK.update(_pools[key].pull("_bound", 0))
-        elif _LAST_GROUPS[key] != _group_of(request.node):
-            _pools[key].interrupt()
-            _pools[key].restart()
-        _LAST_GROUPS[key] = _group_of(request.node)
+        _used_pools.add(key)
         _pools[key].interrupt()
         try:
             _pools[key].run(_EMPTY.format(_NAMES_OF_A_NEW_RANK))
@@ -114,8 +130,7 @@ def warm_pool(request, _pools):
     return get
 
 
-_LAST_GROUPS = {}
-"""The group of tests that has last used each warm pool."""
+_MAX_RANKS_KEPT = 4
 _NAMES_OF_A_NEW_RANK = set()
 _EMPTY = """
 for _name in set(globals()) - {} - {{"_name"}}:
