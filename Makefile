@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 MEASURE := PYTHONPATH=tests:benchmarks $(BIN)/python -m
 # Tests spend much of their time waiting, so there are more workers than cores. 0 runs them one after the other.
-WORKERS ?= 4
+WORKERS ?= 3
 # Without cached bytecode, each of a pool's processes would compile nbdist again.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -9,11 +9,11 @@ import pytest
 import nbdist
 from support.notebook import Notebook
 
-_FOLDERS_THAT_SHARE_A_SET_UP = ("clusters", "emulator", "gpu")
+_FOLDERS_THAT_SHARE_A_SET_UP = ("browser", "clusters", "emulator", "gpu")  # several browsers starve each other
 
 
 def _group_of(item):
-    """Name the tests that run together, in order: those of one file, or of a folder that shares hosts or devices."""
+    """Name the tests that run together, in order: those of one file, or of a folder that shares a set-up."""
     folder = item.path.relative_to(Path(__file__).parent).parts[0]
     return folder if folder in _FOLDERS_THAT_SHARE_A_SET_UP else item.path.stem
 

@@ -6,6 +6,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -37,10 +38,15 @@ def kill(*processes):
             action(process)
 
 
+@pytest.fixture
+def scratch():
+    """A temporary folder with a short path, since multiprocessing puts Unix sockets there."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
 @pytest.mark.parametrize("end", ["restart", "kernel", "kernel with a fork", "supervisor", "keeper", "launcher"])
-def test_no_process_and_no_file_is_left(tmp_path, end):
-    scratch = tmp_path / "tmp"
-    scratch.mkdir()
+def test_no_process_and_no_file_is_left(tmp_path, scratch, end):
     with Notebook(tmp_path, {**CPU, "TMPDIR": str(scratch)}) as notebook, contextlib.ExitStack() as afterwards:
         notebook.run("%load_ext nbdist\n%dist_init -n 2")
         (launcher,) = notebook.process.children()

@@ -34,7 +34,6 @@ class Poll:
         return rest.poll(milliseconds)
 
 nbdist._host.supervisor.Supervisor.run = lambda self: select.select([], [], [])
-del sys.modules["nbdist._host.keeper"]
 select.poll, sys.platform = Poll, "darwin"
 """
 

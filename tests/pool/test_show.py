@@ -243,6 +243,12 @@ train()""")
     session.wait()
 
 
+def answered_by_all(session, *expression):
+    """None if a rank has missed the limit of a look, as it may on a busy machine."""
+    shown = session.show(*expression)
+    return None if any("no answer" in reason for reason in shown.absent.values()) else shown
+
+
 def test_looking_at_a_model_in_training_never_sees_half_a_change(session, tmp_path):
     session.run("model = build()\nfor part in (model[0], model[2], model): fully_shard(part, mesh=line)")
     before = session.show("model").tensors
@@ -254,7 +260,8 @@ while not done:
     dist.all_reduce(done := torch.tensor([float(os.path.exists({str(tmp_path / "done")!r}))]))""")
     try:
         for _ in range(15):
-            assert session.show("model").tensors == before and session.show().absent == {}
+            assert wait_until(lambda: answered_by_all(session, "model")).tensors == before
+            assert wait_until(lambda: answered_by_all(session)).absent == {}
     finally:
         (tmp_path / "done").touch()
     session.wait()
