@@ -7,7 +7,6 @@ when another thread destroys them, as TorchScript's call stack does. So the fram
 from __future__ import annotations
 
 import ctypes
-import sys
 import threading
 from types import FrameType
 
@@ -19,15 +18,6 @@ _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_o
     ("Py_AddPendingCall", ctypes.pythonapi)
 )
 _CLEAR_SET = ctypes.cast(ctypes.pythonapi.PySet_Clear, ctypes.c_void_p)
-
-
-def borrow() -> dict[int, FrameType]:
-    """Return the innermost frame of every other thread, and hold their stacks until they are given back."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]  # that cycle would keep every frame's tensors alive until a collection
-    for top in frames.values():
-        keep(top)
-    return frames
 
 
 def keep(top: FrameType | None) -> FrameType | None:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import inspect
+import operator
 import sys
 import threading
 from collections.abc import Collection
 from types import CodeType, FrameType
 from typing import Any
+
+from nbdist._process import atomic
 
 _REFERENCES_OF_OUR_OWN = 3  # the frame's, our variable's, and the argument of getrefcount
 
@@ -21,7 +24,9 @@ def locals_of(frame: FrameType, names: Collection[str] | None = None) -> dict[st
     wanted = [name for name in _own_names(frame.f_code) if names is None or name in names]
     if not wanted:
         return {}
-    current = dict(frame.f_locals)
+    (variables,) = atomic.collect(map(operator.attrgetter("f_locals"), [frame]))  # the frame may be another thread's
+    current = dict(variables)
+    del variables  # or `drop_copy` would take it for the user's
     drop_copy(frame)
     return {name: current[name] for name in wanted if name in current}
 

@@ -14,13 +14,13 @@ from collections.abc import Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any
 
-from nbdist._process import borrowed_frames, threads
+from nbdist._process import atomic, borrowed_frames, threads
 
 
 def innermost_frames() -> dict[int, FrameType]:
     """Return every other thread's top frame. That of a cell or a backward pass is a copy, without variables."""
     helpers = threads.python_thread_ids() - {threads.main_thread_id()}
-    running = set(itertools.chain.from_iterable(_current_frames()))
+    running = set(atomic.collect(itertools.chain.from_iterable(_current_frames())))
     frames: dict[int, FrameType] = {}
     for thread in running - {threading.get_ident()}:
         top = None if thread in helpers else _copy(thread)
@@ -32,26 +32,29 @@ def innermost_frames() -> dict[int, FrameType]:
 
 
 def innermost(thread: int) -> FrameType | None:
-    """Return the thread's real top frame, for a reader of its variables."""
-    frame: FrameType | None = next(_innermost(thread))
-    return frame
+    """Return the thread's real top frame, for a reader of its variables. Use this in place of `sys._current_frames`.
+
+    Python makes a frame's object when it is first asked for. All of them are made here, so following `f_back` is safe.
+    """
+    stack: list[FrameType] = atomic.collect(_stack(thread))
+    return stack[0] if stack else None
 
 
 def _copy(thread: int) -> Any:
     """Return a chain of stand-ins for the thread's frames, with only their code and their lines."""
-    # These iterators are lazy, and stand for: frame = top; while frame: yield frame; frame = frame.f_back
-    top_then_names = itertools.chain(_innermost(thread), itertools.repeat("f_back"))
-    stack = itertools.takewhile(bool, itertools.accumulate(top_then_names, getattr))
-    places = list(map(operator.attrgetter("f_code", "f_lineno"), stack))
+    places = atomic.collect(map(operator.attrgetter("f_code", "f_lineno"), _stack(thread)))
     copy = None
     for code, line in reversed(places):
         copy = SimpleNamespace(f_code=code, f_lineno=line, f_back=copy, f_locals={})
     return copy
 
 
-def _innermost(thread: int) -> Iterator[Any]:
-    """Return an iterator that looks the thread's top frame up when it is asked, and gives that or None."""
-    return map(operator.methodcaller("get", thread), _current_frames())
+def _stack(thread: int) -> Iterator[Any]:
+    """Return a lazy iterator over the thread's frames, the innermost first, which runs no Python code."""
+    # It stands for: frame = sys._current_frames().get(thread); while frame: yield frame; frame = frame.f_back
+    top = map(operator.methodcaller("get", thread), _current_frames())
+    top_then_names: Iterator[Any] = itertools.chain(top, itertools.repeat("f_back"))
+    return itertools.takewhile(bool, itertools.accumulate(top_then_names, getattr))
 
 
 def _current_frames() -> Iterator[dict[int, FrameType]]:

@@ -352,7 +352,7 @@ class Cells:
         """Describe this rank's counterparts of the tensors on a peer's failing line."""
         stack = None
         if self._task:
-            innermost = borrowed_frames.borrow()[self._main]
+            innermost = borrowed_frames.keep(stack_copies.innermost(self._main))
             stack = list(traceback.walk_stack(innermost))[::-1]
         return failing_tensors.counterparts(request, stack, self._namespace)
 

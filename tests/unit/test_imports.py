@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "_launch": BASE | {"_transport", "_machine"},
     "_coordinator": BASE | {"_transport", "_launch", "_diagnosis"},
     "_client": BASE | {"_transport", "_launch"},
-    "_magics": BASE | {"_transport", "_client", "_launch", "_views"},
+    "_magics": BASE | {"_process", "_transport", "_client", "_launch", "_views"},
     "_tools": BASE | {"_client", "_launch", "_machine", "_magics", "_views", "_torch"},
     "_extension": {"_magics", "_tools", "_client"},
     "_cli": BASE | {"_tools"},

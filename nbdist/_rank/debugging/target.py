@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from nbdist._guard.guard import Guard
-from nbdist._process import borrowed_frames
+from nbdist._process import borrowed_frames, stack_copies
 from nbdist._process.background import POLL_SECONDS, THREAD_NAME
 from nbdist._protocol import debugging as dbg
 from nbdist._protocol import hosts
@@ -167,7 +167,7 @@ class Target:
         return dbg.Position("running", self._cell, self._visit, stack)
 
     def _main_stack(self) -> list[FrameType]:
-        return self._tracer.stack(borrowed_frames.borrow().get(self._main))
+        return self._tracer.stack(borrowed_frames.keep(stack_copies.innermost(self._main)))
 
     def _move(self, request: dbg.Move) -> None:
         if stopped := self._stopped:

@@ -10,9 +10,7 @@ import collections
 import functools
 import gc
 import random
-import sys
 import threading
-import traceback
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -20,8 +18,8 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from nbdist._process import background
-from nbdist._process.frames import is_user_file
+from nbdist._process import background, stack_copies
+from nbdist._process.frames import is_user_file, walk
 from nbdist._process.local_variables import locals_of
 from nbdist._torch import compiler, modules
 from nbdist._training.values import kinds, walker
@@ -136,13 +134,10 @@ class Reach:
 def of_other_threads() -> Reach:
     """Return what the user's other threads can reach, such as one that fetches batches in advance."""
     roots: list[object] = []
-    frames = sys._current_frames()
     for thread in threading.enumerate():
         if thread in (threading.current_thread(), threading.main_thread()) or thread.name == background.THREAD_NAME:
             continue
-        if thread.ident not in frames:
-            continue
-        for frame, _ in traceback.walk_stack(frames[thread.ident]):
+        for frame in walk(stack_copies.innermost(thread.ident or 0)):
             if is_user_file(frame.f_code.co_filename):
                 roots += [*locals_of(frame).values(), Code(frame.f_code, frame.f_globals)]
     return Reach(roots)

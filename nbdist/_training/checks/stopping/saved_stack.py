@@ -8,6 +8,7 @@ import traceback
 from types import FrameType, TracebackType
 from typing import Any
 
+from nbdist._process import stack_copies
 from nbdist._process.frames import is_user_file
 from nbdist._process.local_variables import locals_of
 
@@ -20,7 +21,7 @@ class SavedStack:
         self._frames = _users_part_of_stack(sys._getframe())
         if not self._frames:  # on a GPU the backward pass has a thread of its own, without the user's frames
             main = threading.main_thread().ident or 0
-            self._frames = _users_part_of_stack(sys._current_frames()[main])
+            self._frames = _users_part_of_stack(stack_copies.innermost(main))
 
     def users_variables(self) -> dict[str, Any]:
         """Return the variables that the innermost frame's code mentions."""
@@ -47,9 +48,9 @@ class SavedStack:
         return copy
 
 
-def _users_part_of_stack(innermost: FrameType) -> list[tuple[FrameType, int]]:
+def _users_part_of_stack(innermost: FrameType | None) -> list[tuple[FrameType, int]]:
     """Return the frames from the user's innermost to their outermost, each with its line."""
-    stack = list(traceback.walk_stack(innermost))
+    stack = list(traceback.walk_stack(innermost)) if innermost else []
     users = [index for index, (frame, _) in enumerate(stack) if is_user_file(frame.f_code.co_filename)]
     if not users:
         return []
