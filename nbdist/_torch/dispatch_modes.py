@@ -26,8 +26,9 @@ class OperatorWatcher(Protocol):
 @contextlib.contextmanager
 def watching_operators(watcher: OperatorWatcher) -> Iterator[None]:
     """Call the watcher around each operator of this thread, within the block."""
+    mode = _Mode(watcher)  # torch 2.8 crashes in popping a mode that only its stack holds
     # `with mode` would also set flags of the whole process, which torch.compile reads on the main thread.
-    native._push_on_torch_dispatch_stack(_Mode(watcher))
+    native._push_on_torch_dispatch_stack(mode)
     try:
         yield
     finally:

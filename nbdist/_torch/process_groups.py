@@ -219,6 +219,8 @@ def patch_barrier(adjust: Callable[[Any, Any], None]) -> None:
 
 def patch_group_stores() -> None:
     """Make `get_group_store` return the store from `set_store`, in place of the one that the backend was built on."""
+    if not hasattr(ProcessGroup, "get_group_store"):  # as in torch 2.8, where no code can ask for it
+        return
     with patches.feature("stores of groups"):
         original = ProcessGroup.get_group_store
 
