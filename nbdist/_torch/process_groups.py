@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbdist._torch import patches
+from nbdist._torch import patches, versions
 from nbdist._torch.compiler import untraced
 from nbdist._torch.names import find, imported, native
 
@@ -219,7 +219,8 @@ def patch_barrier(adjust: Callable[[Any, Any], None]) -> None:
 
 def patch_group_stores() -> None:
     """Make `get_group_store` return the store from `set_store`, in place of the one that the backend was built on."""
-    if not hasattr(ProcessGroup, "get_group_store"):  # as in torch 2.8, where no code can ask for it
+    # torch 2.8 has no such method, so no code can ask for it. From 2.13 on, its absence means that it has moved.
+    if versions.release_of(torch.__version__) < (2, 13) and not hasattr(ProcessGroup, "get_group_store"):
         return
     with patches.feature("stores of groups"):
         original = ProcessGroup.get_group_store

@@ -8,8 +8,13 @@ OLDEST = (2, 8)
 NEWEST = (2, 14)
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    """Return the major and the minor number of a version such as `2.14.1+cu130`."""
+    return Version(version).release[:2]
+
+
 def is_tested(version: str) -> bool:
-    return OLDEST <= Version(version).release[:2] <= NEWEST
+    return OLDEST <= release_of(version) <= NEWEST
 
 
 def describe_untested(version: str) -> str:
