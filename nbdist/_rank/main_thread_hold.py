@@ -23,6 +23,7 @@ from nbdist._guard.guard import Guard
 from nbdist._process import stack_copies
 from nbdist._process.background import BackgroundCall
 from nbdist._process.frames import is_user_file
+from nbdist._process.threads import main_thread_id
 from nbdist._torch.autograd import BACKWARD_FUNCTION
 from nbdist._torch.tensors import tree_leaves
 from nbdist._training import main_thread
@@ -45,7 +46,7 @@ class MainThreadHold:
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._main = threading.main_thread().ident or 0
+        self._main = main_thread_id()
         self._has_arrived = False
         self._cpu_seconds = 0.0
         self._last_computed = 0.0

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
 from types import CodeType, FrameType
 
 from nbdist._process import stack_copies
 from nbdist._process.frames import is_user_file
+from nbdist._process.threads import main_thread_id
 from nbdist._protocol import facts
 
 _USER = "user"
@@ -93,7 +93,7 @@ def locate(caller: FrameType | None) -> tuple[CodeType | None, int, str, bool]:
 
 def _locate_backward() -> tuple[CodeType | None, int, str, bool]:
     """Locate a call on autograd's thread for a GPU, which has no frames, at the main thread's call of backward."""
-    main = stack_copies.innermost(threading.main_thread().ident or 0)
+    main = stack_copies.innermost(main_thread_id())
     if main is None:
         return None, 0, facts.DDP_GRADIENTS, True
     code, line, _, _ = locate(main)

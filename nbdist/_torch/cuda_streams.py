@@ -26,6 +26,11 @@ def new_timing_event() -> Any:
     return native._CudaEventBase(enable_timing=True)
 
 
+def is_capturing() -> bool:
+    """Whether this thread is capturing a CUDA graph. Asking never initialises CUDA."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 class EventMethods(NamedTuple):
     """Those of `torch.cuda.Event`. A stream's `wait_stream` and `wait_event` use them too."""
 

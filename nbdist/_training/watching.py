@@ -15,6 +15,7 @@ import torch
 from nbdist._guard.guard import Guard
 from nbdist._process.scope import Expression, describe_error, scope_of
 from nbdist._protocol.facts import Curve
+from nbdist._torch.cuda_streams import is_capturing
 from nbdist._training.looks.look import Look
 from nbdist._training.looks.operators import COMMUNICATES
 from nbdist._training.values.tensors import local_part
@@ -215,7 +216,7 @@ class Watcher:
         return [Series(expression, max_points) for expression in self._expressions]
 
     def _sample(self, all_series: list[Series], x: float, frame: FrameType | None, new_look: NewLook) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             return
         for series in all_series:
             try:

@@ -21,6 +21,7 @@ from nbdist._magics.debugging.breakpoints import BreakpointTable, has_foreign_br
 from nbdist._magics.debugging.ranks import keep_running_at_local_breakpoints
 from nbdist._magics.notebook import NBDist
 from nbdist._process import stack_copies
+from nbdist._process.threads import main_thread_id
 from nbdist._protocol.debugging import CellSetup
 
 _COMMANDS_FOR_A_STOPPED_THREAD = ("continue", "next", "stepIn", "stepOut", "threads", "stackTrace", "evaluate")
@@ -184,6 +185,6 @@ class Bridge:
 
 def _runs_local_code() -> bool:
     """Whether the kernel is running the user's own code, rather than idling or waiting for the ranks."""
-    top = stack_copies.innermost(threading.main_thread().ident or 0)
+    top = stack_copies.innermost(main_thread_id())
     codes = [frame.f_code for frame, _ in traceback.walk_stack(top)]
     return InteractiveShell.run_code.__code__ in codes and JobHandle._wait.__code__ not in codes

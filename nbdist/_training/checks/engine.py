@@ -10,11 +10,11 @@ from nbdist._guard.guard import Guard
 from nbdist._protocol.observations import Fact, Observed
 from nbdist._protocol.requests import Code
 from nbdist._torch.autograd import in_backward
+from nbdist._torch.cuda_streams import is_capturing
 from nbdist._training import events
 from nbdist._training.checks.base import AT_RISK, Cell, Check, Policy
 from nbdist._training.checks.catalog import checks_for
 from nbdist._training.checks.naming import Namer, Search
-from nbdist._training.checks.readback import is_capturing
 from nbdist._training.checks.weights.ddp_history import DdpHistories
 from nbdist._training.loaders import Loaders
 from nbdist._training.steps import Steps

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from nbdist._torch.compiler import untraced
+from nbdist._torch.cuda_streams import is_capturing
 from nbdist._torch.tensors import is_traced_or_transformed
 
 Rows = list[list[float]]
@@ -67,10 +68,6 @@ class ReadbackQueue:
             readback, callback = self._pending.popleft()
             readback.wait()
             callback(readback.rows())
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @untraced

@@ -13,11 +13,11 @@ import torch
 
 from nbdist._protocol.observations import Fact, StaleOptimizer
 from nbdist._torch.autograd import in_backward
+from nbdist._torch.cuda_streams import is_capturing
 from nbdist._torch.tensors import local_tensor, version_of
 from nbdist._training import events
 from nbdist._training.checks.base import AT_RISK, MAX_SAMPLED, Cell, Check
 from nbdist._training.checks.naming import trained_by_name
-from nbdist._training.checks.readback import is_capturing
 from nbdist._training.checks.weights.measuring import is_due
 from nbdist._training.models.trainings import trained_in
 from nbdist._training.values.tensors import is_sharded, parameters_of

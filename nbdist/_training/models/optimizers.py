@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from nbdist._process import log
 from nbdist._protocol.training import Position
+from nbdist._torch.cuda_streams import is_capturing
 from nbdist._torch.optimizers import is_torchs_attribute
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.history import History
@@ -96,7 +97,7 @@ def sample_before_update(steps: Steps, optimizer: Any) -> None:
     history = steps.history(optimizer)
     cell, count = history.position
     is_due = cell != steps.cell or count.bit_count() == 1
-    if not is_due or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    if not is_due or is_capturing():
         return
     with log.swallowing("sample an optimizer's state"):
         _add_sample(history, optimizer)

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 from nbdist._process.events import Subscription
 from nbdist._torch import loaders
 from nbdist._torch.compiler import run_eagerly, untraced
+from nbdist._torch.cuda_streams import is_capturing
 from nbdist._torch.modules import own_buffers, own_parameters
 from nbdist._torch.tensors import version_of
 from nbdist._training import events
@@ -134,7 +135,7 @@ class Passes:
         """Whether to follow a pass over this. A new DataLoader counts, since it may be over the run's data set."""
         if self._is_in_a_pass or self._is_over or self._thread != (os.getpid(), threading.get_ident()):
             return False
-        if look.is_looking() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        if look.is_looking() or is_capturing():
             return False
         return self._known.get(id(root)) is root or issubclass(type(root), DataLoader)
 

@@ -13,11 +13,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
-import torch
-
 from nbdist._guard.journal import Journal
 from nbdist._process.frames import is_user_file
 from nbdist._torch import stacks
+from nbdist._torch.cuda_streams import is_capturing
 from nbdist._training import events
 from nbdist._training.pausing import loops, tracer
 from nbdist._training.steps import Steps
@@ -112,6 +111,6 @@ def is_between_steps(frame: FrameType, steps: Steps, has_stepped: bool) -> bool:
         return False
     if not has_stepped and any(file.startswith(stacks.INSIDE_A_MODEL) for file in files):
         return False
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if is_capturing():
         return False
     return not loops.is_over_parts_of_a_model(frame)

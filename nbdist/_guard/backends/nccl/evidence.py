@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import signal
-import threading
 import time
 from collections.abc import Iterable, Mapping
 from types import FrameType
@@ -13,6 +12,7 @@ from nbdist._guard.backends.nccl.launches import Clock, Communicator, Launch, ma
 from nbdist._guard.backends.nccl.queue import HostWait, Queue
 from nbdist._guard.records import Record
 from nbdist._process.stack_dumps import PROBE_SIGNAL
+from nbdist._process.threads import main_thread_id
 from nbdist._protocol.facts import Op, OpKey
 
 # A communicator's first kernels hold up all its others, so only they are reported.
@@ -25,7 +25,7 @@ _SECONDS_TO_HANDLE_A_SIGNAL = 1.0
 class Evidence:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
-        self._main = threading.main_thread().ident or 0
+        self._main = main_thread_id()
         self._ahead: set[OpKey] = set()
         self._signalled_at: float | None = None
         signal.signal(PROBE_SIGNAL, self._on_signal)

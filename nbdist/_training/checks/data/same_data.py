@@ -16,11 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 from nbdist._protocol.observations import Fact, Inputs, Loader
 from nbdist._torch import fsdp_hooks
 from nbdist._torch.autograd import in_backward
+from nbdist._torch.cuda_streams import is_capturing
 from nbdist._torch.tensors import tree_leaves
 from nbdist._training import events
 from nbdist._training.checks.base import AT_RISK, MAX_SAMPLED, Cell, Check
 from nbdist._training.checks.data.datasets import describe_loader
-from nbdist._training.checks.readback import Readback, Rows, is_capturing
+from nbdist._training.checks.readback import Readback, Rows
 from nbdist._training.loaders import Pass
 from nbdist._training.models.adapters import fsdp1
 from nbdist._training.models.adapters.base import members_of

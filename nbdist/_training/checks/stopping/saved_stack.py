@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 import traceback
 from types import FrameType, TracebackType
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from nbdist._process import stack_copies
 from nbdist._process.frames import is_user_file
 from nbdist._process.local_variables import locals_of
+from nbdist._process.threads import main_thread_id
 
 
 class SavedStack:
@@ -20,7 +20,7 @@ class SavedStack:
         self._variables = variables
         self._frames = _users_part_of_stack(sys._getframe())
         if not self._frames:  # on a GPU the backward pass has a thread of its own, without the user's frames
-            main = threading.main_thread().ident or 0
+            main = main_thread_id()
             self._frames = _users_part_of_stack(stack_copies.innermost(main))
 
     def users_variables(self) -> dict[str, Any]:

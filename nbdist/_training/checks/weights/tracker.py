@@ -9,9 +9,9 @@ import torch
 from nbdist._process.events import Event
 from nbdist._protocol.observations import Replica, Sample
 from nbdist._torch.autograd import in_backward
+from nbdist._torch.cuda_streams import is_capturing
 from nbdist._training import events
 from nbdist._training.checks.base import AT_RISK, MAX_SAMPLED, Cell
-from nbdist._training.checks.readback import is_capturing
 from nbdist._training.checks.weights.measuring import is_due
 from nbdist._training.checks.weights.track import WeightTrack
 
