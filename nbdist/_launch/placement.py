@@ -238,6 +238,7 @@ def rank_plans(options: Options, placement: Placement, services: Services, run_i
     hosts = placement.hosts
     plans = list[RankPlan]()
     is_virtual = bool(options.script_layout and options.script_layout.virtual_local_rank)
+    heals = options.script_layout is None or options.keep is not None
     for number, share in enumerate(placement.shares):
         for local_rank in range(share.count):
             rank = len(plans)
@@ -270,5 +271,6 @@ def rank_plans(options: Options, placement: Placement, services: Services, run_i
                         environment["HIP_VISIBLE_DEVICES"] = environment["CUDA_VISIBLE_DEVICES"]
                 device = f"cuda:{seen.index(own)}"
                 uuid = own.gpu.uuid
-            plans.append(RankPlan(rank, local_rank, hosts, device, placement.backend, environment, options.guard, uuid))
+            plan = RankPlan(rank, local_rank, hosts, device, placement.backend, environment, options.guard, uuid, heals)
+            plans.append(plan)
     return plans

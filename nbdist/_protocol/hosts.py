@@ -107,6 +107,8 @@ class RankPlan:
     environment: Mapping[str, str]
     guard: bool = True
     gpu_uuid: str = ""
+    heals: bool = True
+    """False under `nbdist run` without --keep. The first fault ends such a rank, so it prepares for no healing."""
 
     @property
     def world_size(self) -> int:

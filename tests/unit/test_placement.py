@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from nbdist import OptionError
 from nbdist._launch import placement, routes
-from nbdist._launch.options import Options
+from nbdist._launch.options import Options, ScriptLayout
 from nbdist._machine import limits, survey
 from nbdist._protocol.hosts import Gpu, HostFacts, Interface, Services
 
@@ -297,3 +297,12 @@ def test_out_of_memory_kills_are_read_from_either_version_of_cgroups(tmp_path):
 def test_memory_stays_within_the_cgroup_whose_page_cache_gives_way(tmp_path):
     files = {"proc/self/cgroup": "0::/job", f"{V2}/memory.max": "5000", f"{V2}/memory.stat": "anon 1000\nfile 3500"}
     assert limits.available_memory(fake_root(tmp_path, files)) == 4000
+
+
+@pytest.mark.parametrize(
+    ("options", "heals"),
+    [({}, True), ({"script_layout": ScriptLayout()}, False), ({"script_layout": ScriptLayout(), "keep": "job"}, True)],
+)
+def test_only_a_script_that_is_not_kept_goes_without_healing(options, heals):
+    _, plans = place(machine(2), num_processes=2, **options)
+    assert [plan.heals for plan in plans] == [heals, heals]
