@@ -9,7 +9,7 @@ from pathlib import Path
 
 from speed.tools import Nbdist
 
-SCRIPT = Path(__file__).with_name("workloads.py")
+SCRIPT = Path(__file__).with_name("guard_turns.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 
 
