@@ -1,49 +1,148 @@
-"""What the guard costs, on two ranks beside torchrun."""
+"""What nbdist adds to a step, against torchrun.
 
+The sides stay alive and take short turns, since their differences are smaller than a machine's drift. Each round has
+new processes, since where the scheduler puts a side's threads can move its times by 20%.
+"""
+
+import collections
 import contextlib
-import json
-import os
-import subprocess
+import dataclasses
+import itertools
+import statistics
 import sys
-from pathlib import Path
+import time
 
-from speed.tools import Nbdist
+import psutil
 
-SCRIPT = Path(__file__).with_name("guard_turns.py")
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+from speed import sides
+from speed.sides import BASELINE, OneHost, TwoHosts
+from speed.workloads import ON_GLOO, WORKLOADS
 
-
-def overhead(rounds):
-    """Both pairs of ranks stay alive and take short turns, since the differences are smaller than a machine's drift."""
-    for _ in range(rounds):
-        with Nbdist() as tool, _torchrun(tool.folder) as torchrun_turn:
-            tool.run("%load_ext nbdist\n%dist_init -n 2 --env OMP_NUM_THREADS=1")
-            tool.run(f"%%distributed\n{SCRIPT.read_text()}")
-            for _ in range(16):
-                for who, text in (
-                    ("torchrun", torchrun_turn()),
-                    ("nbdist", tool.run("%%distributed\ntake_turn()").text),
-                ):
-                    for measure, value in json.loads(text.partition("figures ")[2].splitlines()[0]).items():
-                        yield f"{measure}, guard on", "ms", who, value
+DELAYED = "fsdp2-delayed"
+"""The workload `fsdp2`, with each packet between the two hosts late by DELAY seconds."""
+DELAY = 0.001
+TITLES = {"cell": "A cell", "run": "`nbdist run`", "control": "torchrun again"}
 
 
-@contextlib.contextmanager
-def _torchrun(folder):
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TURNS": folder}
-    command = [*TORCHRUN, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", SCRIPT]
-    paths = [f"{folder}/{rank}" for rank in range(2)]
-    for path in paths:
-        os.mkfifo(path)
-    with (
-        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process,
-        open(paths[0], "w") as first,
-        open(paths[1], "w") as second,
-    ):
+@dataclasses.dataclass
+class Comparison:
+    title: str
+    hosts: type
+    workloads: tuple
+    clock: str = "wall"
+    turns: int = 6
+    turn_seconds: float = 0.15
 
-        def turn():
-            for pipe in (first, second):
-                print(file=pipe, flush=True)
-            return next(line for line in process.stdout if "figures" in line)
 
-        yield turn
+COMPARISONS = {
+    "one-host": Comparison("gloo on one host, wall time", OneHost, (*WORKLOADS,)),
+    "two-hosts": Comparison("gloo on two hosts, wall time", TwoHosts, (*WORKLOADS, DELAYED), turn_seconds=0.1),
+    "isends": Comparison("Many `isend`s before a wait, wall time", OneHost, ("isends-2000", "isends-20000"), turns=2),
+    "nccl": Comparison("NCCL, CPU time of the issuing threads", OneHost, (*WORKLOADS,), clock="cpu", turn_seconds=0.1),
+}
+NAMES = (*WORKLOADS, *ON_GLOO, DELAYED)
+
+
+def add_arguments(parser):
+    group = parser.add_argument_group(f"for {', '.join(COMPARISONS)}")
+    group.add_argument("--workloads", nargs="+", choices=NAMES, metavar="NAME", help=", ".join(NAMES))
+    group.add_argument(
+        "--sides",
+        nargs="+",
+        choices=sides.SIDES,
+        default=["cell", "run"],
+        help="what to compare with torchrun. `control` is torchrun again, which shows the noise",
+    )
+    group.add_argument("--turns", type=int, help="for each side and workload, in each round")
+
+
+def compare(comparison, arguments):
+    """Prints a table, with a row for each workload and a column for each side."""
+    workloads = arguments.workloads or comparison.workloads
+    if DELAYED in workloads and comparison.hosts is not TwoHosts:
+        sys.exit(f"{DELAYED} needs two hosts. Choose the part two-hosts.")
+    names = list(dict.fromkeys([BASELINE, *arguments.sides]))
+    turns = arguments.turns or comparison.turns
+    rounds = collections.defaultdict(list)
+    idle = []
+    for number in range(arguments.rounds):
+        with sides.started(comparison.hosts, rotated(names, number)) as (hosts, running):
+            for workload in workloads:
+                with hosts.delayed(DELAY) if workload == DELAYED else contextlib.nullcontext():
+                    seconds = take_turns(running, "fsdp2" if workload == DELAYED else workload, comparison, turns)
+                rounds[workload].append(seconds)
+                ratios = ", ".join(f"{name} {ratio([seconds], name):.2f}" for name in names[1:])
+                print(f"round {number + 1}, {workload}: {ratios}", file=sys.stderr)
+            idle.append(idle_load())
+    print(f"\n| {comparison.title} | torchrun | {' | '.join(TITLES[name] for name in names[1:])} |")
+    print("|---" * (len(names) + 1) + "|")
+    for workload, results in rounds.items():
+        print(row(workload, results, names[1:]))
+    print(f"\nIn brackets, the lowest and the highest of {arguments.rounds} rounds, of {turns} turns each.", end=" ")
+    print(f"Between turns, all sides together took {statistics.mean(idle):.0%} of a core.", flush=True)
+
+
+def rotated(names, places):
+    places %= len(names)
+    return names[places:] + names[:places]
+
+
+def take_turns(running, workload, comparison, turns):
+    """Returns each side's seconds for a step, turn by turn. Every other turn reverses the previous one's order."""
+    count = warm_up(running, workload, comparison.turn_seconds)
+    seconds = {name: [] for name in running}
+    for turn in range(turns):
+        order = rotated(list(running), turn // 2)
+        for name in reversed(order) if turn % 2 else order:
+            seconds[name].append(running[name].turn(workload, count)[comparison.clock])
+    return seconds
+
+
+def warm_up(running, workload, turn_seconds):
+    """Takes ever longer turns on every side. Returns how many steps fill a turn under torchrun."""
+    for side in running.values():
+        side.turn(workload, 1)  # builds, connects and compiles
+    count = 2
+    while True:
+        seconds = {name: side.turn(workload, count)["wall"] for name, side in running.items()}
+        if count * seconds[BASELINE] > turn_seconds / 4:
+            return max(2, round(turn_seconds / seconds[BASELINE]))
+        count *= 4
+
+
+def idle_load():
+    """The share of a core that the sides take while they wait. Each side's turns bear the load of the others."""
+    processes = psutil.Process().children(recursive=True)
+    before = cpu_seconds(processes)
+    time.sleep(1)
+    after = cpu_seconds(processes)
+    return sum(after[process] - before[process] for process in after)
+
+
+def cpu_seconds(processes):
+    seconds = {}
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            seconds[process] = sum(process.cpu_times()[:2])
+    return seconds
+
+
+def ratio(rounds, name):
+    """The geometric mean over neighbouring turns, without the highest and the lowest sixth.
+
+    A median would be less steady, and would hide a cost that comes in only some turns.
+    """
+    ratios = []
+    for seconds in rounds:
+        ratios += [ours / theirs for ours, theirs in zip(seconds[name], seconds[BASELINE], strict=True)]
+    outliers = len(ratios) // 6
+    return statistics.geometric_mean(sorted(ratios)[outliers : len(ratios) - outliers])
+
+
+def row(workload, rounds, names):
+    baseline = statistics.median(itertools.chain.from_iterable(seconds[BASELINE] for seconds in rounds))
+    cells = [workload, f"{1e3 * baseline:.3g} ms"]
+    for name in names:
+        each = [ratio([seconds], name) for seconds in rounds]
+        cells.append(f"{ratio(rounds, name):.2f} ({min(each):.2f}-{max(each):.2f})")
+    return f"| {' | '.join(cells)} |"

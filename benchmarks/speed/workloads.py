@@ -6,6 +6,7 @@ The models are small so that the host's work shows, as it does when a GPU waits 
 Run by itself, under torchrun or `nbdist run`, this file times the workloads that it is given. That suits a profiler.
 """
 
+import functools
 import os
 import sys
 import time
@@ -260,6 +261,20 @@ def compiled(device):
     return training_step(model, torch.randn(BATCH, WIDTH, device=device))
 
 
+def isends(count, device):
+    """Posts many messages before it waits for any. A message should cost the same however many are pending."""
+    tensor = torch.zeros(1, device=device)
+    peer = 1 - dist.get_rank()
+    post = dist.isend if peer else dist.irecv
+
+    def step():
+        works = [post(tensor, peer) for _ in range(count)]
+        for work in works:
+            work.wait()
+
+    return step
+
+
 WORKLOADS = {
     "ddp": ddp,
     "ddp-cnn": ddp_cnn,
@@ -273,6 +288,10 @@ WORKLOADS = {
     "all-reduce-4mb": all_reduce_4mb,
     "ring-attention": ring_attention,
     "compiled": compiled,
+}
+ON_GLOO = {
+    "isends-2000": functools.partial(isends, 2000),
+    "isends-20000": functools.partial(isends, 20_000),
 }
 
 
@@ -290,7 +309,7 @@ def join():
 def main(count, names):
     device = join()
     for name in names or WORKLOADS:
-        step = WORKLOADS[name](device)
+        step = (WORKLOADS | ON_GLOO)[name](device)
         for _ in range(3):
             step()
         began = time.perf_counter()
@@ -304,5 +323,5 @@ def main(count, names):
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and "__file__" in globals():  # a cell has no file
     main(int(sys.argv[1]), sys.argv[2:])
