@@ -4,16 +4,14 @@ import argparse
 import collections
 import statistics
 
-from speed import alone, check, guard, live, rivals, scripts, training, unguarded
+from speed import alone, check, guard, live, rivals, scripts, store, training
 
 PARTS = {
     "start": rivals.start,
     "scripts": scripts.start,
     "training": training.first_step,
     "cells": rivals.cells,
-    "guard": guard.overhead,
-    "one-host": unguarded.one_host,
-    "two-hosts": unguarded.two_hosts,
+    "store": store.requests,
     "live": live.looks,
     "check": check.checks,
     "faults": alone.faults,
@@ -21,12 +19,18 @@ PARTS = {
     "footprint": alone.footprint,
     "scale": alone.scale,
 }
-ON_REQUEST = {"nccl": unguarded.nccl}
+ON_REQUEST = ("nccl",)
+ALL = (*PARTS, *guard.COMPARISONS)
 
 parser = argparse.ArgumentParser(prog="speed", description=__doc__)
-parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS | ON_REQUEST))
+parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(ALL))
 parser.add_argument("--rounds", type=int, default=3)
+guard.add_arguments(parser)
 arguments = parser.parse_args()
+for part in arguments.parts:
+    if part not in ALL:
+        parser.error(f"there is no part {part!r}. Choose from {', '.join(ALL)}")
+chosen = arguments.parts or [part for part in ALL if part not in ON_REQUEST]
 
 
 def figure(samples, unit):
@@ -41,13 +45,18 @@ def ratio(ours, theirs):
     return statistics.median(mine / other for mine, other in zip(ours, theirs, strict=True))
 
 
-print("| Measure | nbdist | Beside it | Ratio |\n|---|---|---|---|")
-for part in arguments.parts or PARTS:
+measures = [part for part in chosen if part in PARTS]
+if measures:
+    print("| Measure | nbdist | Beside it | Ratio |\n|---|---|---|---|")
+for part in measures:
     table = collections.defaultdict(lambda: collections.defaultdict(list))
-    for measure, unit, who, value in (PARTS | ON_REQUEST)[part](arguments.rounds):
+    for measure, unit, who, value in PARTS[part](arguments.rounds):
         table[measure, unit][who].append(value)
     for (measure, unit), samples in table.items():
         ours = samples.pop("nbdist")
         others = "; ".join(f"{who} {figure(values, unit)}" for who, values in samples.items())
         ratios = "; ".join(f"{ratio(ours, values):.2f}" for values in samples.values())
         print(f"| {measure} | {figure(ours, unit)} | {others} | {ratios} |", flush=True)
+for part in chosen:
+    if part in guard.COMPARISONS:
+        guard.compare(guard.COMPARISONS[part], arguments)
