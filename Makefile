@@ -66,7 +66,7 @@ lint: .venv/test.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: .venv/test.installed
+bench: .venv/test.installed build/torchtitan.installed
 	$(MEASURE) speed $(ARGS)
 
 bench-emulated: compiler .venv-emulated/test.installed
@@ -89,6 +89,10 @@ screenshots: .venv/test.installed
 # Apart from the rest, since accelerate and transformers import DeepSpeed wherever they find it.
 build/deepspeed.installed: tests/deepspeed.txt | .venv/test.installed
 	DS_BUILD_OPS=0 $(BIN)/python $(INSTALL) --no-deps --upgrade --target build/deepspeed --requirement $<
+	touch $@
+
+build/torchtitan.installed: benchmarks/speed/torchtitan.txt | .venv/test.installed
+	$(BIN)/python $(INSTALL) --no-deps --upgrade --target build/torchtitan --requirement $<
 	touch $@
 
 .venv-emulated/%.installed: pyproject.toml constraints.txt | $(EMULATED)

@@ -17,10 +17,12 @@ import psutil
 from speed import sides
 from speed.sides import BASELINE, OneHost, TwoHosts
 from speed.workloads import ON_GLOO, WORKLOADS
+from support import wait_until
 
 DELAYED = "fsdp2-delayed"
 """The workload `fsdp2`, with each packet between the two hosts late by DELAY seconds."""
 DELAY = 0.001
+GLOO = (*WORKLOADS, "torchtitan")
 TITLES = {"cell": "A cell", "run": "`nbdist run`", "control": "torchrun again"}
 
 
@@ -35,8 +37,8 @@ class Comparison:
 
 
 COMPARISONS = {
-    "one-host": Comparison("gloo on one host, wall time", OneHost, (*WORKLOADS,)),
-    "two-hosts": Comparison("gloo on two hosts, wall time", TwoHosts, (*WORKLOADS, DELAYED), turn_seconds=0.1),
+    "one-host": Comparison("gloo on one host, wall time", OneHost, GLOO),
+    "two-hosts": Comparison("gloo on two hosts, wall time", TwoHosts, (*GLOO, DELAYED), turn_seconds=0.1),
     "isends": Comparison("Many `isend`s before a wait, wall time", OneHost, ("isends-2000", "isends-20000"), turns=2),
     "nccl": Comparison("NCCL, CPU time of the issuing threads", OneHost, (*WORKLOADS,), clock="cpu", turn_seconds=0.1),
 }
@@ -58,9 +60,11 @@ def add_arguments(parser):
 
 def compare(comparison, arguments):
     """Prints a table, with a row for each workload and a column for each side."""
-    workloads = arguments.workloads or comparison.workloads
+    workloads = list(dict.fromkeys(arguments.workloads or comparison.workloads))
     if DELAYED in workloads and comparison.hosts is not TwoHosts:
         sys.exit(f"{DELAYED} needs two hosts. Choose the part two-hosts.")
+    if "torchtitan" in workloads and not sides.TORCHTITAN.is_dir():
+        sys.exit("torchtitan is not installed. Run `make build/torchtitan.installed`, or choose other --workloads.")
     names = list(dict.fromkeys([BASELINE, *arguments.sides]))
     turns = arguments.turns or comparison.turns
     rounds = collections.defaultdict(list)
@@ -73,7 +77,7 @@ def compare(comparison, arguments):
                 rounds[workload].append(seconds)
                 ratios = ", ".join(f"{name} {ratio([seconds], name):.2f}" for name in names[1:])
                 print(f"round {number + 1}, {workload}: {ratios}", file=sys.stderr)
-            idle.append(idle_load())
+            idle.append(load(1))
     print(f"\n| {comparison.title} | torchrun | {' | '.join(TITLES[name] for name in names[1:])} |")
     print("|---" * (len(names) + 1) + "|")
     for workload, results in rounds.items():
@@ -90,6 +94,7 @@ def rotated(names, places):
 def take_turns(running, workload, comparison, turns):
     """Returns each side's seconds for a step, turn by turn. Every other turn reverses the previous one's order."""
     count = warm_up(running, workload, comparison.turn_seconds)
+    await_quiet()
     seconds = {name: [] for name in running}
     for turn in range(turns):
         order = rotated(list(running), turn // 2)
@@ -110,13 +115,18 @@ def warm_up(running, workload, turn_seconds):
         count *= 4
 
 
-def idle_load():
-    """The share of a core that the sides take while they wait. Each side's turns bear the load of the others."""
+def await_quiet():
+    """Waits until the sides have done what they do only once, such as a supervisor's import of torch's compiler."""
+    wait_until(lambda: load(0.2) < 0.3)
+
+
+def load(seconds):
+    """The share of a core that all sides take. While they wait for their turns, each bears the others' load."""
     processes = psutil.Process().children(recursive=True)
     before = cpu_seconds(processes)
-    time.sleep(1)
+    time.sleep(seconds)
     after = cpu_seconds(processes)
-    return sum(after[process] - before[process] for process in after)
+    return sum(after[process] - before[process] for process in after) / seconds
 
 
 def cpu_seconds(processes):

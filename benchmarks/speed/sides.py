@@ -27,7 +27,8 @@ PATIENCE = 600
 """Seconds to wait for a rank. Inductor's first compilation can take minutes."""
 
 HERE = Path(__file__).resolve().parent
-IMPORT_PATH = [str(HERE.parent), str(HERE.parents[1] / "build" / "torchtitan")]
+TORCHTITAN = HERE.parents[1] / "build" / "torchtitan"
+IMPORT_PATH = [str(HERE.parent), str(TORCHTITAN)]
 # Inductor would otherwise keep a pool of processes for each rank.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 

@@ -261,6 +261,12 @@ def compiled(device):
     return training_step(model, torch.randn(BATCH, WIDTH, device=device))
 
 
+def torchtitan(device):
+    from speed import titan  # only this workload needs torchtitan installed
+
+    return titan.build()
+
+
 def isends(count, device):
     """Posts many messages before it waits for any. A message should cost the same however many are pending."""
     tensor = torch.zeros(1, device=device)
@@ -290,6 +296,7 @@ WORKLOADS = {
     "compiled": compiled,
 }
 ON_GLOO = {
+    "torchtitan": torchtitan,
     "isends-2000": functools.partial(isends, 2000),
     "isends-20000": functools.partial(isends, 20_000),
 }
