@@ -24,7 +24,7 @@ ALL = (*PARTS, *guard.COMPARISONS)
 
 parser = argparse.ArgumentParser(prog="speed", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(ALL))
-parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--rounds", type=int, help="3, or 2 for two-hosts and isends")
 guard.add_arguments(parser)
 arguments = parser.parse_args()
 for part in arguments.parts:
@@ -50,7 +50,7 @@ if measures:
     print("| Measure | nbdist | Beside it | Ratio |\n|---|---|---|---|")
 for part in measures:
     table = collections.defaultdict(lambda: collections.defaultdict(list))
-    for measure, unit, who, value in PARTS[part](arguments.rounds):
+    for measure, unit, who, value in PARTS[part](arguments.rounds or 3):
         table[measure, unit][who].append(value)
     for (measure, unit), samples in table.items():
         ours = samples.pop("nbdist")

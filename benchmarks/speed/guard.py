@@ -23,6 +23,7 @@ DELAYED = "fsdp2-delayed"
 """The workload `fsdp2`, with each packet between the two hosts late by DELAY seconds."""
 DELAY = 0.001
 GLOO = (*WORKLOADS, "torchtitan")
+ISENDS = ("isends-2000", "isends-20000")
 TITLES = {"cell": "A cell", "run": "`nbdist run`", "control": "torchrun again"}
 
 
@@ -32,14 +33,15 @@ class Comparison:
     hosts: type
     workloads: tuple
     clock: str = "wall"
+    rounds: int = 3
     turns: int = 6
     turn_seconds: float = 0.15
 
 
 COMPARISONS = {
     "one-host": Comparison("gloo on one host, wall time", OneHost, GLOO),
-    "two-hosts": Comparison("gloo on two hosts, wall time", TwoHosts, (*GLOO, DELAYED), turn_seconds=0.1),
-    "isends": Comparison("Many `isend`s before a wait, wall time", OneHost, ("isends-2000", "isends-20000"), turns=2),
+    "two-hosts": Comparison("gloo on two hosts, wall time", TwoHosts, (*GLOO, DELAYED), rounds=2),
+    "isends": Comparison("Many `isend`s before a wait, wall time", OneHost, ISENDS, rounds=2, turns=2),
     "nccl": Comparison("NCCL, CPU time of the issuing threads", OneHost, (*WORKLOADS,), clock="cpu", turn_seconds=0.1),
 }
 NAMES = (*WORKLOADS, *ON_GLOO, DELAYED)
@@ -67,22 +69,23 @@ def compare(comparison, arguments):
         sys.exit("torchtitan is not installed. Run `make build/torchtitan.installed`, or choose other --workloads.")
     names = list(dict.fromkeys([BASELINE, *arguments.sides]))
     turns = arguments.turns or comparison.turns
-    rounds = collections.defaultdict(list)
+    rounds = arguments.rounds or comparison.rounds
+    table = collections.defaultdict(list)
     idle = []
-    for number in range(arguments.rounds):
+    for number in range(rounds):
         with sides.started(comparison.hosts, rotated(names, number)) as (hosts, running):
             for workload in workloads:
                 with hosts.delayed(DELAY) if workload == DELAYED else contextlib.nullcontext():
                     seconds = take_turns(running, "fsdp2" if workload == DELAYED else workload, comparison, turns)
-                rounds[workload].append(seconds)
+                table[workload].append(seconds)
                 ratios = ", ".join(f"{name} {ratio([seconds], name):.2f}" for name in names[1:])
                 print(f"round {number + 1}, {workload}: {ratios}", file=sys.stderr)
             idle.append(load(1))
     print(f"\n| {comparison.title} | torchrun | {' | '.join(TITLES[name] for name in names[1:])} |")
     print("|---" * (len(names) + 1) + "|")
-    for workload, results in rounds.items():
+    for workload, results in table.items():
         print(row(workload, results, names[1:]))
-    print(f"\nIn brackets, the lowest and the highest of {arguments.rounds} rounds, of {turns} turns each.", end=" ")
+    print(f"\nRounds: {rounds}, of {turns} turns. In brackets, the lowest and the highest round's ratio.", end=" ")
     print(f"Between turns, all sides together took {statistics.mean(idle):.0%} of a core.", flush=True)
 
 

@@ -27,10 +27,16 @@ PATIENCE = 600
 """Seconds to wait for a rank. Inductor's first compilation can take minutes."""
 
 HERE = Path(__file__).resolve().parent
-TORCHTITAN = HERE.parents[1] / "build" / "torchtitan"
+BUILD = HERE.parents[1] / "build"
+TORCHTITAN = BUILD / "torchtitan"
 IMPORT_PATH = [str(HERE.parent), str(TORCHTITAN)]
-# Inductor would otherwise keep a pool of processes for each rank.
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # or it keeps a pool of processes for each rank
+    "TORCHINDUCTOR_CACHE_DIR": str(BUILD / "inductor"),  # each round's hosts have new temporary folders
+}
+ENV_OPTIONS = [f"--env={name}={value}" for name, value in ENVIRONMENT.items()]
+"""For nbdist, since ssh passes no environment on."""
 
 
 class Side:
@@ -68,9 +74,7 @@ class Side:
     def start_cell(self, notebook, *options):
         """All turns are in one cell, as a training is. The workloads' text is in it, where users have theirs."""
         self._notebook = self._stack.enter_context(notebook)
-        for name, value in ENVIRONMENT.items():
-            options += ("--env", f"{name}={value}")
-        notebook.run(f"%load_ext nbdist\n%dist_init {shlex.join(options)}")
+        notebook.run(f"%load_ext nbdist\n%dist_init {shlex.join([*options, *ENV_OPTIONS])}")
         self._cell = notebook.submit("%%distributed\n" + self._program((HERE / "workloads.py").read_text()))
 
     def _program(self, workloads):
@@ -135,8 +139,10 @@ class Side:
 
 
 class OneHost:
+    """This machine, over loopback."""
+
     def __init__(self, stack):
-        pass
+        """It has nothing to set up or to close."""
 
     def start(self, side):
         size = f"--nproc-per-node={RANKS}"
@@ -162,7 +168,8 @@ class TwoHosts:
         if side.name == "cell":
             side.start_cell(self.lab.notebook(side.folder), *hosts)
         elif side.name == "run":
-            side.start_script(self.lab.login.inside("env", "-C", side.folder, *NBDIST, *hosts), **self.lab.env)
+            launcher = self.lab.login.inside("env", "-C", side.folder, *NBDIST, *hosts, *ENV_OPTIONS)
+            side.start_script(launcher, **self.lab.env)
         else:
             self._port += 1
             rendezvous = [f"--master-addr={ADDRESSES[WORKERS[0]]}", f"--master-port={self._port}"]

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 def serve(path, workloads, device):
     """Answers requests on the Unix socket at `path`, which reaches across network namespaces, until it closes."""
+    assert torch.get_num_threads() == 1, "a side with more threads than the others cannot be compared"
     clocks = issuing_clocks(device)
     current = None
     with socket.socket(socket.AF_UNIX) as connection:
