@@ -100,8 +100,10 @@ def launch(options: Options) -> Place:
     try:
         # The launcher gets its own session, since the stop button signals the kernel's whole process group.
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        links = [node.descriptor for node in options.batch_nodes if node.descriptor is not None]
+        command = own_command("nbdist._launch.main")
         with undebugged():
-            process = subprocess.Popen(own_command("nbdist._launch.main"), start_new_session=True, **streams)  # type: ignore[call-overload]
+            process = subprocess.Popen(command, start_new_session=True, pass_fds=links, **streams)  # type: ignore[call-overload]
     except OSError as error:
         fail_to_start(error.strerror or str(error))
     forks.keep_from_forks(process.stdin)

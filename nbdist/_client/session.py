@@ -320,9 +320,15 @@ class Session:
             joining.forget_if_ended(self.options.keep)
             self._start_pool(self.options)
 
-    def restart_for_script(self) -> None:
-        """For `nbdist run`: replace every rank by one that has not imported torch, so that its script can."""
-        if self.is_alive:
+    def restart_for_script(self, options: Options | None = None) -> None:
+        """For `nbdist run`: replace every rank by one that has not imported torch, so that its script can.
+
+        With `options`, a new pool takes the place of one that has been shut down.
+        """
+        if options:
+            joining.forget_if_ended(options.keep)
+            self._start_pool(options)
+        elif self.is_alive:
             self._jobs.run(clients.Restart(None, for_script=True))
         else:
             self.restart()

@@ -23,7 +23,7 @@ def new_host(pool: Pool, name: str, count: int | None, nodes: Sequence[Node]) ->
     node = next((node for node in nodes if node.name == name), None)
     if pool.slurm and node is None:
         fail(f"{name} is no longer part of Slurm job {pool.slurm.id}.", advice=["Start anew with %dist_init."])
-    is_local = name == pool.notebook.route.host if pool.notebook else HostSpec(name).is_local
+    is_local = name == pool.notebook.route.host if pool.notebook else pool.options.host_named(name).is_local
     return Host(pool.loop.new_id(), name, bool(node) or not is_local, count, node)
 
 
@@ -138,7 +138,9 @@ async def _prepare(pool: Pool, hosts: Sequence[Host], everyone: Sequence[Host], 
         serve_on = head.interface.address if host is head else None
         fork = placement.uses_fork(options, host.facts)
         seconds = options.seconds_for_handlers if options.script_layout else None
-        pool.command(host, protocol.Prepare(keys, folder, environment, fork, budget, serve_on, seconds))
+        batch_node = options.host_named(host.name).batch_node
+        own_folder = batch_node.folder if batch_node else folder
+        pool.command(host, protocol.Prepare(keys, own_folder, environment, fork, budget, serve_on, seconds))
     await deadline.await_hosts(hosts, lambda host: not host.is_remote or host.lifeline, "did not call the coordinator")
     await deadline.await_hosts(hosts, lambda host: host.prepared, "did not finish importing torch")
     if elsewhere := {

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbdist._errors import OptionError
+from nbdist._protocol.nodes import BatchNode
 
 # ssh pastes the name into ProxyCommand, so it may neither hold shell syntax nor begin with a dash.
 NAME = re.compile(r"(?:\w[\w.-]*@)?\w[\w.-]*", re.ASCII)
@@ -25,10 +26,14 @@ _LARGEST_FILE_BYTES = 1 << 20
 class HostSpec:
     name: str
     count: int | None = None
+    batch_node: BatchNode | None = None
+    """Set if the host has come by itself, as a node of a batch job."""
 
     @property
     def is_local(self) -> bool:
         """Whether the name plainly means this machine, and so needs no ssh."""
+        if self.batch_node:
+            return self.batch_node.is_beside_the_leader
         try:
             return ipaddress.ip_address(self.name).is_loopback
         except ValueError:

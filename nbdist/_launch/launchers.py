@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 from typing import IO, cast
 
 from nbdist._launch.interpreter import IMPORT_ROOT
+from nbdist._launch.nodes import secret
 from nbdist._launch.options import Options
 from nbdist._protocol import hosts
 from nbdist._protocol.launcher import HostEvent, Loss
@@ -45,16 +46,50 @@ _THIS_PYTHON = 'case $0 in "~"/*) exec "$HOME${0#?}" "$@";; esac; exec "$0" "$@"
 _log = logging.getLogger(__name__)
 
 
-class HostLauncher:
-    """Subclasses say how to reach the host, in `find_args`. Closing the link ends all that runs there."""
+class HostLink:
+    """The launcher's link to one host's supervisor. Closing it ends all that runs there."""
+
+    _events: threading.Thread
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.seconds_for_handlers = 0.0
+        """The time that a script's processes may add to the host's clean-up."""
+
+    def start(self, on_event: Callable[[HostEvent], None]) -> None:
+        """`on_event` is called on another thread, and last of all with a `Loss`."""
+        raise NotImplementedError
+
+    def send(self, command: hosts.Command) -> None:
+        """A host that has gone is reported by its `Loss`, not here."""
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        """Returns at once; `join` waits."""
+        raise NotImplementedError
+
+    def join(self) -> None:
+        self._events.join(_SECONDS_TO_CLEAN_UP + self.seconds_for_handlers)
+        if self._events.is_alive():
+            _log.warning("the link to %s did not close in time, and is killed", self.name)
+            self._abandon()
+
+    @property
+    def last_output(self) -> str:
+        return ""
+
+    def _abandon(self) -> None:
+        raise NotImplementedError
+
+
+class HostLauncher(HostLink):
+    """A link that is a process's standard streams. Subclasses say how to reach the host, in `find_args`."""
 
     is_remote = False
 
     def __init__(self, name: str, seal: Seal | None = None) -> None:
-        self.name = name
+        super().__init__(name)
         self.running = False
-        self.seconds_for_handlers = 0.0
-        """The time that a script's processes may add to the host's clean-up."""
         self._seal = seal
         self._is_spawned = False
         self._last_lines: collections.deque[str] = collections.deque(maxlen=15)
@@ -73,7 +108,6 @@ class HostLauncher:
         self._is_spawned = True
 
     def start(self, on_event: Callable[[HostEvent], None]) -> None:
-        """`on_event` is called on another thread, and last of all with a `Loss`."""
         self._on_event = on_event
         if not self._is_spawned:
             self.spawn()
@@ -90,20 +124,15 @@ class HostLauncher:
         return None
 
     def send(self, command: hosts.Command) -> None:
-        """A host that has gone is reported by its `Loss`, not here."""
         line = wire.to_line(command)
         self._write(lambda: self._seal.wrap(line) if self._seal else line)
 
     def stop(self) -> None:
-        """Returns at once; `join` waits."""
         with contextlib.suppress(OSError):
             present(self._process.stdin).close()
 
-    def join(self) -> None:
-        self._events.join(_SECONDS_TO_CLEAN_UP + self.seconds_for_handlers)
-        if self._events.is_alive():
-            _log.warning("the link to %s did not close in time, and is killed", self.name)
-            self._process.kill()
+    def _abandon(self) -> None:
+        self._process.kill()
 
     @property
     def last_output(self) -> str:
@@ -170,7 +199,13 @@ class LocalLauncher(HostLauncher):
         return [self._python, *call_arguments(_KEEPER, "main()", extend)]
 
     def get_env(self) -> dict[str, str]:
-        return {**os.environ, **self._variables}
+        environment = {**os.environ, **self._variables}
+        environment.pop(secret.VARIABLE, None)  # scripts often log their environment
+        return environment
+
+    def signal(self, number: int) -> None:
+        """Send a signal to the keeper, unless that has ended."""
+        self._process.send_signal(number)
 
     def _deliver(self, event: HostEvent) -> None:
         if isinstance(event, hosts.Prepared):

@@ -12,14 +12,15 @@ from collections.abc import Callable
 from functools import partial
 
 from nbdist._errors import OptionError
-from nbdist._launch.hostlist import HostSpec
-from nbdist._launch.launchers import HostLauncher, LocalLauncher
+from nbdist._launch.launchers import HostLink, LocalLauncher
 from nbdist._launch.lifeline import Lifeline
+from nbdist._launch.nodes.link import NodeLink
 from nbdist._launch.options import Options
 from nbdist._launch.slurm import Allocation, SlurmError, SlurmLauncher
 from nbdist._launch.ssh import OnwardSshLauncher, Ssh, SshLauncher
 from nbdist._protocol import launcher as protocol
 from nbdist._protocol.message import UnknownMessageError, unknown
+from nbdist._protocol.nodes import BatchNode
 
 _SECONDS_BETWEEN_POLLS = 0.25
 
@@ -30,20 +31,23 @@ class Links:
     def __init__(
         self, report: Callable[[protocol.Event], None], notebook: protocol.RemoteNotebook | None, folder: str
     ) -> None:
-        self.launchers: dict[str, HostLauncher] = {}
+        self.launchers: dict[str, HostLink] = {}
         self._report = report
         self._notebook = notebook
         self._folder = folder
         self._lifelines: dict[str, Lifeline] = {}
         self._allocation: Allocation | None = None
         self._early: LocalLauncher | None = None
+        self._used_descriptors: set[int] = set()
         self._watching = False
         self._closed = False
         self._lock = threading.RLock()
 
     def start_early(self, options: Options) -> None:
-        """Start the supervisor of a pool that is all on this machine, while the coordinator itself is starting."""
-        if len(options.host_list) == 1 and (host := options.host_list[0]).is_local and not self._notebook:
+        """Start the supervisor that is sure to be on this machine, while the coordinator itself is starting."""
+        is_sure = len(options.host_list) == 1 or options.batch_nodes
+        if is_sure and options.host_list[0].is_local and not self._notebook:
+            host = options.host_list[0]
             with contextlib.suppress(OptionError, OSError):  # the start reports it, when it tries again
                 launcher = LocalLauncher(host.name, options.local_python(host.name), options.early_env)
                 launcher.spawn()
@@ -126,9 +130,11 @@ class Links:
 
     def _start(self, request: protocol.StartHost) -> None:
         name = request.name
-        options = request.options
-        launcher: HostLauncher
-        if request.node and self._allocation:
+        options: Options = request.options
+        launcher: HostLink
+        if batch_node := options.host_named(name).batch_node:
+            launcher = self._link_to(batch_node, options)
+        elif request.node and self._allocation:
             launcher = SlurmLauncher(request.node, self._allocation, options)
         elif request.is_head:
             launcher = LocalLauncher(name, sys.executable, {})
@@ -136,7 +142,7 @@ class Links:
             launcher = LocalLauncher(name, sys.executable, options.early_env)
         elif self._notebook:
             launcher = OnwardSshLauncher(name, options, self._notebook, self._folder)
-        elif HostSpec(name).is_local:
+        elif options.host_named(name).is_local:
             launcher = LocalLauncher(name, options.local_python(name), options.early_env)
         else:
             launcher = SshLauncher(Ssh.from_config(name, options.ssh_config), options)
@@ -147,6 +153,14 @@ class Links:
                 launcher.seconds_for_handlers = options.seconds_for_handlers
                 launcher.start(partial(self._on_event, request.host))
                 self.launchers[request.host] = launcher
+
+    def _link_to(self, node: BatchNode, options: Options) -> HostLink:
+        if node.descriptor is None:
+            return LocalLauncher(node.name, options.local_python(node.name), options.early_env)
+        if node.descriptor in self._used_descriptors:
+            raise OptionError(f"{node.name} was started by the job's scheduler, so nbdist cannot bring it back")
+        self._used_descriptors.add(node.descriptor)
+        return NodeLink(node.name, node.descriptor)
 
     def _on_event(self, host: str, event: protocol.HostEvent) -> None:
         if isinstance(event, protocol.Loss):

@@ -15,6 +15,7 @@ from pathlib import Path
 from nbdist._errors import OptionError
 from nbdist._launch import hostlist
 from nbdist._launch.hostlist import HostSpec
+from nbdist._protocol.nodes import BatchNode
 
 MAX_RANKS = 1024
 
@@ -35,6 +36,8 @@ class ScriptLayout:
     virtual_local_rank: bool = False
     seconds_for_handlers: float = 30.0
     """The time from the signal that tells a rank to end, to SIGKILL. The default is torchrun's."""
+    nodes: tuple[BatchNode, ...] = ()
+    """The commands of a job that has one on each node, or for each rank. They are the pool's hosts."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,10 @@ class Options:
         return self.script_layout.seconds_for_handlers if self.script_layout else 0.0
 
     @property
+    def batch_nodes(self) -> tuple[BatchNode, ...]:
+        return self.script_layout.nodes if self.script_layout else ()
+
+    @property
     def starts_on_first_host(self) -> bool:
         """A kept pool must not depend on a notebook's machine that has no ranks."""
         wanted = self.coordinator == "first-host" or (self.coordinator is None and self.keep is not None)
@@ -131,6 +138,10 @@ class Options:
     @property
     def _all_by_ssh(self) -> bool:
         return bool(self.host_list) and not any(host.is_local for host in self.host_list)
+
+    def host_named(self, name: str) -> HostSpec:
+        """Slurm's nodes, and a head without ranks, are not listed, so only their names are known."""
+        return next((host for host in self.host_list if host.name == name), HostSpec(name))
 
     def python_for(self, host: str) -> str | None:
         return self.pythons.get(host, self.pythons.get(""))
@@ -173,7 +184,9 @@ class Options:
         if sum((self.hosts is not None, self.hostfile is not None, bool(self.slurm))) > 1:
             raise OptionError("give only one of --hosts, --hostfile and --slurm")
         hosts: tuple[HostSpec, ...] = () if self.slurm else (HostSpec("localhost"),)
-        if self.hosts is not None:
+        if self.batch_nodes:
+            hosts = tuple(HostSpec(node.name, node.count, node) for node in self.batch_nodes)
+        elif self.hosts is not None:
             hosts = hostlist.parse_hosts(self.hosts)
         elif self.hostfile is not None:
             hosts = hostlist.read_hostfile(self.hostfile)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from nbdist._errors import OptionError
 from nbdist._launch.options import Options
 from nbdist._protocol.hosts import Gpu, HostFacts, Interface, RankPlan, Services
+from nbdist._protocol.nodes import BatchNode
 from nbdist._protocol.requests import NCCL_AND_GLOO
 
 DEFAULT_CPU_RANKS = 2
@@ -125,8 +126,9 @@ def place(options: Options, hosts: Sequence[tuple[HostFacts, int | None]]) -> Pl
     """`hosts` gives each host with the number of ranks that was asked for there, if any."""
     shares: list[Share] = []
     taken: set[str] = set()
-    for facts, count in hosts:
-        shares.append(_share(options, facts, count, taken))
+    for number, (facts, count) in enumerate(hosts):
+        task = _wrapped_task(options, number)
+        shares.append(_share_of_task(task, facts) if task else _share(options, facts, count, taken))
         taken.update(device.identity for device in shares[-1].devices)
     layout = Placement(tuple(shares), "", ())
     machines = {share.facts.hostname: share.facts for share in shares}
@@ -180,6 +182,20 @@ def _share(options: Options, facts: HostFacts, count: int | None, taken: Collect
         if _shows_all_gpus(options):
             devices = visible[:count]
     return Share(facts, count, tuple(devices))
+
+
+def _wrapped_task(options: Options, host: int) -> BatchNode | None:
+    """Return the host's task, if it is a single rank of `nbdist wrap`."""
+    if options.batch_nodes and options.batch_nodes[host].local_rank is not None:
+        return options.batch_nodes[host]
+    return None
+
+
+def _share_of_task(task: BatchNode, facts: HostFacts) -> Share:
+    """Its GPU is that of its local rank, or the only one that its launcher lets it see."""
+    visible = visible_devices(facts, facts.environment)
+    devices = (visible[(task.local_rank or 0) % len(visible)],) if visible else ()
+    return Share(facts, 1, devices)
 
 
 def _shows_all_gpus(options: Options) -> bool:
@@ -255,7 +271,11 @@ def rank_plans(options: Options, placement: Placement, services: Services, run_i
                     "SLURM_NNODES": len(placement.shares),
                 }
             environment = {name: str(value) for name, value in numbers.items()}
-            environment |= {"MASTER_ADDR": services.address, "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": run_id}
+            environment |= {"ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": run_id}
+            task = _wrapped_task(options, number)
+            if task:  # frameworks tell from the launcher's own variables what has started them
+                environment = {**task.variables, "MASTER_PORT": environment["MASTER_PORT"]}
+            environment["MASTER_ADDR"] = services.address
             environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"
             if placement.nccl_over_sockets:
                 environment |= {name: options.env.get(name, value) for name, value in _AS_SEPARATE_HOSTS.items()}
@@ -269,6 +289,8 @@ def rank_plans(options: Options, placement: Placement, services: Services, run_i
                     environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.token for device in seen)
                     if share.facts.torch_has_rocm:
                         environment["HIP_VISIBLE_DEVICES"] = environment["CUDA_VISIBLE_DEVICES"]
+                elif task:
+                    seen = visible_devices(share.facts, share.facts.environment)
                 device = f"cuda:{seen.index(own)}"
                 uuid = own.gpu.uuid
             plan = RankPlan(rank, local_rank, hosts, device, placement.backend, environment, options.guard, uuid, heals)

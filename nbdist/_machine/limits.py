@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,6 +38,14 @@ def out_of_memory_kills(root: Path = Path("/")) -> int:
         if "oom_kill" in counters:
             return counters["oom_kill"]
     return 0
+
+
+def raise_file_limit() -> None:
+    """Allow this process many sockets. A large job soon reaches the usual soft limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -33,6 +33,15 @@ def list_interfaces() -> tuple[Interface, ...]:
     return tuple(found)
 
 
+def own_addresses() -> set[str]:
+    """Return every IPv4 address of this machine."""
+    try:
+        interfaces = psutil.net_if_addrs().values()
+    except OSError:  # as above
+        return set()
+    return {entry.address for entries in interfaces for entry in entries if entry.family == socket.AF_INET}
+
+
 def keep_watch(connection: socket.socket, seconds: float) -> None:
     """Probe the peer every second, and fail the connection after this long without an answer.
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import field
 
 from nbdist._protocol.message import message
+from nbdist._protocol.nodes import ScriptCommand
 from nbdist._protocol.requests import Code
 
 
@@ -20,6 +21,8 @@ class Standalone:
     """The folder for each rank's TORCHELASTIC_ERROR_FILE. By default it is in the pool's temporary folder."""
     one_stream: bool = False
     """stdout and stderr go to the same file. Only a shared pipe keeps them in order."""
+    commands: tuple[ScriptCommand, ...] = ()
+    """By host, in a job where each has a command line of its own."""
 
 
 @message

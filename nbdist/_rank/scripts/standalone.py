@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import os
 import signal
 import sys
@@ -48,6 +49,10 @@ class StandaloneScript:
 
     def run(self, script: Script, standalone: Standalone, watch: Watch, report: Report) -> None:
         """Run the script inside `watch`, and `report` its error or None. Only for a kept job does this return."""
+        if standalone.commands:
+            own = standalone.commands[self._plan.hosts[self._plan.rank]]
+            script = dataclasses.replace(script, target=own.target, arguments=own.arguments, is_module=own.is_module)
+            standalone = dataclasses.replace(standalone, one_stream=own.one_stream)
         signal_log.begin(signal_log.path_of(self._scratch, self._plan.rank))
         self._uplink.begin_script()
         interpreter.unbuffer_output(standalone.one_stream)
@@ -96,7 +101,8 @@ class StandaloneScript:
         folder = Path(standalone.error_folder or self._scratch / "errors", str(self._plan.rank))
         folder.mkdir(parents=True, exist_ok=True)
         set_environment(self._environment)
-        os.environ.update(standalone.environment, TORCHELASTIC_ERROR_FILE=str(folder / "error.json"))
+        error_file = self._plan.environment.get("TORCHELASTIC_ERROR_FILE", str(folder / "error.json"))
+        os.environ.update(standalone.environment, TORCHELASTIC_ERROR_FILE=error_file)
         tempfile.tempdir = None  # the script may set TMPDIR too
 
     def _end_forked_child(self, error: BaseException | None) -> None:
