@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import datetime
 import os
+import time
 from collections.abc import Iterable
 
 from nbdist._client.expressions import ignored, watched
@@ -11,6 +11,7 @@ from nbdist._errors import OptionError
 from nbdist._protocol.ranks import name_ranks, parse_numbers
 from nbdist._protocol.report import Report
 from nbdist._protocol.requests import Code
+from nbdist._protocol.saves import stamp_at
 from nbdist._protocol.state import State
 
 Ranks = int | str | Iterable[int] | None
@@ -54,7 +55,7 @@ def describe_cell(
 
 def save_stamp() -> str:
     """Return the present time as it appears in the name of a save."""
-    return datetime.datetime.now(datetime.timezone.utc).strftime("%Y%m%dT%H%M%S.%f")
+    return stamp_at(time.time())
 
 
 def absolute_folder(folder: str | os.PathLike[str] | None) -> str | None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from nbdist._coordinator import ending, pausing
+from nbdist._coordinator import ending, pausing, signals
 from nbdist._coordinator.host_reports import lost_host_report, quiet_host_report
-from nbdist._coordinator.job import Job
+from nbdist._coordinator.job import HealthyLook, Job
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.readiness import require_ready
 from nbdist._coordinator.running_cell import RunningCell, begin_cell
@@ -51,6 +51,7 @@ async def watch_cell(pool: Pool, job: Job) -> Report:
     # A lost host overrides the verdict: its ranks may have looked idle, or their peers' errors may have come first.
     if cell.lost_a_host and (report.is_fault or any(member.running for member in cell.members)):
         report = lost_host_report(pool)
+    report = signals.after_the_signal(pool, job, report)
     report = with_warnings(pool, job, report, has_ended=True)
     if report.is_fault:
         raise error_for(report)
@@ -126,6 +127,8 @@ class _Watch:
         if is_fault:
             await self._attend_to_unsettled(finding, views, confirmed)
         else:
+            if cell.job.is_standalone:
+                cell.job.looks = (*cell.job.looks[-1:], HealthyLook(self._pool.now, views))
             await self._attend_to_gpus(finding, views, confirmed)
             report = with_outside_waits(explain(_with_stopped(finding, views), views, cell.seconds), views)
             self._agreement.show(with_warnings(self._pool, cell.job, report, has_ended=False))

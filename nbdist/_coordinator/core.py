@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 
-from nbdist._coordinator import healing, requests, sharing
+from nbdist._coordinator import healing, requests, sharing, signals
 from nbdist._coordinator.host_reports import describe_trouble
 from nbdist._coordinator.job import Job, Publisher, Stopped
 from nbdist._coordinator.loop import Command, ConnectToEngines, Loop
@@ -26,6 +26,8 @@ from nbdist._protocol.message import UnknownMessageError, unknown
 _EVENTS_BETWEEN_CHECKPOINTS = 1000
 _CLIENTS_REMEMBERED = 64
 _SECONDS_FOR_A_JOB_TO_END = 5.0
+_SECONDS_FOR_A_CLIENT_TO_READ = 5.0
+_OURSELVES = "the coordinator"
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Coordinator:
         self.pool = Pool(self._loop, setup, keys)
         if setup.inheritance:
             self._inherit(setup.inheritance)
+        self._signals = signals.Signals(self.pool, self._begin_own_job)
 
     @property
     def next_wake(self) -> float:
@@ -78,6 +81,10 @@ class Coordinator:
 
     def _apply(self, event: Event) -> None:
         match event:
+            case launcher.FromHost(id, hosts.Signalled() as news) if id in self.pool.links:
+                self._loop.spawn(self._signals.on_host(self.pool.links[id], news))
+            case hosts.Signalled():
+                self._loop.spawn(self._end_after(event))
             case launcher.FromHost():
                 self.pool.on_event(event)
             case launcher.Reply():
@@ -151,14 +158,21 @@ class Coordinator:
         try:
             if request is None or pool.last_jobs.get(client) == id:
                 raise OptionError("the pool no longer knows how this cell ended. %dist_log shows what it has kept")
-            if self._why_ended:
-                raise OptionError(self._why_ended)
-            ranks = sharing.admit(pool, client, request)
-            request = requests.complete(pool, client, request)
+            self._begin_job(client, id, request)
         except OptionError as error:
             self._loop.emit(launcher.Reply(id, clients.Finished(error=error)))
-            return
-        began = requests.describe(id, self._clients.get(client, ""), request)
+
+    def _begin_own_job(self, request: clients.JobRequest) -> Job:
+        return self._begin_job(_OURSELVES, self._loop.new_id(), request)
+
+    def _begin_job(self, client: str, id: str, request: clients.JobRequest) -> Job:
+        """Raises an `OptionError` if the request cannot be accepted."""
+        pool = self.pool
+        if self._why_ended:
+            raise OptionError(self._why_ended)
+        ranks = sharing.admit(pool, client, request)
+        request = requests.complete(pool, client, request)
+        began = requests.describe(id, self._clients.get(client, _OURSELVES), request)
         pool.job = job = Job(began, client, type(request), pool.now, Publisher(self._loop, id), ranks=ranks)
         job.can_pause = began.is_cell and not any(other.ranks & ranks for other in pool.jobs)
         pool.jobs.append(job)
@@ -172,6 +186,7 @@ class Coordinator:
             pool.log(f"{began.title} begins")
             pool.checkpoint_job()
         self._loop.spawn(self._run(job, requests.run_job(pool, job, request)))
+        return job
 
     async def _run(self, job: Job, work: Awaitable[clients.Finished]) -> None:
         pool = self.pool
@@ -183,6 +198,9 @@ class Coordinator:
         job.work = None
         self._idle_since = pool.now
         pool.jobs.remove(job)
+        job.looks = ()
+        if job.periodic_save:
+            signals.update_grace(pool)
         for member in pool.members:
             member.observed.pop(job.first_cell, None)
         if pool.job and pool.job.finished:
@@ -230,6 +248,9 @@ class Coordinator:
                 return clients.Finished()
             case clients.GetActivity():
                 return clients.Finished(self._activity(client))
+            case clients.SignalRanks() if self._signals.takes(query):
+                await self._signals.on_client(query)
+                return clients.Finished()
             case clients.ReadLog():
                 raise AssertionError("the server keeps the log, and answers this itself")
             case _:
@@ -269,7 +290,7 @@ class Coordinator:
 
     def _announce(self) -> None:
         pool = self.pool
-        is_alive = pool.has_started and not (self._why_ended or pool.must_start_anew)
+        is_alive = pool.has_started and not (self._why_ended or pool.must_start_anew or self._signals.ends_the_pool)
         description = describe_pool(pool) if pool.has_started else ""
         info = clients.PoolInfo(pool.options, len(pool.members), description, is_alive, self._why_ended, pool.id)
         if self._info is None or self._info.options is not info.options or self._info != info:
@@ -292,8 +313,17 @@ class Coordinator:
         when, why = min(ends)
         return when, f"the pool and its variables ended {why}"
 
+    async def _end_after(self, news: hosts.Signalled) -> None:
+        """End the pool, whose launcher has had a signal. `nbdist run` does that itself once it has all the output."""
+        had_a_script = any(job.is_standalone for job in self.pool.jobs)
+        await self._signals.on_launcher(news)
+        if had_a_script:
+            await self.pool.wait(lambda: self._why_ended or not self._clients, _SECONDS_FOR_A_CLIENT_TO_READ)
+        self._end(f"the pool and its variables were ended by {news.name}")
+
     def _end(self, reason: str, by: str = "") -> None:
         async def end() -> None:
+            await self._signals.await_last_save()
             for job in self.pool.jobs:
                 job.stop_requested = job.forced = True
             await self.pool.wait(lambda: not self.pool.jobs, _SECONDS_FOR_A_JOB_TO_END)

@@ -10,7 +10,7 @@ from nbdist._coordinator.host_reports import lost_host_report
 from nbdist._coordinator.members import Member
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.running_cell import RunningCell
-from nbdist._diagnosis import Finding, RankView, explain, judge
+from nbdist._diagnosis import Finding, RankView, explain, judge, stalls
 from nbdist._diagnosis.causes import healthy_peer
 from nbdist._diagnosis.outside_waits import with_outside_waits
 from nbdist._protocol import requests as rq
@@ -139,7 +139,7 @@ async def _end_ranks(cell: RunningCell, report: Report) -> Report:
         await _release_the_stuck(cell)
         if not was_mentioned and pool.now - began > _SECONDS_UNTIL_HANDLERS_ARE_MENTIONED:
             was_mentioned = True
-            cause = f"{sentence(report.summary).rstrip('.')}. " if report.is_fault else ""
+            cause = f"{sentence(report.summary).rstrip('.')}. " if report.is_fault and not cell.job.signal else ""
             seconds = pool.options.seconds_for_handlers
             cell.job.listener.note(f"{cause}The script's processes have {seconds:g} s to end, and are then killed.")
     return report
@@ -217,6 +217,8 @@ async def _report(cell: RunningCell, finding: Finding, views: Sequence[RankView]
     report = await _with_healthy_tensors(
         cell.pool, with_outside_waits(explain(finding, views, cell.seconds), views), finding, views
     )
+    if cell.job.looks:
+        report = stalls.blaming_the_stalled(report, views, cell.job.looks[-1].views)
     _record_verdict(cell, report)
     return report
 

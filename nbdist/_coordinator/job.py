@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbdist._coordinator.loop import Loop
+from nbdist._diagnosis import RankView
 from nbdist._protocol import clients
 from nbdist._protocol.listener import Listener, Output
 from nbdist._protocol.report import Report, TrainingWarning
 from nbdist._protocol.requests import Work
+from nbdist._protocol.saves import SaveOrder
 
 
 class Stopped(Exception):
@@ -22,6 +24,25 @@ class PausedCell:
     board: Report
     identities: dict[int, str]
     """The engine identity of each rank that is paused in the cell. The other ranks had finished it."""
+
+
+@dataclass(frozen=True)
+class HealthyLook:
+    at: float
+    views: Sequence[RankView]
+
+
+@dataclass
+class EndingSignal:
+    """The first signal that has told a script to end."""
+
+    name: str
+    at: float
+    report: Report
+    """Where the ranks were."""
+    has_reached_ranks: bool
+    """Its sender has signalled the ranks too, so it is too late to look at them."""
+    is_reported: bool = False
 
 
 @dataclass(eq=False)
@@ -55,6 +76,11 @@ class Job:
     """It is the script of `nbdist run`."""
     is_winding_down: bool = False
     """A signal has told its ranks to end, and each may take its time, as to write a checkpoint."""
+    signal: EndingSignal | None = None
+    looks: tuple[HealthyLook, ...] = ()
+    """A script's last two looks without a fault, the latest last. A checkpoint leaves them out."""
+    periodic_save: SaveOrder | None = None
+    """What --save-every repeats."""
     work: Work = None
     verdict: Report | None = None
     """The report on its latest cell, once a fault or a stop has decided the outcome."""
@@ -74,7 +100,7 @@ class Job:
         return self.began.id
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "listener"}
+        return {name: value for name, value in vars(self).items() if name not in ("listener", "looks")}
 
     @property
     def cuts_ranks_short(self) -> bool:

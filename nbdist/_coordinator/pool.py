@@ -115,7 +115,7 @@ class Pool:
 
     def _on_host_event(self, host: Host, event: hosts.HostNews | Loss) -> None:
         match event:
-            case hosts.Beat():
+            case hosts.Beat() | hosts.Signalled():  # the second has a procedure of its own
                 pass
             case hosts.HostFacts():
                 host.facts = event

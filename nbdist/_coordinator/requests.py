@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from nbdist._coordinator import healing, inspection, restoring, saving, sharing
+from nbdist._coordinator import healing, inspection, restoring, saving, sharing, signals
 from nbdist._coordinator.cell import run_cell, watch_cell
 from nbdist._coordinator.host_reports import states
 from nbdist._coordinator.job import Job, Stopped
@@ -35,6 +35,7 @@ _TITLES = {
     clients.Resume: "%dist_resume",
     clients.Recover: "%dist_recover",
     clients.Save: "%dist_save",
+    clients.LastSave: "the save after a signal",
     clients.Restore: "%dist_restore",
     clients.Pull: "%dist_pull",
     rq.Debug: "%dist_debug",
@@ -95,6 +96,9 @@ async def run_job(pool: Pool, job: Job, request: clients.JobRequest) -> clients.
             job.fail_fast = request.fail_fast
             job.ignore = request.work.ignore if isinstance(request.work, rq.Code) else ()
             job.is_standalone = isinstance(request.work, Script) and request.work.standalone is not None
+            if isinstance(request.work, rq.Code) and request.work.save:
+                job.periodic_save = request.work.save
+                signals.update_grace(pool)
             if isinstance(request.work, rq.Compare):
                 await sharing.hold_cells(pool, job, request.ranks)
             return _ended(pool, job, await run_cell(pool, job, request.work, request.ranks))
@@ -108,6 +112,11 @@ async def run_job(pool: Pool, job: Job, request: clients.JobRequest) -> clients.
             await _restart(pool, job, ranks)
         case clients.Recover(names):
             value = " ".join(await recover(pool, job, names))
+        case clients.LastSave():
+            await sharing.hold_cells(pool, job, job.ranks)
+            if not any(cell.periodic_save and cell.paused for cell in pool.jobs):
+                raise OptionError("the cell ended before it came to the end of a step")
+            value = await saving.save(pool, job, request)
         case clients.Save():
             value = await saving.save(pool, job, request)
         case clients.Restore():
@@ -153,9 +162,8 @@ async def answer_query(pool: Pool, request: clients.PoolQuery) -> object:
         case clients.TellRank(message, rank):
             pool.tell([pool.members[rank]], message)
         case clients.SignalRanks(name, ranks, ends_job):
-            if ends_job:
-                for job in pool.jobs:
-                    job.is_winding_down = True
+            for job in pool.jobs:
+                job.is_winding_down |= ends_job
             pool.signal((pool.members[rank] for rank in ranks), name)
         case clients.SetOptions(options):
             pool.options = options

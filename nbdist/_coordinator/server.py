@@ -10,6 +10,7 @@ import os
 import queue
 import secrets
 import shutil
+import signal
 import socket
 import threading
 import time
@@ -209,5 +210,8 @@ class Server:
 
 
 def main(to_launcher: int, listener: int, folder: str, log_file: str) -> NoReturn:
+    # A scheduler signals every process. The launcher tells us of it, and ends this process when all is done.
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
     logs.write_to(log_file)
     Server(socket.socket(fileno=to_launcher), socket.socket(fileno=listener), folder).run()

@@ -25,7 +25,7 @@ def admit(pool: Pool, client: str, request: clients.JobRequest) -> frozenset[int
     if isinstance(request, (clients.Run, clients.Push, clients.Pull, clients.ListOwnVariables)):
         ranks = frozenset(request.ranks)
     is_diff = isinstance(request, clients.Run) and isinstance(request.work, rq.Compare)
-    pauses_cells = is_diff or isinstance(request, (clients.Pause, clients.Pull))
+    pauses_cells = is_diff or isinstance(request, (clients.Pause, clients.Pull, clients.LastSave))
     for job in reversed(pool.jobs):
         is_in_order = job.began.is_cell and not (
             job.verdict or job.stop_requested or isinstance(request, clients.Restart)

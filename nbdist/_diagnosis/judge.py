@@ -177,6 +177,7 @@ def _waits(graph: WaitGraph, cycle: set[Node]) -> tuple[dict[int, Wait], dict[in
     absent_may_post: dict[Gap, bool] = {}
     deserted: dict[Gap, bool] = {}
     never = _never_complete(graph, cycle)
+    dead = {view.rank for view in graph.views if view.status == State.DEAD}
     for view in graph.views:
         if view.snapshot is None or view.status in (State.FAILED, State.DEAD):
             continue
@@ -184,7 +185,7 @@ def _waits(graph: WaitGraph, cycle: set[Node]) -> tuple[dict[int, Wait], dict[in
         is_running = view.status == State.RUNNING
         is_stuck = is_running and view.rank not in graph.movable
         # An operation can complete without a peer, and must be matched all the same.
-        for op in (*view.snapshot.pending, *(op for op in view.snapshot.recent if op.must_match and not op.any_source)):
+        for op in (*view.snapshot.pending, *(op for op in view.snapshot.recent if _needs_a_match(op, dead))):
             gap = graph.gap(view.rank, op)
             if gap not in absent_may_post:
                 absent_may_post[gap] = graph.absent_may_post(gap)
@@ -201,6 +202,11 @@ def _waits(graph: WaitGraph, cycle: set[Node]) -> tuple[dict[int, Wait], dict[in
         if options:
             waits[view.rank], _ = max(options, key=lambda o: (o[0].hopeless, deserted[o[1]], bool(o[0].absent)))
     return waits, unmatched
+
+
+def _needs_a_match(completed: Op, dead: set[int]) -> bool:
+    """Whether to look for the peers' side of a completed operation. A dead rank's record is older than its death."""
+    return completed.must_match and not completed.any_source and not any(rank in completed.members for rank in dead)
 
 
 def _others(ranks: tuple[int, ...], rank: int) -> tuple[int, ...]:

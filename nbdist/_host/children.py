@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from nbdist._host.lifetime import CLEAN_UP_SIGNAL, die_with_parent
-from nbdist._protocol import facts
+from nbdist._protocol import facts, hosts
 from nbdist._protocol.facts import Death
 
 _SPAWNED = "import sys; sys.path[:] = {path!r}; from nbdist._host.children import spawned; spawned({spec})"
@@ -32,6 +32,8 @@ class ChildSpec:
     keep: tuple[int, ...]
     """The descriptors that the child inherits."""
     environment: Mapping[str, str]
+    ignored_signals: tuple[str, ...] = ()
+    """By name. A scheduler may send its signals to every process."""
 
 
 def fork(spec: ChildSpec, others: Iterable[int]) -> int:
@@ -78,6 +80,8 @@ def _run(spec: ChildSpec) -> NoReturn:
     try:
         os.setpgid(0, 0)  # so that its own children can be ended with it
         die_with_parent()
+        for name in ("SIGTERM", *hosts.WARNING_SIGNALS):
+            signal.signal(signal.Signals[name], signal.SIG_IGN if name in spec.ignored_signals else signal.SIG_DFL)
         os.dup2(spec.stdout, 1)
         os.dup2(spec.stderr, 2)
         for descriptor in {spec.stdout, spec.stderr}:

@@ -4,6 +4,7 @@ A supervisor can be killed, or stuck in an import. The keeper does nothing that 
 the rule always holds: when standard input closes, every process and temporary file goes.
 On a remote host it also holds a lifeline, an idle TCP connection to the launcher, and cleans up when that fails.
 No process gets SIGTERM twice, and those of `nbdist run` get torchrun's time for their handlers.
+A warning signal goes to the supervisor, as does any other while a script or a last save may need time.
 If the keeper itself is killed, the supervisor cleans up in the same way.
 """
 
@@ -20,20 +21,23 @@ import sys
 import tempfile
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
-from nbdist._host.lifetime import CLEAN_UP_SIGNAL, adopt_orphans, read_time_for_handlers
+from nbdist._host.lifetime import CLEAN_UP_SIGNAL, adopt_orphans, read_grace, read_time_for_handlers
 
 _SECONDS_TO_OBEY_SIGTERM = 1.0
 _SECONDS_TO_OBEY_SIGKILL = 9.0
 _SECONDS_FOR_THE_SUPERVISOR_TO_LEAVE = 2.0
 _SECONDS_BETWEEN_LOOKS = 0.01
+_LONGEST_GRACE = 1e6  # setitimer refuses much more
 # macOS's poll() forgets a wait for POLLHUP as soon as data arrives, so there it is renewed now and then.
 _SECONDS_PER_POLL = math.inf if sys.platform == "linux" else 0.25
-_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+_WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 class _Signalled(Exception):
@@ -44,6 +48,8 @@ def main(seconds_to_be_claimed: float | None = None, sealed: bool = False) -> No
     with contextlib.suppress(OSError):  # it already leads a session, under most launchers
         os.setsid()
     adopt_orphans()
+    for number in _WARNING_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     session = os.getpid() if os.getsid(0) == os.getpid() else None
     try:
         scratch = tempfile.mkdtemp(prefix="nbdist-")
@@ -57,8 +63,8 @@ def main(seconds_to_be_claimed: float | None = None, sealed: bool = False) -> No
     theirs.close()
     status = 0
     try:
-        for number in _ENDING_SIGNALS:
-            signal.signal(number, _on_signal)
+        for number in (*_ENDING_SIGNALS, *_WARNING_SIGNALS):
+            signal.signal(number, partial(_on_signal, Path(scratch), ours))
         if not _wait_for_hang_up(ours, seconds_to_be_claimed):
             status = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
     except _Signalled as signalled:
@@ -68,13 +74,25 @@ def main(seconds_to_be_claimed: float | None = None, sealed: bool = False) -> No
         os._exit(128 - status if status < 0 else status)
 
 
-def _on_signal(number: int, _: object) -> None:
+def _on_signal(scratch: Path, supervisor: socket.socket, number: int, _: object) -> None:
+    if number in _ENDING_SIGNALS:
+        grace = read_grace(scratch)
+        if not grace:
+            _give_up(number)
+        if not signal.getitimer(signal.ITIMER_REAL)[0]:  # the supervisor may be stuck
+            signal.signal(signal.SIGALRM, lambda *_: _give_up(number))
+            signal.setitimer(signal.ITIMER_REAL, min(grace, _LONGEST_GRACE) + _SECONDS_FOR_THE_SUPERVISOR_TO_LEAVE)
+    with contextlib.suppress(OSError):
+        supervisor.send(bytes([number]), socket.MSG_DONTWAIT)
+
+
+def _give_up(number: int) -> NoReturn:
     _ignore_signals()
     raise _Signalled(number)
 
 
 def _ignore_signals() -> None:
-    for number in _ENDING_SIGNALS:
+    for number in (*_ENDING_SIGNALS, signal.SIGALRM):
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -91,9 +109,20 @@ def _run_supervisor(scratch: str, keeper: socket.socket, session: int | None, se
         traceback.print_exc()
         status = 1
     finally:
-        if os.getppid() != parent or select.select([keeper], [], [], 0)[0]:
+        if os.getppid() != parent or _has_hung_up(keeper):
             _clean_up(scratch, session)
         os._exit(status)
+
+
+def _has_hung_up(keeper: socket.socket) -> bool:
+    try:
+        while keeper.recv(64, socket.MSG_DONTWAIT):  # signals that were passed on too late
+            pass
+    except BlockingIOError:
+        return False
+    except ConnectionError:
+        pass
+    return True
 
 
 def _wait_for_hang_up(supervisor: socket.socket, seconds_to_be_claimed: float | None) -> bool:
@@ -110,7 +139,10 @@ def _wait_for_hang_up(supervisor: socket.socket, seconds_to_be_claimed: float | 
         if ready.keys() - {supervisor.fileno()}:
             break
         if ready:
-            _, lifelines, _, _ = socket.recv_fds(supervisor, 1, 1)
+            try:
+                _, lifelines, _, _ = socket.recv_fds(supervisor, 1, 1)
+            except ConnectionError:  # it has ended with a signal of ours unread
+                return False
             if not lifelines:
                 return False
             poller.register(lifelines[0], select.POLLIN)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import signal
 import sys
@@ -13,6 +14,7 @@ CLEAN_UP_SIGNAL = signal.SIGALRM
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _FILE_OF_SECONDS_FOR_HANDLERS = "seconds-for-handlers"
+_FILE_OF_SECONDS_OF_GRACE = "seconds-of-grace"
 
 
 def adopt_orphans() -> None:
@@ -24,6 +26,18 @@ def adopt_orphans() -> None:
 def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def allow_grace(scratch: Path, seconds: float) -> None:
+    """Tell the keeper for how long the supervisor outlasts a signal that should end the host."""
+    with contextlib.suppress(OSError):  # on a full disk the keeper ends the host at once, as without grace
+        (scratch / _FILE_OF_SECONDS_OF_GRACE).write_text(str(seconds))
+
+
+def read_grace(scratch: Path) -> float:
+    with contextlib.suppress(OSError, ValueError):
+        return float((scratch / _FILE_OF_SECONDS_OF_GRACE).read_text())
+    return 0.0
 
 
 def allow_time_for_handlers(scratch: Path, seconds: float) -> None:

@@ -78,7 +78,10 @@ class RankProcess:
         is_for_script = settings.seconds_for_handlers is not None
         arguments = (start, settings.keys, child_link, scratch, self._dump_file, is_for_script)
         environment = start.plan.environment
-        self.spec = ChildSpec("nbdist._rank.engine", arguments, child_out, child_err, (child_link,), environment)
+        ignored = () if is_for_script else hosts.WARNING_SIGNALS  # a warning must not cost a notebook its variables
+        self.spec = ChildSpec(
+            "nbdist._rank.engine", arguments, child_out, child_err, (child_link,), environment, ignored
+        )
 
     def started(self, pid: int) -> None:
         self.pid = pid
@@ -165,8 +168,9 @@ class RankProcess:
             )[1]
         killed = os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
         out_of_memory = killed and limits.out_of_memory_kills() > self._kills_before
+        how = hosts.KILLED_BY_NBDIST if killed and self.script and self.script.was_killed else describe_exit(status)
         last_words = "\n".join(self._capture.last_words.strip("\n").splitlines()[-12:])
-        self._tell(hosts.Exited(self.rank, Death(describe_exit(status), last_words, out_of_memory, stack)))
+        self._tell(hosts.Exited(self.rank, Death(how, last_words, out_of_memory, stack)))
 
     def _forward(self, line: bytes) -> None:
         # The rank waits for our answer, so what is in its pipes now is exactly what it printed before this.

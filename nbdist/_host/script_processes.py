@@ -34,6 +34,8 @@ class ScriptProcesses:
         self.stage = Stage.NO_SCRIPT
         self.kill_at: float | None = None
         """When SIGKILL is due."""
+        self.was_killed = False
+        """Whether we have sent it."""
         self._pid = pid
         self._log = log
         self._seconds_for_handlers = seconds_for_handlers
@@ -94,5 +96,6 @@ class ScriptProcesses:
             self._signal_group(number)
 
     def _signal_group(self, number: int) -> None:
+        self.was_killed |= number == signal.SIGKILL
         with contextlib.suppress(OSError):  # the group has ended, or a new rank has yet to make it
             os.killpg(self._pid, number)

@@ -21,6 +21,7 @@ _PORTS_FOR_CLIENTS = (
 _PORTS = {"store": ("store",), "controller": (*_PORTS_FOR_ENGINES, *_PORTS_FOR_CLIENTS), "ledger": ()}
 _SECONDS_FOR_A_SOUND_START = 1.0
 _MAX_FAILED_STARTS = 5
+_IGNORED_SIGNALS = ("SIGTERM", *hosts.WARNING_SIGNALS)  # the ranks may need them after it. They end with the supervisor
 
 
 class ServiceProcesses:
@@ -69,7 +70,7 @@ class ServiceProcesses:
     def _start(self, name: str, *arguments: object) -> None:
         log = os.open(self._scratch / f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         spec = children.ChildSpec(
-            f"nbdist._host.{name}", arguments, log, log, (*self._listeners_of(name).values(),), {}
+            f"nbdist._host.{name}", arguments, log, log, (*self._listeners_of(name).values(),), {}, _IGNORED_SIGNALS
         )
         try:
             self.running[self._start_child(spec)] = name, time.monotonic()

@@ -22,11 +22,12 @@ from pathlib import Path
 import psutil
 
 from nbdist._host import children, compiler, preloaded
-from nbdist._host.lifetime import CLEAN_UP_SIGNAL, adopt_orphans, allow_time_for_handlers
+from nbdist._host.lifetime import CLEAN_UP_SIGNAL, adopt_orphans, allow_grace, allow_time_for_handlers
 from nbdist._host.link import Link
 from nbdist._host.probe import Probe
 from nbdist._host.ranks import RankProcess
 from nbdist._host.services import ServiceProcesses
+from nbdist._host.signals import HostSignals
 from nbdist._machine import network
 from nbdist._machine.gpus import gpu_memory_by_pid, list_gpus
 from nbdist._machine.survey import survey_host
@@ -40,6 +41,8 @@ _SECONDS_BEFORE_PRELOADING = 2.0  # the first steps of training need the cores m
 _SECONDS_TO_REACH_THE_LAUNCHER = 10.0
 _SECONDS_BETWEEN_LOOKS_AT_CHILDREN = 0.05
 _SECONDS_TO_OBEY_SIGKILL = 1.0
+_SECONDS_FOR_THE_COORDINATOR_TO_ACT = 2.0
+_SECONDS_TO_END_AFTER_HANDLERS = 6.0
 
 
 class Supervisor:
@@ -54,7 +57,7 @@ class Supervisor:
         self._probe = Probe(())
         self._selector = selectors.PollSelector()  # epoll's state would be shared with every fork
         self._watch(self._link.commands, self._read_commands)
-        self._watch(keeper.fileno(), self._link.close)
+        self._watch(keeper.fileno(), self._read_keeper)
         self._descriptors = {self._link.commands, self._link.events, keeper.fileno()}
         self._ranks: dict[int, RankProcess] = {}
         self._survived: list[RankProcess] = []
@@ -68,22 +71,28 @@ class Supervisor:
         self._deferred: list[Callable[[], None]] | None = None
         """Actions that wait for the compiler's import, of which a fork would get half. None outside that import."""
         self._is_remote = False
-        self._is_terminated = False
+        self._signals = HostSignals(self._tell)
+        self._grace = 0.0
+        """The seconds for which this process outlasts a signal that should end the host."""
+        self._has_ended_script_unasked = False
 
     def run(self) -> None:
         gc.disable()  # imports are faster without the collector, and this process makes no cycles
         adopt_orphans()
         _raise_file_limit()
         self._watch_children()
+        for name in hosts.WARNING_SIGNALS:
+            signal.signal(signal.Signals[name], self._on_signal)
         self._tell(survey_host())
-        while not (self._link.is_closed or self._is_terminated):
+        while not (self._link.is_closed or self._signals.seconds_since_terminated >= self._grace):
             self._folder_in_use.refresh()
             self._serve(until=min(self._preload_at, self._link.last_sent + hosts.SECONDS_BETWEEN_BEATS))
             if time.monotonic() >= self._preload_at:
                 self._preload_compiler()
+            self._end_script_if_terminated()
         if self._seconds_for_handlers is not None:
             self._outlast_script(self._seconds_for_handlers)
-        if self._is_terminated:
+        if self._signals.seconds_since_terminated >= 0:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
 
@@ -115,9 +124,33 @@ class Supervisor:
             self._owes_end_of_script = False
             self._tell(hosts.ScriptEnded())
 
-    def _on_sigterm(self, *_: object) -> None:
-        """The link stays open, so that what the handlers print is shown."""
-        self._is_terminated = True
+    def _end_script_if_terminated(self) -> None:
+        """The handlers must get their signal even if the coordinator cannot be reached."""
+        is_overdue = self._signals.seconds_since_terminated > _SECONDS_FOR_THE_COORDINATOR_TO_ACT
+        if is_overdue and self._seconds_for_handlers is not None and not self._has_ended_script_unasked:
+            self._has_ended_script_unasked = True
+            self._end_script()
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._signals.note(number, "supervisor")
+        if number == signal.SIGTERM:
+            with contextlib.suppress(OSError):
+                (self._scratch / hosts.FILE_OF_A_TERMINATED_HOST).touch()
+
+    def _read_keeper(self) -> None:
+        """The keeper sends the number of each signal that it leaves to us."""
+        numbers = b""
+        with contextlib.suppress(ConnectionError):
+            numbers = self._keeper.recv(64)
+        if not numbers:
+            self._link.close()
+        for number in numbers:
+            self._signals.note(number, "keeper")
+
+    def _allow_grace(self, seconds: float) -> None:
+        self._grace = seconds
+        signal.signal(signal.SIGTERM, self._on_signal if seconds else signal.SIG_DFL)
+        allow_grace(self._scratch, seconds)
 
     def _serve(self, until: float = 0.0) -> None:
         deadlines = [process.deadline for process in self._processes() if process.deadline]
@@ -125,7 +158,9 @@ class Supervisor:
             deadlines.append(time.monotonic() + _SECONDS_BETWEEN_LOOKS_AT_CHILDREN)
         for key, _ in self._selector.select(max(0, min([until, *deadlines]) - time.monotonic())):
             if self._selector.get_map().get(key.fd) is key:
+                self._signals.tell_the_coordinator()  # before the news of any rank that the same signal has ended
                 key.data()
+        self._signals.tell_the_coordinator()
         for entry in self._log_reader.new_entries():
             self._tell(hosts.Logged(entry))
         self._follow_ending()
@@ -171,10 +206,12 @@ class Supervisor:
                 self._start_rank(command)
             case hosts.SignalRank(rank, name):
                 for process in self._processes():
-                    if process.rank == rank:
+                    if process.rank == rank and not self._signals.ranks_have_had(name):
                         process.signal(signal.Signals[name])
             case hosts.EndScript():
                 self._end_script()
+            case hosts.AllowGrace(seconds):
+                self._allow_grace(seconds)
             case hosts.DumpStack(rank):
                 if rank in self._ranks:
                     self._ranks[rank].dump_stack()
@@ -214,7 +251,7 @@ class Supervisor:
             self._tell(serving)
         if settings.seconds_for_handlers is not None:
             self._seconds_for_handlers = settings.seconds_for_handlers
-            signal.signal(signal.SIGTERM, self._on_sigterm)
+            self._allow_grace(settings.seconds_for_handlers + _SECONDS_TO_END_AFTER_HANDLERS)
             signal.signal(CLEAN_UP_SIGNAL, lambda *_: self._link.close())
             allow_time_for_handlers(self._scratch, settings.seconds_for_handlers)
         if settings.fork:

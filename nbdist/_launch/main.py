@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from typing import NoReturn
 
 from nbdist._errors import OptionError
@@ -31,11 +32,12 @@ from nbdist._protocol.facts import Death, describe_exit
 from nbdist._transport import wire
 from nbdist._transport.message_socket import MessageSocket
 
-_NOT_KEPT = (hosts.Beat, hosts.Usage, hosts.StackDump, hosts.Logged)
+_NOT_KEPT = (hosts.Beat, hosts.Usage, hosts.StackDump, hosts.Logged, hosts.Signalled)
 _LONGEST_TEMPORARY_FOLDER = 70  # a socket's whole path must fit in 104 bytes
 _SECONDS_OF_SILENCE = 10
 _SILENCES_UNTIL_IT_IS_REPLACED = 3  # one alone may be a suspension of the whole machine
 _MAX_FAILED_STARTS = 5
+_SECONDS_TO_END_AFTER_HANDLERS = 10.0
 
 _log = logging.getLogger(__name__)
 
@@ -63,7 +65,12 @@ class Launcher:
             registry.claim(self.entry)
         self._setup = setup
         self._links = Links(self._report, setup.notebook, self._folder)
-        self._endings: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._endings: queue.SimpleQueue[str | signal.Signals] = queue.SimpleQueue()
+        self._grace = 0.0
+        """The seconds that the coordinator gets to end the pool after a signal, as for a script's handlers."""
+        if setup.options.script_layout:
+            self._grace = setup.options.seconds_for_handlers + _SECONDS_TO_END_AFTER_HANDLERS
+        self._is_in_grace = False
         self._lock = threading.Lock()
         self._is_ending = False
         self._checkpoint: bytes | None = None
@@ -98,16 +105,30 @@ class Launcher:
     def _await_ending(self) -> str:
         while True:
             try:
-                return self._endings.get(timeout=SECONDS_BETWEEN_REFRESHES / 10)
+                ending = self._endings.get(timeout=SECONDS_BETWEEN_REFRESHES / 10)
             except queue.Empty:
                 self._folder_in_use.refresh()
+                continue
+            if isinstance(ending, str):
+                return ending
+            reason = f"the pool and its variables were ended by {ending.name}"
+            if not (self._grace and self._checkpoint):
+                return reason
+            if not self._is_in_grace:
+                self._is_in_grace = True
+                threading.Timer(self._grace, self._endings.put, (reason,)).start()
+                self._report(hosts.Signalled(ending.name, "launcher", time.time()))
 
     def _on_signal(self, number: int, _: object) -> None:
-        self._endings.put(f"the pool and its variables were ended by {signal.Signals(number).name}")
+        self._endings.put(signal.Signals(number))
 
     def _watch_starter(self) -> None:
         """A client that keeps the pool says so once it is up. Otherwise the pool ends with its client."""
-        if not os.read(0, 1):
+        if os.read(0, 1):
+            return
+        if self._grace and not self._setup.options.script_layout:  # the signal that ended a kernel may be ours too
+            time.sleep(hosts.SECONDS_TO_SIGNAL_EVERY_PROCESS)
+        if not self._is_in_grace:
             self._endings.put("")
 
     def _start_coordinator(self, inheritance: protocol.Inheritance | None) -> None:
@@ -181,6 +202,8 @@ class Launcher:
             case protocol.JobCheckpoint(state):
                 self._job_checkpoint = state
                 self._failed_starts = 0
+            case hosts.AllowGrace(seconds):
+                self._grace = seconds
             case protocol.Exit(reason):
                 self._endings.put(reason)
             case _:
@@ -198,6 +221,8 @@ def _start_again_under(command: list[str], setup_line: bytes) -> NoReturn:
 
 def main(setup_descriptor: int | None = None) -> NoReturn:
     """Reads a `Setup` from standard input or the descriptor, and answers with `Launched` or an error."""
+    for name in hosts.WARNING_SIGNALS:  # they may go to every process. The coordinator and ssh inherit this
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
     if setup_descriptor is None:
         line = sys.stdin.buffer.readline()
     else:

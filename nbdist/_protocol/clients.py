@@ -122,6 +122,11 @@ class Save:
 
 
 @message
+class LastSave(Save):
+    """The coordinator's own request after a scheduler's signal. It pauses the cell that has --save-every."""
+
+
+@message
 class Restore:
     names: tuple[str, ...]
     folder: str | None

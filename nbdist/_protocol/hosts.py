@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import field
-from typing import Any
+from typing import Any, Literal
 
 from nbdist._protocol.facts import Death, Failure, Frame, Snapshot
 from nbdist._protocol.message import message
@@ -13,6 +13,14 @@ LOOPBACK = "127.0.0.1"
 SECONDS_BETWEEN_BEATS = 1.0
 SECONDS_TO_SIGNAL_EVERY_PROCESS = 0.2
 """Slurm and systemd signal a job's processes one after another. After this time it is known who else has had it."""
+WARNING_SIGNALS = ("SIGUSR1", "SIGUSR2")
+"""Schedulers send these ahead of a job's end. They are for the ranks, and end no process of nbdist's."""
+KILLED_BY_NBDIST = "was killed by nbdist"
+"""How a script's rank has ended if its supervisor sent the SIGKILL."""
+FILE_OF_A_TERMINATED_HOST = "terminated"
+"""The supervisor makes it in its temporary folder when it outlasts a SIGTERM."""
+
+Receiver = Literal["launcher", "keeper", "supervisor"]
 
 # The lines that a rank sends for its supervisor alone, which does not forward them.
 CELL_BEGINS = b"begin\n"
@@ -179,6 +187,13 @@ class EndScript:
 
 
 @message
+class AllowGrace:
+    """From now on, report a signal that should end the host, and outlast it by this long. Also for the launcher."""
+
+    seconds: float
+
+
+@message
 class DumpStack:
     rank: int
 
@@ -188,7 +203,9 @@ class Measure:
     """Answered by `Usage`."""
 
 
-Command = Listen | Dial | ConnectLifeline | Prepare | StartRank | SignalRank | EndScript | DumpStack | Measure
+Command = (
+    Listen | Dial | ConnectLifeline | Prepare | StartRank | SignalRank | EndScript | AllowGrace | DumpStack | Measure
+)
 
 
 # Events of the supervisor
@@ -221,6 +238,16 @@ class Prepared:
 @message
 class ScriptEnded:
     """The ranks have gone, and so have their children."""
+
+
+@message
+class Signalled:
+    """A process has received a signal from outside, and has left it to the coordinator. The launcher says so too."""
+
+    name: str
+    receiver: Receiver
+    at: float
+    """Seconds since the epoch."""
 
 
 @message
@@ -352,6 +379,7 @@ HostNews = (
     | Prepared
     | Usage
     | ScriptEnded
+    | Signalled
     | ServiceRestarted
     | CommandRefused
     | Logged

@@ -131,7 +131,7 @@ class Resolve:
 
 RequestBody = StartHost | AwaitExit | GetLastOutput | OpenLifeline | Allocate | GetQueueState | ListNodes | Resolve
 LinkCommand = ToHost | StopHost | Request
-Command = LinkCommand | Checkpoint | JobCheckpoint | OutputHandled | Exit | hosts.Beat
+Command = LinkCommand | Checkpoint | JobCheckpoint | OutputHandled | Exit | hosts.Beat | hosts.AllowGrace
 
 
 # From the launcher
@@ -196,7 +196,7 @@ class SlurmJob:
     last_output: str = ""
 
 
-Event = FromHost | Reply | Lifelines | SlurmJob
+Event = FromHost | Reply | Lifelines | SlurmJob | hosts.Signalled
 
 
 @message

@@ -58,20 +58,26 @@ def report_text(report: Report) -> str:
 
 
 def report_body(report: Report) -> str:
-    blocks = [_cause(cause, titled=len(report.causes) > 1) for cause in report.causes]
-    if not report.causes and report.kind != "ok":
+    blocks = []
+    if was_cut_short(report) or not (report.causes or report.kind == "ok"):
         blocks.append(_table(report.rows))
         blocks += [
             f"{sentence(name_ranks(row.ranks, 'is', 'are'))} at:\n{stack_text(row.stack)}"
             for row in awaited_rows(report)
             if len(row.stack) > 1
         ]
+    blocks += [_cause(cause, titled=len(report.causes) > 1 or was_cut_short(report)) for cause in report.causes]
     if report.memory:
         blocks.append(f"Memory at the failure:\n{columns_text(memory_cells(report.memory))}")
     blocks += [report.casualties, "\n".join(report.advice), " ".join(report.pool)]
     blocks.append("\n".join(f"    {command}" for command in report.commands))
     blocks += map(warning_text, report.warnings)
     return "\n\n".join(block for block in blocks if block)
+
+
+def was_cut_short(report: Report) -> bool:
+    """Whether the finding is where the ranks were, so that any causes only tell of what followed."""
+    return report.kind in ("timeout", "interrupted")
 
 
 def warning_text(warning: TrainingWarning) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import re
 from collections.abc import Mapping
 from dataclasses import field
@@ -16,6 +17,11 @@ RENAMED = "."
 
 Folder = str | None
 """None means the pool's own folder on each host."""
+
+
+def stamp_at(seconds: float) -> str:
+    """Return a time since the epoch as it appears in the name of a save."""
+    return datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc).strftime("%Y%m%dT%H%M%S.%f")
 
 
 def stamp_of(save: str) -> str:

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from nbdist._protocol.facts import TensorInfo
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Cause, Report, Row, TrainingWarning
-from nbdist._protocol.report_text import awaited_rows, finding, how_to_ignore, steps_text
+from nbdist._protocol.report_text import awaited_rows, finding, how_to_ignore, steps_text, was_cut_short
 from nbdist._protocol.state import State
 from nbdist._views.curves import curves_html
 from nbdist._views.history import history_html
@@ -96,8 +96,8 @@ def _body(report: Report, live: Live | None, clickable: bool) -> Markup:
         _head(report),
         live.buttons if live and clickable else None,
         tiles_html(report, clickable),
-        [_cause(cause, libraries, titled=len(report.causes) > 1) for cause in report.causes]
-        or _waits(report, libraries, clickable),
+        _waits(report, libraries, clickable) if was_cut_short(report) or not report.causes else None,
+        [_cause(cause, libraries, titled=len(report.causes) > 1 or was_cut_short(report)) for cause in report.causes],
         section("Memory at the failure", memory_html(report.memory)) if report.memory else None,
         section("Casualties", tag("p", report.casualties)) if report.casualties else None,
         tag("div.advice", (tag("p", prose(line)) for line in advice)) if advice else None,

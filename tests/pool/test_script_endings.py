@@ -189,9 +189,9 @@ time.sleep(600)
     assert notes(tmp_path, "rank", "child") == [[first, "whole", "exit"], [first, "whole"]]
 
 
-@pytest.mark.parametrize("who", ["the parent", "every process"])
-def test_sigterm_that_does_not_come_through_the_launcher_reaches_a_handler_once(tmp_path, who):
-    """A watchdog in a script signals its parent, and Slurm signals every process."""
+@pytest.mark.parametrize("who", ["the parent", "the keeper", "the launcher", "every process"])
+def test_sigterm_that_does_not_come_through_the_command_reaches_a_handler_once(tmp_path, who):
+    """A watchdog in a script signals its parent, and Slurm signals its step's task or every process."""
     write(
         tmp_path, HANDLERS + 'handle("rank", sys.exit)\nnote("ready", f"{os.getpid()} {os.getppid()}")\ntime.sleep(600)'
     )
@@ -200,10 +200,12 @@ def test_sigterm_that_does_not_come_through_the_launcher_reaches_a_handler_once(
         rank, parent = map(int, notes(tmp_path, "ready")[0])
         everything = [process.pid, *(each.pid for each in psutil.Process(process.pid).children(recursive=True))]
         others = [pid for pid in everything if pid != rank]
-        for pid in [parent] if who == "the parent" else [rank, *others]:
+        keeper, launcher = (each.pid for each in psutil.Process(parent).parents()[:2])
+        alone = {"the parent": [parent], "the keeper": [keeper], "the launcher": [launcher]}
+        for pid in alone.get(who, [rank, *others]):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)
         job = finish(process)
         wait_until(lambda: not any(map(is_alive, everything)))
     assert job.returncode == 1 and notes(tmp_path, "rank") == [["SIGTERM", "whole"]]
-    assert who != "the parent" or job.stdout == b"saving rank\n"
+    assert job.stdout == b"saving rank\n" and "Interrupted: SIGTERM ended the job" in job.stderr

@@ -161,7 +161,8 @@ def test_each_fault_ends_an_attempt_with_its_report(tmp_path):
     assert [text for text, report in zip(expected, reports, strict=True) if text not in report] == [], job.stderr
     assert "job.py, line 10" in reports[-1]
     assert "%dist" not in job.stderr
-    assert "ZeroDivisionError" in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert page.index("Attempt 5 of 5") < page.index("ZeroDivisionError") < page.index("exited with status 3")
     assert job.stdout.decode().splitlines() == [f"[default1]:attempt {number}" for number in range(5)]
     (run,) = (tmp_path / "logs").iterdir()
     assert (run / "attempt_2/0/stdout.log").read_text() == "attempt 2\n"
@@ -207,7 +208,8 @@ def test_signals_reach_the_handlers_and_one_rank_s_end_does_not_cut_another_s_sh
         process.send_signal(signal.SIGHUP)
         job = finish(process)
     assert job.returncode == 1
-    assert job.stdout.decode().startswith(f"saved\nnbdist: received {ending.name}")
+    assert job.stdout.decode().startswith(f"nbdist: {ending.name} ended the job")
+    assert f"\nsaved\nInterrupted: {ending.name} ended the job" in job.stdout.decode()
 
 
 def test_a_pool_runs_a_script_afresh_and_keeps_its_variables(tmp_path, pool):

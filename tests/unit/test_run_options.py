@@ -8,7 +8,7 @@ from nbdist._cli import main
 from nbdist._protocol.report import Cause, Report
 from nbdist._tools.run.arguments import parse
 from nbdist._tools.run.launch import read_launch
-from nbdist._tools.run.reporting import for_a_job
+from nbdist._tools.run.wording import for_a_job
 
 
 @pytest.fixture(autouse=True)

@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import os
 import select
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from nbdist._protocol.durations import describe_duration
 from nbdist._protocol.hosts import Notice, Text
 from nbdist._protocol.listener import Listener, Output
 from nbdist._protocol.report import Report
-from nbdist._protocol.report_text import warning_text
+from nbdist._protocol.report_text import report_text, warning_text
 from nbdist._tools.run.logs import LogSettings
+from nbdist._tools.run.long_waits import LongWaits
+from nbdist._tools.run.wording import for_a_job
 
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
+
+say_also: list[Callable[[str], None]] = []
+"""Each of these gets what `say` prints, as for the logs of other nodes."""
 
 
 def say(text: str) -> None:
     """nbdist's own words go to stderr, and never among the script's results."""
+    for listener in say_also:
+        listener(text)
     try:
         _write(2, f"{text}\n".encode(sys.stderr.encoding or "utf-8", "replace"))
     except OSError:  # nobody is left to tell
@@ -28,14 +37,23 @@ def say(text: str) -> None:
 
 class Console(Listener):
     def __init__(
-        self, settings: LogSettings, folder: Path | None, local_ranks: Sequence[int], give_up: Callable[[], None]
+        self,
+        settings: LogSettings,
+        folder: Path | None,
+        local_ranks: Sequence[int],
+        give_up: Callable[[], None],
+        on_signal: Callable[[Report], None] = lambda report: None,
     ) -> None:
+        """`on_signal` gets the report on where the ranks were when a signal told the job to end."""
         self.problem = ""
         """Why output could not be written, which fails the job as it would fail the script."""
         self._settings = settings
         self._folder = folder
         self._local_ranks = local_ranks
         self._give_up = give_up
+        self._on_signal = on_signal
+        self._has_had_signal = False
+        self._long_waits = LongWaits()
         self._warnings = 0
         self._notices: set[str] = set()
         self._lines: dict[tuple[int, str], bytes] = collections.defaultdict(bytes)
@@ -45,6 +63,23 @@ class Console(Listener):
         say(f"nbdist: {text}")
 
     def update(self, report: Report) -> None:
+        self._tell_of_warnings(report)
+        if self._has_had_signal:
+            return
+        if report.kind == "interrupted":
+            self._has_had_signal = True
+            self._on_signal(report)
+        elif not report.is_fault:
+            self._tell_of_waits(report)
+
+    def _tell_of_waits(self, report: Report) -> None:
+        if seconds := self._long_waits.note_end(report):
+            say(f"nbdist: that wait ended after {describe_duration(seconds)}.")
+        if self._long_waits.is_due(report):
+            board = dataclasses.replace(for_a_job(report, None), warnings=[], curves=[])
+            say(f"nbdist: {report_text(board)}\n")
+
+    def _tell_of_warnings(self, report: Report) -> None:
         for warning in report.warnings[self._warnings :]:
             say(f"nbdist: {warning_text(warning)}")
         self._warnings = max(self._warnings, len(report.warnings))
@@ -59,7 +94,7 @@ class Console(Listener):
             say(f"nbdist: {event.text}")
         elif isinstance(event, Text) and event.stream not in _DESCRIPTORS:
             say(f"nbdist: {event.text}")
-        elif isinstance(event, Text) and not self.problem:
+        elif isinstance(event, Text) and not self.problem and event.rank < len(self._local_ranks):
             try:
                 self._route(event.rank, event.stream, event.data or event.text.encode())
             except OSError as error:

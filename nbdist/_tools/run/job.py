@@ -9,17 +9,20 @@ import signal
 from collections.abc import Callable
 from pathlib import Path
 
-from nbdist._client import Session
+from nbdist._client import Session, joining
 from nbdist._client.sent_variables import describe_at_start
 from nbdist._errors import DistributedError, StartupError
 from nbdist._protocol.listener import Listener
+from nbdist._protocol.ranks import sentence
 from nbdist._protocol.report import Report
-from nbdist._protocol.report_text import report_text
+from nbdist._protocol.report_text import report_body, report_text
 from nbdist._protocol.scripts import Script, Standalone
+from nbdist._tools.run import holding
 from nbdist._tools.run.console import Console, say
 from nbdist._tools.run.launch import Launch
-from nbdist._tools.run.reporting import for_a_job, write_report
+from nbdist._tools.run.reporting import write_report
 from nbdist._tools.run.signals import Forwarder, HungUp
+from nbdist._tools.run.wording import for_a_job
 
 _SUCCESS, _FAILURE = 0, 1  # torchrun has no others, whatever status a rank has ended with
 
@@ -36,6 +39,8 @@ class _Job:
         self._is_attended = os.isatty(1) and os.isatty(2) and launch.logs.is_plain
         self._signals = Forwarder(launch.ending_signals, launch.options.seconds_for_handlers, bool(self._name))
         self._console: Console | None = None
+        self._earlier_attempts: list[Report] = []
+        self._told_at_signal: Report | None = None
 
     def run(self) -> int:
         self._signals.install()
@@ -43,6 +48,7 @@ class _Job:
             say(f"nbdist: the logs are in {self._logs}")
         if not self._is_attended and (notice := describe_at_start(self._launch.options)):
             say(f"nbdist: {notice}")
+        joining.forget_if_ended(self._name)  # as when Slurm has requeued the job
         try:
             session = Session(self._launch.options, _terminal if self._is_attended else Listener)
         except StartupError as error:
@@ -54,12 +60,15 @@ class _Job:
         try:
             report = self._run_with_restarts(session)
             stays = bool(self._name) and report.is_fault and self._signals.ended_by in (None, signal.SIGINT)
-            self._tell(report, stays and session.is_alive)
+            stays &= session.is_alive
+            self._tell(report, stays)
         except HungUp:
             stays = True
             return _FAILURE
         finally:
             session.detach() if stays and session.is_alive else session.shutdown()
+        if stays and self._name and not self._signals.ended_by and holding.is_in_a_batch_job():
+            holding.hold(self._name, must_end=lambda: self._signals.ended_by)
         return _FAILURE if report.is_fault or self._signals.ended_by or self._problem else _SUCCESS
 
     @property
@@ -69,15 +78,18 @@ class _Job:
     def _run_with_restarts(self, session: Session) -> Report:
         report = self._attempt(session, 0)
         for number in range(1, self._launch.max_restarts + 1):
-            if not report.is_fault or self._signals.ended_by or self._problem or report.kind == "timeout":
+            if self._signals.ended_by or self._problem or not _deserves_a_restart(report, session):
                 break
-            say(report_text(for_a_job(report, None)))
+            self._tell(report, stays=False)
+            self._earlier_attempts.append(for_a_job(report, None))
             say(f"\nnbdist: starting again, {number} of {self._launch.max_restarts} times.")
             try:
                 session.restart_for_script()
             except DistributedError as error:
                 return error.report
-            if not self._signals.ended_by:
+            if self._signals.ended_by:
+                self._earlier_attempts.pop()  # it was the last after all
+            else:
                 report = self._attempt(session, number)
         return report
 
@@ -85,7 +97,8 @@ class _Job:
         folder = self._logs / f"attempt_{number}" if self._logs else None
         listen: Callable[[], Listener] = _terminal
         if not self._is_attended:
-            self._console = console = Console(self._launch.logs, folder, self._local_ranks(session), _give_up)
+            console = Console(self._launch.logs, folder, self._local_ranks(session), _give_up, self._tell_at_signal)
+            self._console = console
             listen = lambda: console  # noqa: E731
         self._signals.begin(session)
         try:
@@ -116,14 +129,42 @@ class _Job:
 
     def _tell(self, report: Report, stays: bool) -> None:
         report = for_a_job(report, self._name if stays else None)
-        if self._launch.report_file:
-            write_report(report, self._launch.report_file)
+        self._write_report(report)
         if self._problem:
             say(f"nbdist: {self._problem}. The job was ended.")
-        elif self._signals.ended_by:
+        elif self._signals.ended_by and not self._told_at_signal:
             say(f"nbdist: received {self._signals.ended_by.name}, and passed it on to the ranks.")
         if report.is_fault and not self._problem:
-            say(report_text(report))
+            say(_text_after(self._told_at_signal, report))
+        self._told_at_signal = None
+
+    def _tell_at_signal(self, report: Report) -> None:
+        """Say at once where the ranks were, since a scheduler may kill us before their handlers have ended."""
+        if not self._problem:
+            self._told_at_signal = for_a_job(report, None)
+            self._write_report(self._told_at_signal)
+            say(f"nbdist: {sentence(report.summary)}\n\n{report_body(self._told_at_signal)}\n")
+
+    def _write_report(self, report: Report) -> None:
+        if self._launch.report_file:
+            write_report(report, self._launch.report_file, self._earlier_attempts)
+
+
+def _deserves_a_restart(report: Report, session: Session) -> bool:
+    """A group's time-out has a cause, and --timeout has none. A signal that ends the first host ends the job."""
+    if report.kind == "timeout":
+        return bool(report.causes)
+    if report.kind == "interrupted":
+        return session.is_alive
+    return report.is_fault
+
+
+def _text_after(told: Report | None, report: Report) -> str:
+    """The report, without the evidence that has been printed already."""
+    if told is None or told.summary != report.summary:
+        return report_text(report)
+    advice = [line for line in report.advice if line not in told.advice]
+    return report_text(dataclasses.replace(report, rows=[], advice=advice))
 
 
 def _terminal() -> Listener:

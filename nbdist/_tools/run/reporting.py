@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
-import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from nbdist._errors import OptionError
@@ -13,7 +12,6 @@ from nbdist._protocol.report import Report
 from nbdist._tools.run.console import say
 
 _PAGE = '<!DOCTYPE html>\n<html lang="en"><meta charset="utf-8"><title>nbdist run</title><body>{}</body></html>\n'
-_FOR_A_NOTEBOOK = re.compile(r"%%?dist|stop button")
 
 
 def check_report_file(name: str | None) -> Path | None:
@@ -28,27 +26,25 @@ def check_report_file(name: str | None) -> Path | None:
     return file
 
 
-def for_a_job(report: Report, kept_as: str | None) -> Report:
-    """Reword a report, which speaks of cells and a pool, for a script. An error's own message stays as it is."""
-    summary = report.summary if report.causes else re.sub(r"\bthe cell\b", "the script", report.summary)
-    sentences = (re.split(r"(?<=\.) ", line.replace("this cell", "this script")) for line in report.advice)
-    advice = [" ".join(part for part in parts if kept_as or not _FOR_A_NOTEBOOK.search(part)) for parts in sentences]
-    pool = []
-    commands = []
-    if kept_as:
-        pool = [f"The ranks stay, until `nbdist stop {kept_as}`. To debug them in a notebook:"]
-        commands = [f"%dist_attach {kept_as}", "%dist_debug"]
-    return dataclasses.replace(report, summary=summary, advice=list(filter(None, advice)), pool=pool, commands=commands)
-
-
-def write_report(report: Report, file: Path) -> None:
+def write_report(report: Report, file: Path, earlier_attempts: Sequence[Report] = ()) -> None:
     if file.suffix == ".json":
-        text = json.dumps(report.to_json(), indent=1) + "\n"
+        data = {**report.to_json(), "earlier_attempts": [attempt.to_json() for attempt in earlier_attempts]}
+        text = json.dumps(data, indent=1) + "\n"
     else:
-        from nbdist._views.report_html import report_html
-
-        text = _PAGE.format(report_html(report))
+        text = _PAGE.format(_attempts_html([*earlier_attempts, report]))
     try:
         file.write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:
         say(f"nbdist: cannot write the report to {file}: {error.strerror}")
+
+
+def _attempts_html(attempts: Sequence[Report]) -> str:
+    """The last attempt comes first, since it tells how the job ended."""
+    from nbdist._views.report_html import report_html
+
+    if len(attempts) == 1:
+        return str(report_html(attempts[0]))
+    sections = []
+    for number, attempt in enumerate(attempts, start=1):
+        sections.append(f"<h2>Attempt {number} of {len(attempts)}</h2>{report_html(attempt)}")
+    return "".join(reversed(sections))

@@ -12,9 +12,9 @@ from collections.abc import Collection
 
 from nbdist._client import Session
 from nbdist._errors import OptionError, RankDiedError
-from nbdist._protocol.hosts import SECONDS_TO_SIGNAL_EVERY_PROCESS
+from nbdist._protocol.hosts import WARNING_SIGNALS
 
-_ALWAYS_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+_ALWAYS_PASSED_ON = tuple(signal.Signals[name] for name in WARNING_SIGNALS)
 _SECONDS_TO_END_AFTER_SIGKILL = 30.0
 
 
@@ -34,6 +34,7 @@ class Forwarder:
         self._is_kept = is_kept
         self._queue: queue.SimpleQueue[signal.Signals] = queue.SimpleQueue()
         self._may_abort = True
+        self._has_had_own_ending = False
 
     def install(self) -> None:
         for number in (*self._ending, *_ALWAYS_PASSED_ON):
@@ -48,12 +49,22 @@ class Forwarder:
     def end(self) -> None:
         self.session = None
 
+    def relay(self, number: signal.Signals) -> None:
+        """End the job because another node has had this signal, unless it is ending already. Any thread may call it."""
+        if self.ended_by is None:
+            self.ended_by = number
+            if self._may_abort:
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            else:
+                self._queue.put(number)
+
     def _on_signal(self, value: int, _: object) -> None:
         number = signal.Signals(value)
         if self.session and self._is_kept and number == signal.SIGHUP:
             raise HungUp
-        is_repeated = number == signal.SIGINT and self.ended_by is not None
+        is_repeated = number == signal.SIGINT and self._has_had_own_ending
         if number in self._ending:
+            self._has_had_own_ending = True
             self.ended_by = self.ended_by or number
             if self._may_abort:  # the ranks are still starting
                 raise KeyboardInterrupt
@@ -73,8 +84,6 @@ class Forwarder:
                 last_resort = threading.Timer(_SECONDS_TO_END_AFTER_SIGKILL, os._exit, (1,))
                 last_resort.daemon = True
                 last_resort.start()
-            if number == signal.SIGTERM:
-                time.sleep(SECONDS_TO_SIGNAL_EVERY_PROCESS)
             if session := self.session:
                 with contextlib.suppress(OptionError, RankDiedError):  # the pool has just ended
                     session.signal(number.name, ends_job=number in self._ending)

@@ -17,7 +17,7 @@ from nbdist._protocol.training import WEIGHTS
 from nbdist._training.errors import Refused, brief
 from nbdist._training.models.state import TrainingState
 from nbdist._training.pausing import paused_run
-from nbdist._training.saves import caveats, folder, slots
+from nbdist._training.saves import caveats, folder, preemption, slots
 from nbdist._training.saves.caveats import Place, Sketches
 from nbdist._training.saves.committing import Destination, StepsDiffer
 from nbdist._training.saves.folder import Damaged, Save
@@ -95,7 +95,7 @@ class Saver:
         periodic = Periodic(order.every, self._steps, on_first_step, save)
         self._running[order.stamp] = None
         try:
-            with periodic.saving():
+            with preemption.outlasting_sigterm(self._scratch), periodic.saving():
                 yield
         finally:
             del self._running[order.stamp]
