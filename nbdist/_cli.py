@@ -16,8 +16,11 @@ _UNHEALTHY, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     words = list(sys.argv[1:] if arguments is None else arguments)
-    # `run` has a parser of its own, since the words after its script are the script's.
-    given = parser.parse_args(words[:1] if words[:1] == ["run"] else words, argparse.Namespace(words=words[1:]))
+    if words[1:2] == ["wrap"] and words[0].startswith(("--local_rank=", "--local-rank=")):  # deepspeed puts it first
+        words = ["wrap", words[0], *words[2:]]
+    # These have parsers of their own, since the words after the script are the script's.
+    has_own_parser = words[:1] in (["run"], ["wrap"])
+    given = parser.parse_args(words[:1] if has_own_parser else words, argparse.Namespace(words=words[1:]))
     if given.command is None:
         parser.print_help()
         return _BAD_INPUT
@@ -48,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     command("stop", _stop, "end a kept pool, with its variables and any cell that it runs").add_argument("name")
 
     command("run", _run, "run a script in place of torchrun; a hang or an error ends it at once, with its cause")
+    command("wrap", _wrap, "the same for one rank that another launcher starts, such as srun, accelerate or deepspeed")
 
     demo = command("demo", _demo, "copy the course's notebooks into a folder, overwriting nothing")
     demo.add_argument("folder", nargs="?", type=Path, default=Path("nbdist-course"), help="default: %(default)s")
@@ -89,6 +93,12 @@ def _run(given: argparse.Namespace) -> int:
     from nbdist._tools import run
 
     return run.main(given.words)
+
+
+def _wrap(given: argparse.Namespace) -> int:
+    from nbdist._tools import run
+
+    return run.wrap(given.words)
 
 
 def _demo(given: argparse.Namespace) -> None:

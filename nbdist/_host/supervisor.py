@@ -10,7 +10,6 @@ import contextlib
 import gc
 import math
 import os
-import resource
 import selectors
 import signal
 import socket
@@ -30,6 +29,7 @@ from nbdist._host.services import ServiceProcesses
 from nbdist._host.signals import HostSignals
 from nbdist._machine import network
 from nbdist._machine.gpus import gpu_memory_by_pid, list_gpus
+from nbdist._machine.limits import raise_file_limit
 from nbdist._machine.survey import survey_host
 from nbdist._machine.temporary import FolderInUse
 from nbdist._process import log
@@ -79,7 +79,7 @@ class Supervisor:
     def run(self) -> None:
         gc.disable()  # imports are faster without the collector, and this process makes no cycles
         adopt_orphans()
-        _raise_file_limit()
+        raise_file_limit()
         self._watch_children()
         for name in hosts.WARNING_SIGNALS:
             signal.signal(signal.Signals[name], self._on_signal)
@@ -338,11 +338,3 @@ class Supervisor:
 
     def _watch(self, descriptor: int, handler: Callable[[], None]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, handler)
-
-
-def _raise_file_limit() -> None:
-    """A rank holds a socket per peer and per group; the usual soft limit of 1,024 is soon reached."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -60,11 +60,12 @@ def test_lists_are_split_at_single_commas():
 @pytest.mark.parametrize(
     ("words", "advice"),
     [
-        ("--nnodes 2 job.py", "--hosts"),
+        ("--nnodes 2 -n 4 job.py", "--nproc-per-node"),
         ("--nnodes 1:4 job.py", "fixed size"),
-        ("--node_rank=1 job.py", "--slurm"),
+        ("--node_rank=1 job.py", "--nnodes 1"),
+        ("--node_rank=1 --hosts a,b job.py", "one command"),
         ("--nnodes 3 --hosts localhost job.py", "the job has 1"),
-        ("--no_python job.py", "-m"),
+        ("--no_python job.py", "leave --no-python out"),
         ("--numa-binding node job.py", "numactl"),
         ("--nproc-per-node many job.py", "a number"),
         ("--nproc-per-node 0 job.py", "from 1"),

@@ -77,10 +77,6 @@ class Leader:
             for peer in self._roll.present.keys() - {LEADER}:
                 self._server.send(peer, message)
 
-    def has_keepers(self) -> bool:
-        """Whether any other node still serves a pool."""
-        return bool(self._links)
-
     def end(self, status: int) -> None:
         """Have every node exit with this status."""
         with self._changed:

@@ -1,14 +1,27 @@
-"""`nbdist run`, in place of torchrun."""
+"""`nbdist run`, in place of torchrun, and `nbdist wrap`, for one rank under any launcher."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nbdist._tools.run.arguments import parse
-from nbdist._tools.run.job import run_job
-from nbdist._tools.run.launch import read_launch
+from nbdist._tools.run.arguments import parse, parse_for_wrap
+from nbdist._tools.run.job import Job
+from nbdist._tools.run.launch import Launch, read_launch, read_wrapped_launch
 
 
 def main(words: Sequence[str]) -> int:
     """Returns the exit status."""
-    return run_job(read_launch(parse(words)))
+    return _run(read_launch(parse(words)))
+
+
+def wrap(words: Sequence[str]) -> int:
+    """Returns the exit status."""
+    return _run(read_wrapped_launch(parse_for_wrap(words)))
+
+
+def _run(launch: Launch) -> int:
+    if launch.rendezvous is None and launch.task is None:
+        return Job(launch).run()
+    from nbdist._tools.run.batch import take_part  # a job of one command is spared these imports
+
+    return take_part(launch)

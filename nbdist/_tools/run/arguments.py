@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from nbdist._errors import OptionError
@@ -13,9 +14,12 @@ from nbdist._magics.pool import PoolMagics
 
 ENDING_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 
-_WITHOUT_EFFECT = ("rdzv-backend", "rdzv-endpoint", "rdzv-conf", "master-port", "local-addr", "monitor-interval")
+_WITHOUT_EFFECT = ("local-addr", "monitor-interval")
+_FOR_WRAP = (
+    *("--module", "--no-python", "--report", "--timeout", "--check", "--ignore", "--keep", "--no-guard", "--backend"),
+    *("--signals-to-handle", "--shutdown-timeout", "--start-timeout", "--host-timeout", "--frozen-timeout"),
+)
 _REFUSED = {
-    "no_python": "only Python code can be watched. Give the script, or -m and the module behind the command",
     "logs_specs": "its plug-ins are torchrun's. Use --log-dir, --redirects and --tee",
     "event_log_handler": "there are no elastic events. --report FILE.json records how the job ended",
     "numa_binding": "ranks are not pinned. Use `numactl nbdist run …`, or os.sched_setaffinity in the script",
@@ -25,11 +29,11 @@ _REFUSED = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise OptionError(f"{message}. `nbdist run --help` lists the options")
+        raise OptionError(f"{message}. `{self.prog} --help` lists the options")
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    parser = _parser()
+    parser = _parser(os.environ)
     options, command = split_command(words, parser)
     given = parser.parse_args(join_foreign_values(options, parser))
     for name, reason in _REFUSED.items():
@@ -41,14 +45,37 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return given
 
 
-def _parser() -> argparse.ArgumentParser:
+def parse_for_wrap(words: Sequence[str]) -> argparse.Namespace:
+    """Read those options of `nbdist run` that are not the launcher's business, as its PET_ variables are."""
+    of_run = _parser({})
+    parser = _Parser(
+        prog="nbdist wrap",
+        usage="LAUNCHER nbdist wrap [OPTIONS] [-m] SCRIPT [ARGS]",
+        description="Run one rank that another launcher starts. A hang or an error ends the job, with its cause.",
+        epilog="Write `srun nbdist wrap …`, `torchrun -m nbdist wrap …`, `accelerate launch -m nbdist wrap …` "
+        "or `deepspeed --module nbdist wrap …`.",
+    )
+    for name in _FOR_WRAP:
+        parser._add_action(of_run._option_string_actions[name])
+    parser.add_argument("--port", help="where the ranks meet; by default one from 61000 up, chosen by the job's id")
+    for_the_script = list(words[:1]) if words[:1] and words[0].startswith(("--local_rank=", "--local-rank=")) else []
+    options, command = split_command(words[len(for_the_script) :], parser)
+    given = parser.parse_args(options, of_run.parse_args([]))
+    if not command:
+        raise OptionError("name a script, as in: srun nbdist wrap train.py --lr 3e-4")
+    given.script = command[0]
+    given.arguments = [*for_the_script, *command[1:]]
+    return given
+
+
+def _parser(environment: Mapping[str, str]) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="nbdist run",
         usage="nbdist run [OPTIONS] [-m] SCRIPT [ARGS]",
         description="Run a script as torchrun does. A hang or an error ends the job at once, with its cause.",
-        epilog=f"One node needs no rendezvous, so these are accepted and have no effect: --standalone, --run-path, "
+        epilog=f"These are accepted and have no effect: --run-path, "
         f"{', '.join(f'--{name}' for name in _WITHOUT_EFFECT)}.",
-        parents=[vars(PoolMagics.dist_init)["parser"]],
+        parents=[copy.deepcopy(vars(PoolMagics.dist_init)["parser"])],  # resolving a conflict changes the parent
         conflict_handler="resolve",
     )
     parser.add_argument("--auto", action="store_true", help=argparse.SUPPRESS)
@@ -64,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     def add(name: str, *short: str, default: Any = None, help: str = argparse.SUPPRESS, **settings: Any) -> None:
         underscored = name.replace("-", "_")
         variable = f"PET_{underscored.upper()}"
-        default = os.environ.get(variable, default)
+        default = environment.get(variable, default)
         if settings.get("action") == "store_true":
             if not str(default or 0).isdecimal():
                 raise OptionError(f"{variable} must be 0 or 1, not {default!r}")
@@ -74,11 +101,19 @@ def _parser() -> argparse.ArgumentParser:
             torchrun.add_argument(f"--{underscored}", default=default, help=argparse.SUPPRESS, **settings)
 
     add("nproc-per-node", metavar="N", help="ranks on each host: a number, gpu, cpu or auto; default: 1")
-    add("nnodes", metavar="N", help="1, or as many as --hosts or --slurm give")
+    add("nnodes", metavar="N", help="how many nodes run this command; or as many as --hosts or --slurm give")
+    add("node-rank", type=int, default=0, metavar="N", help="this node's number, with the static rendezvous")
+    add("master-addr", "-a", metavar="ADDRESS", help="node 0's address; with --hosts or --slurm, the coordinator's")
+    add("master-port", metavar="PORT", help="where the nodes meet; default: 29500")
+    add("rdzv-backend", default="static", metavar="NAME", help="static, or c10d, which numbers the nodes itself")
+    add("rdzv-endpoint", metavar="HOST:PORT", help="where the nodes meet; c10d's default port is 29400")
+    add("rdzv-conf", metavar="SETTINGS", help="timeout (static) or join_timeout (c10d), 600 s by default; is_host")
+    add("standalone", action="store_true", help="one node, which needs no rendezvous")
+    add("no-python", action="store_true", help="SCRIPT is a command that is written in Python")
     add("module", "-m", action="store_true", help="SCRIPT names a module, as for python -m")
     add("max-restarts", type=int, default=0, metavar="N", help="start a job that fails again, so many times")
     add("role", default="default", help="the value of ROLE_NAME")
-    add("rdzv-id", metavar="ID", help="the value of TORCHELASTIC_RUN_ID")
+    add("rdzv-id", metavar="ID", help="the job's id, the same on every node")
     add("log-dir", metavar="DIR", help="where the logs of --redirects and --tee go")
     add("redirects", "-r", default="0", metavar="STREAMS", help="to logs: 1 stdout, 2 stderr, 3 both; or as 0:1,1:3")
     add("tee", "-t", default="0", metavar="STREAMS", help="to logs, and to the console with the rank's label")
@@ -89,10 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     add("shutdown-timeout", type=float, metavar="SECONDS", help="from the ranks' signal to SIGKILL; default: 30")
     add("virtual-local-rank", action="store_true", help="each rank sees only its own GPU, and LOCAL_RANK is 0")
     add("start-method", choices=("fork", "spawn", "forkserver"), help="by default fork, where that is safe")
-    add("master-addr", "-a", metavar="ADDRESS", help="with several hosts: the coordinator's address, as they reach it")
-    add("node-rank", type=int, default=0)
     for name in (*_WITHOUT_EFFECT, "logs-specs", "event-log-handler", "numa-binding"):
         add(name)
-    for name in ("standalone", "run-path", "no-python"):
-        add(name, action="store_true")
+    add("run-path", action="store_true")
     return parser

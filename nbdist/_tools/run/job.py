@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from nbdist._client import Session, joining
@@ -27,17 +27,19 @@ from nbdist._tools.run.wording import for_a_job
 _SUCCESS, _FAILURE = 0, 1  # torchrun has no others, whatever status a rank has ended with
 
 
-def run_job(launch: Launch) -> int:
-    return _Job(launch).run()
+class Job:
+    """A job that this one command starts. `LeadingJob` is the kind that has a command on each node."""
 
+    _holds_the_links = False
+    """Whether the pool needs this command, so that not even a kept one can outlive it."""
 
-class _Job:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._name = launch.options.keep
         self._logs = launch.logs.make_folder()
         self._is_attended = os.isatty(1) and os.isatty(2) and launch.logs.is_plain
-        self._signals = Forwarder(launch.ending_signals, launch.options.seconds_for_handlers, bool(self._name))
+        self._may_leave = bool(self._name) and not self._holds_the_links
+        self._signals = Forwarder(launch.ending_signals, launch.options.seconds_for_handlers, self._may_leave)
         self._console: Console | None = None
         self._earlier_attempts: list[Report] = []
         self._told_at_signal: Report | None = None
@@ -48,9 +50,8 @@ class _Job:
             say(f"nbdist: the logs are in {self._logs}")
         if not self._is_attended and (notice := describe_at_start(self._launch.options)):
             say(f"nbdist: {notice}")
-        joining.forget_if_ended(self._name)  # as when Slurm has requeued the job
         try:
-            session = Session(self._launch.options, _terminal if self._is_attended else Listener)
+            session = self._start_session()
         except StartupError as error:
             self._tell(error.report, stays=False)
             return _FAILURE
@@ -59,7 +60,8 @@ class _Job:
         stays = False
         try:
             report = self._run_with_restarts(session)
-            stays = bool(self._name) and report.is_fault and self._signals.ended_by in (None, signal.SIGINT)
+            harmless = (None, signal.SIGINT) if self._may_leave else (None,)
+            stays = bool(self._name) and report.is_fault and self._signals.ended_by in harmless
             stays &= session.is_alive
             self._tell(report, stays)
         except HungUp:
@@ -67,13 +69,21 @@ class _Job:
             return _FAILURE
         finally:
             session.detach() if stays and session.is_alive else session.shutdown()
-        if stays and self._name and not self._signals.ended_by and holding.is_in_a_batch_job():
+        must_wait = self._holds_the_links or holding.is_in_a_batch_job()
+        if stays and self._name and not self._signals.ended_by and must_wait:
             holding.hold(self._name, must_end=lambda: self._signals.ended_by)
         return _FAILURE if report.is_fault or self._signals.ended_by or self._problem else _SUCCESS
 
     @property
     def _problem(self) -> str:
         return self._console.problem if self._console else ""
+
+    def _start_session(self) -> Session:
+        joining.forget_if_ended(self._name)  # as when Slurm has requeued the job
+        return Session(self._launch.options, _terminal if self._is_attended else Listener)
+
+    def _restart(self, session: Session, attempt: int) -> None:
+        session.restart_for_script()
 
     def _run_with_restarts(self, session: Session) -> Report:
         report = self._attempt(session, 0)
@@ -84,7 +94,7 @@ class _Job:
             self._earlier_attempts.append(for_a_job(report, None))
             say(f"\nnbdist: starting again, {number} of {self._launch.max_restarts} times.")
             try:
-                session.restart_for_script()
+                self._restart(session, number)
             except DistributedError as error:
                 return error.report
             if self._signals.ended_by:
@@ -117,7 +127,7 @@ class _Job:
         standalone = Standalone(bool(self._name), environment, str(folder) if folder and is_local else "", one_stream)
         return dataclasses.replace(launch.script, standalone=standalone)
 
-    def _local_ranks(self, session: Session) -> list[int]:
+    def _local_ranks(self, session: Session) -> Sequence[int]:
         if self._launch.logs.is_plain or len(self._launch.options.host_list) == 1:
             return list(range(session.world_size))
         counts = collections.Counter[str]()

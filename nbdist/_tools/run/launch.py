@@ -16,18 +16,17 @@ from nbdist._client import places
 from nbdist._client.expressions import ignored
 from nbdist._client.scripts import describe_script
 from nbdist._errors import OptionError
+from nbdist._launch.nodes.rendezvous import Rendezvous
 from nbdist._launch.options import Options, ScriptLayout, check_seconds
 from nbdist._launch.placement import visible_devices
 from nbdist._machine.survey import survey_host
 from nbdist._magics.pool import given_options
 from nbdist._protocol.scripts import Script
 from nbdist._tools.run.logs import LogSettings, read_log_settings
+from nbdist._tools.run.programs import find_program
+from nbdist._tools.run.rendezvous import count_nodes, read_rendezvous
 from nbdist._tools.run.reporting import check_report_file
-
-_ONE_COMMAND = (
-    "one command starts every node here. Run it once, with --hosts gpu1,gpu2 or --slurm, "
-    "and leave out --node-rank and the rendezvous"
-)
+from nbdist._tools.run.tasks import Task, read_task
 
 
 @dataclass(frozen=True)
@@ -40,16 +39,25 @@ class Launch:
     timeout: float | None
     max_restarts: int
     ending_signals: frozenset[signal.Signals]
+    rendezvous: Rendezvous | None = None
+    """Set if this is one of a job's several commands."""
+    task: Task | None = None
+    """Set under `nbdist wrap`."""
 
 
 def read_launch(given: Namespace) -> Launch:
+    if given.no_python:
+        _use_program(given)
     options = _options(given)
-    _check_nodes(given, options)
-    _require_free_name(options.keep)
+    rendezvous = _read_nodes(given, options)
+    if not rendezvous:  # among several commands, the leader may have claimed the name already
+        require_free_name(options.keep)
     if given.max_restarts < 0:
         raise OptionError(f"--max-restarts cannot be {given.max_restarts}: give 0 or more")
     check_seconds("--timeout", given.timeout)
     run_id = given.rdzv_id if given.rdzv_id and not given.standalone else str(uuid.uuid4())
+    if rendezvous:
+        run_id = rendezvous.job
     environment = {
         "ROLE_NAME": given.role,
         "TORCHELASTIC_RUN_ID": run_id,
@@ -66,7 +74,28 @@ def read_launch(given: Namespace) -> Launch:
         given.timeout,
         given.max_restarts,
         frozenset(map(_signal, filter(None, given.signals_to_handle.split(",")))),
+        rendezvous,
     )
+
+
+def read_wrapped_launch(given: Namespace) -> Launch:
+    task = read_task(os.environ, given.port)
+    name = given.keep
+    if task.rendezvous:  # as above
+        given.keep = None
+    launch = read_launch(given)
+    options = dataclasses.replace(launch.options, keep=name)
+    return dataclasses.replace(launch, options=options, environment={}, rendezvous=task.rendezvous, task=task)
+
+
+def _use_program(given: Namespace) -> None:
+    """Put the script behind a command in its place, with the interpreter that it names."""
+    if given.module:
+        raise OptionError("give only one of --no-python and -m")
+    program = find_program(given.script)
+    given.script = program.path
+    if program.python and not given.python:
+        given.python = [program.python]
 
 
 def _options(given: Namespace) -> Options:
@@ -106,26 +135,31 @@ def _per_host(text: str, has_hosts: bool, environment: dict[str, str]) -> int | 
     return gpus if gpus and text != "cpu" else facts.cpus
 
 
-def _check_nodes(given: Namespace, options: Options) -> None:
+def _read_nodes(given: Namespace, options: Options) -> Rendezvous | None:
+    """Return where this command meets the others, or None if it starts the whole job."""
+    if options.hosts or options.hostfile or options.slurm:
+        _check_listed_hosts(given, options)
+        return None
+    rendezvous = read_rendezvous(given)
+    if rendezvous and (options.num_processes or options.gpu_ids):
+        raise OptionError("with --nnodes, give --nproc-per-node and CUDA_VISIBLE_DEVICES in place of -n and -g")
+    return rendezvous
+
+
+def _check_listed_hosts(given: Namespace, options: Options) -> None:
     if given.node_rank:
-        raise OptionError(f"--node-rank has no meaning here: {_ONE_COMMAND}")
-    if given.nnodes is None:
+        raise OptionError("with --hosts or --slurm one command starts every node. Leave out either that or --node-rank")
+    size = count_nodes(given.nnodes)
+    if size is None:
         return
-    match = re.fullmatch(r"([1-9]\d*)(?::(\d+))?", given.nnodes)
-    if not match:
-        raise OptionError(f"--nnodes takes a number of nodes, not {given.nnodes!r}")
-    if match[2] and match[2] != match[1]:
-        raise OptionError(f"--nnodes {given.nnodes} has no meaning here: a job has a fixed size, and {_ONE_COMMAND}")
     if options.salloc_arguments():
-        raise OptionError(f'--nnodes has no meaning beside salloc\'s options. Write --slurm "-N {match[1]} …"')
-    hosts = len(options.host_list) or int(os.environ.get("SLURM_JOB_NUM_NODES", match[1]))
-    if hosts != int(match[1]):
-        if options.hosts or options.hostfile or options.slurm:
-            raise OptionError(f"--nnodes is {match[1]}, but the job has {hosts}. Leave --nnodes out")
-        raise OptionError(f"--nnodes {given.nnodes} needs hosts: {_ONE_COMMAND}")
+        raise OptionError(f'--nnodes has no meaning beside salloc\'s options. Write --slurm "-N {size} …"')
+    hosts = len(options.host_list) or int(os.environ.get("SLURM_JOB_NUM_NODES", size))
+    if hosts != size:
+        raise OptionError(f"--nnodes is {size}, but the job has {hosts}. Leave --nnodes out")
 
 
-def _require_free_name(name: str | None) -> None:
+def require_free_name(name: str | None) -> None:
     """A session would attach to that pool, and the script would replace the variables that were kept."""
     with contextlib.suppress(places.PoolHasEnded):
         if name and places.find(name):

@@ -1,0 +1,141 @@
+"""`nbdist run` once for each node, and `nbdist wrap` under other launchers, all on loopback."""
+
+import os
+import signal
+import socket
+import sys
+
+import pytest
+
+from support.nodes import WRAP, Nodes, free_port
+from support.scripts import TORCHRUN, launch, write
+
+ENVIRONMENT = "import os, sys, time\nrank = int(os.environ['RANK'])\n"
+HANG = """
+dist.init_process_group("gloo")
+print(rank, *sys.argv[1:], os.environ["LOCAL_RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"])
+if rank == 0:
+    dist.barrier()
+"""
+
+
+@pytest.fixture
+def nodes(tmp_path):
+    with Nodes(tmp_path) as started:
+        yield started
+
+
+def static(port, number, size=2):
+    return "--nnodes", str(size), "--node-rank", str(number), "--master-port", port
+
+
+def test_each_node_has_its_own_command_folder_output_and_restarts(nodes, tmp_path):
+    code = """
+    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    names = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "OWN", "NBDIST_SECRET")
+    print(attempt, *map(os.environ.get, names), os.path.basename(os.getcwd()), *sys.argv)
+    open(f"../began-{attempt}-{rank}", "w")
+    while not all(os.path.exists(f"../began-{attempt}-{other}") for other in range(3)):
+        time.sleep(0.01)
+    assert (rank, attempt) != (2, "0"), "only at first"
+    """
+    for name in "ab":
+        write(tmp_path, code, f"{name}/{name}.py", ENVIRONMENT)
+    shared = {"PET_NNODES": "2", "PET_MASTER_PORT": free_port(), "PET_MAX_RESTARTS": "1", "NBDIST_SECRET": "s" * 16}
+    words = ("--nproc-per-node", "2", "--env", "OWN=late", "--tee", "1", "--log-dir", "logs", "b.py", "y")
+    second = nodes.start(*words, folder=tmp_path / "b", PET_NODE_RANK="1", **shared)
+    first = nodes.start("--env", "OWN=early", "a.py", "x", folder=tmp_path / "a", **shared)
+    assert (first.status(), second.status()) == (0, 0), first.err
+    assert first.out.splitlines() == [f"{attempt} 0 0 0 3 early None a a.py x" for attempt in (0, 1)]
+    assert sorted(second.out.splitlines()) == [
+        f"[default{rank}]:{attempt} {rank} {rank - 1} 1 3 late None b b.py y" for rank in (1, 2) for attempt in (0, 1)
+    ]
+    (log,) = tmp_path.glob("b/logs/*/attempt_1/2/stdout.log")
+    assert log.read_text() == "1 2 1 1 3 late None b b.py y\n"
+    for node in (first, second):
+        assert "only at first" in node.err
+        assert "starting again, 1 of 1 times" in node.err
+
+
+def test_a_signal_to_one_node_reaches_every_rank_once(nodes, tmp_path):
+    code = """
+    import signal
+    signal.signal(signal.SIGUSR1, lambda *_: print("warned"))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
+    print("ready")
+    time.sleep(600)
+    """
+    write(tmp_path, code, head=ENVIRONMENT)
+    words = ("--nnodes", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", f"localhost:{free_port()}", "job.py")
+    both = [nodes.start(*words), nodes.start(*words)]
+    for node in both:
+        node.await_text("ready")
+    late = nodes.start(*words)
+    other = nodes.start("--rdzv-id", "other", *words)
+    assert (late.status(), other.status()) == (1, 1)
+    assert "has all its 2 nodes already" in late.err
+    assert "serves the job 'none', and this is 'other'" in other.err
+    for node in both:
+        node.process.send_signal(signal.SIGUSR1)
+    for node in both:
+        node.await_text("warned")
+    both[1].process.terminate()
+    for node in both:
+        assert (node.status(), node.out) == (1, "ready\nwarned\nsaved\n")
+        assert "SIGTERM" in node.err
+
+
+@pytest.mark.parametrize(
+    ("second", "reason"),
+    [((0, 2), "two nodes have the node rank 0"), ((1, 3), "expects 3 nodes, but")],
+)
+def test_nodes_that_contradict_each_other_both_say_so(nodes, tmp_path, second, reason):
+    write(tmp_path, "")
+    port = free_port()
+    both = [nodes.start(*static(port, 0), "job.py"), nodes.start(*static(port, *second), "job.py")]
+    for node in both:
+        assert node.status() == 1
+        assert reason in node.err or "expects 2 nodes, but" in node.err
+
+
+def test_a_port_in_use_is_named_on_every_node(nodes, tmp_path):
+    write(tmp_path, "")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = str(listener.getsockname()[1])
+        for node in [nodes.start(*static(port, number), "job.py") for number in (0, 1)]:
+            assert node.status() == 1
+            assert f"port {port} on 127.0.0.1 is in use by another program" in node.err
+
+
+def test_a_command_that_is_written_in_python_runs(tmp_path):
+    write(
+        tmp_path,
+        "print(rank, os.path.basename(sys.argv[0]), sys.argv[1])",
+        "bin/tune",
+        f"#!{sys.executable}\n{ENVIRONMENT}",
+    )
+    (tmp_path / "bin/tune").chmod(0o755)
+    job = launch(tmp_path, "--no-python", "tune", "--fast", env={"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"})
+    assert (job.returncode, job.stdout) == (0, b"0 tune --fast\n"), job.stderr
+
+
+def test_wrap_under_torchrun_reports_a_hang_once(tmp_path):
+    write(tmp_path, HANG)
+    job = launch(tmp_path, "--standalone", "--nproc-per-node", "2", *WRAP, "job.py", "a", launcher=TORCHRUN)
+    assert (job.returncode, sorted(job.stdout.splitlines())) == (1, [b"0 a 0 0", b"1 a 1 0"]), job.stderr
+    assert job.stderr.count("rank 0 waits in barrier #1 for rank 1, which has finished the script") == 1
+
+
+def test_wrap_under_accelerate_keeps_its_configuration(tmp_path):
+    code = """
+    from accelerate import Accelerator
+    accelerator = Accelerator()
+    total = accelerator.reduce(torch.tensor(accelerator.local_process_index + 1))
+    print(accelerator.process_index, total.item(), accelerator.mixed_precision)
+    """
+    write(tmp_path, code)
+    settings = "distributed_type: MULTI_GPU\nnum_processes: 2\nmixed_precision: bf16"
+    (tmp_path / "config.yaml").write_text(f"{settings}\nmain_process_port: {free_port()}\n")
+    accelerate = (sys.executable, "-m", "accelerate.commands.launch", "--config_file", "config.yaml")
+    job = launch(tmp_path, *WRAP, "job.py", launcher=accelerate, env={"ACCELERATE_USE_CPU": "true"})
+    assert (job.returncode, sorted(job.stdout.splitlines())) == (0, [b"0 3 bf16", b"1 3 bf16"]), job.stderr

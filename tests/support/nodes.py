@@ -1,0 +1,75 @@
+"""Starts the several commands of a batch job, each with a log of its own."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+
+from support import PATIENCE, wait_until
+from support.scripts import NBDIST, started
+
+WRAP = ("-m", "nbdist", "wrap")
+SECRET = "a secret for the tests' nodes"
+
+# It prints the same losses under any launcher. A file named as its first argument holds it up before the last step.
+TRAINING = """
+import socket
+dist.init_process_group(os.environ.get("BACKEND", "gloo"))
+device = torch.device("cuda", 0) if dist.get_backend() == "nccl" else torch.device("cpu")
+torch.manual_seed(0)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).to(device))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+torch.manual_seed(rank)
+for step in range(3):
+    while step == 2 and sys.argv[1:] and os.path.exists(sys.argv[1]):
+        time.sleep(0.05)
+    loss = model(torch.randn(8, 4).to(device)).square().mean()
+    loss.backward()
+    optimizer.step()
+    sys.stdout.write(f"rank {rank} step {step} loss {loss.item().hex()}\\n")
+dist.destroy_process_group()
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
+
+
+class Node:
+    def __init__(self, process, folder, name):
+        self.process = process
+        self._files = folder / f"{name}.out", folder / f"{name}.err"
+
+    @property
+    def out(self):
+        return self._files[0].read_text()
+
+    @property
+    def err(self):
+        return self._files[1].read_text()
+
+    def await_text(self, text):
+        wait_until(lambda: text in self.out + self.err or self.process.poll() is not None)
+        assert text in self.out + self.err, self.err
+
+    def status(self):
+        try:
+            return self.process.wait(PATIENCE)
+        except subprocess.TimeoutExpired:
+            print(self.err, file=sys.stderr)
+            raise
+
+
+class Nodes(contextlib.ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self._count = 0
+
+    def start(self, *words, launcher=NBDIST, folder=None, **env):
+        self._count += 1
+        name = f"node-{self._count}"
+        with open(self.folder / f"{name}.out", "w") as out, open(self.folder / f"{name}.err", "w") as err:
+            command = started(folder or self.folder, *words, launcher=launcher, env=env, stdout=out, stderr=err)
+            return Node(self.enter_context(command), self.folder, name)
