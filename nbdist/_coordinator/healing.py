@@ -104,8 +104,10 @@ async def release(pool: Pool, members: Sequence[Member]) -> None:
         members = pool.members
         if pool.frozen_generation < pool.generation:
             pool.frozen_generation = pool.generation
-            able = (member for member in members if member.is_able and member.reachable)
-            await pool.ask(able, rq.Freeze(pool.generation), _SECONDS_TO_FREEZE)
+            able = [member for member in members if member.is_able and member.reachable]
+            frozen = await pool.ask(able, rq.Freeze(pool.generation), _SECONDS_TO_FREEZE)
+            # A rank that holds the GIL handles this signal as soon as its call returns, and sees any abort then.
+            pool.signal((member for member in able if member.is_able and member.rank not in frozen), "SIGCONT")
     if members:
         pool.released_generation = pool.generation
     pool.tell(members, rq.Release(pool.generation))

@@ -11,7 +11,7 @@ import operator
 import sys
 import threading
 from collections.abc import Iterator
-from types import FrameType, SimpleNamespace
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
 from nbdist._process import atomic, borrowed_frames, threads
@@ -20,9 +20,8 @@ from nbdist._process import atomic, borrowed_frames, threads
 def innermost_frames() -> dict[int, FrameType]:
     """Return every other thread's top frame. That of a cell or a backward pass is a copy, without variables."""
     helpers = threads.python_thread_ids() - {threads.main_thread_id()}
-    running = set(atomic.collect(itertools.chain.from_iterable(_current_frames())))
     frames: dict[int, FrameType] = {}
-    for thread in running - {threading.get_ident()}:
+    for thread in running_threads() - {threading.get_ident()}:
         top = None if thread in helpers else _copy(thread)
         if top is None or top.f_code.co_filename == threading.__file__:  # its variables tell whom it waits for
             top = borrowed_frames.keep(innermost(thread))
@@ -38,6 +37,17 @@ def innermost(thread: int) -> FrameType | None:
     """
     stack: list[FrameType] = atomic.collect(_stack(thread))
     return stack[0] if stack else None
+
+
+def running_threads() -> set[int]:
+    """Return the threads that are in Python code, or in a call that it has made."""
+    return set(atomic.collect(itertools.chain.from_iterable(_current_frames())))
+
+
+def instruction_of(thread: int) -> tuple[CodeType, int] | None:
+    """Return the code that the thread runs, and the offset of its instruction."""
+    places = atomic.collect(map(operator.attrgetter("f_code", "f_lasti"), itertools.islice(_stack(thread), 1)))
+    return places[0] if places else None
 
 
 def _copy(thread: int) -> Any:

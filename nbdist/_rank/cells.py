@@ -26,6 +26,7 @@ from nbdist._protocol.scripts import Script
 from nbdist._protocol.training import Progress
 from nbdist._rank.clues.collector import Collector
 from nbdist._rank.evidence import agents, failing_tensors, failures
+from nbdist._rank.evidence.blocked_reads import BlockedReads
 from nbdist._rank.evidence.outside_waits import OutsideWaits
 from nbdist._rank.evidence.timelines import Timelines
 from nbdist._rank.own_failures import OwnFailures
@@ -63,6 +64,7 @@ class Cells:
         """The number of frames that belong to a paused cell, and not to the one that runs inside it."""
         self._guard = guard
         self._gpu = Evidence(guard.gpu) if guard.gpu else None
+        self._reads = BlockedReads(guard.gpu) if guard.gpu else None
         self._uplink = uplink
         self._namespace = namespace
         self._steps = steps
@@ -300,6 +302,8 @@ class Cells:
 
         posted, pending, recent = journal.evidence(self._guard.generation_began, request or Observe())
         queued, stalled_behind = self._gpu.collect(posted) if self._gpu else ((), ())
+        if self._reads:
+            queued = self._reads.with_waiters(queued, version)
         pending = (*queued, *pending)
 
         frames = stack_copies.innermost_frames()

@@ -19,11 +19,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from nbdist._errors import OptionError
+from nbdist._guard.backends.nccl import host_waits, reads
 from nbdist._guard.guard import Guard
 from nbdist._process import stack_copies
 from nbdist._process.background import BackgroundCall
 from nbdist._process.frames import is_user_file
 from nbdist._process.threads import main_thread_id
+from nbdist._torch import cuda_waits
 from nbdist._torch.autograd import BACKWARD_FUNCTION
 from nbdist._torch.tensors import tree_leaves
 from nbdist._training import main_thread
@@ -98,10 +100,19 @@ class MainThreadHold:
         if waited < _SECONDS_TO_ARRIVE or main_thread.is_deferring():
             return False
         guard = self._guard
-        waits = (guard.gpu and guard.gpu.host_waits) or any(record.waiter for record in list(guard.journal.pending))
+        waits = self._waits_for_the_gpu() or any(record.waiter for record in list(guard.journal.pending))
         if BACKWARD_FUNCTION in functions:
             return bool(waits) and waited > _SECONDS_TO_ARRIVE_FROM_BACKWARD
         return bool(waits) or not is_computing
+
+    def _waits_for_the_gpu(self) -> bool:
+        gpu = self._guard.gpu
+        if gpu is None:
+            return False
+        if gpu.host_waits:
+            return True
+        read = reads.find([self._main]).get(self._main)
+        return read is not None and read.method != "copy_" and bool(reads.clock_of_thread(gpu, self._main))
 
     def _is_computing(self, waited: float) -> bool:
         """Whether the main thread has used the CPU of late. An operator under way may yet draw random numbers."""
@@ -147,14 +158,15 @@ def look_beside_the_cell(
         has_ended = threading.Event()
         stack.callback(has_ended.set)
         look = stack.enter_context(Look(hold=hold, seconds=seconds))
-        with _BeforeReading(hold):
+        with _BeforeReading(guard, hold):
             yield look
 
 
 class _BeforeReading(TorchFunctionMode):
     """Holds the main thread before any use of a tensor that needs more than its metadata."""
 
-    def __init__(self, hold: Callable[[], None]) -> None:
+    def __init__(self, guard: Guard, hold: Callable[[], None]) -> None:
+        self._guard = guard
         self._hold = hold
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -163,6 +175,10 @@ class _BeforeReading(TorchFunctionMode):
             self._hold()
             if not attribute and any(map(_is_freed, tree_leaves((args, kwargs)))):
                 raise OptionError("FSDP has freed that tensor's memory for now. Try again, or use %dist_pull")
+            gpu = self._guard.gpu
+            name = getattr(func, "__name__", "")
+            if gpu and gpu.busy and cuda_waits.is_blocking_copy(name, args, kwargs or {}, gpu.device):
+                host_waits.await_current_stream(self._guard)  # on this thread it gives up, where the copy would block
         return func(*args, **(kwargs or {}))
 
 

@@ -54,8 +54,10 @@ class Rendezvous:
                 group_creation.init_process_group: self._by_process(self._init_process_group, self._init_in_fork),
                 group_creation.destroy_process_group: self._by_process(self._destroy, self._destroy_in_fork),
             }
-            for original, replacement in self._subgroups.install().items():
-                replacements[original] = self._by_process(replacement, partial(self._make_group_in_fork, original))
+            makers = {group_creation.split_group: _split_as_torch_does, **self._subgroups.install()}
+            for original, replacement in makers.items():
+                on_the_rank = partial(_make_group, replacement)
+                replacements[original] = self._by_process(on_the_rank, partial(self._make_group_in_fork, original))
             group_creation.replace_everywhere(replacements)
             self._stock_handlers = group_creation.patch_rendezvous(self._rendezvous)
         with patches.feature("RPC"):
@@ -147,6 +149,7 @@ class Rendezvous:
         if self._may_use_stock_groups and self._is_for_other_ranks(arguments):
             self._use_stock_groups(arguments)
             return
+        group_creation.refuse_torchcomms()
         self._check_identity("init_process_group", arguments["rank"], arguments["world_size"], arguments["init_method"])
         if self._before_joining:
             self._before_joining()
@@ -264,3 +267,12 @@ class Rendezvous:
         self._check_identity("The rendezvous", -1, -1, url)
         seq = meetings.meet(self._guard, "init_rpc", "rendezvous", range(self._plan.world_size))
         yield self._guard.connect(f"rendezvous/{seq}"), self._plan.rank, self._plan.world_size
+
+
+def _make_group(make: Callable[[Arguments], Any], arguments: Arguments) -> Any:
+    group_creation.refuse_torchcomms()
+    return make(arguments)
+
+
+def _split_as_torch_does(arguments: Arguments) -> Any:
+    return group_creation.split_group(**arguments)

@@ -72,7 +72,7 @@ class Service:
         self._occupy(plan)
         self._context = ContextVariables()
         self._guard = Guard(plan, start.services, scratch, uplink.notice)
-        self._steps = Steps()
+        self._steps = Steps(takes_samples=plan.heals)
         self._sketcher = Sketcher(self._namespace, self._steps)
         self._loaders = Loaders()
         self._own_failures = OwnFailures(uplink.notice)
@@ -109,7 +109,8 @@ class Service:
         resetting.install()
         look.refuse_training()
         subscribers.install_all(subscribers.Rank(self._guard, steps, self._namespace, self._uplink.notice))
-        events.before_step.subscribe(lambda optimizer: self._uplink.note_training(), "A restart may be slower")
+        if self._guard.plan.heals:
+            events.before_step.subscribe(lambda optimizer: self._uplink.note_training(), "A restart may be slower")
 
     def _place(self, plan: RankPlan) -> None:
         self._device = torch.device(plan.device)
@@ -159,7 +160,7 @@ class Service:
             case rq.CancelPause():
                 self.pauser.request(None)
             case rq.Freeze(generation):
-                self._guard.freeze(generation)
+                self._recovery.freeze(generation)
             case rq.WaiveHold():
                 if self._guard.gpu:
                     self._guard.gpu.waive_optional_waits()

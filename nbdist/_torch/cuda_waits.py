@@ -1,14 +1,17 @@
-"""Patches the places where a thread waits for the GPU.
+"""Patches the places where a thread waits for the GPU, or chooses the stream that it would wait for.
 
 A callback that gets a `call` must make it, and return its result. That is the call which may block.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
+import threading
 import types
-from collections.abc import Callable, Sized
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Protocol
 
 import torch
@@ -22,9 +25,15 @@ Call = Callable[[], Any]
 DEVICE_WAITS = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
 """The functions of `torch._C` that wait for all of a GPU's streams."""
 
-_READS = ("tolist", "cpu", "__repr__")
-_SCALAR_READS = ("item", "__bool__", "__float__", "__int__")
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+COPYING_METHODS = ("tolist", "numpy", "cpu", "cuda", "to", "copy_")
+"""The methods of a tensor that may copy between the CPU and a GPU, and then wait for the current stream."""
+
+_DEFAULT_STREAM = 0
+_CUDA = 1  # of c10's DeviceType, also on ROCm
+
+_libraries: list[Any] = []
+_chosen_streams: dict[tuple[int, int], int] = {}
+"""The id of the current stream, by thread and GPU."""
 
 
 class Gpu(Protocol):
@@ -117,61 +126,119 @@ def watch_saves(before_save: Callable[[], None]) -> None:
     patches.replace(torch.serialization, "save", save)
 
 
-def watch_tensors(gpu: Gpu, around_scalar: Callable[[Call, torch.Tensor], Any], around: Callable[[Call], Any]) -> None:
-    """Watch the methods that copy a tensor from or to the GPU, and wait for the current stream.
+def watch_scalars(before_read: Callable[[torch.device], None]) -> None:
+    """Call back before item() reads a GPU, also for a tensor that is used as a number, as in `torch.zeros(count)`.
 
-    `around_scalar` gets item(), and tensors that are used as numbers, as in `torch.zeros(count)`. That wait holds the
-    GIL. `around` gets the other methods, and on torch 2.8 also those for scalars.
+    The callback must wait for the current stream, since the read that follows keeps the GIL.
     """
 
-    def is_on_gpu(tensor: torch.Tensor, /, *arguments: Any, **named: Any) -> bool:
-        return tensor.device == gpu.device
+    def around(read: Call, tensor: torch.Tensor) -> Any:
+        with native.DisableTorchFunction():
+            before_read(tensor.device)
+        return read()
 
-    def is_plain_upload(tensor: torch.Tensor, /, *arguments: Any, **named: Any) -> bool:
-        return tensor.is_cpu and not arguments and not named
+    def read_through_the_cpu(tensor: torch.Tensor) -> Any:
+        with native.DisableTorchFunction():
+            before_read(tensor.device)
+            return tensor.cpu().item()
 
-    reads: tuple[str, ...] = _READS
-    if not dispatcher.wrap_cuda_kernel("_local_scalar_dense", around_scalar):
-        reads += _SCALAR_READS
-    for name in reads:
-        _watch_method(gpu, name, is_on_gpu, around)
-    _watch_method(gpu, "to", functools.partial(_copies_across, gpu), around)
-    _watch_method(gpu, "cuda", is_plain_upload, around)
+    if dispatcher.wrap_cuda_kernel("_local_scalar_dense", around):
+        return
+    # torch 2.8 cannot hand out the kernel that is replaced.
+    library: Any = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    patches.on_rollback(library._destroy)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
+        library.impl("_local_scalar_dense", untraced(read_through_the_cpu), "CUDA")
 
 
-def _watch_method(gpu: Gpu, name: str, waits: Callable[..., bool], around: Callable[[Call], Any]) -> None:
+def native_event_methods() -> Any:
+    """Return the class whose `record` and `wait` do the work of those of `torch.cuda.Event`. Both need a stream."""
+    return native._CudaEventBase
+
+
+def follow_streams() -> None:
+    """Note the stream that each thread makes current, for `current_stream_of`."""
+    set_by_id = native._cuda_setStream
+    set_stream = native._accelerator_setStream
+    get_ident = threading.get_ident
+
+    @functools.wraps(set_by_id)
+    def _cuda_setStream(stream_id: int, device_index: int, device_type: int) -> None:
+        set_by_id(stream_id, device_index, device_type)
+        _chosen_streams[get_ident(), device_index] = stream_id
+
+    @functools.wraps(set_stream)
+    def _accelerator_setStream(stream: Any) -> None:
+        set_stream(stream)
+        _chosen_streams[get_ident(), stream.device_index] = stream.stream_id
+
+    def then_ask(call: Call, stream: Any, *_: object) -> Any:
+        result = call()
+        _chosen_streams[get_ident(), stream.device_index] = torch.cuda.current_stream(stream.device).stream_id
+        return result
+
+    patches.replace(native, "_cuda_setStream", untraced(_cuda_setStream))
+    patches.replace(native, "_accelerator_setStream", untraced(_accelerator_setStream))
+    _surround(torch.cuda.Stream, "__enter__", then_ask)
+    _surround(torch.cuda.Stream, "__exit__", then_ask)
+
+
+def current_stream_of(thread: int, device: torch.device) -> int:
+    """Return the handle of the stream that Python code has made current on this thread."""
+    stream_id = _chosen_streams.get((thread, device.index))
+    if not stream_id:
+        return _DEFAULT_STREAM
+    stream: Any = torch.cuda.Stream(stream_id=stream_id, device_index=device.index, device_type=_CUDA)
+    return int(stream.cuda_stream)
+
+
+@contextlib.contextmanager
+def watching_copies(device: torch.device, before_copy: Callable[[], None]) -> Iterator[None]:
+    """Within the block, call back before a tensor's method makes a blocking copy from or to this GPU.
+
+    Dynamo reads `Tensor.__dict__`, and breaks its graph at such a patch. So this is only for the time after a fault.
+    """
+    with contextlib.ExitStack() as stack:
+        for name in COPYING_METHODS:
+            method = _watched_method(name, device, before_copy)
+            stack.enter_context(patches.temporary("reads after an abort", torch.Tensor, name, method))
+        yield
+
+
+def _watched_method(name: str, device: torch.device, before_copy: Callable[[], None]) -> object:
     original = getattr(torch.Tensor, name)
 
     @untraced
     @functools.wraps(original)
-    def watched(tensor: torch.Tensor, /, *arguments: Any, **named: Any) -> Any:
-        if not waits(tensor, *arguments, **named):
-            return original(tensor, *arguments, **named)
-        return around(functools.partial(original, tensor, *arguments, **named))
+    def watched(*arguments: Any, **named: Any) -> Any:
+        if is_blocking_copy(name, arguments, named, device):
+            before_copy()
+        return original(*arguments, **named)
 
     class Method:
-        """`torch.Tensor.item` stays torch's own function, which tensor subclasses and compilers look up in tables."""
+        """`torch.Tensor.cpu` stays torch's own function, which tensor subclasses look up in tables."""
 
         __call__ = staticmethod(original)
 
         @untraced
         def __get__(self, tensor: Any, owner: type | None = None) -> Any:
-            if gpu.busy and type(tensor) in _PLAIN_TENSORS:
-                return types.MethodType(watched, tensor)
-            if tensor is None:
-                return original
-            return original.__get__(tensor, owner)
+            return original if tensor is None else types.MethodType(watched, tensor)
 
-    patches.replace(torch.Tensor, name, Method())
+    return Method()
 
 
-def _copies_across(gpu: Gpu, tensor: torch.Tensor, /, *arguments: Any, **named: Any) -> bool:
-    """Whether `tensor.to(…)` is a blocking copy between the CPU and our GPU."""
-    target = named.get("device", arguments[0] if arguments else None)
-    if not isinstance(target, (str, torch.device)):
+def is_blocking_copy(method: str, arguments: Sequence[Any], named: Mapping[str, Any], gpu: torch.device) -> bool:
+    """Whether this call of a tensor's method waits for a copy between the CPU and the GPU. The tensor comes first."""
+    if method not in (*COPYING_METHODS, "__repr__") or not arguments or not isinstance(arguments[0], torch.Tensor):
         return False
-    if named.get("non_blocking") or any(argument is True for argument in arguments):
+    tensor, *others = arguments
+    if named.get("non_blocking") or any(each is True for each in others):
         return False
-    if tensor.is_cpu:
-        return str(target) in ("cuda", str(gpu.device))
-    return str(target) == "cpu" and tensor.device == gpu.device
+    other: Any = "cuda" if method == "cuda" else "cpu"
+    if method in ("to", "copy_"):
+        other = named.get("device", others[0] if others else None)
+    with native.DisableTorchFunction():
+        ends = {str(each.device if isinstance(each, torch.Tensor) else each) for each in (tensor, other)}
+    return ends in ({"cpu", "cuda"}, {"cpu", str(gpu)}, {"cpu", str(gpu.index)})

@@ -34,6 +34,19 @@ create_group: Callable[..., tuple[Any, Any]] = find("distributed.distributed_c10
 """The helper through which both new_group and DeviceMesh create a group. It returns the group and its store."""
 
 
+def refuse_torchcomms() -> None:
+    """Raise if torch would make new groups with TorchComms, whose operations nbdist can neither follow nor abort.
+
+    torch ignores the setting unless the package is installed, and so does this.
+    """
+    is_enabled = getattr(c10d, "_use_torchcomms_enabled", None)
+    if is_enabled is not None and is_enabled():
+        raise NotImplementedError(
+            "nbdist cannot guard or free groups that use TorchComms. Unset TORCH_DISTRIBUTED_USE_TORCHCOMMS, leave "
+            "torch.distributed.config.use_torchcomms off, or start this job with torchrun"
+        )
+
+
 def create_group_as_patched(*arguments: Any, **named: Any) -> Any:
     """Create a group as torch's own code would, through whatever has replaced `create_group`."""
     handle, _ = c10d._new_process_group_helper(*arguments, **named)

@@ -8,6 +8,10 @@ def is_of_inductor(file: str) -> bool:
     return "torch/_inductor/" in file
 
 
+def formats_tensors(file: str) -> bool:
+    return file.endswith("torch/_tensor_str.py")
+
+
 def is_of_distributed(file: str) -> bool:
     return "torch/distributed/" in file
 

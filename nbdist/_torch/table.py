@@ -62,14 +62,23 @@ FEATURES = (
                 "_cuda_synchronize _cuda_emptyCache _accelerator_synchronizeDevice",
                 "A thread waits for the whole GPU here",
             ),
-            Patch("torch.ops.aten", "_local_scalar_dense", "item() waits for the GPU while it holds the GIL"),
+            Patch("torch._C", "_cuda_setStream _accelerator_setStream", "No thread can ask for another's stream"),
+            Patch("torch.cuda.Stream", "__enter__ __exit__", "These choose a stream too"),
+            Patch("torch.ops.aten", "_local_scalar_dense", "item() may wait for the GPU while it holds the GIL"),
+            Patch("torch.UntypedStorage", "copy_ _write_file _set_from_file", "Likewise for copies of storages"),
+            Patch("torch", "save", "It must not open its file before it is known that the tensors are valid"),
+        ),
+    ),
+    Feature(
+        "reads after an abort",
+        lost="A value that an aborted operation has spoiled may reach your code",
+        is_promise=True,
+        patches=(
             Patch(
                 "torch.Tensor",
-                "tolist cpu __repr__ to cuda item __bool__ __float__ __int__",
-                "These copy from or to the GPU, and wait for it",
+                "tolist numpy cpu cuda to copy_",
+                "Only from an abort of NCCL to the next cell: these copy from or to the GPU",
             ),
-            Patch("torch.UntypedStorage", "copy_ _write_file _set_from_file", "Likewise for storages"),
-            Patch("torch", "save", "It must not open its file before it is known that the tensors are valid"),
         ),
     ),
     Feature(

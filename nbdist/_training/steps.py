@@ -42,7 +42,9 @@ class _OpenCalls(threading.local):
 
 
 class Steps:
-    def __init__(self) -> None:
+    def __init__(self, takes_samples: bool = True) -> None:
+        """The samples of each step tell a healing which replica is sound."""
+        self._takes_samples = takes_samples
         self.cell = 0
         self.total = 0
         """The number of steps of all optimizers, in all cells."""
@@ -223,7 +225,8 @@ class Steps:
         if not isinstance(owner, torch.optim.Optimizer):
             return
         self.last_update = history.ended
-        history.samples.append(Sample(history.position, owner))
+        if self._takes_samples:
+            history.samples.append(Sample(history.position, owner))
         if not _any_has_begun(outer_calls):
             self.total += 1
             self.pace.note(self.last_update)

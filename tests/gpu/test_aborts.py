@@ -69,12 +69,26 @@ def test_a_step_stays_held_while_a_peer_waits_on_another_nccl_group(pair, other)
     pair.run(faults.TRAINS_AS_IF_UNDISTURBED, timeout=PATIENCE)
 
 
-def test_a_value_that_was_read_behind_an_abort_is_never_assigned(pair):
-    error = failure_of(
-        pair, "best = None\nif rank == 0:\n    dist.all_reduce(t)\n    doubled = 2 * t\n    best = t.item()"
-    )
+@pytest.mark.parametrize("read", ["t.item()", "t.tolist()", "(2 * t).to('cpu', torch.float64)", "repr(t)"])
+def test_a_value_that_was_read_behind_an_abort_is_never_assigned(pair, read):
+    error = failure_of(pair, f"best = None\nif rank == 0:\n    dist.all_reduce(t)\n    best = {read}")
     assert "its result is invalid" in str(error) and "wrong values in `t`" in str(error)
     assert pair.pull("best") == [None, None]
+
+
+def test_nor_is_one_that_is_read_after_the_abort_or_on_another_thread(pair):
+    cell = """
+import threading
+seen = []
+if rank == 0:
+    dist.all_reduce(t)
+    (reader := threading.Thread(target=lambda: seen.append(t.cpu()))).start()
+    while not torch.cuda.current_stream().query(): time.sleep(0.01)
+    reader.join()
+    seen.append(t.tolist())"""
+    assert failure_of(pair, cell).report.kind == "missing"
+    assert pair.pull("seen") == [[], []]
+    pair.run("assert 'cpu' not in vars(torch.Tensor)")
 
 
 def test_a_save_behind_an_abort_leaves_the_last_checkpoint_whole(pair, tmp_path):
@@ -145,13 +159,17 @@ def test_a_peer_that_dies_leaves_no_result_that_passes_for_valid(nccl_pool, gpu_
     assert_works(session, lost=[1])
 
 
-def test_a_stopped_rank_does_not_take_a_peers_abort_for_a_result(nccl_pool):
+@pytest.mark.parametrize(
+    "cell", ["stop(); reduce(); optimizer.step()", "reduce(); stop(); weight.data -= weight.grad.tolist()[0]"]
+)
+def test_a_stopped_rank_does_not_take_a_peers_abort_for_a_result(nccl_pool, cell):
     session = nccl_pool(2, frozen_timeout=1)
     session.run(PRELUDE + "weight = nn.Parameter(ones(1))\noptimizer = torch.optim.SGD([weight], 0.5)")
     session.run("weight.grad = ones(1)\ndist.all_reduce(ones(1))")
+    session.run("def stop():\n    if rank: os.kill(os.getpid(), signal.SIGSTOP)")
+    session.run("def reduce():\n    torch.cuda._sleep(500_000_000 * rank)\n    dist.all_reduce(weight.grad)")
     pid = session.status()[1].pid
     try:
-        cell = "if rank: os.kill(os.getpid(), signal.SIGSTOP)\ndist.all_reduce(weight.grad)\noptimizer.step()"
         assert failure_of(session, cell).report.kind == "frozen"
         session.run("torch.cuda.synchronize()", ranks=0, timeout=PATIENCE)  # which returns after the abort
     finally:

@@ -157,3 +157,45 @@ def test_a_kept_job_and_its_replaced_ranks_stay_on_the_gpus_that_the_script_chos
         session.detach()
     finally:
         main(["stop", name])
+
+
+def test_a_job_that_cannot_be_healed_runs_ahead_and_keeps_its_last_checkpoint(gpus, tmp_path):
+    if gpus < 2:
+        pytest.skip("needs 2 GPUs")
+    write(
+        tmp_path,
+        """
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl")
+        weight = torch.nn.Parameter(torch.ones(1, device="cuda"))
+        weight.grad = torch.ones(1, device="cuda")
+        dist.all_reduce(weight.grad)
+
+        def try_to(name, read):
+            try:
+                print(name, read())
+            except BaseException:
+                print(name, "refused")
+
+        if rank == 0:
+            optimizer = torch.optim.SGD([weight], 0.5)
+            dist.all_reduce(weight.grad)
+            optimizer.step()
+            print("ran ahead, with patches on", [name for name in ("to", "cpu", "item") if name in vars(torch.Tensor)])
+        dist.new_group(backend="gloo")
+        if rank == 0:
+            try:
+                print(weight.tolist())
+            finally:
+                try_to("save", lambda: torch.save(weight, "last.pt"))
+                try_to("item", weight.item)
+                try_to("cast", lambda: weight.type(torch.FloatTensor))
+        """,
+    )
+    (tmp_path / "last.pt").write_text("the last one")
+    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    job = launch(tmp_path, "--nproc-per-node", "2", "job.py", env=env)
+    assert job.returncode == 1 and "rank 0 waits in all_reduce #2 for rank 1" in job.stderr, job.stderr
+    lines = ["ran ahead, with patches on []", "save refused", "item refused", "cast refused"]
+    assert job.stdout.decode().splitlines() == lines
+    assert (tmp_path / "last.pt").read_text() == "the last one"

@@ -103,6 +103,9 @@ def test_a_cycle_in_which_the_hosts_never_reach_their_second_call(pair, wait):
         "bool(t)",
         "t.to('cpu')",
         "torch.ones(9).to(device)",
+        "print(t)",
+        "side.wait_stream(torch.cuda.current_stream())\nwith torch.cuda.stream(side): t.cpu()",
+        "__import__('concurrent.futures').futures.ThreadPoolExecutor().submit(lambda: t.cpu()).result()",
         "torch.cuda.synchronize()",
         "torch.cuda.current_stream().synchronize()",
         "torch.cuda.current_stream().record_event().synchronize()",
@@ -229,6 +232,22 @@ time.sleep(2.5)
 with torch.cuda.stream(side):
     dist.all_reduce(other if rank else t, group=b if rank else a)
 torch.cuda.synchronize()""",
+    **{
+        f"a long read of another stream, {entering}": f"""
+other = ones(1); torch.cuda.synchronize()
+if rank: dist.barrier(on_cpu)
+dist.all_reduce(t)
+with {entering}:
+    if not rank: torch.cuda._sleep(5_000_000_000); other.cpu()
+if not rank: dist.barrier(on_cpu)"""
+        for entering in ("torch.cuda.stream(side)", "side")
+    },
+    "many conversions on the CPU between them": """
+if rank: dist.barrier(on_cpu)
+dist.all_reduce(t)
+values, end = torch.ones(9999), time.time() + 3
+while not rank and time.time() < end: values.to(torch.float64)
+if not rank: dist.barrier(on_cpu)""",
     "small sends first on both sides, behind a busy GPU": """
 for source in (0, 1):
     dist.send(t, 1 - rank) if rank == source else dist.recv(t, source)

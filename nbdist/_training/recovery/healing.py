@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nbdist._guard import aborted_results
-from nbdist._guard.backends.nccl import graphs
+from nbdist._guard.backends.nccl import captures, graphs
 from nbdist._guard.guard import Guard
 from nbdist._protocol.requests import Repair, Repaired
 from nbdist._protocol.training import Survey
@@ -17,10 +17,13 @@ from nbdist._training import events
 from nbdist._training.models.adapters.base import Fault
 from nbdist._training.models.state import TrainingState
 from nbdist._training.recovery import resetting
+from nbdist._training.recovery.aborted_reads import ReadFence
 from nbdist._training.recovery.aborted_weights import Weights, load_kernels
 from nbdist._training.recovery.rebuilding import Rebuilder
 from nbdist._training.recovery.step_gate import StepGate
 from nbdist._training.steps import Steps
+
+_COMPILER_RESET = "torch.compile's CUDA graphs held an NCCL operation, so the next step compiles again."
 
 
 class Recovery:
@@ -33,12 +36,17 @@ class Recovery:
         """The losses are kept until the next cell, since a repair that fails on another rank is never reported."""
         self._suspects: dict[str, str] = {}
         self._ran_on = False
+        self._fence: ReadFence | None = None
         if guard.gpu:
             self._step_gate = StepGate(guard, guard.gpu)
             self._weights = Weights(guard.gpu, self._step_gate, namespace)
+            graphs.install(guard)
+        if guard.gpu and guard.recording:
+            self._fence = ReadFence(guard, guard.gpu)
+            events.before_abort.intercept(self._fence.close)
+        if guard.gpu and guard.plan.heals:
             events.before_abort.subscribe(self._weights.fingerprint_before_abort, "Weights may be called suspect")
             events.connected.intercept(load_kernels)
-            graphs.install(guard)
             if guard.recording:
                 self._step_gate.install()
         if guard.recording:
@@ -46,6 +54,8 @@ class Recovery:
 
     def begin_cell(self) -> None:
         self._guard.has_raised = self._guard.released  # this cell may be saving what is left
+        if self._fence:
+            self._fence.begin_cell()
         if not self._guard.broken:
             self._losses = []
             self._suspects = {}
@@ -54,6 +64,12 @@ class Recovery:
             if self._guard.gpu:
                 self._guard.gpu.begin_cell()
                 self._step_gate.begin_cell()
+
+    def freeze(self, generation: int) -> None:
+        """Stop trusting the GPU's results, also if a peer's abort has already frozen its queue."""
+        self._guard.freeze(generation)
+        if self._fence:
+            self._fence.close()
 
     def mid_step(self, error: BaseException | None) -> tuple[frozenset[str], tuple[int, ...]]:
         """Return what `resetting.mid_step` finds. `error` is the one that ended the latest cell."""
@@ -104,6 +120,9 @@ class Recovery:
     def _account_for_abort(self) -> None:
         assert self._guard.gpu is not None
         aborted = self._guard.gpu.launches()
+        if dropped := captures.drop_those_of_the_compiler(self._guard.gpu.device):
+            self._guard.gpu.graphs_reset = max(0, self._guard.gpu.graphs_reset - dropped)
+            self._losses.append(_COMPILER_RESET)
         self._losses += aborted_results.on_the_gpu(self._guard, aborted, self._namespace)
         self._suspects |= self._weights.find_suspects(aborted)
         self._ran_on |= any(launch.awaited_at for launch in aborted)

@@ -11,7 +11,7 @@ from nbdist._guard.guard import Guard
 from nbdist._process import log
 from nbdist._process.background import discard, poll
 from nbdist._protocol.requests import Repair
-from nbdist._torch import process_groups
+from nbdist._torch import group_creation, process_groups
 
 _SECONDS_TO_DRAIN = 0.1
 
@@ -52,6 +52,7 @@ class Rebuilder:
 
     def build(self, request: Repair) -> None:
         assert request.generation is not None
+        group_creation.refuse_torchcomms()
         generations.build(self._guard, request.generation, request.groups)
         process_groups.set_group_count(request.group_count)
 

@@ -13,4 +13,5 @@ def install(rank: Rank) -> None:
     def sample(optimizer: torch.optim.Optimizer) -> None:
         optimizers.sample_before_update(rank.steps, optimizer)
 
-    events.before_step.subscribe(sample, at_risk="%dist_recover may have to leave an optimizer's state alone")
+    if rank.guard.plan.heals:
+        events.before_step.subscribe(sample, at_risk="%dist_recover may have to leave an optimizer's state alone")

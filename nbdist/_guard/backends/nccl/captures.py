@@ -6,8 +6,11 @@ import weakref
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 from nbdist._guard.backends.nccl.launches import Communicator
 from nbdist._guard.records import Record
+from nbdist._torch import graph_trees
 
 Captured = dict[Communicator, list[Record]]
 
@@ -26,3 +29,16 @@ def reset_graphs(communicators: Collection[Communicator] | None) -> int:
         were_reset.add(graph)
         graph.reset()
     return len(graphs)
+
+
+def drop_those_of_the_compiler(device: torch.device) -> int:
+    """Have torch.compile start afresh if any of its own graphs were reset, and return how many were.
+
+    It would go on replaying them, and only a reset of the whole compiler makes it capture them again.
+    """
+    if not were_reset:
+        return 0
+    count = sum(graph in were_reset for graph in graph_trees.graphs_of_the_compiler(device))
+    if count:
+        torch.compiler.reset()
+    return count

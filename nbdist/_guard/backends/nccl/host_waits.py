@@ -1,6 +1,7 @@
 """Follows the waits of threads for the GPU, and of one stream for another.
 
 Some of torch's waits hold the GIL. Nothing could then report the stall or abort it, so the guard waits first.
+No method of a tensor is patched, since torch.compile would notice: `reads.py` finds the threads that wait in those.
 """
 
 from __future__ import annotations
@@ -14,20 +15,46 @@ import torch
 from nbdist._errors import OptionError
 from nbdist._guard.backends.nccl.launches import Clock, merged
 from nbdist._guard.backends.nccl.queue import Queue
-from nbdist._guard.guard import Guard
+from nbdist._guard.guard import Guard, Released
 from nbdist._torch import cuda_streams, cuda_waits
 from nbdist._torch.cuda_waits import Call
 
 _SECONDS_FOR_AN_INSPECTION = 1.0
+_UNKNOWN_STREAM = -1  # a torch.Stream does not tell its handle
+_SPOILED = (
+    "NCCL was aborted, so the GPU's values may be wrong, and cannot be read or saved. "
+    "With `nbdist run --keep`, the weights stay those of the last whole step"
+)
 
 
 def install(guard: Guard, gpu: Queue) -> None:
     _follow_events(guard, gpu)
+    cuda_waits.follow_streams()
     cuda_waits.watch_synchronize(partial(_wait_for_device, guard, gpu), partial(_wait_for_stream, guard, gpu))
     cuda_waits.pause_collector_in_empty_cache()
     cuda_waits.watch_storages(gpu, partial(await_current_stream, guard))
     cuda_waits.watch_saves(partial(_hold_save, guard, gpu))
-    cuda_waits.watch_tensors(gpu, partial(_read_scalar, guard, gpu), partial(_copy_tensor, guard, gpu))
+    cuda_waits.watch_scalars(partial(_before_scalar, guard, gpu))
+
+
+def is_spoiled(guard: Guard, gpu: Queue, clock: Clock) -> bool:
+    """Whether the user's code must not get a value that was queued behind the clock's kernels.
+
+    Clean-up code that knows of the fault may read the GPU, since each step was held until its gradients were final.
+    A rank that is not healed holds no step, so none of its values can be trusted once a stream has run past an abort.
+    """
+    if not (gpu.busy and gpu.frozen):
+        return False
+    if guard.plan.heals:
+        return bool(merged(clock)) and not guard.has_raised
+    return bool(merged(clock, *list(gpu.streams.values())))
+
+
+def raise_if_spoiled(guard: Guard, gpu: Queue, clock: Clock) -> None:
+    if is_spoiled(guard, gpu, clock):
+        if not guard.has_raised:
+            guard.check()
+        raise Released(_SPOILED)
 
 
 def await_current_stream(guard: Guard) -> None:
@@ -40,7 +67,8 @@ def await_current_stream(guard: Guard) -> None:
 
 def _block(guard: Guard, gpu: Queue, clock: Clock, call: Call) -> Any:
     """Make a call that waits for the clock's kernels. If they were aborted meanwhile, raise and drop its value."""
-    if not clock or guard.has_raised:  # clean-up code may still read the GPU
+    if not clock or guard.has_raised:
+        raise_if_spoiled(guard, gpu, clock)
         return call()
     if guard.is_inspection_thread:
         _poll_briefly(gpu, clock)
@@ -65,31 +93,34 @@ def _poll_briefly(gpu: Queue, clock: Clock) -> None:
 
 def _follow_events(guard: Guard, gpu: Queue) -> None:
     """Follow the order that events put on streams: an event carries the clock of the stream that has recorded it."""
-    native = cuda_streams.event_methods()
-
-    def handle_of(stream: Any) -> int | None:
-        """Return the handle of the stream, or of the current one for None, if it is on our GPU."""
-        if stream is None:
-            return gpu.current_stream() if torch.cuda.current_device() == gpu.device.index else None
-        return getattr(stream, "cuda_stream", None) if stream.device == gpu.device else None
+    # FSDP2 calls these hundreds of times in a step, so they take the place of torch's Python methods, and call its
+    # native ones directly.
+    native_record = cuda_waits.native_event_methods().record
+    native_wait = cuda_waits.native_event_methods().wait
+    native_synchronize = cuda_streams.event_methods().synchronize
 
     def record(event: Any, stream: Any = None) -> None:
-        native.record(event, stream)
-        handle = handle_of(stream) if gpu.busy else None
-        event._nbdist_clock = {} if handle is None else gpu.streams.get(handle, {})
+        if stream is None:
+            stream = torch.cuda.current_stream()
+        native_record(event, stream)
+        clock = None
+        if gpu.busy and stream.device_index == gpu.device.index:
+            clock = gpu.streams.get(getattr(stream, "cuda_stream", _UNKNOWN_STREAM))
+        event._nbdist_clock = clock
 
     def wait(event: Any, stream: Any = None) -> None:
-        native.wait(event, stream)
+        if stream is None:
+            stream = torch.cuda.current_stream()
+        native_wait(event, stream)
         clock = getattr(event, "_nbdist_clock", None)
-        if not clock:
-            return
-        handle = handle_of(stream)
-        if handle is not None:
-            gpu.order(handle, clock)
+        if clock and gpu.busy and stream.device_index == gpu.device.index:
+            handle = getattr(stream, "cuda_stream", _UNKNOWN_STREAM)
+            if handle != _UNKNOWN_STREAM and gpu.streams.get(handle) is not clock:
+                gpu.order(handle, clock)
 
     def synchronize(event: Any) -> None:
-        clock = merged(getattr(event, "_nbdist_clock", {}))
-        _block(guard, gpu, clock, partial(native.synchronize, event))
+        clock = merged(getattr(event, "_nbdist_clock", None) or {})
+        _block(guard, gpu, clock, partial(native_synchronize, event))
 
     cuda_streams.patch_events(cuda_streams.EventMethods(record, wait, synchronize))
 
@@ -110,18 +141,19 @@ def _wait_for_stream(guard: Guard, gpu: Queue, call: Call, stream: Any) -> Any:
     return _block(guard, gpu, gpu.clock_of(stream.cuda_stream), call)
 
 
-def _copy_tensor(guard: Guard, gpu: Queue, call: Call) -> Any:
-    return _block(guard, gpu, gpu.clock_of(gpu.current_stream()), call)
-
-
-def _read_scalar(guard: Guard, gpu: Queue, call: Call, tensor: torch.Tensor) -> Any:
-    """Wait before the read does, since that would hold the GIL."""
-    if gpu.busy and tensor.device == gpu.device and gpu.clock_of(gpu.current_stream()):
+def _before_scalar(guard: Guard, gpu: Queue, device: torch.device) -> None:
+    """Wait for the stream without the GIL, whatever it is busy with."""
+    if gpu.busy and device == gpu.device:
         await_current_stream(guard)
-    return call()
+    elif not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream(device).synchronize()
 
 
 def _hold_save(guard: Guard, gpu: Queue) -> None:
     """Wait for the GPU before torch.save opens its file, so that an abort spares the last checkpoint."""
-    if gpu.busy and not guard.has_raised:
-        guard.await_gpu(gpu.latest(gpu.clock_of(gpu.current_stream())), optional=True)
+    if not gpu.busy:
+        return
+    clock = gpu.clock_of(gpu.current_stream())
+    raise_if_spoiled(guard, gpu, clock)
+    if not guard.has_raised:
+        guard.await_gpu(gpu.latest(clock), optional=True)
