@@ -14,10 +14,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbdist._client import forks
+from nbdist._client import forks, looking
 from nbdist._client.job import JobHandle
 from nbdist._client.places import Place, PoolGone
 from nbdist._errors import OptionError, RankDiedError, error_for
+from nbdist._launch.registry import KeptPool
 from nbdist._protocol import clients
 from nbdist._protocol.hosts import Beat
 from nbdist._protocol.listener import Listener
@@ -33,8 +34,10 @@ _LOST = "the pool's launcher has ended, and the ranks with it"
 
 
 class Connection:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, looked_at: KeptPool | None = None) -> None:
         self.place = place
+        self.looked_at = looked_at
+        """Set if the pool is a job without --keep, which another process has started. It may only be looked at."""
         self.info: clients.PoolInfo | None = None
         self.why_ended = ""
         self.is_detached = False
@@ -60,6 +63,15 @@ class Connection:
         return self.info
 
     @property
+    def name(self) -> str | None:
+        """The name by which to attach. None for a pool that ends with this client."""
+        return self.looked_at.name if self.looked_at else self.pool.options.keep
+
+    def require_control(self) -> None:
+        if self.looked_at:
+            raise OptionError(looking.describe_refusal(self.looked_at))
+
+    @property
     def is_alive(self) -> bool:
         return self.pool.is_alive and not self.why_ended
 
@@ -70,6 +82,8 @@ class Connection:
     def begin(
         self, request: clients.Request | None, listener: Listener | None = None, id: str = "", **more: Any
     ) -> JobHandle[Any]:
+        if not looking.only_looks(request):
+            self.require_control()
         job: JobHandle[Any] = JobHandle(self, id or secrets.token_hex(8), request, listener, **more)
         with self._lock:
             if self.why_ended:
@@ -84,6 +98,8 @@ class Connection:
 
     def send(self, message: clients.FromClient) -> None:
         """While there is no connection, the message is queued for the next one."""
+        if not isinstance(message, (Beat, clients.Seen)):
+            self.require_control()
         with self._lock:
             if self._channel:
                 self._channel.send(message)
@@ -227,6 +243,8 @@ class Connection:
             callback()
 
     def _ended_error(self) -> Exception:
+        if self.looked_at and not self.is_detached:
+            return OptionError(f"{self.looked_at.name} has ended. %dist_detach leaves it")
         if self.why_ended != _LOST:
             advice = "" if self.is_detached else ". Start it again with %dist_restart"
             return OptionError(self.why_ended + advice)

@@ -78,7 +78,7 @@ class Jobs:
         """On attaching, show the output that no client has seen, and adopt the running cells as background cells."""
         activity = self.activity()
         pool = self._connection.pool
-        self._note(f"Attached to {pool.options.keep}: {pool.description}. {joining.describe_activity(activity)}")
+        self._note(f"Attached to {self._connection.name}: {pool.description}. {joining.describe_activity(activity)}")
         unseen: list[clients.Event] = self._connection.ask(clients.ReadLog(only_unseen=True))
         running = {job.id for job in activity.jobs}
         ended = [event for event in unseen if event.id not in running]
@@ -86,6 +86,8 @@ class Jobs:
         self._connection.send(clients.Seen({event.id: event.number for event in ended}))
         self.last_report = activity.last_report
         self.backgrounds = [self._follow(job, clients.UNSEEN) for job in activity.jobs if job.is_cell]
+        if self._connection.looked_at:  # its board gets no buttons
+            return
         for background in self.backgrounds:
             background.listener.offer(background)
 
@@ -168,6 +170,7 @@ class Jobs:
 
     def stop_latest(self) -> bool:
         """Stop the latest unfinished job, which may be another client's, and wait. Return False if there is none."""
+        self._connection.require_control()
         job = next((job for job in self._newest_first() if not job.done), None)
         if job is None and self._is_kept and self._connection.is_alive:
             running = self.activity().jobs
@@ -190,7 +193,7 @@ class Jobs:
 
     @property
     def _is_kept(self) -> bool:
-        return bool(self._connection.pool.options.keep)
+        return bool(self._connection.name)
 
     def _note(self, text: str) -> None:
         listener = self._listen()

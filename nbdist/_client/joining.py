@@ -12,7 +12,7 @@ from nbdist._client.connection import Connection
 from nbdist._client.places import Place
 from nbdist._client.places import PoolHasEnded as PoolHasEnded
 from nbdist._errors import NotebookUnreachable, OptionError, RankDiedError
-from nbdist._launch import registry
+from nbdist._launch import registry, slurm_jobs
 from nbdist._launch.options import Options
 from nbdist._protocol import clients
 from nbdist._protocol.durations import describe_duration
@@ -93,10 +93,10 @@ def forget_if_ended(name: str | None) -> None:
 def attach(name: str, wanted: Options | None = None) -> Connection | None:
     """None if there is no pool of that name. Whatever this raises, the pool is untouched."""
     entry = registry.read(name)
-    place = remote_place.find(entry) if entry and entry.needs_ssh else places.find(name)
-    if place is None:
+    place = _find(entry) if entry else None
+    if entry is None or place is None:
         return None
-    connection = Connection(place)
+    connection = Connection(place, looked_at=None if entry.is_kept else entry)
     try:
         connection.ask(clients.GetActivity())
         if not connection.pool.description:
@@ -113,19 +113,58 @@ def attach(name: str, wanted: Options | None = None) -> Connection | None:
     return connection
 
 
+def _find(entry: registry.KeptPool) -> Place | None:
+    if entry.needs_ssh:
+        return remote_place.find(entry)
+    if entry.needs_its_gateway:
+        from nbdist._client import gateway_place  # ZeroMQ is slow to import
+
+        return gateway_place.find(entry)
+    return places.find(entry.name)
+
+
 def attach_by_name(name: str | None) -> Connection:
-    """Attach to that kept pool or, without a name, to the user's only one."""
-    known = registry.names()
-    if name is None and len(known) > 1:
-        raise OptionError(f"name one of your kept pools: {', '.join(known)}")
-    chosen = name or next(iter(known), None)
+    """Attach to that kept pool or job. Without a name, that is the only kept pool, or else the only job."""
+    chosen = _only_name() if name is None else _full_name(name)
     connection = attach(chosen) if chosen else None
     if connection:
         return connection
-    known = registry.names()  # `attach` may just have removed a pool that ended on another machine
+    known = all_names()  # `attach` may just have removed a pool that ended on another machine
     others = f"You have {', '.join(known)}" if known else "Start one with %dist_init --keep NAME"
     named = f" named {name}" if name else ""
-    raise OptionError(f"you have no kept pool{named}. {others}")
+    raise OptionError(f"you have no running job and no kept pool{named}. {others}")
+
+
+def all_names() -> list[str]:
+    return [*registry.names(), *(job.name for job in registry.running_jobs())]
+
+
+def _only_name() -> str | None:
+    jobs = [job.name for job in registry.running_jobs()]
+    if len(registry.names()) + len(jobs) > 1:  # a pool that is alone stays, so that the user hears why it has ended
+        _forget_pools_of_ended_jobs()
+    kept = registry.names()
+    if len(kept or jobs) > 1:
+        raise OptionError(f"name one of your kept pools or jobs: {', '.join([*kept, *jobs])}")
+    return next(iter(kept or jobs), None)
+
+
+def _forget_pools_of_ended_jobs() -> None:
+    in_slurm = [entry for entry in registry.entries(is_kept=True) if entry.slurm]
+    ended = slurm_jobs.ended({entry.slurm for entry in in_slurm if entry.slurm})
+    for entry in in_slurm:
+        if entry.slurm in ended:
+            with contextlib.suppress(OptionError):  # it has escaped Slurm, and cannot be attached to
+                forget_if_ended(entry.name)
+
+
+def _full_name(name: str) -> str:
+    """A Slurm job's id stands for the pool or job that runs in it."""
+    if name.isdecimal() and registry.read(name) is None:
+        for entry in (*registry.entries(is_kept=True), *registry.running_jobs()):
+            if entry.slurm and entry.slurm.id == name:
+                return entry.name
+    return name
 
 
 def shut_down(connection: Connection) -> bool:

@@ -33,7 +33,7 @@ class PoolHasEnded(OptionError):
         self.entry = entry
         name = entry.name
         next_step = f"`%dist_init --keep {name}` says this once, and then starts a new one"
-        super().__init__(f"{name} is no longer running: {cause}. {next_step}")
+        super().__init__(f"{name} is no longer running: {cause}" + (f". {next_step}" if entry.is_kept else ""))
         self.cause = cause
 
 
@@ -143,7 +143,7 @@ def find(name: str) -> Place | None:
             if isinstance(error.__cause__, PermissionError):
                 raise OptionError(f"the pool {name} belongs to another user, and only its owner can attach") from None
             registry.require_ended(entry)
-            why_ended = registry.VANISHED
+            why_ended = registry.find_ending_by_slurm(entry) or registry.VANISHED
     if why_ended:
         raise PoolHasEnded(entry, why_ended)
     require_our_version(entry)

@@ -57,7 +57,8 @@ class Session:
             else:
                 self._join(joining.attach_by_name(options))
         # A program or a terminal that attaches by name has come for the pool's variables, and has no Run All.
-        if self.was_attached and not allow_rerun and (isinstance(options, Options) or is_in_a_kernel()):
+        may_change = self.was_attached and not self.only_looks
+        if may_change and not allow_rerun and (isinstance(options, Options) or is_in_a_kernel()):
             self.rerun_guard.arm()
 
     @property
@@ -70,6 +71,16 @@ class Session:
         if options != self.options:
             raise OptionError("only the time-outs of a running pool can be changed")
         self._connection.ask(clients.SetOptions(options))
+
+    @property
+    def name(self) -> str | None:
+        """The name by which others attach: that of a kept pool, or of the job that this session looks at."""
+        return self._connection.name
+
+    @property
+    def only_looks(self) -> bool:
+        """Whether this is attached to a job without `--keep`. All that could change or end that is refused."""
+        return self._connection.looked_at is not None
 
     @property
     def world_size(self) -> int:
@@ -289,13 +300,15 @@ class Session:
         return list(self._connection.ask(clients.FindName(name)))
 
     def ask_idle_rank(self, request: rq.Request, ranks: Ranks = None) -> object:
-        return self._connection.ask(clients.AskIdleRank(request, self._ranks(ranks))) if self.is_alive else None
+        if self.only_looks or not self.is_alive:
+            return None
+        return self._connection.ask(clients.AskIdleRank(request, self._ranks(ranks)))
 
     def ask_ranks(self, request: rq.Request, ranks: Ranks, seconds: float) -> dict[int, Any]:
         return dict(self._connection.ask(clients.AskRanks(request, self._ranks(ranks), seconds)))
 
     def send_to_widget(self, rank: int, message: rq.WidgetMessage) -> None:
-        if self.is_alive:
+        if self.is_alive and not self.only_looks:
             self._connection.begin(clients.TellRank(message, rank))
 
     def signal(self, name: str, ranks: Ranks = None, ends_job: bool = False) -> None:
@@ -312,6 +325,7 @@ class Session:
     def restart(self, ranks: Ranks = None) -> None:
         """Replace ranks by empty ones: by default those of lost hosts, or else all. The others keep their variables."""
         chosen = None if ranks is None else self._ranks(ranks)
+        self._connection.require_control()
         self._jobs.stop_own()
         if self.is_alive:
             self._jobs.run(clients.Restart(chosen))
@@ -335,6 +349,7 @@ class Session:
 
     def shutdown(self) -> None:
         """End every process of the pool, also if it is kept."""
+        self._connection.require_control()
         if self._connection.is_detached:
             raise OptionError(self._connection.why_ended)
         if os.getpid() == self._owner:
@@ -346,7 +361,7 @@ class Session:
 
     def detach(self) -> None:
         """Leave a kept pool running, with any cell that it runs."""
-        name = self.options.keep
+        name = self.name
         if not name:
             raise OptionError("this pool ends with its kernel. Start one that does not with %dist_init --keep NAME")
         if os.getpid() == self._owner:
@@ -355,7 +370,7 @@ class Session:
 
     def close(self) -> None:
         """Leave a kept pool, and end any other."""
-        if self.options.keep:
+        if self.name:
             self.detach()
         else:
             self.shutdown()

@@ -22,9 +22,10 @@ import time
 from typing import NoReturn
 
 from nbdist._errors import OptionError
-from nbdist._launch import logout, logs, registry
+from nbdist._launch import logout, logs
 from nbdist._launch.interpreter import own_command
 from nbdist._launch.links import Links
+from nbdist._launch.listing import Listing
 from nbdist._machine.temporary import SECONDS_BETWEEN_REFRESHES, FolderInUse
 from nbdist._protocol import hosts
 from nbdist._protocol import launcher as protocol
@@ -58,11 +59,7 @@ class Launcher:
         except OSError:  # a home folder that is full or read-only must not keep a pool from starting
             self.log_file = os.path.join(self._folder, "pool.log")
         logs.write_to(self.log_file)
-        name = setup.options.keep
-        route = setup.notebook.route if setup.notebook else None
-        self.entry = registry.KeptPool(name, self.address, os.getpid(), route=route) if name else None
-        if self.entry:
-            registry.claim(self.entry)
+        self.listing = Listing(setup, self.address)
         self._setup = setup
         self._links = Links(self._report, setup.notebook, self._folder)
         self._endings: queue.SimpleQueue[str | signal.Signals] = queue.SimpleQueue()
@@ -89,13 +86,12 @@ class Launcher:
             self._start_coordinator(None)
             self._links.start_early(self._setup.options)
             threading.Thread(target=self._serve, daemon=True).start()
+            self.listing.complete()
             reason = self._await_ending()
             _log.info("the launcher ends the pool. %s", reason)
             self._links.close()
         finally:
-            if self.entry:
-                with contextlib.suppress(OSError, OptionError):
-                    registry.release(self.entry, reason)
+            self.listing.withdraw(reason)
             shutil.rmtree(self._folder, ignore_errors=True)
         with self._lock:  # last, since clients take a closed connection to mean that all else has ended
             self._is_ending = True
@@ -245,7 +241,8 @@ def main(setup_descriptor: int | None = None) -> NoReturn:
             os.write(1, wire.to_line(error))
         else:
             with contextlib.suppress(BrokenPipeError):  # `run` notices that the client has gone
-                os.write(1, wire.to_line(protocol.Launched(launcher.address, launcher.log_file, launcher.entry)))
+                launched = protocol.Launched(launcher.address, launcher.log_file, launcher.listing.entry)
+                os.write(1, wire.to_line(launched))
             os.dup2(log, 1)
             os.dup2(log, 2)
             launcher.run()

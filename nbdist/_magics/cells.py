@@ -84,7 +84,7 @@ class CellMagics(MagicGroup):
         """Wait for the background cell, and raise its error if it had one."""
         session = self.notebook.running_session()
         if session.wait() is None:
-            activity = f" {session.activity()}" if session.options.keep and session.is_alive else ""
+            activity = f" {session.activity()}" if session.name and session.is_alive else ""
             print(f"There is no background cell to wait for.{activity}")
 
     @line_magic

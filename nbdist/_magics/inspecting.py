@@ -25,6 +25,8 @@ class InspectingMagics(MagicGroup):
             display(_views.status_view(session.status(), session.description))
             if session.options.keep:
                 print(f"It is kept as {session.options.keep}. {session.activity()}")
+            elif session.only_looks:
+                print(f"It is {session.name}. {session.activity()}")
         else:
             print("No pool is running. Start one with %dist_init.")
 

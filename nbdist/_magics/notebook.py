@@ -81,9 +81,7 @@ class NBDist(Magics):
             self.page.close()
 
     def close(self) -> None:
-        name = (
-            self.session.options.keep if self.session and (self.session.is_alive or self.session.is_detached) else None
-        )
+        name = self.session.name if self.session and (self.session.is_alive or self.session.is_detached) else None
         self.replace_session(None)
         if name:
             print(f"Detached from {name}. %dist_attach {name} joins it again.")

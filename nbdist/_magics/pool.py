@@ -64,7 +64,7 @@ class PoolMagics(MagicGroup):
         check_seconds("--timeout", timeout)
         options = notebook.options(**given_options(given))
         session = notebook.session
-        if session and session.is_alive and session.options == options:
+        if session and session.is_alive and session.options == options and not session.only_looks:
             session.options = options  # the time-outs may differ
             session.rerun_guard.start_over()
             print(f"Keeping the pool of {session.description}, and its variables. %dist_restart empties it.")
@@ -82,19 +82,21 @@ class PoolMagics(MagicGroup):
             print("Plain cells now run on the ranks. Begin a cell with %%local to run it in the notebook.")
 
     @line_magic
-    @parsed(option("name", nargs="?", help="as given to --keep; it may be left out if you have only one"), _ALLOW_RERUN)
+    @parsed(
+        option("name", nargs="?", help="a kept pool or a job; it may be left out if you have only one"), _ALLOW_RERUN
+    )
     def dist_attach(self, arguments: Namespace) -> None:
-        """Join a kept pool, and show the output and reports that nobody has seen.
+        """Join a kept pool or a job of `nbdist run`, and show the output and reports that nobody has seen.
 
         Example::
 
             %dist_attach train
         """
         session = self.notebook.session
-        if session and session.is_alive and session.options.keep and arguments.name in (None, session.options.keep):
+        if session and session.is_alive and session.name and arguments.name in (None, session.name):
             session.rerun_guard.start_over()
-            print(f"Already attached to {session.options.keep}: {session.description}. {session.activity()}")
-        elif session and session.is_alive and not session.options.keep:
+            print(f"Already attached to {session.name}: {session.description}. {session.activity()}")
+        elif session and session.is_alive and not session.name:
             raise OptionError("attaching would end this notebook's pool and its variables: run %dist_shutdown first")
         else:
             self._switch_to(arguments.name)
@@ -139,7 +141,8 @@ class PoolMagics(MagicGroup):
         print("The pool has been shut down." if session else "No pool is running.")
 
     def _switch_to(self, pool: Options | str | None) -> None:
-        earlier = self.notebook.session.options if self.notebook.session and self.notebook.session.is_alive else None
+        left = self.notebook.session
+        earlier = left.options if left and left.is_alive and not left.only_looks else None
         session = self.notebook.start(pool)
         if session.was_attached and isinstance(pool, Options):
             environment_sync.impose_on(session)

@@ -1,4 +1,4 @@
-"""`nbdist attach`, `status` and `stop`: a kept pool, from a terminal."""
+"""`nbdist attach`, `status` and `stop`: a kept pool or a running job, from a terminal."""
 
 from __future__ import annotations
 
@@ -16,10 +16,12 @@ def attach(name: str | None) -> None:
     from traitlets.config import Config
 
     with contextlib.closing(joining.attach_by_name(name)) as connection:  # an error is best shown without a prompt
-        name = connection.pool.options.keep
+        lines = ["%load_ext nbdist", f"%dist_attach {connection.name}"]
+        if not connection.looked_at:
+            lines.append("%dist_mode -e")
     config = Config()
     config.TerminalIPythonApp.display_banner = config.TerminalInteractiveShell.confirm_exit = False
-    config.InteractiveShellApp.exec_lines = ["%load_ext nbdist", f"%dist_attach {name}", "%dist_mode -e"]
+    config.InteractiveShellApp.exec_lines = lines
     IPython.start_ipython([], config=config)
 
 
@@ -34,6 +36,9 @@ def status(name: str | None) -> None:
             print(_views.stacks_view(connection.ask(clients.GetStacks())).text)
         elif activity.last_report:
             print(f"The last cell that failed: {activity.last_report.summary}")
+    others = [other for other in joining.all_names() if other != connection.name] if name is None else []
+    if others:
+        print(f"\nThis is {connection.name}. You also have {', '.join(others)}.")
 
 
 def stop(name: str) -> None:
@@ -43,6 +48,9 @@ def stop(name: str) -> None:
     except joining.PoolHasEnded as error:
         print(f"{name} had already ended: {error.cause}.")
         return
+    if connection.looked_at:
+        connection.close()
+        connection.require_control()
     if not joining.shut_down(connection):
         raise OptionError(f"{name} does not answer, and may still be running. Try again, or see `nbdist ps`")
     print(f"{name} has been shut down.")

@@ -37,6 +37,8 @@ class RunningPool:
     started: float
     keep: str | None = None
     """The name of a kept pool."""
+    job: str | None = None
+    """The name by which to look at a job of `nbdist run` that is not kept."""
 
 
 def own_pools() -> list[RunningPool]:
@@ -63,6 +65,8 @@ def show(pools: Sequence[RunningPool], as_json: bool) -> None:
         print("\nEnd a pool with %dist_shutdown in its notebook, or with `kill PID`. Its variables are lost.")
         if any(pool.keep for pool in pools):
             print("`nbdist status NAME` shows what a kept pool is doing, and `nbdist stop NAME` ends it.")
+        elif any(pool.job for pool in pools):
+            print("`nbdist status NAME` shows what a job is doing.")
 
 
 def _is_own_keeper(process: psutil.Process) -> bool:
@@ -106,7 +110,8 @@ def _describe(keeper: psutil.Process, users: Mapping[int, set[int]], gpu_memory:
         memory=memory,
         gpu_memory=sum(gpu_memory.get(pid, 0) for pid in pids),
         started=keeper.create_time(),
-        keep=entry.name if entry else None,
+        keep=entry.name if entry and entry.is_kept else None,
+        job=entry.name if entry and not entry.is_kept else None,
     )
 
 
@@ -125,4 +130,6 @@ def _row(pool: RunningPool) -> tuple[str, ...]:
     origin = pool.notebook or f"{pool.program} (pid {pool.owner_pid}) in {pool.folder}"
     if pool.keep:
         origin = f"kept as {pool.keep}, from {pool.notebook or pool.folder}"
+    elif pool.job:
+        origin = f"{pool.job}: {origin}"
     return str(pool.pid), str(pool.ranks), gpus, f"{pool.memory / 1e6:,.0f} MB", f"{hours}h{minutes:02}m", origin
