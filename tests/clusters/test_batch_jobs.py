@@ -10,8 +10,8 @@ import pytest
 
 from clusters.lab import ADDRESSES, WORKERS
 from support import wait_until
-from support.nodes import SECRET, TRAINING, Nodes
-from support.scripts import NBDIST, TORCHRUN, write
+from support.nodes import SECRET, TRAINING, Cluster
+from support.scripts import TORCHRUN, write
 
 PLAIN = "import os, sys, time\nrank = int(os.environ['RANK'])\n"
 WAITING = """
@@ -43,27 +43,6 @@ print("flooding", flush=True)
 sys.stdin.read()
 os._exit(0)
 """
-
-
-class Cluster(Nodes):
-    """Each host has its own working folder and home."""
-
-    def __init__(self, lab, folder):
-        super().__init__(folder)
-        self.lab = lab
-
-    def write(self, code, **settings):
-        for host in ADDRESSES:
-            write(self.folder, code, f"{host}/job.py", **settings)
-
-    def on(self, host, *words, launcher=NBDIST, **env):
-        inside = self.lab.hosts[host].inside("env", "-C", self.folder / host, *launcher)
-        own = {"TMPDIR": str(self.lab.scratch(host)), "XDG_STATE_HOME": str(self.folder / host / "state")}
-        return self.start(*words, launcher=inside, **{"NBDIST_SECRET": SECRET, **own, **env})
-
-    def static(self, host, number, *words, size=2, **settings):
-        place = ("--nnodes", str(size), "--node-rank", str(number), "--master-addr", "gpu1")
-        return self.on(host, *place, *words, **settings)
 
 
 @pytest.fixture

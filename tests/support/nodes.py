@@ -6,24 +6,22 @@ import subprocess
 import sys
 
 from support import PATIENCE, wait_until
-from support.scripts import NBDIST, started
+from support.scripts import NBDIST, started, write
 
 WRAP = ("-m", "nbdist", "wrap")
 SECRET = "a secret for the tests' nodes"
 
 # It prints the same losses under any launcher. A file named as its first argument holds it up before the last step.
 TRAINING = """
-import socket
-dist.init_process_group(os.environ.get("BACKEND", "gloo"))
-device = torch.device("cuda", 0) if dist.get_backend() == "nccl" else torch.device("cpu")
+dist.init_process_group("gloo")
 torch.manual_seed(0)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).to(device))
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 torch.manual_seed(rank)
 for step in range(3):
     while step == 2 and sys.argv[1:] and os.path.exists(sys.argv[1]):
         time.sleep(0.05)
-    loss = model(torch.randn(8, 4).to(device)).square().mean()
+    loss = model(torch.randn(8, 4)).square().mean()
     loss.backward()
     optimizer.step()
     sys.stdout.write(f"rank {rank} step {step} loss {loss.item().hex()}\\n")
@@ -73,3 +71,24 @@ class Nodes(contextlib.ExitStack):
         with open(self.folder / f"{name}.out", "w") as out, open(self.folder / f"{name}.err", "w") as err:
             command = started(folder or self.folder, *words, launcher=launcher, env=env, stdout=out, stderr=err)
             return Node(self.enter_context(command), self.folder, name)
+
+
+class Cluster(Nodes):
+    """On the hosts of a `Lab`, each with its own working folder and home."""
+
+    def __init__(self, lab, folder):
+        super().__init__(folder)
+        self.lab = lab
+
+    def write(self, code, **settings):
+        for host in self.lab.hosts:
+            write(self.folder, code, f"{host}/job.py", **settings)
+
+    def on(self, host, *words, launcher=NBDIST, **env):
+        inside = self.lab.hosts[host].inside("env", "-C", self.folder / host, *launcher)
+        own = {"TMPDIR": str(self.lab.scratch(host)), "XDG_STATE_HOME": str(self.folder / host / "state")}
+        return self.start(*words, launcher=inside, **{"NBDIST_SECRET": SECRET, **own, **env})
+
+    def static(self, host, number, *words, size=2, **settings):
+        place = ("--nnodes", str(size), "--node-rank", str(number), "--master-addr", "gpu1")
+        return self.on(host, *place, *words, **settings)
