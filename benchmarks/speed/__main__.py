@@ -18,6 +18,7 @@ PARTS = {
     "attaching": alone.attaching,
     "footprint": alone.footprint,
     "scale": alone.scale,
+    "late-hangs": alone.late_hangs,
 }
 ON_REQUEST = ("nccl",)
 ALL = (*PARTS, *guard.COMPARISONS)

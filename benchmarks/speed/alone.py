@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nbdist._diagnosis import explain, judge
 from speed.tools import ALL_REDUCE, Nbdist
+from support.late_hangs import LateHang
 from support.simulation import Simulation
 
 HANGS = {
@@ -98,3 +99,11 @@ def scale(rounds):
             began = time.perf_counter()
             explain(judge(views), views)
             yield f"Diagnosis of 1,024 simulated ranks: {kind}", "ms", "nbdist", 1e3 * (time.perf_counter() - began)
+
+
+def late_hangs(rounds):
+    """From the moment of a hang, with the wait for the next look and the coordinator's CPU time, but no sockets."""
+    chance = random.Random(0)
+    for kind in [*HANGS] * rounds:
+        seconds = LateHang(chance, 1024, is_timed=True).seconds_to_the_verdict(kind, after=chance.uniform(2, 22))
+        yield f"Verdict on 1,024 simulated ranks, with polling: {kind}", "s", "nbdist", seconds

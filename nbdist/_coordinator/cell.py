@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nbdist._coordinator import ending, pausing, signals
 from nbdist._coordinator.host_reports import lost_host_report, quiet_host_report
@@ -11,6 +11,7 @@ from nbdist._coordinator.job import HealthyLook, Job
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.readiness import require_ready
 from nbdist._coordinator.running_cell import RunningCell, begin_cell
+from nbdist._coordinator.sentinels import SECONDS_BETWEEN_POLLS, Sentinels
 from nbdist._coordinator.warning import with_warnings
 from nbdist._diagnosis import Finding, RankView, explain, judge
 from nbdist._diagnosis.outside_waits import with_outside_waits
@@ -72,8 +73,9 @@ class _Watch:
         cell = self._cell
         pause = _SECONDS_TO_THE_FIRST_LOOK
         previous = Finding("running")
+        looked: Sequence[RankView] = ()
         while True:
-            await self._await_next_look(pause)
+            await self._await_next_look(pause, looked)
             if cell.lost_a_host:
                 return await ending.with_lost_host(cell)
             views = None if cell.running else cell.last_known()
@@ -95,6 +97,7 @@ class _Watch:
             if self._agreement.conclude(finding, views):
                 return None
             previous = finding
+            looked = views
             if finding.kind in HEALTHY_KINDS:
                 self._fault_since = None
             elif not self._fault_since:
@@ -134,8 +137,8 @@ class _Watch:
             self._agreement.show(with_warnings(self._pool, cell.job, report, has_ended=False))
         return None
 
-    async def _await_next_look(self, seconds: float) -> None:
-        """Wait until the next snapshots are due. The end of any rank's part cuts the wait short."""
+    async def _await_next_look(self, seconds: float, views: Sequence[RankView]) -> None:
+        """Wait until the next snapshots are due. The end of any rank's part, or a sign of a hang, cuts that short."""
         cell = self._cell
         count = len(self._cell.running)
 
@@ -144,10 +147,25 @@ class _Watch:
             is_news = self._must_pause != self._agreement.is_under_way
             return not cell.running or cell.must_stop or cell.lost_a_host or is_news
 
-        if await self._pool.wait(lambda: urgent() or len(cell.running) < count, seconds):
+        if await self._wait_with_sentinels(lambda: urgent() or len(cell.running) < count, seconds, views):
             await self._pool.wait(urgent, _SECONDS_AFTER_A_CHANGE)
         if not count and self._fault_since:
             await self._pool.sleep(_SECONDS_AFTER_A_CHANGE)
+
+    async def _wait_with_sentinels(
+        self, condition: Callable[[], object], seconds: float, views: Sequence[RankView]
+    ) -> bool:
+        """Return whether the condition has come true. A long wait also ends once the sentinels have come to rest."""
+        pool = self._pool
+        deadline = pool.now + seconds
+        if seconds > _SECONDS_BETWEEN_LOOKS:
+            sentinels = Sentinels(pool, views)
+            while pool.now + SECONDS_BETWEEN_POLLS < deadline:
+                if await pool.wait(condition, SECONDS_BETWEEN_POLLS):
+                    return True
+                if await sentinels.have_come_to_rest():
+                    return False
+        return await pool.wait(condition, deadline - pool.now)
 
     @property
     def _must_pause(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from nbdist._coordinator import healing, safe_points, scripts, sharing
 from nbdist._coordinator.host_reports import lost_host_report
 from nbdist._coordinator.members import Member
+from nbdist._coordinator.observing import is_silent
 from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.running_cell import RunningCell
 from nbdist._diagnosis import Finding, RankView, explain, judge, stalls
@@ -61,12 +62,17 @@ async def with_fault(cell: RunningCell, finding: Finding, views: Sequence[RankVi
         return await _end_ranks(cell, report)  # an exception would end the script before its handler could run
     await release(cell, cell.running)
     patience = _SECONDS_TO_OBEY_AN_INTERRUPT if job.fail_fast else _SECONDS_TO_LEAVE_UNAIDED
-    if not (await pool.wait(lambda: _ranks_have_ended(cell) or job.stop_requested, patience) or job.cuts_ranks_short):
+
+    def nobody_is_at_work() -> bool:
+        return all(member.stopped_since is not None or _is_stuck(pool, member, finding) for member in cell.running)
+
+    await pool.wait(lambda: _ranks_have_ended(cell) or job.stop_requested, patience)
+    if not (nobody_is_at_work() or job.stop_requested or job.cuts_ranks_short):
         were = sentence(name_ranks((member.rank for member in cell.running), "was", "were"))
         note = f"{were} released, and still at work. The stop button ends the cell."
         cell.job.listener.update(dataclasses.replace(report, pool=[note]))
         while not await pool.wait(
-            lambda: _ranks_have_ended(cell) or cell.must_stop, _SECONDS_BETWEEN_RELEASES, cell.prompts.serve
+            lambda: nobody_is_at_work() or cell.must_stop, _SECONDS_BETWEEN_RELEASES, cell.prompts.serve
         ):
             await release(cell, cell.running)
     if _ends_its_ranks(cell):  # the ranks that were released may have exit handlers, which SIGTERM would cut short
@@ -159,6 +165,12 @@ async def _release_the_stuck(cell: RunningCell) -> None:
 def _ranks_have_ended(cell: RunningCell) -> bool:
     """Ranks that a signal has stopped are not waited for."""
     return all(member.stopped_since is not None for member in cell.running)
+
+
+def _is_stuck(pool: Pool, member: Member, finding: Finding) -> bool:
+    """Whether the rank still holds the GIL behind an operation that can never complete. No release reaches it then."""
+    wait = finding.waits.get(member.rank)
+    return is_silent(pool, member) and wait is not None and wait.hopeless
 
 
 def _record_verdict(cell: RunningCell, report: Report) -> None:

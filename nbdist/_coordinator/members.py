@@ -14,6 +14,7 @@ from nbdist._protocol.launcher import LinkHealth, Loss, Node
 from nbdist._protocol.observations import Observed
 from nbdist._protocol.recovering import Sketched
 from nbdist._protocol.state import State
+from nbdist._protocol.trails import Trail
 
 
 @dataclass(eq=False)
@@ -72,6 +73,9 @@ class Member:
     asked_since: float = 0.0
     """When it was first asked for the snapshot that it owes."""
     dumped_stack: tuple[Frame, ...] | None = None
+    dumped_at: float = -math.inf
+    trail: Trail | None = None
+    """What its supervisor has read with the latest dump of its stack."""
     prompt: hosts.Prompt | None = None
     died_in: float = math.inf
     """The cell in which it died, if any."""
@@ -96,6 +100,10 @@ class Member:
     def is_able(self) -> bool:
         """It can be expected to answer."""
         return self.state in (State.IDLE, State.RUNNING)
+
+    @property
+    def owes_a_snapshot(self) -> bool:
+        return self.observing is not None and not self.observing.done
 
     def die(self, death: Death) -> None:
         self.death = death

@@ -9,12 +9,14 @@ from nbdist._coordinator.loop import PendingReply
 from nbdist._coordinator.members import Member
 from nbdist._coordinator.pool import Pool
 from nbdist._diagnosis import RankView
+from nbdist._diagnosis.silent_ranks import Silence, with_trails
 from nbdist._protocol import hosts
 from nbdist._protocol import requests as rq
 from nbdist._protocol.facts import Snapshot, message_channel
 from nbdist._protocol.state import State
 
 _SECONDS_UNTIL_SILENT = 1.0
+_SECONDS_FOR_A_DUMP = 0.5
 
 
 async def observe(
@@ -40,7 +42,33 @@ async def observe(
         return bool(pending and member.is_able and not member.host.lost and pool.now - member.asked_since < patience)
 
     await pool.wait(lambda: give_up() or not any(map(awaited, pool.members)), patience)
-    return [view_of(member, participants, cell, _answer(pool, member, calls.get(member))) for member in pool.members]
+    views = [view_of(member, participants, cell, _answer(pool, member, calls.get(member))) for member in pool.members]
+    silent = [member for member in pool.members if is_silent(pool, member)]
+    for member in silent:
+        # Native code that holds the GIL silences the control thread, but not faulthandler.
+        pool.command(member.host, hosts.DumpStack(member.rank))
+    if silent and pool.uses_nccl:
+        return await _with_trails(pool, views, silent, give_up)
+    return views
+
+
+def is_silent(pool: Pool, member: Member) -> bool:
+    """Whether the rank has owed a snapshot for so long that it must be holding the GIL."""
+    return member.owes_a_snapshot and member.is_able and pool.now - member.asked_since > _SECONDS_UNTIL_SILENT
+
+
+async def _with_trails(
+    pool: Pool, views: list[RankView], silent: Sequence[Member], give_up: Callable[[], object]
+) -> list[RankView]:
+    """Wait for the dumps that have just been asked for, since an earlier trail would lack what was posted since."""
+    asked = pool.now
+    await pool.wait(lambda: give_up() or all(member.dumped_at > asked for member in silent), _SECONDS_FOR_A_DUMP)
+    silences = {}
+    for member in silent:
+        is_running = views[member.rank].status == State.RUNNING and member.owes_a_snapshot
+        if is_running and member.dumped_at > asked and member.trail and member.trail.generation == pool.generation:
+            silences[member.rank] = Silence(member.trail, pool.now - member.asked_since)
+    return with_trails(views, silences)
 
 
 def _what_to_ask(snapshots: Sequence[Snapshot]) -> rq.Observe:
@@ -71,9 +99,6 @@ def _answer(pool: Pool, member: Member, call: PendingReply | None) -> Snapshot |
         if member.snapshot is None or call.value.version >= member.snapshot.version:
             member.snapshot = call.value
         return member.snapshot
-    if call and pool.now - member.asked_since > _SECONDS_UNTIL_SILENT and member.is_able:
-        # Native code that holds the GIL silences the control thread, but not faulthandler.
-        pool.command(member.host, hosts.DumpStack(member.rank))
     return None
 
 

@@ -174,8 +174,10 @@ class Pool:
             case hosts.Paused(_, stopped):
                 self.log(f"rank {member.rank} was {'stopped' if stopped else 'continued'} by a signal")
                 member.stopped_since = self.now if stopped else None
-            case hosts.StackDump(_, stack):
+            case hosts.StackDump(_, stack, trail):
                 member.dumped_stack = self._with_source(stack)
+                member.dumped_at = self.now
+                member.trail = trail
             case hosts.Prompt():
                 member.prompt = event
             case hosts.PromptClosed():

@@ -17,7 +17,7 @@ from nbdist._host.children import ChildSpec, describe_exit
 from nbdist._host.passthrough import Passthrough
 from nbdist._host.script_processes import ScriptProcesses, Stage
 from nbdist._machine import limits
-from nbdist._process import signal_log, stack_dumps
+from nbdist._process import signal_log, stack_dumps, trail_files
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death, Frame
 from nbdist._transport import wire
@@ -59,6 +59,7 @@ class RankProcess:
         self._start = start
         self._send = send
         self._on_training = on_training
+        self._scratch = scratch
         self._dump_file = scratch / f"rank-{self.rank}.stack"
         self._signal_log = signal_log.path_of(scratch, self.rank)
         self._dump_due: float | None = None
@@ -128,7 +129,8 @@ class RankProcess:
         if self._dump_due is not None and now >= self._dump_due:
             self._dump_due = None
             with contextlib.suppress(OSError):
-                self._tell(hosts.StackDump(self.rank, stack_dumps.split_dump(self._dump_file.read_text())[1]))
+                _, stack = stack_dumps.split_dump(self._dump_file.read_text())
+                self._tell(hosts.StackDump(self.rank, stack, trail_files.read(self._scratch, self.rank)))
 
     def signal(self, number: int) -> None:
         """A script's children get the signal too, as under torchrun. The pid cannot be reused until we reap it."""

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from nbdist._protocol.facts import Death, Failure, Frame, Snapshot
 from nbdist._protocol.message import message
+from nbdist._protocol.trails import Trail
 
 LOOPBACK = "127.0.0.1"
 SECONDS_BETWEEN_BEATS = 1.0
@@ -322,6 +323,7 @@ class Paused(RankEvent):
 @message
 class StackDump(RankEvent):
     stack: tuple[Frame, ...]
+    trail: Trail | None = None
 
 
 @message
