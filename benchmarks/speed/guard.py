@@ -15,14 +15,12 @@ import time
 import psutil
 
 from speed import sides
-from speed.sides import BASELINE, OneHost, TwoHosts
-from speed.workloads import ON_GLOO, WORKLOADS
+from speed.sides import BASELINE, Gpus, OneHost, TwoHosts
 from support import wait_until
 
 DELAYED = "fsdp2-delayed"
 """The workload `fsdp2`, with each packet between the two hosts late by DELAY seconds."""
 DELAY = 0.001
-GLOO = (*WORKLOADS, "torchtitan")
 ISENDS = ("isends-2000", "isends-20000")
 TITLES = {"cell": "A cell", "run": "`nbdist run`", "control": "torchrun again"}
 
@@ -31,7 +29,9 @@ TITLES = {"cell": "A cell", "run": "`nbdist run`", "control": "torchrun again"}
 class Comparison:
     title: str
     hosts: type
-    workloads: tuple
+    extras: tuple = ()
+    """The workloads that it has beside those in WORKLOADS."""
+    extras_only: bool = False
     clock: str = "wall"
     rounds: int = 3
     turns: int = 6
@@ -39,17 +39,16 @@ class Comparison:
 
 
 COMPARISONS = {
-    "one-host": Comparison("gloo on one host, wall time", OneHost, GLOO),
-    "two-hosts": Comparison("gloo on two hosts, wall time", TwoHosts, (*GLOO, DELAYED), rounds=2),
-    "isends": Comparison("Many `isend`s before a wait, wall time", OneHost, ISENDS, rounds=2, turns=2),
-    "nccl": Comparison("NCCL, CPU time of the issuing threads", OneHost, (*WORKLOADS,), clock="cpu", turn_seconds=0.1),
+    "one-host": Comparison("gloo on one host, wall time", OneHost, ("torchtitan",)),
+    "two-hosts": Comparison("gloo on two hosts, wall time", TwoHosts, ("torchtitan", DELAYED), rounds=2),
+    "isends": Comparison("Many pending `isend`s, wall time", OneHost, ISENDS, extras_only=True, rounds=2, turns=2),
+    "nccl": Comparison("NCCL, CPU time of the issuing threads", Gpus, clock="cpu", turn_seconds=0.1),
 }
-NAMES = (*WORKLOADS, *ON_GLOO, DELAYED)
 
 
 def add_arguments(parser):
     group = parser.add_argument_group(f"for {', '.join(COMPARISONS)}")
-    group.add_argument("--workloads", nargs="+", choices=NAMES, metavar="NAME", help=", ".join(NAMES))
+    group.add_argument("--workloads", nargs="+", metavar="NAME", help=f"those of workloads.py, or {DELAYED}")
     group.add_argument(
         "--sides",
         nargs="+",
@@ -62,11 +61,7 @@ def add_arguments(parser):
 
 def compare(comparison, arguments):
     """Prints a table, with a row for each workload and a column for each side."""
-    workloads = list(dict.fromkeys(arguments.workloads or comparison.workloads))
-    if DELAYED in workloads and comparison.hosts is not TwoHosts:
-        sys.exit(f"{DELAYED} needs two hosts. Choose the part two-hosts.")
-    if "torchtitan" in workloads and not sides.TORCHTITAN.is_dir():
-        sys.exit("torchtitan is not installed. Run `make build/torchtitan.installed`, or choose other --workloads.")
+    workloads = choose_workloads(comparison, arguments.workloads)
     names = list(dict.fromkeys([BASELINE, *arguments.sides]))
     turns = arguments.turns or comparison.turns
     rounds = arguments.rounds or comparison.rounds
@@ -87,6 +82,20 @@ def compare(comparison, arguments):
         print(row(workload, results, names[1:]))
     print(f"\nRounds: {rounds}, of {turns} turns. In brackets, the lowest and the highest round's ratio.", end=" ")
     print(f"Between turns, all sides together took {statistics.mean(idle):.0%} of a core.", flush=True)
+
+
+def choose_workloads(comparison, wanted):
+    # Only now, since this process would share torch's pages with the ranks whose memory other parts measure.
+    from speed.workloads import WORKLOADS
+
+    known = comparison.extras if comparison.extras_only else (*WORKLOADS, *comparison.extras)
+    for name in wanted or ():
+        if name not in known:
+            sys.exit(f"This part has no workload {name!r}. Choose from {', '.join(known)}.")
+    chosen = [name for name in known if not wanted or name in wanted]
+    if "torchtitan" in chosen and not sides.TORCHTITAN.is_dir():
+        sys.exit("torchtitan is not installed. Run `make build/torchtitan.installed`, or choose other --workloads.")
+    return chosen
 
 
 def rotated(names, places):

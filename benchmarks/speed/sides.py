@@ -139,20 +139,32 @@ class Side:
 
 
 class OneHost:
-    """This machine, over loopback."""
+    """This machine's CPU, over loopback."""
 
     def __init__(self, stack):
-        """It has nothing to set up or to close."""
+        self.env = {"CUDA_VISIBLE_DEVICES": ""}
 
     def start(self, side):
         size = f"--nproc-per-node={RANKS}"
         if side.name == "cell":
-            side.start_cell(Notebook(side.folder, {"IPYTHONDIR": str(side.folder)}), "-n", str(RANKS))
+            side.start_cell(Notebook(side.folder, {"IPYTHONDIR": str(side.folder), **self.env}), "-n", str(RANKS))
         elif side.name == "run":
-            side.start_script([*NBDIST, size])
+            side.start_script([*NBDIST, size], **self.env)
         else:
             rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-            side.start_script([*TORCHRUN, size, *rendezvous], GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+            interfaces = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+            side.start_script([*TORCHRUN, size, *rendezvous], **interfaces, **self.env)
+
+
+class Gpus(OneHost):
+    """This machine's GPUs, or the emulator's."""
+
+    def __init__(self, stack):
+        import torch
+
+        if torch.cuda.device_count() < RANKS:
+            sys.exit("This part needs two GPUs. Without them, run `make bench-emulated`.")
+        self.env = {}
 
 
 class TwoHosts:
