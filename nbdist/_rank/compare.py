@@ -16,7 +16,7 @@ from nbdist._training.looks.look import Look
 from nbdist._training.models.shards import peers_of
 from nbdist._training.values.fingerprint import Leaf, Opaque, checksum_of, leaves_of, name_of
 from nbdist._training.values.module_state import unsaved_state
-from nbdist._training.values.tensors import is_sharded, local_part
+from nbdist._training.values.tensors import is_finite, is_sharded, local_part
 from nbdist._training.values.walker import PathStep
 
 _MAX_MEASURED = 50
@@ -141,7 +141,7 @@ def _summarise(leaf: Leaf) -> _Summary:
 
 def _non_finite(tensor: torch.Tensor) -> str:
     """Say how many NaNs and infinities the tensor has, and where the first ones are."""
-    if not tensor.is_floating_point() or tensor.element_size() == 1:
+    if is_finite(tensor):
         return ""
     phrases = []
     for name, mask in (("NaN", tensor.isnan()), ("inf", tensor.isinf())):

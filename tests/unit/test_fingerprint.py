@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 import random
 import threading
 import types
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 from nbdist._training.values.fingerprint import Opaque, checksum_of, fingerprint, leaves_of
+from nbdist._training.values.tensors import is_finite
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -145,3 +147,37 @@ def test_a_fingerprint_tells_any_kind_of_element_from_another(element):
 )
 def test_a_checksum_covers_the_shape_the_dtype_and_the_elements_that_it_reads(other, max_elements, is_equal):
     assert (checksum_of(torch.zeros(100, 100), max_elements) == checksum_of(other, max_elements)) == is_equal
+
+
+DTYPES = [torch.uint8, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_large_tensor_shows_one_changed_element_and_hides_where_it_lies_in_memory(dtype):
+    whole = torch.randint(1, 100, (150_002,)).to(dtype)
+    unaligned = whole[1:]
+    for summarise in (fingerprint, checksum_of):
+        before = summarise(unaligned)
+        assert before == summarise(unaligned.clone())
+        for index in (0, 1, 70_000, -1):
+            changed = unaligned.clone()
+            changed[index] = 0
+            assert summarise(changed) != before
+    whole.untyped_storage().resize_(0)  # as FSDP does
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("size", [2, 16_382, 65_536])
+def test_signs_do_not_cancel_out(dtype, size):
+    ones = torch.ones(size, dtype=dtype)
+    every_other = ones.clone()
+    every_other[1::2] *= -1
+    assert len({fingerprint(each) for each in (ones, -ones, every_other)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("elements", "expected"),
+    [([1.0, 2.0], True), ([6e4, 6e4], True), ([1.0, math.nan], False), ([math.inf, -math.inf], False)],
+)
+def test_a_sum_that_overflows_is_not_taken_for_an_inf(elements, expected):
+    assert is_finite(torch.tensor(elements, dtype=torch.float16)) == expected

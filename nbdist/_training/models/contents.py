@@ -18,14 +18,18 @@ OptimizerState = tuple[list[dict[Any, Any]], dict[str, Any]]
 """The state of each of some parameters, and that which is kept under names."""
 
 
-class _StateTensor(NamedTuple):
-    """A tensor of an optimizer's state, with what a receiving rank needs to create it if it has none yet."""
+class _OnGpu(NamedTuple):
+    """A tensor of an optimizer's state that belongs on its parameter's device. A bare one belongs on the CPU."""
 
     tensor: torch.Tensor
-    is_beside_parameter: bool
-    placements: tuple[Any, ...] = ()
-    """The placements if the state is a DTensor, of which `tensor` is then the local part."""
-    layout: Mapping[str, Any] = {}
+
+
+class _Shard(NamedTuple):
+    """The local part of a DTensor in an optimizer's state, with what a rank needs to create it if it has none yet."""
+
+    tensor: torch.Tensor
+    placements: tuple[Any, ...]
+    layout: Mapping[str, Any]
 
 
 def read_tensors(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -70,22 +74,23 @@ def write_state(optimizer: Any, parameters: Sequence[Any], new: OptimizerState) 
 def _for_sending(value: Any) -> Any:
     if is_dtensor(value):
         layout = {"shape": value.shape, "stride": value.stride()}
-        return _StateTensor(local_tensor(value), is_beside_parameter=True, placements=value.placements, layout=layout)
-    if isinstance(value, torch.Tensor):
-        return _StateTensor(value, is_beside_parameter=not value.is_cpu)
+        return _Shard(local_tensor(value), value.placements, layout)
+    if isinstance(value, torch.Tensor) and not value.is_cpu:
+        return _OnGpu(value)
     return value
 
 
 def _as_received(new: Any, old: Any, parameter: Any) -> Any:
-    if type(new) is not _StateTensor:
+    tensor = new.tensor if isinstance(new, (_OnGpu, _Shard)) else new
+    if not isinstance(tensor, torch.Tensor):
         return new
-    if isinstance(old, torch.Tensor) and _is_alike(local_tensor(old), new.tensor):
-        write_tensors([old], [new.tensor])
+    if isinstance(old, torch.Tensor) and _is_alike(local_tensor(old), tensor):
+        write_tensors([old], [tensor])
         return old
-    tensor = new.tensor.to(parameter.device) if new.is_beside_parameter else new.tensor
-    if not new.placements:
-        return tensor
-    return type(parameter).from_local(tensor, parameter.device_mesh, new.placements, run_check=False, **new.layout)
+    if isinstance(new, _Shard):
+        local = tensor.to(parameter.device)
+        return type(parameter).from_local(local, parameter.device_mesh, new.placements, run_check=False, **new.layout)
+    return tensor.to(parameter.device) if isinstance(new, _OnGpu) else tensor
 
 
 def read_rates(optimizer: Any) -> list[dict[str, Any]]:

@@ -7,7 +7,6 @@ its rank's shard, as distributed Muon does.
 from __future__ import annotations
 
 import collections
-import itertools
 import weakref
 from typing import Any, NamedTuple
 
@@ -69,8 +68,8 @@ def sample_state(optimizer: Any) -> StateSample:
     states = [state for state in in_order if isinstance(state, torch.Tensor) or state]
     named = {key: state for key, state in list(optimizer.state.items()) if type(key) is str}
     sample = StateSample([len(states)], [])
-    walk: Walk[Any] = Walk([*states[:: 1 + len(states) // _STATES_SAMPLED], named])
-    for value in itertools.islice(walk, _PARTS_SAMPLED):
+    walk: Walk[Any] = Walk([*states[:: 1 + len(states) // _STATES_SAMPLED], named], _PARTS_SAMPLED)
+    for value in walk:
         if isinstance(value, dict):
             keys = sorted((key for key in value if type(key) in (str, int)), key=str)
             sample.layout.append(keys)

@@ -75,8 +75,8 @@ class Reader:
 
     def read(self, value: Any, start: str = "") -> Iterator[Reading]:
         """Walk the value breadth first, but a model's layers last."""
-        walk = Walk([(start, value)])
-        for path, part in itertools.islice(walk, self.max_parts):
+        walk = Walk([(start, value)], self.max_parts)
+        for path, part in walk:
             if id(part) in self.skip:
                 continue
             try:

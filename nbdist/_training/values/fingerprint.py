@@ -6,22 +6,24 @@ The texts are only compared within one pool, so they may change. Those in a save
 
 from __future__ import annotations
 
-import hashlib
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy
 import torch
+import xxhash
 
 from nbdist._training.values import walker
 from nbdist._training.values.tensors import bytes_of, local_part, spread_over
 from nbdist._training.values.walker import PathStep, State
 
-_HEX_DIGITS = 32
 _MAX_PARTS = 1_000_000
 _MAX_LEVELS = 100
-_ELEMENTS_SUMMED_AT_ONCE = 1 << 24
+_WORDS_IN_A_ROW = 8191
+"""An odd number, so that the same change to every word cannot cancel out when their sum overflows."""
+_BYTES_IN_A_WORD = 8
+_INTEGERS_WIDENED_AT_ONCE = 1 << 21
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _KNOWN_BY_NAME = (type, types.ModuleType, types.BuiltinFunctionType)
 
@@ -46,29 +48,46 @@ def checksum_of(data: torch.Tensor | str | bytes | bytearray, max_elements: int 
     if isinstance(data, str):
         data = data.encode(errors="surrogatepass")
     if isinstance(data, (bytes, bytearray)):
-        return hashlib.sha256(data).hexdigest()[:_HEX_DIGITS]
-    checksum = hashlib.sha256(f"{data.dtype} {tuple(data.shape)}".encode())
+        return xxhash.xxh3_128_hexdigest(data)
+    checksum = xxhash.xxh3_128(f"{data.dtype} {tuple(data.shape)}".encode())
     elements = local_part(data).flatten() if max_elements is None else spread_over(data, max_elements)
     for chunk in bytes_of(elements):
         checksum.update(chunk)
-    return checksum.hexdigest()[:_HEX_DIGITS]
+    return checksum.hexdigest()
 
 
 def fingerprint(value: object) -> str:
     """Hash all of a value's state. Its tensors are summed where they are, so a model need not leave its GPU."""
-    facts: list[object] = []
-    for path, leaf in _sorted_by_path(leaves_of(value)):
+    facts = {}
+    for path, leaf in leaves_of(value).items():
+        labels = repr(sum(path, ()))  # plain strings are much quicker to spell and to sort than PathSteps
         if isinstance(leaf, torch.Tensor):
-            facts.append((path, tuple(leaf.shape), _sum_of_bits(local_part(leaf))))
+            facts[labels] = f"{tuple(leaf.shape)} {_sums_of_bits(local_part(leaf).view(-1))}"
         else:
-            facts.append((path, leaf))
-    return digest(facts)
+            facts[labels] = repr(leaf)
+    return digest(sorted(facts.items()))
 
 
-def _sum_of_bits(tensor: torch.Tensor) -> int:
-    """Add up the elements' bit patterns as integers, which gives the same sum in any order of addition."""
-    integers = tensor.flatten().view(_INTEGERS_BY_SIZE[min(tensor.element_size(), 4)])
-    return int(sum(chunk.sum() for chunk in integers.split(_ELEMENTS_SUMMED_AT_ONCE)))
+def _sums_of_bits(flat: torch.Tensor) -> list[int]:
+    """Add up the bit patterns as integers, row by row. That gives the same sums on any device and in any order.
+
+    Rows are read as 64-bit words, at the speed of memory. torch would copy any narrower integers to widen them.
+    """
+    size = flat.element_size()
+    in_a_row = _WORDS_IN_A_ROW * _BYTES_IN_A_WORD // size
+    sums: list[int] = []
+    if size < _BYTES_IN_A_WORD and flat.numel() >= in_a_row:
+        in_rows = flat.numel() - flat.numel() % in_a_row
+        rows = flat[:in_rows]
+        if rows.storage_offset() * size % _BYTES_IN_A_WORD:
+            rows = rows.clone()
+        sums = rows.view(torch.int64).view(-1, _WORDS_IN_A_ROW).sum(dim=1).tolist()
+        flat = flat[in_rows:]
+    # Wide elements are cut in two, or their signs would overflow.
+    integers = flat.view(_INTEGERS_BY_SIZE[min(size, 4)])
+    if integers.numel() <= _INTEGERS_WIDENED_AT_ONCE:
+        return [*sums, int(integers.sum())]
+    return [int(chunk.sum()) for chunk in integers.split(_INTEGERS_WIDENED_AT_ONCE)]
 
 
 def leaves_of(value: object, more_of_a_module: Callable[[torch.nn.Module], State] | None = None) -> dict[Path, Leaf]:
@@ -76,15 +95,11 @@ def leaves_of(value: object, more_of_a_module: Callable[[torch.nn.Module], State
 
     A module's parts are its `state_dict()`, and whatever `more_of_a_module` returns for it.
     """
-    return dict(_Leaves(more_of_a_module).under((), value))
+    return _Leaves(more_of_a_module).of(value)
 
 
 def name_of(path: Path) -> str:
     return ".".join(step.label for step in path)
-
-
-def _sorted_by_path(leaves: dict[Path, Leaf]) -> list[tuple[Path, Leaf]]:
-    return [(path, leaves[path]) for path in sorted(leaves)]
 
 
 class _Leaves:
@@ -95,24 +110,29 @@ class _Leaves:
         self._ancestors: list[int] = []
         self._count = 0
 
-    def under(self, path: Path, value: Any) -> Iterator[tuple[Path, Leaf]]:
+    def of(self, value: Any) -> dict[Path, Leaf]:
+        leaves: dict[Path, Leaf] = {}
+        self._add(leaves, (), value)
+        return leaves
+
+    def _add(self, leaves: dict[Path, Leaf], path: Path, value: Any) -> None:
         self._count += 1
         if id(value) in self._ancestors:
             levels = len(self._ancestors) - self._ancestors.index(id(value))
-            yield path, f"<the value {levels} levels up>"
+            leaves[path] = f"<the value {levels} levels up>"
             return
         if self._count > _MAX_PARTS or len(self._ancestors) > _MAX_LEVELS:
-            yield path, Opaque("too large or too deep")
+            leaves[path] = Opaque("too large or too deep")
             return
         self._ancestors.append(id(value))
         content = self._leaf_or_state(value)
         if isinstance(content, list):
             for step, part in content:
-                yield from self.under((*path, step), part)
+                self._add(leaves, (*path, step), part)
                 if self._count > _MAX_PARTS + _MAX_LEVELS:
                     break
         else:
-            yield path, content
+            leaves[path] = content
         self._ancestors.pop()
 
     def _leaf_or_state(self, value: Any) -> Leaf | State:
@@ -152,11 +172,11 @@ class _Leaves:
         if walker.is_plain(item):
             return repr(item)
         checksums = []
-        for path, leaf in _sorted_by_path(dict(self.under((), item))):
+        for path, leaf in self.of(item).items():
             if isinstance(leaf, Opaque):
                 raise TypeError("an item cannot be compared")
             checksums.append((path, checksum_of(leaf)))
-        return f"<{type(item).__name__} {digest(checksums)}>"
+        return f"<{type(item).__name__} {digest(sorted(checksums))}>"
 
 
 def _tensor_as_leaf(tensor: torch.Tensor) -> Leaf | None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils import dlpack
 
 from nbdist._torch import fsdp1
 from nbdist._torch.tensors import is_dtensor, is_view
 from nbdist._training.values.kinds import has_base
 
 _ELEMENTS_COPIED_AT_ONCE = 1 << 22
+_ELEMENTS_WORTH_SHARING = 1 << 12
 
 
 def local_part(tensor: Any) -> torch.Tensor:
@@ -21,11 +24,15 @@ def local_part(tensor: Any) -> torch.Tensor:
 
 
 def bytes_of(flat: torch.Tensor) -> Iterator[memoryview]:
-    """Yield the bytes of a tensor of one dimension, in chunks, so that a large one is never on the host whole."""
+    """Yield the bytes of a tensor of one dimension. They may be its own memory, and any copy is made in chunks."""
     size = flat.numel()
+    if size >= _ELEMENTS_WORTH_SHARING and flat.is_cpu and flat.is_contiguous() and type(flat) is torch.Tensor:
+        # Storage that NumPy has seen can never be resized again, as FSDP requires. DLPack gives it one of its own.
+        memory = flat.resolve_conj().resolve_neg().view(torch.uint8)
+        yield dlpack.from_dlpack(dlpack.to_dlpack(memory)).numpy().data
+        return
     for start in range(0, size, _ELEMENTS_COPIED_AT_ONCE):
         chunk = flat if size <= _ELEMENTS_COPIED_AT_ONCE else flat[start : start + _ELEMENTS_COPIED_AT_ONCE]
-        # Even a chunk on the CPU is copied: storage that NumPy has seen can never be resized again, as FSDP requires.
         copy = chunk.to("cpu", copy=True, memory_format=torch.contiguous_format)
         yield copy.view(torch.uint8).numpy().data
 
@@ -47,6 +54,8 @@ def is_finite(tensor: torch.Tensor) -> bool:
     if not tensor.is_floating_point() or tensor.element_size() == 1:
         return True
     if tensor.is_meta or not tensor.numel():
+        return True
+    if math.isfinite(tensor.sum().item()):  # this is quicker, but a sum of finite elements may overflow
         return True
     extremes = torch.stack(torch.aminmax(tensor))
     return bool(extremes.isfinite().all())

@@ -13,6 +13,7 @@ import collections
 import functools
 import gc
 import itertools
+import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
@@ -42,14 +43,16 @@ class Walk(Generic[Stop]):
     A stop is whatever the caller needs to know of a value: the value alone, or with its path or its parent.
     """
 
-    def __init__(self, starts: Iterable[Stop]) -> None:
+    def __init__(self, starts: Iterable[Stop], max_stops: int = sys.maxsize) -> None:
         self.entered: dict[int, Any] = {}
         """The values by their ids. Holding them keeps those ids from being used again."""
         self._first = collections.deque(starts)
         self._last: collections.deque[Stop] = collections.deque()
+        self._stops_left = max_stops
 
     def __iter__(self) -> Iterator[Stop]:
-        while self._first or self._last:
+        while self._stops_left and (self._first or self._last):
+            self._stops_left -= 1
             queue = self._first or self._last
             yield queue.popleft()
 
@@ -61,9 +64,11 @@ class Walk(Generic[Stop]):
         return True
 
     def add(self, stops: Iterable[Stop], last: bool = False) -> None:
-        """Queue the stops. With `last`, they wait until no others are left."""
+        """Queue as many stops as the walk can reach. With `last`, they wait until no others are left."""
         queue = self._last if last else self._first
-        queue.extend(stops)
+        ahead = len(self._first) + len(self._last) if last else len(self._first)
+        if ahead < self._stops_left:
+            queue.extend(itertools.islice(stops, self._stops_left - ahead))
 
 
 # The references that a value stores
