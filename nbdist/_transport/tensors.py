@@ -130,11 +130,12 @@ def rebuild_tensor(
     requires_grad: bool,
     is_parameter: bool,
 ) -> Any:
+    import numpy
     import torch
 
     target = "cpu" if device_type == "cpu" else device
     if len(memory):
-        is_ours = isinstance(memory, (bytearray, mmap.mmap))  # a view belongs to a message
+        is_ours = isinstance(memory, (bytearray, mmap.mmap, numpy.ndarray))  # a view belongs to a message
         tensor = torch.frombuffer(memory, dtype=dtype).view(shape).to(target, copy=not is_ours)
     else:
         tensor = torch.empty(shape, dtype=dtype, device=target)

@@ -446,3 +446,14 @@ def test_a_save_after_a_recovery_keeps_what_the_dead_rank_had(session, tmp_path)
 def test_the_size_counts_plain_values(session):
     session.run("numbers = list(range(10**6))")
     assert "(9.8 MB)" in session.save("numbers")
+
+
+def test_many_small_replicas_are_written_once_and_a_ranks_own_among_them_comes_back(session, tmp_path):
+    make = "[torch.full((1000,), -1.0 - rank if index == 1099 else float(index)) for index in range(1100)]"
+    session.run(f"many = {make}")
+    session.save("many", to=tmp_path)
+    written = sum(file.stat().st_size for file in saves(tmp_path)[0].glob("rank-*/*.distcp"))
+    assert written < 1100 * 4000 * 1.75  # each tensor is an archive, with about 1.5 kB of headers
+    session.run("many = None")
+    session.restore()
+    session.run(f"assert torch.equal(torch.stack(many), torch.stack({make}))")

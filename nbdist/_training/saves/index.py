@@ -20,17 +20,23 @@ _BYTES_READ_AT_ONCE = 1 << 22
 
 @contextlib.contextmanager
 def checkpoint_module() -> Iterator[Any]:
-    """Yield torch.distributed.checkpoint, which takes a second to import, and unwrap its CheckpointException."""
+    """Yield torch.distributed.checkpoint, which takes a second to import, and unwrap the errors that it raises."""
     checkpoint = importlib.import_module("torch.distributed.checkpoint")
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             yield checkpoint
     except checkpoint.CheckpointException as wrapped:
-        error = cause = next(iter(wrapped.failures.values()))[0]
-        while cause is not None and not isinstance(cause, OSError):
-            cause = cause.__context__
-        raise (cause or error) from None
+        error = next(iter(wrapped.failures.values()))[0]
+        raise (_fault_of_the_disk(error) or error) from None
+    except RuntimeError as error:  # torch.save fails again as it closes its archive
+        raise (_fault_of_the_disk(error) or error) from None
+
+
+def _fault_of_the_disk(error: BaseException | None) -> OSError | None:
+    while error is not None and not isinstance(error, OSError):
+        error = error.__context__
+    return error
 
 
 def paths_of_tensors(manifests: Manifests) -> dict[str, tuple[str, ...]]:

@@ -99,7 +99,8 @@ class Reader:
             donor = self._donors[slot.name]
             own = self._own_tensors(slot)
             entries = self._entries(slot.name, donor)
-            targets = {key: self._target(slot, key, entry, own.get(key)) for key, entry in entries.items()}
+            parameters = slot.parameters()
+            targets = {key: self._target(slot, key, entry, own.get(key), parameters) for key, entry in entries.items()}
             self._read_tensors(targets, entries)
             state = pickling.load(self._values_of(donor)[0][slot.name], targets.__getitem__)
             if slot.kind == slots.STATEFUL:  # its `load_state_dict` may well keep the tensors that it is given
@@ -307,7 +308,7 @@ class Reader:
     def _own_tensors(self, slot: Slot) -> dict[str, torch.Tensor]:
         return dict(slots.tensors_by_key(slot.name, slot.read()))
 
-    def _target(self, slot: Slot, key: str, entry: dict[str, Any], own: Any) -> Any:
+    def _target(self, slot: Slot, key: str, entry: dict[str, Any], own: Any, parameters: Sequence[Any]) -> Any:
         """Return the tensor to load into. For a model or an optimizer that is its own, which costs no memory."""
         shape, dtype = self._index.layout_of(entry)
         if own is not None and own.shape == shape:
@@ -317,7 +318,7 @@ class Reader:
                 return _like_saved(torch.empty_like(own, dtype=dtype, requires_grad=False), entry)
         index = key.removeprefix(f"{slot.name}.state.").partition(".")[0]
         if slot.kind == slots.OPTIMIZER and index.isdigit():
-            parameter = slot.parameters()[int(index)]
+            parameter = parameters[int(index)]
             if parameter.shape == shape and (len(shape) or "shards" in entry):
                 return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
             if "shards" in entry and is_dtensor(parameter):  # as Adafactor's factors are

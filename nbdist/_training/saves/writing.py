@@ -22,7 +22,7 @@ import xxhash
 from nbdist._diagnosis.saves import RankSummary
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.errors import Refused, brief
-from nbdist._training.saves import folder, pickling, slots
+from nbdist._training.saves import folder, pickling, slots, storing
 from nbdist._training.saves.folder import Save
 from nbdist._training.saves.index import checkpoint_module
 from nbdist._training.saves.slots import Slot
@@ -66,10 +66,7 @@ class Part:
             path.mkdir(parents=True)
             buffers = set().union(*(slot.buffer_names() for slot in self._slots.values()))
             entries = {key: self._describe_tensor(key, key in buffers) for key in self._tensors}
-            ours = {key: entry for key, entry in entries.items() if _is_ours(save, entry)}
-            with checkpoint_module() as checkpoint, _with_crcs():
-                stored = {entry["stored"]: self._tensors[key] for key, entry in ours.items()}
-                checkpoint.save(stored, checkpoint_id=path, planner=_planner(checkpoint), no_dist=True)
+            ours = self._write_tensors(save, entries)
             values = pickle.dumps((self._pickles, self._random_state), 4)
             folder.write_atomically(path / folder.VALUES, values)
             replicas = self._replicas(entries, context.peers)
@@ -92,6 +89,22 @@ class Part:
             shutil.rmtree(path, ignore_errors=True)
             raise
         return summary
+
+    def _write_tensors(self, save: Save, entries: Mapping[str, Any]) -> dict[str, Any]:
+        """Write the tensors that no other rank has claimed, and return their entries.
+
+        A rank claims a batch only when it is ready to write it, so the ranks share the work without waiting.
+        """
+        ours = {}
+        with checkpoint_module() as checkpoint, _with_crcs():
+            files = storing.TensorFiles(checkpoint, save.part(dist.get_rank()))
+            for keys in storing.batches_of({key: entry["bytes"] for key, entry in entries.items()}):
+                claimed = _claim(save, {key: entries[key] for key in keys})
+                if claimed:
+                    files.write({entry["stored"]: self._tensors[key] for key, entry in claimed.items()})
+                    ours.update(claimed)
+            files.finish()
+        return ours
 
     def _describe_tensor(self, key: str, is_buffer: bool) -> dict[str, Any]:
         tensor: Any = self._tensors[key]
@@ -174,18 +187,25 @@ def _with_crcs() -> Iterator[None]:
         torch.serialization.set_crc32_options(were_on)
 
 
-def _planner(checkpoint: Any) -> Any:
-    """Make a planner for one rank's part. On older torch, the default one insists on every shard of a DTensor."""
-    planner = checkpoint.DefaultSavePlanner()
-    planner.create_global_plan = checkpoint.default_planner.create_default_global_save_plan
-    return planner
+def _claim(save: Save, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries that this rank must write. Large replicas are claimed one by one, and small ones together."""
+    claimed = {}
+    small = {}
+    for key, entry in entries.items():
+        if "checksum" in entry and entry["bytes"] < _BYTES_WORTH_A_CLAIM:
+            small[key] = entry
+        elif "checksum" not in entry or _are_ours(save, [entry]):
+            claimed[key] = entry
+    if _are_ours(save, list(small.values())):
+        claimed.update(small)
+    return claimed
 
 
-def _is_ours(save: Save, entry: dict[str, Any]) -> bool:
-    """A large tensor that several ranks hold is written once."""
-    if "checksum" not in entry or entry["bytes"] < _BYTES_WORTH_A_CLAIM:
+def _are_ours(save: Save, entries: Sequence[Any]) -> bool:
+    """Whether this rank is the first with exactly these tensors, or they are too small for that to matter."""
+    if sum(entry["bytes"] for entry in entries) < _BYTES_WORTH_A_CLAIM:
         return True
-    return save.claim(checksum_of_bytes(entry["stored"].encode()))
+    return save.claim(checksum_of_bytes(json.dumps([entry["stored"] for entry in entries]).encode()))
 
 
 def _random_state() -> dict[str, Any]:
