@@ -4,7 +4,7 @@ import argparse
 import collections
 import statistics
 
-from speed import alone, check, guard, live, rivals, scripts, store, training
+from speed import alone, check, guard, large_models, live, rivals, scripts, store, training
 
 PARTS = {
     "start": rivals.start,
@@ -14,6 +14,7 @@ PARTS = {
     "store": store.requests,
     "live": live.looks,
     "check": check.checks,
+    "large-models": large_models.features,
     "faults": alone.faults,
     "attaching": alone.attaching,
     "footprint": alone.footprint,

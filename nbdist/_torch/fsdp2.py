@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from nbdist._torch.fsdp_hooks import parameter_groups
 from nbdist._torch.names import assign, clear, imported, tensors_among
 
 _STEP_OF_A_GROUP = (
@@ -22,6 +21,27 @@ _STEP_OF_A_GROUP = (
     "_reshard_after_forward_event",
     "_post_forward_indices",
 )
+
+
+def data_parallel_mesh(root: torch.nn.Module) -> Any:
+    """Return the mesh that was given to fully_shard, without the dimensions of tensor parallelism, or None."""
+    for module in root.modules():
+        if is_sharded_module(module):
+            groups = parameter_groups(module._get_fsdp_state())  # type: ignore[operator]
+            if groups:
+                return groups[0].mesh_info.mesh
+    return None
+
+
+def is_sharded_module(module: torch.nn.Module) -> bool:
+    """Whether the module has been passed to fully_shard."""
+    return hasattr(module, "_get_fsdp_state")
+
+
+def parameter_groups(state: Any) -> list[Any]:
+    """Return the groups of an FSDP2 state. Older versions of torch have at most one."""
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
 
 
 def sharded_modules() -> list[Any]:

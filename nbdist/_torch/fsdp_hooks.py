@@ -54,27 +54,3 @@ class ForwardHooks:
         with patches.feature("forward passes of FSDP1"):
             wrappers = module.FullyShardedDataParallel
             patches.replace(wrappers, "forward", calling_first(before_forward, wrappers.forward))
-
-
-def data_parallel_mesh(root: torch.nn.Module) -> Any:
-    """Return the mesh that was given to fully_shard, without the dimensions of tensor parallelism, or None."""
-    for module in root.modules():
-        if is_fsdp2_module(module):
-            groups = parameter_groups(module._get_fsdp_state())  # type: ignore[operator]
-            if groups:
-                return groups[0].mesh_info.mesh
-    return None
-
-
-def is_fsdp2_module(module: torch.nn.Module) -> bool:
-    return hasattr(module, "_get_fsdp_state")
-
-
-def parameter_groups(state: Any) -> list[Any]:
-    """Return the groups of an FSDP2 state. Older versions of torch have at most one."""
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    return [group for group in groups if group is not None]
-
-
-def has_run_forward(fsdp1_wrapper: Any) -> bool:
-    return fsdp1_wrapper._is_root is not None

@@ -15,8 +15,7 @@ from nbdist._errors import OptionError
 from nbdist._process.scope import Expression, describe_error, visible_variables
 from nbdist._protocol.transfers import Fetch, Pack, Parcel, ResolveTransfer, Unpack, fill
 from nbdist._rank.transfers import in_place
-from nbdist._torch import ddp
-from nbdist._torch.fsdp_hooks import is_fsdp2_module
+from nbdist._torch import ddp, fsdp2
 from nbdist._torch.tensors import is_dtensor, is_marked_as_parameter
 from nbdist._training.between_ranks import between_ranks
 from nbdist._training.errors import Refused
@@ -196,7 +195,7 @@ def _to_notebook(value: Any, collective: bool) -> Any:
         return reduce_tensor(whole)
     if type(value).__name__ == "AsyncCollectiveTensor":
         return reduce_tensor(value.wait())
-    if isinstance(value, torch.nn.Module) and is_fsdp2_module(value):
+    if isinstance(value, torch.nn.Module) and fsdp2.is_sharded_module(value):
         raise TypeError("an FSDP module lives on its ranks: pull its state_dict() instead")
     return None
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist._protocol.observations import Fact, Subject, WrappedTwice
-from nbdist._torch import fsdp_hooks, modules
+from nbdist._torch import modules
+from nbdist._torch.fsdp1 import has_run_forward
 from nbdist._training import events
 from nbdist._training.checks.base import AT_RISK, Cell, Check
 from nbdist._training.checks.naming import users_place
@@ -48,7 +49,7 @@ class WrappedTwiceCheck(Check):
             self._note(model, "DistributedDataParallel")
 
     def _check_fsdp1(self, model: Any, arguments: object, named: object) -> None:
-        if fsdp1.is_wrapper(model) and not fsdp_hooks.has_run_forward(model) and fsdp1.is_wrapper(model.module):
+        if fsdp1.is_wrapper(model) and not has_run_forward(model) and fsdp1.is_wrapper(model.module):
             self._note(model, "FullyShardedDataParallel")
 
     def _note(self, model: Any, wrapper: str) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist._protocol.observations import Fact, Inputs, Loader
-from nbdist._torch import fsdp_hooks
+from nbdist._torch import fsdp2
 from nbdist._torch.autograd import in_backward
 from nbdist._torch.cuda_streams import is_capturing
 from nbdist._torch.tensors import tree_leaves
@@ -188,7 +188,7 @@ def _is_plain_tensor(value: Any) -> bool:
 def _data_parallel_ranks(model: Any) -> tuple[int, ...]:
     if isinstance(model, DistributedDataParallel) or fsdp1.is_wrapper(model):
         return members_of(model.process_group)
-    mesh = fsdp_hooks.data_parallel_mesh(model)
+    mesh = fsdp2.data_parallel_mesh(model)
     if mesh is None:
         return ()
     return tuple(sorted(mesh.mesh.flatten().tolist()))
