@@ -99,7 +99,7 @@ def _make_group(guard: Guard, spec: GroupSpec, group: Group | None) -> Group:
     connection = BackgroundCall(partial(guard.connect, spec.channel)).result(guard.check)
     if group:
         live = BackgroundCall(partial(_rebuild, guard, group, connection)).result(guard.check)
-        old = [group.live, group.replacement, group.cpu_gloo]
+        old = [group.live, group.replacement, group.direct]
         group.point_at(live)
         discard(old)
     else:

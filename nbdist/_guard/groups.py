@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from nbdist._guard.backends.nccl.launches import Communicator
-from nbdist._guard.backends.transports import OTHER, TRANSPORTS, Gloo
+from nbdist._guard.backends.transports import OTHER, TRANSPORTS
 from nbdist._guard.channels import Channel
 from nbdist._guard.records import OpenReceives, Record, Transport
 from nbdist._protocol.ranks import name_ranks
@@ -71,8 +71,11 @@ class Group:
         self.live = live
         self.replacement = None if live is self.handle else live.boxed()
         """What the tap passes on to a kernel in the place of the handle."""
-        on_gloo = isinstance(self.transports.get("cpu"), Gloo)
-        self.cpu_gloo = _backend(live, torch.device("cpu")) if on_gloo else None
+        self.direct: dict[str, Any] = {}
+        """gloo for the CPU and NCCL for the GPU, by type of device. The tap may call them without the dispatcher."""
+        for device, name in (("cpu", "gloo"), ("cuda", "nccl")):
+            if self.transports.get(device) is TRANSPORTS[name]:
+                self.direct[device] = _backend(live, torch.device(device))
         self.is_connected = False
         self.connecting = threading.Lock()
         self.connected_channels: set[str] = set()

@@ -155,6 +155,9 @@ class Guard:
             self.released = True
         self.journal.reset()
         if self.gpu:
+            for launch in self.gpu.launches():
+                if launch.held_work and (work := launch.held_work()):
+                    self.outcomes[work] = False
             self.gpu.begin_generation(generation)
         self.store = BackgroundCall(partial(self.connect, "guard")).result(self.check)
         self._ledgers = Ledgers(self.plan, self._scratch, self.store, self.check)

@@ -8,16 +8,17 @@ import sys
 import time
 from typing import Any
 
-from nbdist._guard.channels import Channel, Channels
+from nbdist._guard.channels import Channels
 from nbdist._guard.groups import Group
 from nbdist._guard.records import DestroyedGroup, Record
 from nbdist._protocol.facts import Op, Timeline
 from nbdist._protocol.requests import Observe
 
-_RECORDS_KEPT = 8192
+RECORDS_KEPT = 8192
 MAX_PENDING = 4096
 _RECENT_SHOWN = 8
 _PENDING_SHOWN = 64
+_MAX_PATTERNS = 4096
 _MAX_RUN_AHEAD = 256  # of the operations that complete without a peer, no backend buffers nearly as many
 
 
@@ -29,38 +30,51 @@ class Journal:
         """This grows with every change, so that equal snapshots show that nothing has happened between them."""
         self.total = 0
         self.channels = Channels()
+        self.patterns: dict[tuple[object, ...], Record] = {}
+        """The patterns of the calls that have been made, by `patterns.Call`."""
         self.pending: dict[Record, None] = {}
+        """The operations that have been posted and not retired. NCCL's leave at their launch, for the GPU's queue."""
         self._polled: collections.OrderedDict[Record, None] = collections.OrderedDict()
         """The pending operations that report their completion, oldest first."""
         self._sweep_above = MAX_PENDING
         self.by_work: dict[int, list[Record]] = {}
         """The pending operations, by the `id` of their Work."""
-        self.history: collections.deque[Record] = collections.deque(maxlen=_RECORDS_KEPT)
+        self.history: collections.deque[Record] = collections.deque(maxlen=RECORDS_KEPT)
         self._last_void: dict[str, tuple[int, int]] = {}
         """Each channel's count after its latest rejected operation, and the count that its peers can rely on."""
 
-    def open(self, name: str, channel: Channel, listed: bool = True) -> Record:
-        """Record a new operation. If it is not `listed`, it is nbdist's own and stays out of the history."""
+    def add_pattern(self, key: tuple[object, ...], pattern: Record) -> None:
+        if len(self.patterns) >= _MAX_PATTERNS:
+            self.patterns.clear()
+        self.patterns[key] = pattern
+
+    def post(self, pattern: Record, listed: bool = True) -> Record:
+        """Count an operation like the pattern, and return its record.
+
+        If it is not `listed`, it is nbdist's own and stays out of the history.
+        """
         while self._polled and self._retire_if_completed(next(iter(self._polled))):
             pass
-        if len(self.pending) > self._sweep_above:
+        pending = self.pending
+        if len(pending) > self._sweep_above:
             self._retire_forgotten()
-        record = Record(name, channel)
-        self.pending[record] = None
+        record = object.__new__(Record)
+        record.__dict__ = pattern.__dict__.copy()
+        record.posted = time.time()
+        channel = pattern.channel
+        # No call comes between these two statements, so neither another thread nor an interrupt can.
+        record.seq = channel.count = channel.count + 1
+        pending[record] = None
         if listed:
             self.history.append(record)
             self.total += 1
         self.version += 1
         return record
 
-    def hand_over(self, record: Record) -> None:
-        """Leave the operation to the GPU's queue, which tracks it from here on."""
+    def retract(self, record: Record) -> None:
+        """Undo `post`. The record must be the latest of its channel."""
         self.pending.pop(record, None)
         self.version += 1
-
-    def retract(self, record: Record) -> None:
-        """Undo `open`. The record must be the latest of its channel."""
-        self.hand_over(record)
         record.channel.count -= 1
         self.total -= 1
         with contextlib.suppress(ValueError):
@@ -69,17 +83,13 @@ class Journal:
     def attach(self, record: Record, work: Any) -> None:
         """Note that the backend has accepted the operation, and has returned this Work."""
         record.work = work
-        record.transport.issued(record)
         if record.polled:
             self._polled[record] = None
         self.by_work.setdefault(id(work), []).append(record)
 
     def complete(self, record: Record) -> None:
-        """Retire an operation that has run, which shows how far the channel's members have come."""
-        channel = record.channel
-        settled = record.seq - _MAX_RUN_AHEAD if record.may_run_ahead else record.seq
-        if settled > channel.settled_through:
-            channel.settled_through = settled
+        """Retire an operation that has run."""
+        settle(record)
         self.retire(record)
 
     def retire(self, record: Record) -> None:
@@ -145,6 +155,7 @@ class Journal:
     def forget(self, group: Group) -> None:
         """Let go of a destroyed group. An unfinished operation still keeps it, since its destructor would wait."""
         self.retire_completed()
+        self.patterns.clear()
         self.channels.retire(group.channel.name)
         if group.has_nccl:
             self.channels.retire(group.gpu_channel.name)
@@ -157,6 +168,7 @@ class Journal:
         """Begin a new generation. Only the history stays."""
         for record in list(self.pending):
             self.retire(record)
+        self.patterns.clear()
         self.channels.close()
         self.channels = Channels()
         self._last_void = {}
@@ -187,7 +199,15 @@ class Journal:
     def timeline(self, rank: int, began: float, ended: float, total_before: int) -> Timeline:
         """Return the operations of a stretch of time. `total_before` was the journal's total when that began."""
         spans = tuple(record.as_span() for record in list(self.history) if began <= record.posted <= ended)
-        return Timeline(rank, began, ended, spans, max(0, self.total - total_before - _RECORDS_KEPT))
+        return Timeline(rank, began, ended, spans, max(0, self.total - total_before - RECORDS_KEPT))
+
+
+def settle(record: Record) -> None:
+    """Note how far the channel's members have come, now that this operation has run."""
+    channel = record.channel
+    settled = record.seq - _MAX_RUN_AHEAD if record.may_complete_early else record.seq
+    if settled > channel.settled_through:
+        channel.settled_through = settled
 
 
 def _is_held(record: Record) -> bool:

@@ -37,9 +37,9 @@ def meet(
 
 def open_record(guard: Guard, name: str, channel_name: str, members: Sequence[int], listed: bool = True) -> Record:
     guard.check()
-    meeting = guard.journal.open(name, guard.channel(channel_name, tuple(members)), listed)
+    meeting = guard.journal.post(Record(name, guard.channel(channel_name, tuple(members))), listed)
     meeting.transport = OTHER
-    meeting.code, meeting.line, meeting.issuer, _ = call_sites.locate(sys._getframe(1))
+    meeting.code, meeting.line, meeting.issuer = call_sites.locate(sys._getframe(1))
     return meeting
 
 

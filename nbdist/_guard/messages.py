@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from nbdist._guard.channels import Channel
 from nbdist._guard.groups import Group
@@ -20,30 +19,29 @@ _CANNOT_TELL = (
 )
 
 
-def open_record(
-    guard: Guard, group: Group, transport: Transport, operator: Operator, arguments: Sequence[Any]
+def pattern(
+    guard: Guard, group: Group, transport: Transport, operator: Operator, address: Sequence[int], is_alone: bool
 ) -> Record:
-    """Count a send or a receive in its channel. A receive from any source has none until it completes."""
+    """Begin the pattern of a send or a receive. A receive from any source has no channel until it completes."""
     members = group.spec.members
-    tag = arguments[-1] if transport.uses_tags else 0
+    name = operator.kind.name
+    tag = address[-1] if transport.uses_tags else 0
     if operator.takes_any_source:
-        record = guard.journal.open("recv", Channel(group.channel.name, members, None, guard.generation))
+        record = Record(name, Channel(group.channel.name, members, None, guard.generation))
         record.any_source = True
-        record.on_completion = partial(_learn_source, guard, group, record)
     else:
-        if not 0 <= arguments[2] < len(members):
-            raise ValueError(f"there is no rank {arguments[2]} in this group of {len(members)}")
-        peer = members[arguments[2]]
+        if not 0 <= address[0] < len(members):
+            raise ValueError(f"there is no rank {address[0]} in this group of {len(members)}")
+        peer = members[address[0]]
         # On NCCL, a message outside a batch has a communicator for its pair, and never meets one in a batch.
-        is_for_pair = transport.on_stream and group.batch is None and not group.is_bound
+        is_for_pair = transport.on_stream and is_alone
         prefix = group.gpu_channel.name if transport.on_stream else group.channel.name
         if is_for_pair:
             prefix += "/pairs"
-        if operator.kind.name == "send":
-            channel = _channel(guard, prefix, guard.plan.rank, peer, tag)
+        if name == "send":
+            record = Record(name, _channel(guard, prefix, guard.plan.rank, peer, tag))
         else:
-            channel = _channel(guard, prefix, peer, guard.plan.rank, tag)
-        record = guard.journal.open(operator.kind.name, channel)
+            record = Record(name, _channel(guard, prefix, peer, guard.plan.rank, tag))
         record.peer = peer
         if is_for_pair:
             record.pair = peer
@@ -60,6 +58,7 @@ def _channel(guard: Guard, prefix: str, source: int, destination: int, tag: int)
 def has_its_number(guard: Guard, group: Group, record: Record) -> bool:
     """Return whether it is known which of its channel's messages this is. Call this as it is posted."""
     if record.any_source:
+        record.on_completion = partial(_learn_source, guard, group, record)
         group.any_source.setdefault(record.tag, OpenReceives()).pending[record] = None
     receives = group.any_source.get(record.tag)
     if record.name != "recv" or receives is None:

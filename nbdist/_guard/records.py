@@ -58,12 +58,14 @@ class DestroyedGroup:
 
 
 class Record:
-    """One operation. Most fields keep their class default, which makes a record cheap to create."""
+    """One operation, or the pattern of which `Journal.post` makes copies. Most fields keep their class default."""
 
     group: GroupInfo | None = None
     transport: Transport
     code: CodeType | None = None
     line = 0
+    line_id = (0, 0)
+    """It tells the user's lines apart, and is quicker to hash than their code."""
     issuer = ""
     """The library feature that has issued it. It is empty for the user's own."""
     has_native_caller = False
@@ -84,18 +86,20 @@ class Record:
     is_message = False
     pair: int | None = None
     """The peer, if the message goes through a communicator that NCCL makes for these two alone."""
-    may_run_ahead = False
-    """It can complete before every member has posted it."""
+    may_complete_early = False
+    """It may complete without some member, as rooted and empty operations do, and what NCCL builds from sends."""
     polled = True
     """Its Work reports completion and takes a time-out, which gloo's messages and reduce-scatters do not."""
     work: Any = None
     written: Sequence[torch.Tensor] = ()
-    targets: tuple[object, ...] = ()
+    targets: Sequence[object] = ()
     """Weak references to the storages of `written`, which replace it once the tensors have been let go."""
     backup: torch.Tensor | None = None
     """A copy of the tensor from before an in-place reduction, to put back if that is cut short."""
     on_completion: Callable[[], object] | None = None
     background_wait: BackgroundCall | None = None
+    wait_results: list[bool] | None = None
+    """What torch's own wait for a message has returned."""
     waiter: int | None = None
     """The thread that is blocked on it now."""
     launched_by: int | None = None
@@ -119,8 +123,8 @@ class Record:
     def __init__(self, name: str, channel: Channel) -> None:
         self.name = name
         self.channel = channel
-        self.seq = channel.count = channel.count + 1  # in one statement, since other threads may count too
-        self.posted = time.time()
+        self.seq = 0
+        self.posted = 0.0
 
     @property
     def site(self) -> Frame | None:
@@ -199,8 +203,9 @@ class Transport:
     """It reads and writes a tensor's memory as if that were contiguous."""
     uses_tags = True
 
-    def issued(self, record: Record) -> None:
-        """Note that the backend has accepted the operation."""
+    def reports_completion(self, record: Record) -> bool:
+        """Return whether the operation's Work will tell that it has completed before it is waited for."""
+        return True
 
     def completed(self, record: Record) -> bool:
         """Return whether the operation has run. This is safe on any thread, and never blocks."""

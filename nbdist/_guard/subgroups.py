@@ -182,7 +182,7 @@ class Subgroups:
         group = guard.groups.get(handle)
         if group is None or options.device.type != "cuda":
             return
-        if group.cpu_gloo and (guard.recording or not group.has_nccl):
+        if "cpu" in group.direct and (guard.recording or not group.has_nccl):
             options.device = torch.device("cpu")
             options.device_ids = []
         else:

@@ -1,7 +1,7 @@
 """The path of every distributed operation: it is recorded, compared with the peers', and only then issued.
 
-The tap sits in torch's dispatcher, so it sees an operation whoever calls it. A plain call on gloo enters the same path
-one step earlier, from the group's method.
+The tap sits in torch's dispatcher, so it sees an operation whoever calls it. A plain call from Python enters the same
+path one step earlier, from the group's method.
 """
 
 from __future__ import annotations
@@ -10,25 +10,23 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
 import torch
 
-from nbdist._guard import events, messages, rejections, signatures, waits
+from nbdist._guard import events, messages, patterns, rejections, signatures, waits
 from nbdist._guard.backends import staging
 from nbdist._guard.backends.nccl import connections, host_waits, launching
 from nbdist._guard.backends.transports import OTHER, Gloo
 from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record, Transport
-from nbdist._guard.signatures import digest
 from nbdist._process.background import BackgroundCall
 from nbdist._protocol import facts
 from nbdist._torch import c10d_operators, call_sites, dispatcher, fsdp_units, names, patches
-from nbdist._torch.c10d_operators import Operator
-from nbdist._torch.process_groups import ProcessGroup
-from nbdist._torch.works import Work
+from nbdist._torch.c10d_operators import Methods, Operator
 
 _MAX_BACKUP_BYTES = 1 << 20
 
@@ -42,8 +40,7 @@ def install(guard: Guard) -> None:
         for operator in c10d_operators.operators().values():
             tap = Tap(guard, operator)
             operator.intercept(tap.kernel)
-            if operator.method:
-                operator.patch_method(tap.shortcut())
+            operator.patch_methods(tap.shortcut)
         waits.install(guard)
         launching.follow_batches(guard)
         if guard.gpu and guard.recording:
@@ -59,7 +56,7 @@ class Tap:
         self._guard = guard
         self._operator = operator
         self._keys_below = dispatcher.keys_below_intercept()
-        self._reduces_in_place = operator.kind.name in ("all_reduce", "reduce")
+        self._keeps_backups = guard.plan.heals and operator.kind.name in ("all_reduce", "reduce")
 
     # The two entries
 
@@ -87,20 +84,17 @@ class Tap:
 
         is_synchronous = len(arguments) > operator.async_at and not arguments[operator.async_at]
         stands_for_nccl = operator.name == "barrier" and is_synchronous and group.has_nccl and not transport.on_stream
-        if transport.on_stream:
-            launching.require_own_gpu(guard, tensor.device, f"{operator.kind.name} was given a tensor")
-        elif stands_for_nccl:  # code that was written for NCCL expects a barrier to wait for the GPU
+        if stands_for_nccl:  # code that was written for NCCL expects a barrier to wait for the GPU
             host_waits.await_current_stream(guard)
-        if operator.aborts_gloo_if_malformed and self._is_malformed(group, transport, arguments):
-            raise RuntimeError(f"{operator.kind.name} needs an input with a part of the output's size for each rank")
 
         caller = sys._getframe().f_back  # None on a thread of autograd's
         reduction = None
         if operator.reduction_at is not None:
             reduction = c10d_operators.reduction_of(arguments[operator.reduction_at], caller)
-        record = self._open(group, transport, device, arguments, reduction, caller)
+        record = self._open(group, transport, device, tensor, arguments, reduction, caller)
         if transport.on_stream:
-            return self._launch(record, group, arguments, call, is_synchronous)
+            result = self._launch(record, group, arguments, call, is_synchronous)
+            return operator.as_kernels_result(result, arguments)
         if len(arguments) > operator.timeout_at and arguments[operator.timeout_at] >= 0:
             record.timed = True
         if record.name == "monitored_barrier":
@@ -109,31 +103,47 @@ class Tap:
             call = partial(staging.OPERATORS[operator.name], record, group, arguments)
         return self._issue(record, group, arguments, call, stands_for_nccl)
 
-    def shortcut(self) -> Callable[..., Any]:
-        """Return a replacement for the group's method, by which a plain call on gloo skips the dispatcher.
+    def shortcut(self, methods: Methods, through_dispatcher: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a replacement for the group's method, by which a call with plain tensors skips the dispatcher.
 
         A round through the dispatcher and back to Python costs about as much as all the rest of the guard.
         """
         guard = self._guard
-        name = self._operator.method
-        usual_types = self._operator.usual_types
-        has_options = self._operator.reduction_at is not None
-        through_dispatcher = getattr(ProcessGroup, name)
+        backend_method = attrgetter(methods.of_backend)
+        usual_types = methods.usual_types
+        takes_a_list = usual_types[0] is list
+        has_options = self._operator.kind.family != "message"
+        has_reduction = self._operator.reduction_at is not None
 
         def method(handle: Any, *given: Any, **named: Any) -> Any:
             group = guard.groups.get(handle)
-            gloo = group.cpu_gloo if group else None
-            if group is None or gloo is None or not guard.recording:
+            if group is None or named or not guard.recording or tuple(map(type, given)) != usual_types:
                 return through_dispatcher(handle, *given, **named)
-            if named or tuple(map(type, given)) != usual_types or not dispatcher.needs_no_dispatch(given[0]):
-                return through_dispatcher(handle, *given, **named)
+            # As far as the guard reads them, `arguments` are the kernel's.
+            if takes_a_list:
+                tensor = given[0][0] if len(given[0]) == 1 else None
+                device = dispatcher.plain_device(tensor)
+                arguments = (given[0], handle) + given[1:]  # noqa: RUF005, which would take twice as long
+            else:
+                tensor = given[0]
+                device = dispatcher.plain_device(tensor)
+                if dispatcher.plain_device(given[1]) != device:
+                    return through_dispatcher(handle, *given)
+                arguments = (tensor, given[1], handle) + given[2:]  # noqa: RUF005
+            backend = group.direct.get(device)
+            if backend is None or dispatcher.is_watched():
+                return through_dispatcher(handle, *given)
             guard.check()
-            arguments = (given[0], handle, *given[1:])  # as far as `_open` reads them, they are the kernel's
-            options = given[1] if has_options else None
-            reduction = None if options is None else options.reduceOp.op.value
-            record = self._open(group, group.transports["cpu"], "cpu", arguments, reduction, sys._getframe(1))
-            record.options = options
-            return self._issue(record, group, arguments, partial(getattr(gloo, name), *given))
+            transport = group.transports[device]
+            options = given[-1]
+            reduction = int(options.reduceOp.op) if has_reduction else None
+            record = self._open(group, transport, device, tensor, arguments, reduction, sys._getframe(1))
+            call = partial(backend_method(backend), *given)
+            if transport.on_stream:
+                return self._launch(record, group, arguments, call, has_options and not options.asyncOp)
+            if has_options:
+                record.options = options
+            return self._issue(record, group, arguments, call)
 
         return method
 
@@ -144,64 +154,64 @@ class Tap:
         group: Group,
         transport: Transport,
         device: str,
+        tensor: Any,
         arguments: Sequence[Any],
         reduction: int | None,
         caller: FrameType | None,
     ) -> Record:
-        """Count the operation in its channel, describe it, and tell the subscribers."""
+        """Count the operation in its channel, and tell the subscribers. `tensor` is any one of the call's."""
+        guard = self._guard
         operator = self._operator
         kind = operator.kind
-        members = group.spec.members
+
+        # Whatever may raise comes before the operation is counted.
+        order: tuple[int, ...] = ()
+        if transport.on_stream:
+            if guard.gpu is None or tensor.device != guard.gpu.device:
+                launching.require_own_gpu(guard, tensor.device, f"{kind.name} was given a tensor")
+        elif transport.ignores_strides:
+            if operator.aborts_gloo_if_malformed and self._is_malformed(group, transport, arguments):
+                raise RuntimeError(f"{kind.name} needs an input with a part of the output's size for each rank")
+            raw = kind.raw(arguments)
+            for each in raw:
+                if each.layout is not torch.strided or not each.is_contiguous():
+                    order = signatures.memory_order(kind.name, raw, kind.sends_separately)
+                    break
         sending = None
         if events.sending.subscriptions:
             sending = events.sending.begin(None if operator.sent_at is None else arguments[operator.sent_at])
 
-        # This may raise, so it comes before the operation is counted.
-        order: tuple[int, ...] = ()
-        if transport.ignores_strides and (raw := kind.raw(arguments)):
-            is_plain = len(raw) == 1 and raw[0].layout is torch.strided and raw[0].is_contiguous()
-            if not is_plain:
-                order = signatures.memory_order(kind.name, raw, kind.sends_separately)
+        tensors = kind.compared(arguments)
+        frame, issuer, has_native_caller = call_sites.find_issuer(caller)
+        key = (
+            operator,
+            group.channel,
+            transport,
+            device,
+            tensors[0].dtype if tensors else None,
+            (tensors[0].shape,) if len(tensors) == 1 else tuple(each.shape for each in tensors),
+            order,
+            reduction,
+            arguments[operator.address_at],
+            group.batch is None and not group.is_bound,
+            None if frame is None else (id(frame.f_code), frame.f_lasti),
+            issuer,
+            has_native_caller,
+            fsdp_units.unit_of(caller) if issuer is facts.FSDP else "",
+        )
+        journal = guard.journal
+        pattern = journal.patterns.get(key)
+        if pattern is None:
+            pattern = patterns.describe(guard, group, patterns.Call._make(key), frame)
+            if not pattern.any_source:  # each of those has a channel of its own
+                journal.add_pattern(key, pattern)
 
-        if kind.family == "message":
-            record = messages.open_record(self._guard, group, transport, operator, arguments)
-        else:
-            channel = group.gpu_channel if transport.on_stream else group.channel
-            record = self._guard.journal.open(kind.name, channel)
-        record.transport = transport
-        record.group = group
-        record.device = device
+        record = journal.post(pattern)
         record.written = kind.written(arguments)
-        record.reduction = reduction
-        if order:
-            record.order = order
-
-        counts: object = None
-        if tensors := kind.compared(arguments):
-            record.dtype = tensors[0].dtype
-            if len(tensors) == 1:
-                record.shapes = (tensors[0].shape,)
-                counts = tensors[0].numel()
-            else:
-                record.shapes = [tensor.shape for tensor in tensors]
-                counts = tuple(tensor.numel() for tensor in tensors)
-        if operator.root_at is not None and 0 <= arguments[operator.root_at] < len(members):
-            record.root = members[arguments[operator.root_at]]
-        if record.root is not None or counts == 0 or (transport.on_stream and kind.name == "send"):
-            record.may_run_ahead = True
         if operator.has_splits:
-            record.transfers = c10d_operators.transfers(operator.name, arguments, len(members))
-            counts = None  # they differ by rank, and are compared pair by pair
-        family = kind.family or operator.name
-        record.signature = digest((family, device, record.dtype, counts, order, reduction, record.root))
+            record.transfers = c10d_operators.transfers(operator.name, arguments, len(group.spec.members))
         if sending:
             sending.end(record)
-
-        record.code, record.line, record.issuer, record.has_native_caller = call_sites.locate(caller)
-        record.must_match = bool(record.issuer)
-        if record.issuer == facts.FSDP:
-            record.description = fsdp_units.unit_of(caller)
-            record.signature = digest((record.signature, record.description))
         events.operation.emit(record, caller, arguments)
         return record
 
@@ -225,7 +235,7 @@ class Tap:
                 agreed = rejections.await_agreement(self._guard, record)
             if not agreed:
                 return False
-        if self._reduces_in_place and len(channel.members) > 2 and not (record.issuer or record.transport.on_stream):
+        if self._keeps_backups and len(channel.members) > 2 and not (record.issuer or record.transport.on_stream):
             # The ranks that have arrived start to add into each other's tensors, which a retry would count twice.
             tensor = record.written[0]
             if tensor.layout is torch.strided and tensor.nbytes <= _MAX_BACKUP_BYTES:
@@ -264,7 +274,7 @@ class Tap:
             raise
         if not agreed:
             guard.refuse(record)
-        work = result if isinstance(result, Work) else self._operator.work_in(result)
+        work = self._operator.work_in(result)
         if work is not None:
             guard.journal.attach(record, work)
         if record.has_native_caller:
@@ -274,34 +284,24 @@ class Tap:
     def _launch(
         self, record: Record, group: Group, arguments: Sequence[Any], call: Callable[[], Any], is_synchronous: bool
     ) -> Any:
-        """Hand the operation to NCCL, or add it to the open batch. Return the kernel's result."""
+        """Hand the operation to NCCL, or add it to the open batch. Return what `call` returns, a Work, or None."""
         guard = self._guard
         record.launched_by = threading.get_ident()
-        # A captured operation is compared at each replay.
-        agreed = torch.cuda.is_current_stream_capturing() or self._admit(record, group, arguments)
+        is_captured = torch.cuda.is_current_stream_capturing()  # then it is compared at each replay
+        agreed = is_captured or self._admit(record, group, arguments)
         if group.batch is not None:
             if not agreed:
                 guard.refuse(record)
             group.batch.append((record, call))
-            return self._operator.result_without_work(arguments)
+            return None
+        work_in = self._operator.work_in
         if record.is_message and record.pair is None:  # a batch of one goes through the group's own communicator
-            work_of_batch = launching.launch_batch(guard, group, [(record, call)])
-            if not agreed:
-                guard.refuse(record)
-            return work_of_batch.boxed()
-        result = None
-        work = None
-
-        def call_for_work() -> Any:
-            nonlocal result, work
-            result = call()
-            work = self._operator.work_in(result)
-            return work
-
-        launch = launching.launch(guard, group, [record], call_for_work, is_synchronous)
+            result = launching.launch_batch(guard, group, [(record, call)])
+        else:
+            result = launching.launch(guard, group, (record,), call, work_in, is_synchronous, is_captured)
         if not agreed:
             guard.refuse(record)
-        if record.has_native_caller and launch and work is not None:
+        if record.has_native_caller and guard.gpu and (launch := guard.gpu.launch_of(work_in(result))):
             waits.wait_for_native_caller(guard, launch)
         return result
 

@@ -54,7 +54,7 @@ def wait_for_native_caller(guard: Guard, operation: Operation) -> None:
 def _wait_after_reducer(guard: Guard, launch: Launch) -> None:
     """Wait after the reducer's callback, which runs next, so that its copies can overlap with the later buckets."""
     assert guard.gpu is not None
-    guard.gpu.begin_wait(launch)
+    guard.gpu.begin_wait(launch, guard.gpu.current_stream())
     after_backward(partial(await_operation, guard, launch))
 
 
@@ -75,7 +75,7 @@ def _watch_work(guard: Guard) -> None:
                 if record in guard.journal.pending:
                     guard.wait(record, limit)
             return True
-        if guard.gpu and (launch := guard.gpu.by_work.get(work)):
+        if guard.gpu and (launch := guard.gpu.launch_of(work)):
             launching.wait(guard, launch, limit)
             return True
         has_completed = guard.outcomes.get(work)
@@ -111,7 +111,7 @@ def _release_pollers(guard: Guard) -> None:
 
 def _operations_of_future(guard: Guard, work: Any) -> Sequence[Operation]:
     """Return the operations of a Work whose future is being taken. If that is for DDP's reducer, wait in its place."""
-    launch = guard.gpu.by_work.get(work) if guard.gpu else None
+    launch = guard.gpu.launch_of(work) if guard.gpu else None
     operations: Sequence[Operation] = [launch] if launch else guard.journal.by_work.get(id(work), [])
     if in_backward() and any_with_comm_hook():
         for operation in operations:
@@ -141,7 +141,7 @@ def _watch_functional_collectives(guard: Guard) -> None:
 
     def wait_tensor(keys: Any, tensor: torch.Tensor) -> Any:
         gpu = guard.gpu
-        has_pending = guard.journal.pending or (gpu and gpu.busy)
+        has_pending = guard.journal.pending or (gpu and gpu.unawaited)
         if has_pending and not keys.has(dispatcher.META):
             _await_writers(guard, tensor.untyped_storage())
         return native_wait_tensor(keys & keys_below, tensor)
@@ -152,7 +152,7 @@ def _watch_functional_collectives(guard: Guard) -> None:
 def _await_writers(guard: Guard, storage: torch.UntypedStorage) -> None:
     """Wait for the pending operations that write to the storage."""
     records = list(guard.journal.pending)
-    launches = guard.gpu.launches() if guard.gpu else []
+    launches = list(guard.gpu.unawaited.values()) if guard.gpu else []
     for record in records:
         if not _writes_to(storage, [record]):
             continue

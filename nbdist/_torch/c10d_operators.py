@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from operator import itemgetter
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -160,10 +160,32 @@ KINDS = {
     "recv_any_source_": Kind("recv", _first_list, _first_list, family="message"),
 }
 
-_METHODS: dict[str, tuple[str, tuple[type, ...]]] = {
-    "allreduce_": ("allreduce", (list, c10d.AllreduceOptions)),
-    "send": ("send", (list, int, int)),
-    "recv_": ("recv", (list, int, int)),
+
+class Methods(NamedTuple):
+    """How Python reaches an operator. A method's arguments are the kernel's without the group, up to the options."""
+
+    of_group: tuple[str, ...]
+    """The names that the group's method has, in one version of torch or another."""
+    of_backend: str
+    usual_types: tuple[type, ...]
+
+
+_TWO_TENSORS = (torch.Tensor, torch.Tensor)
+_METHODS = {
+    "allreduce_": Methods(("allreduce",), "allreduce", (list, c10d.AllreduceOptions)),
+    "send": Methods(("send",), "send", (list, int, int)),
+    "recv_": Methods(("recv",), "recv", (list, int, int)),
+    "_allgather_base_": Methods(
+        ("_allgather_base", "all_gather_single"), "_allgather_base", (*_TWO_TENSORS, c10d.AllgatherOptions)
+    ),
+    "_reduce_scatter_base_": Methods(
+        ("_reduce_scatter_base", "reduce_scatter_single"),
+        "_reduce_scatter_base",
+        (*_TWO_TENSORS, c10d.ReduceScatterOptions),
+    ),
+    "alltoall_base_": Methods(
+        ("alltoall_base", "all_to_all_single"), "alltoall_base", (*_TWO_TENSORS, list, list, c10d.AllToAllOptions)
+    ),
 }
 
 
@@ -190,24 +212,40 @@ class Operator:
         self.takes_any_source = name == "recv_any_source_"
         self.aborts_gloo_if_malformed = name in ("reduce_scatter_", "_reduce_scatter_base_")
         """On torch 2.8, gloo ends the process where later versions raise."""
-        self.method, self.usual_types = _METHODS.get(name, ("", ()))
-        """For a few operators, the method of a group that calls it, and the types of that method's usual arguments."""
+        self.methods = _METHODS.get(name)
+        """It is set for the operators that training calls most often from Python."""
+
+        self.address_at = slice(0)
+        """Where a collective's root stands, or a message's peer and tag."""
+        if self.kind.family == "message":
+            self.address_at = slice(self.group_at + 1, None)
+        elif self.root_at is not None:
+            self.address_at = slice(self.root_at, self.root_at + 1)
 
     def intercept(self, kernel: Callable[..., Any]) -> None:
         """Have every call go to `kernel(keys, *arguments)`, whoever makes it."""
         dispatcher.intercept("c10d", self.name, kernel)
 
-    def patch_method(self, replacement: Callable[..., Any]) -> None:
-        patches.replace(ProcessGroup, self.method, untraced(replacement))
+    def patch_methods(self, wrap: Callable[[Methods, Callable[..., Any]], Callable[..., Any]]) -> None:
+        """Replace each of the group's methods for the operator by what `wrap` makes of it."""
+        if self.methods is None:
+            return
+        for name in self.methods.of_group:
+            if hasattr(ProcessGroup, name):
+                patches.replace(ProcessGroup, name, untraced(wrap(self.methods, getattr(ProcessGroup, name))))
 
     def work_in(self, result: Any) -> Any:
-        """Return the Work in a kernel's result. It is None if NCCL runs the operation on the current stream."""
+        """Return the Work in a kernel's or a method's result. It is None if NCCL runs on the current stream."""
+        if result is None or isinstance(result, c10d.Work):
+            return result
         return _unbox_work(result[-1] if self.returns_tensors else result)
 
-    def result_without_work(self, arguments: Sequence[Any]) -> Any:
-        """Return what a kernel returns inside a batch, whose one Work comes at its end."""
-        no_work = c10d.Work.boxed(None)
-        return (arguments[0], no_work) if self.returns_tensors else no_work
+    def as_kernels_result(self, result: Any, arguments: Sequence[Any]) -> Any:
+        """Turn a Work, or None inside a batch, into what the kernel returns. A kernel's own result stays as it is."""
+        if result is not None and not isinstance(result, c10d.Work):
+            return result
+        boxed = c10d.Work.boxed(result)
+        return (arguments[0], boxed) if self.returns_tensors else boxed
 
     def with_endless_timeout(self, arguments: Sequence[Any]) -> Sequence[Any]:
         changed = list(arguments)

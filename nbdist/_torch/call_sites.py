@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from types import CodeType, FrameType
 
@@ -34,30 +33,46 @@ _DDP_FUNCTIONS = {
 }
 _REBUILDING_FUNCTIONS = ("_pre_forward", "main_hook")  # the only native call of theirs that communicates
 _FOR_OBJECTS = "_object"  # as in all_gather_object and broadcast_object_list
+_MAX_FILES = 4096
 
 
-@functools.lru_cache(maxsize=4096)
-def _role(file: str) -> str:
-    """Return what the file's code is to an operation, or "" for any other library."""
-    path = file.replace(os.sep, "/")
-    for part, role in _ROLES.items():
-        if part in path:
-            return role
-    return _USER if is_user_file(file) else ""
+class _Roles(dict[str, str]):
+    """For each file, what its code is to an operation, or "" for any other library."""
+
+    def __missing__(self, file: str) -> str:
+        if len(self) >= _MAX_FILES:
+            self.clear()
+        path = file.replace(os.sep, "/")
+        role = next((role for part, role in _ROLES.items() if part in path), "")
+        if not role and is_user_file(file):
+            role = _USER
+        self[file] = role
+        return role
+
+
+_roles = _Roles()
 
 
 def forget_roles() -> None:
-    _role.cache_clear()
+    _roles.clear()
 
 
-def locate(caller: FrameType | None) -> tuple[CodeType | None, int, str, bool]:
-    """Return the user's code and line, the feature that has issued the call, and whether DDP's native code made it.
+def locate(caller: FrameType | None) -> tuple[CodeType | None, int, str]:
+    """Return the user's code and line, and the feature that has issued the call."""
+    frame, issuer, _ = find_issuer(caller)
+    if frame is None:
+        return None, 0, issuer
+    return frame.f_code, frame.f_lineno, issuer
+
+
+def find_issuer(caller: FrameType | None) -> tuple[FrameType | None, str, bool]:
+    """Return the user's innermost frame, the feature that has issued the call, and whether DDP's native code made it.
 
     Native code waits where Python cannot see or interrupt it, so the tap waits in its place.
     """
     if caller is None:
-        return _locate_backward()
-    first_role = _role(caller.f_code.co_filename)
+        return _users_frame_of_backward(), facts.DDP_GRADIENTS, True
+    first_role = _roles[caller.f_code.co_filename]
     is_native = first_role is _AUTOGRAD or first_role is _DDP
     issuer = facts.DDP_GRADIENTS if first_role is _AUTOGRAD else ""
     # This runs for every operation, from the caller outwards. As a rule the innermost feature counts. An outer one
@@ -66,10 +81,12 @@ def locate(caller: FrameType | None) -> tuple[CodeType | None, int, str, bool]:
     frame: FrameType | None = caller
     while frame is not None:
         code = frame.f_code
-        role = _role(code.co_filename)
+        role = _roles[code.co_filename]
         if role is _USER:
-            return code, frame.f_lineno, issuer, is_native
-        if role is _C10D:
+            return frame, issuer, is_native
+        if not role:
+            pass
+        elif role is _C10D:
             if not issuer and _FOR_OBJECTS in code.co_name:
                 issuer = code.co_name
         elif role is _DDP:
@@ -85,16 +102,13 @@ def locate(caller: FrameType | None) -> tuple[CodeType | None, int, str, bool]:
                 issuer = facts.FULL_TENSOR
             elif not issuer:
                 issuer = role
-        elif role is facts.CHECKPOINT or (role and role is not _AUTOGRAD and (not issuer or _FOR_OBJECTS in issuer)):
+        elif role is facts.CHECKPOINT or (role is not _AUTOGRAD and (not issuer or _FOR_OBJECTS in issuer)):
             issuer = role
         frame = frame.f_back
-    return None, 0, issuer, is_native
+    return None, issuer, is_native
 
 
-def _locate_backward() -> tuple[CodeType | None, int, str, bool]:
-    """Locate a call on autograd's thread for a GPU, which has no frames, at the main thread's call of backward."""
+def _users_frame_of_backward() -> FrameType | None:
+    """Place a call on autograd's thread for a GPU, which has no frames, at the main thread's call of backward."""
     main = stack_copies.innermost(main_thread_id())
-    if main is None:
-        return None, 0, facts.DDP_GRADIENTS, True
-    code, line, _, _ = locate(main)
-    return code, line, facts.DDP_GRADIENTS, True
+    return None if main is None else find_issuer(main)[0]

@@ -15,10 +15,8 @@ from nbdist._torch.names import find, native
 native_synchronize: Callable[[int], None] = find("_C._accelerator_synchronizeDevice")
 """Waits for all streams of the GPU with this index. It is torch's own version, taken before nbdist replaces it."""
 
-
-def raw_stream(device: torch.device) -> int:
-    """Return the current stream's handle, which is 0 for the default stream."""
-    return int(native._cuda_getCurrentRawStream(device.index))
+raw_stream: Any = getattr(native, "_cuda_getCurrentRawStream", None)  # a build without CUDA has none
+"""Returns the handle of the current stream of the GPU with this index, which is 0 for the default stream."""
 
 
 def new_timing_event() -> Any:

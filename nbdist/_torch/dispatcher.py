@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,14 +12,23 @@ import torch
 
 from nbdist._torch import patches
 from nbdist._torch.compiler import untraced
-from nbdist._torch.names import find, moved, native
+from nbdist._torch.names import find, native
 
 META = find("_C.DispatchKey.Meta")
 """A call has this key if it is only being traced."""
 
 _keys_of = find("_C._dispatch_keys")
 _count_dispatch_modes = find("_C._len_torch_dispatch_stack")
-_PLAIN_KEYS = None if "_C._dispatch_keys" in moved else _keys_of(torch.empty(0))
+_registers_works = find("_C._distributed_c10d._allow_inflight_collective_as_graph_input")
+_KEYS_THAT_DO_NOTHING = {
+    "ADInplaceOrView",
+    "AutogradCPU",
+    "AutogradCUDA",
+    "AutocastCPU",
+    "AutocastCUDA",
+}
+_plain_devices: dict[int, str] = {}
+"""What `plain_device` returns, by the bits of a tensor's keys."""
 
 _libraries: list[Any] = []
 """A Library takes its kernels with it when it is collected, so all are kept."""
@@ -59,14 +69,21 @@ def wrap_cuda_kernel(name: str, wrapper: Callable[..., Any]) -> bool:
     return True
 
 
-def needs_no_dispatch(tensors: list[Any]) -> bool:
-    """Whether the list has one plain CPU tensor, and no mode or profiler wants to see what is done with it."""
-    if len(tensors) != 1:
-        return False
-    tensor = tensors[0]
-    if type(tensor) is not torch.Tensor or _keys_of(tensor) != _PLAIN_KEYS or tensor.requires_grad:
-        return False
-    return not (_count_dispatch_modes() or torch.autograd.profiler._is_profiler_enabled)
+def plain_device(tensor: Any) -> str:
+    """Return "cpu" or "cuda" for a tensor that needs nothing of the dispatcher but that device's kernel, or else ""."""
+    if type(tensor) is not torch.Tensor or tensor.requires_grad:
+        return ""
+    keys = _keys_of(tensor)
+    bits = keys.raw_repr()
+    if bits not in _plain_devices:
+        names = set(re.findall(r"\w+", str(keys).removeprefix("DispatchKeySet"))) - _KEYS_THAT_DO_NOTHING
+        _plain_devices[bits] = names.pop().lower() if names in ({"CPU"}, {"CUDA"}) else ""
+    return _plain_devices[bits]
+
+
+def is_watched() -> bool:
+    """Whether a mode, the profiler or the compiler's registry of Works must see this thread's operators."""
+    return bool(_count_dispatch_modes() or torch.autograd.profiler._is_profiler_enabled or _registers_works())
 
 
 def _register(namespace: str, name: str, kernel: Callable[..., Any], key: str) -> None:

@@ -52,12 +52,12 @@ def stack(calls):
     ],
 )
 def test_who_has_issued_an_operation(calls, issuer, is_native):
-    code, *rest = call_sites.locate(stack(calls))
-    assert (code.co_name, *rest) == ("main", 7, issuer, is_native)
+    frame, *rest = call_sites.find_issuer(stack(calls))
+    assert (frame.f_code.co_name, frame.f_lineno, *rest) == ("main", 7, issuer, is_native)
 
 
 def test_a_call_without_a_frame_comes_from_ddps_reducer():
-    _, _, issuer, is_native = call_sites.locate(None)
+    _, issuer, is_native = call_sites.find_issuer(None)
     assert (issuer, is_native) == (facts.DDP_GRADIENTS, True)
 
 

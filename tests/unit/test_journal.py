@@ -11,7 +11,7 @@ from nbdist._guard.backends.nccl.launches import Communicator, Launch
 from nbdist._guard.backends.transports import OTHER, TRANSPORTS
 from nbdist._guard.channels import Channel, Channels
 from nbdist._guard.journal import MAX_PENDING, Journal
-from nbdist._guard.records import DestroyedGroup
+from nbdist._guard.records import DestroyedGroup, Record
 from nbdist._protocol import facts
 
 ASKS_NOTHING = types.SimpleNamespace(channels=(), refused=())
@@ -34,7 +34,7 @@ class Rank:
         self.group = DestroyedGroup(rank, "", has_nccl=False)
 
     def post(self, name="all_reduce", work=None, **fields):
-        record = self.journal.open(name, self.channel)
+        record = self.journal.post(Record(name, self.channel))
         vars(record).update({"transport": OTHER, "group": self.group, **fields})
         if work:
             self.journal.attach(record, work)
@@ -75,11 +75,11 @@ def test_a_rejected_operation(frees_number, is_overtaken, is_freed, posted, next
     assert rank.post().seq == next_seq
 
 
-@pytest.mark.parametrize(("may_run_ahead", "settled"), [(False, 300), (True, 44)])
-def test_a_completed_operation_settles_those_before_it(may_run_ahead, settled):
+@pytest.mark.parametrize(("may_complete_early", "settled"), [(False, 300), (True, 44)])
+def test_a_completed_operation_settles_those_before_it(may_complete_early, settled):
     rank = Rank()
     rank.channel.count = 299
-    rank.journal.complete(rank.post(may_run_ahead=may_run_ahead))
+    rank.journal.complete(rank.post(may_complete_early=may_complete_early))
     assert rank.channel.settled_through == settled
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -12,12 +11,12 @@ from typing import Any
 
 import torch
 
+from nbdist._guard.backends.message_waits import MessageWaits
 from nbdist._guard.records import Record, Transport
 from nbdist._process.background import POLL_SECONDS
 from nbdist._torch import works
 
 _POLL_INTERVAL = timedelta(seconds=POLL_SECONDS)
-_MAX_ELEMENTS_AT_ONCE = 256
 _UNUSED_TAG = 0x7FFFFFF0
 
 
@@ -26,10 +25,12 @@ class Gloo(Transport):
     can_sever = sys.platform != "darwin"
     """On macOS gloo runs on libuv, where neither a time-out nor a closed connection wakes those that wait."""
 
-    def issued(self, record: Record) -> None:
+    def __init__(self) -> None:
+        self._message_waits = MessageWaits()
+
+    def reports_completion(self, record: Record) -> bool:
         # These complete only inside their wait: https://github.com/pytorch/pytorch/issues/30723
-        if record.is_message or record.name.startswith("reduce_scatter"):
-            record.polled = False
+        return not (record.is_message or record.name.startswith("reduce_scatter"))
 
     def succeeded(self, record: Record) -> bool:
         """Check for an error too, since an operation also completes when a peer closes its connection."""
@@ -43,11 +44,10 @@ class Gloo(Transport):
         return not record.name.startswith("reduce_scatter")
 
     def wait(self, record: Record, check: Callable[[], None], timeout: timedelta | None = None) -> None:
-        """Wait in short turns, with a check between them. A Work that cannot do that gets a thread of its own."""
+        """Wait in short turns, with a check between them. Where a Work cannot, a long wait gets its own thread."""
         if not record.polled:
-            if not timeout and self._arrives_at_once(record):
-                works.native_wait(record.work)
-            else:
+            is_first_try = record.is_message and not timeout and record.background_wait is None
+            if not (is_first_try and self.can_sever and self._message_waits.arrives_soon(record)):
                 super().wait(record, check, timeout)
             return
         work = record.work
@@ -61,19 +61,6 @@ class Gloo(Transport):
                 if "Operation timed out" not in str(error) or (deadline and time.monotonic() >= deadline):
                     raise
             check()
-
-    def _arrives_at_once(self, record: Record) -> bool:
-        """Whether this is a small message that its peer has posted, so that the wait needs no thread of its own.
-
-        Should the peer freeze, a release still ends that wait. It might not, in the middle of a long transfer.
-        """
-        channel = record.channel
-        if not (record.is_message and channel.ledger and self.can_sever) or record.background_wait:
-            return False
-        for seq in (channel.count, record.seq):
-            if record.seq > channel.matched_through and channel.ledger.peer_has_entered(channel, seq):
-                channel.matched_through = seq
-        return record.seq <= channel.matched_through and math.prod(record.shapes[0]) <= _MAX_ELEMENTS_AT_ONCE
 
     def needs(self, record: Record) -> tuple[int, ...] | None:
         assert record.group is not None and record.root is not None

@@ -22,9 +22,6 @@ class Ledger(Protocol):
     def agree_on_splits(self, channel: ChannelState, seq: int, me: int, transfers: Transfers) -> bool:
         """Enter an all_to_all's split sizes. Return False if a peer sends or expects other counts than we do."""
 
-    def peer_has_entered(self, channel: ChannelState, seq: int) -> bool:
-        """Return whether a peer is known to have entered the same operation as ours. This never blocks."""
-
     def withdraw(self, channel: ChannelState, seq: int) -> None:
         """Take our entry back."""
 

@@ -37,9 +37,6 @@ class PredictingLedger:
         """Split sizes are not predicted, since they differ by rank, and often from step to step."""
         return self._store.agree_on_splits(channel, seq, me, transfers)
 
-    def peer_has_entered(self, channel: ChannelState, seq: int) -> bool:
-        return False
-
     def withdraw(self, channel: ChannelState, seq: int) -> None:
         self._predictor.withdraw(seq)
         self._log.withdraw(channel, seq)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 
-_WORD_BYTES = 4
+_WORD_BYTES = 8
 _BYTES_KEPT = 8192 * _WORD_BYTES
 _HITS_BEFORE_TRUST = 4  # a wrong prediction costs several round trips, and no prediction costs one
 _UNKNOWN = -1
@@ -39,7 +39,7 @@ class Predictor:
             if not self._latest:  # it was withdrawn, and its place was not taken again
                 return Outcome.DEVIATES
             self._add(self._latest)
-        word = (signature & 0xFFFFFFFF).to_bytes(_WORD_BYTES, "little")
+        word = signature.to_bytes(_WORD_BYTES, "little")
         self._latest = word
         self._seq = seq
         if self._hits < _HITS_BEFORE_TRUST:

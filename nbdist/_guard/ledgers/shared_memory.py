@@ -16,9 +16,8 @@ from nbdist._guard.signatures import digest
 from nbdist._torch.c10d_operators import Transfers
 
 _ROWS = 65_521  # a prime, so that each channel's stride visits every row
-_SIGNATURE_BITS = 20
-_SIGNATURES = 1_048_573  # the largest prime that fits
-_TAGS = (1 << 63 - _SIGNATURE_BITS) - 1
+_WORD = (1 << 63) - 1
+_MOVED = -1 << 63
 
 
 def shared_words(path: Path, count: int) -> memoryview:
@@ -34,101 +33,106 @@ def shared_words(path: Path, count: int) -> memoryview:
 class SharedMemoryLedger:
     """The ranks share no lock, since one costs a fifth of a small all_reduce.
 
-    Each rank writes one word in its own column of the operation's row, and then reads the row: of any two, at
-    least one sees the other. If the word that it replaces is still needed, that first moves to the store, and the new
-    word is negative to send readers there.
+    Each rank writes an entry in its own column of the operation's row, and then reads the row: of any two, at least
+    one sees the other. An entry has two words: the signature, and a check, which is the signature XOR the operation's
+    tag. So an entry that is half written belongs to no operation.
+
+    If the entry that it replaces is still needed, that first moves to the store, and the column's check is negative
+    from then on, to send readers there.
     """
 
     def __init__(self, path: Path, column: int, columns: int, store: Any) -> None:
-        self._words = shared_words(path, columns * _ROWS)
-        self._column = column
-        self._columns = columns
+        self._row_words = 2 * columns
+        self._words = shared_words(path, self._row_words * _ROWS)
+        self._own_offset = 2 * column
+        self._other_offsets = [2 * each for each in range(columns) if each != column]
         self._store = store
         self._channels: list[ChannelState | None] = [None] * _ROWS
         self._seqs = array.array("q", [0]) * _ROWS
-        """With `_channels`, the operation that our word of each row belongs to."""
+        """With `_channels`, the operation that our entry of each row belongs to."""
         self._moved: dict[int, dict[int, tuple[ChannelState, int]]] = {}
-        """For each row, the operations whose words we have moved to the store, by their tags."""
+        """For each row, the operations whose entries we have moved to the store, by their tags."""
         self._lock = threading.RLock()
 
     def agree(self, channel: ChannelState, seq: int, signature: int, key: int | None = None) -> bool:
         """`key` takes the place of the channel's id, for a further comparison of the same operation."""
         row, tag = _locate(channel.id if key is None else key, seq)
         words = self._words
-        start = row * self._columns
-        mine = (tag << _SIGNATURE_BITS) | (signature % _SIGNATURES)
-        with self._lock:  # the atomic instructions of its release also keep the read from overtaking the write
-            before = abs(words[start + self._column])
+        start = row * self._row_words
+        at = start + self._own_offset
+        check = signature ^ tag
+        with self._lock:  # the atomic instructions of its release also keep the reads from overtaking the writes
+            # A rank that sends to itself enters both sides of the operation in its own column.
+            agreed = words[at] == signature or (words[at] ^ words[at + 1]) & _WORD != tag
             old = self._channels[row]
             if (old and self._seqs[row] > old.settled_through) or row in self._moved:
                 self._make_room(row, tag)
+                if row in self._moved:
+                    check |= _MOVED
+                    if tag in self._moved[row]:
+                        agreed = agreed and self._stored(at, tag) == signature
             self._channels[row] = channel
             self._seqs[row] = seq
-            # A negative word tells the peers that this rank has older entries of the row in the store.
-            words[start + self._column] = -mine if row in self._moved else mine
-        # Look closer only if a peer has another signature under this tag, or may have moved one to the store.
-        for word in words[start : start + self._columns]:
-            if word != mine and (word < 0 or word >> _SIGNATURE_BITS == tag):
-                if not self._entries(row, tag) <= {mine}:
-                    return False
-                break
-        # A rank that sends to itself enters both sides of the operation in its own column.
-        return before == mine or before >> _SIGNATURE_BITS != tag
+            words[at] = signature
+            words[at + 1] = check
+        for offset in self._other_offsets:
+            theirs = words[start + offset]
+            check = words[start + offset + 1]
+            if theirs != signature and (theirs ^ check) & _WORD == tag:
+                return False
+            if check < 0 and self._stored(start + offset, tag) not in (None, signature):
+                return False
+        return agreed
 
     def agree_on_splits(self, channel: ChannelState, seq: int, me: int, transfers: Transfers) -> bool:
-        """Compare each direction of each pair as an operation of its own."""
+        """Compare what each pair exchanges as an operation of its own."""
         for peer, (sent, expected) in enumerate(zip(*transfers, strict=False)):
-            if not self.agree(channel, seq, sent, digest((channel.id, me, peer))):
-                return False
-            if not self.agree(channel, seq, expected, digest((channel.id, peer, me))):
+            if peer == me:
+                agreed = sent == expected
+            else:
+                counts = (sent, expected) if me < peer else (expected, sent)
+                signature = hash(counts) & _WORD  # integers have the same hash in every process
+                agreed = self.agree(channel, seq, signature, _key_of_pair(channel, me, peer))
+            if not agreed:
                 return False
         return True
 
-    def peer_has_entered(self, channel: ChannelState, seq: int) -> bool:
-        row, tag = _locate(channel.id, seq)
-        words = self._row(row)
-        return words[self._column] >> _SIGNATURE_BITS == tag and words.count(words[self._column]) > 1
-
     def withdraw(self, channel: ChannelState, seq: int, key: int | None = None) -> None:
         row, tag = _locate(channel.id if key is None else key, seq)
-        at = row * self._columns + self._column
+        at = row * self._row_words + self._own_offset
         with self._lock:
             if self._moved.get(row, {}).pop(tag, None):
-                self._store.delete_key(_key(row, self._column, tag))
-            if abs(self._words[at]) >> _SIGNATURE_BITS == tag:
+                self._store.delete_key(_key(at, tag))
+            if self._tag_at(at) == tag:
                 self._channels[row] = None
-                self._words[at] = -1 if row in self._moved else 0
+                self._words[at + 1] = self._words[at] | (_MOVED if row in self._moved else 0)  # no operation has tag 0
 
     def withdraw_splits(self, channel: ChannelState, seq: int, me: int, size: int) -> None:
         for peer in range(size):
-            self.withdraw(channel, seq, digest((channel.id, me, peer)))
-            self.withdraw(channel, seq, digest((channel.id, peer, me)))
+            self.withdraw(channel, seq, _key_of_pair(channel, me, peer))
 
-    def _row(self, row: int) -> list[int]:
-        return self._words[row * self._columns : (row + 1) * self._columns].tolist()
+    def _tag_at(self, at: int) -> int:
+        return (self._words[at] ^ self._words[at + 1]) & _WORD
 
-    def _entries(self, row: int, tag: int) -> set[int]:
-        """Return every rank's word for this operation, from the row and from the store."""
-        words = self._row(row)
-        found = set(map(abs, words))
-        for column, word in enumerate(words):
-            if word < 0 and (text := read(self._store, _key(row, column, tag)).strip()):
-                found.add(int(text))
-        return {word for word in found if word >> _SIGNATURE_BITS == tag}
+    def _stored(self, at: int, tag: int) -> int | None:
+        """Return the signature of an entry that has moved to the store, if there is one."""
+        text = read(self._store, _key(at, tag)).strip()
+        return int(text) if text else None
 
     def _make_room(self, row: int, new_tag: int) -> None:
-        """Move our word to the store if it is still needed, and delete those of this row that no longer are."""
+        """Move our entry to the store if it is still needed, and delete those of this row that no longer are."""
         moved = self._moved.setdefault(row, {})
-        word = abs(self._row(row)[self._column])
-        tag = word >> _SIGNATURE_BITS
+        at = row * self._row_words + self._own_offset
+        tag = self._tag_at(at)
         channel = self._channels[row]
         seq = self._seqs[row]
         if channel and seq > channel.settled_through and tag != new_tag:
-            self._store.compare_set(_key(row, self._column, tag), "", str(word))  # `set` does not wait for the store
+            self._store.compare_set(_key(at, tag), "", str(self._words[at]))  # `set` does not wait for the store
             moved[tag] = channel, seq
+            self._words[at + 1] |= _MOVED
         for tag, (channel, seq) in list(moved.items()):
             if seq <= channel.settled_through:
-                self._store.delete_key(_key(row, self._column, tag))
+                self._store.delete_key(_key(at, tag))
                 del moved[tag]
         if not moved:
             del self._moved[row]
@@ -138,9 +142,12 @@ def _locate(key: int, seq: int) -> tuple[int, int]:
     """Return the operation's row, and the tag that tells it from the others of that row."""
     stride = key % (_ROWS - 1) + 1
     row = (key + seq * stride) % _ROWS
-    tag = (key // _ROWS + seq) % _TAGS + 1
-    return row, tag
+    return row, key ^ seq
 
 
-def _key(row: int, column: int, tag: int) -> str:
-    return f"moved/{row}/{column}/{tag}"
+def _key_of_pair(channel: ChannelState, me: int, peer: int) -> int:
+    return digest((channel.id, min(me, peer), max(me, peer)))
+
+
+def _key(at: int, tag: int) -> str:
+    return f"moved/{at}/{tag}"

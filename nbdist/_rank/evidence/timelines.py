@@ -65,6 +65,8 @@ class Timelines:
         if recording.began is None:
             return recording
         ended = recording.ended or time.time()
+        if self._guard.gpu:
+            self._guard.gpu.time_waits_briefly()
         stretch = self._guard.journal.timeline(self._guard.plan.rank, recording.began, ended, recording.total_before)
         stretches = [*recording.copied, stretch]
         while sum(len(each.spans) for each in stretches[1:]) >= _MAX_SPANS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
-from types import CodeType, FrameType
+from types import FrameType
 
 from nbdist._guard.records import Record
 from nbdist._process.frames import is_user_file, make_frame
@@ -23,7 +23,7 @@ class CrossedCheck(Check):
     code = "crossed"
 
     def __init__(self, cell: Cell) -> None:
-        self._counts: collections.Counter[tuple[CodeType | None, int]] = collections.Counter()
+        self._counts: collections.Counter[tuple[int, int]] = collections.Counter()
         self._seen: list[Collective] = []
         cell.keep(events.operation.subscribe(self._note_operation, AT_RISK))
 
@@ -34,7 +34,7 @@ class CrossedCheck(Check):
     def _note_operation(self, record: Record, caller: FrameType | None, arguments: object) -> None:
         if record.issuer or record.name not in _COMPARED or len(self._seen) >= _MAX_COLLECTIVES:
             return
-        line = (record.code, record.line)
+        line = record.line_id
         count = self._counts[line]
         if count >= _MAX_COLLECTIVES_OF_A_LINE:
             return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Sequence
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +31,7 @@ class GraphCuts:
         self.begin_cell()
 
     def begin_cell(self) -> None:
-        self.by_line: dict[tuple[CodeType | None, int], Cut] = {}
+        self.by_line: dict[tuple[int, int], Cut] = {}
         self.has_reentrant_checkpoint = False
         self.cut_off: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         """The modules that ran under a reentrant checkpoint with no input that requires a gradient."""
@@ -55,7 +55,7 @@ class GraphCuts:
         """
         if record.issuer or record.name in _IN_PLACE:
             return
-        line = record.code, record.line
+        line = record.line_id
         if line in self.by_line or len(self.by_line) >= _MAX_LINES:
             return
         for argument in arguments[:2]:

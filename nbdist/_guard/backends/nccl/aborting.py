@@ -24,7 +24,7 @@ def abort(gpu: Queue, groups: Sequence[Group], knows_captures: bool) -> None:
     gpu.announce_abort()
     # NCCL's manual asks that no thread be inside NCCL. One that is still there by then needs the abort to get out.
     deadline = time.monotonic() + _SECONDS_TO_LEAVE_NCCL
-    poll(lambda: not gpu.calls_in_progress or time.monotonic() > deadline, lambda: None)
+    poll(lambda: not gpu.calls or time.monotonic() > deadline, lambda: None)
     # Start all aborts at once, since that of one communicator can wait for a kernel of another.
     aborts = [BackgroundCall(process_groups.native_backend(group.live, gpu.device).abort) for group in groups]
     gpu.marks.runtime.set_device(gpu.device.index)

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable, Mapping
 from types import FrameType
 
-from nbdist._guard.backends.nccl.launches import Clock, Communicator, Launch, may_complete_early
-from nbdist._guard.backends.nccl.queue import HostWait, Queue
+from nbdist._guard.backends.nccl.launches import Clock, Communicator, Launch
+from nbdist._guard.backends.nccl.queue import LAUNCHES_BETWEEN_SWEEPS, HostWait, Queue
 from nbdist._guard.records import Record
 from nbdist._process.stack_dumps import PROBE_SIGNAL
 from nbdist._process.threads import main_thread_id
@@ -33,9 +33,11 @@ class Evidence:
     def collect(self, posted: dict[str, int]) -> tuple[tuple[Op, ...], tuple[OpKey, ...]]:
         """Return the pending operations and those that seem to block the main thread, and correct `posted`."""
         queue = self._queue
-        queue.refresh()
-        shown = {communicator: communicator.unfinished()[:_LAUNCHES_SHOWN] for communicator in list(queue.busy)}
-        waits = queue.host_waits.copy()
+        count = _LAUNCHES_SHOWN
+        if not queue.refresh():  # any of those since the last sweep may have completed
+            count += LAUNCHES_BETWEEN_SWEEPS
+        shown = {communicator: communicator.unfinished()[:count] for communicator in list(queue.busy)}
+        waits = queue.waits()
         ops = []
         for launches in shown.values():
             for launch in launches:
@@ -62,7 +64,7 @@ class Evidence:
         """Detect a CUDA call that blocks behind a stuck stream. Unlike Python code or a sleep, it ignores signals."""
         earlier = self._ahead
         self._ahead = set(_keys(ahead))
-        if not ahead or self._main in self._queue.host_waits or signal.getsignal(PROBE_SIGNAL) != self._on_signal:
+        if not ahead or self._main in self._queue.waits() or signal.getsignal(PROBE_SIGNAL) != self._on_signal:
             return False
         signalled_at = self._signalled_at
         if signalled_at is None and earlier & self._ahead:  # signal only if the GPU has made no progress
@@ -78,7 +80,7 @@ def _as_op(record: Record, launch: Launch, behind: tuple[OpKey, ...], thread: in
     op = dataclasses.replace(
         record.as_op(thread),
         behind=behind,
-        needs=() if may_complete_early(record) and not launch.is_stuck else None,
+        needs=() if record.may_complete_early and not launch.is_stuck else None,
         awaited=launch.awaited_at is not None,
         waited=time.time() - (launch.awaited_at or record.posted),
         optional=bool(wait and wait.optional),

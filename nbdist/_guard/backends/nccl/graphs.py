@@ -93,10 +93,8 @@ def _replay(guard: Guard, captured: Captured, native_replay: Callable[[], None])
     posted = {}
     for communicator, patterns in captured.items():
         posted[communicator] = [_post_again(guard, pattern) for pattern in patterns]
-    gpu.retire_completed()
-    launches = [gpu.enqueue(records, communicator) for communicator, records in posted.items()]
-    for launch in launches:
-        gpu.begin_wait(launch)
+    stream = gpu.current_stream()
+    launches = [gpu.enqueue(records, communicator, stream, True) for communicator, records in posted.items()]
     try:
         native_replay()
     except Exception:
@@ -106,15 +104,15 @@ def _replay(guard: Guard, captured: Captured, native_replay: Callable[[], None])
                 guard.journal.void(record, frees_number=False)
         raise
     for launch in launches:
-        gpu.end_wait(launch)
+        gpu.end_wait(launch, stream)
 
 
 def _post_again(guard: Guard, pattern: Record) -> Record:
     """Count a captured operation anew, and compare it with the peers'."""
     channel = pattern.channel
-    record = guard.journal.open(pattern.name, channel)
-    vars(record).update({**vars(pattern), **vars(record), "wait_began": None})  # it keeps its own number and time
-    record.code, record.line, _, _ = call_sites.locate(sys._getframe(1))
+    record = guard.journal.post(pattern)
+    record.wait_began = None
+    record.code, record.line, _ = call_sites.locate(sys._getframe(1))
     record.issuer = facts.GRAPH
     record.launched_by = threading.get_ident()
     if channel.ledger and not channel.ledger.agree(channel, record.seq, record.signature):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from nbdist._guard.backends.nccl.marks import Mark
 from nbdist._guard.records import Record
 
 
@@ -51,11 +50,11 @@ class Launch:
     """A weak reference to the Work, which lives for as long as the user holds it."""
     result: Any = None
     """The future of an asynchronous kernel, which torch's watchdog completes up to 0.1 s late."""
-    ready: Mark | None = None
-    """A mark on the stream at the launch, set only if the kernel may complete without some member."""
-    before: Mark | None = None
-    after: Mark | None = None
-    """`before` and `after` enclose the first wait for the kernel, on the stream that waits."""
+    ready: Any = None
+    """An event on the stream at the launch, recorded only if the kernel may complete without some member."""
+    before: Any = None
+    after: Any = None
+    """`before` and `after` are events that enclose the first wait for the kernel, on the stream that waits."""
     awaited_at: float | None = None
     running_since: float | None = None
     is_stuck = False
@@ -67,10 +66,12 @@ class Launch:
     def __init__(self, records: Sequence[Record], communicator: Communicator, stream: Clock) -> None:
         self.records = records
         self.communicator = communicator
-        self.position = communicator.launched + 1
-        self.behind = merged(stream, communicator.clock)
+        self.position = position = communicator.launched + 1
+        self.stream_clock = stream
+        """The clock that the launching stream had."""
+        self.behind = behind = stream if stream is communicator.clock else merged(stream, communicator.clock)
         """The kernels that must complete before this one can run. `clock` has this one too."""
-        self.clock: Clock = {**self.behind, communicator: self.position}
+        self.clock: Clock = {**behind, communicator: position}
 
     @property
     def done(self) -> bool:
@@ -92,15 +93,18 @@ class Launch:
 
 def let_go_of_outputs(record: Record) -> None:
     """Hold the outputs only weakly, since FSDP frees buffers whose operations are queued and needs that memory."""
-    record.targets += tuple(storage_of(tensor) for tensor in record.written if tensor.layout is torch.strided)
+    if not record.written:
+        return
+    targets = []
+    for tensor in record.written:
+        if tensor.layout is torch.strided:
+            targets.append(storage_of(tensor))
+    record.targets = targets
     record.written = ()
 
 
-def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())
-
-
-def may_complete_early(record: Record) -> bool:
-    """Whether it may complete without some peer, as small sends do, and the collectives that NCCL builds from sends."""
-    empty = any(0 in shape for shape in record.shapes)
-    return record.name == "send" or record.root is not None or record.transfers is not None or empty
+def storage_of(tensor: torch.Tensor) -> object:
+    """Return a key for the tensor's storage. torch keeps a storage's Python object for as long as the storage."""
+    reference = weakref.ref(tensor.untyped_storage())
+    hash(reference)  # a dead reference has a hash only if that was taken before
+    return reference

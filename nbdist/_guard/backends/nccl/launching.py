@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -17,7 +17,7 @@ from nbdist._guard.groups import Group
 from nbdist._guard.guard import DROPPED, Guard
 from nbdist._guard.records import Record
 from nbdist._process.background import BackgroundCall, poll
-from nbdist._torch import process_groups, works
+from nbdist._torch import cuda_streams, process_groups, works
 
 
 def require_own_gpu(guard: Guard, device: torch.device, what: str) -> None:
@@ -30,55 +30,59 @@ def require_own_gpu(guard: Guard, device: torch.device, what: str) -> None:
 
 
 def launch(
-    guard: Guard, group: Group, records: Sequence[Record], call: Callable[[], Any], synchronous: bool
-) -> Launch | None:
-    """Queue a kernel and return it, or None during a graph's capture. `call` issues it and returns any Work."""
+    guard: Guard,
+    group: Group,
+    records: Sequence[Record],
+    call: Callable[[], Any],
+    work_in: Callable[[Any], Any],
+    is_synchronous: bool,
+    is_captured: bool,
+) -> Any:
+    """Queue the kernel that `call` issues, and return its result, in which `work_in` finds any Work."""
     assert guard.gpu is not None
     gpu = guard.gpu
     first = records[0]
-    if first.pair is None:
-        collectives = [record for record in records if not record.is_message]
-        connections.connect_group(guard, group, "batch_isend_irecv" if first.is_message else first.name, collectives)
-    if first.is_message:
-        has_new_peers = connections.connect_peers(guard, group, records)
-        if has_new_peers and first.pair is None:
-            call = _on_a_new_thread(guard, call)
+    if first.is_message or not group.is_connected:
+        call = _connected(guard, group, records, call)
     communicator = group.communicators[first.pair]
-    if torch.cuda.is_current_stream_capturing():
+    if is_captured:
         graphs.capture(guard, records, communicator)
-        call()
-        return None
-    gpu.retire_completed()
-    queued = gpu.enqueue(records, communicator)
-    with _inside_nccl(guard, queued):
-        if synchronous:
-            gpu.begin_wait(queued)
-        work = call()
-    if work is None:  # it runs on the current stream
-        gpu.end_wait(queued)
-    else:
-        gpu.attach(queued, work)
-    guard.check()
-    return queued
-
-
-@contextlib.contextmanager
-def _inside_nccl(guard: Guard, queued: Launch) -> Iterator[None]:
-    """Mark a call to NCCL as a wait. It blocks in a barrier and at an algorithm's first use, until an abort."""
-    assert guard.gpu is not None
-    gpu = guard.gpu
-    gpu.calls_in_progress += 1
+        return call()
+    stream = cuda_streams.raw_stream(gpu.device.index)
+    queued = gpu.enqueue(records, communicator, stream, is_synchronous)
+    thread = threading.get_ident()
     try:
+        gpu.calls[thread] = queued  # NCCL blocks in a barrier and at an algorithm's first use, until an abort
         guard.check()
-        with gpu.host_wait({queued.communicator: queued.position}):
-            yield
+        result = call()
     except Exception:
         guard.check()
         gpu.cancel(queued)
-        rejections.withdraw(guard, queued.records)
+        rejections.withdraw(guard, records)
         raise
     finally:
-        gpu.calls_in_progress -= 1
+        gpu.calls.pop(thread, None)
+        guard.journal.version += 1
+    work = None if result is None else work_in(result)
+    if work is None:  # it runs on the current stream
+        gpu.end_wait(queued, stream)
+    else:
+        gpu.attach(queued, work)
+    guard.check()
+    return result
+
+
+def _connected(guard: Guard, group: Group, records: Sequence[Record], call: Callable[[], Any]) -> Callable[[], Any]:
+    """Make the connections that the operations need, and return the call with which to issue them."""
+    first = records[0]
+    if first.pair is None and not group.is_connected:
+        collectives = [record for record in records if not record.is_message]
+        connections.connect_group(guard, group, "batch_isend_irecv" if first.is_message else first.name, collectives)
+    for record in records:
+        if record.is_message and record.channel.name not in group.connected_channels:
+            has_new_peers = first.is_message and connections.connect_peers(guard, group, records)
+            return _on_a_new_thread(guard, call) if has_new_peers and first.pair is None else call
+    return call
 
 
 def _on_a_new_thread(guard: Guard, call: Callable[[], Any]) -> Callable[[], Any]:
@@ -103,14 +107,16 @@ def wait(guard: Guard, queued: Launch, timeout: timedelta | None = None) -> None
     work = queued.held_work() if queued.held_work else None
     if queued.aborted:
         raise RuntimeError(DROPPED)
-    if queued.done or work is None or torch.cuda.is_current_stream_capturing():
-        if work is not None:
-            works.native_wait(work)
+    if work is None:
+        return
+    if queued.done or torch.cuda.is_current_stream_capturing():
+        works.native_wait(work)
         return
     if timeout:
         _await_in_time(guard, queued, work, timeout)
     guard.check()
-    gpu.begin_wait(queued)
+    stream = cuda_streams.raw_stream(gpu.device.index)
+    gpu.begin_wait(queued, stream)
     try:
         if queued.records[0].name == "barrier":  # only this wait also blocks the thread
             with gpu.host_wait(queued.clock):
@@ -121,7 +127,7 @@ def wait(guard: Guard, queued: Launch, timeout: timedelta | None = None) -> None
         guard.broken = True
         gpu.announce_abort()
         raise
-    gpu.end_wait(queued)
+    gpu.end_wait(queued, stream)
     guard.check()
 
 
@@ -150,7 +156,8 @@ def follow_batches(guard: Guard) -> None:
         guard.check()
         group = guard.groups.get(handle)
         if group and guard.recording and group.has_nccl and torch.device(device).type == "cuda":
-            guard.abandon([record for record, _ in group.batch or ()])
+            if group.batch:
+                guard.abandon([record for record, _ in group.batch])
             group.batch = []
         else:
             process_groups.start_batch(live(handle), device)
@@ -172,11 +179,10 @@ def follow_batches(guard: Guard) -> None:
 
 def launch_batch(guard: Guard, group: Group, batch: Sequence[tuple[Record, Callable[[], object]]]) -> Any:
     """Launch the batch as one kernel, and return its Work."""
-    device = torch.device(guard.plan.device)
-    work = None
+    assert guard.gpu is not None
+    device = guard.gpu.device
 
     def call() -> Any:
-        nonlocal work
         process_groups.start_batch(group.live, device)
         try:
             for _, issue in batch:
@@ -187,8 +193,11 @@ def launch_batch(guard: Guard, group: Group, batch: Sequence[tuple[Record, Calla
 
     records = [record for record, _ in batch]
     try:
-        launch(guard, group, records, call, synchronous=False)
+        return launch(guard, group, records, call, _itself, False, torch.cuda.is_current_stream_capturing())
     except BaseException:
         guard.abandon([record for record in records if record in guard.journal.pending])
         raise
+
+
+def _itself(work: Any) -> Any:
     return work

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import bisect
+import collections
 import contextlib
 import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,20 +20,24 @@ from nbdist._guard.backends.nccl.launches import (
     Communicator,
     Launch,
     let_go_of_outputs,
-    may_complete_early,
     merged,
 )
 from nbdist._guard.backends.nccl.marks import Marks
 from nbdist._guard.backends.nccl.runtime import DeviceLost
-from nbdist._guard.journal import MAX_PENDING, Journal
+from nbdist._guard.journal import MAX_PENDING, RECORDS_KEPT, Journal, settle
 from nbdist._guard.records import Record
 from nbdist._process.background import BackgroundCall
+from nbdist._process.threads import main_thread_id
 from nbdist._torch import cuda_streams
 from nbdist._torch.autograd import in_backward
 
 _SECONDS_FOR_A_QUERY = 0.2
 _SECONDS_UNTIL_STUCK = 1.0
 _SUCCESS = 0  # of c10d's WorkResult
+# Asking the GPU costs as much as several launches, so completed kernels are dropped in sweeps.
+_SECONDS_BETWEEN_SWEEPS = 0.02
+LAUNCHES_BETWEEN_SWEEPS = 128
+_NO_CLOCK: Clock = {}
 
 
 @dataclass
@@ -54,9 +61,11 @@ class Queue:
         """By each stream's handle, what its next kernel would be queued behind."""
         self.host_waits: dict[int, HostWait] = {}
         """The wait that each thread is in."""
-        self.by_work: weakref.WeakKeyDictionary[Any, Launch] = weakref.WeakKeyDictionary()
+        self.calls: dict[int, Launch] = {}
+        """The kernel that each thread is launching inside NCCL."""
+        self.unawaited: dict[int, Launch] = {}
+        """The pending kernels for which no stream waits yet, by the `id` of their Work."""
         self.total = 0
-        self.calls_in_progress = 0
         self.lost = False
         """The CUDA context is spoiled."""
         self.graphs_reset = 0
@@ -66,6 +75,10 @@ class Queue:
         self._generation = 0
         self._frozen = False
         self._query: BackgroundCall | None = None
+        self._swept_at = 0.0
+        self._untimed: collections.deque[Launch] = collections.deque()
+        """The completed kernels whose marks have not been read. Most leave the history before anyone asks."""
+        self._main = main_thread_id()
 
     def move_to(self, device: torch.device) -> None:
         """Follow a script that has chosen another GPU, before it has launched anything."""
@@ -77,13 +90,14 @@ class Queue:
             return
         with contextlib.suppress(RuntimeError):  # the context is spoiled
             if not torch.cuda.is_current_stream_capturing():
+                self.time_waits()
                 self.marks.restart_clock()
 
     def begin_generation(self, generation: int) -> None:
         for communicator in list(self.busy):
             for launch in list(communicator.pending.values()):
                 launch.aborted = not launch.done
-                self._retire(launch)
+                self._retire(launch, time.time())
         self.streams = {}
         self._generation = generation
         self._frozen = False
@@ -91,6 +105,23 @@ class Queue:
     def launches(self) -> list[Launch]:
         """Return the kernels that are not known to have completed."""
         return [launch for communicator in list(self.busy) for launch in communicator.unfinished()]
+
+    def launch_of(self, work: Any) -> Launch | None:
+        """Return the pending kernel that has this Work."""
+        launch = self.unawaited.get(id(work))
+        if launch is not None or work is None:
+            return launch
+        for launch in reversed(self.launches()):  # a second wait, as from another stream
+            if launch.held_work and launch.held_work() is work:
+                return launch
+        return None
+
+    def waits(self) -> dict[int, HostWait]:
+        """Return the wait that each thread is in, where a call to NCCL counts as one."""
+        waits = self.host_waits.copy()
+        for thread, launch in self.calls.copy().items():
+            waits[thread] = HostWait({launch.communicator: launch.position}, optional=False, timed=False)
+        return waits
 
     def latest(self, clock: Clock) -> list[Launch]:
         """Return the last kernel of each communicator in the clock. Once these complete, all of the clock's have."""
@@ -100,7 +131,8 @@ class Queue:
     # The order of streams
 
     def current_stream(self) -> int:
-        return cuda_streams.raw_stream(self.device)
+        stream: int = cuda_streams.raw_stream(self.device.index)
+        return stream
 
     def clock_of(self, stream: int) -> Clock:
         return merged(self.streams.get(stream, {}))
@@ -132,18 +164,28 @@ class Queue:
 
     # A kernel's life
 
-    def enqueue(self, records: Sequence[Record], communicator: Communicator) -> Launch:
-        """Add a kernel to the queue. This comes before the call to NCCL, which may block."""
-        launch = Launch(records, communicator, self.streams.get(self.current_stream(), {}))
-        if any(map(may_complete_early, records)):
-            launch.ready = self.marks.set()
+    def enqueue(
+        self, records: Sequence[Record], communicator: Communicator, stream: int, is_synchronous: bool
+    ) -> Launch:
+        """Add a kernel to the queue of the current stream. This comes before the call to NCCL, which may block."""
+        self.total += 1
+        if self.total % LAUNCHES_BETWEEN_SWEEPS == 0 or records[0].posted > self._swept_at + _SECONDS_BETWEEN_SWEEPS:
+            self.retire_completed()
+        launch = Launch(records, communicator, self.streams.get(stream, _NO_CLOCK))
+        if is_synchronous:
+            launch.before = self.marks.set(stream)
+        for record in records:
+            if record.may_complete_early:
+                launch.ready = launch.before or self.marks.set(stream)
+                break
         communicator.pending[launch.position] = launch
         communicator.launched = launch.position
         communicator.clock = launch.clock
         self.busy[communicator] = None
-        self.total += 1
+        journal = self._journal
         for record in records:
-            self._journal.hand_over(record)
+            journal.pending.pop(record, None)
+        journal.version += 1
         return launch
 
     def cancel(self, launch: Launch) -> None:
@@ -151,71 +193,107 @@ class Queue:
         communicator = launch.communicator
         communicator.launched = launch.position - 1
         communicator.clock = launch.behind
-        self._retire(launch)
+        self._retire(launch, time.time())
 
     def attach(self, launch: Launch, work: Any) -> None:
         """Note the Work that NCCL has returned for an asynchronous kernel."""
+        key = id(work)
         held_work = weakref.ref(work)
-        result = work.get_future_result()  # the calls come first, so that an interrupt sets all three or none
+        result = work.get_future_result()  # the calls come first, so that an interrupt sets all or none
         launch.work = work
         launch.held_work = held_work
         launch.result = result
-        self.by_work[work] = launch
+        self.unawaited[key] = launch
 
-    def begin_wait(self, launch: Launch) -> None:
+    def begin_wait(self, launch: Launch, stream: int) -> None:
         """Note that the current stream is about to wait for the kernel."""
         if launch.before is None and not launch.done:
-            launch.before = self.marks.set()
+            launch.before = self.marks.set(stream)
 
-    def end_wait(self, launch: Launch) -> None:
+    def end_wait(self, launch: Launch, stream: int) -> None:
         """Note that the current stream now waits for the kernel."""
-        if launch.done:
-            return
-        self.order(self.current_stream(), launch.clock)
-        launch.awaited_at = launch.awaited_at or time.time()
-        launch.work = None
-        must_match = threading.current_thread() is threading.main_thread() or in_backward()
+        clock = self.streams.get(stream, _NO_CLOCK)
+        self.streams[stream] = launch.clock if clock is launch.stream_clock else merged(clock, launch.clock)
+        if launch.work is not None:
+            self.unawaited.pop(id(launch.work), None)
+            launch.work = None
+        must_match = threading.get_ident() == self._main or in_backward()
         for record in launch.records:
-            record.must_match |= must_match
+            if must_match:
+                record.must_match = True
             let_go_of_outputs(record)
-        launch.after = launch.after or self.marks.set()
+        if launch.after is None:
+            launch.awaited_at = time.time()
+            launch.after = self.marks.set(stream)
 
     def retire_completed(self) -> None:
         """Drop the kernels that have completed. Only a communicating thread may call this."""
+        now = self._swept_at = time.time()
+        if not self.busy:
+            return
         with torch.cuda.device(self.device.index), self.marks.runtime.beside_captures():
             self._advance()
-            for communicator in list(self.busy):
-                pending = communicator.pending
-                while first := next(iter(pending.values()), None):
-                    if not first.done and len(pending) <= MAX_PENDING:
-                        break
-                    self._retire(first)
+        for communicator in list(self.busy):
+            last = max(communicator.completed, communicator.launched - MAX_PENDING)
+            for launch in list(communicator.pending.values()):
+                if launch.position > last:
+                    break
+                self._retire(launch, now)
+        self._journal.version += 1
 
-    def _retire(self, launch: Launch) -> None:
+    def _retire(self, launch: Launch, now: float) -> None:
         communicator = launch.communicator
-        marks = self.marks
         if communicator.pending.pop(launch.position, None) is None:
             return
         if not communicator.pending:
             self.busy.pop(communicator, None)
-        began = ended = None
-        if launch.done and launch.before and launch.after:  # how long the GPU waited, which the host cannot see
-            began = marks.passed_at(launch.before)
-            ended = marks.passed_at(launch.after)
+        if launch.work is not None:
+            self.unawaited.pop(id(launch.work), None)
+        launch.work = launch.result = None
+        is_done = launch.position <= communicator.completed
         for record in launch.records:
-            if launch.done:
-                self._journal.complete(record)
-            else:
-                self._journal.retire(record)
-            if began and ended:
+            if is_done:
+                settle(record)
+            record.written = record.targets = ()
+            record.wait_began = launch.awaited_at
+            record.ended = now
+        if is_done:
+            self._untimed.append(launch)
+            if len(self._untimed) > RECORDS_KEPT:
+                self._recycle_marks(self._untimed.popleft())
+
+    def _recycle_marks(self, launch: Launch) -> None:
+        spare = self.marks.spare
+        if launch.ready is not None and launch.ready is not launch.before:
+            spare.append(launch.ready)
+        if launch.before is not None:
+            spare.append(launch.before)
+        if launch.after is not None:
+            spare.append(launch.after)
+        launch.ready = launch.before = launch.after = None
+
+    def time_waits(self) -> None:
+        """Note in the records of completed kernels how long the GPU waited for them, which the host cannot see.
+
+        This may block, so only a communicating thread or one that can be left behind may call it.
+        """
+        if not self._untimed:
+            return
+        with self.marks.runtime.beside_captures(), contextlib.suppress(IndexError):  # until none is left
+            while True:
+                launch = self._untimed.popleft()
+                self._time_wait(launch)
+                self._recycle_marks(launch)
+
+    def _time_wait(self, launch: Launch) -> None:
+        if not (launch.before and launch.after and launch.awaited_at):
+            return
+        ended = self.marks.passed_at(launch.after, launch.awaited_at)
+        began = self.marks.passed_at(launch.before, launch.records[0].posted)
+        if began and ended:
+            for record in launch.records:
                 record.wait_began = began
                 record.ended = ended
-            else:
-                record.wait_began = launch.awaited_at
-        if launch.done:
-            marks.recycle(launch.ready, launch.before, launch.after)
-            launch.ready = launch.before = launch.after = None
-        launch.work = launch.result = None
 
     # Asking the GPU
 
@@ -245,16 +323,26 @@ class Queue:
         with torch.cuda.device(self.device.index), self.marks.runtime.beside_captures():
             return all(map(self._has_completed, launches))
 
-    def refresh(self, every_launch: bool = False) -> None:
-        """Query the GPU from any thread. This waits only briefly, and leaves behind a query that blocks."""
+    def refresh(self, every_launch: bool = False) -> bool:
+        """Query the GPU from any thread. Return False if the query blocks, and has been left behind."""
         if not self.busy:
-            return
+            return True
         patience = _SECONDS_FOR_A_QUERY if every_launch else 0
         if self._query is not None and not self._query.wait(patience):  # the previous one still blocks
-            return
+            return False
         query = BackgroundCall(lambda: self._query_gpu(every_launch))
         self._query = query
-        query.wait(_SECONDS_FOR_A_QUERY)
+        return query.wait(_SECONDS_FOR_A_QUERY)
+
+    def time_waits_briefly(self) -> None:
+        """Do what `time_waits` does, from any thread, unless the GPU does not answer."""
+
+        def time_waits() -> None:
+            self.marks.runtime.set_device(self.device.index)
+            self.time_waits()
+
+        if self._untimed:
+            BackgroundCall(time_waits).wait(_SECONDS_UNTIL_STUCK)
 
     def _query_gpu(self, every_launch: bool) -> None:
         runtime = self.marks.runtime
@@ -269,7 +357,7 @@ class Queue:
     def _note_if_stuck(self, launch: Launch) -> None:
         """Time a kernel that may complete without some peer, from when nothing else holds it up."""
         ready = launch.ready
-        if not ready or merged(launch.behind) or not self._has_passed(ready.event):
+        if not ready or merged(launch.behind) or not self._has_passed(ready):
             return
         launch.running_since = launch.running_since or time.monotonic()
         if time.monotonic() - launch.running_since > _SECONDS_UNTIL_STUCK:
@@ -279,11 +367,18 @@ class Queue:
         """Note what has completed, and return each communicator's first kernel that has not."""
         firsts = []
         for communicator in list(self.busy):
+            # A kernel that has completed vouches for all before it, so a search saves most of the queries.
+            positions = range(communicator.completed + 1, communicator.launched + 1)
+            bisect.bisect_left(positions, True, key=partial(self._is_unfinished, communicator))
             while launch := communicator.pending.get(communicator.completed + 1):
                 if not self._has_completed(launch):
                     firsts.append(launch)
                     break
         return firsts
+
+    def _is_unfinished(self, communicator: Communicator, position: int) -> bool:
+        launch = communicator.pending.get(position)
+        return launch is not None and not self._has_completed(launch)
 
     def _has_completed(self, launch: Launch) -> bool:
         if not launch.done:
@@ -292,7 +387,7 @@ class Queue:
             after = launch.after
             succeeded = result is not None and result.done() and result.value() == _SUCCESS
             # `frozen` is read last, because the answer to a query may have been held up until an abort.
-            if (succeeded or (after and self._has_passed(after.event))) and not self.frozen:
+            if (succeeded or (after and self._has_passed(after))) and not self.frozen:
                 launch.complete()
         return launch.done
 
