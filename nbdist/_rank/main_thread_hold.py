@@ -83,7 +83,7 @@ class MainThreadHold:
         if not functions:
             return True
         gpu.refresh()
-        return not gpu.busy or (self._main in gpu.host_waits and "empty_cache" not in functions)
+        return not gpu.busy or (self._main in gpu.waits() and "empty_cache" not in functions)
 
     def _hold(self, frame: FrameType) -> None:
         self._has_arrived = True
@@ -109,7 +109,7 @@ class MainThreadHold:
         gpu = self._guard.gpu
         if gpu is None:
             return False
-        if gpu.host_waits:
+        if gpu.waits():
             return True
         read = reads.find([self._main]).get(self._main)
         return read is not None and read.method != "copy_" and bool(reads.clock_of_thread(gpu, self._main))

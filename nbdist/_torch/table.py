@@ -36,8 +36,9 @@ FEATURES = (
             Patch("torch.ops._c10d_functional", "wait_tensor", "DTensor and compiled code wait here, in native code"),
             Patch(
                 "torch.distributed.ProcessGroup",
-                "allreduce send recv",
-                "A plain call on gloo skips the dispatcher, which costs as much as the guard",
+                "allreduce send recv _allgather_base all_gather_single _reduce_scatter_base reduce_scatter_single"
+                " alltoall_base all_to_all_single",
+                "A plain call skips the dispatcher, which costs as much as the guard",
             ),
             Patch(
                 "torch.distributed.ProcessGroup",
