@@ -87,7 +87,9 @@ class Startup:
         assert pool.services is not None
         workers = [host for host in pool.hosts if host.share]
         plans = placement.rank_plans(pool.options, pool.placement, pool.services, pool.loop.new_id()[-16:])
-        pool.launch((plan, workers[plan.hosts[plan.rank]]) for plan in plans)
+        folders = [host.prepared.scratch if host.prepared else "" for host in workers]
+        plans = placement.as_neighbours(plans, pool.options, folders)
+        pool.launch(zip(plans, (workers[number] for number in pool.placement.hosts), strict=True))
         await self.await_ranks(pool.members)
 
     async def try_nccl(self) -> str:

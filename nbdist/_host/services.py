@@ -51,7 +51,8 @@ class ServiceProcesses:
         self._start("controller", keys, self._listeners_of("controller"))
 
     def start_ledger_if_needed(self, rank: hosts.StartRank) -> None:
-        if rank.plan.guard and len(set(rank.plan.hosts)) > 1 and "ledger" not in self._arguments:
+        has_one = bool(rank.plan.scratch) or "ledger" in self._arguments
+        if rank.plan.guard and len(set(rank.plan.hosts)) > 1 and not has_one:
             self._start("ledger", rank.plan, rank.services, self._scratch)
 
     def restart(self, pid: int, status: int) -> hosts.ServiceRestarted:

@@ -264,7 +264,8 @@ class Supervisor:
         process = None
         try:
             self._services.start_ledger_if_needed(start)
-            process = RankProcess(start, self._settings, self._scratch, self._link.send, self._on_training)
+            scratch = Path(start.plan.scratch or self._scratch)
+            process = RankProcess(start, self._settings, scratch, self._link.send, self._on_training)
             pid = self._start(process.spec, process.descriptors)
         except OSError as error:  # out of descriptors, processes or memory, which must not cost the other ranks
             if process:

@@ -296,3 +296,21 @@ def rank_plans(options: Options, placement: Placement, services: Services, run_i
             plan = RankPlan(rank, local_rank, hosts, device, placement.backend, environment, options.guard, uuid, heals)
             plans.append(plan)
     return plans
+
+
+def as_neighbours(plans: list[RankPlan], options: Options, folders: Sequence[str]) -> list[RankPlan]:
+    """Make one host of the tasks of `nbdist wrap` that see the same files, although each has its own supervisor.
+
+    They use the temporary folder of the first, among the `folders` by host, and so can compare in shared memory.
+    """
+    if not _wrapped_task(options, 0):
+        return plans
+    machines = [(task.network, task.files) for task in options.batch_nodes]
+    numbers = {machine: number for number, machine in enumerate(dict.fromkeys(machines))}
+    hosts = tuple(numbers[machine] for machine in machines)
+    joined = []
+    for plan, host in zip(plans, hosts, strict=True):
+        first = hosts.index(host)
+        scratch = "" if plan.rank == first else folders[first]
+        joined.append(replace(plan, hosts=hosts, local_rank=hosts[: plan.rank].count(host), scratch=scratch))
+    return joined

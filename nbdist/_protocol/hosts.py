@@ -118,6 +118,8 @@ class RankPlan:
     gpu_uuid: str = ""
     heals: bool = True
     """False under `nbdist run` without --keep. The first fault ends such a rank, so it prepares for no healing."""
+    scratch: str = ""
+    """The temporary folder of another supervisor, if the rank counts as one of that one's host."""
 
     @property
     def world_size(self) -> int:

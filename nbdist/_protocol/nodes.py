@@ -33,6 +33,8 @@ class BatchNode:
     """Set under `nbdist wrap`, where the launcher has numbered the rank and has given it its variables."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """Under `nbdist wrap`, what the rank gets on top of those."""
+    files: str = ""
+    """Equal for two nodes with one `network` only if a path means the same file to both."""
     name: str = ""
     """The leader fills in this field and the next ones, once all nodes have come."""
     is_beside_the_leader: bool = False
@@ -49,6 +51,8 @@ class Hello:
     number: int | None
     """The node rank, or None if the leader is to choose it."""
     node: BatchNode
+    problem: str = ""
+    """Why the node cannot take part, if it has only come to say so."""
 
 
 @message

@@ -22,7 +22,7 @@ class Standalone:
     one_stream: bool = False
     """stdout and stderr go to the same file. Only a shared pipe keeps them in order."""
     commands: tuple[ScriptCommand, ...] = ()
-    """By host, in a job where each has a command line of its own."""
+    """By rank, in a job where each node has a command line of its own."""
 
 
 @message

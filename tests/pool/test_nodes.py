@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support.nodes import WRAP, Nodes, free_port
+from support.nodes import WRAP, Nodes
 from support.scripts import TORCHRUN, launch, write
 
 ENVIRONMENT = "import os, sys, time\nrank = int(os.environ['RANK'])\n"
@@ -41,7 +41,7 @@ def test_each_node_has_its_own_command_folder_output_and_restarts(nodes, tmp_pat
     """
     for name in "ab":
         write(tmp_path, code, f"{name}/{name}.py", ENVIRONMENT)
-    shared = {"PET_NNODES": "2", "PET_MASTER_PORT": free_port(), "PET_MAX_RESTARTS": "1", "NBDIST_SECRET": "s" * 16}
+    shared = {"PET_NNODES": "2", "PET_MASTER_PORT": nodes.port(), "PET_MAX_RESTARTS": "1", "NBDIST_SECRET": "s" * 16}
     words = ("--nproc-per-node", "2", "--env", "OWN=late", "--tee", "1", "--log-dir", "logs", "b.py", "y")
     second = nodes.start(*words, folder=tmp_path / "b", PET_NODE_RANK="1", **shared)
     first = nodes.start("--env", "OWN=early", "a.py", "x", folder=tmp_path / "a", **shared)
@@ -66,7 +66,7 @@ def test_a_signal_to_one_node_reaches_every_rank_once(nodes, tmp_path):
     time.sleep(600)
     """
     write(tmp_path, code, head=ENVIRONMENT)
-    words = ("--nnodes", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", f"localhost:{free_port()}", "job.py")
+    words = ("--nnodes", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", f"localhost:{nodes.port()}", "job.py")
     both = [nodes.start(*words), nodes.start(*words)]
     for node in both:
         node.await_text("ready")
@@ -91,11 +91,22 @@ def test_a_signal_to_one_node_reaches_every_rank_once(nodes, tmp_path):
 )
 def test_nodes_that_contradict_each_other_both_say_so(nodes, tmp_path, second, reason):
     write(tmp_path, "")
-    port = free_port()
+    port = nodes.port()
     both = [nodes.start(*static(port, 0), "job.py"), nodes.start(*static(port, *second), "job.py")]
     for node in both:
         assert node.status() == 1
-        assert reason in node.err or "expects 2 nodes, but" in node.err
+        assert reason in node.err
+
+
+@pytest.mark.parametrize("lacking", [0, 1])
+def test_a_node_without_the_script_tells_the_other(nodes, tmp_path, lacking):
+    write(tmp_path, "")
+    port = nodes.port()
+    other = nodes.start(*static(port, 1 - lacking), "job.py")
+    other.await_text("waiting")
+    assert nodes.start(*static(port, lacking), "typo.py").status() == 2
+    assert other.status() == 1
+    assert f"on {socket.gethostname()}, there is no script 'typo.py'" in other.err
 
 
 def test_a_port_in_use_is_named_on_every_node(nodes, tmp_path):
@@ -126,7 +137,7 @@ def test_wrap_under_torchrun_reports_a_hang_once(tmp_path):
     assert job.stderr.count("rank 0 waits in barrier #1 for rank 1, which has finished the script") == 1
 
 
-def test_wrap_under_accelerate_keeps_its_configuration(tmp_path):
+def test_wrap_under_accelerate_keeps_its_configuration(nodes, tmp_path):
     code = """
     from accelerate import Accelerator
     accelerator = Accelerator()
@@ -135,7 +146,7 @@ def test_wrap_under_accelerate_keeps_its_configuration(tmp_path):
     """
     write(tmp_path, code)
     settings = "distributed_type: MULTI_GPU\nnum_processes: 2\nmixed_precision: bf16"
-    (tmp_path / "config.yaml").write_text(f"{settings}\nmain_process_port: {free_port()}\n")
+    (tmp_path / "config.yaml").write_text(f"{settings}\nmain_process_port: {nodes.port()}\n")
     accelerate = (sys.executable, "-m", "accelerate.commands.launch", "--config_file", "config.yaml")
     job = launch(tmp_path, *WRAP, "job.py", launcher=accelerate, env={"ACCELERATE_USE_CPU": "true"})
     assert (job.returncode, sorted(job.stdout.splitlines())) == (0, [b"0 3 bf16", b"1 3 bf16"]), job.stderr

@@ -29,11 +29,6 @@ dist.destroy_process_group()
 """
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
-
-
 class Node:
     def __init__(self, process, folder, name):
         self.process = process
@@ -64,6 +59,13 @@ class Nodes(contextlib.ExitStack):
         super().__init__()
         self.folder = folder
         self._count = 0
+
+    def port(self):
+        """Reserve a port. A server can bind it by its number, but the system gives it to nobody else."""
+        holder = self.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        return str(holder.getsockname()[1])
 
     def start(self, *words, launcher=NBDIST, folder=None, **env):
         self._count += 1

@@ -8,11 +8,15 @@ import sys
 import pytest
 
 from nbdist._errors import OptionError
+from nbdist._launch import placement
 from nbdist._launch.nodes import secret
 from nbdist._launch.nodes.rendezvous import Reminder, Rendezvous
 from nbdist._launch.nodes.roll import Misfit, Roll
+from nbdist._launch.options import Options, ScriptLayout
+from nbdist._protocol.hosts import Gpu, HostFacts, Services
 from nbdist._protocol.nodes import BatchNode, Greeting, Hello, ScriptCommand
 from nbdist._tools.run.arguments import parse, parse_for_wrap
+from nbdist._tools.run.launch import read_launch
 from nbdist._tools.run.programs import find_program
 from nbdist._tools.run.rendezvous import read_rendezvous
 from nbdist._tools.run.tasks import first_of_nodelist, read_task
@@ -62,6 +66,11 @@ def test_the_rendezvous_is_read_as_by_torchrun(monkeypatch, words, variables, ex
 def test_a_bad_rendezvous_says_what_to_write(words, advice):
     with pytest.raises(OptionError, match=advice):
         read_rendezvous(parse([*words.split(), "job.py"]))
+
+
+def test_a_count_for_all_nodes_is_refused():
+    with pytest.raises(OptionError, match="in place of -n"):
+        read_launch(parse(["--nnodes", "2", "-n", "4", "job.py"]))
 
 
 @pytest.mark.parametrize(
@@ -225,3 +234,22 @@ def test_a_commands_own_interpreter_is_found(tmp_path, head, python):
 def test_any_other_program_is_refused(tmp_path, head):
     with pytest.raises(OptionError, match="nbdist wrap"):
         find_program(program(tmp_path, head))
+
+
+def test_wrapped_tasks_that_see_the_same_files_are_one_host_with_a_gpu_each():
+    tasks = []
+    surveys = []
+    for rank, (machine, files) in enumerate([("a", "x"), ("b", "x"), ("a", "x"), ("b", "own container")]):
+        node = BatchNode(machine, machine, 1, "/", ScriptCommand(""), rank // 2, {"OWN": "1"}, files, f"task {rank}")
+        tasks.append(node)
+        gpus = (Gpu(0, f"GPU-{machine}0"), Gpu(1, f"GPU-{machine}1"))
+        surveys.append((HostFacts(machine, {}, 8, 1 << 40, gpus, torch_has_cuda=True), 1))
+    options = Options(script_layout=ScriptLayout(1, nodes=tuple(tasks)))
+    layout = placement.place(options, surveys)
+    plans = placement.rank_plans(options, layout, Services("10.0.0.1", {"store": 7}), "run")
+    plans = placement.as_neighbours(plans, options, ["/0", "/1", "/2", "/3"])
+    assert "nccl" in layout.backend
+    assert {plan.hosts for plan in plans} == {(0, 1, 0, 2)}
+    expected = [("cuda:0", 0, ""), ("cuda:0", 0, ""), ("cuda:1", 1, "/0"), ("cuda:1", 0, "")]
+    assert [(plan.device, plan.local_rank, plan.scratch) for plan in plans] == expected
+    assert plans[2].environment.keys() == {"OWN", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"}

@@ -60,7 +60,6 @@ def test_lists_are_split_at_single_commas():
 @pytest.mark.parametrize(
     ("words", "advice"),
     [
-        ("--nnodes 2 -n 4 job.py", "--nproc-per-node"),
         ("--nnodes 1:4 job.py", "fixed size"),
         ("--node_rank=1 job.py", "--nnodes 1"),
         ("--node_rank=1 --hosts a,b job.py", "one command"),

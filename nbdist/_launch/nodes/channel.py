@@ -59,6 +59,8 @@ class _End:
     _monitor: zmq.Socket[bytes]
 
     def __init__(self, kind: int, seconds_of_outage: float) -> None:
+        self.seconds_between_pings = _SECONDS_BETWEEN_PINGS
+        """How soon a server notices that a peer has gone."""
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.SNDHWM, 0)
@@ -102,7 +104,7 @@ class _End:
         for socket in (self._socket, self._outbox, self._monitor):
             poller.register(socket, zmq.POLLIN)
         while True:
-            ready = dict(poller.poll(int(1000 * _SECONDS_BETWEEN_PINGS)))
+            ready = dict(poller.poll(int(1000 * self.seconds_between_pings)))
             if self._outbox in ready:
                 frames = self._outbox.recv_multipart()
                 if frames == [_PING]:
@@ -141,7 +143,7 @@ class Server(_End):
         self.has_met_other_keys = False
         """Whether a caller has spoken CurveZMQ without the secret."""
         self._peers: set[bytes] = set()
-        self._next_ping = 0.0
+        self._last_ping = 0.0
         self._authenticator = ThreadAuthenticator(self._context)
         self._authenticator.configure_curve_callback("*", keys)
         self._authenticator.start()
@@ -181,9 +183,9 @@ class Server(_End):
 
     def _tick(self) -> None:
         """Find the peers that have gone. A ROUTER tells of that only by refusing to send."""
-        if time.monotonic() < self._next_ping:
+        if time.monotonic() < self._last_ping + self.seconds_between_pings:
             return
-        self._next_ping = time.monotonic() + _SECONDS_BETWEEN_PINGS
+        self._last_ping = time.monotonic()
         for peer in list(self._peers):
             if not self._try_to_send([peer, _PING]):
                 self._peers.remove(peer)

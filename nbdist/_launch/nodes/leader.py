@@ -22,6 +22,7 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_BETWEEN_CALLS_TO_A_RIVAL = 1.0
 _SECONDS_FOR_LATECOMERS = 3.0
 _SECONDS_TO_SAY_GOODBYE = 3.0
+_SECONDS_BETWEEN_LOOKS_FOR_GOODBYES = 0.02
 _MAX_NOTES = 8
 
 
@@ -44,7 +45,7 @@ class Leader:
         self._is_gathering = False
         self._has_ended = False
         self._awaits_replacements = False
-        self._failure = ""
+        self._failure = hello.problem
         self._notes: dict[str, bool] = {}
         """What has happened while gathering, each with whether it has been said."""
         self._callers: set[bytes] = set()
@@ -81,6 +82,7 @@ class Leader:
         """Have every node exit with this status."""
         with self._changed:
             self._has_ended = True
+            self._server.seconds_between_pings = _SECONDS_BETWEEN_LOOKS_FOR_GOODBYES
             self.tell_all(nodes.End(status))
             if self._failure:  # a node that finds nobody here would wait for minutes
                 self._changed.wait_for(lambda: self._heard_from >= self._rendezvous.size, _SECONDS_FOR_LATECOMERS)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import errno
 import pickle
 import queue
@@ -9,6 +11,7 @@ import secrets
 import time
 from collections.abc import Callable
 
+from nbdist._errors import OptionError
 from nbdist._launch.nodes import calling
 from nbdist._launch.nodes.channel import Client, Keys
 from nbdist._launch.nodes.leader import Leader
@@ -20,6 +23,7 @@ from nbdist._version import VERSION
 
 _MIN_SECONDS_BETWEEN_CALLS = 0.05
 _MAX_SECONDS_BETWEEN_CALLS = 1.0
+_SECONDS_FOR_AN_EXCUSE = 3.0
 
 
 class Membership:
@@ -34,13 +38,22 @@ class Membership:
         client.start(self.inbox.put)
 
 
+def excuse(rendezvous: Rendezvous, node: nodes.BatchNode, problem: str) -> None:
+    """Tell the nodes that come within a moment that this one cannot take part. They would wait for minutes."""
+    briefly = dataclasses.replace(rendezvous, seconds=_SECONDS_FOR_AN_EXCUSE)
+    with contextlib.suppress(StartFailed, OptionError):  # the leader's answer, or there is no way to reach it
+        part = meet(briefly, node, _SECONDS_FOR_AN_EXCUSE, lambda text: None, f"on {node.hostname}, {problem}")
+        if isinstance(part, Leader):
+            part.end(1)
+
+
 def meet(
-    rendezvous: Rendezvous, node: nodes.BatchNode, host_timeout: float, say: Callable[[str], None]
+    rendezvous: Rendezvous, node: nodes.BatchNode, host_timeout: float, say: Callable[[str], None], problem: str = ""
 ) -> Leader | Membership:
     """Try until the rendezvous's time is up, since nodes start in any order. Raises `StartFailed`."""
     keys = Keys(read_secret())
     outage = seconds_of_outage(host_timeout)
-    hello = nodes.Hello(rendezvous.size, rendezvous.number, node)
+    hello = nodes.Hello(rendezvous.size, rendezvous.number, node, problem)
     greeting = nodes.Greeting(VERSION, rendezvous.job, node.hostname, secrets.token_hex(16), pickle.dumps(hello))
     waiting = _Waiting(rendezvous, f"{noun_for(hello)} 0", say)
     while True:

@@ -107,3 +107,10 @@ def own_network() -> str:
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
         parts.append(os.readlink("/proc/self/ns/net"))
     return " ".join(parts)
+
+
+def own_files() -> str:
+    """Return a text that two processes of one machine have in common only if they see the same files."""
+    with contextlib.suppress(OSError):  # as above
+        return os.readlink("/proc/self/ns/mnt")
+    return ""

@@ -38,6 +38,8 @@ class Roll:
         if greeting.version != VERSION:
             raise Misfit(f"{there} has nbdist {greeting.version}, but {here} has {VERSION}. Install the same on both")
         hello: Hello = pickle.loads(greeting.hello)
+        if hello.problem:
+            raise Misfit(hello.problem)
         if noun_for(hello) != self._noun:
             raise Misfit(f"of {there} and {here}, one runs `nbdist run` and one `nbdist wrap`. Use the same on both")
         if hello.size != self._own.size:

@@ -21,13 +21,15 @@ def read_secret() -> bytes:
     """Return the secret, from the variable or else from the user's file, which a shared home gives to every node."""
     given = os.environ.get(VARIABLE)
     if given is None:
-        return _from_file(state_folder() / "secret")
+        return read_home_secret()
     if len(given.strip()) < _MIN_CHARACTERS:
         raise OptionError(f"{VARIABLE} has fewer than {_MIN_CHARACTERS} characters, so it could be guessed. {ADVICE}")
     return os.fsencode(given.strip())
 
 
-def _from_file(path: Path) -> bytes:
+def read_home_secret() -> bytes:
+    """Return the secret in the user's file, which is made on first use."""
+    path = state_folder() / "secret"
     try:
         if not path.exists():
             _create(path)

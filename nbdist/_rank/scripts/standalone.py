@@ -50,7 +50,7 @@ class StandaloneScript:
     def run(self, script: Script, standalone: Standalone, watch: Watch, report: Report) -> None:
         """Run the script inside `watch`, and `report` its error or None. Only for a kept job does this return."""
         if standalone.commands:
-            own = standalone.commands[self._plan.hosts[self._plan.rank]]
+            own = standalone.commands[self._plan.rank]
             script = dataclasses.replace(script, target=own.target, arguments=own.arguments, is_module=own.is_module)
             standalone = dataclasses.replace(standalone, one_stream=own.one_stream)
         signal_log.begin(signal_log.path_of(self._scratch, self._plan.rank))

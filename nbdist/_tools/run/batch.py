@@ -8,8 +8,8 @@ import socket
 
 from nbdist._client.places import working_folder
 from nbdist._launch.nodes.leader import Leader
-from nbdist._launch.nodes.meeting import meet
-from nbdist._launch.nodes.rendezvous import StartFailed, own_network
+from nbdist._launch.nodes.meeting import excuse, meet
+from nbdist._launch.nodes.rendezvous import Rendezvous, StartFailed, own_files, own_network
 from nbdist._protocol.nodes import BatchNode, ScriptCommand
 from nbdist._protocol.report_text import report_text
 from nbdist._tools.run.console import say
@@ -37,6 +37,11 @@ def take_part(launch: Launch) -> int:
     return Follower(launch, node, part).run()
 
 
+def stay_away(rendezvous: Rendezvous, problem: str) -> None:
+    """Tell the other nodes of a mistake that may be this one's alone, such as a script that is missing."""
+    excuse(rendezvous, BatchNode(socket.gethostname(), own_network(), 0, "", ScriptCommand("")), problem)
+
+
 def _own_node(launch: Launch) -> BatchNode:
     script = launch.script
     layout = launch.options.script_layout
@@ -45,5 +50,7 @@ def _own_node(launch: Launch) -> BatchNode:
     command = ScriptCommand(script.target, script.arguments, script.is_module, one_stream)
     node = BatchNode(socket.gethostname(), own_network(), layout.per_host, working_folder(), command)
     if launch.task:
-        return dataclasses.replace(node, local_rank=launch.task.local_rank, variables=launch.task.variables)
+        return dataclasses.replace(
+            node, local_rank=launch.task.local_rank, variables=launch.task.variables, files=own_files()
+        )
     return node

@@ -101,7 +101,7 @@ class LeadingJob(Job):
         script = super()._script(attempt, folder)
         assert script.standalone is not None
         distinct = {node.command: node.command for node in self._nodes}  # equal ones are then pickled once
-        commands = tuple(distinct[node.command] for node in self._nodes)
+        commands = tuple(distinct[node.command] for node in self._nodes for _ in range(node.count))
         standalone = dataclasses.replace(script.standalone, commands=commands, error_folder="")
         if self._launch.task:  # restarts are the launcher's business, and so is their count
             standalone = dataclasses.replace(standalone, environment={})
