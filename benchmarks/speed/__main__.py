@@ -4,11 +4,12 @@ import argparse
 import collections
 import statistics
 
-from speed import alone, check, guard, large_models, live, rivals, scripts, store, training
+from speed import alone, check, guard, large_models, live, nodes, rivals, scripts, store, training
 
 PARTS = {
     "start": rivals.start,
     "scripts": scripts.start,
+    "nodes": nodes.start,
     "training": training.first_step,
     "cells": rivals.cells,
     "store": store.requests,

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import nbdist
 from support.nodes import WRAP, Nodes
 from support.scripts import TORCHRUN, launch, write
 
@@ -83,6 +84,20 @@ def test_a_signal_to_one_node_reaches_every_rank_once(nodes, tmp_path):
     for node in both:
         assert (node.status(), node.out) == (1, "ready\nwarned\nsaved\n")
         assert "SIGTERM" in node.err
+
+
+def test_a_kept_job_holds_its_nodes_until_it_is_stopped(nodes, tmp_path):
+    write(tmp_path, "answer = 41 + rank\nassert rank == 0")
+    port = nodes.port()
+    both = [nodes.start(*static(port, number), "--keep", "on-nodes", "job.py") for number in (0, 1)]
+    both[1].await_text("keeps its allocation")
+    session = nbdist.attach("on-nodes", quiet=True)
+    try:
+        assert session.pull("answer", 1) == 42
+        assert [node.process.poll() for node in both] == [None, None]
+    finally:
+        session.shutdown()
+    assert [node.status() for node in both] == [1, 1]
 
 
 @pytest.mark.parametrize(
