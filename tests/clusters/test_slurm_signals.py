@@ -28,6 +28,18 @@ if rank == 1:
     time.sleep(600)
 dist.all_reduce(torch.ones(1))
 """
+BUILD = """%%distributed
+import time
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.0)
+"""
+TRAIN = """%%distributed --save-every 1000000
+print("begun")
+while True:
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    time.sleep(0.01)
+"""
 
 
 class Login:
@@ -103,3 +115,24 @@ def test_a_failed_job_is_kept_for_the_debugger_and_its_entry_goes_with_its_slurm
     entry.write_text(as_after_sigkill)
     assert f"its Slurm job, {login.job}, has ended" in login.nbdist("status exp1")
     assert not entry.exists()
+
+
+def test_a_notebook_s_cell_saves_once_more_at_the_warning_and_again_when_its_job_is_cancelled(lab, login):
+    def saves():
+        return {path.parent.name for path in login.folder.glob("saves/*/save.json")}
+
+    with lab.notebook(login.folder, **login.env) as notebook:
+        notebook.run('%dist_init --slurm "-N 2" -n 2')
+        login.job = login.run("squeue -h -o %i")
+        notebook.run(BUILD)
+        notebook.run("%dist_save --to saves")
+        first = saves()
+        cell = notebook.submit(TRAIN)
+        notebook.until(lambda: "begun" in cell.text)
+        login.run(f"scancel --signal=USR1 {login.job}")
+        notebook.until(lambda: "Saved" in cell.text)
+        second = saves() - first
+        login.run(f"scancel {login.job}")
+        notebook.finish(cell)
+        assert f"Slurm job {login.job} was cancelled" in cell.text
+        assert len(second) == len(saves() - first - second) == 1, cell.text
