@@ -114,13 +114,19 @@ def attach(name: str, wanted: Options | None = None) -> Connection | None:
 
 
 def _find(entry: registry.KeptPool) -> Place | None:
-    if entry.needs_ssh:
-        return remote_place.find(entry)
-    if entry.needs_its_gateway:
-        from nbdist._client import gateway_place  # ZeroMQ is slow to import
+    """A batch job's entry goes as soon as it is found to have ended, since its log has the story."""
+    try:
+        if entry.needs_ssh:
+            return remote_place.find(entry)
+        if entry.needs_its_gateway:
+            from nbdist._client import gateway_place  # ZeroMQ is slow to import
 
-        return gateway_place.find(entry)
-    return places.find(entry.name)
+            return gateway_place.find(entry)
+        return places.find(entry.name)
+    except PoolHasEnded:
+        if entry.slurm or not entry.is_kept:
+            registry.release(entry)
+        raise
 
 
 def attach_by_name(name: str | None) -> Connection:

@@ -101,9 +101,10 @@ def test_a_stalled_job_is_seen_from_the_login_node_and_gets_each_signal_once(log
     assert "no running job" in login.nbdist("status")
 
 
-def test_a_failed_job_is_kept_for_the_debugger_and_its_entry_goes_with_its_slurm_job(lab, login):
+@pytest.mark.parametrize(("command", "nodes"), [(f"{RUN} -n 2", 1), (TWO_NODES, 2)], ids=["one node", "two nodes"])
+def test_a_failed_job_is_kept_for_the_debugger_and_its_entry_goes_with_its_slurm_job(lab, login, command, nodes):
     write(login.folder, "def step(secret):\n    return secret // (1 - rank)\n\nstep(42)")
-    login.sbatch(f"{RUN} --nproc-per-node 2 --keep exp1 job.py")
+    login.sbatch(f"{command} --keep exp1 job.py", nodes)
     wait_until(lambda: "keeps its allocation" in login.log)
     with lab.notebook(login.folder, **login.env) as notebook:
         assert "Attached to exp1" in notebook.run("%dist_attach exp1").text
