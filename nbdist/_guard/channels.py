@@ -13,7 +13,7 @@ _MAX_REPORTED_AFTER_USE = 256
 
 
 class Channel:
-    __slots__ = ("count", "id", "ledger", "matched_through", "members", "name", "settled_through")
+    __slots__ = ("count", "id", "ledger", "members", "name", "settled_through")
 
     def __init__(self, name: str, members: tuple[int, ...], ledger: Ledger | None, generation: int) -> None:
         self.name = name
@@ -22,8 +22,6 @@ class Channel:
         self.id = digest((generation, name))
         self.count = 0
         """This rank has posted this many operations."""
-        self.matched_through = 0
-        """A peer is known to have posted this many of the channel's operations."""
         self.settled_through = 0
         """Every member has posted this many, so their entries in the ledger may go."""
 

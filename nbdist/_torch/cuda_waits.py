@@ -32,6 +32,8 @@ _DEFAULT_STREAM = 0
 _CUDA = 1  # of c10's DeviceType, also on ROCm
 
 _libraries: list[Any] = []
+_streams: dict[tuple[int, int], Any] = {}
+"""By GPU and handle."""
 _chosen_streams: dict[tuple[int, int], int] = {}
 """The id of the current stream, by thread and GPU."""
 
@@ -151,6 +153,14 @@ def watch_scalars(before_read: Callable[[torch.device], None]) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
         library.impl("_local_scalar_dense", untraced(read_through_the_cpu), "CUDA")
+
+
+def wait_for_current_stream(device: torch.device) -> None:
+    """Wait without the GIL, and without the patches. torch takes longer to make a Stream than to wait for it."""
+    key = (device.index, native._cuda_getCurrentRawStream(device.index))
+    if key not in _streams:
+        _streams[key] = torch.cuda.current_stream(device)
+    native._CudaStreamBase.synchronize(_streams[key])
 
 
 def native_event_methods() -> Any:

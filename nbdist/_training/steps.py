@@ -20,10 +20,13 @@ from nbdist._process.frames import is_user_file
 from nbdist._protocol.training import Position, Site
 from nbdist._torch import optimizers
 from nbdist._torch.compiler import run_eagerly, untraced
+from nbdist._torch.function_modes import hidden_from_modes
 from nbdist._training import events
 from nbdist._training.history import History, Sample
 from nbdist._training.pace import Pace
 from nbdist._training.safe_points import SafePoints
+
+_take_sample = hidden_from_modes(Sample)
 
 
 @dataclass
@@ -226,7 +229,7 @@ class Steps:
             return
         self.last_update = history.ended
         if self._takes_samples:
-            history.samples.append(Sample(history.position, owner))
+            history.samples.append(_take_sample(history.position, owner))
         if not _any_has_begun(outer_calls):
             self.total += 1
             self.pace.note(self.last_update)

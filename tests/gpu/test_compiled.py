@@ -88,6 +88,25 @@ def test_dynamo_and_modes_see_what_they_see_in_stock_torch(pair):
     assert ours.splitlines() == stock.stdout.splitlines()
 
 
+def test_a_mode_sees_none_of_the_samples_that_are_taken_in_a_training_step(pair):
+    cell = """
+class Listing(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        callers.add(sys._getframe(1).f_code.co_filename)
+        return func(*args, **(kwargs or {}))
+import sys
+callers = set()
+model = DDP(nn.Linear(2, 2).to(device))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+with Listing():
+    for batch in torch.utils.data.DataLoader(torch.ones(8, 2), 2):
+        model(batch.cuda()).sum().backward()
+        optimizer.step()
+assert len(callers) > 1
+[file for file in callers if "/nbdist/_training/" in file]"""
+    assert pair.run(cell, timeout=PATIENCE).results[0] == "[]"
+
+
 @pytest.mark.parametrize("read", ["t.item()", "bool(t)", "t.tolist()"])
 def test_other_threads_run_while_one_waits_for_a_busy_gpu(pair, read):
     cell = f"""

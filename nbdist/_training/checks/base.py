@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeVar
 from nbdist._guard.guard import Guard
 from nbdist._process.events import Event, Subscription
 from nbdist._protocol.observations import Fact
+from nbdist._torch.function_modes import hidden_from_modes
 from nbdist._training import events
 from nbdist._training.checks.naming import Namer
 from nbdist._training.checks.readback import ReadbackQueue
@@ -87,6 +88,8 @@ class Cell:
 
     def keep(self, subscription: Subscription) -> Subscription:
         """Keep a subscription while the user's code runs. It rests during a pause."""
+        if subscription not in events.operation.subscriptions:  # torch has set the modes aside for that one
+            subscription.callback = hidden_from_modes(subscription.callback)
         self._subscriptions.append(subscription)
         return events.until_the_cell_ends(subscription)
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import torch
 
+from nbdist._torch.function_modes import hidden_from_modes
 from nbdist._training import events
 from nbdist._training.models import optimizers
 from nbdist._training.subscribers import Rank
 
 
 def install(rank: Rank) -> None:
+    @hidden_from_modes
     def sample(optimizer: torch.optim.Optimizer) -> None:
         optimizers.sample_before_update(rank.steps, optimizer)
 

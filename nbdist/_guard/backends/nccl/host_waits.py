@@ -146,7 +146,7 @@ def _before_scalar(guard: Guard, gpu: Queue, device: torch.device) -> None:
     if gpu.busy and device == gpu.device:
         await_current_stream(guard)
     elif not torch.cuda.is_current_stream_capturing():
-        torch.cuda.current_stream(device).synchronize()
+        cuda_waits.wait_for_current_stream(device)
 
 
 def _hold_save(guard: Guard, gpu: Queue) -> None:

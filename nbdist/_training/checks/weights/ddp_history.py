@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from nbdist._torch.function_modes import hidden_from_modes
 from nbdist._training import events
 from nbdist._training.checks.naming import users_place
 
@@ -40,6 +41,7 @@ class DdpHistories:
         """Return each living model with its history."""
         return list(self._by_model.items())
 
+    @hidden_from_modes
     def _note_wrapping(self, model: torch.nn.Module) -> None:
         if model not in self._by_model:  # a healing builds the reducer again
             self._by_model[model] = DdpHistory(model)
