@@ -16,7 +16,7 @@ class GatewayPlace(Place):
         super().__init__(entry.address)
         self.host = entry.hostname
         self._entry = entry
-        self._keys = channel.Keys(secret.read_secret())
+        self._keys = channel.Keys(secret.read_home_secret())
 
     def dial(self) -> socket.socket:
         entry = self._entry

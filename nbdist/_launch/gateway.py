@@ -30,7 +30,7 @@ def main(address: str) -> NoReturn:
         return connection
 
     try:
-        server = tunnel.serve("*", channel.Keys(secret.read_secret()), dial)
+        server = tunnel.serve("*", channel.Keys(secret.read_home_secret()), dial)
     except (OptionError, OSError) as error:
         sys.exit(f"Other machines cannot attach to this pool: {error}")
     try:
