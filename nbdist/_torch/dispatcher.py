@@ -71,7 +71,7 @@ def wrap_cuda_kernel(name: str, wrapper: Callable[..., Any]) -> bool:
 
 def plain_device(tensor: Any) -> str:
     """Return "cpu" or "cuda" for a tensor that needs nothing of the dispatcher but that device's kernel, or else ""."""
-    if type(tensor) is not torch.Tensor or tensor.requires_grad:
+    if type(tensor) is not torch.Tensor or (tensor.requires_grad and torch.is_grad_enabled()):
         return ""
     keys = _keys_of(tensor)
     bits = keys.raw_repr()

@@ -150,7 +150,8 @@ def test_a_deviation_is_refused_when_a_peer_is_thousands_of_operations_ahead(clu
 @pytest.fixture(params=[(0, 0, 0), (0, 0, 1)], ids=["one host", "several hosts"])
 def cramped(request, cluster, monkeypatch):
     """Ledgers with so little room that nearly every entry takes another's place."""
-    monkeypatch.setattr(shared_memory, "_ROWS", 7)
+    monkeypatch.setattr(shared_memory, "_BLOCKS", 3)
+    monkeypatch.setattr(shared_memory, "_BLOCK_ROWS", 2)
     monkeypatch.setattr(prediction_logs, "_ENTRIES", 4)
     monkeypatch.setattr(store, "_ENTRIES_KEPT", 2)
     monkeypatch.setattr(store, "_TABLES_KEPT", 1)

@@ -15,7 +15,8 @@ from nbdist._guard.ledgers.keys import read
 from nbdist._guard.signatures import digest
 from nbdist._torch.c10d_operators import Transfers
 
-_ROWS = 65_521  # a prime, so that each channel's stride visits every row
+_BLOCKS = 1021  # a prime, so that each channel's stride visits every block
+_BLOCK_ROWS = 64  # a channel fills a block before it moves on, since touching a new page costs more than a comparison
 _WORD = (1 << 63) - 1
 _MOVED = -1 << 63
 
@@ -43,12 +44,13 @@ class SharedMemoryLedger:
 
     def __init__(self, path: Path, column: int, columns: int, store: Any) -> None:
         self._row_words = 2 * columns
-        self._words = shared_words(path, self._row_words * _ROWS)
+        rows = _BLOCKS * _BLOCK_ROWS
+        self._words = shared_words(path, self._row_words * rows)
         self._own_offset = 2 * column
         self._other_offsets = [2 * each for each in range(columns) if each != column]
         self._store = store
-        self._channels: list[ChannelState | None] = [None] * _ROWS
-        self._seqs = array.array("q", [0]) * _ROWS
+        self._channels: list[ChannelState | None] = [None] * rows
+        self._seqs = array.array("q", [0]) * rows
         """With `_channels`, the operation that our entry of each row belongs to."""
         self._moved: dict[int, dict[int, tuple[ChannelState, int]]] = {}
         """For each row, the operations whose entries we have moved to the store, by their tags."""
@@ -140,9 +142,10 @@ class SharedMemoryLedger:
 
 def _locate(key: int, seq: int) -> tuple[int, int]:
     """Return the operation's row, and the tag that tells it from the others of that row."""
-    stride = key % (_ROWS - 1) + 1
-    row = (key + seq * stride) % _ROWS
-    return row, key ^ seq
+    turns, row_in_block = divmod((key >> 40) + seq, _BLOCK_ROWS)
+    stride = key % (_BLOCKS - 1) + 1
+    block = (key + turns * stride) % _BLOCKS
+    return block * _BLOCK_ROWS + row_in_block, key ^ seq
 
 
 def _key_of_pair(channel: ChannelState, me: int, peer: int) -> int:

@@ -300,7 +300,7 @@ class Queue:
     @property
     def frozen(self) -> bool:
         """Whether a rank has aborted or is about to. Kernels may then end with wrong values, on its peers too."""
-        return self._frozen or self.abort_has_begun
+        return self._frozen or self._last_abort[0] > self._generation
 
     @property
     def abort_has_begun(self) -> bool:
