@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
-import math
 import os
 import socket
 from dataclasses import dataclass
@@ -97,7 +96,7 @@ def noun_for(hello: Hello) -> str:
 
 def seconds_of_outage(host_timeout: float) -> float:
     """After how long a node that does not answer has gone for good. The coordinator has given it up by then."""
-    return host_timeout + 2 if host_timeout < math.inf else host_timeout
+    return host_timeout + 1
 
 
 def own_network() -> str:
