@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import signal
 
 import psutil
@@ -98,8 +97,8 @@ def test_warnings_reach_each_rank_once_and_the_report_says_what_became_of_the_ha
     assert all("time.sleep(600)" in line for line in places(report).values())
 
 
-@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM], ids=lambda number: number.name)
-def test_a_cell_with_save_every_saves_once_more_when_every_process_is_signalled(tmp_path, number):
+@pytest.mark.parametrize("who", ["the keeper", "every process"])
+def test_a_cell_with_save_every_saves_once_more_when_it_is_pre_empted(tmp_path, who):
     build = """
 import os, time
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
@@ -117,25 +116,35 @@ while not os.path.exists({str(tmp_path / "enough")!r}):
     with nbdist.start(2) as session:
         session.run(build)
         session.save("model", "optimizer", "step", to=tmp_path / "saves")
-        launcher = psutil.Process(session.status()[0].pid).parents()[2]
+        keeper, launcher = psutil.Process(session.status()[0].pid).parents()[1:3]
         session.submit(train, save_every=10**9)
         wait_until((tmp_path / "begun").exists)
-        first = set(os.listdir(tmp_path / "saves"))
-        signal_every_process(launcher.pid, number)
-        if number == signal.SIGTERM:
-            with pytest.raises(nbdist.DistributedError, match="SIGTERM"):
-                session.wait()
+        if who == "the keeper":
+            keeper.send_signal(signal.SIGTERM)
         else:
-            wait_until(lambda: set(os.listdir(tmp_path / "saves")) - first)
-            (tmp_path / "enough").touch()
+            signal_every_process(launcher.pid, signal.SIGTERM)
+        with pytest.raises(nbdist.DistributedError, match="SIGTERM"):
             session.wait()
-            wait_until(lambda: "has been idle" in session.activity())
-            session.run("step = 0")
-            session.restore(source=tmp_path / "saves")
-            steps = session.pull("step")
-    if number == signal.SIGTERM:
-        with nbdist.start(2) as session:
-            session.run(build)
-            session.restore(source=tmp_path / "saves")
-            steps = session.pull("step")
+    with nbdist.start(2) as session:
+        session.run(build)
+        session.restore(source=tmp_path / "saves")
+        steps = session.pull("step")
     assert steps[0] == steps[1] > 0
+
+
+def test_in_such_a_cell_sigterm_still_ends_a_single_rank_and_its_children(pool):
+    session = pool(2)
+    session.run("step = 0")
+    session.save("step")
+    code = """
+import multiprocessing, os, signal, time
+child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+child.start()
+while child.is_alive():
+    child.terminate()
+if rank == 1:
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(600)
+"""
+    with pytest.raises(nbdist.RankDiedError, match="rank 1 was killed by SIGTERM"):
+        session.run(code, save_every=5)
