@@ -159,6 +159,7 @@ class Guard:
                 if launch.held_work and (work := launch.held_work()):
                     self.outcomes[work] = False
             self.gpu.begin_generation(generation)
+            self.gpu.trail.begin_generation(self._scratch, self.plan.rank, generation)
         self.store = BackgroundCall(partial(self.connect, "guard")).result(self.check)
         self._ledgers = Ledgers(self.plan, self._scratch, self.store, self.check)
 

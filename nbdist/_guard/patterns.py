@@ -82,4 +82,6 @@ def describe(guard: Guard, group: Group, call: Call, users_frame: FrameType | No
     pattern.issuer = call.issuer
     pattern.has_native_caller = call.has_native_caller
     pattern.must_match = bool(call.issuer)
+    if on_stream and guard.gpu:
+        pattern.trail_slot = guard.gpu.trail.slot_of(pattern)
     return pattern

@@ -66,6 +66,8 @@ class Record:
     line = 0
     line_id = (0, 0)
     """It tells the user's lines apart, and is quicker to hash than their code."""
+    trail_slot = 0
+    """Where it leaves its number in shared memory, if it runs on NCCL."""
     issuer = ""
     """The library feature that has issued it. It is empty for the user's own."""
     has_native_caller = False

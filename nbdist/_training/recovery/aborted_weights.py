@@ -29,7 +29,7 @@ _SECONDS_TO_FINGERPRINT = 1.0
 @functools.cache
 def load_kernels(device: torch.device) -> None:
     """Load the kernels that fingerprint weights, since loading them just before an abort could block."""
-    fingerprint([torch.empty(2, dtype=dtype, device=device) for dtype in (torch.float32, torch.float16)])
+    fingerprint([torch.empty(1 << 16, dtype=dtype, device=device) for dtype in (torch.float32, torch.float16)])
 
 
 class Weights:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from nbdist._guard.records import Record
+from nbdist._torch.tensors import without_torch_function
 
 
 class Communicator:
@@ -96,9 +97,10 @@ def let_go_of_outputs(record: Record) -> None:
     if not record.written:
         return
     targets = []
-    for tensor in record.written:
-        if tensor.layout is torch.strided:
-            targets.append(storage_of(tensor))
+    with without_torch_function():
+        for tensor in record.written:
+            if tensor.layout is torch.strided:
+                targets.append(storage_of(tensor))
     record.targets = targets
     record.written = ()
 

@@ -24,10 +24,12 @@ from nbdist._guard.backends.nccl.launches import (
 )
 from nbdist._guard.backends.nccl.marks import Marks
 from nbdist._guard.backends.nccl.runtime import DeviceLost
+from nbdist._guard.backends.nccl.trail import TrailWriter
 from nbdist._guard.journal import MAX_PENDING, RECORDS_KEPT, Journal, settle
 from nbdist._guard.records import Record
 from nbdist._process.background import BackgroundCall
 from nbdist._process.threads import main_thread_id
+from nbdist._process.trail_files import AWAITED, TURN
 from nbdist._torch import cuda_streams
 from nbdist._torch.autograd import in_backward
 
@@ -65,6 +67,7 @@ class Queue:
         """The kernel that each thread is launching inside NCCL."""
         self.unawaited: dict[int, Launch] = {}
         """The pending kernels for which no stream waits yet, by the `id` of their Work."""
+        self.trail = TrailWriter()
         self.total = 0
         self.lost = False
         """The CUDA context is spoiled."""
@@ -204,6 +207,8 @@ class Queue:
         launch.held_work = held_work
         launch.result = result
         self.unawaited[key] = launch
+        for record in launch.records:
+            self.trail.words[record.trail_slot] = record.seq
 
     def begin_wait(self, launch: Launch, stream: int) -> None:
         """Note that the current stream is about to wait for the kernel."""
@@ -218,9 +223,13 @@ class Queue:
             self.unawaited.pop(id(launch.work), None)
             launch.work = None
         must_match = threading.get_ident() == self._main or in_backward()
+        words = self.trail.words
+        turn = 0 if stream else 2 * self.total + (clock is launch.stream_clock)  # only the default stream's are kept
         for record in launch.records:
             if must_match:
                 record.must_match = True
+                words[record.trail_slot + AWAITED] = record.seq
+                words[record.trail_slot + TURN] = turn
             let_go_of_outputs(record)
         if launch.after is None:
             launch.awaited_at = time.time()
