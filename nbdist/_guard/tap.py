@@ -25,8 +25,9 @@ from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record, Transport
 from nbdist._process.background import BackgroundCall
 from nbdist._protocol import facts
-from nbdist._torch import c10d_operators, call_sites, dispatcher, fsdp_units, names, patches
+from nbdist._torch import c10d_operators, call_sites, dispatcher, fsdp_units, group_hooks, names, patches
 from nbdist._torch.c10d_operators import Methods, Operator
+from nbdist._torch.function_modes import hidden_from_modes
 
 _MAX_BACKUP_BYTES = 1 << 20
 
@@ -39,8 +40,9 @@ def install(guard: Guard) -> None:
         c10d_operators.require_unboxing()
         for operator in c10d_operators.operators().values():
             tap = Tap(guard, operator)
-            operator.intercept(tap.kernel)
+            operator.intercept(hidden_from_modes(tap.kernel))
             operator.patch_methods(tap.shortcut)
+        group_hooks.follow()
         waits.install(guard)
         launching.follow_batches(guard)
         if guard.gpu and guard.recording:
@@ -87,7 +89,7 @@ class Tap:
         if stands_for_nccl:  # code that was written for NCCL expects a barrier to wait for the GPU
             host_waits.await_current_stream(guard)
 
-        caller = sys._getframe().f_back  # None on a thread of autograd's
+        caller = sys._getframe(1).f_back  # beyond `hidden_from_modes`. It is None on a thread of autograd's
         reduction = None
         if operator.reduction_at is not None:
             reduction = c10d_operators.reduction_of(arguments[operator.reduction_at], caller)

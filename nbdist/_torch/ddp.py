@@ -50,7 +50,7 @@ def follow_forward(callback: Callable[[torch.nn.Module, tuple[Any, ...], dict[st
 
 
 def models() -> list[Any]:
-    return list(_models)
+    return list(_models) if _models else []
 
 
 def keeps_equal(parameter: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nbdist._torch import patches
+from nbdist._torch import group_hooks, patches
 from nbdist._torch.compiler import untraced
 from nbdist._torch.names import find, native
 
@@ -82,8 +82,9 @@ def plain_device(tensor: Any) -> str:
 
 
 def is_watched() -> bool:
-    """Whether a mode, the profiler or the compiler's registry of Works must see this thread's operators."""
-    return bool(_count_dispatch_modes() or torch.autograd.profiler._is_profiler_enabled or _registers_works())
+    """Whether a mode, the profiler, the compiler's registry of Works or a group's hook must see an operator."""
+    is_profiled = torch.autograd.profiler._is_profiler_enabled
+    return bool(_count_dispatch_modes() or is_profiled or _registers_works() or group_hooks.were_registered)
 
 
 def _register(namespace: str, name: str, kernel: Callable[..., Any], key: str) -> None:

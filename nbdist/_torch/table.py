@@ -41,6 +41,11 @@ FEATURES = (
                 "A plain call skips the dispatcher, which costs as much as the guard",
             ),
             Patch(
+                "torch.distributed.ProcessGroup, NanCheckHook and FlightRecorderHook",
+                "register_pre_hook register_post_hook attach",
+                "Once a group has a hook, no call may skip the dispatcher",
+            ),
+            Patch(
                 "torch.distributed.ProcessGroup",
                 "_start_coalescing _end_coalescing",
                 "NCCL launches a batch of operations as one kernel",

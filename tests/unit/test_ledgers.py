@@ -147,6 +147,17 @@ def test_a_deviation_is_refused_when_a_peer_is_thousands_of_operations_ahead(clu
     assert not behind.agree(CHANNEL, seq + 1, digest("b"))
 
 
+@pytest.mark.parametrize("hosts", [(0, 0), (0, 1)], ids=["one host", "several hosts"])
+def test_signatures_that_differ_in_any_one_bit_disagree(cluster, hosts):
+    world = cluster(*hosts)
+    for bit in range(63):
+        ledgers = world.ledgers()
+        channel = channel_named(f"bit {bit}")
+        seq = post(ledgers, "a" * 10, channel=channel) + 1
+        assert ledgers[0].agree(channel, seq, digest("a"))
+        assert not ledgers[1].agree(channel, seq, digest("a") ^ (1 << bit)), bit
+
+
 @pytest.fixture(params=[(0, 0, 0), (0, 0, 1)], ids=["one host", "several hosts"])
 def cramped(request, cluster, monkeypatch):
     """Ledgers with so little room that nearly every entry takes another's place."""
