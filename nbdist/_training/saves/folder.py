@@ -115,9 +115,14 @@ class Save:
         }
 
     def claim(self, checksum: str) -> bool:
-        """Whether this rank is the first with such a tensor, and so the one to write it."""
+        """Whether this rank is the first with such a tensor, and so the one to write it.
+
+        A claim is an empty file, which takes no block of the disk. A thousand folders took over a second to remove.
+        """
+        claims = self.path / "claims"
+        claims.mkdir(exist_ok=True)
         try:
-            (self.path / "claims" / checksum).mkdir(parents=True)
+            (claims / checksum).touch(exist_ok=False)
         except FileExistsError:
             return False
         return True
