@@ -79,7 +79,7 @@ else:
 
 def test_a_rank_is_freed_when_its_peer_dies_in_the_middle_of_a_message(pool):
     session = pool(2)
-    session.run(PRELUDE + "import os, threading\nkept = 'yes'\nt = torch.full((50_000_000,), float(rank))")
+    session.run(PRELUDE + "import os, threading\nmine = 'yes'\nt = torch.full((50_000_000,), float(rank))")
     cell = """
 if rank:
     work = dist.isend(t, 0)
@@ -96,7 +96,7 @@ dist.barrier()"""
     assert (report.kind, report.blame) == ("died", [1])
     session.run(PRELUDE)
     assert_works(session)
-    assert session.pull("kept", 0) == "yes"
+    assert session.pull("mine", 0) == "yes"
 
 
 def test_an_operation_that_the_compiler_will_wait_for_is_registered(session):

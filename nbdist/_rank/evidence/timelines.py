@@ -66,7 +66,7 @@ class Timelines:
             return recording
         ended = recording.ended or time.time()
         if self._guard.gpu:
-            self._guard.gpu.time_waits_briefly()
+            self._guard.gpu.read_wait_times()
         stretch = self._guard.journal.timeline(self._guard.plan.rank, recording.began, ended, recording.total_before)
         stretches = [*recording.copied, stretch]
         while sum(len(each.spans) for each in stretches[1:]) >= _MAX_SPANS:

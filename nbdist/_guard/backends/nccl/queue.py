@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import collections
 import contextlib
 import threading
 import time
@@ -25,7 +24,8 @@ from nbdist._guard.backends.nccl.launches import (
 from nbdist._guard.backends.nccl.marks import Marks
 from nbdist._guard.backends.nccl.runtime import DeviceLost
 from nbdist._guard.backends.nccl.trail import TrailWriter
-from nbdist._guard.journal import MAX_PENDING, RECORDS_KEPT, Journal, settle
+from nbdist._guard.backends.nccl.wait_times import WaitTimes
+from nbdist._guard.journal import MAX_PENDING, Journal, settle
 from nbdist._guard.records import Record
 from nbdist._process.background import BackgroundCall
 from nbdist._process.threads import main_thread_id
@@ -79,21 +79,21 @@ class Queue:
         self._frozen = False
         self._query: BackgroundCall | None = None
         self._swept_at = 0.0
-        self._untimed: collections.deque[Launch] = collections.deque()
-        """The completed kernels whose marks have not been read. Most leave the history before anyone asks."""
+        self._wait_times = WaitTimes(self.marks)
         self._main = main_thread_id()
 
     def move_to(self, device: torch.device) -> None:
         """Follow a script that has chosen another GPU, before it has launched anything."""
         self.device = device
         self.marks = Marks(device)
+        self._wait_times = WaitTimes(self.marks)
 
     def begin_cell(self) -> None:
         if not torch.cuda.is_initialized():  # a script may still choose its GPUs
             return
         with contextlib.suppress(RuntimeError):  # the context is spoiled
             if not torch.cuda.is_current_stream_capturing():
-                self.time_waits()
+                self._wait_times.read()
                 self.marks.restart_clock()
 
     def begin_generation(self, generation: int) -> None:
@@ -267,42 +267,7 @@ class Queue:
             record.wait_began = launch.awaited_at
             record.ended = now
         if is_done:
-            self._untimed.append(launch)
-            if len(self._untimed) > RECORDS_KEPT:
-                self._recycle_marks(self._untimed.popleft())
-
-    def _recycle_marks(self, launch: Launch) -> None:
-        spare = self.marks.spare
-        if launch.ready is not None and launch.ready is not launch.before:
-            spare.append(launch.ready)
-        if launch.before is not None:
-            spare.append(launch.before)
-        if launch.after is not None:
-            spare.append(launch.after)
-        launch.ready = launch.before = launch.after = None
-
-    def time_waits(self) -> None:
-        """Note in the records of completed kernels how long the GPU waited for them, which the host cannot see.
-
-        This may block, so only a communicating thread or one that can be left behind may call it.
-        """
-        if not self._untimed:
-            return
-        with self.marks.runtime.beside_captures(), contextlib.suppress(IndexError):  # until none is left
-            while True:
-                launch = self._untimed.popleft()
-                self._time_wait(launch)
-                self._recycle_marks(launch)
-
-    def _time_wait(self, launch: Launch) -> None:
-        if not (launch.before and launch.after and launch.awaited_at):
-            return
-        ended = self.marks.passed_at(launch.after, launch.awaited_at)
-        began = self.marks.passed_at(launch.before, launch.records[0].posted)
-        if began and ended:
-            for record in launch.records:
-                record.wait_began = began
-                record.ended = ended
+            self._wait_times.add(launch)
 
     # Asking the GPU
 
@@ -343,15 +308,15 @@ class Queue:
         self._query = query
         return query.wait(_SECONDS_FOR_A_QUERY)
 
-    def time_waits_briefly(self) -> None:
-        """Do what `time_waits` does, from any thread, unless the GPU does not answer."""
+    def read_wait_times(self) -> None:
+        """Note in the records how long the GPU has waited for them. This waits only briefly, on any thread."""
 
-        def time_waits() -> None:
+        def read() -> None:
             self.marks.runtime.set_device(self.device.index)
-            self.time_waits()
+            self._wait_times.read()
 
-        if self._untimed:
-            BackgroundCall(time_waits).wait(_SECONDS_UNTIL_STUCK)
+        if self._wait_times.unread:
+            BackgroundCall(read).wait(_SECONDS_UNTIL_STUCK)
 
     def _query_gpu(self, every_launch: bool) -> None:
         runtime = self.marks.runtime
