@@ -69,7 +69,14 @@ def test_a_step_stays_held_while_a_peer_waits_on_another_nccl_group(pair, other)
     pair.run(faults.TRAINS_AS_IF_UNDISTURBED, timeout=PATIENCE)
 
 
-@pytest.mark.parametrize("read", ["t.item()", "t.tolist()", "(2 * t).to('cpu', torch.float64)", "repr(t)"])
+@pytest.mark.parametrize(
+    "read",
+    [
+        *("t.item()", "t.tolist()", "(2 * t).to('cpu', torch.float64)", "repr(t)"),
+        *("torch.as_tensor(t, device='cpu')", "torch.equal(t, t)", "len(t.nonzero())"),
+        "next(map(torch.Tensor.cpu, [t]))",
+    ],
+)
 def test_a_value_that_was_read_behind_an_abort_is_never_assigned(pair, read):
     error = failure_of(pair, f"best = None\nif rank == 0:\n    dist.all_reduce(t)\n    best = {read}")
     assert "its result is invalid" in str(error) and "wrong values in `t`" in str(error)
@@ -89,6 +96,12 @@ if rank == 0:
     assert failure_of(pair, cell).report.kind == "missing"
     assert pair.pull("seen") == [[], []]
     pair.run("assert 'cpu' not in vars(torch.Tensor)")
+
+
+def test_a_rank_that_is_in_a_long_call_on_the_cpu_is_left_to_finish_it(pair):
+    cell = "done = False\nif rank == 0:\n    dist.all_reduce(t)\n    time.sleep(6)\n    done = True"
+    assert failure_of(pair, cell).report.kind == "missing"
+    assert pair.pull("done") == [True, False]
 
 
 def test_a_save_behind_an_abort_leaves_the_last_checkpoint_whole(pair, tmp_path):

@@ -39,3 +39,4 @@ def abort(gpu: Queue, groups: Sequence[Group], knows_captures: bool) -> None:
             each.result()
     with contextlib.suppress(RuntimeError), gpu.marks.runtime.beside_captures():
         cuda_streams.native_synchronize(gpu.device.index)
+    gpu.drained_at = time.monotonic()

@@ -72,6 +72,8 @@ class Queue:
         self.lost = False
         """The CUDA context is spoiled."""
         self.graphs_reset = 0
+        self.drained_at: float | None = None
+        """When the GPU had run all that was queued behind this generation's abort."""
         self._journal = journal
         self._last_abort = last_abort
         """One word that the host's ranks share: one more than the latest generation that any has aborted."""
@@ -102,6 +104,7 @@ class Queue:
                 launch.aborted = not launch.done
                 self._retire(launch, time.time())
         self.streams = {}
+        self.drained_at = None
         self._generation = generation
         self._frozen = False
 
