@@ -29,7 +29,7 @@ _NVIDIA_DEVICE_FILES = ("/dev/nvidiactl", "/dev/nvgpu", "/dev/nvhost-gpu")
 
 
 def survey_host() -> HostFacts:
-    torch = _torch_build()
+    torch = torch_build()
     inherited = {name: os.environ[name] for name in _RESPECTED if name in os.environ}
     own_nccl_conf = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
     return HostFacts(
@@ -70,7 +70,7 @@ def _read_nccl_conf(path: str) -> dict[str, str]:
     return {name: value for name, _, value in settings if name == "NCCL_SOCKET_IFNAME" and value}
 
 
-def _torch_build() -> dict[str, Any]:
+def torch_build() -> dict[str, Any]:
     """The contents of torch.version, without the seconds that importing torch takes."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:

@@ -10,12 +10,15 @@ import itertools
 import threading
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy
 
-from nbdist._guard.ledgers.base import ChannelState
-from nbdist._guard.ledgers.shared_memory import shared_words
-from nbdist._guard.ledgers.store import StoreLedger
+from nbdist._process.shared_words import shared_words
+
+if TYPE_CHECKING:  # these import torch, which the host's service does without
+    from nbdist._guard.ledgers.base import ChannelState
+    from nbdist._guard.ledgers.store import StoreLedger
 
 _ENTRIES = 8192
 _MARKS = 65_521  # channels that share a mark only ask the store more often
