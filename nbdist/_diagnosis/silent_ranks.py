@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from nbdist._diagnosis.wait_graph import RankView
 from nbdist._protocol.facts import GPU_SIDE, Op, OpKey
 from nbdist._protocol.trails import Trail, TrailEntry
 
+_ANY_NUMBER = 1 << 63  # beyond the number of every operation
 SECONDS_UNTIL_STALLED = 20.0
 """After this long behind a stuck default stream, a silent rank counts as unable to start further NCCL operations."""
 
@@ -64,7 +64,7 @@ class _Peers:
         if op.channel not in self._matched:
             snapshots = [self._views[member].snapshot for member in op.members]
             known = [each for each in snapshots if each and (op.channel in each.posted or not each.uncounted)]
-            self._matched[op.channel] = min((each.posted.get(op.channel, 0) for each in known), default=sys.maxsize)
+            self._matched[op.channel] = min((each.posted.get(op.channel, 0) for each in known), default=_ANY_NUMBER)
         return self._matched[op.channel]
 
 

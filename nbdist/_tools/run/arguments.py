@@ -31,6 +31,10 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message}. `{self.prog} --help` lists the options")
 
+    def share_option(self, other: argparse.ArgumentParser, name: str) -> None:
+        """Take one of another parser's options. argparse's `parents` would take all of them."""
+        self._add_action(other._option_string_actions[name])
+
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _parser(os.environ)
@@ -56,7 +60,7 @@ def parse_for_wrap(words: Sequence[str]) -> argparse.Namespace:
         "or `deepspeed --module nbdist wrap …`.",
     )
     for name in _FOR_WRAP:
-        parser._add_action(of_run._option_string_actions[name])
+        parser.share_option(of_run, name)
     parser.add_argument("--port", help="where the ranks meet; by default one from 61000 up, chosen by the job's id")
     for_the_script = list(words[:1]) if words[:1] and words[0].startswith(("--local_rank=", "--local-rank=")) else []
     options, command = split_command(words[len(for_the_script) :], parser)
