@@ -46,6 +46,14 @@ def fail(session, cell):
     raise AssertionError(f"{cell!r} did not fail")
 
 
+def warm_the_page_cache():
+    """Write and drop as much as two saves. On a virtual machine, memory that has lain unused fills much more slowly."""
+    megabyte = bytes(1_000_000)
+    with tempfile.TemporaryFile() as file:
+        for _ in range(3000):
+            file.write(megabyte)
+
+
 def features(rounds):
     for name, build in MODELS.items():
         with nbdist.start(2, quiet=True) as session:
@@ -67,15 +75,18 @@ def _round(session):
         yield "a typo's report", "ms", "nbdist", 1e3 * seconds(fail, session, "modle")
     yield "`%dist_diff model`", "s", "nbdist", seconds(session.diff, "model")
 
+    warm_the_page_cache()
     with tempfile.TemporaryDirectory() as folder:
         save = f"dcp.save(state(), checkpoint_id='{folder}/first');"
         yield "a save", "s", "`dcp.save`", seconds(session.run, save)
-        yield "a save", "s", "nbdist", seconds(session.save, to=f"{folder}/ours")
         save = f"dcp.save(state(), checkpoint_id='{folder}/second')\nif rank == 0: shutil.rmtree('{folder}/first')"
         yield "a save that removes another", "s", "`dcp.save` and `rmtree`", seconds(session.run, save)
-        yield "a save that removes another", "s", "nbdist", seconds(session.save, to=f"{folder}/ours", overwrite=True)
         load = f"dcp.load(state(), checkpoint_id='{folder}/second')"
         yield "a restore", "s", "`dcp.load`", seconds(session.run, load)
+    warm_the_page_cache()
+    with tempfile.TemporaryDirectory() as folder:
+        yield "a save", "s", "nbdist", seconds(session.save, to=folder)
+        yield "a save that removes another", "s", "nbdist", seconds(session.save, to=folder, overwrite=True)
         yield "a restore", "s", "nbdist", seconds(session.restore)
 
     fail(session, STEP_ON_ONE_RANK)
