@@ -12,7 +12,7 @@ for pair in "$@"; do
     "$python" -m venv "$env" &&
         "$env/bin/python" -m pip install --quiet "torch==$torch" pytest pytest-timeout tqdm --editable . &&
         "$env/bin/python" -m pytest -q -k "not (trainer or accelerate or fabric)" \
-            tests/unit/test_{internals,ledgers,looks,turn_end,stack_copies}.py \
+            tests/unit/test_{internals,ledgers,ledger_service,looks,turn_end,stack_copies}.py \
             tests/pool/test_{cells,magics,hangs,healing,healthy,debugging,variables,ecosystem}.py \
             tests/pool/test_{training_events,transparency,moved_names,preloading,moved_code,recovery,stopping,saves}.py ||
         failed+=("$pair")

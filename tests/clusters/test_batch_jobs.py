@@ -101,6 +101,23 @@ def test_nodes_wait_for_a_name_and_for_each_other_and_say_so(lab, cluster):
     assert ends == {"gpu2": (0, "0 3\n"), "gpu1": (0, "1 3\n"), "login": (0, "2 3\n")}
 
 
+BREAKS_A_PATTERN_TWICE = """
+dist.init_process_group("gloo")
+for last in (3, 3 + rank):
+    for size in [2] * 20 + [last]:
+        dist.all_reduce(torch.ones(size))
+    print("agreed", flush=True)
+"""
+
+
+def test_a_broken_pattern_is_compared_across_nodes(cluster):
+    cluster.write(BREAKS_A_PATTERN_TWICE)
+    nodes = [cluster.static(host, number, "job.py") for number, host in enumerate(("gpu1", "gpu2"))]
+    for node in nodes:
+        assert (node.status(), node.out) == (1, "agreed\n"), node.err
+        assert "the ranks disagree on all_reduce #42" in node.err
+
+
 def test_a_second_node_0_on_another_machine_is_found(cluster):
     cluster.write("")
     for node in [cluster.static(host, 0, "job.py") for host in reversed(WORKERS)]:
