@@ -25,9 +25,9 @@ from nbdist._guard.channels import Channel
 from nbdist._guard.groups import Group, sever
 from nbdist._guard.journal import Journal
 from nbdist._guard.ledgers.choosing import Ledgers
-from nbdist._guard.ledgers.shared_memory import shared_words
 from nbdist._guard.records import Record
 from nbdist._process.background import BackgroundCall, poll
+from nbdist._process.shared_words import shared_words
 from nbdist._protocol.facts import GPU_SIDE
 from nbdist._protocol.hosts import RankPlan, Services
 from nbdist._torch.process_groups import NEVER

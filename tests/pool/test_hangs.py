@@ -104,7 +104,8 @@ def test_a_wait_through_a_thread_or_a_future_is_seen(session, call):
 def test_of_two_ranks_that_disagree_at_the_same_moment_one_always_notices(session, tmp_path):
     session.push(path=tmp_path / "ledger")
     cell = """
-from nbdist._guard.ledgers.shared_memory import SharedMemoryLedger, shared_words
+from nbdist._guard.ledgers.shared_memory import SharedMemoryLedger
+from nbdist._process.shared_words import shared_words
 from nbdist._guard.channels import Channel
 channel = Channel('raced', (0, 1), None, 0)
 reached = shared_words(path.with_name('reached'), 2)

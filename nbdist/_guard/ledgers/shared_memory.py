@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import array
-import fcntl
-import mmap
-import os
 import threading
 from pathlib import Path
 from typing import Any
@@ -13,22 +10,13 @@ from typing import Any
 from nbdist._guard.ledgers.base import ChannelState
 from nbdist._guard.ledgers.keys import read
 from nbdist._guard.signatures import digest
+from nbdist._process.shared_words import shared_words
 from nbdist._torch.c10d_operators import Transfers
 
 _BLOCKS = 1021  # a prime, so that each channel's stride visits every block
 _BLOCK_ROWS = 64  # a channel fills a block before it moves on, since touching a new page costs more than a comparison
 _WORD = (1 << 63) - 1
 _MOVED = -1 << 63
-
-
-def shared_words(path: Path, count: int) -> memoryview:
-    """Return integers that the processes of a host share. They begin as 0."""
-    with open(path, "a+b") as file:
-        fcntl.lockf(file, fcntl.LOCK_EX)
-        # Write real blocks, since touching a hole in a file on a full disk raises SIGBUS.
-        file.write(bytes(max(0, 8 * count - os.fstat(file.fileno()).st_size)))
-        file.flush()
-        return memoryview(mmap.mmap(file.fileno(), 8 * count)).cast("q")
 
 
 class SharedMemoryLedger:

@@ -10,9 +10,9 @@ import dataclasses
 import threading
 from pathlib import Path
 
-from nbdist._guard.ledgers.shared_memory import shared_words
 from nbdist._guard.records import Record
 from nbdist._process import log, trail_files
+from nbdist._process.shared_words import shared_words
 from nbdist._process.trail_files import MAX_ENTRIES, OVERFLOW_SLOT, WORDS_OF_AN_ENTRY
 from nbdist._protocol.facts import Arguments
 
