@@ -29,7 +29,7 @@ def memory_order(name: str, tensors: Sequence[torch.Tensor], sent_separately: bo
         odd = next(tensor for tensor in tensors if dimension_order(tensor) != ())
         raise ValueError(
             f"{name} was given a tensor that is not contiguous (shape {list(odd.shape)}, strides {list(odd.stride())})."
-            " gloo would silently put its values in the wrong places. Pass `tensor.contiguous()`, and copy the result"
+            " The backend would put its values in the wrong places. Pass `tensor.contiguous()`, and copy the result"
             " back if you need it in place."
         )
     return next(iter(orders), None) or ()

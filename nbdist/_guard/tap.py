@@ -167,17 +167,18 @@ class Tap:
         kind = operator.kind
 
         # Whatever may raise comes before the operation is counted.
-        order: tuple[int, ...] = ()
         if transport.on_stream:
             if guard.gpu is None or tensor.device != guard.gpu.device:
                 launching.require_own_gpu(guard, tensor.device, f"{kind.name} was given a tensor")
-        elif transport.ignores_strides:
-            if operator.aborts_gloo_if_malformed and self._is_malformed(group, transport, arguments):
-                raise RuntimeError(f"{kind.name} needs an input with a part of the output's size for each rank")
+        elif operator.aborts_gloo_if_malformed and self._is_malformed(group, transport, arguments):
+            raise RuntimeError(f"{kind.name} needs an input with a part of the output's size for each rank")
+        order: tuple[int, ...] = ()
+        if transport.ignores_strides or (transport.on_stream and operator.is_raw_on_nccl):
             raw = kind.raw(arguments)
             for each in raw:
                 if each.layout is not torch.strided or not each.is_contiguous():
-                    order = signatures.memory_order(kind.name, raw, kind.sends_separately)
+                    if transport.ignores_strides or not c10d_operators.is_rejected_on_nccl(operator.name, each):
+                        order = signatures.memory_order(kind.name, raw, kind.sends_separately)
                     break
         sending = None
         if events.sending.subscriptions:

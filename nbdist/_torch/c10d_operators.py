@@ -209,6 +209,8 @@ class Operator:
         self.sent_at = inputs[0] if inputs and not name.startswith("recv") else None
 
         self.has_splits = name.startswith("alltoall")
+        self.is_raw_on_nccl = name in ("allreduce_", "broadcast_", "reduce_", "scatter_")
+        """NCCL too takes the tensors of `kind.raw` with no regard to the order of their dimensions."""
         self.takes_any_source = name == "recv_any_source_"
         self.aborts_gloo_if_malformed = name in ("reduce_scatter_", "_reduce_scatter_base_")
         """On torch 2.8, gloo ends the process where later versions raise."""
@@ -322,6 +324,14 @@ def is_malformed(name: str, arguments: Sequence[Any], group_size: int) -> bool:
         case "_reduce_scatter_base_":
             return bool(inputs.numel() != outputs.numel() * group_size)
     return False
+
+
+def is_rejected_on_nccl(name: str, tensor: torch.Tensor) -> bool:
+    """Whether torch raises for this tensor, which is not contiguous. It takes channels-last, and a scatter's parts."""
+    if tensor.layout is not torch.strided:
+        return True
+    formats = (torch.channels_last, torch.channels_last_3d)
+    return name != "scatter_" and not any(tensor.is_contiguous(memory_format=each) for each in formats)
 
 
 def _are_equal_parts(parts: Tensors, share: torch.Tensor, group_size: int) -> bool:

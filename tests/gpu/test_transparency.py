@@ -40,3 +40,11 @@ def test_nobody_sits_out_a_time_out_after_an_error(pair):
     cell = "assert rank == 0\ndist.all_reduce(t, async_op=True).wait(timedelta(minutes=30))"
     assert failure_of(pair, cell).report.blame == [1]
     assert_works(pair)
+
+
+def test_tensors_whose_layouts_differ_are_not_reduced(nccl_pool):
+    session = nccl_pool(2)
+    session.run(PRELUDE + "t = ones(2, 3, 2, 2).to(memory_format=torch.channels_last)\ndist.all_reduce(t)")
+    assert failure_of(session, "dist.all_reduce(t.contiguous() if rank else t)").report.kind == "mismatch"
+    scatter = "dist.scatter(ones(2, 2), None if rank else list(ones(2, 4).chunk(2, dim=1)))"
+    assert "not contiguous" in str(failure_of(session, scatter))
