@@ -87,6 +87,9 @@ class Recorder(Listener):
     def rank_ended(self, rank: int) -> None:
         self._inner.rank_ended(rank)
 
+    def script_exited(self, rank: int, status: int | None) -> None:
+        self._inner.script_exited(rank, status)
+
     def flush(self) -> None:
         self._inner.flush()
 

@@ -20,6 +20,8 @@ def show(body: clients.EventBody, listener: Listener) -> None:
             listener.begin(ranks)
         case clients.RankEnded(rank):
             listener.rank_ended(rank)
+        case clients.ScriptExited(rank, status):
+            listener.script_exited(rank, status)
         case clients.ProgressText(text):
             listener.progress(text)
         case clients.Note(text):

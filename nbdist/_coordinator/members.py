@@ -81,6 +81,8 @@ class Member:
     """The cell in which it died, if any."""
     sketches: dict[str, refilling.Timeline] = field(default_factory=dict)
     """The last few sketches of each variable, each with the number of its cell."""
+    exit_status: int | None = None
+    """That of the script of `nbdist run`, once it is over on this rank."""
     observed: dict[int, Observed] = field(default_factory=dict)
     """What the rank's checks have seen, for each cell that has not ended."""
 

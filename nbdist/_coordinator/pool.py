@@ -188,9 +188,11 @@ class Pool:
                 member.observed[cell] = event
             case hosts.Exited(_, death):
                 self.log(f"rank {member.rank} {death.how}")
+                self._note_end_of_script(member, event)
                 self._listener_of(member).rank_ended(member.rank)
                 member.die(dataclasses.replace(death, stack=self._with_source(death.stack)))
             case hosts.Ended():
+                self._note_end_of_script(member, event)
                 member.ended = event
                 member.snapshot = event.snapshot
                 if event.cell >= (member.running or 0):  # a new coordinator also hears of earlier cells
@@ -200,6 +202,18 @@ class Pool:
                     member.has_paused = event.snapshot.is_paused
             case _:
                 self.log(f"from rank {member.rank}: {unknown(event)}")
+
+    def _note_end_of_script(self, member: Member, end: hosts.Ended | hosts.Exited) -> None:
+        for job in self.jobs:
+            if job.is_standalone and job.cell == member.running:
+                member.exit_status = hosts.exit_status(end)
+                job.listener.publish(clients.ScriptExited(member.rank, member.exit_status))
+
+    def has_done_its_part(self, host: Host) -> bool:
+        """Whether a script still runs, and needs this host no more. Under torchrun its ranks would have exited."""
+        if host is self.hosts[0] or not any(job.is_standalone for job in self.jobs):
+            return False
+        return all(member.exit_status == 0 for member in self.members if member.host is host)
 
     def _listener_of(self, member: Member) -> Publisher:
         """What a thread prints during a pause, such as a progress bar, belongs to the paused cell."""

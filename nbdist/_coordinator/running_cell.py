@@ -13,7 +13,7 @@ from nbdist._coordinator.pool import Pool
 from nbdist._coordinator.prompts import Prompts
 from nbdist._diagnosis import RankView
 from nbdist._protocol import requests as rq
-from nbdist._protocol.facts import Snapshot, describe_exit
+from nbdist._protocol.facts import Snapshot
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.state import State
 
@@ -65,7 +65,8 @@ class RunningCell:
     @property
     def lost_a_host(self) -> bool:
         """Whether a host that this cell needs is lost. The loss of any other host does not end the cell."""
-        return bool(self.pool.hosts[0].lost) or any(member.host.lost for member in self.members)
+        needed = (member for member in self.members if not self._has_finished_script(member))
+        return bool(self.pool.hosts[0].lost) or any(member.host.lost for member in needed)
 
     @property
     def seconds(self) -> float:
@@ -110,15 +111,17 @@ class RunningCell:
         self.pool.tell(members, rq.RunCell(self.number, self.job.work, count))
 
     def _with_exits(self, views: list[RankView]) -> list[RankView]:
-        """Under `nbdist run` a process that ends with status 0 has finished, even if it did so behind Python's back."""
+        """Under `nbdist run` a rank whose script ends with status 0 has finished, whatever becomes of its process."""
         if not self.job.is_standalone:
             return views
         return [self._as_exited(view) if self._has_exited(view) else view for view in views]
 
     def _has_exited(self, view: RankView) -> bool:
-        ended = self.pool.members[view.rank].ended
-        has_failed = ended is not None and ended.cell == self.number and ended.failure is not None
-        return view.death is not None and view.death.how == describe_exit(0) and not has_failed
+        member = self.pool.members[view.rank]
+        return self._has_finished_script(member) and bool(member.death or member.host.lost)
+
+    def _has_finished_script(self, member: Member) -> bool:
+        return self.job.is_standalone and member.exit_status == 0
 
     def _as_exited(self, view: RankView) -> RankView:
         snapshot = Snapshot(view.rank, self.number, free=False, uncounted=True)  # it may have posted anything

@@ -61,7 +61,8 @@ class Signals:
                 self._save_once_more(news)
         elif pool.options.script_layout:
             self.ends_the_pool |= host is pool.hosts[0]
-            await self._end_work(news)
+            if not pool.has_done_its_part(host):
+                await self._end_work(news)
             pool.lose(host, Loss(f"{host.name} received {news.name}"))
         else:
             await self._end_work(news)

@@ -145,7 +145,8 @@ def _wait_for_hang_up(supervisor: socket.socket, seconds_to_be_claimed: float | 
                 return False
             if not lifelines:
                 return False
-            poller.register(lifelines[0], select.POLLIN)
+            if seconds_to_be_claimed:  # in a batch job the node's own command decides, by closing standard input
+                poller.register(lifelines[0], select.POLLIN)
             deadline = math.inf
     return True
 

@@ -133,7 +133,7 @@ class RankProcess:
                 self._tell(hosts.StackDump(self.rank, stack, trail_files.read(self._scratch, self.rank)))
 
     def signal(self, number: int) -> None:
-        """A script's children get the signal too, as under torchrun. The pid cannot be reused until we reap it."""
+        """A script's children may get the signal too, as under torchrun. The pid cannot be reused until we reap it."""
         if self.script and (isinstance(self._capture, Passthrough) or self.script.stage is Stage.EXITED):
             self.script.pass_on(number)
         else:
@@ -172,7 +172,8 @@ class RankProcess:
         out_of_memory = killed and limits.out_of_memory_kills() > self._kills_before
         how = hosts.KILLED_BY_NBDIST if killed and self.script and self.script.was_killed else describe_exit(status)
         last_words = "\n".join(self._capture.last_words.strip("\n").splitlines()[-12:])
-        self._tell(hosts.Exited(self.rank, Death(how, last_words, out_of_memory, stack)))
+        exit_status = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        self._tell(hosts.Exited(self.rank, Death(how, last_words, out_of_memory, stack, exit_status)))
 
     def _forward(self, line: bytes) -> None:
         # The rank waits for our answer, so what is in its pipes now is exactly what it printed before this.

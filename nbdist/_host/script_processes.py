@@ -13,6 +13,7 @@ import signal
 from pathlib import Path
 
 from nbdist._process import signal_log
+from nbdist._protocol.hosts import WARNING_SIGNALS
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -49,8 +50,10 @@ class ScriptProcesses:
             return
         if number in _ENDING_SIGNALS:
             self._signal_once(number)
-        else:
+        elif signal.Signals(number).name not in WARNING_SIGNALS:
             self._signal_group(number)
+        elif self.stage is not Stage.EXITED:  # a warning would kill a DataLoader's workers, or run their stale handler
+            os.kill(self._pid, number)
 
     def end(self, now: float) -> None:
         if not self._is_ending:

@@ -348,6 +348,15 @@ class RankEnded:
 
 
 @message
+class ScriptExited:
+    """The script of `nbdist run` is over on this rank."""
+
+    rank: int
+    status: int | None
+    """As `hosts.exit_status` gives it."""
+
+
+@message
 class Note:
     text: str
 
@@ -392,7 +401,7 @@ class Finished:
     """The client that the report names for having stopped the job. That client itself shows "you"."""
 
 
-Display = Text | Published | Notice | CellSent | RankEnded | Note | ProgressText | Update
+Display = Text | Published | Notice | CellSent | RankEnded | ScriptExited | Note | ProgressText | Update
 """The events that a `Listener` shows."""
 
 EventBody = Display | Began | Question | Packed | Chunk | Finished

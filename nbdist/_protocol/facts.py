@@ -317,6 +317,8 @@ class Failure:
     """The user's functions in the traceback, beginning with the outermost."""
     memory: tuple[Memory, ...] = ()
     """The rank's memory use, which is measured only if it ran out of memory."""
+    exit_status: int = 1
+    """The status with which Python would exit on it."""
 
 
 @message
@@ -329,6 +331,8 @@ class Death:
     out_of_memory: bool = False
     """The cgroup's count of out-of-memory kills rose when the process died."""
     stack: tuple[Frame, ...] = ()
+    exit_status: int = 1
+    """As a shell gives it, with 128 added to the number of a signal."""
 
 
 def describe_exit(code: int) -> str:

@@ -374,6 +374,17 @@ class Ended(RankEvent):
     value: Any = None
 
 
+def exit_status(end: Ended | Exited) -> int | None:
+    """Return the status of a script that has ended so. None if its error was only the effect of another rank's."""
+    if isinstance(end, Exited):
+        return end.death.exit_status
+    if end.failure is None:
+        return 0
+    if end.failure.induced and end.failure.exit_status == 1:
+        return None
+    return end.failure.exit_status
+
+
 HostNews = (
     Beat
     | HostFacts

@@ -39,6 +39,9 @@ class Listener:
     def rank_ended(self, rank: int) -> None:
         pass
 
+    def script_exited(self, rank: int, status: int | None) -> None:
+        """The script of `nbdist run` is over on this rank."""
+
     def flush(self) -> None:
         """Show at once what is being held back for merging."""
 

@@ -117,6 +117,11 @@ class Say:
 
 
 @message
+class LeaderFinished:
+    """The leader's own ranks have finished this attempt's script, so the others can go on if it is lost."""
+
+
+@message
 class End:
     status: int
 

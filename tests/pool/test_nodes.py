@@ -1,5 +1,6 @@
 """`nbdist run` once for each node, and `nbdist wrap` under other launchers, all on loopback."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -8,6 +9,10 @@ import sys
 import pytest
 
 import nbdist
+from nbdist._client import joining
+from nbdist._errors import OptionError
+from nbdist._protocol import clients
+from support import wait_until
 from support.nodes import WRAP, Nodes
 from support.scripts import TORCHRUN, launch, write
 
@@ -84,6 +89,80 @@ def test_a_signal_to_one_node_reaches_every_rank_once(nodes, tmp_path):
     for node in both:
         assert (node.status(), node.out) == (1, "ready\nwarned\nsaved\n")
         assert "SIGTERM" in node.err
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("finished", [0, 1])
+def test_the_loss_of_a_node_that_has_finished_costs_no_work(nodes, tmp_path, monkeypatch, finished, number):
+    code = f"""
+    if rank != {finished}:
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        print("saved")
+    """
+    write(tmp_path, code, head=ENVIRONMENT)
+    port = nodes.port()
+    both = [nodes.start(*static(port, each), "job.py", XDG_STATE_HOME=str(tmp_path)) for each in (0, 1)]
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    await_a_finished_rank()
+    both[finished].process.send_signal(number)
+    if finished == 0:
+        both[1].await_text("others go on")
+    else:
+        assert both[1].status() == (0 if number == signal.SIGTERM else -number)
+    (tmp_path / "go").touch()
+    working = both[1 - finished]
+    assert (working.status(), working.out) == (0, "saved\n"), working.err
+
+
+def await_a_finished_rank():
+    def has_finished():
+        with contextlib.suppress(OptionError), contextlib.closing(joining.attach_by_name(None)) as connection:
+            board = connection.ask(clients.GetActivity()).board
+            return board and any(rank.state == "finished" for rank in board.ranks)
+
+    wait_until(has_finished)
+
+
+def test_a_warning_spares_the_children_and_wrap_exits_as_the_script(nodes, tmp_path):
+    code = """
+    import signal, subprocess
+    child = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    had = []
+    signal.signal(signal.SIGUSR1, lambda *_: had.append(print("warned")))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(85 * rank))
+    print("ready")
+    while not had:
+        time.sleep(0.01)
+    child.communicate()
+    print("child", child.returncode)
+    time.sleep(600)
+    """
+    write(tmp_path, code, head=ENVIRONMENT)
+    port = nodes.port()
+    both = [start_task(nodes, port, rank, "job.py") for rank in (0, 1)]
+    for task in both:
+        task.await_text("ready")
+    both[0].process.send_signal(signal.SIGUSR1)
+    for task in both:
+        task.await_text("child 0")
+    both[1].process.terminate()
+    assert [task.status() for task in both] == [0, 85]
+
+
+def start_task(nodes, port, rank, script):
+    variables = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    return nodes.start("--port", port, script, launcher=(sys.executable, *WRAP), **variables)
+
+
+def test_a_task_without_the_script_tells_the_other(nodes, tmp_path):
+    write(tmp_path, "")
+    port = nodes.port()
+    other = start_task(nodes, port, 0, "job.py")
+    other.await_text("waiting")
+    assert start_task(nodes, port, 1, "typo.py").status() == 2
+    assert other.status() == 1
+    assert "there is no script 'typo.py'" in other.err
 
 
 def test_a_kept_job_holds_its_nodes_until_it_is_stopped(nodes, tmp_path):

@@ -7,7 +7,7 @@ import dataclasses
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from nbdist._launch.nodes import calling, secret
 from nbdist._launch.nodes.channel import Keys, Server
@@ -73,17 +73,19 @@ class Leader:
                 gathered = self._start_keepers(launchers_ends)
             yield gathered
 
-    def tell_all(self, message: nodes.Say | nodes.Attempt | nodes.End) -> None:
+    def tell_all(self, message: nodes.Say | nodes.Attempt | nodes.LeaderFinished) -> None:
         with self._changed:
             for peer in self._roll.present.keys() - {LEADER}:
                 self._server.send(peer, message)
 
-    def end(self, status: int) -> None:
-        """Have every node exit with this status."""
+    def end(self, status: int, by_rank: Sequence[int] = ()) -> None:
+        """Have every node exit with this status, or each task of `nbdist wrap` with its own in `by_rank`."""
         with self._changed:
             self._has_ended = True
             self._server.seconds_between_pings = _SECONDS_BETWEEN_LOOKS_FOR_GOODBYES
-            self.tell_all(nodes.End(status))
+            for peer, hello in self._roll.present.items():
+                if peer != LEADER:
+                    self._server.send(peer, nodes.End(by_rank[hello.number or 0] if by_rank else status))
             if self._failure:  # a node that finds nobody here would wait for minutes
                 self._changed.wait_for(lambda: self._heard_from >= self._rendezvous.size, _SECONDS_FOR_LATECOMERS)
             self._changed.wait_for(lambda: self._callers <= self._waiting.keys(), _SECONDS_TO_SAY_GOODBYE)

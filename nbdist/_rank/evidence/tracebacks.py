@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
+import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,10 +37,16 @@ def _is_release(error: BaseException | None) -> bool:
 def describe(error: BaseException, induced: str = "", details: Details | None = None, depth: int = 0) -> Failure:
     """Describe the error and its causes. This never raises, although any attribute of an exception may."""
     try:
-        return _describe(error, induced, details, depth)
+        return dataclasses.replace(_describe(error, induced, details, depth), exit_status=_exit_status(error))
     except Exception:
         log.logger.exception("Could not describe an exception in full")
         return Failure(type(error).__name__, _text(str, error), _frames(error), induced=induced)
+
+
+def _exit_status(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return int(error.code) % 256
+    return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
 
 def _text(convert: Callable[[object], str], value: object) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from nbdist._errors import OptionError
@@ -9,6 +10,7 @@ from nbdist._tools.run.arguments import parse, parse_for_wrap
 from nbdist._tools.run.job import Job
 from nbdist._tools.run.launch import Launch, read_launch, read_wrapped_launch
 from nbdist._tools.run.rendezvous import read_rendezvous
+from nbdist._tools.run.tasks import read_task
 
 
 def main(words: Sequence[str]) -> int:
@@ -27,7 +29,17 @@ def main(words: Sequence[str]) -> int:
 
 def wrap(words: Sequence[str]) -> int:
     """Returns the exit status."""
-    return _run(read_wrapped_launch(parse_for_wrap(words)))
+    given = parse_for_wrap(words)
+    task = read_task(os.environ, given.port)
+    try:
+        launch = read_wrapped_launch(given, task)
+    except OptionError as error:
+        if task.rendezvous:
+            from nbdist._tools.run.batch import stay_away
+
+            stay_away(task.rendezvous, str(error))
+        raise
+    return _run(launch)
 
 
 def _run(launch: Launch) -> int:

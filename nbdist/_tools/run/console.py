@@ -43,6 +43,7 @@ class Console(Listener):
         local_ranks: Sequence[int],
         give_up: Callable[[], None],
         on_signal: Callable[[Report], None] = lambda report: None,
+        on_exit: Callable[[int, int | None], None] = lambda rank, status: None,
     ) -> None:
         """`on_signal` gets the report on where the ranks were when a signal told the job to end."""
         self.problem = ""
@@ -52,6 +53,7 @@ class Console(Listener):
         self._local_ranks = local_ranks
         self._give_up = give_up
         self._on_signal = on_signal
+        self._on_exit = on_exit
         self._has_had_signal = False
         self._long_waits = LongWaits()
         self._warnings = 0
@@ -61,6 +63,9 @@ class Console(Listener):
 
     def note(self, text: str) -> None:
         say(f"nbdist: {text}")
+
+    def script_exited(self, rank: int, status: int | None) -> None:
+        self._on_exit(rank, status)
 
     def update(self, report: Report) -> None:
         self._tell_of_warnings(report)

@@ -13,7 +13,7 @@ from typing import cast
 from nbdist._launch.launchers import LocalLauncher
 from nbdist._launch.nodes.meeting import Membership
 from nbdist._protocol import hosts, nodes
-from nbdist._protocol.launcher import HostEvent
+from nbdist._protocol.launcher import HostEvent, Loss
 from nbdist._tools.run.console import Console, say
 from nbdist._tools.run.launch import Launch
 
@@ -38,6 +38,11 @@ class Follower:
         self._room_for_text = threading.Semaphore(_MAX_UNWRITTEN_TEXTS)
         self._ended_by: signal.Signals | None = None
         self._status = _FAILURE
+        self._exits: dict[int, int | None] = {}
+        """The status of each of this node's ranks whose script is over in this attempt."""
+        self._has_leader_finished = False
+        self._is_alone = False
+        """The leader has gone after its ranks had finished, and this node's ranks go on without it."""
 
     def run(self) -> int:
         """Serve until the job ends, and return the exit status."""
@@ -75,23 +80,56 @@ class Follower:
                 if self._keeper:
                     self._keeper.stop()
             case nodes.Attempt(number):
+                self._exits = {}
                 self._attempt = number
+                self._has_leader_finished = False
                 self._to_write.put(partial(self._open_console, number, self._ranks))
             case nodes.Say(text):
                 self._say(text)
             case nodes.End(status):
                 self._status = status
                 return False
+            case nodes.LeaderFinished():
+                self._has_leader_finished = True
+            case hosts.Forked() | hosts.Ended() | hosts.Exited():
+                self._note_rank(message)
+            case Loss():
+                return not self._is_alone
+            case nodes.Gone() if self._has_leader_finished and self._keeper and not self._ended_by:
+                leader = self._membership.leader
+                self._say(f"nbdist: {leader} has left after its ranks had finished. The others go on, unwatched.")
+                self._is_alone = True
             case nodes.Gone():
                 leader = self._membership.leader
                 self._say(f"nbdist: {leader}, which led the job, has left it or cannot be reached. The job has ended.")
                 return False
             case signal.Signals():
-                self._on_signal(message)
+                return self._on_signal(message)
             case _:
                 if self._keeper:
                     self._keeper.send(cast(hosts.Command, message))
+        if self._is_alone and (self._has_finished or any(status != 0 for status in self._exits.values())):
+            self._status = self._own_status()
+            return False
         return True
+
+    def _note_rank(self, event: hosts.Forked | hosts.Ended | hosts.Exited) -> None:
+        """A process's first end is that of its script."""
+        if isinstance(event, hosts.Forked):
+            self._exits.pop(event.rank, None)
+        elif event.rank not in self._exits:
+            self._exits[event.rank] = hosts.exit_status(event)
+            if self._is_alone and self._exits[event.rank] != 0:
+                self._to_write.put(partial(say, f"nbdist: {_describe_failure(event)}"))
+
+    @property
+    def _has_finished(self) -> bool:
+        return bool(self._ranks) and all(self._exits.get(rank) == 0 for rank in self._ranks)
+
+    def _own_status(self) -> int:
+        if self._has_finished:
+            return 0
+        return (self._exits.get(self._ranks.start) or _FAILURE) if self._launch.task else _FAILURE
 
     def _say(self, text: str) -> None:
         """Write nbdist's words once on each machine, since the tasks of `nbdist wrap` there share a log."""
@@ -103,6 +141,7 @@ class Follower:
     def _start_keeper(self, name: str, first_rank: int) -> None:
         self._end_keeper()
         options = self._launch.options
+        self._exits = {}
         self._ranks = range(first_rank, first_rank + self._node.count)
         self._to_write.put(partial(self._open_console, self._attempt, self._ranks))
         keeper = LocalLauncher(name, options.local_python(name), {})
@@ -123,8 +162,12 @@ class Follower:
         if isinstance(event, hosts.Text) and event.stream in ("stdout", "stderr"):
             self._room_for_text.acquire()
             self._to_write.put(partial(self._write, event))
-        if keeper is self._keeper:
+        if keeper is not self._keeper:
+            return
+        if not self._is_alone:
             self._membership.send(event)
+        if isinstance(event, (hosts.Forked, hosts.Ended, hosts.Exited, Loss)):
+            self._membership.inbox.put(event)
 
     # The log
 
@@ -141,11 +184,20 @@ class Follower:
 
     # Signals
 
-    def _on_signal(self, number: signal.Signals) -> None:
-        """One that ends the job goes to the leader. The keeper takes any other, as it does from Slurm."""
+    def _on_signal(self, number: signal.Signals) -> bool:
+        """One that ends the job goes to the leader, and any other to the keeper. Return False if this node leaves."""
         if number != signal.SIGINT and number not in self._launch.ending_signals:
-            if self._keeper:
+            if self._is_alone:
+                self._signal_ranks(number)
+            elif self._keeper:
                 self._keeper.signal(number)
+        elif self._is_alone:
+            return False
+        elif self._has_finished and number != signal.SIGINT and not self._ended_by:
+            self._say(f"nbdist: received {number.name}. This node's ranks have finished, so the others go on.")
+            self._end_keeper()  # first, so that the news of their end is sure to have been sent
+            self._status = 0
+            return False
         elif self._ended_by is None:
             self._ended_by = number
             self._membership.send(nodes.Signalled(number.name))
@@ -153,6 +205,20 @@ class Follower:
             last_resort = threading.Timer(seconds, os._exit, (_FAILURE,))  # the keeper then ends the ranks
             last_resort.daemon = True
             last_resort.start()
-        elif number == signal.SIGINT and self._keeper:
+        elif number == signal.SIGINT:
+            self._signal_ranks(signal.SIGKILL)
+        return True
+
+    def _signal_ranks(self, number: signal.Signals) -> None:
+        if self._keeper:
             for rank in self._ranks:
-                self._keeper.send(hosts.SignalRank(rank, "SIGKILL"))
+                self._keeper.send(hosts.SignalRank(rank, number.name))
+
+
+def _describe_failure(end: hosts.Ended | hosts.Exited) -> str:
+    """A short account, for want of the coordinator's report."""
+    if isinstance(end, hosts.Exited):
+        return f"rank {end.rank} {end.death.how}."
+    assert end.failure is not None
+    places = [f"  {frame.file}, line {frame.line}   {frame.source}" for frame in end.failure.frames]
+    return "\n".join([f"rank {end.rank} raised {end.failure.type}: {end.failure.message}", *places])

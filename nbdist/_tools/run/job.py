@@ -72,6 +72,9 @@ class Job:
         must_wait = self._holds_the_links or holding.is_in_a_batch_job()
         if stays and self._name and not self._signals.ended_by and must_wait:
             holding.hold(self._name, must_end=lambda: self._signals.ended_by)
+        return self._status(report)
+
+    def _status(self, report: Report) -> int:
         return _FAILURE if report.is_fault or self._signals.ended_by or self._problem else _SUCCESS
 
     @property
@@ -107,7 +110,8 @@ class Job:
         folder = self._logs / f"attempt_{number}" if self._logs else None
         listen: Callable[[], Listener] = _terminal
         if not self._is_attended:
-            console = Console(self._launch.logs, folder, self._local_ranks(session), _give_up, self._tell_at_signal)
+            ranks = self._local_ranks(session)
+            console = Console(self._launch.logs, folder, ranks, _give_up, self._tell_at_signal, self._on_exit)
             self._console = console
             listen = lambda: console  # noqa: E731
         self._signals.begin(session)
@@ -115,9 +119,13 @@ class Job:
             job = session.begin(self._script(number, folder), None, self._launch.timeout, listen=listen, fail_fast=True)
             return job.result().report
         except DistributedError as error:
+            self._signals.obey_deferred()
             return error.report
         finally:
             self._signals.end()
+
+    def _on_exit(self, rank: int, status: int | None) -> None:
+        """Called when the script is over on a rank."""
 
     def _script(self, attempt: int, folder: Path | None) -> Script:
         launch = self._launch

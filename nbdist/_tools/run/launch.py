@@ -26,7 +26,7 @@ from nbdist._tools.run.logs import LogSettings, read_log_settings
 from nbdist._tools.run.programs import find_program
 from nbdist._tools.run.rendezvous import count_nodes, read_rendezvous
 from nbdist._tools.run.reporting import check_report_file
-from nbdist._tools.run.tasks import Task, read_task
+from nbdist._tools.run.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,7 @@ def read_launch(given: Namespace) -> Launch:
     )
 
 
-def read_wrapped_launch(given: Namespace) -> Launch:
-    task = read_task(os.environ, given.port)
+def read_wrapped_launch(given: Namespace, task: Task) -> Launch:
     name = given.keep
     if task.rendezvous:  # as above
         given.keep = None

@@ -20,6 +20,7 @@ from nbdist._protocol.scripts import Script
 from nbdist._tools.run.console import say, say_also
 from nbdist._tools.run.job import Job
 from nbdist._tools.run.launch import Launch, require_free_name
+from nbdist._tools.run.statuses import statuses_of_tasks
 
 _FAILURE = 1
 
@@ -38,6 +39,9 @@ class LeadingJob(Job):
         self._leader = leader
         alone = dataclasses.replace(own, name=own.hostname, is_beside_the_leader=True)
         self._nodes: tuple[nodes.BatchNode, ...] = (alone,)
+        self._exits: dict[int, int | None] = {}
+        """The status of each rank whose script is over in this attempt."""
+        self._task_statuses: list[int] = []
 
     def run(self) -> int:
         leader = self._leader
@@ -51,8 +55,22 @@ class LeadingJob(Job):
             leader.tell_all(nodes.Say(f"nbdist: {error}"))
             raise
         finally:
-            leader.end(status)
+            leader.end(status, self._task_statuses)
         return status
+
+    def _status(self, report: Report) -> int:
+        if not self._launch.task or self._problem:
+            return super()._status(report)
+        own = [self._exits.get(rank) for rank in range(len(self._nodes))]
+        self._task_statuses = statuses_of_tasks(own, report)
+        return self._task_statuses[0]
+
+    def _on_exit(self, rank: int, status: int | None) -> None:
+        self._exits[rank] = status
+        own = range(self._nodes[0].count)
+        if self._leader and rank in own and all(self._exits.get(each) == 0 for each in own):
+            self._signals.defer()
+            self._leader.tell_all(nodes.LeaderFinished())
 
     def _start_session(self) -> Session:
         if leader := self._leader:
@@ -69,6 +87,7 @@ class LeadingJob(Job):
     def _restart(self, session: Session, attempt: int) -> None:
         """Replace the ranks. After the loss of a node, wait for one in its place, as torchrun does."""
         assert self._leader is not None
+        self._exits = {}
         self._leader.tell_all(nodes.Attempt(attempt))
         if session.is_alive and not self._leader.has_lost_a_node:
             session.restart_for_script()

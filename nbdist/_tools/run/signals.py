@@ -13,6 +13,7 @@ from collections.abc import Collection
 from nbdist._client import Session
 from nbdist._errors import OptionError, RankDiedError
 from nbdist._protocol.hosts import WARNING_SIGNALS
+from nbdist._tools.run.console import say
 
 _ALWAYS_PASSED_ON = tuple(signal.Signals[name] for name in WARNING_SIGNALS)
 _SECONDS_TO_END_AFTER_SIGKILL = 30.0
@@ -32,7 +33,10 @@ class Forwarder:
         self._ending = {*ending, signal.SIGINT}
         self._grace_seconds = grace_seconds
         self._is_kept = is_kept
-        self._queue: queue.SimpleQueue[signal.Signals] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[signal.Signals | str] = queue.SimpleQueue()
+        """The signals to pass on, and texts to print."""
+        self._defers = False
+        self._deferred: signal.Signals | None = None
         self._may_abort = True
         self._has_had_own_ending = False
 
@@ -48,6 +52,15 @@ class Forwarder:
 
     def end(self) -> None:
         self.session = None
+        self._defers = False
+
+    def defer(self) -> None:
+        """Let only Ctrl-C end this attempt. A signal to a node whose ranks have finished is not for the others."""
+        self._defers = True
+
+    def obey_deferred(self) -> None:
+        """After a failure, a signal that was deferred prevents a restart."""
+        self.ended_by = self.ended_by or self._deferred
 
     def relay(self, number: signal.Signals) -> None:
         """End the job because another node has had this signal, unless it is ending already. Any thread may call it."""
@@ -62,6 +75,10 @@ class Forwarder:
         number = signal.Signals(value)
         if self.session and self._is_kept and number == signal.SIGHUP:
             raise HungUp
+        if self._defers and number in self._ending and number != signal.SIGINT:
+            self._deferred = number
+            self._queue.put(f"nbdist: node 0 has received {number.name}. Its ranks have finished, so the others go on.")
+            return
         is_repeated = number == signal.SIGINT and self._has_had_own_ending
         if number in self._ending:
             self._has_had_own_ending = True
@@ -78,6 +95,9 @@ class Forwarder:
             except queue.Empty:
                 number = signal.SIGKILL
                 deadline = None
+            if isinstance(number, str):
+                say(number)
+                continue
             if number in self._ending and deadline is None:
                 deadline = time.monotonic() + self._grace_seconds
             if number == signal.SIGKILL:  # we may be stuck too, writing to a pipe that nobody reads
