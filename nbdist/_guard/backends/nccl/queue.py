@@ -38,7 +38,7 @@ _SECONDS_UNTIL_STUCK = 1.0
 _SUCCESS = 0  # of c10d's WorkResult
 # Asking the GPU costs as much as several launches, so completed kernels are dropped in sweeps.
 _SECONDS_BETWEEN_SWEEPS = 0.02
-LAUNCHES_BETWEEN_SWEEPS = 128
+LAUNCHES_BETWEEN_SWEEPS = 64  # with more, their objects alone would start the garbage collector
 _NO_CLOCK: Clock = {}
 
 

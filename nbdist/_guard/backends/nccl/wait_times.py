@@ -4,23 +4,37 @@ from __future__ import annotations
 
 import collections
 import contextlib
+from collections.abc import Sequence
+from typing import Any
 
 from nbdist._guard.backends.nccl.launches import Launch
 from nbdist._guard.backends.nccl.marks import Marks
 from nbdist._guard.journal import RECORDS_KEPT
+from nbdist._guard.records import Record
+
+
+Wait = tuple[Sequence[Record], Any, Any, float]
+"""A kernel's records, the marks before and after the wait for it, and when the latter was set."""
 
 
 class WaitTimes:
     """Keeps the marks of completed kernels unread, since most leave the history before anyone asks for a timeline."""
 
     def __init__(self, marks: Marks) -> None:
-        self.unread: collections.deque[Launch] = collections.deque()
+        self.unread: collections.deque[Wait] = collections.deque()
         self._marks = marks
 
     def add(self, launch: Launch) -> None:
-        self.unread.append(launch)
+        """Take the marks of a kernel that has completed."""
+        spare = self._marks.spare
+        if launch.ready is not None and launch.ready is not launch.before:
+            spare.append(launch.ready)
+        if launch.before is not None and launch.after is not None and launch.awaited_at:
+            self.unread.append((launch.records, launch.before, launch.after, launch.awaited_at))
+        launch.ready = launch.before = launch.after = None
         if len(self.unread) > RECORDS_KEPT:
-            self._recycle_marks(self.unread.popleft())
+            _, before, after, _ = self.unread.popleft()
+            spare += (before, after)
 
     def read(self) -> None:
         """Put the times into the kernels' records. This may block, as any query of the GPU may."""
@@ -28,26 +42,13 @@ class WaitTimes:
             return
         with self._marks.runtime.beside_captures(), contextlib.suppress(IndexError):  # until none is left
             while True:
-                launch = self.unread.popleft()
-                self._read_marks(launch)
-                self._recycle_marks(launch)
+                self._read_marks(*self.unread.popleft())
 
-    def _read_marks(self, launch: Launch) -> None:
-        if not (launch.before and launch.after and launch.awaited_at):
-            return
-        ended = self._marks.passed_at(launch.after, launch.awaited_at)
-        began = self._marks.passed_at(launch.before, launch.records[0].posted)
+    def _read_marks(self, records: Sequence[Record], before: Any, after: Any, awaited_at: float) -> None:
+        ended = self._marks.passed_at(after, awaited_at)
+        began = self._marks.passed_at(before, records[0].posted)
+        self._marks.spare += (before, after)
         if began and ended:
-            for record in launch.records:
+            for record in records:
                 record.wait_began = began
                 record.ended = ended
-
-    def _recycle_marks(self, launch: Launch) -> None:
-        spare = self._marks.spare
-        if launch.ready is not None and launch.ready is not launch.before:
-            spare.append(launch.ready)
-        if launch.before is not None:
-            spare.append(launch.before)
-        if launch.after is not None:
-            spare.append(launch.after)
-        launch.ready = launch.before = launch.after = None
