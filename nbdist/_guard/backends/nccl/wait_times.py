@@ -12,7 +12,6 @@ from nbdist._guard.backends.nccl.marks import Marks
 from nbdist._guard.journal import RECORDS_KEPT
 from nbdist._guard.records import Record
 
-
 Wait = tuple[Sequence[Record], Any, Any, float]
 """A kernel's records, the marks before and after the wait for it, and when the latter was set."""
 
