@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from nbdist._errors import OptionError
 from nbdist._version import VERSION
 
 _UNHEALTHY, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+_READER_HAS_GONE = 141  # as for a program that SIGPIPE has ended
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +27,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.print_help()
         return _BAD_INPUT
     try:
-        return int(given.run(given) or 0)
+        status = int(given.run(given) or 0)
+        if sys.stdout:  # None if it was closed
+            sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as under `| head`: https://docs.python.org/3/library/signal.html#note-on-sigpipe
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _READER_HAS_GONE
     except OptionError as error:
         print(f"nbdist {given.command}: {error}", file=sys.stderr)
         return _BAD_INPUT
@@ -66,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--skip", metavar="CELLS", help="leave these cells out, such as 3,7-9")
     export.add_argument("-f", "--force", action="store_true", help="replace FILE if it exists")
 
-    ps = command("ps", _ps, "list your pools on this machine, with their notebooks")
+    ps = command("ps", _ps, "list your pools and jobs on this machine, and the names of those on others")
     ps.add_argument("--json", action="store_true", help="print the list as JSON")
     return parser
 

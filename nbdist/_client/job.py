@@ -46,6 +46,7 @@ class JobHandle(Generic[_T]):
         self.is_displayed = listener is not None
         self.is_followed = request is None
         self.outlives_interrupts = self.is_followed
+        self.can_be_stopped = True
         """Whether a KeyboardInterrupt ends only the waiting. Jupyter also sends one before it restarts a kernel."""
         self.accepted = self.done = self.stop_requested = False
         self.error: BaseException | None = None
@@ -172,7 +173,8 @@ class JobHandle(Generic[_T]):
                 if self._is_query:
                     raise
                 if self.outlives_interrupts and not self.stop_requested:
-                    raise OptionError("no longer waiting. The cell goes on: %dist_interrupt stops it") from None
+                    fate = "The cell goes on: %dist_interrupt stops it" if self.can_be_stopped else "The job goes on"
+                    raise OptionError(f"no longer waiting. {fate}") from None
                 self.stop()
                 if self._sender.is_cut_off:
                     self._request = None  # a request that never arrived must not run after a reconnection

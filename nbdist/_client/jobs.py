@@ -92,7 +92,9 @@ class Jobs:
             background.listener.offer(background)
 
     def _follow(self, job: clients.Began, after: int) -> Cell:
-        return self._record_cell(None, self._listen, id=job.id, after=after)
+        cell = self._record_cell(None, self._listen, id=job.id, after=after)
+        cell.can_be_stopped = not self._connection.looked_at
+        return cell
 
     def _follow_other_clients(self) -> list[Cell]:
         """Bring the list of background cells up to date with the pool, and return those that are new to it."""

@@ -138,7 +138,8 @@ def attach_by_name(name: str | None) -> Connection:
     known = all_names()  # `attach` may just have removed a pool that ended on another machine
     others = f"You have {', '.join(known)}" if known else "Start one with %dist_init --keep NAME"
     named = f" named {name}" if name else ""
-    raise OptionError(f"you have no running job and no kept pool{named}. {others}")
+    unlisted = "A job that waits for its nodes is not listed, and its log says who has come"
+    raise OptionError(f"found no running job and no kept pool{named}. {unlisted}. {others}")
 
 
 def all_names() -> list[str]:

@@ -25,7 +25,7 @@ async def status(pool: Pool) -> list[RankStatus]:
     for member in pool.members:
         known = (
             member.rank,
-            member.host.name,
+            _name_of(pool, member.host),
             member.pid,
             member.plan.device,
             _state(member, snapshots.get(member.rank)),
@@ -39,6 +39,13 @@ async def status(pool: Pool) -> list[RankStatus]:
         else:
             rows.append(RankStatus(*known))
     return rows
+
+
+def _name_of(pool: Pool, host: Host) -> str:
+    """A job or a kept pool may be looked at from another machine, where `localhost` would mislead."""
+    if host.name == "localhost" and host.facts and (pool.options.script_layout or pool.options.keep):
+        return host.facts.hostname
+    return host.name
 
 
 async def stacks(pool: Pool) -> list[RankStack]:

@@ -100,6 +100,14 @@ def running_jobs() -> list[KeptPool]:
     return running
 
 
+def elsewhere() -> list[KeptPool]:
+    """The kept pools and jobs on other machines that are not known to have ended."""
+    kept = [entry for entry in entries(is_kept=True) if not entry.why_ended]
+    ended_in_slurm = slurm_jobs.ended({entry.slurm for entry in kept if entry.slurm})
+    running = [entry for entry in kept if entry.slurm not in ended_in_slurm] + running_jobs()
+    return [entry for entry in running if entry.hostname != socket.gethostname()]
+
+
 def read(name: str) -> KeptPool | None:
     return _read(name, is_kept=True) or _read(name, is_kept=False)
 

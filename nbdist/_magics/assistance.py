@@ -67,7 +67,7 @@ class Assistance:
         session = self._notebook.session
         name = error.name if isinstance(error, NameError) else None
         if name and session and session.is_alive and (ranks := session.ranks_that_define(name)):
-            print(
-                f"`{name}` exists on {name_ranks(ranks)}, but not in the notebook. "
-                f"Begin the cell with %%distributed, or copy it with: %dist_pull {name} -r {ranks[0]}"
-            )
+            advice = f"Begin the cell with %%distributed, or copy it with: %dist_pull {name} -r {ranks[0]}"
+            if session.only_looks:
+                advice = f"Look at it with: %dist_peek {name}"
+            print(f"`{name}` exists on {name_ranks(ranks)}, but not in the notebook. {advice}")

@@ -237,10 +237,15 @@ class Rendezvous:
             variable = os.environ.get(name.upper(), actual) if by_environment else actual
             claimed = given if given not in (-1, None) else query.get(name, variable)
             if str(claimed) != str(actual):
-                truth = f"this is rank {actual}" if name == "rank" else f"the pool has {actual} ranks"
+                whole = "pool"
+                resize = "run %dist_init -n N"
+                if self.joining:
+                    whole = "job"
+                    resize = "use `nbdist run --nproc-per-node N`, or have a launcher start `nbdist wrap` for each"
+                truth = f"this is rank {actual}" if name == "rank" else f"the {whole} has {actual} ranks"
                 raise ValueError(
                     f"{what} was given {name}={claimed}, but {truth}. Pass the variables `rank` and `world_size`, "
-                    f"or leave them out. To change the number of ranks, run %dist_init -n N."
+                    f"or leave them out. To change the number of ranks, {resize}."
                 )
 
     # The other replacements

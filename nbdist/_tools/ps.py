@@ -55,7 +55,8 @@ def own_pools() -> list[RunningPool]:
 def show(pools: Sequence[RunningPool], as_json: bool) -> None:
     if as_json:
         print(json.dumps([dataclasses.asdict(pool) for pool in pools], indent=2))
-    elif not pools:
+        return
+    if not pools:
         print("You have no pool running on this machine.")
     else:
         rows = [("PID", "RANKS", "GPUS", "MEMORY", "AGE", "NOTEBOOK"), *map(_row, pools)]
@@ -67,6 +68,11 @@ def show(pools: Sequence[RunningPool], as_json: bool) -> None:
             print("`nbdist status NAME` shows what a kept pool is doing, and `nbdist stop NAME` ends it.")
         elif any(pool.job for pool in pools):
             print("`nbdist status NAME` shows what a job is doing.")
+    if others := registry.elsewhere():
+        print("\nOn other machines, for `nbdist status NAME` or %dist_attach NAME:")
+        for entry in others:
+            in_slurm = f", in Slurm's job {entry.slurm.id}" if entry.slurm else ""
+            print(f"  {entry.name} on {entry.hostname}{in_slurm}")
 
 
 def _is_own_keeper(process: psutil.Process) -> bool:

@@ -37,7 +37,9 @@ def test_a_running_job_is_looked_at_and_goes_on_unchanged(tmp_path, new_notebook
         assert f"Attached to {job.name}" in new_notebook.run("%dist_attach").text
         for line in ("%dist_interrupt", "%dist_shutdown", "%dist_restart", "%dist_pause", "%%distributed\nrank = 5"):
             assert "can only be looked at" in new_notebook.attempt(line).text, line
-        assert f"It is {job.name}" in new_notebook.run("%dist_status").text
+        status = new_notebook.run("%dist_status").text
+        assert f"It is {job.name}" in status and job.hostname in status
+        assert "Look at it with: %dist_peek load_batch" in new_notebook.attempt("load_batch").text
         assert f"Detached from {job.name}" in new_notebook.run("%dist_detach").text
 
         with nbdist.attach(job.name, quiet=True) as session:

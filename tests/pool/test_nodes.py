@@ -155,6 +155,13 @@ def start_task(nodes, port, rank, script):
     return nodes.start("--port", port, script, launcher=(sys.executable, *WRAP), **variables)
 
 
+def test_wrap_without_a_launcher_says_how_to_get_more_ranks(tmp_path):
+    write(tmp_path, "dist.init_process_group('gloo', rank=0, world_size=2)", head="import torch.distributed as dist\n")
+    job = launch(tmp_path, "job.py", launcher=(sys.executable, *WRAP))
+    assert job.returncode == 1
+    assert "use `nbdist run --nproc-per-node N`" in " ".join(job.stderr.split())
+
+
 def test_a_task_without_the_script_tells_the_other(nodes, tmp_path):
     write(tmp_path, "")
     port = nodes.port()

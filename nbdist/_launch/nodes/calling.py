@@ -45,7 +45,11 @@ def _find_server(rendezvous: Rendezvous) -> str:
     except socket.gaierror:
         raise NotYet(f"the name {rendezvous.host} does not resolve") from None
     except ConnectionError:
-        hint = ", which is this machine's own address" if rendezvous.is_on_loopback else ""
+        hint = ""
+        if rendezvous.is_on_loopback:
+            hint = ", which is this machine's own address"
+        elif rendezvous.number and rendezvous.names_this_machine():
+            hint = ", which is this machine, so rank 0 must be started here too"
         raise NotYet(f"nothing listens at {rendezvous.endpoint}{hint}") from None
     except OSError as error:
         raise NotYet(f"{rendezvous.endpoint} cannot be reached ({error.strerror or 'no answer'})") from None

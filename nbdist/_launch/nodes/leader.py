@@ -97,6 +97,8 @@ class Leader:
         began = time.monotonic()
         reminder = Reminder(began)
         self._is_gathering = True
+        if self.has_lost_a_node:  # a caller in the middle of the last attempt has nothing to do with this wait
+            self._server.has_met_other_keys = False
         try:
             for peer in list(self._waiting):
                 self._on_greeting(peer, self._waiting.pop(peer))
@@ -109,7 +111,7 @@ class Leader:
                     waited = f"after {self._rendezvous.seconds:g} s at {self._rendezvous.endpoint}"
                     self._failure = f"{waited}, only {self._roll.describe()}"
                 elif reminder.is_due(self._roll.describe(), now):
-                    say(f"nbdist: waiting at {self._rendezvous.endpoint}. {self._roll.describe()}.")
+                    say(f"nbdist: waiting at {self._rendezvous.describe_place_of_waiting()}. {self._roll.describe()}.")
                 self._changed.wait(_SECONDS_BETWEEN_LOOKS)
                 self._failure = self._failure or why_give_up()
         finally:
@@ -126,7 +128,8 @@ class Leader:
                 say(f"nbdist: {note}.")
 
     def _note(self, text: str) -> None:
-        if len(self._notes) < _MAX_NOTES:
+        """Only a wait for nodes is explained. A note from the middle of a job would be said at its next restart."""
+        if len(self._notes) < _MAX_NOTES and not self._roll.is_complete:
             self._notes.setdefault(text, False)
 
     def _on_greeting(self, peer: bytes, greeting: Greeting) -> None:

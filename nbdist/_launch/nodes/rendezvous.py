@@ -55,6 +55,16 @@ class Rendezvous:
             return LOOPBACK if self.host == "localhost" else self.host
         return _EVERY_ADDRESS
 
+    def describe_place_of_waiting(self) -> str:
+        """Say where this leader listens. A service may well forward the job's address to it, so that is no error."""
+        if self.number is None or self.names_this_machine():
+            return self.endpoint
+        here = socket.gethostname()
+        return (
+            f"{here}:{self.port}, but the others call {self.host}, which is not this machine. Unless that forwards to "
+            f"here, start rank 0 on {self.host}, or give all the address of {here}"
+        )
+
     def may_lead(self) -> bool:
         """Whether this node leads, if it gets the port. The answer can change, once `host` resolves."""
         if self.number is not None:
