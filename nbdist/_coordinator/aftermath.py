@@ -72,17 +72,27 @@ def describe(
         if has_bad_shards and save.costs_nothing and not replaced:
             commands.append(RESTORE)
     unchecked = describe_unchecked(findings, surveys.values())
+    ran_on = [rank for rank, survey in surveys.items() if survey.ran_on]
     if replaced:
         return Aftermath(notes + unchecked, commands)
     if counters or integers or any(finding.apart or finding.behind or finding.left_alone for finding in findings):
         kept = "The other variables are still there, but any that the loop updates may be a step apart too."
-    elif unchecked:
+    elif unchecked or ran_on:
         kept = "The variables are still there."
     else:
         kept = "All other variables are intact." if notes else "All variables are intact."
+    if ran_on:
+        kept += f" {describe_running_on(ran_on)}"
     if any(reply.drops_gradients for reply in repaired.values()):
         notes.append(_GRADIENTS)
     return Aftermath([*notes, *describe_checked(findings), *unchecked, kept], commands)
+
+
+def describe_running_on(ranks: Sequence[int]) -> str:
+    return (
+        f"The GPU of {name_ranks(ranks)} ran on past an aborted operation, so any variable that was computed or "
+        "updated there after that operation may be wrong."
+    )
 
 
 def problems(finding: ReplicaFinding) -> Iterator[str]:
@@ -107,7 +117,7 @@ def problems(finding: ReplicaFinding) -> Iterator[str]:
             what = f"The state of {quoted(copies[0].holder)} differs"
             why = ", since they took other numbers of steps"
         else:
-            what = f"The replicas of {name} differ"
+            what = f"The {'replicated parts' if finding.behind else 'replicas'} of {name} differ"
             why = ", since only some took the last optimizer step"
         if finding.suspects or not finding.apart:
             why = ""

@@ -35,10 +35,12 @@ async def recover(pool: Pool, job: Job, named: Sequence[str]) -> list[str]:
     if copies or counters:
         await run_cell(pool, job, rq.CopyParts(copies, tuple(counters)), everyone)
         holders = collections.defaultdict(list)
-        for copy in copies:
-            way = aftermath.OWNERS if copy.from_owners else f"rank {copy.source} to {name_ranks(copy.targets)}"
-            holders[f"from {way}"].append(copy.holder)
-        notes += [f"Copied {listed(names)} {way}." for way, names in holders.items()]
+        for finding in findings:
+            what = "the replicated parts of " if finding.behind else ""
+            for copy in finding.copies:
+                way = aftermath.OWNERS if copy.from_owners else f"rank {copy.source} to {name_ranks(copy.targets)}"
+                holders[what, way].append(copy.holder)
+        notes += [f"Copied {what}{listed(names)} from {way}." for (what, way), names in holders.items()]
         if moved := [name for member in pool.members if member.ended for name in member.ended.value]:
             notes.append(f"Moved {listed(moved)} on by one step.")
         notes += aftermath.describe_integers(integers)

@@ -285,17 +285,23 @@ class _Comparison:
 
     def _compare_steps(self) -> None:
         """Shards and stages have nothing to be compared with, but their optimizers must have stepped alike."""
+        # A copy mends only its own part: that of a replicated bias leaves the shards beside it behind.
+        copies = [copy for copy in self._finding.copies if copy.key.kind == kinds.OPTIMIZER]
+        mended = {(copy.key, rank) for copy in copies for rank in copy.targets}
+        unmended = set()
         positions: dict[tuple[int, tuple[int, ...]], dict[int, Part]] = collections.defaultdict(dict)
         for key, parts in self._parts.items():
             for rank, part in parts.items():
                 team = self._copies[rank].team
                 if key.kind == kinds.OPTIMIZER and key.peers and key.peers != team:
                     positions[key.index, team][rank] = part
-        mended = {rank for copy in self._finding.copies if copy.key.kind == kinds.OPTIMIZER for rank in copy.targets}
-        for parts in positions.values():
+                    if (key, rank) not in mended:
+                        unmended.add((key.index, rank))
+        for (index, _), parts in positions.items():
             holder = _most_common([p.holder for p in parts.values()])
             furthest = max(p.position for p in parts.values())
-            if behind := [rank for rank, part in parts.items() if part.position < furthest and rank not in mended]:
+            behind = [rank for rank, part in parts.items() if part.position < furthest and (index, rank) in unmended]
+            if behind:
                 self._finding.behind.setdefault(holder, []).extend(behind)
             elif len(parts) > 1 and not mended:
                 self._finding.in_step.append(holder)

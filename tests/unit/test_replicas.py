@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from nbdist._coordinator import aftermath
 from nbdist._diagnosis import replicas, stopping
 from nbdist._protocol import training
 from nbdist._protocol.training import Part, PartKey, Progress, Survey, Training
@@ -216,3 +217,18 @@ def test_models_and_optimizers_are_grouped_exactly_when_shared_parameters_link_t
             for _ in groups:
                 linked = linked.union(*(group for group in groups if group & linked))
             assert linked == local.parameters.keys()
+
+
+def test_a_copy_of_the_replicated_parts_does_not_hide_that_the_shards_are_behind():
+    surveys = {}
+    for rank, step in enumerate([11, 10]):
+        parts = tuple(
+            Part(PartKey(kind, 0, peers), holder, f"{step} {peers}", (1, step))
+            for kind, holder in [(training.WEIGHTS, "model"), (training.OPTIMIZER, "opt")]
+            for peers in [(0, 1), (rank,)]
+        )
+        surveys[rank] = Survey((Training("model", frozenset({"model"}), 0, parts, (0, 1), (1, step)),))
+    (finding,) = replicas.assess(surveys, replicas.FaultHistory())
+    copied, missed = aftermath.problems(finding)
+    assert copied.startswith("The replicated parts of `model` differ")
+    assert missed.startswith("`opt` took fewer steps on rank 1")
