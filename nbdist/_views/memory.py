@@ -94,7 +94,7 @@ def _variable_cells(inventory: Inventory) -> tuple[list[tuple[str, ...]], str]:
     cells = [line for name in names[:_MAX_VARIABLES] for line in _lines(name, by_name[name])]
     hidden = len(names[_MAX_VARIABLES:]) + inventory.omitted
     more = f" {hidden:,} smaller ones are left out." if hidden else ""
-    note = "A tensor counts for each variable that leads to it, but once in the totals."
+    note = "A tensor counts for each variable that leads to it, but once in the totals. A shard includes its padding."
     return cells, note + more if cells else "There are none yet."
 
 

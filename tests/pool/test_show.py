@@ -279,3 +279,12 @@ fill()"""
     assert "412 B" in report_text(report) and "412 B" in report_html(report)
     assert nbdist.Report.from_json(report.to_json()) == report
     assert failure_of(session, "1 / 0").report.memory == []
+
+
+def test_the_size_of_an_uneven_shard_is_that_of_its_padded_memory(session):
+    session.run("model = fully_shard(nn.Linear(8, 5, bias=False), mesh=line)")
+    assert session.pull("model.weight.to_local().nbytes") == [64, 64, 32, 0]
+    inventory = session.show()
+    sizes = [each.bytes for rank in range(4) for each in inventory.variables[rank] if each.name == "model"]
+    assert sizes == session.pull("model.weight.to_local().untyped_storage().nbytes()") == [64] * 4
+    assert "includes its padding" in inventory_view(inventory).text
