@@ -229,7 +229,7 @@ class _Watch:
         views = await self._cell.look(_SNAPSHOT_TIMEOUT_SECONDS_AT_A_STOP if is_awaited else _SNAPSHOT_TIMEOUT_SECONDS)
         finding = judge(views) if self._fault_since else _with_stopped(judge(views, patience=0.5), views)
         if finding.kind in HEALTHY_KINDS or not self._fault_since:
-            waits = finding.waits if finding.blame else {}
+            waits = finding.waits if finding.blame or finding.kind == "waiting" else {}
             finding = Finding(kind, blame or (finding.blame if finding.kind == "waiting" else ()), waits)
         return await ending.by_force(self._cell, finding, views)
 
