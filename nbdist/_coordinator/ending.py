@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from nbdist._coordinator import healing, safe_points, scripts, sharing
+from nbdist._coordinator import aftermath, healing, safe_points, scripts, sharing
 from nbdist._coordinator.host_reports import lost_host_report
 from nbdist._coordinator.members import Member
 from nbdist._coordinator.observing import is_silent
@@ -186,6 +186,8 @@ def _record_verdict(cell: RunningCell, report: Report) -> None:
 async def _healed(cell: RunningCell, report: Report) -> Report:
     if cell.job.fail_fast:
         cell.pool.needs_healing = True
+        if ran_on := _ranks_that_ran_on(cell.pool):
+            return dataclasses.replace(report, advice=[*report.advice, aftermath.describe_running_on(ran_on)])
         return report
     if sharing.bystanders(cell.pool, cell.job):
         if report.is_fault and _has_left_no_trace(cell):
@@ -193,6 +195,14 @@ async def _healed(cell: RunningCell, report: Report) -> Report:
         cell.job.listener.update(report)
     result = await healing.heal(cell.pool, cell.job)
     return dataclasses.replace(report, pool=result.notes, commands=result.commands)
+
+
+def _ranks_that_ran_on(pool: Pool) -> list[int]:
+    """Return the ranks on which a stream was waiting for an operation when NCCL was aborted."""
+    if pool.released_generation < pool.generation:
+        return []
+    snapshots = [member.snapshot for member in pool.members if member.snapshot and not member.death]
+    return [each.rank for each in snapshots if any(op.on_stream and op.awaited for op in each.pending)]
 
 
 def _has_left_no_trace(cell: RunningCell) -> bool:

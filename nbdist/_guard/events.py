@@ -31,3 +31,9 @@ connected: Event[[torch.device]] = Event()
 
 before_abort: Event[[]] = Event()
 """NCCL will be aborted, which lets the kernels that are queued behind it run. This may come on any thread."""
+
+before_released: Event[[]] = Event()
+"""A thread is about to raise because of a release, so the user's clean-up code may run next."""
+
+before_save: Event[[object, Any]] = Event()
+"""torch.save will open its file while NCCL's kernels are pending. This has the value and the pickle module."""

@@ -111,6 +111,8 @@ class Guard:
     def _raise_released(self) -> NoReturn:
         if self._forked:
             raise RuntimeError(_IN_A_CHILD)
+        if not self.has_raised:
+            events.before_released.emit()
         self.has_raised = True
         if self._network_failed and self._timed_out:
             raise timeouts.CollectiveTimeout(self._timed_out)

@@ -309,6 +309,7 @@ class Service:
         self.pauser.after_cell()
         prompts.stop_tracing()
         self._guard.after_cell()
+        self._recovery.after_cell()
         self._rendezvous.after_cell()
         work = request.work
         is_the_last = isinstance(work, Script) and work.standalone and not work.standalone.is_kept

@@ -9,12 +9,13 @@ import contextlib
 import functools
 import gc
 import threading
-import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Protocol
 
+import numpy
 import torch
+from torch.utils._pytree import tree_leaves
 
 from nbdist._torch import dispatcher, patches
 from nbdist._torch.compiler import untraced
@@ -28,10 +29,15 @@ DEVICE_WAITS = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchroni
 COPYING_METHODS = ("tolist", "numpy", "cpu", "cuda", "to", "copy_")
 """The methods of a tensor that may copy between the CPU and a GPU, and then wait for the current stream."""
 
+READING_OPERATORS = ("copy_", "_local_scalar_dense", "equal", "nonzero", "masked_select", "index.Tensor", "_unique2")
+"""The operators that may give the host a GPU's values, or a shape that depends on them."""
+
 _DEFAULT_STREAM = 0
 _CUDA = 1  # of c10's DeviceType, also on ROCm
 
 _libraries: list[Any] = []
+_kernels: list[Any] = []
+"""Kernels are kept after their removal, since another thread may still be inside one."""
 _streams: dict[tuple[int, int], Any] = {}
 """By GPU and handle."""
 _chosen_streams: dict[tuple[int, int], int] = {}
@@ -115,13 +121,14 @@ def watch_storages(gpu: Gpu, before_copy: Callable[[], None]) -> None:
     watch("_set_from_file", is_on_gpu)
 
 
-def watch_saves(before_save: Callable[[], None]) -> None:
-    """Call back before torch.save opens its file."""
+def watch_saves(before_save: Callable[[object, Any], None]) -> None:
+    """Call back before torch.save opens its file, with the value and any module that is to pickle it."""
     original = torch.save
 
     @functools.wraps(original)
     def save(*arguments: Any, **named: Any) -> None:
-        before_save()
+        value = arguments[0] if arguments else named.get("obj")
+        before_save(value, arguments[2] if len(arguments) > 2 else named.get("pickle_module"))
         original(*arguments, **named)
 
     patches.replace(torch, "save", save)
@@ -205,38 +212,52 @@ def current_stream_of(thread: int, device: torch.device) -> int:
 
 
 @contextlib.contextmanager
-def watching_copies(device: torch.device, before_copy: Callable[[], None]) -> Iterator[None]:
-    """Within the block, call back before a tensor's method makes a blocking copy from or to this GPU.
+def watching_reads(
+    around_read: Callable[[Call, list[Any]], Any], around_copy: Callable[[Call, Any, Any], Any]
+) -> Iterator[None]:
+    """Within the block, pass each operator that may bring a GPU's values to the host to a callback, on all threads.
 
-    Dynamo reads `Tensor.__dict__`, and breaks its graph at such a patch. So this is only for the time after a fault.
+    `around_read` also gets the arguments, and `around_copy` the target and the source of `copy_`, in which every
+    transfer ends. This slows those operators on any device, so it is only for the time after a fault.
     """
-    with contextlib.ExitStack() as stack:
-        for name in COPYING_METHODS:
-            method = _watched_method(name, device, before_copy)
-            stack.enter_context(patches.temporary("reads after an abort", torch.Tensor, name, method))
+
+    def kernel(operator: Any, keys: Any, *given: Any, **named: Any) -> Any:
+        arguments = _with_tensors(operator, given)
+
+        def call() -> Any:
+            with native.DisableTorchFunction():
+                return operator.redispatch(keys & dispatcher.keys_below_intercept(), *arguments, **named)
+
+        if operator is torch.ops.aten.copy_.default:
+            return around_copy(call, *arguments[:2])
+        return around_read(call, tree_leaves(arguments))
+
+    library: Any = torch.library.Library("aten", "IMPL")
+    try:
+        with patches.feature("reads after an abort"):
+            for name in READING_OPERATORS:
+                packet, _, overload = name.partition(".")
+                operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+                library.impl(name, untraced(functools.partial(kernel, operator)), "BackendSelect", with_keyset=True)
+                if hasattr(torch.library, "get_kernel"):  # torch 2.8 lacks it
+                    _kernels.append(torch.library.get_kernel(operator, "BackendSelect"))
         yield
+    finally:
+        library._destroy()
 
 
-def _watched_method(name: str, device: torch.device, before_copy: Callable[[], None]) -> object:
-    original = getattr(torch.Tensor, name)
+def _with_tensors(operator: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Make tensors again of those that a Python kernel gets as numbers, such as the 2 in `2 * x`."""
+    restored = list(arguments)
+    for position, value in enumerate(arguments):
+        if isinstance(value, (int, float, complex)) and str(operator._schema.arguments[position].type) == "Tensor":
+            restored[position] = torch.from_numpy(numpy.array(value))
+    return restored
 
-    @untraced
-    @functools.wraps(original)
-    def watched(*arguments: Any, **named: Any) -> Any:
-        if is_blocking_copy(name, arguments, named, device):
-            before_copy()
-        return original(*arguments, **named)
 
-    class Method:
-        """`torch.Tensor.cpu` stays torch's own function, which tensor subclasses look up in tables."""
-
-        __call__ = staticmethod(original)
-
-        @untraced
-        def __get__(self, tensor: Any, owner: type | None = None) -> Any:
-            return original if tensor is None else types.MethodType(watched, tensor)
-
-    return Method()
+def untyped(storage: Any) -> Any:
+    """Return the storage without its type. The public method of a TypedStorage warns that the class will go."""
+    return getattr(storage, "_untyped_storage", storage)
 
 
 def is_blocking_copy(method: str, arguments: Sequence[Any], named: Mapping[str, Any], gpu: torch.device) -> bool:

@@ -81,9 +81,9 @@ FEATURES = (
         is_promise=True,
         patches=(
             Patch(
-                "torch.Tensor",
-                "tolist numpy cpu cuda to copy_",
-                "Only from an abort of NCCL to the next cell: these copy from or to the GPU",
+                "torch.ops.aten",
+                "copy_ _local_scalar_dense equal nonzero masked_select index _unique2",
+                "Only from an abort of NCCL to the next cell: these bring a GPU's values to the host",
             ),
         ),
     ),

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from nbdist._guard.events import before_abort, connected, operation, sending, waiting
+from nbdist._guard.events import before_abort, before_released, before_save, connected, operation, sending, waiting
 from nbdist._process.events import Event, Span, Subscription
 
-__all__ = ["before_abort", "connected", "operation", "sending", "waiting"]
+__all__ = ["before_abort", "before_released", "before_save", "connected", "operation", "sending", "waiting"]
 
 Arguments = tuple[Any, ...]
 NamedArguments = dict[str, Any]

@@ -95,7 +95,94 @@ if rank == 0:
     seen.append(t.tolist())"""
     assert failure_of(pair, cell).report.kind == "missing"
     assert pair.pull("seen") == [[], []]
-    pair.run("assert 'cpu' not in vars(torch.Tensor)")
+    pair.run("assert not torch._C._dispatch_has_kernel_for_dispatch_key('aten::copy_', 'BackendSelect')")
+
+
+TRY_ALL = """
+def try_all(**reads):
+    for name, read in reads.items():
+        try:
+            read()
+            allowed.append(name)
+        except BaseException as error:
+            assert type(error).__name__ == "Released", repr(error)
+allowed = []
+"""
+
+
+def test_no_read_that_begins_after_the_abort_gets_a_spoiled_value(pair):
+    cell = """
+out = torch.zeros(1)
+if rank == 0:
+    dist.all_reduce(t)
+    doubled = 2 * t
+    while not torch.cuda.current_stream().query(): time.sleep(0.01)
+    for read in (
+        lambda: out.__setitem__(0, doubled[0]), lambda: torch.as_tensor(doubled, device="cpu"), doubled.item,
+        lambda: torch.equal(doubled, t), lambda: doubled[doubled > 0], lambda: doubled.numpy(force=True),
+        lambda: doubled.clone().cpu(), lambda: t.cpu(), lambda: repr(doubled), lambda: doubled.untyped_storage().cpu(),
+    ):
+        try_all(read=read)
+    allowed.append("the end")"""
+    error = failure_of(pair, TRY_ALL + cell)
+    assert "The GPU of rank 0 ran on past" in str(error) and "intact" not in str(error)
+    assert pair.pull("allowed, out.item()") == [(["the end"], 0), ([], 0)]
+
+
+def test_clean_up_code_cannot_save_what_was_updated_by_hand(pair, tmp_path):
+    pair.push(path=str(tmp_path / "last.pt"))
+    cell = """
+w, other = ones(4), ones(4)
+try:
+    for _ in range(2 - rank):
+        dist.all_reduce(g := ones(4))
+        w -= g
+        w[0].item()
+        if rank == 0: torch.save(w, path)
+finally:
+    if rank == 0: try_all(save=lambda: torch.save({"w": [other, w]}, path), cpu=w.cpu, other=other.cpu)"""
+    assert "intact" not in str(failure_of(pair, TRY_ALL + cell))
+    assert pair.pull("allowed") == [["other"], []]
+    pair.run("assert torch.load(path).tolist() == [-1] * 4")
+
+
+@pytest.mark.parametrize("checksums", [True, False])
+def test_clean_up_code_saves_a_model_whose_steps_were_held(pair, tmp_path, checksums):
+    pair.push(path=str(tmp_path / "last.pt"), checksums=checksums)
+    cell = """
+from unittest import mock
+def train():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, track_running_stats=checksums)).to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+    try:
+        for _ in range(3 - rank):
+            loss = model(torch.randn(2, 4, device=device)).square().sum()
+            loss.backward()
+            for parameter in model.parameters(): dist.all_reduce(parameter.grad)
+            optimizer.step()
+            last.update(weight=model[0].weight.tolist())
+    finally:
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "loss": checksums and loss}
+        state["halves"] = [each.half().cpu() for each in model.parameters()]
+        if rank == 0: torch.save(state, path)
+last = {}
+with mock.patch("nbdist._training.recovery.unchanged._SECONDS_FOR_THE_CHECKSUMS", 30 if checksums else 0):
+    train()"""
+    assert failure_of(pair, cell).report.kind == "missing"
+    pair.run("assert torch.load(path)['model']['0.weight'].tolist() == last['weight']", ranks=0)
+
+
+def test_ranks_in_a_cycle_that_cannot_be_proved_are_reported_as_waiting(pair):
+    pair.run("on_cpu = dist.new_group(backend='gloo')")
+    cell = "if rank: dist.barrier(on_cpu)\ndist.all_reduce(t)\ntorch.zeros(1).copy_(t)\ndist.barrier(on_cpu)"
+    report = failure_of(pair, cell, timeout=3).report
+    assert (report.kind, [each.state for each in report.ranks]) == ("timeout", ["waiting", "waiting"])
+
+
+def test_a_rank_that_waits_in_its_event_loop_survives_the_abort(pair):
+    cell = "import asyncio\nif rank == 0:\n    dist.all_reduce(t)\n    for _ in range(15): await asyncio.sleep(0.3)"
+    assert failure_of(pair, cell).report.kind == "missing"
+    assert_works(pair)
 
 
 def test_a_rank_that_is_in_a_long_call_on_the_cpu_is_left_to_finish_it(pair):

@@ -199,3 +199,33 @@ def test_a_job_that_cannot_be_healed_runs_ahead_and_keeps_its_last_checkpoint(gp
     lines = ["ran ahead, with patches on []", "save refused", "item refused", "cast refused"]
     assert job.stdout.decode().splitlines() == lines
     assert (tmp_path / "last.pt").read_text() == "the last one"
+
+
+def test_a_kept_job_spares_its_checkpoint_and_says_that_its_gpu_ran_on(gpus, tmp_path):
+    if gpus < 2:
+        pytest.skip("needs 2 GPUs")
+    write(
+        tmp_path,
+        """
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl")
+        weight = torch.zeros(1, device="cuda")
+        try:
+            for _ in range(2 - rank):
+                dist.all_reduce(gradient := torch.ones(1, device="cuda"))
+                weight -= gradient
+                weight.item()
+        finally:
+            if rank == 0:
+                torch.save(weight, "last.pt")
+        """,
+    )
+    (tmp_path / "last.pt").write_text("the last one")
+    name = f"ran-on-{os.getpid()}"
+    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    try:
+        job = launch(tmp_path, "--nproc-per-node", "2", "--keep", name, "job.py", env=env)
+    finally:
+        main(["stop", name])
+    assert "The GPU of rank 0 ran on past an aborted operation" in job.stderr, job.stderr
+    assert (tmp_path / "last.pt").read_text() == "the last one"

@@ -1,39 +1,57 @@
 """Keeps the values that an abort of NCCL has spoiled from the user's code, at no cost until there is a fault.
 
-From then on the methods that copy from the GPU are patched, and a thread that is already inside one raises as that
-returns. `host_waits.py` covers item(), saves and each kind of synchronize().
+From then on the operators that bring a GPU's values to the host are watched, and a thread that is already inside a
+call raises as that returns. Clean-up code then gets only the tensors that the abort is shown to have left alone.
+`host_waits.py` covers each kind of synchronize().
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import io
+import pickle
 import signal
 import threading
 import time
-import warnings
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
+from typing import Any
 
 import torch
 
 from nbdist._guard.backends.nccl import host_waits, reads
+from nbdist._guard.backends.nccl.launches import merged
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.guard import Guard, Released
-from nbdist._process.background import poll
+from nbdist._process import frames
+from nbdist._process.background import THREAD_NAME, poll
 from nbdist._process.threads import main_thread_id
 from nbdist._torch import cuda_waits
 from nbdist._torch.compiler import untraced
+from nbdist._torch.tensors import without_torch_function
 from nbdist._training import main_thread
+from nbdist._training.recovery.unchanged import Unchanged
 
 _SECONDS_TO_LEAVE_A_CONVERSION = 0.1
 _SECONDS_TO_RETURN_ONCE_FREED = 0.25
+_NOT_SOUND = (
+    "NCCL was aborted, and this tensor may have been computed from the aborted operation, so it cannot be read or "
+    "saved in this cell. The next cell can look at it"
+)
 
 
 class ReadFence:
-    def __init__(self, guard: Guard, gpu: Queue) -> None:
+    def __init__(self, guard: Guard, gpu: Queue, unchanged: Unchanged) -> None:
         self._guard = guard
         self._gpu = gpu
         self._patches = contextlib.ExitStack()
+        self._unchanged = unchanged
+        self._is_watching = False
+        self._is_lifted = False
+        """The cell that met the fault has ended, so that nbdist and later cells may read anything."""
+        self._comparing: set[int] = set()
+        """The threads whose reads are those of a checksum."""
         self._is_closed = False
         self._main_has_answered = False
         self._main_was_blocked = False
@@ -44,12 +62,27 @@ class ReadFence:
         """Remove the patches. This cell may be saving what is left."""
         with self._lock:
             self._patches.close()
+            self._is_watching = False
+            self._is_lifted = False
+            self.lift()
             self._is_closed = False
             self._main_was_blocked = False
         # A rank that was stopped, or holds the GIL, has missed the request to freeze. This signal tells it.
         if not callable(signal.getsignal(signal.SIGCONT)):
             signal.signal(signal.SIGCONT, self._on_continue)
             signal.siginterrupt(signal.SIGCONT, False)
+
+    def lift(self) -> None:
+        """Note that the user's code has ended, if there has been a release."""
+        if self._guard.released or self._gpu.frozen:
+            self._is_lifted = True
+
+    def watch_reads(self) -> None:
+        """Look at each read from now on. Any thread may call this."""
+        with self._lock:
+            if self._gpu.busy and not self._is_watching:
+                self._is_watching = True
+                self._patches.enter_context(cuda_waits.watching_reads(self._around_read, self._around_copy))
 
     def close(self) -> None:
         """Refuse spoiled values from now on, if the GPU's queue is frozen. Any thread may call this."""
@@ -58,13 +91,70 @@ class ReadFence:
             if self._is_closed or not host_waits.is_spoiled(self._guard, gpu, gpu.whole_clock()):
                 return
             self._is_closed = True
-            self._patches.enter_context(cuda_waits.watching_copies(gpu.device, self._raise_if_spoiled))
-        if not self._guard.plan.heals and host_waits.is_spoiled(self._guard, gpu, {}):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that it is a prototype
-                torch.cuda.set_sync_debug_mode("error")  # for every other way to read the GPU
+            self.watch_reads()
         self._watch_main_thread()
         self._interrupt_other_threads()
+
+    def check_save(self, value: object, pickle_module: Any) -> None:
+        """Raise unless all that torch.save would write is sound."""
+        if self._must_compare():
+            storages = _storages_in(value, pickle_module or pickle)
+            on_gpu = [each for each in storages if each.device == self._gpu.device]
+            self._require_sound([torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in on_gpu])
+
+    def _around_read(self, call: Callable[[], Any], tensors: Sequence[torch.Tensor]) -> Any:
+        if on_gpu := self._on_gpu(tensors):
+            self._raise_if_spoiled()
+            if self._must_compare():
+                self._require_sound(on_gpu)
+        return call()
+
+    def _around_copy(self, call: Callable[[], Any], target: torch.Tensor, source: object) -> Any:
+        """Check a copy from the GPU. One that stays there, as in clone() or half(), is as sound as its source."""
+        sources = self._on_gpu([source])
+        if not self._on_gpu([target]):
+            return self._around_read(call, sources)
+        if not sources:
+            self._raise_if_spoiled()
+        result = call()
+        if self._guard.has_raised and self._must_compare():
+            with self._taking_checksums():
+                if all(map(self._unchanged.is_sound, sources)):
+                    self._unchanged.vouch_for(target)
+        return result
+
+    def _on_gpu(self, values: Sequence[object]) -> list[torch.Tensor]:
+        with without_torch_function():
+            return [each for each in values if isinstance(each, torch.Tensor) and each.device == self._gpu.device]
+
+    def _must_compare(self) -> bool:
+        """Whether this thread runs the user's code, on a GPU that has run past an aborted operation or is about to."""
+        gpu = self._gpu
+        guard = self._guard
+        if self._is_lifted or not (guard.plan.heals and gpu.busy and (gpu.frozen or guard.released)):
+            return False
+        thread = threading.current_thread()
+        if thread.name == THREAD_NAME or thread.ident in self._comparing or guard.is_inspection_thread:
+            return False
+        poll(lambda: gpu.frozen, lambda: None)  # a release freezes the queue at once, but on another thread
+        return bool(merged(*list(gpu.streams.values())))
+
+    def _require_sound(self, tensors: Sequence[torch.Tensor]) -> None:
+        if not self._guard.has_raised:
+            self._guard.check()
+        with self._taking_checksums():
+            if not all(map(self._unchanged.is_sound, tensors)):
+                raise Released(_NOT_SOUND)
+
+    @contextlib.contextmanager
+    def _taking_checksums(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        self._comparing.add(thread)
+        try:
+            with without_torch_function():
+                yield
+        finally:
+            self._comparing.discard(thread)
 
     def _watch_main_thread(self) -> None:
         """Have it call back as soon as it runs Python code, and note whether a native call keeps it from that."""
@@ -83,6 +173,8 @@ class ReadFence:
         """Drop the value of a read that the abort has ended. Python calls this before it does anything with that."""
         self._main_has_answered = True
         if not self._gpu.abort_has_begun:
+            return
+        if frames.is_in(frame, "selectors.py", "select"):  # an exception in an idle event loop would end the rank
             return
         # Any operator may read the GPU, as torch.equal does. That shows in a call which returns just when it is freed.
         drained_at = self._gpu.drained_at
@@ -107,3 +199,18 @@ class ReadFence:
             clock = reads.clock_of_thread(self._gpu, thread)
             if read == before[thread] and host_waits.is_spoiled(self._guard, self._gpu, clock):
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Released))
+
+
+def _storages_in(value: object, pickle_module: Any) -> list[Any]:
+    """Return the storages that torch.save would write, by pickling the value as it does."""
+    storages = []
+
+    class Collector(pickle_module.Pickler):  # type: ignore[misc]
+        def persistent_id(self, part: object) -> int | None:
+            if not torch.is_storage(part):
+                return None
+            storages.append(cuda_waits.untyped(part))
+            return len(storages)
+
+    Collector(io.BytesIO(), protocol=pickle.HIGHEST_PROTOCOL).dump(value)
+    return storages

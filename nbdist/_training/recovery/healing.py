@@ -18,9 +18,10 @@ from nbdist._training.models.adapters.base import Fault
 from nbdist._training.models.state import TrainingState
 from nbdist._training.recovery import resetting
 from nbdist._training.recovery.aborted_reads import ReadFence
-from nbdist._training.recovery.aborted_weights import Weights, load_kernels
+from nbdist._training.recovery.aborted_weights import Weights
 from nbdist._training.recovery.rebuilding import Rebuilder
 from nbdist._training.recovery.step_gate import StepGate
+from nbdist._training.recovery.unchanged import Unchanged, load_kernels
 from nbdist._training.steps import Steps
 
 _COMPILER_RESET = "torch.compile's CUDA graphs held an NCCL operation, so the next step compiles again."
@@ -39,13 +40,17 @@ class Recovery:
         self._fence: ReadFence | None = None
         if guard.gpu:
             self._step_gate = StepGate(guard, guard.gpu)
-            self._weights = Weights(guard.gpu, self._step_gate, namespace)
+            self._unchanged = Unchanged(guard.gpu, self._step_gate)
+            self._weights = Weights(guard.gpu, self._step_gate, self._unchanged, namespace)
             graphs.install(guard)
         if guard.gpu and guard.recording:
-            self._fence = ReadFence(guard, guard.gpu)
+            self._fence = ReadFence(guard, guard.gpu, self._unchanged)
+            events.before_released.intercept(self._fence.watch_reads)
+            events.before_save.intercept(self._fence.check_save)
             events.before_abort.intercept(self._fence.close)
         if guard.gpu and guard.plan.heals:
-            events.before_abort.subscribe(self._weights.fingerprint_before_abort, "Weights may be called suspect")
+            for event in (events.before_released, events.before_abort):
+                event.subscribe(self._unchanged.take_checksums, "Weights may be called suspect")
             events.connected.intercept(load_kernels)
             if guard.recording:
                 self._step_gate.install()
@@ -64,6 +69,11 @@ class Recovery:
             if self._guard.gpu:
                 self._guard.gpu.begin_cell()
                 self._step_gate.begin_cell()
+                self._unchanged.forget()
+
+    def after_cell(self) -> None:
+        if self._fence:
+            self._fence.lift()
 
     def freeze(self, generation: int) -> None:
         """Stop trusting the GPU's results, also if a peer's abort has already frozen its queue."""
@@ -111,6 +121,8 @@ class Recovery:
 
     def _tear_down(self) -> None:
         self._rebuilder.release()
+        if self._fence:
+            self._fence.lift()
         if self._guard.gpu and not self.gpu_is_lost():
             self._account_for_abort()
         if not self.gpu_is_lost():
@@ -125,4 +137,5 @@ class Recovery:
             self._losses.append(_COMPILER_RESET)
         self._losses += aborted_results.on_the_gpu(self._guard, aborted, self._namespace)
         self._suspects |= self._weights.find_suspects(aborted)
+        self._unchanged.forget()
         self._ran_on |= any(launch.awaited_at for launch in aborted)

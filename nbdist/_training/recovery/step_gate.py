@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
+from nbdist._guard.backends.nccl.launches import storage_of
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.guard import Guard
+from nbdist._torch.dispatch_modes import PLAIN_TENSORS
+from nbdist._torch.tensors import is_dtensor
 from nbdist._training import events
 from nbdist._training.values.tensors import parameters_of
 
@@ -40,6 +44,18 @@ class StepGate:
         """Return the ids of the stepped parameters, except where the optimizer communicates after its step was held."""
         cut_short = [each for each, count in list(self._updating_since.items()) if count < self._gpu.total]
         return self.stepped_parameters() - _ids([*self._communicating, *cut_short])
+
+    def protected_storages(self) -> set[object]:
+        """Return the keys of the storages that hold those parameters, and their optimizers' state."""
+        protected = self.protected_parameters()
+        values: list[Any] = []
+        for optimizer in list(self._stepped):
+            for parameter in parameters_of(optimizer):
+                if id(parameter) in protected:
+                    values += [parameter, *optimizer.state.get(parameter, {}).values()]
+        with torch.no_grad():
+            tensors = [each.to_local() if is_dtensor(each) else each for each in values]
+        return {storage_of(each) for each in tensors if type(each) in PLAIN_TENSORS and each.layout is torch.strided}
 
     def _after_update(self, optimizer: Optimizer) -> None:
         if self._updating_since.pop(optimizer, self._gpu.total) < self._gpu.total:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from nbdist._errors import OptionError
+from nbdist._guard import events
 from nbdist._guard.backends.nccl.launches import Clock, merged
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.guard import Guard, Released
@@ -40,7 +41,7 @@ def install(guard: Guard, gpu: Queue) -> None:
 def is_spoiled(guard: Guard, gpu: Queue, clock: Clock) -> bool:
     """Whether the user's code must not get a value that was queued behind the clock's kernels.
 
-    Clean-up code that knows of the fault may read the GPU, since each step was held until its gradients were final.
+    Clean-up code that knows of the fault may wait for the GPU, and `aborted_reads.py` decides what it may read.
     A rank that is not healed holds no step, so none of its values can be trusted once a stream has run past an abort.
     """
     if not (gpu.busy and gpu.frozen):
@@ -149,7 +150,7 @@ def _before_scalar(guard: Guard, gpu: Queue, device: torch.device) -> None:
         cuda_waits.wait_for_current_stream(device)
 
 
-def _hold_save(guard: Guard, gpu: Queue) -> None:
+def _hold_save(guard: Guard, gpu: Queue, value: object, pickle_module: Any) -> None:
     """Wait for the GPU before torch.save opens its file, so that an abort spares the last checkpoint."""
     if not gpu.busy:
         return
@@ -157,3 +158,4 @@ def _hold_save(guard: Guard, gpu: Queue) -> None:
     raise_if_spoiled(guard, gpu, clock)
     if not guard.has_raised:
         guard.await_gpu(gpu.latest(clock), optional=True)
+    events.before_save.emit(value, pickle_module)
