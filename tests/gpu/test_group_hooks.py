@@ -13,4 +13,5 @@ dist.group.WORLD.register_pre_hook(1, lambda *_: seen.append(1))
 dist.all_reduce(ones(1))
 dist.group.WORLD.unregister_pre_hook(1)
 assert seen == [1], seen"""
-    nccl_pool(2).run(PRELUDE + cell)
+    # A pool of its own, since no call skips the dispatcher afterwards, and a healed group has lost its hooks.
+    nccl_pool(2, env={"HAS_HOOKS": "1"}).run(PRELUDE + cell)
