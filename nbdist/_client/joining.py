@@ -139,7 +139,7 @@ def attach_by_name(name: str | None) -> Connection:
     others = f"You have {', '.join(known)}" if known else "Start one with %dist_init --keep NAME"
     named = f" named {name}" if name else ""
     unlisted = "A job that waits for its nodes is not listed, and its log says who has come"
-    raise OptionError(f"found no running job and no kept pool{named}. {unlisted}. {others}")
+    raise OptionError(f"found no running job and no kept pool{named}. {others}. {unlisted}")
 
 
 def all_names() -> list[str]:
