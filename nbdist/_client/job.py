@@ -46,8 +46,8 @@ class JobHandle(Generic[_T]):
         self.is_displayed = listener is not None
         self.is_followed = request is None
         self.outlives_interrupts = self.is_followed
-        self.can_be_stopped = True
         """Whether a KeyboardInterrupt ends only the waiting. Jupyter also sends one before it restarts a kernel."""
+        self.can_be_stopped = True
         self.accepted = self.done = self.stop_requested = False
         self.error: BaseException | None = None
         self._sender = sender

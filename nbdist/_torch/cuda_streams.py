@@ -37,9 +37,10 @@ class EventMethods(NamedTuple):
     synchronize: Callable[..., None]
 
 
-def event_methods() -> EventMethods:
-    event = torch.cuda.Event
-    return EventMethods(event.record, event.wait, event.synchronize)
+def native_event_methods() -> EventMethods:
+    """Return the methods that do the work. Their `record` and `wait` need a stream."""
+    base = native._CudaEventBase
+    return EventMethods(base.record, base.wait, torch.cuda.Event.synchronize)
 
 
 def patch_events(methods: EventMethods) -> None:

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import gc
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Protocol
 
@@ -17,7 +16,7 @@ import numpy
 import torch
 from torch.utils._pytree import tree_leaves
 
-from nbdist._torch import dispatcher, patches
+from nbdist._torch import cuda_streams, dispatcher, patches
 from nbdist._torch.compiler import untraced
 from nbdist._torch.names import native
 
@@ -35,7 +34,6 @@ READING_OPERATORS = ("copy_", "_local_scalar_dense", "equal", "nonzero", "masked
 _DEFAULT_STREAM = 0
 _CUDA = 1  # of c10's DeviceType, also on ROCm
 
-_libraries: list[Any] = []
 _kernels: list[Any] = []
 """Kernels are kept after their removal, since another thread may still be inside one."""
 _streams: dict[tuple[int, int], Any] = {}
@@ -146,33 +144,21 @@ def watch_scalars(before_read: Callable[[torch.device], None]) -> None:
             before_read(tensor.device)
         return read()
 
-    def read_through_the_cpu(tensor: torch.Tensor) -> Any:
+    def read_through_the_cpu(_keys: Any, tensor: torch.Tensor) -> Any:
         with native.DisableTorchFunction():
             before_read(tensor.device)
             return tensor.cpu().item()
 
-    if dispatcher.wrap_cuda_kernel("_local_scalar_dense", around):
-        return
-    # torch 2.8 cannot hand out the kernel that is replaced.
-    library: Any = torch.library.Library("aten", "IMPL")
-    _libraries.append(library)
-    patches.on_rollback(library._destroy)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
-        library.impl("_local_scalar_dense", untraced(read_through_the_cpu), "CUDA")
+    if not dispatcher.wrap_cuda_kernel("_local_scalar_dense", around):  # torch 2.8 cannot hand out its own kernel
+        dispatcher.replace_cuda_kernel("_local_scalar_dense", read_through_the_cpu)
 
 
 def wait_for_current_stream(device: torch.device) -> None:
     """Wait without the GIL, and without the patches. torch takes longer to make a Stream than to wait for it."""
-    key = (device.index, native._cuda_getCurrentRawStream(device.index))
+    key = (device.index, cuda_streams.raw_stream(device.index))
     if key not in _streams:
         _streams[key] = torch.cuda.current_stream(device)
     native._CudaStreamBase.synchronize(_streams[key])
-
-
-def native_event_methods() -> Any:
-    """Return the class whose `record` and `wait` do the work of those of `torch.cuda.Event`. Both need a stream."""
-    return native._CudaEventBase
 
 
 def follow_streams() -> None:

@@ -63,10 +63,15 @@ def wrap_cuda_kernel(name: str, wrapper: Callable[..., Any]) -> bool:
     def kernel(keys: Any, *arguments: Any) -> Any:
         return wrapper(functools.partial(original.call_boxed, keys, *arguments), *arguments)
 
+    replace_cuda_kernel(name, kernel)
+    return True
+
+
+def replace_cuda_kernel(name: str, kernel: Callable[..., Any]) -> None:
+    """Make `kernel(keys, *arguments)` an ATen operator's CUDA kernel."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
         _register("aten", name, kernel, "CUDA")
-    return True
 
 
 def plain_device(tensor: Any) -> str:

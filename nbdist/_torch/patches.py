@@ -63,7 +63,12 @@ def replace(owner: object, attribute: str, new: object) -> None:
 
     Raise if the attribute is gone, since a patch that nothing calls would fail silently.
     """
-    undo = _undoing(owner, attribute)
+    old = getattr(owner, attribute)
+    own = getattr(owner, "__dict__", {attribute: old})
+    if attribute in own:
+        undo = partial(setattr, owner, attribute, own[attribute])  # `old` has lost a static method's wrapper
+    else:
+        undo = partial(_uncover, owner, attribute, old)
     setattr(owner, attribute, new)
     on_rollback(undo)
     _replaced.add((_under_way[-1].feature, attribute))
@@ -71,15 +76,15 @@ def replace(owner: object, attribute: str, new: object) -> None:
 
 @contextlib.contextmanager
 def temporary(feature: str, owner: object, attribute: str, new: object) -> Iterator[None]:
-    """Replace an attribute within the block. If it is patched again meanwhile, that patch stays."""
-    undo = _undoing(owner, attribute)
+    """Replace a non-inherited attribute within the block. If it is patched again meanwhile, that patch stays."""
+    old = vars(owner)[attribute]
     setattr(owner, attribute, new)
     _replaced.add((feature, attribute))
     try:
         yield
     finally:
         if vars(owner).get(attribute) is new:
-            undo()
+            setattr(owner, attribute, old)
 
 
 def on_rollback(undo: Callable[[], object]) -> None:
@@ -100,15 +105,6 @@ def failed() -> dict[str, str]:
 def replaced() -> set[tuple[str, str]]:
     """Return the feature and the attribute of each replacement that this process has ever made."""
     return set(_replaced)
-
-
-def _undoing(owner: object, attribute: str) -> Callable[[], None]:
-    """Return a function that gives the attribute its present value again."""
-    old = getattr(owner, attribute)
-    own = getattr(owner, "__dict__", {attribute: old})
-    if attribute in own:
-        return partial(setattr, owner, attribute, own[attribute])  # `old` has lost a static method's wrapper
-    return partial(_uncover, owner, attribute, old)
 
 
 def _uncover(owner: object, attribute: str, old: object) -> None:

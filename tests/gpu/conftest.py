@@ -12,6 +12,7 @@ import pytest
 
 from nbdist._launch.placement import visible_devices
 from nbdist._machine.survey import survey_host
+from support.scripts import launch
 
 SIZES = (2, 4)
 MAX_WARM_RANKS = 8
@@ -95,6 +96,19 @@ def nccl_pool(gpus, gpu_pool):
 @pytest.fixture(params=chosen_sizes(), ids=lambda size: f"{size} ranks")
 def nccl(request, nccl_pool):
     return nccl_pool(request.param)
+
+
+@pytest.fixture
+def gpu_job(gpus, tmp_path):
+    """`gpu_job(2, "job.py")` runs that script of `tmp_path` on two ranks, which see the GPUs that the tests see."""
+
+    def run(size, *words):
+        if gpus < size:
+            pytest.skip(f"needs {size} GPUs")
+        env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
+        return launch(tmp_path, "--nproc-per-node", str(size), *words, env=env)
+
+    return run
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -1,12 +1,10 @@
 """A rank that holds the GIL gives no snapshot. Behind an unmatched operation it still gets its verdict."""
 
-import os
-
 import pytest
 
 from support import PATIENCE
 from support.faults import PRELUDE, assert_works, failure_of
-from support.scripts import launch, write
+from support.scripts import write
 
 SET_UP = """
 import ctypes
@@ -57,9 +55,7 @@ t.item()"""
     pair.run("dist.all_reduce(ones(1), group=other) if rank else work.wait()", timeout=PATIENCE)
 
 
-def test_a_script_ends(gpus, tmp_path):
-    if gpus < 2:
-        pytest.skip("needs 2 GPUs")
+def test_a_script_ends(gpu_job, tmp_path):
     write(
         tmp_path,
         """
@@ -71,6 +67,5 @@ def test_a_script_ends(gpus, tmp_path):
         ctypes.PyDLL(None).cudaDeviceSynchronize()
         """,
     )
-    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
-    job = launch(tmp_path, "--nproc-per-node", "2", "job.py", env=env)
+    job = gpu_job(2, "job.py")
     assert job.returncode == 1 and "rank 0 waits in all_reduce #2 for rank 1" in job.stderr, job.stderr

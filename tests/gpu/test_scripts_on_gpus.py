@@ -6,7 +6,7 @@ import pytest
 
 import nbdist
 from nbdist._cli import main
-from support.scripts import launch, write
+from support.scripts import write
 
 
 def test_a_script_gets_its_backend_and_its_time_out_holds_on_nccl(nccl_pool, tmp_path):
@@ -41,9 +41,7 @@ def test_a_script_gets_its_backend_and_its_time_out_holds_on_nccl(nccl_pool, tmp
     session.run("dist.all_reduce(total := torch.ones(1, device=device)); assert total.item() == 2")
 
 
-def test_a_job_sees_every_gpu_and_a_hang_on_nccl_ends_it(gpus, tmp_path):
-    if gpus < 2:
-        pytest.skip("needs 2 GPUs")
+def test_a_job_sees_every_gpu_and_a_hang_on_nccl_ends_it(gpus, gpu_job, tmp_path):
     write(
         tmp_path,
         """
@@ -56,7 +54,7 @@ def test_a_job_sees_every_gpu_and_a_hang_on_nccl_ends_it(gpus, tmp_path):
         """,
     )
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    job = launch(tmp_path, "--nproc-per-node", "2", "job.py", env={"CUDA_VISIBLE_DEVICES": visible})
+    job = gpu_job(2, "job.py")
     assert (job.returncode, job.stdout.decode()) == (1, f"{gpus} {visible}\n" * 2)
     assert "rank 0 waits in all_reduce #2 for rank 1, which has finished the script" in job.stderr
 
@@ -86,12 +84,9 @@ if rank == 0 and attempt < 3:
 """
 
 
-def test_a_job_s_script_chooses_its_gpus_and_is_guarded_on_them(gpus, tmp_path):
-    if gpus < 2:
-        pytest.skip("needs 2 GPUs")
+def test_a_job_s_script_chooses_its_gpus_and_is_guarded_on_them(gpu_job, tmp_path):
     write(tmp_path, CHOOSES_ITS_GPUS, head="")
-    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
-    job = launch(tmp_path, "--nproc-per-node", "2", "--max-restarts", "3", "job.py", env=env)
+    job = gpu_job(2, "--max-restarts", "3", "job.py")
     assert job.returncode == 0, job.stderr
     assert sorted(job.stdout.decode().splitlines()) == [
         *(f"{attempt} {rank} 2.0 cuda:0 1" for attempt in range(2) for rank in range(2)),
@@ -110,9 +105,7 @@ def test_a_pool_refuses_a_script_that_asks_for_other_gpus(nccl_pool, tmp_path):
             session.run_script(tmp_path / "job.py")
 
 
-def test_a_handler_saves_from_its_gpu_while_a_peer_waits_on_nccl_for_a_rank_that_has_failed(gpus, tmp_path):
-    if gpus < 3:
-        pytest.skip("needs 3 GPUs")
+def test_a_handler_saves_from_its_gpu_while_a_peer_waits_on_nccl_for_a_rank_that_has_failed(gpu_job, tmp_path):
     write(
         tmp_path,
         """
@@ -136,19 +129,16 @@ def test_a_handler_saves_from_its_gpu_while_a_peer_waits_on_nccl_for_a_rank_that
         total.item()
         """,
     )
-    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
-    job = launch(tmp_path, "--nproc-per-node", "3", "job.py", env=env)
+    job = gpu_job(3, "job.py")
     assert (job.returncode, job.stdout) == (1, b"saved 3.0\n") and "the cause" in job.stderr, job.stderr
 
 
-def test_a_kept_job_and_its_replaced_ranks_stay_on_the_gpus_that_the_script_chose(gpus, tmp_path):
-    if gpus < 2:
-        pytest.skip("needs 2 GPUs")
+def test_a_kept_job_and_its_replaced_ranks_stay_on_the_gpus_that_the_script_chose(gpu_job, tmp_path):
     write(tmp_path, CHOOSES_ITS_GPUS, head="")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     name = f"chosen-{os.getpid()}"
     try:
-        job = launch(tmp_path, "--nproc-per-node", "2", "--keep", name, "job.py", env={"CUDA_VISIBLE_DEVICES": visible})
+        job = gpu_job(2, "--keep", name, "job.py")
         assert "for rank 1, which has finished the script" in job.stderr
         session = nbdist.attach(name, quiet=True)
         session.restart([1])
@@ -159,9 +149,7 @@ def test_a_kept_job_and_its_replaced_ranks_stay_on_the_gpus_that_the_script_chos
         main(["stop", name])
 
 
-def test_a_job_that_cannot_be_healed_runs_ahead_and_keeps_its_last_checkpoint(gpus, tmp_path):
-    if gpus < 2:
-        pytest.skip("needs 2 GPUs")
+def test_a_job_that_cannot_be_healed_runs_ahead_and_keeps_its_last_checkpoint(gpu_job, tmp_path):
     write(
         tmp_path,
         """
@@ -193,17 +181,14 @@ def test_a_job_that_cannot_be_healed_runs_ahead_and_keeps_its_last_checkpoint(gp
         """,
     )
     (tmp_path / "last.pt").write_text("the last one")
-    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
-    job = launch(tmp_path, "--nproc-per-node", "2", "job.py", env=env)
+    job = gpu_job(2, "job.py")
     assert job.returncode == 1 and "rank 0 waits in all_reduce #2 for rank 1" in job.stderr, job.stderr
     lines = ["ran ahead, with patches on []", "save refused", "item refused", "cast refused"]
     assert job.stdout.decode().splitlines() == lines
     assert (tmp_path / "last.pt").read_text() == "the last one"
 
 
-def test_a_kept_job_spares_its_checkpoint_and_says_that_its_gpu_ran_on(gpus, tmp_path):
-    if gpus < 2:
-        pytest.skip("needs 2 GPUs")
+def test_a_kept_job_spares_its_checkpoint_and_says_that_its_gpu_ran_on(gpu_job, tmp_path):
     write(
         tmp_path,
         """
@@ -222,9 +207,8 @@ def test_a_kept_job_spares_its_checkpoint_and_says_that_its_gpu_ran_on(gpus, tmp
     )
     (tmp_path / "last.pt").write_text("the last one")
     name = f"ran-on-{os.getpid()}"
-    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
     try:
-        job = launch(tmp_path, "--nproc-per-node", "2", "--keep", name, "job.py", env=env)
+        job = gpu_job(2, "--keep", name, "job.py")
     finally:
         main(["stop", name])
     assert "The GPU of rank 0 ran on past an aborted operation" in job.stderr, job.stderr

@@ -16,8 +16,7 @@ from nbdist._tools.run.console import say
 from nbdist._tools.run.follower import Follower
 from nbdist._tools.run.launch import Launch
 from nbdist._tools.run.leading import LeadingJob, report_on_start
-
-_FAILURE = 1
+from nbdist._tools.run.statuses import FAILURE
 
 
 def take_part(launch: Launch) -> int:
@@ -31,7 +30,7 @@ def take_part(launch: Launch) -> int:
         part = meet(launch.rendezvous, node, launch.options.host_timeout, say)
     except StartFailed as failure:
         say(report_text(report_on_start(failure)))
-        return _FAILURE
+        return FAILURE
     if isinstance(part, Leader):
         return LeadingJob(launch, node, part).run()
     return Follower(launch, node, part).run()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import queue
 import signal
 import threading
@@ -16,8 +15,9 @@ from nbdist._protocol import hosts, nodes
 from nbdist._protocol.launcher import HostEvent, Loss
 from nbdist._tools.run.console import Console, say
 from nbdist._tools.run.launch import Launch
+from nbdist._tools.run.signals import exit_after
+from nbdist._tools.run.statuses import FAILURE
 
-_FAILURE = 1
 _MAX_UNWRITTEN_TEXTS = 4096  # of up to 64 kB each. Beyond that, the ranks wait for the reader, as under torchrun
 _SECONDS_FOR_THE_LEADER_TO_END_THE_JOB = 20.0
 
@@ -37,7 +37,7 @@ class Follower:
         self._to_write: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._room_for_text = threading.Semaphore(_MAX_UNWRITTEN_TEXTS)
         self._ended_by: signal.Signals | None = None
-        self._status = _FAILURE
+        self._status = FAILURE
         self._exits: dict[int, int | None] = {}
         """The status of each of this node's ranks whose script is over in this attempt."""
         self._has_leader_finished = False
@@ -57,7 +57,7 @@ class Follower:
             write()
         if self._console and self._console.problem:
             say(f"nbdist: {self._console.problem}. The job was ended.")
-            return _FAILURE
+            return FAILURE
         return self._status
 
     def _serve(self) -> None:
@@ -129,7 +129,7 @@ class Follower:
     def _own_status(self) -> int:
         if self._has_finished:
             return 0
-        return (self._exits.get(self._ranks.start) or _FAILURE) if self._launch.task else _FAILURE
+        return (self._exits.get(self._ranks.start) or FAILURE) if self._launch.task else FAILURE
 
     def _say(self, text: str) -> None:
         """Write nbdist's words once on each machine, since the tasks of `nbdist wrap` there share a log."""
@@ -202,9 +202,7 @@ class Follower:
             self._ended_by = number
             self._membership.send(nodes.Signalled(number.name))
             seconds = self._launch.options.seconds_for_handlers + _SECONDS_FOR_THE_LEADER_TO_END_THE_JOB
-            last_resort = threading.Timer(seconds, os._exit, (_FAILURE,))  # the keeper then ends the ranks
-            last_resort.daemon = True
-            last_resort.start()
+            exit_after(seconds)  # the keeper then ends the ranks
         elif number == signal.SIGINT:
             self._signal_ranks(signal.SIGKILL)
         return True

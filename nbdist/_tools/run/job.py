@@ -22,9 +22,8 @@ from nbdist._tools.run.console import Console, say
 from nbdist._tools.run.launch import Launch
 from nbdist._tools.run.reporting import write_report
 from nbdist._tools.run.signals import Forwarder, HungUp
+from nbdist._tools.run.statuses import FAILURE, SUCCESS
 from nbdist._tools.run.wording import for_a_job
-
-_SUCCESS, _FAILURE = 0, 1  # torchrun has no others, whatever status a rank has ended with
 
 
 class Job:
@@ -54,9 +53,9 @@ class Job:
             session = self._start_session()
         except StartupError as error:
             self._tell(error.report, stays=False)
-            return _FAILURE
+            return FAILURE
         except KeyboardInterrupt:
-            return _FAILURE
+            return FAILURE
         stays = False
         try:
             report = self._run_with_restarts(session)
@@ -66,7 +65,7 @@ class Job:
             self._tell(report, stays)
         except HungUp:
             stays = True
-            return _FAILURE
+            return FAILURE
         finally:
             session.detach() if stays and session.is_alive else session.shutdown()
         must_wait = self._holds_the_links or holding.is_in_a_batch_job()
@@ -75,7 +74,7 @@ class Job:
         return self._status(report)
 
     def _status(self, report: Report) -> int:
-        return _FAILURE if report.is_fault or self._signals.ended_by or self._problem else _SUCCESS
+        return FAILURE if report.is_fault or self._signals.ended_by or self._problem else SUCCESS
 
     @property
     def _problem(self) -> str:

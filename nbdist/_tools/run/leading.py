@@ -20,9 +20,7 @@ from nbdist._protocol.scripts import Script
 from nbdist._tools.run.console import say, say_also
 from nbdist._tools.run.job import Job
 from nbdist._tools.run.launch import Launch, require_free_name
-from nbdist._tools.run.statuses import statuses_of_tasks
-
-_FAILURE = 1
+from nbdist._tools.run.statuses import FAILURE, statuses_of_tasks
 
 
 def report_on_start(failure: StartFailed) -> Report:
@@ -47,7 +45,7 @@ class LeadingJob(Job):
         leader = self._leader
         if leader is None:
             return super().run()
-        status = _FAILURE
+        status = FAILURE
         leader.on_signal = self._on_signal_at
         try:
             status = super().run()

@@ -14,6 +14,7 @@ from nbdist._client import Session
 from nbdist._errors import OptionError, RankDiedError
 from nbdist._protocol.hosts import WARNING_SIGNALS
 from nbdist._tools.run.console import say
+from nbdist._tools.run.statuses import FAILURE
 
 _ALWAYS_PASSED_ON = tuple(signal.Signals[name] for name in WARNING_SIGNALS)
 _SECONDS_TO_END_AFTER_SIGKILL = 30.0
@@ -21,6 +22,13 @@ _SECONDS_TO_END_AFTER_SIGKILL = 30.0
 
 class HungUp(BaseException):
     """The terminal of a kept job has gone, and the job goes on without it."""
+
+
+def exit_after(seconds: float) -> None:
+    """End this process then, as a last resort, whatever its threads are stuck in."""
+    timer = threading.Timer(seconds, os._exit, (FAILURE,))
+    timer.daemon = True
+    timer.start()
 
 
 class Forwarder:
@@ -101,9 +109,7 @@ class Forwarder:
             if number in self._ending and deadline is None:
                 deadline = time.monotonic() + self._grace_seconds
             if number == signal.SIGKILL:  # we may be stuck too, writing to a pipe that nobody reads
-                last_resort = threading.Timer(_SECONDS_TO_END_AFTER_SIGKILL, os._exit, (1,))
-                last_resort.daemon = True
-                last_resort.start()
+                exit_after(_SECONDS_TO_END_AFTER_SIGKILL)
             if session := self.session:
                 with contextlib.suppress(OptionError, RankDiedError):  # the pool has just ended
                     session.signal(number.name, ends_job=number in self._ending)

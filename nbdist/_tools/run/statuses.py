@@ -1,4 +1,4 @@
-"""The status with which each task of `nbdist wrap` exits. Pure."""
+"""The status with which a job, and each task of `nbdist wrap`, exits. Pure."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from collections.abc import Sequence
 
 from nbdist._protocol.report import Report
 
-_FAILURE = 1
+SUCCESS = 0
+FAILURE = 1
+"""torchrun has no other status than these, whatever a rank has ended with."""
+
 _AS_NBDIST_ENDS_A_RANK = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
@@ -18,14 +21,14 @@ def statuses_of_tasks(own: Sequence[int | None], report: Report) -> list[int]:
     `own` has None for a rank whose status is unknown, or whose error was the effect of another rank's.
     """
     if not report.is_fault:
-        return [0] * len(own)
+        return [SUCCESS] * len(own)
     if report.kind == "interrupted":
-        return [_FAILURE if status is None else status for status in own]
+        return [FAILURE if status is None else status for status in own]
     died = report.blame if report.kind == "died" else []
     earned = [
         None if status in _AS_NBDIST_ENDS_A_RANK and rank not in died else status for rank, status in enumerate(own)
     ]
     if not any(earned):  # as for a hang, which a handler's `sys.exit(0)` must not turn into a success
-        return [_FAILURE] * len(own)
+        return [FAILURE] * len(own)
     cause = next(status for status in (*(earned[rank] for rank in report.blame), *earned) if status)
     return [cause if status is None else status for status in earned]

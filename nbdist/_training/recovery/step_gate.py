@@ -12,7 +12,7 @@ from nbdist._guard.backends.nccl.launches import storage_of
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.guard import Guard
 from nbdist._torch.dispatch_modes import PLAIN_TENSORS
-from nbdist._torch.tensors import is_dtensor
+from nbdist._torch.tensors import local_tensor
 from nbdist._training import events
 from nbdist._training.values.tensors import parameters_of
 
@@ -53,8 +53,7 @@ class StepGate:
             for parameter in parameters_of(optimizer):
                 if id(parameter) in protected:
                     values += [parameter, *optimizer.state.get(parameter, {}).values()]
-        with torch.no_grad():
-            tensors = [each.to_local() if is_dtensor(each) else each for each in values]
+        tensors = map(local_tensor, values)
         return {storage_of(each) for each in tensors if type(each) in PLAIN_TENSORS and each.layout is torch.strided}
 
     def _after_update(self, optimizer: Optimizer) -> None:

@@ -96,9 +96,7 @@ def _follow_events(guard: Guard, gpu: Queue) -> None:
     """Follow the order that events put on streams: an event carries the clock of the stream that has recorded it."""
     # FSDP2 calls these hundreds of times in a step, so they take the place of torch's Python methods, and call its
     # native ones directly.
-    native_record = cuda_waits.native_event_methods().record
-    native_wait = cuda_waits.native_event_methods().wait
-    native_synchronize = cuda_streams.event_methods().synchronize
+    native_record, native_wait, native_synchronize = cuda_streams.native_event_methods()
 
     def record(event: Any, stream: Any = None) -> None:
         if stream is None:

@@ -17,7 +17,7 @@ from nbdist._guard.groups import Group
 from nbdist._guard.guard import DROPPED, Guard
 from nbdist._guard.records import Record
 from nbdist._process.background import BackgroundCall, poll
-from nbdist._torch import cuda_streams, process_groups, works
+from nbdist._torch import process_groups, works
 
 
 def require_own_gpu(guard: Guard, device: torch.device, what: str) -> None:
@@ -48,7 +48,7 @@ def launch(
     if is_captured:
         graphs.capture(guard, records, communicator)
         return call()
-    stream = cuda_streams.raw_stream(gpu.device.index)
+    stream = gpu.current_stream()
     queued = gpu.enqueue(records, communicator, stream, is_synchronous)
     thread = threading.get_ident()
     try:
@@ -115,7 +115,7 @@ def wait(guard: Guard, queued: Launch, timeout: timedelta | None = None) -> None
     if timeout:
         _await_in_time(guard, queued, work, timeout)
     guard.check()
-    stream = cuda_streams.raw_stream(gpu.device.index)
+    stream = gpu.current_stream()
     gpu.begin_wait(queued, stream)
     try:
         if queued.records[0].name == "barrier":  # only this wait also blocks the thread
