@@ -148,6 +148,7 @@ async def _end_ranks(cell: RunningCell, report: Report) -> Report:
             cause = f"{sentence(report.summary).rstrip('.')}. " if report.is_fault and not cell.job.signal else ""
             seconds = pool.options.seconds_for_handlers
             cell.job.listener.note(f"{cause}The script's processes have {seconds:g} s to end, and are then killed.")
+            await pool.ask(cell.running, rq.WakeMainThread(), _SECONDS_FOR_AN_ANSWER)
     return report
 
 

@@ -279,6 +279,11 @@ class HandlesSigterm:
     """Replied to with whether the script has a handler for SIGTERM."""
 
 
+@message
+class WakeMainThread:
+    """Has the main thread run the handler of any signal that it has slept through."""
+
+
 # The user's variables
 
 
@@ -334,6 +339,7 @@ UrgentRequest = (
     | Release
     | Answer
     | HandlesSigterm
+    | WakeMainThread
     | debugging.AnyRequest
 )
 """The control thread answers these at once, also during a cell."""

@@ -170,6 +170,8 @@ class Service:
                 self._uplink.answer(text)
             case debugging.Poll() | debugging.Move() | debugging.Disconnect() | debugging.Ask():
                 return self._debugging.answer(request)
+            case rq.WakeMainThread():
+                main_thread.wake()
             case rq.PingControl() | rq.HandlesSigterm():  # the second is for scripts, whose own service answers it
                 pass
             case _:

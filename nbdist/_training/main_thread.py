@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from nbdist._process.threads import signal_main_thread
 from nbdist._torch.compiler import untraced
 
 _SIGNAL = signal.SIGIO  # programs seldom use it
@@ -31,6 +32,15 @@ def call_soon(function: Callable[[FrameType], object]) -> None:
     if function not in tuple(_calls):
         _calls.append(function)
     _thread.interrupt_main(_SIGNAL)
+
+
+def wake() -> None:
+    """Interrupt the main thread's sleep with a real signal. Python runs any pending handlers, and then sleeps on.
+
+    A handler stays pending if its signal reached another thread, or came as the main thread was handing over the GIL.
+    """
+    if signal.getsignal(_SIGNAL) is _make_calls:
+        signal_main_thread(_SIGNAL)
 
 
 @contextlib.contextmanager

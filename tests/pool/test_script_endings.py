@@ -209,3 +209,25 @@ def test_sigterm_that_does_not_come_through_the_command_reaches_a_handler_once(t
         wait_until(lambda: not any(map(is_alive, everything)))
     assert job.returncode == 1 and notes(tmp_path, "rank") == [["SIGTERM", "whole"]]
     assert job.stdout == b"saving rank\n" and "Interrupted: SIGTERM ended the job" in job.stderr
+
+
+def test_a_handler_runs_although_its_signal_did_not_wake_the_main_thread(tmp_path):
+    """The mask sends the signal to another thread. One that comes just before a sleep has the same effect."""
+    write(
+        tmp_path,
+        HANDLERS
+        + """
+handle("rank", sys.exit)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+dist.barrier()
+if rank == 1:
+    while not os.path.exists("asleep"):
+        time.sleep(0.01)
+    raise ValueError("the cause")
+note("asleep", "")
+time.sleep(600)
+""",
+    )
+    job = launch(tmp_path, "--nproc-per-node", "2", "job.py")
+    assert (job.returncode, job.stdout) == (1, b"saving rank\n") and "the cause" in job.stderr, job.stderr
+    assert notes(tmp_path, "rank") == [["SIGTERM", "whole"]]
