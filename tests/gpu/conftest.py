@@ -45,7 +45,7 @@ def gpus(devices):
 
 @pytest.fixture(autouse=True)
 def _other_tests_run_with_the_small_pools(request):
-    if "gpu_pool" not in request.fixturenames:
+    if not {"gpu_pool", "gpu_job"} & set(request.fixturenames):
         leave_to_another_run(1)
 
 
@@ -103,6 +103,7 @@ def gpu_job(gpus, tmp_path):
     """`gpu_job(2, "job.py")` runs that script of `tmp_path` on two ranks, which see the GPUs that the tests see."""
 
     def run(size, *words):
+        leave_to_another_run(size)
         if gpus < size:
             pytest.skip(f"needs {size} GPUs")
         env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
