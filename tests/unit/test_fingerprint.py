@@ -175,6 +175,19 @@ def test_signs_do_not_cancel_out(dtype, size):
     assert len({fingerprint(each) for each in (ones, -ones, every_other)}) == 3
 
 
+@pytest.mark.parametrize("size", [8, 100_000, 3_000_000])
+@pytest.mark.parametrize("second", [1.0, -1.0])
+def test_a_pair_of_changes_does_not_cancel_out(size, second):
+    # Neighbours, the same place in two rows of the table, and the same place in two of its pieces.
+    for place in (3, 1 + 2 * 2039, 1 + 2 * 2039 * 256):
+        if place < size:
+            values = torch.ones(size)
+            values[place] = second
+            flipped = values.clone()
+            flipped[[1, place]] *= -1
+            assert fingerprint(flipped) != fingerprint(values)
+
+
 @pytest.mark.parametrize(
     ("elements", "expected"),
     [([1.0, 2.0], True), ([6e4, 6e4], True), ([1.0, math.nan], False), ([math.inf, -math.inf], False)],

@@ -7,7 +7,7 @@ The texts are only compared within one pool, so they may change. Those in a save
 from __future__ import annotations
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy
@@ -20,11 +20,12 @@ from nbdist._training.values.walker import PathStep, State
 
 _MAX_PARTS = 1_000_000
 _MAX_LEVELS = 100
-_WORDS_IN_A_ROW = 8191
-"""An odd number, so that the same change to every word cannot cancel out when their sum overflows."""
+_WORDS_IN_A_ROW = 2039
+"""A prime, so that the same change to every word cannot cancel out in a row, and no tensor's own rows line up."""
 _BYTES_IN_A_WORD = 8
-_INTEGERS_WIDENED_AT_ONCE = 1 << 21
-_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_BYTES_IN_A_ROW = _WORDS_IN_A_ROW * _BYTES_IN_A_WORD
+_MAX_BYTES_HASHED_WHOLE = 1 << 18
+_ROWS_IN_THE_CACHE = 256
 _KNOWN_BY_NAME = (type, types.ModuleType, types.BuiltinFunctionType)
 
 
@@ -62,32 +63,42 @@ def fingerprint(value: object) -> str:
     for path, leaf in leaves_of(value).items():
         labels = repr(sum(path, ()))  # plain strings are much quicker to spell and to sort than PathSteps
         if isinstance(leaf, torch.Tensor):
-            facts[labels] = f"{tuple(leaf.shape)} {_sums_of_bits(local_part(leaf).view(-1))}"
+            facts[labels] = f"{tuple(leaf.shape)} {_checksum_by_sums(local_part(leaf).view(-1))}"
         else:
             facts[labels] = repr(leaf)
     return digest(sorted(facts.items()))
 
 
-def _sums_of_bits(flat: torch.Tensor) -> list[int]:
-    """Add up the bit patterns as integers, row by row. That gives the same sums on any device and in any order.
+def _checksum_by_sums(flat: torch.Tensor) -> str:
+    """Lay the bytes out as a table of 64-bit integers, and hash the sums of its rows and of its columns.
 
-    Rows are read as 64-bit words, at the speed of memory. torch would copy any narrower integers to widen them.
+    Such sums are equal on any device, and run at the speed of memory. Two changes, such as two flipped signs, can
+    cancel out in a row or in a column, but never in both. Small tensors, and what fills no row, are hashed directly.
     """
-    size = flat.element_size()
-    in_a_row = _WORDS_IN_A_ROW * _BYTES_IN_A_WORD // size
-    sums: list[int] = []
-    if size < _BYTES_IN_A_WORD and flat.numel() >= in_a_row:
-        in_rows = flat.numel() - flat.numel() % in_a_row
-        rows = flat[:in_rows]
-        if rows.storage_offset() * size % _BYTES_IN_A_WORD:
-            rows = rows.clone()
-        sums = rows.view(torch.int64).view(-1, _WORDS_IN_A_ROW).sum(dim=1).tolist()
+    checksum = xxhash.xxh3_128()
+    if flat.nbytes > _MAX_BYTES_HASHED_WHOLE:
+        in_rows = (flat.nbytes - flat.nbytes % _BYTES_IN_A_ROW) // flat.element_size()
+        for sums in _sums_of_rows_and_columns(flat[:in_rows]):
+            checksum.update(sums.cpu().numpy().data)
         flat = flat[in_rows:]
-    # Wide elements are cut in two, or their signs would overflow.
-    integers = flat.view(_INTEGERS_BY_SIZE[min(size, 4)])
-    if integers.numel() <= _INTEGERS_WIDENED_AT_ONCE:
-        return [*sums, int(integers.sum())]
-    return [int(chunk.sum()) for chunk in integers.split(_INTEGERS_WIDENED_AT_ONCE)]
+    for chunk in bytes_of(flat):
+        checksum.update(chunk)
+    return checksum.hexdigest()
+
+
+def _sums_of_rows_and_columns(flat: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yield the sums of the rows, in any number of pieces, and then those of the columns."""
+    if flat.storage_offset() * flat.element_size() % _BYTES_IN_A_WORD:
+        flat = flat.clone()
+    table = flat.view(torch.int64).view(-1, _WORDS_IN_A_ROW)
+    is_one_piece = not table.is_cpu or len(table) <= _ROWS_IN_THE_CACHE
+    columns = None
+    for piece in [table] if is_one_piece else table.split(_ROWS_IN_THE_CACHE):  # so the CPU fetches each row once
+        yield piece.sum(dim=1)
+        sums = piece.sum(dim=0)
+        columns = sums if columns is None else columns.add_(sums)
+    assert columns is not None
+    yield columns
 
 
 def leaves_of(value: object, more_of_a_module: Callable[[torch.nn.Module], State] | None = None) -> dict[Path, Leaf]:
