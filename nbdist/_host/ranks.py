@@ -143,7 +143,7 @@ class RankProcess:
         if self._dump_due is None:
             with contextlib.suppress(OSError):
                 os.truncate(self._dump_file, 0)
-            os.kill(self.pid, stack_dumps.DUMP_SIGNAL)
+            stack_dumps.request_dump(self.pid)
             self._dump_due = time.monotonic() + _SECONDS_TO_DUMP
 
     def usage(self, gpus: tuple[hosts.Gpu, ...], gpu_memory: dict[int, int]) -> hosts.RankUsage:

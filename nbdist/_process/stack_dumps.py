@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 
+from nbdist._process import native_sleeps
 from nbdist._process.frames import make_frame, trim
 from nbdist._protocol.facts import Frame
 
@@ -13,6 +15,12 @@ PROBE_SIGNAL = signal.SIGWINCH  # harmless if it is not handled, and a rank has 
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _HEADER = re.compile(r"^(?:Stack|Current thread \S+|Thread \S+)[^\n]*\(most recent call first\):$", re.MULTILINE)
+
+
+def request_dump(pid: int) -> None:
+    """Have the process write the stack of its main thread, unless that would cut a sleep short."""
+    if not native_sleeps.would_be_cut_short(pid, thread=pid):
+        os.kill(pid, DUMP_SIGNAL)
 
 
 def split_dump(text: str) -> tuple[str, tuple[Frame, ...]]:

@@ -12,7 +12,7 @@ from support.faults import PRELUDE, assert_works
 # A sleep here is the workload: long enough for the kernel to have looked at the ranks several times.
 CELLS = {
     "a slow rank": "time.sleep(2 * (rank == 0))\ndist.barrier()",
-    "a rank that holds the GIL": "import ctypes\nif rank == 0: ctypes.PyDLL(None).sleep(3)\ndist.barrier()",
+    "a rank that holds the GIL": "import ctypes\nassert rank or not ctypes.PyDLL(None).sleep(4)\ndist.barrier()",
     "a slow subgroup": "pair = dist.new_group([0, 1])\nif rank < 2:\n    time.sleep(2 * rank)\n    dist.barrier(pair)",
     "a late new_group": "time.sleep(2 * (rank == 0))\ndist.barrier(dist.new_group())",
     "async work left by a finished rank": "time.sleep(rank)\nwork = dist.all_reduce(ones(1), async_op=True)\n"

@@ -19,7 +19,7 @@ from nbdist._guard import store_waits
 from nbdist._process import borrowed_frames, log, stack_copies
 from nbdist._process.frames import is_in, is_user_frame, walk
 from nbdist._process.local_variables import locals_of
-from nbdist._process.stack_dumps import DUMP_SIGNAL, split_dump
+from nbdist._process.stack_dumps import request_dump, split_dump
 from nbdist._protocol.facts import Frame, OutsideWait
 from nbdist._torch import loaders, source_files
 
@@ -125,7 +125,7 @@ class OutsideWaits:
             if now - self._asked_worker_at > _SECONDS_BETWEEN_WORKERS_STACKS:
                 self._asked_worker_at = now
                 self._childrens_stacks.write_text("")
-                os.kill(pid, DUMP_SIGNAL)
+                request_dump(pid)
 
 
 def _split_at_user(top: FrameType | None) -> tuple[list[FrameType], FrameType | None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import signal
 import time
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,7 @@ from types import FrameType
 from nbdist._guard.backends.nccl.launches import Clock, Communicator, Launch
 from nbdist._guard.backends.nccl.queue import LAUNCHES_BETWEEN_SWEEPS, HostWait, Queue
 from nbdist._guard.records import Record
+from nbdist._process import native_sleeps
 from nbdist._process.stack_dumps import PROBE_SIGNAL
 from nbdist._process.threads import main_thread_id
 from nbdist._protocol.facts import Op, OpKey
@@ -67,7 +69,8 @@ class Evidence:
         if not ahead or self._main in self._queue.waits() or signal.getsignal(PROBE_SIGNAL) != self._on_signal:
             return False
         signalled_at = self._signalled_at
-        if signalled_at is None and earlier & self._ahead:  # signal only if the GPU has made no progress
+        is_stuck = bool(earlier & self._ahead)  # signal only if the GPU has made no progress
+        if signalled_at is None and is_stuck and not native_sleeps.would_be_cut_short(os.getpid(), thread=os.getpid()):
             self._signalled_at = time.monotonic()
             signal.pthread_kill(self._main, PROBE_SIGNAL)
         return signalled_at is not None and time.monotonic() - signalled_at > _SECONDS_TO_HANDLE_A_SIGNAL
