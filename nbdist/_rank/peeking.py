@@ -21,6 +21,7 @@ from nbdist._rank import showing
 from nbdist._rank.main_thread_hold import look_beside_the_cell
 from nbdist._rank.transfers.transfer import pack_alone
 from nbdist._training import main_thread
+from nbdist._training.looks import reading_only
 from nbdist._training.looks.operators import COMMUNICATES
 from nbdist._training.watching import Watcher
 
@@ -70,6 +71,8 @@ class Peeker:
         try:
             expression = scope.Expression(request.expression)
             variables, function = self._await_variables(expression)
+            if not self._guard.plan.heals:  # a job without --keep
+                reading_only.limit_calls(expression, variables)
             if isinstance(request, (DescribeSharding, TakeInventory)):
                 return showing.answer(request, expression, variables, self._namespace, self._guard)
             with look_beside_the_cell(self._guard, request.seconds) as look:

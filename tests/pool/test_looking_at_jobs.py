@@ -44,6 +44,10 @@ def test_a_running_job_is_looked_at_and_goes_on_unchanged(tmp_path, new_notebook
 
         with nbdist.attach(job.name, quiet=True) as session:
             assert session.peek("shard", 1) == 17
+            assert session.peek("sum(torch.ones(n).sum().item() for n in range(shard))", 1) == 136
+            for call in ("os._exit(1)", "dist.destroy_process_group()", "[load_batch(n) for n in range(2)]"):
+                with pytest.raises(nbdist.DistributedError, match="might change or end the job"):
+                    session.peek(call, 1)
             assert session.stacks()[1].frames[-1].function == "load_batch"
             assert len(session.timeline()) == 2
             with pytest.raises(nbdist.OptionError, match="can only be looked at"):
