@@ -211,7 +211,9 @@ class Pool:
 
     def has_done_its_part(self, host: Host) -> bool:
         """Whether a script still runs, and needs this host no more. Under torchrun its ranks would have exited."""
-        if host is self.hosts[0] or not any(job.is_standalone for job in self.jobs):
+        if not any(job.is_standalone for job in self.jobs):
+            return False
+        if host is self.hosts[0] and len(self.options.batch_nodes) < 2:  # one command runs the whole job, from here
             return False
         return all(member.exit_status == 0 for member in self.members if member.host is host)
 

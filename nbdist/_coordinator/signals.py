@@ -29,6 +29,7 @@ _SECONDS_IN_WHICH_A_FAULT_MAY_BE_ITS_EFFECT = 0.5
 _SECONDS_TO_LOOK = 0.5
 _SECONDS_TO_OBEY_SIGKILL = 3.0
 _SECONDS_FOR_A_LAST_SAVE = 90.0
+_SECONDS_WITHOUT_END = 1e6  # timers refuse much more
 _SECONDS_OF_GRACE = _SECONDS_FOR_A_LAST_SAVE + 5.0
 
 
@@ -59,6 +60,8 @@ class Signals:
         if news.name in hosts.WARNING_SIGNALS:
             if await self._warn(news.name, (host.id, news.receiver)):
                 self._save_once_more(news)
+        elif host is pool.hosts[0] and self._leader_stays(news):
+            pool.command(host, hosts.AllowGrace(_SECONDS_WITHOUT_END))
         elif pool.options.script_layout:
             self.ends_the_pool |= host is pool.hosts[0]
             if not pool.has_done_its_part(host):
@@ -71,8 +74,15 @@ class Signals:
     async def on_launcher(self, news: hosts.Signalled) -> None:
         """Return once the pool may end."""
         self._pool.log(f"the launcher has received {news.name}")
+        if self._leader_stays(news):
+            self._pool.loop.emit(hosts.AllowGrace(_SECONDS_WITHOUT_END))
+            await self._pool.wait(lambda: not self._script, None)
         self.ends_the_pool = True
         await self._end_work(news)
+
+    def _leader_stays(self, news: hosts.Signalled) -> bool:
+        """Whether the signal has come to a leading node whose own ranks have finished. The others still need it."""
+        return news.name != "SIGINT" and self._pool.has_done_its_part(self._pool.hosts[0])
 
     async def await_last_save(self) -> None:
         if job := self._last_save:

@@ -80,10 +80,22 @@ def _on_signal(scratch: Path, supervisor: socket.socket, number: int, _: object)
         if not grace:
             _give_up(number)
         if not signal.getitimer(signal.ITIMER_REAL)[0]:  # the supervisor may be stuck
-            signal.signal(signal.SIGALRM, lambda *_: _give_up(number))
-            signal.setitimer(signal.ITIMER_REAL, min(grace, _LONGEST_GRACE) + _SECONDS_FOR_THE_SUPERVISOR_TO_LEAVE)
+            _give_up_after(grace, scratch, number)
     with contextlib.suppress(OSError):
         supervisor.send(bytes([number]), socket.MSG_DONTWAIT)
+
+
+def _give_up_after(grace: float, scratch: Path, number: int) -> None:
+    """Set the deadline. If the supervisor has been allowed a longer grace by then, that begins anew."""
+
+    def on_alarm(*_: object) -> None:
+        longer = read_grace(scratch)
+        if longer <= grace:
+            _give_up(number)
+        _give_up_after(longer, scratch, number)
+
+    signal.signal(signal.SIGALRM, on_alarm)
+    signal.setitimer(signal.ITIMER_REAL, min(grace, _LONGEST_GRACE) + _SECONDS_FOR_THE_SUPERVISOR_TO_LEAVE)
 
 
 def _give_up(number: int) -> NoReturn:

@@ -112,8 +112,14 @@ class Launcher:
                 return reason
             if not self._is_in_grace:
                 self._is_in_grace = True
-                threading.Timer(self._grace, self._endings.put, (reason,)).start()
+                threading.Thread(target=self._end_after_grace, args=(reason, self._grace), daemon=True).start()
                 self._report(hosts.Signalled(ending.name, "launcher", time.time()))
+
+    def _end_after_grace(self, reason: str, grace: float) -> None:
+        """Wait for the grace that held when the signal came, or for any longer one that is allowed meanwhile."""
+        time.sleep(grace)
+        time.sleep(max(0.0, self._grace - grace))
+        self._endings.put(reason)
 
     def _on_signal(self, number: int, _: object) -> None:
         self._endings.put(signal.Signals(number))

@@ -24,7 +24,8 @@ import cloudpickle
 
 from nbdist._process import after_import, log
 from nbdist._process.stack_dumps import DUMP_SIGNAL
-from nbdist._torch import patches, store_creation
+from nbdist._torch import loader_workers, patches, store_creation
+from nbdist._training.saves import preemption
 
 _AS_UNDER_SPAWN = (
     "as under mp.spawn. A distributed cell already runs once per rank: call the function directly, as in "
@@ -33,8 +34,14 @@ _AS_UNDER_SPAWN = (
 _pools_ports: set[str] = set()
 
 
-def install(scratch: Path, stacks: Path) -> None:
+def install(scratch: Path, stacks: Path, runs_cells: bool) -> None:
     """Prepare for this rank's children. One writes its stack to the file `stacks` when it is asked to."""
+    # A worker's death would fail the step before a cell's last save. Any worker may serve such a cell later.
+    in_a_worker = functools.partial(preemption.outlast_sigterm, scratch) if runs_cells else None
+    if in_a_worker:
+        with patches.feature("workers at a last save"):
+            loader_workers.after_setting_handlers(in_a_worker)
+            loader_workers.kill_those_that_stay()
     note_pools_port(None)
     os.register_at_fork(after_in_child=lambda: _write_stack_on_request(stacks))
     with patches.feature("definitions for spawned children"):
@@ -45,7 +52,7 @@ def install(scratch: Path, stacks: Path) -> None:
         # Forked children inherit this patch. The rank's own start-up bypasses it.
         store_creation.wrap(functools.partial(_create_store_outside_the_pool, _pools_ports))
         prepare = multiprocessing.spawn.get_preparation_data
-        setup = {"nbdist": _ChildSetup(_pools_ports, stacks)}
+        setup = {"nbdist": _ChildSetup(_pools_ports, stacks, in_a_worker)}
         patches.replace(multiprocessing.spawn, "get_preparation_data", lambda name: {**prepare(name), **setup})
     with patches.feature("multiprocessing's temporary folder"):
         # A killed rank cannot remove that folder of sockets, so put it where the keeper will.
@@ -102,18 +109,25 @@ class _ChildSetup:
 
     ports: set[str]
     stacks: Path
+    in_a_worker: Callable[[], None] | None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _set_up_spawned_child, (self.ports, self.stacks)
+        return _set_up_spawned_child, (self.ports, self.stacks, self.in_a_worker)
 
 
-def _set_up_spawned_child(ports: set[str], stacks: Path) -> None:
+def _set_up_spawned_child(ports: set[str], stacks: Path, in_a_worker: Callable[[], None] | None) -> None:
     def patch_torch() -> None:
         with patches.feature("rendezvous of child processes"):
             store_creation.wrap(functools.partial(_create_store_outside_the_pool, ports))
 
+    def patch_workers() -> None:
+        if in_a_worker:
+            with patches.feature("workers at a last save"):
+                loader_workers.after_setting_handlers(in_a_worker)
+
     _write_stack_on_request(stacks)
     after_import.register(store_creation.MODULE, patch_torch)
+    after_import.register(loader_workers.SIGNALS_MODULE, patch_workers)
 
 
 def _write_stack_on_request(stacks: Path) -> None:

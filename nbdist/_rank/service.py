@@ -93,7 +93,7 @@ class Service:
         self.peeker = Peeker(self._guard, self._namespace)
         self._transfer = Transfer(self._namespace, self._device)
         self._saver = Saver(self._guard, scratch, self._steps, self._namespace)
-        child_processes.install(scratch, stacks)
+        child_processes.install(scratch, stacks, runs_cells=plan.heals)
         store_waits.install()
         compiler_config.install()
         self._debugging = Target(self._guard, uplink, self._cells.snapshot)

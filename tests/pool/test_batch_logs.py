@@ -1,6 +1,5 @@
 """What the log and the report of a job say when nobody is watching, and what a scheduler's signals do."""
 
-import contextlib
 import json
 import signal
 
@@ -9,7 +8,7 @@ import pytest
 
 import nbdist
 from support import wait_until
-from support.scripts import finish, launch, started, write
+from support.scripts import finish, launch, signal_every_process, started, write
 
 TWO = ("--nproc-per-node", "2")
 STALL = """
@@ -21,12 +20,6 @@ if rank == 1:
     load_batch()
 dist.all_reduce(torch.ones(1))
 """
-
-
-def signal_every_process(root, number):
-    for process in [*reversed(psutil.Process(root).children(recursive=True)), psutil.Process(root)]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
 
 
 def places(report):
@@ -106,8 +99,8 @@ optimizer = torch.optim.SGD(model.parameters(), 0.0)
 step = 0
 """
     train = f"""
-while not os.path.exists({str(tmp_path / "enough")!r}):
-    model(torch.ones(2)).sum().backward()
+for batch in torch.utils.data.DataLoader(torch.ones(1, 2).expand(10**8, 2), num_workers=1):
+    model(batch).sum().backward()
     optimizer.step()
     step += 1
     open({str(tmp_path / "begun")!r}, "w").close()

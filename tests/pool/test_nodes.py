@@ -14,7 +14,7 @@ from nbdist._errors import OptionError
 from nbdist._protocol import clients
 from support import wait_until
 from support.nodes import WRAP, Nodes
-from support.scripts import TORCHRUN, launch, write
+from support.scripts import TORCHRUN, launch, signal_every_process, write
 
 ENVIRONMENT = "import os, sys, time\nrank = int(os.environ['RANK'])\n"
 HANG = """
@@ -113,6 +113,26 @@ def test_the_loss_of_a_node_that_has_finished_costs_no_work(nodes, tmp_path, mon
     (tmp_path / "go").touch()
     working = both[1 - finished]
     assert (working.status(), working.out) == (0, "saved\n"), working.err
+
+
+def test_nor_does_sigterm_to_every_process_of_a_leader_that_has_finished(nodes, tmp_path, monkeypatch):
+    code = """
+    if rank:
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        time.sleep(1)  # a save that takes longer than a signal takes to be passed on
+        print("saved")
+    """
+    write(tmp_path, code, head=ENVIRONMENT)
+    port = nodes.port()
+    leader, other = [nodes.start(*static(port, each), "job.py", XDG_STATE_HOME=str(tmp_path)) for each in (0, 1)]
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    await_a_finished_rank()
+    signal_every_process(leader.process.pid, signal.SIGTERM)
+    (log,) = tmp_path.glob("nbdist/**/*.log")
+    wait_until(lambda: log.read_text().count("has received SIGTERM") >= 3)  # the launcher, keeper and supervisor
+    (tmp_path / "go").touch()
+    assert (other.status(), other.out, leader.status()) == (0, "saved\n", 0), other.err
 
 
 def await_a_finished_rank():

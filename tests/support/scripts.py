@@ -6,6 +6,8 @@ import subprocess
 import sys
 import textwrap
 
+import psutil
+
 from support import PATIENCE
 
 NBDIST = (sys.executable, "-m", "nbdist", "run")
@@ -39,3 +41,10 @@ def launch(folder, *words, **settings):
     """stdout stays bytes."""
     with started(folder, *words, **settings) as process:
         return finish(process)
+
+
+def signal_every_process(root, number):
+    """Signal the process and its descendants, as Slurm and systemd do."""
+    for process in [*reversed(psutil.Process(root).children(recursive=True)), psutil.Process(root)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)

@@ -26,11 +26,16 @@ def outlasting_sigterm(scratch: Path) -> Iterator[None]:
     if signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
         yield
         return
-    signal.signal(signal.SIGTERM, _Handler(_on_sigterm, scratch / FILE_OF_A_TERMINATED_HOST))
+    outlast_sigterm(scratch)
     try:
         yield
     finally:
         _remove_handler()
+
+
+def outlast_sigterm(scratch: Path) -> None:
+    """From now on, SIGTERM ends this process only if the host's supervisor has had none."""
+    signal.signal(signal.SIGTERM, _Handler(_on_sigterm, scratch / FILE_OF_A_TERMINATED_HOST))
 
 
 def _on_sigterm(sign: Path, *_: object) -> None:
