@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -62,8 +63,13 @@ def _name_of(tensor: torch.Tensor, namespace: Mapping[str, Any]) -> str:
     return f"`{names[0]}`" if names else "The tensor"
 
 
-def on_the_gpu(guard: Guard, aborted: Sequence[Launch], namespace: Mapping[str, Any]) -> list[str]:
-    """Say what is invalid now that these kernels were aborted, and all that was queued behind them has run."""
+def on_the_gpu(
+    guard: Guard, aborted: Sequence[Launch], copied_to: set[object], namespace: Mapping[str, Any]
+) -> list[str]:
+    """Say what is invalid now that these kernels were aborted, and all that was queued behind them has run.
+
+    `copied_to` has the CPU's storages that were written to meanwhile.
+    """
     assert guard.gpu is not None
     awaited = []
     asynchronous = []
@@ -87,6 +93,9 @@ def on_the_gpu(guard: Guard, aborted: Sequence[Launch], namespace: Mapping[str, 
         losses.append(f"The asynchronous {asynchronous[0].as_op().title} was dropped before it completed.")
     if names := _variables_in(storages, namespace):
         losses.append(f"The abort may have left wrong values in {', '.join(names[:_MAX_NAMES])}.")
+    if copied_to:
+        names = _variables_in(copied_to, namespace) or ["a tensor"]
+        losses.append(f"A queued copy may have put wrong values into {', '.join(names[:_MAX_NAMES])} on the CPU.")
     if guard.gpu.graphs_reset:
         guard.gpu.graphs_reset = 0
         losses.append("CUDA graphs that held an NCCL operation were reset: capture them again.")
@@ -108,13 +117,15 @@ def _describe_awaited(records: Sequence[Record]) -> list[str]:
 
 
 def _variables_in(storages: set[object], namespace: Mapping[str, Any]) -> list[str]:
-    """Name the variables that hold a tensor in one of these storages, by itself or in a list or tuple."""
+    """Name the variables that hold a tensor in one of these storages, by itself or in a list, tuple or dict."""
     if not storages:
         return []
     return [f"`{name}`" for name, value in namespace.items() if not name.startswith("_") and _holds(value, storages)]
 
 
 def _holds(value: Any, storages: set[object]) -> bool:
+    if type(value) in (dict, collections.OrderedDict):
+        value = list(value.values())
     items = value[:_MAX_ITEMS] if type(value) in (list, tuple) else [value]
     tensors = (item for item in items if type(item) in (torch.Tensor, torch.nn.Parameter))
     return any(tensor.layout is torch.strided and storage_of(tensor) in storages for tensor in tensors)

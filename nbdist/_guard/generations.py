@@ -16,7 +16,7 @@ from nbdist._guard.groups import Group
 from nbdist._guard.guard import Guard
 from nbdist._process.background import BackgroundCall, discard, poll
 from nbdist._protocol.requests import DEFAULT_CHANNEL, NCCL_AND_GLOO, GroupSpec
-from nbdist._torch import group_creation, process_groups
+from nbdist._torch import group_creation, group_hooks, process_groups
 from nbdist._torch.process_groups import NEVER
 
 _SPARE_DESCRIPTORS = 8
@@ -101,6 +101,7 @@ def _make_group(guard: Guard, spec: GroupSpec, group: Group | None) -> Group:
         live = BackgroundCall(partial(_rebuild, guard, group, connection)).result(guard.check)
         old = [group.live, group.replacement, group.direct]
         group.point_at(live)
+        group_hooks.move(group.handle, live)
         discard(old)
     else:
         handle = BackgroundCall(partial(_create, guard, spec, connection)).result(guard.check)

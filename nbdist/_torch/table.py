@@ -42,8 +42,9 @@ FEATURES = (
             ),
             Patch(
                 "torch.distributed.ProcessGroup, NanCheckHook and FlightRecorderHook",
-                "register_pre_hook register_post_hook attach",
-                "Once a group has a hook, no call may skip the dispatcher",
+                "register_pre_hook register_post_hook register_abort_hook unregister_pre_hook unregister_post_hook"
+                " unregister_abort_hook attach remove",
+                "Once a group has a hook, no call may skip the dispatcher, and a healing must keep the hook",
             ),
             Patch(
                 "torch.distributed.ProcessGroup",
@@ -84,6 +85,17 @@ FEATURES = (
                 "torch.ops.aten",
                 "copy_ _local_scalar_dense equal nonzero masked_select index _unique2",
                 "Only from an abort of NCCL to the next cell: these bring a GPU's values to the host",
+            ),
+        ),
+    ),
+    Feature(
+        "numpy behind a collective",
+        lost="A rank that calls numpy(force=True) behind a stuck collective must be restarted",
+        is_promise=False,
+        patches=(
+            Patch("torch.Tensor", "numpy", "With force=True it waits for the GPU while it holds the GIL"),
+            Patch(
+                "torch._dynamo.eval_frame.OptimizeContext", "__init__", "It removes that patch, which Dynamo would see"
             ),
         ),
     ),
@@ -304,6 +316,23 @@ FEATURES = (
         patches=(
             Patch(
                 "torch.utils.data.DataLoader", "__iter__", "Only in a pause, and also on the run's samplers and streams"
+            ),
+        ),
+    ),
+    Feature(
+        "workers at a last save",
+        lost="A SIGTERM to every process may end a DataLoader's workers, and fail the cell before its last save",
+        is_promise=True,
+        patches=(
+            Patch(
+                "torch.utils.data._utils.signal_handling",
+                "_set_worker_signal_handlers",
+                "torch's handler lets a scheduler's SIGTERM end the worker",
+            ),
+            Patch(
+                "torch.utils.data.dataloader._MultiProcessingDataLoaderIter",
+                "_shutdown_workers",
+                "Without that handler, a worker that is stuck in native code would outlast its loader",
             ),
         ),
     ),

@@ -146,6 +146,29 @@ finally:
     pair.run("assert torch.load(path).tolist() == [-1] * 4")
 
 
+@pytest.mark.parametrize(
+    ("out", "copy"),
+    [
+        ("torch.zeros(2)", "out[0] = t[0]; time.sleep(0)"),
+        ("torch.zeros(1, pin_memory=True)", "out.copy_(t + 1, non_blocking=True); torch.cuda.synchronize()"),
+    ],
+)
+def test_nor_what_a_queued_copy_has_written_to_the_cpu(pair, tmp_path, out, copy):
+    pair.push(path=str(tmp_path / "last.pt"))
+    cell = f"""
+out, other = {out}, {out}
+try:
+    if rank == 0:
+        dist.all_reduce(t)
+        {copy}
+finally:
+    if rank == 0:
+        try_all(save=lambda: torch.save([out], path), item=out[0].item, clone=out.clone)
+        try_all(other=lambda: torch.save(other, path))"""
+    assert "wrong values into `out` on the CPU" in str(failure_of(pair, TRY_ALL + cell))
+    assert pair.pull("allowed") == [["other"], []]
+
+
 @pytest.mark.parametrize("checksums", [True, False])
 def test_clean_up_code_saves_a_model_whose_steps_were_held(pair, tmp_path, checksums):
     pair.push(path=str(tmp_path / "last.pt"), checksums=checksums)

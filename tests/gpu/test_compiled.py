@@ -44,6 +44,10 @@ def copies(x):
 def reads(x):
     return (x + 1) * x.sum().item() + len(x.tolist())
 
+def arrays(x):
+    read = [torch.Tensor.numpy(x, force=True), (x * 3).numpy(force=True), x.cpu().numpy()]
+    return torch.stack([torch.from_numpy(each) for each in read])
+
 def captured(function, x, mode):
     graphs = []
 
@@ -63,6 +67,7 @@ def captured(function, x, mode):
 import contextlib
 x, plain = torch.ones(2, device=device), contextlib.nullcontext()
 cases = [(copies, x, plain), (copies, x.as_subclass(Tagged), plain), (copies, x, device), (copies, x, Doubling())]
+cases += [(arrays, x, plain), (arrays, x.as_subclass(Tagged), plain), (arrays, x, device), (arrays, x, Doubling())]
 seen = [captured(*case) for case in [*cases, (reads, x, plain), (on_streams, x, plain)]]
 keep_the_gpu_busy()
 with Listing():

@@ -69,3 +69,12 @@ def test_a_script_ends(gpu_job, tmp_path):
     )
     job = gpu_job(2, "job.py")
     assert job.returncode == 1 and "rank 0 waits in all_reduce #2 for rank 1" in job.stderr, job.stderr
+
+
+def test_numpy_waits_without_it(nccl_pool):
+    session = nccl_pool(2)
+    session.restart()  # a rank that has used the compiler has lost the patch
+    session.run(PRELUDE + "dist.all_reduce(t := ones(1))\nbest = None", timeout=PATIENCE)
+    error = failure_of(session, "if rank == 0:\n    dist.all_reduce(t)\n    best = t.numpy(force=True)")
+    assert error.report.kind == "missing" and "%dist_restart" not in str(error)
+    assert session.pull("best") == [None, None]

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from nbdist._guard.backends.nccl import host_waits, reads
-from nbdist._guard.backends.nccl.launches import merged
+from nbdist._guard.backends.nccl.launches import merged, storage_of
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.guard import Guard, Released
 from nbdist._process import frames
@@ -31,6 +31,8 @@ from nbdist._torch import cuda_waits
 from nbdist._torch.compiler import untraced
 from nbdist._torch.tensors import without_torch_function
 from nbdist._training import main_thread
+from nbdist._training.recovery import storages
+from nbdist._training.recovery.queued_copies import QueuedCopies
 from nbdist._training.recovery.unchanged import Unchanged
 
 _SECONDS_TO_LEAVE_A_CONVERSION = 0.1
@@ -42,11 +44,12 @@ _NOT_SOUND = (
 
 
 class ReadFence:
-    def __init__(self, guard: Guard, gpu: Queue, unchanged: Unchanged) -> None:
+    def __init__(self, guard: Guard, gpu: Queue, unchanged: Unchanged, copies: QueuedCopies) -> None:
         self._guard = guard
         self._gpu = gpu
         self._patches = contextlib.ExitStack()
         self._unchanged = unchanged
+        self._copies = copies
         self._is_watching = False
         self._is_lifted = False
         """The cell that met the fault has ended, so that nbdist and later cells may read anything."""
@@ -93,27 +96,35 @@ class ReadFence:
             self._is_closed = True
             self.watch_reads()
         self._watch_main_thread()
-        self._interrupt_other_threads()
+        has_interrupted = self._interrupt_other_threads()
+        if has_interrupted:
+            self._copies.note_freed_thread()
+        if self._guard.plan.heals:
+            self._copies.take_checksums(is_a_thread_blocked=has_interrupted or self._main_was_blocked)
 
     def check_save(self, value: object, pickle_module: Any) -> None:
         """Raise unless all that torch.save would write is sound."""
         if self._must_compare():
-            storages = _storages_in(value, pickle_module or pickle)
-            on_gpu = [each for each in storages if each.device == self._gpu.device]
-            self._require_sound([torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in on_gpu])
+            saved = _storages_in(value, pickle_module or pickle)
+            readable = [each for each in saved if each.device.type == "cpu" or each.device == self._gpu.device]
+            tensors = [torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in readable]
+            self._require_sound(self._on_gpu(tensors))
+            self._require_no_queued_copy(tensors)
 
-    def _around_read(self, call: Callable[[], Any], tensors: Sequence[torch.Tensor]) -> Any:
+    def _around_read(self, call: Callable[[], Any], tensors: Sequence[Any]) -> Any:
         if on_gpu := self._on_gpu(tensors):
             self._raise_if_spoiled()
             if self._must_compare():
                 self._require_sound(on_gpu)
+        if self._guard.has_raised and threading.get_ident() == main_thread_id() and self._must_compare():
+            self._require_no_queued_copy(tensors)
         return call()
 
     def _around_copy(self, call: Callable[[], Any], target: torch.Tensor, source: object) -> Any:
         """Check a copy from the GPU. One that stays there, as in clone() or half(), is as sound as its source."""
         sources = self._on_gpu([source])
         if not self._on_gpu([target]):
-            return self._around_read(call, sources)
+            return self._around_read(call, [source])
         if not sources:
             self._raise_if_spoiled()
         result = call()
@@ -145,6 +156,14 @@ class ReadFence:
         with self._taking_checksums():
             if not all(map(self._unchanged.is_sound, tensors)):
                 raise Released(_NOT_SOUND)
+
+    def _require_no_queued_copy(self, values: Sequence[object]) -> None:
+        self._copies.take_checksums(is_a_thread_blocked=False)  # if this thread has come before the abort
+        with without_torch_function():
+            tensors = [each for each in values if isinstance(each, torch.Tensor)]
+            keys = [storage_of(each) for each in tensors if storages.is_plain(each, torch.device("cpu"))]
+        if any(map(self._copies.may_be_spoiled, keys)):
+            raise Released(_NOT_SOUND)
 
     @contextlib.contextmanager
     def _taking_checksums(self) -> Iterator[None]:
@@ -180,7 +199,12 @@ class ReadFence:
         drained_at = self._gpu.drained_at
         is_just_freed = drained_at is None or time.monotonic() - drained_at < _SECONDS_TO_RETURN_ONCE_FREED
         if (self._main_was_blocked and is_just_freed) or reads.method_at(frame.f_code, frame.f_lasti):
-            self._raise_if_spoiled()
+            try:
+                self._raise_if_spoiled()
+            except Released:
+                self._copies.note_freed_thread()
+                self._copies.spoiled()  # now, before clean-up code writes anything
+                raise
 
     @untraced
     def _on_continue(self, number: int, frame: FrameType | None) -> None:
@@ -188,29 +212,35 @@ class ReadFence:
             self.close()
             self._after_native_call(frame)
 
-    def _interrupt_other_threads(self) -> None:
-        """Have those that wait in a read raise as it returns. Python calls back only on the main thread."""
+    def _interrupt_other_threads(self) -> bool:
+        """Have those that wait in a read raise as it returns, and return whether there are any.
+
+        Python calls back only on the main thread.
+        """
         before = reads.find()
         before.pop(main_thread_id(), None)
         if not before:
-            return
+            return False
         time.sleep(_SECONDS_TO_LEAVE_A_CONVERSION)
+        has_interrupted = False
         for thread, read in reads.find(before).items():
             clock = reads.clock_of_thread(self._gpu, thread)
             if read == before[thread] and host_waits.is_spoiled(self._guard, self._gpu, clock):
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Released))
+                has_interrupted = True
+        return has_interrupted
 
 
 def _storages_in(value: object, pickle_module: Any) -> list[Any]:
     """Return the storages that torch.save would write, by pickling the value as it does."""
-    storages = []
+    found = []
 
     class Collector(pickle_module.Pickler):  # type: ignore[misc]
         def persistent_id(self, part: object) -> int | None:
             if not torch.is_storage(part):
                 return None
-            storages.append(cuda_waits.untyped(part))
-            return len(storages)
+            found.append(cuda_waits.untyped(part))
+            return len(found)
 
     Collector(io.BytesIO(), protocol=pickle.HIGHEST_PROTOCOL).dump(value)
-    return storages
+    return found

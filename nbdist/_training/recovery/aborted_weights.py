@@ -13,9 +13,8 @@ import torch
 
 from nbdist._guard.backends.nccl.launches import Launch, storage_of
 from nbdist._guard.backends.nccl.queue import Queue
-from nbdist._torch import fsdp2
-from nbdist._training.models.adapters import fsdp1
 from nbdist._training.models.trainings import name_of, outermost_modules
+from nbdist._training.recovery import storages
 from nbdist._training.recovery.step_gate import StepGate
 from nbdist._training.recovery.unchanged import Unchanged
 from nbdist._training.values.finder import Found
@@ -53,8 +52,7 @@ class Weights:
 
     def _exposed(self, model: torch.nn.Module) -> list[torch.Tensor]:
         """Return the weights that no held step protects. Those of FSDP cannot be compared, and are left out."""
-        sharded = set(map(id, fsdp2.sharded_modules()))
-        if any(id(module) in sharded or fsdp1.is_wrapper(module) for module in model.modules()):
+        if storages.fsdp_wrappers(model.modules()):
             return []
         protected = self._step_gate.protected_parameters()
         return [each for each in model.parameters() if id(each) not in protected and self._trains_here(each)]

@@ -19,6 +19,7 @@ from nbdist._training.models.state import TrainingState
 from nbdist._training.recovery import resetting
 from nbdist._training.recovery.aborted_reads import ReadFence
 from nbdist._training.recovery.aborted_weights import Weights
+from nbdist._training.recovery.queued_copies import QueuedCopies
 from nbdist._training.recovery.rebuilding import Rebuilder
 from nbdist._training.recovery.step_gate import StepGate
 from nbdist._training.recovery.unchanged import Unchanged, load_kernels
@@ -41,16 +42,18 @@ class Recovery:
         if guard.gpu:
             self._step_gate = StepGate(guard, guard.gpu)
             self._unchanged = Unchanged(guard.gpu, self._step_gate)
+            self._copies = QueuedCopies(guard.gpu)
             self._weights = Weights(guard.gpu, self._step_gate, self._unchanged, namespace)
             graphs.install(guard)
         if guard.gpu and guard.recording:
-            self._fence = ReadFence(guard, guard.gpu, self._unchanged)
+            self._fence = ReadFence(guard, guard.gpu, self._unchanged, self._copies)
             events.before_released.intercept(self._fence.watch_reads)
             events.before_save.intercept(self._fence.check_save)
             events.before_abort.intercept(self._fence.close)
         if guard.gpu and guard.plan.heals:
             for event in (events.before_released, events.before_abort):
                 event.subscribe(self._unchanged.take_checksums, "Weights may be called suspect")
+                event.subscribe(self._take_checksums_on_the_cpu, "A wrong copy on the CPU may go unnoticed")
             events.connected.intercept(load_kernels)
             if guard.recording:
                 self._step_gate.install()
@@ -70,6 +73,11 @@ class Recovery:
                 self._guard.gpu.begin_cell()
                 self._step_gate.begin_cell()
                 self._unchanged.forget()
+                self._copies.forget()
+
+    def _take_checksums_on_the_cpu(self) -> None:
+        """Take those that the fence has not. It acts only while the main thread has not been told of the fault."""
+        self._copies.take_checksums(is_a_thread_blocked=False)
 
     def after_cell(self) -> None:
         if self._fence:
@@ -135,7 +143,8 @@ class Recovery:
         if dropped := captures.drop_those_of_the_compiler(self._guard.gpu.device):
             self._guard.gpu.graphs_reset = max(0, self._guard.gpu.graphs_reset - dropped)
             self._losses.append(_COMPILER_RESET)
-        self._losses += aborted_results.on_the_gpu(self._guard, aborted, self._namespace)
+        self._losses += aborted_results.on_the_gpu(self._guard, aborted, self._copies.spoiled(), self._namespace)
         self._suspects |= self._weights.find_suspects(aborted)
         self._unchanged.forget()
+        self._copies.forget()
         self._ran_on |= any(launch.awaited_at for launch in aborted)

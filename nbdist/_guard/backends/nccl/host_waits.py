@@ -1,7 +1,7 @@
 """Follows the waits of threads for the GPU, and of one stream for another.
 
 Some of torch's waits hold the GIL. Nothing could then report the stall or abort it, so the guard waits first.
-No method of a tensor is patched, since torch.compile would notice: `reads.py` finds the threads that wait in those.
+A tensor's methods such as `to` are not patched, since torch.compile would notice: `reads.py` finds who waits in those.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from nbdist._guard import events
 from nbdist._guard.backends.nccl.launches import Clock, merged
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.guard import Guard, Released
-from nbdist._torch import cuda_streams, cuda_waits
+from nbdist._torch import cuda_streams, cuda_waits, forced_numpy
 from nbdist._torch.cuda_waits import Call
 
 _SECONDS_FOR_AN_INSPECTION = 1.0
@@ -36,6 +36,7 @@ def install(guard: Guard, gpu: Queue) -> None:
     cuda_waits.watch_storages(gpu, partial(await_current_stream, guard))
     cuda_waits.watch_saves(partial(_hold_save, guard, gpu))
     cuda_waits.watch_scalars(partial(_before_scalar, guard, gpu))
+    forced_numpy.watch(partial(_before_scalar, guard, gpu))
 
 
 def is_spoiled(guard: Guard, gpu: Queue, clock: Clock) -> bool:
