@@ -18,6 +18,7 @@ from nbdist._magics.live import LiveMagics
 from nbdist._magics.nbdistributed import NbdistributedMagics
 from nbdist._magics.notebook import NBDist
 from nbdist._magics.pool import PoolMagics
+from nbdist._magics.profiling import ProfilingMagics
 from nbdist._magics.recovery import RecoveryMagics
 from nbdist._magics.routing import Router
 from nbdist._magics.scripts import ScriptMagics
@@ -33,6 +34,7 @@ _GROUPS = (
     VariableMagics,
     RecoveryMagics,
     InspectingMagics,
+    ProfilingMagics,
     ShowingMagics,
     ToolMagics,
     NbdistributedMagics,

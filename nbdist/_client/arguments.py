@@ -48,9 +48,16 @@ def rank_to_debug(report: Report) -> int:
 
 
 def describe_cell(
-    source: str, save_every: int | None, watch: str | Iterable[str], check: bool, ignore: str | Iterable[str]
+    source: str,
+    save_every: int | None,
+    watch: str | Iterable[str],
+    check: bool,
+    ignore: str | Iterable[str],
+    profile: bool,
 ) -> Code:
-    return Code(source, "", save_every=save_every, watch=watched(watch), check=check, ignore=ignored(ignore))
+    return Code(
+        source, "", save_every=save_every, watch=watched(watch), check=check, ignore=ignored(ignore), profile=profile
+    )
 
 
 def save_stamp() -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from nbdist._errors import OptionError
 from nbdist._protocol.observations import CODES
+from nbdist._protocol.profiles import HINT
 
 _MAX_WATCHED = 16
 
@@ -28,7 +29,8 @@ def watched(expressions: str | Iterable[str]) -> tuple[str, ...]:
 
 def ignored(codes: str | Iterable[str]) -> tuple[str, ...]:
     words = ",".join([codes] if isinstance(codes, str) else map(str, codes)).replace(",", " ").split()
-    words = list(CODES) if "all" in words else words
-    if unknown := [word for word in words if word not in CODES]:
-        raise OptionError(f"there is no warning {unknown[0]!r}. The codes are {', '.join(CODES)}, or all")
+    known = [*CODES, HINT]
+    words = known if "all" in words else words
+    if unknown := [word for word in words if word not in known]:
+        raise OptionError(f"there is no warning {unknown[0]!r}. The codes are {', '.join(known)}, or all")
     return tuple(words)

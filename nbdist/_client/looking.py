@@ -10,6 +10,8 @@ _LOOKS = (
     clients.GetStatus,
     clients.GetStacks,
     clients.GetTimelines,
+    clients.TakeProfile,
+    clients.GetTrace,
     clients.GetActivity,
     clients.ReadLog,
     clients.FindName,
@@ -27,5 +29,5 @@ def describe_refusal(job: KeptPool) -> str:
     ending = f"`scancel {job.slurm.id}`" if job.slurm else f"`kill {job.pid}` on {job.hostname}"
     return (
         f"{job.name} was started without --keep, so it can only be looked at: with %dist_stacks, %dist_peek, "
-        f"%dist_timeline and %dist_log. %dist_detach leaves it, and {ending} ends it"
+        f"%dist_profile, %dist_timeline and %dist_log. %dist_detach leaves it, and {ending} ends it"
     )

@@ -7,10 +7,11 @@ import dataclasses
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from signal import Signals
 from typing import TYPE_CHECKING, Any
 
-from nbdist._client import ipyparallel_client, joining, peeking, replay, showing, transfer
+from nbdist._client import ipyparallel_client, joining, peeking, profiling, replay, showing, transfer
 from nbdist._client.arguments import Ranks, absolute_folder, describe_cell, rank_to_debug, save_stamp, select_ranks
 from nbdist._client.connection import Connection
 from nbdist._client.expressions import check_expression
@@ -120,19 +121,27 @@ class Session:
         watch: str | Iterable[str] = (),
         check: bool = False,
         ignore: str | Iterable[str] = (),
+        profile: bool = False,
     ) -> CellResult:
         """Run code on the ranks. Raises a `DistributedError` if it fails, hangs or is interrupted.
 
         The values of the expressions in `watch` are sampled after optimizer steps, for the report's `curves`.
         `check` ends the cell at the first NaN or divergence, and `ignore` names the warnings to leave out.
+        With `profile`, the report has a `profile` and its `bottlenecks`.
         """
-        return self.begin(describe_cell(code, save_every, watch, check, ignore), ranks, timeout).result()
+        return self.begin(describe_cell(code, save_every, watch, check, ignore, profile), ranks, timeout).result()
 
     def run_script(
-        self, script: str | os.PathLike[str], *arguments: object, module: bool = False, timeout: float | None = None
+        self,
+        script: str | os.PathLike[str],
+        *arguments: object,
+        module: bool = False,
+        timeout: float | None = None,
+        profile: bool = False,
     ) -> CellResult:
         """Run a script, or a module, as `__main__` on every rank. Its variables stay there."""
-        return self.begin(describe_script(script, arguments, module, self.options), timeout=timeout).result()
+        described = describe_script(script, arguments, module, self.options)
+        return self.begin(dataclasses.replace(described, profile=profile), timeout=timeout).result()
 
     def submit(
         self,
@@ -143,9 +152,10 @@ class Session:
         watch: str | Iterable[str] = (),
         check: bool = False,
         ignore: str | Iterable[str] = (),
+        profile: bool = False,
     ) -> None:
         """As `run`, but return at once. Follow with `wait` or `interrupt`."""
-        self.begin(describe_cell(code, save_every, watch, check, ignore), ranks, timeout, background=True)
+        self.begin(describe_cell(code, save_every, watch, check, ignore, profile), ranks, timeout, background=True)
 
     def wait(self) -> CellResult | None:
         """Wait for the background cells, or another client's, and raise the first error. None if there is none."""
@@ -279,6 +289,32 @@ class Session:
     def timeline(self) -> list[Timeline]:
         """The operations of the running cell, or of the last one that had any."""
         return list(self._connection.ask(clients.GetTimelines()))
+
+    def profile(
+        self,
+        steps: int | None = None,
+        trace: str | os.PathLike[str] | None = None,
+        kernels: bool = False,
+        timeout: float = profiling.SECONDS_TO_WAIT,
+    ) -> Report:
+        """Profile the next steps of the running cell. With none running, return the latest profile.
+
+        `trace` names a file for Perfetto, to which `kernels` adds those of torch.profiler.
+        """
+        profiling.check_steps(steps)
+        check_seconds("the time-out", timeout)
+        file = profiling.check_trace_file(trace, kernels)
+        report: Report = self._connection.ask(clients.TakeProfile(steps, timeout, kernels))
+        if file:
+            self.write_trace(file)
+        return report
+
+    def write_trace(self, file: str | os.PathLike[str]) -> None:
+        """Write the steps of the latest profile as a trace for Perfetto, with all ranks on one clock."""
+        timelines = self._connection.ask(clients.GetTrace())
+        if not timelines:
+            raise OptionError("there is no trace to write, since no step has been profiled")
+        profiling.write_trace(timelines, Path(file).expanduser())
 
     def activity(self) -> str:
         """A sentence on what the pool is doing for whom, and on who else is attached."""

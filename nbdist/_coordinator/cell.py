@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from nbdist._coordinator import ending, pausing, signals
+from nbdist._coordinator import ending, pausing, profiling, signals
 from nbdist._coordinator.host_reports import lost_host_report, quiet_host_report
 from nbdist._coordinator.job import HealthyLook, Job
 from nbdist._coordinator.pool import Pool
@@ -54,6 +54,7 @@ async def watch_cell(pool: Pool, job: Job) -> Report:
         report = lost_host_report(pool)
     report = signals.after_the_signal(pool, job, report)
     report = with_warnings(pool, job, report, has_ended=True)
+    report = profiling.with_profile(pool, job, report)
     if report.is_fault:
         raise error_for(report)
     return report

@@ -203,6 +203,7 @@ class Coordinator:
             signals.update_grace(pool)
         for member in pool.members:
             member.observed.pop(job.first_cell, None)
+            member.recordings.pop(job.first_cell, None)
         if pool.job and pool.job.finished:
             pool.job = job
         pool.log(f"{job.began.title} ends: {_name_outcome(finished)}")

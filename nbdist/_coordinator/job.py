@@ -86,6 +86,7 @@ class Job:
     """The report on its latest cell, once a fault or a stop has decided the outcome."""
     first_cell: int = 0
     """The number of its cell before any pause. The rest of a paused cell gets a new number."""
+    is_profiled: bool = False
     ignore: tuple[str, ...] = ()
     warnings: list[TrainingWarning] = field(default_factory=list)
     judged_at: float = 0.0

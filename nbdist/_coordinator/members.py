@@ -12,6 +12,7 @@ from nbdist._protocol import hosts
 from nbdist._protocol.facts import Death, Frame, Snapshot
 from nbdist._protocol.launcher import LinkHealth, Loss, Node
 from nbdist._protocol.observations import Observed
+from nbdist._protocol.profiles import Recording
 from nbdist._protocol.recovering import Sketched
 from nbdist._protocol.state import State
 from nbdist._protocol.trails import Trail
@@ -85,6 +86,8 @@ class Member:
     """That of the script of `nbdist run`, once it is over on this rank."""
     observed: dict[int, Observed] = field(default_factory=dict)
     """What the rank's checks have seen, for each cell that has not ended."""
+    recordings: dict[int, Recording] = field(default_factory=dict)
+    """The steps that it has recorded, likewise."""
 
     @property
     def rank(self) -> int:

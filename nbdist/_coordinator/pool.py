@@ -22,11 +22,18 @@ from nbdist._protocol.launcher import Loss
 from nbdist._protocol.listener import Output
 from nbdist._protocol.message import unknown
 from nbdist._protocol.observations import Observed
+from nbdist._protocol.profiles import Recorded, Recording
 from nbdist._protocol.recovering import Sketched
 from nbdist._protocol.report import Report
 from nbdist._protocol.requests import Code, ControlRequest, Request
 
 _SOURCES_KEPT = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class Profiled:
+    report: Report
+    recordings: Sequence[Recording]
 
 
 class Pool:
@@ -94,6 +101,9 @@ class Pool:
         self.news: dict[str, str] = {}
         """For each client, a note on what another client has done, to be shown with its next job."""
         self.warned: list[frozenset[Hashable]] = []
+        self.last_profile: Profiled | None = None
+        self.is_profiling = False
+        """A `%dist_profile` is under way."""
         self.last_event = self.last_saved_event = 0
         self._sources: dict[str, Code] = {}
 
@@ -186,6 +196,8 @@ class Pool:
                 member.note_sketches(event)
             case Observed(_, cell):
                 member.observed[cell] = event
+            case Recorded(_, cell, recording):
+                member.recordings[cell] = recording
             case hosts.Exited(_, death):
                 self.log(f"rank {member.rank} {death.how}")
                 self._note_end_of_script(member, event)
@@ -331,7 +343,8 @@ class Pool:
         self.loop.emit(launcher.JobCheckpoint(pickle.dumps(state)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "loop"}
+        state = {name: value for name, value in vars(self).items() if name != "loop"}
+        return {**state, "last_profile": None, "is_profiling": False}  # a profile is large, and a query dies with us
 
     @property
     def uses_nccl(self) -> bool:

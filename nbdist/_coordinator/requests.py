@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from nbdist._coordinator import healing, inspection, restoring, saving, sharing, signals
+from nbdist._coordinator import healing, inspection, profiling, restoring, saving, sharing, signals
 from nbdist._coordinator.cell import run_cell, watch_cell
 from nbdist._coordinator.host_reports import states
 from nbdist._coordinator.job import Job, Stopped
@@ -95,6 +95,7 @@ async def run_job(pool: Pool, job: Job, request: clients.JobRequest) -> clients.
             job.timeout = request.timeout
             job.fail_fast = request.fail_fast
             job.ignore = request.work.ignore if isinstance(request.work, rq.Code) else ()
+            job.is_profiled = isinstance(request.work, rq.Code) and request.work.profile
             job.is_standalone = isinstance(request.work, Script) and request.work.standalone is not None
             if isinstance(request.work, rq.Code) and request.work.save:
                 job.periodic_save = request.work.save
@@ -149,6 +150,10 @@ async def answer_query(pool: Pool, request: clients.PoolQuery) -> object:
             return await inspection.stacks(pool)
         case clients.GetTimelines():
             return await inspection.timelines(pool)
+        case clients.TakeProfile():
+            return await profiling.take_profile(pool, request)
+        case clients.GetTrace():
+            return profiling.trace(pool)
         case clients.FindName(name):
             return await inspection.ranks_that_define(pool, name)
         case clients.AskIdleRank(question, ranks):

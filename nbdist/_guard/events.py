@@ -26,6 +26,9 @@ The record's `issuer` names the library that has issued it, and is empty for the
 waiting: Event[[]] = Event()
 """This comes before each operation, and again and again during a wait for one. An interceptor may end that wait."""
 
+stream_wait: Span[[int, Sequence[Record]], None] = Span()
+"""The stream with this handle is told to wait for an event, and so for these operations on another stream."""
+
 connected: Event[[torch.device]] = Event()
 """NCCL has made a group's communicator on this GPU. This comes on a background thread, with a stream of its own."""
 

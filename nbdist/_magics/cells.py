@@ -114,7 +114,7 @@ class CellMagics(MagicGroup):
         code = dataclasses.replace(code, debugging=debugging.cell_setup(self.shell))
         job = session.begin(code, ranks, timeout, arguments.background, lambda: notebook.listener(shown))
         if not arguments.background:
-            job.result()
+            observing.await_result(job, session, arguments)
 
     def _code(self, body: str, session: Session) -> Code:
         """Describe the cell, with the cell number and line numbers that the notebook shows."""

@@ -9,6 +9,7 @@ from IPython.core.magic import line_magic, magics_class, no_var_expand
 from IPython.display import display
 
 from nbdist import _views
+from nbdist._client.profiling import write_trace
 from nbdist._errors import OptionError
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import option, parsed, plain_errors
@@ -54,7 +55,7 @@ class InspectingMagics(MagicGroup):
     @line_magic
     @parsed(option("--save", metavar="FILE", help="also write a trace that Perfetto opens"))
     def dist_timeline(self, arguments: Namespace) -> None:
-        """Show when each rank computed and waited, in the last cell that communicated.
+        """Show when each rank loaded, computed and waited, in the last cell that communicated.
 
         Example::
 
@@ -62,10 +63,7 @@ class InspectingMagics(MagicGroup):
         """
         timelines = self.notebook.running_session().timeline()
         if arguments.save:
-            try:
-                Path(arguments.save).expanduser().write_text(_views.perfetto_trace(timelines), encoding="utf-8")
-            except OSError as error:
-                raise OptionError(f"cannot write {arguments.save}: {error.strerror}") from None
+            write_trace(_views.of_latest_cell(timelines), Path(arguments.save).expanduser())
             print(f"Wrote {arguments.save}. Open it in Perfetto.")
         display(_views.timeline_view(timelines))
 

@@ -49,4 +49,4 @@ class ScriptMagics(MagicGroup):
         script = dataclasses.replace(script, debugging=debugging.cell_setup(self.shell))
         job = session.begin(script, None, timeout, arguments.background, lambda: notebook.listener(shown))
         if not arguments.background:
-            job.result()
+            observing.await_result(job, session, arguments)

@@ -50,11 +50,15 @@ def instruction_of(thread: int) -> tuple[CodeType, int] | None:
     return places[0] if places else None
 
 
+def places_of(thread: int) -> list[tuple[CodeType, int | None]]:
+    """Return the code and the line of each of the thread's frames, the innermost first."""
+    return atomic.collect(map(operator.attrgetter("f_code", "f_lineno"), _stack(thread)))
+
+
 def _copy(thread: int) -> Any:
     """Return a chain of stand-ins for the thread's frames, with only their code and their lines."""
-    places = atomic.collect(map(operator.attrgetter("f_code", "f_lineno"), _stack(thread)))
     copy = None
-    for code, line in reversed(places):
+    for code, line in reversed(places_of(thread)):
         copy = SimpleNamespace(f_code=code, f_lineno=line, f_back=copy, f_locals={})
     return copy
 

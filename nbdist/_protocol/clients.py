@@ -185,6 +185,20 @@ class GetTimelines:
 
 
 @message
+class TakeProfile:
+    """Its value is a `Report` with the profile of the running cell's next steps."""
+
+    steps: int | None
+    seconds: float
+    kernels: bool
+
+
+@message
+class GetTrace:
+    """Its value holds the steps of the latest profile, as a `Timeline` for each rank."""
+
+
+@message
 class FindName:
     name: str
 
@@ -248,6 +262,8 @@ PoolQuery = (
     GetStatus
     | GetStacks
     | GetTimelines
+    | TakeProfile
+    | GetTrace
     | FindName
     | AskIdleRank
     | AskRanks

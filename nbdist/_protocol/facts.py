@@ -6,6 +6,7 @@ import re
 import signal
 from collections.abc import Mapping
 from dataclasses import field
+from typing import NamedTuple
 
 from nbdist._protocol.clues import Clues
 from nbdist._protocol.message import message
@@ -275,10 +276,12 @@ class Memory:
     capacity: int | None = None
     rank: int = 0
     """Whoever gathers the ranks' entries fills it in."""
+    activations: int = 0
+    """The part of `other` that the graphs of the variables' tensors keep alive."""
 
     @property
-    def parts(self) -> tuple[int, int, int, int]:
-        return self.parameters, self.gradients, self.optimizer, self.other
+    def parts(self) -> tuple[int, int, int, int, int]:
+        return self.parameters, self.gradients, self.optimizer, self.activations, self.other - self.activations
 
     @property
     def total(self) -> int:
@@ -357,6 +360,26 @@ class Span:
     ended: float | None
 
 
+class PhaseSpan(NamedTuple):
+    """A stretch that a rank has spent in one phase of a step, such as `data` or `backward`."""
+
+    phase: str
+    began: float
+    ended: float
+    function: str = ""
+    """The user's function, if a profile has found one in the phase `other`."""
+    step: int | None = None
+
+
+class KernelSpan(NamedTuple):
+    """An operator or a kernel that torch.profiler has timed."""
+
+    name: str
+    track: str
+    began: float
+    ended: float
+
+
 @message
 class Timeline:
     """When a rank's latest cell ran, and when its operations did."""
@@ -367,3 +390,6 @@ class Timeline:
     spans: tuple[Span, ...]
     dropped: int
     """The number of the cell's earliest operations that the journal no longer holds."""
+    phases: tuple[PhaseSpan, ...] = ()
+    """In order, and without overlaps. A wait for an operation may lie within one."""
+    kernels: tuple[KernelSpan, ...] = ()

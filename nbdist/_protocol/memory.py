@@ -24,7 +24,7 @@ class VariableSummary:
     """The class of its value."""
     description: str
     bytes: int
-    """The storage of the tensors that it leads to on this rank."""
+    """The storage of the tensors that it leads to on this rank, with what their graphs keep alive."""
 
 
 @message

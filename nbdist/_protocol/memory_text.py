@@ -9,7 +9,7 @@ from nbdist._protocol.facts import Memory
 from nbdist._protocol.message import message
 from nbdist._protocol.ranks import name_ranks
 
-PARTS = ("parameters", "gradients", "optimizer", "the rest")
+PARTS = ("parameters", "gradients", "optimizer", "activations", "the rest")
 HEAD = ("", "device", *PARTS, "total", "peak")
 MAX_LINES = 16
 
@@ -68,7 +68,8 @@ def _notes(memory: Sequence[Memory]) -> list[str]:
     notes = []
     if counted := [each.reserved for each in memory if each.reserved is not None]:
         notes.append(
-            "On a GPU, the rest is all else that torch has allocated, such as activations, buffers and DDP's buckets. "
+            "On a GPU, the rest is all else that torch has allocated, such as buffers, DDP's buckets, "
+            "and the activations of a pass that is under way. "
             f"With its cache, torch has reserved up to {byte_size(max(counted))} on a rank."
         )
     if waiting := [each.rank for each in memory if each.peak is None]:

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from nbdist._protocol.facts import Curve, Frame, Memory, TensorInfo, with_context
 from nbdist._protocol.message import message
+from nbdist._protocol.profile_report import Bottleneck, FunctionTime, Profile, RankTimes, StepTimes
 from nbdist._protocol.state import State
 
 MIME_TYPE = "application/vnd.nbdist.report+json"
@@ -122,6 +123,9 @@ class Report:
     warnings: list[TrainingWarning] = field(default_factory=list)
     memory: list[Memory] = field(default_factory=list)
     """Where the memory had gone on the ranks that ran out of it."""
+    bottlenecks: list[Bottleneck] = field(default_factory=list)
+    """What a profile has found, the largest gain first."""
+    profile: Profile | None = None
 
     @property
     def is_fault(self) -> bool:
@@ -130,7 +134,7 @@ class Report:
     @property
     def has_remarks(self) -> bool:
         """Whether the report is worth showing even if the cell has passed."""
-        return bool(self.pool or self.curves or self.warnings)
+        return bool(self.pool or self.curves or self.warnings or self.profile)
 
     @property
     def error_name(self) -> str:
@@ -170,6 +174,11 @@ _NESTED: dict[tuple[type, str], type] = {
     (Report, "warnings"): TrainingWarning,
     (Report, "curves"): Curve,
     (Report, "memory"): Memory,
+    (Report, "bottlenecks"): Bottleneck,
+    (Report, "profile"): Profile,
+    (Profile, "by_rank"): RankTimes,
+    (Profile, "by_step"): StepTimes,
+    (Profile, "functions"): FunctionTime,
     (Row, "site"): Frame,
     (Row, "stack"): Frame,
     (Row, "history"): Step,

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from nbdist._protocol.curves_text import curves_text, number
 from nbdist._protocol.facts import Frame
 from nbdist._protocol.memory_text import memory_cells
+from nbdist._protocol.profile_text import functions_text, gain_text, phase_cells
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Cause, RankState, Report, Row, TrainingWarning
 from nbdist._protocol.state import State
@@ -52,6 +53,8 @@ def steps_text(ranks: Sequence[RankState]) -> str:
 
 
 def report_text(report: Report) -> str:
+    if is_only_a_profile(report):
+        return profile_text(report)
     steps = "" if report.is_fault else steps_text(report.ranks)
     first = f"{headline(report)} ({steps})" if steps else headline(report)
     return "\n\n".join(filter(None, [first, curves_text(report.curves), report_body(report)]))
@@ -72,7 +75,24 @@ def report_body(report: Report) -> str:
     blocks += [report.casualties, "\n".join(report.advice), " ".join(report.pool)]
     blocks.append("\n".join(f"    {command}" for command in report.commands))
     blocks += map(warning_text, report.warnings)
+    blocks.append(profile_text(report))
     return "\n\n".join(block for block in blocks if block)
+
+
+def is_only_a_profile(report: Report) -> bool:
+    has_more = report.is_fault or report.pool or report.curves or report.warnings
+    return report.profile is not None and not has_more
+
+
+def profile_text(report: Report) -> str:
+    profile = report.profile
+    if profile is None:
+        return ""
+    blocks = [profile.summary, columns_text(phase_cells(profile)), functions_text(profile)]
+    for index, bottleneck in enumerate(report.bottlenecks):
+        blocks.append(f"{bottleneck.text} {gain_text(bottleneck)}" if index else bottleneck.text)
+    blocks += [*profile.growth, " ".join(profile.notes)]
+    return "\n\n".join(filter(None, blocks))
 
 
 def was_cut_short(report: Report) -> bool:

@@ -27,6 +27,7 @@ MESSAGE_TYPE = "nbdist_request"
 REPLY_TYPE = "nbdist_reply"
 DEFAULT_CHANNEL = "world"
 NCCL_AND_GLOO = "cpu:gloo,cuda:nccl"
+STEPS_OF_KERNELS = 2
 GIVEN_UP = "it did not end in time, and was given up"
 
 
@@ -72,6 +73,9 @@ class Code:
     check: bool = False
     ignore: tuple[str, ...] = ()
     """The codes of the warnings to leave out."""
+    profile: bool = False
+    kernels: bool = False
+    """The profile runs torch.profiler for a few steps."""
     debugging: debugging.CellSetup | None = None
     """Set by a kernel that has a graphical debugger."""
 
@@ -99,6 +103,18 @@ class ListTensors:
 @message
 class GetTimeline:
     pass
+
+
+@message
+class RecordSteps:
+    """Record the running cell's steps for so many seconds more. Replied to with their count, or None without a cell."""
+
+    id: str
+    """A request with a new id starts a new recording."""
+    seconds: float
+    kernels: bool = False
+    is_final: bool = False
+    """Stop, and reply with the `Recording`."""
 
 
 @message
@@ -329,6 +345,7 @@ UrgentRequest = (
     | Observe
     | ListTensors
     | GetTimeline
+    | RecordSteps
     | HasName
     | Interrupt
     | Hold

@@ -50,6 +50,7 @@ class Cells:
         outside_waits: OutsideWaits,
         clues: Collector,
         own_failures: OwnFailures,
+        timelines: Timelines,
     ) -> None:
         self.cell = 0
         self.last_failure: tuple[int, BaseException] | None = None
@@ -82,7 +83,7 @@ class Cells:
         self._got_sigint = False
         self._half_reduced = False
         self._operations_before = 0
-        self._timelines = Timelines(guard)
+        self._timelines = timelines
         self._own_failures = own_failures
         signal.signal(signal.SIGINT, self._on_sigint)
         self._report_unraisable = sys.unraisablehook

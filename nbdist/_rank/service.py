@@ -34,6 +34,7 @@ from nbdist._rank.compare import compare_expression
 from nbdist._rank.debugging import prompts
 from nbdist._rank.debugging.target import Target
 from nbdist._rank.evidence.outside_waits import OutsideWaits
+from nbdist._rank.evidence.timelines import Timelines
 from nbdist._rank.ipython import notebook_magics
 from nbdist._rank.ipython.context_variables import ContextVariables
 from nbdist._rank.own_failures import OwnFailures
@@ -51,6 +52,7 @@ from nbdist._training.looks import look
 from nbdist._training.models.state import TrainingState
 from nbdist._training.pausing.setting_aside import set_aside
 from nbdist._training.pausing.turns import Turns
+from nbdist._training.profile.profiler import Profiler
 from nbdist._training.recovery import copying, refill, resetting
 from nbdist._training.recovery.healing import Recovery
 from nbdist._training.recovery.sketches import Sketcher
@@ -80,13 +82,22 @@ class Service:
         self._recovery = Recovery(self._guard, self._namespace, self._steps)
         self._checks = CheckEngine(self._guard, self._steps, self._loaders, self._search, uplink.send)
         self._checks.install()
+        self._profiler = Profiler(self._guard, self._namespace, uplink.send)
+        self._profiler.install()
         self._rendezvous = Rendezvous(self._guard, uplink)
         self._rendezvous.install()
         stacks = scratch / f"stacks-of-children-{plan.rank}"
         clues = Collector(self._guard.journal, self._loaders)
         clues.install()
         self._cells = Cells(
-            self._guard, uplink, self._namespace, self._steps, OutsideWaits(stacks), clues, self._own_failures
+            self._guard,
+            uplink,
+            self._namespace,
+            self._steps,
+            OutsideWaits(stacks),
+            clues,
+            self._own_failures,
+            Timelines(self._guard, self._profiler.phases_between),
         )
         self._scripts = Runner(self._guard, self._rendezvous, uplink, self._namespace)
         self.pauser = Pauser(self._guard, self._cells, self._steps, self._set_aside)
@@ -148,6 +159,8 @@ class Service:
                 return self._cells.tensors(request)
             case rq.GetTimeline():
                 return self._cells.timeline()
+            case rq.RecordSteps():
+                return self._profiler.record_steps(request)
             case rq.HasName(name):
                 return name in self._namespace
             case rq.Interrupt(cell):
@@ -267,7 +280,11 @@ class Service:
         self._recovery.begin_cell()
         match request.work:
             case Script() as script:
-                with self._debugging.running(request.cell, script), self._checks.checking(request.cell, script):
+                with (
+                    self._debugging.running(request.cell, script),
+                    self._checks.checking(request.cell, script),
+                    self._profiler.following(request.cell, script),
+                ):
                     self._run_script(script)
             case rq.Code() as code:
                 with (
@@ -275,6 +292,7 @@ class Service:
                     self._saver.periodically(code.save, self._uplink.notice),
                     self._debugging.running(request.cell, code),
                     self._checks.checking(request.cell, code),
+                    self._profiler.following(request.cell, code),
                     graphs.ending_open_capture(),
                 ):
                     error = await self._kernel.shell.run_notebook_cell(request.cell, code)

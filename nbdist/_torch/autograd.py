@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ BACKWARD_FUNCTION = "_engine_run_backward"
 """The Python function in which a thread waits for the whole of a backward pass."""
 
 _graph_task = find("_C._current_graph_task_id")
-
+_saved_names: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
 
 _ONLY_MOVE_VALUES = {
     f"{name}Backward0"
@@ -89,6 +90,22 @@ def nodes_behind(roots: Iterable[Any]) -> set[Any]:
                 nodes.add(node)
                 waiting.append(node)
     return nodes
+
+
+def saved_by(node: Any) -> list[Any]:
+    """Return what the node keeps for the backward pass, without running a hook that would unpack or recompute it."""
+    kind = type(node)
+    if kind not in _saved_names:
+        _saved_names[kind] = [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    kept = list(getattr(node, "__dict__", {}).values())  # what a custom Function has put on its context
+    for name in _saved_names[kind]:
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # a backward pass has freed it
+            continue
+        for each in saved if isinstance(saved, tuple) else (saved,):
+            kept.append(getattr(each, "data", None))
+    return kept
 
 
 def is_accumulator(node: Any) -> bool:

@@ -53,6 +53,14 @@ def calling_first(callback: Callable[..., object], original: Callable[..., Any])
     return run_eagerly(wrapper)
 
 
+def nanoseconds_compiling() -> float:
+    """Return a count that grows whenever torch.compile has compiled a frame or its backward pass."""
+    spent = getattr(imported("torch._dynamo.utils"), "cumulative_time_spent_ns", None)
+    if not spent:
+        return 0.0
+    return float(spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0))
+
+
 @contextlib.contextmanager
 def forcing_eager() -> Iterator[None]:
     """Run compiled models eagerly within the block. This works even when it is called from compiled code."""

@@ -9,8 +9,9 @@ from typing import Any, Protocol
 
 from torch.utils.data import DataLoader, dataloader
 
+from nbdist._process.events import Ending
 from nbdist._torch import patches
-from nbdist._torch.compiler import run_eagerly
+from nbdist._torch.compiler import call_untraced, run_eagerly
 
 WAITING_FILE = "data/dataloader.py"
 WAITING_FUNCTION = "_get_data"
@@ -25,6 +26,8 @@ Iterate = Callable[[Any], Any]
 
 class Follower(Protocol):
     def begin_pass(self, iterator: object, loader: DataLoader[Any]) -> None: ...
+
+    def begin_loading(self, iterator: object | None, loader: DataLoader[Any] | None) -> Ending[None]: ...
 
     def note_indices(self, iterator: object, indices: object) -> None: ...
 
@@ -49,7 +52,11 @@ def follow(follower: Follower) -> None:
 
         @functools.wraps(original_get_iterator)
         def get_iterator(loader: Any) -> Any:
-            iterator = original_get_iterator(loader)
+            loading = follower.begin_loading(None, loader)
+            try:
+                iterator = original_get_iterator(loader)
+            finally:
+                call_untraced(loading.end, None)
             if not loader.num_workers:
                 follower.begin_pass(iterator, loader)
             if not loader.persistent_workers:  # as in `for batch in DataLoader(…)`, where nothing else holds it
@@ -64,11 +71,14 @@ def follow(follower: Follower) -> None:
 
         @functools.wraps(original_next)
         def next_batch(iterator: Any) -> Any:
+            loading = follower.begin_loading(iterator, None)
             try:
                 batch = original_next(iterator)
             except StopIteration:
                 follower.end_pass(iterator)
                 raise
+            finally:
+                call_untraced(loading.end, None)
             follower.note_batch(iterator, batch)
             return batch
 

@@ -299,13 +299,13 @@ FEATURES = (
     ),
     Feature(
         "calls of modules",
-        lost="--check cannot name a NaN's module, and an evaluation in a pause may change the run",
+        lost="--check and a profile cannot name a module, and an evaluation in a pause may change the run",
         is_promise=True,
         patches=(
             Patch(
                 "torch.nn.Module",
                 "__call__",
-                "Only under --check and in a pause: global hooks see no keyword arguments",
+                "Only under --check, in a profile and in a pause: global hooks see no keyword arguments",
             ),
         ),
     ),

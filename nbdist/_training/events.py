@@ -14,15 +14,36 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from nbdist._guard.events import before_abort, before_released, before_save, connected, operation, sending, waiting
+from nbdist._guard.events import (
+    before_abort,
+    before_released,
+    before_save,
+    connected,
+    operation,
+    sending,
+    stream_wait,
+    waiting,
+)
 from nbdist._process.events import Event, Span, Subscription
 
-__all__ = ["before_abort", "before_released", "before_save", "connected", "operation", "sending", "waiting"]
+__all__ = [
+    "before_abort",
+    "before_released",
+    "before_save",
+    "connected",
+    "operation",
+    "sending",
+    "stream_wait",
+    "waiting",
+]
 
 Arguments = tuple[Any, ...]
 NamedArguments = dict[str, Any]
 
 # One turn of a training loop, in order
+
+loading: Span[[DataLoader[Any] | None, bool], None] = Span()
+"""A DataLoader makes its iterator or fetches a batch. The flag is true at the start of a pass over the data."""
 
 batch: Event[[DataLoader[Any] | None, object]] = Event()
 """A DataLoader has given a batch. The loader is None if only its iterator is still alive."""
@@ -84,6 +105,9 @@ cell_begins: Event[[]] = Event()
 cell_ends: Event[[BaseException | None]] = Event()
 """It has ended, with this error if it failed."""
 
+pause: Span[[], None] = Span()
+"""The running cell is paused. Other cells may begin and end meanwhile."""
+
 _of_the_cell: list[Subscription] = []
 
 
@@ -91,6 +115,13 @@ def until_the_cell_ends(subscription: Subscription) -> Subscription:
     """Make a subscription the running cell's own: it rests while the cell is paused, and ends with the cell."""
     _of_the_cell.append(subscription)
     return subscription
+
+
+def end_early(subscription: Subscription) -> None:
+    """Cancel a subscription of the running cell's, and let go of it."""
+    subscription.cancel()
+    with contextlib.suppress(ValueError):
+        _of_the_cell.remove(subscription)
 
 
 def cancel_the_cells_subscriptions() -> None:
@@ -105,8 +136,10 @@ def cell_set_aside() -> Iterator[None]:
     _of_the_cell.clear()
     for subscription in suspended:
         subscription.cancel()
+    ending = pause.begin()
     try:
         yield
     finally:
         for subscription in suspended:
             until_the_cell_ends(subscription).renew()
+        ending.end(None)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils import data
 
-from nbdist._process.events import Event
+from nbdist._process.events import Ending, Event
 from nbdist._torch import loaders
 from nbdist._torch.compiler import untraced
 from nbdist._training import events
@@ -92,6 +92,14 @@ class Loaders:
     @untraced
     def begin_pass(self, iterator: object, loader: data.DataLoader[Any]) -> None:
         self._by_iterator[iterator] = Pass(loader)
+
+    @untraced
+    def begin_loading(self, iterator: object | None, loader: data.DataLoader[Any] | None) -> Ending[None]:
+        """Either the loader makes an iterator, or the iterator fetches a batch."""
+        current = None if iterator is None else self._by_iterator.get(iterator)
+        if current is None:
+            return events.loading.begin(loader, loader is not None)
+        return events.loading.begin(current.loader(), current.batches == 0)
 
     @untraced
     def note_indices(self, iterator: object, indices: object) -> None:

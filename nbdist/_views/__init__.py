@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbdist._protocol.listener import Listener
 from nbdist._views.comparison import comparison_view
 from nbdist._views.display_loop import DISPLAY_LOOP
-from nbdist._views.lanes import perfetto_trace
+from nbdist._views.lanes import of_latest_cell
 from nbdist._views.listener import DisplayListener
 from nbdist._views.outlets import LATEST_CELL, current_outlet
 from nbdist._views.page import Page
@@ -19,7 +19,7 @@ __all__ = [
     "close_views",
     "comparison_view",
     "new_listener",
-    "perfetto_trace",
+    "of_latest_cell",
     "stacks_view",
     "status_view",
     "timeline_view",

@@ -131,7 +131,7 @@ class DisplayListener(Listener):
         self._page.on_report(last)
         latest = LATEST_CELL.outlet
         if (
-            (report.curves or report.warnings)
+            (report.curves or report.warnings or report.profile)
             and is_background
             and not outlet.is_attended
             and latest

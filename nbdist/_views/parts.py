@@ -107,11 +107,3 @@ def plural(count: int, noun: str) -> str:
 
 def size(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 0.9995:  # any more would be rounded to 1e+03 ms
-        return f"{round(seconds * 1000, 3):.3g} ms"
-    if seconds < 9.95:
-        return f"{seconds:.1f} s" if round(seconds, 2) == round(seconds, 1) else f"{seconds:.2f} s"
-    return f"{seconds:.3g} s" if seconds < 600 else f"{seconds / 60:.0f} min"

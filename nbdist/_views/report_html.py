@@ -9,7 +9,14 @@ from markupsafe import Markup
 from nbdist._protocol.facts import TensorInfo
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Cause, Report, Row, TrainingWarning
-from nbdist._protocol.report_text import awaited_rows, finding, how_to_ignore, steps_text, was_cut_short
+from nbdist._protocol.report_text import (
+    awaited_rows,
+    finding,
+    how_to_ignore,
+    is_only_a_profile,
+    steps_text,
+    was_cut_short,
+)
 from nbdist._protocol.state import State
 from nbdist._views.curves import curves_html
 from nbdist._views.history import history_html
@@ -17,6 +24,7 @@ from nbdist._views.live import Live, stale_notice
 from nbdist._views.markup import join, panel, prose, static_file, styles, table, tag
 from nbdist._views.memory import memory_html
 from nbdist._views.parts import header, is_asking, section, stack_html, state_label
+from nbdist._views.profile import profile_html, profile_tone
 from nbdist._views.tiles import tiles_html
 from nbdist._views.waits_picture import waits_picture
 
@@ -54,6 +62,8 @@ def _live_kinds(report: Report, live: Live | None) -> list[str]:
 def _tone(report: Report) -> str:
     if report.is_fault:
         return "warning" if report.kind == "interrupted" else "fault"
+    if is_only_a_profile(report):
+        return profile_tone(report)
     if report.kind == "ok":
         return "warning" if report.pool or report.warnings else "good"
     if _held(report):
@@ -82,8 +92,11 @@ def _head(report: Report) -> Markup:
 
 def _body(report: Report, live: Live | None, clickable: bool) -> Markup:
     notes = tag("div.pool", prose(" ".join(report.pool))) if report.pool else None
+    if is_only_a_profile(report):
+        return profile_html(report)
     if report.kind == "ok":
-        return join(_head(report), map(_warning, report.warnings), curves_html(report.curves), notes, _commands(report))
+        remarks = map(_warning, report.warnings), curves_html(report.curves), notes
+        return join(_head(report), remarks, _commands(report), profile_html(report))
     libraries = "counted" if live or clickable else "folded"
     advice = list(report.advice)
     if live and live.hints_at_wait and is_asking(report):
@@ -105,6 +118,7 @@ def _body(report: Report, live: Live | None, clickable: bool) -> Markup:
         curves_html(report.curves),
         notes,
         _commands(report),
+        profile_html(report),
     )
 
 

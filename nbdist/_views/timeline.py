@@ -8,12 +8,15 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
+from nbdist._protocol.durations import duration
 from nbdist._protocol.facts import Timeline
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report_text import columns_text
-from nbdist._views.lanes import Interval, Lane, lanes_of, of_latest_cell, stragglers, waits_in
-from nbdist._views.markup import join, panel, table, tag
-from nbdist._views.parts import View, duration, header, plural, section
+from nbdist._protocol.traces import COMPUTE, WAITING, Interval, waits_in
+from nbdist._views.lanes import Lane, lanes_of, of_latest_cell, stragglers
+from nbdist._views.markup import join, panel, styles, table, tag
+from nbdist._views.parts import View, header, plural, section
+from nbdist._views.profile import phase_legend
 
 _MAX_LANES = 64
 _MAX_WIDE_LANES = 16
@@ -22,6 +25,10 @@ _MAX_BINS = 900
 _TEXT_BINS = 56
 _SHADES = "░▒▓█"
 _LEVELS = 9
+_PHASES = ("forward", "backward", "optimizer", COMPUTE, "data", "gc")
+"""From the bottom of a lane up. What they leave free is waiting."""
+_LETTERS = {"data": "d", "gc": "g"}
+_MIN_SHARE_NAMED = 0.1
 _MAX_PLACES = 4
 _PLACES_HEAD = ("operation", "calls", "waited, at most", "where")
 
@@ -45,8 +52,16 @@ def timeline_view(timelines: Sequence[Timeline]) -> View:
         (f"rank {lane.rank}", _shaded(lane, window), _waited(lane), "straggler" if lane.rank in slow else "")
         for lane in shown
     ]
-    key = f"█ computing   ░ waiting   {duration(window[1] - began)} in all"
-    text = [summary, columns_text(rows), key, columns_text([_PLACES_HEAD, *places]) if places else "", " ".join(notes)]
+    key = ["█ computing", "░ waiting"]
+    key += [f"{letter} {phase}" for phase, letter in _LETTERS.items() if any(letter in row[1] for row in rows)]
+    key.append(f"{duration(window[1] - began)} in all")
+    text = [
+        summary,
+        columns_text(rows),
+        "   ".join(key),
+        columns_text([_PLACES_HEAD, *places]) if places else "",
+        " ".join(notes),
+    ]
     html = panel(
         header("Timeline", summary),
         _chart(shown, slow, window),
@@ -63,10 +78,12 @@ def timeline_view(timelines: Sequence[Timeline]) -> View:
 def _summary(lanes: Sequence[Lane], slow: Sequence[int], excess: float, length: float) -> str:
     others = [lane for lane in lanes if lane.rank not in slow]
     share = sum(lane.waited for lane in others) / len(others) / length
+    loading = sum(end - start for lane in lanes for start, end in _intervals(lane, "data")) / len(lanes) / length
+    data = f" Loading data took {loading:.0%}." if loading > _MIN_SHARE_NAMED else ""
     if not slow:
-        return f"No rank stands out as a straggler. The ranks waited {share:.0%} of the time."
+        return f"No rank stands out as a straggler. The ranks waited {share:.0%} of the time.{data}"
     who = sentence(name_ranks(slow, "is the straggler", "are the stragglers"))
-    return f"{who}, by {duration(excess)}. The others waited {share:.0%} of the time."
+    return f"{who}, by {duration(excess)}. The others waited {share:.0%} of the time.{data}"
 
 
 def _sample(lanes: Sequence[Lane], slow: Sequence[int]) -> list[Lane]:
@@ -110,16 +127,31 @@ def _coverage(intervals: Sequence[Interval], window: Interval, count: int) -> li
     return bins
 
 
-def _computing(lane: Lane, window: Interval, count: int) -> list[float | None]:
-    """Return the share of each part that the rank spent computing, or None for a part outside its cell."""
+def _intervals(lane: Lane, phase: str) -> list[Interval]:
+    return [(span.began, span.ended) for span in lane.stretches if span.phase == phase]
+
+
+def _shares(lane: Lane, window: Interval, count: int) -> list[dict[str, float] | None]:
+    """Return each phase's share of each part of the window, or None for a part outside the rank's cell."""
     inside = _coverage([(lane.began, lane.ended)], window, count)
-    waiting = _coverage(lane.waits, window, count)
-    return [max(0.0, 1 - wait / time) if time > 0 else None for time, wait in zip(inside, waiting, strict=True)]
+    covered = {phase: _coverage(_intervals(lane, phase), window, count) for phase in (*_PHASES, WAITING)}
+    return [
+        {phase: parts[index] / time for phase, parts in covered.items()} if time > 0 else None
+        for index, time in enumerate(inside)
+    ]
 
 
 def _shaded(lane: Lane, window: Interval) -> str:
-    shares = _computing(lane, window, _TEXT_BINS)
-    return "".join(" " if share is None else _SHADES[round(share * (len(_SHADES) - 1))] for share in shares)
+    return "".join(map(_character, _shares(lane, window, _TEXT_BINS)))
+
+
+def _character(shares: dict[str, float] | None) -> str:
+    if shares is None:
+        return " "
+    for phase, letter in _LETTERS.items():
+        if shares[phase] > 0.5:
+            return letter
+    return _SHADES[round(max(0.0, 1 - shares[WAITING]) * (len(_SHADES) - 1))]
 
 
 def _chart(lanes: Sequence[Lane], slow: Sequence[int], window: Interval) -> Markup:
@@ -134,30 +166,40 @@ def _chart(lanes: Sequence[Lane], slow: Sequence[int], window: Interval) -> Mark
         for lane in lanes
     ]
     ticks = (tag("span", duration(length * quarter / 4) if quarter else "0") for quarter in range(5))
-    kinds = {"compute": "computing", "wait": "waiting for other ranks", "outside": "not in the cell"}
+    present = {span.phase for lane in lanes for span in lane.stretches}
+    phases = [phase for phase in _PHASES if phase in present and phase != COMPUTE]
+    rest = "other" if phases else "computing"
+    kinds = {"compute": rest, "wait": "waiting for other ranks", "outside": "not in the cell"}
     legend = tag("div.legend", (tag("span", tag(f"span.sample.{kind}"), words, " ") for kind, words in kinds.items()))
     thin = "thin" if len(lanes) > _MAX_WIDE_LANES else ""
-    return join(tag(f"div.lanes.{thin}", rows, tag("span"), tag("div.axis.muted", ticks), tag("span")), legend)
+    chart = tag(f"div.lanes.{thin}", rows, tag("span"), tag("div.axis.muted", ticks), tag("span"))
+    if not phases:
+        return join(chart, legend)
+    return tag("div.section.with-phases", styles("profile.css"), chart, tag("div.legend", phase_legend(phases), legend))
 
 
 def _lane(lane: Lane, window: Interval, count: int) -> Markup:
-    """Where waits are too short to see, the height of the bar is the share of computing."""
-    levels = [None if share is None else round(share * _LEVELS) for share in _computing(lane, window, count)]
-    compute = f"M0 {_LEVELS}"
-    outside = ""
-    place = 0
-    for level, run in itertools.groupby(levels):
-        width = len(list(run))
-        compute += f"V{_LEVELS - (level or 0)}h{width}"
-        if level is None:
-            outside += f"M{place} 0h{width}V{_LEVELS}H{place}Z"
-        place += width
+    """Where phases are too short to see, they are stacked by their shares. Each path covers those that are higher."""
+    shares = _shares(lane, window, count)
+    heights = [0.0] * count
+    paths = []
+    for phase in _PHASES:
+        if phase == COMPUTE or any(each and each[phase] for each in shares):
+            heights = [height + (each[phase] if each else 0.0) for height, each in zip(heights, shares, strict=True)]
+            paths.append(tag("path.compute" if phase == COMPUTE else f"path.phase-{phase}", d=_outline(heights)))
+    outside = [0.0 if each else 1.0 for each in shares]
     return tag(
         "svg.lane",
-        tag("path.compute", d=f"{compute}V{_LEVELS}Z"),
-        tag("path.outside", d=outside) if outside else None,
+        reversed(paths),
+        tag("path.outside", d=_outline(outside)) if any(outside) else None,
         viewBox=f"0 0 {count} {_LEVELS}",
         preserveAspectRatio="none",
         role="img",
         aria_label=f"rank {lane.rank} {_waited(lane)}",
     )
+
+
+def _outline(heights: Sequence[float]) -> str:
+    runs = itertools.groupby(round(height * _LEVELS) for height in heights)
+    edges = "".join(f"V{_LEVELS - level}h{len(list(run))}" for level, run in runs)
+    return f"M0 {_LEVELS}{edges}V{_LEVELS}Z"

@@ -78,7 +78,8 @@ def test_the_diagnosis_has_no_clock_and_no_io():
     used = {
         name.split(".")[0] for _, layer, tree in modules() if layer == "_diagnosis" for name in imports(ast.walk(tree))
     }
-    assert used <= {"__future__", "collections", "dataclasses", "itertools", "nbdist", "re", "typing"}
+    pure = {"__future__", "collections", "dataclasses", "itertools", "nbdist", "re", "typing"}
+    assert used <= pure | {"bisect", "copy", "math", "operator", "statistics"}
 
 
 def test_the_coordinator_has_a_clock_and_io_only_in_its_server():

@@ -7,11 +7,11 @@ from unittest import mock
 
 import pytest
 
+from nbdist._protocol.durations import duration
 from nbdist._protocol.facts import Curve
 from nbdist._protocol.report import Report
 from nbdist._protocol.report_text import report_text
 from nbdist._views.buttons import Buttons
-from nbdist._views.parts import duration
 from nbdist._views.report_html import report_html
 from support import simulated
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from nbdist._guard.guard import Guard
-from nbdist._protocol.facts import Span, Timeline
+from nbdist._protocol.facts import PhaseSpan, Span, Timeline
 
 _MAX_SPANS = 8192  # as in the journal
 
@@ -24,8 +25,9 @@ class _Recording(NamedTuple):
 
 
 class Timelines:
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, phases_between: Callable[[float, float], tuple[PhaseSpan, ...]]) -> None:
         self._guard = guard
+        self._phases_between = phases_between
         self._running: _Recording | None = None
         self._paused: _Recording | None = None
         self._latest: _Recording | None = None
@@ -68,6 +70,7 @@ class Timelines:
         if self._guard.gpu:
             self._guard.gpu.read_wait_times()
         stretch = self._guard.journal.timeline(self._guard.plan.rank, recording.began, ended, recording.total_before)
+        stretch = dataclasses.replace(stretch, phases=self._phases_between(recording.began, ended))
         stretches = [*recording.copied, stretch]
         while sum(len(each.spans) for each in stretches[1:]) >= _MAX_SPANS:
             oldest = stretches.pop(0)
@@ -81,12 +84,14 @@ def joined(stretches: tuple[Timeline, ...]) -> Timeline:
     *earlier, last = stretches
     began = last.began
     parts = [last.spans]
+    phases = list(last.phases)
     for stretch in reversed(earlier):
         shift = began - stretch.ended
         parts.append(tuple(_shifted(span, shift, stretch.ended) for span in stretch.spans))
+        phases[:0] = (each._replace(began=each.began + shift, ended=each.ended + shift) for each in stretch.phases)
         began = stretch.began + shift
     spans = tuple(span for part in reversed(parts) for span in part)
-    return Timeline(last.rank, began, last.ended, spans, sum(stretch.dropped for stretch in stretches))
+    return Timeline(last.rank, began, last.ended, spans, sum(stretch.dropped for stretch in stretches), tuple(phases))
 
 
 def _shifted(span: Span, shift: float, stretch_ended: float) -> Span:

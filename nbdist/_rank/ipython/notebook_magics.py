@@ -8,9 +8,9 @@ from IPython.core.error import UsageError
 
 _LINE_MAGICS = """
     dist_attach dist_debug dist_detach dist_diff dist_doctor dist_export dist_init dist_interrupt dist_log dist_mode
-    dist_pause dist_peek dist_pull dist_push dist_recover dist_reset dist_restart dist_restore dist_resume dist_run
-    dist_save dist_show dist_shutdown dist_stacks dist_status dist_sync_ide dist_timeline dist_wait sync timeline_clear
-    timeline_debug timeline_save
+    dist_pause dist_peek dist_profile dist_pull dist_push dist_recover dist_reset dist_restart dist_restore dist_resume
+    dist_run dist_save dist_show dist_shutdown dist_stacks dist_status dist_sync_ide dist_timeline dist_wait sync
+    timeline_clear timeline_debug timeline_save
 """
 _CELL_MAGICS = "distributed local rank"
 

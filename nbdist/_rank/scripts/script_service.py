@@ -57,6 +57,7 @@ class ScriptService(Service):
         self._recovery.begin_cell()
         script.guards.enter_context(self._debugging.running(request.cell, work))
         script.guards.enter_context(self._checks.checking(request.cell, work))
+        script.guards.enter_context(self._profiler.following(request.cell, work))
         script.guards.enter_context(self._rendezvous.for_script(is_standalone=True))
         script.guards.enter_context(graphs.ending_open_capture())
         script.wait_for_operations = self._guard.finish_cell

@@ -17,6 +17,7 @@ ENDING_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 _WITHOUT_EFFECT = ("local-addr", "monitor-interval")
 _FOR_WRAP = (
     *("--module", "--no-python", "--report", "--timeout", "--check", "--ignore", "--keep", "--no-guard", "--backend"),
+    *("--profile", "--trace", "--kernels"),
     *("--signals-to-handle", "--shutdown-timeout", "--start-timeout", "--host-timeout", "--frozen-timeout"),
 )
 _REFUSED = {
@@ -90,6 +91,11 @@ def _parser(environment: Mapping[str, str]) -> argparse.ArgumentParser:
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="stop the job after this long")
     parser.add_argument("--check", action="store_true", help="end at the first NaN or divergence, and name its origin")
     parser.add_argument("--ignore", action="append", default=[], metavar="CODE", help="leave out this warning")
+    parser.add_argument(
+        "--profile", action="store_true", help="say where the steps' time goes, and what would gain most"
+    )
+    parser.add_argument("--trace", metavar="FILE", help="write the profiled steps as a trace that Perfetto opens")
+    parser.add_argument("--kernels", action="store_true", help="add torch.profiler's kernels of two steps to the trace")
     torchrun = parser.add_argument_group("as for torchrun, also with underscores and as PET_ variables")
 
     def add(name: str, *short: str, default: Any = None, help: str = argparse.SUPPRESS, **settings: Any) -> None:

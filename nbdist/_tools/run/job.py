@@ -11,11 +11,11 @@ from pathlib import Path
 
 from nbdist._client import Session, joining
 from nbdist._client.sent_variables import describe_at_start
-from nbdist._errors import DistributedError, StartupError
+from nbdist._errors import DistributedError, OptionError, StartupError
 from nbdist._protocol.listener import Listener
 from nbdist._protocol.ranks import sentence
 from nbdist._protocol.report import Report
-from nbdist._protocol.report_text import report_body, report_text
+from nbdist._protocol.report_text import profile_text, report_body, report_text
 from nbdist._protocol.scripts import Script, Standalone
 from nbdist._tools.run import holding
 from nbdist._tools.run.console import Console, say
@@ -63,6 +63,7 @@ class Job:
             stays = bool(self._name) and report.is_fault and self._signals.ended_by in harmless
             stays &= session.is_alive
             self._tell(report, stays)
+            self._write_trace(report, session)
         except HungUp:
             stays = True
             return FAILURE
@@ -153,6 +154,8 @@ class Job:
             say(f"nbdist: received {self._signals.ended_by.name}, and passed it on to the ranks.")
         if report.is_fault and not self._problem:
             say(_text_after(self._told_at_signal, report))
+        elif report.profile and self._console:  # a terminal's listener has shown it
+            say(f"nbdist: {profile_text(report)}")
         self._told_at_signal = None
 
     def _tell_at_signal(self, report: Report) -> None:
@@ -161,6 +164,17 @@ class Job:
             self._told_at_signal = for_a_job(report, None)
             self._write_report(self._told_at_signal)
             say(f"nbdist: {sentence(report.summary)}\n\n{report_body(self._told_at_signal)}\n")
+
+    def _write_trace(self, report: Report, session: Session) -> None:
+        file = self._launch.trace_file
+        if file and report.profile and report.profile.steps:
+            try:
+                session.write_trace(file)
+                say(f"nbdist: wrote {file}. Open it in Perfetto.")
+            except OptionError as error:  # the script's own status must stand
+                say(f"nbdist: {error}")
+        elif file:
+            say(f"nbdist: {file} was not written, since no step was profiled.")
 
     def _write_report(self, report: Report) -> None:
         if self._launch.report_file:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from nbdist._client import places
 from nbdist._client.expressions import ignored
+from nbdist._client.profiling import check_trace_file
 from nbdist._client.scripts import describe_script
 from nbdist._errors import OptionError
 from nbdist._launch.nodes.rendezvous import Rendezvous
@@ -36,6 +37,7 @@ class Launch:
     environment: dict[str, str]
     logs: LogSettings
     report_file: Path | None
+    trace_file: Path | None
     timeout: float | None
     max_restarts: int
     ending_signals: frozenset[signal.Signals]
@@ -65,12 +67,15 @@ def read_launch(given: Namespace) -> Launch:
         "TORCHELASTIC_SIGNALS_TO_HANDLE": given.signals_to_handle,
     }
     script = describe_script(given.script, given.arguments, given.module, options)
+    trace_file = check_trace_file(given.trace, given.kernels)
+    script = dataclasses.replace(script, profile=given.profile or trace_file is not None, kernels=given.kernels)
     return Launch(
         options,
         dataclasses.replace(script, check=given.check, ignore=ignored(given.ignore)),
         environment,
         read_log_settings(given, run_id),
         check_report_file(given.report),
+        trace_file,
         given.timeout,
         given.max_restarts,
         frozenset(map(_signal, filter(None, given.signals_to_handle.split(",")))),

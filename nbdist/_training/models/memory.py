@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import gc
 import resource
 import sys
@@ -13,6 +14,8 @@ from typing import Any
 import torch
 
 from nbdist._protocol.facts import Memory
+from nbdist._protocol.memory_text import PARTS
+from nbdist._torch.autograd import is_accumulator, saved_by
 from nbdist._torch.modules import own_buffers, own_parameters
 from nbdist._torch.tensors import sparse_parts, storage_id
 from nbdist._training.models.adapters import ADAPTERS
@@ -22,6 +25,7 @@ from nbdist._training.values.walker import Walk
 
 _MAX_ITEMS = 10_000
 _MAX_LEVELS = 4
+_MAX_NODES = 200_000
 
 Storages = dict[int, tuple[torch.device, int]]
 """The device and the bytes of each storage, by its address."""
@@ -36,21 +40,36 @@ class Census:
         self._objects_left = 2 * finder.MAX_OBJECTS
         self._by_value: dict[int, Storages] = {}
         self._variables = variables
+        self._in_graphs: dict[int, Storages] = {}
+        self._nodes_left = _MAX_NODES
         self._loose: list[torch.Tensor] = []
+        by_value = {}
         for value in variables.values():
             if id(value) not in self._by_value:
                 tensors = list(self._tensors_in(value))
                 self._loose += tensors
                 self._by_value[id(value)] = storages_of(tensors)
+                by_value[id(value)] = tensors
+        self._of_models = list(self._models_by_purpose())
+        for key, tensors in by_value.items():
+            kept = storages_of(self._kept_by_graphs(tensors))
+            for known in (self._by_value[key], *self._of_models):
+                kept = {address: each for address, each in kept.items() if address not in known}
+            self._in_graphs[key] = kept
 
     def bytes_of(self, name: str) -> int:
-        return sum(size for _, size in self._by_value[id(self._variables[name])].values())
+        """Return the bytes of the variable's tensors, and of the activations that their graphs keep alive."""
+        own = sum(size for _, size in self._by_value[id(self._variables[name])].values())
+        return own + self.bytes_in_graphs_of(name)
+
+    def bytes_in_graphs_of(self, name: str) -> int:
+        return sum(size for _, size in self._in_graphs[id(self._variables[name])].values())
 
     def memory(
         self, own_device: torch.device, may_ask_allocator: Callable[[], bool] = lambda: True
     ) -> tuple[Memory, ...]:
         """Return an entry for each GPU in use, and one for the CPU if its tensors are worth a mention."""
-        sizes: dict[torch.device, list[int]] = collections.defaultdict(lambda: [0, 0, 0, 0])
+        sizes: dict[torch.device, list[int]] = collections.defaultdict(lambda: [0] * len(PARTS))
         counted: set[int] = set()
         for purpose, storages in enumerate(self._by_purpose()):
             for address, (device, size) in storages.items():
@@ -61,12 +80,16 @@ class Census:
         entries = [_on_gpu(gpu, sizes[gpu], may_ask_allocator()) for gpu in sorted(gpus, key=str)]
         on_cpu = sizes[torch.device("cpu")]
         if not entries or max(on_cpu) >= 1 << 20:
-            parameters, gradients, optimizer, other = on_cpu
-            entries.append(Memory("cpu", parameters, gradients, optimizer, other, _peak_of_process()))
+            entries.append(dataclasses.replace(_counted("cpu", on_cpu), peak=_peak_of_process()))
         return tuple(entries)
 
     def _by_purpose(self) -> Iterator[Storages]:
-        """Yield the storages of parameters, gradients, optimizer state and other tensors."""
+        """Yield the storages of parameters, gradients, optimizer state, activations and other tensors."""
+        yield from self._of_models
+        for by_value in (self._in_graphs, self._by_value):
+            yield {key: each for storages in by_value.values() for key, each in storages.items()}
+
+    def _models_by_purpose(self) -> Iterator[Storages]:
         found = self._found
         optimizers = [each for each in found.of_type(torch.optim.Optimizer) if "param_groups" in vars(each)]
         parameters = [p for module in found.modules() for p in list(own_parameters(module).values()) if p is not None]
@@ -80,7 +103,26 @@ class Census:
         yield storages_of(parameters)
         yield storages_of([*gradients, *map(gradient_of, (*parameters, *self._loose))])
         yield storages_of(tensor for optimizer in optimizers for tensor in self._tensors_in(optimizer))
-        yield {key: each for storages in self._by_value.values() for key, each in storages.items()}
+
+    def _kept_by_graphs(self, tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+        """Yield what the tensors' graphs have saved for a backward pass, and the leaves that they lead to."""
+        waiting = [node for node in (tensor.grad_fn for tensor in tensors) if node is not None]
+        seen = set(waiting)
+        while waiting:
+            self._nodes_left -= 1
+            if self._nodes_left < 0:
+                self.is_complete = False
+                return
+            node: Any = waiting.pop()
+            kept = [node.variable, gradient_of(node.variable)] if is_accumulator(node) else saved_by(node)
+            for value in kept:
+                for each in value if type(value) in (tuple, list) else (value,):  # as a hook may pack a tensor
+                    if issubclass(type(each), torch.Tensor):
+                        yield each
+            for earlier, _ in node.next_functions:
+                if earlier is not None and earlier not in seen:
+                    seen.add(earlier)
+                    waiting.append(earlier)
 
     def _tensors_in(self, root: Any) -> Iterator[torch.Tensor]:
         """Yield the tensors that the value leads to. An optimizer's are counted even when the budget is spent."""
@@ -141,15 +183,20 @@ def _storages(tensor: Any, levels: int) -> Iterator[Any]:
 
 
 def _on_gpu(gpu: torch.device, sizes: list[int], may_ask_allocator: bool) -> Memory:
-    parameters, gradients, optimizer, other = sizes
+    memory = _counted("cuda", sizes)
     if not may_ask_allocator:
-        return Memory("cuda", parameters, gradients, optimizer, other)
+        return memory
     counts = torch.cuda.memory_stats(gpu)
-    other = max(other, counts.get("allocated_bytes.all.current", 0) - parameters - gradients - optimizer)
+    other = memory.other + max(0, counts.get("allocated_bytes.all.current", 0) - memory.total)
     peak = counts.get("allocated_bytes.all.peak", 0)
     reserved = counts.get("reserved_bytes.all.current", 0)
     capacity = torch.cuda.get_device_properties(gpu).total_memory
-    return Memory("cuda", parameters, gradients, optimizer, other, peak, reserved, capacity)
+    return dataclasses.replace(memory, other=other, peak=peak, reserved=reserved, capacity=capacity)
+
+
+def _counted(device: str, sizes: list[int]) -> Memory:
+    parameters, gradients, optimizer, activations, rest = sizes
+    return Memory(device, parameters, gradients, optimizer, activations + rest, activations=activations)
 
 
 def _peak_of_process() -> int:

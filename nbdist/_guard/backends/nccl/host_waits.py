@@ -17,6 +17,7 @@ from nbdist._guard import events
 from nbdist._guard.backends.nccl.launches import Clock, merged
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.guard import Guard, Released
+from nbdist._process.events import Ending
 from nbdist._torch import cuda_streams, cuda_waits, forced_numpy
 from nbdist._torch.cuda_waits import Call
 
@@ -111,8 +112,11 @@ def _follow_events(guard: Guard, gpu: Queue) -> None:
     def wait(event: Any, stream: Any = None) -> None:
         if stream is None:
             stream = torch.cuda.current_stream()
-        native_wait(event, stream)
         clock = getattr(event, "_nbdist_clock", None)
+        ending = _begin_stream_wait(gpu, stream, clock) if events.stream_wait.subscriptions and clock else None
+        native_wait(event, stream)
+        if ending:
+            ending.end(None)
         if clock and gpu.busy and stream.device_index == gpu.device.index:
             handle = getattr(stream, "cuda_stream", _UNKNOWN_STREAM)
             if handle != _UNKNOWN_STREAM and gpu.streams.get(handle) is not clock:
@@ -123,6 +127,13 @@ def _follow_events(guard: Guard, gpu: Queue) -> None:
         _block(guard, gpu, clock, partial(native_synchronize, event))
 
     cuda_streams.patch_events(cuda_streams.EventMethods(record, wait, synchronize))
+
+
+def _begin_stream_wait(gpu: Queue, stream: Any, clock: Clock) -> Ending[None] | None:
+    handle = getattr(stream, "cuda_stream", _UNKNOWN_STREAM)
+    awaited = [launch for launch in gpu.latest(clock) if not launch.is_in(gpu.clock_of(handle))]
+    records = [record for launch in awaited for record in launch.records]
+    return events.stream_wait.begin(handle, records) if records else None
 
 
 def _wait_for_device(guard: Guard, gpu: Queue, call: Call, index: int = -1) -> Any:

@@ -1,0 +1,99 @@
+"""Looks at the main thread's stack a hundred times a second, to learn which functions its time goes to."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import inspect
+import random
+import threading
+import time
+from collections.abc import Sequence
+from types import CodeType, FrameType
+
+from nbdist._diagnosis.profile.slicing import Sample
+from nbdist._process import log, stack_copies
+from nbdist._process.background import BackgroundCall
+from nbdist._process.frames import PACKAGE, is_user_file, make_frame, walk
+from nbdist._process.threads import main_thread_id
+from nbdist._protocol.profiles import Place
+
+_SECONDS_BETWEEN_SAMPLES = (0.005, 0.015)  # at random, or they could keep time with the steps
+_MAX_SAMPLES = 100_000
+_MAX_FUNCTIONS = 4
+_DECORATORS = ("wrapper", "wrapped", "wrapped_fn", "wrapped_func", "inner", "decorate_context", "__call__")
+_OF_ITERATORS = ("__next__", "__getitem__")
+_OF_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>", "<lambda>")
+
+_Stack = Sequence[tuple[CodeType, int | None]]
+"""Each frame's code and line, the outermost first."""
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self._samples: collections.deque[Sample] = collections.deque(maxlen=_MAX_SAMPLES)
+        self._loop: dict[int, CodeType] = {}
+        """The functions that lead to the passes, by id, since a code object is slow to hash."""
+        self._stopped = threading.Lock()  # a KeyboardInterrupt could leave an Event's inner lock held
+        self._stopped.acquire()
+        BackgroundCall(self._run, fresh_thread=True)
+
+    def stop(self) -> None:
+        if self._stopped.locked():
+            self._stopped.release()
+
+    def note_loop(self, frame: FrameType) -> None:
+        """Count this frame and its callers as the training loop."""
+        for each in walk(frame):
+            self._loop[id(each.f_code)] = each.f_code
+
+    def take(self) -> list[Sample]:
+        return [self._samples.popleft() for _ in range(len(self._samples))]
+
+    def _run(self) -> None:
+        chance = random.Random()  # the module's own generator is the user's
+        main = main_thread_id()
+        with log.swallowing("sample the main thread"):
+            while not self._stopped.acquire(timeout=chance.uniform(*_SECONDS_BETWEEN_SAMPLES)):
+                now = time.time()
+                if sample := self._describe(now, stack_copies.places_of(main)[::-1]):
+                    self._samples.append(sample)
+
+    def _describe(self, now: float, stack: _Stack) -> Sample | None:
+        own = [index for index, (code, _) in enumerate(stack) if is_user_file(code.co_filename)]
+        if not own:
+            return None
+        called = [index for index in own[1:] if id(stack[index][0]) not in self._loop]
+        names = [_name_of(stack[index][0]) for index in called if stack[index][0].co_name not in _OF_COMPREHENSIONS]
+        if not names:
+            names = self._library_function(stack[own[-1] + 1 :])
+        del names[1 : 1 - _MAX_FUNCTIONS]
+        code, line = stack[own[-1]]
+        place = _place(tuple(names), code.co_filename, line or 0)
+        return Sample(now, place, any(_is_of_an_iterator(stack[index][0], stack[index - 1][0]) for index in called))
+
+    def _library_function(self, stack: _Stack) -> list[str]:
+        """Name what the loop has called of a library, such as `torch.save`. A framework's loop is itself in one."""
+        for code, _ in stack:
+            if id(code) in self._loop or code.co_name in _DECORATORS:
+                continue
+            return [] if code.co_filename.startswith(PACKAGE) else [_name_of(code)]
+        return []
+
+
+def _name_of(code: CodeType) -> str:
+    name: str = getattr(code, "co_qualname", code.co_name)  # Python 3.10 has no qualified name
+    return name.rpartition("<locals>.")[2]
+
+
+def _is_of_an_iterator(code: CodeType, caller: CodeType) -> bool:
+    if code.co_name in _OF_ITERATORS:
+        return True
+    is_generator = bool(code.co_flags & inspect.CO_GENERATOR) and code.co_name not in _OF_COMPREHENSIONS
+    return is_generator and not caller.co_filename.endswith("contextlib.py")
+
+
+@functools.lru_cache(maxsize=1024)
+def _place(functions: tuple[str, ...], file: str, line: int) -> Place:
+    frame = make_frame(file, line, "")
+    return Place(functions, frame.place, frame.source)
