@@ -10,6 +10,7 @@ from nbdist._protocol.facts import Death
 from nbdist._protocol.hosts import Notice, Published, Text
 from nbdist._protocol.message import message
 from nbdist._protocol.observations import Observed
+from nbdist._protocol.profiles import Recorded
 from nbdist._protocol.recovering import Sketched
 
 
@@ -148,6 +149,7 @@ RankNews = (
     | hosts.Ended
     | Sketched
     | Observed
+    | Recorded
 )
 """Every kind of `RankEvent` that is not output."""
 

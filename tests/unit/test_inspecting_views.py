@@ -11,7 +11,8 @@ from nbdist._protocol.comparison import Comparison, Entry, Variant
 from nbdist._protocol.facts import Frame, Timeline
 from nbdist._protocol.hosts import Gpu
 from nbdist._protocol.status import RankStack, RankStatus
-from nbdist._views import comparison_view, perfetto_trace, stacks_view, status_view, timeline_view
+from nbdist._protocol.traces import perfetto_trace
+from nbdist._views import comparison_view, stacks_view, status_view, timeline_view
 from support import simulated
 
 TAG = "<script>"

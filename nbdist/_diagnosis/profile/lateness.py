@@ -20,7 +20,7 @@ _WORK = (*COMPUTING, Phase.OTHER)
 _PASSES = (Phase.FORWARD, Phase.BACKWARD)
 _MIN_SHARE_OF_A_STEP = 0.05
 _MIN_SHARE_OF_THE_WORST = 0.25
-_STANDARD_ERRORS = 4
+_STANDARD_ERRORS = 5
 _MAX_RANKS_EXPLAINED = 16
 _MAX_CAUSES_NAMED = 3
 _MORE_MICRO_BATCHES = 4
@@ -64,17 +64,14 @@ def _is_of_a_message(wait: Wait) -> bool:
 
 def _excess_by_chance(steps: CommonSteps) -> float:
     """Return how far two ranks' means could be apart merely because an ordinary rank's work varies."""
-    deviations: dict[int, list[float]] = collections.defaultdict(list)
+    squares = dict.fromkeys(steps.ranks, 0.0)
     for by_rank in steps.latest.values():
         work = {rank: _work(seconds) for rank, seconds in by_rank.items()}
         middle = statistics.median_low(work.values())
         for rank, seconds in work.items():
-            deviations[rank].append(seconds - middle)
-    variances = []
-    for own in deviations.values():
-        mean = sum(own) / len(own)
-        variances.append(sum((each - mean) ** 2 for each in own) / len(own))
-    return _STANDARD_ERRORS * math.sqrt(2 * statistics.median_low(variances) / steps.count)
+            squares[rank] += max(0.0, seconds - middle) ** 2
+    variance = 2 * statistics.median_low(squares.values()) / len(steps.latest)  # only the upper half was summed
+    return _STANDARD_ERRORS * math.sqrt(variance / steps.count)
 
 
 # Stragglers

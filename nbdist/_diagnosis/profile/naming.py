@@ -48,11 +48,10 @@ def line_text(place: Place) -> str:
 
 
 def place_text(place: Place) -> str:
-    """Such as "in `log`, mostly in `post` at In[3], line 2 (`time.sleep(1)`)"."""
+    """Such as "in `log` → `post`, at In[3], line 2 (`time.sleep(1)`)"."""
     if not place.functions:
         return f"at {line_text(place)}"
-    inner = f" in `{place.functions[-1]}`" if len(place.functions) > 1 else ""
-    return f"in `{place.functions[0]}`, mostly{inner} at {line_text(place)}"
+    return f"in {' → '.join(f'`{name}`' for name in place.functions)}, at {line_text(place)}"
 
 
 def slower_module(own: Activities, usual: Activities, phases: Iterable[Phase]) -> str:

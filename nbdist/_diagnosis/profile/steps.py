@@ -43,6 +43,9 @@ class CommonSteps:
         self.replay: Replay | None = None
         self.replayed_seconds = 0.0
         if self.latest:
+            self._latest_means = {
+                rank: _mean_of([Row(1, tuple(step[rank])) for step in self.latest.values()]) for rank in self.ranks
+            }
             chosen = _ranks_to_replay(self.recordings, self.latest)
             is_sample = len(chosen) < len(recordings)
             self.replay = Replay(chosen, clock_offsets(chosen, hosts), self.latest.keys(), is_sample)
@@ -66,22 +69,21 @@ class CommonSteps:
 
         Only the latest steps can be replayed, and they may hold more or less of the cause than the whole run does.
         """
-        in_whole_run = max(_removed(self.with_recurring[rank], scale) for rank, scale in scales.items())
         if self.replay is None:
             return 0.0
-        in_latest = max(
-            sum(_removed(step[rank], scale) for step in self.latest.values()) for rank, scale in scales.items()
-        )
-        in_latest /= len(self.latest)
-        by_step = {(rank, number): scale for rank, scale in scales.items() for number in self.latest}
-        for rank in self.replay.ranks:  # also the steps that are not measured, since they decide who starts late
-            if rank in scales:
-                by_step.update({(rank, step.number): scales[rank] for step in self.recordings[rank].steps})
+        by_step = {
+            (rank, step.number): scales[rank]
+            for rank in self.replay.ranks
+            if rank in scales
+            for step in self.recordings[rank].steps
+        }
         saved = self.replayed_seconds - self.replay.step_seconds(by_step)
-        if in_latest > in_whole_run / 2:
-            return saved * in_whole_run / in_latest
+        in_whole_run = [_removed(self.with_recurring[rank], scale) for rank, scale in scales.items()]
+        in_latest = [_removed(self._latest_means[rank], scale) for rank, scale in scales.items()]
+        if sum(in_latest) > sum(in_whole_run) / 2:
+            return saved * sum(in_whole_run) / sum(in_latest)
         # Most of it is rare work, such as a checkpoint, which nothing else is long enough to hide.
-        return saved + in_whole_run - in_latest
+        return saved + max(in_whole_run) - max(in_latest)
 
     def _transfers(self) -> dict[int, float]:
         if self.replay is None:

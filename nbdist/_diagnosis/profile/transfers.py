@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 
 from nbdist._diagnosis.profile.replay import Replay, Wait
@@ -17,6 +18,7 @@ _MAX_SOURCES = 3
 _MIN_SHARE_OF_A_STEP = 0.05
 _MIN_CALLS_TO_FUSE = 4
 _MAX_BYTES_TO_FUSE = 1 << 20
+_MAX_SECONDS_BETWEEN_CALLS = 0.0003
 _LARGER_BATCHES = "Give each step more to compute, with larger batches or gradient accumulation."
 _FIXES = {
     facts.DDP_GRADIENTS: f"{_LARGER_BATCHES} Or send less, with DDP's `bf16_compress_hook`.",
@@ -88,7 +90,7 @@ def _small_calls(steps: CommonSteps, replay: Replay, waits: Sequence[Wait]) -> B
         f"{_describe(steps, waits)} Each call has a fixed cost, so join the tensors and make one call, "
         "unless each needs the result of the one before."
     )
-    seconds = replay.step_seconds(is_skipped=needless.__contains__)
+    seconds = replay.step_seconds(is_skipped=needless.__contains__) - _seconds_between(steps, waits)
     return _finding(steps, waits, text, seconds, f"making one {site.name} of {calls:.0f}")
 
 
@@ -124,6 +126,17 @@ def _main_site(waits: Sequence[Wait]) -> CallSite:
     for wait in waits:
         seconds[wait.operation.site] += wait.transfer
     return max(seconds, key=seconds.__getitem__)
+
+
+def _seconds_between(steps: CommonSteps, waits: Sequence[Wait]) -> float:
+    """Return the mean time in a step between calls that follow each other at once, which is Python's cost of them."""
+    gaps = [
+        later.operation.posted - earlier.operation.ended
+        for earlier, later in itertools.pairwise(waits)
+        if (earlier.rank, earlier.step) == (later.rank, later.step)
+    ]
+    short = sum(gap for gap in gaps if 0 < gap < _MAX_SECONDS_BETWEEN_CALLS)
+    return short / len({wait.rank for wait in waits}) / len(steps.latest)
 
 
 def _calls(steps: CommonSteps, waits: Sequence[Wait]) -> float:

@@ -215,11 +215,8 @@ class Recorder:
 
     def finish(self, may_ask_gpu: bool) -> Recording:
         """Return the recording of a cell that has ended. A GPU gets a moment to pass the last marks."""
-        self._sampler.stop()
         if isinstance(self._clock, GpuClock) and not may_ask_gpu:
             return self.recording()
-        self._raw.marks.append((time.time(), self._phases.current))
-        self._clock.note_mark(self._raw)
         self._close(None)
         deadline = time.monotonic() + _SECONDS_FOR_THE_GPU_AT_THE_END
         while self._unread and time.monotonic() < deadline:

@@ -21,7 +21,7 @@ from nbdist._protocol.profiles import Place
 _SECONDS_BETWEEN_SAMPLES = (0.005, 0.015)  # at random, or they could keep time with the steps
 _MAX_SAMPLES = 100_000
 _MAX_FUNCTIONS = 4
-_DECORATORS = ("wrapper", "wrapped", "wrapped_fn", "wrapped_func", "inner", "decorate_context", "__call__")
+_DECORATORS = ("wrapper", "wrapped", "wrapped_fn", "wrapped_func", "inner", "_fn", "decorate_context", "__call__")
 _OF_ITERATORS = ("__next__", "__getitem__")
 _OF_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>", "<lambda>")
 

@@ -1,0 +1,1 @@
+"""What --profile finds, and what it costs."""
