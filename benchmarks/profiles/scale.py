@@ -31,9 +31,7 @@ for step in range(1, 100_001):
 
 
 def many_ranks(words, verbose):
-    print(
-        f"| Planted in {RANKS:,} simulated ranks | Found | Promised | True | Unpickling | Judging |\n|---|---|---|---|---|---|"
-    )
+    print(f"| Planted in {RANKS:,} ranks | Found | Promised | True | Unpickling | Judging |\n|---|---|---|---|---|---|")
     _, healthy = data_parallel(2, 10)
     for name, (extra, buckets) in PLANTED.items():
         recordings, seconds = data_parallel(RANKS, 100 if buckets == 1 else 8, extra, buckets=buckets)

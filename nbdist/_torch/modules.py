@@ -6,11 +6,14 @@ The tables are read straight from the module, so none of the user's code runs. T
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from nbdist._process import after_import
 from nbdist._process.events import Span
 from nbdist._torch import patches
 from nbdist._torch.compiler import call_untraced, calling_first, run_eagerly
@@ -92,5 +95,46 @@ def following_calls(event: Span[[torch.nn.Module, tuple[Any, ...], dict[str, Any
         finally:
             call_untraced(ending.end, output)
 
-    with patches.temporary("calls of modules", torch.nn.Module, "__call__", run_eagerly(call)):
+    with (
+        patches.temporary("calls of modules", torch.nn.Module, "__call__", run_eagerly(call)),
+        _hidden_from_the_compiler(call, original),
+    ):
         yield
+
+
+@contextlib.contextmanager
+def _hidden_from_the_compiler(wrapper: Any, original: Any) -> Iterator[None]:
+    """Take the wrapper of `Module.__call__` off whenever torch.compile is at work.
+
+    A graph that was traced through it would be guarded on it, and be compiled again once the wrapper is gone.
+    """
+
+    def swap(old: Any, new: Any, *_: object) -> None:
+        if torch.nn.Module.__call__ is old:
+            torch.nn.Module.__call__ = new  # type: ignore[method-assign]
+
+    def follow_compiler() -> None:
+        handler = sys.modules["torch._dynamo.callback"].callback_handler
+        for callbacks, swapped in (
+            (handler.start_callbacks, (wrapper, original)),
+            (handler.end_callbacks, (original, wrapper)),
+        ):
+            callback = functools.partial(swap, *swapped)
+            callbacks.append(callback)
+            undo.callback(_discard, callbacks, callback)
+
+    def correct_compilers_copy() -> None:
+        """Dynamo remembers `Module.__call__` when it is imported, to notice patches of it."""
+        utilities = vars(sys.modules["torch._dynamo.utils"])
+        if utilities.get("unpatched_nn_module_call") is wrapper:
+            utilities["unpatched_nn_module_call"] = original
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(after_import.register("torch._dynamo.callback", follow_compiler))
+        undo.callback(after_import.register("torch._dynamo.utils", correct_compilers_copy))
+        yield
+
+
+def _discard(callbacks: list[Any], callback: object) -> None:
+    if callback in callbacks:  # torch.compiler.reset() clears them
+        callbacks.remove(callback)

@@ -100,7 +100,9 @@ def backend(graph, inputs):
     graphs.append(graph)
     time.sleep(0.5)
     return graph
-use(torch.compile(nn.Sequential(nn.Linear(8, 8), nn.ReLU()), backend=backend, fullgraph=True, dynamic=False))
+layers = nn.Sequential(nn.Linear(8, 8), nn.ReLU())
+layers[1].register_forward_hook(lambda module, inputs, output: output + 1)
+use(torch.compile(layers, backend=backend, fullgraph=True, dynamic=False))
 learn(torch.randn(1, 8))
 """)
     report = session.run("for step in range(12): learn(torch.randn(1 + step // 8, 8))", profile=True).report
@@ -280,9 +282,10 @@ SCRIPT = f"{PRELUDE}\n{SLOW}\n{LOOP}\ndist.init_process_group('gloo')\nbuild()\n
 
 
 def test_nbdist_run_prints_the_profile_and_reports_it(tmp_path):
-    write(tmp_path, SCRIPT + "train(7)\ndist.destroy_process_group()")
+    known_to_the_compiler = "rank or print(torch._dynamo.variables.nn_module.unpatched_nn_module_call.__name__)"
+    write(tmp_path, f"{SCRIPT}train(7)\ndist.destroy_process_group()\n{known_to_the_compiler}")
     done = launch(tmp_path, "-n", "2", "--profile", "--trace", "t.json", "--report", "r.json", "job.py")
-    assert (done.returncode, done.stdout) == (0, b"")
+    assert (done.returncode, done.stdout) == (0, b"_wrapped_call_impl\n")
     assert done.stderr.count("A step takes") == 1 and "in `think`" in done.stderr
     assert finding(Report.from_json(json.loads((tmp_path / "r.json").read_text())), "straggler").ranks == [1]
     assert {event["pid"] for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"]} == {1, 2}

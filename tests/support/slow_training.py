@@ -1,4 +1,4 @@
-"""Training with a planted cause of slowness, which `bug = False` mends. Its layers sleep, so ranks need no core each."""
+"""Training with a planted cause of slowness, which `bug = False` mends. Its layers sleep, so ranks can share cores."""
 
 from dataclasses import dataclass
 
@@ -197,34 +197,70 @@ _CHECKPOINT = "def write_checkpoint():\n    time.sleep(0.4)"
 _LENGTHS = "lengths = [random.Random(step).sample([2, 4, 8, 18], 4) for step in range(100)]"
 
 CAUSES = {
-    "loader without workers": Cause("input", 2, _loader("Rows(8 * steps, 0.008 * bug)"), (0, 1), ("num_workers=0", "Rows.__getitem__")),
+    "loader without workers": Cause(
+        "input", 2, _loader("Rows(8 * steps, 0.008 * bug)"), (0, 1), ("num_workers=0", "Rows.__getitem__")
+    ),
     "slightly slow loader": Cause("input", 4, _loader("Rows(8 * steps, 0.002 * bug)")),
     "one rank's loader": Cause("input", 4, _loader("Rows(8 * steps, 0.01 * (bug and rank == 3))"), (3,)),
-    "too few workers": Cause("input", 2, _loader("Rows(8 * steps, 0.016 * bug), num_workers=1"), mentions=("num_workers=1",)),
+    "too few workers": Cause(
+        "input", 2, _loader("Rows(8 * steps, 0.016 * bug), num_workers=1"), mentions=("num_workers=1",)
+    ),
     "workers start at each epoch": Cause("input", 2, _EPOCHS, mentions=("persistent_workers",)),
     "own generator of batches": Cause("input", 2, _GENERATOR, mentions=("read_shards",)),
-    "module slow forward": Cause("straggler", 4, _model("DDP(Net(forward=0.07 if bug and rank == 2 else 0.008))"), (2,), ("model.attention", "forward")),
-    "module slow backward": Cause("straggler", 2, _model("DDP(Net(backward=0.07 if bug and rank == 1 else 0.012))"), (1,), ("model.attention", "backward")),
+    "module slow forward": Cause(
+        "straggler",
+        4,
+        _model("DDP(Net(forward=0.07 if bug and rank == 2 else 0.008))"),
+        (2,),
+        ("model.attention", "forward"),
+    ),
+    "module slow backward": Cause(
+        "straggler",
+        2,
+        _model("DDP(Net(backward=0.07 if bug and rank == 1 else 0.012))"),
+        (1,),
+        ("model.attention", "backward"),
+    ),
     "two slow ranks": Cause("straggler", 4, _model("DDP(Net(forward=0.05 if bug and rank % 2 else 0.008))"), (1, 3)),
-    "module slow under FSDP2": Cause("straggler", 2, _model("sharded(Net(forward=0.07 if bug and rank == 1 else 0.008))"), (1,), ("model.attention",)),
+    "module slow under FSDP2": Cause(
+        "straggler", 2, _model("sharded(Net(forward=0.07 if bug and rank == 1 else 0.008))"), (1,), ("model.attention",)
+    ),
     "module slow, gradients averaged by hand": Cause("straggler", 2, _BY_HAND, (0,), ("model.attention",)),
     "larger batches on one rank": Cause("straggler", 4, _rows("14 if bug and rank == 1 else 8"), (1,)),
     "slow optimizer on one rank": Cause("straggler", 2, _SLOW_OPTIMIZER, (1,), ("optimizer",)),
     "rank 0 logs": Cause("straggler", 4, _after_each_step("rank == 0", "upload()", _UPLOAD), (0,), ("upload",)),
-    "rank 0 saves every tenth step": Cause("straggler", 2, _after_each_step("rank == 0 and step % 10 == 9", "write_checkpoint()", _CHECKPOINT), (0,), ("write_checkpoint",)),
-    "heavy pipeline stage": Cause("straggler", 4, _pipeline("Layer(0.016 if bug and rank == 1 else 0.004, 0.006), 8"), (1,), ("stage",)),
+    "rank 0 saves every tenth step": Cause(
+        "straggler",
+        2,
+        _after_each_step("rank == 0 and step % 10 == 9", "write_checkpoint()", _CHECKPOINT),
+        (0,),
+        ("write_checkpoint",),
+    ),
+    "heavy pipeline stage": Cause(
+        "straggler", 4, _pipeline("Layer(0.016 if bug and rank == 1 else 0.004, 0.006), 8"), (1,), ("stage",)
+    ),
     "long batch in turn": Cause("imbalance", 4, _rows("(17 if step % 4 == rank else 5) if bug else 8")),
     "random lengths": Cause("imbalance", 4, _rows("lengths[step][rank] if bug else 8", _LENGTHS)),
-    "long batch in turn under FSDP2": Cause("imbalance", 2, _rows("(14 if step % 2 == rank else 2) if bug else 8", _model("sharded(Net())"))),
-    "ranks log in turn": Cause("imbalance", 4, _after_each_step("step % 4 == rank", "upload()", _UPLOAD), mentions=("upload",)),
-    "collections in turn": Cause("gc", 4, _after_each_step("step % 4 == rank", "gc.collect()", ""), mentions=("gc.freeze",)),
+    "long batch in turn under FSDP2": Cause(
+        "imbalance", 2, _rows("(14 if step % 2 == rank else 2) if bug else 8", _model("sharded(Net())"))
+    ),
+    "ranks log in turn": Cause(
+        "imbalance", 4, _after_each_step("step % 4 == rank", "upload()", _UPLOAD), mentions=("upload",)
+    ),
+    "collections in turn": Cause(
+        "gc", 4, _after_each_step("step % 4 == rank", "gc.collect()", ""), mentions=("gc.freeze",)
+    ),
     "all ranks log": Cause("overhead", 2, _after_each_step("True", "upload()", _UPLOAD), (0, 1), ("upload",)),
     "many small all_reduces": Cause("communication", 2, _SMALL_CALLS, mentions=("150 calls", "join")),
     "needless large all_reduce": Cause("communication", 2, _LARGE_CALL, mentions=("all_reduce",)),
     "no no_sync": Cause("communication", 2, _ACCUMULATION, mentions=("no_sync",), is_exact=False),
-    "one micro-batch": Cause("bubble", 4, _pipeline("Layer(0.008, 0.012), 1 if bug else 8"), mentions=("micro-batch",), is_exact=False),
-    "few micro-batches under 1F1B": Cause("bubble", 4, _pipeline("Layer(0.012, 0.018), 4 if bug else 8, Schedule1F1B"), is_exact=False),
-}  # fmt: skip
+    "one micro-batch": Cause(
+        "bubble", 4, _pipeline("Layer(0.008, 0.012), 1 if bug else 8"), mentions=("micro-batch",), is_exact=False
+    ),
+    "few micro-batches under 1F1B": Cause(
+        "bubble", 4, _pipeline("Layer(0.012, 0.018), 4 if bug else 8, Schedule1F1B"), is_exact=False
+    ),
+}
 
 
 def prepare(session, cause, bug):
