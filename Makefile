@@ -14,7 +14,7 @@ EMULATE := PYTHON=$(EMULATED) tests/emulator/run
 GPU_TESTS := -m pytest tests/gpu $(ARGS)
 
 .PHONY: demo demo-emulated lab test test-fast test-gpu test-emulated test-upstream test-versions wheels lint bench \
-	bench-emulated soak soak-emulated screenshots compiler
+	bench-profile bench-emulated soak soak-emulated screenshots compiler
 
 demo: .venv/lab.installed
 	$(BIN)/python scripts/run_notebook.py notebooks/01_quickstart.ipynb
@@ -68,6 +68,9 @@ lint: .venv/test.installed
 
 bench: .venv/test.installed build/torchtitan.installed
 	$(MEASURE) speed $(ARGS)
+
+bench-profile: .venv/test.installed
+	$(MEASURE) profiles $(ARGS)
 
 bench-emulated: compiler .venv-emulated/test.installed
 	PYTHONPATH=tests:benchmarks $(EMULATE) 2 $(EMULATED) -m speed nccl $(ARGS)

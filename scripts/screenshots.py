@@ -48,7 +48,28 @@ labels = torch.randint(10, (17 if rank == 1 else 32,))
 steps = 11 if rank == 3 else 12
 """
 SLOW = "%%distributed\nshard = load_shard(rank)\ndist.barrier()"
-STRAGGLER = "%%distributed\nfor x, y in batches(10):\n    train_step(x, y)"
+BEFORE_THE_PROFILE = """%%distributed
+class Images(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        time.sleep(0.001)
+        return super().__getitem__(index)
+
+def write_checkpoint():
+    time.sleep(0.4)
+
+loader = torch.utils.data.DataLoader(Images(torch.randn(1280, 64), torch.randint(10, (1280,))), batch_size=40)
+layers = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
+layers[0].register_forward_hook(lambda *_: time.sleep(0.02))
+layers[0].weight.register_hook(lambda _: time.sleep(0.04))
+net = DistributedDataParallel(layers)
+adam = torch.optim.Adam(net.parameters())"""
+PROFILED = """%%distributed --profile
+for step, (x, y) in enumerate(loader):
+    nn.functional.cross_entropy(net(x), y).backward()
+    adam.step()
+    adam.zero_grad()
+    if rank == 0 and step % 8 == 7:
+        write_checkpoint()"""
 UNEVEN = "%%distributed\nfor x, y in batches(steps):\n    model(x).sum().backward()"
 ERROR = "%%distributed\ntrain_step(torch.randn(32, 64), labels)"
 WATCHED = """%%distributed --background --watch loss --watch model.module.weight.norm()
@@ -94,7 +115,8 @@ def photograph(lab: Lab, folder: Path) -> None:
     os.mkfifo(lab.folder / "shard-3.tar")  # opening it blocks, as on a stuck file system
     lab.run("%load_ext nbdist\n%dist_init -n 4")
     lab.run(SET_UP)
-    lab.run(STRAGGLER)
+    lab.run(BEFORE_THE_PROFILE)
+    save("profile", lab.run(PROFILED))
     save("timeline", lab.run("%dist_timeline"))
     save("status", lab.run("%dist_status"))
     cell = lab.start(SLOW)

@@ -4,8 +4,8 @@ import statistics
 
 from profiles.causes import quiet_session
 
-ROUNDS = 12
-SECONDS_OF_A_RUN = 0.8
+ROUNDS = 16
+SECONDS_OF_A_RUN = 0.6
 MODELS = {
     "Transformer, 4 layers of width 128": (
         "nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 512, batch_first=True), 4)",

@@ -36,6 +36,10 @@ class Subscription:
     def renew(self) -> None:
         self._event.add(self)
 
+    def set_idle(self, is_idle: bool) -> None:
+        """Say whether the callback would ignore the event for now. That is far cheaper than to cancel and renew."""
+        self._event.is_idle = is_idle and len(self._event.subscriptions) == 1
+
     def note_failure(self, error: Exception) -> None:
         """Log the error, and keep a notice for the user. Call this while handling the error."""
         module = getattr(self.callback, "__module__", "")
@@ -58,6 +62,8 @@ class _Subscribable(Generic[_Arguments, _Result]):
         """For an event that is costly to watch for: this is entered only while there are subscribers."""
         self.subscriptions: tuple[Subscription, ...] = ()
         """The interceptors, and then the rest. It is replaced and never changed, so that any thread can emit."""
+        self.is_idle = False
+        """Its only subscriber would ignore it, so a hook that runs very often may skip it."""
         self._hooked = contextlib.ExitStack()
 
     def subscribe(self, callback: Callable[_Arguments, _Result], at_risk: str) -> Subscription:
@@ -80,6 +86,7 @@ class _Subscribable(Generic[_Arguments, _Result]):
             return
         if self.hook and not self.subscriptions:
             self._hooked.enter_context(self.hook())
+        self.is_idle = False
         together = (*self.subscriptions, subscription)
         self.subscriptions = tuple(sorted(together, key=lambda each: each.at_risk is not None))
 

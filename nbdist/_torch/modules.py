@@ -85,7 +85,7 @@ def following_calls(event: Span[[torch.nn.Module, tuple[Any, ...], dict[str, Any
     original = torch.nn.Module.__call__
 
     def call(module: torch.nn.Module, /, *arguments: Any, **named: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or event.is_idle:
             return original(module, *arguments, **named)
         ending = call_untraced(event.begin, module, arguments, named)
         output = None

@@ -7,6 +7,7 @@ which of the user's functions a stretch was spent in, but never how long that st
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,6 @@ from nbdist._protocol.profiles import Activity, Operation, Place, Slice, Step
 
 _WAITING = Activity(Phase.WAITING)
 _GC = Activity(Phase.GC)
-_MAX_KINDS_OF_GAP = 256
 _SECONDS_TO_A_SAMPLE_AFTER_GC = 0.002
 
 Mark = tuple[float, Activity]
@@ -39,8 +39,8 @@ class SlicedStep(NamedTuple):
 
 class Slicer:
     def __init__(self) -> None:
-        self._usual: dict[tuple[Phase, Phase, Phase], Sample] = {}
-        """The latest sample of each kind of short stretch, which stands for those that no sample has hit."""
+        self._usual: dict[tuple[Phase, Phase, Phase, int], Sample] = {}
+        """A gap that no sample has hit takes the latest from a gap between the same phases, and of a like length."""
 
     def slice(
         self,
@@ -89,10 +89,12 @@ class Slicer:
         """Add a stretch of the rank's own work, in equal parts for the samples that have hit it."""
         hits = samples[bisect.bisect_left(times, began) : bisect.bisect_left(times, ended)] if times else ()
         is_a_gap = activity.phase is Phase.OTHER
-        if is_a_gap and len(hits) == 1 and len(self._usual) < _MAX_KINDS_OF_GAP:
-            self._usual[kind] = hits[0]
-        elif is_a_gap and not hits and kind in self._usual:
-            hits = [self._usual[kind]]
+        if is_a_gap:
+            key = (*kind, math.frexp(ended - began)[1] // 2)
+            if hits:
+                self._usual[key] = hits[-1]
+            elif key in self._usual:
+                hits = [self._usual[key]]
         # The loop's own lines between a forward and a backward pass compute the loss.
         is_loss = is_a_gap and kind[2] is Phase.BACKWARD and kind[0] is Phase.FORWARD
         if not hits:

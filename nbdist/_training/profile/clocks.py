@@ -29,6 +29,8 @@ class RawStep:
     marks: list[Mark]
     events: list[Any] = field(default_factory=list)
     """On a GPU, each mark's event."""
+    records: list[Record] = field(default_factory=list)
+    """The operations that were posted in it. `operations` has those that ended in it."""
     samples: list[Sample] = field(default_factory=list)
     collections: list[Interval] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
@@ -36,31 +38,27 @@ class RawStep:
 
 class HostClock:
     def __init__(self) -> None:
-        self.noted = 0
-        """How many operations have been noted since this was last set to 0."""
         self._open: list[Record] = []
-        """The operations that have not been given to a step yet."""
+        """The operations of earlier steps that had not ended in those."""
         self._sites = CallSites()
 
     def note_mark(self, step: RawStep) -> None:
         """The mark's own time is all that is needed."""
 
     def note_operation(self, record: Record) -> None:
-        self.noted += 1
-        self._open.append(record)
+        """The record's own times are all that is needed."""
 
     def read(self, step: RawStep) -> bool:
         """Give the step its operations, and put all its times on this clock. Return False if it is too early."""
         ended = step.marks[-1][0]
-        count = len(self._open)  # other threads may add more meanwhile
         left = []
-        for record in self._open[:count]:
+        for record in (*self._open, *step.records):
             operation = self._operation(record, ended)
             if operation:
                 step.operations.append(operation)
             else:
                 left.append(record)
-        self._open[:count] = left[-_MAX_OPEN_OPERATIONS:]
+        self._open = left[-_MAX_OPEN_OPERATIONS:]
         return True
 
     def _operation(self, record: Record, step_ended: float) -> Operation | None:
@@ -93,7 +91,6 @@ class GpuClock(HostClock):
         step.events.append(self._set())
 
     def note_operation(self, record: Record) -> None:
-        super().note_operation(record)
         if record.transport.on_stream:
             if len(self._arrivals) > 2 * _MAX_OPEN_OPERATIONS:  # these will never end
                 self._arrivals.clear()

@@ -19,7 +19,9 @@ from nbdist._torch.cuda_streams import is_capturing
 from nbdist._torch.tensors import without_torch_function
 from nbdist._training.models.memory import Census
 
-_SHARE_OF_TIME_FOR_READINGS = 0.002
+_SHARE_OF_TIME_FOR_READINGS = 0.001
+_FIRST_STEPS = 16
+"""Each of these has a reading, so that a short profile has enough."""
 _RISING_READINGS = 5
 _MAX_READINGS = 32
 _MIN_BYTES_A_STEP = 8 << 10
@@ -67,7 +69,7 @@ class GrowthWatch:
     def after_step(self, step: int) -> bool:
         """Return whether the variables were counted, which takes long enough to disturb the next step."""
         began = time.perf_counter()
-        if began < self._next_reading or is_capturing():
+        if (began < self._next_reading and step > _FIRST_STEPS) or is_capturing():
             return False
         cpu_seconds = time.thread_time()
         reading = _Reading(step, self._bytes_in_use())

@@ -18,7 +18,8 @@ from nbdist._torch import autograd
 from nbdist._torch.compiler import untraced
 from nbdist._torch.modules import WRAPPED_CHILDREN, children_of, own_parameters
 from nbdist._torch.tensors import without_torch_function
-from nbdist._training.profile.phases import FORWARD, Phases
+from nbdist._training import events
+from nbdist._training.profile.phases import AT_RISK, FORWARD, Phases
 
 _MAX_MODELS = 64
 _MAX_TENSORS_FOLLOWED = 4
@@ -53,12 +54,11 @@ class ModuleTimer:
         """Those of the model whose pass is being timed."""
         self._hooked: set[int] = set()
         """The numbers of the nodes that have got a hook in this pass."""
+        self.subscription = events.module_call.subscribe(self._on_call, AT_RISK)
 
-    def on_call(
+    def _on_call(
         self, module: torch.nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]
     ) -> Callable[[object], None] | None:
-        if self._is_in_a_pass and not self._activities:
-            return None
         if threading.get_ident() != self._main:
             return None
         before = self._phases.current
@@ -72,10 +72,12 @@ class ModuleTimer:
         self._is_in_a_pass = True
         self._activities = self._activities_in(module) if self.times_modules else {}
         self._hooked.clear()
+        self.subscription.set_idle(not self._activities)
         self._phases.enter(self._activities[id(module)].forward if self._activities else FORWARD)
         return functools.partial(self._leave_model, module, before)
 
     def _leave_model(self, module: torch.nn.Module, before: Activity, output: object) -> None:
+        self.subscription.set_idle(False)
         if self._activities:
             self._hook(output, self._activities[id(module)].backward)
         self._is_in_a_pass = False

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import sys
 import threading
 import time
@@ -19,8 +18,9 @@ from nbdist._diagnosis.profile.slicing import Mark, SlicedStep, Slicer
 from nbdist._diagnosis.profile.tally import Entry, Tally, joined
 from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record
-from nbdist._process.frames import is_user_frame, make_frame
+from nbdist._process.frames import stack_of
 from nbdist._process.scope import visible_variables
+from nbdist._protocol.facts import user_frame
 from nbdist._protocol.phases import Phase
 from nbdist._protocol.profiles import COMPILING, DISTURBED, Activity, Loader, Recording, Step, Unit
 from nbdist._protocol.requests import STEPS_OF_KERNELS
@@ -37,11 +37,15 @@ from nbdist._training.profile.sampler import Sampler
 
 _MAX_MARKS_OF_A_PIECE = 32_768
 _MAX_OPERATIONS_OF_A_PIECE = 8192
+_MAX_LOADERS = 64
 _MAX_UNREAD_STEPS = 256
+_SECONDS_OF_A_BATCH = 0.25
+_MAX_STEPS_OF_A_BATCH = 32
 _STEPS_THAT_SHOW_THE_LOOP = 4
-_FIRST_STEPS_THAT_TIME_MODULES = (2, 4, 12)
-_SECONDS_TO_TIME_A_MODULE = 40e-6  # with its hooks and its four marks
+_FIRST_STEPS_THAT_TIME_MODULES = (2, 8)
+_SECONDS_TO_TIME_A_MODULE = 80e-6  # with its hooks and its four marks
 _SHARE_OF_TIME_FOR_MODULES = 0.005
+_MAX_STEPS_BETWEEN_MODULES = 4096
 _SECONDS_FOR_THE_GPU_AT_THE_END = 1.0
 _SECONDS_BETWEEN_POLLS = 0.001
 
@@ -73,11 +77,13 @@ class Recorder:
         self._lock = threading.Lock()
         self._tally = Tally(guard.plan.rank, guard.plan.world_size, phases.unit)
         self._slicer = Slicer()
-        self._sampler = Sampler()
+        self._sampler = Sampler(lambda: phases.current.phase)
         self._modules = ModuleTimer(phases, namespace, self._sampler.note_loop)
         self._growth = GrowthWatch(lambda: torch.device(guard.plan.device), lambda: visible_variables(namespace))
         self._kernels = KernelCapture(guard.plan.device != "cpu") if with_kernels else None
         self._steps_of_kernels: list[Step] = []
+        self._loaders: dict[int, Activity] = {}
+        """By id. Each pass over a loader describes it anew."""
         self._clock = HostClock()
         self._raw = RawStep([(time.time(), phases.current)])
         self._unread: collections.deque[_Unread] = collections.deque()
@@ -88,7 +94,7 @@ class Recorder:
         self._steps_between_modules = 0
         self._compiled = nanoseconds_compiling()
         self._subscriptions = [
-            events.until_the_cell_ends(events.module_call.subscribe(self._modules.on_call, AT_RISK)),
+            events.until_the_cell_ends(self._modules.subscription),
             events.until_the_cell_ends(events.operation.subscribe(self._on_operation, AT_RISK)),
         ]
         phases.follower = self
@@ -121,18 +127,21 @@ class Recorder:
         raw = self._raw
         raw.marks.append(mark)
         self._clock.note_mark(raw)
-        if len(raw.marks) > _MAX_MARKS_OF_A_PIECE or self._clock.noted > _MAX_OPERATIONS_OF_A_PIECE:
+        if len(raw.marks) > _MAX_MARKS_OF_A_PIECE or len(raw.records) > _MAX_OPERATIONS_OF_A_PIECE:
             self._modules.times_modules = False
             self._close(None)
+            self._read()
 
     def activity_of(self, loader: DataLoader[Any] | None, is_starting: bool) -> Activity:
-        frame: FrameType | None = sys._getframe()
-        while frame and not is_user_frame(frame):
-            frame = frame.f_back
-        if loader is None or frame is None:
+        if loader is None:
             return DATA
-        line = _line_text(frame.f_code.co_filename, frame.f_lineno)
-        return Activity(Phase.DATA, loader=Loader(line, loader.num_workers, is_starting, loader.persistent_workers))
+        if is_starting or id(loader) not in self._loaders:
+            if len(self._loaders) >= _MAX_LOADERS:
+                self._loaders.clear()
+            described = _describe(loader)
+            self._loaders[id(loader)] = Activity(Phase.DATA, loader=described)
+            return Activity(Phase.DATA, loader=described._replace(is_starting=is_starting))
+        return self._loaders[id(loader)]
 
     def before_backward(self) -> None:
         if self._steps < _STEPS_THAT_SHOW_THE_LOOP:
@@ -148,6 +157,9 @@ class Recorder:
             self._apart = COMPILING
         seconds = self._raw.marks[-1][0] - self._raw.marks[0][0]
         self._close(number)
+        # With the caches cold after a step, reading one alone takes four times as long as one of a batch.
+        if self._steps == 1 or number % _power_of_two(_SECONDS_OF_A_BATCH, seconds, _MAX_STEPS_OF_A_BATCH) == 0:
+            self._read()
         self._apart = ""
         self._choose_whether_to_time_modules(number + 1, seconds)
         self._follow_the_gpu()
@@ -158,17 +170,17 @@ class Recorder:
 
     def _on_operation(self, record: Record, caller: FrameType | None, arguments: Sequence[Any]) -> None:
         is_main = threading.get_ident() == self._main
-        if is_main and self._clock.noted > _MAX_OPERATIONS_OF_A_PIECE:
+        if is_main and len(self._raw.records) > _MAX_OPERATIONS_OF_A_PIECE:
             self._phases.enter(self._phases.current)
         if is_main or in_backward():
+            self._raw.records.append(record)
             self._clock.note_operation(record)
 
     def _choose_whether_to_time_modules(self, number: int, seconds: float) -> None:
-        """Time them in every so many steps. That is a power of two, so that the ranks all pay in the same steps."""
         modules = self._modules
-        if modules.times_modules and seconds > 0:
-            steps = modules.calls * _SECONDS_TO_TIME_A_MODULE / _SHARE_OF_TIME_FOR_MODULES / seconds
-            self._steps_between_modules = 1 << int(steps).bit_length()
+        if modules.times_modules:
+            seconds_between = modules.calls * _SECONDS_TO_TIME_A_MODULE / _SHARE_OF_TIME_FOR_MODULES
+            self._steps_between_modules = _power_of_two(seconds_between, seconds, _MAX_STEPS_BETWEEN_MODULES)
         modules.calls = 0
         is_due = self._steps_between_modules and number % self._steps_between_modules == 0
         modules.times_modules = bool(is_due) or self._steps in _FIRST_STEPS_THAT_TIME_MODULES
@@ -186,16 +198,14 @@ class Recorder:
     # Reading
 
     def _close(self, number: int | None) -> None:
-        """End the step or the piece at its latest mark, and read what can be read."""
+        """End the step or the piece at its latest mark."""
         raw = self._raw
         self._raw = RawStep(raw.marks[-1:], raw.events[-1:])
         raw.samples = self._sampler.take()
         raw.collections = self._garbage.since(raw.marks[0][0])
-        self._clock.noted = 0
         self._unread.append(_Unread(raw, number, self._phases.unit, self._apart, self._modules.times_modules))
         if len(self._unread) > _MAX_UNREAD_STEPS:  # the GPU has stopped
             self._unread.popleft()
-        self._read()
 
     def _read(self) -> None:
         while self._unread and self._clock.read(self._unread[0].raw):
@@ -218,6 +228,7 @@ class Recorder:
         if isinstance(self._clock, GpuClock) and not may_ask_gpu:
             return self.recording()
         self._close(None)
+        self._read()
         deadline = time.monotonic() + _SECONDS_FOR_THE_GPU_AT_THE_END
         while self._unread and time.monotonic() < deadline:
             time.sleep(_SECONDS_BETWEEN_POLLS)
@@ -242,6 +253,12 @@ class Recorder:
         )
 
 
-@functools.lru_cache(maxsize=256)
-def _line_text(file: str, line: int) -> str:
-    return make_frame(file, line, "").place
+def _power_of_two(seconds: float, seconds_of_a_step: float, at_most: int) -> int:
+    """Return a number of steps that last so long. As a power of two, it has all ranks pay in the same steps."""
+    return min(at_most, 1 << int(seconds / max(seconds_of_a_step, 1e-6)).bit_length())
+
+
+def _describe(loader: DataLoader[Any]) -> Loader:
+    frame = user_frame(stack_of(sys._getframe()))
+    line = f"{frame.file}, line {frame.line}" if frame else "no line of yours"
+    return Loader(line, loader.num_workers, False, loader.persistent_workers)

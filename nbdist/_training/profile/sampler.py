@@ -1,4 +1,4 @@
-"""Looks at the main thread's stack a hundred times a second, to learn which functions its time goes to."""
+"""Looks at the main thread's stack now and then, to learn which functions its time goes to."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import inspect
 import random
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 
 from nbdist._diagnosis.profile.slicing import Sample
@@ -16,9 +16,11 @@ from nbdist._process import log, stack_copies
 from nbdist._process.background import BackgroundCall
 from nbdist._process.frames import PACKAGE, is_user_file, make_frame, walk
 from nbdist._process.threads import main_thread_id
+from nbdist._protocol.phases import COMPUTING, Phase
 from nbdist._protocol.profiles import Place
 
-_SECONDS_BETWEEN_SAMPLES = (0.005, 0.015)  # at random, or they could keep time with the steps
+_SECONDS_BETWEEN_SAMPLES = (0.01, 0.03)  # at random, or they could keep time with the steps
+_SHARE_SAMPLED_WHILE_COMPUTING = 0.2  # a sample takes 0.2 ms, and the marks say more of a pass than it does
 _MAX_SAMPLES = 100_000
 _MAX_FUNCTIONS = 4
 _DECORATORS = ("wrapper", "wrapped", "wrapped_fn", "wrapped_func", "inner", "_fn", "decorate_context", "__call__")
@@ -30,7 +32,8 @@ _Stack = Sequence[tuple[CodeType, int | None]]
 
 
 class Sampler:
-    def __init__(self) -> None:
+    def __init__(self, current_phase: Callable[[], Phase]) -> None:
+        self._current_phase = current_phase
         self._samples: collections.deque[Sample] = collections.deque(maxlen=_MAX_SAMPLES)
         self._loop: dict[int, CodeType] = {}
         """The functions that lead to the passes, by id, since a code object is slow to hash."""
@@ -55,6 +58,8 @@ class Sampler:
         main = main_thread_id()
         with log.swallowing("sample the main thread"):
             while not self._stopped.acquire(timeout=chance.uniform(*_SECONDS_BETWEEN_SAMPLES)):
+                if self._current_phase() in COMPUTING and chance.random() > _SHARE_SAMPLED_WHILE_COMPUTING:
+                    continue
                 now = time.time()
                 if sample := self._describe(now, stack_copies.places_of(main)[::-1]):
                     self._samples.append(sample)
