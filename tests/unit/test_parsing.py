@@ -140,7 +140,7 @@ def test_a_header_is_put_where_ipython_reads_it(route, cell, routed):
         (expressions.watched, "f(a, b)", ("f(a, b)",)),
         (expressions.watched, ["a", "b", "a"], ("a", "b")),
         (expressions.ignored, "nan, crossed", ("nan", "crossed")),
-        (expressions.ignored, ["nan", "all"], CODES),
+        (expressions.ignored, ["nan", "all"], (*CODES, "slow")),
         (expressions.ignored, [], ()),
     ],
 )

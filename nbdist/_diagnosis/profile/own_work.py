@@ -30,7 +30,8 @@ def slow_input(steps: CommonSteps) -> Iterator[Bottleneck]:
     rest = max(steps.step_seconds - seconds, 1e-6)
     who = _subject(steps, ranks, "waits", "wait")
     what, fix, remedy = _describe_input(activities, math.ceil(seconds / rest))
-    text = f"{who} {duration(seconds)} a step for {what} {fix}"
+    bound = "up to " if len(ranks) > 1 else ""
+    text = f"{who} {bound}{duration(seconds)} a step for {what} {fix}"
     yield Bottleneck("input", ranks, text, _speedup_without(steps, Phase.DATA), remedy)
 
 

@@ -114,7 +114,7 @@ class Census:
                 self.is_complete = False
                 return
             node: Any = waiting.pop()
-            kept = [node.variable, gradient_of(node.variable)] if is_accumulator(node) else saved_by(node)
+            kept: list[Any] = [node.variable, gradient_of(node.variable)] if is_accumulator(node) else saved_by(node)
             for value in kept:
                 for each in value if type(value) in (tuple, list) else (value,):  # as a hook may pack a tensor
                     if issubclass(type(each), torch.Tensor):

@@ -23,7 +23,6 @@ _SECONDS_BETWEEN_SAMPLES = (0.01, 0.03)  # at random, or they could keep time wi
 _SHARE_SAMPLED_WHILE_COMPUTING = 0.2  # a sample takes 0.2 ms, and the marks say more of a pass than it does
 _MAX_SAMPLES = 100_000
 _MAX_FUNCTIONS = 4
-_DECORATORS = ("wrapper", "wrapped", "wrapped_fn", "wrapped_func", "inner", "_fn", "decorate_context", "__call__")
 _OF_ITERATORS = ("__next__", "__getitem__")
 _OF_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>", "<lambda>")
 
@@ -80,7 +79,8 @@ class Sampler:
     def _library_function(self, stack: _Stack) -> list[str]:
         """Name what the loop has called of a library, such as `torch.save`. A framework's loop is itself in one."""
         for code, _ in stack:
-            if id(code) in self._loop or code.co_name in _DECORATORS:
+            is_a_decorator = code.co_flags & inspect.CO_NESTED or code.co_name == "__call__"
+            if id(code) in self._loop or is_a_decorator:
                 continue
             return [] if code.co_filename.startswith(PACKAGE) else [_name_of(code)]
         return []
