@@ -14,6 +14,7 @@ from nbdist._errors import (
     RankDiedError,
     RankError,
     StartupError,
+    VerificationError,
 )
 from nbdist._protocol.report import Report
 from nbdist._version import VERSION as __version__
@@ -35,6 +36,7 @@ __all__ = [
     "Report",
     "Session",
     "StartupError",
+    "VerificationError",
     "__version__",
     "attach",
     "current",

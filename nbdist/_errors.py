@@ -39,6 +39,10 @@ class HangError(DistributedError):
     """The cell could never have finished, or reached its time-out."""
 
 
+class VerificationError(DistributedError):
+    """A parallel step computes something else than one process does."""
+
+
 class Interrupted(DistributedError, KeyboardInterrupt):
     """The user stopped the cell."""
 
@@ -52,5 +56,5 @@ class NotebookUnreachable(OptionError):
 
 
 def error_for(report: Report) -> DistributedError:
-    kinds = (StartupError, RankError, RankDiedError, HangError, Interrupted)
+    kinds = (StartupError, RankError, RankDiedError, HangError, VerificationError, Interrupted)
     return next(kind for kind in kinds if kind.__name__ == report.error_name)(report)

@@ -24,6 +24,7 @@ from nbdist._magics.routing import Router
 from nbdist._magics.scripts import ScriptMagics
 from nbdist._magics.showing import ShowingMagics
 from nbdist._magics.variables import VariableMagics
+from nbdist._magics.verifying import VerifyingMagics
 from nbdist._tools.magics import ToolMagics
 
 _GROUPS = (
@@ -36,6 +37,7 @@ _GROUPS = (
     InspectingMagics,
     ProfilingMagics,
     ShowingMagics,
+    VerifyingMagics,
     ToolMagics,
     NbdistributedMagics,
 )

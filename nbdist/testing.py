@@ -16,7 +16,7 @@ from nbdist._client.arguments import Ranks
 from nbdist._client.job import JobHandle
 from nbdist._launch.options import Options
 from nbdist._protocol.listener import ListenerFactory
-from nbdist._protocol.requests import Code
+from nbdist._protocol.requests import Code, Verify
 from nbdist._views import new_listener
 
 _MARKER = "nbdist(num_processes, **options): the options of nbdist.start for this test's dist_pool"
@@ -38,7 +38,7 @@ class _TimedSession(Session):
 
     def begin(
         self,
-        code: Code,
+        code: Code | Verify,
         ranks: Ranks = None,
         timeout: float | None = None,
         background: bool = False,

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from nbdist._client import ipyparallel_client, joining, peeking, profiling, replay, showing, transfer
 from nbdist._client.arguments import Ranks, absolute_folder, describe_cell, rank_to_debug, save_stamp, select_ranks
 from nbdist._client.connection import Connection
-from nbdist._client.expressions import check_expression
+from nbdist._client.expressions import check_expression, describe_verification
 from nbdist._client.job import JobHandle
 from nbdist._client.jobs import Jobs
 from nbdist._client.recorder import CellResult
@@ -180,7 +180,7 @@ class Session:
 
     def begin(
         self,
-        code: rq.Code,
+        code: rq.Code | rq.Verify,
         ranks: Ranks = None,
         timeout: float | None = None,
         background: bool = False,
@@ -189,8 +189,8 @@ class Session:
     ) -> JobHandle[CellResult]:
         """What `run`, `submit` and the magics share. With `fail_fast`, the first proven fault ends the cell."""
         check_seconds("the time-out", timeout)
-        if self.is_alive and self.rerun_guard.holds_back_changes():  # nor may a cell that reads move the ranks
-            code = dataclasses.replace(code, surroundings=None)
+        if isinstance(code, rq.Code) and self.is_alive and self.rerun_guard.holds_back_changes():
+            code = dataclasses.replace(code, surroundings=None)  # nor may a cell that reads move the ranks
         request = clients.Run(code, self._ranks(ranks), timeout, fail_fast, save_stamp())
         return self._jobs.begin_cell(request, listen, background)
 
@@ -241,6 +241,13 @@ class Session:
             clients.Run(rq.Compare(check_expression(expression)), self._ranks(None))
         )
         return comparison
+
+    def verify(self, step: str, against: str | None = None, timeout: float | None = None) -> Report:
+        """Run the code of a forward and backward pass on the ranks and as one process, and compare the gradients.
+
+        Raises a `VerificationError` if they differ. `against` is the code of one process, which rank 0 runs.
+        """
+        return self.begin(describe_verification(step, against), timeout=timeout).result().report
 
     def show(self, name: str | None = None) -> Sharding | Inventory:
         """Which rank holds which part of a tensor, model or optimizer. Without a name, variables and memory."""

@@ -12,7 +12,7 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol import training
 from nbdist._protocol.ranks import name_ranks, sentence, span
 from nbdist._protocol.recovering import Counter
-from nbdist._protocol.training import Survey, quoted
+from nbdist._protocol.training import Survey, listed, quoted
 
 RECOVER = "%dist_recover"
 RESTORE = "%dist_restore"
@@ -176,12 +176,6 @@ def describe_unchecked(findings: Sequence[ReplicaFinding], surveys: Iterable[Sur
     if unknown := [name for finding in findings if not finding.drifted for name in finding.not_replicas]:
         reasons.append(f"{listed(unknown)}, where the ranks' values vary and nothing says that they should not")
     return [f"Not checked: {'; '.join(reasons[:_LOSSES_LISTED])}."] if reasons else []
-
-
-def listed(names: Iterable[str], most: int = _NAMES_LISTED) -> str:
-    distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
-    return ", ".join(map(quoted, distinct[:most])) + more
 
 
 def _losses(repaired: Mapping[int, rq.Repaired], findings: Sequence[ReplicaFinding]) -> list[str]:

@@ -6,7 +6,6 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 
 from nbdist._coordinator import aftermath, assessing
-from nbdist._coordinator.aftermath import listed
 from nbdist._coordinator.cell import run_cell
 from nbdist._coordinator.job import Job
 from nbdist._coordinator.pool import Pool
@@ -15,7 +14,7 @@ from nbdist._diagnosis import refilling, replicas
 from nbdist._errors import OptionError
 from nbdist._protocol import recovering as rq
 from nbdist._protocol.ranks import name_ranks
-from nbdist._protocol.training import Standing, Survey, quoted
+from nbdist._protocol.training import Standing, Survey, listed, quoted
 
 _PARTS_LISTED = 30
 

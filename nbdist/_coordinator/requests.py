@@ -16,6 +16,7 @@ from nbdist._coordinator.revival import revive_hosts
 from nbdist._coordinator.scripts import restart_for_script
 from nbdist._coordinator.startup import describe_pool, start_pool
 from nbdist._coordinator.transfer import Transaction
+from nbdist._diagnosis.verification.verdict import judge_verification
 from nbdist._errors import OptionError, error_for
 from nbdist._protocol import clients
 from nbdist._protocol import requests as rq
@@ -25,6 +26,7 @@ from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report
 from nbdist._protocol.scripts import Script
 from nbdist._protocol.state import State
+from nbdist._protocol.verification import Verification
 
 _SECONDS_TO_QUIT = 2.0
 _SECONDS_TO_DIE = 10.0
@@ -40,6 +42,7 @@ _TITLES = {
     clients.Pull: "%dist_pull",
     rq.Debug: "%dist_debug",
     rq.Compare: "%dist_diff",
+    rq.Verify: "%dist_verify",
 }
 
 
@@ -185,7 +188,21 @@ async def quit_ranks(pool: Pool, members: Sequence[Member]) -> None:
 
 def _ended(pool: Pool, job: Job, report: Report) -> clients.Finished:
     ended = pool.members[min(job.ranks)].ended
-    return clients.Finished(ended.value if ended else None, report)
+    value = ended.value if ended else None
+    if isinstance(job.work, rq.Verify):
+        return clients.Finished(None, _verdict(value, report))
+    return clients.Finished(value, report)
+
+
+def _verdict(measured: object, of_the_cell: Report) -> Report:
+    if isinstance(measured, rq.Refusal):
+        raise OptionError(measured.message)
+    assert isinstance(measured, Verification)
+    verdict = judge_verification(measured)
+    report = dataclasses.replace(verdict, pool=[*verdict.pool, *of_the_cell.pool], seconds=of_the_cell.seconds)
+    if report.is_fault:
+        raise error_for(report)
+    return report
 
 
 async def _restart(pool: Pool, job: Job, ranks: Sequence[int] | None) -> None:

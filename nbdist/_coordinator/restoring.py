@@ -6,7 +6,7 @@ import dataclasses
 import shlex
 from collections.abc import Collection, Sequence
 
-from nbdist._coordinator.aftermath import RESTORE, listed
+from nbdist._coordinator.aftermath import RESTORE
 from nbdist._coordinator.cell import run_cell
 from nbdist._coordinator.host_reports import states
 from nbdist._coordinator.job import Job
@@ -19,6 +19,7 @@ from nbdist._errors import OptionError, error_for
 from nbdist._protocol import clients
 from nbdist._protocol.report import Report
 from nbdist._protocol.saves import SAVE_NAME, Folder, Listing, Restore, Saved, SaveOrder, stamp_of
+from nbdist._protocol.training import listed
 
 
 @dataclasses.dataclass(frozen=True)

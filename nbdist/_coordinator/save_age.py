@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Mapping
 
-from nbdist._coordinator.aftermath import RESTORE, LastSave, listed
+from nbdist._coordinator.aftermath import RESTORE, LastSave
 from nbdist._coordinator.save_book import SaveBook
 from nbdist._diagnosis.saves import best_for, in_order
 from nbdist._protocol.durations import describe_duration
 from nbdist._protocol.requests import Repaired
 from nbdist._protocol.saves import Folder, Listing, Saved
+from nbdist._protocol.training import listed
 
 
 def whole_saves(listings: Collection[Listing], folder: Folder) -> list[Saved]:

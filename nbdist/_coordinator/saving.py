@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from nbdist._coordinator.aftermath import RECOVER, RESTORE, listed
+from nbdist._coordinator.aftermath import RECOVER, RESTORE
 from nbdist._coordinator.cell import run_cell
 from nbdist._coordinator.job import Job
 from nbdist._coordinator.pool import Pool
@@ -19,6 +19,7 @@ from nbdist._protocol import clients
 from nbdist._protocol.durations import describe_duration
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.saves import RENAMED, CheckSave, Folder, SaveCheck, Saved, SaveOrder, stamp_of
+from nbdist._protocol.training import listed
 
 
 async def save(pool: Pool, job: Job, request: clients.Save) -> str:

@@ -118,12 +118,9 @@ class CellMagics(MagicGroup):
 
     def _code(self, body: str, session: Session) -> Code:
         """Describe the cell, with the cell number and line numbers that the notebook shows."""
-        history = self.shell.history_manager
-        inputs = history.input_hist_raw if history else [""]
-        above, found, _ = inputs[-1].rpartition(body.rstrip() or body)
-        label = f"In[{len(inputs) - 1}]"
+        above, found, _ = self.typed_cells()[-1].rpartition(body.rstrip() or body)
         first_line = above.count("\n") + 1 if found else 2
-        return Code(body, label, first_line, self._autoreload_mode(), environment_sync.describe(session))
+        return Code(body, self.cell_label(), first_line, self._autoreload_mode(), environment_sync.describe(session))
 
     def _autoreload_mode(self) -> str:
         """The ranks follow the notebook, or they would silently run stale code."""

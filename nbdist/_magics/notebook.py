@@ -115,3 +115,11 @@ class MagicGroup(Magics):
     def __init__(self, notebook: NBDist) -> None:
         super().__init__(notebook.shell)
         self.notebook = notebook
+
+    def typed_cells(self) -> list[str]:
+        """Return the notebook's inputs by their numbers. The last one is running."""
+        history = self.shell.history_manager
+        return history.input_hist_raw if history else [""]
+
+    def cell_label(self) -> str:
+        return f"In[{len(self.typed_cells()) - 1}]"

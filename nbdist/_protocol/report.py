@@ -18,9 +18,12 @@ MIME_TYPE = "application/vnd.nbdist.report+json"
 VERSION = 1
 
 HealthyKind = Literal["running", "waiting", "ok"]
-FaultKind = Literal["error", "died", "missing", "deadlock", "mismatch", "frozen", "interrupted", "timeout", "startup"]
+FaultKind = Literal[
+    "error", "died", "missing", "deadlock", "mismatch", "frozen", "interrupted", "timeout", "startup", "differs"
+]
 Kind = HealthyKind | FaultKind
 HEALTHY_KINDS: tuple[Kind, ...] = ("running", "waiting", "ok")
+Phase = Literal["forward", "loss", "backward", "gradient"]
 
 _BEFORE_ARGUMENTS = "   "
 
@@ -101,6 +104,36 @@ class TrainingWarning:
 
 
 @message
+class Difference:
+    """A place where a parallel step differs from one process's. Errors are norms, relative to the reference's."""
+
+    name: str
+    """The module or parameter, as the unwrapped model names it. It is empty for the loss, and for the model itself."""
+    phase: Phase
+    error: float
+    tolerance: float
+    factor: float | None = None
+    """The parallel step's values over the reference's, if that is a constant."""
+
+
+@message
+class LayerError:
+    phase: str
+    error: float
+    tolerance: float
+
+
+@message
+class Layer:
+    """A row in the table of `%dist_verify`. If it stands for several like layers, it has their worst errors."""
+
+    name: str
+    errors: list[LayerError]
+    is_cause: bool = False
+    follows: bool = False
+
+
+@message
 class Report:
     """What happened to a cell: the finding, the evidence, the fix, and the state of the pool."""
 
@@ -126,6 +159,9 @@ class Report:
     bottlenecks: list[Bottleneck] = field(default_factory=list)
     """What a profile has found, the largest gain first."""
     profile: Profile | None = None
+    differences: list[Difference] = field(default_factory=list)
+    """What `%dist_verify` has found, the cause first."""
+    layers: list[Layer] = field(default_factory=list)
 
     @property
     def is_fault(self) -> bool:
@@ -140,7 +176,7 @@ class Report:
     def error_name(self) -> str:
         """The name of the exception that carries a fault of this kind."""
         names = {"error": "RankError", "died": "RankDiedError", "startup": "StartupError"}
-        return {**names, "interrupted": "Interrupted"}.get(self.kind, "HangError")
+        return {**names, "interrupted": "Interrupted", "differs": "VerificationError"}.get(self.kind, "HangError")
 
     def to_json(self) -> dict[str, Any]:
         data = dataclasses.asdict(self)
@@ -179,6 +215,9 @@ _NESTED: dict[tuple[type, str], type] = {
     (Profile, "by_rank"): RankTimes,
     (Profile, "by_step"): StepTimes,
     (Profile, "functions"): FunctionTime,
+    (Report, "differences"): Difference,
+    (Report, "layers"): Layer,
+    (Layer, "errors"): LayerError,
     (Row, "site"): Frame,
     (Row, "stack"): Frame,
     (Row, "history"): Step,

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from nbdist._protocol.curves_text import curves_text, number
 from nbdist._protocol.facts import Frame
+from nbdist._protocol.layers_text import layer_cells
 from nbdist._protocol.memory_text import memory_cells
 from nbdist._protocol.profile_text import functions_text, gain_text, phase_cells
 from nbdist._protocol.ranks import name_ranks, sentence
@@ -70,6 +71,8 @@ def report_body(report: Report) -> str:
             if len(row.stack) > 1
         ]
     blocks += [_cause(cause, titled=len(report.causes) > 1 or was_cut_short(report)) for cause in report.causes]
+    if report.layers:
+        blocks.append(columns_text(layer_cells(report.layers)))
     if report.memory:
         blocks.append(f"Memory at the failure:\n{columns_text(memory_cells(report.memory))}")
     blocks += [report.casualties, "\n".join(report.advice), " ".join(report.pool)]

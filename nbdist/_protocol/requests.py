@@ -22,6 +22,7 @@ from nbdist._protocol.transfers import Pack as Pack
 from nbdist._protocol.transfers import Parcel as Parcel
 from nbdist._protocol.transfers import ResolveTransfer as ResolveTransfer
 from nbdist._protocol.transfers import Unpack as Unpack
+from nbdist._protocol.verification import Verify as Verify
 
 MESSAGE_TYPE = "nbdist_request"
 REPLY_TYPE = "nbdist_reply"
@@ -336,7 +337,17 @@ class Compare:
 
 
 Work = (
-    Code | Resume | Debug | Compare | Pack | SaveOrder | saves.Restore | recovering.CopyParts | recovering.Refill | None
+    Code
+    | Resume
+    | Debug
+    | Compare
+    | Verify
+    | Pack
+    | SaveOrder
+    | saves.Restore
+    | recovering.CopyParts
+    | recovering.Refill
+    | None
 )
 """What a cell runs: code, or other work that may communicate and so must be watched. None is an empty cell."""
 

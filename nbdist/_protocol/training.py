@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import field
 
 from nbdist._protocol.message import message
@@ -141,3 +141,9 @@ class Turn:
     """It waits at a turn of its loop."""
     place: tuple[str, int] | None = None
     """The function and the bytecode offset at which that loop begins. Nested loops may begin on one line."""
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
+    return ", ".join(map(quoted, distinct[:most])) + more

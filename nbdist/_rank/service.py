@@ -60,6 +60,7 @@ from nbdist._training.recovery.variables import Variables
 from nbdist._training.saves.saver import Saver
 from nbdist._training.steps import Steps
 from nbdist._training.values.finder import Found
+from nbdist._training.verify.verifier import Verifier
 
 _ONLY_IN_CELLS = "ranks communicate only in cells, where a hang can be explained: use %%distributed"
 
@@ -104,6 +105,7 @@ class Service:
         self.peeker = Peeker(self._guard, self._namespace)
         self._transfer = Transfer(self._namespace, self._device)
         self._saver = Saver(self._guard, scratch, self._steps, self._namespace)
+        self._verifier = Verifier(self._guard, self._steps, self._namespace)
         child_processes.install(scratch, stacks, runs_cells=plan.heals)
         store_waits.install()
         compiler_config.install()
@@ -278,6 +280,7 @@ class Service:
         """Do a cell's work, and return its value."""
         main_thread.install()  # anew, since a script that has ended leaves every signal ignored
         self._recovery.begin_cell()
+        self._verifier.forget()
         match request.work:
             case Script() as script:
                 with (
@@ -311,6 +314,8 @@ class Service:
                 prompts.post_mortem(self._uplink, error if failed_in == cell else None, self._namespace)
             case rq.Compare(expression):
                 return compare_expression(expression, self._namespace, self._device)
+            case rq.Verify() as verify:
+                return self._verifier.verify(verify, request.cell)
             case rq.Pack() as pack:
                 return self._transfer.pack(pack)
             case rq.Resume() | None:  # the paused cell has ended meanwhile, or this rank has no part in the cell
@@ -356,7 +361,7 @@ class Service:
         return Variables(self._sketcher.variables(), TrainingState(self._namespace, self._steps))
 
     def _repair(self, request: rq.Repair) -> rq.Repaired:
-        repaired = self._recovery.repair(request)
+        repaired = self._recovery.repair(request, self._verifier.after_healing)
         if request.saves:
             with log.swallowing("list the saves"):  # a folder that cannot be read must not stop the healing
                 return dataclasses.replace(repaired, saves=self._saver.find(request.saves))

@@ -14,6 +14,9 @@ from nbdist._torch import patches, process_groups
 from nbdist._torch.compiler import call_untraced, calling_first
 from nbdist._torch.names import assign, native
 
+MIRRORS_THE_REDUCER = ("_has_rebuilt_buckets", "_static_graph_delay_allreduce_enqueued", "_lazy_init_ran")
+"""The attributes of a model that tell what its native reducer has done, and so must never be put back alone."""
+
 
 class _Registration(NamedTuple):
     reduced_names: list[str]

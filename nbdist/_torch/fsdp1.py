@@ -23,6 +23,8 @@ class Slice(NamedTuple):
     shape: tuple[int, ...]
     start: int
     length: int
+    offset: int
+    """Where it begins in the rank's shard."""
     is_of_dtensor: bool
     """FSDP has flattened a DTensor's local part, so `start` counts from there, and not within `shape`."""
 
@@ -78,7 +80,14 @@ def slices_of(flat: Any) -> Iterator[Slice]:
         info = flat._shard_param_infos[index]
         start = info.intra_param_start_idx if info.in_shard else 0
         length = info.numel_in_shard if info.in_shard else 0
-        yield Slice(module, name, stored, shape, start, length, is_of_dtensor=dtensor is not None)
+        offset = info.offset_in_shard if info.in_shard else 0
+        yield Slice(module, name, stored, shape, start, length, offset, is_of_dtensor=dtensor is not None)
+
+
+def other_places(flat: Any, held: Slice) -> list[tuple[torch.nn.Module, str]]:
+    """Return each further module that has the parameter, as a tied one, with its name there."""
+    tied = [each for each in flat._shared_param_infos if each.prim_module is held.module]
+    return [(each.module, each.param_name) for each in tied if each.prim_param_name == held.name]
 
 
 def copies_of_parameter(flat: Any) -> list[torch.Tensor]:

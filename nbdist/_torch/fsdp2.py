@@ -69,6 +69,15 @@ def copies_in(module_ids: Collection[int]) -> tuple[list[torch.Tensor], list[tor
     return parameters, gradients
 
 
+def is_accumulating(module: Any) -> bool:
+    """Whether a sharded module keeps whole gradients that it has yet to reduce."""
+    for each in _parameters_of([module._get_fsdp_state()]):
+        gathered = tensors_among(each, "_unsharded_param")
+        if each.unsharded_accumulated_grad is not None or any(tensor.grad is not None for tensor in gathered):
+            return True
+    return False
+
+
 def any_is_mid_step() -> bool:
     for state in _states():
         if state._training_state.name != "IDLE" or state._state_ctx.post_backward_final_callback_queued:

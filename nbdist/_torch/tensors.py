@@ -24,6 +24,12 @@ def local_tensor(tensor: Any) -> torch.Tensor:
     return local
 
 
+def waited_for(tensor: Any) -> torch.Tensor:
+    """Return the result of a functional collective once it is there, and any other tensor itself."""
+    result: torch.Tensor = tensor.trigger_wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+    return result
+
+
 def is_marked_as_parameter(tensor: torch.Tensor) -> bool:
     """Whether a subclass such as DTensor has been through `torch.nn.Parameter`, which leaves its type as it is."""
     return hasattr(tensor, "_is_param")

@@ -20,6 +20,7 @@ from nbdist._protocol.report_text import (
 from nbdist._protocol.state import State
 from nbdist._views.curves import curves_html
 from nbdist._views.history import history_html
+from nbdist._views.layers import layers_html
 from nbdist._views.live import Live, stale_notice
 from nbdist._views.markup import join, panel, prose, static_file, styles, table, tag
 from nbdist._views.memory import memory_html
@@ -43,6 +44,8 @@ def report_html(report: Report, live: Live | None = None, receipt: str = "") -> 
     sheets = ["live.css"] if live else []
     if report.curves:
         sheets.append("curves.css")
+    if report.layers:
+        sheets.append("layers.css")
     return join(frame, styles(*sheets))
 
 
@@ -65,7 +68,7 @@ def _tone(report: Report) -> str:
     if is_only_a_profile(report):
         return profile_tone(report)
     if report.kind == "ok":
-        return "warning" if report.pool or report.warnings else "good"
+        return "warning" if (report.pool and not report.layers) or report.warnings else "good"
     if _held(report):
         return "held"
     return "busy" if report.kind == "running" else "warning"
@@ -79,6 +82,8 @@ def _held(report: Report) -> str:
 def _head(report: Report) -> Markup:
     if report.is_fault:
         badge = report.error_name
+    elif report.layers:
+        badge = "Verified"
     elif report.kind == "ok" and report.warnings:
         badge = "Warning"
     elif report.kind == "ok":
@@ -94,6 +99,9 @@ def _body(report: Report, live: Live | None, clickable: bool) -> Markup:
     notes = tag("div.pool", prose(" ".join(report.pool))) if report.pool else None
     if is_only_a_profile(report):
         return profile_html(report)
+    if report.layers:
+        findings = tag("div.advice", (tag("p", prose(line)) for line in report.advice))
+        return join(_head(report), layers_html(report.layers), findings, notes)
     if report.kind == "ok":
         remarks = map(_warning, report.warnings), curves_html(report.curves), notes
         return join(_head(report), remarks, _commands(report), profile_html(report))

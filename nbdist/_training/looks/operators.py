@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -39,6 +40,7 @@ class TensorChanges:
         self._on_operator = on_operator
         self._may_communicate = may_communicate
         self._first_own_node = autograd.next_node_number() if has_own_graphs else sys.maxsize
+        self._thread = threading.get_ident()
         self._own_storages: set[int | None] = set()
         self._kept: set[object] = set()
         self._undo: list[Callable[[], object]] = []
@@ -47,8 +49,9 @@ class TensorChanges:
         return bool(self._undo)
 
     @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        with dispatch_modes.watching_operators(self), _Attributes(self):
+    def following(self, run: dispatch_modes.RunOperator = dispatch_modes.run_operator) -> Iterator[None]:
+        """`run` computes each operator's result. It may write only to what the operator itself would."""
+        with dispatch_modes.watching_operators(self, run), _Attributes(self):
             yield
 
     def put_back(self) -> None:
@@ -62,20 +65,21 @@ class TensorChanges:
         self._on_operator(dispatch_modes.draws_random_numbers(operator))
         if dispatch_modes.is_collective(operator) and not self._may_communicate:
             raise OptionError(COMMUNICATES)
-        node = autograd.current_node()
+        # On a GPU a backward pass has a thread of its own, which numbers the nodes that it makes by itself.
+        node = autograd.current_node() if threading.get_ident() == self._thread else None
         if node is not None and autograd.number_of(node) < self._first_own_node:
             raise OptionError(BACKWARD)
         for position, name in dispatch_modes.written_arguments(operator):
             argument = arguments[position] if position < len(arguments) else named.get(name)
-            for tensor in _tensors_in(argument):
+            for tensor in tensors_in(argument):
                 if dispatch_modes.changes_layout_in_place(operator):
                     self.keep_attribute(tensor, "data")
                 self.keep_values(tensor)
 
     def after_operator(self, inputs: object, result: object) -> None:
         """Note the memory that the operator has allocated."""
-        storages = set(map(_storage_of, _tensors_in(result)))
-        self._own_storages |= storages - {None, *map(_storage_of, _tensors_in(inputs))}
+        storages = set(map(storage_of, tensors_in(result)))
+        self._own_storages |= storages - {None, *map(storage_of, tensors_in(inputs))}
 
     def keep_values(self, tensor: torch.Tensor) -> None:
         if self._is_not_the_runs(tensor):
@@ -83,10 +87,10 @@ class TensorChanges:
         if not tensor.is_inference() and self._is_new(id(tensor), "version"):
             # Autograd refuses a saved tensor whose version has moved, and a peek can come before the backward pass.
             self._undo.append(functools.partial(tensors.set_version, tensor, tensors.version_of(tensor)))
-        if _storage_of(tensor) is None:
+        if storage_of(tensor) is None:
             if type(tensor) in PLAIN_TENSORS:
                 raise OptionError("it would change a sparse or nested tensor in place, which cannot be undone")
-        elif tensor.numel() and self._is_new(_storage_of(tensor), *_layout(tensor)):
+        elif tensor.numel() and self._is_new(storage_of(tensor), *_layout(tensor)):
             if not tensor.untyped_storage().nbytes():
                 raise OptionError("FSDP has freed that tensor's memory for now")
             self._undo.append(functools.partial(_copy, tensor.detach(), tensor.detach().clone()))
@@ -104,8 +108,12 @@ class TensorChanges:
     def undo_with(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)
 
+    def is_own(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor's memory was allocated during the look, so that `put_back` leaves it alone."""
+        return storage_of(tensor) in self._own_storages
+
     def _is_not_the_runs(self, tensor: torch.Tensor) -> bool:
-        return _storage_of(tensor) in self._own_storages or _is_called_by_fsdp(sys._getframe())
+        return self.is_own(tensor) or _is_called_by_fsdp(sys._getframe())
 
     def _is_new(self, *key: object) -> bool:
         is_new = key not in self._kept
@@ -146,15 +154,15 @@ def _is_called_by_fsdp(frame: FrameType | None) -> bool:
     return False
 
 
-def _tensors_in(value: object) -> list[torch.Tensor]:
+def tensors_in(value: object) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in _tensors_in(item)]
+        return [tensor for item in value for tensor in tensors_in(item)]
     return []
 
 
-def _storage_of(tensor: torch.Tensor) -> int | None:
+def storage_of(tensor: torch.Tensor) -> int | None:
     """Identify the tensor's memory. A tensor that only wraps others, as a DTensor or a sparse one does, has none."""
     is_wrapper = type(tensor) not in PLAIN_TENSORS and tensors.has_python_dispatch(tensor)
     if is_wrapper or tensor.layout is not torch.strided or tensor.is_nested:
@@ -167,5 +175,7 @@ def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def _copy(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    if not tensor.untyped_storage().nbytes():  # a sharding of the user's own has freed it again
+        return
     with torch.inference_mode(tensor.is_inference()):
         tensor.data.copy_(values)

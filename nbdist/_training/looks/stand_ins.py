@@ -77,14 +77,15 @@ def is_one_way(kind: type) -> bool:
 
 
 @contextlib.contextmanager
-def standing_in(found: Reach, snapshot: Snapshot) -> Iterator[None]:
+def standing_in(found: Reach, snapshot: Snapshot, may_train: bool = False) -> Iterator[None]:
+    """Unless `may_train`, a DDP model only calls the module inside it."""
     window = _Window()
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, window, "thread", None)
         for loader in found.with_base("DataLoader"):
             set_iterator_aside(loader, stack)
         _lock_iterators(found, snapshot, window, stack)
-        for model in found.of_type(DistributedDataParallel):
+        for model in [] if may_train else found.of_type(DistributedDataParallel):
             if type(model).forward is DistributedDataParallel.forward and "forward" not in vars(model):
                 stack.callback(vars(model).pop, "forward", None)
                 vars(model)["forward"] = functools.partial(_forward_alone, model, window)

@@ -5,8 +5,9 @@ Until then the user can look at them. A loop that calls zero_grad() last would a
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,17 @@ def keep_all() -> None:
     _stale.clear()
 
 
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """Keep the block's backward passes from dropping anything. It must leave the gradients' values as they were."""
+    stale = [each.parameter() for each in _stale if _is_untouched(each)]
+    _stale.clear()
+    try:
+        yield
+    finally:
+        drop_later(parameter for parameter in stale if parameter is not None)
+
+
 def any_are_stale() -> bool:
     return any(each.gradient() is not None for each in _stale)
 
@@ -48,8 +60,13 @@ def _drop(roots: Sequence[Any]) -> None:
     while _stale:
         stale = _stale.pop()
         parameter = stale.parameter()
-        gradient = stale.gradient()
-        if parameter is None or gradient is None:
-            continue
-        if parameter.grad is gradient and version_of(gradient) == stale.version:
+        if parameter is not None and _is_untouched(stale):
             parameter.grad = None
+
+
+def _is_untouched(stale: _Stale) -> bool:
+    parameter = stale.parameter()
+    gradient = stale.gradient()
+    if parameter is None or gradient is None:
+        return False
+    return parameter.grad is gradient and version_of(gradient) == stale.version

@@ -48,13 +48,9 @@ class Fsdp1(Adapter):
     def placed(self, found: Found) -> Iterator[Placed]:
         for wrapper in _with_parameters(found):
             flat = fsdp1.flat_parameter(wrapper)
-            mesh = mesh_of(wrapper.process_group)
-            placement = f"FSDP {wrapper.sharding_strategy.name}"
-            dtype, device = type_of(fsdp1.local_shard(flat))
             is_gathered = fsdp1.is_gathered(flat)
             for each in fsdp1.slices_of(flat):
-                shard = Shard(each.shape, (each.length,), dtype, device, _ranges(each), placement, mesh, is_flat=True)
-                yield Placed(each.module, each.name, each.stored, shard, is_gathered)
+                yield Placed(each.module, each.name, each.stored, shard_of_slice(wrapper, each), is_gathered)
 
     def hidden_tensors(self, found: Found) -> Hidden:
         parameters = []
@@ -67,6 +63,13 @@ class Fsdp1(Adapter):
 
 def is_wrapper(module: object) -> bool:
     return has_base(module, _WRAPPER)
+
+
+def shard_of_slice(wrapper: Any, held: fsdp1.Slice) -> Shard:
+    mesh = mesh_of(wrapper.process_group)
+    placement = f"FSDP {wrapper.sharding_strategy.name}"
+    dtype, device = type_of(fsdp1.local_shard(fsdp1.flat_parameter(wrapper)))
+    return Shard(held.shape, (held.length,), dtype, device, _ranges(held), placement, mesh, is_flat=True)
 
 
 def _with_parameters(found: Found) -> list[Any]:

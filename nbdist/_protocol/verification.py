@@ -1,0 +1,90 @@
+"""What `%dist_verify` measures on the ranks. `_diagnosis/verification` turns it into a verdict."""
+
+from __future__ import annotations
+
+from nbdist._protocol.message import message
+
+
+@message
+class Verify:
+    """Work for a cell on every rank. The first rank's value is a `Verification`, or a `Refusal`."""
+
+    step: str
+    against: str | None = None
+    label: str = ""
+    first_line: int = 1
+
+
+@message
+class Overlap:
+    """How a piece `p` of the parallel step lies to the part `r` of the reference that it stands for."""
+
+    ranks: tuple[int, ...]
+    reference: float
+    """The sum of r * r."""
+    along: float
+    """The sum of (p - r) * r."""
+    distance: float
+    """The sum of (p - r) * (p - r). It is infinite if the piece has a NaN or an infinity."""
+    terms: int = 1
+    """The number of unequal pieces that `p` is the sum of."""
+    shift: float = 0.0
+    """How much of `distance` is the same in every row, as a bias is. It is measured only for activations."""
+
+
+@message
+class Measurement:
+    """One tensor of the reference, beside what the ranks hold of it."""
+
+    pieces: tuple[Overlap, ...]
+    sums: tuple[Overlap, ...]
+    """If ranks hold unequal values for the same part: the sum of those, for each part."""
+    noise: float
+    """How far rounding errors move the reference, relative to its norm."""
+    epsilon: float
+    """The relative size of one rounding, in the coarsest dtype that the values have been through."""
+    coverage: float = 1.0
+    """The share of the reference's elements that some rank holds."""
+    is_split: bool = False
+    """The pieces are smaller than the reference."""
+
+
+@message
+class Gradient:
+    name: str
+    measurement: Measurement
+
+
+@message
+class Activation:
+    """A tensor that goes into a module or comes out of it."""
+
+    module: str
+    is_output: bool
+    value: Measurement | None
+    gradient: Measurement | None
+    is_of_a_part: bool = False
+    """The ranks hold only a part of the module, as a pipeline's stage does. So other values need not be wrong."""
+    micro_batches: int = 1
+    """How many calls of a rank stand for this one call of the reference."""
+
+
+@message
+class Verification:
+    world_size: int
+    gradients: tuple[Gradient, ...]
+    """In the order of the model's parameters."""
+    activations: tuple[Activation, ...] = ()
+    """In the order of the reference's forward pass."""
+    remarks: tuple[str, ...] = ()
+    """What was taken for the model and the batch, and how the reference was run."""
+    unmatched: str = ""
+    """Sentences on the parameters that could not be compared."""
+    doubts: tuple[str, ...] = ()
+    """Sentences on how the reference may be at fault, for a report of a difference."""
+    is_derived: bool = False
+    """nbdist has made the reference from the parallel step."""
+    draws_outside_torch: bool = False
+    """The step draws from NumPy's or Python's generator."""
+    own_optimizer: str = ""
+    """The class of the optimizer at whose step the gradients were taken, if it is not one of torch's."""

@@ -1,0 +1,143 @@
+"""Keeps all that a step can change, and puts it back after each run. It is built from the parts of a look."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from nbdist._torch import autograd, compiler, ddp, dispatch_modes
+from nbdist._torch.tensors import local_tensor
+from nbdist._training.looks import holders, stand_ins
+from nbdist._training.looks.operators import TensorChanges
+from nbdist._training.looks.reach import Code, Reach
+from nbdist._training.looks.snapshot import Snapshot
+from nbdist._training.values.walker import attributes_of
+from nbdist._training.verify.models import Model
+from nbdist._training.verify.step import Step
+
+
+class Gradients:
+    """The gradients that the parameters had before. A step begins from zeros in the same tensors.
+
+    Setting them to None would break code that keeps its gradients as views of one buffer.
+    """
+
+    def __init__(self, models: Sequence[Model]) -> None:
+        parameters = [parameter for model in models for parameter in model.parameters]
+        owners = [each.flat for each in parameters if each.flat is not None] + [each.stored for each in parameters]
+        self._owners = [(owner, owner.grad) for owner in {id(owner): owner for owner in owners}.values()]
+        buffers = [gradient for _, gradient in self._owners]
+        buffers += [getattr(each.stored, "main_grad", None) for each in parameters]
+        local = [local_tensor(each).detach() for each in buffers if each is not None and not each.is_sparse]
+        self._values = [(tensor, tensor.to("cpu", copy=True)) for tensor in local]
+
+    def clear(self) -> None:
+        for owner, gradient in self._owners:
+            owner.grad = None if gradient is None or gradient.is_sparse else gradient
+        for tensor, _ in self._values:
+            tensor.zero_()
+
+    def put_back(self) -> None:
+        for tensor, values in self._values:
+            tensor.copy_(values)
+        for owner, gradient in self._owners:
+            # After a fault FSDP1's parameters may be gathered, and so of another shape. The healing then calls again.
+            if gradient is None or gradient.shape == owner.shape:
+                owner.grad = gradient
+
+
+class KeptState:
+    def __init__(self, step: Step, models: Sequence[Model]) -> None:
+        modules = [module for model in models for module in model.modules]
+        self._wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
+        roots: list[object] = [Code(step.code, step.variables), *modules]
+        roots += [_state_of_hook(state) for each in self._wrappers for _, state in ddp.comm_hooks(each)]
+        for model in models:
+            for parameter in model.parameters:
+                roots += autograd.gradient_hooks(parameter.stored) + autograd.accumulation_hooks(parameter.stored)
+        self._found = Reach(roots)
+        generators = holders.global_generators()
+        slots = [holders.Slots(state) for each in self._wrappers for _, state in ddp.comm_hooks(each)]
+        self._snapshot = Snapshot.of(self._found, [*generators, *slots])
+        self._gradients = Gradients(models)
+        self._changes: TensorChanges | None = None
+        self.draws_outside_torch = False
+        self.changed: set[int] = set()
+        """The ids of the objects that a run has changed, such as a list of losses."""
+
+    @property
+    def objects(self) -> Reach:
+        return self._found
+
+    @contextlib.contextmanager
+    def running(self, run: dispatch_modes.RunOperator) -> Iterator[TensorChanges]:
+        """Follow the block's operators, which `run` computes. The caller must call `put_back` afterwards."""
+        self._changes = TensorChanges(lambda draws: None, may_communicate=True, has_own_graphs=True)
+        self._gradients.clear()
+        # A single draw, such as whether to skip a layer, is then the same on every rank and in the reference.
+        random.seed(0)
+        numpy.random.seed(0)
+        generators = Snapshot(holders.global_generators()[1:3])
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+            stack.enter_context(compiler.forcing_eager())
+            stack.enter_context(stand_ins.standing_in(self._found, self._snapshot, may_train=True))
+            stack.enter_context(self._changes.following(run))
+            yield self._changes
+        self.draws_outside_torch |= bool(generators.changes())
+        self.changed.update(id(change.holder.owner) for change in self._snapshot.changes())
+
+    def put_back(self) -> None:
+        """Undo the last run. This can be called again, if a stop or a fault has cut it short."""
+        mirrors = [(each, name, vars(each).get(name)) for each in self._wrappers for name in ddp.MIRRORS_THE_REDUCER]
+        if self._changes is not None:
+            self._changes.put_back()
+        self._snapshot.put_back()
+        for wrapper, name, value in mirrors:
+            if value is not None:
+                vars(wrapper)[name] = value
+        self._gradients.put_back()
+        self._changes = None
+
+    def variables(self) -> Iterator[tuple[holders.Holder, Any, Any]]:
+        """Yield each variable, attribute and item that the step can reach, as its holder, its key and its value."""
+        for holder, state in self._snapshot.states:
+            for key, value in state.items():
+                yield holder, key, value
+
+    def substitute(self, replacements: Mapping[int, Sequence[Any]], stack: contextlib.ExitStack) -> None:
+        """Put other values wherever those with these ids are, until the stack is closed. Lists take several."""
+        replace = functools.partial(_replaced, replacements)
+        for holder, key, value in self.variables():
+            new: object
+            if isinstance(holder, holders.Sequence):
+                new = tuple(item for old in value for item in replacements.get(id(old), [replace(old)]))
+            else:
+                new = replace(value)
+            if not holder.is_same(new, value):
+                stack.callback(holder.write, key, value)
+                holder.write(key, new)
+
+
+def _replaced(replacements: Mapping[int, Sequence[Any]], value: Any) -> Any:
+    if len(replacements.get(id(value), ())) == 1:
+        return replacements[id(value)][0]
+    if not issubclass(type(value), tuple):
+        return value
+    items = [_replaced(replacements, item) for item in value]
+    if all(new is old for new, old in zip(items, value, strict=True)):
+        return value
+    return tuple.__new__(type(value), items)
+
+
+def _state_of_hook(state: object) -> list[object]:
+    """Return what a hook of DDP's keeps, such as PowerSGD's errors. A look does not enter torch's own classes."""
+    return [state, attributes_of(state), *holders.Slots(state).read().values()]

@@ -1,0 +1,146 @@
+"""The first rank's decisions in a verification: what the reference is, how much to record, and what to report."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from nbdist._diagnosis.verification.fits import gradient_fits, wrong_among
+from nbdist._errors import OptionError
+from nbdist._guard.guard import Guard
+from nbdist._protocol.training import listed
+from nbdist._protocol.verification import Activation, Verification
+from nbdist._training.verify import memory, remarks
+from nbdist._training.verify.activation_matching import Offered
+from nbdist._training.verify.activations import EVERYTHING, NOTHING
+from nbdist._training.verify.batch import Batch, Item, Joined
+from nbdist._training.verify.comparison import Comparison, Side
+from nbdist._training.verify.exchange import Exchange
+from nbdist._training.verify.randomness import DROPOUT
+from nbdist._training.verify.reference import Reference
+from nbdist._training.verify.remarks import Story
+from nbdist._training.verify.running import Runner
+
+_BYTES_ALWAYS_RECORDED = 16 << 20
+_RECORDINGS_AT_ONCE = 4  # the ranks' own, the reference's, a perturbed one, and room for the runs themselves
+
+
+class Told(NamedTuple):
+    """All that a rank tells the leader after its first run."""
+
+    side: Side
+    story: Story
+    items: Mapping[str, Item]
+    has_backward: bool
+    bytes_by_depth: Mapping[int, int]
+    room: int
+
+
+class Leader:
+    def __init__(
+        self, runner: Runner, batch: Batch | None, everyone: Sequence[Told], exchange: Exchange, guard: Guard
+    ) -> None:
+        """There is a `batch` unless the user has given a reference."""
+        self._runner = runner
+        self._batch = batch
+        self._everyone = everyone
+        self._exchange = exchange
+        self._guard = guard
+        self._stories = [told.story for told in everyone]
+        self._remarks: list[str] = []
+        self._doubts: list[str] = []
+        self._activations: list[Activation] = []
+
+    def compare_gradients(self, against: Callable[[], Runner] | None) -> int:
+        """Return the depth of modules down to which the activations are to be recorded."""
+        self._require_gradients()
+        with memory.bounded():
+            reference = Reference(against() if against else self._runner, self._guard, is_derived=against is None)
+            self._comparison = Comparison(reference, [told.side for told in self._everyone], self._exchange)
+            joined = self._derive(reference, self._batch) if self._batch else None
+            keys = {parameter.name: parameter.key for parameter in self._runner.parameters}
+            self._comparison.gather_weights(keys, torch.device(self._guard.plan.device))
+            run = reference.first_run()
+            if against:
+                reference.runner.settle_models(run)
+            self._comparison.compare_gradients(run, is_derived=against is None)
+
+        unknown = run.operators.randomness.unknown.union(*(story.unknown for story in self._stories))
+        if unknown and self._differs():
+            raise OptionError(
+                f"the step draws random numbers with {listed(sorted(unknown))}, which nbdist cannot make the same on "
+                "both sides. Draw them before the step, as a part of the batch"
+            )
+        self._remarks = remarks.on_the_setup(self._stories, reference, joined)
+        self._remarks += remarks.on_the_runs(self._stories, run, self._comparison.only_on_some_ranks)
+        self._doubts = remarks.doubts_about(reference, run)
+        return self._depth_to_record()
+
+    def compare_activations(self, offered: Sequence[Sequence[Offered]], depth: int) -> None:
+        fits = gradient_fits(self._comparison.gradients)
+        # No rounding gives a constant factor, so that needs no second opinion.
+        is_thorough = any(fits[name].factor is None for name in wrong_among(fits))
+        try:
+            with memory.bounded():
+                self._activations = self._comparison.compare_activations(offered, depth, is_thorough)
+        except OptionError as error:  # the verdict stands without them
+            self._remarks.append(f"The activations were not compared, since {error}.")
+
+    def result(self) -> Verification:
+        unmatched = self._comparison.unmatched
+        if any(story.has_strays for story in self._stories):
+            unmatched += " Some parameters get gradients, and no variable of the step leads to them: pass their model."
+        optimizers = (story.optimizer for story in self._stories if not story.is_torchs_optimizer)
+        return Verification(
+            world_size=len(self._everyone),
+            gradients=tuple(self._comparison.gradients),
+            activations=tuple(self._activations),
+            remarks=tuple(self._remarks),
+            unmatched=unmatched.strip(),
+            doubts=tuple(self._doubts),
+            is_derived=self._batch is not None,
+            draws_outside_torch=any(story.draws_outside_torch for story in self._stories),
+            own_optimizer=next(optimizers, ""),
+        )
+
+    def _require_gradients(self) -> None:
+        if any(held.gradient for told in self._everyone for held in told.side.held):
+            return
+        if not any(told.has_backward for told in self._everyone):
+            raise OptionError("the step runs no backward pass, and it is gradients that are compared. End it with one")
+        if not any(told.side.held for told in self._everyone):
+            raise OptionError("no variable of the step leads to a model. Pass the model, as in step(model, batch)")
+        raise OptionError(
+            "the step leaves no gradient in any parameter's `.grad`. End it before it clears them, and outside no_sync"
+        )
+
+    def _derive(self, reference: Reference, batch: Batch) -> Joined:
+        self._comparison.require_one_model()
+        draws_data = any(story.fixed - {DROPOUT} for story in self._stories) and not batch.has_tensors
+        if draws_data:
+            raise OptionError(
+                "the step draws its own data. Make the batch first, and pass it, as in step(model, batch)"
+            )
+        joined = batch.join([told.items for told in self._everyone], dimension=0)
+        reference.batch = joined.replacements
+        return joined
+
+    def _differs(self) -> bool:
+        return bool(wrong_among(gradient_fits(self._comparison.gradients)))
+
+    def _depth_to_record(self) -> int:
+        """Go as deep as memory allows. The reference's activations are at most those of all ranks together."""
+        depths = sorted({depth for told in self._everyone for depth in told.bytes_by_depth})
+        sizes = [sum(told.bytes_by_depth.get(depth, 0) for told in self._everyone) for depth in depths]
+        if not self._differs():
+            return EVERYTHING if sum(sizes) <= _BYTES_ALWAYS_RECORDED else NOTHING
+        room = min(memory.usable_bytes(torch.device("cpu")), *(told.room for told in self._everyone))
+        totals = zip(depths, itertools.accumulate(sizes), strict=True)
+        fitting = [depth for depth, total in totals if total * _RECORDINGS_AT_ONCE <= room]
+        if fitting == depths:
+            return EVERYTHING
+        self._remarks.append("Memory did not allow recording every module, so the cause may lie further inside.")
+        return fitting[-1] if fitting else NOTHING

@@ -1,0 +1,104 @@
+"""Says what a verification has taken for the model and the batch, and what it has changed for the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.training import listed
+from nbdist._torch.modules import is_compiled
+from nbdist._training.verify import sizes
+from nbdist._training.verify.batch import Joined
+from nbdist._training.verify.randomness import DROPOUT
+from nbdist._training.verify.reference import Reference
+from nbdist._training.verify.running import Run, Runner
+
+
+class Story(NamedTuple):
+    """How the parallel step went on one rank."""
+
+    models: list[str]
+    fixed: set[str]
+    unknown: set[str]
+    optimizer: str
+    is_torchs_optimizer: bool
+    is_compiled: bool
+    draws_outside_torch: bool
+    has_strays: bool
+
+    @classmethod
+    def of(cls, runner: Runner, run: Run) -> Story:
+        optimizer = run.optimizer
+        return cls(
+            models=[model.path for model in runner.models],
+            fixed=run.operators.randomness.fixed,
+            unknown=run.operators.randomness.unknown,
+            optimizer=optimizer.__name__ if optimizer else "",
+            is_torchs_optimizer=optimizer is not None and optimizer.__module__.startswith("torch."),
+            is_compiled=any(is_compiled(module) for model in runner.models for module in model.modules),
+            draws_outside_torch=runner.kept.draws_outside_torch,
+            has_strays=bool(run.strays),
+        )
+
+
+def on_the_setup(stories: Sequence[Story], reference: Reference, joined: Joined | None) -> list[str]:
+    """`joined` is None if the user has given the reference."""
+    models = list(dict.fromkeys(path for story in stories for path in story.models))
+    remarks = [f"The {'model is' if len(models) == 1 else 'models are'} {listed(models)}."]
+    if joined is None:
+        remarks.append(f"The reference is {listed(model.path for model in reference.runner.models)}, on rank 0.")
+    elif len(joined.ranks) > 1:
+        paths = listed(path.strip() for path in joined.paths)
+        remarks.append(
+            f"The batch is {paths}, of {name_ranks(joined.ranks)}, joined along dimension {joined.dimension}."
+        )
+    elif len(stories) > 1:
+        remarks.append(
+            "Every rank has the same batch. If they are to split the data, give each its own: "
+            "a missing average of their gradients cannot show otherwise."
+        )
+    if joined is None and reference.is_alone:
+        remarks.append("It ran with a world size of 1, since it communicates.")
+    settings = list(dict.fromkeys(f"`{setting.name}` = {setting.value}" for setting in reference.settings))
+    if settings:
+        remarks.append(f"One process had {', '.join(settings)}.")
+    return remarks
+
+
+def on_the_runs(stories: Sequence[Story], reference: Run, only_on_some_ranks: Collection[str]) -> list[str]:
+    fixed = reference.operators.randomness.fixed.union(*(story.fixed for story in stories))
+    remarks = []
+    if DROPOUT in fixed:
+        remarks.append("Dropout was off on both sides, so the seeds of its masks were not checked.")
+    if fixed - {DROPOUT}:
+        remarks.append(f"On both sides, {listed(sorted(fixed - {DROPOUT}))} gave a fixed, typical value.")
+    if any(story.draws_outside_torch for story in stories):
+        remarks.append("NumPy's and Python's generators had the same seed everywhere.")
+    optimizers = sorted({story.optimizer for story in stories} - {""})
+    if optimizers:
+        remarks.append(f"The step was followed up to that of {listed(optimizers)}, which was not checked.")
+    if any(story.is_compiled for story in stories):
+        remarks.append("Compiled modules ran eagerly, so their kernels were not checked.")
+    if only_on_some_ranks:
+        remarks.append(f"Some ranks hold {listed(only_on_some_ranks, 3)} without a gradient, so only the others count.")
+    return remarks
+
+
+def doubts_about(reference: Reference, run: Run) -> list[str]:
+    """Return the ways in which nbdist's own reference may be what is wrong."""
+    doubts = []
+    count = reference.scales_by_a_size(run)
+    if count:
+        doubts.append(
+            f"As one process the step still scales by {count}. If that stands for the number of ranks, write "
+            "`dist.get_world_size()` there, and verify again."
+        )
+    changed = {setting.name for setting in reference.settings}
+    heads = [name for name in sizes.counts_of_heads(reference.runner.models) if name.rpartition(".")[2] not in changed]
+    if heads and reference.is_alone:
+        doubts.append(
+            f"One process took `{heads[0]}` for the number of all heads. If it counts only a rank's own, "
+            "give a reference with --against."
+        )
+    return doubts
