@@ -6,7 +6,7 @@ import random
 import sys
 import time
 
-from soak import faults, healthy, leaks, long_cells, sequences, stops
+from soak import faults, healthy, leaks, long_cells, sequences, stops, verifying
 
 PARTS = {
     "faults": faults.run,
@@ -15,6 +15,7 @@ PARTS = {
     "leaks": leaks.run,
     "long-cells": long_cells.run,
     "sequences": sequences.run,
+    "verifying": verifying.run,
 }
 
 

@@ -11,6 +11,7 @@ CAUSE = "◀ cause"
 FOLLOWS = "follows from it"
 
 _NOT_FINITE = 1e30
+_NOISE_OF_MEASURING = 1e-15
 
 
 def phases_in(layers: Sequence[Layer]) -> list[str]:
@@ -25,7 +26,9 @@ def worst_of(layer: Layer) -> LayerError:
 def error_text(error: float) -> str:
     if error >= _NOT_FINITE:
         return "inf"
-    return f"{error:.2g}" if error >= 1e-3 or not error else f"{error:.0e}"
+    if error < _NOISE_OF_MEASURING:
+        return "0"
+    return f"{error:.2g}" if error >= 1e-3 else f"{error:.0e}"
 
 
 def note_of(layer: Layer) -> str:

@@ -84,6 +84,8 @@ class Verification:
     """Sentences on how the reference may be at fault, for a report of a difference."""
     is_derived: bool = False
     """nbdist has made the reference from the parallel step."""
+    gathers: bool = False
+    """The step's own code has an all_gather."""
     draws_outside_torch: bool = False
     """The step draws from NumPy's or Python's generator."""
     own_optimizer: str = ""

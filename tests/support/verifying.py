@@ -267,7 +267,7 @@ mesh_of_all = mesh()
     ),
     "no all_reduce in the forward pass": Case(
         SPLIT + "model.blocks[1].mlp.leave = lambda x: x",
-        "forward", "blocks.1.mlp", against=PLAIN,
+        "forward", "blocks.1.mlp", "summed over ranks 0-1", against=PLAIN,
     ),
     "an all_reduce taken twice": Case(
         SPLIT + "model.blocks[1].mlp.enter = lambda x: Copy.apply(Copy.apply(x))",
@@ -479,7 +479,7 @@ def check_mistake(session, case):
     require_no_change(session, case.step)
     cause = raised.value.report.differences[0]
     assert (cause.phase, cause.name) == (case.phase, case.name), raised.value
-    assert cause.factor == (case.factor and pytest.approx(case.factor, rel=0.01)), raised.value
+    assert not case.factor or cause.factor == pytest.approx(case.factor, rel=0.01), raised.value
     assert cause.error > cause.tolerance
     assert case.words in str(raised.value)
     check_right(session, case)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Mapping, Sequence
 
@@ -68,8 +69,14 @@ def _of_a_module(cause: Cause, sighting: Sighting, verification: Verification) -
             *_of_a_factor(factor, sighting.fit, verification),
         ]
     if _is_shifted(measurement.sums or measurement.pieces):
-        summed = "Summed over the ranks, its output" if measurement.sums and sighting.leaves else subject
-        return [f"{summed} is off by the same vector in every row. A bias belongs after the all_reduce, and only once."]
+        if measurement.sums:
+            return [
+                f"{subject} is right when summed over {name_ranks(measurement.sums[0].ranks)}, but for the same "
+                "vector in every row. So it needs an all_reduce, and its bias belongs after that, and only once."
+            ]
+        return [
+            f"{subject} is off by the same vector in every row. A bias belongs after the all_reduce, and only once."
+        ]
     given = "inputs" if is_forward else "output's gradient"
     ranks = _ranks_off(measurement, sighting.fit.tolerance, sighting.scale)
     sentences = [f"{subject} is off by {_share(sighting.fit.error)} on {ranks}"]
@@ -131,8 +138,8 @@ def _of_gradients(verification: Verification, fits: Mapping[str, Fit]) -> list[s
     right = [rank for piece in first.pieces if fit_of([piece], fit.tolerance).agrees for rank in piece.ranks]
     if right and first.sums:
         return [f"{subject} right only on {name_ranks(right)}. Only all_reduce gives every rank the result."]
-    factors = _factors_by_rank(first, fit.tolerance)
-    if factors and len(factors) > 1:
+    factors = _factors_of_ranks(wrong, fit.tolerance)
+    if len(factors) > 1:
         return [
             f"{subject} scaled by each rank in its own way: {_by_rank(factors)}.",
             "That is what clipping by a rank's own norm does. Add up the squared norms of all ranks first.",
@@ -156,10 +163,9 @@ def _of_a_factor(factor: float, fit: Fit, verification: Verification) -> list[st
         elif is_about(count):
             sentences.append(f"So a sum over {count} ranks is never divided by {count}, or is taken twice.")
         elif is_about(1 / count):
-            sentences.append(
-                f"So a sum over {count} ranks is missing, or it is divided by {count} once too often. "
-                "`dist.all_gather` passes no gradient back to the other ranks."
-            )
+            sentences.append(f"So a sum over {count} ranks is missing, or it is divided by {count} once too often.")
+            if verification.gathers:
+                sentences.append("`dist.all_gather`, for one, passes no gradient back to the other ranks.")
     return sentences
 
 
@@ -186,6 +192,18 @@ def _is_shifted(overlaps: Sequence[Overlap]) -> bool:
 def _factors_by_rank(measurement: Measurement, tolerance: float) -> list[tuple[Sequence[int], float]]:
     """Return each piece's own factor, or nothing unless each of them has one."""
     factors = [(piece.ranks, fit_of([piece], tolerance).factor) for piece in measurement.pieces if piece.reference]
+    if any(factor is None for _, factor in factors):
+        return []
+    return [(ranks, factor) for ranks, factor in factors if factor is not None]
+
+
+def _factors_of_ranks(gradients: Sequence[Gradient], tolerance: float) -> list[tuple[Sequence[int], float]]:
+    """Return one factor for all that each rank holds of the gradients, or nothing unless each rank has one."""
+    held = collections.defaultdict(list)
+    for gradient in gradients:
+        for piece in gradient.measurement.pieces:
+            held[piece.ranks].append(piece)
+    factors = [(ranks, fit_of(pieces, tolerance).factor) for ranks, pieces in sorted(held.items())]
     if any(factor is None for _, factor in factors):
         return []
     return [(ranks, factor) for ranks, factor in factors if factor is not None]

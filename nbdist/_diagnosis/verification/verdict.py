@@ -47,7 +47,7 @@ def judge_verification(verification: Verification) -> Report:
         advice=[" ".join(fixes.describe(cause, verification, fits)), *verification.doubts],
         pool=[*filter(None, [verification.unmatched]), *verification.remarks],
         differences=[_difference(each) for each in [cause, *consequences][:_MAX_DIFFERENCES]],
-        layers=layers_of(forward, backward, fits, cause),
+        layers=layers_of(forward, [] if cause.phase == "forward" else backward, fits, cause),
     )
 
 

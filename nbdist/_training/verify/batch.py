@@ -15,6 +15,7 @@ from nbdist._protocol.ranks import name_ranks
 from nbdist._torch.tensors import is_dtensor
 from nbdist._training.values.tensors import local_part
 from nbdist._training.verify.exchange import Exchange, Offer
+from nbdist._training.verify.models import is_freed
 from nbdist._training.verify.running import Run, Runner
 
 _GIVE_IT = "Give the whole batch yourself, as in --against step(model, whole_batch)"
@@ -52,7 +53,7 @@ class Batch:
         for each in runner.reached:
             tensor = each.value
             is_data = isinstance(tensor, torch.Tensor) and not isinstance(tensor, torch.nn.Parameter)
-            if not is_data or id(tensor) in models or not run.operators.has_read(tensor):
+            if not is_data or id(tensor) in models or is_freed(tensor) or not run.operators.has_read(tensor):
                 continue
             if id(tensor) in named or not run.operators.has_written(tensor):  # a buffer of gradients is no batch
                 whole = tensor.full_tensor() if is_dtensor(tensor) else tensor

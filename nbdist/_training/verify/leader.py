@@ -52,6 +52,7 @@ class Leader:
         self._stories = [told.story for told in everyone]
         self._remarks: list[str] = []
         self._doubts: list[str] = []
+        self._gathers = False
         self._activations: list[Activation] = []
 
     def compare_gradients(self, against: Callable[[], Runner] | None) -> int:
@@ -76,6 +77,7 @@ class Leader:
             )
         self._remarks = remarks.on_the_setup(self._stories, reference, joined)
         self._remarks += remarks.on_the_runs(self._stories, run, self._comparison.only_on_some_ranks)
+        self._gathers = run.operators.gathers
         self._doubts = remarks.doubts_about(reference, run)
         return self._depth_to_record()
 
@@ -102,6 +104,7 @@ class Leader:
             unmatched=unmatched.strip(),
             doubts=tuple(self._doubts),
             is_derived=self._batch is not None,
+            gathers=self._gathers,
             draws_outside_torch=any(story.draws_outside_torch for story in self._stories),
             own_optimizer=next(optimizers, ""),
         )

@@ -48,6 +48,10 @@ class Parameter:
             return local_tensor(self.stored).detach()
         return self._in_flat(fsdp1.local_shard(self.flat).detach())
 
+    def require_values(self) -> None:
+        if is_freed(self.weight()):
+            raise OptionError(f"the memory of `{self.name}` is freed between steps, so its values cannot be read")
+
     def gradient(self) -> torch.Tensor | None:
         """Return this rank's part of the gradient. For a DTensor that is still a sum of terms, this communicates."""
         gradient = self.stored.grad
@@ -112,6 +116,12 @@ def those_in_use(models: Sequence[Model], used: Collection[object], called: Coll
     training = [model for model in chosen if model.modules and any(p.stored.requires_grad for p in model.parameters)]
     sole = training[0] if len(training) == 1 else None
     return [model if model is sole else _with_path(model) for model in chosen]
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether a sharding has taken the tensor's memory away for now. Reading it would crash the process."""
+    local = local_tensor(tensor)
+    return local.layout is torch.strided and local.numel() > 0 and not local.untyped_storage().nbytes()
 
 
 def join_names(outer: str, inner: str) -> str:

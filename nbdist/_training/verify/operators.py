@@ -29,6 +29,8 @@ class Operators:
         """The dtypes in which the step multiplies matrices or communicates."""
         self.scalars: set[float] = set()
         """The numbers by which the reference has multiplied or divided a tensor."""
+        self.gathers = False
+        """The reference has stood in for an all_gather."""
         self._is_reference = is_reference
         self._is_alone = is_alone
         self._perturbation = perturbation
@@ -67,6 +69,7 @@ class Operators:
         self, operator: Any, arguments: tuple[Any, ...], named: dict[str, Any], inputs: list[torch.Tensor]
     ) -> Any:
         if self._is_alone:
+            self.gathers |= "allgather" in dispatch_modes.name_of(operator)
             return world_of_one.run_collective(operator, arguments, named)
         if self._is_reference:
             raise Communicates

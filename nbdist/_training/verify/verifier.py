@@ -101,6 +101,7 @@ def _offers(record: Record, offer: Any) -> tuple[Offer, Offer | None]:
 def _tell(runner: Runner, run: Run, batch: Batch | None, exchange: Exchange) -> Told:
     held = []
     for parameter in runner.parameters:
+        parameter.require_values()
         gradient = run.gradients.get(parameter.key)
         offered = None if gradient is None else exchange.offer(gradient)
         held.append(Held(parameter.names, parameter.shard, exchange.offer(parameter.weight()), offered))
