@@ -4,7 +4,7 @@ import argparse
 import collections
 import statistics
 
-from speed import alone, check, guard, large_models, live, nodes, rivals, scripts, store, training
+from speed import alone, check, guard, large_models, live, nodes, rivals, scripts, store, training, verifying
 
 PARTS = {
     "start": rivals.start,
@@ -16,6 +16,7 @@ PARTS = {
     "live": live.looks,
     "check": check.checks,
     "large-models": large_models.features,
+    "verify": verifying.against_plain_steps,
     "faults": alone.faults,
     "attaching": alone.attaching,
     "footprint": alone.footprint,

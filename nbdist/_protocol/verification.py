@@ -33,14 +33,22 @@ class Overlap:
 
 
 @message
+class Noise:
+    """How far rounding errors move a tensor of the reference, relative to its norm."""
+
+    distance: float = 0.0
+    scale: float = 0.0
+    """The part of that which is along the tensor itself."""
+
+
+@message
 class Measurement:
     """One tensor of the reference, beside what the ranks hold of it."""
 
     pieces: tuple[Overlap, ...]
     sums: tuple[Overlap, ...]
     """If ranks hold unequal values for the same part: the sum of those, for each part."""
-    noise: float
-    """How far rounding errors move the reference, relative to its norm."""
+    noise: Noise
     epsilon: float
     """The relative size of one rounding, in the coarsest dtype that the values have been through."""
     coverage: float = 1.0

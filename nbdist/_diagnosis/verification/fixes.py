@@ -6,7 +6,7 @@ import collections
 import math
 from collections.abc import Mapping, Sequence
 
-from nbdist._diagnosis.verification.fits import Fit, fit_of, wrong_among
+from nbdist._diagnosis.verification.fits import Fit, Tolerance, fit_of, wrong_among
 from nbdist._diagnosis.verification.placing import Cause, Sighting, common_factor
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.training import listed
@@ -27,7 +27,17 @@ def describe(cause: Cause, verification: Verification, fits: Mapping[str, Fit]) 
 def lacks_only_a_reduction(verification: Verification, fits: Mapping[str, Fit]) -> bool:
     """Whether each wrong gradient is right once it is summed or averaged over the ranks."""
     wrong = _wrong_gradients(verification, fits)
-    return all(_missing_reduction(each.measurement, fits[each.name].tolerance) for each in wrong)
+    return all(_missing_reduction(each.measurement, fits[each.name].allowed) for each in wrong)
+
+
+def is_everywhere(fits: Mapping[str, Fit]) -> bool:
+    """Whether all gradients are wrong. A factor near 1 is beyond doubt only in some, and fits the others too."""
+    clear = [fit for fit in fits.values() if not fit.is_faint]
+    return len(clear) > 1 and (
+        not any(fit.agrees for fit in clear)
+        or common_factor(clear) is not None
+        and not all(fit.agrees for fit in clear)
+    )
 
 
 def _wrong_gradients(verification: Verification, fits: Mapping[str, Fit]) -> list[Gradient]:
@@ -53,15 +63,13 @@ def _of_a_module(cause: Cause, sighting: Sighting, verification: Verification) -
         subject = (
             f"What it gives `{sighting.module}`" if is_forward else f"The gradient that it gives `{sighting.module}`"
         )
-    reduction = _missing_reduction(measurement, sighting.fit.tolerance, sighting.scale)
+    reduction = _missing_reduction(measurement, sighting.fit.allowed, sighting.scale)
     if reduction:
         verb, ranks = reduction
         what = "a partial sum" if verb == "summed" else "only its own"
         return [f"{subject} is right only when {verb} over {ranks}. Each rank holds {what}, so all_reduce it."]
     if sighting.fit.error == math.inf:
-        return [
-            f"{subject} has NaN or inf on {_ranks_off(measurement, sighting.fit.tolerance)}, and not in one process."
-        ]
+        return [f"{subject} has NaN or inf on {_ranks_off(measurement, sighting.fit.allowed)}, and not in one process."]
     if sighting.fit.factor is not None:
         factor = sighting.fit.factor
         return [
@@ -78,7 +86,7 @@ def _of_a_module(cause: Cause, sighting: Sighting, verification: Verification) -
             f"{subject} is off by the same vector in every row. A bias belongs after the all_reduce, and only once."
         ]
     given = "inputs" if is_forward else "output's gradient"
-    ranks = _ranks_off(measurement, sighting.fit.tolerance, sighting.scale)
+    ranks = _ranks_off(measurement, sighting.fit.allowed, sighting.scale)
     sentences = [f"{subject} is off by {_share(sighting.fit.error)} on {ranks}"]
     sentences[0] += f", from the right {given}." if sighting.leaves else ", and all that came before is right."
     if is_forward and verification.is_derived and sighting.measurement.coverage == 1 and len(measurement.pieces) > 1:
@@ -94,7 +102,7 @@ def _of_the_loss(cause: Cause, sighting: Sighting, verification: Verification) -
         factor = cause.fit.factor
         sentences = [f"The model's outputs are right, and every gradient is {_times(factor, cause.fit)} one process's."]
         return sentences + (_of_a_factor(factor, cause.fit, verification) or ["Check how the loss is scaled."])
-    weights = _factors_by_rank(sighting.measurement, sighting.fit.tolerance)
+    weights = _factors_by_rank(sighting.measurement, sighting.fit.allowed)
     if weights:
         mean = sum(factor for _, factor in weights) / len(weights)
         return [
@@ -103,7 +111,7 @@ def _of_the_loss(cause: Cause, sighting: Sighting, verification: Verification) -
             "That is a mean of unequal means. Divide a sum by the number of all tokens or samples, on all ranks and in "
             "all micro-batches.",
         ]
-    if reduction := _missing_reduction(sighting.measurement, sighting.fit.tolerance):
+    if reduction := _missing_reduction(sighting.measurement, sighting.fit.allowed):
         return [f"The gradient of the model's output is right only when {reduction[0]} over {reduction[1]}."]
     return [
         f"The model's outputs are right, and their gradient is off by {_share(sighting.fit.residual)}, "
@@ -116,35 +124,35 @@ def _of_gradients(verification: Verification, fits: Mapping[str, Fit]) -> list[s
     wrong = _wrong_gradients(verification, fits)
     first = wrong[0].measurement
     fit = fits[wrong[0].name]
-    if 1 < len(wrong) == sum(not each.is_faint for each in fits.values()):
+    if is_everywhere(fits):
         subject = "Every gradient is"
     elif len(wrong) == 1:
         subject = f"The gradient of `{wrong[0].name}` is"
     else:
         subject = f"The gradients of {listed((each.name for each in wrong), 4)} are"
 
-    if reduction := _missing_reduction(first, fit.tolerance):
+    if reduction := _missing_reduction(first, fit.allowed):
         verb, ranks = reduction
         return [
             f"{subject} right only when {verb} over {ranks}. That all_reduce is missing, or has not been waited for."
         ]
     if fit.error == math.inf:
-        return [f"{subject} NaN or inf on {_ranks_off(first, fit.tolerance)}, and not in one process."]
+        return [f"{subject} NaN or inf on {_ranks_off(first, fit.allowed)}, and not in one process."]
     factor = common_factor([fits[each.name] for each in wrong])
     if factor == 0:
         return [f"{subject} missing or zero on the ranks, and not in one process."]
     if factor is not None:
         return [f"{subject} {_times(factor, fit)} one process's.", *_of_a_factor(factor, fit, verification)]
-    right = [rank for piece in first.pieces if fit_of([piece], fit.tolerance).agrees for rank in piece.ranks]
+    right = [rank for piece in first.pieces if fit_of([piece], fit.allowed).agrees for rank in piece.ranks]
     if right and first.sums:
         return [f"{subject} right only on {name_ranks(right)}. Only all_reduce gives every rank the result."]
-    factors = _factors_of_ranks(wrong, fit.tolerance)
+    factors = _factors_of_ranks(wrong, fit.allowed)
     if len(factors) > 1:
         return [
             f"{subject} scaled by each rank in its own way: {_by_rank(factors)}.",
             "That is what clipping by a rank's own norm does. Add up the squared norms of all ranks first.",
         ]
-    return [f"{subject} off by {_share(fit.error)} on {_ranks_off(first, fit.tolerance)}, and by no constant factor."]
+    return [f"{subject} off by {_share(fit.error)} on {_ranks_off(first, fit.allowed)}, and by no constant factor."]
 
 
 def _of_a_factor(factor: float, fit: Fit, verification: Verification) -> list[str]:
@@ -169,7 +177,7 @@ def _of_a_factor(factor: float, fit: Fit, verification: Verification) -> list[st
     return sentences
 
 
-def _missing_reduction(measurement: Measurement, tolerance: float, scale: float = 1.0) -> tuple[str, str] | None:
+def _missing_reduction(measurement: Measurement, tolerance: Tolerance, scale: float = 1.0) -> tuple[str, str] | None:
     """Return "summed" or "averaged" if that would put the ranks' unequal values right, and over which ranks."""
     groups = [each for each in measurement.sums if each.terms > 1]
     if not groups:
@@ -189,7 +197,7 @@ def _is_shifted(overlaps: Sequence[Overlap]) -> bool:
     return sum(each.shift for each in overlaps) > _NEARLY_ALL * sum(each.distance for each in overlaps)
 
 
-def _factors_by_rank(measurement: Measurement, tolerance: float) -> list[tuple[Sequence[int], float]]:
+def _factors_by_rank(measurement: Measurement, tolerance: Tolerance) -> list[tuple[Sequence[int], float]]:
     """Return each piece's own factor, or nothing unless each of them has one."""
     factors = [(piece.ranks, fit_of([piece], tolerance).factor) for piece in measurement.pieces if piece.reference]
     if any(factor is None for _, factor in factors):
@@ -197,7 +205,7 @@ def _factors_by_rank(measurement: Measurement, tolerance: float) -> list[tuple[S
     return [(ranks, factor) for ranks, factor in factors if factor is not None]
 
 
-def _factors_of_ranks(gradients: Sequence[Gradient], tolerance: float) -> list[tuple[Sequence[int], float]]:
+def _factors_of_ranks(gradients: Sequence[Gradient], tolerance: Tolerance) -> list[tuple[Sequence[int], float]]:
     """Return one factor for all that each rank holds of the gradients, or nothing unless each rank has one."""
     held = collections.defaultdict(list)
     for gradient in gradients:
@@ -214,7 +222,7 @@ def _by_rank(factors: Sequence[tuple[Sequence[int], float]]) -> str:
     return ", ".join(shown) + (", …" if len(factors) > _RANKS_LISTED else "")
 
 
-def _ranks_off(measurement: Measurement, tolerance: float, scale: float = 1.0) -> str:
+def _ranks_off(measurement: Measurement, tolerance: Tolerance, scale: float = 1.0) -> str:
     fits = [(piece.ranks, fit_of([piece], tolerance)) for piece in measurement.pieces]
     off = [rank for ranks, fit in fits if fit.factor is None or not fit.has_scale(scale) for rank in ranks]
     return name_ranks(off or [rank for ranks, _ in fits for rank in ranks])

@@ -35,7 +35,7 @@ class Sighting:
     def summed(self) -> Fit | None:
         """How the sum over the ranks fits, if they hold unequal values for the same part."""
         sums = self.measurement.sums
-        return _rescaled(fit_of(sums, self.fit.tolerance), self.scale) if sums else None
+        return _rescaled(fit_of(sums, self.fit.allowed), self.scale) if sums else None
 
     @property
     def is_partial(self) -> bool:
@@ -98,7 +98,7 @@ def find_cause(
     if cause and _explains(cause, backward, fits):
         return cause
 
-    factor = common_factor([fits[name] for name in wrong]) if len(wrong) * 2 > len(fits) else None
+    factor = common_factor(list(fits.values()))
     if backward and factor:
         scale = backward[0].scale
         tolerance = statistics.median(fits[name].scale_tolerance for name in wrong)
@@ -112,7 +112,7 @@ def common_factor(fits: Sequence[Fit]) -> float | None:
     """Return the one factor that explains all of these fits, if there is one. The tightest fits count the most."""
     if any(fit.factor is None for fit in fits):
         return None
-    weights = [1 / max(fit.tolerance, math.ulp(1.0)) ** 2 for fit in fits]
+    weights = [1 / max(fit.scale_tolerance, math.ulp(1.0)) ** 2 for fit in fits]
     factor = sum(fit.scale * weight for fit, weight in zip(fits, weights, strict=True)) / sum(weights)
     return factor if all(fit.has_scale(factor) for fit in fits) else None
 
@@ -129,7 +129,7 @@ def _rescaled(fit: Fit, scale: float) -> Fit:
     if fit.error in (0.0, math.inf) and fit.residual == fit.error and (fit.error or scale == 1):
         return fit
     relative = fit.scale / scale
-    return Fit(math.hypot(relative - 1, fit.residual * relative), relative, fit.residual, fit.tolerance)
+    return Fit(math.hypot(relative - 1, fit.residual * relative), relative, fit.residual, fit.allowed)
 
 
 def _with_harmless(sightings: list[Sighting]) -> list[Sighting]:

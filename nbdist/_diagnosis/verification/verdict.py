@@ -39,11 +39,10 @@ def judge_verification(verification: Verification) -> Report:
     cause = placing.find_cause(verification, forward, backward, fits)
     _require_a_fair_reference(verification, cause, fits)
     consequences = [Cause("gradient", name, fit) for name, fit in wrong.items() if name != cause.name]
-    is_everywhere = 1 < len(wrong) == sum(not fit.is_faint for fit in fits.values())
     return Report(
         "differs",
         [],
-        f"the parallel step differs from one process's, {_place(cause, is_everywhere)}.",
+        f"the parallel step differs from one process's, {_place(cause, fixes.is_everywhere(fits))}.",
         advice=[" ".join(fixes.describe(cause, verification, fits)), *verification.doubts],
         pool=[*filter(None, [verification.unmatched]), *verification.remarks],
         differences=[_difference(each) for each in [cause, *consequences][:_MAX_DIFFERENCES]],
@@ -104,7 +103,9 @@ def _on_sensitivity(fits: Mapping[str, Fit]) -> list[str]:
     ]
     faint = [name for name, fit in fits.items() if fit.is_faint]
     if faint:
-        sentences.append(f"The gradient is next to zero on both sides for {listed(faint, 3)}.")
+        sentences.append(
+            f"The gradient of {listed(faint, 3)} is zero or mostly rounding, and was held against a typical one."
+        )
     return [" ".join(sentences)]
 
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-from nbdist._protocol.verification import Activation, Measurement
+from nbdist._protocol.verification import Activation, Measurement, Noise
 from nbdist._training.verify.activations import Key, Record
 from nbdist._training.verify.exchange import Exchange, Offer
 from nbdist._training.verify.layouts import Part, likely_parts
-from nbdist._training.verify.measuring import Piece, measure, relative_distance
+from nbdist._training.verify.measuring import Piece, measure, with_noise_of
 
 Records = Sequence[tuple[Key, Record]]
 
@@ -29,27 +29,29 @@ class RankRecords(NamedTuple):
     records: Sequence[Offered]
     names: Mapping[str, str]
     """The reference's name for each of the rank's modules that has one."""
+    held: Collection[str]
+    """The reference's parameters of which the rank holds something."""
     lacking: Collection[str]
-    """The reference's parameters of which the rank holds nothing."""
 
 
 class Noises:
     """How far perturbed runs have moved each of the reference's records, by the record's id."""
 
     def __init__(self, records: Records) -> None:
-        self.of_values: dict[int, float] = collections.defaultdict(float)
-        self.of_gradients: dict[int, float] = collections.defaultdict(float)
+        self.of_values: dict[int, Noise] = collections.defaultdict(Noise)
+        self.of_gradients: dict[int, Noise] = collections.defaultdict(Noise)
         self._calls = _by_key(records)
 
     def add(self, perturbed: Records) -> None:
         seen = set()
         for key, moved_records in _by_key(perturbed).items():
             for record, moved in zip(self._calls.get(key, ()), moved_records, strict=False):
-                if id(record) in seen:
+                number = id(record)
+                if number in seen:
                     continue
-                seen.add(id(record))
-                _raise_noise(self.of_values, id(record), moved.value, record.value)
-                _raise_noise(self.of_gradients, id(record), moved.gradient, record.gradient)
+                seen.add(number)
+                self.of_values[number] = with_noise_of(self.of_values[number], moved.value, record.value)
+                self.of_gradients[number] = with_noise_of(self.of_gradients[number], moved.gradient, record.gradient)
 
 
 def compare(
@@ -60,7 +62,10 @@ def compare(
     partly_held = set()
     for rank in ranks:
         incomplete = {module for name in rank.lacking for module in _modules_around(name)}
+        present = {module for name in rank.held for module in _modules_around(name)}
         for key, offers in _renamed(rank).items():
+            if key.module in incomplete and key.module not in present:  # it is a placeholder, such as nn.Identity
+                continue
             if key.module in incomplete:
                 partly_held.add(key.module)
             # Each micro-batch makes the reference's calls once more.
@@ -136,11 +141,3 @@ def _renamed(rank: RankRecords) -> dict[Key, list[Offered]]:
 def _modules_around(name: str) -> list[str]:
     parts = name.split(".")
     return [".".join(parts[:count]) for count in range(len(parts))]
-
-
-def _raise_noise(noises: dict[int, float], key: int, moved: torch.Tensor | None, expected: torch.Tensor | None) -> None:
-    if moved is None or expected is None:
-        return
-    # Another shape comes from a router that has tipped over, and then the tensor can show nothing.
-    noise = relative_distance(moved, expected) if moved.shape == expected.shape else float("inf")
-    noises[key] = max(noises[key], noise)

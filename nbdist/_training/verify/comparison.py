@@ -13,14 +13,14 @@ import torch
 from nbdist._errors import OptionError
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.training import listed
-from nbdist._protocol.verification import Activation, Gradient
+from nbdist._protocol.verification import Activation, Gradient, Noise
 from nbdist._training.values.tensors import is_finite
 from nbdist._training.verify import activation_matching, memory
 from nbdist._training.verify.activation_matching import Offered, RankRecords
 from nbdist._training.verify.exchange import LEADER, Exchange
 from nbdist._training.verify.layouts import Part
 from nbdist._training.verify.matching import Match, Matcher, Target, module_names
-from nbdist._training.verify.measuring import Piece, measure, relative_distance
+from nbdist._training.verify.measuring import Piece, measure, with_noise_of
 from nbdist._training.verify.reference import Reference
 from nbdist._training.verify.rounding import Perturbation
 from nbdist._training.verify.running import Run
@@ -101,7 +101,7 @@ class Comparison:
             found = self._gradient_pieces(name, pieces[name])
             if found and (target.gradient is not None or any(held.gradient for held, _ in pieces[name])):
                 expected = torch.zeros_like(target.weight) if target.gradient is None else target.gradient
-                self.gradients.append(Gradient(name, measure(expected, found, 0.0, epsilon)))
+                self.gradients.append(Gradient(name, measure(expected, found, Noise(), epsilon)))
         self._add_noise(self._reference.run(Perturbation(self._least_epsilon)))
 
     def compare_activations(
@@ -120,7 +120,8 @@ class Comparison:
         everything = {name for each in names.values() for name in each}
         ranks = []
         for own, renamed, side in zip(offered, self._renames(names), self._sides, strict=True):
-            ranks.append(RankRecords(own, module_names(renamed, side.modules), everything - set(renamed.values())))
+            held = set(renamed.values())
+            ranks.append(RankRecords(own, module_names(renamed, side.modules), held, everything - held))
         epsilon = max(each.measurement.epsilon for each in self.gradients)
         return activation_matching.compare(records, noises, ranks, self._exchange, epsilon)
 
@@ -208,6 +209,5 @@ class Comparison:
         for index, gradient in enumerate(self.gradients):
             expected = self._targets[gradient.name].gradient
             moved = perturbed.gradients.get(keys[gradient.name])
-            if expected is not None and moved is not None:
-                noise = max(gradient.measurement.noise, relative_distance(moved, expected))
-                self.gradients[index] = Gradient(gradient.name, dataclasses.replace(gradient.measurement, noise=noise))
+            noise = with_noise_of(gradient.measurement.noise, moved, expected)
+            self.gradients[index] = Gradient(gradient.name, dataclasses.replace(gradient.measurement, noise=noise))

@@ -25,6 +25,7 @@ from nbdist._training.verify.remarks import Story
 from nbdist._training.verify.running import Runner
 
 _BYTES_ALWAYS_RECORDED = 16 << 20
+_CLEAR_FACTOR = 0.25
 _RECORDINGS_AT_ONCE = 4  # the ranks' own, the reference's, a perturbed one, and room for the runs themselves
 
 
@@ -83,8 +84,8 @@ class Leader:
 
     def compare_activations(self, offered: Sequence[Sequence[Offered]], depth: int) -> None:
         fits = gradient_fits(self._comparison.gradients)
-        # No rounding gives a constant factor, so that needs no second opinion.
-        is_thorough = any(fits[name].factor is None for name in wrong_among(fits))
+        # No rounding gives a constant factor that is far from 1, so that needs no second opinion.
+        is_thorough = any(abs((fits[name].factor or 1) - 1) < _CLEAR_FACTOR for name in wrong_among(fits))
         try:
             with memory.bounded():
                 self._activations = self._comparison.compare_activations(offered, depth, is_thorough)

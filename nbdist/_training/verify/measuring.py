@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from nbdist._protocol.verification import Measurement, Overlap
+from nbdist._protocol.verification import Measurement, Noise, Overlap
 from nbdist._training.verify.layouts import Part
 from nbdist._training.verify.rounding import epsilon_of
 
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
 
 def measure(
-    reference: torch.Tensor, pieces: Sequence[Piece], noise: float, epsilon: float, with_shifts: bool = False
+    reference: torch.Tensor, pieces: Sequence[Piece], noise: Noise, epsilon: float, with_shifts: bool = False
 ) -> Measurement:
     """Pieces that are equal bit for bit are loaded and measured once."""
     by_place: dict[tuple[Part, ...], dict[str, list[Piece]]] = collections.defaultdict(dict)
@@ -88,6 +88,19 @@ def relative_distance(values: torch.Tensor, expected: torch.Tensor) -> float:
     if not found.distance:
         return 0.0
     return math.sqrt(found.distance / found.reference) if found.reference else math.inf
+
+
+def with_noise_of(noise: Noise, moved: torch.Tensor | None, expected: torch.Tensor | None) -> Noise:
+    """Return the larger of that noise and of how far a perturbed run has moved the tensor."""
+    if moved is None or expected is None:
+        return noise
+    if moved.shape != expected.shape:  # a router has tipped over, and then the tensor can show nothing
+        return Noise(math.inf, math.inf)
+    found = overlap(moved, expected)
+    if not found.reference:
+        return noise
+    distance = math.sqrt(found.distance / found.reference)
+    return Noise(max(noise.distance, distance), max(noise.scale, abs(found.along) / found.reference))
 
 
 def _sums(values: torch.Tensor, expected: torch.Tensor) -> list[float]:

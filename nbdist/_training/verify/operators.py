@@ -10,7 +10,7 @@ from nbdist._torch import autograd, dispatch_modes, world_of_one
 from nbdist._torch.tensors import local_tensor
 from nbdist._training.looks.operators import storage_of, tensors_in
 from nbdist._training.verify import randomness
-from nbdist._training.verify.rounding import PRODUCTS, Perturbation, epsilon_of
+from nbdist._training.verify.rounding import LONG_SUMS, PRODUCTS, Perturbation, epsilon_of, make_precise
 
 _SCALING = frozenset({"div", "div_", "mul", "mul_", "floor_divide"})
 
@@ -61,6 +61,8 @@ class Operators:
         name = dispatch_modes.name_of(operator)
         if name in PRODUCTS:
             self._note_product(inputs, result)
+        elif self._perturbation and name in LONG_SUMS:
+            make_precise(operator, arguments, named, result)
         elif self._is_reference and name.removeprefix(dispatch_modes.FOR_EACH) in _SCALING:
             self.scalars.update(each for each in arguments if type(each) in (int, float))
         return result

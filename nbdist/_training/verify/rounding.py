@@ -7,11 +7,23 @@ which misses what the backward pass adds, and the gradients that are nothing but
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from nbdist._torch import dispatch_modes
+from nbdist._torch.tensors import map_tensors
+from nbdist._training.looks.operators import tensors_in
+
 PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution", "convolution_backward"})
+
+LONG_SUMS = frozenset(
+    """
+    sum mean embedding_dense_backward index_add scatter_add nll_loss_forward native_layer_norm_backward
+    native_group_norm_backward native_batch_norm_backward linalg_vector_norm norm
+    """.split()
+) | {f"{dispatch_modes.FOR_EACH}norm"}
+"""Some kernels for these add up in the dtype of their input, and so lose small terms. That error is no noise."""
 
 _ROUNDINGS_OF_A_LONG_SUM = 2.0
 _ROUNDINGS_OF_A_HALF = 0.5  # half precision sums in float32, and rounds once at the end
@@ -43,6 +55,27 @@ class Perturbation(NamedTuple):
         rows = rows.nan_to_num(0.0, 0.0) / math.sqrt(product.shape[-1])
         columns = product.unsqueeze(0).sum(tuple(range(product.dim())), dtype=_wide(product))
         product.addcmul_(rows * _signs(rows), _signs(columns), value=self.sign * size)
+
+
+def make_precise(operator: Any, arguments: tuple[Any, ...], named: dict[str, Any], result: Any) -> None:
+    """Overwrite the result of one of the `LONG_SUMS` with what a wider dtype gives.
+
+    In float32 only norms need that. On a CPU, that of ten million elements is off by 0.1%.
+    """
+    dtypes = {each.dtype for each in tensors_in(arguments) if each.is_floating_point()}
+    is_half = any(epsilon_of(dtype) >= _HALF for dtype in dtypes)
+    is_norm = dispatch_modes.name_of(operator).endswith("norm") and dtypes == {torch.float32}
+    if not (is_half or is_norm) or named.get("dtype") or "out" in named:
+        return
+    wider = torch.float64 if is_norm else torch.float32
+    if isinstance(arguments[0], list):  # a tensor at a time, to spare the memory
+        precise = [operator([each.to(wider)], *arguments[1:], **named) for each in arguments[0]]
+    else:
+        precise = operator(
+            *map_tensors(lambda each: each.to(wider) if each.is_floating_point() else each, arguments), **named
+        )
+    for tensor, values in zip(tensors_in(result), tensors_in(precise), strict=True):
+        tensor.copy_(values)
 
 
 def epsilon_of(dtype: torch.dtype) -> float:
