@@ -195,10 +195,10 @@ def _ended(pool: Pool, job: Job, report: Report) -> clients.Finished:
 
 
 def _verdict(measured: object, of_the_cell: Report) -> Report:
-    if isinstance(measured, rq.Refusal):
-        raise OptionError(measured.message)
-    assert isinstance(measured, Verification)
-    verdict = judge_verification(measured)
+    verdict = judge_verification(measured) if isinstance(measured, Verification) else measured
+    if isinstance(verdict, rq.Refusal):
+        raise OptionError(verdict.message)
+    assert isinstance(verdict, Report)
     report = dataclasses.replace(verdict, pool=[*verdict.pool, *of_the_cell.pool], seconds=of_the_cell.seconds)
     if report.is_fault:
         raise error_for(report)

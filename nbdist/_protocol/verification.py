@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import field
+
 from nbdist._protocol.message import message
 
 
@@ -78,6 +80,20 @@ class Activation:
 
 
 @message
+class Doubts:
+    """The ways in which a step that is right could still differ from its reference."""
+
+    scales_by: int | None = None
+    """A number of ranks by which the reference has multiplied or divided, although it was the only rank."""
+    counts_of_heads: tuple[str, ...] = ()
+    """Attributes of modules under tensor parallelism that the reference has taken as they are."""
+    draws_outside_torch: bool = False
+    """The step draws from NumPy's or Python's generator."""
+    own_optimizer: str = ""
+    """The class of the optimizer at whose step the gradients were taken, if it is not one of torch's."""
+
+
+@message
 class Verification:
     world_size: int
     gradients: tuple[Gradient, ...]
@@ -88,13 +104,8 @@ class Verification:
     """What was taken for the model and the batch, and how the reference was run."""
     unmatched: str = ""
     """Sentences on the parameters that could not be compared."""
-    doubts: tuple[str, ...] = ()
-    """Sentences on how the reference may be at fault, for a report of a difference."""
+    doubts: Doubts = field(default_factory=Doubts)
     is_derived: bool = False
     """nbdist has made the reference from the parallel step."""
     gathers: bool = False
     """The step's own code has an all_gather."""
-    draws_outside_torch: bool = False
-    """The step draws from NumPy's or Python's generator."""
-    own_optimizer: str = ""
-    """The class of the optimizer at whose step the gradients were taken, if it is not one of torch's."""

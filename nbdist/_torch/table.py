@@ -298,6 +298,18 @@ FEATURES = (
         ),
     ),
     Feature(
+        "verifying",
+        lost="%dist_verify cannot derive a reference",
+        is_promise=False,
+        patches=(
+            Patch(
+                "torch.distributed.ProcessGroup, DeviceMesh and DTensor",
+                "size from_local",
+                "Only while %dist_verify runs a step as one process, whose groups have one rank",
+            ),
+        ),
+    ),
+    Feature(
         "calls of modules",
         lost="--check and a profile cannot name a module, and an evaluation in a pause may change the run",
         is_promise=True,
@@ -305,7 +317,7 @@ FEATURES = (
             Patch(
                 "torch.nn.Module",
                 "__call__",
-                "Only under --check, in a profile and in a pause: global hooks see no keyword arguments",
+                "Only for --check, a profile, a pause and %dist_verify: global hooks see no keyword arguments",
             ),
         ),
     ),

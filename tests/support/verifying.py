@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 
 import nbdist
+from nbdist._protocol.report_text import report_text
 
 PRELUDE = """
 import collections, contextlib, copy, random, numpy, torch.nn.functional as F
@@ -238,7 +239,8 @@ import torch.distributed.nn
         "gradient", "embed.weight", "all_gather", factor=0.5,
     ),
     "a rank's own batch statistics": Case(
-        "net = Net()\nnet.blocks[1].norm2 = (nn.BatchNorm1d(8) if bug else nn.LayerNorm(16)).to(device)\nmodel = DDP(net)",
+        "net = Net()\nnet.blocks[1].norm2 = (nn.BatchNorm1d(8) if bug else nn.LayerNorm(16)).to(device)\n"
+        "model = DDP(net)",
         "forward", "blocks.1.norm2", "SyncBatchNorm",
     ),
     "five percent in one layer, in bfloat16": Case(
@@ -483,3 +485,66 @@ def check_mistake(session, case):
     assert cause.error > cause.tolerance
     assert case.words in str(raised.value)
     check_right(session, case)
+
+
+def check_words(session, case):
+    assert case.words in report_text(check_right(session, case))
+
+
+MODELS = {
+    "DDP": "DDP(net, gradient_as_bucket_view=True)",
+    "FSDP1": "FSDP(net, use_orig_params=True, device_id=device)",
+    "FSDP2": "sharded(net)",
+}
+# Two models train alike, and only one is verified in between. `trouble` comes in the middle of a backward pass.
+TWINS = """
+import pathlib, time
+class Trouble(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    @staticmethod
+    def backward(ctx, grad):
+        trouble()
+        return grad
+def trouble():
+    pass
+def build():
+    net = Net(dropout=0.1, layers=2)
+    net.blocks[0].norm1 = nn.BatchNorm1d(8).to(device)
+    net.blocks[0].register_forward_hook(lambda module, inputs, output: Trouble.apply(output))
+    model = {model}
+    model.optimizer, model.losses = torch.optim.AdamW(model.parameters()), []
+    return model
+def step(model, batch):
+    loss = entropy(model(batch["x"]), batch["y"])
+    loss.backward()
+    model.losses.append(loss.item())
+    model.optimizer.step()
+model, twin = build(), build()
+for each in (model, twin):
+    torch.manual_seed(rank)
+    step(each, batch)
+"""
+GO_ON = """
+assert state_of(model) == before
+def trouble():
+    pass
+for each in (model, twin):
+    torch.manual_seed(rank)
+    for _ in range(2):
+        step(each, batch)
+assert model.losses == twin.losses and len(model.losses) == 3
+assert state_of(model)[1] == state_of(twin)[1]
+"""
+TROUBLES = {
+    "a difference": ("pass", nbdist.VerificationError),
+    "an error on one rank": ("assert rank == 0", nbdist.RankError),
+    "an error in the reference": ("assert dist.get_world_size() > 1", nbdist.OptionError),
+}
+
+
+def check_nothing_changes(session, model, trouble):
+    code, error = TROUBLES[trouble]
+    prepare(session, TWINS.format(model=MODELS[model]) + f"def trouble():\n    {code}")
+    with pytest.raises(error):
+        session.verify(STEP)
+    session.run(GO_ON)

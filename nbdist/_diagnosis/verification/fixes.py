@@ -35,8 +35,7 @@ def is_everywhere(fits: Mapping[str, Fit]) -> bool:
     clear = [fit for fit in fits.values() if not fit.is_faint]
     return len(clear) > 1 and (
         not any(fit.agrees for fit in clear)
-        or common_factor(clear) is not None
-        and not all(fit.agrees for fit in clear)
+        or (common_factor(clear) is not None and not all(fit.agrees for fit in clear))
     )
 
 

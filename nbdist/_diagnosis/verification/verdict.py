@@ -3,71 +3,104 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from nbdist._diagnosis.verification import fixes, placing
 from nbdist._diagnosis.verification.fits import Fit, gradient_fits, wrong_among
 from nbdist._diagnosis.verification.layers import finite, layers_of
-from nbdist._diagnosis.verification.placing import Cause
-from nbdist._errors import OptionError
+from nbdist._diagnosis.verification.placing import Cause, Sighting
 from nbdist._protocol.report import Difference, Report
+from nbdist._protocol.requests import Refusal
 from nbdist._protocol.training import listed
-from nbdist._protocol.verification import Verification
+from nbdist._protocol.verification import Doubts, Verification
 
 _MAX_DIFFERENCES = 50
 
 
-def judge_verification(verification: Verification) -> Report:
+def judge_verification(verification: Verification) -> Report | Refusal:
     fits = gradient_fits(verification.gradients)
     forward = placing.forward_pass(verification.activations)
     backward = placing.backward_pass(verification.activations)
-    wrong = {name: fits[name] for name in wrong_among(fits)}
+    wrong = wrong_among(fits)
     if not wrong:
-        if verification.unmatched:
-            raise OptionError(f"{len(fits)} gradients agree, but not all could be compared. {verification.unmatched}")
-        # What is off on the way to the right gradients is a convention, such as the scale of a rank's own loss.
-        forward, backward = ([each for each in sightings if each.fit.agrees] for sightings in (forward, backward))
-        return Report(
-            "ok",
-            [],
-            f"the parallel step gives the gradients of one process, for all {len(fits)} parameters.",
-            advice=_on_sensitivity(fits),
-            pool=list(verification.remarks),
-            layers=layers_of(forward, backward, fits, None),
-        )
+        return _agreement(verification, forward, backward, fits)
 
     cause = placing.find_cause(verification, forward, backward, fits)
-    _require_a_fair_reference(verification, cause, fits)
-    consequences = [Cause("gradient", name, fit) for name, fit in wrong.items() if name != cause.name]
+    if refusal := _why_no_verdict(verification, cause, fits):
+        return Refusal(refusal)
+    consequences = [Cause("gradient", name, fits[name]) for name in wrong if name != cause.name]
     return Report(
         "differs",
         [],
         f"the parallel step differs from one process's, {_place(cause, fixes.is_everywhere(fits))}.",
-        advice=[" ".join(fixes.describe(cause, verification, fits)), *verification.doubts],
+        advice=[" ".join(fixes.describe(cause, verification, fits)), *_caveats(verification.doubts, cause)],
         pool=[*filter(None, [verification.unmatched]), *verification.remarks],
         differences=[_difference(each) for each in [cause, *consequences][:_MAX_DIFFERENCES]],
         layers=layers_of(forward, [] if cause.phase == "forward" else backward, fits, cause),
     )
 
 
-def _require_a_fair_reference(verification: Verification, cause: Cause, fits: Mapping[str, Fit]) -> None:
-    """Refuse where a step that is right would differ in just this way."""
+def _agreement(
+    verification: Verification, forward: Sequence[Sighting], backward: Sequence[Sighting], fits: Mapping[str, Fit]
+) -> Report | Refusal:
+    if verification.unmatched:
+        return Refusal(f"{len(fits)} gradients agree, but not all could be compared. {verification.unmatched}")
+    if all(fit.is_faint for fit in fits.values()):
+        return Refusal(
+            "a rounding alone changes this step's gradients so much that nothing can be compared. "
+            "Verify it in float32, or with a larger batch"
+        )
+    # What is off on the way to the right gradients is a convention, such as the scale of a rank's own loss.
+    forward = [each for each in forward if each.fit.agrees]
+    backward = [each for each in backward if each.fit.agrees]
+    counted = "its one parameter" if len(fits) == 1 else f"all {len(fits)} parameters"
+    return Report(
+        "ok",
+        [],
+        f"the parallel step gives the gradients of one process, for {counted}.",
+        advice=[_on_sensitivity(fits)],
+        pool=list(verification.remarks),
+        layers=layers_of(forward, backward, fits, None),
+    )
+
+
+def _why_no_verdict(verification: Verification, cause: Cause, fits: Mapping[str, Fit]) -> str:
+    """Give the reason if a step that is right would differ in just this way."""
+    doubts = verification.doubts
     if verification.is_derived and cause.is_input and cause.sighting and not cause.sighting.measurement.is_split:
-        raise OptionError(
+        return (
             "the batches could not be joined: as one process, the model did not get the inputs of all ranks. "
             "Put a rank's batch in a variable and pass it, as in step(model, batch), or give --against"
         )
-    if verification.draws_outside_torch and cause.phase in ("forward", "loss"):
-        raise OptionError(
+    if doubts.draws_outside_torch and cause.phase in ("forward", "loss"):
+        return (
             "the results differ, but the step draws from NumPy's or Python's generator, which nbdist cannot make the "
             "same for a rank and for one process. Draw those numbers before the step, as a part of the batch"
         )
-    is_unreduced = cause.phase == "gradient" and fixes.lacks_only_a_reduction(verification, fits)
-    if verification.own_optimizer and is_unreduced:
-        raise OptionError(
-            f"the gradients are right once they are reduced over the ranks, and `{verification.own_optimizer}` gets "
-            "them before that. Whether its step reduces them was not checked. If it does not, that is the mistake"
+    if doubts.own_optimizer and cause.phase == "gradient" and fixes.lacks_only_a_reduction(verification, fits):
+        return (
+            f"the gradients are right once they are reduced over the ranks, and `{doubts.own_optimizer}` gets them "
+            "before that. Whether its step reduces them was not checked. If it does not, that is the mistake"
         )
+    return ""
+
+
+def _caveats(doubts: Doubts, cause: Cause) -> list[str]:
+    """Say where the reference that nbdist has made would give just this difference, if it is what is wrong."""
+    caveats = []
+    count = doubts.scales_by
+    if count and cause.fit.factor and (cause.fit.has_scale(count) or cause.fit.has_scale(1 / count)):
+        caveats.append(
+            f"As one process the step still scales by {count}. If that stands for the number of ranks, write "
+            "`dist.get_world_size()` there, and verify again."
+        )
+    heads = [name for name in doubts.counts_of_heads if placing.parent_of(name) == cause.name]
+    if heads and cause.phase == "forward":
+        caveats.append(
+            f"One process took `{heads[0]}` for the number of all heads, and so did each rank for its own. "
+            "If it already counts only a rank's own, give a reference with --against."
+        )
+    return caveats
 
 
 def _place(cause: Cause, is_everywhere: bool) -> str:
@@ -87,26 +120,19 @@ def _difference(cause: Cause) -> Difference:
     return Difference(cause.name, cause.phase, error, tolerance, factor)
 
 
-def _on_sensitivity(fits: Mapping[str, Fit]) -> list[str]:
-    seen = [fit for fit in fits.values() if not fit.is_faint]
-    if not seen:
-        raise OptionError(
-            "a rounding alone changes this step's gradients so much that nothing can be compared. "
-            "Verify it in float32, or with a larger batch"
-        )
-    typical = statistics.median_low(fit.tolerance for fit in seen)
-    scale = statistics.median_low(fit.scale_tolerance for fit in seen)
-    worst = max(fit.tolerance for fit in seen)
-    sentences = [
-        f"An error of {_share(typical)} in a typical gradient would have shown, or one of {_share(scale)} in its "
-        f"scale. In the noisiest it would take {_share(worst)}."
-    ]
+def _on_sensitivity(fits: Mapping[str, Fit]) -> str:
+    clear = [fit for fit in fits.values() if not fit.is_faint]
+    typical = _share(statistics.median_low(fit.tolerance for fit in clear))
+    scale = _share(statistics.median_low(fit.scale_tolerance for fit in clear))
+    worst = _share(max(fit.tolerance for fit in clear))
+    text = (
+        f"An error of {typical} in a typical gradient would have shown, or one of {scale} in its scale. "
+        f"In the noisiest it would take {worst}."
+    )
     faint = [name for name, fit in fits.items() if fit.is_faint]
     if faint:
-        sentences.append(
-            f"The gradient of {listed(faint, 3)} is zero or mostly rounding, and was held against a typical one."
-        )
-    return [" ".join(sentences)]
+        text += f" Of {listed(faint, 3)} the gradient is zero or mostly rounding, and was held against a typical one."
+    return text
 
 
 def _share(tolerance: float) -> str:

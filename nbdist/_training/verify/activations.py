@@ -78,7 +78,7 @@ class Recorder:
         record = Record(value)
         self._latest[id(tensor)] = weakref.ref(tensor), record
         if tensor.requires_grad and torch.is_grad_enabled():
-            tensor.register_hook(functools.partial(_add_gradient, record))  # type: ignore[no-untyped-call]
+            tensor.register_hook(functools.partial(_add_gradient, record))
         return record
 
 

@@ -93,7 +93,7 @@ class Comparison:
         else:
             self._match_by_values()
 
-        pieces = collections.defaultdict(list)
+        pieces: dict[str, list[tuple[Held, tuple[Part, Part]]]] = collections.defaultdict(list)
         for weight, match in self._matches:
             pieces[match.name] += [(held, (match.part, held.part)) for held in weight.held if held.part.elements]
         epsilon = max(coarsest, run.operators.epsilon)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,9 @@ import torch
 from nbdist._diagnosis.verification.fits import gradient_fits, wrong_among
 from nbdist._errors import OptionError
 from nbdist._guard.guard import Guard
+from nbdist._machine.limits import usable_cpus
 from nbdist._protocol.training import listed
-from nbdist._protocol.verification import Activation, Verification
+from nbdist._protocol.verification import Activation, Doubts, Verification
 from nbdist._training.verify import memory, remarks
 from nbdist._training.verify.activation_matching import Offered
 from nbdist._training.verify.activations import EVERYTHING, NOTHING
@@ -52,14 +54,14 @@ class Leader:
         self._guard = guard
         self._stories = [told.story for told in everyone]
         self._remarks: list[str] = []
-        self._doubts: list[str] = []
+        self._doubts = Doubts()
         self._gathers = False
         self._activations: list[Activation] = []
 
     def compare_gradients(self, against: Callable[[], Runner] | None) -> int:
         """Return the depth of modules down to which the activations are to be recorded."""
         self._require_gradients()
-        with memory.bounded():
+        with self._working_alone():
             reference = Reference(against() if against else self._runner, self._guard, is_derived=against is None)
             self._comparison = Comparison(reference, [told.side for told in self._everyone], self._exchange)
             joined = self._derive(reference, self._batch) if self._batch else None
@@ -79,7 +81,7 @@ class Leader:
         self._remarks = remarks.on_the_setup(self._stories, reference, joined)
         self._remarks += remarks.on_the_runs(self._stories, run, self._comparison.only_on_some_ranks)
         self._gathers = run.operators.gathers
-        self._doubts = remarks.doubts_about(reference, run)
+        self._doubts = remarks.doubts_about(self._stories, reference, run)
         return self._depth_to_record()
 
     def compare_activations(self, offered: Sequence[Sequence[Offered]], depth: int) -> None:
@@ -87,7 +89,7 @@ class Leader:
         # No rounding gives a constant factor that is far from 1, so that needs no second opinion.
         is_thorough = any(abs((fits[name].factor or 1) - 1) < _CLEAR_FACTOR for name in wrong_among(fits))
         try:
-            with memory.bounded():
+            with self._working_alone():
                 self._activations = self._comparison.compare_activations(offered, depth, is_thorough)
         except OptionError as error:  # the verdict stands without them
             self._remarks.append(f"The activations were not compared, since {error}.")
@@ -96,19 +98,27 @@ class Leader:
         unmatched = self._comparison.unmatched
         if any(story.has_strays for story in self._stories):
             unmatched += " Some parameters get gradients, and no variable of the step leads to them: pass their model."
-        optimizers = (story.optimizer for story in self._stories if not story.is_torchs_optimizer)
         return Verification(
             world_size=len(self._everyone),
             gradients=tuple(self._comparison.gradients),
             activations=tuple(self._activations),
             remarks=tuple(self._remarks),
             unmatched=unmatched.strip(),
-            doubts=tuple(self._doubts),
+            doubts=self._doubts,
             is_derived=self._batch is not None,
             gathers=self._gathers,
-            draws_outside_torch=any(story.draws_outside_torch for story in self._stories),
-            own_optimizer=next(optimizers, ""),
         )
+
+    @contextlib.contextmanager
+    def _working_alone(self) -> Iterator[None]:
+        """Take the cores of the host's other ranks, which only wait meanwhile, and no more memory than is free."""
+        threads = torch.get_num_threads()
+        try:
+            torch.set_num_threads(max(threads, min(threads * len(self._guard.plan.neighbours), usable_cpus())))
+            with memory.bounded():
+                yield
+        finally:
+            torch.set_num_threads(threads)
 
     def _require_gradients(self) -> None:
         if any(held.gradient for told in self._everyone for held in told.side.held):

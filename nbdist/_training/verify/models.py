@@ -54,21 +54,22 @@ class Parameter:
 
     def gradient(self) -> torch.Tensor | None:
         """Return this rank's part of the gradient. For a DTensor that is still a sum of terms, this communicates."""
-        gradient = self.stored.grad
-        if gradient is None:
-            gradient = getattr(self.stored, "main_grad", None)  # where Megatron and its heirs keep it
-        if gradient is None:
+        stored: Any = self.stored
+        found: Any = stored.grad
+        if found is None:
+            found = getattr(stored, "main_grad", None)  # where Megatron and its heirs keep it
+        if found is None:
             return None
-        if is_dtensor(gradient):
-            stored: Any = self.stored
-            return waited_for(local_tensor(gradient.redistribute(placements=stored.placements))).detach()
+        if is_dtensor(found):
+            found = waited_for(local_tensor(found.redistribute(placements=stored.placements)))
+        gradient: torch.Tensor = found.detach()
         if self.flat is None:
-            return gradient.detach().to_dense()
+            return gradient
         has_own_view = self.stored is not self.flat
         expected = self.shard.elements if has_own_view else fsdp1.local_shard(self.flat).numel()
         if gradient.numel() != expected:
             raise OptionError(f"the step ends under no_sync, so FSDP has not reduced the gradient of `{self.name}`")
-        return gradient.detach().reshape(-1) if has_own_view else self._in_flat(gradient.detach())
+        return gradient.reshape(-1) if has_own_view else self._in_flat(gradient)
 
     def _in_flat(self, values: torch.Tensor) -> torch.Tensor:
         return values[self.offset : self.offset + self.shard.elements]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.training import listed
+from nbdist._protocol.verification import Doubts
 from nbdist._torch.modules import is_compiled
 from nbdist._training.verify import sizes
 from nbdist._training.verify.batch import Joined
@@ -85,20 +86,13 @@ def on_the_runs(stories: Sequence[Story], reference: Run, only_on_some_ranks: Co
     return remarks
 
 
-def doubts_about(reference: Reference, run: Run) -> list[str]:
-    """Return the ways in which nbdist's own reference may be what is wrong."""
-    doubts = []
-    count = reference.scales_by_a_size(run)
-    if count:
-        doubts.append(
-            f"As one process the step still scales by {count}. If that stands for the number of ranks, write "
-            "`dist.get_world_size()` there, and verify again."
-        )
+def doubts_about(stories: Sequence[Story], reference: Reference, run: Run) -> Doubts:
     changed = {setting.name for setting in reference.settings}
-    heads = [name for name in sizes.counts_of_heads(reference.runner.models) if name.rpartition(".")[2] not in changed]
-    if heads and reference.is_alone:
-        doubts.append(
-            f"One process took `{heads[0]}` for the number of all heads. If it counts only a rank's own, "
-            "give a reference with --against."
-        )
-    return doubts
+    heads = sizes.counts_of_heads(reference.runner.models) if reference.is_alone else []
+    optimizers = (story.optimizer for story in stories if not story.is_torchs_optimizer)
+    return Doubts(
+        scales_by=reference.scales_by_a_size(run),
+        counts_of_heads=tuple(name for name in heads if name.rpartition(".")[2] not in changed),
+        draws_outside_torch=any(story.draws_outside_torch for story in stories),
+        own_optimizer=next(filter(None, optimizers), ""),
+    )

@@ -18,11 +18,12 @@ from nbdist._training.looks.operators import tensors_in
 PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution", "convolution_backward"})
 
 LONG_SUMS = frozenset(
-    """
-    sum mean embedding_dense_backward index_add scatter_add nll_loss_forward native_layer_norm_backward
-    native_group_norm_backward native_batch_norm_backward linalg_vector_norm norm
-    """.split()
-) | {f"{dispatch_modes.FOR_EACH}norm"}
+    {
+        *("sum", "mean", "embedding_dense_backward", "index_add", "scatter_add", "nll_loss_forward"),
+        *("native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward"),
+        *("linalg_vector_norm", "norm", f"{dispatch_modes.FOR_EACH}norm"),
+    }
+)
 """Some kernels for these add up in the dtype of their input, and so lose small terms. That error is no noise."""
 
 _ROUNDINGS_OF_A_LONG_SUM = 2.0

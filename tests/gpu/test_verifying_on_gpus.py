@@ -1,0 +1,32 @@
+"""`%dist_verify` on NCCL, where a backward pass has a thread of its own, and a fault aborts kernels."""
+
+import pytest
+
+from support import verifying
+
+MISTAKES = (
+    "a sum for a mean",
+    "a mean of unequal means",
+    "clipping by a shard's norm",
+    "a gather without gradients",
+    "five percent in one layer, in bfloat16",
+    "no all_reduce in the backward pass",
+    "a bias on every rank",
+    "micro-batches not averaged",
+)
+RIGHT = ("dropout", "checkpointing", "tensor parallelism with a DTensor's methods", "hooks and a stored world size")
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_is_placed_and_its_mended_form_passes(nccl_pool, name):
+    verifying.check_mistake(nccl_pool(2), verifying.MISTAKES[name])
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_step_passes(nccl_pool, name):
+    verifying.check_words(nccl_pool(2), verifying.RIGHT[name])
+
+
+@pytest.mark.parametrize("model", ["DDP", "FSDP2"])
+def test_training_goes_on_bit_for_bit_after_an_abort(nccl_pool, model):
+    verifying.check_nothing_changes(nccl_pool(2), model, "an error on one rank")
