@@ -91,6 +91,35 @@ net[0].requires_grad_(True)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for x, y in batches(5):
     train_step(x, y)"""
+SPLIT_BY_HAND = """%%distributed
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(64), nn.Linear(64, 128), nn.Linear(128, 64, bias=False)
+        self.enter = self.leave = lambda x: x
+    def forward(self, x):
+        return x + self.leave(self.down(self.up(self.enter(self.norm(x))).tanh()))
+class Sum(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (dist.all_reduce(total := x.clone()), total)[1])
+    backward = staticmethod(lambda ctx, gradient: gradient)
+class Copy(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(Sum.forward)
+def build():
+    torch.manual_seed(0)
+    net = nn.Sequential()
+    net.embed, net.blocks, net.head = nn.Linear(64, 64), nn.Sequential(*(Block() for _ in range(8))), nn.Linear(64, 10)
+    return net
+plain, model = build(), build()
+for number, block in enumerate(model.blocks):
+    for parameter, dim in ((block.up.weight, 0), (block.up.bias, 0), (block.down.weight, 1)):
+        parameter.data = parameter.data.chunk(world_size, dim)[rank].clone()
+    block.leave = Sum.apply
+    if number != 5:
+        block.enter = Copy.apply
+batch = torch.randn(16, 64), torch.randint(10, (16,))
+def step(model, batch):
+    nn.functional.cross_entropy(model(batch[0]), batch[1]).backward()"""
 WITHOUT_CHROME = """
 .jp-cell-toolbar, .jp-Collapser, .jp-InputPrompt, .jp-OutputPrompt { display: none !important; }
 .jp-InputArea-editor { border-color: var(--jp-border-color2) !important; box-shadow: none !important; }
@@ -142,6 +171,8 @@ def photograph(lab: Lab, folder: Path) -> None:
     lab.run(DIFF)
     save("diff", lab.run("%dist_diff model"))
     save("warning", lab.run(UNFROZEN))
+    lab.run(SPLIT_BY_HAND)
+    save("verify", lab.run("%dist_verify step(model, batch) --against step(plain, batch)"))
 
 
 def main() -> None:

@@ -71,6 +71,8 @@ class Activation:
 
     module: str
     is_output: bool
+    tensor: int
+    """A number that is the same wherever the reference passes the same tensor on."""
     value: Measurement | None
     gradient: Measurement | None
     is_of_a_part: bool = False

@@ -361,7 +361,9 @@ class Service:
         return Variables(self._sketcher.variables(), TrainingState(self._namespace, self._steps))
 
     def _repair(self, request: rq.Repair) -> rq.Repaired:
-        repaired = self._recovery.repair(request, self._verifier.after_healing)
+        if self._verifier.was_cut_short:  # it puts its gradients back by itself, and has touched no others
+            request = dataclasses.replace(request, clear_gradients=())
+        repaired = self._recovery.repair(request, self._verifier.keeping_gradients())
         if request.saves:
             with log.swallowing("list the saves"):  # a folder that cannot be read must not stop the healing
                 return dataclasses.replace(repaired, saves=self._saver.find(request.saves))

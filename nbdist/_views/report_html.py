@@ -92,7 +92,8 @@ def _head(report: Report) -> Markup:
         minutes, seconds = divmod(int(report.seconds), 60)
         clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
         badge = _held(report) or clock
-    return header(badge, sentence(finding(report)), aside=steps_text(report.ranks))
+    words = sentence(finding(report))
+    return header(badge, prose(words) if report.layers else words, aside=steps_text(report.ranks))
 
 
 def _body(report: Report, live: Live | None, clickable: bool) -> Markup:

@@ -1,20 +1,15 @@
 """`%dist_verify` on NCCL, where a backward pass has a thread of its own, and a fault aborts kernels."""
 
+import os
+
 import pytest
 
 from support import verifying
 
-MISTAKES = (
-    "a sum for a mean",
-    "a mean of unequal means",
-    "clipping by a shard's norm",
-    "a gather without gradients",
-    "five percent in one layer, in bfloat16",
-    "no all_reduce in the backward pass",
-    "a bias on every rank",
-    "micro-batches not averaged",
-)
-RIGHT = ("dropout", "checkpointing", "tensor parallelism with a DTensor's methods", "hooks and a stored world size")
+# A few of each kind. `make test-gpu ARGS="-k verifying"` with NBDIST_WHOLE_SUITES=1 runs all.
+WHOLE = os.environ.get("NBDIST_WHOLE_SUITES")
+MISTAKES = list(verifying.MISTAKES) if WHOLE else ["a mean of unequal means", "no all_reduce in the backward pass"]
+RIGHT = list(verifying.RIGHT) if WHOLE else ["checkpointing"]
 
 
 @pytest.mark.parametrize("name", MISTAKES)

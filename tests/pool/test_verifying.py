@@ -38,6 +38,13 @@ def test_training_goes_on_bit_for_bit(warm_pool, model, trouble):
     verifying.check_nothing_changes(warm_pool(2), model, trouble)
 
 
+def test_a_new_ddp_model_rounds_as_it_would_have(warm_pool):
+    session = warm_pool(4)
+    verifying.prepare(session, "model, twin = DDP(Net()), DDP(Net())")
+    session.verify(STEP)
+    session.run("step(model, batch)\nstep(twin, batch)\nassert state_of(model)[1] == state_of(twin)[1]")
+
+
 @pytest.mark.parametrize("when", ["dist.get_world_size() > 1", "dist.get_world_size() == 1"])
 def test_the_stop_button_changes_nothing(warm_pool, tmp_path, when):
     session = warm_pool(2)
@@ -77,7 +84,9 @@ GREEDY = "from nbdist._training.verify import memory\nmemory.available_memory = 
             SMALL + "batch = {key: value[:, : 4 + rank] for key, value in batch.items()}",
             STEP, None, r"`batch\['x'\]` is \[4, 4\] on rank 0, and \[4, 5\] on rank 1",
         ),
-        "a rank's own number": (SMALL + "n = 3 + rank", "(model(batch['x']).sum() / n).backward()", None, "`n` is a single"),
+        "a rank's own number": (
+            SMALL + "n = 3 + rank", "(model(batch['x']).sum() / n).backward()", None, "`n` is a single value",
+        ),
         "a batch that the step picks": (
             WITH_STEP + "plain_step(model, share(rank, 2))", "step(model, None)", None, "did not get the inputs of all",
         ),
@@ -86,10 +95,13 @@ GREEDY = "from nbdist._training.verify import memory\nmemory.available_memory = 
         ),
         "an iterator": (SMALL + "data = iter([batch])", "step(model, next(data))", None, "from an iterator for good"),
         "NumPy's noise": (
-            WITH_STEP + "out = model(batch['x'])\n    (out * torch.tensor(numpy.random.rand(*out.shape))).mean().backward()",
+            WITH_STEP + "out = model(batch['x'])\n"
+            "    (out * torch.tensor(numpy.random.rand(*out.shape))).mean().backward()",
             STEP, None, "NumPy's or Python's generator",
         ),
-        "layers split by hand": ("model, batch = split_by_hand(), whole", STEP, None, "`blocks.0.attn.q.weight` differs"),
+        "layers split by hand": (
+            "model, batch = split_by_hand(), whole", STEP, None, "`blocks.0.attn.q.weight` differs between ranks 0-1",
+        ),
         "a pipeline": (verifying.STAGES.format(tied=False, scales=True), STEP, None, "--against"),
         "a reference with other weights": (
             SMALL + "plain = Net(layers=1).apply(lambda m: hasattr(m, 'reset_parameters') and m.reset_parameters())",
@@ -118,9 +130,10 @@ def test_what_cannot_be_compared_is_refused(warm_pool, setup, step, against, wor
 @table(
     "setup, words",
     {
-        "the weights": (GREEDY.format(10_000) + "model = sharded(Net())", "the whole model and its gradients would not"),
+        "the weights": (GREEDY.format(10_000) + "model = sharded(Net())", "its gradients would not fit"),
         "the activations": (
-            GREEDY.format(500_000_000) + WITH_STEP + "torch.ones(500_000_000 if world_size == 1 else 1)\n    plain_step(model, batch)",
+            GREEDY.format(500_000_000) + WITH_STEP + "torch.ones(500_000_000 if world_size == 1 else 1)\n"
+            "    plain_step(model, batch)",
             "does not fit in the memory of rank 0",
         ),
     },

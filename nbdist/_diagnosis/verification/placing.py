@@ -19,6 +19,7 @@ class Sighting:
     module: str
     leaves: bool
     """The module has computed it: it is an output in the forward pass, or an input's gradient in the backward pass."""
+    tensor: int
     measurement: Measurement
     fit: Fit
     """In the backward pass, this is after dividing by the scale that the gradients had so far."""
@@ -58,7 +59,9 @@ def forward_pass(activations: Sequence[Activation]) -> list[Sighting]:
     for each in activations:
         if each.value:
             fit = fit_of(each.value.pieces, tolerance_of(each.value))
-            sightings.append(Sighting(each.module, each.is_output, each.value, fit, is_of_a_part=each.is_of_a_part))
+            sightings.append(
+                Sighting(each.module, each.is_output, each.tensor, each.value, fit, is_of_a_part=each.is_of_a_part)
+            )
     return _with_harmless(sightings)
 
 
@@ -75,7 +78,15 @@ def backward_pass(activations: Sequence[Activation]) -> list[Sighting]:
                 continue
             scale = fit.factor or 1.0
         sightings.append(
-            Sighting(each.module, not each.is_output, each.gradient, _rescaled(fit, scale), scale, each.is_of_a_part)
+            Sighting(
+                each.module,
+                not each.is_output,
+                each.tensor,
+                each.gradient,
+                _rescaled(fit, scale),
+                scale,
+                each.is_of_a_part,
+            )
         )
     return _with_harmless(sightings)
 
@@ -192,12 +203,9 @@ def _cause_among(sightings: Sequence[Sighting], phase: Phase) -> Cause | None:
 
     # If several children have the same wrong result, as queries, keys and values do, it is their parent's.
     parent = _called_parent(first.module, sightings)
-    siblings = [each for each in sightings if each.leaves and each.measurement is first.measurement]
-    has_twin = any(
-        each.module != first.module and _called_parent(each.module, sightings) == parent for each in siblings
-    )
-    is_parents_too = any(each.module == parent for each in siblings)
-    return Cause(phase, parent if has_twin and is_parents_too else first.module, first.fit, first)
+    sharing = {each.module for each in sightings if each.leaves and each.tensor == first.tensor}
+    children = [module for module in sharing - {parent} if _called_parent(module, sightings) == parent]
+    return Cause(phase, parent if len(children) > 1 and parent in sharing else first.module, first.fit, first)
 
 
 def _called_parent(module: str, sightings: Sequence[Sighting]) -> str:

@@ -44,7 +44,9 @@ def _agreement(
     verification: Verification, forward: Sequence[Sighting], backward: Sequence[Sighting], fits: Mapping[str, Fit]
 ) -> Report | Refusal:
     if verification.unmatched:
-        return Refusal(f"{len(fits)} gradients agree, but not all could be compared. {verification.unmatched}")
+        return Refusal(
+            f"the gradients that were matched agree, but not all could be compared. {verification.unmatched}"
+        )
     if all(fit.is_faint for fit in fits.values()):
         return Refusal(
             "a rounding alone changes this step's gradients so much that nothing can be compared. "

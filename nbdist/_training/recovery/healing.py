@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -111,14 +112,14 @@ class Recovery:
             return True
         return False
 
-    def repair(self, request: Repair, after_reset: Callable[[], None]) -> Repaired:
+    def repair(self, request: Repair, around_reset: AbstractContextManager[None]) -> Repaired:
         if request.generation is not None:
             if self._guard.groups:
                 self._tear_down()
             self._rebuilder.build(request)
         if not self.gpu_is_lost():
-            self._losses += resetting.reset(request, self._namespace, self._steps)
-            after_reset()
+            with around_reset:
+                self._losses += resetting.reset(request, self._namespace, self._steps)
         lost = tuple(dict.fromkeys(self._losses))
         drops_gradients = resetting.drops_unused_gradients(self._steps)
         return Repaired(self.survey(), lost, self._rebuilder.problem, drops_gradients=drops_gradients)

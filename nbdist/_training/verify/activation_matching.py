@@ -86,7 +86,9 @@ def compare(
         if value:
             micro_batches = max(collections.Counter(each.value.rank for each in offers).values())
             is_of_a_part = key.module in partly_held
-            activations.append(Activation(key.module, key.is_output, value, gradient, is_of_a_part, micro_batches))
+            activations.append(
+                Activation(key.module, key.is_output, id(record), value, gradient, is_of_a_part, micro_batches)
+            )
     return activations
 
 

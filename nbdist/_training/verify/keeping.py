@@ -16,10 +16,10 @@ from nbdist._torch import autograd, compiler, ddp, dispatch_modes
 from nbdist._torch.tensors import local_tensor
 from nbdist._training.looks import holders, stand_ins
 from nbdist._training.looks.operators import TensorChanges
-from nbdist._training.looks.reach import Code, Reach
+from nbdist._training.looks.reach import Code, Reach, is_sharding_wrapper
 from nbdist._training.looks.snapshot import Snapshot
-from nbdist._training.values.walker import attributes_of
 from nbdist._training.verify.models import Model
+from nbdist._training.verify.paths import is_of_torch_distributed
 from nbdist._training.verify.step import Step
 
 
@@ -57,15 +57,18 @@ class KeptState:
     def __init__(self, step: Step, models: Sequence[Model]) -> None:
         modules = [module for model in models for module in model.modules]
         self._wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
-        roots: list[object] = [Code(step.code, step.variables), *modules]
-        roots += [_state_of_hook(state) for each in self._wrappers for _, state in ddp.comm_hooks(each)]
-        for model in models:
-            for parameter in model.parameters:
-                roots += autograd.gradient_hooks(parameter.stored) + autograd.accumulation_hooks(parameter.stored)
+        self._new_wrappers = [wrapper for wrapper in self._wrappers if not ddp.has_run_a_step(wrapper)]
+        # A look enters neither the state of one of torch's hooks, such as PowerSGD's, nor FSDP1's wrapper.
+        hooks_states = [state for each in self._wrappers for _, state in ddp.comm_hooks(each)]
+        unreached: list[holders.Holder] = [*map(holders.Slots, hooks_states)]
+        unreached += [_users_attributes(module) for module in modules if is_sharding_wrapper(module)]
+
+        roots: list[object] = [Code(step.code, step.variables), *modules, *hooks_states]
+        roots += [value for holder in unreached for value in holder.read().values()]
+        for parameter in (parameter for model in models for parameter in model.parameters):
+            roots += autograd.gradient_hooks(parameter.stored) + autograd.accumulation_hooks(parameter.stored)
         self._found = Reach(roots)
-        generators = holders.global_generators()
-        slots = [holders.Slots(state) for each in self._wrappers for _, state in ddp.comm_hooks(each)]
-        self._snapshot = Snapshot.of(self._found, [*generators, *slots])
+        self._snapshot = Snapshot.of(self._found, [*holders.global_generators(), *unreached])
         self._gradients = Gradients(models)
         self._changes: TensorChanges | None = None
         self.draws_outside_torch = False
@@ -107,6 +110,12 @@ class KeptState:
         self._gradients.put_back()
         self._changes = None
 
+    def finish(self) -> None:
+        """Make a DDP model new again if it was. After a step it reorders its buckets, and so rounds in another way."""
+        for wrapper in self._new_wrappers:
+            if ddp.has_run_a_step(wrapper):
+                ddp.replace_reducer(wrapper)
+
     def variables(self) -> Iterator[tuple[holders.Holder, Any, Any]]:
         """Yield each variable, attribute and item that the step can reach, as its holder, its key and its value."""
         for holder, state in self._snapshot.states:
@@ -138,6 +147,10 @@ def _replaced(replacements: Mapping[int, Sequence[Any]], value: Any) -> Any:
     return tuple.__new__(type(value), items)
 
 
-def _state_of_hook(state: object) -> list[object]:
-    """Return what a hook of DDP's keeps, such as PowerSGD's errors. A look does not enter torch's own classes."""
-    return [state, attributes_of(state), *holders.Slots(state).read().values()]
+def _users_attributes(wrapper: torch.nn.Module) -> holders.Holder:
+    """FSDP's own records are private, or of its own classes."""
+    attributes = vars(wrapper)
+    names = [
+        name for name in attributes if not name.startswith("_") and not is_of_torch_distributed(type(attributes[name]))
+    ]
+    return holders.Items(attributes, names)

@@ -46,11 +46,11 @@ def reached_by(step: Step) -> list[Reached]:
         if is_module and is_initialised(each.value):
             found.append(each)
         # A pipeline's stage leads to a model. But its tensors are buffers of torch's, as are those of FSDP.
-        is_torchs = is_sharding_wrapper(each.value) or (not is_module and (is_torchs or _is_distributed(kind)))
+        is_torchs = is_sharding_wrapper(each.value) or (not is_module and (is_torchs or is_of_torch_distributed(kind)))
         edges = [edge for edge in walker.edges_of(each.value, _MAX_ITEMS) if type(edge.value) not in IMMUTABLE]
         walk.add((Reached(each.path + walker.spell(edge), edge.value, each.path), is_torchs) for edge in edges)
     return found
 
 
-def _is_distributed(kind: type) -> bool:
+def is_of_torch_distributed(kind: type) -> bool:
     return str(kind.__module__).startswith("torch.distributed.")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,8 +18,12 @@ from nbdist._process.scope import visible_variables
 from nbdist._protocol.facts import cell_file
 from nbdist._protocol.requests import Refusal
 from nbdist._protocol.verification import Verification, Verify
+from nbdist._torch import fsdp1, fsdp2, unwrapping
+from nbdist._torch.modules import own_parameters
 from nbdist._training.steps import Steps
 from nbdist._training.subscribers import stale_gradients
+from nbdist._training.values.finder import Found
+from nbdist._training.values.tensors import gradient_of
 from nbdist._training.verify import memory
 from nbdist._training.verify.activation_matching import Offered
 from nbdist._training.verify.activations import NOTHING, Record
@@ -38,8 +43,8 @@ class Verifier:
         self._guard = guard
         self._steps = steps
         self._namespace = namespace
-        self._cut_short: list[Runner] = []
-        """The runners of a verification that has failed. Its healing may change the gradients again."""
+        self._runners: list[Runner] = []
+        """Those of the verification under way. They stay if it fails, since its healing changes the gradients."""
 
     def verify(self, request: Verify, cell: int) -> Verification | Refusal:
         steps = self._steps
@@ -52,18 +57,40 @@ class Verifier:
                 result: Verification | Refusal = self._verify(request, cell, stack)
             except Refused as refused:
                 result = Refusal(str(refused))
+        for runner in self._runners:
+            runner.kept.finish()
         self.forget()
         return result
 
-    def after_healing(self) -> None:
-        """Put back what the healing has changed, and what an operation has written since it was cut short."""
-        for runner in reversed(self._cut_short):
-            runner.kept.put_back()
-        if self._cut_short:
+    @property
+    def was_cut_short(self) -> bool:
+        return bool(self._runners)
+
+    @contextlib.contextmanager
+    def keeping_gradients(self) -> Iterator[None]:
+        """Keep the reset after a failed verification from dropping any model's gradients, as it would a cell's.
+
+        Then put back once more, since an operation that was under way may have written since the first time.
+        """
+        if not self._runners:
+            yield
+            return
+        modules = Found(self._namespace).modules()
+        tensors = [each for module in modules for each in own_parameters(module).values() if each is not None]
+        tensors += [fsdp1.flat_parameter(module) for module in modules if unwrapping.is_fsdp1(module)]
+        gathered = fsdp2.shards_of_gathered()
+        gradients = [(each, gradient_of(each)) for each in tensors if each is not None and id(each) not in gathered]
+        with stale_gradients.set_aside():
+            yield
+            for tensor, gradient in gradients:
+                if gradient is not None and gradient.shape == tensor.shape and tensor.grad is None:
+                    tensor.grad = gradient
+            for runner in reversed(self._runners):
+                runner.kept.put_back()
             stale_gradients.keep_all()
 
     def forget(self) -> None:
-        self._cut_short.clear()
+        self._runners.clear()
 
     def _verify(self, request: Verify, cell: int, stack: contextlib.ExitStack) -> Verification:
         device = torch.device(self._guard.plan.device)
@@ -73,8 +100,8 @@ class Verifier:
         def runner_for(text: str, first_line: int, number: int) -> Runner:
             step = Step(text, cell_file(request.label, number), first_line, variables)
             stack.enter_context(step.with_data_made_once(in_assignments=request.against is None))
-            self._cut_short.append(Runner(step))
-            return self._cut_short[-1]
+            self._runners.append(Runner(step))
+            return self._runners[-1]
 
         runner = exchange.on_everyone(functools.partial(runner_for, request.step, request.first_line, cell))
         run = runner.run(Operators(), is_quiet=False)
