@@ -307,6 +307,11 @@ FEATURES = (
                 "size from_local",
                 "Only while %dist_verify runs a step as one process, whose groups have one rank",
             ),
+            Patch(
+                "torch.Tensor",
+                "to_local full_tensor redistribute",
+                "Likewise, and only for a step that calls a DTensor's methods on what is then a whole tensor",
+            ),
         ),
     ),
     Feature(

@@ -16,7 +16,6 @@ from nbdist._torch.tensors import tree_leaves
 
 DTENSOR_METHODS = ("to_local", "full_tensor", "redistribute")
 
-_FEATURE = "verifying"
 _MESSAGES = "the step sends or receives messages, which one process cannot do"
 
 
@@ -26,7 +25,7 @@ def groups_of_one() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
 
         def replace(owner: object, attribute: str, new: object) -> None:
-            stack.enter_context(patches.temporary(_FEATURE, owner, attribute, new))
+            stack.enter_context(patches.temporary("verifying", owner, attribute, new))
 
         replace(ProcessGroup, "size", _one)
         meshes = imported("torch.distributed.device_mesh")

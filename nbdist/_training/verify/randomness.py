@@ -38,7 +38,7 @@ class Randomness:
             return operator(*arguments, **named)
 
         result = operator(*arguments, **named)  # for its shape, and for torch's own errors
-        kind = name.removesuffix("_").removesuffix("_like")
+        kind = name.partition("_")[0]  # also in place, and like another tensor
         typical = _typical_value(kind, given, result)
         if typical is None:
             self.unknown.add(name)
