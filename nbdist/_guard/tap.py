@@ -1,7 +1,7 @@
 """The path of every distributed operation: it is recorded, compared with the peers', and only then issued.
 
 The tap sits in torch's dispatcher, so it sees an operation whoever calls it. A plain call from Python enters the same
-path one step earlier, from the group's method.
+path earlier, from the group's method or from the object of a functional collective.
 """
 
 from __future__ import annotations
@@ -25,7 +25,17 @@ from nbdist._guard.guard import Guard
 from nbdist._guard.records import Record, Transport
 from nbdist._process.background import BackgroundCall
 from nbdist._protocol import facts
-from nbdist._torch import c10d_operators, call_sites, dispatcher, fsdp_units, group_hooks, names, patches
+from nbdist._torch import (
+    c10d_operators,
+    call_sites,
+    dispatcher,
+    fsdp_units,
+    functional_collectives,
+    group_hooks,
+    names,
+    patches,
+    versions,
+)
 from nbdist._torch.c10d_operators import Methods, Operator
 from nbdist._torch.function_modes import hidden_from_modes
 
@@ -38,10 +48,10 @@ def install(guard: Guard) -> None:
         if guard.recording and names.moved:
             raise AttributeError(f"torch has no {', '.join(names.moved)}")
         c10d_operators.require_unboxing()
-        for operator in c10d_operators.operators().values():
-            tap = Tap(guard, operator)
-            operator.intercept(hidden_from_modes(tap.kernel))
-            operator.patch_methods(tap.shortcut)
+        taps = {name: Tap(guard, operator) for name, operator in c10d_operators.operators().items()}
+        for name, operator in c10d_operators.operators().items():
+            operator.intercept(hidden_from_modes(taps[name].kernel))
+            operator.patch_methods(taps[name].shortcut)
         group_hooks.follow()
         waits.install(guard)
         launching.follow_batches(guard)
@@ -49,10 +59,15 @@ def install(guard: Guard) -> None:
             host_waits.install(guard, guard.gpu)
     if reason := patches.failed().get("guard"):
         raise RuntimeError(reason)
+    if guard.recording and versions.is_tested(torch.__version__):  # another release may do more in those operators
+        with patches.feature("functional collectives"):
+            functional_collectives.patch("wait_tensor", waits.wait_tensor_shortcut(guard))
+            for name, (operator_name, count, prepare) in functional_collectives.COLLECTIVES.items():
+                functional_collectives.patch(name, taps[operator_name].functional_shortcut(count, prepare))
 
 
 class Tap:
-    """Watches one operator. A call enters at `kernel` or `shortcut`, and passes `_open`, then `_issue` or `_launch`."""
+    """Watches one operator. A call enters at `kernel` or a shortcut, and passes `_open`, then `_issue` or `_launch`."""
 
     def __init__(self, guard: Guard, operator: Operator) -> None:
         self._guard = guard
@@ -148,6 +163,36 @@ class Tap:
             return self._issue(record, group, arguments, call)
 
         return method
+
+    def functional_shortcut(self, count: int, prepare: functional_collectives.Prepare) -> Callable[..., Any]:
+        """Return the like for a functional collective, which has `count` arguments and comes to this operator."""
+        guard = self._guard
+
+        def collective(through_dispatcher: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+            if named or len(given) != count or functional_collectives.is_transformed() or dispatcher.is_watched():
+                return through_dispatcher(*given, **named)
+            tensor = given[0]
+            device = dispatcher.plain_device(tensor)
+            if not (device and functional_collectives.is_plain_input(tensor)):
+                return through_dispatcher(*given)
+            group = guard.groups.get(functional_collectives.group_of(given[-1]))
+            if group is None or group.batch is not None or device not in group.direct:
+                return through_dispatcher(*given)
+            guard.check()
+            issue = prepare(group.direct[device], len(group.spec.members), *given[:-1])
+            if issue is None:
+                return through_dispatcher(*given)
+            output, arguments, reduction, call = issue
+            transport = group.transports[device]
+            record = self._open(group, transport, device, tensor, arguments, reduction, sys._getframe(1))
+            if transport.on_stream:
+                work = self._launch(record, group, arguments, call, is_synchronous=False)
+            else:
+                work = self._issue(record, group, arguments, call)
+            functional_collectives.register_work(output, work)
+            return output
+
+        return collective
 
     # Recording
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from nbdist._guard.guard import DROPPED, Guard
 from nbdist._guard.records import Record
 from nbdist._process.frames import PACKAGE
 from nbdist._protocol import facts
-from nbdist._torch import dispatcher, works
+from nbdist._torch import dispatcher, functional_collectives, works
 from nbdist._torch.autograd import after_backward, in_backward
 from nbdist._torch.ddp import any_with_comm_hook
 
@@ -136,23 +136,37 @@ def _await_future(guard: Guard, future: Any, operations: Sequence[Operation]) ->
 
 def _watch_functional_collectives(guard: Guard) -> None:
     """Watch the waits of DTensor and compiled code, which name only a tensor, and happen in native code."""
-    native_wait_tensor = works.native_wait_tensor()
-    keys_below = dispatcher.keys_below_intercept()
 
     def wait_tensor(keys: Any, tensor: torch.Tensor) -> Any:
-        gpu = guard.gpu
-        has_pending = guard.journal.pending or (gpu and gpu.unawaited)
-        if has_pending and not keys.has(dispatcher.META):
-            _await_writers(guard, tensor.untyped_storage())
-        return native_wait_tensor(keys & keys_below, tensor)
+        if not keys.has(dispatcher.META):
+            _await_writers(guard, tensor)
+        return works.native_wait_tensor(keys, tensor)
 
     works.intercept_wait_tensor(wait_tensor)
 
 
-def _await_writers(guard: Guard, storage: torch.UntypedStorage) -> None:
-    """Wait for the pending operations that write to the storage."""
+def wait_tensor_shortcut(guard: Guard) -> Callable[..., Any]:
+    """Return what does the same for a plain call from Python, without a round through the dispatcher."""
+
+    def wait_tensor(through_dispatcher: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        if named or len(given) != 1 or functional_collectives.is_transformed() or dispatcher.is_watched():
+            return through_dispatcher(*given, **named)
+        tensor = given[0]
+        if not dispatcher.plain_device(tensor):
+            return through_dispatcher(tensor)
+        _await_writers(guard, tensor)
+        return works.native_wait_tensor(dispatcher.keys_of(tensor), tensor)
+
+    return wait_tensor
+
+
+def _await_writers(guard: Guard, tensor: torch.Tensor) -> None:
+    """Wait for the pending operations that write to the tensor's storage."""
     records = list(guard.journal.pending)
     launches = list(guard.gpu.unawaited.values()) if guard.gpu else []
+    if not (records or launches):
+        return
+    storage = tensor.untyped_storage()
     for record in records:
         if not _writes_to(storage, [record]):
             continue

@@ -17,7 +17,7 @@ from nbdist._torch.names import find, native
 META = find("_C.DispatchKey.Meta")
 """A call has this key if it is only being traced."""
 
-_keys_of = find("_C._dispatch_keys")
+keys_of = find("_C._dispatch_keys")
 _count_dispatch_modes = find("_C._len_torch_dispatch_stack")
 _registers_works = find("_C._distributed_c10d._allow_inflight_collective_as_graph_input")
 _KEYS_THAT_DO_NOTHING = {
@@ -78,7 +78,7 @@ def plain_device(tensor: Any) -> str:
     """Return "cpu" or "cuda" for a tensor that needs nothing of the dispatcher but that device's kernel, or else ""."""
     if type(tensor) is not torch.Tensor or (tensor.requires_grad and torch.is_grad_enabled()):
         return ""
-    keys = _keys_of(tensor)
+    keys = keys_of(tensor)
     bits = keys.raw_repr()
     if bits not in _plain_devices:
         names = set(re.findall(r"\w+", str(keys).removeprefix("DispatchKeySet"))) - _KEYS_THAT_DO_NOTHING

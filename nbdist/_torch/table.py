@@ -77,6 +77,18 @@ FEATURES = (
         ),
     ),
     Feature(
+        "functional collectives",
+        lost="The operations of DTensor and compiled code take longer",
+        is_promise=False,
+        patches=(
+            Patch(
+                "The operators of torch.ops._c10d_functional that reduce, gather and wait",
+                "_op",
+                "A plain call from Python skips the dispatcher, whose three rounds cost more than the guard",
+            ),
+        ),
+    ),
+    Feature(
         "reads after an abort",
         lost="A value that an aborted operation has spoiled may reach your code",
         is_promise=True,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from operator import methodcaller
@@ -74,10 +75,15 @@ def follow_futures(
     patches.replace(native.Future, "wait", untraced(wait))
 
 
-def native_wait_tensor() -> Callable[[Any, torch.Tensor], Any]:
-    """Return the function by which the kernel from `intercept_wait_tensor` passes its call on."""
-    redispatch: Callable[[Any, torch.Tensor], Any] = dispatcher.overload("_c10d_functional", "wait_tensor").redispatch
-    return redispatch
+def native_wait_tensor(keys: Any, tensor: torch.Tensor) -> Any:
+    """Pass a call with these keys on to torch's own `wait_tensor`, past the kernel from `intercept_wait_tensor`."""
+    redispatch, keys_below = _below_intercept()
+    return redispatch(keys & keys_below, tensor)
+
+
+@functools.cache
+def _below_intercept() -> tuple[Callable[..., Any], Any]:
+    return dispatcher.overload("_c10d_functional", "wait_tensor").redispatch, dispatcher.keys_below_intercept()
 
 
 def intercept_wait_tensor(kernel: Callable[[Any, torch.Tensor], Any]) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import PATIENCE
+from support import PATIENCE, functional
 from support.faults import PRELUDE, assert_works, failure_of
 
 SET_UP = "from datetime import timedelta\ndist.all_reduce(t := ones(2))\ntorch.cuda.synchronize()"
@@ -48,3 +48,7 @@ def test_tensors_whose_layouts_differ_are_not_reduced(nccl_pool):
     assert failure_of(session, "dist.all_reduce(t.contiguous() if rank else t)").report.kind == "mismatch"
     scatter = "dist.scatter(ones(2, 2), None if rank else list(ones(2, 4).chunk(2, dim=1)))"
     assert "not contiguous" in str(failure_of(session, scatter))
+
+
+def test_functional_collectives_give_what_torch_gives_and_pair_up_with_it(pair):
+    pair.run(functional.AS_THROUGH_THE_DISPATCHER, timeout=PATIENCE)

@@ -2,13 +2,14 @@
 
 import pytest
 
+from support import functional
 from support.faults import PRELUDE, assert_works, failure_of
 
 
 @pytest.fixture
 def session(warm_pool):
     session = warm_pool(2)
-    session.run(PRELUDE)
+    session.run(PRELUDE + "F, name = torch.ops._c10d_functional, dist.group.WORLD.group_name")
     return session
 
 
@@ -23,6 +24,8 @@ def session(warm_pool):
         "dist.all_gather_into_tensor(torch.ones(4 + 2 * odd), torch.ones(2 + odd))",
         "dist.reduce_scatter_tensor(torch.ones(2), torch.ones(4), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)",
         "dist.all_to_all_single(torch.ones(4), torch.ones(4), [2, 2], [1, 3] if odd else [2, 2])",
+        "F.wait_tensor(F.all_reduce(torch.ones(2), 'max' if odd else 'sum', name))",
+        "F.wait_tensor(F.all_gather_into_tensor(torch.ones(2 + odd), 2, name))",
         "dist.recv(torch.ones(2 + odd), 0) if rank else dist.send(torch.ones(2), 1)",
     ],
 )
@@ -102,8 +105,13 @@ dist.barrier()"""
 def test_an_operation_that_the_compiler_will_wait_for_is_registered(session):
     cell = """
 import torch.distributed._functional_collectives as funcol
+earlier = torch._C._distributed_c10d._get_work_registry_size()
 with funcol.allow_inflight_collective_as_graph_input_ctx():
     dist.all_reduce(t := torch.ones(2), async_op=True)
-    assert torch._C._distributed_c10d._get_work_registry_size() == 1
+    assert torch._C._distributed_c10d._get_work_registry_size() == earlier + 1
     assert torch.ops._c10d_functional.wait_tensor(t).tolist() == [2, 2]"""
     session.run(cell)
+
+
+def test_functional_collectives_give_what_torch_gives_and_pair_up_with_it(session):
+    session.run(functional.AS_THROUGH_THE_DISPATCHER)
