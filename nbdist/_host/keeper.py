@@ -27,7 +27,7 @@ from typing import NoReturn
 
 import psutil
 
-from nbdist._host.lifetime import CLEAN_UP_SIGNAL, adopt_orphans, read_grace, read_time_for_handlers
+from nbdist._host.lifetime import CLEAN_UP_SIGNAL, Allowance, adopt_orphans
 
 _SECONDS_TO_OBEY_SIGTERM = 1.0
 _SECONDS_TO_OBEY_SIGKILL = 9.0
@@ -76,7 +76,7 @@ def main(seconds_to_be_claimed: float | None = None, sealed: bool = False) -> No
 
 def _on_signal(scratch: Path, supervisor: socket.socket, number: int, _: object) -> None:
     if number in _ENDING_SIGNALS:
-        grace = read_grace(scratch)
+        grace = Allowance.GRACE.read(scratch) or 0.0
         if not grace:
             _give_up(number)
         if not signal.getitimer(signal.ITIMER_REAL)[0]:  # the supervisor may be stuck
@@ -89,7 +89,7 @@ def _give_up_after(grace: float, scratch: Path, number: int) -> None:
     """Set the deadline. If the supervisor has been allowed a longer grace by then, that begins anew."""
 
     def on_alarm(*_: object) -> None:
-        longer = read_grace(scratch)
+        longer = Allowance.GRACE.read(scratch) or 0.0
         if longer <= grace:
             _give_up(number)
         _give_up_after(longer, scratch, number)
@@ -166,8 +166,9 @@ def _wait_for_hang_up(supervisor: socket.socket, seconds_to_be_claimed: float | 
 def _clean_up(scratch: str, session: int | None, supervisor: int | None = None) -> None:
     _ignore_signals()
     kill_at = time.monotonic()
-    with contextlib.suppress(OSError, ValueError):  # only a script's pool has the file
-        kill_at += read_time_for_handlers(Path(scratch))
+    seconds_for_handlers = Allowance.HANDLERS.read(Path(scratch))
+    if seconds_for_handlers is not None:  # only a script's pool has that
+        kill_at += seconds_for_handlers
         if supervisor:
             _let_end_its_ranks(supervisor, kill_at + _SECONDS_FOR_THE_SUPERVISOR_TO_LEAVE)
     _end_processes(session, max(kill_at, time.monotonic() + _SECONDS_TO_OBEY_SIGTERM))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import enum
 import signal
 import sys
 from pathlib import Path
@@ -13,8 +14,24 @@ CLEAN_UP_SIGNAL = signal.SIGALRM
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_FILE_OF_SECONDS_FOR_HANDLERS = "seconds-for-handlers"
-_FILE_OF_SECONDS_OF_GRACE = "seconds-of-grace"
+
+
+class Allowance(enum.Enum):
+    """A time of which the supervisor tells the keeper, through a file in the host's temporary folder."""
+
+    GRACE = "seconds-of-grace"
+    """For so long the supervisor outlasts a signal that should end the host."""
+    HANDLERS = "seconds-for-handlers"
+    """For so long the supervisor of `nbdist run` may take to end its ranks itself."""
+
+    def write(self, scratch: Path, seconds: float) -> None:
+        with contextlib.suppress(OSError):  # on a full disk the keeper allows no time
+            (scratch / self.value).write_text(str(seconds))
+
+    def read(self, scratch: Path) -> float | None:
+        with contextlib.suppress(OSError, ValueError):
+            return float((scratch / self.value).read_text())
+        return None
 
 
 def adopt_orphans() -> None:
@@ -26,25 +43,3 @@ def adopt_orphans() -> None:
 def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-
-
-def allow_grace(scratch: Path, seconds: float) -> None:
-    """Tell the keeper for how long the supervisor outlasts a signal that should end the host."""
-    with contextlib.suppress(OSError):  # on a full disk the keeper ends the host at once, as without grace
-        (scratch / _FILE_OF_SECONDS_OF_GRACE).write_text(str(seconds))
-
-
-def read_grace(scratch: Path) -> float:
-    with contextlib.suppress(OSError, ValueError):
-        return float((scratch / _FILE_OF_SECONDS_OF_GRACE).read_text())
-    return 0.0
-
-
-def allow_time_for_handlers(scratch: Path, seconds: float) -> None:
-    """Tell the keeper how long the supervisor of `nbdist run` may take to end its ranks itself."""
-    (scratch / _FILE_OF_SECONDS_FOR_HANDLERS).write_text(str(seconds))
-
-
-def read_time_for_handlers(scratch: Path) -> float:
-    """Raises OSError or ValueError unless `allow_time_for_handlers` has been called."""
-    return float((scratch / _FILE_OF_SECONDS_FOR_HANDLERS).read_text())

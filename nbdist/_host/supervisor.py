@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 from nbdist._host import children, compiler, preloaded
-from nbdist._host.lifetime import CLEAN_UP_SIGNAL, adopt_orphans, allow_grace, allow_time_for_handlers
+from nbdist._host.lifetime import CLEAN_UP_SIGNAL, Allowance, adopt_orphans
 from nbdist._host.link import Link
 from nbdist._host.probe import Probe
 from nbdist._host.ranks import RankProcess
@@ -150,7 +150,7 @@ class Supervisor:
     def _allow_grace(self, seconds: float) -> None:
         self._grace = seconds
         signal.signal(signal.SIGTERM, self._on_signal if seconds else signal.SIG_DFL)
-        allow_grace(self._scratch, seconds)
+        Allowance.GRACE.write(self._scratch, seconds)
 
     def _serve(self, until: float = 0.0) -> None:
         deadlines = [process.deadline for process in self._processes() if process.deadline]
@@ -253,7 +253,7 @@ class Supervisor:
             self._seconds_for_handlers = settings.seconds_for_handlers
             self._allow_grace(settings.seconds_for_handlers + _SECONDS_TO_END_AFTER_HANDLERS)
             signal.signal(CLEAN_UP_SIGNAL, lambda *_: self._link.close())
-            allow_time_for_handlers(self._scratch, settings.seconds_for_handlers)
+            Allowance.HANDLERS.write(self._scratch, settings.seconds_for_handlers)
         if settings.fork:
             preloaded.load(with_torch=settings.seconds_for_handlers is None)
         if serving:

@@ -25,7 +25,7 @@ from nbdist._process import stack_copies
 from nbdist._process.background import BackgroundCall
 from nbdist._process.frames import is_user_file
 from nbdist._process.threads import main_thread_id
-from nbdist._torch import cuda_waits
+from nbdist._torch import gpu_reads
 from nbdist._torch.autograd import BACKWARD_FUNCTION
 from nbdist._torch.tensors import tree_leaves
 from nbdist._training import main_thread
@@ -109,10 +109,7 @@ class MainThreadHold:
         gpu = self._guard.gpu
         if gpu is None:
             return False
-        if gpu.waits():
-            return True
-        read = reads.find([self._main]).get(self._main)
-        return read is not None and read.method != "copy_" and bool(reads.clock_of_thread(gpu, self._main))
+        return bool(gpu.waits() or reads.behind_a_kernel(gpu, [self._main]))
 
     def _is_computing(self, waited: float) -> bool:
         """Whether the main thread has used the CPU of late. An operator under way may yet draw random numbers."""
@@ -177,7 +174,7 @@ class _BeforeReading(TorchFunctionMode):
                 raise OptionError("FSDP has freed that tensor's memory for now. Try again, or use %dist_pull")
             gpu = self._guard.gpu
             name = getattr(func, "__name__", "")
-            if gpu and gpu.busy and cuda_waits.is_blocking_copy(name, args, kwargs or {}, gpu.device):
+            if gpu and gpu.busy and gpu_reads.is_blocking_copy(name, args, kwargs or {}, gpu.device):
                 host_waits.await_current_stream(self._guard)  # on this thread it gives up, where the copy would block
         return func(*args, **(kwargs or {}))
 

@@ -61,6 +61,16 @@ def nanoseconds_compiling() -> float:
     return float(spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0))
 
 
+def passing_to(around: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return an untraced wrapper of `original` that leaves each call to `around(call, *arguments)`."""
+
+    @functools.wraps(original)
+    def wrapper(*arguments: Any) -> Any:
+        return around(functools.partial(original, *arguments), *arguments)
+
+    return untraced(wrapper)
+
+
 @contextlib.contextmanager
 def forcing_eager() -> Iterator[None]:
     """Run compiled models eagerly within the block. This works even when it is called from compiled code."""

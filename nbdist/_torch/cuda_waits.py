@@ -1,23 +1,19 @@
-"""Patches the places where a thread waits for the GPU, or chooses the stream that it would wait for.
+"""Patches the places where a thread waits for the GPU.
 
 A callback that gets a `call` must make it, and return its result. That is the call which may block.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Sized
 from typing import Any, Protocol
 
-import numpy
 import torch
-from torch.utils._pytree import tree_leaves
 
 from nbdist._torch import cuda_streams, dispatcher, patches
-from nbdist._torch.compiler import untraced
+from nbdist._torch.compiler import passing_to, untraced
 from nbdist._torch.names import native
 
 Call = Callable[[], Any]
@@ -25,21 +21,8 @@ Call = Callable[[], Any]
 DEVICE_WAITS = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
 """The functions of `torch._C` that wait for all of a GPU's streams."""
 
-COPYING_METHODS = ("tolist", "numpy", "cpu", "cuda", "to", "copy_")
-"""The methods of a tensor that may copy between the CPU and a GPU, and then wait for the current stream."""
-
-READING_OPERATORS = ("copy_", "_local_scalar_dense", "equal", "nonzero", "masked_select", "index.Tensor", "_unique2")
-"""The operators that may give the host a GPU's values, or a shape that depends on them."""
-
-_DEFAULT_STREAM = 0
-_CUDA = 1  # of c10's DeviceType, also on ROCm
-
-_kernels: list[Any] = []
-"""Kernels are kept after their removal, since another thread may still be inside one."""
 _streams: dict[tuple[int, int], Any] = {}
 """By GPU and handle."""
-_chosen_streams: dict[tuple[int, int], int] = {}
-"""The id of the current stream, by thread and GPU."""
 
 
 class Gpu(Protocol):
@@ -59,18 +42,8 @@ def watch_synchronize(around_device_wait: Callable[..., Any], around_stream_wait
     `around_device_wait` gets the call, and the GPU's index if one was given.
     """
     for name in DEVICE_WAITS:
-        _surround(native, name, around_device_wait)
-    _surround(torch.cuda.Stream, "synchronize", around_stream_wait)
-
-
-def _surround(owner: object, name: str, around: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*arguments: Any) -> Any:
-        return around(functools.partial(original, *arguments), *arguments)
-
-    patches.replace(owner, name, untraced(wrapper))
+        patches.replace(native, name, passing_to(around_device_wait, getattr(native, name)))
+    patches.replace(torch.cuda.Stream, "synchronize", passing_to(around_stream_wait, torch.cuda.Stream.synchronize))
 
 
 def pause_collector_in_empty_cache() -> None:
@@ -159,103 +132,3 @@ def wait_for_current_stream(device: torch.device) -> None:
     if key not in _streams:
         _streams[key] = torch.cuda.current_stream(device)
     native._CudaStreamBase.synchronize(_streams[key])
-
-
-def follow_streams() -> None:
-    """Note the stream that each thread makes current, for `current_stream_of`."""
-    set_by_id = native._cuda_setStream
-    set_stream = native._accelerator_setStream
-    get_ident = threading.get_ident
-
-    @functools.wraps(set_by_id)
-    def _cuda_setStream(stream_id: int, device_index: int, device_type: int) -> None:
-        set_by_id(stream_id, device_index, device_type)
-        _chosen_streams[get_ident(), device_index] = stream_id
-
-    @functools.wraps(set_stream)
-    def _accelerator_setStream(stream: Any) -> None:
-        set_stream(stream)
-        _chosen_streams[get_ident(), stream.device_index] = stream.stream_id
-
-    def then_ask(call: Call, stream: Any, *_: object) -> Any:
-        result = call()
-        _chosen_streams[get_ident(), stream.device_index] = torch.cuda.current_stream(stream.device).stream_id
-        return result
-
-    patches.replace(native, "_cuda_setStream", untraced(_cuda_setStream))
-    patches.replace(native, "_accelerator_setStream", untraced(_accelerator_setStream))
-    _surround(torch.cuda.Stream, "__enter__", then_ask)
-    _surround(torch.cuda.Stream, "__exit__", then_ask)
-
-
-def current_stream_of(thread: int, device: torch.device) -> int:
-    """Return the handle of the stream that Python code has made current on this thread."""
-    stream_id = _chosen_streams.get((thread, device.index))
-    if not stream_id:
-        return _DEFAULT_STREAM
-    stream: Any = torch.cuda.Stream(stream_id=stream_id, device_index=device.index, device_type=_CUDA)
-    return int(stream.cuda_stream)
-
-
-@contextlib.contextmanager
-def watching_reads(
-    around_read: Callable[[Call, list[Any]], Any], around_copy: Callable[[Call, Any, Any], Any]
-) -> Iterator[None]:
-    """Within the block, pass each operator that may bring a GPU's values to the host to a callback, on all threads.
-
-    `around_read` also gets the arguments, and `around_copy` the target and the source of `copy_`, in which every
-    transfer ends. This slows those operators on any device, so it is only for the time after a fault.
-    """
-
-    def kernel(operator: Any, keys: Any, *given: Any, **named: Any) -> Any:
-        arguments = _with_tensors(operator, given)
-
-        def call() -> Any:
-            with native.DisableTorchFunction():
-                return operator.redispatch(keys & dispatcher.keys_below_intercept(), *arguments, **named)
-
-        if operator is torch.ops.aten.copy_.default:
-            return around_copy(call, *arguments[:2])
-        return around_read(call, tree_leaves(arguments))
-
-    library: Any = torch.library.Library("aten", "IMPL")
-    try:
-        with patches.feature("reads after an abort"):
-            for name in READING_OPERATORS:
-                packet, _, overload = name.partition(".")
-                operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-                library.impl(name, untraced(functools.partial(kernel, operator)), "BackendSelect", with_keyset=True)
-                if hasattr(torch.library, "get_kernel"):  # torch 2.8 lacks it
-                    _kernels.append(torch.library.get_kernel(operator, "BackendSelect"))
-        yield
-    finally:
-        library._destroy()
-
-
-def _with_tensors(operator: Any, arguments: Sequence[Any]) -> list[Any]:
-    """Make tensors again of those that a Python kernel gets as numbers, such as the 2 in `2 * x`."""
-    restored = list(arguments)
-    for position, value in enumerate(arguments):
-        if isinstance(value, (int, float, complex)) and str(operator._schema.arguments[position].type) == "Tensor":
-            restored[position] = torch.from_numpy(numpy.array(value))
-    return restored
-
-
-def untyped(storage: Any) -> Any:
-    """Return the storage without its type. The public method of a TypedStorage warns that the class will go."""
-    return getattr(storage, "_untyped_storage", storage)
-
-
-def is_blocking_copy(method: str, arguments: Sequence[Any], named: Mapping[str, Any], gpu: torch.device) -> bool:
-    """Whether this call of a tensor's method waits for a copy between the CPU and the GPU. The tensor comes first."""
-    if method not in (*COPYING_METHODS, "__repr__") or not arguments or not isinstance(arguments[0], torch.Tensor):
-        return False
-    tensor, *others = arguments
-    if named.get("non_blocking") or any(each is True for each in others):
-        return False
-    other: Any = "cuda" if method == "cuda" else "cpu"
-    if method in ("to", "copy_"):
-        other = named.get("device", others[0] if others else None)
-    with native.DisableTorchFunction():
-        ends = {str(each.device if isinstance(each, torch.Tensor) else each) for each in (tensor, other)}
-    return ends in ({"cpu", "cuda"}, {"cpu", str(gpu)}, {"cpu", str(gpu.index)})

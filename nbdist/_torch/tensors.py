@@ -66,6 +66,11 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
+def untyped(storage: Any) -> Any:
+    """Return the storage without its type. The public method of a TypedStorage warns that the class will go."""
+    return getattr(storage, "_untyped_storage", storage)
+
+
 def has_python_dispatch(tensor: torch.Tensor) -> bool:
     """Whether this is a subclass with a `__torch_dispatch__` of its own."""
     return bool(native._dispatch_keys(tensor).has(native.DispatchKey.Python))

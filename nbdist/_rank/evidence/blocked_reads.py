@@ -44,10 +44,8 @@ class BlockedReads:
         now = time.monotonic()
         earlier = self._first_seen
         seen = {}
-        for thread, read in reads.find().items():
-            # A long copy from one tensor to another need touch no new memory.
-            if read.method != "copy_" and reads.clock_of_thread(self._gpu, thread):
-                seen[thread, read, version] = earlier.get((thread, read, version), now)
+        for thread, read in reads.behind_a_kernel(self._gpu).items():
+            seen[thread, read, version] = earlier.get((thread, read, version), now)
         self._first_seen = seen
         if any(thread == self._main for thread, _, _ in seen):
             main_thread.call_soon(self._forget_main_thread)

@@ -27,9 +27,9 @@ from nbdist._guard.guard import Guard, Released
 from nbdist._process import frames
 from nbdist._process.background import THREAD_NAME, poll
 from nbdist._process.threads import main_thread_id
-from nbdist._torch import cuda_waits
+from nbdist._torch import gpu_reads
 from nbdist._torch.compiler import untraced
-from nbdist._torch.tensors import without_torch_function
+from nbdist._torch.tensors import untyped, without_torch_function
 from nbdist._training import main_thread
 from nbdist._training.recovery import storages
 from nbdist._training.recovery.queued_copies import QueuedCopies
@@ -85,7 +85,7 @@ class ReadFence:
         with self._lock:
             if self._gpu.busy and not self._is_watching:
                 self._is_watching = True
-                self._patches.enter_context(cuda_waits.watching_reads(self._around_read, self._around_copy))
+                self._patches.enter_context(gpu_reads.watching_reads(self._around_read, self._around_copy))
 
     def close(self) -> None:
         """Refuse spoiled values from now on, if the GPU's queue is frozen. Any thread may call this."""
@@ -239,7 +239,7 @@ def _storages_in(value: object, pickle_module: Any) -> list[Any]:
         def persistent_id(self, part: object) -> int | None:
             if not torch.is_storage(part):
                 return None
-            found.append(cuda_waits.untyped(part))
+            found.append(untyped(part))
             return len(found)
 
     Collector(io.BytesIO(), protocol=pickle.HIGHEST_PROTOCOL).dump(value)

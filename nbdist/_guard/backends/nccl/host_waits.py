@@ -18,7 +18,7 @@ from nbdist._guard.backends.nccl.launches import Clock, merged
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._guard.guard import Guard, Released
 from nbdist._process.events import Ending
-from nbdist._torch import cuda_streams, cuda_waits, forced_numpy
+from nbdist._torch import cuda_streams, cuda_waits, current_streams, forced_numpy
 from nbdist._torch.cuda_waits import Call
 
 _SECONDS_FOR_AN_INSPECTION = 1.0
@@ -31,7 +31,7 @@ _SPOILED = (
 
 def install(guard: Guard, gpu: Queue) -> None:
     _follow_events(guard, gpu)
-    cuda_waits.follow_streams()
+    current_streams.follow()
     cuda_waits.watch_synchronize(partial(_wait_for_device, guard, gpu), partial(_wait_for_stream, guard, gpu))
     cuda_waits.pause_collector_in_empty_cache()
     cuda_waits.watch_storages(gpu, partial(await_current_stream, guard))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from nbdist._guard.backends.nccl.launches import Clock
 from nbdist._guard.backends.nccl.queue import Queue
 from nbdist._process import bytecode, stack_copies
-from nbdist._torch import cuda_waits, source_files
+from nbdist._torch import current_streams, gpu_reads, source_files
 
 # Among the fields that follow the name in /proc's `stat`.
 _STATE = 0
@@ -37,12 +37,12 @@ def method_at(code: CodeType, offset: int) -> str:
     """Return the name of the method if this instruction calls one that may wait for the GPU, and else ""."""
     if source_files.formats_tensors(code.co_filename):
         return "__repr__"
-    return bytecode.method_calls(code, cuda_waits.COPYING_METHODS).get(offset, "")
+    return bytecode.method_calls(code, gpu_reads.COPYING_METHODS).get(offset, "")
 
 
 def clock_of_thread(gpu: Queue, thread: int) -> Clock:
     """Return what the thread's current stream is queued behind."""
-    return gpu.clock_of(cuda_waits.current_stream_of(thread, gpu.device))
+    return gpu.clock_of(current_streams.of_thread(thread, gpu.device))
 
 
 def find(threads: Collection[int] | None = None) -> dict[int, Read]:
@@ -57,6 +57,13 @@ def find(threads: Collection[int] | None = None) -> dict[int, Read]:
         if instruction and page_faults is not None:
             found[thread] = Read(*instruction, method, page_faults)
     return found
+
+
+def behind_a_kernel(gpu: Queue, threads: Collection[int] | None = None) -> dict[int, Read]:
+    """Return those of `find` whose stream is queued behind a kernel, and that may be taken for waits."""
+    # A long `copy_` from one tensor to another need touch no new memory, and so would pass for a wait.
+    found = find(threads)
+    return {thread: read for thread, read in found.items() if read.method != "copy_" and clock_of_thread(gpu, thread)}
 
 
 def _page_faults(thread: int) -> int | None:
