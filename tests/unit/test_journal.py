@@ -202,4 +202,4 @@ def test_what_an_abort_has_spoiled_on_the_gpu(issuer, fields, said):
     launch = Launch([Rank().post(written=[output], issuer=issuer)], Communicator(), {})
     vars(launch).update(fields)
     namespace = {"parts": [output[:1]], "_hidden": output, "other": torch.ones(2)}
-    assert_say(aborted_results.on_the_gpu(guard_with(), [launch], namespace), said)
+    assert_say(aborted_results.on_the_gpu(guard_with(), [launch], set(), namespace), said)
