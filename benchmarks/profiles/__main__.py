@@ -2,9 +2,15 @@
 
 import argparse
 
-from profiles import causes, cost, scale
+from profiles import causes, cost, scale, traceml
 
-PARTS = {"causes": causes.measure, "cost": cost.measure, "ranks": scale.many_ranks, "steps": scale.many_steps}
+PARTS = {
+    "causes": causes.measure,
+    "cost": cost.measure,
+    "ranks": scale.many_ranks,
+    "steps": scale.many_steps,
+    "traceml": traceml.measure,
+}
 
 parser = argparse.ArgumentParser(prog="profiles", description=__doc__)
 parser.add_argument("part", choices=PARTS)

@@ -78,7 +78,8 @@ def report_body(report: Report) -> str:
     blocks += [report.casualties, "\n".join(report.advice), " ".join(report.pool)]
     blocks.append("\n".join(f"    {command}" for command in report.commands))
     blocks += map(warning_text, report.warnings)
-    blocks.append(profile_text(report))
+    if report.profile:
+        blocks.append(f"Up to then: {profile_text(report)}" if report.is_fault else profile_text(report))
     return "\n\n".join(block for block in blocks if block)
 
 

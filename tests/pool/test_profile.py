@@ -41,6 +41,8 @@ def seconds_in(report, phase, rank=0):
         "loader": CAUSES["loader without workers"],
         "generator": CAUSES["own generator of batches"],
         "backward": CAUSES["module slow backward"],
+        "evaluation": CAUSES["rank 0 evaluates every fifth step"],
+        "checkpoint": CAUSES["checkpointed module slow"],
         "FSDP2": CAUSES["module slow under FSDP2"],
     },
 )

@@ -194,6 +194,14 @@ def one_step(step):
 """
 _UPLOAD = "def upload():\n    time.sleep(0.05)"
 _CHECKPOINT = "def write_checkpoint():\n    time.sleep(0.4)"
+_EVALUATE = "def evaluate():\n    with torch.no_grad():\n        for _ in range(8): model.module(torch.randn(8, 8))"
+_CHECKPOINTED = """
+class Checkpointed(Net):
+    def forward(self, x):
+        return self.head(torch.utils.checkpoint.checkpoint(self.attention, self.embed(x), use_reentrant=True))
+def build():
+    use(DDP(Checkpointed(forward=0.05 if bug and rank == 1 else 0.008)))
+"""
 _LENGTHS = "lengths = [random.Random(step).sample([2, 4, 8, 18], 4) for step in range(100)]"
 
 CAUSES = {
@@ -236,6 +244,10 @@ CAUSES = {
         (0,),
         ("write_checkpoint",),
     ),
+    "rank 0 evaluates every fifth step": Cause(
+        "straggler", 2, _after_each_step("rank == 0 and step % 5 == 4", "evaluate()", _EVALUATE), (0,), ("`evaluate`",)
+    ),
+    "checkpointed module slow": Cause("straggler", 2, _CHECKPOINTED, (1,), ("model.attention",)),
     "heavy pipeline stage": Cause(
         "straggler", 4, _pipeline("Layer(0.016 if bug and rank == 1 else 0.004, 0.006), 8"), (1,), ("stage",)
     ),

@@ -95,7 +95,7 @@ def slow_functions(steps: CommonSteps) -> Iterator[Bottleneck]:
         place = naming.place_of_function(steps.recordings[ranks[0]].activities, name)
         assert place is not None
         text = (
-            f"{_subject(steps, ranks, 'spends', 'spend')} {duration(usual)} a step outside the model, "
+            f"{_subject(steps, ranks, 'spends', 'spend')} {duration(usual)} a step beside training, "
             f"{naming.place_text(place)}. Do that less often, or beside the loop: in a thread or a loader's workers."
         )
         speedup = steps.speedup(steps.seconds_saved_by(scales))

@@ -87,6 +87,9 @@ class Slicer:
         times: Sequence[float],
     ) -> None:
         """Add a stretch of the rank's own work, in equal parts for the samples that have hit it."""
+        if activity.place:
+            pieces.append((began, ended, activity))
+            return
         hits = samples[bisect.bisect_left(times, began) : bisect.bisect_left(times, ended)] if times else ()
         is_a_gap = activity.phase is Phase.OTHER
         if is_a_gap:

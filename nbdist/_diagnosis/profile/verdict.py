@@ -52,8 +52,10 @@ def judge_profile(
     columns, by_step = tables.times_by_step(steps, bottlenecks[0].ranks if bottlenecks else [])
     if idle := [each.rank for each in recordings if each.rank not in steps.recordings]:
         notes.append(sentence(f"{name_ranks(idle, 'is', 'are')} left out, for lack of such steps."))
+    growth = _growth(recordings)
+    summary = f"A step takes {duration(steps.step_seconds)}. {_finding(steps, bottlenecks, can_judge, len(ranks))}"
     profile = Profile(
-        f"A step takes {duration(steps.step_seconds)}. {_finding(steps, bottlenecks, can_judge, len(ranks))}",
+        f"{summary} But memory grows at every step." if growth and not bottlenecks else summary,
         can_judge and not bottlenecks and _share_computing(steps) >= _MIN_SHARE_OF_HEALTHY_COMPUTING,
         steps.count,
         steps.step_seconds,
@@ -62,7 +64,7 @@ def judge_profile(
         columns,
         by_step,
         tables.times_by_function(steps),
-        _growth(recordings),
+        growth,
         [_what_was_measured(steps), *notes],
     )
     return profile, bottlenecks
@@ -143,6 +145,9 @@ def _what_was_measured(steps: CommonSteps) -> str:
     text += "."
     if unit := _UNITS.get(recordings[0].unit):
         text += f" No optimizer stepped, so each {unit} counts as a step."
+    taken = [each.steps[-1].number for each in recordings if AFTER_THE_STEPS in each.apart]
+    if taken and max(taken) - min(taken) > 1:
+        text += f" The ranks took from {min(taken):,} to {max(taken):,} steps, and only those that all took count."
     apart = []
     for reason in (WARM_UP, COMPILING, AFTER_THE_STEPS):
         seconds = max(each.apart.get(reason, 0.0) for each in recordings)

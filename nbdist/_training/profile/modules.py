@@ -7,19 +7,19 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from nbdist._protocol.phases import Phase
-from nbdist._protocol.profiles import Activity
+from nbdist._protocol.profiles import Activity, Unit
 from nbdist._torch import autograd
 from nbdist._torch.compiler import untraced
 from nbdist._torch.modules import WRAPPED_CHILDREN, children_of, own_parameters
 from nbdist._torch.tensors import without_torch_function
 from nbdist._training import events
 from nbdist._training.profile.phases import AT_RISK, FORWARD, Phases
+from nbdist._training.profile.sampler import Sampler
 
 _MAX_MODELS = 64
 _MAX_TENSORS_FOLLOWED = 4
@@ -38,14 +38,14 @@ class _Model(NamedTuple):
 
 
 class ModuleTimer:
-    def __init__(self, phases: Phases, namespace: Mapping[str, Any], note_loop: Callable[[FrameType], None]) -> None:
+    def __init__(self, phases: Phases, namespace: Mapping[str, Any], sampler: Sampler) -> None:
         self.times_modules = False
         """Whether this step's modules are timed one by one."""
         self.calls = 0
         """How many have been, since this was last set to 0."""
         self._phases = phases
         self._namespace = namespace
-        self._note_loop = note_loop
+        self._sampler = sampler
         self._main = threading.get_ident()
         self._models: dict[int, _Model] = {}
         self._passes = 0
@@ -59,22 +59,44 @@ class ModuleTimer:
     def _on_call(
         self, module: torch.nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]
     ) -> Callable[[object], None] | None:
-        if threading.get_ident() != self._main:
-            return None
         before = self._phases.current
+        if before.phase is Phase.BACKWARD:
+            return self._recompute(module, before) if self.times_modules and autograd.in_backward() else None
+        if threading.get_ident() != self._main or before.phase is Phase.DATA:  # as for a transform
+            return None
         if self._is_in_a_pass:
             return self._enter_inner(module, arguments, before)
-        if before.phase in (Phase.DATA, Phase.BACKWARD):  # a transform, or a checkpoint's second run
-            return None
-        self._passes += 1
-        if self._passes <= _CALLS_THAT_SHOW_THE_LOOP and _is_a_model(module):
-            self._note_loop(sys._getframe())
+        evaluation = self._evaluation()
+        if (
+            not evaluation
+            and self._passes < _CALLS_THAT_SHOW_THE_LOOP
+            and torch.is_grad_enabled()
+            and _is_a_model(module)
+        ):
+            self._passes += 1
+            self._sampler.note_loop(sys._getframe())
         self._is_in_a_pass = True
-        self._activities = self._activities_in(module) if self.times_modules else {}
+        self._activities = self._activities_in(module) if self.times_modules and not evaluation else {}
         self._hooked.clear()
         self.subscription.set_idle(not self._activities)
-        self._phases.enter(self._activities[id(module)].forward if self._activities else FORWARD)
+        self._phases.enter(self._activities[id(module)].forward if self._activities else evaluation or FORWARD)
         return functools.partial(self._leave_model, module, before)
+
+    def _evaluation(self) -> Activity | None:
+        """A pass without gradients, in a function that a training loop has called, counts as that function's time."""
+        if torch.is_grad_enabled() or self._phases.unit is Unit.FORWARD_PASS:
+            return None
+        place = self._sampler.place_of_caller(sys._getframe())
+        return Activity(Phase.OTHER, place=place) if place and place.functions else None
+
+    def _recompute(self, module: torch.nn.Module, before: Activity) -> Callable[[object], None] | None:
+        """A checkpoint runs its modules again in the backward pass."""
+        for model in self._models.values():
+            if own := model.activities.get(id(module)):
+                self.calls += 1
+                self._phases.enter(own.backward)
+                return functools.partial(self._leave_inner, own.backward, before)
+        return None
 
     def _leave_model(self, module: torch.nn.Module, before: Activity, output: object) -> None:
         self.subscription.set_idle(False)

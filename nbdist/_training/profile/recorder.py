@@ -42,7 +42,7 @@ _MAX_UNREAD_STEPS = 256
 _SECONDS_OF_A_BATCH = 0.25
 _MAX_STEPS_OF_A_BATCH = 32
 _STEPS_THAT_SHOW_THE_LOOP = 4
-_FIRST_STEPS_THAT_TIME_MODULES = (2, 8)
+_FIRST_STEPS_THAT_TIME_MODULES = frozenset({2, 8})
 _SECONDS_TO_TIME_A_MODULE = 80e-6  # with its hooks and its four marks
 _SHARE_OF_TIME_FOR_MODULES = 0.005
 _MAX_STEPS_BETWEEN_MODULES = 4096
@@ -78,7 +78,7 @@ class Recorder:
         self._tally = Tally(guard.plan.rank, guard.plan.world_size, phases.unit)
         self._slicer = Slicer()
         self._sampler = Sampler(lambda: phases.current.phase)
-        self._modules = ModuleTimer(phases, namespace, self._sampler.note_loop)
+        self._modules = ModuleTimer(phases, namespace, self._sampler)
         self._growth = GrowthWatch(lambda: torch.device(guard.plan.device), lambda: visible_variables(namespace))
         self._kernels = KernelCapture(guard.plan.device != "cpu") if with_kernels else None
         self._steps_of_kernels: list[Step] = []
@@ -91,6 +91,7 @@ class Recorder:
         """The sum of the pieces of a very long step."""
         self._apart = ""
         self._steps = 0
+        self._backward_passes = 0
         self._steps_between_modules = 0
         self._compiled = nanoseconds_compiling()
         self._subscriptions = [
@@ -144,12 +145,15 @@ class Recorder:
         return self._loaders[id(loader)]
 
     def before_backward(self) -> None:
-        if self._steps < _STEPS_THAT_SHOW_THE_LOOP:
+        if self._backward_passes == 0 and self._phases.unit is Unit.FORWARD_PASS and self._steps:
+            self._sampler.forget_loop()  # the steps so far were those of an evaluation
+        self._backward_passes += 1
+        if self._backward_passes <= _STEPS_THAT_SHOW_THE_LOOP:
             self._sampler.note_loop(sys._getframe())
 
     def end_step(self, number: int) -> None:
         self._steps += 1
-        if self._steps <= _STEPS_THAT_SHOW_THE_LOOP:
+        if self._steps <= _STEPS_THAT_SHOW_THE_LOOP or number <= _STEPS_THAT_SHOW_THE_LOOP:
             self._sampler.note_loop(sys._getframe())
         compiled = nanoseconds_compiling()
         if compiled != self._compiled:
@@ -183,7 +187,7 @@ class Recorder:
             self._steps_between_modules = _power_of_two(seconds_between, seconds, _MAX_STEPS_BETWEEN_MODULES)
         modules.calls = 0
         is_due = self._steps_between_modules and number % self._steps_between_modules == 0
-        modules.times_modules = bool(is_due) or self._steps in _FIRST_STEPS_THAT_TIME_MODULES
+        modules.times_modules = bool(is_due) or not _FIRST_STEPS_THAT_TIME_MODULES.isdisjoint((self._steps, number - 1))
 
     def _follow_the_gpu(self) -> None:
         """Change to the GPU's clock after the first step, by when a script has chosen its GPU."""

@@ -23,6 +23,8 @@ _SECONDS_BETWEEN_SAMPLES = (0.01, 0.03)  # at random, or they could keep time wi
 _SHARE_SAMPLED_WHILE_COMPUTING = 0.2  # a sample takes 0.2 ms, and the marks say more of a pass than it does
 _MAX_SAMPLES = 100_000
 _MAX_FUNCTIONS = 4
+_MAX_CALLERS = 256
+_MAX_CHARACTERS_QUOTED = 100
 _OF_ITERATORS = ("__next__", "__getitem__")
 _OF_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>", "<lambda>")
 
@@ -36,6 +38,7 @@ class Sampler:
         self._samples: collections.deque[Sample] = collections.deque(maxlen=_MAX_SAMPLES)
         self._loop: dict[int, CodeType] = {}
         """The functions that lead to the passes, by id, since a code object is slow to hash."""
+        self._callers: dict[tuple[int, int], Place | None] = {}
         self._stopped = threading.Lock()  # a KeyboardInterrupt could leave an Event's inner lock held
         self._stopped.acquire()
         BackgroundCall(self._run, fresh_thread=True)
@@ -48,6 +51,23 @@ class Sampler:
         """Count this frame and its callers as the training loop."""
         for each in walk(frame):
             self._loop[id(each.f_code)] = each.f_code
+        self._callers.clear()
+
+    def forget_loop(self) -> None:
+        self._loop = {}
+        self._callers.clear()
+
+    def place_of_caller(self, frame: FrameType) -> Place | None:
+        """Return the place of the main thread, which is in this frame. Any frames of nbdist's are left out."""
+        while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+            frame = frame.f_back
+        key = id(frame.f_code), frame.f_lasti
+        if key not in self._callers:
+            if len(self._callers) >= _MAX_CALLERS:
+                self._callers.clear()
+            sample = self._describe(0.0, [(each.f_code, each.f_lineno) for each in reversed(walk(frame))])
+            self._callers[key] = sample.place if sample else None
+        return self._callers[key]
 
     def take(self) -> list[Sample]:
         return [self._samples.popleft() for _ in range(len(self._samples))]
@@ -101,4 +121,4 @@ def _is_of_an_iterator(code: CodeType, caller: CodeType) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _place(functions: tuple[str, ...], file: str, line: int) -> Place:
     frame = make_frame(file, line, "")
-    return Place(functions, frame.place, frame.source)
+    return Place(functions, frame.place, frame.source if len(frame.source) <= _MAX_CHARACTERS_QUOTED else "")
