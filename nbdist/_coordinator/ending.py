@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from nbdist._coordinator import aftermath, healing, safe_points, scripts, sharing
+from nbdist._coordinator import aftermath, healing, profiling, safe_points, scripts, sharing
 from nbdist._coordinator.host_reports import lost_host_report
 from nbdist._coordinator.members import Member
 from nbdist._coordinator.observing import is_silent
@@ -136,6 +136,7 @@ async def _end_ranks(cell: RunningCell, report: Report) -> Report:
     if cell.job.verdict is None:
         _record_verdict(cell, report)
     cell.prompts.closed = pool.needs_healing = True
+    await profiling.fetch_before_a_signal(pool, cell.job)
     began = pool.now
     deadline = began + scripts.end_ranks(pool)
     was_mentioned = False

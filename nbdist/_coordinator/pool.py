@@ -25,7 +25,7 @@ from nbdist._protocol.observations import Observed
 from nbdist._protocol.profiles import Recorded, Recording
 from nbdist._protocol.recovering import Sketched
 from nbdist._protocol.report import Report
-from nbdist._protocol.requests import Code, ControlRequest, Request
+from nbdist._protocol.requests import Code, ControlRequest, RecordSteps, Request
 
 _SOURCES_KEPT = 500
 
@@ -102,8 +102,8 @@ class Pool:
         """For each client, a note on what another client has done, to be shown with its next job."""
         self.warned: list[frozenset[Hashable]] = []
         self.last_profile: Profiled | None = None
-        self.is_profiling = False
-        """A `%dist_profile` is under way."""
+        self.lease: RecordSteps | None = None
+        """That of the latest `%dist_profile`."""
         self.last_event = self.last_saved_event = 0
         self._sources: dict[str, Code] = {}
 
@@ -344,7 +344,7 @@ class Pool:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "loop"}
-        return {**state, "last_profile": None, "is_profiling": False}  # a profile is large, and a query dies with us
+        return {**state, "last_profile": None}  # it is too large for a checkpoint
 
     @property
     def uses_nccl(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import traceback
 from collections.abc import Collection, Sequence
 
 from nbdist._coordinator.job import Job
@@ -17,8 +18,9 @@ from nbdist._protocol.report import Report
 
 _SECONDS_BETWEEN_POLLS = 0.25
 _SECONDS_TO_ANSWER = 5.0
+_SECONDS_BEFORE_A_SIGNAL = 0.5
 _SECONDS_OF_A_LEASE = 15.0
-_STEPS_OF_WARM_UP = 2
+_SPARE_STEPS = 2  # the ranks may begin and end a step apart
 _USUAL_STEPS = 20
 _USUAL_SECONDS = 3.0
 
@@ -29,6 +31,16 @@ def with_profile(pool: Pool, job: Job, report: Report) -> Report:
     """Add the profile to the last report of a cell that has asked for one. After a long cell, give the hint."""
     members = [pool.members[rank] for rank in sorted(job.ranks)]
     recordings = [member.recordings.pop(job.first_cell) for member in members if job.first_cell in member.recordings]
+    try:
+        return _with_verdict(pool, job, report, recordings)
+    except Exception as error:  # the cell's own outcome must stand
+        pool.log(f"could not judge a profile:\n{traceback.format_exc()}")
+        if job.is_profiled:
+            job.listener.note(f"There is no profile, because nbdist failed ({type(error).__name__}). Please report it.")
+        return report
+
+
+def _with_verdict(pool: Pool, job: Job, report: Report, recordings: Sequence[Recording]) -> Report:
     if job.is_profiled and (recordings or not report.is_fault):
         profiled = _judged(pool, report, recordings, job.ranks)
         has_steps = profiled.profile is not None and profiled.profile.steps > 0
@@ -41,6 +53,17 @@ def with_profile(pool: Pool, job: Job, report: Report) -> Report:
     return report
 
 
+async def fetch_before_a_signal(pool: Pool, job: Job) -> None:
+    """Take what the ranks of a profiled script have recorded so far, since a signal may end them without a word."""
+    if not job.is_profiled:
+        return
+    members = [member for member in pool.members if member.is_able and job.first_cell not in member.recordings]
+    replies = await pool.ask(members, rq.RecordSteps("", 0.0, is_final=True), _SECONDS_BEFORE_A_SIGNAL)
+    for rank, reply in replies.items():
+        if isinstance(reply.value, Recording):
+            pool.members[rank].recordings.setdefault(job.first_cell, reply.value)
+
+
 async def take_profile(pool: Pool, request: clients.TakeProfile) -> Report:
     """Profile the next steps of the running cells. If there are none, return the latest profile."""
     cells = [job for job in pool.jobs if job.began.is_cell]
@@ -51,17 +74,12 @@ async def take_profile(pool: Pool, request: clients.TakeProfile) -> Report:
         if cells:
             raise OptionError("the cell is paused, so it takes no steps. Go on with %dist_resume first")
         raise OptionError("no cell is running. Start one with %%distributed --background, or add --profile to it")
-    if pool.is_profiling:
-        raise OptionError("another %dist_profile is under way. Try again when it has ended")
     job = running[-1]
     members = [pool.members[rank] for rank in sorted(job.ranks)]
     lease = rq.RecordSteps(f"{job.id}/{pool.now}", _SECONDS_OF_A_LEASE, request.kernels)
-    pool.is_profiling = True
-    try:
-        await _await_steps(pool, job, members, lease, request)
-        replies = await pool.ask(members, dataclasses.replace(lease, is_final=True), _SECONDS_TO_ANSWER)
-    finally:
-        pool.is_profiling = False
+    pool.lease = lease  # an earlier one may be of a client that no longer waits for it
+    await _await_steps(pool, job, members, lease, request)
+    replies = await pool.ask(members, dataclasses.replace(lease, is_final=True), _SECONDS_TO_ANSWER)
     recordings = [reply.value for reply in replies.values() if isinstance(reply.value, Recording)]
     if job.is_profiled and not recordings and job.finished and pool.last_profile:
         return pool.last_profile.report
@@ -80,14 +98,18 @@ async def _await_steps(
 ) -> None:
     """Return once the ranks that take steps have taken enough, the time is up, or the cell has ended."""
     began = pool.now
-    wanted = (request.steps or _USUAL_STEPS) + _STEPS_OF_WARM_UP + (rq.STEPS_OF_KERNELS + 2 if request.kernels else 0)
+    wanted = (request.steps or _USUAL_STEPS) + _SPARE_STEPS
     earliest = began if request.steps else began + _USUAL_SECONDS
     while pool.now < began + request.seconds and not job.finished:
         replies = await pool.ask(members, lease, _SECONDS_TO_ANSWER)
         counts = [reply.value for reply in replies.values() if isinstance(reply.value, int) and reply.value]
-        if counts and min(counts) >= wanted and pool.now >= earliest:
+        has_enough = counts and min(counts) >= wanted and pool.now >= earliest
+        if not has_enough:
+            await pool.sleep(max(_SECONDS_BETWEEN_POLLS, len(members) / 500))
+        if pool.lease is not lease:
+            raise OptionError("a later %dist_profile has taken this one's place")
+        if has_enough:
             return
-        await pool.sleep(max(_SECONDS_BETWEEN_POLLS, len(members) / 500))
 
 
 def trace(pool: Pool) -> list[Timeline]:

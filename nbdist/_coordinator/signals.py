@@ -10,7 +10,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Hashable
 
-from nbdist._coordinator import scripts
+from nbdist._coordinator import profiling, scripts
 from nbdist._coordinator.job import EndingSignal, Job
 from nbdist._coordinator.members import Host
 from nbdist._coordinator.pool import Pool
@@ -133,6 +133,7 @@ class Signals:
             await pool.wait(lambda: job.signal and job.signal.is_reported, 2 * _SECONDS_TO_LOOK)
         elif not has_failed_before:
             await self._report_positions(job, name, has_reached_ranks)
+            await profiling.fetch_before_a_signal(pool, job)
         if name == "SIGTERM":  # by then each supervisor knows whether its ranks have had it from the same sender
             await pool.sleep(sent_by - pool.now)
         if not job.finished:

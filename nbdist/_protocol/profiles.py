@@ -22,7 +22,7 @@ WARM_UP = "warm-up"
 COMPILING = "compiling"
 AFTER_THE_STEPS = "what followed the last step"
 UNRECORDED = "unrecorded"
-"""The earlier steps of a cell that was not profiled."""
+"""The earlier steps of a cell that was not profiled, whose phases have left the record."""
 DISTURBED = "disturbed"
 """A step that holds a pause or nbdist's own work, or of which only a part was recorded."""
 

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from nbdist._protocol.durations import duration
 from nbdist._protocol.facts import Timeline
+from nbdist._protocol.profiles import UNRECORDED
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report_text import columns_text
 from nbdist._protocol.traces import COMPUTE, WAITING, Interval, waits_in
@@ -25,7 +26,7 @@ _MAX_BINS = 900
 _TEXT_BINS = 56
 _SHADES = "░▒▓█"
 _LEVELS = 9
-_PHASES = ("forward", "backward", "optimizer", COMPUTE, "data", "gc")
+_PHASES = ("forward", "backward", "optimizer", COMPUTE, "data", "gc", UNRECORDED)
 """From the bottom of a lane up. What they leave free is waiting."""
 _LETTERS = {"data": "d", "gc": "g"}
 _MIN_SHARE_NAMED = 0.1
@@ -78,7 +79,10 @@ def timeline_view(timelines: Sequence[Timeline]) -> View:
 def _summary(lanes: Sequence[Lane], slow: Sequence[int], excess: float, length: float) -> str:
     others = [lane for lane in lanes if lane.rank not in slow]
     share = sum(lane.waited for lane in others) / len(others) / length
-    loading = sum(end - start for lane in lanes for start, end in _intervals(lane, "data")) / len(lanes) / length
+    recorded_since = max((end for lane in lanes for _, end in _intervals(lane, UNRECORDED)), default=0.0)
+    stretches = [span for lane in lanes for span in lane.stretches if span.began >= recorded_since]
+    seconds = sum(span.ended - span.began for span in stretches) or length
+    loading = sum(span.ended - span.began for span in stretches if span.phase == "data") / seconds
     data = f" Loading data took {loading:.0%}." if loading > _MIN_SHARE_NAMED else ""
     if not slow:
         return f"No rank stands out as a straggler. The ranks waited {share:.0%} of the time.{data}"

@@ -6,6 +6,7 @@ import pytest
 
 import nbdist
 from nbdist._launch import registry
+from nbdist._protocol import clients
 from nbdist._protocol.report import Report
 from support import table, wait_until
 from support.scripts import finish, launch, started, write
@@ -48,7 +49,7 @@ def seconds_in(report, phase, rank=0):
 )
 def test_a_planted_cause_is_named(session, cause):
     prepare(session, cause, bug=True)
-    found = finding(session.run("train(8)", profile=True).report, cause.code)
+    found = finding(session.run("train(11)", profile=True).report, cause.code)
     assert cause.ranks in (None, tuple(found.ranks))
     assert [word for word in cause.mentions if word not in found.text] == []
 
@@ -211,6 +212,20 @@ def test_a_cell_that_takes_no_step_is_refused_in_time(session):
     session.interrupt()
 
 
+def test_a_later_profile_takes_the_place_of_one_that_nobody_waits_for(session):
+    session.submit("train(10**6)")
+    abandoned = session._connection.begin(clients.TakeProfile(10**6, 1000, False))
+    assert session.profile(steps=3).profile.steps >= 3
+    with pytest.raises(nbdist.OptionError, match="has taken this one's place"):
+        abandoned.result()
+    session.interrupt()
+
+
+def test_phases_that_have_left_the_record_are_not_drawn_as_other(session):
+    session.run("for x in DataLoader(range(9000), batch_size=None): pass\ndist.barrier()")
+    assert session.timeline()[0].phases[0].phase == "unrecorded"
+
+
 def test_the_timeline_has_the_phases_without_a_profile(session):
     session.run("for x in DataLoader(Rows(3, 0.2)):\n    learn(x)\ngc.collect()")
     phases = session.timeline()[0].phases
@@ -229,7 +244,7 @@ def test_magics(notebook):
     }.items():
         assert says in notebook.attempt(line).text
 
-    slow = "for x in DataLoader(Rows(7, 0.25)):\n    learn(x)"
+    slow = "for x in DataLoader(Rows(9, 0.2)):\n    learn(x)"
     cell = notebook.run(f"%%distributed --trace t.json\n{slow}")
     assert cell.report["bottlenecks"][0]["code"] == "input"
     assert "Loading data in workers would make it" in cell.text and "Wrote t.json" in cell.text
@@ -248,7 +263,7 @@ class Model(Net):
     def forward(self, x):
         return {"loss": super().forward(x).mean()}
 arguments = TrainingArguments(
-    folder, max_steps=7, per_device_train_batch_size=1, gradient_accumulation_steps=2, use_cpu=True, report_to=[],
+    folder, max_steps=9, per_device_train_batch_size=1, gradient_accumulation_steps=2, use_cpu=True, report_to=[],
     save_strategy="no", disable_tqdm=True, ddp_backend="gloo",
 )
 Trainer(Model(forward=0.8 * rank), arguments, lambda rows: {"x": torch.stack(rows)}, Rows(64, 0.02)).train()
@@ -264,7 +279,7 @@ class Model(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 1e-3)
 lightning.Trainer(
-    accelerator="cpu", devices=2, strategy="ddp", max_steps=7, logger=False, enable_checkpointing=False
+    accelerator="cpu", devices=2, strategy="ddp", max_steps=9, logger=False, enable_checkpointing=False
 ).fit(Model(), DataLoader(Rows(64, 0.04)))
 """,
 }
@@ -285,7 +300,7 @@ SCRIPT = f"{PRELUDE}\n{SLOW}\n{LOOP}\ndist.init_process_group('gloo')\nbuild()\n
 
 def test_nbdist_run_prints_the_profile_and_reports_it(tmp_path):
     known_to_the_compiler = "rank or print(torch._dynamo.variables.nn_module.unpatched_nn_module_call.__name__)"
-    write(tmp_path, f"{SCRIPT}train(7)\ndist.destroy_process_group()\n{known_to_the_compiler}")
+    write(tmp_path, f"{SCRIPT}train(9)\ndist.destroy_process_group()\n{known_to_the_compiler}")
     done = launch(tmp_path, "-n", "2", "--profile", "--trace", "t.json", "--report", "r.json", "job.py")
     assert (done.returncode, done.stdout) == (0, b"_wrapped_call_impl\n")
     assert done.stderr.count("A step takes") == 1 and "in `think`" in done.stderr
@@ -312,3 +327,11 @@ while not stop:
         (tmp_path / "go").touch()
         done = finish(process)
     assert done.returncode == 0 and "A step takes" not in done.stderr
+
+
+def test_a_job_that_is_ended_by_a_signal_has_its_profile(tmp_path):
+    write(tmp_path, SCRIPT + "train(12)\nprint('trained', flush=True)\ntrain(10**6)")
+    with started(tmp_path, "-n", "2", "--profile", "job.py") as process:
+        assert process.stdout.readline().startswith(b"trained")
+        process.terminate()
+        assert finish(process).stderr.count("in `think`, at") == 1

@@ -45,7 +45,7 @@ class Tally:
 
     def _start_again(self) -> None:
         self.steps = 0
-        """How many have been added, whether or not they count."""
+        """How many have been added, without those that came with a reason to keep them apart."""
         self._first: list[Entry] | None = []
         """The first steps, until there are enough to tell which are warm-up."""
         self._warm_up: list[Mapping[Activity, float]] = []
@@ -67,7 +67,7 @@ class Tally:
         self._start_again()
 
     def add(self, entry: Entry) -> None:
-        self.steps += 1
+        self.steps += not entry.apart
         if self._first is None:
             self._count(entry)
             return

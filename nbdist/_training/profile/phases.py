@@ -99,7 +99,8 @@ class Phases:
 
     def _on_forward(self, model: torch.nn.Module, arguments: object, named: object) -> None:
         """Without a profile nothing tells when a forward pass ends, so it lasts until the backward pass."""
-        if self.follower is None and self.current is OTHER and torch.is_grad_enabled():
+        is_main = threading.get_ident() == self._main
+        if is_main and self.follower is None and self.current is OTHER and torch.is_grad_enabled():
             self.enter(FORWARD)
 
     def _on_backward(self, roots: Sequence[Any]) -> Callable[[object], None] | None:

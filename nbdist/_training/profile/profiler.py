@@ -18,7 +18,7 @@ from nbdist._process import atomic, log
 from nbdist._process.threads import main_thread_id
 from nbdist._protocol.facts import PhaseSpan
 from nbdist._protocol.phases import Phase
-from nbdist._protocol.profiles import HINT, Recorded, Recording
+from nbdist._protocol.profiles import HINT, UNRECORDED, Recorded, Recording
 from nbdist._protocol.requests import Code, RecordSteps
 from nbdist._training import events
 from nbdist._training.profile.garbage import GarbageCollections
@@ -99,10 +99,13 @@ class Profiler:
 
     def phases_between(self, began: float, ended: float) -> tuple[PhaseSpan, ...]:
         """Return the phases for a timeline, on any thread. Where no phase is known, there is no span."""
-        marks = [mark for mark in self._copy_of_marks() if began <= mark[0] <= ended]
+        kept = self._copy_of_marks()
+        marks = [mark for mark in kept if began <= mark[0] <= ended]
         collections = [each for each in self._garbage.since(began) if each[1] - each[0] > _MIN_SECONDS_OF_A_GC_SHOWN]
         collections.reverse()
         spans = []
+        if len(kept) == _MARKS_KEPT and kept[0][0] > began:
+            spans.append(PhaseSpan(UNRECORDED, began, min(kept[0][0], ended)))
         for (start, activity), (end, _) in itertools.pairwise([*marks, (ended, OTHER)]):
             while collections and collections[-1][0] < end:
                 gc_began, gc_ended = collections.pop()
