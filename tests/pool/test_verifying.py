@@ -130,7 +130,8 @@ def test_what_cannot_be_compared_is_refused(warm_pool, setup, step, against, wor
 @table(
     "setup, words",
     {
-        "the weights": (GREEDY.format(10_000) + "model = sharded(Net())", "its gradients would not fit"),
+        "the gradients": (GREEDY.format(10_000) + SMALL, "copies of the ranks' gradients would not fit"),
+        "the weights": (GREEDY.format(100_000) + "model = sharded(Net())", "its gradients would not fit"),
         "the activations": (
             GREEDY.format(500_000_000) + WITH_STEP + "torch.ones(500_000_000 if world_size == 1 else 1)\n"
             "    plain_step(model, batch)",

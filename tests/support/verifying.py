@@ -413,6 +413,16 @@ def step(model, x, y, mask):
         "model, data = DDP(Net()), [tuple(share(index).values()) for index in range(world_size)]",
         step="x, y = data[rank]\nloss = entropy(model(x), y)\nloss.backward()",
     ),
+    "the sequence first": Case(
+        """
+torch.manual_seed(0)
+model = DDP(nn.GRU(3, 5).to(device))
+batch = torch.randn(2, 6, 4, 3)[rank].to(device), torch.randn(2, 4, 5)[rank].to(device)
+def step(model, batch):
+    F.mse_loss(model(batch[0])[0][-1], batch[1]).backward()
+""",
+        words="along dimension 1",
+    ),
     "a student and a frozen teacher": Case(
         "model, teacher = DDP(Net()), sharded(Net(layers=1).requires_grad_(False))\ndef step(model, batch):\n"
         "    F.mse_loss(model(batch['x']), teacher(batch['x'])).backward()",

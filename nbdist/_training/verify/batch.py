@@ -82,6 +82,8 @@ class Batch:
         joined = Joined(list(by_batch.values()), dimension)
 
         lengths = {self.items[path].length for path in differing}
+        offers = [self.items[path].content for path in differing if isinstance(self.items[path].content, Offer)]
+        size = max((offer.shape for offer in offers), key=len, default=())[dimension : dimension + 1]
         parents = {self.items[path].parent for path in differing} - {""}
         for path, item in self.items.items():
             # A mask of ones is the same on every rank, and still is a part of the batch.
@@ -89,7 +91,9 @@ class Batch:
             value = self._values[path]
             if path in differing or (goes_along and isinstance(item.content, Offer)):
                 contents = {rank: everyone[rank][path].content for rank in joined.ranks}
-                joined.replacements[id(value)] = self._joined(path, value, contents, dimension)
+                joined.replacements[id(value)] = self._joined(
+                    path, value, contents, _dimension_of(item, dimension, size)
+                )
                 joined.paths.append(path)
             elif is_dtensor(value):
                 joined.replacements[id(value)] = self._exchange.fetch(item.content)
@@ -103,7 +107,6 @@ class Batch:
                 f"the batches cannot be joined: `{path}` is a single value that differs between the ranks. "
                 f"Compute it inside the step. Or: {_GIVE_IT}"
             )
-        dimension = min(dimension, own.ndim - 1)
         ranks_by_rest = {offer.shape[:dimension] + offer.shape[dimension + 1 :]: r for r, offer in contents.items()}
         if len(ranks_by_rest) > 1:
             first, second = sorted(ranks_by_rest.values())[:2]
@@ -130,6 +133,12 @@ class _Datum(NamedTuple):
     path: str
     value: Any
     parent: str
+
+
+def _dimension_of(item: Item, dimension: int, batch_size: tuple[int, ...]) -> int:
+    """Where the inputs have the sequence first, a target for each sample still has the batch first."""
+    shape = item.content.shape if isinstance(item.content, Offer) else ()
+    return dimension if shape[dimension : dimension + 1] == batch_size else 0
 
 
 def _plain_data(path: str, value: Any, parent: str) -> Iterator[_Datum]:

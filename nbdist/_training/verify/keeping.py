@@ -111,7 +111,9 @@ class KeptState:
         self._changes = None
 
     def finish(self) -> None:
-        """Make a DDP model new again if it was. After a step it reorders its buckets, and so rounds in another way."""
+        """Put back for the last time, now that memory is no longer bounded."""
+        self.put_back()
+        # After its first step DDP reorders its buckets, and so rounds in another way.
         for wrapper in self._new_wrappers:
             if ddp.has_run_a_step(wrapper):
                 ddp.replace_reducer(wrapper)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from nbdist._diagnosis.verification.fits import gradient_fits, wrong_among
+from nbdist._diagnosis.verification.fits import Tolerance, fit_of, gradient_fits, wrong_among
 from nbdist._errors import OptionError
 from nbdist._guard.guard import Guard
 from nbdist._machine.limits import usable_cpus
@@ -24,7 +25,7 @@ from nbdist._training.verify.exchange import Exchange
 from nbdist._training.verify.randomness import DROPOUT
 from nbdist._training.verify.reference import Reference
 from nbdist._training.verify.remarks import Story
-from nbdist._training.verify.running import Runner
+from nbdist._training.verify.running import Run, Runner
 
 _BYTES_ALWAYS_RECORDED = 16 << 20
 _CLEAR_FACTOR = 0.25
@@ -40,6 +41,18 @@ class Told(NamedTuple):
     has_backward: bool
     bytes_by_depth: Mapping[int, int]
     room: int
+
+
+class _Attempt(NamedTuple):
+    comparison: Comparison
+    reference: Reference
+    run: Run
+    joined: Joined | None
+
+    def misfit(self) -> float:
+        """How far a typical gradient is from being the reference's, apart from a factor or a missing sum."""
+        measurements = [each.measurement for each in self.comparison.gradients]
+        return statistics.median(fit_of(each.sums or each.pieces, Tolerance(0.0)).residual for each in measurements)
 
 
 class Leader:
@@ -62,15 +75,8 @@ class Leader:
         """Return the depth of modules down to which the activations are to be recorded."""
         self._require_gradients()
         with self._working_alone():
-            reference = Reference(against() if against else self._runner, self._guard, is_derived=against is None)
-            self._comparison = Comparison(reference, [told.side for told in self._everyone], self._exchange)
-            joined = self._derive(reference, self._batch) if self._batch else None
-            keys = {parameter.name: parameter.key for parameter in self._runner.parameters}
-            self._comparison.gather_weights(keys, torch.device(self._guard.plan.device))
-            run = reference.first_run()
-            if against:
-                reference.runner.settle_models(run)
-            self._comparison.compare_gradients(run, is_derived=against is None)
+            attempt = self._attempt(against(), None) if against else self._best_derived_attempt()
+        self._comparison, reference, run, joined = attempt
 
         unknown = run.operators.randomness.unknown.union(*(story.unknown for story in self._stories))
         if unknown and self._differs():
@@ -131,16 +137,43 @@ class Leader:
             "the step leaves no gradient in any parameter's `.grad`. End it before it clears them, and outside no_sync"
         )
 
-    def _derive(self, reference: Reference, batch: Batch) -> Joined:
-        self._comparison.require_one_model()
-        draws_data = any(story.fixed - {DROPOUT} for story in self._stories) and not batch.has_tensors
-        if draws_data:
-            raise OptionError(
-                "the step draws its own data. Make the batch first, and pass it, as in step(model, batch)"
-            )
-        joined = batch.join([told.items for told in self._everyone], dimension=0)
-        reference.batch = joined.replacements
-        return joined
+    def _best_derived_attempt(self) -> _Attempt:
+        """Recurrent layers and nn.Transformer take the sequence first, unless told otherwise. Then the values decide."""
+        modules = (module for model in self._runner.models for module in model.modules)
+        if all(vars(module).get("batch_first", True) for module in modules):
+            return self._attempt(self._runner, 0)
+        attempts = []
+        refusals = []
+        for dimension in (0, 1):
+            try:
+                attempts.append(self._attempt(self._runner, dimension))
+            except OptionError as refusal:
+                refusals.append(str(refusal))
+            if attempts and not wrong_among(gradient_fits(attempts[-1].comparison.gradients)):
+                return attempts[-1]
+        if not attempts:
+            raise OptionError(refusals[0])
+        return min(attempts, key=_Attempt.misfit)
+
+    def _attempt(self, runner: Runner, dimension: int | None) -> _Attempt:
+        """The reference is derived if there is a `dimension` along which to join the batches."""
+        is_derived = dimension is not None
+        reference = Reference(runner, self._guard, is_derived)
+        comparison = Comparison(reference, [told.side for told in self._everyone], self._exchange)
+        joined = None
+        if self._batch and dimension is not None:
+            comparison.require_one_model()
+            if any(story.fixed - {DROPOUT} for story in self._stories) and not self._batch.has_tensors:
+                raise OptionError("the step draws its own data. Make the batch first, and pass it: step(model, batch)")
+            joined = self._batch.join([told.items for told in self._everyone], dimension)
+            reference.batch = joined.replacements
+        keys = {parameter.name: parameter.key for parameter in self._runner.parameters}
+        comparison.gather_weights(keys, torch.device(self._guard.plan.device))
+        run = reference.first_run()
+        if not is_derived:
+            runner.settle_models(run)
+        comparison.compare_gradients(run, is_derived)
+        return _Attempt(comparison, reference, run, joined)
 
     def _differs(self) -> bool:
         return bool(wrong_among(gradient_fits(self._comparison.gradients)))

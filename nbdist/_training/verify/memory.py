@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import psutil
 import torch
@@ -14,6 +14,7 @@ from nbdist._machine.limits import available_memory
 from nbdist._protocol.memory_text import byte_size
 
 _SHARE_OF_FREE_MEMORY = 0.8
+_COPIES_OF_THE_GRADIENTS = 2
 _SMALLER = "Verify a smaller model or batch: a mistake in parallel code shows in two layers as it does in eighty"
 
 
@@ -32,6 +33,12 @@ def require(needed: int, device: torch.device, what: str) -> None:
             f"{what} would not fit in memory: that takes {byte_size(needed)} on {device}, and {byte_size(usable)} can "
             f"be spared. {_SMALLER}"
         )
+
+
+def require_room_for_copies(weights: Iterable[torch.Tensor], ranks_on_the_host: int) -> None:
+    """A run keeps the gradients that were there, and whatever buffer of them it overwrites, beside its own."""
+    size = sum(weight.nbytes for weight in weights)
+    require(_COPIES_OF_THE_GRADIENTS * size * ranks_on_the_host, torch.device("cpu"), "copies of the ranks' gradients")
 
 
 @contextlib.contextmanager

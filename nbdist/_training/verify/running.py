@@ -15,6 +15,7 @@ from nbdist._torch import autograd, fsdp2
 from nbdist._training import events
 from nbdist._training.looks.operators import TensorChanges
 from nbdist._training.values.tensors import innermost_optimizer
+from nbdist._training.verify import memory
 from nbdist._training.verify.activations import NOTHING, Recorder
 from nbdist._training.verify.keeping import KeptState
 from nbdist._training.verify.models import Model, Parameter, find_models, those_in_use
@@ -43,7 +44,7 @@ class Run:
 
 
 class Runner:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, ranks_on_the_host: int) -> None:
         self.step = step
         self.reached = reached_by(step)
         self.models = find_models(self.reached)
@@ -51,6 +52,9 @@ class Runner:
         for model in self.models:
             if any(fsdp2.is_sharded_module(each) and fsdp2.is_accumulating(each) for each in model.modules):
                 raise OptionError(f"`{model.path}` is accumulating gradients. Finish that step before you verify one")
+        memory.require_room_for_copies(
+            [each.weight() for each in self.parameters if each.stored.requires_grad], ranks_on_the_host
+        )
         self.kept = KeptState(step, self.models)
         self._known = {id(each) for parameter in self.parameters for each in (parameter.stored, parameter.flat)}
 

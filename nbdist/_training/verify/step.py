@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 
+from nbdist._errors import OptionError
 from nbdist._process.scope import Expression
 from nbdist._training.looks.look import Look
+from nbdist._training.looks.operators import COMMUNICATES
 from nbdist._training.looks.reach import Code, Reach
 
 
@@ -85,8 +87,13 @@ class Step:
         if _has_weights(Code(expression.code, self.variables)):
             self._make_arguments(node, made)
             return node
-        with Look() as look:
-            value = look.evaluate(expression, self.variables)
+        try:
+            with Look() as look:
+                value = look.evaluate(expression, self.variables)
+        except OptionError as error:
+            if str(error) == COMMUNICATES:  # then it is a part of the step
+                return node
+            raise
         if not any(tensor.dim() for tensor in Reach([value], follows_code=False).of_type(torch.Tensor)):
             return node
         name = expression.text

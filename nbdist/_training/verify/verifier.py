@@ -100,7 +100,7 @@ class Verifier:
         def runner_for(text: str, first_line: int, number: int) -> Runner:
             step = Step(text, cell_file(request.label, number), first_line, variables)
             stack.enter_context(step.with_data_made_once(in_assignments=request.against is None))
-            self._runners.append(Runner(step))
+            self._runners.append(Runner(step, len(self._guard.plan.neighbours)))
             return self._runners[-1]
 
         runner = exchange.on_everyone(functools.partial(runner_for, request.step, request.first_line, cell))
