@@ -27,7 +27,7 @@ from nbdist._training.verify.reference import Reference
 from nbdist._training.verify.remarks import Story
 from nbdist._training.verify.running import Run, Runner
 
-_BYTES_ALWAYS_RECORDED = 16 << 20
+_BYTES_OF_A_SMALL_MODEL = 16 << 20  # of activations
 _CLEAR_FACTOR = 0.25
 _RECORDINGS_AT_ONCE = 4  # the ranks' own, the reference's, a perturbed one, and room for the runs themselves
 
@@ -120,7 +120,8 @@ class Leader:
         """Take the cores of the host's other ranks, which only wait meanwhile, and no more memory than is free."""
         threads = torch.get_num_threads()
         try:
-            torch.set_num_threads(max(threads, min(threads * len(self._guard.plan.neighbours), usable_cpus())))
+            if not self._is_small():  # on a small model, threads would only wait for each other
+                torch.set_num_threads(max(threads, min(threads * len(self._guard.plan.neighbours), usable_cpus())))
             with memory.bounded():
                 yield
         finally:
@@ -138,7 +139,7 @@ class Leader:
         )
 
     def _best_derived_attempt(self) -> _Attempt:
-        """Recurrent layers and nn.Transformer take the sequence first, unless told otherwise. Then the values decide."""
+        """Recurrent layers and nn.Transformer take the sequence first by default. Then the values decide."""
         modules = (module for model in self._runner.models for module in model.modules)
         if all(vars(module).get("batch_first", True) for module in modules):
             return self._attempt(self._runner, 0)
@@ -175,6 +176,9 @@ class Leader:
         comparison.compare_gradients(run, is_derived)
         return _Attempt(comparison, reference, run, joined)
 
+    def _is_small(self) -> bool:
+        return sum(sum(told.bytes_by_depth.values()) for told in self._everyone) <= _BYTES_OF_A_SMALL_MODEL
+
     def _differs(self) -> bool:
         return bool(wrong_among(gradient_fits(self._comparison.gradients)))
 
@@ -183,7 +187,7 @@ class Leader:
         depths = sorted({depth for told in self._everyone for depth in told.bytes_by_depth})
         sizes = [sum(told.bytes_by_depth.get(depth, 0) for told in self._everyone) for depth in depths]
         if not self._differs():
-            return EVERYTHING if sum(sizes) <= _BYTES_ALWAYS_RECORDED else NOTHING
+            return EVERYTHING if self._is_small() else NOTHING
         room = min(memory.usable_bytes(torch.device("cpu")), *(told.room for told in self._everyone))
         totals = zip(depths, itertools.accumulate(sizes), strict=True)
         fitting = [depth for depth, total in totals if total * _RECORDINGS_AT_ONCE <= room]
