@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from nbdist._coordinator import healing, inspection, profiling, restoring, saving, sharing, signals
+from nbdist._coordinator import healing, inspection, profiling, restoring, saving, sharing, signals, verifying
 from nbdist._coordinator.cell import run_cell, watch_cell
 from nbdist._coordinator.host_reports import states
 from nbdist._coordinator.job import Job, Stopped
@@ -16,7 +16,6 @@ from nbdist._coordinator.revival import revive_hosts
 from nbdist._coordinator.scripts import restart_for_script
 from nbdist._coordinator.startup import describe_pool, start_pool
 from nbdist._coordinator.transfer import Transaction
-from nbdist._diagnosis.verification.verdict import judge_verification
 from nbdist._errors import OptionError, error_for
 from nbdist._protocol import clients
 from nbdist._protocol import requests as rq
@@ -26,7 +25,6 @@ from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report import Report
 from nbdist._protocol.scripts import Script
 from nbdist._protocol.state import State
-from nbdist._protocol.verification import Verification
 
 _SECONDS_TO_QUIT = 2.0
 _SECONDS_TO_DIE = 10.0
@@ -105,7 +103,8 @@ async def run_job(pool: Pool, job: Job, request: clients.JobRequest) -> clients.
                 signals.update_grace(pool)
             if isinstance(request.work, rq.Compare):
                 await sharing.hold_cells(pool, job, request.ranks)
-            return _ended(pool, job, await run_cell(pool, job, request.work, request.ranks))
+            with verifying.refusals_as_such(request.work):
+                return _ended(pool, job, await run_cell(pool, job, request.work, request.ranks))
         case clients.Pause():
             value = await sharing.pause_cells(pool, job)
         case clients.Resume():
@@ -190,19 +189,8 @@ def _ended(pool: Pool, job: Job, report: Report) -> clients.Finished:
     ended = pool.members[min(job.ranks)].ended
     value = ended.value if ended else None
     if isinstance(job.work, rq.Verify):
-        return clients.Finished(None, _verdict(value, report))
+        return clients.Finished(None, verifying.verdict(value, report))
     return clients.Finished(value, report)
-
-
-def _verdict(measured: object, of_the_cell: Report) -> Report:
-    verdict = judge_verification(measured) if isinstance(measured, Verification) else measured
-    if isinstance(verdict, rq.Refusal):
-        raise OptionError(verdict.message)
-    assert isinstance(verdict, Report)
-    report = dataclasses.replace(verdict, pool=[*verdict.pool, *of_the_cell.pool], seconds=of_the_cell.seconds)
-    if report.is_fault:
-        raise error_for(report)
-    return report
 
 
 async def _restart(pool: Pool, job: Job, ranks: Sequence[int] | None) -> None:

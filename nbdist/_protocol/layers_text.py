@@ -37,7 +37,7 @@ def note_of(layer: Layer) -> str:
     if layer.follows:
         return FOLLOWS
     worst = worst_of(layer)
-    return "differs too" if worst.error > worst.tolerance else ""
+    return "differs" if worst.error > worst.tolerance else ""
 
 
 def layer_cells(layers: Sequence[Layer]) -> list[Sequence[str]]:

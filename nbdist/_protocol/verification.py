@@ -87,12 +87,21 @@ class Doubts:
 
     scales_by: int | None = None
     """A number of ranks by which the reference has multiplied or divided, although it was the only rank."""
+    scales_sums_by: int | None = None
+    """The same, for the result of a collective."""
     counts_of_heads: tuple[str, ...] = ()
     """Attributes of modules under tensor parallelism that the reference has taken as they are."""
     draws_outside_torch: bool = False
     """The step draws from NumPy's or Python's generator."""
     own_optimizer: str = ""
     """The class of the optimizer at whose step the gradients were taken, if it is not one of torch's."""
+    joined_along: int | None = None
+    """The dimension along which nbdist has joined the ranks' batches."""
+    sequence_first: tuple[str, ...] = ()
+    """The modules that take the batch as their second dimension."""
+    batch_norms: tuple[str, ...] = ()
+    split_ranks_with_own_batches: tuple[int, ...] = ()
+    """Ranks that share layers under tensor parallelism, and yet have different batches."""
 
 
 @message
@@ -106,6 +115,8 @@ class Verification:
     """What was taken for the model and the batch, and how the reference was run."""
     unmatched: str = ""
     """Sentences on the parameters that could not be compared."""
+    has_strangers: bool = False
+    """Some of those are the ranks' weights, whose values the reference lacks."""
     doubts: Doubts = field(default_factory=Doubts)
     is_derived: bool = False
     """nbdist has made the reference from the parallel step."""

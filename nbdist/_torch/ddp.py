@@ -124,10 +124,10 @@ def unfinished() -> list[tuple[Any, str]]:
 
 def reset_all() -> None:
     for model in models():
-        _reset(model)
+        reset(model)
 
 
-def _reset(model: Any) -> None:
+def reset(model: Any) -> None:
     """Forget the step in progress, and lay the buckets out alike on every rank.
 
     DDP reorders its buckets after the first step. If only some ranks got that far, buckets of

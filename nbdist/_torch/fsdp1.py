@@ -99,6 +99,12 @@ def copies_of_gradient(flat: Any) -> list[torch.Tensor]:
     return tensors_among(flat, "_saved_grad_shard", "_cpu_grad")
 
 
+def is_accumulating(wrapper: Any) -> bool:
+    """Whether the wrapper keeps a whole gradient that it has yet to reduce, as after a pass under no_sync."""
+    flat = flat_parameter(wrapper)
+    return flat is not None and flat.grad is not None and flat.grad.numel() != local_shard(flat).numel()
+
+
 def is_mid_step(wrapper: Any) -> bool:
     """Whether the wrapper is in a pass, or has run a forward pass that awaits its backward pass."""
     if wrapper.training_state.name != "IDLE":

@@ -21,6 +21,7 @@ _STEP_OF_A_GROUP = (
     "_reshard_after_forward_event",
     "_post_forward_indices",
 )
+_SWITCHES_OF_A_GROUP = ("reduce_grads", "all_reduce_grads", "reshard_after_backward")
 
 
 def data_parallel_mesh(root: torch.nn.Module) -> Any:
@@ -78,11 +79,33 @@ def is_accumulating(module: Any) -> bool:
     return False
 
 
+def switches_of(module: Any) -> list[tuple[Any, str, object]]:
+    """Return what a step may set on a sharded module, such as whether to reduce, as its owner, name and value."""
+    state = module._get_fsdp_state()
+    switches = [(state._state_ctx, "is_last_backward")]
+    switches += [(group, name) for group in parameter_groups(state) for name in _SWITCHES_OF_A_GROUP]
+    return [(owner, name, getattr(owner, name)) for owner, name in switches]
+
+
+def drop_step(module: Any) -> None:
+    """Shard what a step has left gathered, and drop the gradients that it has not reduced.
+
+    In the middle of a pass this does nothing, since operations may be under way. A healing resets the module then.
+    """
+    state = module._get_fsdp_state()
+    if _is_mid_step(state):
+        return
+    for group in parameter_groups(state):
+        clear(group, "_partial_reduce_output")
+        _drop_gathered(group)
+
+
 def any_is_mid_step() -> bool:
-    for state in _states():
-        if state._training_state.name != "IDLE" or state._state_ctx.post_backward_final_callback_queued:
-            return True
-    return False
+    return any(map(_is_mid_step, _states()))
+
+
+def _is_mid_step(state: Any) -> bool:
+    return bool(state._training_state.name != "IDLE" or state._state_ctx.post_backward_final_callback_queued)
 
 
 def reset_all() -> None:
@@ -105,6 +128,10 @@ def _reset_group(group: Any, idle: object) -> None:
     for name in _STEP_OF_A_GROUP:
         clear(group, name)
     assign(group, "_training_state", idle)
+    _drop_gathered(group)
+
+
+def _drop_gathered(group: Any) -> None:
     group._to_sharded()
     for parameter in group.fsdp_params:
         # The optimizer cannot see these, so zero_grad() would leave half a backward pass in them.

@@ -40,6 +40,11 @@ __all__ = [
 Arguments = tuple[Any, ...]
 NamedArguments = dict[str, Any]
 
+
+class SkipStep(BaseException):
+    """An interceptor of `step_call` or `before_step` raises this to make the step do nothing, and return None."""
+
+
 # One turn of a training loop, in order
 
 loading: Span[[DataLoader[Any] | None, bool], None] = Span()

@@ -135,22 +135,25 @@ class Steps:
         def step(owner: Any, *arguments: Any, **named: Any) -> Any:
             if torch.compiler.is_compiling():
                 return original(owner, *arguments, **named)
-            depth = self._announce(owner)
+            depth = len(self._calls.stack)
             try:
+                self._announce(owner)
                 self._enter(owner)
                 result = original(owner, *arguments, **named)
                 self._end(owner, depth)
                 return result
+            except events.SkipStep:
+                if depth:  # the outermost call is the one to skip
+                    raise
+                return None
             finally:
                 self._leave(depth)
 
         return run_eagerly(step)
 
     @untraced
-    def _announce(self, owner: Any) -> int:
-        """Emit the call's event, and return how many calls are under way around it."""
+    def _announce(self, owner: Any) -> None:
         events.step_call.emit(owner)
-        return len(self._calls.stack)
 
     @untraced
     def _enter(self, owner: Any) -> None:

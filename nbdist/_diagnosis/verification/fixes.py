@@ -39,6 +39,18 @@ def is_everywhere(fits: Mapping[str, Fit]) -> bool:
     )
 
 
+def is_right_on_owners(verification: Verification, fits: Mapping[str, Fit]) -> bool:
+    """Whether each wrong gradient is right on some rank, and not all on the same one, as under ZeRO."""
+    owners = {_right_ranks(each.measurement, fits[each.name]) for each in _wrong_gradients(verification, fits)}
+    return len(owners) > 1 and () not in owners
+
+
+def _right_ranks(measurement: Measurement, fit: Fit) -> tuple[int, ...]:
+    """Return the ranks that have the right values, where others have wrong ones for the same part."""
+    pieces = measurement.pieces if measurement.sums else ()
+    return tuple(rank for piece in pieces if fit_of([piece], fit.allowed).agrees for rank in piece.ranks)
+
+
 def _wrong_gradients(verification: Verification, fits: Mapping[str, Fit]) -> list[Gradient]:
     names = set(wrong_among(fits))
     return [each for each in verification.gradients if each.name in names]
@@ -88,11 +100,8 @@ def _of_a_module(cause: Cause, sighting: Sighting, verification: Verification) -
     ranks = _ranks_off(measurement, sighting.fit.allowed, sighting.scale)
     sentences = [f"{subject} is off by {_share(sighting.fit.error)} on {ranks}"]
     sentences[0] += f", from the right {given}." if sighting.leaves else ", and all that came before is right."
-    if is_forward and verification.is_derived and sighting.measurement.coverage == 1 and len(measurement.pieces) > 1:
-        sentences.append(
-            "A layer that looks across the batch, as BatchNorm does, sees only a rank's own share of it. "
-            "SyncBatchNorm sees all of it."
-        )
+    if is_forward and cause.name in verification.doubts.batch_norms:
+        sentences.append("BatchNorm sees only a rank's own share of the batch. SyncBatchNorm sees all of it.")
     return sentences
 
 
@@ -142,8 +151,8 @@ def _of_gradients(verification: Verification, fits: Mapping[str, Fit]) -> list[s
         return [f"{subject} missing or zero on the ranks, and not in one process."]
     if factor is not None:
         return [f"{subject} {_times(factor, fit)} one process's.", *_of_a_factor(factor, fit, verification)]
-    right = [rank for piece in first.pieces if fit_of([piece], fit.allowed).agrees for rank in piece.ranks]
-    if right and first.sums:
+    right = _right_ranks(first, fit)
+    if right and all(_right_ranks(each.measurement, fits[each.name]) == right for each in wrong):
         return [f"{subject} right only on {name_ranks(right)}. Only all_reduce gives every rank the result."]
     factors = _factors_of_ranks(wrong, fit.allowed)
     if len(factors) > 1:

@@ -70,7 +70,7 @@ def backward_pass(activations: Sequence[Activation]) -> list[Sighting]:
     sightings: list[Sighting] = []
     scale = None
     for each in reversed(activations):
-        if each.gradient is None:
+        if each.gradient is None or not _is_the_same_tensor(each.value):
             continue
         fit = fit_of(each.gradient.pieces, tolerance_of(each.gradient))
         if scale is None:
@@ -134,6 +134,14 @@ def is_inside(name: str, module: str) -> bool:
 
 def parent_of(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+def _is_the_same_tensor(value: Measurement | None) -> bool:
+    """An expert that gets only its own tokens, for one, computes on something else than the reference's does."""
+    if value is None:
+        return False
+    tolerance = tolerance_of(value)
+    return fit_of(value.pieces, tolerance).agrees or (bool(value.sums) and fit_of(value.sums, tolerance).agrees)
 
 
 def _rescaled(fit: Fit, scale: float) -> Fit:

@@ -9,6 +9,7 @@ from nbdist._diagnosis.verification import fixes, placing
 from nbdist._diagnosis.verification.fits import Fit, gradient_fits, wrong_among
 from nbdist._diagnosis.verification.layers import finite, layers_of
 from nbdist._diagnosis.verification.placing import Cause, Sighting
+from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Difference, Report
 from nbdist._protocol.requests import Refusal
 from nbdist._protocol.training import listed
@@ -28,15 +29,16 @@ def judge_verification(verification: Verification) -> Report | Refusal:
     cause = placing.find_cause(verification, forward, backward, fits)
     if refusal := _why_no_verdict(verification, cause, fits):
         return Refusal(refusal)
+    is_general = cause.phase == "gradient" and fixes.is_everywhere(fits)  # then no one layer is the cause
     consequences = [Cause("gradient", name, fits[name]) for name in wrong if name != cause.name]
     return Report(
         "differs",
         [],
-        f"the parallel step differs from one process's, {_place(cause, fixes.is_everywhere(fits))}.",
+        f"the parallel step differs from one process's, {_place(cause, is_general)}.",
         advice=[" ".join(fixes.describe(cause, verification, fits)), *_caveats(verification.doubts, cause)],
         pool=[*filter(None, [verification.unmatched]), *verification.remarks],
         differences=[_difference(each) for each in [cause, *consequences][:_MAX_DIFFERENCES]],
-        layers=layers_of(forward, [] if cause.phase == "forward" else backward, fits, cause),
+        layers=layers_of(forward, [] if cause.phase == "forward" else backward, fits, None if is_general else cause),
     )
 
 
@@ -55,12 +57,12 @@ def _agreement(
     # What is off on the way to the right gradients is a convention, such as the scale of a rank's own loss.
     forward = [each for each in forward if each.fit.agrees]
     backward = [each for each in backward if each.fit.agrees]
-    counted = "its one parameter" if len(fits) == 1 else f"all {len(fits)} parameters"
+    counted = "its one parameter" if len(fits) == 1 else f"all {len(fits)} parameters that it trains"
     return Report(
         "ok",
         [],
         f"the parallel step gives the gradients of one process, for {counted}.",
-        advice=[_on_sensitivity(fits)],
+        advice=[_on_sensitivity(fits), *_shared_scaling(verification.doubts)],
         pool=list(verification.remarks),
         layers=layers_of(forward, backward, fits, None),
     )
@@ -71,8 +73,23 @@ def _why_no_verdict(verification: Verification, cause: Cause, fits: Mapping[str,
     doubts = verification.doubts
     if verification.is_derived and cause.is_input and cause.sighting and not cause.sighting.measurement.is_split:
         return (
-            "the batches could not be joined: as one process, the model did not get the inputs of all ranks. "
-            "Put a rank's batch in a variable and pass it, as in step(model, batch), or give --against"
+            "the batches could not be joined: as one process, the model did not get the inputs of all ranks. Pass the "
+            "step a rank's batch and have it use all of that, without fixed slices. Or give a reference with --against"
+        )
+    if doubts.joined_along == 0 and cause.phase == "forward" and cause.name in doubts.sequence_first:
+        return (
+            f"the batches could not be joined: `{cause.name or 'the model'}` takes the sequence first. Give the whole "
+            "batch yourself, as in --against step(model, whole_batch)"
+        )
+    if verification.has_strangers and cause.phase == "forward":
+        return (
+            f"the results differ, but so do the weights. {verification.unmatched} Build both sides from the same "
+            "weights, as with one seed or one state_dict"
+        )
+    if cause.phase == "gradient" and fixes.is_right_on_owners(verification, fits):
+        return (
+            "each gradient is right on only some ranks, and no optimizer shows that just those update it. If they do, "
+            "as under ZeRO, the step is right: set the other ranks' `.grad` to None, and verify again"
         )
     if doubts.draws_outside_torch and cause.phase in ("forward", "loss"):
         return (
@@ -95,6 +112,16 @@ def _caveats(doubts: Doubts, cause: Cause) -> list[str]:
         caveats.append(
             f"As one process the step still scales by {count}. If that stands for the number of ranks, write "
             "`dist.get_world_size()` there, and verify again."
+        )
+    if doubts.split_ranks_with_own_batches and cause.phase == "forward":
+        caveats.append(
+            f"{sentence(name_ranks(doubts.split_ranks_with_own_batches))} share layers under tensor parallelism, but "
+            "have different batches. Give them the same one, unless the plan shards their input."
+        )
+    elif doubts.joined_along is not None and cause.phase == "forward" and cause.name not in doubts.batch_norms:
+        caveats.append(
+            f"One process had the batches end to end along dimension {doubts.joined_along}. If that is no whole batch "
+            "for this model, give one with --against."
         )
     heads = [name for name in doubts.counts_of_heads if placing.parent_of(name) == cause.name]
     if heads and cause.phase == "forward":
@@ -120,6 +147,16 @@ def _difference(cause: Cause) -> Difference:
     error, tolerance = map(finite, cause.fit.excess)
     factor = None if cause.is_input else cause.fit.factor
     return Difference(cause.name, cause.phase, error, tolerance, factor)
+
+
+def _shared_scaling(doubts: Doubts) -> list[str]:
+    if not doubts.scales_sums_by:
+        return []
+    return [
+        f"But as one process, too, the step scales the result of a collective by {doubts.scales_sums_by}. If that "
+        "stands for the number of ranks, the gradients are wrong on both sides: write `dist.get_world_size()` there, "
+        "and verify again."
+    ]
 
 
 def _on_sensitivity(fits: Mapping[str, Fit]) -> str:

@@ -32,13 +32,20 @@ _ADDS_A_HOOK = (torch.Tensor.register_hook, torch.Tensor.register_post_accumulat
 class TensorChanges:
     """Keeps what an operator is about to overwrite, unless the tensor was made during the look."""
 
-    def __init__(self, on_operator: Callable[[bool], None], may_communicate: bool, has_own_graphs: bool) -> None:
+    def __init__(
+        self,
+        on_operator: Callable[[bool], None],
+        may_communicate: bool,
+        has_own_graphs: bool,
+        may_change_sparse: Callable[[torch.Tensor], bool] | None = None,
+    ) -> None:
         """`on_operator` is told whether the operator draws random numbers.
 
         `has_own_graphs` says that the run's autograd graphs were made on this thread, which numbers their nodes.
         """
         self._on_operator = on_operator
         self._may_communicate = may_communicate
+        self._may_change_sparse = may_change_sparse
         self._first_own_node = autograd.next_node_number() if has_own_graphs else sys.maxsize
         self._thread = threading.get_ident()
         self._own_storages: set[int | None] = set()
@@ -88,7 +95,7 @@ class TensorChanges:
             # Autograd refuses a saved tensor whose version has moved, and a peek can come before the backward pass.
             self._undo.append(functools.partial(tensors.set_version, tensor, tensors.version_of(tensor)))
         if storage_of(tensor) is None:
-            if type(tensor) in PLAIN_TENSORS:
+            if type(tensor) in PLAIN_TENSORS and not (self._may_change_sparse and self._may_change_sparse(tensor)):
                 raise OptionError("it would change a sparse or nested tensor in place, which cannot be undone")
         elif tensor.numel() and self._is_new(storage_of(tensor), *_layout(tensor)):
             if not tensor.untyped_storage().nbytes():

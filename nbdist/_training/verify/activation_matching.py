@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,10 +13,13 @@ import torch
 from nbdist._protocol.verification import Activation, Measurement, Noise
 from nbdist._training.verify.activations import Key, Record
 from nbdist._training.verify.exchange import Exchange, Offer
-from nbdist._training.verify.layouts import Part, likely_parts
+from nbdist._training.verify.layouts import Part, likely_parts, likeness_of
 from nbdist._training.verify.measuring import Piece, measure, with_noise_of
 
 Records = Sequence[tuple[Key, Record]]
+
+_CLEAR_LIKENESS = 0.995
+_MAX_CALLS_SEARCHED = 32
 
 
 class Offered(NamedTuple):
@@ -68,10 +71,8 @@ def compare(
                 continue
             if key.module in incomplete:
                 partly_held.add(key.module)
-            # Each micro-batch makes the reference's calls once more.
-            if key in calls and len(offers) % len(calls[key]) == 0:
-                for call, offered in enumerate(offers):
-                    counterparts[key, call % len(calls[key])].append(offered)
+            for call, offered in _paired(offers, calls.get(key, []), exchange):
+                counterparts[key, call].append(offered)
 
     measured: dict[object, tuple[Measurement | None, Measurement | None]] = {}
     counts: collections.Counter[Key] = collections.Counter()
@@ -90,6 +91,24 @@ def compare(
                 Activation(key.module, key.is_output, id(record), value, gradient, is_of_a_part, micro_batches)
             )
     return activations
+
+
+def _paired(offers: Sequence[Offered], calls: Sequence[Record], exchange: Exchange) -> Iterator[tuple[int, Offered]]:
+    """Yield each of a rank's calls of a module with the number of the reference's call that it is a part of.
+
+    As a rule each micro-batch makes the reference's calls once more. But the reference may have micro-batches of its
+    own, into which the batch is cut in another way.
+    """
+    is_multiple = bool(calls) and len(offers) % len(calls) == 0
+    for number, offered in enumerate(offers if calls else ()):
+        usual = number % len(calls) if is_multiple else None
+        if 1 < len(calls) <= _MAX_CALLS_SEARCHED:
+            value = exchange.fetch(offered.value)
+            if usual is None or likeness_of(calls[usual].value, value) < _CLEAR_LIKENESS:
+                likeness, best = max((likeness_of(record.value, value), call) for call, record in enumerate(calls))
+                usual = best if likeness >= _CLEAR_LIKENESS else usual
+        if usual is not None:
+            yield usual, offered
 
 
 def _measure(

@@ -43,9 +43,14 @@ class Recorder:
         """The ids of all modules that were called."""
         self.bytes_by_depth: collections.Counter[int] = collections.Counter()
         """About how much a recording takes."""
+        self._calls = 0
         self._names = names
         self._depth = depth
         self._latest: dict[int, tuple[weakref.ref[torch.Tensor], Record]] = {}
+
+    @property
+    def bytes_of_a_call(self) -> float:
+        return sum(self.bytes_by_depth.values()) / max(self._calls, 1)
 
     def on_call(
         self, module: torch.nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]
@@ -56,6 +61,7 @@ class Recorder:
         name = self._names.get(id(module))
         if name is None:
             return None
+        self._calls += 1
         for slot, argument in (*enumerate(arguments), *named.items()):
             self._note(name, False, str(slot), argument)
         return functools.partial(self._note, name, True, "")

@@ -29,6 +29,9 @@ class Item(NamedTuple):
     parent: str
     is_named: bool
     """The step's own text names it, or a plain container that has it."""
+    strides: tuple[int, ...] = ()
+    offset: int = 0
+    """Where a tensor lies in its memory."""
 
     @property
     def identity(self) -> object:
@@ -65,13 +68,24 @@ class Batch:
                 elif not isinstance(value, (torch.Tensor, numpy.ndarray)) and id(value) not in runner.kept.changed:
                     self._add(path, value, value, parent, True)
 
-    @property
-    def has_tensors(self) -> bool:
-        return any(isinstance(item.content, Offer) and item.length for item in self.items.values())
-
     def _add(self, path: str, value: Any, content: Any, parent: str, is_named: bool) -> None:
         self._values[path] = value
         self.items[path] = Item(content, parent, is_named)
+        if type(value) is torch.Tensor and value.layout is torch.strided:
+            self.items[path] = Item(content, parent, is_named, value.stride(), int(value.storage_offset()))
+
+    def dimension_of_cuts(self, everyone: Sequence[Mapping[str, Item]]) -> int | None:
+        """Return the inner dimension along which each rank has cut its slice from a whole batch, as from a sequence.
+
+        Another rank's slice then begins further along that dimension, and within the first row of the one before it.
+        """
+        for path, own in self.items.items():
+            shifts = {items[path].offset - own.offset for items in everyone if path in items}
+            for dimension in range(1, len(own.strides)):
+                step = own.content.shape[dimension] * own.strides[dimension]
+                if step in shifts and 0 < step < own.strides[dimension - 1]:
+                    return dimension
+        return None
 
     def join(self, everyone: Sequence[Mapping[str, Item]], dimension: int) -> Joined:
         """On the leader: put the ranks' batches one after the other. Ranks with the same batch count once."""
@@ -92,9 +106,12 @@ class Batch:
             if path in differing or (goes_along and isinstance(item.content, Offer)):
                 contents = {rank: everyone[rank][path].content for rank in joined.ranks}
                 joined.replacements[id(value)] = self._joined(
-                    path, value, contents, _dimension_of(item, dimension, size)
+                    path, value, contents, _dimension_of(path, item, dimension, size)
                 )
                 joined.paths.append(path)
+                if size and isinstance(item.content, Offer) and item.content.shape[dimension : dimension + 1] == size:
+                    joined.own_size = item.content.shape[dimension]
+                    joined.whole_size = joined.replacements[id(value)].shape[dimension]
             elif is_dtensor(value):
                 joined.replacements[id(value)] = self._exchange.fetch(item.content)
         return joined
@@ -125,6 +142,9 @@ class Joined:
     ranks: list[int]
     """The first rank with each batch."""
     dimension: int
+    own_size: int = 0
+    whole_size: int = 0
+    """The lengths of the leader's own batch and of the whole one, along that dimension."""
     paths: list[str] = field(default_factory=list)
     replacements: dict[int, Any] = field(default_factory=dict)
 
@@ -135,10 +155,14 @@ class _Datum(NamedTuple):
     parent: str
 
 
-def _dimension_of(item: Item, dimension: int, batch_size: tuple[int, ...]) -> int:
+def _dimension_of(path: str, item: Item, dimension: int, size: tuple[int, ...]) -> int:
     """Where the inputs have the sequence first, a target for each sample still has the batch first."""
     shape = item.content.shape if isinstance(item.content, Offer) else ()
-    return dimension if shape[dimension : dimension + 1] == batch_size else 0
+    if shape[dimension : dimension + 1] == size:
+        return dimension
+    if dimension and (item.length,) != size:
+        raise OptionError(f"the batches cannot be joined along dimension {dimension}, which `{path}` lacks. {_GIVE_IT}")
+    return 0
 
 
 def _plain_data(path: str, value: Any, parent: str) -> Iterator[_Datum]:

@@ -21,6 +21,7 @@ from nbdist._training.verify.exchange import LEADER, Exchange
 from nbdist._training.verify.layouts import Part
 from nbdist._training.verify.matching import Match, Matcher, Target, module_names
 from nbdist._training.verify.measuring import Piece, measure, with_noise_of
+from nbdist._training.verify.randomness import DROPOUT
 from nbdist._training.verify.reference import Reference
 from nbdist._training.verify.rounding import Perturbation
 from nbdist._training.verify.running import Run
@@ -42,8 +43,12 @@ class Comparison:
     def __init__(self, reference: Reference, sides: Sequence[Side], exchange: Exchange) -> None:
         self.gradients: list[Gradient] = []
         self.unmatched = ""
-        self.only_on_some_ranks: list[str] = []
-        """The parameters of which a rank has a copy without a gradient."""
+        self.only_on_some_ranks: dict[str, None] = {}
+        """The parameters of which a rank has a copy that it does not train."""
+        self.unused: list[str] = []
+        """The parameters that require a gradient, and get none on either side."""
+        self.has_strangers = False
+        """The ranks have weights that the reference lacks."""
         self._reference = reference
         self._sides = sides
         self._exchange = exchange
@@ -96,12 +101,15 @@ class Comparison:
         pieces: dict[str, list[tuple[Held, tuple[Part, Part]]]] = collections.defaultdict(list)
         for weight, match in self._matches:
             pieces[match.name] += [(held, (match.part, held.part)) for held in weight.held if held.part.elements]
+        trained = {each.name for each in self._reference.runner.parameters if each.stored.requires_grad}
         epsilon = max(coarsest, run.operators.epsilon)
         for name, target in self._targets.items():
             found = self._gradient_pieces(name, pieces[name])
             if found and (target.gradient is not None or any(held.gradient for held, _ in pieces[name])):
                 expected = torch.zeros_like(target.weight) if target.gradient is None else target.gradient
                 self.gradients.append(Gradient(name, measure(expected, found, Noise(), epsilon)))
+            elif name in trained:
+                self.unused.append(name)
         self._add_noise(self._reference.run(Perturbation(self._least_epsilon)))
 
     def compare_activations(
@@ -145,23 +153,16 @@ class Comparison:
             if gradient is not None and not is_finite(gradient):
                 raise OptionError(
                     f"one process gets NaN or inf in the gradient of `{parameter.name}` too, so there is nothing to "
-                    "compare with. %%distributed --check finds where they arise"
+                    f"compare with{_after_fixing(run)}. %%distributed --check finds where they arise"
                 )
         if not any(gradient.any() for gradient in run.gradients.values()):
-            raise OptionError(
-                "as one process the step gives no gradient but zeros, so there is nothing to compare with"
-            )
+            raise OptionError(f"as one process the step gives no gradient but zeros{_after_fixing(run)}")
 
     def _match_by_values(self) -> None:
         matcher = Matcher(self._targets, self._exchange)
         strangers = []
-        known: dict[object, Match | None] = {}
         for weight in self._weights:
-            gradients = tuple(held.gradient and held.gradient.checksum for held in weight.held)
-            key = (weight.name, weight.identity, gradients)
-            if key not in known:
-                known[key] = matcher.match(weight)
-            match = known[key]
+            match = matcher.match(weight)
             if match:
                 self._matches.append((weight, match))
             elif any(held.gradient for held in weight.held):
@@ -177,6 +178,7 @@ class Comparison:
             parts[match.name].add(match.part)
         trained = {name: target for name, target in self._targets.items() if target.gradient is not None}
         lacking = [name for name, each in trained.items() if sum(p.elements for p in parts[name]) < each.weight.numel()]
+        self.has_strangers = bool(strangers)
         sentences = []
         if strangers:
             sentences.append(f"No part of the reference has the values of the ranks' {listed(strangers)}.")
@@ -190,19 +192,40 @@ class Comparison:
         return bool(weight.numel() and (weight != weight.reshape(-1)[0]).any())
 
     def _gradient_pieces(self, name: str, places: Sequence[tuple[Held, tuple[Part, Part]]]) -> list[Piece]:
-        """A missing gradient counts as zeros, unless another rank has one for the same part, as its owner."""
+        """A missing gradient counts as zeros. A copy is left out if another rank evidently owns that part."""
+        updated = {parts for held, parts in places if held.has_an_optimizer}
         covered = {parts for held, parts in places if held.gradient}
         pieces = []
         for held, parts in places:
             rank = held.weight.rank
-            if held.gradient:
+            updates_others = parts in updated and not held.has_an_optimizer and rank in self._ranks_with_optimizers
+            trains_others = parts in covered and not held.gradient and rank not in self._replicating_ranks
+            if updates_others or trains_others:
+                self.only_on_some_ranks[name] = None
+            elif held.gradient:
                 load = functools.partial(self._exchange.fetch, held.gradient)
                 pieces.append(Piece(rank, parts, held.gradient.checksum, load))
-            elif parts not in covered:
+            else:
                 pieces.append(Piece(rank, parts, "", functools.partial(torch.zeros, held.weight.shape)))
-            elif name not in self.only_on_some_ranks:
-                self.only_on_some_ranks.append(name)
         return pieces
+
+    @functools.cached_property
+    def _ranks_with_optimizers(self) -> set[int]:
+        return {rank for rank, side in enumerate(self._sides) if any(held.has_an_optimizer for held in side.held)}
+
+    @functools.cached_property
+    def _replicating_ranks(self) -> set[int]:
+        """The ranks that have most of their gradients in common with others, unlike a pipeline's stages or ZeRO's."""
+        holders = collections.defaultdict(list)
+        for weight, match in self._matches:
+            for held in weight.held:
+                if held.gradient:
+                    holders[match, held.part].append(held.weight.rank)
+        balance: collections.Counter[int] = collections.Counter()
+        for ranks in holders.values():
+            for rank in ranks:
+                balance[rank] += 1 if len(ranks) > 1 else -1
+        return {rank for rank in range(len(self._sides)) if balance[rank] >= 0}
 
     def _add_noise(self, perturbed: Run) -> None:
         keys = {parameter.name: parameter.key for parameter in self._reference.runner.parameters}
@@ -211,3 +234,10 @@ class Comparison:
             moved = perturbed.gradients.get(keys[gradient.name])
             noise = with_noise_of(gradient.measurement.noise, moved, expected)
             self.gradients[index] = Gradient(gradient.name, dataclasses.replace(gradient.measurement, noise=noise))
+
+
+def _after_fixing(run: Run) -> str:
+    drawn = sorted(run.operators.randomness.fixed - {DROPOUT})
+    if not drawn:
+        return ""
+    return f". nbdist has {listed(drawn)} give a fixed value, so draw those numbers first, as a part of the batch"

@@ -12,7 +12,7 @@ import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from nbdist._torch import autograd, compiler, ddp, dispatch_modes
+from nbdist._torch import autograd, compiler, ddp, dispatch_modes, fsdp1, fsdp2, unwrapping
 from nbdist._torch.tensors import local_tensor
 from nbdist._training.looks import holders, stand_ins
 from nbdist._training.looks.operators import TensorChanges
@@ -58,6 +58,9 @@ class KeptState:
         modules = [module for model in models for module in model.modules]
         self._wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
         self._new_wrappers = [wrapper for wrapper in self._wrappers if not ddp.has_run_a_step(wrapper)]
+        self._sharded = [module for module in modules if fsdp2.is_sharded_module(module)]
+        self._switches = [switch for module in self._sharded for switch in fsdp2.switches_of(module)]
+        self._flattened = [module for module in modules if unwrapping.is_fsdp1(module)]
         # A look enters neither the state of one of torch's hooks, such as PowerSGD's, nor FSDP1's wrapper.
         hooks_states = [state for each in self._wrappers for _, state in ddp.comm_hooks(each)]
         unreached: list[holders.Holder] = [*map(holders.Slots, hooks_states)]
@@ -82,7 +85,9 @@ class KeptState:
     @contextlib.contextmanager
     def running(self, run: dispatch_modes.RunOperator) -> Iterator[TensorChanges]:
         """Follow the block's operators, which `run` computes. The caller must call `put_back` afterwards."""
-        self._changes = TensorChanges(lambda draws: None, may_communicate=True, has_own_graphs=True)
+        self._changes = TensorChanges(
+            lambda draws: None, may_communicate=True, has_own_graphs=True, may_change_sparse=self._is_new_sparse
+        )
         self._gradients.clear()
         # A single draw, such as whether to skip a layer, is then the same on every rank and in the reference.
         random.seed(0)
@@ -98,6 +103,15 @@ class KeptState:
         self.draws_outside_torch |= bool(generators.changes())
         self.changed.update(id(change.holder.owner) for change in self._snapshot.changes())
 
+    def end_passes(self) -> None:
+        """End what a run without an error has left open: a pass without its backward pass, or unused parameters."""
+        for wrapper, _ in ddp.unfinished():
+            if wrapper in self._wrappers:
+                ddp.reset(wrapper)
+        if any(map(fsdp1.is_mid_step, self._flattened)):
+            for wrapper in self._flattened:
+                fsdp1.reset(wrapper)
+
     def put_back(self) -> None:
         """Undo the last run. This can be called again, if a stop or a fault has cut it short."""
         mirrors = [(each, name, vars(each).get(name)) for each in self._wrappers for name in ddp.MIRRORS_THE_REDUCER]
@@ -107,6 +121,10 @@ class KeptState:
         for wrapper, name, value in mirrors:
             if value is not None:
                 vars(wrapper)[name] = value
+        for module in self._sharded:
+            fsdp2.drop_step(module)
+        for owner, name, value in self._switches:
+            setattr(owner, name, value)
         self._gradients.put_back()
         self._changes = None
 
@@ -117,6 +135,10 @@ class KeptState:
         for wrapper in self._new_wrappers:
             if ddp.has_run_a_step(wrapper):
                 ddp.replace_reducer(wrapper)
+
+    def _is_new_sparse(self, tensor: torch.Tensor) -> bool:
+        """A sparse gradient is new, since any earlier one is set aside."""
+        return id(tensor) not in self._found.objects
 
     def variables(self) -> Iterator[tuple[holders.Holder, Any, Any]]:
         """Yield each variable, attribute and item that the step can reach, as its holder, its key and its value."""

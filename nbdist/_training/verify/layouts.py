@@ -57,22 +57,33 @@ def likely_parts(whole: torch.Tensor, piece: torch.Tensor, offsets: Sequence[int
 
     `offsets` are further places at which a piece may begin, such as the ends of the other ranks' pieces.
     """
+    if piece.shape == whole.shape and piece.numel():
+        return [Part.whole(whole.shape)]
+    return _best_parts(whole, piece, offsets)[1]
+
+
+def likeness_of(whole: torch.Tensor, piece: torch.Tensor) -> float:
+    """Return about the cosine between the piece and the part that it is most like. It is 2 if they are equal."""
+    return _best_parts(whole, piece, ())[0]
+
+
+def _best_parts(whole: torch.Tensor, piece: torch.Tensor, offsets: Sequence[int]) -> tuple[float, list[Part]]:
     is_flat = piece.dim() == 1 and whole.dim() > 1
     shape = (whole.numel(),) if is_flat else tuple(whole.shape)
     if len(shape) != piece.dim() or not piece.numel():
-        return []
+        return 0.0, []
     if any(length > limit for length, limit in zip(piece.shape, shape, strict=True)):
-        return []
-    if tuple(piece.shape) == shape:
-        return [Part.whole(shape)._replace(is_flat=is_flat)]
+        return 0.0, []
+    if not shape:
+        return 1.0, [Part.whole(shape)]
 
     choices = [_splits(limit, length, tuple(offsets)) for length, limit in zip(piece.shape, shape, strict=True)]
     if math.prod(map(len, choices)) > _MAX_CANDIDATES:
-        return []
+        return 0.0, []
     likeness = _likeness(whole, shape, piece, choices)
     best = (likeness >= likeness.max() - 1e-9).nonzero().tolist()
     parts = [tuple(_runs(choice[index]) for choice, index in zip(choices, each, strict=True)) for each in best]
-    return [Part(ranges, is_flat) for ranges in parts]
+    return float(likeness.max()), [Part(ranges, is_flat) for ranges in parts]
 
 
 def part_by_lookup(whole: torch.Tensor, piece: torch.Tensor) -> Part | None:

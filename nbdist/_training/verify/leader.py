@@ -16,7 +16,7 @@ from nbdist._guard.guard import Guard
 from nbdist._machine.limits import usable_cpus
 from nbdist._protocol.training import listed
 from nbdist._protocol.verification import Activation, Doubts, Verification
-from nbdist._training.verify import memory, remarks
+from nbdist._training.verify import memory, remarks, sizes
 from nbdist._training.verify.activation_matching import Offered
 from nbdist._training.verify.activations import EVERYTHING, NOTHING
 from nbdist._training.verify.batch import Batch, Item, Joined
@@ -40,6 +40,7 @@ class Told(NamedTuple):
     items: Mapping[str, Item]
     has_backward: bool
     bytes_by_depth: Mapping[int, int]
+    bytes_of_a_call: float
     room: int
 
 
@@ -48,6 +49,9 @@ class _Attempt(NamedTuple):
     reference: Reference
     run: Run
     joined: Joined | None
+
+    def agrees(self) -> bool:
+        return not wrong_among(gradient_fits(self.comparison.gradients))
 
     def misfit(self) -> float:
         """How far a typical gradient is from being the reference's, apart from a factor or a missing sum."""
@@ -71,11 +75,11 @@ class Leader:
         self._gathers = False
         self._activations: list[Activation] = []
 
-    def compare_gradients(self, against: Callable[[], Runner] | None) -> int:
+    def compare_gradients(self, against: Callable[[], Runner]) -> int:
         """Return the depth of modules down to which the activations are to be recorded."""
         self._require_gradients()
         with self._working_alone():
-            attempt = self._attempt(against(), None) if against else self._best_derived_attempt()
+            attempt = self._best_derived_attempt(self._batch) if self._batch else self._attempt(against(), None)
         self._comparison, reference, run, joined = attempt
 
         unknown = run.operators.randomness.unknown.union(*(story.unknown for story in self._stories))
@@ -85,9 +89,9 @@ class Leader:
                 "both sides. Draw them before the step, as a part of the batch"
             )
         self._remarks = remarks.on_the_setup(self._stories, reference, joined)
-        self._remarks += remarks.on_the_runs(self._stories, run, self._comparison.only_on_some_ranks)
+        self._remarks += remarks.on_the_runs(self._stories, run, self._comparison)
         self._gathers = run.operators.gathers
-        self._doubts = remarks.doubts_about(self._stories, reference, run)
+        self._doubts = remarks.doubts_about(self._stories, reference, run, joined)
         return self._depth_to_record()
 
     def compare_activations(self, offered: Sequence[Sequence[Offered]], depth: int) -> None:
@@ -110,6 +114,7 @@ class Leader:
             activations=tuple(self._activations),
             remarks=tuple(self._remarks),
             unmatched=unmatched.strip(),
+            has_strangers=self._comparison.has_strangers,
             doubts=self._doubts,
             is_derived=self._batch is not None,
             gathers=self._gathers,
@@ -138,23 +143,38 @@ class Leader:
             "the step leaves no gradient in any parameter's `.grad`. End it before it clears them, and outside no_sync"
         )
 
-    def _best_derived_attempt(self) -> _Attempt:
-        """Recurrent layers and nn.Transformer take the sequence first by default. Then the values decide."""
+    def _best_derived_attempt(self, batch: Batch) -> _Attempt:
+        """Join the batches along dimension 0, unless there is evidence for another. Then the values decide."""
+        cut = batch.dimension_of_cuts([told.items for told in self._everyone])
+        if cut is not None:
+            return self._attempt(self._runner, cut)
         modules = (module for model in self._runner.models for module in model.modules)
-        if all(vars(module).get("batch_first", True) for module in modules):
-            return self._attempt(self._runner, 0)
-        attempts = []
-        refusals = []
-        for dimension in (0, 1):
-            try:
-                attempts.append(self._attempt(self._runner, dimension))
-            except OptionError as refusal:
-                refusals.append(str(refusal))
-            if attempts and not wrong_among(gradient_fits(attempts[-1].comparison.gradients)):
-                return attempts[-1]
-        if not attempts:
-            raise OptionError(refusals[0])
-        return min(attempts, key=_Attempt.misfit)
+        has_sequence_first = not all(vars(module).get("batch_first", True) for module in modules)
+        first: _Attempt | OptionError
+        try:
+            first = self._attempt(self._runner, 0)
+        except OptionError as refusal:
+            if not has_sequence_first:
+                raise
+            first = refusal.with_traceback(None)
+        else:
+            # If dimension 0 counts micro-batches, the modules' inputs have not grown by the join.
+            if first.agrees() or not (has_sequence_first or self._has_not_grown(first)):
+                return first
+        with contextlib.suppress(OptionError):
+            second = self._attempt(self._runner, 1)
+            if isinstance(first, OptionError) or second.agrees():
+                return second
+            is_better = self._has_not_grown(first) or second.misfit() < first.misfit()
+            if is_better and not self._has_not_grown(second):
+                return second
+        if isinstance(first, OptionError):
+            raise first
+        return first
+
+    def _has_not_grown(self, attempt: _Attempt) -> bool:
+        is_joined = attempt.joined is not None and len(attempt.joined.ranks) > 1
+        return is_joined and attempt.run.recorder.bytes_of_a_call <= self._everyone[0].bytes_of_a_call
 
     def _attempt(self, runner: Runner, dimension: int | None) -> _Attempt:
         """The reference is derived if there is a `dimension` along which to join the batches."""
@@ -164,10 +184,10 @@ class Leader:
         joined = None
         if self._batch and dimension is not None:
             comparison.require_one_model()
-            if any(story.fixed - {DROPOUT} for story in self._stories) and not self._batch.has_tensors:
-                raise OptionError("the step draws its own data. Make the batch first, and pass it: step(model, batch)")
             joined = self._batch.join([told.items for told in self._everyone], dimension)
+            self._require_something_to_see(joined)
             reference.batch = joined.replacements
+            reference.sizes_of_the_batch = sizes.sizes_of_the_batch(runner.kept, joined.own_size, joined.whole_size)
         keys = {parameter.name: parameter.key for parameter in self._runner.parameters}
         comparison.gather_weights(keys, torch.device(self._guard.plan.device))
         run = reference.first_run()
@@ -175,6 +195,21 @@ class Leader:
             runner.settle_models(run)
         comparison.compare_gradients(run, is_derived)
         return _Attempt(comparison, reference, run, joined)
+
+    def _require_something_to_see(self, joined: Joined) -> None:
+        """Replicas that all have the same batch get the same gradients, whatever they do or fail to do."""
+        if len(joined.ranks) > 1 or len(self._everyone) == 1 or sizes.tensor_parallel_ranks(self._runner.models):
+            return
+        if any(story.fixed - {DROPOUT} or story.draws_outside_torch for story in self._stories):
+            raise OptionError(
+                "the step draws its own data, which nbdist cannot give to one process. Make the batch outside it, "
+                "as in step(model, get_batch())"
+            )
+        if not any(story.communicates for story in self._stories):
+            raise OptionError(
+                "the step does not communicate, and every rank passes it the same batch, so nothing in it is parallel. "
+                "Pass each rank's own batch, as in step(model, batch)"
+            )
 
     def _is_small(self) -> bool:
         return sum(sum(told.bytes_by_depth.values()) for told in self._everyone) <= _BYTES_OF_A_SMALL_MODEL
@@ -185,11 +220,11 @@ class Leader:
     def _depth_to_record(self) -> int:
         """Go as deep as memory allows. The reference's activations are at most those of all ranks together."""
         depths = sorted({depth for told in self._everyone for depth in told.bytes_by_depth})
-        sizes = [sum(told.bytes_by_depth.get(depth, 0) for told in self._everyone) for depth in depths]
+        needed = [sum(told.bytes_by_depth.get(depth, 0) for told in self._everyone) for depth in depths]
         if not self._differs():
             return EVERYTHING if self._is_small() else NOTHING
         room = min(memory.usable_bytes(torch.device("cpu")), *(told.room for told in self._everyone))
-        totals = zip(depths, itertools.accumulate(sizes), strict=True)
+        totals = zip(depths, itertools.accumulate(needed), strict=True)
         fitting = [depth for depth, total in totals if total * _RECORDINGS_AT_ONCE <= room]
         if fitting == depths:
             return EVERYTHING

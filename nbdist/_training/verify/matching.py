@@ -37,15 +37,21 @@ class Matcher:
     def __init__(self, targets: Mapping[str, Target], exchange: Exchange) -> None:
         self._targets = targets
         self._exchange = exchange
+        self._known: dict[object, Match | None] = {}
+        """So that replicas are fetched and matched once."""
         self._parts_of_modules: dict[tuple[str, int], Part] = {}
         """The part of the latest weight of each module and rank. A bias of zeros is split as its weight is."""
 
     def match(self, weight: Weight) -> Match | None:
-        values = weight.values(self._exchange)
         module = (weight.name.rpartition(".")[0], weight.ranks[0])
         sibling = self._parts_of_modules.get(module)
-        namesakes = self._candidates([weight.name], values, sibling) if weight.name in self._targets else []
-        match = self._choose(weight, values, namesakes, sibling)
+        gradients = tuple(held.gradient and held.gradient.checksum for held in weight.held)
+        key = (weight.name, weight.identity, gradients, sibling)
+        if key not in self._known:
+            values = weight.values(self._exchange)
+            namesakes = self._candidates([weight.name], values, sibling) if weight.name in self._targets else []
+            self._known[key] = self._choose(weight, values, namesakes, sibling)
+        match = self._known[key]
         if match:
             self._parts_of_modules[module] = match.part
         return match

@@ -29,11 +29,17 @@ class Operators:
         """The dtypes in which the step multiplies matrices or communicates."""
         self.scalars: set[float] = set()
         """The numbers by which the reference has multiplied or divided a tensor."""
+        self.scalars_after_sums: set[float] = set()
+        """Those of them by which it has scaled the result of a collective."""
+        self.communicates = False
         self.gathers = False
         """The reference has stood in for an all_gather."""
         self._is_reference = is_reference
         self._is_alone = is_alone
         self._perturbation = perturbation
+        self._communicated: set[int | None] = set()
+        self._kept_alive: list[torch.Tensor] = []
+        """Or other tensors would get the ids of their storages."""
         self._read: set[int | None] = set()
         self._written: set[int | None] = set()
 
@@ -64,13 +70,19 @@ class Operators:
         elif self._perturbation and name in LONG_SUMS:
             make_precise(operator, arguments, named, result)
         elif self._is_reference and name.removeprefix(dispatch_modes.FOR_EACH) in _SCALING:
-            self.scalars.update(each for each in arguments if type(each) in (int, float))
+            scalars = [each for each in arguments if type(each) in (int, float)]
+            self.scalars.update(scalars)
+            if storage_of(inputs[0]) in self._communicated:
+                self.scalars_after_sums.update(scalars)
         return result
 
     def _communicate(
         self, operator: Any, arguments: tuple[Any, ...], named: dict[str, Any], inputs: list[torch.Tensor]
     ) -> Any:
+        self.communicates = True
         if self._is_alone:
+            self._communicated.update(map(storage_of, inputs))
+            self._kept_alive += inputs
             self.gathers |= "allgather" in dispatch_modes.name_of(operator)
             return world_of_one.run_collective(operator, arguments, named)
         if self._is_reference:

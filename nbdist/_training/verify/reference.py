@@ -6,7 +6,7 @@ import collections
 import contextlib
 import os
 import traceback
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ class Reference:
         """For each sharded parameter, by its key. The caller fills this in, and `batch`."""
         self.batch: dict[int, Any] = {}
         """What takes the place of the value with each id."""
+        self.sizes_of_the_batch: list[sizes.Setting] = []
         self.is_alone = is_derived
         """Every group has a size of 1. A reference that the user has given runs as it is, unless it communicates."""
         self.settings: list[sizes.Setting] = []
@@ -64,7 +65,7 @@ class Reference:
             called = (module for module in self._modules() if id(module) in run.recorder.called)
             if not self.is_alone and any(map(unwrapping.is_parallelised, called)):
                 self.is_alone = True
-            elif not (self.scales_by_a_size(run) and self._finds_more_sizes()):
+            elif not (self.size_among(run.operators.scalars) and self._finds_more_sizes()):
                 return run
 
     def run(self, perturbation: Perturbation | None = None, depth: int = NOTHING) -> Run:
@@ -73,11 +74,10 @@ class Reference:
         except Exception as error:
             raise self._refusal(error) from None
 
-    def scales_by_a_size(self, run: Run) -> int | None:
-        """Return a number of ranks by which the run has multiplied or divided, although it was the only rank."""
+    def size_among(self, scalars: Collection[float]) -> int | None:
+        """Return a number of ranks that is among the factors and divisors, although this is the only rank."""
         world_size = self._guard.plan.world_size
-        counts = [count for count in range(2, world_size + 1) if world_size % count == 0]
-        scalars = run.operators.scalars if self.is_alone else ()
+        counts = [count for count in range(2, world_size + 1) if world_size % count == 0 and self.is_alone]
         return next((count for count in reversed(counts) if count in scalars or 1 / count in scalars), None)
 
     def _finds_more_sizes(self) -> bool:
@@ -89,7 +89,7 @@ class Reference:
     def _find_settings(self) -> list[sizes.Setting]:
         kept = self.runner.kept
         counts = sizes.counts_of_ranks(kept, self._guard.plan.world_size, self._finds_sizes_by_source)
-        return counts + sizes.divided_attributes(kept, self.runner.models)
+        return counts + sizes.divided_attributes(kept, self.runner.models) + self.sizes_of_the_batch
 
     def _run(self, perturbation: Perturbation | None, depth: int) -> Run:
         operators = Operators(is_reference=True, is_alone=self.is_alone, perturbation=perturbation)

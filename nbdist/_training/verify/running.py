@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from nbdist._errors import OptionError
-from nbdist._torch import autograd, fsdp2
+from nbdist._torch import autograd, fsdp1, fsdp2, unwrapping
 from nbdist._training import events
 from nbdist._training.looks.operators import TensorChanges
-from nbdist._training.values.tensors import innermost_optimizer
+from nbdist._training.values.tensors import innermost_optimizer, parameters_of
 from nbdist._training.verify import memory
 from nbdist._training.verify.activations import NOTHING, Recorder
 from nbdist._training.verify.keeping import KeptState
@@ -26,10 +26,6 @@ from nbdist._training.verify.step import Step
 _STEPS_IN_BACKWARD = "an optimizer steps inside the backward pass, so the step leaves no gradients to compare"
 
 
-class _AtTheOptimizer(BaseException):
-    """Ends a step where its gradients are final. No `except Exception` hides it."""
-
-
 @dataclass
 class Run:
     operators: Operators
@@ -37,8 +33,8 @@ class Run:
     gradients: dict[object, torch.Tensor] = field(default_factory=dict)
     """By the parameters' keys."""
     has_backward: bool = False
-    optimizer: type | None = None
-    """The class of the optimizer at whose step the run was ended."""
+    optimizers: list[type] = field(default_factory=list)
+    """The classes of the optimizers whose steps were skipped."""
     strays: set[int] = field(default_factory=set)
     """The ids of parameters that got a gradient, and that no variable of the step leads to."""
 
@@ -50,7 +46,7 @@ class Runner:
         self.models = find_models(self.reached)
         """All that the step can reach. `settle_models` keeps those that it has used."""
         for model in self.models:
-            if any(fsdp2.is_sharded_module(each) and fsdp2.is_accumulating(each) for each in model.modules):
+            if any(map(_is_accumulating, model.modules)):
                 raise OptionError(f"`{model.path}` is accumulating gradients. Finish that step before you verify one")
         memory.require_room_for_copies(
             [each.weight() for each in self.parameters if each.stored.requires_grad], ranks_on_the_host
@@ -89,8 +85,9 @@ class Runner:
                 if is_quiet:
                     stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
                 with self.kept.running(operators.run) as changes:
-                    self._follow(run, changes, {id(each) for each in stand_ins.values()})
-                self._take_gradients(run, changes, stand_ins)
+                    self._follow(run, changes, stand_ins)
+                self._take_gradients(run, self.parameters, stand_ins, changes.is_own)
+            self.kept.end_passes()
         finally:
             try:
                 self.kept.put_back()
@@ -99,10 +96,10 @@ class Runner:
                 raise
         return run
 
-    def _follow(self, run: Run, changes: TensorChanges, stand_ins: set[int]) -> None:
+    def _follow(self, run: Run, changes: TensorChanges, stand_ins: Mapping[object, torch.Tensor]) -> None:
         def before_backward(roots: Sequence[Any]) -> None:
             run.has_backward = True
-            known = self._known | stand_ins | fsdp2.shards_of_gathered().keys()
+            known = self._known | set(map(id, stand_ins.values())) | fsdp2.shards_of_gathered().keys()
             for leaf in _leaves_behind(roots):
                 if id(leaf) not in known and not changes.is_own(leaf):
                     changes.keep_attribute(leaf, "grad")
@@ -114,25 +111,48 @@ class Runner:
                 raise OptionError(_STEPS_IN_BACKWARD)
 
         def before_step(optimizer: torch.optim.Optimizer) -> None:
-            run.optimizer = type(innermost_optimizer(optimizer))
-            raise _AtTheOptimizer
+            """Its gradients are final, and may be cleared next."""
+            run.optimizers.append(type(innermost_optimizer(optimizer)))
+            held = set(map(id, parameters_of(optimizer)))
+            own = [each for each in self.parameters if id(stand_ins.get(each.key, each.stored)) in held]
+            # An optimizer may hold copies of the parameters, or shards of them.
+            self._take_gradients(run, own or self.parameters, stand_ins, is_left_alone=lambda gradient: False)
+            raise events.SkipStep
+
+        def skip_the_schedule(owner: object) -> None:
+            if not isinstance(owner, torch.optim.Optimizer):
+                raise events.SkipStep
 
         with (
             events.module_call.intercept(run.recorder.on_call),
             events.backward.intercept(before_backward),
+            events.step_call.intercept(skip_the_schedule),
             events.update_begins.intercept(before_update),
             events.before_step.intercept(before_step),
-            contextlib.suppress(_AtTheOptimizer),
         ):
             self.step.run()
 
-    def _take_gradients(self, run: Run, changes: TensorChanges, stand_ins: Mapping[object, torch.Tensor]) -> None:
-        for parameter in self.parameters:
+    def _take_gradients(
+        self,
+        run: Run,
+        parameters: Sequence[Parameter],
+        stand_ins: Mapping[object, torch.Tensor],
+        is_left_alone: Callable[[torch.Tensor], bool],
+    ) -> None:
+        for parameter in parameters:
+            if parameter.key in run.gradients:
+                continue
             stand_in = stand_ins.get(parameter.key)
             gradient = parameter.gradient() if stand_in is None else stand_in.grad
             if gradient is not None:
                 gradient = gradient.detach().to_dense()
-                run.gradients[parameter.key] = gradient if changes.is_own(gradient) else gradient.clone()
+                run.gradients[parameter.key] = gradient if is_left_alone(gradient) else gradient.clone()
+
+
+def _is_accumulating(module: torch.nn.Module) -> bool:
+    if unwrapping.is_fsdp1(module):
+        return fsdp1.is_accumulating(module)
+    return fsdp2.is_sharded_module(module) and fsdp2.is_accumulating(module)
 
 
 def _is_an_input(model: Model) -> bool:

@@ -27,6 +27,7 @@ _COUNT_OF_RANKS = re.compile(
     re.IGNORECASE,
 )
 _ASKS_FOR_A_SIZE = re.compile(r"(int\()?[\w.]*(get_world_size\(.*|(mesh|group).*\.size\(.*|environ.*WORLD_SIZE.*)")
+_SIZE_OF_A_BATCH = re.compile(r"B|(?i:(local_|per_\w+_|train_)?(batch_?size|bs|bsz))")
 _DIVIDES_AN_ATTRIBUTE = re.compile(r"\.(\w+)\s*(?://=|=.*\.\1\s*//)")
 _COUNT_OF_HEADS = re.compile(r"(\w*_|n)?heads?")
 _SIZE_OF_A_HEAD = re.compile(r"(\w*_)?(head_(dim|size)|d_head|d_k)")
@@ -44,12 +45,20 @@ def counts_of_ranks(kept: KeptState, world_size: int, by_source: bool) -> list[S
     With `by_source`, also those that the user's code assigns such a count to, as in `n = dist.get_world_size()`.
     """
     assigned = set(_names_given_a_size(kept)) if by_source else set()
+    counts = [count for count in range(2, world_size + 1) if world_size % count == 0]
     settings = []
     for holder, name, value in kept.variables():
-        is_a_size = type(value) is int and value > 1 and world_size % value == 0
-        if is_a_size and type(name) is str and (_COUNT_OF_RANKS.fullmatch(name) or name in assigned):
+        if type(name) is not str or type(value) not in (int, float):
+            continue
+        if (value in counts and (_COUNT_OF_RANKS.fullmatch(name) or name in assigned)) or (name in assigned and any(value == 1 / count for count in counts)):
             settings.append(Setting(holder, name, 1))
     return settings
+
+
+def sizes_of_the_batch(kept: KeptState, own: int, whole: int) -> list[Setting]:
+    """Return the variables and attributes that hold the size of a rank's batch, with that of the whole batch."""
+    named = [(holder, name) for holder, name, value in kept.variables() if type(value) is int and value == own != whole]
+    return [Setting(holder, name, whole) for holder, name in named if _SIZE_OF_A_BATCH.fullmatch(str(name))]
 
 
 def divided_attributes(kept: KeptState, models: Sequence[Model]) -> list[Setting]:
@@ -59,7 +68,8 @@ def divided_attributes(kept: KeptState, models: Sequence[Model]) -> list[Setting
     """
     settings = []
     divided: set[str] | None = None
-    for _, module, width, count in _split_modules(models):
+    for _, module, width, ranks in _split_modules(models):
+        count = len(ranks)
         numbers = {name: value for name, value in vars(module).items() if type(value) is int}
         head = next((value for name, value in numbers.items() if _SIZE_OF_A_HEAD.fullmatch(name)), None)
         if divided is None:
@@ -84,8 +94,13 @@ def counts_of_heads(models: Sequence[Model]) -> list[str]:
     ]
 
 
-def _split_modules(models: Sequence[Model]) -> Iterator[tuple[str, Any, set[int], int]]:
-    """Yield each module whose children are split by tensor parallelism: its name, their sizes, and into how many."""
+def tensor_parallel_ranks(models: Sequence[Model]) -> list[int]:
+    """Return the first group of ranks over which DTensor has split some layers, or nothing."""
+    return next((ranks for _, _, _, ranks in _split_modules(models)), [])
+
+
+def _split_modules(models: Sequence[Model]) -> Iterator[tuple[str, Any, set[int], list[int]]]:
+    """Yield each module whose children are split by tensor parallelism: its name, their sizes, and over which ranks."""
     for model in models:
         data_parallel = fsdp2.data_parallel_mesh(model.modules[0]) if model.modules else None
         for module in model.modules:
@@ -93,7 +108,8 @@ def _split_modules(models: Sequence[Model]) -> Iterator[tuple[str, Any, set[int]
             split = [weight for weight in weights if is_dtensor(weight) and _is_tensor_parallel(weight, data_parallel)]
             if split:
                 widths = {length for weight in split for length in weight.shape}
-                yield model.names.get(id(module), ""), module, widths, split[0].device_mesh.shape[-1]
+                grid = split[0].device_mesh.mesh
+                yield model.names.get(id(module), ""), module, widths, grid.reshape(-1, grid.shape[-1])[0].tolist()
 
 
 def _is_tensor_parallel(weight: Any, data_parallel: Any) -> bool:
@@ -107,20 +123,34 @@ def _names_given_a_size(kept: KeptState) -> Iterator[str]:
         if "=" not in line or not re.search("size|num_processes", line, re.IGNORECASE):
             continue
         with contextlib.suppress(SyntaxError, ValueError):  # the line is a part of a statement
-            for statement in ast.parse(line.strip()).body:
-                if isinstance(statement, ast.Assign):
-                    yield from _targets_of_sizes(statement.targets[0], statement.value)
+            for node in ast.walk(ast.parse(line.strip())):
+                if isinstance(node, ast.Assign):
+                    yield from _targets_of_sizes(node.targets[0], node.value)
+                elif isinstance(node, ast.keyword) and node.arg and _is_a_size(node.value):
+                    yield node.arg
+                elif isinstance(node, ast.Dict):
+                    items = zip(node.keys, node.values, strict=True)
+                    yield from (
+                        str(key.value) for key, value in items if isinstance(key, ast.Constant) and _is_a_size(value)
+                    )
 
 
 def _targets_of_sizes(target: ast.expr, value: ast.expr) -> Iterator[str]:
     if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
         for each_target, each_value in zip(target.elts, value.elts, strict=False):
             yield from _targets_of_sizes(each_target, each_value)
-        return
-    text = ast.unparse(value)
-    is_a_variable = isinstance(value, (ast.Name, ast.Attribute)) and _COUNT_OF_RANKS.fullmatch(text.rpartition(".")[2])
-    if is_a_variable or (isinstance(value, ast.Call) and _ASKS_FOR_A_SIZE.fullmatch(text)):
+    elif _is_a_size(value):
         yield ast.unparse(target).rpartition(".")[2]
+
+
+def _is_a_size(value: ast.expr) -> bool:
+    """Whether the expression is a number of ranks, or one over that."""
+    match value:
+        case ast.BinOp(ast.Constant(1), ast.Div(), divisor):
+            return _is_a_size(divisor)
+        case ast.Name(name) | ast.Attribute(_, name):
+            return bool(_COUNT_OF_RANKS.fullmatch(name))
+    return isinstance(value, ast.Call) and bool(_ASKS_FOR_A_SIZE.fullmatch(ast.unparse(value)))
 
 
 def _users_lines(kept: KeptState) -> list[str]:

@@ -16,6 +16,7 @@ from nbdist._process.scope import Expression
 from nbdist._training.looks.look import Look
 from nbdist._training.looks.operators import COMMUNICATES
 from nbdist._training.looks.reach import Code, Reach
+from nbdist._training.looks.stand_ins import USES_AN_ITERATOR
 
 
 class Step:
@@ -24,6 +25,7 @@ class Step:
         linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
         self.variables = variables
         self._file = file
+        self._made_names: list[str] = []
         self._tree = ast.parse(source, file)
         self.code = compile(self._tree, file, "exec")
 
@@ -37,10 +39,10 @@ class Step:
         return [name for name, node in first_uses.items() if isinstance(node.ctx, ast.Load) and name in self.variables]
 
     def run(self) -> None:
-        exec(self.code, self.variables)
+        with _explaining_iterators():
+            exec(self.code, self.variables)
 
-    @contextlib.contextmanager
-    def with_data_made_once(self, in_assignments: bool) -> Iterator[None]:
+    def make_data_once(self, in_assignments: bool) -> None:
         """Evaluate each argument that makes a batch, as `next(iter(loader))` does, and put its value in its place.
 
         The value is a variable whose name is the argument's text. So it is found, and named, as any other batch is.
@@ -53,11 +55,11 @@ class Step:
                 statement.value = self._made(statement.value, made)
         self.code = compile(self._tree, self._file, "exec")
         self.variables.update(made)
-        try:
-            yield
-        finally:
-            for name in made:
-                self.variables.pop(name, None)
+        self._made_names = list(made)
+
+    def forget_data(self) -> None:
+        for name in self._made_names:
+            self.variables.pop(name, None)
 
     def _fetches(self, node: ast.expr) -> bool:
         """Whether the expression takes or draws data. One that computes with a tensor is a part of the step."""
@@ -88,7 +90,7 @@ class Step:
             self._make_arguments(node, made)
             return node
         try:
-            with Look() as look:
+            with _explaining_iterators(), Look() as look:
                 value = look.evaluate(expression, self.variables)
         except OptionError as error:
             if str(error) == COMMUNICATES:  # then it is a part of the step
@@ -105,6 +107,18 @@ class Step:
     def _assigned(self) -> set[str]:
         names = (node for node in ast.walk(self._tree) if isinstance(node, ast.Name))
         return {node.id for node in names if isinstance(node.ctx, ast.Store)}
+
+
+@contextlib.contextmanager
+def _explaining_iterators() -> Iterator[None]:
+    try:
+        yield
+    except OptionError as error:
+        if str(error) != USES_AN_ITERATOR:
+            raise
+        raise OptionError(
+            "the step would take items from an iterator for good. Take a batch in a cell of its own, and pass that"
+        ) from None
 
 
 def _has_weights(code: Code) -> bool:

@@ -23,7 +23,7 @@ from nbdist._torch.modules import own_parameters
 from nbdist._training.steps import Steps
 from nbdist._training.subscribers import stale_gradients
 from nbdist._training.values.finder import Found
-from nbdist._training.values.tensors import gradient_of
+from nbdist._training.values.tensors import gradient_of, parameters_of
 from nbdist._training.verify import memory
 from nbdist._training.verify.activation_matching import Offered
 from nbdist._training.verify.activations import NOTHING, Record
@@ -59,6 +59,7 @@ class Verifier:
                 result = Refusal(str(refused))
         for runner in self._runners:
             runner.kept.finish()
+            runner.step.forget_data()
         self.forget()
         return result
 
@@ -87,10 +88,14 @@ class Verifier:
                     tensor.grad = gradient
             for runner in reversed(self._runners):
                 runner.kept.put_back()
+                runner.step.forget_data()
             stale_gradients.keep_all()
 
     def forget(self) -> None:
         self._runners.clear()
+
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return Found(self._namespace).of_type(torch.optim.Optimizer)
 
     def _verify(self, request: Verify, cell: int, stack: contextlib.ExitStack) -> Verification:
         device = torch.device(self._guard.plan.device)
@@ -99,7 +104,8 @@ class Verifier:
 
         def runner_for(text: str, first_line: int, number: int) -> Runner:
             step = Step(text, cell_file(request.label, number), first_line, variables)
-            stack.enter_context(step.with_data_made_once(in_assignments=request.against is None))
+            stack.callback(step.forget_data)
+            step.make_data_once(in_assignments=request.against is None)
             self._runners.append(Runner(step, len(self._guard.plan.neighbours)))
             return self._runners[-1]
 
@@ -107,11 +113,11 @@ class Verifier:
         run = runner.run(Operators(), is_quiet=False)
         runner.settle_models(run)
         batch = Batch(runner, run, exchange) if request.against is None else None
-        everyone = exchange.from_everyone(functools.partial(_tell, runner, run, batch, exchange))
+        everyone = exchange.from_everyone(functools.partial(_tell, runner, run, batch, exchange, self._optimizers()))
         del run
 
         leader = Leader(runner, batch, everyone, exchange, self._guard)
-        against = functools.partial(runner_for, request.against, 1, 0) if request.against else None
+        against = functools.partial(runner_for, request.against or "", 1, 0)
         depth = exchange.led(functools.partial(leader.compare_gradients, against))
         if depth != NOTHING:
             records = runner.run(Operators(), depth).recorder.records
@@ -125,14 +131,33 @@ def _offers(record: Record, offer: Any) -> tuple[Offer, Offer | None]:
     return offer(record.value), None if record.gradient is None else offer(record.gradient)
 
 
-def _tell(runner: Runner, run: Run, batch: Batch | None, exchange: Exchange) -> Told:
+def _tell(
+    runner: Runner, run: Run, batch: Batch | None, exchange: Exchange, optimizers: list[torch.optim.Optimizer]
+) -> Told:
+    updated = {id(tensor) for each in optimizers if "param_groups" in vars(each) for tensor in parameters_of(each)}
     held = []
     for parameter in runner.parameters:
         parameter.require_values()
         gradient = run.gradients.get(parameter.key)
         offered = None if gradient is None else exchange.offer(gradient)
-        held.append(Held(parameter.names, parameter.shard, exchange.offer(parameter.weight()), offered))
+        held.append(
+            Held(
+                parameter.names,
+                parameter.shard,
+                exchange.offer(parameter.weight()),
+                offered,
+                id(parameter.stored) in updated,
+            )
+        )
     side = Side(held, list(runner.module_names.values()), run.operators.epsilon)
     room = memory.usable_bytes(torch.device("cpu"))
     items = batch.items if batch else {}
-    return Told(side, Story.of(runner, run), items, run.has_backward, run.recorder.bytes_by_depth, room)
+    return Told(
+        side,
+        Story.of(runner, run),
+        items,
+        run.has_backward,
+        run.recorder.bytes_by_depth,
+        run.recorder.bytes_of_a_call,
+        room,
+    )

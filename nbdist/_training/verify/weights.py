@@ -23,6 +23,7 @@ class Held(NamedTuple):
     shard: Shard
     weight: Offer
     gradient: Offer | None
+    has_an_optimizer: bool
 
     @property
     def name(self) -> str:
