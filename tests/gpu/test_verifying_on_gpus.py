@@ -9,7 +9,8 @@ from support import verifying
 # A few of each kind. `make test-gpu ARGS="-k verifying"` with NBDIST_WHOLE_SUITES=1 runs all.
 WHOLE = os.environ.get("NBDIST_WHOLE_SUITES")
 MISTAKES = list(verifying.MISTAKES) if WHOLE else ["a mean of unequal means", "no all_reduce in the backward pass"]
-RIGHT = list(verifying.RIGHT) if WHOLE else ["checkpointing"]
+ONLY_ON_GLOO = "sparse gradients"
+RIGHT = [name for name in verifying.RIGHT if name != ONLY_ON_GLOO] if WHOLE else ["checkpointing"]
 
 
 @pytest.mark.parametrize("name", MISTAKES)

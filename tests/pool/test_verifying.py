@@ -38,6 +38,36 @@ def test_training_goes_on_bit_for_bit(warm_pool, model, trouble):
     verifying.check_nothing_changes(warm_pool(2), model, trouble)
 
 
+ACCUMULATING = """
+model, twin = sharded(Net(layers=1)), sharded(Net(layers=1))
+def accumulate(model, reduces, fails=False):
+    for each in reduces:
+        model.set_requires_gradient_sync(each)
+        plain_step(model, batch)
+        assert not fails
+"""
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "accumulate(model, [True, False])",
+        "accumulate(model, [False])",
+        "accumulate(model, [False, True], fails=True)",
+        "model(batch['x'] + 0)",
+    ],
+)
+def test_fsdp2_keeps_nothing_of_an_unfinished_step(warm_pool, step):
+    session = warm_pool(2)
+    verifying.prepare(session, ACCUMULATING)
+    names = session.pull("sorted(globals())")
+    with pytest.raises((nbdist.DistributedError, nbdist.OptionError)):
+        session.verify(step)
+    assert session.pull("sorted(globals())") == names
+    verifying.require_no_change(session, "step(model, batch)\nstep(twin, batch)")
+    session.run("assert state_of(model)[1] == state_of(twin)[1]")
+
+
 def test_a_new_ddp_model_rounds_as_it_would_have(warm_pool):
     session = warm_pool(4)
     verifying.prepare(session, "model, twin = DDP(Net()), DDP(Net())")
@@ -92,6 +122,11 @@ GREEDY = "from nbdist._training.verify import memory\nmemory.available_memory = 
         ),
         "data that the step draws": (
             WITH_STEP + "model(torch.randint(12, (4, 8))).sum().backward()", "step(model, None)", None, "draws its own",
+        ),
+        "nothing parallel": ("model, batch = Net(layers=1), whole", STEP, None, "does not communicate"),
+        "an iterator inside": (SMALL + "data = iter([batch])", "for each in data: step(model, each)", None, "for good"),
+        "FSDP1 under no_sync": (
+            "model = FSDP(Net(layers=1), device_id=device)", f"with model.no_sync(): {STEP}", None, "under no_sync",
         ),
         "an iterator": (SMALL + "data = iter([batch])", "step(model, next(data))", None, "from an iterator for good"),
         "NumPy's noise": (

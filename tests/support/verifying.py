@@ -189,6 +189,33 @@ MISTAKES = {
         "net = Net()\nnet.blocks[1].mlp.up.requires_grad_(not bug)\nmodel = DDP(net).requires_grad_(True)",
         "gradient", "blocks.1.mlp.up.weight", "averaged over ranks 0-1",
     ),
+    "a gradient that one rank drops": Case(
+        "model = DDP(Net())\ndef step(model, batch):\n    plain_step(model, batch)\n"
+        "    if bug and rank == 1:\n        model.module.head.zero_grad()",
+        "gradient", "head.weight", "`head.weight`",
+    ),
+    "a second optimizer's model without DDP": Case(
+        """
+model, other = DDP(Net(layers=1)), Net(layers=1) if bug else DDP(Net(layers=1))
+optimizers = {each: torch.optim.SGD(each.parameters()) for each in (model, other)}
+def step(model, batch):
+    for each in (model, other):
+        plain_step(each, batch)
+        optimizers[each].step()
+        optimizers[each].zero_grad()
+""",
+        "gradient", "other.embed.weight", "averaged over ranks 0-1",
+    ),
+    "no_sync on the last micro-batch": Case(
+        """
+model = DDP(Net())
+def step(model, batch):
+    for number, (x, y) in enumerate(zip(batch["x"].chunk(2), batch["y"].chunk(2))):
+        with model.no_sync() if number == bug else contextlib.nullcontext():
+            entropy(model(x), y).backward()
+""",
+        "gradient", "embed.weight", "averaged over ranks 0-1",
+    ),
     "a mean of unequal means": Case(
         """
 whole["y"][:4, 2:] = -100
@@ -422,6 +449,33 @@ def step(model, batch):
     F.mse_loss(model(batch[0])[0][-1], batch[1]).backward()
 """,
         words="along dimension 1",
+    ),
+    "stacked micro-batches and a stored batch size": Case(
+        """
+model, batch, B = DDP(Net()), [each.reshape(2, 2, 8).clone() for each in batch.values()], 2
+def step(model, batch):
+    for x, y in zip(*batch):
+        (entropy(model(x), y, reduction="sum") / B).backward()
+""",
+        words="dimension 1. One process had `B` = 4",
+    ),
+    "a sequence that the ranks cut": Case(
+        "model, batch = DDP(Net(layers=0)), share(dim=1)", words="along dimension 1"
+    ),
+    "sparse gradients": Case("torch.manual_seed(0)\nmodel = DDP(nn.Embedding(12, 12, sparse=True))\n"
+        "batch = {key: value.cpu() for key, value in batch.items()}"
+    ),
+    "gradients reduced to their owners": Case(
+        """
+model = Net(layers=1)
+optimizer = torch.optim.SGD(list(model.parameters())[rank::2])
+def step(model, batch):
+    plain_step(model, batch)
+    for number, p in enumerate(model.parameters()):
+        dist.reduce(p.grad, number % world_size)
+        p.grad /= world_size
+""",
+        words="Only some ranks train their copies",
     ),
     "a student and a frozen teacher": Case(
         "model, teacher = DDP(Net()), sharded(Net(layers=1).requires_grad_(False))\ndef step(model, batch):\n"

@@ -50,7 +50,9 @@ def counts_of_ranks(kept: KeptState, world_size: int, by_source: bool) -> list[S
     for holder, name, value in kept.variables():
         if type(name) is not str or type(value) not in (int, float):
             continue
-        if (value in counts and (_COUNT_OF_RANKS.fullmatch(name) or name in assigned)) or (name in assigned and any(value == 1 / count for count in counts)):
+        is_a_count = value in counts and (_COUNT_OF_RANKS.fullmatch(name) or name in assigned)
+        is_its_inverse = name in assigned and any(value == 1 / count for count in counts)
+        if is_a_count or is_its_inverse:
             settings.append(Setting(holder, name, 1))
     return settings
 
