@@ -455,7 +455,7 @@ def step(model, batch):
 model, batch, B = DDP(Net()), [each.reshape(2, 2, 8).clone() for each in batch.values()], 2
 def step(model, batch):
     for x, y in zip(*batch):
-        (entropy(model(x), y, reduction="sum") / B).backward()
+        (entropy(model(x.reshape(B, -1)), y) / 2).backward()
 """,
         words="dimension 1. One process had `B` = 4",
     ),
