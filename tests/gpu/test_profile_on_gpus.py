@@ -2,6 +2,8 @@
 
 import pytest
 
+from nbdist._protocol.listener import Listener
+from nbdist._protocol.requests import Code
 from support import PATIENCE
 
 SETUP = """
@@ -84,3 +86,21 @@ torch.equal(output, model(x))
 """
     result = session.run(SETUP + code, profile=True)
     assert set(result.results.values()) == {"True"} and result.report.profile.steps > 3
+
+
+def test_a_long_cell_that_was_not_profiled_is_judged_by_the_hosts_phases(gpu_pool):
+    session = gpu_pool(2, [0, 1])
+    session.run(f"{SETUP}build({DDP})\ntrain(2)\nfrom nbdist._training.profile import profiler")
+    code = """
+profiler.SECONDS_OF_A_LONG_CELL = 0
+for _ in torch.utils.data.DataLoader(range(9), collate_fn=lambda rows: time.sleep(0.2)):
+    train(1)
+"""
+    notes = []
+    listener = Listener()
+    listener.note = notes.append
+    try:
+        session.begin(Code(code, ""), listen=lambda: listener).result()
+    finally:
+        session.run("profiler.SECONDS_OF_A_LONG_CELL = 60")
+    assert "may have lost" in notes[0] and "waiting for data" in notes[0]

@@ -169,6 +169,16 @@ def one_step(step):
     for part in metrics.split(1 if bug else 150):
         dist.all_reduce(part)
 """
+_SMALL_BUCKETS = """
+class Scaled(Net):
+    def __init__(self):
+        super().__init__()
+        self.scales = nn.ParameterList(torch.ones(8) for _ in range(200))
+    def forward(self, x):
+        return super().forward(x * torch.stack(list(self.scales)).mean(0))
+def build():
+    use(DDP(Scaled(), bucket_cap_mb=1e-5 if bug else 25))
+"""
 _LARGE_CALL = """
 def one_step(step):
     learn(torch.randn(8, 8))
@@ -265,6 +275,7 @@ CAUSES = {
     "all ranks log": Cause("overhead", 2, _after_each_step("True", "upload()", _UPLOAD), (0, 1), ("upload",)),
     "many small all_reduces": Cause("communication", 2, _SMALL_CALLS, mentions=("150 calls", "join")),
     "needless large all_reduce": Cause("communication", 2, _LARGE_CALL, mentions=("all_reduce",)),
+    "tiny DDP buckets": Cause("communication", 2, _SMALL_BUCKETS, mentions=("bucket_cap_mb",), is_exact=False),
     "no no_sync": Cause("communication", 2, _ACCUMULATION, mentions=("no_sync",), is_exact=False),
     "one micro-batch": Cause(
         "bubble", 4, _pipeline("Layer(0.008, 0.012), 1 if bug else 8"), mentions=("micro-batch",), is_exact=False

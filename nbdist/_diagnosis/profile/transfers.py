@@ -78,18 +78,19 @@ def _repeated_reductions(steps: CommonSteps, replay: Replay, waits: Sequence[Wai
 
 
 def _small_calls(steps: CommonSteps, replay: Replay, waits: Sequence[Wait]) -> Bottleneck | None:
-    """Find a line of the user's that makes many small collectives in each step, where one might do."""
+    """Find many small collectives in each step, of DDP or of one line, where one might do."""
     site = _main_site(waits)
     calls = _calls(steps, waits)
     is_small = sum(wait.operation.site.bytes for wait in waits) < _MAX_BYTES_TO_FUSE * len(waits)
-    if site.via in _FIXES or site.is_message or calls < _MIN_CALLS_TO_FUSE or not is_small:
+    can_be_joined = site.via == facts.DDP_GRADIENTS or not (site.via in _FIXES or site.is_message)
+    if not (can_be_joined and is_small) or calls < _MIN_CALLS_TO_FUSE:
         return None
     last = {(wait.rank, wait.step): wait for wait in waits}
     needless = set(waits).difference(last.values())
-    text = (
-        f"{_describe(steps, waits)} Each call has a fixed cost, so join the tensors and make one call, "
-        "unless each needs the result of the one before."
-    )
+    fix = "join the tensors into one bucket and make one call, unless each needs the result of the one before"
+    if site.via == facts.DDP_GRADIENTS:
+        fix = "raise DDP's `bucket_cap_mb`"
+    text = f"{_describe(steps, waits)} Each call has a fixed cost, so {fix}."
     seconds = replay.step_seconds(is_skipped=needless.__contains__) - _seconds_between(steps, waits)
     return _finding(steps, waits, text, seconds, f"making one {site.name} of {calls:.0f}")
 
