@@ -91,7 +91,9 @@ def _small_calls(steps: CommonSteps, replay: Replay, waits: Sequence[Wait]) -> B
     if site.via == facts.DDP_GRADIENTS:
         fix = "raise DDP's `bucket_cap_mb`"
     text = f"{_describe(steps, waits)} Each call has a fixed cost, so {fix}."
-    seconds = replay.step_seconds(is_skipped=needless.__contains__) - _seconds_between(steps, waits)
+    # The last call's own transfer may have been queued behind all the others.
+    seconds = replay.step_seconds(without_transfer=set(last.values()), is_skipped=needless.__contains__)
+    seconds += _seconds(steps, waits) / calls - _seconds_between(steps, waits)
     return _finding(steps, waits, text, seconds, f"making one {site.name} of {calls:.0f}")
 
 
