@@ -46,7 +46,7 @@ def many_ranks(words, verbose):
 
 
 def many_steps(words, verbose):
-    with quiet_session(2) as session:
+    with quiet_session(1) as session:
         report = session.run(LONG_RUN, profile=True).report
         print(f"{report.profile.steps:,} steps were measured. Warnings of growth: {len(report.profile.growth)}.")
         print(f"Rank 0 had {session.pull('sizes', 0)} MiB after 100, 10,000, 50,000 and 100,000 steps.")
