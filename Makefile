@@ -14,7 +14,7 @@ EMULATE := PYTHON=$(EMULATED) tests/emulator/run
 GPU_TESTS := -m pytest tests/gpu $(ARGS)
 
 .PHONY: demo demo-emulated lab test test-fast test-gpu test-emulated test-upstream test-versions wheels lint bench \
-	bench-profile bench-emulated soak soak-emulated screenshots compiler
+	bench-profile bench-emulated soak soak-emulated screenshots compiler test-emulated-pairs test-emulated-rest
 
 demo: .venv/lab.installed
 	$(BIN)/python scripts/run_notebook.py notebooks/01_quickstart.ipynb
@@ -42,11 +42,17 @@ test-gpu: .venv/test.installed
 	NBDIST_NEEDS_GPU=1 $(BIN)/python $(GPU_TESTS)
 endif
 
-# Every part runs, whatever fails before it. On the one device, two ranks share it over NCCL.
-test-emulated: compiler .venv-emulated/test.installed
+# Every part runs, whatever fails before it. The two halves can run side by side.
+test-emulated:
+	$(MAKE) --keep-going test-emulated-pairs test-emulated-rest
+
+test-emulated-pairs: compiler .venv-emulated/test.installed
+	NBDIST_NEEDS_GPU=1 NBDIST_GPU_RANKS=2 $(EMULATE) 2 $(EMULATED) $(GPU_TESTS)
+
+# On the one device, two ranks share it over NCCL.
+test-emulated-rest: compiler .venv-emulated/test.installed
 	export NBDIST_NEEDS_GPU=1; status=0; \
 	$(EMULATE) 4 $(EMULATED) -m pytest tests/emulator $(ARGS) || status=1; \
-	NBDIST_GPU_RANKS=2 $(EMULATE) 2 $(EMULATED) $(GPU_TESTS) || status=1; \
 	NBDIST_GPU_RANKS=4 $(EMULATE) 4 $(EMULATED) $(GPU_TESTS) || status=1; \
 	NBDIST_GPU_RANKS=2 $(EMULATE) 1 $(EMULATED) -m pytest tests/gpu/test_faults.py $(ARGS) || status=1; \
 	$(EMULATE) 4 $(EMULATED) -m pytest tests/pool/test_course.py $(ARGS) || status=1; \

@@ -10,7 +10,7 @@ from nbdist._protocol import clients
 from nbdist._protocol.report import Report
 from support import table, wait_until
 from support.scripts import finish, launch, started, write
-from support.slow_training import CAUSES, PRELUDE, prepare
+from support.slow_training import CAUSES, GET_BATCH, PRELUDE, Cause, prepare
 
 SLOW = "def think():\n    time.sleep(0.15 * rank)\n"
 LOOP = """
@@ -41,6 +41,7 @@ def seconds_in(report, phase, rank=0):
     {
         "loader": CAUSES["loader without workers"],
         "generator": CAUSES["own generator of batches"],
+        "get_batch": Cause("input", 2, GET_BATCH, mentions=("get_batch",)),
         "backward": CAUSES["module slow backward"],
         "evaluation": CAUSES["rank 0 evaluates every fifth step"],
         "checkpoint": CAUSES["checkpointed module slow"],

@@ -143,6 +143,14 @@ def train(steps):
     for x in read_shards(steps):
         learn(x)
 """
+GET_BATCH = """
+def get_batch():
+    time.sleep(0.05 * bug)
+    return torch.randn(8, 8)
+def train(steps):
+    for _ in range(steps):
+        learn(get_batch())
+"""
 _SLOW_OPTIMIZER = """
 class Slow(torch.optim.SGD):
     def step(self):

@@ -6,6 +6,7 @@ import collections
 import functools
 import inspect
 import random
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ _MAX_FUNCTIONS = 4
 _MAX_CALLERS = 256
 _MAX_CHARACTERS_QUOTED = 100
 _OF_ITERATORS = ("__next__", "__getitem__")
+_GETS_A_BATCH = re.compile(r"_?(get|next|make|load|fetch|sample|read|draw)_(\w+_)?(batch|batches|data)")
 _OF_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>", "<lambda>")
 
 _Stack = Sequence[tuple[CodeType, int | None]]
@@ -94,7 +96,7 @@ class Sampler:
         del names[1 : 1 - _MAX_FUNCTIONS]
         code, line = stack[own[-1]]
         place = _place(tuple(names), code.co_filename, line or 0)
-        return Sample(now, place, any(_is_of_an_iterator(stack[index][0], stack[index - 1][0]) for index in called))
+        return Sample(now, place, any(_fetches_data(stack[index][0], stack[index - 1][0]) for index in called))
 
     def _library_function(self, stack: _Stack) -> list[str]:
         """Name what the loop has called of a library, such as `torch.save`. A framework's loop is itself in one."""
@@ -111,8 +113,8 @@ def _name_of(code: CodeType) -> str:
     return name.rpartition("<locals>.")[2]
 
 
-def _is_of_an_iterator(code: CodeType, caller: CodeType) -> bool:
-    if code.co_name in _OF_ITERATORS:
+def _fetches_data(code: CodeType, caller: CodeType) -> bool:
+    if code.co_name in _OF_ITERATORS or _GETS_A_BATCH.fullmatch(code.co_name):
         return True
     is_generator = bool(code.co_flags & inspect.CO_GENERATOR) and code.co_name not in _OF_COMPREHENSIONS
     return is_generator and not caller.co_filename.endswith("contextlib.py")
