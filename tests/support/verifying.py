@@ -443,10 +443,10 @@ def step(model, x, y, mask):
     "the sequence first": Case(
         """
 torch.manual_seed(0)
-model = DDP(nn.GRU(3, 5).to(device))
-batch = torch.randn(2, 6, 4, 3)[rank].to(device), torch.randn(2, 4, 5)[rank].to(device)
+model = DDP(nn.TransformerEncoderLayer(4, 2, 8).to(device))
+batch = torch.randn(2, 6, 3, 4)[rank].to(device), torch.randn(2, 3, 4)[rank].to(device)
 def step(model, batch):
-    F.mse_loss(model(batch[0])[0][-1], batch[1]).backward()
+    F.mse_loss(model(batch[0])[-1], batch[1]).backward()
 """,
         words="along dimension 1",
     ),
