@@ -75,6 +75,8 @@ async def take_profile(pool: Pool, request: clients.TakeProfile) -> Report:
             raise OptionError("the cell is paused, so it takes no steps. Go on with %dist_resume first")
         raise OptionError("no cell is running. Start one with %%distributed --background, or add --profile to it")
     job = running[-1]
+    if job.is_profiled and request.kernels:
+        raise OptionError("that cell is being profiled already. Run it again with --kernels, or without --profile")
     members = [pool.members[rank] for rank in sorted(job.ranks)]
     lease = rq.RecordSteps(f"{job.id}/{pool.now}", _SECONDS_OF_A_LEASE, request.kernels)
     pool.lease = lease  # an earlier one may be of a client that no longer waits for it

@@ -1,6 +1,7 @@
 """Profiles of real ranks. Each planted cause is far larger than a busy machine's noise, and no test asserts a gain."""
 
 import json
+import textwrap
 
 import pytest
 
@@ -53,6 +54,22 @@ def test_a_planted_cause_is_named(session, cause):
     found = finding(session.run("train(11)", profile=True).report, cause.code)
     assert cause.ranks in (None, tuple(found.ranks))
     assert [word for word in cause.mentions if word not in found.text] == []
+
+
+@table(
+    "loop, phase",
+    {
+        "a loss in a function": ("loss = slow(model(x))\nloss.sum().backward()", "forward"),
+        "a model without modules": ("slow(x @ model.module.head.weight).sum().backward()", "forward"),
+        "a bare call before backward": ("loss = model(x).sum()\ntime.sleep(0.1)\nloss.backward()", "other"),
+        "an evaluation in the loop": ("learn(x)\nwith torch.no_grad():\n    for _ in range(4): model(x)", "other"),
+    },
+)
+def test_the_loops_own_lines_count_by_what_they_do(session, loop, phase):
+    session.run("def slow(value):\n    time.sleep(0.1)\n    return value\nx = torch.randn(8, 8)")
+    body = textwrap.indent(f"{loop}\noptimizer.step()", "    ")
+    report = session.run(f"for _ in range(6):\n{body}", profile=True).report
+    assert seconds_in(report, phase) > 0.07  # a sleep is never cut short
 
 
 def test_a_profile_changes_no_result_and_leaves_nothing_behind(session):

@@ -121,7 +121,7 @@ def _cause(steps: CommonSteps, rank: int, usual: int, is_pipeline: bool) -> tupl
 
     phases = [phase for phase in _PASSES if excess[phase] > in_passes / 4]
     where = f"in the {phases[0].title} pass" if len(phases) == 1 else "in the forward and backward passes"
-    module = naming.slower_module(own, theirs, phases)
+    module = naming.slower_module(own, theirs, phases, at_least=in_passes / 4)
     place = naming.main_place(
         (activity, seconds - theirs.get(activity, 0.0))
         for activity, seconds in own.items()
@@ -129,7 +129,9 @@ def _cause(steps: CommonSteps, rank: int, usual: int, is_pipeline: bool) -> tupl
     )
     if module:
         where += f" of `{module}`"
-    if place and place.functions and ("." in module or not module):
+    if place and not module:
+        where += f", {naming.place_text(place)}"
+    elif place and place.functions and "." in module:
         where += f", at {naming.line_text(place)}"
     if is_pipeline:
         return where, "Its stage is heavier than the others: move layers from it to them."

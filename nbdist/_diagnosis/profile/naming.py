@@ -54,8 +54,11 @@ def place_text(place: Place) -> str:
     return f"in {' → '.join(f'`{name}`' for name in place.functions)}, at {line_text(place)}"
 
 
-def slower_module(own: Activities, usual: Activities, phases: Iterable[Phase]) -> str:
-    """Return the innermost module that holds most of what these phases take longer than usual, or else ""."""
+def slower_module(own: Activities, usual: Activities, phases: Iterable[Phase], at_least: float = 0.0) -> str:
+    """Return the innermost module that holds most of what these phases take longer than usual, or else "".
+
+    All modules together must take `at_least` so much longer. Otherwise the time is lost between them, as in the loss.
+    """
     excess: dict[str, float] = collections.defaultdict(float)
     wanted = set(phases)
     for activities, sign in ((own, 1), (usual, -1)):
@@ -64,5 +67,7 @@ def slower_module(own: Activities, usual: Activities, phases: Iterable[Phase]) -
                 parts = activity.module.split(".")
                 for depth in range(len(parts) + 1):
                     excess[".".join(parts[:depth])] += sign * seconds
+    if excess[""] < at_least:
+        return ""
     culprits = [name for name, seconds in excess.items() if seconds > _SHARE_OF_A_CULPRIT * excess[""] > 0]
     return max(culprits, key=lambda name: (name.count("."), bool(name), excess[name]), default="")

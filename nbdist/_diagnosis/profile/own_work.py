@@ -96,7 +96,8 @@ def slow_functions(steps: CommonSteps) -> Iterator[Bottleneck]:
         assert place is not None
         text = (
             f"{_subject(steps, ranks, 'spends', 'spend')} {duration(usual)} a step beside training, "
-            f"{naming.place_text(place)}. Do that less often, or beside the loop: in a thread or a loader's workers."
+            f"{naming.place_text(place)}. Unless each step needs its result, do that less often, or beside the loop: "
+            "in a thread or a loader's workers."
         )
         speedup = steps.speedup(steps.seconds_saved_by(scales))
         yield Bottleneck("overhead", ranks, text, speedup, f"taking {name} out of the step")

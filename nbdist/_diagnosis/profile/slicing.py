@@ -30,6 +30,8 @@ class Sample(NamedTuple):
     place: Place
     is_in_iterator: bool = False
     """The loop is waiting for the next item of an iterator of the user's own."""
+    is_discarded: bool = False
+    """The loop's line is a call whose result nothing uses, so it has no part in the loss."""
 
 
 class SlicedStep(NamedTuple):
@@ -98,9 +100,10 @@ class Slicer:
                 self._usual[key] = hits[-1]
             elif key in self._usual:
                 hits = [self._usual[key]]
-        # The loop's own lines between a forward and a backward pass compute the loss.
-        is_loss = is_a_gap and kind[2] is Phase.BACKWARD and kind[0] is Phase.FORWARD
+        # What leads straight to a backward pass computes the loss, or is all of a model that has no modules.
+        leads_to_backward = is_a_gap and kind[2] is Phase.BACKWARD
         if not hits:
+            is_loss = leads_to_backward and kind[0] is Phase.FORWARD
             pieces.append((began, ended, Activity(Phase.FORWARD) if is_loss else activity))
             return
         length = (ended - began) / len(hits)
@@ -108,11 +111,16 @@ class Slicer:
             phase = activity.phase
             if is_a_gap and sample.is_in_iterator:
                 phase = Phase.DATA
-            elif is_loss and not sample.place.functions:
+            elif (leads_to_backward and not sample.is_discarded) or (is_a_gap and _is_in_a_forward_method(sample)):
                 phase = Phase.FORWARD
             end = ended if index == len(hits) else began + length
             pieces.append((began, end, Activity(phase, activity.module, activity.loader, sample.place)))
             began = end
+
+
+def _is_in_a_forward_method(sample: Sample) -> bool:
+    """Whether the loop has called `model.forward(x)` itself, which is no call of the module."""
+    return bool(sample.place.functions) and sample.place.functions[0].rpartition(".")[2] == "forward"
 
 
 def _overlays(

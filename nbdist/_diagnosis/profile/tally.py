@@ -14,6 +14,7 @@ from nbdist._protocol.phases import Phase
 from nbdist._protocol.profiles import AFTER_THE_STEPS, WARM_UP, Activity, Recording, Row, Slice, Step, Unit
 
 _STEPS_SEARCHED_FOR_WARM_UP = 20
+_MAX_STEPS_OF_WARM_UP = 4
 _SLOWNESS_OF_WARM_UP = 1.5
 _MAX_ACTIVITIES = 8192
 _MAX_ROWS = 128
@@ -95,7 +96,7 @@ class Tally:
         )
 
     def _count_the_first(self) -> None:
-        """The first step is warm-up, as it holds the set-up. So are those after it, for as long as they are slow."""
+        """The first step is warm-up, as it holds the set-up. So are the next few, for as long as they are slow."""
         entries = self._first or []
         self._first = None
         lengths = [sum(entry.step.seconds) for entry in entries]
@@ -103,7 +104,7 @@ class Tally:
         for index, entry in enumerate(entries):
             if index and not entry.apart:
                 is_slow = lengths[index] > _SLOWNESS_OF_WARM_UP * statistics.median(lengths[len(lengths) // 2 :])
-                is_warming_up = is_warming_up and is_slow and index < len(entries) // 2
+                is_warming_up = is_warming_up and is_slow and index < min(len(entries) // 2, _MAX_STEPS_OF_WARM_UP)
             if is_warming_up and not entry.apart:
                 self._warm_up.append(entry.activities)
                 entry = entry._replace(apart=WARM_UP)

@@ -116,6 +116,8 @@ def _finding(steps: CommonSteps, bottlenecks: Sequence[Bottleneck], can_judge: b
     if not can_judge:
         return "The ranks have too few steps in common to say what would gain most. Profile at least 5."
     share = _share_computing(steps)
+    if share < _MIN_SHARE_OF_HEALTHY_COMPUTING and len(steps.ranks) < rank_count:
+        return f"Only {share:.0%} of it is computing on {name_ranks(steps.ranks)}. A rank that is left out may be why."
     if share < _MIN_SHARE_OF_HEALTHY_COMPUTING:
         return f"Only {share:.0%} of it is computing, but no single cause would gain a tenth."
     where = f" on {name_ranks(steps.ranks)}" if len(steps.ranks) < rank_count else ""

@@ -48,6 +48,8 @@ class ModuleTimer:
         self._sampler = sampler
         self._main = threading.get_ident()
         self._models: dict[int, _Model] = {}
+        self._trained: set[int] = set()
+        """The ids of the models that have run with gradients."""
         self._passes = 0
         self._is_in_a_pass = False
         self._activities: dict[int, _Activities] = {}
@@ -66,7 +68,7 @@ class ModuleTimer:
             return None
         if self._is_in_a_pass:
             return self._enter_inner(module, arguments, before)
-        evaluation = self._evaluation()
+        evaluation = self._evaluation(module)
         if (
             not evaluation
             and self._passes < _CALLS_THAT_SHOW_THE_LOOP
@@ -82,12 +84,21 @@ class ModuleTimer:
         self._phases.enter(self._activities[id(module)].forward if self._activities else evaluation or FORWARD)
         return functools.partial(self._leave_model, module, before)
 
-    def _evaluation(self) -> Activity | None:
-        """A pass without gradients, in a function that a training loop has called, counts as that function's time."""
-        if torch.is_grad_enabled() or self._phases.unit is Unit.FORWARD_PASS:
+    def _evaluation(self, module: torch.nn.Module) -> Activity | None:
+        """A pass without gradients counts as the time of the function that a training loop has called for it.
+
+        In the loop's own lines it counts as that line's, if the model is one that is being trained, unlike a teacher.
+        """
+        if torch.is_grad_enabled():
+            if id(module) not in self._trained and len(self._trained) < _MAX_MODELS and _is_a_model(module):
+                wrapped = (child for key, child in children_of(module).items() if key in WRAPPED_CHILDREN)
+                self._trained.update(map(id, (module, *wrapped)))
+            return None
+        if self._phases.unit is Unit.FORWARD_PASS:
             return None
         place = self._sampler.place_of_caller(sys._getframe())
-        return Activity(Phase.OTHER, place=place) if place and place.functions else None
+        is_evaluation = place is not None and (place.functions or id(module) in self._trained)
+        return Activity(Phase.OTHER, place=place) if is_evaluation else None
 
     def _recompute(self, module: torch.nn.Module, before: Activity) -> Callable[[object], None] | None:
         """A checkpoint runs its modules again in the backward pass."""

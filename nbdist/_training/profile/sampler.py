@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dis
 import functools
 import inspect
 import random
@@ -28,6 +29,7 @@ _MAX_CALLERS = 256
 _MAX_CHARACTERS_QUOTED = 100
 _OF_ITERATORS = ("__next__", "__getitem__")
 _GETS_A_BATCH = re.compile(r"_?(get|next|make|load|fetch|sample|read|draw)_(\w+_)?(batch|batches|data)")
+_USE_A_RESULT = ("backward", "append")
 _OF_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>", "<lambda>")
 
 _Stack = Sequence[tuple[CodeType, int | None]]
@@ -96,7 +98,9 @@ class Sampler:
         del names[1 : 1 - _MAX_FUNCTIONS]
         code, line = stack[own[-1]]
         place = _place(tuple(names), code.co_filename, line or 0)
-        return Sample(now, place, any(_fetches_data(stack[index][0], stack[index - 1][0]) for index in called))
+        fetches_data = any(_fetches_data(stack[index][0], stack[index - 1][0]) for index in called)
+        loop, line_of_the_loop = stack[max(index for index in own if index not in called)]
+        return Sample(now, place, fetches_data, _discards_its_result(loop, line_of_the_loop))
 
     def _library_function(self, stack: _Stack) -> list[str]:
         """Name what the loop has called of a library, such as `torch.save`. A framework's loop is itself in one."""
@@ -118,6 +122,15 @@ def _fetches_data(code: CodeType, caller: CodeType) -> bool:
         return True
     is_generator = bool(code.co_flags & inspect.CO_GENERATOR) and code.co_name not in _OF_COMPREHENSIONS
     return is_generator and not caller.co_filename.endswith("contextlib.py")
+
+
+@functools.lru_cache(maxsize=1024)
+def _discards_its_result(code: CodeType, line: int | None) -> bool:
+    """Whether the line is a bare call, such as `log(loss)`. One that stores a value or runs backward is not."""
+    offsets = {each for start, end, number in code.co_lines() if number == line for each in range(start, end)}
+    instructions = [each for each in dis.get_instructions(code) if each.offset in offsets]
+    keeps = any(each.opname.startswith("STORE_") or each.argval in _USE_A_RESULT for each in instructions)
+    return not keeps and any(each.opname == "POP_TOP" for each in instructions)
 
 
 @functools.lru_cache(maxsize=1024)
