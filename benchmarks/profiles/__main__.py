@@ -1,4 +1,4 @@
-"""`make bench-profile`: prints the figures of docs/profiling.md."""
+"""`make bench-profile`: prints the figures on profiles in docs/performance.md and docs/reliability.md."""
 
 import argparse
 

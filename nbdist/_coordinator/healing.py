@@ -25,6 +25,11 @@ from nbdist._protocol.state import State
 _ATTEMPTS = 5
 _SECONDS_TO_FREEZE = 2.0
 _SECONDS_FOR_THE_GPUS = 10.0
+"""The time for operations that can still complete, before NCCL is aborted.
+
+A peer's operation can complete with an aborted kernel's wrong values, and report success. So every rank then notes
+what has completed, and only after that does any rank abort.
+"""
 
 
 class _AttemptFailed(Exception):

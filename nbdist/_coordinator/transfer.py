@@ -26,6 +26,7 @@ _CHUNK_BYTES = 16 << 20
 _CHUNKS_IN_FLIGHT = 3
 _CHUNKS_AHEAD_OF_A_HELD_CELL = 12  # the server hangs up on a client that is 16 behind
 _SECONDS_FOR_A_CHUNK = 10.0
+"""A pull that holds a running cell is given up if the client takes longer over a chunk, as a suspended laptop does."""
 _RANKS_AT_ONCE = 4  # the controller holds a copy of a chunk for each
 _UNDO_TIMEOUT_SECONDS = 5.0
 

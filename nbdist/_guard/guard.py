@@ -38,6 +38,7 @@ _IN_A_CHILD = (
     "a child process, such as a DataLoader worker, cannot use the process groups of its rank: communicate in the rank"
 )
 _MAX_MESSAGE_CHANNELS = 250_000
+"""Each combination of peer and tag takes up to 1 kB, until the next healing."""
 _TOO_MANY_TAGS = (
     f"Over {_MAX_MESSAGE_CHANNELS:,} combinations of peer and tag have been used, so messages with new tags are not "
     "checked for hangs or mismatches. Use a few tags again and again: messages with one tag arrive in order."

@@ -15,7 +15,9 @@ from nbdist._protocol.facts import Op, Timeline
 from nbdist._protocol.requests import Observe
 
 RECORDS_KEPT = 8192
+"""Older operations leave the timeline. Neither this limit nor the next causes a false verdict."""
 MAX_PENDING = 4096
+"""The limit on pending operations whose `Work` the user has dropped."""
 _RECENT_SHOWN = 8
 _PENDING_SHOWN = 64
 _MAX_PATTERNS = 4096

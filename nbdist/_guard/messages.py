@@ -1,4 +1,9 @@
-"""Bookkeeping for send and recv, which pair up per sender, receiver and tag."""
+"""Bookkeeping for send and recv, which pair up per sender, receiver and tag.
+
+A receive from any source has no channel until it completes, so it is compared only when it is waited for. It goes
+unchecked if its sender has posted thousands of operations since. Several with one tag are compared if they expect the
+same dtype and size, or are waited for in the order of their posting. Otherwise the user is told that they were not.
+"""
 
 from __future__ import annotations
 

@@ -15,6 +15,7 @@ from nbdist._torch.group_creation import Arguments, Replacements
 
 # Each peer opens about four connections to TensorPipe's shared-memory transport, whose Unix socket has a backlog
 # of 128. A full one fails the connect with EAGAIN, where TCP tries again. That transport also spins while it waits.
+# With 40 ranks on a host, stock torch 2.13 fails in this way. Over TCP they start, even on two cores.
 # https://github.com/pytorch/pytorch/issues/85607
 _MAX_RANKS_FOR_SHARED_MEMORY = 16
 _RANKS_PER_CORE_THAT_ARE_SLOW = 4

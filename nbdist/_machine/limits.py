@@ -33,6 +33,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def out_of_memory_kills(root: Path = Path("/")) -> int:
+    """Return the cgroup's count. A SIGKILL is blamed on the out-of-memory killer only if this rose with it."""
     for folder in _cgroups("memory", root):
         counters = _counters(folder / "memory.events") or _counters(folder / "memory.oom_control")
         if "oom_kill" in counters:

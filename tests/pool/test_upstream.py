@@ -1,4 +1,4 @@
-"""Whatever passes under torchrun, of torch's and accelerate's own tests, passes on a pool: see docs/torchrun.md."""
+"""Whatever passes under torchrun, of torch's and accelerate's own tests, passes on a pool: see docs/reliability.md."""
 
 import collections
 import os
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.timeout(3600 if EVERYTHING else 600)
 
 SET_UP = f"import sys; sys.path.insert(0, {str(Path(suites.__file__).parent)!r}); import suites"
 ON_PURPOSE = {f"test_barrier_timeout_{group}": "finished the cell" for group in ("global", "group", "full_group")}
-"""The tests that fail here, each with words of its report. docs/torchrun.md gives the reasons."""
+"""The tests that fail here, each with words of its report. docs/migrating.md gives the reasons."""
 ONE_IN = 3
 """The share of torch's tests that runs by default."""
 SCRIPTS = ["test_ops", "test_sync", "test_script"]

@@ -2,6 +2,14 @@
 
 `sources` reads the cells, `steps` says where each ran, `dependencies` picks the local code that the pushes need,
 and `script` writes it all out.
+
+docs/export.md has the usual refusals. These rarer ones also keep the script from meaning something else:
+
+- `%cd` or `%env` with an expansion, whose value only a kernel knows.
+- Using a pushed function or class after the notebook has redefined it, without pushing it again.
+- A push of a computed value, if it is unknown whether a changed global variable would travel with it.
+- In a saved notebook, `%dist_interrupt` of a background cell, and a push in the middle of a `raises-exception` cell.
+- In a local cell that is carried: setting a TF32 flag, or an environment variable that torchrun or `--env` sets.
 """
 
 from __future__ import annotations

@@ -2,6 +2,10 @@
 
 Such a change, as to BatchNorm's statistics or a sampler's epoch, is a side effect of an evaluation. What a cell changes
 by other means, such as a learning rate or a loaded checkpoint, is meant, and stays.
+
+To tell the two apart, a model or loader is compared before and after each call or batch, with copies of its smallest
+tensors up to the limits below. If a pass changes a tensor beyond those, resuming says so, unless it was written
+through `.data`. It also says if something stays changed because another thread of the user's can reach it.
 """
 
 from __future__ import annotations

@@ -2,6 +2,10 @@
 
 What was seen to differ between the ranks stays lost, and so does a variable that was never compared. Training state
 is judged by identity, since many variables lead to it. Nothing that is withheld can arrive inside another value.
+
+A variable that was made in the cell in which the rank died was never compared with the dead rank's. It is given only
+if it is a function, a class that holds no settings, or a model on which two survivors agree. An optimizer that may be
+sharded is given only if it was seen to be equal after a step, or two survivors agree on it.
 """
 
 from __future__ import annotations

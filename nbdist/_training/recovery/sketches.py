@@ -1,4 +1,8 @@
-"""Sketches the variables after each cell. After a death, the sketches tell what was seen to differ between ranks."""
+"""Sketches the variables after each cell. After a death, the sketches tell what was seen to differ between ranks.
+
+A sketch samples its variable, within the limits of `tokens.Reader`. Many large variables take turns, which keeps the
+cost near 10 ms a cell. In a recovery the survivors are also compared with each other, in full.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Tells which of a GPU's tensors an abort has left as they were, by checksums that are taken just before it."""
+"""Tells which of a GPU's tensors an abort has left as they were, by checksums that are taken just before it.
+
+A tensor has no checksum under FSDP, or if taking them all needs too long. It then counts as unchanged only if it is a
+parameter, or the state of an optimizer whose steps were held.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A folder of saves. This is a stored format: docs/recovery.md describes it, and it must stay readable."""
+"""A folder of saves. This is a stored format: docs/reference.md describes it, and it must stay readable."""
 
 from __future__ import annotations
 

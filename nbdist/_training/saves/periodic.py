@@ -1,4 +1,7 @@
-"""Times the saves of `--save-every`: each comes at the end of the turn in which its step was taken."""
+"""Times the saves of `--save-every`: each comes at the end of the turn in which its step was taken.
+
+If that turn proves to be an epoch's last, the save is made again at the end of the outer loop's turn.
+"""
 
 from __future__ import annotations
 

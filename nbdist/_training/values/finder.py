@@ -19,8 +19,10 @@ from nbdist._training.values import kinds, walker
 from nbdist._training.values.walker import ATTRIBUTE, HIDDEN, ITEM, Edge, Walk
 
 MAX_OBJECTS = 100_000
+"""The search ends after this many objects, and the report then says so."""
 _LARGE_CONTAINER_ITEMS = 1000  # a larger container is taken for data, and only sampled
 _ITEMS_SAMPLED = 32
+"""These first items of a large container are entered, and later ones only if they are of another type."""
 _MAX_ALIASES = 16
 
 
