@@ -15,6 +15,7 @@ from nbdist._protocol.state import State
 SECONDS_BEFORE_A_WAIT_IS_SHOWN = 3.0
 _SECONDS_BEFORE_A_PEER_IS_GIVEN_UP = 1.0
 _SECONDS_FOR_DATA_AFTER_AN_EXIT = 3.0
+"""A rank that exits past Python leaves no record, so it is `missing` once a peer has waited this long for it."""
 _NODES_OF_A_RANK = (int, StartedOnGpu, Unblocked)
 OVERSIZED_MESSAGE = "op.preamble.length <= op.nbytes"
 """What gloo says as it aborts a rank that was sent more than it expected."""
