@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from nbdist._coordinator.loop import Loop
@@ -89,6 +89,8 @@ class Job:
     is_profiled: bool = False
     ignore: tuple[str, ...] = ()
     warnings: list[TrainingWarning] = field(default_factory=list)
+    warned: frozenset[Hashable] = frozenset()
+    """The keys of those warnings."""
     judged_at: float = 0.0
     """When the ranks' observations were last searched for warnings."""
     undefined: tuple[str, ...] = ()

@@ -13,6 +13,7 @@ from nbdist._coordinator.members import Host, Member
 from nbdist._coordinator.save_book import SaveBook
 from nbdist._diagnosis.refilling import LostVariables
 from nbdist._diagnosis.replicas import FaultHistory
+from nbdist._diagnosis.warnings import Parts
 from nbdist._launch.options import Options
 from nbdist._launch.placement import Placement
 from nbdist._protocol import clients, hosts, launcher
@@ -101,6 +102,7 @@ class Pool:
         self.news: dict[str, str] = {}
         """For each client, a note on what another client has done, to be shown with its next job."""
         self.warned: list[frozenset[Hashable]] = []
+        self.model_parts: Parts = {}
         self.last_profile: Profiled | None = None
         self.lease: RecordSteps | None = None
         """That of the latest `%dist_profile`."""

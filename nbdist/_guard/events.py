@@ -38,5 +38,8 @@ before_abort: Event[[]] = Event()
 before_released: Event[[]] = Event()
 """A thread is about to raise because of a release, so the user's clean-up code may run next."""
 
+saving: Span[[object, object, Any], bool] = Span()
+"""torch.save is called, with this value, file and pickle module. The outcome is True once it has written the file."""
+
 before_save: Event[[object, Any]] = Event()
 """torch.save will open its file while NCCL's kernels are pending. This has the value and the pickle module."""

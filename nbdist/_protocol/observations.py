@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from nbdist._protocol.hosts import RankEvent
 from nbdist._protocol.message import message
 
-CODES = ("diverged", "same-data", "same-order", "stale-optimizer", "crossed", "wrapped-twice", "nan")
+CODES = (
+    "diverged",
+    "same-data",
+    "dropped-data",
+    "same-order",
+    "lost-shard",
+    "partial-load",
+    "stale-optimizer",
+    "crossed",
+    "wrapped-twice",
+    "nan",
+)
 VALUES_OF_A_PARAMETER = 4
 
 
@@ -58,6 +71,51 @@ class Replica:
 
 
 @message
+class Tie:
+    """Evidence that these ranks mean to hold equal copies of some parameters."""
+
+    kind: Literal["plan", "wrapper", "gradients", "loss", "data"]
+    """They split other layers by tensor parallelism; DDP or FSDP reduces the gradients of other parameters; the user's
+    code reduces gradients; it averages a loss; or they split their data."""
+    ranks: tuple[int, ...]
+    """For "data" this is empty, and stands for all ranks with a share of their own."""
+    share: tuple[str, ...] = ()
+
+
+@message
+class Reduction:
+    """A gradient's place in an all_reduce of the user's. Equal ones on two ranks are of copies of one parameter."""
+
+    parameter: str
+    channel: str
+    seq: int
+    offset: int
+
+
+@message
+class Copies:
+    """Parameters that no wrapper declares to be replicas. Other ranks may hold copies, other parts or other models."""
+
+    key: str
+    replica: Replica
+    """Their samples. It has no peers."""
+    origin: str = ""
+    """A digest of their first sample, which may be from an earlier cell."""
+    settings: str = ""
+    """A digest of the optimizer's settings at that moment."""
+    ties: tuple[Tie, ...] = ()
+    reductions: tuple[Reduction, ...] = ()
+    exchanges: tuple[tuple[int, ...], ...] = ()
+    """The groups in which the user's collectives move activations, so that each rank may hold a part of a layer."""
+    is_stage: bool = False
+    """A backward pass began at something other than a loss, as in a pipeline."""
+    is_own: bool = False
+    """DDP or FSDP has been told to leave them alone, as with experts."""
+    is_averaged: bool = False
+    """The user's own collectives bring the copies together now and then, as in local SGD."""
+
+
+@message
 class Loader:
     """A DataLoader, in its first pass through the data."""
 
@@ -89,6 +147,104 @@ class Inputs:
     loader: Loader | None
     in_first_pass: int
     """How many of the batches came from the loader's first pass."""
+
+
+@message
+class Split:
+    """One layer of a loader that passes on only a share of the data."""
+
+    by: str
+    """The name of its class."""
+    share: str
+    shares: int
+    """For a slice of a dataset, the most such slices that fit into the whole."""
+    is_slice: bool = False
+
+
+@message
+class SplitLoader:
+    key: str
+    subject: Subject
+    splits: tuple[Split, ...]
+    """The innermost first."""
+    is_recent: bool = False
+    """Other ranks may have done the same, and not have reported it yet."""
+
+
+@message
+class RepeatingWorkers:
+    subject: Subject
+    workers: int
+    is_iterable: bool
+
+
+@message
+class SavedValue:
+    """A value in a checkpoint that each rank holds for itself."""
+
+    key: str
+    exact: str
+    """What must be equal in any copy: which shard it is, its shape, and its value unless that has floats."""
+    numbers: tuple[float, ...] = ()
+    """The norm and a few values of a tensor of floats, which copies may round differently."""
+    shard: str = ""
+    """Which part of a DTensor it is."""
+
+
+@message
+class Save:
+    """The values in a call of torch.save or dcp.save."""
+
+    key: str
+    """The same on all ranks whose values go to one file or checkpoint, which keeps only one for each of their keys."""
+    function: str
+    place: str
+    path: str
+    values: tuple[SavedValue, ...]
+
+
+@message
+class SavedShards:
+    """A call of torch.save with values that are, or may be, only this rank's part of a model or its optimizer."""
+
+    place: str
+    path: str
+    file: str
+    """The host and the absolute path."""
+    shards: tuple[str, ...] = ()
+    """The keys of the values that DTensor or FSDP has sharded."""
+    parts: int = 0
+    """How many ranks have different shards of those."""
+    undeclared: tuple[tuple[str, Subject, str], ...] = ()
+    """The key, model and parameter of each value that belongs to some `Copies`."""
+    has_gathered: bool = False
+    """The rank has received something since its last step, which may be the other ranks' parts."""
+    is_recent: bool = False
+
+
+@message
+class Load:
+    """What a rank has taken from one of dcp's checkpoints."""
+
+    key: str
+    """The same for all loads of one checkpoint."""
+    place: str
+    loaded: int
+    """A bit for each of the checkpoint's keys, in sorted order."""
+    skipped: tuple[tuple[int, str, str], ...]
+    """The position, key and cause of some keys that were skipped, although the caller asked for what holds them."""
+    is_recent: bool = False
+
+
+@message
+class UnusedWeights:
+    """`load_state_dict(strict=False)` has skipped weights whose keys differ from the model's."""
+
+    subject: Subject
+    place: str
+    keys: tuple[str, ...]
+    expected: str
+    """One of the model's own keys that got no value."""
 
 
 @message
@@ -150,8 +306,8 @@ class Collectives:
     seen: tuple[Collective, ...]
 
 
-OwnFact = RepeatedOrder | StaleOptimizer | WrappedTwice | NotFinite
-Fact = Replica | Inputs | Collectives | OwnFact
+OwnFact = RepeatedOrder | RepeatingWorkers | UnusedWeights | StaleOptimizer | WrappedTwice | NotFinite
+Fact = Replica | Copies | Inputs | SplitLoader | Save | SavedShards | Load | Collectives | OwnFact
 
 
 @message

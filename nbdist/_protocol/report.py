@@ -101,6 +101,8 @@ class TrainingWarning:
     code: str
     ranks: list[int]
     text: str
+    is_repeat: bool = False
+    """An earlier cell has had it in full, so one line is shown."""
 
 
 @message

@@ -105,7 +105,13 @@ def was_cut_short(report: Report) -> bool:
 
 
 def warning_text(warning: TrainingWarning) -> str:
+    if warning.is_repeat:
+        return f"Warning, as before: {finding_of(warning)} ({warning.code})"
     return f"Warning: {warning.text}\n{how_to_ignore(warning)}"
+
+
+def finding_of(warning: TrainingWarning) -> str:
+    return warning.text.partition("\n\n")[0]
 
 
 def how_to_ignore(warning: TrainingWarning) -> str:

@@ -108,6 +108,15 @@ def find_issuer(caller: FrameType | None) -> tuple[FrameType | None, str, bool]:
     return None, issuer, is_native
 
 
+def is_plain_call(caller: FrameType | None) -> bool:
+    """Whether an operation comes from a function such as dist.all_reduce, and not from a compiled graph."""
+    return caller is not None and _roles[caller.f_code.co_filename] is _C10D
+
+
+def is_for_objects(issuer: str) -> bool:
+    return _FOR_OBJECTS in issuer
+
+
 def _users_frame_of_backward() -> FrameType | None:
     """Place a call on autograd's thread for a GPU, which has no frames, at the main thread's call of backward."""
     main = stack_copies.innermost(main_thread_id())

@@ -92,20 +92,6 @@ def watch_storages(gpu: Gpu, before_copy: Callable[[], None]) -> None:
     watch("_set_from_file", is_on_gpu)
 
 
-def watch_saves(before_save: Callable[[object, Any], None]) -> None:
-    """Call back before torch.save opens its file, with the value and any module that is to pickle it."""
-    original = torch.save
-
-    @functools.wraps(original)
-    def save(*arguments: Any, **named: Any) -> None:
-        value = arguments[0] if arguments else named.get("obj")
-        before_save(value, arguments[2] if len(arguments) > 2 else named.get("pickle_module"))
-        original(*arguments, **named)
-
-    patches.replace(torch, "save", save)
-    patches.replace(torch.serialization, "save", save)
-
-
 def watch_scalars(before_read: Callable[[torch.device], None]) -> None:
     """Call back before item() reads a GPU, also for a tensor that is used as a number, as in `torch.zeros(count)`.
 

@@ -39,10 +39,6 @@ def has_parameters(wrapper: Any) -> bool:
     return bool(vars(wrapper).get("_handle"))
 
 
-def has_run_forward(wrapper: Any) -> bool:
-    return wrapper._is_root is not None
-
-
 def flat_parameter(wrapper: Any) -> Any:
     """Return the wrapper's flat parameter, or None if inner wrappers have taken all the parameters."""
     return wrapper._handle.flat_param if wrapper._handle else None

@@ -20,6 +20,9 @@ WAITING_FUNCTION = "_get_data"
 KEPT_ITERATOR = "_iterator"
 """The attribute in which a loader with persistent workers keeps its one iterator."""
 
+SAMPLER_AS_A_DATASET = "_DatasetSamplerWrapper"
+SAMPLER_IN_THAT_DATASET = "_sampler"
+"""Lightning splits a sampler of the user's by making a dataset of it, for a DistributedSampler."""
 
 Iterate = Callable[[Any], Any]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ import torch
 from nbdist._process import after_import
 from nbdist._process.events import Span
 from nbdist._torch import patches
-from nbdist._torch.compiler import call_untraced, calling_first, run_eagerly
+from nbdist._torch.compiler import call_untraced, run_eagerly
 
 COMPILED_CHILD = "_orig_mod"
 """The child that torch.compile has wrapped."""
@@ -67,13 +67,23 @@ def _attributes(module: Any) -> dict[str, Any]:
     return attributes
 
 
-def follow_loading(callback: Callable[[torch.nn.Module], None]) -> None:
-    def before_loading(module: torch.nn.Module, *_: object, **__: object) -> None:
-        callback(module)
-
+def follow_loading(event: Span[[torch.nn.Module, object], Any]) -> None:
     with patches.feature("loading of weights"):
-        load = calling_first(before_loading, torch.nn.Module.load_state_dict)
-        patches.replace(torch.nn.Module, "load_state_dict", load)
+        original = torch.nn.Module.load_state_dict
+
+        @functools.wraps(original)
+        def load(module: torch.nn.Module, state_dict: Any, *arguments: Any, **named: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return original(module, state_dict, *arguments, **named)
+            ending = call_untraced(event.begin, module, state_dict)
+            result = None
+            try:
+                result = original(module, state_dict, *arguments, **named)
+                return result
+            finally:
+                call_untraced(ending.end, result)
+
+        patches.replace(torch.nn.Module, "load_state_dict", run_eagerly(load))
 
 
 @contextlib.contextmanager

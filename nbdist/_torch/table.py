@@ -73,7 +73,26 @@ FEATURES = (
             Patch("torch.cuda.Stream", "__enter__ __exit__", "These choose a stream too"),
             Patch("torch.ops.aten", "_local_scalar_dense", "item() may wait for the GPU while it holds the GIL"),
             Patch("torch.UntypedStorage", "copy_ _write_file _set_from_file", "Likewise for copies of storages"),
-            Patch("torch", "save", "It must not open its file before it is known that the tensors are valid"),
+        ),
+    ),
+    Feature(
+        "torch.save",
+        lost="A save after a fault on NCCL may overwrite a good checkpoint, and one that loses a shard gets no warning",
+        is_promise=True,
+        patches=(Patch("torch", "save", "It has no hook, and must not open its file before its tensors are valid"),),
+    ),
+    Feature(
+        "dcp.save",
+        lost="A checkpoint that keeps one rank's value gets no warning",
+        is_promise=False,
+        patches=(Patch("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict", "It has no hook"),),
+    ),
+    Feature(
+        "dcp.load",
+        lost="A load that skips a part of its checkpoint gets no warning",
+        is_promise=False,
+        patches=(
+            Patch("torch.distributed.checkpoint.DefaultLoadPlanner", "set_up_planner", "It has both sets of keys"),
         ),
     ),
     Feature(
@@ -389,7 +408,7 @@ FEATURES = (
     ),
     Feature(
         "loading of weights",
-        lost="A warning of drifting replicas may not name the load that caused it",
+        lost="Warnings may miss a load that skips weights, or that makes replicas differ",
         is_promise=False,
         patches=(Patch("torch.nn.Module", "load_state_dict", "torch has no global hook for it"),),
     ),

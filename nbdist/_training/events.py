@@ -20,11 +20,13 @@ from nbdist._guard.events import (
     before_save,
     connected,
     operation,
+    saving,
     sending,
     stream_wait,
     waiting,
 )
 from nbdist._process.events import Event, Span, Subscription
+from nbdist._torch.checkpoints import DcpLoad, DcpSave
 
 __all__ = [
     "before_abort",
@@ -32,6 +34,7 @@ __all__ = [
     "before_save",
     "connected",
     "operation",
+    "saving",
     "sending",
     "stream_wait",
     "waiting",
@@ -99,8 +102,14 @@ update_ends: Event[[torch.optim.Optimizer]] = Event()
 ddp_built: Event[[torch.nn.Module]] = Event()
 """A DDP model has got a reducer: when it is made or unpickled, and sometimes in a healing."""
 
-loading_weights: Event[[torch.nn.Module]] = Event()
-"""`load_state_dict` has been called on this module."""
+loading_weights: Span[[torch.nn.Module, object], Any] = Span()
+"""`load_state_dict` is called on this module with this state. The outcome has the missing and unexpected keys."""
+
+dcp_saved: Event[[DcpSave]] = Event()
+"""dcp.save has written a checkpoint with the default planner. For async_save this comes on another thread."""
+
+dcp_loading: Event[[DcpLoad]] = Event()
+"""dcp.load has read a checkpoint's index with the default planner, and has loaded nothing yet."""
 
 # Cells
 

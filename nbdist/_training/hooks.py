@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from nbdist._torch import autograd, ddp, fsdp_hooks, modules
+from nbdist._torch import autograd, checkpoints, ddp, fsdp_hooks, modules
 from nbdist._training import events
 from nbdist._training.loaders import Loaders
 from nbdist._training.steps import Steps
@@ -17,7 +17,9 @@ def install(steps: Steps, loaders: Loaders) -> None:
     autograd.follow_backward(events.backward)
     ddp.follow_construction(events.ddp_built.emit)
     ddp.follow_forward(events.forward.emit)
-    modules.follow_loading(events.loading_weights.emit)
+    modules.follow_loading(events.loading_weights)
+    checkpoints.follow_saves(events.saving)
+    checkpoints.follow_dcp(events.dcp_saved.emit, events.dcp_loading.emit)
     events.module_call.hook = functools.partial(modules.following_calls, events.module_call)
 
     # FSDP takes about a second to import, so it is hooked only once the user has imported it.

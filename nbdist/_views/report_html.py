@@ -136,6 +136,9 @@ def _warning(warning: TrainingWarning) -> Markup:
     first, *rest = warning.text.split("\n\n")
     parts = (tag("pre.text", textwrap.dedent(each)) if each[0] == " " else tag("p", prose(each)) for each in rest)
     how = tag("p.muted", prose(how_to_ignore(warning)))
+    if warning.is_repeat:
+        summary = tag("summary", tag("strong", "As before: ", prose(first)))
+        return tag("details.training-warning", summary, parts, how)
     return tag("div.training-warning", tag("p", tag("strong", prose(sentence(first)))), parts, how)
 
 

@@ -35,7 +35,7 @@ def session():
 def test_new_ranks_train_and_bear_no_trace_of_the_import(session):
     assert starts_with_the_compiler(session)
     session.run(f"assert not {SET_DURING_THE_IMPORT} & os.environ.keys()")
-    session.run("assert not any('nbdist' in type(finder).__module__ for finder in sys.meta_path)")
+    session.run("assert not any('nbdist._host' in type(finder).__module__ for finder in sys.meta_path)")
     session.run(TRAIN + "assert torch.compile(torch.sin, backend='aot_eager')(torch.zeros(1)) == 0")
 
 

@@ -1,5 +1,6 @@
 """Cells that train the wrong thing in silence, and look-alikes that are right. gloo and NCCL both run them."""
 
+import tempfile
 from typing import NamedTuple
 
 from support import PATIENCE
@@ -30,6 +31,21 @@ def train(model, opt, data=None):
         opt.zero_grad()
         model(x.to(device)).square().mean().backward()
         opt.step()
+def by_hand(model, opt, between=None, after=None, data=None):
+    for number, (x,) in enumerate(batches(6) if data is None else data, 1):
+        opt.zero_grad()
+        loss = model(x.to(device)).square().mean()
+        loss.backward()
+        if between: between(model)
+        opt.step()
+        if after: after(loss.detach(), number)
+def average(tensors):
+    for tensor in tensors:
+        dist.all_reduce(tensor.div_(world_size))
+def gradients(model):
+    average(p.grad for p in model.parameters())
+def log(loss, number):
+    dist.all_reduce(loss)
 net = DDP(build())
 opt = sgd(net)
 """
@@ -51,6 +67,60 @@ FROZEN = "inner = build()\ninner[0].requires_grad_(False)\nnet = DDP(inner)\nnet
 SHARDED = "net = build()\nopt = sgd(net)\nfully_shard(net, mesh=mesh())\n"
 SUMS = "a, b = torch.ones(2, 1, device=device)\ndef add(tensor):\n    dist.all_reduce(tensor)\n"
 TABLE = "table = dict(sorted({'loss': a, 'hits': b}.items(), reverse=rank))\n"
+PLAIN = "net = build()\nopt = sgd(net)\n"
+APART = "net = build()\nwith torch.no_grad(): net[2].weight += rank\nopt = sgd(net)\n"
+SPLIT = "DataLoader(rows, 8, sampler=DistributedSampler(rows))"
+PLAN = """
+net = build(nn.Tanh(), nn.Linear(8, 8), nn.Dropout(0.5))
+with torch.no_grad(): net[4].weight += {offset}
+parallelize_module(net, mesh(), {{"0": ColwiseParallel(), "2": RowwiseParallel()}})
+torch.manual_seed({seed})
+train(net, torch.optim.SGD(net.parameters(), 0.1, foreach=False), DataLoader(rows, 8))
+"""
+OWN_EXPERTS = """
+inner = build()
+DDP._set_params_and_buffers_to_ignore_for_model(inner, ["2.weight", "2.bias"])
+net = DDP(inner)
+train(net, sgd(net))
+"""
+DCP = "import torch.distributed.checkpoint as dcp\nfrom torch.distributed.checkpoint.state_dict import get_state_dict\n"
+ADAM = (
+    DCP
+    + """
+def fresh():
+    model = fully_shard(build(), mesh=mesh())
+    return model, torch.optim.Adam(model.parameters())
+def both(model, opt):
+    return {"model": model.state_dict(), "opt": opt.state_dict()}
+net, opt = fresh()
+train(net, opt)
+"""
+)
+FSDP1 = """
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+net = FSDP(build(), device_id=device)
+opt = torch.optim.Adam(net.parameters())
+train(net, opt)
+"""
+THROUGH_OBJECTS = """
+def after(loss, number):
+    log(loss, number)
+    if number == 4:
+        dist.all_gather_object(states := [None] * world_size, {k: v.cpu() for k, v in net.state_dict().items()})
+        net.load_state_dict({key: sum(state[key] for state in states) / world_size for key in states[0]})
+"""
+STREAM = """
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        return iter({})
+for batch in DataLoader(Stream(), 8, num_workers=2): pass
+"""
+NOISE = """
+class Noise(torch.utils.data.Dataset):
+    def __len__(self): return 64
+    def __getitem__(self, index): return (torch.randn(4, generator={}),)
+"""
 
 WRONG = {
     "bypassed": Case("train(net.module, opt)", "diverged", ("`net`", "net.module(", "0.weight"), "train(net, opt)"),
@@ -146,6 +216,127 @@ WRONG = {
         "stale-optimizer",
         ("3.weight",),
     ),
+    "a loss that is averaged, and no gradient": Case(
+        PLAIN + "by_hand(net, opt, after=log)",
+        "diverged",
+        ("different copies of `net`", "average a loss"),
+        PLAIN + "by_hand(net, opt, gradients, log)",
+    ),
+    "data that is split, and no gradient averaged": Case(
+        PLAIN + f"train(net, opt, {SPLIT})", "diverged", ("split their data",)
+    ),
+    "a layer left out of the average": Case(
+        PLAIN + "by_hand(net, opt, lambda model: gradients(model[0]))",
+        "diverged",
+        ("0.weight", "2.weight, 2.bias", "every parameter"),
+    ),
+    "gradients averaged, from other weights": Case(
+        APART + "by_hand(net, opt, gradients)", "diverged", ("2.weight", "one seed")
+    ),
+    "a parameter outside the wrapper": Case(
+        "scale = nn.Parameter(torch.ones(2, device=device))\n"
+        "train(lambda x: net(x) * scale, torch.optim.SGD([*net.parameters(), scale], 0.1))",
+        "diverged",
+        ("scale   differ", "outside the wrapper"),
+    ),
+    "a root that is not sharded": Case(
+        "net = build()\nfully_shard(net[0], mesh=mesh())\n"
+        "train(net, torch.optim.SGD(net.parameters(), 0.1, foreach=False))",
+        "diverged",
+        ("2.weight", "outside the wrapper"),
+    ),
+    "whole layers that began apart": Case(
+        PLAN.format(offset="rank", seed=0), "diverged", ("4.weight", "from the start"), PLAN.format(offset=0, seed=0)
+    ),
+    "whole layers behind other dropout": Case(PLAN.format(offset=0, seed="rank"), "diverged", ("seed for dropout",)),
+    "rows from one seed": Case(
+        NOISE.format(None) + "train(net, opt, DataLoader(Noise(), 8, sampler=DistributedSampler(Noise())))",
+        "same-data",
+        ("share one seed",),
+    ),
+    "workers that each run the whole stream": Case(
+        STREAM.format("rows"),
+        "same-data",
+        ("2 workers", "get_worker_info"),
+        STREAM.format("Subset(rows, range(worker.id, 64, 2))"),
+    ),
+    "workers that each shuffle the whole stream": Case(
+        STREAM.format("Subset(rows, torch.randperm(64))"), "same-data", ("2 workers",)
+    ),
+    "workers with copies of one generator": Case(
+        NOISE.format("own") + "for batch in DataLoader(Noise(), 8, num_workers=2): pass",
+        "same-data",
+        ("random generator",),
+        NOISE.format(None) + "for batch in DataLoader(Noise(), 8, num_workers=2): pass",
+    ),
+    "a share that is split again": Case(
+        "rows = Subset(rows, range(rank, 64, world_size))\n" + f"train(net, opt, {SPLIT})",
+        "dropped-data",
+        ("50%", "Subset", "DistributedSampler"),
+        "rows = Subset(rows, range(32))\n" + f"train(net, opt, {SPLIT})",
+    ),
+    "a slice that is split again": Case(
+        "rows = TensorDataset(rows.tensors[0].chunk(world_size)[rank])\n" + f"train(net, opt, {SPLIT})", "dropped-data"
+    ),
+    "more shares than ranks": Case(
+        "train(net, opt, DataLoader(rows, 4, sampler=DistributedSampler(rows, 4, rank)))",
+        "dropped-data",
+        ("makes 4 shares",),
+    ),
+    "experts under one key": Case(
+        DCP + OWN_EXPERTS + "dcp.save(inner.state_dict(), checkpoint_id=folder)",
+        "lost-shard",
+        ("`dcp.save`", "2.weight, 2.bias   differ"),
+    ),
+    "random states under one key": Case(
+        DCP + "dcp.async_save({'random': own.get_state()}, checkpoint_id=folder).result()",
+        "lost-shard",
+        ("random   differ",),
+        DCP + "dcp.save({f'random {rank}': own.get_state()}, checkpoint_id=folder)",
+    ),
+    "experts saved by one rank": Case(
+        OWN_EXPERTS + "if rank == 0: torch.save(inner.state_dict(), f'{folder}/net.pt')",
+        "lost-shard",
+        ("2.weight, 2.bias   each rank", "Only rank 0"),
+        OWN_EXPERTS + "torch.save(inner.state_dict(), f'{folder}/net{rank}.pt')",
+    ),
+    "shards saved by one rank": Case(
+        ADAM + "state = net.state_dict()\nif rank == 0: torch.save(state, f'{folder}/net.pt')",
+        "lost-shard",
+        ("Only rank 0", "full_state_dict"),
+        ADAM + "torch.save(net.state_dict(), f'{folder}/net{rank}.pt')",
+    ),
+    "shards saved to one file": Case(
+        ADAM + "torch.save(net.state_dict(), f'{folder}/net.pt')", "lost-shard", ("one file",)
+    ),
+    "the moments of FSDP1 saved by one rank": Case(
+        FSDP1 + "if rank == 0: torch.save(opt.state_dict(), f'{folder}/opt.pt')",
+        "lost-shard",
+        ("exp_avg",),
+        FSDP1 + "state = FSDP.optim_state_dict(net, opt)\nif rank == 0: torch.save(state, f'{folder}/opt.pt')",
+    ),
+    "models of a sweep saved to one file": Case(
+        APART + "torch.save(net.state_dict(), f'{folder}/net.pt')", "lost-shard", ("2.weight   differ", "one file")
+    ),
+    "a new optimizer loads no moments": Case(
+        ADAM + "dcp.save(both(net, opt), checkpoint_id=folder)\ndcp.load(both(*fresh()), checkpoint_id=folder)",
+        "partial-load",
+        ("opt.state.0.exp_avg", "get_state_dict"),
+        ADAM + "dcp.save(dict(zip('mo', get_state_dict(net, opt))), checkpoint_id=folder)\n"
+        "dcp.load(dict(zip('mo', get_state_dict(*fresh()))), checkpoint_id=folder)",
+    ),
+    "a model with fewer layers": Case(
+        DCP + "dcp.save(build().append(nn.Linear(2, 2)).state_dict(), checkpoint_id=folder)\n"
+        "dcp.load(net.module.state_dict(), checkpoint_id=folder)",
+        "partial-load",
+        ("3.bias, 3.weight",),
+    ),
+    "keys with a wrapper's prefix": Case(
+        "twin = build()\ntwin.load_state_dict(net.state_dict(), strict=False)",
+        "partial-load",
+        ("`twin`", "module.0.weight"),
+        "net.module.load_state_dict(net.state_dict(), strict=False)\nnet.load_state_dict(net.state_dict())",
+    ),
     "wrapped twice": Case("net = DDP(net)", "wrapped-twice", ("`net`",)),
     "NaN": Case("train(net, opt, batches() / (rank - 1))", "nan", ("--check", "before step 2")),
 }
@@ -204,6 +395,90 @@ for (x,) in batches():
     late_opt.zero_grad()
     train(lambda x: net(x) - teacher(x), opt, [[x]])
     late_opt.step()""",
+    "a sweep that prints its mean loss": "net = build()\n"
+    "by_hand(net, torch.optim.SGD(net.parameters(), 0.1, weight_decay=rank), after=log)",
+    "runs on own data that compare their losses once": PLAIN + "by_hand(net, opt)\n"
+    "for name in 'ab': dist.all_reduce(torch.ones(1, device=device))",
+    "an ensemble": APART + f"by_hand(net, opt, after=log, data={SPLIT})",
+    "local SGD by parameter": PLAIN + "def after(loss, number):\n    log(loss, number)\n"
+    "    if number == 4: average(p.data for p in net.parameters())\nby_hand(net, opt, after=after)",
+    "local SGD through objects": PLAIN + THROUGH_OBJECTS + "by_hand(net, opt, after=after)",
+    "local SGD through objects, under DDP": THROUGH_OBJECTS + "by_hand(net.module, opt, after=after)",
+    "local SGD whose average arrives late": PLAIN
+    + """
+def after(loss, number):
+    log(loss, number)
+    if number == 5: average([nn.utils.parameters_to_vector(net[2].parameters()).detach()])
+by_hand(net, opt, after=after)""",
+    "gossip before each step": PLAIN
+    + """
+def gossip(model):
+    for p in model.parameters():
+        dist.all_reduce(total := p.detach().clone())
+        p.data.lerp_(total / world_size, 0.5)
+by_hand(net, opt, gossip, log)""",
+    "experts that exchange tokens": PLAIN
+    + """
+from torch.distributed.nn.functional import all_to_all_single
+def mixture(x):
+    hidden = net[0](x)
+    return net[2](all_to_all_single(torch.empty_like(hidden), hidden))
+by_hand(mixture, opt, lambda model: gradients(net[0]), log)""",
+    "shards of a flat parameter by hand": """
+shard = nn.Parameter(torch.zeros(8, device=device))
+opt = torch.optim.SGD([shard], 0.1)
+for (x,) in batches():
+    flat = torch.zeros(8 * world_size, device=device, requires_grad=True)
+    (flat * x.to(device).flatten()[: len(flat)]).sum().backward()
+    dist.all_reduce(flat.grad)
+    shard.grad = flat.grad.chunk(world_size)[rank]
+    opt.step()""",
+    "stages with equal weights": """
+torch.manual_seed(0)
+net = nn.Linear(4, 4).to(device)
+opt = sgd(net)
+for (x,) in batches():
+    opt.zero_grad()
+    x = x.to(device)
+    loss = torch.zeros((), device=device)
+    if rank == 0:
+        dist.send((out := net(x)).detach(), 1)
+        dist.recv(back := torch.empty_like(out), 1)
+        out.backward(back)
+    else:
+        dist.recv(x, 0)
+        (loss := net(x.requires_grad_()).square().mean()).backward()
+        dist.send(x.grad, 0)
+    opt.step()
+    dist.all_reduce(loss.detach())""",
+    "a trial step before the epochs": EPOCHS.format("").replace("for e", "train(net, opt, [next(iter(loader))])\nfor e")
+    + SET_EPOCH
+    + TRAIN,
+    "taking turns with an early return": SUMS + "def share(owner):\n    if rank == owner:\n        return add(a)\n"
+    "    add(b)\nfor owner in range(2): share(owner)",
+    "a teacher with gradients, and idle loss weights": """
+teacher = nn.Linear(4, 2).to(device)
+idle = [nn.Parameter(torch.zeros(1, device=device)) for _ in range(2)]
+train(lambda x: net(x) - teacher(x), torch.optim.SGD([*net.parameters(), *idle], 0.1))""",
+    "a checkpoint with BatchNorm, a loss and the rank": DCP
+    + """
+net = DDP(build(nn.BatchNorm1d(8)))
+train(net, sgd(net))
+state = {"model": net.state_dict(), "loss": 0.1 * rank, "config": {"local_rank": rank}}
+dcp.save(state, checkpoint_id=folder)
+torch.save(state, f"{folder}/net.pt")""",
+    "the best of a sweep, saved by its rank": APART + "train(net, opt)\n"
+    "if rank == 1: torch.save(net.state_dict(), f'{folder}/best.pt')",
+    "loads of a chosen part": ADAM
+    + """
+dcp.save(both(net, opt), checkpoint_id=folder)
+dcp.load({"model": {k: v for k, v in net.state_dict().items() if k.startswith("0")}}, checkpoint_id=folder)
+build().load_state_dict({"0.bias": torch.ones(8), "other": torch.ones(1)}, strict=False)""",
+    "stages that each load their own layers": DCP
+    + """
+net = nn.ModuleDict({str(rank): nn.Linear(2, 2)}).to(device)
+dcp.save(net.state_dict(), checkpoint_id=folder)
+dcp.load(net.state_dict(), checkpoint_id=folder)""",
     "mended at once": "train(net.module, opt, batches(1))\nfor p in net.parameters(): dist.broadcast(p.data, 0)\n"
     "train(net, opt)",
 }
@@ -222,8 +497,9 @@ for part in (*net.experts, net):
 
 
 def warnings_of(session, cell, **more):
-    session.run(PRELUDE, timeout=PATIENCE)
-    return session.run(cell, timeout=PATIENCE, **more).report.warnings
+    with tempfile.TemporaryDirectory() as folder:
+        session.run(f"{PRELUDE}folder = {folder!r}", timeout=PATIENCE)
+        return session.run(cell, timeout=PATIENCE, **more).report.warnings
 
 
 def check_wrong(session, name):

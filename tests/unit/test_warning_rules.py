@@ -221,9 +221,15 @@ def shuffled_apart(*contents):
     ("facts", "cause", "words"),
     {
         "no loader": ([inputs(FIRST)] * 2, "same", "own seed"),
-        "no sampler": ([inputs(FIRST, loader())] * 2, "same", "DistributedSampler(dataset)"),
-        "an iterable dataset": ([inputs(FIRST, loader(length=None))] * 2, "same", "iterable"),
-        "samplers with one rank": ([inputs(FIRST, sampler(0))] * 2, "same", "share 0 of 2"),
+        "no sampler": ([inputs(FIRST, loader())] * 2, "no-sampler", "DistributedSampler(dataset)"),
+        "an iterable dataset": ([inputs(FIRST, loader(length=None))] * 2, "iterable", "iterable"),
+        "samplers with one rank": ([inputs(FIRST, sampler(0))] * 2, "one-share", "share 0 of 2"),
+        "own shares of rows from one seed": ([inputs(FIRST, sampler(rank)) for rank in PAIR], "one-seed", "one seed"),
+        "another kind of sampler, and one seed": (
+            [inputs(FIRST, loader(sampler="BatchSamplerShard", first_indices=str(rank))) for rank in PAIR],
+            "one-seed",
+            "one seed",
+        ),
         "samplers with own seeds": (
             [inputs(FIRST, sampler(0, seed=0)), inputs(SECOND, sampler(1, seed=7))],
             "seeds",
@@ -243,7 +249,7 @@ def test_ranks_that_share_data_are_named_with_the_cause(facts, cause, words):
 def test_only_the_ranks_that_take_one_share_are_named():
     shares = [(FIRST, 0), (SECOND, 1), (SECOND, 1)]
     facts = [inputs(rows, sampler(share, 3), (0, 1, 2)) for rows, share in shares]
-    assert causes(found(*facts)) == [("same-data", "same", [1, 2])]
+    assert causes(found(*facts)) == [("same-data", "one-share", [1, 2])]
 
 
 @table(

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from nbdist._protocol.observations import Fact, Inputs, Replica
+from nbdist._protocol.observations import Copies, Fact, Inputs, Load, Replica, Save, SplitLoader
 from nbdist._protocol.report import TrainingWarning
 
 _Shared = TypeVar("_Shared", Replica, Inputs)
+_Keyed = TypeVar("_Keyed", Replica, Inputs, Copies, SplitLoader, Save, Load)
 _MAX_NAMES = 6
 
 
 class Suspicion(NamedTuple):
-    keys: frozenset[Hashable]
-    """One (code, cause, rank, subject) for each rank. A warning that shares a key with an earlier one is not shown."""
+    keys: frozenset[tuple[str, str, int, Hashable]]
+    """One (code, cause, rank, subject) for each rank. A warning that shares a key with an earlier one repeats it."""
     warning: TrainingWarning
 
 
@@ -24,14 +25,25 @@ def suspicion(code: str, cause: str, subjects: Mapping[int, Hashable], *paragrap
     return Suspicion(keys, TrainingWarning(code, sorted(subjects), "\n\n".join(filter(None, paragraphs))))
 
 
-def among_peers(facts: Mapping[int, Sequence[Fact]], kind: type[_Shared]) -> Iterator[dict[int, _Shared]]:
-    """Yield each replica or set of inputs that all of its peers have reported, keyed by rank."""
-    by_key: dict[str, dict[int, _Shared]] = collections.defaultdict(dict)
+def subjects_of(suspicions: Iterable[Suspicion]) -> set[Hashable]:
+    return {subject for each in suspicions for _, _, _, subject in each.keys}
+
+
+def by_key(facts: Mapping[int, Sequence[Fact]], kind: type[_Keyed]) -> list[dict[int, _Keyed]]:
+    """Return the facts of one kind, with those that have one key together, by rank."""
+    together: dict[str, dict[int, _Keyed]] = collections.defaultdict(dict)
     for rank in sorted(facts):
         for fact in facts[rank]:
             if isinstance(fact, kind):
-                by_key[fact.key][rank] = fact
-    return (found for found in by_key.values() if len(found) > 1 and tuple(found) == next(iter(found.values())).peers)
+                together[fact.key][rank] = fact
+    return list(together.values())
+
+
+def among_peers(facts: Mapping[int, Sequence[Fact]], kind: type[_Shared]) -> Iterator[dict[int, _Shared]]:
+    """Yield each replica or set of inputs that all of its peers have reported, keyed by rank."""
+    for found in by_key(facts, kind):
+        if len(found) > 1 and tuple(found) == next(iter(found.values())).peers:
+            yield found
 
 
 def some_of(names: Sequence[str]) -> str:

@@ -17,7 +17,9 @@ _MIN_SHARE_DISTINCT = 0.98
 _USE_A_SAMPLER = (
     "Give the DataLoader `sampler=DistributedSampler(dataset)` in place of `shuffle`, and call its set_epoch."
 )
+_SEED_APART = "Once the model is built, call `torch.manual_seed(seed + rank)`, and likewise for any other generator."
 
+Batch = tuple[int, ...]
 Finding = tuple[str, Sequence[int], str, str]
 """The cause's key, the ranks, what they do, and the evidence with the fix."""
 
@@ -55,19 +57,28 @@ def _same_batches(inputs: Mapping[int, Inputs], loaders: Mapping[int, Loader], c
     is_meant = len(ranks) < len(inputs) and not (loader and loader.shares == len(inputs))
     if len(ranks) < 2 or is_meant or len({row for batch in batches for row in batch}) <= len(batches[0]):
         return None
-    evidence = f"Their first {count} batches of inputs are equal."
-    if loader is None:
-        fix = "Give each rank its own share, as with a DistributedSampler, or its own seed for random data."
-    elif loader.shares:
-        fix = (
-            f"Their DistributedSamplers all take share {loader.share} of {loader.shares}. Give each the data-parallel "
-        )
-        fix += "size and rank as `num_replicas` and `rank`."
-    elif loader.length is None:
-        fix = "An iterable dataset takes no DistributedSampler: it must yield only this rank's share."
-    else:
-        fix = f"The loader's {loader.sampler} knows nothing of the ranks. {_USE_A_SAMPLER}"
-    return "same", ranks, "the same batches", f"{evidence} {fix}"
+    key, fix = _cause_of_same_batches([loaders[rank] for rank in ranks] if loaders else [])
+    return key, ranks, "the same batches", f"Their first {count} batches of inputs are equal. {fix}"
+
+
+def _cause_of_same_batches(loaders: Sequence[Loader]) -> tuple[str, str]:
+    if not loaders:
+        return "same", "Give each rank its own share, as with a DistributedSampler, or its own seed for random data."
+    loader = loaders[0]
+    if loader.length is None:
+        text = "An iterable dataset takes no DistributedSampler: it must yield only this rank's share."
+        return "iterable", f"{text} If it draws rows at random, give each rank its own seed."
+    shares = {each.share for each in loaders}
+    if len({each.first_indices for each in loaders}) > 1 or len(shares) > 1:
+        text = "Their samplers ask for different rows, so the dataset gives the same for any index."
+        return "one-seed", f"{text} If it draws them at random, the ranks share one seed. {_SEED_APART}"
+    if loader.shares:
+        text = f"Their DistributedSamplers all take share {loader.share} of {loader.shares}."
+        return "one-share", f"{text} Give each the data-parallel size and rank as `num_replicas` and `rank`."
+    text = f"The loader's {loader.sampler} asks for the same rows on each. {_USE_A_SAMPLER}"
+    if not loader.contents:
+        text += " If the dataset draws its rows at random, give each rank its own seed."
+    return "no-sampler", text
 
 
 def _by_samplers(loaders: Mapping[int, Loader]) -> Finding | None:
@@ -112,3 +123,19 @@ def _common_rows(inputs: Mapping[int, Inputs], loaders: Mapping[int, Loader]) ->
         fix = "A DistributedSampler needs the same dataset on every rank: seed whatever splits or shuffles it alike, "
         fix += "as with the `generator` of random_split."
     return "overlap", sorted(ranks), "overlapping shards", f"{text} {fix}"
+
+
+def workers_repeat(first: Sequence[Batch], second: Sequence[Batch], is_iterable: bool) -> bool:
+    """Whether two workers of a loader repeat each other, given the hashes of the rows in the batches of each."""
+    if not all([*first, *second]):
+        return False
+    rows = [row for batch in first for row in batch]
+    if len(set(rows)) < max(2, _MIN_SHARE_DISTINCT * len(rows)):  # the data repeats anyway
+        return False
+    if list(first) == list(second):
+        return True
+    # Each worker of an iterable dataset may shuffle all of it. A sampler, though, may repeat an index on purpose.
+    others = [row for batch in second for row in batch]
+    if not is_iterable or len(set(others)) < _MIN_SHARE_DISTINCT * len(others):
+        return False
+    return len(set(rows) & set(others)) >= max(2 * _MIN_COMMON_ROWS, _MIN_SHARE_IN_COMMON * len(rows))

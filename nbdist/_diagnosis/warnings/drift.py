@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nbdist._diagnosis.warnings.base import Suspicion, among_peers, some_of, suspicion
-from nbdist._protocol.observations import VALUES_OF_A_PARAMETER, Fact, Replica, Sample
+from nbdist._protocol.observations import VALUES_OF_A_PARAMETER, Fact, Replica, Sample, Subject
 from nbdist._protocol.ranks import name_ranks, span
 from nbdist._protocol.training import quoted
 
@@ -15,6 +15,7 @@ from nbdist._protocol.training import quoted
 TOLERANCE = 1e-3
 TOLERANCE_WITH_A_CAUSE = 1e-6
 SECONDS_FOR_LOCAL_SGD_TO_AVERAGE = 40.0
+_STEPS_FOR_LOCAL_SGD_TO_AVERAGE = 1024  # DiLoCo averages after 500
 _MAX_GROUPS = 6
 
 Samples = Mapping[int, Sample]
@@ -27,11 +28,13 @@ class Cause(NamedTuple):
 
 
 def of_replicas(
-    facts: Mapping[int, Sequence[Fact]], label: str, seconds: float, has_ended: bool
+    facts: Mapping[int, Sequence[Fact]], label: str, seconds: float, has_ended: bool, explained: Collection[Hashable]
 ) -> Iterator[Suspicion]:
+    """`explained` has the models whose undeclared layers differ, which makes their replicated DTensors drift too."""
+    names = {subject.name for subject in explained if isinstance(subject, Subject)}
     for replicas in among_peers(facts, Replica):
         first = next(iter(replicas.values()))
-        history = _common_samples(replicas)
+        history = common_samples(replicas)
         if not history or any(each.handling and each.handling.is_averaged for each in replicas.values()):
             continue
         subjects = {rank: each.subject for rank, each in replicas.items()}
@@ -40,21 +43,42 @@ def of_replicas(
                 title = f"the ranks train their parts of {quoted(first.subject.name)} differently."
                 yield suspicion("diverged", cause.key, subjects, title, cause.text)
             continue
-        # During a cell two samples must differ, since the user may be about to broadcast the weights after a load.
-        needed = 1 if has_ended else 2
-        latest = history[-needed:] if len(history) >= needed else []
         tolerance = TOLERANCE_WITH_A_CAUSE if cause_of(replicas, first.parameters, history) else TOLERANCE
-        if not (latest and all(gaps_in(first.parameters, each, tolerance) for each in latest)):
+        gaps = lasting_gaps(first.parameters, history, tolerance, has_ended)
+        if not gaps:
             continue
-        gaps = gaps_in(first.parameters, history[-1], tolerance)
         cause = cause_of(replicas, list(gaps), history) or possibilities(first, history, tolerance)
-        if has_ended or not cause.may_be_local_sgd or seconds > SECONDS_FOR_LOCAL_SGD_TO_AVERAGE:
+        if first.handling is None and first.subject.name in names:
+            continue
+        if has_ended or not cause.may_be_local_sgd or _has_had_time(first, seconds):
             title = f"the replicas of {quoted(first.subject.name)} have drifted apart."
-            evidence = _evidence(first.parameters, gaps, history, label, tolerance)
+            evidence = describe_evidence(first.parameters, gaps, history, label, tolerance)
             yield suspicion("diverged", cause.key, subjects, title, evidence, cause.text)
 
 
-def _common_samples(replicas: Mapping[int, Replica]) -> list[Samples]:
+def _has_had_time(replica: Replica, seconds: float) -> bool:
+    """Whether local SGD would have averaged by now. To run every step under no_sync() is most likely a choice."""
+    if replica.handling and replica.handling.unsynced_steps >= replica.steps:
+        return would_have_averaged(seconds, replica.steps)
+    return seconds > SECONDS_FOR_LOCAL_SGD_TO_AVERAGE
+
+
+def would_have_averaged(seconds: float, steps: int) -> bool:
+    return seconds > SECONDS_FOR_LOCAL_SGD_TO_AVERAGE and steps > _STEPS_FOR_LOCAL_SGD_TO_AVERAGE
+
+
+def lasting_gaps(
+    names: Sequence[str], history: Sequence[Samples], tolerance: float, has_ended: bool
+) -> dict[str, float]:
+    """Return the latest gaps. During a cell two samples must differ, since a broadcast may be about to mend them."""
+    needed = 1 if has_ended else 2
+    if len(history) < needed:
+        return {}
+    latest = [gaps_in(names, samples, tolerance) for samples in history[-needed:]]
+    return latest[-1] if all(latest) else {}
+
+
+def common_samples(replicas: Mapping[int, Replica]) -> list[Samples]:
     by_step: dict[int | None, dict[int, Sample]] = collections.defaultdict(dict)
     for rank, replica in replicas.items():
         for sample in replica.samples:
@@ -69,11 +93,19 @@ def gaps_in(names: Sequence[str], samples: Samples, tolerance: float) -> dict[st
     for index, name in enumerate(names if len(distinct) > 1 else ()):
         norms = [each.norms[index] for each in distinct]
         columns = list(zip(*(_values(each, index) for each in distinct), strict=True))
-        gap = max(max(column) - min(column) for column in columns)
-        scale = max(abs(value) for column in columns for value in column)
-        if gap > tolerance * scale or max(norms) - min(norms) > tolerance * max(norms):
+        gap = gap_between(norms, columns, tolerance)
+        if gap is not None:
             gaps[name] = gap
     return gaps
+
+
+def gap_between(norms: Sequence[float], columns: Sequence[Sequence[float]], tolerance: float) -> float | None:
+    """Compare one tensor's copies by their norms and some elements. Return None if they are equal but for rounding."""
+    gap = max(max(column) - min(column) for column in columns)
+    scale = max(abs(value) for column in columns for value in column)
+    if gap > tolerance * scale or max(norms) - min(norms) > tolerance * max(norms):
+        return gap
+    return None
 
 
 def describe_gaps(gaps: Mapping[str, float]) -> str:
@@ -84,7 +116,7 @@ def _values(sample: Sample, index: int) -> tuple[float, ...]:
     return sample.values[index * VALUES_OF_A_PARAMETER : (index + 1) * VALUES_OF_A_PARAMETER]
 
 
-def _evidence(
+def describe_evidence(
     names: Sequence[str], gaps: Mapping[str, float], history: Sequence[Samples], label: str, tolerance: float
 ) -> str:
     alike = collections.defaultdict(list)
@@ -101,7 +133,8 @@ def _evidence(
     else:
         when = f"after step {step - 1} of {label}"
     lines = [f"  {some_of(list(gaps))}   differ {describe_gaps(gaps)}   ranks {groups}"]
-    if equal := [name for name in names if name not in gaps]:
+    differing = gaps_in(names, history[-1], tolerance)
+    if equal := [name for name in names if name not in differing]:
         lines.append(f"  {some_of(equal)}   look equal")
     return "\n".join([*lines, f"  first seen {when}"])
 
@@ -133,12 +166,19 @@ def cause_of(replicas: Mapping[int, Replica], differing: Sequence[str], history:
         text = f"In {_steps(count)} the last forward pass ran under no_sync(), so the gradients were not averaged."
         fix = "Run the last forward and backward pass before each step outside it, also at an epoch's end."
         return Cause("unsynced", f"{text} {fix} {mend}", may_be_local_sgd=True)
-    if cause := cause_in_rates(history):
+    if cause := cause_in_steps(replicas, history):
         return cause._replace(text=f"{cause.text} {mend}")
+    return None
+
+
+def cause_in_steps(replicas: Mapping[int, Replica], history: Sequence[Samples]) -> Cause | None:
+    """Find a cause in the learning rates, or in the numbers of steps."""
+    if cause := cause_in_rates(history):
+        return cause
     counts = {rank: each.steps for rank, each in replicas.items()}
     if _step_of(history[-1]) is None and len(set(counts.values())) > 1:
         text = f"The optimizer took a different number of steps: {_by_value(counts)}."
-        return Cause("steps", f"{text} Every rank must take or skip the same ones. {mend}")
+        return Cause("steps", f"{text} Every rank must take or skip the same ones.")
     return None
 
 
@@ -157,8 +197,12 @@ def cause_in_rates(history: Sequence[Samples]) -> Cause | None:
 
 def possibilities(replica: Replica, history: Sequence[Samples], tolerance: float) -> Cause:
     if replica.handling is None:
-        text = "They are replicated DTensors, and nothing keeps those equal: one that a rank changes, or makes from"
-        return Cause("edited", f"{text} a local tensor of its own, stays different. Change it alike on every rank.")
+        return Cause(
+            "edited",
+            "They are replicated DTensors, and nothing keeps those equal. They part if a rank makes one from a local "
+            "tensor of its own, changes it, or computes another gradient for it. Build the model with one seed, and "
+            "give these ranks the same batches and the same seed for dropout.",
+        )
     if _step_of(history[0]) == 1 and gaps_in(replica.parameters, history[0], tolerance):
         return Cause(
             "earlier",

@@ -6,7 +6,16 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 
 from nbdist._diagnosis.warnings.base import Suspicion, some_of, suspicion
-from nbdist._protocol.observations import Fact, NotFinite, OwnFact, RepeatedOrder, StaleOptimizer, WrappedTwice
+from nbdist._protocol.observations import (
+    Fact,
+    NotFinite,
+    OwnFact,
+    RepeatedOrder,
+    RepeatingWorkers,
+    StaleOptimizer,
+    UnusedWeights,
+    WrappedTwice,
+)
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.training import quoted
 
@@ -33,6 +42,21 @@ def _word(fact: OwnFact, ranks: Sequence[int], label: str) -> tuple[str, ...]:
                 f"{name} repeats an epoch's order, and gives each rank the same share again.",
                 f"Its DistributedSampler shuffles by its epoch, which was {epoch} in two passes of training. "
                 "Call the sampler's set_epoch() with a new number before each.",
+            )
+        case RepeatingWorkers(_, workers, is_iterable):
+            fix = "Each worker has a copy of the dataset, and of any random generator in it. Seed that in each worker,"
+            fix += " from `get_worker_info().seed`."
+            if is_iterable:
+                fix = "Each worker runs the whole of an iterable dataset. Have it yield only its worker's share, by"
+                fix += " `get_worker_info()`. If it draws rows at random, seed it by the worker too."
+            return "same-data", f"the {workers} workers of {name} repeat each other's rows.", fix
+        case UnusedWeights(_, place, keys, expected):
+            return (
+                "partial-load",
+                f"`load_state_dict` ({place}) skipped weights that it was given, so {name} keeps its old ones.",
+                f"  {some_of(keys)}   match none of its keys, such as {expected}",
+                "`strict=False` hides this. Load into the module that was saved, with or without its wrapper, or "
+                "rename the keys.",
             )
         case StaleOptimizer(_, model, untrained, is_whole, is_sharded):
             what = "it is" if is_whole else "a part of it is"

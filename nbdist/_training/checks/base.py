@@ -20,6 +20,7 @@ from nbdist._training.checks.readback import ReadbackQueue
 from nbdist._training.checks.stopping.store import CellStore
 from nbdist._training.checks.stopping.verdicts import Verdicts
 from nbdist._training.checks.weights.ddp_history import DdpHistories
+from nbdist._training.checks.weights.origins import Origins
 from nbdist._training.loaders import CellPasses
 from nbdist._training.steps import Steps
 from nbdist._training.values.fingerprint import digest
@@ -28,7 +29,14 @@ AT_RISK = "Warnings may be missing"
 MAX_SAMPLED = 16
 """A check for a warning samples only this many models or optimizers in a cell."""
 
+_SECONDS_FOR_PEERS_TO_REPORT = 20.0
+
 _Helper = TypeVar("_Helper")
+
+
+def is_recent(moment: float) -> bool:
+    """Whether other ranks may have done the same as this one at this monotonic time, and not have reported it yet."""
+    return time.monotonic() - moment < _SECONDS_FOR_PEERS_TO_REPORT
 
 
 class Policy(enum.Enum):
@@ -66,6 +74,7 @@ class Cell:
     passes: CellPasses
     namer: Namer
     ddp_histories: DdpHistories
+    origins: Origins
 
     def __post_init__(self) -> None:
         self.began = time.monotonic()

@@ -16,6 +16,7 @@ from nbdist._training.checks.base import AT_RISK, Cell, Check, Policy
 from nbdist._training.checks.catalog import checks_for
 from nbdist._training.checks.naming import Namer, Search
 from nbdist._training.checks.weights.ddp_history import DdpHistories
+from nbdist._training.checks.weights.origins import Origins
 from nbdist._training.loaders import Loaders
 from nbdist._training.steps import Steps
 
@@ -34,6 +35,7 @@ class CheckEngine:
         self._send = send
         self._namer = Namer(search)
         self._ddp_histories = DdpHistories()
+        self._origins = Origins()
         self._ending: _Run | None = None
         """The run whose code has ended, while its cell waits for its last operations."""
 
@@ -45,7 +47,8 @@ class CheckEngine:
     def checking(self, number: int, work: Code) -> Iterator[None]:
         """Check the user's code in the block, under the policy and with the ignored codes that `work` has."""
         policy = Policy.STOP if work.check else Policy.WARN
-        cell = Cell(number, self._guard, self._steps, self._loaders.of_the_cell, self._namer, self._ddp_histories)
+        passes = self._loaders.of_the_cell
+        cell = Cell(number, self._guard, self._steps, passes, self._namer, self._ddp_histories, self._origins)
         run = _Run(cell, policy, self._send)
         try:
             run.begin(checks_for(policy, work.ignore))

@@ -6,7 +6,7 @@ import itertools
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -64,6 +64,14 @@ def trained_by_name(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 def without_wrappers(path: str) -> str:
     """Return the path of a module or a parameter as it was before DDP, FSDP or torch.compile wrapped anything."""
     return ".".join(part for part in path.split(".") if part not in modules.WRAPPED_CHILDREN)
+
+
+def variable_names(values: Iterable[object]) -> dict[int, str]:
+    """Return the names of those values that are global variables of the user's running code, by their ids."""
+    frame, _, _ = call_sites.find_issuer(sys._getframe(1))
+    wanted = {id(value) for value in values}
+    variables = [] if frame is None else list(frame.f_globals.items())
+    return {id(value): name for name, value in reversed(variables) if id(value) in wanted}
 
 
 def users_place() -> str:

@@ -131,7 +131,7 @@ class StaleOptimizerCheck(Check):
             is_its_own = any(id(parameter) in own for parameter in named.values())
             if trains_nothing and is_its_own and not trainable:  # it holds only the frozen part of its model
                 candidates.append(_Candidate(model, tuple(untrained), is_whole=True))
-            elif _could_replace(len(untrained), len(suspects), is_partly_trained=is_its_own):
+            elif _could_replace([named[name] for name in untrained], suspects, is_its_own, len(idle) < len(trainable)):
                 candidates.append(_Candidate(model, tuple(untrained), is_whole=not is_its_own))
         if not candidates:
             return None
@@ -163,6 +163,16 @@ def _in_no_model(parameters: Iterable[torch.Tensor], models: Iterable[Any]) -> l
     return [parameter for parameter in parameters if id(parameter) not in held]
 
 
-def _could_replace(new: int, old: int, is_partly_trained: bool) -> bool:
-    """Whether so many new parameters may have replaced the old. A rebuild or sharding can change their sizes."""
-    return new == old or (old > 1 and not is_partly_trained)
+def _could_replace(
+    new: Sequence[torch.Tensor], old: Sequence[torch.Tensor], is_partly_trained: bool, trains_others: bool
+) -> bool:
+    """Whether the new parameters may have replaced the old ones.
+
+    An optimizer that trains nothing is surely stale, and a rebuild or sharding may have changed any size. One that is
+    at work may just have some idle parameters, beside a teacher that gets gradients, so the two must look alike.
+    """
+    if is_partly_trained:  # a new head may have another width
+        return sorted(each.ndim for each in new) == sorted(each.ndim for each in old)
+    if trains_others:
+        return sorted(each.shape for each in new) == sorted(each.shape for each in old)
+    return len(new) == len(old) or len(old) > 1

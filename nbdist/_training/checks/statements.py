@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from nbdist._process.local_variables import locals_of
 
 _LONGEST_TEXT = 120
+_JUMPS = (ast.Return, ast.Continue, ast.Break, ast.Raise)
 
 
 class Loop(NamedTuple):
@@ -59,11 +60,21 @@ def find_statement(node: ast.AST, line: int) -> Statement | None:
             branches = []
         elif isinstance(node, ast.If):
             branches.append((node.lineno, inner in node.body))
+        branches += [(each.lineno, False) for each in _exits_before(inner, node)]
         node = inner
     if not isinstance(node, ast.stmt):
         return None
     first_line = ast.unparse(node).partition("\n")[0]
     return Statement(first_line[:_LONGEST_TEXT], _loop_within(node) or loop, tuple(branches))
+
+
+def _exits_before(statement: ast.AST, parent: ast.AST) -> list[ast.If]:
+    """Return the earlier `if`s of the same block that end in a jump. What follows one is in effect its `else`."""
+    for _, block in ast.iter_fields(parent):
+        if isinstance(block, list) and statement in block:
+            earlier = block[: block.index(statement)]
+            return [each for each in earlier if isinstance(each, ast.If) and isinstance(each.body[-1], _JUMPS)]
+    return []
 
 
 def _loop_within(statement: ast.stmt) -> Loop | None:

@@ -10,7 +10,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbdist._protocol.observations import Fact, Subject, WrappedTwice
 from nbdist._torch import modules
-from nbdist._torch.fsdp1 import has_run_forward
 from nbdist._training import events
 from nbdist._training.checks.base import AT_RISK, Cell, Check
 from nbdist._training.checks.naming import users_place
@@ -31,8 +30,9 @@ class WrappedTwiceCheck(Check):
         self._unnamed: list[_Unnamed] = []
         """A model has no name until the user's line has assigned it, so it is named only when it is reported."""
         self._found: dict[Subject, WrappedTwice] = {}
-        cell.keep(events.ddp_built.subscribe(self._check_ddp, AT_RISK))
-        cell.keep(events.forward.subscribe(self._check_fsdp1, AT_RISK))
+        self._checked: weakref.WeakSet[Any] = weakref.WeakSet()
+        cell.keep(events.ddp_built.subscribe(self._check_built, AT_RISK))
+        cell.keep(events.forward.subscribe(self._before_forward, AT_RISK))
 
     def facts(self) -> Iterable[Fact]:
         while self._unnamed:
@@ -43,14 +43,18 @@ class WrappedTwiceCheck(Check):
                 self._found.setdefault(subject, WrappedTwice(subject, unnamed.wrapper, unnamed.place))
         return self._found.values()
 
-    def _check_ddp(self, model: Any) -> None:
-        inner = getattr(model.module, modules.COMPILED_CHILD, model.module)
-        if isinstance(inner, DistributedDataParallel):
-            self._note(model, "DistributedDataParallel")
+    def _before_forward(self, model: Any, arguments: object, named: object) -> None:
+        if model not in self._checked:
+            self._check(model, place="")
 
-    def _check_fsdp1(self, model: Any, arguments: object, named: object) -> None:
-        if fsdp1.is_wrapper(model) and not has_run_forward(model) and fsdp1.is_wrapper(model.module):
-            self._note(model, "FullyShardedDataParallel")
+    def _check_built(self, model: Any) -> None:
+        self._check(model, users_place())
 
-    def _note(self, model: Any, wrapper: str) -> None:
-        self._unnamed.append(_Unnamed(weakref.ref(model), wrapper, users_place()))
+    def _check(self, model: Any, place: str) -> None:
+        self._checked.add(model)
+        if isinstance(model, DistributedDataParallel):
+            inner = getattr(model.module, modules.COMPILED_CHILD, model.module)
+            if isinstance(inner, DistributedDataParallel):
+                self._unnamed.append(_Unnamed(weakref.ref(model), "DistributedDataParallel", place))
+        elif fsdp1.is_wrapper(model) and fsdp1.is_wrapper(model.module):
+            self._unnamed.append(_Unnamed(weakref.ref(model), "FullyShardedDataParallel", place))

@@ -35,7 +35,7 @@ def install(guard: Guard, gpu: Queue) -> None:
     cuda_waits.watch_synchronize(partial(_wait_for_device, guard, gpu), partial(_wait_for_stream, guard, gpu))
     cuda_waits.pause_collector_in_empty_cache()
     cuda_waits.watch_storages(gpu, partial(await_current_stream, guard))
-    cuda_waits.watch_saves(partial(_hold_save, guard, gpu))
+    events.saving.intercept(partial(_hold_save, guard, gpu))
     cuda_waits.watch_scalars(partial(_before_scalar, guard, gpu))
     forced_numpy.watch(partial(_before_scalar, guard, gpu))
 
@@ -160,7 +160,7 @@ def _before_scalar(guard: Guard, gpu: Queue, device: torch.device) -> None:
         cuda_waits.wait_for_current_stream(device)
 
 
-def _hold_save(guard: Guard, gpu: Queue, value: object, pickle_module: Any) -> None:
+def _hold_save(guard: Guard, gpu: Queue, value: object, file: object, pickle_module: Any) -> None:
     """Wait for the GPU before torch.save opens its file, so that an abort spares the last checkpoint."""
     if not gpu.busy:
         return

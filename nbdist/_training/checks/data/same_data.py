@@ -113,7 +113,7 @@ class _InputTrack:
 
     def stage(self, arguments: object) -> None:
         leaves = tree_leaves(arguments)
-        tensors = [leaf.detach() for leaf in leaves if _is_plain_tensor(leaf)]
+        tensors = [leaf.detach() for leaf in leaves if is_plain_tensor(leaf)]
         rest = [leaf for leaf in leaves if leaf is None or isinstance(leaf, (bool, int, float, str))]
         # Give up on arguments that cannot be fingerprinted, since they may be all that differs between the ranks.
         if not 0 < len(tensors) <= _MAX_TENSORS or len(tensors) + len(rest) < len(leaves):
@@ -180,7 +180,7 @@ def _columns(tensor: torch.Tensor, rows: int) -> torch.Tensor:
     return torch.cat([values, sums], 1).expand(min(rows, _MAX_ROWS), -1)
 
 
-def _is_plain_tensor(value: Any) -> bool:
+def is_plain_tensor(value: Any) -> bool:
     is_dense = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
     return is_dense and value.numel() > 0 and not (value.is_complex() or value.is_meta)
 

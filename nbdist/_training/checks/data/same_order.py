@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -27,14 +28,14 @@ class SameOrderCheck(Check):
         cell.keep(events.before_step.subscribe(self._note_step, AT_RISK))
 
     def facts(self) -> Iterable[Fact]:
-        previous: dict[int, Pass] = {}
+        passes: dict[int, list[Pass]] = collections.defaultdict(list)
         for current in list(self._passes.recent):
             loader = current.loader()
             if loader is None or current.shuffling is None or not _is_for_training(current):
                 continue
-            earlier = previous.get(id(loader))
-            previous[id(loader)] = current
-            if earlier is not None and self._repeats(earlier, current) and len(loader) > 1:
+            alike = [earlier for earlier in passes[id(loader)] if self._repeats(earlier, current)]
+            passes[id(loader)] = [*alike, current]
+            if len(loader) > 1 and _are_epochs(alike, len(loader)):
                 subject = self._namer.subject_of(loader)
                 self._found.setdefault(subject, RepeatedOrder(subject, current.shuffling.epoch))
         return self._found.values()
@@ -48,6 +49,14 @@ class SameOrderCheck(Check):
         """Whether one optimizer has met the same order twice. Two models may rightly be trained on one order."""
         in_both = self._optimizers.get(first, set()) & self._optimizers.get(second, set())
         return first.shuffling == second.shuffling and bool(in_both)
+
+
+def _are_epochs(passes: Sequence[Pass], length: int) -> bool:
+    """Whether these passes were more than trials. A short one is an epoch only if it is the loop's habit."""
+    if any(each.is_exhausted or each.batches >= length for each in passes):
+        return True
+    is_habit = len(passes) == 2 and passes[0].batches == passes[1].batches > 1
+    return is_habit or len(passes) > 2
 
 
 def _is_for_training(current: Pass) -> bool:

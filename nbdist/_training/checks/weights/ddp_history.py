@@ -17,7 +17,7 @@ from nbdist._training.checks.naming import users_place
 class DdpHistory:
     def __init__(self, model: Any) -> None:
         self.wrapped_at = users_place()
-        self.wrapping_time = time.time()
+        self.wrapping_time = time.monotonic()
         self.was_trainable = {id(parameter): parameter.requires_grad for parameter in model.module.parameters()}
         self.loaded_at = ""
         self.forward_passes = 0
@@ -54,7 +54,7 @@ class DdpHistories:
             history.forward_passes += 1
             history.is_synced = model.require_backward_grad_sync
 
-    def _note_loading(self, module: torch.nn.Module) -> None:
+    def _note_loading(self, module: torch.nn.Module, state: object) -> None:
         if not self._by_model:
             return
         first = next(module.parameters(), None)

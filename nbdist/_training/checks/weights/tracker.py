@@ -12,19 +12,23 @@ from nbdist._torch.autograd import in_backward
 from nbdist._torch.cuda_streams import is_capturing
 from nbdist._training import events
 from nbdist._training.checks.base import AT_RISK, MAX_SAMPLED, Cell
+from nbdist._training.checks.weights.averaging import Averaging
 from nbdist._training.checks.weights.measuring import is_due
-from nbdist._training.checks.weights.track import WeightTrack
+from nbdist._training.checks.weights.track import Group, WeightTrack
 
 
 class WeightTracker:
     """Samples each optimizer's weights at steps that every rank chooses alike, and at the cell's end."""
 
     def __init__(self, cell: Cell) -> None:
+        self.sampling: Event[[WeightTrack, Replica, Group]] = Event()
+        """These parameters are about to be sampled."""
         self.sampled: Event[[WeightTrack, Replica, Sample]] = Event()
         """A sample has reached the host. The replica says which parameters it is of."""
         self.first_tracks: list[WeightTrack] = []
         """The cell's first few tracks, including those whose owners are gone."""
         self._cell = cell
+        cell.shared(Averaging)  # it must see the cell's first operations, and end its probes before a sample
         self._by_owner: dict[int, WeightTrack] = {}
         self._earlier_forward_passes = {history: history.forward_passes for _, history in cell.ddp_histories.items()}
         self._schedule = [
@@ -40,7 +44,7 @@ class WeightTracker:
     def track_of(self, owner: Any) -> WeightTrack:
         track = self._known_track_of(owner)
         if track is None:
-            track = WeightTrack(self._cell, owner, self.sampled.emit)
+            track = WeightTrack(self._cell, owner, self.sampling.emit, self.sampled.emit)
             self._by_owner = {key: each for key, each in self._by_owner.items() if each.owner() is not None}
             self._by_owner[id(owner)] = track
             if len(self.first_tracks) < MAX_SAMPLED:

@@ -1,0 +1,1 @@
+"""The checks of what the user's own checkpoints keep and give back."""
