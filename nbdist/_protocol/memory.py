@@ -25,6 +25,8 @@ class VariableSummary:
     description: str
     bytes: int
     """The storage of the tensors that it leads to on this rank, with what their graphs keep alive."""
+    in_graphs: int = 0
+    """How many of those bytes only the graphs keep alive."""
 
 
 @message

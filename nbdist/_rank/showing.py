@@ -63,7 +63,9 @@ def _take_inventory(
 ) -> RankInventory:
     census = Census(variables)
     listed = [
-        VariableSummary(name, type(value).__name__, _describe(value), census.bytes_of(name))
+        VariableSummary(
+            name, type(value).__name__, _describe(value), census.bytes_of(name), census.bytes_in_graphs_of(name)
+        )
         for name, value in variables.items()
         if _is_listed(name, value)
     ]

@@ -18,6 +18,7 @@ from nbdist._views.parts import View, header, section
 
 _MAX_VARIABLES = 40
 _MAX_VARIANTS = 3
+_MIN_BYTES_IN_GRAPHS = 1 << 20
 _VARIABLE_HEAD = ("variable", "on", "type", "value", "tensors")
 
 
@@ -29,6 +30,7 @@ def inventory_view(inventory: Inventory) -> View:
             f"On {name_ranks(inventory.partly_searched)} the variables lead to too many objects to search them all, "
             "so some tensors may be missing from these figures."
         )
+    warnings += _kept_graphs(inventory)
     cells, note = _variable_cells(inventory)
     elements = ("code.names", "span", "span", "code", "span")
     rows = (tag("tr", (tag("td", tag(*each)) for each in zip(elements, line, strict=True))) for line in cells)
@@ -83,6 +85,19 @@ def _summary(memory: Sequence[Memory]) -> str:
     if fullest == {each.rank for each in entries}:
         return sentence(f"{name_ranks(fullest, 'holds', 'each hold')} {most} of tensors{where}.")
     return sentence(f"{name_ranks(fullest, 'holds', 'hold')} the most: {most} of tensors{where}.")
+
+
+def _kept_graphs(inventory: Inventory) -> list[str]:
+    """Name the variable whose autograd graphs hold the most, if that is much, and far more than its own values."""
+    variables = [variable for of_one_rank in inventory.variables.values() for variable in of_one_rank]
+    holders = [each for each in variables if each.in_graphs >= max(_MIN_BYTES_IN_GRAPHS, each.bytes / 2)]
+    if not holders:
+        return []
+    most = max(holders, key=lambda each: each.in_graphs)
+    return [
+        f"`{most.name}` keeps {byte_size(most.in_graphs)} of activations alive through autograd's graph. "
+        "Unless a backward pass still needs them, keep `.detach()` or `.item()` of such values."
+    ]
 
 
 def _variable_cells(inventory: Inventory) -> tuple[list[tuple[str, ...]], str]:

@@ -5,6 +5,7 @@ import pytest
 from support import silent
 
 WRONG = ["bypassed", "a replicated DTensor", "no sampler, under FSDP", "a dict in another order", "a new head", "NaN"]
+WRONG += ["a layer left out of the average", "experts under one key", "shards saved by one rank"]
 
 
 @pytest.mark.parametrize("name", WRONG)
@@ -12,7 +13,7 @@ def test_it_is_named_with_its_cause(nccl_pool, name):
     silent.check_wrong(nccl_pool(2), name)
 
 
-@pytest.mark.parametrize("name", ["BatchNorm", "local SGD", "tensor parallelism"])
+@pytest.mark.parametrize("name", ["BatchNorm", "local SGD", "tensor parallelism", "gossip before each step"])
 def test_a_look_alike_is_quiet(nccl_pool, name):
     silent.check_right(nccl_pool(2), name)
 

@@ -1,5 +1,7 @@
 """The views of %dist_show, for more tensors and ranks than a test's pool has."""
 
+import pytest
+
 from nbdist._protocol.facts import Memory
 from nbdist._protocol.memory import Inventory, VariableSummary
 from nbdist._protocol.sharding import Mesh, Shard, Sharding
@@ -33,3 +35,10 @@ def test_the_views_of_a_large_job_are_bounded():
     variables = {rank: tuple(VariableSummary(f"x{n}", "int", str(rank), 0) for n in range(200)) for rank in ranks}
     view = inventory_view(Inventory(memory, variables, 0, [], {}))
     assert len(view.html) < 100_000 and "Rank 63 holds the most" in view.text
+
+
+@pytest.mark.parametrize(("in_graphs", "is_named"), [(100 << 20, True), (10 << 20, False), (0, False)])
+def test_a_variable_whose_graphs_hold_most_of_its_memory_is_named(in_graphs, is_named):
+    variables = {0: (VariableSummary("history", "list", "40 items", 101 << 20, in_graphs),)}
+    view = inventory_view(Inventory([Memory("cpu", 0, 0, 0, 101 << 20)], variables, 0, [], {}))
+    assert ("`history` keeps 100 MiB of activations alive" in view.text) == is_named
