@@ -48,6 +48,11 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that this one is a view of, or else this one."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_flat_parameter(tensor: object) -> bool:
     """Whether this is the tensor in which FSDP1 keeps the parameters of a unit."""
     return hasattr(tensor, "_is_flat_param")

@@ -212,7 +212,7 @@ views = {"half": data[50:], "weight": model[0].weight.detach(), "sparse": torch.
 unborn, text = [nn.LazyLinear(2), torch.ones(9, device="meta")], "<b>"
 """)
     inventory = session.show()
-    assert [each.parts for each in inventory.memory] == [(144, 144, 144, 400 * (rank + 1) + 12) for rank in range(4)]
+    assert [each.parts for each in inventory.memory] == [(144, 144, 144, 0, 400 * (rank + 1) + 12) for rank in range(4)]
     sizes = {variable.name: variable.bytes for variable in inventory.variables[1]}
     assert (sizes["data"], sizes["model"], sizes["optimizer"]) == (800, 144, 144) and "nn" not in sizes
     view = inventory_view(inventory)
@@ -275,7 +275,7 @@ def fill():
     torch.empty(1 << (60 if rank == 2 else 1), dtype=torch.uint8)
 fill()"""
     report = failure_of(session, cell).report
-    assert [(each.rank, each.parts) for each in report.memory] == [(2, (412, 0, 0, 4000))]
+    assert [(each.rank, each.parts) for each in report.memory] == [(2, (412, 0, 0, 0, 4000))]
     assert "412 B" in report_text(report) and "412 B" in report_html(report)
     assert nbdist.Report.from_json(report.to_json()) == report
     assert failure_of(session, "1 / 0").report.memory == []

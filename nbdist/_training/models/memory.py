@@ -17,7 +17,7 @@ from nbdist._protocol.facts import Memory
 from nbdist._protocol.memory_text import PARTS
 from nbdist._torch.autograd import is_accumulator, saved_by
 from nbdist._torch.modules import own_buffers, own_parameters
-from nbdist._torch.tensors import sparse_parts, storage_id
+from nbdist._torch.tensors import base_of, sparse_parts, storage_id
 from nbdist._training.models.adapters import ADAPTERS
 from nbdist._training.values import finder, kinds, walker
 from nbdist._training.values.tensors import gradient_of, innermost_optimizer, parameters_of
@@ -106,7 +106,7 @@ class Census:
 
     def _kept_by_graphs(self, tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
         """Yield what the tensors' graphs have saved for a backward pass, and the leaves that they lead to."""
-        waiting = [node for node in (tensor.grad_fn for tensor in tensors) if node is not None]
+        waiting = [node for node in map(_node_of, tensors) if node is not None]
         seen = set(waiting)
         while waiting:
             self._nodes_left -= 1
@@ -152,6 +152,11 @@ class Census:
         if len(inner) >= _MAX_ITEMS and any(map(gc.is_tracked, inner)):
             self.is_complete = False
         return inner
+
+
+def _node_of(tensor: torch.Tensor) -> Any:
+    """Return the tensor's node in its graph. A view gives its base's, since its own may be rebuilt, or refused."""
+    return base_of(tensor).grad_fn
 
 
 def storages_of(tensors: Iterable[torch.Tensor | None]) -> Storages:
