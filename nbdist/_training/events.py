@@ -90,6 +90,9 @@ The main thread is traced while this has subscribers, so subscribe only for a wh
 
 # Finer events
 
+pass_begins: Event[[DataLoader[Any]]] = Event()
+"""A DataLoader begins a pass over its data."""
+
 step_call: Event[[object]] = Event()
 """The step of an optimizer or a scheduler, or the update of a scaler, has been called."""
 

@@ -92,6 +92,7 @@ class Loaders:
     @untraced
     def begin_pass(self, iterator: object, loader: data.DataLoader[Any]) -> None:
         self._by_iterator[iterator] = Pass(loader)
+        events.pass_begins.emit(loader)
 
     @untraced
     def begin_loading(self, iterator: object | None, loader: data.DataLoader[Any] | None) -> Ending[None]:

@@ -102,6 +102,11 @@ class Cell:
         self._subscriptions.append(subscription)
         return events.until_the_cell_ends(subscription)
 
+    def drop(self, subscription: Subscription) -> None:
+        """End a subscription that has seen enough. Even a callback that does nothing costs microseconds a step."""
+        events.end_early(subscription)
+        self._subscriptions = [each for each in self._subscriptions if each is not subscription]
+
     def cancel_subscriptions(self) -> None:
         while self._subscriptions:
             self._subscriptions.pop().cancel()

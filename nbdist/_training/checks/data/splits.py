@@ -32,13 +32,13 @@ class DroppedDataCheck(Check):
         self._cell = cell
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._found: list[tuple[SplitLoader, float]] = []
-        cell.keep(events.loading.subscribe(self._note_loader, AT_RISK))
+        cell.keep(events.pass_begins.subscribe(self._note_loader, AT_RISK))
 
     def facts(self) -> Iterable[Fact]:
         return [dataclasses.replace(found, is_recent=is_recent(when)) for found, when in self._found]
 
-    def _note_loader(self, loader: data.DataLoader[Any] | None, is_starting: bool) -> None:
-        if loader is None or loader in self._seen or len(self._found) >= MAX_SAMPLED:
+    def _note_loader(self, loader: data.DataLoader[Any]) -> None:
+        if loader in self._seen or len(self._found) >= MAX_SAMPLED:
             return
         self._seen.add(loader)
         splits = splits_of(loader)

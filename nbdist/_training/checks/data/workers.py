@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch.utils import data
@@ -13,9 +13,8 @@ from nbdist._diagnosis.warnings.data import workers_repeat
 from nbdist._protocol.observations import Fact, RepeatingWorkers, Subject
 from nbdist._torch.tensors import tree_leaves
 from nbdist._training import events
-from nbdist._training.checks.base import AT_RISK, Cell, Check
+from nbdist._training.checks.base import AT_RISK, MAX_SAMPLED, Cell, Check
 from nbdist._training.checks.data.same_data import is_plain_tensor, sample_rows
-from nbdist._training.loaders import Pass
 
 _MIN_ROUNDS = 2
 _MAX_ROUNDS = 16
@@ -23,53 +22,71 @@ _SECONDS_ALLOWED = 0.01
 _MAX_TENSORS = 8
 
 Hashes = tuple[int, ...]
-
-
-class _Watch:
-    """The first batches of the first two workers, in a loader's first pass of the cell."""
-
-    def __init__(self, first: Pass) -> None:
-        self.first = first
-        self.by_worker: tuple[list[Hashes], list[Hashes]] = ([], [])
-        self.seconds = 0.0
-        self.is_open = True
+Judge = Callable[[data.DataLoader[Any], list[Hashes], list[Hashes]], None]
 
 
 class WorkersCheck(Check):
+    """Compares the first batches of a loader's first two workers, in its first few passes of the cell."""
+
     code = "same-data"
 
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
-        self._watches: weakref.WeakKeyDictionary[Any, _Watch] = weakref.WeakKeyDictionary()
+        self._passes = 0
+        self._judged: weakref.WeakSet[Any] = weakref.WeakSet()
         self._found: dict[Subject, RepeatingWorkers] = {}
-        cell.keep(events.batch.subscribe(self._note_batch, AT_RISK))
+        cell.keep(events.pass_begins.subscribe(self._begin_pass, AT_RISK))
 
     def facts(self) -> Iterable[Fact]:
         return self._found.values()
 
-    def _note_batch(self, loader: data.DataLoader[Any] | None, batch: object) -> None:
-        current = self._cell.passes.latest
-        if loader is None or current is None or loader.num_workers < 2:
-            return
-        watch = self._watches.get(loader)
-        if watch is None or (watch.is_open and watch.first is not current and current.batches == 1):
-            watch = self._watches[loader] = _Watch(current)
-        # The workers take turns, until one of them runs out.
-        worker = (current.batches - 1) % loader.num_workers
-        if not watch.is_open or watch.first is not current or worker >= len(watch.by_worker):
-            return
-        began = time.monotonic()
-        watch.by_worker[worker].append(_hash_rows(batch))
-        watch.seconds += time.monotonic() - began
-        rounds = min(map(len, watch.by_worker))
-        if worker == 0 or rounds < _MIN_ROUNDS:
-            return
-        watch.is_open = rounds < _MAX_ROUNDS and watch.seconds < _SECONDS_ALLOWED
+    def _begin_pass(self, loader: data.DataLoader[Any]) -> None:
+        if loader.num_workers > 1 and loader not in self._judged and self._passes < MAX_SAMPLED:
+            self._passes += 1
+            _Watch(self._cell, loader, self._judge)
+
+    def _judge(self, loader: data.DataLoader[Any], first: list[Hashes], second: list[Hashes]) -> None:
+        self._judged.add(loader)
         is_iterable = isinstance(loader.dataset, data.IterableDataset)
-        if workers_repeat(*watch.by_worker, is_iterable):
-            watch.is_open = False
+        if workers_repeat(first, second, is_iterable):
             subject = self._cell.namer.subject_of(loader)
             self._found[subject] = RepeatingWorkers(subject, loader.num_workers, is_iterable)
+
+
+class _Watch:
+    """Hashes the batches of one pass, until it has enough or its time is spent."""
+
+    def __init__(self, cell: Cell, loader: data.DataLoader[Any], judge: Judge) -> None:
+        self._cell = cell
+        self._loader = weakref.ref(loader)
+        self._judge = judge
+        self._batches = 0
+        self._by_worker: tuple[list[Hashes], list[Hashes]] = ([], [])
+        self._seconds = 0.0
+        self._subscription = cell.keep(events.batch.subscribe(self._note_batch, AT_RISK))
+
+    def _note_batch(self, loader: data.DataLoader[Any] | None, batch: object) -> None:
+        current = self._cell.passes.latest
+        if loader is None or loader is not self._loader() or current is None:
+            if self._loader() is None:
+                self._cell.drop(self._subscription)
+            return
+        self._batches += 1
+        if current.batches != self._batches:  # another pass has begun
+            self._cell.drop(self._subscription)
+            return
+        # The workers take turns, until one of them runs out.
+        worker = (self._batches - 1) % loader.num_workers
+        if worker >= len(self._by_worker):
+            return
+        began = time.monotonic()
+        self._by_worker[worker].append(_hash_rows(batch))
+        self._seconds += time.monotonic() - began
+        rounds = len(self._by_worker[1])
+        if worker == 1 and rounds >= _MIN_ROUNDS:
+            self._judge(loader, *self._by_worker)
+            if rounds >= _MAX_ROUNDS or self._seconds > _SECONDS_ALLOWED:
+                self._cell.drop(self._subscription)
 
 
 def _hash_rows(batch: object) -> Hashes:

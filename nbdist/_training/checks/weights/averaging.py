@@ -16,6 +16,7 @@ from typing import Protocol
 
 import torch
 
+from nbdist._process.events import Subscription
 from nbdist._torch.tensors import local_tensor
 from nbdist._training import events
 from nbdist._training.checks.base import AT_RISK, Cell
@@ -52,8 +53,8 @@ class Averaging:
         self._cell = cell
         self._main = threading.get_ident()
         self._watches: dict[int, _Watch] = {}
+        self._awaiting_a_step: Subscription | None = None
         cell.shared(Exchanges).may_change_weights.subscribe(self._begin_probes, AT_RISK)
-        cell.keep(events.before_step.subscribe(self._end_probes, AT_RISK))
         cell.finished.subscribe(self._end_probes, AT_RISK)
 
     def look(self, record: Averaged, parameters: Sequence[torch.Tensor], since: float) -> None:
@@ -73,6 +74,11 @@ class Averaging:
             if watch.before is None and watch.probes < _MAX_PROBES and not watch.record.is_averaged:
                 watch.probes += 1
                 watch.before = watch.measure()
+        if self._awaiting_a_step is None and self._has_open_probes():
+            self._awaiting_a_step = self._cell.keep(events.before_step.subscribe(self._end_probes, AT_RISK))
+
+    def _has_open_probes(self) -> bool:
+        return any(watch.before is not None for watch in self._watches.values())
 
     def _end_probes(self, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Compare the weights of this optimizer, or all weights at the cell's end."""
@@ -86,6 +92,9 @@ class Averaging:
             after = watch.measure()
             if after is not None:
                 self._cell.readbacks.add(after, functools.partial(watch.compare, before))
+        if self._awaiting_a_step is not None and not self._has_open_probes():
+            self._cell.drop(self._awaiting_a_step)
+            self._awaiting_a_step = None
 
 
 class _Watch:

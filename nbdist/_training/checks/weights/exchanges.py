@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import enum
 import math
 import weakref
 from collections.abc import Iterator, Sequence
@@ -24,19 +23,12 @@ from nbdist._training.checks.weights.origins import Shape
 
 _MAX_NUMBERS_WITH_A_LOSS = 4
 _MAX_CALLS = 2048
-_STEPS_WITH_REDUCTIONS_NOTED = 8
+_FIRST_STEPS = 8
 _MAX_REDUCTIONS = 4096
 _SEEN_ENOUGH = -1
 _SUMS = ("SUM", "AVG", "")
 
 Peers = tuple[int, ...]
-
-
-class _Phase(enum.IntEnum):
-    BEFORE_TRAINING = 0
-    GRADIENTS = 1
-    """From the start of a backward pass to the end of the step."""
-    AFTER_A_STEP = 2
 
 
 class _Reduced(NamedTuple):
@@ -63,14 +55,12 @@ class Exchanges:
         self.is_stage = False
         self.may_change_weights: Event[[]] = Event()
         """An operation is about to run outside a backward pass, and is large enough to carry weights."""
-        self._origins = cell.origins
-        self._phase = _Phase.BEFORE_TRAINING
-        self._step = 0
+        self._cell = cell
+        self._steps = cell.steps
         self._first_seen: dict[object, int] = {}
         self._reduced: collections.deque[_Reduced] = collections.deque(maxlen=_MAX_REDUCTIONS)
         cell.keep(events.operation.subscribe(self._note_operation, AT_RISK))
-        cell.keep(events.backward.subscribe(self._note_backward, AT_RISK))
-        cell.keep(events.after_step.subscribe(self._note_step, AT_RISK))
+        self._first_passes = cell.keep(events.backward.subscribe(self._note_backward, AT_RISK))
 
     def reductions_of(self, named: Sequence[tuple[str, torch.Tensor]]) -> Iterator[Reduction]:
         """Yield where the gradients of these parameters lay in the all_reduces of this step."""
@@ -93,30 +83,31 @@ class Exchanges:
                     break
 
     def _note_backward(self, roots: Sequence[Any]) -> None:
-        self._phase = _Phase.GRADIENTS
         if not self.is_stage and not in_backward():
             self.is_stage = not any(isinstance(root, torch.Tensor) and root.numel() == 1 for root in roots)
-
-    def _note_step(self, optimizer: object, number: int) -> None:
-        self._phase = _Phase.AFTER_A_STEP
-        self._step = number
-        if number == _STEPS_WITH_REDUCTIONS_NOTED:
+        if self._steps.pace.count >= _FIRST_STEPS:
+            self._cell.drop(self._first_passes)
             self._reduced.clear()
 
     def _note_operation(self, record: Record, caller: FrameType | None, arguments: Sequence[Any]) -> None:
         if record.issuer and not call_sites.is_for_objects(record.issuer):
             return
-        if self._step < _STEPS_WITH_REDUCTIONS_NOTED and self._phase is _Phase.GRADIENTS:
+        steps = self._steps
+        step = steps.pace.count
+        has_gradients = steps.backward_began > steps.last_update and steps.backward_began > self._cell.began
+        if has_gradients and step < _FIRST_STEPS:
             self._note_reduction(record)
-        call = (record.line_id, record.signature, self._phase)
+        # One helper may carry a broadcast before the first step, gradients before each, and weights after some.
+        call = (record.line_id, record.signature, has_gradients, step > 0)
         first_seen = self._first_seen.get(call)
-        if first_seen in (_SEEN_ENOUGH, self._step):
+        if first_seen in (_SEEN_ENOUGH, step):
             return
         if len(self._first_seen) >= _MAX_CALLS:  # the shapes change at each step
             self._first_seen.clear()
-        self._first_seen[call] = self._step if first_seen is None else _SEEN_ENOUGH
+        self._first_seen[call] = step if first_seen is None else _SEEN_ENOUGH
         if record.shapes and len(record.channel.members) > 1:
-            self._sort(record, caller, arguments, is_repeated=first_seen is not None)
+            self._sort(record, arguments, has_gradients, is_repeated=first_seen is not None)
+            self._look_for_weights(record, caller, has_gradients)
 
     def _note_reduction(self, record: Record) -> None:
         if record.name not in ("all_reduce", "all_reduce_coalesced"):
@@ -125,7 +116,7 @@ class Exchanges:
             storage = weakref.ref(tensor.untyped_storage())
             self._reduced.append(_Reduced(storage, tensor.data_ptr(), tensor.nbytes, record.channel.name, record.seq))
 
-    def _sort(self, record: Record, caller: FrameType | None, arguments: Sequence[Any], is_repeated: bool) -> None:
+    def _sort(self, record: Record, arguments: Sequence[Any], has_gradients: bool, is_repeated: bool) -> None:
         peers = record.channel.members
         shapes = [tuple(shape) for shape in record.shapes]
         is_floating = record.dtype is not None and record.dtype.is_floating_point
@@ -133,7 +124,7 @@ class Exchanges:
         is_small = sum(map(math.prod, shapes)) <= _MAX_NUMBERS_WITH_A_LOSS
         if is_sum and is_small and is_repeated:
             self.losses.add(peers)
-        if is_sum and self._phase is _Phase.GRADIENTS:
+        if is_sum and has_gradients:
             self.before_steps[shapes[0]] = peers
         if record.name.startswith(("all_to_all", "reduce_scatter")):
             self.activations.add(peers)
@@ -142,12 +133,16 @@ class Exchanges:
                 self.in_backward[shapes[0]] = peers
             elif _has_activations(arguments):
                 self.activations.add(peers)
+
+    def _look_for_weights(self, record: Record, caller: FrameType | None, has_gradients: bool) -> None:
+        shapes = [tuple(shape) for shape in record.shapes]
         if in_backward() or sum(map(math.prod, shapes)) <= 1:
             return
         # A broadcast only starts copies off, and users gather weights just to compare them.
-        if is_floating and self._phase is not _Phase.GRADIENTS and not record.name.startswith(("all_gather", "broad")):
+        may_average = not (has_gradients or record.name.startswith(("all_gather", "broadcast")))
+        if may_average and record.dtype is not None and record.dtype.is_floating_point:
             for shape in shapes:
-                self._origins.note_sent(shape)
+                self._cell.origins.note_sent(shape)
         if call_sites.is_plain_call(caller):
             self.may_change_weights.emit()
 

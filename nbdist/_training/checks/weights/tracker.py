@@ -28,7 +28,7 @@ class WeightTracker:
         self.first_tracks: list[WeightTrack] = []
         """The cell's first few tracks, including those whose owners are gone."""
         self._cell = cell
-        cell.shared(Averaging)  # it must see the cell's first operations, and end its probes before a sample
+        cell.shared(Averaging)  # it must see the cell's first operations
         self._by_owner: dict[int, WeightTrack] = {}
         self._earlier_forward_passes = {history: history.forward_passes for _, history in cell.ddp_histories.items()}
         self._schedule = [
