@@ -231,3 +231,30 @@ def test_an_edited_script_is_replaced_only_by_force(export, tmp_path):
     assert script.read_text() == "my own work"
     export(PLAIN, "-o", script, "--force")
     assert "lr = 0.1" in script.read_text()
+
+
+@pytest.mark.parametrize(
+    ("code", "exported"),
+    [
+        ("if rank == 0: breakpoint()", "if rank == 0: pass"),
+        ("dist.breakpoint(1)  # look", "pass  # look"),
+        ("import pdb as p; p.set_trace()", "import pdb as p; pass"),
+        ("from torch import distributed as d\nd.breakpoint()", "as d\npass"),
+        ("def f():\n    __import__('pdb').set_trace()", "def f():\n    pass"),
+        ("rank or breakpoint()\nx = 1", "rank or None"),
+    ],
+)
+def test_a_debugger_is_left_out_with_a_note(export, code, exported):
+    script = export([START, f"%%distributed\n{code}"])
+    assert exported in script and "the debugger's calls in cell 2." in script
+
+
+def test_a_debugger_in_a_pushed_function_is_left_out_too(export):
+    script = export([START, "def f():\n    breakpoint()\n%dist_push f", "%%distributed\nf()"])
+    assert "breakpoint" not in script and "the debugger's calls in cell 2." in script
+
+
+def test_what_only_looks_like_a_debugger_stays_and_input_gets_a_note(export):
+    code = "def breakpoint(): pass\nbreakpoint()\ntorch.nn.set_trace('breakpoint()')\nname = input()"
+    script = export([START, f"%%distributed\n{code}"])
+    assert code in script and "debugger" not in script and "waits for input in cell 2." in script

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbdist._errors import OptionError
-from nbdist._tools.export import checks
+from nbdist._tools.export import checks, prompts
 from nbdist._tools.export.code import Statement, replace_nodes
 from nbdist._tools.export.dependencies import Notebook
 from nbdist._tools.export.local_code import LocalCodeWriter, guarded
-from nbdist._tools.export.preamble import preamble
+from nbdist._tools.export.preamble import IMPORTS, preamble
 from nbdist._tools.export.sources import Cell, Source
 from nbdist._tools.export.steps import Local, NotebookStep, OnRanks, PoolShape, PushStep, RestartStep
 
@@ -66,6 +66,7 @@ def write_script(source: Source, every_step: Sequence[NotebookStep], pool: PoolS
             blocks[step.cell].append(writer.restart())
     local_cells = {step.cell for step in steps if not isinstance(step, OnRanks)}
     codes = {cell: "\n".join(filter(None, parts)).strip("\n") for cell, parts in blocks.items()}
+    codes, notes_on_prompts = _unattended(codes)
     body = "\n\n\n".join(f"{_title(cell, cell in local_cells)}\n{code}" for cell, code in codes.items() if code)
     body = _WAIT_BEFORE_A_BROADCAST.sub("", body)
     future, body = _take_future_imports(body)
@@ -73,7 +74,21 @@ def write_script(source: Source, every_step: Sequence[NotebookStep], pool: PoolS
     has_sets = any(isinstance(node, (ast.Set, ast.SetComp)) for node in ast.walk(whole.tree))
     start = preamble(pool, whole.reads, checks.packages_imported_by(whole), has_sets)
     code = f"{future}{start}\n\n{body}\n\ntorch.distributed.destroy_process_group()\n"
-    return Script(source.name, pool, _notes(source, every_step, steps), code)
+    return Script(source.name, pool, _notes(source, every_step, steps) + notes_on_prompts, code)
+
+
+def _unattended(codes: dict[Cell, str]) -> tuple[dict[Cell, str], list[str]]:
+    """Return the cells' code without its calls of a debugger, and notes on those and on any call of input()."""
+    definitions = IMPORTS | Statement("\n".join(codes.values())).definitions
+    cleaned = {cell: prompts.without_debuggers(code, definitions) for cell, code in codes.items()}
+    debugging = [cell.name for cell in codes if cleaned[cell] != codes[cell]]
+    asking = [cell.name for cell in codes if prompts.asks_for_input(codes[cell], definitions)]
+    notes = []
+    if debugging:
+        notes.append(f"Left out, since the script would stop there: the debugger's calls in {', '.join(debugging)}.")
+    if asking:
+        notes.append(f"The script waits for input in {', '.join(asking)}. A batch job has none to give.")
+    return cleaned, notes
 
 
 def _on_ranks(step: OnRanks, rank: str) -> str:
