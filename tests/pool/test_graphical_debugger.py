@@ -95,6 +95,30 @@ def test_a_waiting_rank_is_shown_and_joins_the_step_that_frees_it_with_no_alarm(
     finish(debugger, cell)
 
 
+@pytest.mark.parametrize("top", ["%%local\n", "\n\n%pwd\n"])
+def test_a_function_that_is_pushed_in_the_cell_that_defines_it(debugger, top):
+    definition = f"{top}def pushed(x):\n    return x + 1\n%dist_push pushed\n"
+    debugger.turn_off()  # IPython drops a cell's first blank lines only while the debugger is off
+    debugger.notebook.run(definition)
+    debugger.turn_on()
+    line = top.count("\n") + 2
+    path = debugger.break_at(definition, line)
+    cell = debugger.notebook.submit("%%distributed\npushed(rank)")
+    frame, *_ = debugger.wait_at(*both("pushed", line), *both("<module>", 2))
+    assert frame["source"]["path"] == path
+    finish(debugger, cell)
+
+
+def test_a_function_that_has_come_from_another_rank(debugger):
+    definition = "%%rank 0\ndef copied():\n    return 1"
+    debugger.notebook.run(definition)
+    debugger.notebook.run("%dist_push copied --from-rank 0 -r 1")
+    debugger.break_at(definition, 3)
+    cell = debugger.notebook.submit("%%rank 1\ncopied()")
+    debugger.wait_at("rank 1: copied:3", "rank 1: <module>:2")
+    finish(debugger, cell)
+
+
 def test_a_file_and_a_condition_on_one_rank(debugger):
     file = debugger.notebook.folder / "helper.py"
     file.write_text("def add_up(n):\n    total = 0\n    for i in range(n):\n        total += i\n    return total\n")
@@ -215,6 +239,36 @@ def test_a_front_end_that_lists_threads_gets_one_for_each_rank_and_turning_off_l
     cell = debugger.start("%%distributed\nx = 1", 2)
     debugger.wait_at(*both("<module>", 2))
     finish(debugger, cell)
+
+
+def test_the_requests_of_vs_codes_run_by_line_visit_each_line_once(debugger):
+    """It breaks on the first line that is no comment, steps in, and steps again if two stops are at one place."""
+    gate = debugger.notebook.folder / "gate"
+    debugger.notebook.run(f"%%distributed\nimport os, time\ngate = {str(gate)!r}")
+    wait = "any(time.sleep(0.01) for _ in iter(lambda: not rank or os.path.exists(gate), True))"
+    debugger.notebook.run(f"%%distributed\nexec('def wait(): {wait}')")
+    code = "# why\n%%distributed\n\n# first\nx = rank\nwait()\nprint('x is', x)"
+    debugger.turn_off()
+    debugger.request("initialize", clientID="vscode", adapterID="Python Kernel Debug Adapter")
+    debugger.request("attach", justMyCode=True)
+    debugger.break_at(code, 2)
+    debugger.request("configurationDone")
+    debugger.request("threads")
+    cell = debugger.notebook.submit(code)
+    for line in (5, 6):
+        debugger.wait_at(f"<module>:{line}")
+        debugger.move("stepIn")
+    debugger.wait_at("<module>:7")
+    assert debugger.thread_names() == ["rank 0", "rank 1 (running)"]
+    debugger.events.clear()
+    gate.touch()
+    debugger.notebook.until(lambda: "invalidated" in debugger.events)
+    wait_until(lambda: debugger.thread_names() == ["rank 0", "rank 1"])
+    debugger.move("stepIn")
+    assert "x is 1" in debugger.notebook.finish(cell).text and "ignored" not in cell.text
+    assert "stopped" not in debugger.events
+    debugger.turn_off()
+    debugger.turn_on()
 
 
 def test_an_editor_that_attaches_pydevd_itself_is_told_that_its_breakpoints_are_ignored(debugger):

@@ -11,6 +11,8 @@ class DebugClient:
         self.notebook = notebook
         self.thread = None
         """The one that is stopped, as the front end knows it."""
+        self.events = []
+        """The names of the debugger's events so far."""
         self._events = 0
         self._numbers = itertools.count(1)
         self._receive = notebook.client.get_iopub_msg
@@ -18,6 +20,8 @@ class DebugClient:
 
     def _note_events(self, **options):
         message = self._receive(**options)
+        if message["msg_type"] == "debug_event":
+            self.events.append(message["content"]["event"])
         if message["msg_type"] == "debug_event" and message["content"]["event"] in ("stopped", "continued"):
             event, self._events = message["content"], self._events + 1
             self.thread = event["body"]["threadId"] if event["event"] == "stopped" else None
@@ -60,6 +64,9 @@ class DebugClient:
     def frames(self):
         reply = self.attempt("stackTrace", threadId=self.thread) if self.thread else {}
         return reply.get("body", {}).get("stackFrames", [])
+
+    def thread_names(self):
+        return [thread["name"] for thread in self.request("threads")["threads"]]
 
     def wait_at(self, *places):
         """Each place is a frame, such as `rank 0: f:3`. Returns the frames, in that order."""

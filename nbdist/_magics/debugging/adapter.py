@@ -57,6 +57,13 @@ class Adapter:
         """ipykernel names the variables of an idle kernel by their addresses, which are higher."""
         return _FIRST_THREAD <= id <= self._last_id
 
+    def still_stands(self, thread: int | None, earlier: Mapping[int, dbg.Position]) -> bool:
+        """Whether this thread is at the very stop at which it was earlier."""
+        if thread is None:
+            return False
+        position = self.ranks.shown.get(thread - _FIRST_THREAD)
+        return position is not None and position.state == "stopped" and position == earlier.get(thread - _FIRST_THREAD)
+
     def stopped_event(self) -> Body | None:
         shown = self.ranks.shown
         stopped = [rank for rank, position in shown.items() if position.state == "stopped"]

@@ -33,7 +33,10 @@ class BreakpointTable:
         if conditions := {entry["line"]: entry.get("condition") or "" for entry in plain}:
             with contextlib.suppress(OSError):  # the kernel's debugger tells the front end of a missing file
                 text = Path(path).read_text(encoding="utf-8", errors="replace")
-                kept.append(Breakpoints(path, text, Path(path).parent == Path(get_tmp_directory()), conditions))
+                is_cell = Path(path).parent == Path(get_tmp_directory())
+                if is_cell:
+                    conditions = _moved_off_the_header(conditions, text)
+                kept.append(Breakpoints(path, text, is_cell, conditions))
         self.settings = Settings(self.settings.owner, self.settings.version + 1, tuple(kept))
 
     def clear(self) -> None:
@@ -59,18 +62,37 @@ def has_foreign_breakpoints() -> bool:
     return any(getattr(find and find(), "breakpoints", {}).values())
 
 
-def _lines_with_code(cell: str) -> set[int] | None:
-    """None if the cell is not Python."""
+def _moved_off_the_header(conditions: dict[int, str], cell: str) -> dict[int, str]:
+    """Move a breakpoint on a line like `%%distributed` to the first line that runs. VS Code's Run by Line sets one."""
+    headers, code = _compile(cell)
+    first = next((line for _, _, line in code.co_lines() if line), 0) if code else 0
+    if first <= headers:
+        return conditions
+    return {first if line <= headers else line: condition for line, condition in sorted(conditions.items())}
+
+
+def _compile(cell: str) -> tuple[int, CodeType | None]:
+    """Return the line of the cell's last cell magic, or 0, and the code below it. That is None if it is not Python."""
     lines = cell.splitlines(keepends=True)
+    headers = 0
     while (first := find_header(lines)[0]) < len(lines) and lines[first].startswith("%%"):
         lines[first] = "\n"
+        headers = first + 1
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             python = "\n" * first + TransformerManager().transform_cell("".join(lines[first:]))
-            pending = [compile(python, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
+            return headers, compile(python, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     except (SyntaxError, ValueError):
+        return headers, None
+
+
+def _lines_with_code(cell: str) -> set[int] | None:
+    """None if the cell is not Python."""
+    _, module = _compile(cell)
+    if module is None:
         return None
+    pending = [module]
     found: set[int] = set()
     while pending:
         code = pending.pop()

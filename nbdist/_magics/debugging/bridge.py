@@ -22,7 +22,7 @@ from nbdist._magics.debugging.ranks import keep_running_at_local_breakpoints
 from nbdist._magics.notebook import NBDist
 from nbdist._process import stack_copies
 from nbdist._process.threads import main_thread_id
-from nbdist._protocol.debugging import CellSetup
+from nbdist._protocol.debugging import CellSetup, Position
 
 _COMMANDS_FOR_A_STOPPED_THREAD = ("continue", "next", "stepIn", "stepOut", "threads", "stackTrace", "evaluate")
 _ID_ARGUMENTS = ("threadId", "frameId", "srcFrameId", "variablesReference")
@@ -67,7 +67,7 @@ class Bridge:
         """None while the debugger is off."""
         self._announced: int | None = None
         """The thread that the front end was last told has stopped."""
-        self._announced_ranks: object = None
+        self._announced_ranks: Mapping[int, Position] = {}
         self._lock = threading.Lock()
         self._worker = ThreadPoolExecutor(1, "nbdist-debugger", keep_running_at_local_breakpoints)
         if self._local.is_started:
@@ -160,13 +160,18 @@ class Bridge:
     def _announce(self) -> None:
         with self._lock:
             if self._local.stopped_threads:  # the front end shows one stop at a time, so the ranks' comes afterwards
-                self._announced = self._announced_ranks = None
+                self._announced = None
+                self._announced_ranks = {}
                 return
             adapter = self._adapter
             if adapter is None or adapter.ranks.shown is self._announced_ranks:
                 return
+            earlier = self._announced_ranks
             self._announced_ranks = adapter.ranks.shown
-            if stopped := adapter.stopped_event():
+            if not adapter.is_jupyterlab and adapter.still_stands(self._announced, earlier):
+                # Only other ranks have moved. VS Code's Run by Line takes a step when it hears of one stop twice.
+                self._publish("invalidated", {"areas": ["threads", "stacks"]})
+            elif stopped := adapter.stopped_event():
                 self._announced = stopped["threadId"]
                 self._publish("stopped", stopped)
             elif self._announced is not None:

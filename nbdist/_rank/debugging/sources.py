@@ -10,16 +10,16 @@ from types import FrameType
 from nbdist._process.frames import PACKAGE, plain_name
 from nbdist._protocol.debugging import Breakpoints, StackFrame
 from nbdist._protocol.facts import cell_label
+from nbdist._transport.sources import typed_cells
 
 
 class Sources:
     def __init__(self) -> None:
-        self._cells: dict[str, str] = {}
         self._breakpoints: tuple[Breakpoints, ...] = ()
         self._matches: dict[str, Breakpoints | None] = {}
 
     def add_cell(self, file: str, text: str) -> None:
-        self._cells[file] = text
+        typed_cells[file] = text
 
     def set_breakpoints(self, breakpoints: Iterable[Breakpoints]) -> None:
         self._breakpoints = tuple(breakpoints)
@@ -63,8 +63,8 @@ class Sources:
         return os.path.basename(file) == os.path.basename(source.path) and _read(file) == source.text
 
     def _cell_text(self, file: str) -> str:
-        """Return a cell's text. A function that was pushed from the notebook has brought the lines of its cell."""
-        return self._cells.get(file) or "".join(linecache.getlines(file)).rstrip("\n")
+        """Return a cell's text. A function that was pushed or restored has brought that of its cell."""
+        return typed_cells.get(file) or "".join(linecache.getlines(file)).rstrip("\n")
 
 
 def is_statement_of_a_cell(frame: FrameType) -> bool:
