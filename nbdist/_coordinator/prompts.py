@@ -15,7 +15,7 @@ from nbdist._protocol.ranks import name_ranks
 _SECONDS_FOR_OTHERS_TO_STOP = 0.3
 _SECONDS_FOR_A_STEP = 1.0
 _CONTINUE = ("c", "cont", "continue")
-_QUIT = ("q", "quit", "exit")
+_QUIT = ("q", "quit", "quit()", "exit", "exit()")
 
 
 class Prompts:
@@ -97,7 +97,7 @@ class Prompts:
         elif words in ("ca", "continue all", "c all", *_QUIT):
             self._hold_until = None
             for other in stopped.values():
-                self._answer(other, words if words in _QUIT else "continue")
+                self._answer(other, "quit" if words in _QUIT else "continue")
         else:
             self._answer(member, command)
 

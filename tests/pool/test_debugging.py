@@ -53,6 +53,27 @@ def test_switching_between_stopped_ranks_and_continuing_them_all(notebook):
     assert "resumed" in cell.text
 
 
+@pytest.mark.parametrize("leave", ["exit()", "quit", "exit(0)", "import sys; sys.exit()"])
+def test_leaving_interact_returns_to_the_debugger(notebook, leave):
+    typed = ["interact", "for i in (1,):", "    size * 6", "", "1 / 0", leave, "p size + 1000", "c"]
+    cell = notebook.run("%%rank 1\ndef f(size): breakpoint()\nf(7)\nprint('went on')", answers=typed)
+    assert cell.prompts[1:3] + cell.prompts[-2:] == ["[1] >>> ", "[1] ... ", "(rank 1) pdb> ", "(rank 1) pdb> "]
+    assert all(word in cell.text for word in ("42", "ZeroDivisionError", "1007", "went on")), cell.text
+
+
+def test_the_stop_button_ends_interact(notebook):
+    cell = notebook.attempt("%%rank 1\nbreakpoint()", answers=["interact"], stop_when=lambda c: len(c.prompts) == 2)
+    assert cell.report["kind"] == "interrupted" and len(cell.prompts) == 2
+    notebook.run("%sync")
+
+
+def test_exit_with_brackets_quits_on_every_stopped_rank(notebook):
+    cell = notebook.submit("%%distributed\nbreakpoint()", allow_stdin=True)
+    notebook.until(lambda: cell.prompts and cell.reports and {r["state"] for r in cell.report["ranks"]} == {"debugger"})
+    notebook.client.input("exit()")
+    assert len(notebook.finish(cell).prompts) == 1 and "the debugger was quit" in cell.text
+
+
 def test_input(notebook):
     cell = notebook.run("%%rank 1\nprint(input('Name? ').upper())", answers=["ada"])
     assert (cell.prompts, "ADA" in cell.text) == (["[1] Name? "], True)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import bdb
 import builtins
+import code
 import collections
+import contextlib
 import getpass
 import pdb
 import sys
@@ -15,10 +17,12 @@ from typing import Any
 from nbdist._process.frames import is_user_frame, walk
 from nbdist._process.local_variables import write_back
 from nbdist._rank.debugging.sources import is_statement_of_a_cell
+from nbdist._rank.scripts.interpreter import replaced
 from nbdist._rank.uplink import Uplink
 from nbdist._torch.debugging import replace_breakpoint
 
 _NOT_STEPPED_INTO = ("IPython.*", "ipykernel.*", "nbdist.*", "traitlets.*", "asyncio.*", "contextlib")
+_ENDS_INTERACT = ("exit", "exit()", "quit", "quit()", "\x04")
 _after_tracing: list[Callable[[], None]] = []
 
 
@@ -34,6 +38,7 @@ class Debugger(pdb.Pdb):
     def __init__(self, uplink: Uplink, afterwards: Callable[[], None] = lambda: None) -> None:
         """`afterwards` gives the trace function back to the graphical debugger, once pdb has dropped it."""
         self._afterwards = afterwards
+        self._uplink = uplink
         keyboard: Any = _Keyboard(uplink)
         super().__init__(stdin=keyboard, stdout=sys.stdout, skip=_NOT_STEPPED_INTO, nosigint=True, readrc=False)
         self.prompt = ""  # the coordinator writes the prompt, since it knows which other ranks have stopped
@@ -50,6 +55,24 @@ class Debugger(pdb.Pdb):
         if self.curframe:
             write_back(self.curframe)
         return stop
+
+    def do_interact(self, arg: str) -> None:
+        """interact
+
+        Start a Python prompt among the frame's variables. exit() returns to the debugger.
+        """
+        # Python's own loop swallows the stop button, and ends only at a Ctrl-D, which an input box cannot send.
+        assert self.curframe is not None
+        variables = {**self.curframe.f_globals, **self.curframe.f_locals, "exit": sys.exit, "quit": sys.exit}
+        console = code.InteractiveConsole(variables)
+        self.message("A Python prompt. exit() returns to the debugger.")
+        needs_more = False
+        with contextlib.suppress(SystemExit), replaced(sys, displayhook=self.displayhook):
+            while True:
+                line = self._uplink.ask("... " if needs_more else ">>> ", "input")
+                if line.rstrip() in _ENDS_INTERACT:
+                    break
+                needs_more = console.push(line)
 
     def stop_here(self, frame: FrameType) -> bool:
         """Stop only under the user's code. Between a cell's statements IPython calls the standard library."""
