@@ -21,7 +21,7 @@ trace_functions: set[CodeType] = set()
 
 def locals_of(frame: FrameType, names: Collection[str] | None = None) -> dict[str, Any]:
     """Return a function's variables, or only `names`. Code at the top level has none."""
-    wanted = [name for name in _own_names(frame.f_code) if names is None or name in names]
+    wanted = [name for name in own_names(frame.f_code) if names is None or name in names]
     if not wanted:
         return {}
     (variables,) = atomic.collect(map(operator.attrgetter("f_locals"), [frame]))  # the frame may be another thread's
@@ -39,7 +39,7 @@ def drop_copy(frame: FrameType) -> None:
     is_traced = frame.f_trace or sys.gettrace() or sys.getprofile()
     if is_traced or threading.current_thread() is not threading.main_thread() or _is_in_trace_function(frame):
         return
-    names = _own_names(frame.f_code)
+    names = own_names(frame.f_code)
     if not names:
         return
     copy = frame.f_locals
@@ -62,7 +62,7 @@ def write_back(frame: FrameType) -> None:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
-def _own_names(code: CodeType) -> tuple[str, ...]:
+def own_names(code: CodeType) -> tuple[str, ...]:
     if not code.co_flags & inspect.CO_OPTIMIZED:  # it is no function
         return ()
     return (*code.co_varnames, *code.co_cellvars, *code.co_freevars)

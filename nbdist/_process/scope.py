@@ -13,7 +13,7 @@ from typing import Any
 
 from nbdist._errors import OptionError
 from nbdist._process.frames import is_user_file
-from nbdist._process.local_variables import drop_copy, locals_of
+from nbdist._process.local_variables import drop_copy, locals_of, own_names
 
 _MAX_MESSAGE_LENGTH = 500
 
@@ -31,7 +31,10 @@ class Expression:
         self.assigns = any(isinstance(node, ast.NamedExpr) for node in ast.walk(self.tree))
 
     def is_defined_in(self, variables: Mapping[str, Any]) -> bool:
-        return all(name in variables or hasattr(builtins, name) for name in self.names)
+        return not self.undefined_in(variables)
+
+    def undefined_in(self, variables: Mapping[str, Any]) -> list[str]:
+        return sorted(name for name in self.names if name not in variables and not hasattr(builtins, name))
 
 
 def describe_error(error: BaseException) -> str:
@@ -70,6 +73,11 @@ def scope_and_function(
             scope.update(own)
             function = each.f_code.co_name
     return scope, function
+
+
+def names_in_functions(frame: FrameType | None) -> set[str]:
+    """Name the variables of the user's running functions, without reading any."""
+    return {name for each in _users_frames(frame) for name in own_names(each.f_code) if name.isidentifier()}
 
 
 def drop_copies(frame: FrameType) -> None:

@@ -143,7 +143,9 @@ class Cells:
         watched = request.work.watch if isinstance(request.work, Code) else ()
         self.watcher = Watcher(watched, self._namespace, self._guard) if watched else None
         if self.watcher:
-            events.until_the_cell_ends(events.after_step.subscribe(self.watcher.after_step, "--watch may lack points"))
+            at_risk = "--watch may lack points"
+            events.until_the_cell_ends(events.backward.subscribe(self.watcher.before_backward, at_risk))
+            events.until_the_cell_ends(events.after_step.subscribe(self.watcher.after_step, at_risk))
 
     def _conclude(
         self, request: RunCell, error: BaseException | None, afterwards: Callable[[bool], None]

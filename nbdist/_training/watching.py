@@ -15,9 +15,11 @@ import torch
 from nbdist._guard.guard import Guard
 from nbdist._process.scope import Expression, describe_error, scope_of
 from nbdist._protocol.facts import Curve
+from nbdist._torch.autograd import in_backward
 from nbdist._torch.cuda_streams import is_capturing
 from nbdist._training.looks.look import Look
 from nbdist._training.looks.operators import COMMUNICATES
+from nbdist._training.step_scalars import StepScalars
 from nbdist._training.values.tensors import local_part
 
 _MAX_POINTS = 256
@@ -160,6 +162,11 @@ class Watcher:
         self._seconds_spent_by_step = 0.0
         self._samples_by_step = 0
         self._stride = 1
+        self._scalars = StepScalars({name for each in self._expressions for name in each.names}, namespace)
+        self._step = 0
+        self._steps_since_backward = 0
+        self._most_steps_on_a_backward = 1
+        """Several optimizers may step after one backward pass, and any of those steps may be sampled."""
 
     @property
     def samples_by_time(self) -> bool:
@@ -177,7 +184,22 @@ class Watcher:
             return tuple(series.curve(rank, "s") for series in self._by_time)
         return tuple(series.curve(rank, "step") for series in self._by_step)
 
+    def before_backward(self, roots: Sequence[Any]) -> None:
+        if self._steps_since_backward:
+            self._most_steps_on_a_backward = max(self._most_steps_on_a_backward, self._steps_since_backward)
+            self._steps_since_backward = 0
+            self._scalars.clear()
+        steps_to_the_sample = self._stride - self._step % self._stride
+        if steps_to_the_sample > self._most_steps_on_a_backward or in_backward() or is_capturing():
+            return
+        began = time.thread_time()
+        self._scalars.note_backward(sys._getframe(1))
+        if self._samples_by_step:
+            self._seconds_spent_by_step += time.thread_time() - began
+
     def after_step(self, optimizer: torch.optim.Optimizer, step: int) -> None:
+        self._step = step
+        self._steps_since_backward += 1
         if not self._by_step:
             self._by_step = self._new_series()
         if step % self._stride:
@@ -227,6 +249,7 @@ class Watcher:
     def _add_point(self, series: Series, x: float, frame: FrameType | None, new_look: NewLook) -> None:
         expression = series.expression
         variables = scope_of(frame, self._namespace, expression.names)
+        self._scalars.fill_in(variables, expression.names, frame)
         with self._guard.refusing_operations(COMMUNICATES):
             if expression.is_name and new_look is Look:  # `--watch loss` changes nothing, and pays for nothing
                 series.add(x, eval(expression.code, variables))

@@ -117,7 +117,7 @@ accelerator = Accelerator()
 assert (accelerator.num_processes, accelerator.process_index) == (2, rank)
 assert accelerator.gather(torch.tensor([rank])).tolist() == [0, 1]"""
     )
-    fresh.run(
+    result = fresh.run(
         """
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
@@ -125,15 +125,19 @@ model.transformer.wte.requires_grad_(False)
 ids = tokenizer("Every rank runs the same cell, and keeps its own variables.")["input_ids"]
 arguments = TrainingArguments(
     folder, max_steps=4, per_device_train_batch_size=1, logging_steps=1, save_strategy="no", report_to=[],
-    use_cpu=True, optim="sgd", learning_rate=0.05, disable_tqdm=True,
+    use_cpu=True, optim="sgd", learning_rate=0.05, disable_tqdm=True, gradient_accumulation_steps=2,
 )
 trainer = Trainer(model, arguments, train_dataset=[{"input_ids": ids, "labels": ids}] * 8)
 trainer.train()
 assert arguments.world_size == 2 and isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
-losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]"""
+losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]""",
+        watch="loss",
     )
     losses = fresh.pull("losses", 0)
     assert losses[-1] < losses[0]
+    first, second = (dict(zip(curve.x, curve.y, strict=True)) for curve in result.report.curves)
+    means = {step: (first[step] + second[step]) / 2 for step in first.keys() & second.keys()}
+    assert len(means) > 1 and means == pytest.approx({step: losses[int(step) - 1] for step in means}, rel=1e-3)
     assert fresh.diff("model").entries == ()
     fresh.restart()  # frees the two copies
 
@@ -148,7 +152,8 @@ class Line(lightning.LightningModule):
         self.layer = torch.nn.Linear(1, 1)
     def training_step(self, batch):
         seen.append((os.getpid(), self.trainer.global_rank, self.trainer.world_size))
-        return self.layer(batch).square().mean()
+        losses.append(self.layer(batch).square().mean())
+        return losses[-1]
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01)
 def fit():
@@ -156,10 +161,11 @@ def fit():
         accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, logger=False, enable_checkpointing=False
     )
     trainer.fit(model, torch.utils.data.DataLoader(torch.arange(8.0).view(8, 1), 2))
-model, seen = Line(), []
+model, seen, losses = Line(), [], []
 fit()
 assert seen == [(os.getpid(), rank, 2)] * 2, seen"""
     )
     assert failure_of(fresh, "if rank == 0: fit()").report.blame == [1]
-    fresh.run("fit()")
+    curve = fresh.run("losses.clear()\nfit()", watch="loss").report.curves[0]
+    assert curve.y == pytest.approx(fresh.pull("[each.item() for each in losses]", 0), rel=1e-4)
     assert fresh.diff("model").entries == ()

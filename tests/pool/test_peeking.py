@@ -6,7 +6,14 @@ import pytest
 
 import nbdist
 from support import PATIENCE, wait_until
-from support.live import WRAPPERS, await_progress, check_curves, check_looks_leave_the_run_alone, train
+from support.live import (
+    WRAPPERS,
+    await_progress,
+    check_curves,
+    check_curves_from_a_helper,
+    check_looks_leave_the_run_alone,
+    train,
+)
 
 STALLED = """
 import threading, time, weakref
@@ -103,6 +110,10 @@ def blocked():
 
 def test_a_curve_has_each_ranks_true_values(warm_pool):
     check_curves(warm_pool(2))
+
+
+def test_a_curve_shows_a_variable_of_a_function_that_returns_before_the_step(warm_pool):
+    check_curves_from_a_helper(warm_pool(2))
 
 
 def test_a_cell_without_an_optimizer_is_watched_by_the_clock(warm_pool):

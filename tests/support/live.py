@@ -162,3 +162,24 @@ def check_curves(session):
         assert curve.y == [None if x == 1 else 2 * x + rank for x in curve.x] and curve.x[0] == 1
     problems = [curves[expression, 0].problem for expression in watch]
     assert not problems[0] and "not defined" in problems[1] and "communicate" in problems[2] and "mean" in problems[3]
+
+
+IN_A_HELPER = """
+weight = torch.ones(1, device=device, requires_grad=True)
+optimizers = [torch.optim.SGD([weight], 0.0) for _ in range(2)]
+def forward_and_backward(step):
+    loss = weight.sum() * step
+    loss.backward()
+    return -loss.detach()
+for turn in range(1, 301):
+    {}forward_and_backward(turn)
+    for optimizer in optimizers: optimizer.step()
+"""
+
+
+def check_curves_from_a_helper(session):
+    """The helper's `loss` hides one from an earlier cell, but not one that the loop keeps itself."""
+    session.run("loss = torch.zeros((), device=device)")
+    for assignment, sign in (("", 1), ("loss.zero_(); loss += ", -1), ("loss = ", -1)):
+        curve = session.run(IN_A_HELPER.format(assignment), watch="loss").report.curves[0]
+        assert curve.x[-1] > 300 and curve.y == [sign * ((x + 1) // 2) for x in curve.x], curve

@@ -1,0 +1,78 @@
+"""Keeps numbers such as `loss` from a step's backward passes, for a `--watch` that samples after the step.
+
+By then the function that computed them may have returned, as a framework's or the user's own `training_step` has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nbdist._process.frames import is_in, is_user_frame, walk
+from nbdist._process.local_variables import locals_of, own_names
+
+_LOSS = "loss"
+_FRAMEWORKS_STEPS = (
+    ("transformers/trainer.py", "training_step"),
+    ("loops/optimization/automatic.py", "backward_fn"),  # Lightning's
+)
+"""Functions whose `loss` is one micro-batch's share of the step's loss, before any GradScaler has scaled it."""
+
+
+class StepScalars:
+    def __init__(self, names: Collection[str], namespace: dict[str, Any]) -> None:
+        self._names = frozenset(names)
+        self._left_over = {name: id(namespace[name]) for name in names if name in namespace}
+        """The variables of earlier cells that this one has not been seen to assign."""
+        self._of_the_user: dict[str, Any] = {}
+        self._of_the_framework: dict[str, Any] = {}
+
+    def clear(self) -> None:
+        self._of_the_user = {}
+        self._of_the_framework = {}
+
+    def note_backward(self, frame: FrameType) -> None:
+        """Keep the latest value of the user's own variables, and add up a framework's loss over its micro-batches."""
+        of_the_user = dict(self._of_the_user)
+        for each in reversed(walk(frame)):
+            if self._names.isdisjoint(own_names(each.f_code)):
+                continue
+            if any(is_in(each, file, function) for file, function in _FRAMEWORKS_STEPS):
+                self._add_to_the_loss(_scalars_in(each, self._names).get(_LOSS))
+            elif is_user_frame(each):
+                of_the_user.update(_scalars_in(each, self._names))
+        self._of_the_user = of_the_user
+
+    def fill_in(self, variables: dict[str, Any], names: Collection[str], frame: FrameType | None) -> None:
+        """Add the kept values of `names`, where the frame's `variables` have none or only an earlier cell's."""
+        for name, value in {**self._of_the_user, **self._of_the_framework}.items():
+            if name in names and not self._is_current(name, variables, frame):
+                variables[name] = value
+
+    def _add_to_the_loss(self, share: Any) -> None:
+        if share is not None:
+            earlier = self._of_the_framework.get(_LOSS)
+            self._of_the_framework = {_LOSS: share if earlier is None else earlier + share}
+
+    def _is_current(self, name: str, variables: dict[str, Any], frame: FrameType | None) -> bool:
+        if name not in variables:
+            return False
+        if self._left_over.get(name) != id(variables[name]):
+            self._left_over.pop(name, None)
+            return True
+        # The loop may change it in place.
+        return any(name in each.f_code.co_names for each in walk(frame) if is_user_frame(each))
+
+
+def _scalars_in(frame: FrameType, names: Collection[str]) -> dict[str, Any]:
+    """Return the frame's variables that are one number. Anything larger, or a graph, must be freed as usual."""
+    scalars: dict[str, Any] = {}
+    for name, value in locals_of(frame, names).items():
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            scalars[name] = value.detach()
+        elif isinstance(value, (int, float)):
+            scalars[name] = value
+    return scalars
