@@ -10,7 +10,7 @@ import pytest
 
 import nbdist
 from nbdist._cli import main
-from support import wait_until
+from support import PATIENCE, wait_until
 from support.scripts import TORCHRUN, finish, launch, started, write
 
 TWO = ("--nproc-per-node", "2")
@@ -245,6 +245,47 @@ def test_a_pool_runs_a_script_afresh_and_keeps_its_variables(tmp_path, pool):
     assert session.run(later).results == dict.fromkeys(range(2), "(4.0, False)")
     timeout = "dist.group.WORLD._get_backend(device).options._timeout.days"
     assert int(session.run(timeout).results[0]) > 1
+
+
+IN_FUNCTIONS = """
+import concurrent.futures, weakref
+scale = "the script's"
+def train(rate):
+    assert not any(earlier() for earlier in models), "an earlier trial is still in memory"
+    model = torch.nn.Linear(1, 1)
+    models.append(weakref.ref(model))
+    optimizer = torch.optim.SGD(model.parameters(), rate)
+    optimizer.step()
+    assert rate < 3
+def main(rate):
+    dist.init_process_group("gloo")
+    scale = mine = "main's"
+    log = open(f"{__file__}.{rank}", "w")
+    log.write("written")
+    workers = concurrent.futures.ThreadPoolExecutor()
+    workers.submit(int)
+    for trial in (0.1, 0.2):
+        train(trial)
+    train(rate)
+    dist.destroy_process_group()
+if __name__ == "__main__":
+    models = []
+    main(float(sys.argv[1]))
+"""
+
+
+def test_the_variables_of_the_functions_that_end_a_script_are_kept(tmp_path, pool):
+    session = pool(2)
+    write(tmp_path, IN_FUNCTIONS)
+    session.run("mine = 'a cell'")
+    for rate in (1, 2):
+        session.run_script(tmp_path / "job.py", rate, timeout=PATIENCE)
+        assert session.pull("optimizer.defaults['lr'], model is models[-1]()") == [(rate, True)] * 2
+    assert session.pull("scale, main_scale, mine, main_mine", 0) == ("the script's", "main's", "a cell", "main's")
+    assert (tmp_path / "job.py.1").read_text() == "written"
+    with pytest.raises(nbdist.RankError, match="rate < 3"):
+        session.run_script(tmp_path / "job.py", 3, timeout=PATIENCE)
+    assert session.pull("optimizer.defaults['lr'], model is models[-1]()") == [(3, True)] * 2
 
 
 def test_a_script_s_settings_end_with_it_and_those_of_cells_stay(tmp_path, pool):

@@ -10,6 +10,7 @@ from nbdist._guard.guard import Guard
 from nbdist._protocol.scripts import Script
 from nbdist._rank.rendezvous import Rendezvous
 from nbdist._rank.scripts import execution, exiting, imports, interpreter, settings
+from nbdist._rank.scripts.function_variables import FunctionVariables
 from nbdist._rank.scripts.late_variables import LateVariables
 from nbdist._rank.uplink import Uplink
 
@@ -21,6 +22,7 @@ class Runner:
         self._rendezvous = rendezvous
         self._uplink = uplink
         self._namespace = namespace
+        self._function_variables = FunctionVariables(namespace, uplink.notice)
 
     def run_script(self, script: Script) -> None:
         """Run the script. Raise what it raises, unless that is an exit with status 0.
@@ -29,10 +31,17 @@ class Runner:
         """
         threads = threading.enumerate()
         late_variables = LateVariables(self._uplink.notice)
+        earlier = dict(self._namespace)
+
+        def before_joining() -> None:
+            late_variables.check()
+            self._function_variables.hold_running_functions()
+
         with (
             contextlib.suppress(execution.ExitAtOnce),
             execution.as_main(script, self._guard.plan.local_rank, self._namespace, self.imports),
-            self._rendezvous.for_script(is_standalone=False, before_joining=late_variables.check),
+            self._function_variables.keeping(earlier),
+            self._rendezvous.for_script(is_standalone=False, before_joining=before_joining),
             execution.catching_exit(execution.raise_exit_at_once),
             interpreter.own_signal_handlers(),
             interpreter.own_streams(),
