@@ -25,6 +25,7 @@ _FRAMEWORKS_STEPS = (
 class StepScalars:
     def __init__(self, names: Collection[str], namespace: dict[str, Any]) -> None:
         self._names = frozenset(names)
+        self._namespace = namespace
         self._left_over = {name: id(namespace[name]) for name in names if name in namespace}
         """The variables of earlier cells that this one has not been seen to assign."""
         self._of_the_user: dict[str, Any] = {}
@@ -60,8 +61,9 @@ class StepScalars:
     def _is_current(self, name: str, variables: dict[str, Any], frame: FrameType | None) -> bool:
         if name not in variables:
             return False
-        if self._left_over.get(name) != id(variables[name]):
+        if self._left_over.get(name) != id(self._namespace.get(name)):
             self._left_over.pop(name, None)
+        if self._left_over.get(name) != id(variables[name]):  # this cell's, or a running function's
             return True
         # The loop may change it in place.
         return any(name in each.f_code.co_names for each in walk(frame) if is_user_frame(each))

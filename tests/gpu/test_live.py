@@ -23,6 +23,7 @@ def test_peeks_watches_pulls_and_diffs_leave_the_run_alone(pair, wrapper):
 
 def test_a_curve_has_each_ranks_true_values(pair):
     live.check_curves(pair)
+    live.check_curves_from_a_helper(pair)
 
 
 def test_a_peek_does_not_read_a_gpu_that_waits_in_a_collective(pair):
