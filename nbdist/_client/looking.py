@@ -21,7 +21,7 @@ _LOOKS = (
 def only_looks(request: clients.Request | None) -> bool:
     """None follows the script's output and board. A request that is not listed here counts as a change."""
     if isinstance(request, clients.AskRanks):
-        return isinstance(request.request, rq.Peek)
+        return isinstance(request.request, (rq.Peek, rq.ListNames))
     return request is None or isinstance(request, _LOOKS)
 
 

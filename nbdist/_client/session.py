@@ -237,10 +237,11 @@ class Session:
 
     def diff(self, expression: str) -> Comparison:
         """Compare a tensor, module, optimizer or container of them across the ranks."""
-        comparison: Comparison = self._jobs.run(
-            clients.Run(rq.Compare(check_expression(expression)), self._ranks(None))
-        )
-        return comparison
+        request = clients.Run(rq.Compare(check_expression(expression)), self._ranks(None))
+        reply: Comparison | rq.Refusal = self._jobs.run(request)
+        if isinstance(reply, rq.Refusal):
+            raise OptionError(reply.message)
+        return reply
 
     def verify(self, step: str, against: str | None = None, timeout: float | None = None) -> Report:
         """Run the code of a forward and backward pass on the ranks and as one process, and compare the gradients.

@@ -50,6 +50,7 @@ def describe(
 ) -> Aftermath:
     surveys = {rank: reply.survey for rank, reply in repaired.items()}
     notes = _losses(repaired, findings)
+    notes += _describe_nan(surveys)
     notes += [note for finding in findings for note in problems(finding)]
     if counters:
         behind = name_ranks(rank for counter in counters for rank in counter.targets)
@@ -191,6 +192,15 @@ def _losses(repaired: Mapping[int, rq.Repaired], findings: Sequence[ReplicaFindi
     if others := {rank for ranks in list(ranks_by_text.values())[_LOSSES_LISTED:] for rank in ranks}:
         notes.append(f"More was cut short on {name_ranks(others)}: compute the cell's results there again.")
     return notes
+
+
+def _describe_nan(surveys: Mapping[int, Survey]) -> list[str]:
+    ranks_by_holders = collections.defaultdict(list)
+    for rank, survey in surveys.items():
+        if survey.with_nan:
+            ranks_by_holders[listed(survey.with_nan)].append(rank)
+    groups = list(ranks_by_holders.items())[:_LOSSES_LISTED]
+    return [f"There is NaN or inf in {holders} on {name_ranks(ranks)}." for holders, ranks in groups]
 
 
 def _replaced(

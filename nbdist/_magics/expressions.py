@@ -12,6 +12,7 @@ _RANKS = rf"""(?:-r\s*|--ranks[\s=]+)(?P<quote>["']?)(?P<ranks>{_LIST})(?P=quote
 _LEADING_RANKS = re.compile(rf"{_RANKS}\s+(?P<rest>\S.*)", re.DOTALL)
 _TRAILING_RANKS = re.compile(rf"(?P<rest>.*?)\s+{_RANKS}\s*(#.*)?", re.DOTALL)
 _TARGET = re.compile(r"(?:^|(?<=[\s,]))([^\W\d]\w*)\s*=(?!=)")
+_BEFORE_ANOTHER_VALUE = re.compile(r"\s+(?=[^\W\d]|\{)")
 
 
 def split_off_ranks(line: str) -> tuple[str, str | None]:
@@ -26,6 +27,19 @@ def split_off_ranks(line: str) -> tuple[str, str | None]:
         return rest, ranks
     match = _TRAILING_RANKS.fullmatch(line)
     return (match["rest"], match["ranks"]) if match else (line, None)
+
+
+def with_commas(text: str) -> str:
+    """Make `model optimizer` the expression `model, optimizer`. Any other text stays as it is."""
+    values = []
+    rest = text.strip()
+    while not _is_expression(rest):
+        ends = [gap.start() for gap in _BEFORE_ANOTHER_VALUE.finditer(rest) if _is_expression(rest[: gap.start()])]
+        if not ends:
+            return text
+        values.append(rest[: ends[-1]].removesuffix(","))
+        rest = rest[ends[-1] :].lstrip()
+    return ", ".join([*values, rest])
 
 
 def has_assignment(line: str) -> bool:

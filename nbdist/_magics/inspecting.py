@@ -11,8 +11,9 @@ from IPython.display import display
 from nbdist import _views
 from nbdist._client.profiling import write_trace
 from nbdist._errors import OptionError
+from nbdist._magics.expressions import split_off_ranks, with_commas
 from nbdist._magics.notebook import MagicGroup
-from nbdist._magics.parsing import option, parsed, plain_errors
+from nbdist._magics.parsing import documented, option, parsed, plain_errors
 
 
 @magics_class
@@ -86,14 +87,17 @@ class InspectingMagics(MagicGroup):
     @no_var_expand
     @line_magic
     @plain_errors
+    @documented(option("values", nargs="+", metavar="EXPR", help="one or more, with commas or spaces between them"))
     def dist_diff(self, line: str) -> None:
         """Compare a tensor, module or optimizer across the ranks, and find NaN and inf.
 
         Example::
 
-            %dist_diff model
+            %dist_diff model optimizer
             %dist_diff {name: p.grad for name, p in model.named_parameters()}
         """
         if not line.strip():
             raise OptionError("say what to compare, as in %dist_diff model")
-        display(_views.comparison_view(self.notebook.running_session().diff(line.strip())))
+        if split_off_ranks(line)[1] is not None:
+            raise OptionError("%dist_diff compares all ranks, so leave -r out")
+        display(_views.comparison_view(self.notebook.running_session().diff(with_commas(line.strip()))))

@@ -10,9 +10,9 @@ from IPython.core.magic import line_magic, magics_class, no_var_expand
 
 from nbdist._client import peeking
 from nbdist._errors import OptionError
-from nbdist._magics.expressions import split_off_ranks
+from nbdist._magics.expressions import split_off_ranks, with_commas
 from nbdist._magics.notebook import MagicGroup
-from nbdist._magics.parsing import parsed, plain_errors
+from nbdist._magics.parsing import documented, option, parsed, plain_errors
 from nbdist._protocol.ranks import name_ranks, span
 from nbdist._protocol.requests import Peeked, Refusal
 
@@ -22,8 +22,12 @@ class LiveMagics(MagicGroup):
     @no_var_expand
     @line_magic
     @plain_errors
+    @documented(
+        option("values", nargs="+", metavar="EXPR", help="one or more, with commas or spaces between them"),
+        option("-r", "--ranks", nargs="+", help="such as 0,2-3; all by default"),
+    )
     def dist_peek(self, line: str) -> None:
-        """Evaluate an expression on each rank, at once, and without stopping a cell. -r RANKS chooses ranks.
+        """Evaluate an expression on each rank, at once, and without stopping a cell.
 
         It sees the variables of the running function too, and may not communicate.
 
@@ -37,7 +41,8 @@ class LiveMagics(MagicGroup):
             raise OptionError("say what to look at, as in %dist_peek loss")
         session = self.notebook.running_session()
         alike: dict[Peeked | Refusal, list[int]] = collections.defaultdict(list)
-        for rank, reply in peeking.replies_to(expression, session.select(ranks), session.ask_ranks).items():
+        replies = peeking.replies_to(with_commas(expression), session.select(ranks), session.ask_ranks)
+        for rank, reply in replies.items():
             alike[reply].append(rank)
         problems = [f"on {name_ranks(some)}, {r.message}" for r, some in alike.items() if isinstance(r, Refusal)]
         if len(problems) == len(alike):

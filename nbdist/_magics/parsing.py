@@ -23,6 +23,18 @@ def option(*names: str, **settings: Any) -> Decorator:
     return decorator
 
 
+def documented(*options: Decorator) -> Decorator:
+    """`?` lists these options. A magic that takes Python code uses this alone, and reads its line by itself."""
+
+    def decorate(method: Magic) -> Magic:
+        declarations: list[Decorator] = [*reversed(options), magic_arguments.magic_arguments()]
+        for declare in declarations:
+            method = declare(method)
+        return method
+
+    return decorate
+
+
 def parsed(*options: Decorator, with_command: bool = False) -> Decorator:
     """The method gets the parsed options in place of the line, and `?` lists them.
 
@@ -30,10 +42,7 @@ def parsed(*options: Decorator, with_command: bool = False) -> Decorator:
     """
 
     def decorate(method: Magic) -> Magic:
-        described = method
-        declarations: list[Decorator] = [*reversed(options), magic_arguments.magic_arguments()]
-        for declare in declarations:
-            described = declare(described)
+        described = documented(*options)(method)
         parser: argparse.ArgumentParser = vars(described)["parser"]
 
         @plain_errors

@@ -9,8 +9,9 @@ import traceback
 from nbdist._magics import environment_sync
 from nbdist._magics.notebook import NBDist
 
-_HEADER = re.compile(r"%%(distributed|rank|local)\b")
+_HEADER = re.compile(r"%%(distributed|rank|local)\b(?!\?)")
 _FOR_THE_NOTEBOOK = re.compile(r"\s*(\w+\s*=\s*)?%+(dist_\w+|sync\b|timeline_\w+|config\b|\w*load_ext\s+nbdist)")
+_ASKS_ABOUT_A_MAGIC = re.compile(r"\?+\s*(%+\w|dist_)\w*\s*|(%+\w|dist_)\w*\?+\s*")
 _LEAVES = re.compile(r"\s*(exit|quit)(\(\))?\s*")
 _RUNS_PYTHON = re.compile(r"%+(time|timeit|capture|prun|run|whos?|autoreload|aimport|load_ext\s+autoreload)\b")
 
@@ -42,6 +43,8 @@ class Router:
         """Whether a cell that has none of our cell magics runs on the ranks."""
         code = [line for line in lines if _is_code(line)]
         if not (self._notebook.auto and self._notebook.session and code) or any(map(_FOR_THE_NOTEBOOK.match, code)):
+            return False
+        if _ASKS_ABOUT_A_MAGIC.fullmatch("".join(code)):
             return False
         if _LEAVES.fullmatch("".join(code)) and not hasattr(self._notebook.shell, "kernel"):  # a terminal
             return False

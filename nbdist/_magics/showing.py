@@ -6,7 +6,7 @@ from IPython.core.magic import line_magic, magics_class, no_var_expand
 from IPython.display import display
 
 from nbdist._magics.notebook import MagicGroup
-from nbdist._magics.parsing import plain_errors
+from nbdist._magics.parsing import documented, option, plain_errors
 from nbdist._protocol.sharding import Sharding
 from nbdist._views.memory import inventory_view
 from nbdist._views.sharding import sharding_view
@@ -17,6 +17,7 @@ class ShowingMagics(MagicGroup):
     @no_var_expand
     @line_magic
     @plain_errors
+    @documented(option("value", nargs="?", metavar="EXPR", help="a tensor, model or optimizer"))
     def dist_show(self, line: str) -> None:
         """Show which rank holds which slice of a tensor, model or optimizer. Works during a background cell.
 

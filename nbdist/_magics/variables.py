@@ -11,7 +11,7 @@ from IPython.core.magic import line_magic, magics_class, no_var_expand
 from nbdist._errors import OptionError
 from nbdist._magics.expressions import assignments, has_assignment, split_off_ranks
 from nbdist._magics.notebook import MagicGroup
-from nbdist._magics.parsing import option, parsed, plain_errors
+from nbdist._magics.parsing import documented, option, parsed, plain_errors
 from nbdist._transport import namespaces, values
 
 _NAMES = option("names", nargs="*", metavar="NAME", help="variables")
@@ -54,8 +54,9 @@ class VariableMagics(MagicGroup):
     @no_var_expand
     @line_magic
     @plain_errors
+    @documented(option("names", nargs="+", metavar="NAME[=EXPR]", help="a variable, or a name for a value"), _RANKS)
     def dist_pull(self, line: str) -> None:
-        """Copy NAME or NAME=EXPR to the notebook: a list by rank, or the value itself if -r RANKS names one rank.
+        """Copy values to the notebook: a list by rank, or the value itself if -r names one rank.
 
         During a cell, all values are from the same step.
 

@@ -9,7 +9,7 @@ from IPython.core.magic import line_cell_magic, magics_class, no_var_expand
 from nbdist._client.expressions import describe_verification
 from nbdist._errors import OptionError
 from nbdist._magics.notebook import MagicGroup
-from nbdist._magics.parsing import plain_errors
+from nbdist._magics.parsing import documented, option, plain_errors
 
 _AGAINST = re.compile(r"(?:^|\s)--against(?:=|\s+|$)")
 _OTHER_OPTION = re.compile(r"\s*(--?[A-Za-z][\w-]*)")
@@ -20,6 +20,10 @@ class VerifyingMagics(MagicGroup):
     @no_var_expand
     @line_cell_magic
     @plain_errors
+    @documented(
+        option("step", nargs="?", metavar="STEP", help="the code of a forward and backward pass"),
+        option("--against", metavar="STEP", help="the same for one process; it comes last"),
+    )
     def dist_verify(self, line: str, cell: str | None = None) -> None:
         """Run a forward and backward pass on the ranks and as one process, and compare their gradients.
 

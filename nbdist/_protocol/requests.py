@@ -310,6 +310,13 @@ class HasName:
 
 
 @message
+class ListNames:
+    """The reply names the variables that begin so."""
+
+    prefix: str
+
+
+@message
 class Complete:
     code: str
     cursor: int
@@ -331,7 +338,7 @@ class Debug:
 
 @message
 class Compare:
-    """Work for a cell on every rank. The first rank's value is a `Comparison`."""
+    """Work for a cell on every rank. The first rank's value is a `Comparison`, or a `Refusal`."""
 
     expression: str
 
@@ -358,6 +365,7 @@ UrgentRequest = (
     | GetTimeline
     | RecordSteps
     | HasName
+    | ListNames
     | Interrupt
     | Hold
     | Pause

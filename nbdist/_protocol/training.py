@@ -96,6 +96,8 @@ class Survey:
     """What could not be checked, each with the reason."""
     ran_on: bool = False
     """The GPU ran kernels that were queued behind an aborted operation."""
+    with_nan: tuple[str, ...] = ()
+    """The models and optimizers that were seen to hold NaN or inf."""
 
 
 @message

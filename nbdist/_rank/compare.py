@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import ast
 import collections
+import contextlib
 import math
+import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from nbdist._process.scope import Expression, visible_variables
+from nbdist._guard.guard import Guard
+from nbdist._process.background import POLL_SECONDS
+from nbdist._process.scope import Expression, describe_error, visible_variables
 from nbdist._protocol.comparison import Comparison, Entry, Variant
+from nbdist._protocol.ranks import name_ranks
+from nbdist._protocol.requests import Refusal
 from nbdist._torch.tensors import is_dtensor
+from nbdist._training import events
+from nbdist._training.checks.stopping.store import CellStore
 from nbdist._training.looks.look import Look
 from nbdist._training.models.shards import peers_of
 from nbdist._training.values.fingerprint import Leaf, Opaque, checksum_of, leaves_of, name_of
@@ -20,6 +30,9 @@ from nbdist._training.values.tensors import is_finite, is_sharded, local_part
 from nbdist._training.values.walker import PathStep
 
 _MAX_MEASURED = 50
+_MAX_PROBLEMS = 4
+_SECONDS_FOR_THE_PEERS = 10.0
+_KEY = "diff"
 _ELEMENTS_PER_BROADCAST = 1 << 22
 _ATTRIBUTE = "attribute of a module"
 
@@ -38,9 +51,87 @@ _MISSING = _Summary("missing")
 _Variants = list[tuple[_Summary, list[int]]]
 
 
-def compare_expression(expression: str, namespace: dict[str, Any], device: torch.device) -> Comparison:
+def compare_expression(
+    text: str, namespace: dict[str, Any], device: torch.device, guard: Guard, cell: int
+) -> Comparison | Refusal:
+    """Evaluate and compare. If only some ranks have a value, all return a Refusal, so that none is left waiting."""
+    expression = Expression(text)
+    variables = visible_variables(namespace)
+    # The names come first, since the peers of a rank that lacks one might communicate in the expression.
+    undefined = expression.undefined_in(variables)
+    refusal = _refusal(f"`{undefined[0]}` is not defined" if undefined else "")
+    if refusal:
+        return refusal
+    evaluation = _Evaluation(guard, cell)
     with Look(may_communicate=True) as look:
-        return compare(expression, look.evaluate(Expression(expression), visible_variables(namespace)), device)
+        try:
+            with evaluation.telling_the_peers():
+                value = look.evaluate(expression, variables)
+        except Exception as error:
+            refusal = _refusal(describe_error(error)) if evaluation.has_ended_everywhere() else None
+            if refusal is None:
+                raise
+            return refusal
+        return _refusal("") or compare(text, _by_name(expression, value), device)
+
+
+class _Evaluation:
+    """Tells a rank whose expression has failed whether its peers can be told, or may wait in the expression itself."""
+
+    def __init__(self, guard: Guard, cell: int) -> None:
+        self._guard = guard
+        self._store = CellStore(guard, cell)
+        self._has_posted = False
+
+    @contextlib.contextmanager
+    def telling_the_peers(self) -> Iterator[None]:
+        try:
+            with events.operation.intercept(lambda record, caller, arguments: self._post(communicates=True)):
+                yield
+        finally:
+            self._post(communicates=False)
+
+    def has_ended_everywhere(self) -> bool:
+        """Wait until every rank has ended it. False once one communicates in it, or is too slow."""
+        deadline = time.monotonic() + _SECONDS_FOR_THE_PEERS
+        while time.monotonic() < deadline:
+            communicates = self._store.read(_KEY)
+            if any(communicates.values()):
+                return False
+            if len(communicates) == self._guard.plan.world_size:
+                return True
+            self._guard.check()
+            time.sleep(POLL_SECONDS)
+        return False
+
+    def _post(self, communicates: bool) -> None:
+        if not self._has_posted:
+            self._has_posted = True
+            self._store.post(_KEY, communicates)
+
+
+def _refusal(own_problem: str) -> Refusal | None:
+    """Exchange the ranks' problems. None if there are none, or if all have one, which a traceback shows best."""
+    problems = _all_gather(own_problem)
+    if all(problems) or not any(problems):
+        return None
+    ranks_by_problem = collections.defaultdict(list)
+    for rank, problem in enumerate(problems):
+        if problem:
+            ranks_by_problem[problem].append(rank)
+    parts = [f"on {name_ranks(ranks)}, {problem}" for problem, ranks in ranks_by_problem.items()]
+    return Refusal(f"nothing was compared: {'; '.join(parts[:_MAX_PROBLEMS])}. %dist_peek shows what each rank has")
+
+
+def _by_name(expression: Expression, value: Any) -> Any:
+    """Label the values of `model, optimizer` as they were written, and not by their positions."""
+    tree = expression.tree.body
+    if not isinstance(tree, (ast.Tuple, ast.List)) or any(isinstance(each, ast.Starred) for each in tree.elts):
+        return value
+    names = [ast.unparse(each) for each in tree.elts]
+    if len(set(names)) < len(names):
+        return value
+    return dict(zip(names, value, strict=True))
 
 
 def compare(expression: str, value: object, device: torch.device) -> Comparison:

@@ -19,8 +19,9 @@ import torch.distributed as dist
 from nbdist._guard import store_waits
 from nbdist._guard.backends.nccl import graphs
 from nbdist._guard.guard import Guard
-from nbdist._process import borrowed_frames, log
-from nbdist._process.scope import scope_of
+from nbdist._process import borrowed_frames, log, stack_copies
+from nbdist._process.scope import names_in_functions, scope_of
+from nbdist._process.threads import main_thread_id
 from nbdist._protocol import debugging, recovering, saves
 from nbdist._protocol import requests as rq
 from nbdist._protocol.environment import EnvironmentChanges
@@ -47,6 +48,7 @@ from nbdist._rank.uplink import Uplink
 from nbdist._torch import compiler_config, process_groups
 from nbdist._training import events, hooks, main_thread, subscribers
 from nbdist._training.checks.engine import CheckEngine
+from nbdist._training.checks.stopping.verdicts import CheckFailed
 from nbdist._training.loaders import Loaders
 from nbdist._training.looks import look
 from nbdist._training.models.state import TrainingState
@@ -165,6 +167,8 @@ class Service:
                 return self._profiler.record_steps(request)
             case rq.HasName(name):
                 return name in self._namespace
+            case rq.ListNames(prefix):
+                return self._names_beginning_with(prefix)
             case rq.Interrupt(cell):
                 self._cells.interrupt(cell)
             case rq.Hold():
@@ -192,6 +196,13 @@ class Service:
             case _:
                 raise unknown(request)
         return None
+
+    def _names_beginning_with(self, prefix: str) -> list[str]:
+        """List the user's variables, with those of the running functions."""
+        of_ipython = self._kernel.shell.user_ns_hidden
+        names = {name for name in list(self._namespace) if name not in of_ipython}
+        names.update(names_in_functions(borrowed_frames.keep(stack_copies.innermost(main_thread_id()))))
+        return sorted(name for name in names if name.startswith(prefix))
 
     async def answer(
         self, request: rq.MainThreadRequest, buffers: Sequence[memoryview]
@@ -313,7 +324,7 @@ class Service:
                 failed_in, error = self._cells.last_failure_of_code or (0, None)
                 prompts.post_mortem(self._uplink, error if failed_in == cell else None, self._namespace)
             case rq.Compare(expression):
-                return compare_expression(expression, self._namespace, self._device)
+                return compare_expression(expression, self._namespace, self._device, self._guard, request.cell)
             case rq.Verify() as verify:
                 return self._verifier.verify(verify, request.cell)
             case rq.Pack() as pack:
@@ -363,7 +374,9 @@ class Service:
     def _repair(self, request: rq.Repair) -> rq.Repaired:
         if self._verifier.was_cut_short:  # it puts its gradients back by itself, and has touched no others
             request = dataclasses.replace(request, clear_gradients=())
-        repaired = self._recovery.repair(request, self._verifier.keeping_gradients())
+        failed_in, error = self._cells.last_failure or (0, None)
+        expects_nan = failed_in == self._cells.cell and isinstance(error, CheckFailed)
+        repaired = self._recovery.repair(request, self._verifier.keeping_gradients(), expects_nan)
         if request.saves:
             with log.swallowing("list the saves"):  # a folder that cannot be read must not stop the healing
                 return dataclasses.replace(repaired, saves=self._saver.find(request.saves))

@@ -216,3 +216,20 @@ for _ in range(9):
     )
     assert max(late) > view(cell).locator(".nbd-stacked").first.bounding_box()["width"] / 2
     expect(view(cell).locator(".nbd-heat")).to_have_count(3)
+
+
+def test_a_magic_shows_its_options_and_tab_offers_the_ranks_names(lab):
+    lab.run("%%distributed\nshard_sizes = 1\nif rank == 2: shard_of_the_last = 2")
+    expect(lab.run("%dist_pull?").locator(".jp-OutputArea")).to_contain_text("--ranks")
+    cell = lab.run("%dist_diff shard_sizes world_size")
+    expect(cell).to_contain_text("shard_sizes, world_size is the same on every rank")
+    cell.locator(".cm-content").click()
+    lab.page.keyboard.press("End")
+    lab.page.keyboard.type(" shard_")
+    lab.page.keyboard.press("Tab")
+    offered = lab.page.locator(".jp-Completer-item .jp-Completer-match")
+    expect(offered).to_have_text(["shard_of_the_last", "shard_sizes"])
+    offered.first.click()
+    expect(cell.locator(".cm-content")).to_have_text("%dist_diff shard_sizes world_size shard_of_the_last")
+    lab.run_again(cell)
+    expect(cell).to_contain_text("on ranks 0-1, `shard_of_the_last` is not defined")

@@ -23,6 +23,47 @@ def test_a_divergence_is_named_with_its_cause(warm_pool, name):
     assert all(word in str(error) for word in ("diverged", *words)), error
 
 
+@pytest.mark.parametrize(
+    ("cell", "is_in_the_weights"),
+    [
+        ("net.module[2].weight.data[0, 0] = nan\nfit(net)", True),
+        ("net = build()\nnet[0].requires_grad_(False).weight[0, 0] = nan\nfit(net)", True),
+        ("fit(net, lambda model, x: model(x * nan).sum())", False),
+    ],
+)
+def test_what_all_ranks_find_is_said_once(warm_pool, cell, is_in_the_weights):
+    error = checked.failure_of(warm_pool(2), cell)
+    assert error.report.summary.startswith("ranks 0-1 raised CheckFailed: NaN") and len(error.report.causes) == 1
+    assert ("There is NaN or inf in `net` on ranks 0-1." in str(error)) == is_in_the_weights, error
+    assert ("All variables are intact" in str(error)) != is_in_the_weights, error
+
+
+def test_a_sender_that_has_left_the_cell_is_still_named(warm_pool, tmp_path):
+    session = warm_pool(2)
+    session.run(checked.PRELUDE + "import os, time\nnet, x = build(), torch.ones(2)")
+    cell = f"""
+if rank:
+    dist.send(net(torch.ones(4) * nan), 0)
+else:
+    dist.recv(x, 1)
+    while not os.path.exists({str(tmp_path / "left")!r}): time.sleep(0.01)
+    x.requires_grad_().sum().backward()"""
+    session.submit(cell, check=True, timeout=PATIENCE)
+    wait_until(lambda: session.peek("x.isnan().any().item()", 0) and session.status()[1].state == "idle")
+    (tmp_path / "left").touch()
+    with pytest.raises(nbdist.RankError, match="rank 0 raised CheckFailed: for rank 1: NaN came with the input"):
+        session.wait()
+
+
+def test_any_faults_report_tells_of_nan_in_the_weights_but_not_of_a_mask(warm_pool):
+    session = warm_pool(2)
+    session.run(checked.PRELUDE)
+    for value, is_told in (("-inf", False), ("nan", True)):
+        with pytest.raises(nbdist.RankError) as caught:
+            session.run(f"net.module[0].bias.data[0] = {value}\nassert False")
+        assert ("There is NaN or inf in `net` on ranks 0-1." in str(caught.value)) == is_told, caught.value
+
+
 def test_the_one_replica_that_differs_is_blamed(warm_pool):
     cell = "train(net, opt, batches(2))\nif rank == 1: net.module[2].bias.data += 0.01\ntrain(net, opt)"
     error = checked.failure_of(warm_pool(3), cell)

@@ -126,11 +126,16 @@ def test_name_errors_say_which_magic_moves_the_name(notebook):
     wait_until(lambda: "%dist_pull only_there" in notebook.attempt("only_there").text)
 
 
-def test_completion_and_help_use_a_rank_and_never_wait_for_a_busy_one(notebook):
+@pytest.fixture
+def complete(notebook):
     def complete(code):
         reply = notebook.client.complete(code, reply=True, timeout=PATIENCE)["content"]
         return [code[: reply["cursor_start"]] + match for match in reply["matches"]]
 
+    return complete
+
+
+def test_completion_and_help_use_a_rank_and_never_wait_for_a_busy_one(notebook, complete):
     notebook.run("%%distributed\ndef remote_helper():\n    'Lives on the ranks.'")
     code = "%%distributed\nx = remote_he"
     wait_until(lambda: complete(code) == [f"{code}lper"])  # a rank that is slow to answer is not waited for
@@ -148,6 +153,50 @@ def test_completion_and_help_use_a_rank_and_never_wait_for_a_busy_one(notebook):
     notebook.run(f"%%distributed --background\n{GATED.format('never')}")
     assert f"{code}lper" not in complete(code)
     notebook.run("%dist_interrupt")
+
+
+def test_a_magics_line_is_completed_with_the_ranks_names(notebook, complete):
+    notebook.run("in_the_notebook = 1")
+    notebook.run("%%distributed\nlayer = torch.nn.Linear(1, 1)\nif rank: last_stage = 1")
+    for typed, rest in [
+        ("%dist_pull ", "layer"),
+        ("%dist_pull a b=last_st", "age"),
+        ("x = 1\n%dist_diff layer.wei", "ght"),
+        ("%dist_push --from-rank 1 last_st", "age"),
+        ("%dist_push in_the_note", "book"),
+        ("%%distributed --watch 'abs(last_st", "age"),
+        ("%%dist_verify\nlayer.bi", "as"),
+    ]:
+        wait_until(lambda typed=typed, rest=rest: typed + rest in complete(typed))
+    assert not {"%dist_pull in_the_notebook", "%dist_pull print", "%dist_pull In"} & set(complete("%dist_pull "))
+    assert complete("%dist_pull -r 0 last_st") == []
+    notebook.run("%%distributed --background\nimport time\ndef train(running_loss):\n    time.sleep(999)\ntrain(1)")
+    wait_until(lambda: complete("%dist_peek running_l") == ["%dist_peek running_loss"])
+    notebook.run("%dist_interrupt")
+
+
+@pytest.mark.parametrize("mode", ["-e", "-d"])
+def test_a_question_mark_lists_a_magics_options(notebook, mode):
+    notebook.run(f"%dist_mode {mode}")
+    for question, option in [
+        ("%dist_pull?", "--ranks"),
+        ("?%dist_peek", "--ranks"),
+        ("dist_verify?", "--against STEP"),
+        ("%dist_diff?", "EXPR"),
+        ("%dist_show?", "EXPR"),
+        ("%%distributed?", "--watch EXPR"),
+        ("%%rank?", "--timeout SECONDS"),
+        ("%%local?", "in the notebook"),
+    ]:
+        reply = notebook.client.execute(question, reply=True, timeout=PATIENCE)["content"]
+        assert option in str(reply["payload"]), (question, reply)
+
+
+def test_diff_and_peek_take_values_with_spaces_between_them(notebook):
+    notebook.run("%%distributed\nfirst, second = {'a': rank}, 7")
+    assert "first.a " in notebook.run("%dist_diff first second").text
+    assert "[1] ({'a': 1}, 7)" in notebook.run("%dist_peek first second -r 1").text
+    assert "leave -r out" in notebook.attempt("%dist_diff first -r 0,1").text
 
 
 def test_show(notebook):

@@ -202,6 +202,35 @@ def test_diff_finds_what_differs_by_how_much_and_where_nan_is(session):
         session.diff("no_such_name")
 
 
+def test_diff_labels_several_values_as_they_were_written(session):
+    session.run("model = torch.nn.Linear(1, 1, bias=False)\nmodel.weight.data.fill_(rank)\nsteps = [rank, 0]")
+    assert [entry.path for entry in session.diff("model, steps[0], steps[1]").entries] == ["model.weight", "steps[0]"]
+
+
+@pytest.mark.parametrize(
+    ("expression", "problem"),
+    [
+        ("some", "on rank 1, `some` is not defined"),
+        ("(dist.barrier(), some)", "on rank 1, `some` is not defined"),
+        ("table['key']", "on ranks 1-2, KeyError: 'key'"),
+    ],
+)
+def test_a_diff_of_what_some_ranks_lack_is_refused_and_is_no_fault(session, expression, problem):
+    session.run("table = {} if rank else {'key': 1}\nif rank != 1: some = 1")
+    earlier = session.last_report
+    with pytest.raises(nbdist.OptionError) as caught:
+        session.diff(expression)
+    assert problem in str(caught.value) and session.last_report is earlier
+    assert session.diff("world_size").entries == ()
+
+
+@pytest.mark.parametrize("before", ["0", "dist.barrier()"])
+def test_a_diff_that_fails_while_its_peers_communicate_reports_that_error(session, before):
+    with pytest.raises(nbdist.RankError, match="rank 1 raised ZeroDivisionError"):
+        session.diff(f"{before}, 1 / (rank - 1), dist.barrier()")
+    assert session.diff("world_size").entries == ()
+
+
 def test_diff_looks_inside_objects_and_names_what_it_cannot_compare(session):
     session.run("""
 import threading, types

@@ -71,7 +71,7 @@ class Case(NamedTuple):
 WRONG = {
     "the input": Case(
         "fit(DDP(build(nn.BatchNorm1d(8), nn.ReLU(inplace=True))), bad_input)",
-        ("NaN came with the input of `net`, on rank 1 in step 3", "argument 1"),
+        ("rank 1 raised CheckFailed: NaN came with the input of `net`, in step 3", "argument 1"),
     ),
     "an input in a dataclass": Case(
         "Batch = dataclasses.make_dataclass('Batch', ['rows'])\n"
@@ -105,7 +105,7 @@ WRONG = {
     },
     "FSDP": Case("fit(fully_shard(build(root_of_zero()), mesh=mesh()))", ("backward pass of module `1`",)),
     "tensor parallelism": Case("fit(split(build(Apply(lambda x: x * bad()))))", ("forward pass of module `1`",)),
-    "a pipeline": Case(PIPELINE, ("forward pass of module `1`", "rank 0 in step 3"), (0,)),
+    "a pipeline": Case(PIPELINE, ("forward pass of module `1`", "in step 3"), (0,)),
     "under a scaler": Case("fit(DDP(build()), bad_input, torch.amp.GradScaler(device.type))", ("the input",)),
     "a scaler that skips in vain": Case(
         "fit(build(root_of_zero()), scaler=torch.amp.GradScaler(device.type, 2.0**-20))", ("SqrtBackward", "near 0")
@@ -126,12 +126,12 @@ WRONG = {
         "fit(net)\nif rank: opt.state[net.module[0].bias]['exp_avg'][0] = nan\n"
         "fresh = torch.optim.Adam(net.parameters())\n"
         "fresh.load_state_dict(opt.state_dict())\ntrain(net, fresh)",
-        ("already in the state of the optimizer `fresh`", "0.bias"),
+        ("already in the state of the optimizer `fresh`", "0.bias", "There is NaN or inf in"),
         is_harmless=False,
     ),
     "the weights": Case(
         "if rank: net.module[2].weight.data[0, 0] = nan\nfit(net)",
-        ("already in the weights of module `2`", "step 1"),
+        ("already in the weights of module `2`", "step 1", "There is NaN or inf in `net` on rank 1."),
         is_harmless=False,
     ),
     "a shard of the weights": Case(
@@ -187,6 +187,7 @@ def check_wrong(session, name):
     case = WRONG[name]
     error = failure_of(session, case.cell)
     assert tuple(error.report.blame) == case.blame and all(word in str(error) for word in case.words), error
+    assert case.is_harmless or "All variables are intact" not in str(error), error
     if case.is_harmless:
         session.run(f"{_IS_FINITE}is_armed = False\nagain(){_IS_FINITE}", check=True, timeout=PATIENCE)
 

@@ -10,7 +10,8 @@ from nbdist._client import expressions
 from nbdist._client.scripts import describe_script
 from nbdist._launch.options import Options
 from nbdist._magics import parsing, routing
-from nbdist._magics.expressions import assignments, has_assignment, split_off_ranks
+from nbdist._magics.assistance import expression_in_a_magic
+from nbdist._magics.expressions import assignments, has_assignment, split_off_ranks, with_commas
 from nbdist._protocol.observations import CODES
 
 
@@ -46,6 +47,49 @@ def test_ranks_are_told_from_the_expression(line, expression, ranks):
 )
 def test_an_assignment_is_told_from_its_look_alikes(line, assigns):
     assert has_assignment(line) == assigns
+
+
+@pytest.mark.parametrize(
+    ("line", "expression"),
+    [
+        ("model optimizer", "model, optimizer"),
+        (
+            "a, b c.d[0]  f(x, y) {k: v for k, v in z} # why not",
+            "a, b, c.d[0], f(x, y), {k: v for k, v in z} # why not",
+        ),
+        ("a if b else c d", "a if b else c, d"),
+        ("a - b", "a - b"),
+        ("a not in b", "a not in b"),
+        ("a if b", "a if b"),
+        ("f(a b)", "f(a b)"),
+    ],
+)
+def test_spaces_part_values_only_where_they_are_no_python(line, expression):
+    assert with_commas(line) == expression
+
+
+@pytest.mark.parametrize(
+    ("typed", "word"),
+    [
+        *((f"%dist_{name} a mo", "mo") for name in ("pull", "peek", "diff", "show", "save", "restore", "recover")),
+        ("%dist_verify f(a) --against g(mo", "g(mo"),
+        ("%dist_pull ", ""),
+        ("%dist_pull -r 0 ", ""),
+        ("%dist_push --from-rank 0 mo", "mo"),
+        ("%%rank 0 --watch=lo", "lo"),
+        ("%dist_run --watch 'a + lo", "a + lo"),
+        ("%dist_pull", None),
+        ("%dist_pull --ra", None),
+        ("%dist_pull a # wh", None),
+        ("%dist_push mo", None),
+        ("%dist_save model --to check", None),
+        ("%dist_run --watch 'a + b' tra", None),
+        ("%dist_diff a\nmo", None),
+    ],
+)
+def test_where_a_magic_takes_the_ranks_names(typed, word):
+    start = expression_in_a_magic(typed, len(typed))
+    assert (None if start is None else typed[start:]) == word
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nbdist._protocol.training import WEIGHTS, Part, Position, Survey, Training, quoted
+from nbdist._protocol.training import FROZEN, OPTIMIZER, WEIGHTS, Part, Position, Survey, Training, quoted
 from nbdist._torch import patches
 from nbdist._training.errors import brief
 from nbdist._training.models.adapters import ADAPTERS
@@ -16,8 +16,8 @@ from nbdist._training.models.parts import part_of_scaler, parts_of
 from nbdist._training.models.trainings import LocalPart, LocalTraining, Peers, name_of, trainings_in
 from nbdist._training.steps import Steps
 from nbdist._training.values import finder
-from nbdist._training.values.fingerprint import fingerprint
-from nbdist._training.values.tensors import is_finite, is_zero
+from nbdist._training.values.fingerprint import fingerprint, leaves_of
+from nbdist._training.values.tensors import is_finite, is_zero, local_part
 
 _FEATURES = ("steps", "hooks of optimizers", *(adapter.name for adapter in ADAPTERS))
 """The patches without which the state cannot be judged."""
@@ -44,17 +44,23 @@ class TrainingState:
             self._collect_trainings()
             self._collect_scalers()
 
-    def survey(self, suspects: Mapping[str, str], ran_on: bool) -> Survey:
-        """Describe the state for the coordinator. `suspects` says, by name, why a model's weights may be wrong."""
+    def survey(self, suspects: Mapping[str, str], ran_on: bool, expects_nan: bool = False) -> Survey:
+        """Describe the state for the coordinator. `suspects` says, by name, why a model's weights may be wrong.
+
+        Trained weights are always searched for NaN. The rest costs another pass, which is made only with a reason.
+        """
         described = []
+        with_nan: list[str] = []
         for training in self.trainings:
             with self._or_unchecked(quoted(training.name)):
                 described.append(self._describe(training, suspects))
+                if expects_nan or not described[-1].is_finite:
+                    with_nan += [name_of(self.found, part.holder) for part in training.parts if _holds_nan(part)]
         unchecked = list(self.unchecked)
         for feature, reason in patches.failed().items():
             if feature in _FEATURES and self.trainings:
                 unchecked.append(f"{feature}, which this version of torch hides ({reason})")
-        return Survey(tuple(described), tuple(unchecked), ran_on)
+        return Survey(tuple(described), tuple(unchecked), ran_on, tuple(dict.fromkeys(with_nan)))
 
     def _ask_adapters(self) -> None:
         for adapter in ADAPTERS:
@@ -126,6 +132,14 @@ class TrainingState:
             yield
         except Exception as error:
             self.unchecked.append(f"{what}, where the check failed ({brief(error)})")
+
+
+def _holds_nan(part: LocalPart) -> bool:
+    """Whether weights or an optimizer's state hold NaN or inf. As for --check, -inf passes for a mask."""
+    if part.key.kind not in (WEIGHTS, FROZEN, OPTIMIZER):
+        return False
+    tensors = [local_part(leaf) for leaf in leaves_of(part.read()).values() if isinstance(leaf, torch.Tensor)]
+    return any(not is_finite(each) and (each.isnan().any() or each.isposinf().any()) for each in tensors)
 
 
 def _total(positions: list[Position]) -> Position:

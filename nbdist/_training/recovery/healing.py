@@ -112,7 +112,7 @@ class Recovery:
             return True
         return False
 
-    def repair(self, request: Repair, around_reset: AbstractContextManager[None]) -> Repaired:
+    def repair(self, request: Repair, around_reset: AbstractContextManager[None], expects_nan: bool) -> Repaired:
         if request.generation is not None:
             if self._guard.groups:
                 self._tear_down()
@@ -122,12 +122,12 @@ class Recovery:
                 self._losses += resetting.reset(request, self._namespace, self._steps)
         lost = tuple(dict.fromkeys(self._losses))
         drops_gradients = resetting.drops_unused_gradients(self._steps)
-        return Repaired(self.survey(), lost, self._rebuilder.problem, drops_gradients=drops_gradients)
+        return Repaired(self.survey(expects_nan), lost, self._rebuilder.problem, drops_gradients=drops_gradients)
 
-    def survey(self) -> Survey:
+    def survey(self, expects_nan: bool = False) -> Survey:
         if self.gpu_is_lost():
             return Survey()
-        return TrainingState(self._namespace, self._steps).survey(self._suspects, self._ran_on)
+        return TrainingState(self._namespace, self._steps).survey(self._suspects, self._ran_on, expects_nan)
 
     def _tear_down(self) -> None:
         self._rebuilder.release()

@@ -194,7 +194,8 @@ class NanCheck(Check):
         when = f"step {step}"
         if self._passes_in_step > 1:
             when += f" (its backward pass {self._passes_in_step})"
-        text = f"{origin.what}, on rank {self._rank} in {when}.\n{origin.details}\n{origin.outlook}"
+        # The report names the rank that raises. Without it in the text, ranks that have found the same share a line.
+        text = f"{origin.what}, in {when}.\n{origin.details}\n{origin.outlook}"
         return Verdict([self._rank], text)
 
 

@@ -19,7 +19,7 @@ RELOAD = "Unless %dist_recover finds a sound replica, use %dist_restore, or make
 
 class Origin(NamedTuple):
     what: str
-    """The start of a sentence, to which the rank and the step are added."""
+    """The start of a sentence, to which the step is added."""
     details: str
     stack: SavedStack
     time: float

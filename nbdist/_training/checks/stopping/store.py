@@ -1,4 +1,4 @@
-"""The keys in the guard's store through which the ranks of one checked cell tell each other things."""
+"""The keys in the guard's store through which the ranks of one checked cell, or of a diff, tell each other things."""
 
 from __future__ import annotations
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn
 from nbdist._guard.guard import Guard, Released
 from nbdist._process import log
 from nbdist._process.background import poll
+from nbdist._protocol.ranks import name_ranks
 from nbdist._torch.autograd import in_backward
 from nbdist._training.checks.stopping.saved_stack import SavedStack
 from nbdist._training.checks.stopping.store import CellStore
@@ -48,9 +49,11 @@ class Verdicts:
         self.is_settled = True
         for rank in set(verdict.ranks) - {self._rank}:
             self._store.post(f"blamed/{rank}", verdict.text)
-        if self._rank not in verdict.ranks and self._any_raises(verdict.ranks):
+        if self._rank in verdict.ranks:
+            self._raise(verdict.text, stack)
+        if self._any_raises(verdict.ranks):
             raise Released(_ENDED_ELSEWHERE)
-        self._raise(verdict.text, stack)
+        self._raise(f"for {name_ranks(verdict.ranks)}: {verdict.text}", stack)
 
     def poll_for_blame(self) -> None:
         """Call `raise_if_blamed` now and then. This runs before each operation, and all through a wait for one."""
