@@ -280,7 +280,8 @@ def test_the_variables_of_the_functions_that_end_a_script_are_kept(tmp_path, poo
     session.run("mine = 'a cell'")
     for rate in (1, 2):
         session.run_script(tmp_path / "job.py", rate, timeout=PATIENCE)
-        assert session.pull("optimizer.defaults['lr'], model is models[-1]()") == [(rate, True)] * 2
+        assert session.pull("optimizer.defaults['lr'], rate, model is models[-1]()") == [(rate, rate, True)] * 2
+        session.run("rate += 10", ranks=1)
     assert session.pull("scale, main_scale, mine, main_mine", 0) == ("the script's", "main's", "a cell", "main's")
     assert (tmp_path / "job.py.1").read_text() == "written"
     with pytest.raises(nbdist.RankError, match="rate < 3"):

@@ -107,12 +107,14 @@ class FunctionVariables:
             present = self._namespace if name in self._namespace else earlier
             if name in _OF_EVERY_RANK or (name in present and present[name] is value):
                 continue
-            other_name = f"{function}_{name}"
             if self._is_free(name, earlier):
                 self._set(name, value)
-            elif self._is_free(other_name, earlier):
-                self._set(other_name, value)
-                renamed[name] = other_name
+                continue
+            other_name = f"{function}_{name}"
+            while not self._is_free(other_name, earlier):
+                other_name += "_"
+            self._set(other_name, value)
+            renamed[name] = other_name
         if renamed:
             self._notice(
                 f"The ranks have {listed(renamed)} already, so look for the script's under {listed(renamed.values())}."
@@ -121,7 +123,12 @@ class FunctionVariables:
     def _is_free(self, name: str, earlier: dict[str, Any]) -> bool:
         if name in self._namespace:
             return False
-        return name not in earlier or self._left_earlier.get(name) == id(earlier[name])
+        if name not in earlier:
+            return True
+        if name not in self._left_earlier:
+            return False
+        # A counter is still the script's after %dist_recover, or a cell that trained on, has moved it.
+        return self._left_earlier[name] == id(earlier[name]) or isinstance(earlier[name], (int, float))
 
     def _set(self, name: str, value: object) -> None:
         self._namespace[name] = value
