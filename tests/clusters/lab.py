@@ -12,12 +12,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import psutil
-from jupyter_client.manager import KernelManager
 
 from support import is_running, require, wait_until
 from support.notebook import Notebook
@@ -153,15 +150,13 @@ class Lab:
         )
 
     def notebook(self, folder, **env):
-        """A kernel on the login host. Its ports are Unix sockets, which reach across namespaces."""
+        """A kernel on the login host."""
         python = self.folder / "login-python"
         inside = shlex.join(self.login.inside("env", "-C")) + f' "$PWD" {shlex.quote(sys.executable)} "$@"'
         python.write_text(f"#!/bin/sh\nexec {inside}\n")
         python.chmod(0o755)
         env = {**self.env, "TMPDIR": str(self.scratch("login")), **env}
-        manager = partial(KernelManager, transport="ipc", ip=tempfile.mkdtemp(dir=self.folder) + "/kernel")
-        with mock.patch("support.notebook.KernelManager", manager):
-            notebook = Notebook(folder, env, str(python))
+        notebook = Notebook(folder, env, str(python))
         notebook.run("%load_ext nbdist")
         return notebook
 

@@ -5,6 +5,7 @@ import os
 import queue
 import re
 import sys
+import tempfile
 import time
 
 import psutil
@@ -66,7 +67,9 @@ class Cell:
 class Notebook:
     def __init__(self, folder, env=None, python=sys.executable):
         self.folder = folder
-        self.manager = KernelManager()
+        # Unix sockets reach across namespaces. And Jupyter picks a TCP port before it binds it, which can collide.
+        self._sockets = tempfile.TemporaryDirectory(prefix="kernel")
+        self.manager = KernelManager(transport="ipc", ip=f"{self._sockets.name}/k")
         command = [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=command, language="python")
         # Under PYTEST_CURRENT_TEST, ipykernel captures output differently than for a user.
@@ -135,6 +138,7 @@ class Notebook:
         self.client.stop_channels()
         with contextlib.suppress(RuntimeError):  # a test has killed it
             self.manager.shutdown_kernel(now=True)
+        self._sockets.cleanup()
 
     def __enter__(self):
         return self
