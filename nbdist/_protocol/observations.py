@@ -109,6 +109,8 @@ class Copies:
     """The groups in which the user's collectives move activations, so that each rank may hold a part of a layer."""
     is_stage: bool = False
     """A backward pass began at something other than a loss, as in a pipeline."""
+    is_model: bool = True
+    """Otherwise they belong to no module, and their subject is the optimizer."""
     is_own: bool = False
     """DDP or FSDP has been told to leave them alone, as with experts."""
     is_averaged: bool = False
@@ -164,7 +166,9 @@ class Split:
 @message
 class SplitLoader:
     key: str
-    subject: Subject
+    name: str
+    """Its variable, if it has a global one."""
+    place: str
     splits: tuple[Split, ...]
     """The innermost first."""
     is_recent: bool = False
@@ -215,6 +219,8 @@ class SavedShards:
     """The keys of the values that DTensor or FSDP has sharded."""
     parts: int = 0
     """How many ranks have different shards of those."""
+    holders: tuple[int, ...] = ()
+    """The ranks that have the same shards as this one, if a mesh says so."""
     undeclared: tuple[tuple[str, Subject, str], ...] = ()
     """The key, model and parameter of each value that belongs to some `Copies`."""
     has_gathered: bool = False

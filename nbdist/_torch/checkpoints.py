@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -122,3 +123,9 @@ def _describe_load(planner: Any) -> DcpLoad:
         tensors=frozenset(key for key, entry in entries.items() if hasattr(entry, "chunks")),
         identity=str(getattr(metadata.storage_meta, "save_id", "")),
     )
+
+
+def is_in_dcp(frame: FrameType) -> bool:
+    """Whether this is a frame of a function such as `set_model_state_dict`, or of the decorator around it."""
+    module = frame.f_globals.get("__name__", "")
+    return module in ("torch.distributed.checkpoint.state_dict", "torch.utils._contextlib")

@@ -33,6 +33,7 @@ class Pass:
         self.batches = 0
         self.is_exhausted = False
         self.first_indices: object = None
+        self.second_indices: object = None
         self.shuffling: Shuffling | None = None
         self.backward_passes = 0
         """How many backward passes began while this pass had given the latest batch."""
@@ -105,7 +106,10 @@ class Loaders:
     @untraced
     def note_indices(self, iterator: object, indices: object) -> None:
         current = self._by_iterator.get(iterator)
-        if current is None or current.first_indices is not None:
+        if current is None or current.second_indices is not None:
+            return
+        if current.first_indices is not None:
+            current.second_indices = indices
             return
         current.first_indices = indices
         sampler = sampler_of(current.loader())

@@ -57,6 +57,8 @@ class Steps:
         """When the last backward pass began."""
         self.has_run_backward = False
         """Whether the latest cell has run a backward pass. `Trainings.begin_step_anew` resets it."""
+        self.latest_optimizer: Callable[[], Any] = lambda: None
+        """A weak reference to the optimizer that last ended a step."""
         self.pace = Pace()
         self.safe_points = SafePoints()
         self._histories: dict[int, History] = {}
@@ -101,6 +103,12 @@ class Steps:
     @property
     def is_in_step(self) -> bool:
         return bool(self._calls.stack)
+
+    @property
+    def stepping(self) -> torch.optim.Optimizer | None:
+        """The optimizer whose own code is running on this thread, apart from a closure."""
+        owners = (call.owner for call in self._calls.stack if call.has_begun)
+        return next((owner for owner in owners if isinstance(owner, torch.optim.Optimizer)), None)
 
     @property
     def has_stepped(self) -> bool:
@@ -231,6 +239,7 @@ class Steps:
         if not isinstance(owner, torch.optim.Optimizer):
             return
         self.last_update = history.ended
+        self.latest_optimizer = weakref.ref(owner)
         if self._takes_samples:
             history.samples.append(_take_sample(history.position, owner))
         if not _any_has_begun(outer_calls):

@@ -225,6 +225,19 @@ WRONG = {
     "data that is split, and no gradient averaged": Case(
         PLAIN + f"train(net, opt, {SPLIT})", "diverged", ("split their data",)
     ),
+    "batches that are cut up, and no gradient averaged": Case(
+        PLAIN + "train(net, opt, [[x.chunk(world_size)[rank]] for x in rows.tensors[0].to(device).split(8)])",
+        "diverged",
+        ("split their data",),
+    ),
+    "a loss that one helper adds up after a time": Case(
+        PLAIN + "by_hand(net, opt, after=lambda loss, n: [log(each, n) for each in (loss * 0 + n, loss / 2)])",
+        "diverged",
+        ("average a loss",),
+    ),
+    "gradients averaged after the step": Case(
+        PLAIN + "by_hand(net, opt, after=lambda *given: [gradients(net), log(*given)])", "diverged", ("before a step",)
+    ),
     "a layer left out of the average": Case(
         PLAIN + "by_hand(net, opt, lambda model: gradients(model[0]))",
         "diverged",
@@ -315,6 +328,19 @@ WRONG = {
         ("exp_avg",),
         FSDP1 + "state = FSDP.optim_state_dict(net, opt)\nif rank == 0: torch.save(state, f'{folder}/opt.pt')",
     ),
+    "the state of an optimizer that scatters, saved by one rank": Case(
+        """
+class Scattering(torch.optim.SGD):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            part = self.state[p].setdefault("moment", p.new_empty(p.numel() // world_size))
+            dist.reduce_scatter_tensor(part, p.grad.flatten())
+net = build()
+train(net, opt := Scattering(net.parameters()))
+if rank == 0: torch.save(opt.state_dict(), f"{folder}/opt.pt")""",
+        "lost-shard",
+        ("state.0.moment",),
+    ),
     "models of a sweep saved to one file": Case(
         APART + "torch.save(net.state_dict(), f'{folder}/net.pt')", "lost-shard", ("2.weight   differ", "one file")
     ),
@@ -399,6 +425,30 @@ for (x,) in batches():
     "by_hand(net, torch.optim.SGD(net.parameters(), 0.1, weight_decay=rank), after=log)",
     "runs on own data that compare their losses once": PLAIN + "by_hand(net, opt)\n"
     "for name in 'ab': dist.all_reduce(torch.ones(1, device=device))",
+    "runs that add up their times": PLAIN
+    + "by_hand(net, opt, after=lambda loss, number: log(torch.rand((), generator=own).to(device), number))",
+    "a sweep of dropout that prints its mean loss": "net = build(nn.Dropout(0.1 + 0.1 * rank))\n"
+    "by_hand(net, sgd(net), after=log)",
+    "shards that began equal": "net = build(nn.LayerNorm(8)).requires_grad_(False)\nnet[1].requires_grad_(True)\n"
+    "fully_shard(net, mesh=mesh())\nby_hand(net, torch.optim.SGD(net[1].parameters(), 0.1), after=log)",
+    "federated rounds on new copies": """
+server = build()
+for _ in range(3):
+    client = copy.deepcopy(server)
+    by_hand(client, sgd(client), after=log)
+    average(client.state_dict().values())
+    server.load_state_dict(client.state_dict())""",
+    "a row-parallel layer from one seed": """
+class Sum(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: [x := x.clone(), dist.all_reduce(x)][0])
+    backward = staticmethod(lambda context, gradient: gradient)
+torch.manual_seed(0)
+net = nn.Linear(2, 4, bias=False).to(device)
+by_hand(lambda x: Sum.apply(net(x.chunk(2, 1)[rank])), sgd(net), after=log, data=DataLoader(rows, 8))""",
+    "a sampler that repeats each batch, with workers": "twice = [[n, n + 1] for n in range(0, 16, 2) for _ in 'ab']\n"
+    "for batch in DataLoader(rows, batch_sampler=twice, num_workers=2): pass",
+    "the best of each round, in one file": APART + "for turn in range(2):\n    train(net, opt)\n"
+    "    if rank == turn: torch.save(net.state_dict(), f'{folder}/best.pt')",
     "an ensemble": APART + f"by_hand(net, opt, after=log, data={SPLIT})",
     "local SGD by parameter": PLAIN + "def after(loss, number):\n    log(loss, number)\n"
     "    if number == 4: average(p.data for p in net.parameters())\nby_hand(net, opt, after=after)",

@@ -6,6 +6,7 @@ import pytest
 
 from nbdist._diagnosis.warnings import parts_in, suspicions
 from nbdist._diagnosis.warnings.data import workers_repeat
+from nbdist._diagnosis.warnings.losses import Sum, follows_the_loss
 from nbdist._protocol.observations import (
     VALUES_OF_A_PARAMETER,
     Copies,
@@ -111,7 +112,7 @@ def test_on_a_mesh_only_the_ranks_with_one_shard_are_compared():
     def of(rank):
         return copies(1.0 + rank % 2, 5.0 + rank, ties=(Tie("loss", FOUR),), exchanges=(FOUR[rank & 2 :][:2],))
 
-    assert found([of(rank) for rank in FOUR]) == [("diverged", "loss", [0, 2])]
+    assert found([of(rank) for rank in FOUR]) == [("diverged", "loss", [0, 2]), ("diverged", "loss", [1, 3])]
 
 
 @pytest.mark.parametrize(("seconds", "steps", "is_warned"), [(10, 5000, False), (600, 500, False), (600, 5000, True)])
@@ -132,6 +133,24 @@ def test_a_running_cell_gives_local_sgd_time_to_average(seconds, steps, is_warne
 )
 def test_what_could_be_weights(sent, is_weights):
     assert could_be_weights(sent, [(8, 4), (8,), (2, 8), (2,)]) == is_weights
+
+
+LOSSES = [8.0, 5.0, 3.0, 2.5, 2.0]
+
+
+@table(
+    ("first", "second", "is_loss"),
+    {
+        "each step's, scaled": (Sum([4.0], 1), Sum([2.5], 2), True),
+        "before its pass": (Sum([8.0], 0), Sum([5.0], 1), True),
+        "an epoch's sum, beside a count": (Sum([16.0, 13.0], 2), Sum([16.0, 5.5], 4), True),
+        "the mean so far": (Sum([6.5], 2), Sum([4.625], 4), True),
+        "a flag": (Sum([0.0], 1), Sum([0.0], 2), False),
+        "a time": (Sum([0.31], 1), Sum([0.29], 2), False),
+    },
+)
+def test_a_sum_is_of_the_loss_if_it_follows_it(first, second, is_loss):
+    assert follows_the_loss(first, second, LOSSES, rounding=1e-7) == is_loss
 
 
 # Saves
@@ -166,6 +185,7 @@ EXPERTS = parts_in(dict(enumerate([each] for each in unequal(is_own=True))))
         ),
         "shards of one rank": ([shards(), []], "shards", [0]),
         "shards in one file": ([shards(), shards()], "shards", [0, 1]),
+        "one shard, by both of its holders": ([shards(each, holders=PAIR) for each in "ab"], "shards", [0, 1]),
         "two shards of four": ([shards("a", parts=4), shards("b", parts=4)], "shards", [0, 1]),
         "experts of one rank": ([shards(**OF_NET), []], "shards", [0]),
     },
@@ -241,6 +261,7 @@ def test_a_lenient_load_under_another_prefix_is_a_mistake():
     {
         "nothing matches": (["model", "opt"], ["a"], ["model", "opt"], ["model", "opt"]),
         "one compiled part": (["a", "b._orig_mod.c"], ["b.c"], ["b._orig_mod.c"], ["b._orig_mod.c"]),
+        "a layer in an adapter": (["a", "b.weight"], ["b.base_layer.weight"], ["b.weight"], ["b.weight"]),
         "another head": (["a", "head"], ["classifier"], ["head"], []),
         "only an adapter": (["lora"], ["a"], [], []),
     },
@@ -261,7 +282,7 @@ def test_a_key_is_lost_only_if_no_rank_has_loaded_it():
 
 
 def loader(*splits):
-    return SplitLoader("key", Subject("loader", 1), splits)
+    return SplitLoader("key", "loader", "In[3], line 1", splits)
 
 
 def sampler(share, shares=2):

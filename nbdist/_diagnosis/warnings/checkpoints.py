@@ -22,6 +22,8 @@ _FIXES_OF_LOADS = {
     "the right shape for each.",
     "wrapper": "The keys differ from those that were asked for only by a wrapper's prefix, such as `module.`. Save and "
     "load with `get_state_dict`, whose keys have none.",
+    "nothing": "The checkpoint has none of the keys that were asked for, and `allow_partial_load` hides that. Nest the "
+    "state as it was when it was saved.",
     "absent": "dcp.load fills only the keys that it is given, and these were not among them. Check that what you load "
     "into is built like what was saved.",
 }
@@ -86,7 +88,7 @@ def _word_collision(saves: Mapping[int, Save], keys: Sequence[str]) -> Suspicion
     return suspicion(
         "lost-shard",
         first.function,
-        dict.fromkeys(saves, keys[0]),
+        dict.fromkeys(saves, (keys[0], first.path)),
         f"{_name_call(first.function, first.place)} kept only one rank's value of what differs between the ranks.",
         f"  {some_of(keys)}   differ on {name_ranks(saves)}\n  saved to {first.path}",
         cause,
@@ -102,7 +104,7 @@ def _unsaved_shards(facts: Mapping[int, Sequence[Fact]], earlier: Parts, has_end
     saves = [(rank, save) for rank, save in saves if save.shards or _undeclared_parts(rank, save, parts)]
     writers = {rank for rank, _ in saves}
     files = {save.file for _, save in saves}
-    kept = min(len(writers), len(files))
+    kept = min(len(writers), len(files), len({save.holders or rank for rank, save in saves}))
     for rank, save in saves:
         is_undeclared = not save.shards
         needed = 2 if is_undeclared else save.parts
@@ -112,8 +114,8 @@ def _unsaved_shards(facts: Mapping[int, Sequence[Fact]], earlier: Parts, has_end
         if len(writers) > len(files):
             why = f"{name_ranks(writers).capitalize()} wrote to one file, so it has the part of only one."
         else:
-            why = f"Only {name_ranks(writers)} saved any, so the other ranks' parts are in no file."
-        if is_undeclared:
+            why = f"Only {name_ranks(writers)} saved any in this cell, which is {kept} of the parts."
+        if is_undeclared or not save.holders:
             fix = "Have each rank save to a file of its own, or gather the parts first."
         else:
             fix = "Call dcp.save on every rank, or gather whole tensors first, with `get_state_dict` and its option "
@@ -121,7 +123,7 @@ def _unsaved_shards(facts: Mapping[int, Sequence[Fact]], earlier: Parts, has_end
         yield suspicion(
             "lost-shard",
             "shards",
-            dict.fromkeys(writers, keys[0]),
+            dict.fromkeys(writers, (keys[0], save.path)),
             f"{_name_call('torch.save', save.place)} kept only a part of what is split among the ranks.",
             f"  {some_of(keys)}   each rank has its own part\n  saved to {save.path}",
             f"{why} {fix}",
@@ -154,7 +156,7 @@ def of_loads(facts: Mapping[int, Sequence[Fact]], has_ended: bool) -> Iterator[S
             yield suspicion(
                 "partial-load",
                 cause,
-                dict.fromkeys(ranks, keys[0]),
+                dict.fromkeys(ranks, (keys[0], loads[min(ranks)].key)),
                 f"{_name_call('dcp.load', loads[min(ranks)].place)} skipped state that the checkpoint holds.",
                 f"  {some_of(keys)}   were loaded by no rank",
                 _FIXES_OF_LOADS[cause],

@@ -14,7 +14,7 @@ from nbdist._protocol.training import quoted
 Ranks = tuple[int, ...]
 
 _STRONGEST_FIRST = ("plan", "wrapper", "gradients", "loss", "data")
-_AVERAGE = "Wrap the model in DDP, or all_reduce each gradient before the step."
+_AVERAGE = "Use DDP or FSDP, or all_reduce each gradient."
 _START_AGAIN = "Then start again from equal weights."
 
 
@@ -30,11 +30,13 @@ def of_copies(facts: Mapping[int, Sequence[Fact]], label: str, seconds: float, h
     for copies in by_key(facts, Copies):
         if any(each.is_averaged or each.is_own for each in copies.values()):
             continue
+        named: set[int] = set()
         for claim in _claims(copies):
-            found = _judge({rank: copies[rank] for rank in claim.ranks}, claim, label, seconds, has_ended)
-            if found is not None:
-                yield found
-                break
+            if named.isdisjoint(claim.ranks):
+                found = _judge({rank: copies[rank] for rank in claim.ranks}, claim, label, seconds, has_ended)
+                if found is not None:
+                    named.update(claim.ranks)
+                    yield found
 
 
 def _claims(copies: Mapping[int, Copies]) -> Iterator[_Claim]:
@@ -110,15 +112,17 @@ def _judge(group: Mapping[int, Copies], claim: _Claim, label: str, seconds: floa
         "diverged",
         cause.key,
         {rank: each.subject for rank, each in replicas.items()},
-        f"the ranks train different copies of {_name_what_differs(first, list(gaps), claim)}.",
+        f"the ranks train different copies of {_name_what_differs(next(iter(group.values())), list(gaps), claim)}.",
         drift.describe_evidence(first.parameters, gaps, history, label, drift.TOLERANCE),
         cause.text,
     )
 
 
-def _name_what_differs(replica: Replica, differing: Sequence[str], claim: _Claim) -> str:
-    name = quoted(replica.subject.name)
-    is_whole = claim.kind not in ("plan", "wrapper") and len(differing) == len(replica.parameters)
+def _name_what_differs(copies: Copies, differing: Sequence[str], claim: _Claim) -> str:
+    name = quoted(copies.replica.subject.name)
+    if not copies.is_model:
+        return f"some parameters that {name} steps"
+    is_whole = claim.kind not in ("plan", "wrapper") and 2 * len(differing) > len(copies.replica.parameters)
     return name if is_whole else f"some parameters of {name}"
 
 
@@ -128,10 +132,10 @@ def _cause(
     began_equal = len({each.origin for each in group.values()}) == 1
     if claim.kind == "plan":
         whole = "The tensor-parallel plan leaves these layers whole, and nothing keeps the ranks' copies equal."
-        if not began_equal:
+        if not began_equal and all(each.origin for each in group.values()):
             fix = "Build the model with one seed on all ranks, or broadcast these layers, before you train."
-            return drift.Cause("plan-start", f"{whole} They differed from the start. {fix}")
-        why = "They began equal, so their gradients or updates differ."
+            return drift.Cause("plan-start", f"{whole} Some differed from the start. {fix}")
+        why = "Their gradients or updates differ."
         fix = "Give these ranks the same batches and the same seed for dropout, or all_reduce these gradients."
         return drift.Cause("plan", f"{whole} {why} {fix}")
     if claim.kind == "reduced" and not began_equal and _differed_at_first(group, differing, history):
@@ -156,10 +160,11 @@ def _explain(group: Mapping[int, Copies], claim: _Claim) -> str:
     if claim.kind == "gradients" or any(each.reductions for each in group.values()):
         return (
             "They began equal, and your code reduces gradients, yet these get other updates on each rank. Check that "
-            "the average reaches the `.grad` of every parameter before the step."
+            "the average is over all these ranks, and reaches the `.grad` of every parameter before the step."
         )
     sign = "average a loss" if claim.kind == "loss" else "split their data"
-    return f"They began equal and the ranks {sign}, but nbdist saw nothing average their gradients. {_AVERAGE}"
+    missing = "nbdist saw nothing average their gradients before a step"
+    return f"They began equal and the ranks {sign}, but {missing}. {_AVERAGE}"
 
 
 def _differed_at_first(group: Mapping[int, Copies], names: Sequence[str], history: Sequence[drift.Samples]) -> bool:

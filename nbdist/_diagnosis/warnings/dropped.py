@@ -13,7 +13,8 @@ _OF_ACCELERATE = ("BatchSamplerShard", "IterableDatasetShard")
 
 
 def of_loaders(facts: Mapping[int, Sequence[Fact]], has_ended: bool) -> Iterator[Suspicion]:
-    for loaders in by_key(facts, SplitLoader):
+    alike = by_key(facts, SplitLoader)
+    for loaders in alike:
         if not has_ended and any(each.is_recent for each in loaders.values()):
             continue
         first = next(iter(loaders.values()))
@@ -25,9 +26,24 @@ def of_loaders(facts: Mapping[int, Sequence[Fact]], has_ended: bool) -> Iterator
         if not varying or taken >= shares:
             continue
         splits = [column[0] for column in varying]
-        subjects = {rank: each.subject for rank, each in loaders.items()}
-        title = f"{quoted(first.subject.name)} leaves {1 - taken / shares:.0%} of its data to no rank, in each epoch."
+        if len(splits) == 1 and _takes_other_shares_later(loaders, alike):
+            continue
+        subjects = dict.fromkeys(loaders, (first.name, *(split.by for split in splits)))
+        title = f"{_name_loader(first)} leaves {1 - taken / shares:.0%} of its data to no rank, in each epoch."
         yield suspicion("dropped-data", str(len(splits)), subjects, title, _explain(splits, taken))
+
+
+def _takes_other_shares_later(loaders: Mapping[int, SplitLoader], alike: Sequence[Mapping[int, SplitLoader]]) -> bool:
+    """Whether a rank moves from share to share, as when each round of federated learning picks other clients."""
+    rank, loader = next(iter(loaders.items()))
+    others = [each[rank] for each in alike if rank in each and each[rank].place == loader.place]
+    return len({other.splits for other in others if other.splits[-1].shares == loader.splits[-1].shares}) > 1
+
+
+def _name_loader(loader: SplitLoader) -> str:
+    if loader.name:
+        return quoted(loader.name)
+    return f"the loader ({loader.place})" if loader.place else "a loader"
 
 
 def _count_shares(column: Sequence[Split]) -> int:

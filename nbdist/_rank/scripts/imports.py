@@ -74,9 +74,18 @@ class Imports:
         """Forget all of the user's modules, since an unchanged one may hold names from an edited one."""
         if self._must_run_again or any(_stamp(file) != stamp for file, stamp in self._stamps.values()):
             for name in self._stamps:
-                sys.modules.pop(name, None)
+                _forget(name)
             self._stamps.clear()
         self._must_run_again = False
+
+
+def _forget(name: str) -> None:
+    """Take a module out of its package too. A folder without `__init__.py` stays imported, and would hand it out."""
+    module = sys.modules.pop(name, None)
+    package, _, child = name.rpartition(".")
+    members = getattr(sys.modules.get(package), "__dict__", {})
+    if module is not None and members.get(child) is module:
+        del members[child]
 
 
 def is_library(package: str) -> bool:

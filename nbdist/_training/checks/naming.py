@@ -6,7 +6,7 @@ import itertools
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -66,12 +66,10 @@ def without_wrappers(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in modules.WRAPPED_CHILDREN)
 
 
-def variable_names(values: Iterable[object]) -> dict[int, str]:
-    """Return the names of those values that are global variables of the user's running code, by their ids."""
+def global_variables() -> list[tuple[str, Any]]:
+    """Return the global variables of the user's code that is running."""
     frame, _, _ = call_sites.find_issuer(sys._getframe(1))
-    wanted = {id(value) for value in values}
-    variables = [] if frame is None else list(frame.f_globals.items())
-    return {id(value): name for name, value in reversed(variables) if id(value) in wanted}
+    return [] if frame is None else list(frame.f_globals.items())
 
 
 def users_place() -> str:

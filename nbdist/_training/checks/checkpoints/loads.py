@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import math
@@ -16,7 +17,7 @@ import torch
 
 from nbdist._process.frames import PACKAGE, is_user_file
 from nbdist._protocol.observations import Fact, Load, UnusedWeights
-from nbdist._torch.checkpoints import DcpLoad
+from nbdist._torch.checkpoints import DcpLoad, is_in_dcp
 from nbdist._training import events
 from nbdist._training.checks.base import AT_RISK, MAX_SAMPLED, Cell, Check, is_recent
 from nbdist._training.checks.checkpoints.skipped import skipped_by_mistake, unused_by_mistake
@@ -33,6 +34,7 @@ class PartialLoadCheck(Check):
         self._namer = cell.namer
         self._loads: dict[str, tuple[Load, float]] = {}
         self._unused: weakref.WeakKeyDictionary[torch.nn.Module, UnusedWeights] = weakref.WeakKeyDictionary()
+        self._loaded: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         cell.keep(events.dcp_loading.subscribe(self._note_dcp_load, AT_RISK))
         cell.keep(events.loading_weights.subscribe(self._before_load, AT_RISK))
 
@@ -58,20 +60,27 @@ class PartialLoadCheck(Check):
         self._loads[checkpoint] = (found, time.monotonic())
 
     def _excuse_chosen_keys(self, load: DcpLoad, causes: dict[str, str]) -> None:
-        """A state dict has all the parameters of its model, so the user has taken out any that it lacks."""
-        asked_for = {without_wrappers(str(load.stored[key][-1])) for key in load.asked_for & load.tensors}
+        """An absent key is a mistake only among a model's weights, and only if that model lacks it.
+
+        A state dict has all the parameters of its model, so the user has taken out any others.
+        """
         models = [_names_in(model) for model in self._namer.all_models()]
-        fitting = [names for names in models if not asked_for.isdisjoint(names)]
-        if not fitting:
-            return
-        # The model that was saved may still be there, beside the one that is being loaded.
-        closest = min(fitting, key=lambda names: (-len(names & asked_for), len(names)))
+        asked_for = collections.defaultdict(set)
+        for key in load.asked_for & load.tensors:
+            *holder, name = load.stored[key]
+            asked_for[tuple(holder)].add(without_wrappers(str(name)))
+        closest = {holder: _closest(models, names) for holder, names in asked_for.items()}
         for key, cause in list(causes.items()):
-            if cause == "absent" and without_wrappers(str(load.stored[key][-1])) in closest:
+            *holder, name = load.stored[key]
+            model = closest.get(tuple(holder))
+            if cause == "absent" and (not model or without_wrappers(str(name)) in model):
                 del causes[key]
 
     def _before_load(self, module: torch.nn.Module, state: object) -> Callable[[Any], None] | None:
-        """Only the user's own calls count. A library may try several spellings of the keys, or load in pieces."""
+        """Only the user's own calls count, also through `set_state_dict`.
+
+        A library may try several spellings of the keys, or load in pieces.
+        """
         if not isinstance(state, Mapping) or not _is_called_by_the_user():
             return None
         return functools.partial(self._after_load, module, list(state))
@@ -80,11 +89,12 @@ class PartialLoadCheck(Check):
         if result is None:
             return
         missing = list(result.missing_keys)
-        unused = unused_by_mistake(given, missing, result.unexpected_keys)
+        unused = unused_by_mistake(given, missing, result.unexpected_keys, is_first_load=module not in self._loaded)
         if unused:
             subject = self._namer.subject_of(module)
             self._unused[module] = UnusedWeights(subject, users_place(), tuple(unused), missing[0])
-        elif given:
+        elif len(given) > len(result.unexpected_keys):
+            self._loaded.add(module)
             self._forget_what_is_loaded({id(each) for each in module.parameters()})
 
     def _forget_what_is_loaded(self, parameters: set[int]) -> None:
@@ -94,6 +104,12 @@ class PartialLoadCheck(Check):
                 del self._unused[module]
 
 
+def _closest(models: list[set[str]], names: set[str]) -> set[str] | None:
+    """Return the smallest model that has the most of these names. The one that was saved may still be there too."""
+    fitting = [model for model in models if not names.isdisjoint(model)]
+    return min(fitting, key=lambda model: (-len(model & names), len(model)), default=None)
+
+
 def _names_in(model: torch.nn.Module) -> set[str]:
     named = (*model.named_parameters(), *model.named_buffers())
     return {without_wrappers(name) for name, _ in named}
@@ -101,6 +117,6 @@ def _names_in(model: torch.nn.Module) -> set[str]:
 
 def _is_called_by_the_user() -> bool:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
+    while frame is not None and (frame.f_code.co_filename.startswith(PACKAGE) or is_in_dcp(frame)):
         frame = frame.f_back
     return frame is not None and is_user_file(frame.f_code.co_filename)

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from nbdist._protocol.observations import Fact, Save, SavedShards, Subject
-from nbdist._torch import fsdp1
+from nbdist._protocol.observations import Fact, Save, SavedShards, SavedValue, Subject
+from nbdist._torch import ddp, fsdp1
 from nbdist._torch.checkpoints import DcpSave
 from nbdist._torch.tensors import has_storage, is_dtensor
 from nbdist._training import events
@@ -69,28 +69,30 @@ class LostShardCheck(Check):
         if number and len(saved.ranks) > 1:
             leaves = [(key, value) for key, value in leaves_of(saved.state) if _parts_of(value) < len(saved.ranks)]
             key = digest((saved.ranks, number))
-            self._saves.append(Save(key, "dcp.save", users_place(), saved.path, describe_values(leaves)))
+            self._saves.append(Save(key, "dcp.save", users_place(), saved.path, _describe(leaves)))
 
     def _before_torch_save(self, state: object, file: object, pickler: object) -> Callable[[bool | None], None] | None:
-        """Pass over what goes to memory, the tensors that dcp writes one by one, and the saves of child processes."""
+        """Pass over what goes to memory or is appended, the tensors that dcp writes, and child processes' saves."""
         is_named = isinstance(file, (str, os.PathLike))
         path = file if is_named else getattr(file, "name", None)
         if not isinstance(path, (str, os.PathLike)) or os.getpid() != self._pid:
             return None
-        if not is_named and type(state) is torch.Tensor:
+        if not is_named and (type(state) is torch.Tensor or "a" in str(getattr(file, "mode", ""))):
             return None
         return functools.partial(self._after_torch_save, state, os.fsdecode(path))
 
     def _after_torch_save(self, state: object, path: str, has_written: bool | None) -> None:
-        if not has_written:
+        if not has_written or path == os.devnull:
             return
         place = users_place()
         leaves = leaves_of(state)
         file = f"{socket.gethostname()}:{os.path.realpath(path)}"
         if self._count(place):
-            self._counts[file] += 1
-            key = digest((file, place, self._counts[file]))
-            self._saves.append(Save(key, "torch.save", place, path, describe_values(leaves)))
+            # Ranks that write one file after different steps, such as the best of each round, replace it on purpose.
+            moment = (file, place, self._cell.steps.pace.count)
+            self._counts[moment] += 1
+            key = digest((moment, self._counts[moment]))
+            self._saves.append(Save(key, "torch.save", place, path, _describe(leaves)))
         layout = (place, digest([key for key, _ in leaves]))
         if layout not in self._layouts and len(self._layouts) < _MAX_LAYOUTS:
             self._layouts.add(layout)
@@ -100,6 +102,10 @@ class LostShardCheck(Check):
         by_memory = {_memory_of(value): key for key, value in leaves if _is_dense(value)}
         parts = {key: _parts_of(value) for key, value in leaves if _parts_of(value) > 1}
         parts.update({by_memory[memory]: count for memory, count in self._fsdp1_shards() if memory in by_memory})
+        has_gathered = bool(by_memory) and self._has_gathered()
+        if not has_gathered:
+            parts.update({by_memory[memory]: count for memory, count in self._own_shards() if memory in by_memory})
+        widest = max((value for _, value in leaves), key=_parts_of, default=None)
         undeclared = tuple(self._undeclared_among(by_memory))
         if (parts or undeclared) and len(self._shards) < _MAX_SAVES:
             found = dataclasses.replace(
@@ -107,7 +113,8 @@ class LostShardCheck(Check):
                 shards=tuple(parts),
                 parts=max(parts.values(), default=0),
                 undeclared=undeclared,
-                has_gathered=self._has_gathered(),
+                has_gathered=has_gathered,
+                holders=shards.peers_of(widest) if is_dtensor(widest) else (),
             )
             self._shards.append((found, time.monotonic()))
 
@@ -127,6 +134,13 @@ class LostShardCheck(Check):
             for parameter, memory in _state_of(optimizer):
                 if id(parameter) in counts:
                     yield memory, counts[id(parameter)]
+
+    def _own_shards(self) -> Iterator[tuple[Memory, int]]:
+        """Yield the state that optimizers keep for only their rank's share of the gradients."""
+        for optimizer, count in list(self._cell.origins.sharded_optimizers.items()):
+            for parameter, memory in _state_of(optimizer):
+                if memory[1] != parameter.nbytes:
+                    yield memory, count
 
     def _undeclared_among(self, by_memory: dict[Memory, str]) -> Iterator[tuple[str, Subject, str]]:
         """Yield the saved values that are undeclared parameters, or an optimizer's state for one."""
@@ -151,6 +165,17 @@ class LostShardCheck(Check):
             if record.name.startswith(_GATHERING):
                 return True
         return False
+
+
+def _describe(leaves: Leaves) -> tuple[SavedValue, ...]:
+    """Leave out the buffers that DDP will overwrite with the first rank's at its next pass anyway."""
+    models = [model for model in ddp.models() if model.broadcast_buffers]
+    buffers = {_memory_of(each) for model in models for each in model.modules_buffers if _is_dense(each)}
+    return describe_values([(key, value) for key, value in leaves if not _is_among(value, buffers)])
+
+
+def _is_among(value: Any, memories: set[Memory]) -> bool:
+    return _is_dense(value) and _memory_of(value) in memories
 
 
 def _parts_of(value: Any) -> int:

@@ -14,7 +14,7 @@ from nbdist._training.checks.naming import without_wrappers
 
 
 def skipped_by_mistake(load: DcpLoad) -> Iterator[tuple[str, str]]:
-    """Yield each such key with its cause: "fresh-optimizer", "empty", "wrapper" or "absent"."""
+    """Yield each such key with its cause: "fresh-optimizer", "empty", "wrapper", "nothing" or "absent"."""
     unmatched = {without_wrappers(key) for key in load.asked_for if key not in load.stored}
     sections = {_section_of(load.stored[key]) for key in load.asked_for & load.tensors}
     holders = {holder for holder, _ in sections}
@@ -27,6 +27,8 @@ def skipped_by_mistake(load: DcpLoad) -> Iterator[tuple[str, str]]:
             yield key, cause
         elif without_wrappers(key) in unmatched:
             yield key, "wrapper"
+        elif load.asked_for and len(unmatched) == len(load.asked_for):
+            yield key, "nothing"
         elif key in load.tensors and ((holder, child) in sections or (holder in holders and not child)):
             yield key, "absent"
 
@@ -55,9 +57,20 @@ def _cause_in_empty_parts(state: Any, path: Path) -> str:
     return ""
 
 
-def unused_by_mistake(given: Collection[str], missing: Collection[str], unexpected: Collection[str]) -> list[str]:
-    """Return the keys that `load_state_dict(strict=False)` has skipped because they are spelled in another way."""
-    if missing and len(unexpected) == len(given):
+def unused_by_mistake(
+    given: Collection[str], missing: Collection[str], unexpected: Collection[str], is_first_load: bool = True
+) -> list[str]:
+    """Return the keys that `load_state_dict(strict=False)` has skipped because they are spelled in another way.
+
+    To match nothing is a mistake too, unless the model has just got weights from another of several files.
+    """
+    if missing and len(unexpected) == len(given) and is_first_load:
         return list(unexpected)
-    wanted = {without_wrappers(key) for key in missing}
+    wanted = {spelling for key in missing for spelling in _spellings(without_wrappers(key))}
     return [key for key in unexpected if without_wrappers(key) in wanted]
+
+
+def _spellings(key: str) -> Iterator[str]:
+    """Yield the key, and what it was before an adapter such as LoRA's wrapped its layer in a child named "base…"."""
+    yield key
+    yield ".".join(part for part in key.split(".") if not part.startswith("base"))

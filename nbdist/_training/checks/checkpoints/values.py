@@ -42,7 +42,7 @@ def _walk(path: tuple[str, ...], value: Any) -> Iterator[tuple[str, Any]]:
     elif type(value) is list and value and isinstance(value[0], (dict, torch.Tensor)):
         items = enumerate(value)
     else:
-        yield ".".join(path), value
+        yield ".".join(path) or "the value", value
         return
     if len(path) < _MAX_LEVELS:
         for key, item in items:
@@ -81,6 +81,8 @@ def _describe_exactly(value: Any) -> str:
         return checksum_of(value)
     if type(value) is int and abs(value) < _LARGEST_COUNT:
         return str(value)
+    if type(value) is list and all(type(item) in (int, str) for item in value[:_ELEMENTS_HASHED]):
+        return digest(value[:_ELEMENTS_HASHED])  # such as the names of an optimizer's parameters
     if type(value) is tuple:  # such as the state of Python's or NumPy's random numbers
         parts = [part if type(part) is int else _describe_exactly(part) for part in value[:_ELEMENTS_HASHED]]
         return digest(parts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 import weakref
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,9 @@ from nbdist._protocol.observations import Fact, Split, SplitLoader
 from nbdist._torch import loaders
 from nbdist._training import events
 from nbdist._training.checks.base import AT_RISK, MAX_SAMPLED, Cell, Check, is_recent
+from nbdist._training.checks.naming import global_variables, users_place
 from nbdist._training.values.fingerprint import digest
+from nbdist._training.values.kinds import has_base
 from nbdist._training.values.walker import attributes_of
 
 _MAX_LAYERS = 12
@@ -44,7 +47,17 @@ class DroppedDataCheck(Check):
         splits = splits_of(loader)
         if any(not split.is_slice for split in splits):
             key = self._cell.new_key([(split.by, split.is_slice or split.shares) for split in splits])
-            self._found.append((SplitLoader(key, self._cell.namer.subject_of(loader), splits), time.monotonic()))
+            self._found.append((SplitLoader(key, _name_of(loader), users_place(), splits), time.monotonic()))
+
+
+def _name_of(loader: Any) -> str:
+    """Name the loader if a global variable has it. A search of all variables would slow healthy cells down."""
+    for name, value in global_variables():
+        if value is loader or (
+            has_base(value, "DataLoaderAdapter") and attributes_of(value).get("base_dataloader") is loader
+        ):
+            return name
+    return ""
 
 
 def splits_of(loader: Any) -> tuple[Split, ...]:
@@ -76,7 +89,7 @@ def _along(layer: Any) -> Iterator[tuple[int, Split]]:
         elif type(layer) is data.TensorDataset and layer.tensors:
             inner = layer.tensors[0]
         elif type(layer) is torch.Tensor:
-            split = _as_view(layer)
+            split = as_slice(layer)
             inner = None
         else:
             return
@@ -96,12 +109,14 @@ def _as_subset(subset: data.Subset[Any]) -> Split | None:
     return Split("Subset", digest(first), _times_into(len(whole), len(indices)), is_slice=True)
 
 
-def _as_view(tensor: torch.Tensor) -> Split | None:
-    """Recognise a slice such as `rows[rank::world_size]`, by the size of the storage that it is a view of."""
-    if tensor.layout is not torch.strided or tensor.is_nested:
+def as_slice(tensor: torch.Tensor) -> Split | None:
+    """Recognise a slice of rows, such as `rows[rank::world_size]`, by the size of the storage that it is a view of."""
+    if tensor.layout is not torch.strided or tensor.is_nested or not tensor.ndim:
+        return None
+    if tensor.ndim > 1 and tensor.storage_offset() % max(1, math.prod(tensor.shape[1:])):  # it has some columns
         return None
     shares = _times_into(tensor.untyped_storage().nbytes(), tensor.nbytes)
-    return Split("slice", str(tensor.storage_offset()), shares, is_slice=True)
+    return Split("slice", str(tensor.storage_offset()), shares, is_slice=True) if shares > 1 else None
 
 
 def _times_into(whole: int, part: int) -> int:

@@ -15,6 +15,7 @@ from nbdist._torch.tensors import tree_leaves
 from nbdist._training import events
 from nbdist._training.checks.base import AT_RISK, MAX_SAMPLED, Cell, Check
 from nbdist._training.checks.data.same_data import is_plain_tensor, sample_rows
+from nbdist._training.loaders import Pass
 
 _MIN_ROUNDS = 2
 _MAX_ROUNDS = 16
@@ -72,7 +73,8 @@ class _Watch:
                 self._cell.drop(self._subscription)
             return
         self._batches += 1
-        if current.batches != self._batches:  # another pass has begun
+        is_another_pass = current.batches != self._batches
+        if is_another_pass or _repeats_indices(loader, current):
             self._cell.drop(self._subscription)
             return
         # The workers take turns, until one of them runs out.
@@ -87,6 +89,12 @@ class _Watch:
             self._judge(loader, *self._by_worker)
             if rounds >= _MAX_ROUNDS or self._seconds > _SECONDS_ALLOWED:
                 self._cell.drop(self._subscription)
+
+
+def _repeats_indices(loader: data.DataLoader[Any], current: Pass) -> bool:
+    """Whether the sampler asks for one batch twice, on purpose."""
+    is_iterable = isinstance(loader.dataset, data.IterableDataset)
+    return not is_iterable and repr(current.first_indices) == repr(current.second_indices)
 
 
 def _hash_rows(batch: object) -> Hashes:

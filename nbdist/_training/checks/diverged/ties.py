@@ -10,12 +10,18 @@ import torch
 
 from nbdist._protocol.observations import Tie
 from nbdist._torch import fsdp2
+from nbdist._torch.autograd import nodes_behind, number_of, saved_by
 from nbdist._torch.tensors import is_dtensor
+from nbdist._training.checks.data.splits import as_slice, splits_of
 from nbdist._training.checks.weights.exchanges import Exchanges
 from nbdist._training.checks.weights.origins import Shape
 from nbdist._training.checks.weights.track import WeightTrack
+from nbdist._training.loaders import Pass
 from nbdist._training.models.adapters.base import members_of
 from nbdist._training.values.tensors import parameters_of
+from nbdist._training.values.walker import attributes_of
+
+_NODES_NEAR_THE_INPUT = 4
 
 
 def ties_by_layout(track: WeightTrack, parameter: Any) -> Iterator[Tie]:
@@ -67,8 +73,6 @@ def ties_by_operations(exchanges: Exchanges, shapes: Sequence[Shape]) -> Iterato
     for shape, peers in list(exchanges.before_steps.items()):
         if shape in (whole, largest) and math.prod(shape) > 1:
             yield Tie("gradients", peers)
-    for peers in sorted(exchanges.losses):
-        yield Tie("loss", peers)
 
 
 def groups_with_activations(exchanges: Exchanges, shapes: Sequence[Shape]) -> tuple[tuple[int, ...], ...]:
@@ -80,9 +84,28 @@ def groups_with_activations(exchanges: Exchanges, shapes: Sequence[Shape]) -> tu
     return tuple(sorted(groups))
 
 
-def settings_of(optimizer: Any) -> list[object]:
-    """Return the plain settings of each group, such as the learning rate, in which the runs of a sweep differ."""
+def tie_by_loader(current: Pass | None) -> Tie | None:
+    loader = None if current is None else current.loader()
+    splits = () if loader is None else splits_of(loader)
+    return Tie("data", (), tuple(split.share for split in splits)) if splits else None
+
+
+def tie_by_inputs(roots: Sequence[Any]) -> Tie | None:
+    """See whether a loss was computed from a slice of a larger tensor, such as `x.chunk(world_size)[rank]`."""
+    starts = [root.grad_fn for root in roots if type(root) is torch.Tensor and root.grad_fn is not None]
+    nodes = sorted(nodes_behind(starts), key=number_of)
+    for node in nodes[:_NODES_NEAR_THE_INPUT]:
+        for saved in saved_by(node):
+            if type(saved) is torch.Tensor and not saved.requires_grad and (split := as_slice(saved)):
+                return Tie("data", (), (split.share,))
+    return None
+
+
+def settings_of(optimizer: Any, model: torch.nn.Module | None) -> list[object]:
+    """Return the plain settings in which the runs of a sweep differ, such as a learning rate or a rate of dropout."""
     settings: list[object] = [type(optimizer).__name__]
+    for module in () if model is None else model.modules():
+        settings += [value for value in attributes_of(module).values() if type(value) is float]
     for group in optimizer.param_groups:
         for name, value in group.items():
             parts = value if isinstance(value, tuple) else (value,)

@@ -20,12 +20,13 @@ from nbdist._torch.tensors import has_storage
 from nbdist._training import events
 from nbdist._training.checks.base import AT_RISK, Cell
 from nbdist._training.checks.weights.origins import Shape
+from nbdist._training.values.tensors import gradient_of, parameters_of
 
 _MAX_NUMBERS_WITH_A_LOSS = 4
 _MAX_CALLS = 2048
 _FIRST_STEPS = 8
 _MAX_REDUCTIONS = 4096
-_SEEN_ENOUGH = -1
+_STEPS_LOOKED_AT = 2
 _SUMS = ("SUM", "AVG", "")
 
 Peers = tuple[int, ...]
@@ -45,19 +46,22 @@ class Exchanges:
     """Looks at each kind of call in only two steps, so that a loop costs one lookup for each operation."""
 
     def __init__(self, cell: Cell) -> None:
-        self.losses: set[Peers] = set()
-        """The groups that add up a few numbers, step after step."""
         self.activations: set[Peers] = set()
         self.in_backward: dict[Shape, Peers] = {}
         """What collectives have carried during a backward pass: gradients, of parameters or of activations."""
         self.before_steps: dict[Shape, Peers] = {}
         """What has been added up between the start of a backward pass and the step."""
         self.is_stage = False
+        self.most_bytes_gathered = 0
+        """The size of the largest tensor or object that this rank has given to a gather, after a step."""
+        self.adding_numbers: Event[[Record]] = Event()
+        """A few floats are about to be summed, as a loss would be."""
         self.may_change_weights: Event[[]] = Event()
         """An operation is about to run outside a backward pass, and is large enough to carry weights."""
         self._cell = cell
         self._steps = cell.steps
-        self._first_seen: dict[object, int] = {}
+        self._steps_seen: dict[object, list[int]] = {}
+        """For each kind of call, the steps in which it has been looked at."""
         self._reduced: collections.deque[_Reduced] = collections.deque(maxlen=_MAX_REDUCTIONS)
         cell.keep(events.operation.subscribe(self._note_operation, AT_RISK))
         self._first_passes = cell.keep(events.backward.subscribe(self._note_backward, AT_RISK))
@@ -72,10 +76,9 @@ class Exchanges:
         if not by_storage:
             return
         for name, parameter in named:
-            gradient = parameter.grad if parameter.is_leaf else None
-            if not _is_dense(gradient):
+            gradient = gradient_of(parameter)
+            if gradient is None or not _is_dense(gradient):
                 continue
-            assert gradient is not None
             for reduced in by_storage[gradient.untyped_storage().data_ptr()]:
                 offset = gradient.data_ptr() - reduced.start
                 if 0 <= offset < reduced.size:
@@ -99,15 +102,25 @@ class Exchanges:
             self._note_reduction(record)
         # One helper may carry a broadcast before the first step, gradients before each, and weights after some.
         call = (record.line_id, record.signature, has_gradients, step > 0)
-        first_seen = self._first_seen.get(call)
-        if first_seen in (_SEEN_ENOUGH, step):
+        seen = self._steps_seen.get(call)
+        if seen is None:
+            if len(self._steps_seen) >= _MAX_CALLS:  # the shapes change at each step
+                self._steps_seen.clear()
+            seen = self._steps_seen[call] = []
+        elif len(seen) == _STEPS_LOOKED_AT and seen[-1] != step:
             return
-        if len(self._first_seen) >= _MAX_CALLS:  # the shapes change at each step
-            self._first_seen.clear()
-        self._first_seen[call] = step if first_seen is None else _SEEN_ENOUGH
-        if record.shapes and len(record.channel.members) > 1:
-            self._sort(record, arguments, has_gradients, is_repeated=first_seen is not None)
+        is_new = step not in seen
+        if is_new:
+            seen.append(step)
+        elif not step:  # a cell that takes no step may communicate in a tight loop
+            return
+        if not record.shapes or len(record.channel.members) < 2:
+            return
+        if is_new:
+            self._sort(record, arguments, has_gradients, is_in_each_step=step - 1 in seen)
             self._look_for_weights(record, caller, has_gradients)
+        if _is_small(record) and _is_sum(record) and call_sites.is_plain_call(caller) and not in_backward():
+            self.adding_numbers.emit(record)
 
     def _note_reduction(self, record: Record) -> None:
         if record.name not in ("all_reduce", "all_reduce_coalesced"):
@@ -116,23 +129,25 @@ class Exchanges:
             storage = weakref.ref(tensor.untyped_storage())
             self._reduced.append(_Reduced(storage, tensor.data_ptr(), tensor.nbytes, record.channel.name, record.seq))
 
-    def _sort(self, record: Record, arguments: Sequence[Any], has_gradients: bool, is_repeated: bool) -> None:
+    def _sort(self, record: Record, arguments: Sequence[Any], has_gradients: bool, is_in_each_step: bool) -> None:
         peers = record.channel.members
-        shapes = [tuple(shape) for shape in record.shapes]
-        is_floating = record.dtype is not None and record.dtype.is_floating_point
-        is_sum = record.name in ("all_reduce", "reduce") and record.arguments.reduction in _SUMS and is_floating
-        is_small = sum(map(math.prod, shapes)) <= _MAX_NUMBERS_WITH_A_LOSS
-        if is_sum and is_small and is_repeated:
-            self.losses.add(peers)
-        if is_sum and has_gradients:
-            self.before_steps[shapes[0]] = peers
+        shape = tuple(record.shapes[0])
+        if _is_sum(record) and has_gradients:
+            self.before_steps[shape] = peers
+        if record.name.startswith(("gather", "all_gather")) and self._steps.pace.count and record.dtype is not None:
+            self.most_bytes_gathered = max(self.most_bytes_gathered, math.prod(shape) * record.dtype.itemsize)
+        if record.name.startswith("reduce_scatter") and self._steps.stepping is not None:
+            self._cell.origins.sharded_optimizers[self._steps.stepping] = len(peers)
         if record.name.startswith(("all_to_all", "reduce_scatter")):
             self.activations.add(peers)
-        elif not (record.is_message or is_small):
-            if in_backward():
-                self.in_backward[shapes[0]] = peers
-            elif _has_activations(arguments):
-                self.activations.add(peers)
+        elif record.is_message or _is_small(record):
+            return
+        elif in_backward():
+            self.in_backward[shape] = peers
+        elif _has_activations(arguments):
+            self.activations.add(peers)
+        elif is_in_each_step and _is_sum(record) and not has_gradients and not self._is_of_gradients(record):
+            self.activations.add(peers)  # the partial outputs of a layer, inside an autograd Function
 
     def _look_for_weights(self, record: Record, caller: FrameType | None, has_gradients: bool) -> None:
         shapes = [tuple(shape) for shape in record.shapes]
@@ -140,11 +155,30 @@ class Exchanges:
             return
         # A broadcast only starts copies off, and users gather weights just to compare them.
         may_average = not (has_gradients or record.name.startswith(("all_gather", "broadcast")))
-        if may_average and record.dtype is not None and record.dtype.is_floating_point:
+        is_floating = record.dtype is not None and record.dtype.is_floating_point
+        if may_average and is_floating and not self._is_of_gradients(record):
             for shape in shapes:
                 self._cell.origins.note_sent(shape)
         if call_sites.is_plain_call(caller):
             self.may_change_weights.emit()
+
+    def _is_of_gradients(self, record: Record) -> bool:
+        """Whether the operation is on the gradient of a parameter that has just been stepped, and so comes too late."""
+        optimizer = self._steps.latest_optimizer()
+        if optimizer is None or not record.written or not _is_dense(record.written[0]):
+            return False
+        address = record.written[0].data_ptr()
+        gradients = map(gradient_of, parameters_of(optimizer))
+        return any(each is not None and _is_dense(each) and each.data_ptr() == address for each in gradients)
+
+
+def _is_sum(record: Record) -> bool:
+    is_floating = record.dtype is not None and record.dtype.is_floating_point
+    return is_floating and record.name in ("all_reduce", "reduce") and record.arguments.reduction in _SUMS
+
+
+def _is_small(record: Record) -> bool:
+    return sum(map(math.prod, record.shapes)) <= _MAX_NUMBERS_WITH_A_LOSS
 
 
 def _has_activations(arguments: Sequence[Any]) -> bool:
@@ -155,6 +189,5 @@ def _has_activations(arguments: Sequence[Any]) -> bool:
     return False
 
 
-def _is_dense(tensor: torch.Tensor | None) -> bool:
-    is_plain = tensor is not None and type(tensor) is torch.Tensor and tensor.layout is torch.strided
-    return is_plain and tensor is not None and has_storage(tensor)
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout is torch.strided and has_storage(tensor)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from nbdist._protocol.observations import Subject
 
@@ -27,6 +28,8 @@ class Origin:
         self.first_sample = ""
         """A digest, once that sample has reached the host."""
         self.is_averaged = False
+        self.is_overwritten = False
+        """A load has come since, so the first sample no longer says how the copies began."""
         self._references = {name: weakref.ref(parameter) for name, parameter in named}
 
     def named(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -41,6 +44,8 @@ class Origins:
     def __init__(self) -> None:
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """Those that have been sampled, by their ids."""
+        self.sharded_optimizers = WeakIdKeyDictionary()
+        """Those whose step scatters the gradients, and which so keep state for one shard: the number of shards."""
         self._all: list[Origin] = []
         self._sent: dict[Shape, float] = {}
 
@@ -54,11 +59,21 @@ class Origins:
         for origin in self._all:
             held = [id(parameter) for _, parameter in origin.named()]
             if held == wanted:
+                if origin.is_overwritten:
+                    origin.is_overwritten = False
+                    origin.first_sample = ""
+                    origin.settings = settings
                 return origin
             if held:
                 living.append(origin)
         self._all = [*living[-_MAX_ORIGINS:], Origin(subject, named, settings)]
         return self._all[-1]
+
+    def note_loading(self, module: torch.nn.Module, state: object) -> None:
+        loaded = {id(parameter) for parameter in module.parameters()} if self._all else set()
+        for origin in self._all:
+            if any(id(parameter) in loaded for _, parameter in origin.named()):
+                origin.is_overwritten = True
 
     def note_sent(self, shape: Shape) -> None:
         """Note that the user's code has sent a tensor at a moment when that could be weights."""

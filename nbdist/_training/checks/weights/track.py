@@ -15,7 +15,7 @@ from nbdist._protocol.observations import Handling, Replica, Sample, Subject
 from nbdist._torch import ddp
 from nbdist._torch.tensors import is_dtensor, local_tensor
 from nbdist._training.checks.base import Cell
-from nbdist._training.checks.naming import trained_by_name, variable_names
+from nbdist._training.checks.naming import global_variables, trained_by_name
 from nbdist._training.checks.readback import Readback, Rows
 from nbdist._training.checks.weights.averaging import Averaging
 from nbdist._training.checks.weights.ddp_usage import DdpUsage
@@ -41,6 +41,8 @@ class Group(NamedTuple):
     """Nothing says which other ranks have copies of them."""
     is_own: bool = False
     """DDP has been told to leave them alone."""
+    model: torch.nn.Module | None = None
+    """The model that has undeclared ones, if any does."""
 
 
 class _Holder(NamedTuple):
@@ -48,6 +50,7 @@ class _Holder(NamedTuple):
 
     subject: Subject
     names: dict[int, str]
+    model: weakref.ref[torch.nn.Module] | None = None
 
 
 class WeightTrack:
@@ -154,7 +157,7 @@ class WeightTrack:
     def _groups_outside_ddp(self, owner: Any, parameters: Sequence[Any]) -> Iterator[Group]:
         if self._holder is None:
             self._holder = self._find_holder(owner, parameters)
-        subject, names = self._holder
+        subject, names, model = self._holder
         ignored = {id(parameter) for model in self.ddp_models() for parameter in _ignored_by(model)}
         declared: dict[Peers, Named] = collections.defaultdict(list)
         undeclared: dict[tuple[int, bool], Named] = collections.defaultdict(list)
@@ -173,7 +176,7 @@ class WeightTrack:
         for peers, named in declared.items():
             yield Group(subject, peers, named)
         for (_, is_own), named in undeclared.items():
-            yield Group(subject, (), named, is_undeclared=True, is_own=is_own)
+            yield Group(subject, (), named, is_undeclared=True, is_own=is_own, model=model() if model else None)
         # The ranks of a mesh may share no weights, but their learning rates must still agree.
         dtensor = next(filter(is_dtensor, parameters), None)
         if dtensor is not None:
@@ -185,8 +188,9 @@ class WeightTrack:
         for model in namer.models():
             names = {id(parameter): name for name, parameter in trained_by_name(model).items()}
             if not wanted.isdisjoint(names):
-                return _Holder(namer.subject_of(model), names)
-        return _Holder(namer.subject_of(owner), variable_names(parameters))
+                return _Holder(namer.subject_of(model), names, weakref.ref(model))
+        names = {id(value): name for name, value in reversed(global_variables()) if id(value) in wanted}
+        return _Holder(namer.subject_of(owner), names)
 
 
 def _keep(kept: dict[str, Replica], replica: Replica, sample: Sample) -> None:
