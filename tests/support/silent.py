@@ -109,6 +109,18 @@ def after(loss, number):
         dist.all_gather_object(states := [None] * world_size, {k: v.cpu() for k, v in net.state_dict().items()})
         net.load_state_dict({key: sum(state[key] for state in states) / world_size for key in states[0]})
 """
+ZERO = """
+from torch.distributed.optim import ZeroRedundancyOptimizer
+train(net, opt := ZeroRedundancyOptimizer(net.parameters(), torch.optim.Adam))
+"""
+ZERO_BY_HAND = """
+net = build()
+opt = torch.optim.Adam(net[2 * rank].parameters())
+def share(loss, number):
+    for owner in range(2):
+        for p in net[2 * owner].parameters(): dist.broadcast(p.data, owner)
+by_hand(net, opt, gradients, share)
+"""
 STREAM = """
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
@@ -340,6 +352,18 @@ train(net, opt := Scattering(net.parameters()))
 if rank == 0: torch.save(opt.state_dict(), f"{folder}/opt.pt")""",
         "lost-shard",
         ("state.0.moment",),
+    ),
+    "ZeRO's own state, saved by one rank": Case(
+        ZERO + "if rank == 0: torch.save(opt.optim.state_dict(), f'{folder}/opt.pt')",
+        "lost-shard",
+        ("exp_avg",),
+        ZERO + "opt.consolidate_state_dict()\nif rank == 0: torch.save(opt.state_dict(), f'{folder}/opt.pt')",
+    ),
+    "the state of ZeRO by hand, saved by one rank": Case(
+        ZERO_BY_HAND + "if rank == 0: torch.save([net.state_dict(), opt.state_dict()], f'{folder}/all.pt')",
+        "lost-shard",
+        ("1.state.0.exp_avg",),
+        ZERO_BY_HAND + "if rank == 0: torch.save(net.state_dict(), f'{folder}/net.pt')",
     ),
     "models of a sweep saved to one file": Case(
         APART + "torch.save(net.state_dict(), f'{folder}/net.pt')", "lost-shard", ("2.weight   differ", "one file")

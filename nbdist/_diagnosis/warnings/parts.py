@@ -27,10 +27,24 @@ def parts_in(facts: Mapping[int, Sequence[Fact]]) -> Parts:
         is_one_model = any(each.is_own or each.exchanges or each.is_stage for each in copies.values())
         is_averaged = any(each.is_averaged for each in copies.values())
         names = _names_that_differ(copies) if is_one_model and not is_averaged else frozenset()
+        # Under ZeRO by hand every rank has all the weights, but its optimizer has the state of only some.
+        is_zero = all(each.reductions for each in copies.values())
+        with_own_state = names | _names_that_some_lack(copies) if is_zero else names
+        names |= {name_of_state(name) for name in with_own_state}
         for rank, each in copies.items():
             model = (rank, each.replica.subject)
             parts[model] = parts[model] | names if model in parts else names
     return parts
+
+
+def name_of_state(parameter: str) -> str:
+    """Name an optimizer's state for this parameter, as a part of the model."""
+    return f"the state of {parameter}"
+
+
+def _names_that_some_lack(copies: Mapping[int, Copies]) -> frozenset[str]:
+    sets = [frozenset(each.replica.parameters) for each in copies.values()]
+    return frozenset.union(*sets) - frozenset.intersection(*sets)
 
 
 def _names_that_differ(copies: Mapping[int, Copies]) -> frozenset[str]:
@@ -38,8 +52,7 @@ def _names_that_differ(copies: Mapping[int, Copies]) -> frozenset[str]:
     replicas = {rank: each.replica for rank, each in copies.items()}
     layouts = {replica.parameters for replica in replicas.values()}
     if len(layouts) > 1:
-        sets = [frozenset(names) for names in layouts]
-        return frozenset.union(*sets) - frozenset.intersection(*sets)
+        return _names_that_some_lack(copies)
     history = drift.common_samples(replicas)
     if not history:
         return frozenset()

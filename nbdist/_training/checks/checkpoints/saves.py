@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from nbdist._diagnosis.warnings.parts import name_of_state
+from nbdist._protocol import facts
 from nbdist._protocol.observations import Fact, Save, SavedShards, SavedValue, Subject
 from nbdist._torch import ddp, fsdp1
 from nbdist._torch.checkpoints import DcpSave
@@ -26,7 +28,7 @@ from nbdist._training.checks.weights.measuring import is_due
 from nbdist._training.models import shards
 from nbdist._training.models.adapters.fsdp1 import is_wrapper
 from nbdist._training.values.fingerprint import digest
-from nbdist._training.values.tensors import is_sharded, parameters_of
+from nbdist._training.values.tensors import innermost_optimizer, is_sharded, is_zero, parameters_of
 
 _SAVES_ALWAYS_COMPARED = 4
 _MAX_SAVES = 8
@@ -141,6 +143,10 @@ class LostShardCheck(Check):
             for parameter, memory in _state_of(optimizer):
                 if memory[1] != parameter.nbytes:
                     yield memory, count
+        for optimizer in filter(is_zero, list(self._cell.origins.optimizers.values())):
+            if optimizer.world_size > 1:
+                for _, memory in _state_of(innermost_optimizer(optimizer)):
+                    yield memory, optimizer.world_size
 
     def _undeclared_among(self, by_memory: dict[Memory, str]) -> Iterator[tuple[str, Subject, str]]:
         """Yield the saved values that are undeclared parameters, or an optimizer's state for one."""
@@ -152,9 +158,11 @@ class LostShardCheck(Check):
             for name, parameter in origin.named():
                 if not _is_dense(parameter):
                     continue
-                for memory in (_memory_of(parameter), *states[id(parameter)]):
+                if _memory_of(parameter) in by_memory:
+                    yield by_memory[_memory_of(parameter)], origin.subject, name
+                for memory in states[id(parameter)]:
                     if memory in by_memory:
-                        yield by_memory[memory], origin.subject, name
+                        yield by_memory[memory], origin.subject, name_of_state(name)
 
     def _has_gathered(self) -> bool:
         """Whether this rank has received anything since its last step, which may be the other ranks' parts."""
@@ -162,7 +170,7 @@ class LostShardCheck(Check):
         for record in reversed(list(self._cell.guard.journal.history)):
             if record.posted < last_step:
                 break
-            if record.name.startswith(_GATHERING):
+            if record.name.startswith(_GATHERING) or record.issuer == facts.ZERO:
                 return True
         return False
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from nbdist._protocol.observations import Copies, Fact, Reduction, Replica, Sample, Tie
 from nbdist._torch.autograd import in_backward
 from nbdist._torch.tensors import is_dtensor
@@ -49,7 +51,8 @@ class CopiesCheck(Check):
         self._losses = LossSums(cell)
         self._data: Tie | None = None
         self._has_sought_data = False
-        cell.keep(events.loading_weights.subscribe(cell.origins.note_loading, AT_RISK))
+        self._has_loaded_since_a_step = False
+        cell.keep(events.loading_weights.subscribe(self._note_loading, AT_RISK))
         self._evidence: dict[str, _Evidence] = {}
         self._weights.sampling.subscribe(self._before_sample, AT_RISK)
         self._weights.sampled.subscribe(self._note_sample, AT_RISK)
@@ -87,6 +90,11 @@ class CopiesCheck(Check):
             is_sharded=is_dtensor(first),
         )
 
+    def _note_loading(self, module: torch.nn.Module, state: object) -> None:
+        self._cell.origins.note_loading(module)
+        if self._cell.steps.pace.count:
+            self._has_loaded_since_a_step = True
+
     def _seek_split_data(self) -> None:
         """Look at the loader, or else at the inputs of the next backward pass."""
         if self._has_sought_data:
@@ -99,7 +107,7 @@ class CopiesCheck(Check):
                 self._cell.drop(looking)
                 self._data = ties.tie_by_inputs(roots)
 
-        if self._cell.passes.latest is None:
+        if self._data is None:
             looking = self._cell.keep(events.backward.subscribe(look_at_the_inputs, AT_RISK))
 
     def _note_sample(self, track: WeightTrack, replica: Replica, sample: Sample) -> None:
@@ -133,6 +141,6 @@ class CopiesCheck(Check):
         )
 
     def _may_have_gathered(self, shapes: Sequence[Shape]) -> bool:
-        """Whether a gather was large enough for all these weights, at two bytes each."""
+        """Whether a gather was large enough for all these weights, at two bytes each, and some model got new ones."""
         size = max(2 * sum(map(math.prod, shapes)), _MIN_BYTES_OF_PICKLED_WEIGHTS)
-        return self._exchanges.most_bytes_gathered >= size
+        return self._has_loaded_since_a_step and self._exchanges.most_bytes_gathered >= size

@@ -96,7 +96,9 @@ def tie_by_inputs(roots: Sequence[Any]) -> Tie | None:
     nodes = sorted(nodes_behind(starts), key=number_of)
     for node in nodes[:_NODES_NEAR_THE_INPUT]:
         for saved in saved_by(node):
-            if type(saved) is torch.Tensor and not saved.requires_grad and (split := as_slice(saved)):
+            split = as_slice(saved) if type(saved) is torch.Tensor and not saved.requires_grad else None
+            # A window at a random place is no share.
+            if split and (not saved.is_contiguous() or saved.storage_offset() % saved.numel() == 0):
                 return Tie("data", (), (split.share,))
     return None
 

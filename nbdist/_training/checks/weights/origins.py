@@ -69,7 +69,7 @@ class Origins:
         self._all = [*living[-_MAX_ORIGINS:], Origin(subject, named, settings)]
         return self._all[-1]
 
-    def note_loading(self, module: torch.nn.Module, state: object) -> None:
+    def note_loading(self, module: torch.nn.Module) -> None:
         loaded = {id(parameter) for parameter in module.parameters()} if self._all else set()
         for origin in self._all:
             if any(id(parameter) in loaded for _, parameter in origin.named()):
