@@ -204,7 +204,7 @@ def describe_activity(activity: clients.Activity) -> str:
     job = next(iter(activity.jobs), None)
     doing = f"It is running {job.title} for {job.who}, begun {time} ago." if job else f"It has been idle for {time}."
     if job and job.id in activity.paused:
-        doing += " That is paused."
+        doing += f" That is paused by {activity.paused_by}." if activity.paused_by else " That is paused."
     doing += "".join(f" Beside it runs {other.title} for {other.who}." for other in activity.jobs[1:])
     if job is None and activity.last_ended:
         doing += f" {describe_end(activity.last_ended)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from nbdist._protocol import requests as rq
 from nbdist._protocol import training
 from nbdist._protocol.ranks import name_ranks, sentence, span
 from nbdist._protocol.recovering import Counter
+from nbdist._protocol.report import Report
 from nbdist._protocol.training import Survey, listed, quoted
 
 RECOVER = "%dist_recover"
@@ -29,6 +31,16 @@ class Aftermath:
     notes: list[str]
     commands: list[str] = field(default_factory=list)
     was_stopped: bool = False
+    routine: list[str] = field(default_factory=list)
+    """The notes that ask nothing of the user."""
+
+    def after(self, routine: Sequence[str]) -> Aftermath:
+        """Put these routine notes first."""
+        return dataclasses.replace(self, notes=[*routine, *self.notes], routine=[*routine, *self.routine])
+
+    def added_to(self, report: Report) -> Report:
+        urgent = [note for note in self.notes if note not in self.routine]
+        return dataclasses.replace(report, pool=self.notes, commands=self.commands, urgent=urgent)
 
 
 @dataclass(frozen=True)
@@ -74,7 +86,7 @@ def describe(
     unchecked = describe_unchecked(findings, surveys.values())
     ran_on = [rank for rank, survey in surveys.items() if survey.ran_on]
     if replaced:
-        return Aftermath(notes + unchecked, commands)
+        return Aftermath(notes + unchecked, commands, routine=unchecked)
     if counters or integers or any(finding.apart or finding.behind or finding.left_alone for finding in findings):
         kept = "The other variables are still there, but any that the loop updates may be a step apart too."
     elif unchecked or ran_on:
@@ -85,7 +97,13 @@ def describe(
         kept += f" {describe_running_on(ran_on)}"
     if any(reply.drops_gradients for reply in repaired.values()):
         notes.append(_GRADIENTS)
-    return Aftermath([*notes, *describe_checked(findings), *unchecked, kept], commands)
+    checked = describe_checked(findings)
+    routine = [_GRADIENTS, *checked]
+    if not any(survey.unchecked for survey in surveys.values()):  # an adapter's reason says what to do
+        routine += unchecked
+    if not ran_on:
+        routine.append(kept)
+    return Aftermath([*notes, *checked, *unchecked, kept], commands, routine=routine)
 
 
 def describe_running_on(ranks: Sequence[int]) -> str:

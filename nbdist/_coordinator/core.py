@@ -123,6 +123,7 @@ class Coordinator:
             case clients.SetPaused(id, paused):
                 if job := self._job(id):
                     job.pause_requested = paused
+                    job.paused_by = self._clients.get(client, "") if self.pool.options.keep else ""
                     self._idle_since = self._loop.now
                     self.pool.checkpoint_job()
             case clients.Answer(question, text):
@@ -270,6 +271,7 @@ class Coordinator:
             trouble=describe_trouble(pool),
             last_ended=pool.last_ended,
             has_variables=pool.has_variables,
+            paused_by=first.paused_by if first else "",
         )
 
     async def _outcome(self, work: Awaitable[clients.Finished]) -> clients.Finished:

@@ -196,7 +196,7 @@ async def _healed(cell: RunningCell, report: Report) -> Report:
             return dataclasses.replace(report, pool=["It did not communicate, so there is nothing to mend."])
         cell.job.listener.update(report)
     result = await healing.heal(cell.pool, cell.job)
-    return dataclasses.replace(report, pool=result.notes, commands=result.commands)
+    return result.added_to(report)
 
 
 def _ranks_that_ran_on(pool: Pool) -> list[int]:

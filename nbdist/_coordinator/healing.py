@@ -58,7 +58,7 @@ async def _heal(pool: Pool, job: Job) -> Aftermath:
     for attempt in range(_ATTEMPTS):
         if pool.lost_hosts:
             await release_all(pool)
-            return Aftermath([*notes, *describe_next_steps(pool)])
+            return Aftermath(describe_next_steps(pool)).after(notes)
         try:
             if attempt:
                 notes += [f"Rank {m.rank} {m.death.how} during the recovery." for m in pool.members if m.death]
@@ -66,15 +66,14 @@ async def _heal(pool: Pool, job: Job) -> Aftermath:
             if pool.unavailable:
                 end_lost_cells(pool, pool.members)
                 await release_all(pool)
-                return Aftermath([*notes, describe_unavailable(pool)])
-            result = await _repair(pool, job)
-            return Aftermath(notes + result.notes, result.commands)
+                return Aftermath([describe_unavailable(pool)]).after(notes)
+            return (await _repair(pool, job)).after(notes)
         except (_AttemptFailed, StartupError) as error:
             setback = str(error)
             pool.log(f"attempt {attempt + 1} at healing has failed")
             await release_all(pool)
         except _StillBusy as error:
-            return Aftermath([*notes, str(error)])
+            return Aftermath([str(error)]).after(notes)
         except Stopped:
             await release_all(pool)
             kept = "the variables are still there"
@@ -210,8 +209,7 @@ async def _repair(pool: Pool, job: Job) -> Aftermath:
     notes = [f"The pool's {restart.name} {restart.death.how}, and was started again." for restart in restarts]
     if rebuild:
         notes.append("The process groups were rebuilt.")
-    result = assessing.conclude(pool, states, repaired, replaced, cut_training)
-    return Aftermath(notes + result.notes, result.commands)
+    return assessing.conclude(pool, states, repaired, replaced, cut_training).after(notes)
 
 
 def _gpus_are_at_work(states: Mapping[int, rq.HealingState]) -> bool:

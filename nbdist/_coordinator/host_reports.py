@@ -45,6 +45,7 @@ def lost_host_report(pool: Pool) -> Report:
         advice=list(dict.fromkeys(loss.advice for loss in losses if loss.advice)),
         pool=describe_next_steps(pool),
         hosts=_hosts(pool),
+        urgent=describe_next_steps(pool),
     )
 
 

@@ -64,6 +64,8 @@ class Job:
     can_pause: bool = False
     """It is a cell of the user's, and does not itself run inside a paused one."""
     pause_requested: bool = False
+    paused_by: str = ""
+    """The name of the client of a kept pool that has asked for the latest pause."""
     held_for: set[str] = field(default_factory=set)
     """The jobs that need it to be paused until they end."""
     paused: PausedCell | None = None

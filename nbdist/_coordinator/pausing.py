@@ -170,7 +170,8 @@ async def stay_paused(cell: RunningCell) -> str:
     while True:
         pool.tell(cell.running, rq.Pause(cell.number, {}, 0, is_final=True))
         if job.pause_requested:
-            job.listener.update(paused.board)
+            who = [f"It was paused by {job.paused_by}."] if job.paused_by else []
+            job.listener.update(dataclasses.replace(paused.board, pool=who))
         is_requested = job.pause_requested
         await pool.wait(lambda: may_go_on() or job.pause_requested != is_requested, _SECONDS_BETWEEN_PAUSED_BOARDS)  # noqa: B023
         if may_go_on() and (job.stop_requested or lost() or await _is_ready(cell)):
@@ -199,5 +200,6 @@ async def _is_ready(cell: RunningCell) -> bool:
     except DistributedError as error:
         job.listener.note(" ".join(["The cell stays paused.", *error.report.pool]))
         job.pause_requested = True
+        job.paused_by = ""
         return False
     return True

@@ -40,10 +40,10 @@ async def require_ready(pool: Pool, job: Job, ranks: Collection[int]) -> None:
             raise Stopped
         if busy := [member.rank for member in pool.unavailable if member.rank in ranks]:
             summary = f"nothing was run, because {name_ranks(busy, 'is', 'are')} not free."
-            raise error_for(Report("frozen", busy, summary, states(pool), pool=notes))
+            raise error_for(result.added_to(Report("frozen", busy, summary, states(pool))))
         if result.commands:  # or the cell would train on from replicas that differ
             summary = "nothing was run, because the recovery that has just been completed needs you."
-            raise error_for(Report("error", [], summary, states(pool), pool=notes, commands=result.commands))
+            raise error_for(result.added_to(Report("error", [], summary, states(pool))))
         job.listener.note(" ".join(notes))
 
 
@@ -88,7 +88,8 @@ async def _require_survivors(pool: Pool, ranks: Collection[int]) -> None:
         raise error_for(lost_host_report(pool))
     if unable := [member.rank for member in members if member.death or member in pool.unavailable]:
         summary = f"nothing was run, because {name_ranks(unable, 'is', 'are')} dead or not free."
-        raise error_for(Report("frozen", unable, summary, states(pool), pool=describe_next_steps(pool)))
+        steps = describe_next_steps(pool)
+        raise error_for(Report("frozen", unable, summary, states(pool), pool=steps, urgent=steps))
 
 
 async def death_report(pool: Pool, job: Job) -> Report:
@@ -99,4 +100,4 @@ async def death_report(pool: Pool, job: Job) -> Report:
     report = explain(judge(views), views)
     result = await healing.heal(pool, job)
     summary = f"{report.summary} outside a cell, so nothing was run."
-    return dataclasses.replace(report, summary=summary, pool=result.notes, commands=result.commands)
+    return result.added_to(dataclasses.replace(report, summary=summary))

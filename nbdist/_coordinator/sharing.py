@@ -44,7 +44,8 @@ def admit(pool: Pool, client: str, request: clients.JobRequest) -> frozenset[int
 def _describe_obstacle(pool: Pool, client: str, job: Job) -> str:
     what = job.began.title + ("" if job.client == client else f" for {job.began.who}")
     if job.paused and job.pause_requested:
-        return f"{what} is paused: %dist_resume goes on with it, and %dist_interrupt stops it"
+        by = f" by {job.paused_by}" if job.paused_by else ""
+        return f"{what} is paused{by}: %dist_resume goes on with it, and %dist_interrupt stops it"
     text = f"the pool is running {what}, begun {describe_duration(pool.now - job.since)} ago: "
     pause = "%dist_pause holds it, " if job.can_pause else ""
     text += f"%dist_wait follows it, {pause}and %dist_interrupt stops it"
@@ -60,6 +61,7 @@ async def pause_cells(pool: Pool, job: Job) -> str:
     await _hold(pool, job, cells)
     for cell in cells:
         cell.pause_requested = True
+        cell.paused_by = job.began.who if pool.options.keep else ""
     if ended := [cell.began.title for cell in cells if not cell.paused]:
         raise OptionError(f"{ended[0]} ended before it could pause: %dist_wait tells how")
     numbers = {cell.cell for cell in cells}

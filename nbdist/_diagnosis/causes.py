@@ -22,6 +22,8 @@ _MAX_VARIANTS = 3
 _MAX_MEMORY_ENTRIES = 64
 _SHORTEST_TITLE = 30
 _LONGEST_TITLE = 300
+_LEADING_RULES = re.compile(r"\A(?:\s*[-=*#_~]{3,}[ \t]*\n)+\s*")
+_ANNOUNCED_ITEMS = ("Traceback", "File ")
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!e\.g\.)(?<!i\.e\.) +(?=[A-Z])")
 
 
@@ -98,8 +100,13 @@ def _grouped(failed: Mapping[int, Failure], key: Callable[[Failure], Hashable]) 
 
 def _split(message: str) -> tuple[str, str]:
     """Return a message's title and its rest. The title of a long line is its first whole sentences."""
-    message = message.strip()
+    message = _LEADING_RULES.sub("", message.strip())
     line, _, rest = message.partition("\n")
+    following, _, after = rest.strip().partition("\n")
+    if line.rstrip().endswith(":") and following and not following.startswith(_ANNOUNCED_ITEMS):
+        line = f"{line.rstrip()} {following.rstrip()}"  # the first line only announces what is wrong
+        rest = after
+        message = f"{line}\n{rest}".rstrip()
     if len(line) <= _LONGEST_TITLE:
         return line, rest
     if ends := list(_SENTENCE_END.finditer(line[:_LONGEST_TITLE])):
@@ -138,6 +145,7 @@ def _death(ranks: list[int], death: Death, share: int) -> Cause:
 def _failure(ranks: list[int], failure: Failure, share: int) -> Cause:
     """Build a cause within 1/`share` of the size limit. Its earlier exception gets a quarter of that."""
     text = _shortened(_split(failure.message)[1], _MAX_CHARACTERS // share)
+    text = "\n".join(filter(None, [text, failure.wrapper]))
     earlier = _failure([], failure.cause, 4 * share) if failure.cause and 4 * share <= _MAX_FRAMES else None
     frames = fewer_frames(failure.frames, _MAX_FRAMES // share)
     tensors = failure.tensors if ranks else ()

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from nbdist._diagnosis.advice import advise
 from nbdist._diagnosis.causes import causes_of, fewer_frames, memory_of, title_of
 from nbdist._diagnosis.judge import Finding, Wait
+from nbdist._diagnosis.paths import Stack, outside_torch, with_paths
 from nbdist._diagnosis.wait_graph import RankView
 from nbdist._protocol.facts import Op, user_frame
 from nbdist._protocol.ranks import name_ranks, sentence
@@ -177,11 +178,13 @@ def _rows(finding: Finding, views: Sequence[RankView], states: Sequence[State]) 
     blamed = set(finding.blame)
     rows = [_row(view, state, finding) for view, state in zip(views, states, strict=True)]
     groups: dict[Hashable, list[int]] = {}
-    for detail in (3, 2, 1):  # use the finest grouping that fits in MAX_ROWS
+    for detail in (4, 3, 2, 1):  # use the finest grouping that fits in MAX_ROWS
         groups = collections.defaultdict(list)
         for rank, (row, op) in enumerate(rows):
             finer = (op and op.name, row.site) if detail > 1 else ()
-            groups[rank in blamed, row.state, finer, row.doing if detail > 2 else ""].append(rank)
+            # The stack of a rank that runs is another one at every look.
+            way = outside_torch(_stack(views[rank])) if detail > 3 and op and not op.on_stream else ()
+            groups[rank in blamed, row.state, finer, row.doing if detail > 2 else "", way].append(rank)
         if len(groups) <= MAX_ROWS:
             break
     merged = []
@@ -196,7 +199,13 @@ def _rows(finding: Finding, views: Sequence[RankView], states: Sequence[State]) 
         stack = fewer_frames(detailed.stack, min(_MAX_FRAMES, _FRAMES_OF_ALL_ROWS // len(groups))) if detailed else []
         history = [_step(op) for op in detailed.recent] if detailed else []
         merged.append(dataclasses.replace(row, ranks=ranks, waits_for=waits_for, stack=stack, history=history))
-    return merged
+    if finding.kind in ("running", "error", "died") or not (finding.waits or finding.disagreement):
+        return merged
+    return with_paths(merged, [_stack(views[row.ranks[0]]) for row in merged])
+
+
+def _stack(view: RankView) -> Stack:
+    return view.snapshot.stack if view.snapshot and view.status == State.RUNNING else ()
 
 
 def _row(view: RankView, state: State, finding: Finding) -> tuple[Row, Op | None]:

@@ -28,6 +28,8 @@ class InspectingMagics(MagicGroup):
                 print(f"It is kept as {session.options.keep}. {session.activity()}")
             elif session.only_looks:
                 print(f"It is {session.name}. {session.activity()}")
+            elif session.is_alive:
+                print(session.activity())
         else:
             print("No pool is running. Start one with %dist_init.")
 

@@ -95,9 +95,10 @@ class NBDist(Magics):
     def session_or_default(self) -> Session:
         """The session, started with the defaults if need be. Raises once after a fault that the user has not seen."""
         if fault := self.page.catch_up():
+            self.page.keep_through_a_rerun()
             raise OptionError(
                 f"this cell was not run, because an earlier one had failed unseen: {fault.summary.rstrip('.')}. "
-                "Its report is above. Run this cell again to go on"
+                "Its report is above, and in %dist_log. Run this cell again to go on"
             )
         return self.session or self.start(self.options())
 

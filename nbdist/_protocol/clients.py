@@ -319,6 +319,8 @@ class Activity:
     last_ended: EndedCell | None
     has_variables: bool
     """Whether anything has been run or put on the ranks since they were all empty."""
+    paused_by: str = ""
+    """The client of a kept pool that has paused the first job."""
 
 
 @message

@@ -42,6 +42,12 @@ class LoaderPass:
     backward_passes: int
     is_abandoned: bool
     """Its iterator was dropped before the end, as by a `break`."""
+    length: int | None = None
+
+    @property
+    def has_run_out(self) -> bool:
+        """Lightning counts the batches, and never asks for the one after the last."""
+        return self.is_exhausted or self.batches == self.length
 
 
 @message

@@ -322,6 +322,8 @@ class Failure:
     """The rank's memory use, which is measured only if it ran out of memory."""
     exit_status: int = 1
     """The status with which Python would exit on it."""
+    wrapper: str = ""
+    """A sentence on the exception that has carried this one out of another process or thread."""
 
 
 @message

@@ -25,6 +25,7 @@ Kind = HealthyKind | FaultKind
 HEALTHY_KINDS: tuple[Kind, ...] = ("running", "waiting", "ok")
 Phase = Literal["forward", "loss", "backward", "gradient"]
 
+PATH_END = 3
 _BEFORE_ARGUMENTS = "   "
 
 _T = TypeVar("_T")
@@ -69,6 +70,10 @@ class Row:
     """The operation's issuer, group and tag."""
     arguments: str = ""
     """The operation's arguments, if the ranks disagree on it."""
+    path: list[Frame] = field(default_factory=list)
+    """The frames from where these ranks part from the others, if `site` does not show that, as inside a framework."""
+    path_gap: int = 0
+    """The number of frames that a long `path` leaves out, before its last `PATH_END` frames."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "doing", _BEFORE_ARGUMENTS.join(filter(None, [self.title, self.arguments])))
@@ -162,6 +167,16 @@ class Report:
     differences: list[Difference] = field(default_factory=list)
     """What `%dist_verify` has found, the cause first."""
     layers: list[Layer] = field(default_factory=list)
+    urgent: list[str] = field(default_factory=list)
+    """The sentences of `pool` that tell of damage, or ask something of the user. The others are routine."""
+
+    @property
+    def routine_notes(self) -> list[str]:
+        return [note for note in self.pool if note not in self.urgent]
+
+    @property
+    def urgent_notes(self) -> list[str]:
+        return [note for note in self.pool if note in self.urgent]
 
     @property
     def is_fault(self) -> bool:
@@ -220,6 +235,7 @@ _NESTED: dict[tuple[type, str], type] = {
     (Layer, "errors"): LayerError,
     (Row, "site"): Frame,
     (Row, "stack"): Frame,
+    (Row, "path"): Frame,
     (Row, "history"): Step,
     (Cause, "frames"): Frame,
     (Cause, "tensors"): TensorInfo,

@@ -12,7 +12,7 @@ from nbdist._protocol.layers_text import layer_cells
 from nbdist._protocol.memory_text import memory_cells
 from nbdist._protocol.profile_text import functions_text, gain_text, phase_cells
 from nbdist._protocol.ranks import name_ranks, sentence
-from nbdist._protocol.report import Cause, RankState, Report, Row, TrainingWarning
+from nbdist._protocol.report import PATH_END, Cause, RankState, Report, Row, TrainingWarning
 from nbdist._protocol.state import State
 
 _MAX_STACKS = 3
@@ -68,18 +68,19 @@ def report_body(report: Report) -> str:
         blocks += [
             f"{sentence(name_ranks(row.ranks, 'is', 'are'))} at:\n{stack_text(row.stack)}"
             for row in awaited_rows(report)
-            if len(row.stack) > 1
+            if len(row.stack) > 1 and not row.path
         ]
     blocks += [_cause(cause, titled=len(report.causes) > 1 or was_cut_short(report)) for cause in report.causes]
     if report.layers:
         blocks.append(columns_text(layer_cells(report.layers)))
     if report.memory:
         blocks.append(f"Memory at the failure:\n{columns_text(memory_cells(report.memory))}")
-    blocks += [report.casualties, "\n".join(report.advice), " ".join(report.pool)]
-    blocks.append("\n".join(f"    {command}" for command in report.commands))
+    blocks += [report.casualties, " ".join(report.routine_notes)]
     blocks += map(warning_text, report.warnings)
     if report.profile:
         blocks.append(f"Up to then: {profile_text(report)}" if report.is_fault else profile_text(report))
+    blocks += ["\n".join(report.advice), "\n".join(report.urgent_notes)]
+    blocks.append("\n".join(f"    {command}" for command in report.commands))
     return "\n\n".join(block for block in blocks if block)
 
 
@@ -118,12 +119,24 @@ def awaited_rows(report: Report) -> list[Row]:
     return [row for row in report.rows if row.state != State.WAITING and blame.intersection(row.ranks)][:_MAX_STACKS]
 
 
+def path_steps(row: Row) -> list[Frame | str]:
+    """The frames of a row's path, with a text in the place of those that are left out."""
+    if not row.path_gap:
+        return list(row.path)
+    gap = f"({row.path_gap} more {'frame' if row.path_gap == 1 else 'frames'})"
+    return [*row.path[:-PATH_END], gap, *row.path[-PATH_END:]]
+
+
 def columns_text(cells: Sequence[Sequence[str]]) -> str:
+    return "\n".join(_aligned(cells))
+
+
+def _aligned(cells: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
+    return [
         "  " + "   ".join(text.ljust(width) for text, width in zip(line, widths, strict=True) if width).rstrip()
         for line in cells
-    )
+    ]
 
 
 def stack_text(frames: Sequence[Frame]) -> str:
@@ -160,4 +173,9 @@ def _table(rows: Sequence[Row]) -> str:
         (name_ranks(row.ranks), row.state, row.doing, f"{row.site.place}   {row.site.source}" if row.site else "")
         for row in rows
     ]
-    return columns_text(cells)
+    lines = []
+    for row, line in zip(rows, _aligned(cells), strict=True):
+        lines.append(line)
+        for step in path_steps(row):
+            lines.append(f"      {step.place}   {step.source}".rstrip() if isinstance(step, Frame) else f"      {step}")
+    return "\n".join(lines)

@@ -32,6 +32,7 @@ class Pass:
         self.loader = weakref.ref(loader)
         self.batches = 0
         self.is_exhausted = False
+        self.length: int | None = None
         self.first_indices: object = None
         self.shuffling: Shuffling | None = None
         self.backward_passes = 0
@@ -107,6 +108,7 @@ class Loaders:
         if current is None or current.first_indices is not None:
             return
         current.first_indices = indices
+        current.length = _known_length(current.loader())
         sampler = sampler_of(current.loader())
         if type(sampler).__iter__ is data.DistributedSampler.__iter__ and sampler.shuffle:
             current.shuffling = Shuffling(sampler.seed, sampler.epoch)
@@ -125,6 +127,12 @@ class Loaders:
         current = self._by_iterator.get(iterator)
         if current is not None:
             current.is_exhausted = True
+
+
+def _known_length(loader: Any) -> int | None:
+    """Return the number of batches, unless the user's own sampler would be asked: that may draw random numbers."""
+    is_torchs = type(sampler_of(loader)) in (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+    return data.DataLoader.__len__(loader) if is_torchs else None
 
 
 def sampler_of(loader: Any) -> Any:

@@ -6,6 +6,7 @@ A widget shows nothing once its kernel or its pool has gone, and its text form s
 from __future__ import annotations
 
 import html
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from nbdist._views.outlets import WIDGET_TYPE
 _BOX = "HBoxModel"
 _PARTS = ["HTMLModel", "FloatProgressModel", "HTMLModel"]
 _BAR_CHARACTERS = 20
+_ADVANCES_TO_COME_BACK = 2
+"""The first change of an abandoned bar's value may only make up for the steps that it had not drawn yet."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class _Bar:
     name: str
     parts: list[dict[str, Any]]
     has_ended: bool = False
+    advances_until_shown: int = 0
 
     @property
     def text(self) -> str:
@@ -64,6 +68,9 @@ class WidgetBars:
             return BarChanged(event.rank, name, "", has_ended=True) if self._bars.pop(name, None) else None
         elif name in self._states:
             self._states[name].update(state)
+            bar = self._bars.get(name)
+            if bar and bar.advances_until_shown and self._states[name] is bar.parts[1] and "value" in state:
+                bar.advances_until_shown -= 1
         return self._read(event.rank, self._bars[name]) if name in self._bars else None
 
     def on_display(self, event: Published) -> BarChanged | None:
@@ -79,7 +86,18 @@ class WidgetBars:
         self._bars.update(dict.fromkeys([name, *children], bar))
         return self._read(event.rank, bar)
 
+    def abandon(self, names: Iterable[str]) -> None:
+        """Hide the bars that a failed cell has left open, until they advance again.
+
+        tqdm redraws every open bar at each `tqdm.write`, and once more when the bar is collected.
+        """
+        for name in names:
+            if bar := self._bars.get(name):
+                bar.advances_until_shown = _ADVANCES_TO_COME_BACK
+
     def _read(self, rank: int, bar: _Bar) -> BarChanged | None:
+        if bar.advances_until_shown:
+            return None
         had_ended = bar.has_ended
         bar.has_ended = bar.parts[1]["bar_style"] in ("success", "danger")
         return None if had_ended and bar.has_ended else BarChanged(rank, bar.name, bar.text, bar.has_ended)

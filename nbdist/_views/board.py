@@ -12,7 +12,7 @@ from nbdist._protocol.report_text import headline, report_text, warning_text
 from nbdist._protocol.state import State
 from nbdist._views.buttons import Buttons
 from nbdist._views.display_loop import DISPLAY_LOOP
-from nbdist._views.live import Live, standing_last
+from nbdist._views.live import Live, mark_for_receipt, standing_last
 from nbdist._views.outlets import BLANK, LATEST_CELL, WIDGET_TYPE, Bundle, Outlet, UpdatingDisplay
 from nbdist._views.parts import is_asking
 from nbdist._views.report_html import report_html
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 _SECONDS_BEFORE_SHOWN = 1.0
 _SECONDS_BETWEEN_REDRAWS = 0.9
 _SECONDS_BETWEEN_BEATS = 1.0
-_OUTPUTS_SHOWN = 48
-"""JupyterLab hides all but the first 50 outputs of a cell, so from here on the board stays where it is."""
+_MAX_OUTPUTS_FOR_A_MOVE = 24
+"""Each move leaves empty outputs behind, and JupyterLab shows only the first 50."""
 
 
 def report_bundle(report: Report, live: Live | None = None, receipt: str = "") -> Bundle:
@@ -63,18 +63,20 @@ class Board:
         self._draw()
 
     def finish(self, report: Report | None, visible: bool, receipt: str = "") -> None:
-        in_place = self._html.is_used and self._is_last
+        in_place = self._html.is_used and self._is_last and not self._outlet.is_crowded
         self._take_down(report)
         self.report = None
         if report and visible and in_place:
             self._html.show(report_bundle(report, receipt=receipt))
-        elif report and visible and self._html.is_used and self._outlet.sent >= _OUTPUTS_SHOWN:
+        elif report and visible and self._html.is_used and self._outlet.is_crowded:
             self._html.show(standing_last(report_bundle(report, receipt=receipt)))
         elif report and visible:  # show it below the output, where the user is looking
             self._html.show(BLANK)
             self._outlet.display(report_bundle(report, receipt=receipt))
+        elif report and self._html.is_used:
+            self._html.show({**BLANK, "text/html": mark_for_receipt(receipt), MIME_TYPE: report.to_json()})
         else:
-            self._html.show({**BLANK, MIME_TYPE: report.to_json()} if report and self._html.is_used else BLANK)
+            self._html.show(BLANK)
 
     def hide_for_prompt(self) -> None:
         """Clear the report from a terminal, so that a prompt can take its place."""
@@ -101,6 +103,9 @@ class Board:
     def _take_down(self, last: Report | None) -> None:
         if self._beat:
             self._beat.cancel()
+        self._close_widget(last)
+
+    def _close_widget(self, last: Report | None) -> None:
         if widget := self._widget:
             self._widget = None
             self._widget_display.show(BLANK)
@@ -122,7 +127,7 @@ class Board:
         if self._beat:
             self._beat.cancel()
         self._beat = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_BEATS, self._draw)
-        if is_news and report.kind != "running" and not self._is_last and self._outlet.sent < _OUTPUTS_SHOWN // 2:
+        if is_news and report.kind != "running" and not self._is_last and self._outlet.sent < _MAX_OUTPUTS_FOR_A_MOVE:
             self._html.move_to_end()  # for front ends on which live.css has no effect
             self._widget_display.move_to_end()
         if self._wants_widget and self._widget is None:
@@ -155,9 +160,15 @@ class Board:
         self._wants_widget = False  # this stays False if the widget cannot be made
         from nbdist._views.widget import BoardWidget  # anywidget takes a while to import
 
-        self._widget = BoardWidget(board=self._name)
+        widget = self._widget = BoardWidget(board=self._name)
         self._wants_widget = True
-        self._widget.on_press(lambda action: DISPLAY_LOOP.call(lambda: self._press(action)))
+        widget.on_press(lambda action: DISPLAY_LOOP.call(lambda: self._press(action)))
+        widget.on_failed_start(lambda: DISPLAY_LOOP.call(lambda: self._replace(widget)))
+
+    def _replace(self, widget: BoardWidget) -> None:
+        if widget is self._widget:
+            self._close_widget(None)
+            self._draw()
 
     def _press(self, action: str) -> None:
         if self.buttons and self.report:

@@ -15,7 +15,7 @@ from nbdist._views.bars import BarChanged
 from nbdist._views.board import Board, report_bundle
 from nbdist._views.buttons import Buttons
 from nbdist._views.display_loop import DISPLAY_LOOP
-from nbdist._views.last_report import LastReport
+from nbdist._views.ending import Ending
 from nbdist._views.outlets import LATEST_CELL, KernelOutlet, Outlet
 from nbdist._views.relay import RELAY, SendToWidget
 from nbdist._views.transcript import Transcript
@@ -28,7 +28,7 @@ class PageTracker(Protocol):
 
     def on_background(self, listener: DisplayListener) -> None: ...
 
-    def on_report(self, last: LastReport) -> None: ...
+    def on_ending(self, ending: Ending) -> None: ...
 
 
 class DisplayListener(Listener):
@@ -40,17 +40,20 @@ class DisplayListener(Listener):
         widgets: str,
         send: SendToWidget | None,
         page: PageTracker | None = None,
+        title: str = "",
     ) -> None:
         self.shows_faults = in_magic
         self.outlet = outlet
         self._widgets = widgets
         self._page = page
+        self._title = title
         self._show = None if show is None else set(show)
         self._send_to_widget = send
         self._tails: dict[int, str] = collections.defaultdict(str)
         self._board = Board(outlet, widgets, self._tails)
         self._transcript = Transcript(outlet, self._board.restore)
         self._notices: set[str] = set()
+        self._open_bars: set[str] = set()
         self._is_used = self.has_finished = False
 
     def begin(self, ranks: Sequence[int]) -> None:
@@ -108,31 +111,48 @@ class DisplayListener(Listener):
                 self._flush()
             finally:
                 self._show_last_report(_with_curves(report, self._board.report))
+            if report and report.is_fault:
+                RELAY.abandon_bars(self._open_bars)
 
         if self._is_used or self._is_worth_showing(report):
             DISPLAY_LOOP.call_and_wait(finish)
-        else:
-            self.has_finished = True
-            self._transcript.active = None
+            return
+        self.has_finished = True
+        self._transcript.active = None
+        if self._page and (ending := self._ending(report)):
+            self._page.on_ending(ending)
 
     def _is_worth_showing(self, report: Report | None) -> bool:
         return report is not None and (self.shows_faults if report.is_fault else report.has_remarks)
 
-    def _show_last_report(self, report: Report | None) -> None:
+    def _ending(self, report: Report | None) -> Ending | None:
+        """Describe the end of a cell, if a page could miss it."""
         outlet = self.outlet
-        is_background = self._board.buttons is not None
-        if not (report and self._is_worth_showing(report) and self._page and isinstance(outlet, KernelOutlet)):
-            self._board.finish(report, self._is_worth_showing(report))
+        if not (report and self._page and isinstance(outlet, KernelOutlet)):
+            return None
+        return Ending(
+            report,
+            outlet,
+            self._title,
+            self._transcript.last_output(),
+            is_background=self._board.buttons is not None,
+            is_noticeable=self._is_worth_showing(report) or self._board.report is not None,
+            wants_receipt=outlet.wants_widgets(self._widgets),
+        )
+
+    def _show_last_report(self, report: Report | None) -> None:
+        ending = self._ending(report)
+        receipt = ending.name if ending and ending.wants_receipt else ""
+        self._board.finish(report, self._is_worth_showing(report), receipt)
+        if not (report and ending and self._page):
             return
-        last = LastReport(report, outlet, is_background)
-        self._board.finish(report, visible=True, receipt=last.name)
-        if outlet.wants_widgets(self._widgets):
-            DISPLAY_LOOP.call(last.ask_for_receipt)
-        self._page.on_report(last)
+        ending.ask_for_receipt()
+        self._page.on_ending(ending)
+        outlet = ending.outlet
         latest = LATEST_CELL.outlet
         if (
             (report.curves or report.warnings or report.profile)
-            and is_background
+            and ending.is_background
             and not outlet.is_attended
             and latest
             and latest.parent != outlet.parent
@@ -171,6 +191,10 @@ class DisplayListener(Listener):
             self._transcript.add_rich(RELAY.without_lost_widget(event))
 
     def _on_bar(self, bar: BarChanged) -> None:
+        if bar.has_ended:
+            self._open_bars.discard(bar.name)
+        else:
+            self._open_bars.add(bar.name)
         if self._show is None or bar.rank in self._show:
             self._transcript.change_bar(bar)
 

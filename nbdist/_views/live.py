@@ -27,10 +27,18 @@ class Live:
 def stale_notice(live: Live) -> Markup:
     """live.css reveals this a few seconds after the last drawing, so it needs neither a kernel nor a script."""
     when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(live.time))
-    advice = "If that kernel still runs, `%dist_status` shows what has happened since."
+    if live.buttons:
+        advice = "If that kernel still runs, `%dist_status` shows what has happened since."
+    else:
+        advice = "If that kernel still runs, the next cell that you run waits for this one, and shows how it ended."
     return tag(
         "div.stale", tag("p", tag("strong", "Out of date."), f" The kernel last drew this at {when}. ", prose(advice))
     )
+
+
+def mark_for_receipt(receipt: str) -> str:
+    """Return what a cell without a report leaves for its `Receipt` to find."""
+    return str(tag("span", hidden="", data_receipt=receipt)) if receipt else ""
 
 
 def standing_last(bundle: Bundle) -> Bundle:

@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 import uuid
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,9 @@ BLANK: Bundle = {"text/plain": "", "text/html": ""}
 """Jupyter cannot remove an output, only empty it."""
 
 _SECONDS_UNTIL_BUSY = 0.5
+_OUTPUTS_UNTIL_CROWDED = 40
+"""JupyterLab hides all but the first 50 outputs of a cell. The rest of those is for the displays that must be seen,
+and for what the cell has shown by itself."""
 
 
 class Outlet:
@@ -30,6 +34,7 @@ class Outlet:
     def __init__(self, shell: Any = None) -> None:
         self.sent = 0
         """The number of outputs so far, which tells a display whether it is still the last."""
+        self.displays: list[weakref.ref[UpdatingDisplay]] = []
         self._shell = shell
         self._stdout = sys.stdout
         self._footers: dict[object, str] = {}
@@ -39,6 +44,11 @@ class Outlet:
     def can_redraw(self) -> bool:
         # While IPython shows its prompt, it has replaced sys.stdout.
         return sys.stdout is self._stdout and not getattr(sys.stdout, "closed", False) and sys.stdout.isatty()
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether a further output might be hidden. Every updating display has its place by then."""
+        return self.sent >= _OUTPUTS_UNTIL_CROWDED
 
     def wants_widgets(self, setting: str) -> bool:
         return self.kernel is not None and (setting == "always" or (setting == "auto" and self.is_attended))
@@ -126,6 +136,9 @@ class KernelOutlet(Outlet):
     def clear(self, wait: bool) -> None:
         self.send("clear_output", {"wait": wait})
         self._last_stream = None
+        self.sent = 0
+        for display in self._living_displays():
+            display.lose_place()
 
     def send(self, kind: str, content: Bundle, metadata: Bundle | None = None, buffers: Sequence[bytes] = ()) -> None:
         self.kernel.session.send(
@@ -141,10 +154,17 @@ class KernelOutlet(Outlet):
     def _add(self, kind: str, content: Bundle) -> None:
         if not self.sent:
             self._stdout.flush()  # what the cell itself has printed comes first
+        was_crowded = self.is_crowded
         stream = content.get("name")
         self.sent += stream is None or stream != self._last_stream  # Jupyter joins the text of one stream
         self._last_stream = stream
         self.send(kind, content)
+        if self.is_crowded and not was_crowded:
+            for display in self._living_displays():
+                display.take_place()
+
+    def _living_displays(self) -> list[UpdatingDisplay]:
+        return [display for reference in self.displays if (display := reference())]
 
 
 class UpdatingDisplay:
@@ -155,6 +175,7 @@ class UpdatingDisplay:
         self._name = ""
         self._data = BLANK
         self._position = 0
+        outlet.displays.append(weakref.ref(self))
 
     @property
     def is_used(self) -> bool:
@@ -173,9 +194,17 @@ class UpdatingDisplay:
         elif self._name:
             self._outlet.display(data, name=self._name, update=True)
         else:
+            self.take_place()
+
+    def take_place(self) -> None:
+        """Become an output of the cell, even if there is nothing to show yet."""
+        if not self._name:
             self._name = uuid.uuid4().hex
-            self._outlet.display(data, name=self._name)
-            self._position = self._outlet.sent
+            self._position = self._outlet.sent + 1
+            self._outlet.display(self._data, name=self._name)
+
+    def lose_place(self) -> None:
+        self._name = ""
 
     def move_to_end(self) -> None:
         data = self._data
@@ -185,10 +214,8 @@ class UpdatingDisplay:
 
     def restore(self) -> None:
         """Show the display again after the cell's output was cleared."""
-        data = self._data
-        self._data = BLANK
-        self._name = ""
-        self.show(data)
+        if self._data != BLANK:
+            self.take_place()
 
 
 class LatestCell:

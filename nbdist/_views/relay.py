@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from nbdist._protocol.hosts import Published, Text
@@ -56,6 +56,9 @@ class Relay:
         if view is None or view.get("model_id") in self._mirrors:
             return event
         return dataclasses.replace(event, content={**event.content, "data": data})
+
+    def abandon_bars(self, names: Iterable[str]) -> None:
+        self._bars.abandon(names)
 
     def stop_capturing(self, rank: int) -> None:
         """Stop capturing, from any thread, or a rank that died in a `with` block would silence its replacement."""

@@ -6,7 +6,7 @@ import textwrap
 
 from markupsafe import Markup
 
-from nbdist._protocol.facts import TensorInfo
+from nbdist._protocol.facts import Frame, TensorInfo
 from nbdist._protocol.ranks import name_ranks, sentence
 from nbdist._protocol.report import Cause, Report, Row, TrainingWarning
 from nbdist._protocol.report_text import (
@@ -14,6 +14,7 @@ from nbdist._protocol.report_text import (
     finding,
     how_to_ignore,
     is_only_a_profile,
+    path_steps,
     steps_text,
     was_cut_short,
 )
@@ -86,8 +87,10 @@ def _head(report: Report) -> Markup:
         badge = "Verified"
     elif report.kind == "ok" and report.warnings:
         badge = "Warning"
+    elif report.kind == "ok" and report.pool:
+        badge = "Note"
     elif report.kind == "ok":
-        badge = "Note" if report.pool else "Watched"
+        badge = "Watched" if report.curves else "Finished"
     else:
         minutes, seconds = divmod(int(report.seconds), 60)
         clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
@@ -97,15 +100,16 @@ def _head(report: Report) -> Markup:
 
 
 def _body(report: Report, live: Live | None, clickable: bool) -> Markup:
-    notes = tag("div.pool", prose(" ".join(report.pool))) if report.pool else None
+    notes = tag("div.pool", prose(" ".join(report.routine_notes))) if report.routine_notes else None
+    urgent = tag("div.urgent", (tag("p", prose(note)) for note in report.urgent_notes)) if report.urgent_notes else None
     if is_only_a_profile(report):
         return profile_html(report)
     if report.layers:
         findings = tag("div.advice", (tag("p", prose(line)) for line in report.advice))
-        return join(_head(report), layers_html(report.layers), findings, notes)
+        return join(_head(report), layers_html(report.layers), notes, findings, urgent)
     if report.kind == "ok":
         remarks = map(_warning, report.warnings), curves_html(report.curves), notes
-        return join(_head(report), remarks, _commands(report), profile_html(report))
+        return join(_head(report), remarks, profile_html(report), urgent, _commands(report))
     libraries = "counted" if live or clickable else "folded"
     advice = list(report.advice)
     if live and live.hints_at_wait and is_asking(report):
@@ -122,12 +126,13 @@ def _body(report: Report, live: Live | None, clickable: bool) -> Markup:
         [_cause(cause, libraries, titled=len(report.causes) > 1 or was_cut_short(report)) for cause in report.causes],
         section("Memory at the failure", memory_html(report.memory)) if report.memory else None,
         section("Casualties", tag("p", report.casualties)) if report.casualties else None,
-        tag("div.advice", (tag("p", prose(line)) for line in advice)) if advice else None,
+        notes,
         map(_warning, report.warnings),
         curves_html(report.curves),
-        notes,
-        _commands(report),
         profile_html(report),
+        tag("div.advice", (tag("p", prose(line)) for line in advice)) if advice else None,
+        urgent,
+        _commands(report),
     )
 
 
@@ -152,7 +157,7 @@ def _waits(report: Report, libraries: str, clickable: bool) -> Markup:
     stacks = [
         section(f"Where {name_ranks(row.ranks, 'is', 'are')}", stack_html(row.stack, libraries))
         for row in awaited_rows(report)
-        if not clickable and len(row.stack) > 1
+        if not clickable and len(row.stack) > 1 and not row.path
     ]
     return join(
         waits_picture(report) if report.is_fault and report.kind != "mismatch" else None,
@@ -164,13 +169,22 @@ def _waits(report: Report, libraries: str, clickable: bool) -> Markup:
 
 def _row(row: Row, with_awaited: bool) -> Markup:
     awaited = tag("span.awaited", f" → {name_ranks(row.waits_for)}") if with_awaited and row.waits_for else None
-    return tag(
+    line = tag(
         "tr",
         tag("th", name_ranks(row.ranks), scope="row"),
         tag("td", state_label(row.state)),
         tag("td.doing", row.title, awaited, (" ", tag("code.arguments", row.arguments)) if row.arguments else None),
         tag("td", (tag("span.place", row.site.place), " ", tag("code", row.site.source)) if row.site else None),
     )
+    if not row.path:
+        return line
+    return join(line, tag("tr", tag("td"), tag("td.path", tag("div.stack", map(_step, path_steps(row))), colspan=3)))
+
+
+def _step(step: Frame | str) -> Markup:
+    if isinstance(step, str):
+        return tag("div.library", step)
+    return tag("div.frame", tag("span.place", step.place), " ", tag("code", step.source))
 
 
 def _cause(cause: Cause, libraries: str, titled: bool) -> Markup:

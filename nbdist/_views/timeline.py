@@ -162,14 +162,16 @@ def _chart(lanes: Sequence[Lane], slow: Sequence[int], window: Interval) -> Mark
     count = min(_MAX_BINS, _BINS_OF_ALL_LANES // len(lanes))
     length = window[1] - window[0]
     rows = [
-        (
-            tag("span.straggler" if lane.rank in slow else "span", f"rank {lane.rank}"),
-            _lane(lane, window, count),
+        tag(
+            "div.lane-row",
+            tag("span.straggler" if lane.rank in slow else "span", f"rank {lane.rank} "),
+            # JupyterLab drops the picture from a notebook that is not trusted, and then the text shows.
+            tag("span.track", _lane(lane, window, count), tag("code", _shaded(lane, window)), " "),
             tag("span.straggler", "◄ straggler") if lane.rank in slow else tag("span", _waited(lane)),
         )
         for lane in lanes
     ]
-    ticks = (tag("span", duration(length * quarter / 4) if quarter else "0") for quarter in range(5))
+    ticks = (tag("span", duration(length * quarter / 4) if quarter else "0", " ") for quarter in range(5))
     present = {span.phase for lane in lanes for span in lane.stretches}
     phases = [phase for phase in _PHASES if phase in present and phase != COMPUTE]
     rest = "other" if phases else "computing"

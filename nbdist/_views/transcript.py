@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 import json
 import time
@@ -13,6 +14,7 @@ from nbdist._protocol.hosts import Published, Text
 from nbdist._protocol.ranks import span
 from nbdist._views.bars import BarChanged
 from nbdist._views.display_loop import Throttle
+from nbdist._views.labels import Labels, labelled, takes_label_inside
 from nbdist._views.live import bars_bundle
 from nbdist._views.merging import HOLD_SECONDS, Merger
 from nbdist._views.outlets import BLANK, Bundle, Outlet, UpdatingDisplay
@@ -29,6 +31,9 @@ _MAX_TEXT_CHARACTERS = 100_000
 _CHARACTERS_REMEMBERED = 4_000_000
 _LINES_REMEMBERED = 200
 _MAX_SWITCHES_OF_STREAM = 8
+_OUTPUTS_UNTIL_STREAMS_JOIN = 20
+_LINES_REPEATED = 12
+_DISPLAYS_REPEATED = 2
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class _Rich:
 
 _Item = tuple[str, str] | _Rich
 """An item is a line with its stream's name, or a rich output."""
-_Run = tuple[tuple[int, ...], list[_Item]]
+Run = tuple[tuple[int, ...], list[_Item]]
 
 
 class Transcript:
@@ -66,6 +71,7 @@ class Transcript:
         self._updates: dict[str, tuple[tuple[int, ...], _Rich]] = {}
         self._to_clear: set[int] = set()
         self._lines: list[tuple[str, str]] = []
+        self._labels = Labels()
 
     def add_text(self, event: Text) -> None:
         now = time.monotonic()
@@ -146,6 +152,22 @@ class Transcript:
         self._redraw()
         self._write(self._merger.release(time.monotonic(), set()))
 
+    def last_output(self) -> list[Run]:
+        """Return the end of what has been written."""
+        runs: list[Run] = []
+        displays = 0
+        for ranks, item in itertools.islice(reversed(self._shown), _LINES_REPEATED):
+            if isinstance(item, _Rich):
+                displays += 1
+                item = dataclasses.replace(item, name="")  # a copy takes no updates
+            if displays > _DISPLAYS_REPEATED:
+                break
+            runs.append((ranks, [item]))
+        return runs[::-1]
+
+    def repeat(self, runs: Iterable[Run]) -> None:
+        self._send(runs)
+
     def _add_lines(self, rank: int, stream: str, lines: Sequence[str]) -> None:
         if lines:
             self._merger.add(rank, zip(itertools.repeat(stream), lines), time.monotonic() + HOLD_SECONDS)
@@ -199,8 +221,8 @@ class Transcript:
             # A small delay keeps lines that are due together in order.
             self._writer.schedule(self._merger.deadline + 0.005)
 
-    def _write(self, runs: Iterable[_Run]) -> None:
-        fresh: list[_Run] = []
+    def _write(self, runs: Iterable[Run]) -> None:
+        fresh: list[Run] = []
         cleared: set[int] = set()
         for ranks, items in runs:
             for is_clear, part in itertools.groupby(items, lambda i: type(i) is _Rich and i.kind == "clear_output"):
@@ -219,7 +241,7 @@ class Transcript:
         else:
             self._send(fresh)
 
-    def _clear(self, ranks: set[int], fresh: list[_Run]) -> None:
+    def _clear(self, ranks: set[int], fresh: list[Run]) -> None:
         """A rank clears only its own output, so that of the others is sent again."""
         kept = _without([(owners, [item]) for owners, item in self._shown], ranks) + fresh
         self._shown.clear()
@@ -228,16 +250,15 @@ class Transcript:
         self._live.restore()
         self._on_clear()
 
-    def _send(self, runs: Iterable[_Run]) -> None:
+    def _send(self, runs: Iterable[Run]) -> None:
         for ranks, items in runs:
-            label = f"[{span(ranks)}] " if ranks else ""
             for item in items:
                 if not isinstance(item, _Rich):
-                    self._lines.append((item[0], f"{label}{item[1]}\n"))
+                    self._lines.append((item[0], f"{self._labels.before(ranks, item[1])}{item[1]}\n"))
                 elif item.kind == "update_display_data":
                     self._updates[item.name] = ranks, item
                 else:
-                    self._display(label, item)
+                    self._display(ranks, item)
             recent = items[-_LINES_REMEMBERED:]
             self._shown.extend((ranks, i) for i in recent if not (isinstance(i, _Rich) and i.kind.startswith("update")))
         self._send_lines()
@@ -247,17 +268,17 @@ class Transcript:
             item = self._shown.popleft()[1]
             size -= len(item.identity if isinstance(item, _Rich) else item[1])
 
-    def _display(self, label: str, item: _Rich) -> None:
-        if self.labels_displays and self.outlet.kernel and set(item.data) != {"text/plain"}:
-            self._lines.append(("stdout", f"{label.rstrip()}\n"))
+    def _display(self, ranks: tuple[int, ...], item: _Rich) -> None:
+        if self.labels_displays and self.outlet.kernel and not takes_label_inside(item.data):
+            self._lines.append(("stdout", f"[{span(ranks)}]\n"))
         self._send_lines()
-        self.outlet.display(_labelled(item.data, label), item.metadata, item.name)
+        self.outlet.display(labelled(item.data, ranks, self.labels_displays), item.metadata, item.name)
 
     def _send_updates(self) -> None:
         updates = self._updates
         self._updates = {}
         for name, (ranks, item) in updates.items():
-            self.outlet.display(_labelled(item.data, f"[{span(ranks)}] "), item.metadata, name, update=True)
+            self.outlet.display(labelled(item.data, ranks, self.labels_displays), item.metadata, name, update=True)
         for index, (ranks, old) in enumerate(list(self._shown) if updates else ()):
             if isinstance(old, _Rich) and old.name in updates:
                 new = updates[old.name][1]
@@ -267,18 +288,14 @@ class Transcript:
         lines = self._lines
         self._lines = []
         switches = sum(1 for _ in itertools.groupby(stream for stream, _ in lines))
-        if switches > _MAX_SWITCHES_OF_STREAM and self.outlet.kernel:
+        has_many_outputs = self.outlet.sent >= _OUTPUTS_UNTIL_STREAMS_JOIN
+        if (switches > _MAX_SWITCHES_OF_STREAM or has_many_outputs) and self.outlet.kernel:
             # Each switch costs a message and an output area, and the lines' order matters more than their colour.
             lines = [("stdout", text) for _, text in lines]
         for stream, run in itertools.groupby(lines, lambda line: line[0]):
             self.outlet.write(stream, "".join(text for _, text in run))
 
 
-def _without(runs: Iterable[_Run], ranks: set[int]) -> list[_Run]:
+def _without(runs: Iterable[Run], ranks: set[int]) -> list[Run]:
     left = ((tuple(rank for rank in owners if rank not in ranks), owners, items) for owners, items in runs)
     return [(remaining, items) for remaining, owners, items in left if remaining or not owners]
-
-
-def _labelled(data: Bundle, label: str) -> Bundle:
-    lines = str(data.get("text/plain", "")).split("\n")
-    return {**data, "text/plain": label + f"\n{' ' * len(label)}".join(lines)}

@@ -64,8 +64,18 @@ class BoardWidget(_Widget):
 
     def on_press(self, press: Callable[[str], None]) -> None:
         def on_message(widget: object, content: Mapping[str, str], buffers: object) -> None:
-            press(content["action"])
-            self.last_press = content["name"]
+            if "action" in content:
+                press(content["action"])
+                self.last_press = content["name"]
+
+        self.on_msg(on_message)
+
+    def on_failed_start(self, replace: Callable[[], None]) -> None:
+        """anywidget drops all messages to a widget whose script took over 2 s to load, as in a busy tab."""
+
+        def on_message(widget: object, content: Mapping[str, object], buffers: object) -> None:
+            if content.get("hearsNothing"):
+                replace()
 
         self.on_msg(on_message)
 

@@ -100,13 +100,24 @@ def test_the_button_copies_with_and_without_the_clipboard_api(lab, code):
     assert page.evaluate("window.ran") is None
 
 
-def test_an_untrusted_notebook_shows_the_commands_and_no_button(lab):
+def test_an_untrusted_notebook_shows_the_commands_and_the_lanes_and_no_button(lab):
     report = Report("died", [1], **FIELDS, curves=simulated.curves(2))
     output = nbformat.v4.new_output("display_data", {"text/html": str(report_html(report, Live("name", 0.0)))})
-    cell = nbformat.v4.new_code_cell(outputs=[output])
+    lab.run("%%distributed\ntime.sleep(0.1 * rank); dist.barrier()")
+    timeline = lab.run("%dist_timeline")
+    expect(timeline.locator("svg.nbd-lane")).to_have_count(3)
+    expect(timeline.locator(".nbd-track code").first).to_be_hidden()
+    lanes = nbformat.read(lab.save(), 4).cells[-1].outputs
+    cell = nbformat.v4.new_code_cell(outputs=[output, *lanes])
     nbformat.write(nbformat.v4.new_notebook(cells=[cell]), lab.folder / "foreign.ipynb")
     lab.command("docmanager:open", path="foreign.ipynb", kernelPreference={"shouldStart": False})
-    shown = lab.page.get_by_role("tabpanel", name="foreign.ipynb").locator(".jp-RenderedHTML")
+    shown, lanes = (
+        lab.page.get_by_role("tabpanel", name="foreign.ipynb").locator(".jp-RenderedHTML").nth(index)
+        for index in (0, 1)
+    )
+    expect(lanes.locator(".nbd-track code")).to_have_text([re.compile("[░█]")] * 3)
+    labels = [lanes.locator(".nbd-lanes").get_by_text(f"rank {rank}").bounding_box() for rank in range(3)]
+    assert len({box["x"] for box in labels}) == 1 and len({box["y"] for box in labels}) == 3
     expect(shown.locator("pre code")).to_have_text("\n".join(COMMANDS))
     expect(shown.get_by_text("Out of date")).to_be_visible()
     assert re.search(r"rank 1: [▁-█]+ 0\.\d+", shown.inner_text())

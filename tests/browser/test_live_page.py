@@ -59,12 +59,53 @@ def test_bars_and_board_stand_below_what_a_loop_prints(lab):
 
 
 def test_a_report_is_not_among_the_outputs_that_jupyterlab_hides(lab):
-    cell = lab.start("%%rank 0\nwait_for('many')\nfor n in range(60): display(n)\n1 / 0")
+    cell = lab.start(
+        "%%rank 0\nfor n in range(60): display(n)\nprint('a bar', end='', flush=True)\nwait_for('many')\n1 / 0"
+    )
+    expect(output(cell)).to_contain_text("Show more outputs")
     expect(live_board(cell)).to_be_visible()
+    expect(cell.locator(".nbd-bars")).to_contain_text("a bar")
     (lab.folder / "many").touch()
-    expect(output(lab.finish(cell))).to_contain_text("Show more outputs")
-    expect(view(cell)).to_contain_text("ZeroDivisionError")
+    expect(view(lab.finish(cell))).to_contain_text("ZeroDivisionError")
     lab.command("notebook:clear-cell-output")
+
+
+def test_a_cell_that_alternates_a_bar_and_a_print_hides_nothing(lab):
+    cell = lab.run(
+        "%%rank 0\nimport sys\nfor n in range(40):\n"
+        "    print('bar', file=sys.stderr); time.sleep(0.03); print('epoch', n); time.sleep(0.03)"
+    )
+    expect(output(cell)).to_contain_text("epoch 39")
+    lab.command("notebook:clear-cell-output")
+
+
+def test_a_board_that_opens_in_a_busy_tab_gets_its_buttons(lab):
+    lab.page.evaluate(  # anywidget makes a URL of the widget's script, and then allows it 2 s to load
+        """() => {
+            const usual = URL.createObjectURL;
+            URL.createObjectURL = (script) => {
+                URL.createObjectURL = usual;
+                for (const end = Date.now() + 2300; Date.now() < end; );
+                return usual(script);
+            };
+        }"""
+    )
+    with lab.page.expect_event("pageerror", lambda error: "Failed to initialize" in error.message):
+        cell = lab.run("%%distributed --background\nwait_for('never')")
+    expect(view(cell)).to_contain_text("are running")
+    button(cell, "Stop").click()
+    expect(view(cell)).to_contain_text("You stopped the cell")
+
+
+def test_a_cell_that_succeeds_during_a_reload_is_shown_by_the_next_one(lab):
+    first = lab.start("%%distributed\nwait_for('succeed')\nprint('accuracy', 91 + rank)")
+    expect(live_board(first)).to_be_visible()
+    lab.reload()
+    following = lab.start("%%rank 0\n'went on'")
+    (lab.folder / "succeed").touch()
+    expect(output(lab.finish(following))).to_contain_text(
+        re.compile(rf"{MISSED}.*wait_for\('succeed'\).*accuracy 93.*Ranks 0-2 finished.*went on", re.S)
+    )
 
 
 def test_a_background_cell_that_is_run_again_keeps_its_board_and_its_fault_is_shown_once(lab):
@@ -90,17 +131,23 @@ def test_after_a_reload_the_board_comes_back_and_a_missed_fault_holds_back_one_c
 
     held = lab.run("%%rank 0\n'went on'")
     expect(output(held)).to_contain_text(re.compile(f"{MISSED}.*ValueError: reloaded.*this cell was not run", re.S))
+    lab.run_again(held)
+    expect(output(held)).to_contain_text(re.compile(r"ValueError: reloaded.*\[0\] 'went on'", re.S))
     expect(output(lab.run("%%rank 0\n'went on'"))).to_have_text("[0] 'went on'")
 
 
-def test_a_fault_that_was_seen_is_not_shown_again_after_a_reload(lab):
+def test_a_success_and_a_fault_that_were_seen_are_not_shown_again_after_a_reload(lab):
     lab.page.evaluate(
-        """window.jupyterapp.shell.currentWidget.sessionContext.session.kernel.anyMessage.connect((_, {msg}) => {
-            window.hasAnswered ||= msg.content.data?.content?.isHere;
+        """window.answers = 0;
+        window.jupyterapp.shell.currentWidget.sessionContext.session.kernel.anyMessage.connect((_, {msg}) => {
+            window.answers += msg.content.data?.content?.isHere ?? 0;
         })"""
     )
-    lab.run("%%rank 1\n1 / 0")
-    lab.page.wait_for_function("window.hasAnswered")
+    slow = lab.start("%%rank 1\nwait_for('seen')")
+    expect(live_board(slow)).to_be_visible()
+    lab.start("%%rank 1\n1 / 0")
+    (lab.folder / "seen").touch()
+    lab.page.wait_for_function("window.answers >= 2")
     lab.reload()
     expect(output(lab.run("%%rank 0\n'went on'"))).to_have_text("[0] 'went on'")
 

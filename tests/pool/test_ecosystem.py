@@ -1,5 +1,7 @@
 """Libraries that expect torchrun, on a pool."""
 
+import textwrap
+
 import pytest
 
 import nbdist
@@ -38,6 +40,25 @@ loader = torch.utils.data.DataLoader(
 [batch.tolist() for batch in loader]"""
     )
     assert result.results == {0: "[[10, 11], [14, 19]]", 1: "[[11, 12], [15, 20]]"}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "batch = torch.ones(1)\nfor batch in torch.utils.data.DataLoader([0], num_workers=1, collate_fn=read): pass",
+        "torch.multiprocessing.start_processes(read, start_method='fork')",
+        "from torch.distributed.launcher import api\n"  # as accelerate's notebook_launcher does
+        "config = api.LaunchConfig(1, 1, 1, start_method='fork', rdzv_backend='c10d', rdzv_endpoint='127.0.0.1:0', "
+        "run_id='a', local_addr='127.0.0.1', max_restarts=0)\napi.elastic_launch(config, read)(0)",
+    ],
+    ids=["DataLoader", "spawn", "torchelastic"],
+)
+def test_the_headline_is_the_error_of_the_child_process(run, call):
+    with pytest.raises(nbdist.RankError) as caught:
+        run(f"def read(item):\n    return {{}}['label']\nif rank == 1:\n{textwrap.indent(call, '    ')}")
+    report = caught.value.report
+    assert report.summary == "rank 1 raised KeyError: 'label'"
+    assert (report.causes[0].frames[-1].source, report.causes[0].tensors) == ("return {}['label']", [])
 
 
 _REFERENCE = """
@@ -151,11 +172,11 @@ class Line(lightning.LightningModule):
         return self.layer(batch).square().mean()
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01)
-def fit():
+def fit(rows=8, **options):
     trainer = lightning.Trainer(
-        accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, logger=False, enable_checkpointing=False
+        accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, logger=False, enable_checkpointing=False, **options
     )
-    trainer.fit(model, torch.utils.data.DataLoader(torch.arange(8.0).view(8, 1), 2))
+    trainer.fit(model, torch.utils.data.DataLoader(torch.arange(float(rows)).view(rows, 1), 2))
 model, seen = Line(), []
 fit()
 assert seen == [(os.getpid(), rank, 2)] * 2, seen"""
@@ -163,3 +184,7 @@ assert seen == [(os.getpid(), rank, 2)] * 2, seen"""
     assert failure_of(fresh, "if rank == 0: fit()").report.blame == [1]
     fresh.run("fit()")
     assert fresh.diff("model").entries == ()
+
+    uneven = failure_of(fresh, "for fold in range(2): fit(8 + 2 * rank, use_distributed_sampler=False)")
+    assert "uneven batches" in str(uneven) and "lightning/pytorch/loops/fit_loop.py" in str(uneven)
+    assert str(uneven).endswith("so make a new one.")

@@ -4,6 +4,7 @@ import concurrent.futures
 import fcntl
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -199,7 +200,7 @@ def test_a_second_notebook_never_moves_the_first_ones_cells(kept, new_notebook, 
 
     kept.submit("import time\nwhile True:\n    time.sleep(0.01)")
     kept.pause()
-    assert "That is paused" in new_notebook.attempt(f"%%distributed\n{where}").text
+    assert re.search(r"That is paused by \S+ \(pid", new_notebook.attempt(f"%%distributed\n{where}").text)
     assert "keep the folder and the environment of cell" in new_notebook.run(f"%%distributed\n{where}").text
     assert kept.pull("where", 0) == before
     kept.interrupt()
@@ -215,6 +216,8 @@ def test_the_stop_button_of_a_watcher_ends_only_its_waiting(kept, new_notebook):
     new_notebook.run(INIT)
     waiting = new_notebook.attempt("%dist_wait", stop_when=lambda cell: "on" in cell.text)
     assert "The cell goes on" in waiting.text and "is running" in kept.activity()
+    kept.pause()
+    new_notebook.until(lambda: re.search(rf"It was paused by \S+ \(pid {os.getpid()} ", waiting.text))
     new_notebook.run("%dist_interrupt")
     with pytest.raises(nbdist.Interrupted, match=r"a kernel \(pid .*\) stopped the cell"):
         kept.wait()

@@ -231,3 +231,36 @@ def test_reports_keep_their_html_when_a_logger_has_wrapped_stdout(notebook):
     )
     assert "ZeroDivisionError" in bundles(cell)[-1]["text/html"]
     assert notebook.run("print(log.getvalue(), end='')").text == "[0] 7\n"
+
+
+def test_a_reloaded_page_learns_how_the_cells_of_its_predecessor_ended(notebook):
+    notebook.run(WAIT_FOR)
+    slow = notebook.submit("%%rank 0\nwait_for('reloaded')\nfor n in range(100): print('line', n)")
+    queued = notebook.submit("%%rank 0\n6 * 7")
+    notebook.until(lambda: slow.reports)
+    notebook.client.session.session += "-reloaded"
+    status = notebook.submit("%dist_status")
+    (notebook.folder / "reloaded").touch()
+    notebook.finish(queued)
+    text = notebook.finish(status).text
+    assert re.search(
+        r"wait_for\('reloaded'\)\n.*line 99\nRank 0 finished.*6 \* 7\n\[0\] 42\nRank 0 finished", text, re.S
+    )
+    assert re.search(r"Its last cell, In\[\d+\], finished", text)
+    assert notebook.run("%%rank 1\n'on'").text == "[1] 'on'\n"
+
+
+def test_the_bar_of_a_failed_cell_stays_out_of_later_cells(notebook):
+    failed = notebook.attempt("%%rank 0\nfrom tqdm.notebook import tqdm\nbar = tqdm(total=77); bar.update(); 1 / 0")
+    assert "/77" in failed.text
+    assert notebook.run("%%rank 0\ntqdm.write('said'); bar.close()").text == "[0] said\n"
+
+
+def test_tables_and_bars_take_few_outputs_and_the_report_is_among_the_first_fifty(notebook):
+    table = "display(HTML(f'<b>{rank}</b>'))"
+    cell = notebook.run(f"%%distributed\nfrom IPython.display import HTML, clear_output\nfor n in range(10): {table}")
+    assert not [output for output in cell.outputs if output["output_type"] == "stream"]
+    assert sum("[1]</pre><b>1</b>" in data["text/html"] for data in bundles(cell)) == 10
+    for before in ("", "for n in range(45): display(n)\nclear_output(wait=True)\n"):
+        cell = notebook.attempt(f"%%rank 0\n{before}for n in range(60): display(n)\n1 / 0")
+        assert any("ZeroDivisionError" in output["data"]["text/plain"] for output in cell.outputs[:50])

@@ -351,3 +351,41 @@ def test_an_error_is_translated_where_it_misleads(views, says, avoids):
 )
 def test_a_death_is_explained_only_on_evidence(views, says, avoids):
     check("died", views, says, avoids)
+
+
+def in_a_framework(own=(), theirs=(), lines=(2, 3)):
+    """Two ranks disagree inside one call in the user's loop. `own` and `theirs` are their loaders' passes."""
+    ops = collective("barrier", site=HERE), collective("broadcast", site=HERE, signature=1, refused=True)
+    return [
+        waiting(
+            rank,
+            ops[rank],
+            stack=(HERE, Frame("fit_loop.py", lines[rank], "run", user=False)),
+            clues=Clues(passes=passes, routes=route(is_in_loop=True)),
+        )
+        for rank, passes in enumerate([own, theirs])
+    ]
+
+
+def counted_pass(batches, length):
+    """A pass as Lightning makes it, without a request for the batch after the last."""
+    return (LoaderPass(batches, False, batches, False, length),)
+
+
+@table(
+    COLUMNS,
+    {
+        "no loader": (in_a_framework(), ["in `run` (fit_loop.py)"], ["uneven", "loop is longer"]),
+        "equal loaders": (in_a_framework(counted_pass(4, 4), counted_pass(4, 4)), ["`run`"], ["uneven", "Sampler"]),
+        "one has run out": (in_a_framework(counted_pass(4, 4), counted_pass(4, 5)), ["rank 0 ran out", "has 5"], []),
+        "the other has gone on": (in_a_framework(counted_pass(4, 4), counted_pass(5, 5)), ["uneven"], ["early"]),
+        "far from their ends": (in_a_framework(counted_pass(2, 4), counted_pass(2, 5)), ["`run`"], ["uneven"]),
+        "counts that show nothing uneven": (
+            in_a_framework(counted_pass(4, 4), counted_pass(4, 4), lines=(2, 2)),
+            ["loop is longer"],
+            ["uneven"],
+        ),
+    },
+)
+def test_inside_a_framework_batches_are_called_uneven_only_on_evidence(views, says, avoids):
+    check("mismatch", views, says, avoids)

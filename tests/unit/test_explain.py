@@ -1,5 +1,6 @@
 """From a finding to the fields of its report: states, rows, causes, and waits outside collectives."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,10 @@ import pytest
 from nbdist._diagnosis import Finding, causes, explain, judge
 from nbdist._diagnosis.explain import MAX_ROWS
 from nbdist._diagnosis.outside_waits import with_outside_waits
-from nbdist._protocol.facts import DDP_GRADIENTS, Arguments, Failure, Frame, Memory, OutsideWait, TensorInfo
+from nbdist._protocol.facts import DDP_GRADIENTS, Arguments, Failure, Frame, Memory, OutsideWait, TensorInfo, user_frame
+from nbdist._protocol.report import Report
+from nbdist._protocol.report_text import report_text
+from nbdist._views.report_html import report_html
 from support import table
 from support.evidence import busy, collective, dead, exited, failed, finished, idle, line, recv, send, stopped, waiting
 
@@ -110,6 +114,58 @@ def test_a_rank_outside_the_cell_reports_no_steps_of_an_earlier_one():
     assert [each.steps for each in report_of(busy(0, steps=7), idle(1, steps=9)).ranks] == [7, 0]
 
 
+def stack(*frames):
+    """Each frame is a file and a line. Only `In[1]` is the user's."""
+    return tuple(Frame(file, int(number), "f", user=file == "In[1]") for file, number in map(str.split, frames))
+
+
+def waits_at(rank, name, *frames, **fields):
+    frames = stack(*frames, "torch/c10d.py 1")
+    op = collective(name, size=3, site=user_frame(frames), signature=len(name), refused=name != "barrier", **fields)
+    return waiting(rank, op, stack=frames)
+
+
+FIT = ("In[1] 1", "fit.py 1")
+
+
+@table(
+    ("views", "paths"),
+    {
+        "two ways through a framework": (
+            [waits_at(0, "barrier", *FIT, "fit.py 2", "save.py 1"), waits_at(1, "broadcast", *FIT, "fit.py 3")],
+            [["fit.py 2", "save.py 1"], ["fit.py 3"]],
+        ),
+        "one operation from two places": (
+            [waits_at(0, "barrier", *FIT, "fit.py 2"), waits_at(1, "barrier", *FIT, "fit.py 3"), busy(2)],
+            [["fit.py 2"], ["fit.py 3"], []],
+        ),
+        "a rank in the user's callback": (
+            [waits_at(0, "barrier", *FIT, "fit.py 2"), busy(1, stack=stack(*FIT, "fit.py 3", "In[1] 9"))],
+            [["fit.py 2"], ["fit.py 3", "In[1] 9"]],
+        ),
+        "alone in a framework": ([waits_at(0, "barrier", *FIT), finished(1)], [["fit.py 1"], []]),
+        "one helper with two callers": (
+            [waits_at(0, "barrier", "In[1] 1", "In[1] 9"), waits_at(1, "broadcast", "In[1] 2", "In[1] 9")],
+            [["In[1] 1", "In[1] 9"], ["In[1] 2", "In[1] 9"]],
+        ),
+        "the user's own lines": ([waits_at(0, "barrier", "In[1] 1"), waits_at(1, "broadcast", "In[1] 2")], [[], []]),
+        "a GPU's rank that has run on": ([waiting(0, SUM, stack=stack(*FIT)), finished(1)], [[], []]),
+        "no wait": ([busy(0, stack=stack(*FIT, "fit.py 2")), busy(1, stack=stack(*FIT, "fit.py 3"))], [[]]),
+    },
+)
+def test_rows_show_where_the_ranks_part(views, paths):
+    report = report_of(*views, *(finished(rank) for rank in range(len(views), 3)))
+    rows = [row for row in report.rows if row.ranks[0] < len(views)]
+    assert [[f"{frame.file} {frame.line}" for frame in row.path] for row in rows] == paths
+
+
+def test_a_long_path_keeps_its_ends_in_text_and_html_and_json():
+    report = report_of(waits_at(0, "barrier", "In[1] 1", *(f"fit.py {n}" for n in range(20))), finished(1), finished(2))
+    for shown in (report_text(report), report_html(report)):
+        assert re.findall(r"fit.py, line (\d+)|12 more frames", shown) == [*"01234", "", "17", "18", "19"]
+    assert Report.from_json(report.to_json()).rows == report.rows
+
+
 # Causes
 
 
@@ -143,6 +199,11 @@ OPENING, FILLER = "Something went wrong in the last iteration.", "Here is some a
         "the first line": ("\nshort\nmore", "ValueError: short"),
         "whole sentences": (f"{OPENING} {FILLER}", f"ValueError: {OPENING}"),
         "not only a short one": (f"Oh. {OPENING} {FILLER}", f"ValueError: Oh. {OPENING}"),
+        "not a rule": (f"\n{'=' * 60}\ntrain FAILED\n{'-' * 60}", "ValueError: train FAILED"),
+        "what a colon announces": (
+            "Errors in Net:\n\tMissing: a\n\tUnexpected: b",
+            "ValueError: Errors in Net: Missing: a",
+        ),
         "whole words": ("word " * 100, f"ValueError: {'word ' * 60}…"),
     },
 )

@@ -5,7 +5,9 @@ import re
 import nbformat
 import pytest
 
+from nbdist._coordinator.aftermath import Aftermath
 from nbdist._protocol.report import Report
+from nbdist._protocol.report_text import report_text
 from nbdist._views.board import report_bundle
 from nbdist._views.live import Live
 from nbdist._views.markup import static_file
@@ -96,3 +98,14 @@ def test_a_saved_report_of_a_large_pool_stays_small(make):
     cell = nbformat.v4.new_code_cell(outputs=[nbformat.v4.new_output("display_data", dict(bundle))])
     assert len(nbformat.writes(nbformat.v4.new_notebook(cells=[cell])).encode()) < 200_000
     assert len(bundle["text/plain"].splitlines()) < (100 if make().causes else 60)
+
+
+def test_what_the_user_must_do_stands_alone_at_the_end():
+    healing = Aftermath(["Load it.", "Checked.", "Set it."], ["%dist_recover"], routine=["Checked."]).after(
+        ["Rebuilt."]
+    )
+    report = healing.added_to(Report("error", [], "boom", advice=["Fix it."], curves=simulated.curves(1)))
+    assert report_text(report).endswith("\n\nRebuilt. Checked.\n\nFix it.\n\nLoad it.\nSet it.\n\n    %dist_recover")
+    markup = board_html(report)
+    assert "<p>Load it.</p><p>Set it.</p>" in markup
+    assert re.search(r"Rebuilt. Checked. .*loss.* Fix it. Load it. Set it. Run next %dist_recover$", text_of(markup))

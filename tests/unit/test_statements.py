@@ -141,6 +141,10 @@ def in_cell(stack, file):
         ("batch = [x, x]\nfail(batch[1])", ["batch[1]", "x"]),
         ("def f(a, b):\n  fail(b)\nf(x, x)", ["b", "a"]),
         ("def f():\n  fail()\n  x = 1\nf()", []),
+        ("batch = loss = x\nfor batch in fail():\n  loss = batch", ["x"]),
+        ("batch = x\nbatch = fail()", ["x"]),
+        ("batch = x\nbatch = fail(batch)", ["batch", "x"]),
+        ("total = x\ntotal += fail()", ["total", "x"]),
         (
             "many = [[x] * 8] * 3\nfail(many[0], many[1], many[2])",
             [f"many[{i}][{j}]" for i in (0, 1) for j in range(8)],

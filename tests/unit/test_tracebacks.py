@@ -2,6 +2,9 @@
 
 import json
 import sys
+import textwrap
+import traceback
+from multiprocessing.pool import RemoteTraceback
 
 import pytest
 
@@ -73,6 +76,44 @@ def test_the_causes_of_a_failure(code, causes):
     while failure := failure.cause:
         found.append(failure.type)
     assert found == causes
+
+
+def printed(code):
+    return "".join(traceback.format_exception(raised(code)))
+
+
+REAL = printed("raise KeyError('label')")
+CHAINED = printed("try: 1 / 0\nexcept Exception: raise __import__('json').JSONDecodeError('two\\nlines', '', 0)")
+RULE = "=" * 60
+
+
+@pytest.mark.parametrize(
+    ("message", "cause", "title", "earlier"),
+    [
+        (f"Caught KeyError in DataLoader worker process 0.\nOriginal {REAL}", None, "KeyError: 'label'", None),
+        (
+            f"\n{RULE}\ntrain FAILED\n  traceback : {textwrap.indent(REAL, '  ').lstrip()}  \n{RULE}",
+            None,
+            "KeyError: 'label'",
+            None,
+        ),
+        ("a copy", RemoteTraceback(f'\n"""\n{REAL}"""'), "KeyError: 'label'", None),
+        (f"Process 0:\n{CHAINED}", None, "JSONDecodeError: two\nlines: line 1 column 1 (char 0)", "ZeroDivisionError"),
+        (f"{'x' * 9000}\n{REAL}{'=' * 9000}", None, "KeyError: 'label'", None),
+    ],
+    ids=["DataLoader", "torchelastic", "a pool", "a chain", "a long message"],
+)
+def test_an_error_of_another_process_takes_its_wrappers_place(message, cause, title, earlier):
+    library = {"error": RuntimeError(message), "cause": cause}
+    exec(compile("def reraise(): raise error from cause", "/env/site-packages/lib.py", "exec"), library)
+    failure = tracebacks.describe(raised("\n\nreraise()", **library))
+    assert (f"{failure.type}: {failure.message}", failure.cause and failure.cause.type) == (title, earlier)
+    assert (failure.frames[-1].file, failure.frames[-1].line) == ("In[7]", 2 if earlier else 1)
+
+
+@pytest.mark.parametrize("message", [f"my job failed:\n{REAL}", "Traceback (most recent call last):\nnothing"])
+def test_the_users_own_words_stay(message):
+    assert tracebacks.describe(raised("raise OSError(message)", message=message)).message == message
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="needs ExceptionGroup")

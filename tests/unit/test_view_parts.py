@@ -5,6 +5,7 @@ import pytest
 from nbdist._protocol.hosts import Published
 from nbdist._protocol.report import RankState, Report
 from nbdist._views.bars import WidgetBars
+from nbdist._views.labels import Labels, labelled
 from nbdist._views.markup import join, prose, tag
 from nbdist._views.outlets import WIDGET_TYPE
 from nbdist._views.tiles import tiles_html
@@ -63,3 +64,31 @@ def test_a_bar_follows_its_widgets(kind, name, state, blocks, has_ended):
 
 def test_another_box_with_the_same_parts_is_no_bar():
     assert opened(WidgetBars(), "HBox(children=(HTML(), FloatProgress(), HTML()))") is None
+
+
+def test_a_bar_that_a_failed_cell_has_left_comes_back_only_if_it_goes_on():
+    bars = WidgetBars()
+    opened(bars, "0%")
+    bars.abandon(["box"])
+    changes = [("right", " 1/2 [00:15]"), ("meter", 1.5), ("left", "75%"), ("meter", 2)]
+    messages = [{"comm_id": name, "data": {"state": {"value": value}}} for name, value in changes]
+    assert [bool(bars.on_message(Published(0, "comm_msg", each))) for each in messages] == [False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("lines", "shown"),
+    [
+        ([((0, 1), "   loss"), ((0,), "0     1"), ((1,), "0     2")], ["[0-1] ", "[0]   ", "[1]   "]),
+        ([((0, 1), "| a |"), ((1,), "| 1 |")], ["[0-1] ", "[1]   "]),
+        ([((0, 1), "loading"), ((0,), "tensor([[1],"), ((0,), "        [2]])")], ["[0-1] ", "[0] ", "[0] "]),
+    ],
+)
+def test_a_table_keeps_its_columns_under_a_merged_header(lines, shown):
+    labels = Labels()
+    assert [labels.before(ranks, line) for ranks, line in lines] == shown
+
+
+@pytest.mark.parametrize(("other", "is_inside"), [("text/latex", True), ("image/png", True), (WIDGET_TYPE, False)])
+def test_a_label_goes_into_html_only_if_the_page_shows_that(other, is_inside):
+    html = labelled({"text/html": "<table>", other: ""}, (0, 1), in_html=True)["text/html"]
+    assert html.endswith("<table>") and ("[0-1]" in html) == is_inside

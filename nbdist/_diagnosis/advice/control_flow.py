@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from nbdist._diagnosis.advice.evidence import clues_of, counted, quote
+from nbdist._diagnosis.paths import part_in_a_library
 from nbdist._diagnosis.wait_graph import RankView
 from nbdist._protocol import facts
 from nbdist._protocol.clues import Detour, LoaderPass, Route, Tally
@@ -21,6 +22,7 @@ _DDP_ISSUERS = (facts.DDP_GRADIENTS, facts.DDP_REBUILD, facts.DDP_BUFFERS)
 _RANK_TEST = re.compile(r"(?<![a-z])(rank|main|master|chief|leader|process_index|(global|process)_zero)(?![a-z])", re.I)
 _ALWAYS_TRUE_RANK_TEST = re.compile(r"(!=|>) -1|>= 0")
 """Scripts test `local_rank != -1` to learn whether they run distributed at all."""
+_SAME_NUMBER = "Give every rank the same number, as DistributedSampler does with one whole data set."
 _SKIP_TOGETHER = "Skip a batch on every rank or on none: all_reduce a flag first, and decide by the result."
 _STOP_TOGETHER = "Stop on every rank at once: all_reduce the decision, and break by the result."
 _DETOURS = {
@@ -69,13 +71,13 @@ def _by_loaders(caller: RankView, op: Op, others: Sequence[RankView]) -> list[st
             return None
         return name_ranks({hit[0] for hit in hits if hit[1] == hits[0][1]}), hits[0][1], hits[0][2]
 
-    if found := find(lambda theirs, own: theirs.is_exhausted and theirs.batches < own.batches):
+    if found := find(lambda theirs, own: theirs.has_run_out and theirs.batches < own.batches):
         ranks, theirs, own = found
         join = _JOIN if op.issuer in _DDP_ISSUERS and trains else ""
         return [
             f"The DataLoader of {ranks} ran out after {counted(theirs.batches, 'batch', 'batches')}, and that of "
             f"rank {caller.rank} gave {'' if own.is_exhausted else 'at least '}{own.batches}: uneven batches.",
-            f"Give every rank the same number, as DistributedSampler does with one whole data set.{join}",
+            f"{_SAME_NUMBER}{join}",
         ]
     if found := find(_has_skipped):
         ranks, theirs, _ = found
@@ -174,6 +176,38 @@ def _tests_the_rank(detour: Detour) -> bool:
     return detour.kind != "except" and bool(_RANK_TEST.search(text)) and not _ALWAYS_TRUE_RANK_TEST.search(text)
 
 
+def inside_a_library(calls: Sequence[tuple[RankView, Op]]) -> list[str]:
+    """Name the library's function in which two ranks part. The user's loops and conditions do not explain that."""
+    stacks = [view.snapshot.stack for view, _ in calls if view.snapshot]
+    frame = part_in_a_library(*stacks) if len(stacks) == 2 else None
+    if frame is None:
+        return []
+    if uneven := _last_batch_of_one(calls[0][0], calls[1][0]) or _last_batch_of_one(calls[1][0], calls[0][0]):
+        return uneven
+    return [
+        f"The ranks are at the same line of your code, and part inside a library, in `{frame.function}` "
+        f"({frame.file}). The frames under each row show what it was doing.",
+        "Give it the same settings and values on every rank. Look for what only some ranks log, save or evaluate.",
+    ]
+
+
+def _last_batch_of_one(view: RankView, other: RankView) -> list[str]:
+    """Find a loader that has just run out, where a library communicates before the other rank takes its next batch."""
+    passes = clues_of(view).passes
+    others = clues_of(other).passes
+    if not passes or len(passes) != len(others):
+        return []
+    own = passes[-1]
+    theirs = others[-1]
+    if not (own.has_run_out and own.batches == theirs.batches < (theirs.length or 0)):
+        return []
+    return [
+        f"The DataLoader of rank {view.rank} ran out after {counted(own.batches, 'batch', 'batches')}, and that of "
+        f"rank {other.rank} has {theirs.length}: uneven batches.",
+        _SAME_NUMBER,
+    ]
+
+
 def possible(calls: Sequence[tuple[RankView, Op]]) -> list[str]:
     """List the possible causes that the source around these calls suggests, and their fixes."""
     routes = [_route(view, op) for view, op in calls]
@@ -181,7 +215,9 @@ def possible(calls: Sequence[tuple[RankView, Op]]) -> list[str]:
     causes = [_DETOURS[detour.kind].format(quote(detour.line)) for detour in detours]
     fixes = ["Decide such things on all ranks together, by an all_reduce of a flag"] if detours else []
     if any(route.is_in_loop for route in routes):
-        causes.append("the loop is longer on some ranks, as with uneven batches")
+        # Had a DataLoader given uneven batches, the counts of its passes would have proven that.
+        has_counts = any(clues_of(view).passes for view, _ in calls)
+        causes.append(f"the loop is longer on some ranks{'' if has_counts else ', as with uneven batches'}")
         fixes.append("give every rank the same number of turns")
     if not causes:
         return []

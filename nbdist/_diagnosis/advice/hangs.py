@@ -103,6 +103,8 @@ def mismatch(finding: Finding, views: Sequence[RankView]) -> list[str]:
     conditions = [found for pair in pairs if (found := control_flow.rank_condition(*pair))]
     # Where each side is under a condition, the ranks are meant to differ, and the calls themselves are at fault.
     condition = conditions[0] if len(conditions) == 1 else []
+    if not condition and (in_a_library := control_flow.inside_a_library(calls)):
+        return [*(hidden or [_SAME_ORDER]), *in_a_library]
     if hidden:
         return [*hidden, *(condition or (control_flow.possible(calls) if pairs else []))]
     if issuers == {facts.DDP_GRADIENTS}:

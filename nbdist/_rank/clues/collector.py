@@ -101,7 +101,9 @@ class Collector:
         for each in list(passes.recent):
             if each in passes.begun_here:
                 is_abandoned = not each.is_exhausted and each not in with_iterators
-                described.append(LoaderPass(each.batches, each.is_exhausted, each.backward_passes, is_abandoned))
+                described.append(
+                    LoaderPass(each.batches, each.is_exhausted, each.backward_passes, is_abandoned, each.length)
+                )
         return tuple(described)
 
 

@@ -38,8 +38,11 @@ def tensors_at(frame: FrameType, line: int) -> tuple[TensorInfo, ...]:
     if place is not None:
         for expression in place.expressions:
             paths += _paths_in(expression, variables)
+        if isinstance(place.statement, ast.AugAssign):  # its target is read too
+            paths.append(root_of(place.statement.target))
     is_top_level = frame.f_locals is frame.f_globals
-    paths += frame.f_code.co_names if is_top_level else locals_of(frame)
+    left_over = place.left_over() if place else set()
+    paths += [name for name in (frame.f_code.co_names if is_top_level else locals_of(frame)) if name not in left_over]
     return _described(dict.fromkeys(paths), variables)
 
 

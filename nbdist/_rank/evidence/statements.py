@@ -75,6 +75,15 @@ class Place:
                 names.add(root_of(node))
         return names - {""}
 
+    def left_over(self) -> set[str]:
+        """Return the variables that the statement was about to set, and whose values are so from an earlier pass.
+
+        A `for` that fails to get its next item sets all that its body does.
+        """
+        is_for = isinstance(self.statement, (ast.For, ast.AsyncFor))
+        nodes = ast.walk(self.statement) if is_for else self._own_nodes()
+        return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
     def _own_nodes(self) -> Iterator[ast.AST]:
         for expression in self.expressions:
             yield from ast.walk(expression)

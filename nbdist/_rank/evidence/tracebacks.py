@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbdist._process import log
-from nbdist._process.frames import frames_of, make_frame
+from nbdist._process.frames import frames_of, make_frame, trim
 from nbdist._protocol.facts import Failure, Frame, user_frame
+from nbdist._rank.evidence import wrapped_errors
 
 Details = Callable[[BaseException, str], dict[str, Any]]
 """Returns more fields of a `Failure`, given the error and its message."""
@@ -70,7 +71,8 @@ def _describe(error: BaseException, induced: str, details: Details | None, depth
         frames += (make_frame(error.filename, error.lineno, ""),)
         message = str(error.msg)
     notes = [_text(str, note) for note in getattr(error, "__notes__", ())]
-    message = _shortened("\n".join([message, *notes, *_members(error)]))
+    whole_message = "\n".join([message, *notes, *_members(error)])
+    message = _shortened(whole_message)
 
     earlier = error.__cause__ if error.__suppress_context__ else error.__context__
     cause = None
@@ -83,7 +85,7 @@ def _describe(error: BaseException, induced: str, details: Details | None, depth
         induced = cause.induced
     undefined = error.name if isinstance(error, NameError) else None
     more_fields = details(error, message) if details else {}
-    return Failure(
+    failure = Failure(
         type=type(error).__name__,
         message=_text(str, message),
         frames=frames,
@@ -92,6 +94,32 @@ def _describe(error: BaseException, induced: str, details: Details | None, depth
         undefined=undefined or "",
         **more_fields,
     )
+    if frames and frames[-1].user:  # the user has raised it, and has chosen its words
+        return failure
+    if type(earlier).__name__.endswith("RemoteTraceback"):  # a pool of processes, which raises a copy of the error
+        real = wrapped_errors.printed_in(_text(str, earlier))
+        return _unwrapped(failure, real, "") if real else failure
+    real = wrapped_errors.printed_in(whole_message)
+    return _unwrapped(failure, real, f"It came wrapped in {failure.type}: {_first_words(message)}") if real else failure
+
+
+def _unwrapped(wrapper: Failure, real: Failure, remark: str) -> Failure:
+    """Put the real error in its wrapper's place. The wrapper's tensors are not those of the line that failed."""
+    return dataclasses.replace(
+        wrapper,
+        type=real.type,
+        message=_shortened(real.message),
+        frames=trim([*wrapper.frames, *real.frames]),
+        cause=real.cause,
+        tensors=(),
+        visits=(),
+        wrapper=remark,
+    )
+
+
+def _first_words(message: str) -> str:
+    lines = (line.strip(" -=:") for line in message.splitlines())
+    return next(filter(None, lines), "")
 
 
 def _shortened(message: str) -> str:

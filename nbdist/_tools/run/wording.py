@@ -22,7 +22,8 @@ def for_a_job(report: Report, kept_as: str | None) -> Report:
     if kept_as:
         pool = [f"The ranks stay, until `nbdist stop {kept_as}`. To debug them in a notebook:"]
         commands = [f"%dist_attach {kept_as}", "%dist_debug"]
-    return dataclasses.replace(report, summary=summary, advice=list(filter(None, advice)), pool=pool, commands=commands)
+    advice = list(filter(None, advice))
+    return dataclasses.replace(report, summary=summary, advice=advice, pool=pool, urgent=pool, commands=commands)
 
 
 def _without_magics(advice: str, kept_as: str | None) -> str:

@@ -2,6 +2,8 @@
 
 const STEPS = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, Home: -Infinity, End: Infinity };
 
+const MILLISECONDS_UNTIL_DEAF = 2000;
+
 const htmlOf = (model) => `.nbdist[data-board="${CSS.escape(model.get("board"))}"]`;
 
 function parse(html) {
@@ -58,17 +60,22 @@ export default () => {
 
   function initialize({ model }) {
     model.on("change:ending", () => showEnding(model));
+    // The first drawing follows the opening at once. If it has not come, anywidget has given up on this widget.
+    const timer = setTimeout(() => model.get("html") || model.send({ hearsNothing: true }), MILLISECONDS_UNTIL_DEAF);
+    return () => clearTimeout(timer);
   }
 
   function render({ model, el }) {
     const root = element("div", "nbd-pinned");
     const hider = element("style", "", `${htmlOf(model)} { display: none; }`);
-    el.append(hider, root);
+    el.append(root);
     const measure = () => el.closest(".jp-OutputArea-child")?.style.setProperty("--nbd-height", `${el.offsetHeight}px`);
     new ResizeObserver(measure).observe(root);
     root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes Enter and the arrows for itself
 
     function draw() {
+      if (!model.get("html")) return; // the updating HTML stays in sight until there is something to take its place
+      if (!hider.parentNode) root.before(hider);
       const board = parse(model.get("html"));
       const tiles = [...board.querySelectorAll(".nbd-tile")];
       const chosen = tiles.find((tile) => tile.dataset.rank === selected);

@@ -1,0 +1,48 @@
+"""The labels, such as `[0-3]`, that say whose output follows."""
+
+from __future__ import annotations
+
+import re
+
+from nbdist._protocol.ranks import span
+from nbdist._views.markup import tag
+from nbdist._views.outlets import Bundle
+
+_IN_COLUMNS = re.compile(r"  |\t|^[ |+\u2500-\u257f]")  # the range holds the characters that draw boxes
+_STYLE_OF_A_LABEL = "margin:0;background:none"
+
+
+class Labels:
+    """Labels lines, so that a table keeps its columns although its header has merged and its rows have not."""
+
+    def __init__(self) -> None:
+        self._widths: dict[int, int] = {}
+        """The width of the label before each rank's last line."""
+
+    def before(self, ranks: tuple[int, ...], line: str) -> str:
+        if not ranks:
+            return ""
+        label = f"[{span(ranks)}] "
+        if _IN_COLUMNS.search(line):
+            label = label.ljust(self._widths.get(ranks[0], 0))
+        self._widths.update(dict.fromkeys(ranks, len(label)))
+        return label
+
+
+def takes_label_inside(data: Bundle) -> bool:
+    """Whether a front end shows the display's text or HTML. Any other form needs a label that is an output itself."""
+    return set(data) == {"text/plain"} or _is_shown_as_html(data)
+
+
+def labelled(data: Bundle, ranks: tuple[int, ...], in_html: bool) -> Bundle:
+    label = f"[{span(ranks)}] "
+    lines = str(data.get("text/plain", "")).split("\n")
+    forms = {**data, "text/plain": label + f"\n{' ' * len(label)}".join(lines)}
+    if in_html and _is_shown_as_html(data):
+        forms["text/html"] = str(tag("pre", label.rstrip(), style=_STYLE_OF_A_LABEL)) + data["text/html"]
+    return forms
+
+
+def _is_shown_as_html(data: Bundle) -> bool:
+    """Front ends prefer HTML to other text and to images, but not to a widget or to a plotting library's own form."""
+    return isinstance(data.get("text/html"), str) and all(kind.startswith(("text/", "image/")) for kind in data)
