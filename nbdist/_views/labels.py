@@ -8,7 +8,7 @@ from nbdist._protocol.ranks import span
 from nbdist._views.markup import tag
 from nbdist._views.outlets import Bundle
 
-_IN_COLUMNS = re.compile(r"  |\t|^[ |+\u2500-\u257f]")  # the range holds the characters that draw boxes
+_IN_COLUMNS = re.compile(r"  |\t|\[\[|^[ |+\u2500-\u257f]")  # `[[` opens a matrix, and the range draws boxes
 _STYLE_OF_A_LABEL = "margin:0;background:none"
 
 
@@ -17,15 +17,16 @@ class Labels:
 
     def __init__(self) -> None:
         self._widths: dict[int, int] = {}
-        """The width of the label before each rank's last line."""
+        """For each rank whose last line may be part of a table, the width of that line's label."""
 
     def before(self, ranks: tuple[int, ...], line: str) -> str:
         if not ranks:
             return ""
         label = f"[{span(ranks)}] "
-        if _IN_COLUMNS.search(line):
+        is_in_columns = bool(_IN_COLUMNS.search(line))
+        if is_in_columns:
             label = label.ljust(self._widths.get(ranks[0], 0))
-        self._widths.update(dict.fromkeys(ranks, len(label)))
+        self._widths.update(dict.fromkeys(ranks, len(label) if is_in_columns else 0))
         return label
 
 

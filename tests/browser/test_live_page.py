@@ -79,19 +79,19 @@ def test_a_cell_that_alternates_a_bar_and_a_print_hides_nothing(lab):
     lab.command("notebook:clear-cell-output")
 
 
-def test_a_board_that_opens_in_a_busy_tab_gets_its_buttons(lab):
+def test_a_board_that_loads_slowly_as_in_a_busy_tab_gets_its_buttons(lab):
     lab.page.evaluate(  # anywidget makes a URL of the widget's script, and then allows it 2 s to load
         """() => {
             const usual = URL.createObjectURL;
             URL.createObjectURL = (script) => {
                 URL.createObjectURL = usual;
-                for (const end = Date.now() + 2300; Date.now() < end; );
-                return usual(script);
+                const delay = "await new Promise((go) => setTimeout(go, 2200)); window.hasLoadedLate = true;";
+                return usual(new Blob([delay, script], {type: script.type}));
             };
         }"""
     )
-    with lab.page.expect_event("pageerror", lambda error: "Failed to initialize" in error.message):
-        cell = lab.run("%%distributed --background\nwait_for('never')")
+    cell = lab.run("%%distributed --background\nwait_for('never')")
+    lab.page.wait_for_function("window.hasLoadedLate")
     expect(view(cell)).to_contain_text("are running")
     button(cell, "Stop").click()
     expect(view(cell)).to_contain_text("You stopped the cell")
