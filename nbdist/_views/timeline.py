@@ -66,6 +66,7 @@ def timeline_view(timelines: Sequence[Timeline]) -> View:
     html = panel(
         header("Timeline", summary),
         _chart(shown, slow, window),
+        tag("p.muted.text-key", " · ".join(key)),
         section("Where the ranks waited", table(_PLACES_HEAD, (tag("tr", (tag("td", c) for c in p)) for p in places)))
         if places
         else None,
@@ -165,7 +166,7 @@ def _chart(lanes: Sequence[Lane], slow: Sequence[int], window: Interval) -> Mark
         tag(
             "div.lane-row",
             tag("span.straggler" if lane.rank in slow else "span", f"rank {lane.rank} "),
-            # JupyterLab drops the picture from a notebook that is not trusted, and then the text shows.
+            # The text shows where the page has dropped the picture.
             tag("span.track", _lane(lane, window, count), tag("code", _shaded(lane, window)), " "),
             tag("span.straggler", "◄ straggler") if lane.rank in slow else tag("span", _waited(lane)),
         )

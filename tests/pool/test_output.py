@@ -175,9 +175,10 @@ def test_the_widget_is_used_as_configured_and_closed_afterwards(notebook):
         notebook.until(lambda cell=cell: cell.reports)
         (notebook.folder / f"{mode}{attended}").touch()
         notebook.finish(cell)
-        kinds = [message["msg_type"] for message in cell.messages]
-        assert sum(WIDGET in message["content"].get("data", ()) for message in cell.messages) == expected
-        assert kinds.count("comm_open") == kinds.count("comm_close")
+        contents = [message["content"] for message in cell.messages]
+        boards = [content["data"][WIDGET]["model_id"] for content in contents if WIDGET in content.get("data", ())]
+        closed = [message["content"]["comm_id"] for message in cell.messages if message["msg_type"] == "comm_close"]
+        assert len(boards) == expected and set(boards) <= set(closed)
         assert not any(WIDGET in data for data in bundles(cell))
 
 

@@ -274,6 +274,18 @@ def test_magics(notebook):
     assert "--profile" not in notebook.run(f"%%distributed --ignore slow\n{slow}").text
 
 
+def test_a_script_shows_its_profile(notebook):
+    (notebook.folder / "loads.py").write_text(
+        "import time, torch\n"
+        "weight = torch.ones(1, requires_grad=True)\n"
+        "optimizer = torch.optim.SGD([weight])\n"
+        "for x in torch.utils.data.DataLoader(range(10), collate_fn=lambda items: time.sleep(0.03) or 1):\n"
+        "    (weight * x).backward(); optimizer.step()"
+    )
+    cell = notebook.run("%dist_run --profile loads.py")
+    assert cell.report["bottlenecks"][0]["code"] == "input" and "loads.py, line 4" in cell.text
+
+
 FRAMEWORKS = {
     "Trainer": """
 from transformers import Trainer, TrainingArguments
