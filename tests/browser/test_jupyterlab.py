@@ -182,6 +182,29 @@ def test_a_stop_finishes_its_step_and_a_death_is_mended_by_the_copied_command(la
     expect(lab.run(lab.page.evaluate("navigator.clipboard.readText()"))).to_contain_text("variables back, from rank")
 
 
+def test_a_profile_is_drawn_and_the_users_names_stay_text(lab):
+    cell = lab.run(f"""%%distributed --profile
+class Sleeps(torch.nn.Linear):
+    def forward(self, x):
+        time.sleep(0.15 * (rank == 1))
+        return super().forward(x)
+net = torch.nn.Sequential()
+net.add_module({HOSTILE.replace("window.", "")!r}, Sleeps(1, 1))
+optimizer = torch.optim.SGD(net.parameters())
+for _ in range(9):
+    net(torch.ones(1)).backward()
+    dist.barrier()
+    optimizer.step()""")
+    expect(view(cell).locator(".nbd-findings li").first).to_contain_text(HOSTILE.replace("window.", ""))
+    assert lab.page.evaluate("window.ran") is None
+    late = (
+        view(cell).locator(".nbd-stacked .nbd-phase-forward").evaluate_all("all => all.map(each => each.offsetWidth)")
+    )
+    assert max(late) > view(cell).locator(".nbd-stacked").first.bounding_box()["width"] / 2
+    expect(view(cell).locator(".nbd-heat")).to_have_count(3)
+
+
+# This ends the notebook's kernel, so it comes last.
 def test_a_hang_reads_in_both_themes_in_a_narrow_window_and_without_a_kernel(lab):
     cell = lab.run(HANG)
     expect(view(cell)).to_contain_text(re.compile("Ranks 0-1 wait in barrier #\\d+ for rank 2"))
@@ -205,25 +228,3 @@ def test_a_hang_reads_in_both_themes_in_a_narrow_window_and_without_a_kernel(lab
     lab.reopen_without_kernel()
     expect(view(cell).get_by_role("img", name="ranks 0-1 wait for rank 2")).to_be_visible()
     expect(view(cell)).to_have_css("border-left-width", "4px")
-
-
-def test_a_profile_is_drawn_and_the_users_names_stay_text(lab):
-    cell = lab.run(f"""%%distributed --profile
-class Sleeps(torch.nn.Linear):
-    def forward(self, x):
-        time.sleep(0.15 * (rank == 1))
-        return super().forward(x)
-net = torch.nn.Sequential()
-net.add_module({HOSTILE.replace("window.", "")!r}, Sleeps(1, 1))
-optimizer = torch.optim.SGD(net.parameters())
-for _ in range(9):
-    net(torch.ones(1)).backward()
-    dist.barrier()
-    optimizer.step()""")
-    expect(view(cell).locator(".nbd-findings li").first).to_contain_text(HOSTILE.replace("window.", ""))
-    assert lab.page.evaluate("window.ran") is None
-    late = (
-        view(cell).locator(".nbd-stacked .nbd-phase-forward").evaluate_all("all => all.map(each => each.offsetWidth)")
-    )
-    assert max(late) > view(cell).locator(".nbd-stacked").first.bounding_box()["width"] / 2
-    expect(view(cell).locator(".nbd-heat")).to_have_count(3)
