@@ -100,13 +100,24 @@ def test_the_button_copies_with_and_without_the_clipboard_api(lab, code):
     assert page.evaluate("window.ran") is None
 
 
-def test_an_untrusted_notebook_shows_the_commands_and_no_button(lab):
+def test_an_untrusted_notebook_shows_the_commands_and_the_lanes_and_no_button(lab):
     report = Report("died", [1], **FIELDS, curves=simulated.curves(2))
     output = nbformat.v4.new_output("display_data", {"text/html": str(report_html(report, Live("name", 0.0)))})
-    cell = nbformat.v4.new_code_cell(outputs=[output])
+    lab.run("%%distributed\ntime.sleep(0.1 * rank); dist.barrier()")
+    timeline = lab.run("%dist_timeline")
+    expect(timeline.locator("svg.nbd-lane")).to_have_count(3)
+    expect(timeline.locator(".nbd-track code").first).to_be_hidden()
+    lanes = nbformat.read(lab.save(), 4).cells[-1].outputs
+    cell = nbformat.v4.new_code_cell(outputs=[output, *lanes])
     nbformat.write(nbformat.v4.new_notebook(cells=[cell]), lab.folder / "foreign.ipynb")
     lab.command("docmanager:open", path="foreign.ipynb", kernelPreference={"shouldStart": False})
-    shown = lab.page.get_by_role("tabpanel", name="foreign.ipynb").locator(".jp-RenderedHTML")
+    shown, lanes = (
+        lab.page.get_by_role("tabpanel", name="foreign.ipynb").locator(".jp-RenderedHTML").nth(index)
+        for index in (0, 1)
+    )
+    expect(lanes.locator(".nbd-track code")).to_have_text([re.compile("[░█]")] * 3)
+    labels = [lanes.locator(".nbd-lanes").get_by_text(f"rank {rank}").bounding_box() for rank in range(3)]
+    assert len({box["x"] for box in labels}) == 1 and len({box["y"] for box in labels}) == 3
     expect(shown.locator("pre code")).to_have_text("\n".join(COMMANDS))
     expect(shown.get_by_text("Out of date")).to_be_visible()
     assert re.search(r"rank 1: [▁-█]+ 0\.\d+", shown.inner_text())
@@ -171,6 +182,46 @@ def test_a_stop_finishes_its_step_and_a_death_is_mended_by_the_copied_command(la
     expect(lab.run(lab.page.evaluate("navigator.clipboard.readText()"))).to_contain_text("variables back, from rank")
 
 
+def test_a_profile_is_drawn_and_the_users_names_stay_text(lab):
+    cell = lab.run(f"""%%distributed --profile
+class Sleeps(torch.nn.Linear):
+    def forward(self, x):
+        time.sleep(0.15 * (rank == 1))
+        return super().forward(x)
+net = torch.nn.Sequential()
+net.add_module({HOSTILE.replace("window.", "")!r}, Sleeps(1, 1))
+optimizer = torch.optim.SGD(net.parameters())
+for _ in range(9):
+    net(torch.ones(1)).backward()
+    dist.barrier()
+    optimizer.step()""")
+    expect(view(cell).locator(".nbd-findings li").first).to_contain_text(HOSTILE.replace("window.", ""))
+    assert lab.page.evaluate("window.ran") is None
+    late = (
+        view(cell).locator(".nbd-stacked .nbd-phase-forward").evaluate_all("all => all.map(each => each.offsetWidth)")
+    )
+    assert max(late) > view(cell).locator(".nbd-stacked").first.bounding_box()["width"] / 2
+    expect(view(cell).locator(".nbd-heat")).to_have_count(3)
+
+
+# This ends the notebook's kernel, so it comes last.
+def test_a_magic_shows_its_options_and_tab_offers_the_ranks_names(lab):
+    lab.run("%%distributed\nshard_sizes = 1\nif rank == 2: shard_of_the_last = 2")
+    expect(lab.run("%dist_pull?").locator(".jp-OutputArea")).to_contain_text("--ranks")
+    cell = lab.run("%dist_diff shard_sizes world_size")
+    expect(cell).to_contain_text("shard_sizes, world_size is the same on every rank")
+    cell.locator(".cm-content").click()
+    lab.page.keyboard.press("End")
+    lab.page.keyboard.type(" shard_")
+    lab.page.keyboard.press("Tab")
+    offered = lab.page.locator(".jp-Completer-item .jp-Completer-match")
+    expect(offered).to_have_text(["shard_of_the_last", "shard_sizes"])
+    offered.first.click()
+    expect(cell.locator(".cm-content")).to_have_text("%dist_diff shard_sizes world_size shard_of_the_last")
+    lab.run_again(cell)
+    expect(cell).to_contain_text("on ranks 0-1, `shard_of_the_last` is not defined")
+
+
 def test_a_hang_reads_in_both_themes_in_a_narrow_window_and_without_a_kernel(lab):
     cell = lab.run(HANG)
     expect(view(cell)).to_contain_text(re.compile("Ranks 0-1 wait in barrier #\\d+ for rank 2"))
@@ -194,42 +245,3 @@ def test_a_hang_reads_in_both_themes_in_a_narrow_window_and_without_a_kernel(lab
     lab.reopen_without_kernel()
     expect(view(cell).get_by_role("img", name="ranks 0-1 wait for rank 2")).to_be_visible()
     expect(view(cell)).to_have_css("border-left-width", "4px")
-
-
-def test_a_profile_is_drawn_and_the_users_names_stay_text(lab):
-    cell = lab.run(f"""%%distributed --profile
-class Sleeps(torch.nn.Linear):
-    def forward(self, x):
-        time.sleep(0.15 * (rank == 1))
-        return super().forward(x)
-net = torch.nn.Sequential()
-net.add_module({HOSTILE.replace("window.", "")!r}, Sleeps(1, 1))
-optimizer = torch.optim.SGD(net.parameters())
-for _ in range(9):
-    net(torch.ones(1)).backward()
-    dist.barrier()
-    optimizer.step()""")
-    expect(view(cell).locator(".nbd-findings li").first).to_contain_text(HOSTILE.replace("window.", ""))
-    assert lab.page.evaluate("window.ran") is None
-    late = (
-        view(cell).locator(".nbd-stacked .nbd-phase-forward").evaluate_all("all => all.map(each => each.offsetWidth)")
-    )
-    assert max(late) > view(cell).locator(".nbd-stacked").first.bounding_box()["width"] / 2
-    expect(view(cell).locator(".nbd-heat")).to_have_count(3)
-
-
-def test_a_magic_shows_its_options_and_tab_offers_the_ranks_names(lab):
-    lab.run("%%distributed\nshard_sizes = 1\nif rank == 2: shard_of_the_last = 2")
-    expect(lab.run("%dist_pull?").locator(".jp-OutputArea")).to_contain_text("--ranks")
-    cell = lab.run("%dist_diff shard_sizes world_size")
-    expect(cell).to_contain_text("shard_sizes, world_size is the same on every rank")
-    cell.locator(".cm-content").click()
-    lab.page.keyboard.press("End")
-    lab.page.keyboard.type(" shard_")
-    lab.page.keyboard.press("Tab")
-    offered = lab.page.locator(".jp-Completer-item .jp-Completer-match")
-    expect(offered).to_have_text(["shard_of_the_last", "shard_sizes"])
-    offered.first.click()
-    expect(cell.locator(".cm-content")).to_have_text("%dist_diff shard_sizes world_size shard_of_the_last")
-    lab.run_again(cell)
-    expect(cell).to_contain_text("on ranks 0-1, `shard_of_the_last` is not defined")
