@@ -32,6 +32,7 @@ MAY_IMPORT = {
     "_cli": BASE | {"_tools"},
     "__main__": {"_cli"},
     "testing": BASE | {"_client", "_launch", "_views"},
+    "exercises": BASE | {"_guard", "_torch"},
     "__init__": BASE | {"_client", "_launch", "_views", "_extension"},
 }
 
@@ -71,7 +72,7 @@ def test_there_is_no_circle_of_imports():
 
 def test_only_what_runs_on_the_hosts_imports_torch_on_loading():
     layers = {layer for _, layer, tree in modules() for name in imports(tree.body) if name.split(".")[0] == "torch"}
-    assert layers == {"_torch", "_guard", "_training", "_rank", "_host"}
+    assert layers == {"_torch", "_guard", "_training", "_rank", "_host", "exercises"}
 
 
 def test_the_diagnosis_has_no_clock_and_no_io():
