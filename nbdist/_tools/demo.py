@@ -30,7 +30,7 @@ def copy_course(folder: Path) -> None:
         raise OptionError(f"cannot write to {folder}: {reason}. Name another folder") from None
     needed = [name for name in ("jupyterlab", "matplotlib") if importlib.util.find_spec(name) is None]
     python = shlex.quote(sys.executable)
-    print("\nOpen the first lesson in your notebook program, or with:\n")
+    print("\nOpen the course in your notebook program, or with:\n")
     if needed:
         print(f"    {python} -m pip install {' '.join(needed)}")
     print(f"    {python} -m jupyterlab {shlex.quote(str(folder / lessons()[0].name))}")

@@ -36,7 +36,7 @@ def check_installation(requirement, folder):
     assert {path.suffix for path in (packages / "nbdist/_views/static").iterdir()} >= {".js", ".css"}
     run(command, "demo", "course", cwd=folder)
     assert sorted(path.name for path in (folder / "course").iterdir()) == LESSONS
-    assert "torchrun" in run(command, "export", f"course/{LESSONS[0]}", cwd=folder)
+    assert "torchrun" in run(command, "export", "course/01_quickstart.ipynb", cwd=folder)
 
 
 def test_a_wheel_built_from_the_source_archive(tmp_path):

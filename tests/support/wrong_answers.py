@@ -1,0 +1,162 @@
+"""Plausible wrong answers to the course's exercises, by lesson. Each is the lesson's solution with one edit."""
+
+from typing import NamedTuple
+
+
+class Wrong(NamedTuple):
+    right: str
+    """Code of the solution."""
+    wrong: str
+    """What takes its place."""
+    feedback: str
+    """Words that the check must say."""
+
+
+_MAX = "dist.all_reduce(worst, op=dist.ReduceOp.MAX)"
+_WEIGHT = "len(x) / mean_over_ranks(torch.tensor(float(len(x)), device=device))"
+_STOP = "return total.item() / world_size < 0.1"
+_BROADCAST = "dist.broadcast(data, src=rank - local_rank, group=within)"
+_SET_EPOCH = "loader.sampler.set_epoch(epoch)"
+_SUM_OF_SQUARES = "dist.all_reduce(squares)\n    norm = squares.sqrt()"
+_ROWWISE = 'plan |= {name: RowwiseParallel() for name in ("out", "down")}'
+_LAYOUTS = "from torch.distributed.tensor import Replicate, Shard\n"
+_LARGEST = "dist.all_reduce(largest, op=dist.ReduceOp.MAX)"
+_SHARES = "dist.all_reduce(counts)\n    return counts / counts.sum()"
+
+WRONG_ANSWERS = {
+    1: {
+        "reduce to rank 0": Wrong(_MAX, "dist.reduce(worst, 0, op=dist.ReduceOp.MAX)", "right only on rank 0"),
+        "reduce to rank 1": Wrong(_MAX, "dist.reduce(worst, 1, op=dist.ReduceOp.MAX)", "right only on rank 1"),
+        "rank 0's value": Wrong(_MAX, "dist.broadcast(worst, 0)", "On ranks 0-1"),
+        "rank 1's value": Wrong(_MAX, "dist.broadcast(worst, 1)", "but should be 2"),
+        "a sum": Wrong(_MAX, "dist.all_reduce(worst)", "but should be 2"),
+    },
+    2: {
+        "only the first half": Wrong("torch.cat(sums)", "my_sum", "has the shape [1], but should have [4]"),
+        "gathering the pieces": Wrong("(sums, my_sum)", "(sums, pieces[rank])", "On ranks 0-3"),
+        "a mean": Wrong("torch.cat(sums)", "torch.cat(sums) / world_size", "0.25 times"),
+        "a piece of one number": Wrong("torch.cat(sums)", "torch.stack([s[0] for s in sums])", "should have [12]"),
+        "torch's own": Wrong(
+            "    pieces =", "    dist.all_reduce(tensor)\n    return tensor\n    pieces =", "1 all_reduce"
+        ),
+    },
+    3: {
+        "the share of the batch": Wrong(_WEIGHT, "len(x) / 64", "0.5 times"),
+        "a fixed size of batch": Wrong(_WEIGHT, "len(x) / 32", "Trial 2 of"),
+        "fixed weights": Wrong(_WEIGHT, "1.75 if rank == 0 else 0.25", "Trial 2 of"),
+        "the inverse": Wrong(_WEIGHT, f"1 / ({_WEIGHT})", "Trial 1 of"),
+    },
+    4: {
+        "the attention alone": Wrong(
+            _ROWWISE, 'plan["out"] = RowwiseParallel()\ndel plan["up"]', "MB in the blocks' matrices"
+        ),
+        "gathering before `out`": Wrong(
+            _ROWWISE,
+            _LAYOUTS + 'plan["down"] = RowwiseParallel()\n'
+            'plan["out"] = ColwiseParallel(input_layouts=Shard(-1), output_layouts=Replicate())',
+            "all_gather. The exercise allows 4 all_reduce",
+        ),
+        "every layer row-wise": Wrong(
+            _ROWWISE,
+            _LAYOUTS + 'plan = {name: RowwiseParallel(input_layouts=Replicate()) for name in [*plan, "out", "down"]}',
+            "took 12 all_reduce",
+        ),
+    },
+    5: {
+        "no microbatches": Wrong("batch.chunk(4)", "[batch]", "`microbatches` is 1, but should be 4"),
+        "sending the input on": Wrong("dist.send(outputs[-1]", "dist.send(x", "right only on ranks 0-1"),
+        "the last microbatch alone": Wrong("torch.cat(outputs)", "outputs[-1]", "should have [4, 16]"),
+        "outputs on every rank": Wrong(" if is_last else None", "", "should be None"),
+    },
+    6: {
+        "reduce to rank 0": Wrong("dist.all_reduce(total)", "dist.reduce(total, 0)", "On ranks 1-2"),
+        "reduce to rank 2": Wrong("dist.all_reduce(total)", "dist.reduce(total, 2)", "On rank 1"),
+        "a majority vote": Wrong(
+            f"loss.clone()\n    dist.all_reduce(total)\n    {_STOP}",
+            "(loss < 0.1).float()\n    dist.all_reduce(total)\n    return total.item() > world_size / 2",
+            "is True, but should be False",
+        ),
+        "the worst loss": Wrong(
+            f"(total)\n    {_STOP}", "(total, dist.ReduceOp.MAX)\n    return total.item() < 0.1", "should be True"
+        ),
+        "a sum": Wrong(" / world_size", "", "is False, but should be True"),
+        "rank 0 decides": Wrong(
+            "dist.all_reduce(total)", "total *= world_size\n    dist.broadcast(total, 0)", "Trial 2"
+        ),
+    },
+    7: {
+        "one source for all hosts": Wrong(_BROADCAST, "dist.broadcast(data, src=0)", "right only on ranks 0-1"),
+        "the wrong group": Wrong(_BROADCAST, "dist.broadcast(data, local_rank, group=across)", "right only on rank 0"),
+        "a sum": Wrong(_BROADCAST, "dist.all_reduce(data, group=within)", "On ranks 0-1"),
+        "over the network": Wrong(
+            _BROADCAST,
+            "parts = [torch.empty_like(data) for _ in range(world_size)]\n"
+            "    dist.all_gather(parts, data)\n    data = parts[rank - local_rank]",
+            "allows 1 broadcast",
+        ),
+    },
+    8: {
+        "an epoch for each rank": Wrong(_SET_EPOCH, "loader.sampler.set_epoch(epoch + rank)", "seen once"),
+        "torch's seed": Wrong(_SET_EPOCH, "torch.manual_seed(epoch)", "another order"),
+        "counting the calls": Wrong(_SET_EPOCH, "loader.sampler.set_epoch(loader.sampler.epoch + 1)", "same order"),
+        "no sampler": Wrong(
+            _SET_EPOCH, "torch.manual_seed(epoch)\n    loader = DataLoader(dataset, 8, shuffle=True)", "seen once"
+        ),
+    },
+    9: {
+        "a generator left rewound": Wrong("generator.set_rng_state(present_state)", "", "next random number"),
+        "the state after the pass": Wrong(
+            "ctx.state = generator.get_rng_state()\n        ctx.save_for_backward(x)\n        return block(x)",
+            "ctx.save_for_backward(x)\n        output = block(x)\n"
+            "        ctx.state = generator.get_rng_state()\n        return output",
+            "gradient of the input",
+        ),
+        "one state for all blocks": Wrong("ctx.state", "RecomputeWithDropout.state", "gradient of the input"),
+        "no dropout the second time": Wrong("ctx.block(x)", "ctx.block.eval()(x)", "gradient of the input"),
+    },
+    10: {
+        "a sum": Wrong("bucket /= world_size", "", "2 times"),
+        "not in place": Wrong("gradient.copy_(piece.view_as(gradient))", "gradient = piece", "item 0 of the result"),
+        "adding the mean": Wrong("gradient.copy_(", "gradient.add_(", "item 0 of the result"),
+        "rank 0's gradients": Wrong(
+            "dist.all_reduce(bucket)\n    bucket /= world_size", "dist.broadcast(bucket, 0)", "On ranks 0-1"
+        ),
+    },
+    11: {
+        "a sum of norms": Wrong(_SUM_OF_SQUARES, "norm = squares.sqrt()\n    dist.all_reduce(norm)", "times what"),
+        "a mean of squares": Wrong("squares.sqrt()", "(squares / world_size).sqrt()", "1.414 times"),
+        "the largest norm": Wrong("all_reduce(squares)", "all_reduce(squares, dist.ReduceOp.MAX)", "times what"),
+        "scaling up as well": Wrong(".clamp(max=1)", "", "Trial 3 of"),
+    },
+    12: {
+        "each rank's own maximum": Wrong(_LARGEST, "", "Trial 1 of"),
+        "no maximum": Wrong(_LARGEST, "largest.zero_()", "[inf, -inf, "),
+        "rank 0's maximum": Wrong(_LARGEST, "dist.broadcast(largest, 0)", "inf"),
+        "one maximum for all tokens": Wrong("logits.amax(dim=1)", "logits.max().repeat(len(logits))", "-inf"),
+        "a maximum that is not added back": Wrong("largest + total", "total", "Trial 1 of"),
+    },
+    13: {
+        "the wrong way round": Wrong(":1], -1)", ":1], +1)", "right only on rank 3"),
+        "the last token": Wrong("tokens[:, :1]", "tokens[:, -1:]", "right only on rank 3"),
+        "a target for the very last": Wrong("following.fill_(-100)", "pass", "right only on ranks 0-2"),
+        "no target at any seam": Wrong("rank == world_size - 1", "True", "right only on rank 3"),
+    },
+    14: {
+        "a mean of shares": Wrong(
+            _SHARES,
+            "mine = counts / len(choice)\n    dist.all_reduce(mine)\n    return mine / world_size",
+            "Trial 2 of",
+        ),
+        "equally many tokens": Wrong("counts.sum()", "(world_size * len(choice))", "Trial 2 of"),
+        "over this rank's tokens": Wrong("counts.sum()", "len(choice)", "4 times"),
+        "reduce": Wrong("dist.all_reduce(counts)", "dist.reduce(counts, 0)", "right only on rank 0"),
+    },
+    15: {
+        "all ranks": Wrong("tensor_group", "None", "On ranks 0-3"),
+        "the wrong axis": Wrong("tensor_group", "data_group", "On ranks 0, 2"),
+        "copies counted twice": Wrong("+ copied", "+ 2 * copied", "On ranks 0-3"),
+        "a sum of norms": Wrong(
+            "split.square().sum(), tensor_group)", "split.norm(), tensor_group) ** 2", "On ranks 0-3"
+        ),
+    },
+}
