@@ -89,6 +89,14 @@ def chain(values=(SAME,) * 3, gradients=(SAME,) * 3):
             "summed",
         ),
         "NaN": ((SAME, measured(RIGHT, RIGHT * torch.nan)), (), "gradient", "b.weight", None, "NaN or inf on rank 1"),
+        "gradients that are off on different ranks": (
+            (measured(RIGHT + OTHER, RIGHT), WRONG),
+            (),
+            "gradient",
+            "a.weight",
+            None,
+            "wrong, and by no constant factor. That of `a.weight` is off by",
+        ),
         "no gradient": ((measured(0 * RIGHT), SAME), (), "gradient", "a.weight", 0, "missing or zero"),
     },
 )

@@ -160,7 +160,11 @@ def _of_gradients(verification: Verification, fits: Mapping[str, Fit]) -> list[s
             f"{subject} scaled by each rank in its own way: {_by_rank(factors)}.",
             "That is what clipping by a rank's own norm does. Add up the squared norms of all ranks first.",
         ]
-    return [f"{subject} off by {_share(fit.error)} on {_ranks_off(first, fit.allowed)}, and by no constant factor."]
+    extent = f"off by {_share(fit.error)} on {_ranks_off(first, fit.allowed)}"
+    if len(wrong) == 1:
+        return [f"{subject} {extent}, and by no constant factor."]
+    # The others may be off by more or less, and on other ranks.
+    return [f"{subject} wrong, and by no constant factor. That of `{wrong[0].name}` is {extent}."]
 
 
 def _of_a_factor(factor: float, fit: Fit, verification: Verification) -> list[str]:
