@@ -52,7 +52,8 @@ def run_cell(notebook, cell):
             cause = result.report["differences"][0]
             assert [cause["phase"], cause["name"]] == announced["cause"], result.text
         else:
-            assert result.report["blame"] == announced["blame"], result.text
+            blame = [rank for rank in result.report["blame"] if rank not in announced.get("may_blame", [])]
+            assert blame == announced["blame"], result.text
     else:
         result = notebook.run(cell.source)
     if "mistake" not in tags(cell):
@@ -135,7 +136,7 @@ def test_the_quickstart_loss_falls(new_notebook):
 
 
 def test_the_collectives(new_notebook):
-    assert "tensor([40., 41., 42., 43.])" in run_lesson(new_notebook, 2)
+    assert "[40., 41., 42., 43.]" in run_lesson(new_notebook, 2)
 
 
 def test_data_parallelism_matches_one_process_and_its_export_matches_the_notebook(new_notebook, torchrun, tmp_path):

@@ -131,7 +131,7 @@ WRONG_ANSWERS = {
     12: {
         "each rank's own maximum": Wrong(_LARGEST, "", "Trial 1 of"),
         "no maximum": Wrong(_LARGEST, "largest.zero_()", "[inf, -inf, "),
-        "rank 0's maximum": Wrong(_LARGEST, "dist.broadcast(largest, 0)", "inf"),
+        "a sum of the maxima": Wrong(_LARGEST, "dist.all_reduce(largest)", "inf"),
         "one maximum for all tokens": Wrong("logits.amax(dim=1)", "logits.max().repeat(len(logits))", "-inf"),
         "a maximum that is not added back": Wrong("largest + total", "total", "Trial 1 of"),
     },
