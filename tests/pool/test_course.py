@@ -181,7 +181,7 @@ def test_silent_bugs(new_notebook):
 
 def test_recomputing_and_bfloat16_shrink_the_activations(new_notebook):
     text = run_lesson(new_notebook, 9)
-    plain, recomputed, bfloat16 = numbers(r"at most (\S+) MiB of activations", text)
+    plain, recomputed, bfloat16 = dict.fromkeys(numbers(r"at most (\S+) MiB of activations", text))  # once, or per rank
     assert plain == pytest.approx(10, rel=0.1) and bfloat16 == pytest.approx(plain / 2, rel=0.05)
     assert recomputed < plain / 4
     assert "bfloat16: 1 + 100 x 0.001 = 1.000" in text
