@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+
 from nbdist._protocol.comparison import Comparison, Entry, Variant
 from nbdist._protocol.ranks import name_ranks
 from nbdist._protocol.report_text import columns_text
@@ -54,7 +56,7 @@ def comparison_view(comparison: Comparison) -> View:
 def _summary(comparison: Comparison) -> str:
     differing = [entry for entry in comparison.entries if _differs(entry)]
     non_finite = [entry for entry in comparison.entries if _has_non_finite(entry)]
-    name = comparison.expression
+    name = _as_one_value(comparison.expression)
     findings = []
     if differing:
         odd = {rank for entry in differing for variant in entry.variants[1:] for rank in variant.ranks}
@@ -68,6 +70,12 @@ def _summary(comparison: Comparison) -> str:
         ranks = {rank for entry in non_finite for v in entry.variants if v.non_finite for rank in v.ranks}
         findings.append(f"holds NaN or inf on {name_ranks(ranks)}")
     return f"{name} {', and '.join(findings)}."
+
+
+def _as_one_value(expression: str) -> str:
+    """Bracket `model, optimizer`, so that it can be a sentence's subject."""
+    parsed = ast.parse(expression.strip(), mode="eval").body
+    return ast.unparse(parsed) if isinstance(parsed, ast.Tuple) else expression
 
 
 def _agreement(comparison: Comparison) -> str:

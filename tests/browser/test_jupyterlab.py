@@ -209,7 +209,7 @@ def test_a_magic_shows_its_options_and_tab_offers_the_ranks_names(lab):
     lab.run("%%distributed\nshard_sizes = 1\nif rank == 2: shard_of_the_last = 2")
     expect(lab.run("%dist_pull?").locator(".jp-OutputArea")).to_contain_text("--ranks")
     cell = lab.run("%dist_diff shard_sizes world_size")
-    expect(cell).to_contain_text("shard_sizes, world_size is the same on every rank")
+    expect(cell).to_contain_text("(shard_sizes, world_size) is the same on every rank")
     cell.locator(".cm-content").click()
     lab.page.keyboard.press("End")
     lab.page.keyboard.type(" shard_")

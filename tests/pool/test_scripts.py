@@ -215,14 +215,16 @@ def test_signals_reach_the_handlers_and_one_rank_s_end_does_not_cut_another_s_sh
 def test_a_pool_runs_a_script_afresh_and_keeps_its_variables(tmp_path, pool):
     session = pool(2)
     (tmp_path / "settings.py").write_text("SCALE = 1")
+    write(tmp_path, "from settings import SCALE", "folder_without_init/scales.py", head="")
     write(
         tmp_path,
         """
-        import datetime, signal, threading, settings
+        import datetime, signal, threading
+        from folder_without_init import scales
         assert "earlier" not in globals() and not dist.is_initialized()
         dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=10))
         signal.signal(signal.SIGUSR1, print)
-        total = torch.tensor([int(sys.argv[1]) * settings.SCALE])
+        total = torch.tensor([int(sys.argv[1]) * scales.SCALE])
         threading.Thread(target=dist.all_reduce, args=(total,)).start() if sys.argv[2:] == [] else None
         def doubled():
             return 2 * total.item()

@@ -72,6 +72,7 @@ def test_the_timeline_leaves_out_ranks_that_tell_of_an_earlier_cell():
     ("comparison", "finding"),
     [
         (Comparison("model", 4, 0, ()), "model is the same on every rank (4 values)."),
+        (Comparison("a, b", 2, 0, ()), "(a, b) is the same on every rank (2 values)."),
         (Comparison("model", 0, 2, ()), "model is sharded, so the ranks are meant to differ."),
         (
             Comparison("x", 3, 0, (Entry("w", (Variant((0, 2), "a"), Variant((1,), "a", 0.5, "1 NaN"))),)),
