@@ -16,11 +16,20 @@ def test_a_look_alike_runs_through(warm_pool, name):
     checked.check_right(warm_pool(2), name)
 
 
-@pytest.mark.parametrize("name", [name for name, case in silent.WRONG.items() if case.code == "diverged"])
+DIVERGED = [name for name, case in silent.WRONG.items() if case.code == "diverged"]
+
+
+@pytest.mark.parametrize("name", [name for name in DIVERGED if name not in silent.UNDECLARED_COPIES])
 def test_a_divergence_is_named_with_its_cause(warm_pool, name):
     words = [word for word in silent.WRONG[name].words if word != "0.1 on rank 1"]
     error = checked.failure_of(warm_pool(2), silent.WRONG[name].cell)
     assert all(word in str(error) for word in ("diverged", *words)), error
+
+
+@pytest.mark.parametrize("name", silent.UNDECLARED_COPIES)
+def test_copies_that_no_wrapper_declares_get_a_warning_and_run_through(warm_pool, name):
+    warnings = silent.warnings_of(warm_pool(2), silent.WRONG[name].cell, check=True)
+    assert [warning.code for warning in warnings] == ["diverged"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 import nbdist
 from support import PATIENCE
 from support.faults import PRELUDE, assert_destroyed_groups_are_freed, assert_works, failure_of
+from support.nodes import Nodes
 
 
 @pytest.fixture
@@ -16,12 +17,9 @@ def session(warm_pool, tmp_path):
 
 
 _CHILDREN = """
-import multiprocessing, socket
-with socket.create_server(("127.0.0.1", 0)) as probe:
-    ports = [probe.getsockname()[1]]
-dist.broadcast_object_list(ports)
+import multiprocessing
 def child(answers):
-    os.environ["MASTER_PORT"] = str(ports[0])
+    os.environ["MASTER_PORT"] = port
     dist = torch.distributed
     {before}
     dist.init_process_group("gloo", {url}, rank=rank, world_size=2)
@@ -43,11 +41,13 @@ answers.get()
     [
         ("fork", "'env://'", "dist.destroy_process_group()"),
         ("fork", "f'file://{folder}/store'", ""),
-        ("spawn", "f'tcp://127.0.0.1:{ports[0]}'", ""),
+        ("spawn", "f'tcp://127.0.0.1:{port}'", ""),
     ],
 )
-def test_children_make_a_group_of_their_own(session, method, url, before):
-    result = session.run(_CHILDREN.format(method=method, url=url, before=before), timeout=PATIENCE)
+def test_children_make_a_group_of_their_own(session, tmp_path, method, url, before):
+    with Nodes(tmp_path) as nodes:
+        session.push(port=nodes.port())
+        result = session.run(_CHILDREN.format(method=method, url=url, before=before), timeout=PATIENCE)
     assert result.results == {0: "21", 1: "21"}
     assert_works(session)
 

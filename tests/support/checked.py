@@ -193,5 +193,4 @@ def check_wrong(session, name):
 
 
 def check_right(session, name):
-    session.run(PRELUDE, timeout=PATIENCE)
-    assert session.run(RIGHT[name], check=True, timeout=PATIENCE).report.warnings == []
+    assert silent.warnings_of(session, RIGHT[name], PRELUDE, check=True) == []

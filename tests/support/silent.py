@@ -134,7 +134,52 @@ class Noise(torch.utils.data.Dataset):
     def __getitem__(self, index): return (torch.randn(4, generator={}),)
 """
 
-WRONG = {
+UNDECLARED_COPIES = {
+    "a loss that is averaged, and no gradient": Case(
+        PLAIN + "by_hand(net, opt, after=log)",
+        "diverged",
+        ("different copies of `net`", "average a loss"),
+        PLAIN + "by_hand(net, opt, gradients, log)",
+    ),
+    "data that is split, and no gradient averaged": Case(
+        PLAIN + f"train(net, opt, {SPLIT})", "diverged", ("split their data",)
+    ),
+    "batches that are cut up, and no gradient averaged": Case(
+        PLAIN + "train(net, opt, [[x.chunk(world_size)[rank]] for x in rows.tensors[0].to(device).split(8)])",
+        "diverged",
+        ("split their data",),
+    ),
+    "a loss that one helper adds up after a time": Case(
+        PLAIN + "by_hand(net, opt, after=lambda loss, n: [log(each, n) for each in (loss * 0 + n, loss / 2)])",
+        "diverged",
+        ("average a loss",),
+    ),
+    "gradients averaged after the step": Case(
+        PLAIN + "by_hand(net, opt, after=lambda *given: [gradients(net), log(*given)])", "diverged", ("before a step",)
+    ),
+    "a layer left out of the average": Case(
+        PLAIN + "by_hand(net, opt, lambda model: gradients(model[0]))",
+        "diverged",
+        ("0.weight", "2.weight, 2.bias", "every parameter"),
+    ),
+    "gradients averaged, from other weights": Case(
+        APART + "by_hand(net, opt, gradients)", "diverged", ("2.weight", "one seed")
+    ),
+    "a parameter outside the wrapper": Case(
+        "scale = nn.Parameter(torch.ones(2, device=device))\n"
+        "train(lambda x: net(x) * scale, torch.optim.SGD([*net.parameters(), scale], 0.1))",
+        "diverged",
+        ("scale   differ", "outside the wrapper"),
+    ),
+    "a root that is not sharded": Case(
+        "net = build()\nfully_shard(net[0], mesh=mesh())\n"
+        "train(net, torch.optim.SGD(net.parameters(), 0.1, foreach=False))",
+        "diverged",
+        ("2.weight", "outside the wrapper"),
+    ),
+}
+
+WRONG = UNDECLARED_COPIES | {
     "bypassed": Case("train(net.module, opt)", "diverged", ("`net`", "net.module(", "0.weight"), "train(net, opt)"),
     "unfrozen": Case(
         FROZEN + "train(net, sgd(net))",
@@ -227,48 +272,6 @@ WRONG = {
         "opt = sgd(net := build())\nnet.requires_grad_(False).append(nn.Linear(2, 2).to(device))\ntrain(net, opt)",
         "stale-optimizer",
         ("3.weight",),
-    ),
-    "a loss that is averaged, and no gradient": Case(
-        PLAIN + "by_hand(net, opt, after=log)",
-        "diverged",
-        ("different copies of `net`", "average a loss"),
-        PLAIN + "by_hand(net, opt, gradients, log)",
-    ),
-    "data that is split, and no gradient averaged": Case(
-        PLAIN + f"train(net, opt, {SPLIT})", "diverged", ("split their data",)
-    ),
-    "batches that are cut up, and no gradient averaged": Case(
-        PLAIN + "train(net, opt, [[x.chunk(world_size)[rank]] for x in rows.tensors[0].to(device).split(8)])",
-        "diverged",
-        ("split their data",),
-    ),
-    "a loss that one helper adds up after a time": Case(
-        PLAIN + "by_hand(net, opt, after=lambda loss, n: [log(each, n) for each in (loss * 0 + n, loss / 2)])",
-        "diverged",
-        ("average a loss",),
-    ),
-    "gradients averaged after the step": Case(
-        PLAIN + "by_hand(net, opt, after=lambda *given: [gradients(net), log(*given)])", "diverged", ("before a step",)
-    ),
-    "a layer left out of the average": Case(
-        PLAIN + "by_hand(net, opt, lambda model: gradients(model[0]))",
-        "diverged",
-        ("0.weight", "2.weight, 2.bias", "every parameter"),
-    ),
-    "gradients averaged, from other weights": Case(
-        APART + "by_hand(net, opt, gradients)", "diverged", ("2.weight", "one seed")
-    ),
-    "a parameter outside the wrapper": Case(
-        "scale = nn.Parameter(torch.ones(2, device=device))\n"
-        "train(lambda x: net(x) * scale, torch.optim.SGD([*net.parameters(), scale], 0.1))",
-        "diverged",
-        ("scale   differ", "outside the wrapper"),
-    ),
-    "a root that is not sharded": Case(
-        "net = build()\nfully_shard(net[0], mesh=mesh())\n"
-        "train(net, torch.optim.SGD(net.parameters(), 0.1, foreach=False))",
-        "diverged",
-        ("2.weight", "outside the wrapper"),
     ),
     "whole layers that began apart": Case(
         PLAN.format(offset="rank", seed=0), "diverged", ("4.weight", "from the start"), PLAN.format(offset=0, seed=0)
@@ -570,9 +573,9 @@ for part in (*net.experts, net):
 """
 
 
-def warnings_of(session, cell, **more):
+def warnings_of(session, cell, prelude=PRELUDE, **more):
     with tempfile.TemporaryDirectory() as folder:
-        session.run(f"{PRELUDE}folder = {folder!r}", timeout=PATIENCE)
+        session.run(f"{prelude}folder = {folder!r}", timeout=PATIENCE)
         return session.run(cell, timeout=PATIENCE, **more).report.warnings
 
 

@@ -24,7 +24,7 @@ from nbdist._training.checks.weights.measuring import choose_parameters, is_due,
 
 
 def test_each_code_has_a_check_that_warns():
-    assert sorted(kind.code for kind in catalog.checks_for(Policy.WARN, ())) == sorted(CODES)
+    assert {kind.code for kind in catalog.checks_for(Policy.WARN, ())} == set(CODES)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_each_code_has_a_check_that_warns():
     [
         (Policy.WARN, "nan", ["NanInWeightsCheck"]),
         (Policy.STOP, "nan", ["NanCheck", "NanInWeightsCheck"]),
-        (Policy.STOP, "diverged", ["DivergenceCheck", "DriftCheck"]),
+        (Policy.STOP, "diverged", ["DivergenceCheck", "DriftCheck", "CopiesCheck"]),
         (Policy.STOP, "crossed", ["CrossedCheck"]),
         (Policy.STOP, None, []),
     ],
