@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ast
+import re
 
 from nbdist._protocol.comparison import Comparison, Entry, Variant
 from nbdist._protocol.ranks import name_ranks
@@ -12,6 +12,7 @@ from nbdist._views.parts import View, header, plural
 
 _MAX_ENTRIES = 40
 _MAX_VARIANTS = 6
+_SEVERAL_NAMES = re.compile(r"[\w.]+(, *[\w.]+)+")
 _HEAD = ("value", "ranks", "holds", "largest difference", "not finite")
 
 
@@ -74,8 +75,7 @@ def _summary(comparison: Comparison) -> str:
 
 def _as_one_value(expression: str) -> str:
     """Bracket `model, optimizer`, so that it can be a sentence's subject."""
-    parsed = ast.parse(expression.strip(), mode="eval").body
-    return ast.unparse(parsed) if isinstance(parsed, ast.Tuple) else expression
+    return f"({expression})" if _SEVERAL_NAMES.fullmatch(expression) else expression
 
 
 def _agreement(comparison: Comparison) -> str:
