@@ -327,6 +327,23 @@ def test_replicas_without_a_wrapper_are_mended_in_the_first_step_after_a_death(s
     recovering.assert_trains_on(session)
 
 
+@pytest.mark.parametrize("in_the_last_cell", [False, True])
+def test_a_variable_that_leads_to_other_parameters_on_each_rank_does_not_cost_the_model(session, in_the_last_cell):
+    session.run("torch.manual_seed(0)\nmodel = torch.nn.Linear(2, 2)\np = None")
+    choose = "p = model.bias if rank == 1 else model.weight\n"
+    session.run("" if in_the_last_cell else choose)
+    failure_of(session, choose * in_the_last_cell + DIE.format(2 if in_the_last_cell else 1))
+    assert "`p` (its own)" in session.recover().partition("lacks")[2]
+    assert session.diff("model").entries == ()
+
+
+def test_a_rank_does_not_get_the_model_that_another_has_picked_from_a_common_list(session):
+    session.run("torch.manual_seed(0)\nmodels = [torch.nn.Linear(2, 2) for _ in range(3)]\nmine = models[rank]")
+    session.run("optimizer = torch.optim.SGD(mine.parameters())")
+    after_a_death(session)
+    assert [session.ranks_that_define(name) for name in ("mine", "optimizer")] == [[0, 2], [0, 2]]
+
+
 def test_a_zero_step_that_no_rank_finished_is_completed_by_the_owners(pair):
     pair.run(recovering.TRAINER + "\ntrainer = Trainer('zero')\ntrainer.train(2)")
     pair.run("zero = trainer.optimizer\nzero._sync_params = lambda: (vars(zero).pop('_sync_params'), 1 / 0)")

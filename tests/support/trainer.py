@@ -172,7 +172,7 @@ class Trainer:
             ours = [
                 (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().clone() for p in self.model.parameters()
             ]
-        torch.testing.assert_close(ours, right, rtol=0, atol=1e-3 if self.kind == "amp" else 1e-5)
+        torch.testing.assert_close(ours, right, rtol=0, atol=2e-4 if self.kind == "amp" else 1e-5)
 
     def _after_forward(self, module, inputs, output):
         self._at("forward")

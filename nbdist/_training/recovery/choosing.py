@@ -13,7 +13,7 @@ from __future__ import annotations
 import collections
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,11 @@ from nbdist._training.values.tensors import innermost_optimizer, is_sharded
 
 _ENDS_IN_A_NAME = re.compile(r"(\.\w+|\['[^']*'\])$")
 _PARAMETERS = (WEIGHTS, FROZEN)
+
+
+class _Sighting(NamedTuple):
+    reading: Reading
+    wanted: Wanted
 
 
 class Choice:
@@ -54,14 +59,16 @@ class Choice:
         self._managed = variables.managed
         self._declared: set[int] = set()
         self._trained: set[int] = set()
+        self._misleading: set[int] = set()
+        """The ids of readings whose path leads to another parameter on another rank."""
 
         reader = tokens.Reader(variables.state.steps)
         readings = [list(reader.read(binding.value, binding.path)) for binding in self.bindings]
-        self._sightings: dict[int, list[tuple[Reading, Wanted]]] = collections.defaultdict(list)
+        self._sightings: dict[int, list[_Sighting]] = collections.defaultdict(list)
         """The places at which the variables show each parameter, optimizer, scheduler and scaler."""
         for binding, its_readings in zip(self.bindings, readings, strict=True):
             for reading in filter(_is_trained, its_readings):
-                self._sightings[id(reading.value)].append((reading, request.wanted[binding.name]))
+                self._sightings[id(reading.value)].append(_Sighting(reading, request.wanted[binding.name]))
         for training in variables.state.trainings:
             self._judge_training(training)
         for binding, its_readings in zip(self.bindings, readings, strict=True):
@@ -107,18 +114,30 @@ class Choice:
             return recovering.VARIES
         if Standing.MENDED in standings:
             return ""
-        sightings = [each for key in training.parameters for each in self._sightings.get(key, ())]
-        for reading, wanted in sightings:
-            if id(reading.value) not in self._managed:
-                differs = reading.path in wanted.varied
-            else:  # until DDP wrapped it, each rank may have had its own initial value
-                was_wrapped = wanted.compared.get(reading.path, "").startswith(tokens.REPLICA)
-                differs = was_wrapped and reading.path in wanted.apart
-            if differs:
-                return recovering.VARIES
+        has_the_same_parameters = not any(
+            reading.path.endswith(tokens.PARAMETERS) and reading.path in wanted.varied
+            for optimizer in training.optimizers
+            for reading, wanted in self._sightings.get(id(optimizer), ())
+        )
+        sightings = []
+        for key in training.parameters:
+            of_parameter = self._sightings.get(key, [])
+            sightings += of_parameter
+            for sighting in filter(self._shows_a_difference, of_parameter):
+                if not (has_the_same_parameters and _is_contradicted(sighting, of_parameter)):
+                    return recovering.VARIES
+                self._misleading.add(id(sighting.reading))
         was_compared = any(reading.path in wanted.compared for reading, wanted in sightings)
         is_known = is_shared or was_compared or Standing.AGREED in standings
         return "" if is_known or not sightings else recovering.UNKNOWN
+
+    def _shows_a_difference(self, sighting: _Sighting) -> bool:
+        reading, wanted = sighting
+        if id(reading.value) not in self._managed:
+            return reading.path in wanted.varied
+        # Until DDP wrapped it, each rank may have had its own initial value.
+        was_wrapped = wanted.compared.get(reading.path, "").startswith(tokens.REPLICA)
+        return was_wrapped and reading.path in wanted.apart
 
     def _doubt_about_state(self, training: LocalTraining, part: LocalPart) -> str:
         """Return why the target must not get this part of an optimizer, a scheduler or a scaler, or ""."""
@@ -158,6 +177,8 @@ class Choice:
         is_worth_having = id(value) in self._holders or id(value) in self._trained or _has_parameters(value)
         if id(value) in self.withheld:
             self.lost[binding.label] = self.withheld[id(value)]
+        elif any(id(each) in self._misleading for each in readings):
+            self.lost[binding.label] = recovering.VARIES
         elif differing and not is_worth_having:
             self.lost[binding.label] = recovering.VARIES
             if issubclass(type(value), type) and not tokens.imported_name(value):  # its instances would bring it
@@ -193,6 +214,21 @@ class Choice:
     def _withhold(self, values: Iterable[Any], reason: str) -> None:
         for value in values:
             self.withheld.setdefault(id(value), reason)
+
+
+def _is_contradicted(differing: _Sighting, sightings: Sequence[_Sighting]) -> bool:
+    """Whether a parameter that differs by one path is equal by another, in a comparison that is no older.
+
+    Then only the path differs, as `p` does when the ranks have stopped at different turns of a loop over parameters.
+    """
+    path = differing.reading.path
+    for reading, wanted in sightings:
+        if reading.path in wanted.varied or reading.path not in wanted.compared:
+            continue
+        was_read_together = wanted.compared[reading.path] == differing.wanted.compared.get(path)
+        if path not in differing.wanted.apart or was_read_together:
+            return True
+    return False
 
 
 def _is_trained(reading: Reading) -> bool:
