@@ -58,6 +58,7 @@ def load(shell: InteractiveShell) -> None:
     shell.input_transformers_cleanup.append(router)
     undo.callback(shell.input_transformers_cleanup.remove, router)
     Assistance(notebook, router).install(undo)
+    undo.callback(notebook.close_views)
     undo.callback(notebook.close)
     debugging.install(notebook, undo)  # last, so that stopped ranks are let go before a kept pool is left
 

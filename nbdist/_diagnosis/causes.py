@@ -102,6 +102,8 @@ def _split(message: str) -> tuple[str, str]:
     """Return a message's title and its rest. The title of a long line is its first whole sentences."""
     message = _LEADING_RULES.sub("", message.strip())
     line, _, rest = message.partition("\n")
+    if line.startswith("Traceback (") and rest:  # such as a subprocess's stderr
+        return rest.rpartition("\n")[2][:_LONGEST_TITLE], message
     following, _, after = rest.strip().partition("\n")
     if line.rstrip().endswith(":") and following and not following.startswith(_ANNOUNCED_ITEMS):
         line = f"{line.rstrip()} {following.rstrip()}"  # the first line only announces what is wrong

@@ -1,12 +1,13 @@
 """Finds the user's integers on which the ranks have come to disagree in a cell that failed while it trained.
 
 One that went up with every optimizer step of that cell is moved on with the weights. Any other is only named, since it
-may be each rank's own. No name counts for anything, and nothing is remembered, so a later run is never touched.
+may be each rank's own. No name makes it a counter, and nothing is remembered, so a later run is never touched.
 """
 
 from __future__ import annotations
 
 import collections
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from nbdist._diagnosis.refilling import Timeline
@@ -18,11 +19,12 @@ Timelines = Mapping[int, Mapping[str, Timeline]]
 RanksByValue = dict[int, list[int]]
 
 _MIN_STEPS = 3  # any tally may match one or two steps by chance
+_PLACE_IN_THE_POOL = re.compile(r"(?<![a-z])(rank|process_index)\W*$", re.IGNORECASE)
 
 
 def integers_apart(timelines: Timelines, cell: int) -> dict[str, RanksByValue]:
     """Return the integers that differ between the ranks and did not before the cell, the shortest name first."""
-    found = {name: values for name, _, values in _apart(timelines, cell)}
+    found = {name: values for name, _, values in _apart(timelines, cell) if not _PLACE_IN_THE_POOL.search(name)}
     return {name: found[name] for name in sorted(found, key=len)}
 
 

@@ -6,7 +6,6 @@ from argparse import Namespace
 from pathlib import Path
 
 from IPython.core.magic import line_magic, magics_class, no_var_expand
-from IPython.display import display
 
 from nbdist import _views
 from nbdist._client.profiling import write_trace
@@ -24,7 +23,7 @@ class InspectingMagics(MagicGroup):
         """Show each rank's host, process, device, state, load and memory."""
         self.notebook.page.catch_up()
         if session := self.notebook.session:
-            display(_views.status_view(session.status(), session.description))
+            self.notebook.page.show(_views.status_view(session.status(), session.description))
             if session.options.keep:
                 print(f"It is kept as {session.options.keep}. {session.activity()}")
             elif session.only_looks:
@@ -38,7 +37,7 @@ class InspectingMagics(MagicGroup):
     @parsed()
     def dist_stacks(self, arguments: Namespace) -> None:
         """Show where every rank is, as one tree. Works during a background cell."""
-        display(_views.stacks_view(self.notebook.running_session().stacks()))
+        self.notebook.page.show(_views.stacks_view(self.notebook.running_session().stacks()))
 
     @line_magic
     @parsed(
@@ -68,7 +67,7 @@ class InspectingMagics(MagicGroup):
         if arguments.save:
             write_trace(_views.of_latest_cell(timelines), Path(arguments.save).expanduser())
             print(f"Wrote {arguments.save}. Open it in Perfetto.")
-        display(_views.timeline_view(timelines))
+        self.notebook.page.show(_views.timeline_view(timelines))
 
     @line_magic
     @parsed(option("rank", nargs="?", type=int, help="by default, the rank that the last report blamed"))
@@ -82,7 +81,7 @@ class InspectingMagics(MagicGroup):
         session = self.notebook.running_session()
         if arguments.rank is None and session.last_report is None:
             print("No distributed cell has failed. To look among a rank's variables, name it: %dist_debug 0")
-            display(_views.status_view(session.status(), session.description))
+            self.notebook.page.show(_views.status_view(session.status(), session.description))
         else:
             session.debug(arguments.rank)
 
@@ -102,4 +101,4 @@ class InspectingMagics(MagicGroup):
             raise OptionError("say what to compare, as in %dist_diff model")
         if split_off_ranks(line)[1] is not None:
             raise OptionError("%dist_diff compares all ranks, so leave -r out")
-        display(_views.comparison_view(self.notebook.running_session().diff(with_commas(line.strip()))))
+        self.notebook.page.show(_views.comparison_view(self.notebook.running_session().diff(with_commas(line.strip()))))

@@ -78,13 +78,17 @@ class NBDist(Magics):
             finally:
                 _views.close_views()
         if session is None:
-            self.page.close()
+            self.page.forget_the_pool()
 
     def close(self) -> None:
         name = self.session.name if self.session and (self.session.is_alive or self.session.is_detached) else None
         self.replace_session(None)
         if name:
             print(f"Detached from {name}. %dist_attach {name} joins it again.")
+
+    def close_views(self) -> None:
+        self.page.close()
+        _views.close_views()
 
     def running_session(self) -> Session:
         if self.session is None:
@@ -94,11 +98,11 @@ class NBDist(Magics):
 
     def session_or_default(self) -> Session:
         """The session, started with the defaults if need be. Raises once after a fault that the user has not seen."""
-        if fault := self.page.catch_up():
+        if problem := self.page.catch_up():
             self.page.keep_through_a_rerun()
             raise OptionError(
-                f"this cell was not run, because an earlier one had failed unseen: {fault.summary.rstrip('.')}. "
-                "Its report is above, and in %dist_log. Run this cell again to go on"
+                f"this cell was not run, because an earlier one had failed unseen: {problem.rstrip('.')}. "
+                "That is shown above. Run this cell again to go on"
             )
         return self.session or self.start(self.options())
 

@@ -138,7 +138,7 @@ class PoolMagics(MagicGroup):
         if session:
             session.shutdown()
         self.notebook.replace_session(None)
-        print("The pool has been shut down." if session else "No pool is running.")
+        self.notebook.page.show("The pool has been shut down." if session else "No pool is running.")
 
     def _switch_to(self, pool: Options | str | None) -> None:
         left = self.notebook.session

@@ -21,7 +21,7 @@ class RecoveryMagics(MagicGroup):
 
             %dist_recover
         """
-        print(self.notebook.running_session().recover(*_names(arguments.names)))
+        self.notebook.page.show(self.notebook.running_session().recover(*_names(arguments.names)))
 
     @line_magic
     @parsed(
@@ -38,7 +38,7 @@ class RecoveryMagics(MagicGroup):
             %dist_save model optimizer --to checkpoints
         """
         session = self.notebook.running_session()
-        print(session.save(*_names(arguments.names), to=arguments.to, overwrite=arguments.overwrite))
+        self.notebook.page.show(session.save(*_names(arguments.names), to=arguments.to, overwrite=arguments.overwrite))
 
     @line_magic
     @parsed(
@@ -56,7 +56,9 @@ class RecoveryMagics(MagicGroup):
             %dist_restore --from checkpoints --missing-ok
         """
         session = self.notebook.running_session()
-        print(session.restore(*_names(arguments.names), source=arguments.source, missing_ok=arguments.missing_ok))
+        self.notebook.page.show(
+            session.restore(*_names(arguments.names), source=arguments.source, missing_ok=arguments.missing_ok)
+        )
 
 
 def _names(words: list[str]) -> list[str]:

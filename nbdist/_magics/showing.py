@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from IPython.core.magic import line_magic, magics_class, no_var_expand
-from IPython.display import display
 
 from nbdist._magics.notebook import MagicGroup
 from nbdist._magics.parsing import documented, option, plain_errors
@@ -30,4 +29,4 @@ class ShowingMagics(MagicGroup):
         """
         name = None if line.lstrip()[:1] in ("", "#") else line
         shown = self.notebook.running_session().show(name)
-        display(sharding_view(shown) if isinstance(shown, Sharding) else inventory_view(shown))
+        self.notebook.page.show(sharding_view(shown) if isinstance(shown, Sharding) else inventory_view(shown))

@@ -39,6 +39,8 @@ class Sample:
     values: tuple[float, ...]
     """A few values of each parameter, one parameter after the other."""
     rates: tuple[float, ...]
+    follows_a_load: bool = False
+    """The cell has loaded weights after its last step."""
 
 
 @message

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import uuid
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING
 from nbdist._protocol.report import Report
 from nbdist._views.board import report_bundle
 from nbdist._views.display_loop import DISPLAY_LOOP
-from nbdist._views.outlets import KernelOutlet
+from nbdist._views.live import mark_for_receipt
+from nbdist._views.outlets import BLANK, Bundle, KernelOutlet
 from nbdist._views.transcript import Run, Transcript
 
 if TYPE_CHECKING:
@@ -27,6 +29,10 @@ class Ending:
     is_noticeable: bool
     """The cell had a board or a report. Any other has left nothing that a page could look for."""
     wants_receipt: bool
+    said: list[Bundle] = field(default_factory=list)
+    """What the cell's other magics have shown, such as `%dist_save`."""
+    error: str = ""
+    """The exception that has ended the cell, unless the report is of that."""
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     _receipt: Receipt | None = None
 
@@ -34,6 +40,14 @@ class Ending:
     def is_on_page(self) -> bool | None:
         """None unless a page has answered."""
         return self._receipt.is_on_page if self._receipt else None
+
+    @property
+    def problem(self) -> str:
+        """What the user must know before another cell runs. A stop was their own doing, unless it left damage."""
+        report = self.report
+        if report.is_fault and (report.kind != "interrupted" or report.commands):
+            return report.summary
+        return self.error.partition("\n")[0]
 
     def was_missed(self, here: KernelOutlet) -> bool:
         """Whether the page never showed it. Without widgets to ask the page, any reload counts as a miss."""
@@ -46,18 +60,19 @@ class Ending:
 
     def show_in(self, here: KernelOutlet) -> Ending:
         """Show the cell's last output and its report again. Return the new ending, which may be missed in turn."""
-        again = Ending(
-            self.report,
-            here,
-            self.title,
-            self.last_output,
-            is_background=False,
-            is_noticeable=True,
-            wants_receipt=self.wants_receipt,
+        again = dataclasses.replace(
+            self, outlet=here, is_background=False, is_noticeable=True, name=uuid.uuid4().hex, _receipt=None
         )
         here.write("stdout", f"This page has not shown how an earlier cell ended. {self.title}\n")
         Transcript(here).repeat(self.last_output)
-        here.display(report_bundle(self.report, receipt=again.name))
+        if self.report.is_fault or self.report.has_remarks or not (self.said or self.error):
+            here.display(report_bundle(self.report, receipt=again.name))
+        else:
+            here.display({**BLANK, "text/html": mark_for_receipt(again.name)})
+        for bundle in self.said:
+            here.display(bundle)
+        if self.error:
+            here.write("stderr", f"{self.error}\nNo cell that was queued behind it has run.\n")
         again.ask_for_receipt()
         return again
 

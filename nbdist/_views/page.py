@@ -17,7 +17,8 @@ from nbdist._protocol.report import Report
 from nbdist._views.display_loop import DISPLAY_LOOP
 from nbdist._views.ending import Ending
 from nbdist._views.listener import DisplayListener
-from nbdist._views.outlets import KernelOutlet, current_outlet
+from nbdist._views.outlets import Bundle, KernelOutlet, current_outlet
+from nbdist._views.parts import View
 from nbdist._views.relay import SendToWidget
 
 _MAX_ENDINGS = 10
@@ -37,7 +38,10 @@ class Page:
         """The missed endings that the running cell has shown."""
         self._under_refusal: list[Ending] = []
         self._idle_since = 0.0
-        self._missed_fault: Report | None = None
+        self._missed_problem = ""
+        self._said: list[Bundle] = []
+        """What the running cell's magics have shown, apart from the ranks' output and reports."""
+        self._is_refused = False
 
     def new_listener(self, show: Collection[int] | None, widgets: str, send: SendToWidget) -> Listener:
         """Call this on the thread that runs the notebook's cell."""
@@ -48,17 +52,36 @@ class Page:
                 self._hooks.callback(self._shell.events.unregister, event, hook)
         return DisplayListener(current_outlet(), True, show, widgets, send, self, self._title_of_the_cell())
 
-    def catch_up(self) -> Report | None:
-        """Bring the boards that this page has lost to the running cell. Return a fault that it had missed, once."""
+    def show(self, result: str | View) -> None:
+        """Show a magic's result, and keep it in case the page has gone."""
+        if isinstance(result, str):
+            print(result)
+            bundle = {"text/plain": result}
+        else:
+            from IPython.display import display  # a program without a notebook loads the views too
+
+            display(result)
+            bundle = {"text/plain": result.text, "text/html": str(result.html)}
+        if self._hooks:
+            self._said.append(bundle)
+
+    def catch_up(self) -> str:
+        """Bring the boards that this page has lost to the running cell. Return a failure that it had missed, once."""
         if self._background and isinstance(here := current_outlet(), KernelOutlet):
             self._move(here, [listener for listener in self._live() if here.has_lost(listener.outlet)])
-        fault = self._missed_fault
-        self._missed_fault = None
-        return fault
+        problem = self._missed_problem
+        self._missed_problem = ""
+        return problem
 
     def keep_through_a_rerun(self) -> None:
         """The running cell is refused. Running it again clears its output, so the missed endings must come back."""
         self._under_refusal = self._repeated
+        self._is_refused = True
+
+    def forget_the_pool(self) -> None:
+        """The endings stay, since a Run All may end in %dist_shutdown."""
+        self._background = []
+        self._missed_problem = ""
 
     def close(self) -> None:
         if self._hooks:
@@ -66,10 +89,9 @@ class Page:
         for ending in self._take_endings():
             ending.close()
         self._hooks = None
-        self._background = []
         self._repeated = []
         self._under_refusal = []
-        self._missed_fault = None
+        self.forget_the_pool()
 
     def on_background(self, listener: DisplayListener) -> None:
         self._background.append(listener)
@@ -84,16 +106,15 @@ class Page:
                 least.close()
 
     def _before_cell(self, info: object = None) -> None:
+        self._said = []
+        self._is_refused = False
         has_work = self._background or self._endings or self._under_refusal
         if not has_work or not isinstance(here := current_outlet(), KernelOutlet):
             return
         self._move(here, [listener for listener in self._live() if here.has_removed(listener.outlet)])
         missed = self._take_missed(here)
         for ending in missed:
-            report = ending.report
-            # A stop was the user's own doing, and is no reason to hold back a cell unless it left damage.
-            if report.is_fault and (report.kind != "interrupted" or report.commands):
-                self._missed_fault = report
+            self._missed_problem = ending.problem or self._missed_problem
         if self._under_refusal and here.has_removed(self._under_refusal[0].outlet):
             missed = [ending for ending in self._under_refusal if ending not in missed] + missed
             self._under_refusal = []
@@ -110,7 +131,7 @@ class Page:
             follows_a_reload = here.has_lost(ending.outlet) and any(
                 earlier.outlet.page == ending.outlet.page for earlier in missed
             )
-            has_emptied_the_queue = ending.report.is_fault and not ending.is_background
+            has_emptied_the_queue = ending.error or (ending.report.is_fault and not ending.is_background)
             is_settled = ending.is_on_page or here.has_lost(ending.outlet) or has_emptied_the_queue
             if ending.was_missed(here) or (follows_a_reload and not ending.is_on_page):
                 missed.append(ending)
@@ -128,13 +149,33 @@ class Page:
 
     def _after_cell(self, result: Any = None) -> None:
         self._idle_since = time.monotonic()
-        # `%dist_wait` raises a background cell's fault, which shows it a second time.
-        error = getattr(result, "error_in_exec", None)
-        if isinstance(error, DistributedError) and isinstance(here := current_outlet(), KernelOutlet):
+        error = getattr(result, "error_in_exec", None) or getattr(result, "error_before_exec", None)
+        if not self._endings or self._is_refused or not (error or self._said):
+            return
+        here = current_outlet()
+        if not isinstance(here, KernelOutlet):
+            return
+        if isinstance(error, DistributedError):
+            # `%dist_wait` raises a background cell's fault, which shows it a second time.
             for ending in list(self._endings):
                 if ending.report is error.report:
                     ending.outlet = here
                     ending.is_background = False
+            return
+        ending = self._own_ending(here)
+        ending.said = self._said
+        if isinstance(error, Exception):
+            ending.error = f"{type(error).__name__}: {error}"
+
+    def _own_ending(self, here: KernelOutlet) -> Ending:
+        """Return the running cell's. A cell that ran nothing on the ranks gets one that counts only after a miss."""
+        last = self._endings[-1]
+        if last.outlet.parent == here.parent and last not in self._repeated and not last.is_background:
+            return last
+        title = self._title_of_the_cell()
+        ending = Ending(Report("ok", [], ""), here, title, [], False, False, wants_receipt=last.wants_receipt)
+        self.on_ending(ending)
+        return ending
 
     def _title_of_the_cell(self) -> str:
         """Name the running cell by its first line of code too, since a reloaded page has not learned its number."""

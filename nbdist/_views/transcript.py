@@ -163,6 +163,8 @@ class Transcript:
             if displays > _DISPLAYS_REPEATED:
                 break
             runs.append((ranks, [item]))
+        if len(runs) < len(self._shown):
+            runs.append(((), [("stdout", "… %dist_log has the earlier output.")]))
         return runs[::-1]
 
     def repeat(self, runs: Iterable[Run]) -> None:

@@ -4,6 +4,8 @@ import re
 
 from playwright.sync_api import expect
 
+from support import wait_until
+
 MISSED = "This page has not shown how an earlier cell ended"
 FAILS = "%%distributed --background\nwait_for('{0}')\nif rank == 1: raise ValueError('{0}')"
 
@@ -106,6 +108,21 @@ def test_a_cell_that_succeeds_during_a_reload_is_shown_by_the_next_one(lab):
     expect(output(lab.finish(following))).to_contain_text(
         re.compile(rf"{MISSED}.*wait_for\('succeed'\).*accuracy 93.*Ranks 0-2 finished.*went on", re.S)
     )
+
+
+def test_what_the_cells_behind_a_reload_said_is_shown_and_their_error_holds_back_one_cell(lab):
+    first = lab.start("%%distributed\nwait_for('queue')")
+    lab.start("%dist_diff rank")
+    lab.start("open('last in the queue', 'w').close()\n%dist_push no_such_name")
+    expect(live_board(first)).to_be_visible()
+    lab.reload()
+    (lab.folder / "queue").touch()
+    wait_until((lab.folder / "last in the queue").exists)
+    lab.reload()  # which waits for the kernel, so that the error does not drop the next cell too
+    held = lab.run("1")
+    expect(output(held)).to_contain_text(re.compile("rank differs.*UsageError: .*no_such_name.*queued behind", re.S))
+    expect(output(lab.run("%%rank 0\n'went on'"))).to_contain_text("this cell was not run")
+    expect(output(lab.run("%%rank 0\n'went on'"))).to_have_text("[0] 'went on'")
 
 
 def test_a_background_cell_that_is_run_again_keeps_its_board_and_its_fault_is_shown_once(lab):

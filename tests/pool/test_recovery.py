@@ -146,7 +146,8 @@ def train(until, fails_at=None):
 
 def test_an_integer_is_moved_on_if_it_has_counted_the_steps_and_is_named_if_not(session):
     session.run(faults.DDP_MODEL + COUNTING)
-    error = failure_of(session, "train(9, fails_at=6)")
+    error = failure_of(session, "config = {'local_rank': rank}\ntrain(9, fails_at=6)")
+    assert "local_rank']`" not in str(error)
     assert "moves `run.n` on" in str(error) and "`run.skipped_steps` (0 on rank 0, 1 on ranks 1-2)" in str(error)
     session.run("print(run)")
     assert "`run.skipped_steps`" in session.recover()

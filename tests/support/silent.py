@@ -268,6 +268,12 @@ WRONG = UNDECLARED_COPIES | {
     ),
     "a comprehension": Case(SUMS + TABLE + "done = {name: add(value) for name, value in table.items()}", "crossed"),
     "a dict's values": Case(SUMS + TABLE + "for value in table.values():\n    add(value)", "crossed", ("'hits'",)),
+    "a new sampler for each epoch": Case(
+        "for epoch in range(3): train(net, opt, DataLoader(rows, 8, sampler=DistributedSampler(rows)))",
+        "same-order",
+        ("set_epoch",),
+        "for epoch in range(3): train(net, opt, DataLoader(rows, 8, sampler=DistributedSampler(rows, seed=epoch)))",
+    ),
     "an adapter after the optimizer": Case(
         "opt = sgd(net := build())\nnet.requires_grad_(False).append(nn.Linear(2, 2).to(device))\ntrain(net, opt)",
         "stale-optimizer",
@@ -395,6 +401,10 @@ if rank == 0: torch.save(opt.state_dict(), f"{folder}/opt.pt")""",
 }
 
 RIGHT = {
+    "the best weights, loaded by one rank at the end": "best = copy.deepcopy(net.state_dict())\ntrain(net, opt)\n"
+    "if rank == 0: net.load_state_dict(best)",
+    "a loader for each of several datasets": "parts = [TensorDataset(rows.tensors[0] + each) for each in range(3)]\n"
+    "for part in parts: train(net, opt, DataLoader(part, 8, sampler=DistributedSampler(part)))",
     "accumulation": "for _ in range(3):\n    with net.no_sync():\n"
     "        net(batches()[0, 0].to(device)).sum().backward()\n    train(net, opt, batches(1))",
     "BatchNorm": "net = DDP(build(nn.BatchNorm1d(8)))\nopt = sgd(net)\n" + EPOCHS.format("") + SET_EPOCH + TRAIN,

@@ -45,7 +45,12 @@ def alone(op=None, own=None, theirs=None, **fields):
         "exited": ([waiting(0, collective()), exited(1)], ["may exit only"], []),
         "new_group": (alone(name="new_group"), ["does not belong"], []),
         "init_process_group": (alone(name="init_process_group"), ["or on none"], ["new_group"]),
-        "recv": (alone(recv(0, 1)), ["no matching send"], []),
+        "recv": (alone(recv(0, 1)), ["no matching send"], ["backward"]),
+        "recv of a gradient": (
+            [waiting(0, recv(0, 1), stack=(HERE, Frame("torch/_tensor.py", 9, "backward", user=False))), finished(1)],
+            ["sends no gradient back"],
+            [],
+        ),
         "send": (alone(send(0, 1)), ["no matching recv"], []),
         "a stage's message": (alone(recv(0, 1, issuer=facts.PIPELINE)), ["Every stage"], ["no matching"]),
         "NCCL's first batch": (alone(name="batch_isend_irecv", channel="world/connect"), ["first use"], []),

@@ -12,7 +12,7 @@ from nbdist._guard.guard import Released
 from nbdist._process import frames
 from nbdist._process.stack_dumps import split_dump
 from nbdist._protocol.facts import Frame, cell_file
-from nbdist._rank.evidence import tracebacks
+from nbdist._rank.evidence import tracebacks, wrapped_errors
 
 CELL = cell_file("In[7]", 1)
 
@@ -109,6 +109,14 @@ def test_an_error_of_another_process_takes_its_wrappers_place(message, cause, ti
     failure = tracebacks.describe(raised("\n\nreraise()", **library))
     assert (f"{failure.type}: {failure.message}", failure.cause and failure.cause.type) == (title, earlier)
     assert (failure.frames[-1].file, failure.frames[-1].line) == ("In[7]", 2 if earlier else 1)
+
+
+def test_a_traceback_that_the_user_quotes_in_another_process_does_not_replace_the_error():
+    quoting = (
+        'Traceback (most recent call last):\n  File "/data/own.py", line 3, in read\nOSError: cannot read shard 3:\n'
+    )
+    found = wrapped_errors.printed_in(f"Caught OSError in a worker.\nOriginal {quoting}{REAL}")
+    assert (found.type, found.message) == ("OSError", "cannot read shard 3:")
 
 
 @pytest.mark.parametrize("message", [f"my job failed:\n{REAL}", "Traceback (most recent call last):\nnothing"])

@@ -23,6 +23,10 @@ _FIRST_BATCH = (
     "NCCL connects a group at its first use, and that needs every member. Before a batch among only some of them, "
     "call dist.barrier() on all, or pass device_id=device to init_process_group."
 )
+_UNUSED_IN_BACKWARD = (
+    "It is in a backward pass, which visits only what a rank's loss depends on. So a rank that has not used what it "
+    "received sends no gradient back."
+)
 _ADVICE_BY_ISSUER = {
     facts.DDP_BUFFERS: "A DDP forward pass broadcasts the model's buffers, such as BatchNorm's, so every rank must run "
     "it. To evaluate on one rank, call `model.module(x)`.",
@@ -35,6 +39,11 @@ _ADVICE_BY_ISSUER = {
     facts.PIPELINE: "Every stage must step the schedule equally often, with the same number of micro-batches.",
     facts.GRAPH: "The graph holds a collective, so every rank must replay it, equally often.",
 }
+
+
+def _is_in_a_backward_pass(view: RankView) -> bool:
+    stack = view.snapshot.stack if view.snapshot else ()
+    return any(frame.function == "backward" and frame.file.startswith("torch/") for frame in stack)
 
 
 def missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
@@ -61,7 +70,8 @@ def missing(finding: Finding, views: Sequence[RankView]) -> list[str]:
         return ["Wrapping a model in DDP is collective: do it on every rank."]
     if op.issuer not in _ADVICE_BY_ISSUER and (op.peer is not None or op.any_source):
         other = "recv" if op.name == "send" else "send"
-        return [f"This {op.name} has no matching {other}. Both sides must count the same messages, with the same tags."]
+        rule = f"This {op.name} has no matching {other}. Both sides must count the same messages, with the same tags."
+        return [rule, _UNUSED_IN_BACKWARD] if _is_in_a_backward_pass(views[rank]) else [rule]
     if op.issuer == facts.PIPELINE:  # stages run different code, so comparing them shows nothing
         return [_ADVICE_BY_ISSUER[op.issuer]]
     if cause := control_flow.proven(views[rank], op, absent) or control_flow.extra_call(views[rank], op, absent):

@@ -27,7 +27,7 @@ _FIXES = {
     facts.DTENSOR: f"{_LARGER_BATCHES} Or keep tensor parallelism within a host.",
     facts.PIPELINE: "Use fewer and larger micro-batches, or cut the stages where the activations are small.",
 }
-_OWN_FIX = "Do it less often, or post it with `async_op=True` and wait only when the result is needed."
+_OWN_FIX = "Do it less often, or compute something else between posting it with `async_op=True` and its `wait()`."
 
 
 def exposed_transfers(steps: CommonSteps) -> Iterator[Bottleneck]:

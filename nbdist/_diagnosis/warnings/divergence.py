@@ -31,6 +31,8 @@ def divergence(replicas: Mapping[int, Replica], compares_rates: bool) -> Diverge
     depth = min(len(each.samples) for each in replicas.values())
     history = [{rank: each.samples[index] for rank, each in replicas.items()} for index in range(-depth, 0)]
     latest = history[-1]
+    if not drift.are_comparable(latest):
+        return None
     name = quoted(first.subject.name)
     step = max(each.steps for each in replicas.values())
     has_ended = first.samples[-1].step is None

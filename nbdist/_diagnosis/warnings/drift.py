@@ -83,7 +83,12 @@ def common_samples(replicas: Mapping[int, Replica]) -> list[Samples]:
     for rank, replica in replicas.items():
         for sample in replica.samples:
             by_step[sample.step][rank] = sample
-    return [samples for samples in by_step.values() if len(samples) == len(replicas)]
+    return [samples for samples in by_step.values() if len(samples) == len(replicas) and are_comparable(samples)]
+
+
+def are_comparable(samples: Samples) -> bool:
+    """One rank may load its best checkpoint after the training, to evaluate it. That harms only a later step."""
+    return len({sample.follows_a_load for sample in samples.values()}) == 1
 
 
 def gaps_in(names: Sequence[str], samples: Samples, tolerance: float) -> dict[str, float]:

@@ -31,7 +31,14 @@ def printed_in(text: str) -> Failure | None:
         lines = part.splitlines()[1:]
         failure = _read(lines, failure if is_chained else None)
         is_chained = any(line.strip() in _CHAINING for line in lines)
+        if failure and failure.frames and failure.frames[-1].user and _ends_in_the_message(part, failure):
+            break  # the user's own message quotes the next traceback
     return failure
+
+
+def _ends_in_the_message(part: str, failure: Failure) -> bool:
+    last_line = part.strip().splitlines()[-1].strip()
+    return f"{failure.type}: {failure.message}".rstrip().endswith(last_line)
 
 
 def _read(lines: Sequence[str], cause: Failure | None) -> Failure | None:

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -73,6 +73,7 @@ class WeightTrack:
         self._before_sample = before_sample
         self._undeclared_keys: set[str] = set()
         self._on_sample = on_sample
+        self._has_loaded_since_a_step = False
         self._holder: _Holder | None = None
         self._keys: dict[object, str] = {}
         self._usages: list[DdpUsage] = []
@@ -87,8 +88,14 @@ class WeightTrack:
 
     def note_step(self) -> None:
         self.steps += 1
+        self._has_loaded_since_a_step = False
         for usage in self._usages:
             usage.note_step()
+
+    def note_loading(self, parameter_ids: Set[int]) -> None:
+        owner = self.owner()
+        if owner is not None and not parameter_ids.isdisjoint(map(id, _parameters(owner))):
+            self._has_loaded_since_a_step = True
 
     def sample(self, step: int | None) -> None:
         """Have the device compute a sample before this step, or with None at the cell's end. It is read later."""
@@ -104,10 +111,11 @@ class WeightTrack:
             if group.is_undeclared and group.named:
                 self._undeclared_keys.add(replica.key)
             self._before_sample(self, replica, group)
-        receive = functools.partial(self._receive, replicas, step, learning_rates(owner))
+        empty = Sample(step, (), (), learning_rates(owner), self._has_loaded_since_a_step)
+        receive = functools.partial(self._receive, replicas, empty)
         self._cell.readbacks.add(Readback(measure(tensors)), receive)
 
-    def _receive(self, replicas: list[Replica], step: int | None, rates: tuple[float, ...], rows: Rows) -> None:
+    def _receive(self, replicas: list[Replica], empty: Sample, rows: Rows) -> None:
         remaining = iter(rows)
         for replica in replicas:
             if replica.handling and any(usage.history.is_averaged for usage in self._usages):  # a probe may be newer
@@ -115,7 +123,7 @@ class WeightTrack:
             own = [next(remaining) for _ in replica.parameters]
             norms = tuple(row[0] for row in own)
             values = tuple(value for row in own for value in row[1:])
-            sample = Sample(step, norms, values, rates)
+            sample = dataclasses.replace(empty, norms=norms, values=values)
             if len(replica.peers) > 1:
                 _keep(self.replicas, replica, sample)
             elif replica.key in self._undeclared_keys:

@@ -31,6 +31,7 @@ class WeightTracker:
         cell.shared(Averaging)  # it must see the cell's first operations
         self._by_owner: dict[int, WeightTrack] = {}
         self._earlier_forward_passes = {history: history.forward_passes for _, history in cell.ddp_histories.items()}
+        cell.keep(events.loading_weights.subscribe(self._note_loading, AT_RISK))
         self._schedule = [
             cell.keep(events.before_step.subscribe(self._sample_if_due, AT_RISK)),
             cell.finished.subscribe(self._sample_the_end, AT_RISK),
@@ -66,6 +67,12 @@ class WeightTracker:
         if track is not None and track.owner() is owner:
             return track
         return None
+
+    def _note_loading(self, module: torch.nn.Module, state: object) -> None:
+        if self._by_owner:
+            parameter_ids = {id(parameter) for parameter in module.parameters()}
+            for track in self._by_owner.values():
+                track.note_loading(parameter_ids)
 
     def _sample_if_due(self, optimizer: torch.optim.Optimizer) -> None:
         if in_backward():
