@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -25,15 +26,15 @@ def describe_difference(result: object, wanted: object, tolerance: float, name: 
         parts = [(result[key], wanted[key], f"`{key}`") for key in wanted]
     elif isinstance(wanted, list | tuple):
         if not isinstance(result, list | tuple) or len(result) != len(wanted):
-            return f"{name} is {_show(result)}, but should be a {type(wanted).__name__} of length {len(wanted)}"
+            return f"{name} is {_show_type(result)}, but should be {_show_type(wanted)}"
         parts = [(result[index], part, f"item {index} of {name}") for index, part in enumerate(wanted)]
     elif wanted is None or isinstance(wanted, str):
         is_equal = isinstance(result, type(wanted)) and result == wanted
         return "" if is_equal else f"{name} is {_show(result)}, but should be {_show(wanted)}"
     else:
         raise TypeError(
-            f"cannot compare a {type(wanted).__name__}. `expected` may return tensors, numbers, text and None,"
-            " and lists, tuples and dicts of these"
+            f"cannot compare a {type(wanted).__name__}. What `expected` returns, and the inputs under `keep_inputs`,"
+            " may be tensors, numbers, text and None, and lists, tuples and dicts of these"
         )
 
     for part, wanted_part, part_name in parts:
@@ -44,8 +45,13 @@ def describe_difference(result: object, wanted: object, tolerance: float, name: 
 
 def _describe_numbers(result: object, wanted: torch.Tensor | float, tolerance: float, name: str) -> str:
     plainly = f"{name} is {_show(result)}, but should be {_show(wanted)}"
-    if not isinstance(result, torch.Tensor | int | float):
+    if result is None:
         return plainly
+    if isinstance(result, list | tuple):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it may hold something other than numbers
+            result = torch.tensor(result, dtype=torch.float64)
+    if not isinstance(result, torch.Tensor | int | float):
+        return f"{name} is {_show_type(result)}, but should be {_show_type(wanted)}"
 
     values = _as_doubles(result)
     wanted_values = _as_doubles(wanted)
@@ -75,7 +81,7 @@ def _describe_pattern(values: torch.Tensor, wanted: torch.Tensor, tolerance: flo
         return ". The numbers are right, but their order is not"
     if wanted.count_nonzero() > 1:
         factor = values.dot(wanted) / wanted.dot(wanted)
-        if factor != 0 and _is_close(values, factor * wanted, tolerance).all():
+        if factor.isfinite() and factor != 0 and _is_close(values, factor * wanted, tolerance).all():
             return f". Every number is {factor:.4g} times what it should be"
     return ""
 
@@ -87,9 +93,14 @@ def _as_doubles(numbers: torch.Tensor | float) -> torch.Tensor:
 
 
 def _is_close(values: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> torch.Tensor:
-    """The tolerance is relative. Where terms cancel to nearly 0, their rounding is that of a typical number."""
-    finite = wanted[wanted.isfinite()]
-    typical = float(finite.abs().mean()) if len(finite) else 0.0
+    """Compare with a relative tolerance. Where terms cancel to nearly 0, their rounding is that of a typical number.
+
+    That is the median, so that one huge number excuses little in the others.
+    """
+    sizes = wanted[wanted.isfinite() & (wanted != 0)].abs()
+    typical = 0.0
+    if len(sizes):
+        typical = max(float(sizes.median()), float(sizes.max()) / 1000)
     return torch.isclose(values, wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
 
 
@@ -99,6 +110,14 @@ def describe_excess(calls: Mapping[str, int], max_calls: Mapping[str, int]) -> s
     for name, count in calls.items():
         if count > max_calls.get(name, 0):
             return f"the result is right, but it took {count} {name}. The exercise allows {allowed}"
+    return ""
+
+
+def describe_oversize(sizes: Sequence[tuple[str, int]], max_numbers: int) -> str:
+    """Say which operation held more numbers than the exercise allows, or return "" if none did."""
+    for name, size in sizes:
+        if size > max_numbers:
+            return f"the result is right, but its {name} held {size} numbers. The exercise allows {max_numbers}"
     return ""
 
 
@@ -120,10 +139,20 @@ def describe_failure(number: int, count: int, inputs: Sequence[object], faults: 
     return "\n".join(lines)
 
 
+def _show_type(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a tensor of shape {list(value.shape)}"
+    if isinstance(value, list | tuple):
+        return f"a {type(value).__name__} of length {len(value)}"
+    if value is None:
+        return "None"
+    return f"the {type(value).__name__} {_show(value)}"
+
+
 def _show(value: object) -> str:
     if isinstance(value, torch.Tensor):
         if value.numel() > _MAX_NUMBERS:
-            return f"a tensor of shape {list(value.shape)}"
+            return _show_type(value)
         return _show(value.tolist())
     if isinstance(value, float):
         return f"{value:.6g}"

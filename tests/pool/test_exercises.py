@@ -40,6 +40,11 @@ def test_only_one_rank_speaks_and_the_generator_is_left_alone(session):
             "Trial 3 of 3 went wrong.\nOn rank 2,",
         ),
         "overwriting the input": ("lambda x: x.zero_(), cases, lambda inputs: inputs[rank]", "Trial 1 of 3"),
+        "a right result from a spoilt input": ("total, cases, sum, keep_inputs=True", "has changed its input"),
+        "too large an output": (
+            "lambda x: dist.all_gather_into_tensor(torch.empty(6), x), cases, lambda _: None, max_numbers=5",
+            "its all_gather held 6 numbers.",
+        ),
         "a variant of an operation counts as it": (
             "lambda x: dist.all_gather_into_tensor(torch.empty(6), x), cases, lambda _: None, max_calls={'send': 1}",
             "it took 1 all_gather.",
@@ -65,6 +70,7 @@ def test_an_answer_that_hangs_gets_a_report_and_the_next_is_checked(session):
     ("arguments", "words"),
     {
         "no cases": ("total, lambda _: [], sum", "cases yielded nothing"),
+        "cases without a yield": ("total, lambda _: None, sum", "returned None. It must `yield`"),
         "too few inputs": ("total, lambda _: [[1, 2]], sum", "one input for each of the 3 ranks"),
         "a misspelt operation": ("total, cases, sum, max_calls={'allreduce': 1}", "cannot count 'allreduce'"),
     },
