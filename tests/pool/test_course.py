@@ -13,7 +13,7 @@ import pytest
 
 from nbdist._cli import main
 from support import PATIENCE, is_running, wait_until
-from support.wrong_answers import WRONG_ANSWERS
+from support.wrong_answers import OTHER_RIGHT_ANSWERS, WRONG_ANSWERS
 
 ROOT = Path(__file__).parents[2]
 INDEX, *LESSONS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -65,7 +65,7 @@ def run_cell(notebook, cell):
 
 
 def answer_the_exercise(notebook, number):
-    """Try the exercise as it is handed out, then each wrong answer, and then the solution."""
+    """Try the exercise as it is handed out, then each wrong answer, and then the right ones."""
     cells = cells_of(number)
     solution = re.search(r"```python\n(.*?)\n```", source_tagged("solution", cells), re.DOTALL)[1]
 
@@ -78,10 +78,18 @@ def answer_the_exercise(notebook, number):
     assert verdict_on(source_tagged("exercise", cells))[0] == "Not yet"
     for title, edit in WRONG_ANSWERS[number].items():
         assert edit.right in solution, title
-        verdict, text = verdict_on(solution.replace(edit.right, edit.wrong))
-        assert verdict == "Not yet" and edit.feedback in text, f"{title}: {text}"
-    verdict, text = verdict_on(solution)
-    assert verdict == "Correct", text
+        answer = solution.replace(edit.right, edit.wrong)
+        if edit.raises:
+            notebook.run(answer)
+            result = notebook.attempt(source_tagged("check", cells))
+            assert result.status == "error" and edit.feedback in result.text, f"{title}: {result.text}"
+        else:
+            verdict, text = verdict_on(answer)
+            assert verdict == "Not yet" and edit.feedback in text, f"{title}: {text}"
+    for code, other in [("", ""), *OTHER_RIGHT_ANSWERS.get(number, [])]:
+        assert code in solution
+        verdict, text = verdict_on(solution.replace(code, other))
+        assert verdict == "Correct", text
 
 
 def run_lesson(notebook, number):
@@ -122,6 +130,16 @@ def test_a_lesson_is_saved_clean_and_has_an_exercise(lesson):
     assert len(WRONG_ANSWERS[number]) >= 3
     links = [link for link in links_in(notebook.cells) if link != INDEX.name]
     assert links == [following.name for following in LESSONS[number:][:1]]
+
+
+@pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
+def test_a_fix_leaves_the_names_of_a_failing_verification_alone(lesson):
+    """Otherwise the cell that is meant to fail would pass when it is run again."""
+    names = set()
+    for cell in nbformat.read(lesson, as_version=4).cells:
+        assert names.isdisjoint(re.findall(r"^(?:def )?(\w+)(?: =|\(.*\):)", cell.source, re.MULTILINE))
+        if "raises-exception" in tags(cell) and cell.source.startswith("%dist_verify"):
+            names.update(re.findall(r"\w+", cell.source))
 
 
 def test_the_index_leads_to_every_lesson():
@@ -185,7 +203,7 @@ def test_recomputing_and_bfloat16_shrink_the_activations(new_notebook):
     assert plain == pytest.approx(10, rel=0.1) and bfloat16 == pytest.approx(plain / 2, rel=0.05)
     assert recomputed < plain / 4
     assert "bfloat16: 1 + 100 x 0.001 = 1.000" in text
-    assert "`history` holds it" in text
+    assert "`history` holds it" in text and "`losses` holds it" not in text
 
 
 def test_slow_steps_are_profiled(new_notebook):
@@ -228,6 +246,25 @@ def test_the_best_layout_depends_on_the_network(new_notebook):
     seconds = {name: numbers(r"\S+", times) for name, times in rows}
     best = [min(seconds, key=lambda name: seconds[name][network]) for network in range(3)]
     assert best[0] == "data 64, ZeRO 3" and all("pipeline" in name for name in best[1:])
+
+
+def test_the_estimate_charges_each_kind_of_traffic_to_its_link():
+    (source,) = (cell.source for cell in cells_of(15) if "def estimate" in cell.source)
+    names = {}
+    exec(source, names)
+    estimate = names["estimate"]
+
+    def seconds(network, tensor, pipeline):
+        return estimate(network, tensor, pipeline, zero_stage=0, microbatch=1)[1]
+
+    memory = [estimate(100e9, 1, 1, stage, 1)[0] for stage in range(4)]
+    assert memory[0] > memory[1] > memory[2] > memory[3]
+    assert seconds(25e9, tensor=8, pipeline=1) == seconds(100e9, tensor=8, pipeline=1)
+    assert seconds(25e9, tensor=16, pipeline=1) > 2 * seconds(100e9, tensor=16, pipeline=1)
+    assert seconds(25e9, tensor=8, pipeline=8) > seconds(100e9, tensor=8, pipeline=8)
+    assert estimate(1e6, 8, 8, 3, 1) == estimate(1e6, 8, 8, 0, 1), "a data group of one sends nothing"
+    with pytest.raises(ValueError, match="must divide"):
+        seconds(100e9, tensor=3, pipeline=1)
 
 
 def test_no_lesson_lacks_a_test():

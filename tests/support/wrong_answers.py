@@ -10,6 +10,8 @@ class Wrong(NamedTuple):
     """What takes its place."""
     feedback: str
     """Words that the check must say."""
+    raises: bool = False
+    """The check ends with a report, which has those words, and not with a verdict."""
 
 
 _MAX = "dist.all_reduce(worst, op=dist.ReduceOp.MAX)"
@@ -22,6 +24,15 @@ _ROWWISE = 'plan |= {name: RowwiseParallel() for name in ("out", "down")}'
 _LAYOUTS = "from torch.distributed.tensor import Replicate, Shard\n"
 _LARGEST = "dist.all_reduce(largest, op=dist.ReduceOp.MAX)"
 _SHARES = "dist.all_reduce(counts)\n    return counts / counts.sum()"
+_PIPELINE = "for x in batch.chunk(4):"
+_SHIFT = "following = shift(tokens[:, :1], -1)"
+_MESH_NORM = "all_reduced(split.square().sum(), tensor_group)"
+
+
+def _instead(first_line: str, body: str, feedback: str) -> Wrong:
+    """Return an answer with a body of its own, which returns before the solution's first line."""
+    return Wrong(first_line, "\n    ".join([*body.split("; "), first_line]), feedback)
+
 
 WRONG_ANSWERS = {
     1: {
@@ -29,13 +40,27 @@ WRONG_ANSWERS = {
         "reduce to rank 1": Wrong(_MAX, "dist.reduce(worst, 1, op=dist.ReduceOp.MAX)", "right only on rank 1"),
         "rank 0's value": Wrong(_MAX, "dist.broadcast(worst, 0)", "On ranks 0-1"),
         "rank 1's value": Wrong(_MAX, "dist.broadcast(worst, 1)", "but should be 2"),
+        "a fixed index": _instead(
+            _MAX, "dist.all_reduce(errors, dist.ReduceOp.MAX); return errors[1]", "but should be 2"
+        ),
         "a sum": Wrong(_MAX, "dist.all_reduce(worst)", "but should be 2"),
     },
     2: {
-        "only the first half": Wrong("torch.cat(sums)", "my_sum", "has the shape [1], but should have [4]"),
+        "only the first half": Wrong("torch.cat(sums)", "my_sum", "has the shape [3], but should have [12]"),
         "gathering the pieces": Wrong("(sums, my_sum)", "(sums, pieces[rank])", "On ranks 0-3"),
         "a mean": Wrong("torch.cat(sums)", "torch.cat(sums) / world_size", "0.25 times"),
         "a piece of one number": Wrong("torch.cat(sums)", "torch.stack([s[0] for s in sums])", "should have [12]"),
+        "gathering everything": _instead(
+            "pieces = list",
+            "copies = [torch.empty_like(tensor) for _ in range(world_size)]; "
+            "dist.all_gather(copies, tensor); return sum(copies)",
+            "all_gather held 48 numbers",
+        ),
+        "scattering whole copies": _instead(
+            "pieces = list",
+            "total = torch.empty_like(tensor); dist.reduce_scatter(total, [tensor] * world_size); return total",
+            "reduce_scatter held 48 numbers",
+        ),
         "torch's own": Wrong(
             "    pieces =", "    dist.all_reduce(tensor)\n    return tensor\n    pieces =", "1 all_reduce"
         ),
@@ -65,7 +90,24 @@ WRONG_ANSWERS = {
     5: {
         "no microbatches": Wrong("batch.chunk(4)", "[batch]", "`microbatches` is 1, but should be 4"),
         "sending the input on": Wrong("dist.send(outputs[-1]", "dist.send(x", "right only on ranks 0-1"),
-        "the last microbatch alone": Wrong("torch.cat(outputs)", "outputs[-1]", "should have [4, 16]"),
+        "the last microbatch alone": Wrong("torch.cat(outputs)", "outputs[-1]", "should have [8, 16]"),
+        "microbatches of one row": Wrong("batch.chunk(4)", "batch.split(1)", "`microbatches` is 8"),
+        "microbatches of two rows": Wrong("batch.chunk(4)", "batch.split(2)", "`microbatches` is 6"),
+        "one message": _instead(
+            _PIPELINE,
+            "batch = batch if is_first else receive(batch, rank - 1); "
+            "output = torch.cat([stage(x) for x in batch.chunk(4)]); "
+            "return output if is_last else dist.send(output, rank + 1)",
+            "'recv stage stage stage stage send'",
+        ),
+        "sending only at the end": Wrong(
+            "        if not is_last:\n            dist.send(outputs[-1]",
+            "    for output in outputs:\n        if not is_last:\n            dist.send(output",
+            "'stage stage stage stage send send send send'",
+        ),
+        "a buffer of one row": Wrong(
+            "receive(x,", "receive(torch.empty(1, WIDTH, device=device),", "disagree on message", raises=True
+        ),
         "outputs on every rank": Wrong(" if is_last else None", "", "should be None"),
     },
     6: {
@@ -80,6 +122,9 @@ WRONG_ANSWERS = {
             f"(total)\n    {_STOP}", "(total, dist.ReduceOp.MAX)\n    return total.item() < 0.1", "should be True"
         ),
         "a sum": Wrong(" / world_size", "", "is False, but should be True"),
+        "dividing twice": Wrong("loss.clone()", "loss / world_size", "is True, but should be False"),
+        "a threshold that is a little low": Wrong("< 0.1", "< 0.09", "is False, but should be True"),
+        "reducing in place": Wrong("loss.clone()", "loss", "changed its input"),
         "rank 0 decides": Wrong(
             "dist.all_reduce(total)", "total *= world_size\n    dist.broadcast(total, 0)", "Trial 2"
         ),
@@ -97,7 +142,13 @@ WRONG_ANSWERS = {
     },
     8: {
         "an epoch for each rank": Wrong(_SET_EPOCH, "loader.sampler.set_epoch(epoch + rank)", "seen once"),
-        "torch's seed": Wrong(_SET_EPOCH, "torch.manual_seed(epoch)", "another order"),
+        "torch's seed": Wrong(_SET_EPOCH, "torch.manual_seed(epoch)", "other samples"),
+        "two orders in turn": Wrong("set_epoch(epoch)", "set_epoch(epoch % 2)", "other samples"),
+        "shuffling the batches": _instead(
+            _SET_EPOCH,
+            "import random; batches = list(loader); random.Random(epoch).shuffle(batches); return batches",
+            "other samples",
+        ),
         "counting the calls": Wrong(_SET_EPOCH, "loader.sampler.set_epoch(loader.sampler.epoch + 1)", "same order"),
         "no sampler": Wrong(
             _SET_EPOCH, "torch.manual_seed(epoch)\n    loader = DataLoader(dataset, 8, shuffle=True)", "seen once"
@@ -110,6 +161,13 @@ WRONG_ANSWERS = {
             "ctx.save_for_backward(x)\n        output = block(x)\n"
             "        ctx.state = generator.get_rng_state()\n        return output",
             "gradient of the input",
+        ),
+        "restoring the state after the forward pass": Wrong(
+            "        return block(x)\n\n    @staticmethod\n    def backward(ctx, gradient):\n",
+            "        output = block(x)\n        RecomputeWithDropout.after = generator.get_rng_state()\n"
+            "        return output\n\n    @staticmethod\n    def backward(ctx, gradient):\n"
+            "        generator.set_rng_state(RecomputeWithDropout.after)\n",
+            "next random number",
         ),
         "one state for all blocks": Wrong("ctx.state", "RecomputeWithDropout.state", "gradient of the input"),
         "no dropout the second time": Wrong("ctx.block(x)", "ctx.block.eval()(x)", "gradient of the input"),
@@ -127,18 +185,50 @@ WRONG_ANSWERS = {
         "a mean of squares": Wrong("squares.sqrt()", "(squares / world_size).sqrt()", "1.414 times"),
         "the largest norm": Wrong("all_reduce(squares)", "all_reduce(squares, dist.ReduceOp.MAX)", "times what"),
         "scaling up as well": Wrong(".clamp(max=1)", "", "Trial 3 of"),
+        "comparing the squares with the limit": _instead(
+            "norm = squares.sqrt()",
+            "return my_slices if squares <= limit else [each * limit / squares.sqrt() for each in my_slices]",
+            "1.2 times",
+        ),
+        "gathering by a padded sum": Wrong(
+            "dist.all_reduce(squares)",
+            "padded = torch.zeros(world_size, 11, device=device)\n    padded[rank] = torch.cat(my_slices)\n"
+            "    dist.all_reduce(padded)\n    squares = padded.square().sum()",
+            "held 22 numbers",
+        ),
     },
     12: {
         "each rank's own maximum": Wrong(_LARGEST, "", "Trial 1 of"),
         "no maximum": Wrong(_LARGEST, "largest.zero_()", "[inf, -inf, "),
         "a sum of the maxima": Wrong(_LARGEST, "dist.all_reduce(largest)", "inf"),
         "one maximum for all tokens": Wrong("logits.amax(dim=1)", "logits.max().repeat(len(logits))", "-inf"),
+        "doubles in place of a maximum": _instead(
+            _LARGEST, "total = logits.double().exp().sum(1); dist.all_reduce(total); return total.log()", "[inf, -inf, "
+        ),
+        "gathering by a padded sum": _instead(
+            _LARGEST,
+            "padded = logits.new_zeros(world_size, *logits.shape); padded[rank] = logits; "
+            "dist.all_reduce(padded); return padded.logsumexp((0, 2))",
+            "held 30 numbers",
+        ),
+        "subtracting in place": Wrong("(logits - largest.unsqueeze(1))", "logits.sub_(largest[:, None])", "its input"),
         "a maximum that is not added back": Wrong("largest + total", "total", "Trial 1 of"),
     },
     13: {
         "the wrong way round": Wrong(":1], -1)", ":1], +1)", "right only on rank 3"),
         "the last token": Wrong("tokens[:, :1]", "tokens[:, -1:]", "right only on rank 3"),
         "a target for the very last": Wrong("following.fill_(-100)", "pass", "right only on ranks 0-2"),
+        "overwriting the first token": Wrong(
+            "return torch.cat([tokens[:, 1:], following], dim=1)",
+            "tokens[:, :1] = following\n    return tokens.roll(-1, 1)",
+            "changed its input",
+        ),
+        "the last rank stays out": Wrong(
+            _SHIFT,
+            f"{_SHIFT} if rank < world_size - 1 else tokens[:, :1].clone()",
+            "the checker's own all_gather",
+            raises=True,
+        ),
         "no target at any seam": Wrong("rank == world_size - 1", "True", "right only on rank 3"),
     },
     14: {
@@ -152,11 +242,28 @@ WRONG_ANSWERS = {
         "reduce": Wrong("dist.all_reduce(counts)", "dist.reduce(counts, 0)", "right only on rank 0"),
     },
     15: {
-        "all ranks": Wrong("tensor_group", "None", "On ranks 0-3"),
-        "the wrong axis": Wrong("tensor_group", "data_group", "On ranks 0, 2"),
+        "all ranks": Wrong("sum(), tensor_group", "sum(), None", "On ranks 0-3"),
+        "the wrong axis": Wrong("sum(), tensor_group", "sum(), data_group", "On ranks 0, 2"),
+        "copies divided by the wrong axis": _instead(
+            "squares =",
+            "mine = split.square().sum() + copied.square().sum() / data_group.size(); "
+            "return all_reduced(mine, tensor_group).sqrt()",
+            "Trial 2 of",
+        ),
+        "slices divided by the wrong axis": Wrong(
+            _MESH_NORM, "all_reduced(split.square().sum(), None) / tensor_group.size()", "Trial 2 of"
+        ),
         "copies counted twice": Wrong("+ copied", "+ 2 * copied", "On ranks 0-3"),
         "a sum of norms": Wrong(
             "split.square().sum(), tensor_group)", "split.norm(), tensor_group) ** 2", "On ranks 0-3"
         ),
     },
+}
+
+# Edits that leave a solution right, as pairs of its code and what takes its place.
+OTHER_RIGHT_ANSWERS = {
+    5: [("dist.send(outputs[-1], dst=rank + 1)", "dist.isend(outputs[-1], dst=rank + 1).wait()")],
+    9: [("ctx.block(x)", "ctx.block.forward(x)")],
+    14: [("counts / counts.sum()", "(counts / counts.sum()).tolist()")],
+    15: [(_MESH_NORM, "all_reduced(split.square().sum(), None) / data_group.size()")],
 }
