@@ -217,16 +217,19 @@ class Choice:
 
 
 def _is_contradicted(differing: _Sighting, sightings: Sequence[_Sighting]) -> bool:
-    """Whether a parameter that differs by one path is equal by another, in a comparison that is no older.
+    """Whether a parameter that differs by one path is equal by another.
 
     Then only the path differs, as `p` does when the ranks have stopped at different turns of a loop over parameters.
+    An older comparison proves nothing, except against a path that goes by position, as into a view of a dict. Such a
+    path need not lead to the same thing on two ranks.
     """
     path = differing.reading.path
+    goes_by_position = ".<" in path
     for reading, wanted in sightings:
         if reading.path in wanted.varied or reading.path not in wanted.compared:
             continue
         was_read_together = wanted.compared[reading.path] == differing.wanted.compared.get(path)
-        if path not in differing.wanted.apart or was_read_together:
+        if path not in differing.wanted.apart or was_read_together or (goes_by_position and ".<" not in reading.path):
             return True
     return False
 
