@@ -338,6 +338,12 @@ def test_a_variable_that_leads_to_other_parameters_on_each_rank_does_not_cost_th
     assert session.diff("model").entries == ()
 
 
+def test_a_view_of_a_dict_that_has_been_copied_once_does_not_cost_the_model(session):
+    session.run("torch.manual_seed(0)\nmodel = torch.nn.Linear(2, 2)\nview = {model.weight: 1}.values()")
+    for victim in (1, 2, 1):
+        assert "`model`" not in after_a_death(session, victim).partition("lacks")[2]
+
+
 def test_a_rank_does_not_get_the_model_that_another_has_picked_from_a_common_list(session):
     session.run("torch.manual_seed(0)\nmodels = [torch.nn.Linear(2, 2) for _ in range(3)]\nmine = models[rank]")
     session.run("optimizer = torch.optim.SGD(mine.parameters())")

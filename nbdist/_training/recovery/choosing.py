@@ -30,6 +30,7 @@ from nbdist._training.values import finder
 from nbdist._training.values.tensors import innermost_optimizer, is_sharded
 
 _ENDS_IN_A_NAME = re.compile(r"(\.\w+|\['[^']*'\])$")
+_BY_POSITION = ".<"
 _PARAMETERS = (WEIGHTS, FROZEN)
 
 
@@ -127,6 +128,7 @@ class Choice:
                 if not (has_the_same_parameters and _is_contradicted(sighting, of_parameter)):
                     return recovering.VARIES
                 self._misleading.add(id(sighting.reading))
+        sightings = [each for each in sightings if id(each.reading) not in self._misleading]
         was_compared = any(reading.path in wanted.compared for reading, wanted in sightings)
         is_known = is_shared or was_compared or Standing.AGREED in standings
         return "" if is_known or not sightings else recovering.UNKNOWN
@@ -217,20 +219,21 @@ class Choice:
 
 
 def _is_contradicted(differing: _Sighting, sightings: Sequence[_Sighting]) -> bool:
-    """Whether a parameter that differs by one path is equal by another.
+    """Whether only the path differs between the ranks, and not the parameter to which it leads here.
 
-    Then only the path differs, as `p` does when the ranks have stopped at different turns of a loop over parameters.
-    An older comparison proves nothing, except against a path that goes by position, as into a view of a dict. Such a
-    path need not lead to the same thing on two ranks.
+    That is so of `p` when the ranks have stopped at different turns of a loop over parameters. It takes a comparison by
+    another path that is no older, unless this path goes by position, as into a view of a dict, and the other by name.
     """
     path = differing.reading.path
-    goes_by_position = ".<" in path
     for reading, wanted in sightings:
-        if reading.path in wanted.varied or reading.path not in wanted.compared:
+        if reading.path in wanted.varied:
             continue
-        was_read_together = wanted.compared[reading.path] == differing.wanted.compared.get(path)
-        if path not in differing.wanted.apart or was_read_together or (goes_by_position and ".<" not in reading.path):
+        if _BY_POSITION in path and _BY_POSITION not in reading.path:
             return True
+        if reading.path in wanted.compared:
+            was_read_together = wanted.compared[reading.path] == differing.wanted.compared.get(path)
+            if was_read_together or path not in differing.wanted.apart:
+                return True
     return False
 
 
