@@ -62,3 +62,18 @@ def test_a_difference_that_was_mended_does_not_cost_a_new_rank_its_model(pair):
     failure_of(pair, "trainer.train(4, (1, 'before step', 1, 'exit'))")
     pair.recover()
     recovering.assert_trains_on(pair)
+
+
+def test_an_optimizer_is_not_lost_for_what_its_name_held_before_the_gpu_was_busy(nccl_pool):
+    session = nccl_pool(4)
+    session.run(
+        PRELUDE + "\noptimizer = torch.optim.Adam([torch.nn.Parameter(ones(1) * rank)])\ntorch.cuda.synchronize()"
+    )
+    session.run(
+        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))\n"
+        "optimizer = torch.optim.Adam(model.parameters())\n"
+        "model(ones(1)).backward()\noptimizer.step()\ntorch.cuda._sleep(1_000_000_000)"
+    )
+    failure_of(session, "torch.cuda.synchronize()\nif rank == 1: os._exit(1)\ndist.barrier()")
+    assert "`optimizer`" not in session.recover().partition("lacks")[2]
+    assert session.diff("model, optimizer").entries == ()
