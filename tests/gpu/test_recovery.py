@@ -66,8 +66,10 @@ def test_a_difference_that_was_mended_does_not_cost_a_new_rank_its_model(pair):
 
 def test_an_optimizer_is_not_lost_for_what_its_name_held_before_the_gpu_was_busy(nccl_pool):
     session = nccl_pool(4)
+    session.run(PRELUDE)
     session.run(
-        PRELUDE + "\noptimizer = torch.optim.Adam([torch.nn.Parameter(ones(1) * rank)])\ntorch.cuda.synchronize()"
+        "own = torch.nn.Parameter(ones(1) * rank)\noptimizer = torch.optim.Adam([own])\n"
+        "own.square().backward()\noptimizer.step()\ntorch.cuda.synchronize()"
     )
     session.run(
         "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))\n"
