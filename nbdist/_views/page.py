@@ -173,7 +173,15 @@ class Page:
         if last.outlet.parent == here.parent and last not in self._repeated and not last.is_background:
             return last
         title = self._title_of_the_cell()
-        ending = Ending(Report("ok", [], ""), here, title, [], False, False, wants_receipt=last.wants_receipt)
+        ending = Ending(
+            Report("ok", [], ""),
+            here,
+            title,
+            last_output=[],
+            is_background=False,
+            is_noticeable=False,
+            wants_receipt=last.wants_receipt,
+        )
         self.on_ending(ending)
         return ending
 

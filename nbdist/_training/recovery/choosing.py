@@ -277,7 +277,7 @@ def _is_code(value: Any) -> bool:
 
 def _can_be_put_back(binding: Binding, reading: Reading, wanted: Wanted) -> bool:
     """Whether this is a small value of the target's own in an object, such as a sampler's `rank`, or a group."""
-    if reading.path not in wanted.own or ".<" in reading.path:
+    if reading.path not in wanted.own or _BY_POSITION in reading.path:
         return False
     if wanted.own[reading.path].startswith(GROUP) or reading.token.startswith(GROUP):
         return True

@@ -51,7 +51,7 @@ class CopiesCheck(Check):
         self._losses = LossSums(cell)
         self._data: Tie | None = None
         self._has_sought_data = False
-        self._has_loaded_since_a_step = False
+        self._has_loaded_during_training = False
         cell.keep(events.loading_weights.subscribe(self._note_loading, AT_RISK))
         self._evidence: dict[str, _Evidence] = {}
         self._weights.sampling.subscribe(self._before_sample, AT_RISK)
@@ -93,7 +93,7 @@ class CopiesCheck(Check):
     def _note_loading(self, module: torch.nn.Module, state: object) -> None:
         self._cell.origins.note_loading(module)
         if self._cell.steps.pace.count:
-            self._has_loaded_since_a_step = True
+            self._has_loaded_during_training = True
 
     def _seek_split_data(self) -> None:
         """Look at the loader, or else at the inputs of the next backward pass."""
@@ -143,4 +143,4 @@ class CopiesCheck(Check):
     def _may_have_gathered(self, shapes: Sequence[Shape]) -> bool:
         """Whether a gather was large enough for all these weights, at two bytes each, and some model got new ones."""
         size = max(2 * sum(map(math.prod, shapes)), _MIN_BYTES_OF_PICKLED_WEIGHTS)
-        return self._has_loaded_since_a_step and self._exchanges.most_bytes_gathered >= size
+        return self._has_loaded_during_training and self._exchanges.most_bytes_gathered >= size
