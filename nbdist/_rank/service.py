@@ -303,6 +303,7 @@ class Service:
             case rq.Code() as code:
                 with (
                     self._context.keeping_changes(),
+                    self._saver.following_a_cell(),
                     self._saver.periodically(code.save, self._uplink.notice),
                     self._debugging.running(request.cell, code),
                     self._checks.checking(request.cell, code),

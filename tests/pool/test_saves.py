@@ -263,6 +263,9 @@ def test_a_trained_save_gives_way_only_to_its_own_run_or_to_overwrite(session, t
     [
         ("model optimizer", "model.module[0].reset_parameters()\noptimizer = torch.optim.Adam(model.parameters())"),
         ("model optimizer kept", "model.module[0].reset_parameters()\nkept = 0"),
+        ("model optimizer", "model.module[0].reset_parameters()"),
+        ("model optimizer", "model.load_state_dict(twin.state_dict() | {'module.0.bias': ones(8)})"),
+        ("model", "for p in model.parameters(): p.data.normal_()\nstep(model, optimizer, 0)"),
         ("by_hand", "by_hand = torch.zeros(3)"),
         ("model optimizer best", "best = None"),
     ],
@@ -275,6 +278,30 @@ def test_state_that_is_made_anew_does_not_push_out_the_only_copy(session, tmp_pa
     assert "may not continue it" in session.save(*names.split(), to=tmp_path)
     for _ in range(3):
         session.save(*names.split(), to=tmp_path)
+    assert saves(tmp_path)[0] == trained and len(saves(tmp_path)) == 3
+
+
+@pytest.mark.parametrize(
+    ("names", "cell"),
+    [
+        ("model optimizer", "step(model, optimizer, 0)\nfor p in model.parameters(): p.data.clamp_(-0.1, 0.1)"),
+        ("model optimizer", "old = copy.deepcopy(model.state_dict())\nmodel.apply(reset)\nmodel.load_state_dict(old)"),
+        ("own", "own(batch(0)).sum().backward()\nfor p in own.parameters(): p.data -= 0.1 * p.grad"),
+    ],
+)
+def test_what_a_run_does_to_its_own_weights_is_no_new_start(session, tmp_path, names, cell):
+    session.run(faults.DDP_MODEL + "own, reset = build(), lambda m: getattr(m, 'reset_parameters', int)()")
+    for _ in range(4):
+        assert "may not continue it" not in session.save(*names.split(), to=tmp_path)
+        session.run(cell)
+    assert len(saves(tmp_path)) == 2
+
+
+def test_periodic_saves_after_a_reset_of_shards_keep_the_trained_save(session, tmp_path):
+    session.run(SHARDED + "model, optimizer, schedule = make(0)\ntrain(2)")
+    session.save("model", "optimizer", to=tmp_path)
+    (trained,) = saves(tmp_path)
+    session.run("for p in model.parameters(): nn.init.constant_(p, 0.1)\ntrain(7)", save_every=1)
     assert saves(tmp_path)[0] == trained and len(saves(tmp_path)) == 3
 
 

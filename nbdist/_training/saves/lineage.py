@@ -1,10 +1,13 @@
 """Remembers which saves the rank's present state descends from. Only those may give way to a new save.
 
 State is followed by the identity of its objects: training changes them in place, and a new run makes new ones.
+A run that is started over in place is told by `overwrites.py`.
 """
 
 from __future__ import annotations
 
+import contextlib
+import math
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,10 +19,12 @@ import numpy
 from nbdist._protocol.saves import stamp_of
 from nbdist._training.models.state import TrainingState
 from nbdist._training.saves import slots
+from nbdist._training.saves.overwrites import Overwrites, Watched
 from nbdist._training.saves.slots import Slot
 from nbdist._training.steps import Steps
 
 _SAVES_REMEMBERED = 256
+_PARAMETERS_WATCHED = 8
 
 
 @dataclass
@@ -30,6 +35,8 @@ class Origin:
     variables: frozenset[str]
     parameters: Mapping[str, weakref.ref[Any]]
     """One parameter of each variable that was being trained."""
+    watched: Mapping[int, Watched]
+    """A few parameters of each of those variables, by their ids."""
     carriers: Mapping[str, weakref.ref[Any]]
     """Each optimizer. In a save without trained parameters, an object or a tensor of each variable that has one."""
     with_tensors: frozenset[str]
@@ -38,13 +45,18 @@ class Origin:
     """The rank's count of optimizer steps at that time."""
     is_trained: bool
     is_current: bool
-    """False if only a part of the save was loaded, or if another has been loaded over it."""
+    """False if only a part of the save was loaded, or if other weights have been loaded or written over it."""
 
 
 class Lineage:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._origins: dict[Path, Origin] = {}
+        self._overwrites = Overwrites(steps)
+
+    def following_a_cell(self) -> contextlib.AbstractContextManager[None]:
+        current = (origin for origin in self._origins.values() if origin.is_current)
+        return self._overwrites.watching({key: each for origin in current for key, each in origin.watched.items()})
 
     def note(
         self, save: Path, variables: Sequence[Slot], state: TrainingState, is_trained: bool, is_current: bool
@@ -54,11 +66,19 @@ class Lineage:
         firsts = {slot.name: first for slot in variables for first in slot.trainable_tensors()[:1]}
         trained = {name: first for name, first in firsts.items() if id(first) in optimized}
         carriers = {slot.name: _carrier(slot) for slot in variables if slot.kind == slots.OPTIMIZER or not trained}
+        watched = {
+            id(parameter): Watched(weakref.ref(parameter), has_optimizer=bool(trained))
+            for slot in variables
+            if slot.name in (trained or firsts)
+            for parameter in _a_few_of(slot.trainable_tensors())
+        }
+        self._note_overwrites()
         self._origins.pop(save, None)
         self._origins[save] = Origin(
             save=save,
             variables=frozenset(slot.name for slot in variables),
             parameters={name: weakref.ref(first) for name, first in (trained or firsts).items()},
+            watched=watched,
             carriers={name: weakref.ref(each) for name, each in carriers.items() if type(each).__weakrefoffset__},
             with_tensors=frozenset(slot.name for slot in variables if _carrier(slot) is not None),
             counters=_counters(variables),
@@ -88,9 +108,10 @@ class Lineage:
     def parents(self, new: Path, present: Sequence[Slot]) -> list[str]:
         """Name the saves in the same folder that a new save continues.
 
-        A model may also be reset in place. So from one cell to the next, it takes the same optimizers too, and no
-        counter that has gone back. A doubt costs only the room for one more save.
+        From one cell to the next that takes the same optimizers too, no counter that has gone back, and no weights
+        that were overwritten. A doubt costs only the room for one more save.
         """
+        self._note_overwrites()
         carriers = {slot.name: _carrier(slot) for slot in present}
         counters = _counters(present)
         parents = []
@@ -112,6 +133,17 @@ class Lineage:
             for origin in self._origins.values()
             if origin.save.parent in folders and all(each() is not None for each in origin.parameters.values())
         }
+
+    def _note_overwrites(self) -> None:
+        overwritten = self._overwrites.take()
+        for origin in self._origins.values():
+            if not overwritten.isdisjoint(origin.watched):
+                origin.is_current = False
+
+
+def _a_few_of(parameters: Sequence[Any]) -> Sequence[Any]:
+    stride = math.ceil(len(parameters) / _PARAMETERS_WATCHED) | 1  # an odd one meets both weights and biases
+    return parameters[::stride]
 
 
 def _counters(variables: Sequence[Slot]) -> dict[str, int]:

@@ -70,6 +70,9 @@ class Saver:
             mend = " Run %dist_recover first." if isinstance(error, StepsDiffer) else ""
             raise SaveError(f"nothing was saved: {error}. Any earlier save is kept.{mend}") from None
 
+    def following_a_cell(self) -> contextlib.AbstractContextManager[None]:
+        return self._lineage.following_a_cell()
+
     @contextlib.contextmanager
     def periodically(self, order: SaveOrder | None, notice: Callable[[str], None]) -> Iterator[None]:
         """Save while a cell runs. A save that cannot be made ends the cell only if the disk is at fault."""

@@ -10,7 +10,7 @@ import torch
 from torch.utils import dlpack
 
 from nbdist._torch import fsdp1
-from nbdist._torch.tensors import is_dtensor, is_view
+from nbdist._torch.tensors import is_dtensor, is_flat_parameter, is_view
 from nbdist._training.values.kinds import has_base
 
 _ELEMENTS_COPIED_AT_ONCE = 1 << 22
@@ -47,6 +47,16 @@ def spread_over(tensor: torch.Tensor, count: int) -> torch.Tensor:
     if tensor.is_contiguous():
         return tensor.view(-1)[::stride]
     return tensor.take(torch.arange(0, size, stride, device=tensor.device))
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Whether it is a plain tensor of floats that has memory, which FSDP may have freed."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or is_flat_parameter(tensor)
+    if not is_plain or tensor.layout is not torch.strided or tensor.is_meta:
+        return False
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
+        return False
+    return tensor.untyped_storage().nbytes() > 0 and tensor.numel() > 0 and 0 not in tensor.stride()
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

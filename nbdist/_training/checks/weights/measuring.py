@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from nbdist._protocol.observations import VALUES_OF_A_PARAMETER
-from nbdist._torch.tensors import is_flat_parameter, local_tensor, norms_of
+from nbdist._torch.tensors import local_tensor, norms_of
+from nbdist._training.values.tensors import is_readable
 
 _MAX_PARAMETERS = 1024
 _MAX_SECONDS_BETWEEN_SAMPLES = 10.0
@@ -26,7 +27,7 @@ def is_due(step: int, steps_per_second: float | None) -> bool:
 
 def choose_parameters(named: list[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
     """Return the parameters that can be measured, or an even spread of them if they are many."""
-    readable = [(name, parameter) for name, parameter in named if _is_readable(local_tensor(parameter))]
+    readable = [(name, parameter) for name, parameter in named if is_readable(local_tensor(parameter))]
     stride = max(1, math.ceil(len(readable) / _MAX_PARAMETERS))
     return readable[::stride]
 
@@ -66,12 +67,3 @@ def _measure_alike(tensors: list[torch.Tensor]) -> torch.Tensor:
         stride = (tensor.numel() - 1) // VALUES_OF_A_PARAMETER
         values.append(tensor.as_strided((VALUES_OF_A_PARAMETER,), (stride,)))
     return torch.cat([torch.stack(tuple(norms)).unsqueeze(1), torch.stack(values)], 1).double()
-
-
-def _is_readable(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or is_flat_parameter(tensor)
-    if not is_plain or tensor.layout is not torch.strided or tensor.is_meta:
-        return False
-    if not tensor.is_floating_point() or tensor.element_size() == 1:
-        return False
-    return tensor.untyped_storage().nbytes() > 0 and tensor.numel() > 0 and 0 not in tensor.stride()
