@@ -69,9 +69,7 @@ def describe(
         notes.append(f"{RECOVER} moves {listed(each.name for each in counters)} on by one step on {behind}.")
     notes += describe_integers(integers)
     commands = [RECOVER] if counters or any(finding.copies for finding in findings) else []
-    has_bad_shards = any(
-        finding.behind or finding.left_alone or (finding.cut_short and not finding.copies) for finding in findings
-    )
+    has_bad_shards = any(finding.behind or finding.left_alone or finding.has_half_done_parts for finding in findings)
     if without_gpu := [rank for rank, state in states.items() if state.gpu_is_lost]:
         notes.append(
             f"The GPU state of {name_ranks(without_gpu)} is lost, with every tensor there. Save what you need from "
@@ -122,6 +120,11 @@ def problems(finding: ReplicaFinding) -> Iterator[str]:
         yield f"Load {name} there from a checkpoint, or from a rank where it is not suspect."
     if finding.cut_short:
         yield f"On {name_ranks(finding.cut_short)} an optimizer step of {name} was cut short, and may be half done."
+    if finding.half_scheduled:
+        yield (
+            f"On {name_ranks(finding.half_scheduled)} a scheduler's step of {name} was cut short, so the learning "
+            "rates may still be those from before it."
+        )
     if copies := finding.copies:
         sources = name_ranks(copy.source for copy in copies)
         sources = OWNERS if any(copy.from_owners for copy in copies) else sources

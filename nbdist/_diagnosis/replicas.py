@@ -11,6 +11,9 @@ from nbdist._protocol.training import Copy, Part, PartKey, Position, Standing, S
 
 _SAMPLES_COMPARED = 3  # local SGD agrees after every few steps
 _NEVER_COPIED = (kinds.BUFFERS, kinds.EXTRAS)
+_OF_OPTIMIZERS = (kinds.WEIGHTS, kinds.OPTIMIZER)
+_OF_SCHEDULERS = (kinds.RATES, kinds.SCHEDULE)
+"""The kinds of part that their steps write."""
 
 Copies = Mapping[int, Training]
 """Each rank's copy of one training."""
@@ -59,6 +62,11 @@ class ReplicaFinding:
     """The replicas were not equal before the fault either."""
     suspects: dict[int, str] = field(default_factory=dict)
     cut_short: list[int] = field(default_factory=list)
+    """The ranks on which an optimizer's step may be half done."""
+    half_scheduled: list[int] = field(default_factory=list)
+    """Those on which a scheduler's step may be, and no copy mends that."""
+    has_half_done_parts: bool = False
+    """No copy mends some part that a step has left half done, as none can if it is a shard."""
     has_no_sound_copy: bool = False
     own_buffers: list[str] = field(default_factory=list)
     """The models whose buffers differ."""
@@ -124,6 +132,7 @@ class _Comparison:
             for rank in copies
         }
         self._spoiled: set[str] = set()
+        self._half_done = {(rank, key) for key, parts in self._parts.items() for rank in _half_done(parts)}
         self._kept_equal_by_hand = any(not key.peers and self._agreed(key, parts) for key, parts in weights.items())
 
     def run(self) -> ReplicaFinding:
@@ -139,6 +148,7 @@ class _Comparison:
                 if standing := self._standing(rank, key, parts):
                     finding.standings.setdefault(rank, {})[self._copies[rank].name, key] = standing
         self._compare_steps()
+        self._find_what_stays_half_done()
         wrong = {*(copy.holder for copy in finding.copies), *finding.not_replicas, *finding.behind}
         shards = {part.holder for key, parts in self._parts.items() if len(key.peers) == 1 for part in parts.values()}
         wrong |= shards
@@ -146,20 +156,28 @@ class _Comparison:
         return finding
 
     def _find_unsound_replicas(self) -> None:
-        """Record the replicas that are suspect or were cut short, except any whose weights equal a sound one's."""
+        """Record the replicas that were cut short, and those that are suspect and equal to no sound one."""
         copies = self._copies
         weights = self._weights
         versions = {rank: (weights[rank], self._finding.last_updates[rank]) for rank in copies}
         remembered = {rank: self._memory.spoiled.pop((rank, each.serial), None) for rank, each in copies.items()}
         suspect = {rank for rank, each in copies.items() if each.suspect or remembered[rank] == versions[rank]}
-        sound = {weights[rank] for rank, each in copies.items() if not (rank in suspect or each.cut_short)} - {""}
+        sound = {weights[rank] for rank, each in copies.items() if not (rank in suspect or _is_cut_short(each))} - {""}
         doubtful = {rank: each for rank, each in copies.items() if weights[rank] not in sound}
         self._spoiled = {weights[rank] for rank in suspect} - sound - {""}
         for rank, each in copies.items():
             if weights[rank] in self._spoiled:
                 self._memory.spoiled[rank, each.serial] = versions[rank]
         self._finding.suspects = {rank: each.suspect for rank, each in doubtful.items() if each.suspect}
-        self._finding.cut_short = [rank for rank, each in doubtful.items() if each.cut_short]
+        self._finding.cut_short = sorted({rank for rank, key in self._half_done if key.kind in _OF_OPTIMIZERS})
+
+    def _find_what_stays_half_done(self) -> None:
+        left = set(self._half_done)
+        for copy in self._finding.copies:
+            if copy.from_owners or (copy.source, copy.key) not in self._half_done:
+                left -= {(rank, copy.key) for rank in copy.names}
+        self._finding.half_scheduled = sorted({rank for rank, key in left if key.kind in _OF_SCHEDULERS})
+        self._finding.has_half_done_parts = any(key.kind != kinds.SCALE for _, key in left)
 
     def _compare(self, key: PartKey, parts: Mapping[int, Part]) -> None:
         finding = self._finding
@@ -215,7 +233,7 @@ class _Comparison:
         finding.drifted |= key.kind == kinds.WEIGHTS and bool(key.peers)
         is_shared = bool(key.peers or self._kept_equal_by_hand) and not finding.drifted
         if is_shared and any(part.may_be_sharded for part in parts.values()):
-            is_cut_short = any(self._copies[rank].cut_short for rank in parts)
+            is_cut_short = any(_is_cut_short(self._copies[rank]) for rank in parts)
             if is_cut_short or len({part.position for part in parts.values()}) > 1:
                 finding.left_alone[holder] = self._agreed(key, parts) is False
         self._memory.differed |= self._ids(key, parts)
@@ -249,7 +267,7 @@ class _Comparison:
         if self._is_declared_by_name(parts.values()):
             return True
         if key.kind == kinds.SCALE:
-            return len({part.position for part in parts.values()}) > 1
+            return len({(part.position, part.cut_short) for part in parts.values()}) > 1
         if key.kind == kinds.FROZEN or (key.kind == kinds.OPTIMIZER and self._finding.drifted):
             return False
         agreed = self._agreed(key, parts)
@@ -273,11 +291,13 @@ class _Comparison:
         Finite weights count most, since a rank that skipped a NaN is behind but right.
         """
         votes = collections.Counter(self._weights[rank] for rank in ranks)
+        half_done = {rank for rank, _ in self._half_done}
 
         def merit(rank: int) -> tuple[object, ...]:
             each = self._copies[rank]
             (ran_on, failed) = self._doubted[rank]
-            whole = rank not in self._finding.cut_short
+            # One that was cut in its scheduler's step still has whole weights.
+            whole = (rank not in self._finding.cut_short, rank not in half_done)
             was_chosen = self._weights[rank] == self._memory.chosen.get((rank, each.serial))
             return each.is_finite, whole, each.position, was_chosen, not ran_on, votes[self._weights[rank]], not failed
 
@@ -309,6 +329,19 @@ class _Comparison:
 
 def _are_equal(parts: Mapping[int, Part]) -> bool:
     return len({part.checksum for part in parts.values()}) == 1
+
+
+def _half_done(parts: Mapping[int, Part]) -> list[int]:
+    """List the ranks whose part was cut short, unless it equals one that was not.
+
+    Each part is judged by itself: Adam counts the step and moves its averages before it changes any weight.
+    """
+    whole = {part.checksum for part in parts.values() if not part.cut_short} - {""}
+    return [rank for rank, part in parts.items() if part.cut_short and part.checksum not in whole]
+
+
+def _is_cut_short(training: Training) -> bool:
+    return any(part.cut_short for part in training.parts if part.key.kind in _OF_OPTIMIZERS)
 
 
 def _last_update(training: Training) -> Position:

@@ -57,6 +57,8 @@ class Part:
     """Digests of a few values after its last steps. They show whether the ranks agreed before the fault."""
     may_be_sharded: bool = False
     """It is the state of an optimizer that is not torch's own, or that has only some of the model's parameters."""
+    cut_short: bool = False
+    """An exception came inside the latest step that writes it, which may be half done."""
 
 
 class Standing(enum.Enum):
@@ -81,8 +83,6 @@ class Training:
     team: tuple[int, ...] = ()
     """The ranks that train it together, where a wrapper says so."""
     position: Position = (0, 0)
-    cut_short: bool = False
-    """An exception has left an optimizer's update half done."""
     is_finite: bool = True
     suspect: str = ""
     """Why its weights may have been computed from an aborted operation."""

@@ -128,6 +128,9 @@ class Steps:
             weakref.finalize(owner, self._histories.pop, key, None).atexit = False
         return self._histories[key]
 
+    def any_was_cut_short(self, owners: Iterable[object]) -> bool:
+        return any(self.history(owner).cut_short for owner in owners)
+
     def forget(self, owners: Iterable[object]) -> None:
         """Forget the steps of objects whose state has been replaced on every rank."""
         for owner in owners:
@@ -144,6 +147,7 @@ class Steps:
             if torch.compiler.is_compiling():
                 return original(owner, *arguments, **named)
             depth = len(self._calls.stack)
+            was_recording = torch.is_grad_enabled()
             try:
                 self._announce(owner)
                 self._enter(owner)
@@ -154,6 +158,9 @@ class Steps:
                 if depth:  # the outermost call is the one to skip
                     raise
                 return None
+            except KeyboardInterrupt:  # it may have come inside the `finally` in which torch turns gradients on again
+                torch.set_grad_enabled(was_recording)
+                raise
             finally:
                 self._leave(depth)
 

@@ -91,6 +91,69 @@ def test_a_rank_whose_update_was_cut_short_is_never_the_source(session):
     session.run("if rank == 0: hook.remove()\n" + faults.TRAINS_AS_IF_UNDISTURBED)
 
 
+CUT_AT = """
+import inspect, sys
+def cut_at(function, text):
+    "Take a step, and stop it as a second press of stop would, before the line of `function` that has this text."
+    lines, first = inspect.getsourcelines(function := inspect.unwrap(function))
+    number = first + next(index for index, line in enumerate(lines) if text in line)
+    def trace(frame, event, argument):
+        if (frame.f_code.co_filename, frame.f_lineno) == (function.__code__.co_filename, number):
+            raise KeyboardInterrupt
+        return trace
+    sys.settrace(trace)
+    try:
+        trainer.train(1)
+    finally:
+        sys.settrace(None)
+from torch.optim.adam import _single_tensor_adam as adam
+from torch.optim.lr_scheduler import LambdaLR
+"""
+IN_ADAM = "cut_at(adam, 'exp_avg.lerp_')"
+IN_THE_SCHEDULER = "cut_at(LambdaLR.get_lr, 'base_lr * lmbda')"
+
+
+def cut_short(session, kind, cut, line):
+    """Rank 0, which would win a tie, is cut inside a step that rank 1 has not begun."""
+    session.run(recovering.TRAINER + CUT_AT)
+    save_every = recovering.begin_training(session, kind)
+    cell = f"{cut} if rank == 0 else trainer.train(1, (1, {line!r}, 0, 'raise'))"
+    return failure_of(session, cell, save_every=save_every)
+
+
+def test_an_optimizer_that_was_cut_before_it_changed_a_weight_is_not_the_source(pair):
+    error = cut_short(pair, "ddp", IN_ADAM, "before step")
+    assert "On rank 0 an optimizer step" in str(error) and "copies from rank 1" in str(error)
+    obey(pair, error.report)
+    recovering.assert_trains_on(pair)
+
+
+def test_a_scheduler_that_has_counted_its_step_and_not_set_the_rates_is_not_the_source(pair):
+    error = cut_short(pair, "ddp", IN_THE_SCHEDULER, "before schedule")
+    assert "copies from rank 1" in str(error) and "cut short" not in pair.recover()
+    pair.run("trainer.schedule.step()")
+    recovering.assert_trains_on(pair)
+
+
+def test_a_scheduler_that_was_cut_on_every_rank_is_named(pair):
+    pair.run(recovering.TRAINER + CUT_AT + "trainer = Trainer('ddp')")
+    assert "On ranks 0-1 a scheduler's step of `trainer.model`" in str(failure_of(pair, IN_THE_SCHEDULER))
+
+
+def test_a_shard_of_an_optimizer_that_was_cut_short_is_restored_although_the_weights_are_equal(pair):
+    error = cut_short(pair, "zero", IN_ADAM, "before step")
+    assert "On rank 0 an optimizer step" in str(error) and error.report.commands == ["%dist_restore"]
+    obey(pair, error.report)
+    recovering.assert_trains_on(pair)
+
+
+def test_a_stop_inside_torchs_own_clean_up_leaves_gradients_on(pair):
+    pair.run(faults.DDP_MODEL)
+    pair.run("def stop(*_):\n    torch.set_grad_enabled(False)\n    raise KeyboardInterrupt")
+    failure_of(pair, "with optimizer.register_step_post_hook(stop): step(model, optimizer, 2)")
+    pair.run("assert torch.is_grad_enabled()")
+
+
 def test_replicas_that_differ_on_purpose_are_left_alone_unless_they_are_named(session):
     session.run(faults.DDP_MODEL + "with model.no_sync(): step(model, optimizer, 2)\nbefore = weights(model)")
     error = failure_of(session, "typo")

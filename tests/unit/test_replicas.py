@@ -16,9 +16,8 @@ from nbdist._training.values import finder
 
 def random_training(chance, peers):
     position, checksum = (1, chance.randint(1, 2)), chance.choice("abc")
-    part = Part(PartKey(training.WEIGHTS, 0, peers), "model", checksum, position)
+    part = Part(PartKey(training.WEIGHTS, 0, peers), "model", checksum, position, cut_short=chance.random() < 0.2)
     flaws = {
-        "cut_short": chance.random() < 0.2,
         "is_finite": checksum != "c",
         "suspect": "why" * (chance.random() < 0.2),
     }
@@ -32,7 +31,7 @@ def test_a_copy_stays_within_its_group_and_comes_from_the_soundest_rank(seed):
         groups = chance.choice([[(0, 1, 2, 3)], [(0, 1), (2, 3)], [(0, 2), (1, 3)]])
         held = {rank: random_training(chance, group) for group in groups for rank in group}
         sums = {rank: each.parts[0].checksum for rank, each in held.items()}
-        vouched = {sums[rank] for rank, each in held.items() if not (each.suspect or each.cut_short)}
+        vouched = {sums[rank] for rank, each in held.items() if not (each.suspect or each.parts[0].cut_short)}
         spoiled = {sums[rank] for rank, each in held.items() if each.suspect} - vouched
         (finding,) = replicas.assess({rank: Survey((each,)) for rank, each in held.items()}, replicas.FaultHistory())
         for group in groups:
@@ -43,7 +42,8 @@ def test_a_copy_stays_within_its_group_and_comes_from_the_soundest_rank(seed):
                 copied += 1
                 assert copy.source in usable
                 assert set(copy.targets) == {rank for rank in group if sums[rank] != sums[copy.source]}
-                if sound := [rank for rank in usable if held[rank].is_finite and sums[rank] in vouched]:
+                whole = {sums[rank] for rank in group if not held[rank].parts[0].cut_short}
+                if sound := [rank for rank in usable if held[rank].is_finite and sums[rank] in whole]:
                     assert copy.source in sound and held[copy.source].position == max(held[r].position for r in sound)
     assert copied > 100
 

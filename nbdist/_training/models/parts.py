@@ -37,7 +37,8 @@ def parts_of(training: LocalTraining, peers: Mapping[int, Peers], steps: Steps) 
 
 def part_of_scaler(scaler: Any, steps: Steps) -> LocalPart:
     position = steps.history(scaler).position
-    return LocalPart(PartKey(SCALE, 0, ()), scaler, scaler.state_dict, scaler.load_state_dict, position)
+    key = PartKey(SCALE, 0, ())
+    return LocalPart(key, scaler, scaler.state_dict, scaler.load_state_dict, position, updaters=[scaler])
 
 
 class _Cutter:
@@ -77,7 +78,7 @@ class _Cutter:
         for index, optimizer in enumerate(self._optimizers):
             stepping = getattr(optimizer, "optim", optimizer) if is_zero(optimizer) else optimizer
             position = self._steps.history(stepping).position
-            yield from self._state(index, optimizer, position)
+            yield from self._state(index, optimizer, stepping)
             yield from self._rates_and_schedules(index, optimizer, position)
 
     def _weights(self, index: int, holder: Any, parameters: Sequence[torch.Tensor]) -> Iterator[LocalPart]:
@@ -93,9 +94,12 @@ class _Cutter:
         for key, chosen in by_key.items():
             read = partial(contents.read_tensors, chosen)
             write = partial(contents.write_tensors, chosen)
-            yield LocalPart(key, holder, read, write, samples=self._samples_of(chosen))
+            updaters = self._training.optimizers if key.kind == WEIGHTS else []
+            yield LocalPart(key, holder, read, write, samples=self._samples_of(chosen), updaters=updaters)
 
-    def _state(self, index: int, optimizer: Any, position: Position) -> Iterator[LocalPart]:
+    def _state(self, index: int, optimizer: Any, stepping: Any) -> Iterator[LocalPart]:
+        """`stepping` is the optimizer itself, or the one inside a ZeroRedundancyOptimizer."""
+        position = self._steps.history(stepping).position
         is_unknown = not (optimizers.is_stock(optimizer) or is_zero(optimizer))
         may_be_sharded = is_unknown or not self._has_all_parameters
         own = (dist.get_rank(),) if is_zero(optimizer) else None
@@ -109,7 +113,8 @@ class _Cutter:
                 samples = optimizers.state_checksums(self._steps.history(optimizer), optimizer)
             else:
                 samples = self._samples_of(chosen)
-            yield LocalPart(PartKey(OPTIMIZER, index, peers), optimizer, read, write, position, samples, may_be_sharded)
+            key = PartKey(OPTIMIZER, index, peers)
+            yield LocalPart(key, optimizer, read, write, position, samples, may_be_sharded, updaters=[stepping])
         if is_unknown and optimizers.extras(optimizer):
             yield LocalPart(PartKey(EXTRAS, index, ()), optimizer, partial(contents.read_extras, optimizer), _refuse)
 
@@ -121,11 +126,14 @@ class _Cutter:
             samples[sample.position] = digest(sample.rates)
         read = partial(contents.read_rates, optimizer)
         write = partial(contents.write_rates, optimizer)
-        yield LocalPart(PartKey(RATES, index, team), optimizer, read, write, position, samples)
-        for number, scheduler in self._schedulers[id(optimizer.param_groups)]:
+        numbered = self._schedulers[id(optimizer.param_groups)]
+        schedulers = [scheduler for _, scheduler in numbered]
+        yield LocalPart(PartKey(RATES, index, team), optimizer, read, write, position, samples, updaters=schedulers)
+        for number, scheduler in numbered:
             key = PartKey(SCHEDULE, number, team)
             stepped = self._steps.history(scheduler).position
-            yield LocalPart(key, scheduler, scheduler.state_dict, scheduler.load_state_dict, stepped, samples)
+            read, write = scheduler.state_dict, scheduler.load_state_dict
+            yield LocalPart(key, scheduler, read, write, stepped, samples, updaters=[scheduler])
 
     def _samples_of(self, parameters: Sequence[torch.Tensor]) -> dict[Position, str]:
         """Fingerprint what was sampled of these parameters after each step. The last optimizer's sample counts."""

@@ -114,7 +114,6 @@ class TrainingState:
             parts=parts,
             team=training.team,
             position=_total(positions or [parts[0].position]),
-            cut_short=any(self.steps.history(optimizer).cut_short for optimizer in training.optimizers),
             is_finite=all(map(is_finite, weights)),
             suspect=next(filter(None, suspicions), ""),
             uses_zero=any(map(is_zero, training.optimizers)),
@@ -124,7 +123,8 @@ class TrainingState:
         is_shard = len(part.key.peers) == 1
         checksum = "" if is_shard else fingerprint(part.read())
         holder = name_of(self.found, part.holder)
-        return Part(part.key, holder, checksum, part.position, part.samples, part.may_be_sharded)
+        cut_short = self.steps.any_was_cut_short(part.updaters)
+        return Part(part.key, holder, checksum, part.position, part.samples, part.may_be_sharded, cut_short)
 
     @contextlib.contextmanager
     def _or_unchecked(self, what: str) -> Iterator[None]:

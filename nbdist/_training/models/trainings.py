@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,8 @@ class LocalPart:
     position: Position = (0, 0)
     samples: Mapping[Position, str] = field(default_factory=dict)
     may_be_sharded: bool = False
+    updaters: Sequence[Any] = ()
+    """The optimizers, schedulers or scaler whose steps write it."""
 
 
 @dataclass(eq=False)

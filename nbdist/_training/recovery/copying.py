@@ -37,16 +37,15 @@ def copy_parts(request: CopyParts, namespace: dict[str, Any], steps: Steps) -> l
         if copy.from_owners:
             _finish_zero_step(training, steps)
         elif rank == copy.source:
-            cut_short = any(steps.history(optimizer).cut_short for optimizer in training.optimizers)
-            _send(copy, part, cut_short, namespace)
+            _send(copy, part, steps.any_was_cut_short(part.updaters), namespace)
         else:
             cut_short = _receive(copy, part, namespace)
-            if copy.key.kind in (WEIGHTS, OPTIMIZER):
-                rewritten.append((training, cut_short))
-    for training, cut_short in rewritten:
-        stale_gradients.drop_later(training.parameters.values())
-        for optimizer in training.optimizers:
-            steps.history(optimizer).cut_short = cut_short  # a copy is no sounder than its source
+            rewritten.append((training, part, cut_short))
+    for training, part, cut_short in rewritten:
+        if part.key.kind in (WEIGHTS, OPTIMIZER):
+            stale_gradients.drop_later(training.parameters.values())
+        for updater in part.updaters:
+            steps.history(updater).cut_short = cut_short  # a copy is no sounder than its source
     if torch.cuda.is_initialized():  # so that the sketches after this cell can show that the ranks agree again
         torch.cuda.current_stream().synchronize()
     return _advance_counters([counter for counter in request.counters if rank in counter.targets], namespace)
