@@ -31,6 +31,7 @@ from nbdist._rank.evidence.outside_waits import OutsideWaits
 from nbdist._rank.evidence.timelines import Timelines
 from nbdist._rank.own_failures import OwnFailures
 from nbdist._rank.uplink import Uplink
+from nbdist._rank.with_blocks import WithBlocks
 from nbdist._torch import ddp, process_groups
 from nbdist._training import events
 from nbdist._training.pausing import paused_run
@@ -81,6 +82,7 @@ class Cells:
         """SIGINT raises only while one of these functions is on the stack."""
         self._stop_cell = 0
         self._got_sigint = False
+        self._with_blocks = WithBlocks()
         self._half_reduced = False
         self._operations_before = 0
         self._timelines = timelines
@@ -151,6 +153,7 @@ class Cells:
         self, request: RunCell, error: BaseException | None, afterwards: Callable[[bool], None]
     ) -> Failure | None:
         self._uplink.interrupt_is_due = False
+        self._with_blocks.forget()
         self._steps.safe_points.end_hold()
         events.cancel_the_cells_subscriptions()
         if self.watcher and self.watcher.samples_by_time and error is None:
@@ -263,13 +266,19 @@ class Cells:
         return self._steps.safe_points.hold(request.limits, blocked=self._task is not None and not self.snapshot().free)
 
     def _on_sigint(self, number: int, frame: FrameType | None) -> None:
-        codes = [entry.f_code for entry, _ in traceback.walk_stack(frame)] if frame else []
+        stack = [entry for entry, _ in traceback.walk_stack(frame)] if frame else []
+        codes = [entry.f_code for entry in stack]
         if Cells._on_unraisable.__code__ in codes and self._stop_cell == self.cell:
             self._interrupt_again()
             return
         self._got_sigint = True
+        depth = len(stack) - self._paused_depth
+        is_in_the_cell = not self._runners.isdisjoint(codes[1:depth])
+        if is_in_the_cell and os.getpid() == self._pid and self._with_blocks.should_put_off(stack[:depth]):
+            self._put_the_interrupt_off()
+            return
         self._steps.safe_points.end_hold()
-        if self._runners.isdisjoint(codes[1 : len(codes) - self._paused_depth]):
+        if not is_in_the_cell:
             if self._task is not None:  # the cell awaits something
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
         elif Uplink.exchange.__code__ in codes:
@@ -280,16 +289,20 @@ class Cells:
     def _on_unraisable(self, unraisable: sys.UnraisableHookArgs) -> None:
         """Python drops an interrupt that lands in a finalizer, and the rank would then take a step alone."""
         if unraisable.exc_type is KeyboardInterrupt and self._stop_cell == self.cell and os.getpid() == self._pid:
-            self._steps.safe_points.hold({}, blocked=False)
-            self._interrupt_again()
+            self._put_the_interrupt_off()
         else:
             self._report_unraisable(unraisable)
+
+    def _put_the_interrupt_off(self) -> None:
+        """Interrupt again in a moment, and let no step begin meanwhile."""
+        self._steps.safe_points.hold({}, blocked=False)
+        self._interrupt_again()
 
     def _interrupt_again(self) -> None:
         cell = self.cell
 
         def interrupt() -> None:
-            time.sleep(POLL_SECONDS)  # for the main thread to leave the finalizer
+            time.sleep(POLL_SECONDS)  # for the main thread to get to a better place
             if self.cell == cell:
                 self.interrupt(cell)
 

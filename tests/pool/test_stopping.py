@@ -123,3 +123,35 @@ def test_an_interrupt_that_lands_in_a_finalizer_is_not_lost(session):
     job.stop()
     assert stopped(job).report.commands == []
     assert session.diff("model").entries == ()
+
+
+STOPPED_AUTOCAST = """
+import signal, time
+class Stopped(torch.autocast):
+    def __enter__(self):
+        super().__enter__()
+        if where == "enter": signal.raise_signal(signal.SIGINT)
+    def __exit__(self, *error):
+        if where == "exit": signal.raise_signal(signal.SIGINT)
+        return super().__exit__(*error)
+layer = torch.nn.Linear(1, 1, bias=False)
+def output(weight):
+    torch.nn.init.constant_(layer.weight, weight)
+    with torch.autocast("cpu"):
+        return layer(torch.ones(1)).item()
+"""
+
+
+@pytest.mark.parametrize("where", ["enter", "exit"])
+def test_a_stop_does_not_leave_autocast_with_the_old_weights_in_its_cache(session, where):
+    session.run(f"{STOPPED_AUTOCAST}where = {where!r}")
+    error = failure_of(session, "with Stopped('cpu'): layer(torch.ones(1))\ntime.sleep(1000)")
+    assert error.report.kind == "interrupted"
+    session.run("assert (output(1), output(2), torch.is_autocast_enabled('cpu')) == (1, 2, False)")
+
+
+def test_a_context_manager_that_never_returns_is_stopped_all_the_same(session):
+    session.run(STOPPED_AUTOCAST)
+    cell = "class Waits(Stopped):\n    def __enter__(self):\n        signal.raise_signal(signal.SIGINT)\n"
+    error = failure_of(session, cell + "        time.sleep(1000)\nwith Waits('cpu'): pass")
+    assert error.report.kind == "interrupted"
