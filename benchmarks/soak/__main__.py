@@ -6,11 +6,12 @@ import random
 import sys
 import time
 
-from soak import faults, healthy, leaks, long_cells, sequences, stops, verifying
+from soak import faults, healthy, leaks, lines, long_cells, sequences, stops, verifying
 
 PARTS = {
     "faults": faults.run,
     "stops": stops.run,
+    "lines": lines.run,
     "healthy": healthy.run,
     "leaks": leaks.run,
     "long-cells": long_cells.run,

@@ -23,7 +23,6 @@ from nbdist._protocol.facts import Death, Frame
 from nbdist._transport import wire
 
 _PIPE_BYTES = 1 << 16
-_SECONDS_TO_DUMP = 0.1
 _STAGES = {hosts.SCRIPT_BEGINS: Stage.RUNNING, hosts.SCRIPT_EXITS: Stage.EXITING, hosts.SCRIPT_ENDS: Stage.NO_SCRIPT}
 
 
@@ -63,6 +62,7 @@ class RankProcess:
         self._dump_file = scratch / f"rank-{self.rank}.stack"
         self._signal_log = signal_log.path_of(scratch, self.rank)
         self._dump_due: float | None = None
+        self._has_forced_dump = False
         self._for_cells = Capture(
             scratch / f"rank-{self.rank}.log",
             settings.output_budget,
@@ -129,8 +129,16 @@ class RankProcess:
         if self._dump_due is not None and now >= self._dump_due:
             self._dump_due = None
             with contextlib.suppress(OSError):
-                _, stack = stack_dumps.split_dump(self._dump_file.read_text())
-                self._tell(hosts.StackDump(self.rank, stack, trail_files.read(self._scratch, self.rank)))
+                self._read_dump(now)
+
+    def _read_dump(self, now: float) -> None:
+        _, stack = stack_dumps.split_dump(self._dump_file.read_text())
+        if stack or self._has_forced_dump:
+            self._tell(hosts.StackDump(self.rank, stack, trail_files.read(self._scratch, self.rank)))
+        else:
+            self._has_forced_dump = True
+            self._dump_due = now + stack_dumps.SECONDS_TO_ANSWER
+            stack_dumps.force_dump(self.pid)
 
     def signal(self, number: int) -> None:
         """A script's children may get the signal too, as under torchrun. The pid cannot be reused until we reap it."""
@@ -144,7 +152,8 @@ class RankProcess:
             with contextlib.suppress(OSError):
                 os.truncate(self._dump_file, 0)
             stack_dumps.request_dump(self.pid)
-            self._dump_due = time.monotonic() + _SECONDS_TO_DUMP
+            self._has_forced_dump = False
+            self._dump_due = time.monotonic() + stack_dumps.SECONDS_TO_ANSWER
 
     def usage(self, gpus: tuple[hosts.Gpu, ...], gpu_memory: dict[int, int]) -> hosts.RankUsage:
         process = psutil.Process(self.pid)

@@ -1,10 +1,19 @@
-"""Reads what faulthandler writes: the only stack that a crashed rank, or one that holds the GIL, can give."""
+"""Has faulthandler write a stack: the only one that a crashed rank, or one that holds the GIL, can give.
+
+faulthandler's own signal handler may run while the interpreter is pushing or popping a frame, and on Python 3.12 and
+3.13 that can crash the process. So a process is first asked through a handler in Python, which runs between two
+bytecodes. Only one that has got that signal and does not answer, and so is in native code, gets faulthandler's.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import faulthandler
 import os
 import re
 import signal
+from pathlib import Path
+from types import FrameType
 
 from nbdist._process import native_sleeps
 from nbdist._process.frames import make_frame, trim
@@ -12,15 +21,50 @@ from nbdist._protocol.facts import Frame
 
 DUMP_SIGNAL = signal.SIGURG  # ignored by default, so harmless before a rank has registered its handler
 PROBE_SIGNAL = signal.SIGWINCH  # harmless if it is not handled, and a rank has no terminal that would send it
+SECONDS_TO_ANSWER = 0.1
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_PENDING_SIGNALS = re.compile(r"^ShdPnd:\s*(\w+)$", re.MULTILINE)
 _HEADER = re.compile(r"^(?:Stack|Current thread \S+|Thread \S+)[^\n]*\(most recent call first\):$", re.MULTILINE)
 
 
+def answer_requests(descriptor: int) -> None:
+    """Have this process write its stack to the file on request. Whoever asks empties the file first."""
+
+    def write_stack(number: int, frame: FrameType | None) -> None:
+        with contextlib.suppress(OSError):  # the user's code has closed the descriptor
+            if not os.fstat(descriptor).st_size:
+                faulthandler.dump_traceback(descriptor, all_threads=False)
+
+    signal.signal(PROBE_SIGNAL, write_stack)
+    signal.siginterrupt(PROBE_SIGNAL, False)
+    faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=False)  # walking another thread's frames can crash
+
+
 def request_dump(pid: int) -> None:
-    """Have the process write the stack of its main thread, unless that would cut a sleep short."""
+    """Have the process write the stack of its main thread, if that is running Python code."""
+    _signal_unless_asleep(pid, PROBE_SIGNAL)
+
+
+def force_dump(pid: int) -> None:
+    """Have it write that from native code. Call this only when a request has had `SECONDS_TO_ANSWER` in vain."""
+    if not _has_yet_to_get_the_request(pid):
+        _signal_unless_asleep(pid, DUMP_SIGNAL)
+
+
+def _signal_unless_asleep(pid: int, number: int) -> None:
     if not native_sleeps.would_be_cut_short(pid, thread=pid):
-        os.kill(pid, DUMP_SIGNAL)
+        os.kill(pid, number)
+
+
+def _has_yet_to_get_the_request(pid: int) -> bool:
+    """On a busy machine the process may not have run since. Only Linux shows that."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+    except OSError:
+        return False
+    pending = _PENDING_SIGNALS.search(status)
+    return bool(pending and int(pending[1], 16) >> (PROBE_SIGNAL - 1) & 1)
 
 
 def split_dump(text: str) -> tuple[str, tuple[Frame, ...]]:

@@ -5,7 +5,6 @@ Spawned children import this module, so it imports torch only when it must.
 
 from __future__ import annotations
 
-import faulthandler
 import functools
 import multiprocessing.context
 import multiprocessing.process
@@ -23,7 +22,7 @@ from typing import Any
 import cloudpickle
 
 from nbdist._process import after_import, log
-from nbdist._process.stack_dumps import DUMP_SIGNAL
+from nbdist._process.stack_dumps import answer_requests
 from nbdist._torch import loader_workers, patches, store_creation
 from nbdist._training.saves import preemption
 
@@ -133,7 +132,7 @@ def _set_up_spawned_child(ports: set[str], stacks: Path, in_a_worker: Callable[[
 def _write_stack_on_request(stacks: Path) -> None:
     with log.swallowing("prepare a child process to write its stack"):  # no file descriptor is left
         descriptor = os.open(stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=False)
+        answer_requests(descriptor)
 
 
 def _create_store_outside_the_pool(

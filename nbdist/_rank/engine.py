@@ -31,7 +31,7 @@ from traitlets.config import Config
 from zmq.eventloop.zmqstream import ZMQStream
 
 from nbdist._process import log
-from nbdist._process.stack_dumps import DUMP_SIGNAL
+from nbdist._process.stack_dumps import answer_requests
 from nbdist._protocol import hosts
 from nbdist._protocol import requests as rq
 from nbdist._protocol.message import UnknownMessageError, unknown
@@ -61,7 +61,7 @@ def main(
     sys.stderr = sys.__stderr__ = open(2, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # type: ignore[misc] # noqa: SIM115
     dumps = os.open(dump_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC, 0o600)
     faulthandler.enable(dumps, all_threads=False)
-    faulthandler.register(DUMP_SIGNAL, dumps, all_threads=False)  # walking a running thread's frames can crash
+    answer_requests(dumps)
     log.write_to(scratch, f"rank {start.plan.rank}")
     leave_out_debugpy()
     if not is_for_script:

@@ -125,7 +125,7 @@ def pack(
                 pickler.dump(value)
             except Exception as error:
                 raise Unpicklable(name, error, global_at_fault(name, pickler.brought)) from error
-        parts = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
+        parts = [memoryview(file.getvalue()), *(buffer.raw() for buffer in buffers)]
         return Packed(parts, pickler.used, pickler.brought), pickler.tensors
 
     # Which tensors share memory is known only once all have been met.

@@ -54,3 +54,32 @@ def test_each_rank_is_said_to_wait_for_what_it_does(warm_pool, tmp_path, first):
 def test_a_stores_time_out_still_holds(warm_pool):
     with pytest.raises(nbdist.RankError, match="DistStoreError: wait timeout after 50ms, keys: /a"):
         warm_pool(2).run("import datetime\ndist.HashStore().wait(['a'], datetime.timedelta(seconds=0.05))")
+
+
+SLOW_ROWS = """
+import ctypes, faulthandler, os, signal
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1
+    def __getitem__(self, index):
+        if rank == 0:
+            faulthandler.unregister(signal.SIGURG)
+            signal.signal(signal.SIGURG, lambda *_: os._exit(1))
+            while True: "busy in Python"
+        mutex, lock = ctypes.create_string_buffer(128), ctypes.CDLL(None).pthread_mutex_lock
+        lock(mutex), lock(mutex)
+loader = torch.utils.data.DataLoader(Rows(), num_workers=1)
+if rank == 0: next(iter(loader))
+else: next(iter(loader))  # on another line, since the report merges equal waits
+"""
+
+
+def test_only_a_worker_in_native_code_gets_the_signal_that_could_crash_one_in_python(warm_pool):
+    session, board = warm_pool(2), Board()
+    session.begin(Code(SLOW_ROWS, ""), background=True, listen=lambda: board)
+    lines = ("busy in Python", "lock(mutex), lock(mutex)")
+    wait_until(lambda: board.report and all(line in " ".join(board.report.advice) for line in lines))
+    session.interrupt()
+    with pytest.raises(nbdist.Interrupted):
+        session.wait()
+    session.restart()  # which ends the workers

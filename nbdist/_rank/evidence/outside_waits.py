@@ -19,7 +19,7 @@ from nbdist._guard import store_waits
 from nbdist._process import borrowed_frames, log, stack_copies
 from nbdist._process.frames import is_in, is_user_frame, walk
 from nbdist._process.local_variables import locals_of
-from nbdist._process.stack_dumps import request_dump, split_dump
+from nbdist._process.stack_dumps import SECONDS_TO_ANSWER, force_dump, request_dump, split_dump
 from nbdist._protocol.facts import Frame, OutsideWait
 from nbdist._torch import loaders, source_files
 
@@ -55,6 +55,7 @@ class OutsideWaits:
         self._waiting_since = 0.0
         self._workers_stack: tuple[Frame, ...] = ()
         self._asked_worker_at = 0.0
+        self._has_forced_worker = False
 
     def look(self, top: FrameType | None) -> OutsideWait | None:
         """Return what the main thread waits for.
@@ -122,8 +123,13 @@ class OutsideWaits:
             if self._asked_worker_at:
                 _, stack = split_dump(self._childrens_stacks.read_text())
                 self._workers_stack = stack or self._workers_stack
+                if not (stack or self._has_forced_worker) and now - self._asked_worker_at > SECONDS_TO_ANSWER:
+                    self._has_forced_worker = True
+                    force_dump(pid)
+                    return
             if now - self._asked_worker_at > _SECONDS_BETWEEN_WORKERS_STACKS:
                 self._asked_worker_at = now
+                self._has_forced_worker = False
                 self._childrens_stacks.write_text("")
                 request_dump(pid)
 

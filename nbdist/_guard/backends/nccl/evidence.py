@@ -30,7 +30,7 @@ class Evidence:
         self._main = main_thread_id()
         self._ahead: set[OpKey] = set()
         self._signalled_at: float | None = None
-        signal.signal(PROBE_SIGNAL, self._on_signal)
+        self._write_stack = signal.signal(PROBE_SIGNAL, self._on_signal)
 
     def collect(self, posted: dict[str, int]) -> tuple[tuple[Op, ...], tuple[OpKey, ...]]:
         """Return the pending operations and those that seem to block the main thread, and correct `posted`."""
@@ -77,6 +77,8 @@ class Evidence:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._signalled_at = None
+        if callable(self._write_stack):  # the same signal asks for a stack
+            self._write_stack(number, frame)
 
 
 def _as_op(record: Record, launch: Launch, behind: tuple[OpKey, ...], thread: int | None, wait: HostWait | None) -> Op:
