@@ -113,6 +113,17 @@ def describe_excess(calls: Mapping[str, int], max_calls: Mapping[str, int]) -> s
     return ""
 
 
+def describe_dropped(begun: Sequence[str], awaited: int) -> str:
+    """Say that fewer handles were waited for than asynchronous operations begun, or return "" if none was dropped."""
+    if awaited >= len(begun):
+        return ""
+    kinds = " and ".join(f"{count} {name}" for name, count in collections.Counter(begun).items())
+    return (
+        f"the answer began {kinds} without blocking, and waited for {awaited or 'none'}. Until a handle's `.wait()` "
+        "has returned, the operation may still read or write its tensors"
+    )
+
+
 def describe_oversize(sizes: Sequence[tuple[str, int]], max_numbers: int) -> str:
     """Say which operation held more numbers than the exercise allows, or return "" if none did."""
     for name, size in sizes:

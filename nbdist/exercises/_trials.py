@@ -7,6 +7,7 @@ import contextlib
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,8 +15,15 @@ import torch.distributed as dist
 
 from nbdist._guard import events
 from nbdist._guard.records import Record
+from nbdist._torch import handles
 from nbdist._torch.c10d_operators import KINDS
-from nbdist.exercises._feedback import describe_difference, describe_excess, describe_failure, describe_oversize
+from nbdist.exercises._feedback import (
+    describe_difference,
+    describe_dropped,
+    describe_excess,
+    describe_failure,
+    describe_oversize,
+)
 
 Cases = Callable[[int], Iterable[Sequence[Any]]]
 
@@ -65,11 +73,16 @@ def check_exercise(
             _seeded(seed),
             record_operations() as calls,
             _record_sizes() as sizes,
+            _record_asynchronous() as begun,
+            handles.collecting_awaited() as awaited,
             events.operation.intercept(_hide_scratch_values),
         ):
             result = answer(*arguments)
 
-        fault = describe_difference(result, wanted, tolerance)
+        # This comes first, since what such an answer returns is a matter of luck.
+        fault = describe_dropped(begun, len(awaited))
+        if not fault:
+            fault = describe_difference(result, wanted, tolerance)
         if not fault and max_calls is not None:
             fault = describe_excess(collections.Counter(calls), max_calls)
         if not fault and max_numbers is not None:
@@ -175,6 +188,19 @@ def _record_sizes() -> Iterator[list[tuple[str, int]]]:
 
     with events.operation.intercept(note):
         yield sizes
+
+
+@contextlib.contextmanager
+def _record_asynchronous() -> Iterator[list[str]]:
+    """Like `record_operations`, for those whose handle the answer gets."""
+    names: list[str] = []
+
+    def note(record: Record, caller: FrameType | None, _: object) -> None:
+        if handles.is_users_asynchronous_call(caller):
+            names.append(_plain_name(record.name))
+
+    with events.operation.intercept(note):
+        yield names
 
 
 def _count_numbers(argument: object) -> int:

@@ -41,6 +41,15 @@ def test_only_one_rank_speaks_and_the_generator_is_left_alone(session):
         ),
         "overwriting the input": ("lambda x: x.zero_(), cases, lambda inputs: inputs[rank]", "Trial 1 of 3"),
         "a right result from a spoilt input": ("total, cases, sum, keep_inputs=True", "has changed its input"),
+        "a barrier in place of a wait": (
+            "lambda x: (dist.all_reduce(x, async_op=True), dist.barrier(), x)[-1], cases, sum",
+            "began 1 all_reduce without blocking, and waited for none",
+        ),
+        "waiting twice for the last of two": (
+            "lambda x: (dist.all_reduce(x, async_op=True), last := dist.barrier(async_op=True),"
+            " last.wait(), last.wait(), x)[-1], cases, sum",
+            "began 1 all_reduce and 1 barrier without blocking, and waited for 1",
+        ),
         "too large an output": (
             "lambda x: dist.all_gather_into_tensor(torch.empty(6), x), cases, lambda _: None, max_numbers=5",
             "its all_gather held 6 numbers.",
@@ -53,6 +62,21 @@ def test_only_one_rank_speaks_and_the_generator_is_left_alone(session):
 )
 def test_a_wrong_answer(session, arguments, words):
     assert words in session.run(f"check_exercise({arguments})").stdout[0]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "dist.all_reduce(x, async_op=True).wait()",
+        "dist.all_reduce(x, async_op=True).get_future().wait()",
+        "work = dist.all_reduce(x, async_op=True)\n    while not work.is_completed(): pass",
+        "x = torch.distributed._functional_collectives.all_reduce(x, 'sum', dist.group.WORLD) + 0",
+        "x = total(x); work = dist.isend(x.clone(), (rank + 1) % 3); dist.recv(x, (rank - 1) % 3); work.wait()",
+    ],
+)
+def test_each_way_to_wait_is_right(session, body):
+    session.run(f"import torch.distributed._functional_collectives\ndef answer(x):\n    {body}\n    return x")
+    assert session.run("check_exercise(answer, cases, sum)").stdout[0].startswith("Correct")
 
 
 def test_ranks_cannot_agree_on_a_draw_without_communicating(session):
