@@ -32,7 +32,7 @@ from nbdist._rank.evidence.timelines import Timelines
 from nbdist._rank.own_failures import OwnFailures
 from nbdist._rank.uplink import Uplink
 from nbdist._rank.with_blocks import WithBlocks
-from nbdist._torch import ddp, process_groups
+from nbdist._torch import autocast, ddp, process_groups
 from nbdist._training import events
 from nbdist._training.pausing import paused_run
 from nbdist._training.steps import Steps
@@ -85,6 +85,7 @@ class Cells:
         self._with_blocks = WithBlocks()
         self._half_reduced = False
         self._operations_before = 0
+        self._autocasts_before = 0
         self._timelines = timelines
         self._own_failures = own_failures
         signal.signal(signal.SIGINT, self._on_sigint)
@@ -138,6 +139,7 @@ class Cells:
 
     def _prepare(self, request: RunCell) -> None:
         self._operations_before = self._guard.journal.total
+        self._autocasts_before = autocast.open_blocks()
         self._timelines.begin(_is_the_users(request))
         self._steps.begin_cell(request.cell)
         self._clues.begin_cell()
@@ -245,6 +247,8 @@ class Cells:
             induced = "released"
         failure = failures.describe(error, induced)
         failures.clear_frames_if_out_of_memory(error)
+        if autocast.open_blocks() > self._autocasts_before:
+            failures.clear_frames(error)  # the traceback may hold a generator that has yielded inside the block
         earlier = [each[1] for each in (self.last_failure, self.last_failure_of_code) if each]
         self.last_failure = (self.cell, error)
         if is_of_code:

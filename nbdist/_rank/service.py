@@ -301,9 +301,9 @@ class Service:
                 ):
                     self._run_script(script)
             case rq.Code() as code:
+                self._saver.begin_cell()
                 with (
                     self._context.keeping_changes(),
-                    self._saver.following_a_cell(),
                     self._saver.periodically(code.save, self._uplink.notice),
                     self._debugging.running(request.cell, code),
                     self._checks.checking(request.cell, code),
@@ -314,6 +314,7 @@ class Service:
                     if error is not None:
                         raise error
             case recovering.CopyParts() as copies:
+                self._saver.before_recovery()
                 return copying.copy_parts(copies, self._namespace, self._steps)
             case recovering.Refill() as wanted:
                 return refill.refill(wanted, self._variables(), self._namespace, self._device)

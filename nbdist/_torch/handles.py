@@ -17,7 +17,7 @@ _C10D_FILES = ("distributed/distributed_c10d.py", "distributed/c10d_logger.py")
 _WAYS_TO_WAIT = ("wait", "is_completed", "get_future")
 
 
-def is_users_asynchronous_call(caller: FrameType | None) -> bool:
+def is_users_asynchronous_call(caller: FrameType | None, device: str) -> bool:
     """Whether the operation that this frame issues gives its handle straight to the user's code."""
     inner = list(itertools.takewhile(lambda frame: not is_user_frame(frame), walk(caller)))
     if not all(map(_is_of_c10d_or_ours, inner)):
@@ -26,19 +26,22 @@ def is_users_asynchronous_call(caller: FrameType | None) -> bool:
     if not functions:
         return False
     called = functions[-1]
+    if called.f_code.co_name == "batch_isend_irecv":
+        return device == "cpu"  # on NCCL, all its operations share one handle
     return called.f_code.co_name in ("isend", "irecv") or bool(locals_of(called, ["async_op"]).get("async_op"))
 
 
 @contextlib.contextmanager
 def collecting_awaited() -> Iterator[dict[int, Any]]:
-    """Give a dict that gains, by its id, each handle that is waited for or polled, except by torch's c10d."""
+    """Give a dict that gains, by its id, each handle that code outside c10d waits for, or finds completed."""
     awaited: dict[int, Any] = {}
 
     def noting(method: Callable[..., Any]) -> Callable[..., Any]:
         def use(work: Any, *arguments: Any, **named: Any) -> Any:
-            if not _is_of_c10d_or_ours(sys._getframe(1)):
+            outcome = method(work, *arguments, **named)
+            if outcome is not False and not _is_of_c10d_or_ours(sys._getframe(1)):
                 awaited[id(work)] = work
-            return method(work, *arguments, **named)
+            return outcome
 
         return use
 

@@ -196,7 +196,7 @@ def _record_asynchronous() -> Iterator[list[str]]:
     names: list[str] = []
 
     def note(record: Record, caller: FrameType | None, _: object) -> None:
-        if handles.is_users_asynchronous_call(caller):
+        if handles.is_users_asynchronous_call(caller, record.device):
             names.append(_plain_name(record.name))
 
     with events.operation.intercept(note):

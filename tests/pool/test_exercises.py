@@ -50,6 +50,11 @@ def test_only_one_rank_speaks_and_the_generator_is_left_alone(session):
             " last.wait(), last.wait(), x)[-1], cases, sum",
             "began 1 all_reduce and 1 barrier without blocking, and waited for 1",
         ),
+        "a batch's handles do not pay for another": (
+            "lambda x: [each.wait() for each in dist.batch_isend_irecv([dist.P2POp(dist.isend, x, (rank + 1) % 3),"
+            " dist.P2POp(dist.irecv, x.clone(), (rank - 1) % 3)])] and dist.barrier(async_op=True), cases, sum",
+            "and 1 barrier without blocking, and waited for 2",
+        ),
         "too large an output": (
             "lambda x: dist.all_gather_into_tensor(torch.empty(6), x), cases, lambda _: None, max_numbers=5",
             "its all_gather held 6 numbers.",

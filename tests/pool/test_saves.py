@@ -266,6 +266,9 @@ def test_a_trained_save_gives_way_only_to_its_own_run_or_to_overwrite(session, t
         ("model optimizer", "model.module[0].reset_parameters()"),
         ("model optimizer", "model.load_state_dict(twin.state_dict() | {'module.0.bias': ones(8)})"),
         ("model", "for p in model.parameters(): p.data.normal_()\nstep(model, optimizer, 0)"),
+        ("model optimizer", "model.module[-1].bias.data.zero_()"),
+        ("model", "model.module[-1] = nn.Linear(8, 4)"),
+        ("model optimizer", "step(twin, twin_optimizer, 0)\nmodel.module[0].reset_parameters()"),
         ("by_hand", "by_hand = torch.zeros(3)"),
         ("model optimizer best", "best = None"),
     ],
@@ -295,6 +298,17 @@ def test_what_a_run_does_to_its_own_weights_is_no_new_start(session, tmp_path, n
         assert "may not continue it" not in session.save(*names.split(), to=tmp_path)
         session.run(cell)
     assert len(saves(tmp_path)) == 2
+
+
+def test_weights_that_are_swapped_and_swapped_back_or_recovered_are_no_new_start(session, tmp_path):
+    session.run(faults.DDP_MODEL)
+    session.save("model", "optimizer", to=tmp_path)
+    session.run("old = copy.deepcopy(model.state_dict())\nmodel.module[0].reset_parameters()")
+    session.run("model.load_state_dict(old)")
+    failure_of(session, "model(batch(0)).sum().backward()\n1 / rank\noptimizer.step()")
+    session.run("'a look at what went wrong'")
+    assert "Copied" in session.recover()
+    assert "may not continue it" not in session.save("model", "optimizer", to=tmp_path)
 
 
 def test_periodic_saves_after_a_reset_of_shards_keep_the_trained_save(session, tmp_path):

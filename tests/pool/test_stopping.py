@@ -150,6 +150,12 @@ def test_a_stop_does_not_leave_autocast_with_the_old_weights_in_its_cache(sessio
     session.run("assert (output(1), output(2), torch.is_autocast_enabled('cpu')) == (1, 2, False)")
 
 
+def test_a_generator_in_the_traceback_does_not_keep_autocast_open(session):
+    session.run(STOPPED_AUTOCAST + "def outputs():\n    with torch.autocast('cpu'): yield layer(torch.ones(1))")
+    failure_of(session, "def evaluate():\n    each = outputs()\n    for _ in each: 1 / 0\nevaluate()")
+    session.run("assert (output(1), output(2), torch.is_autocast_enabled('cpu')) == (1, 2, False)")
+
+
 def test_a_context_manager_that_never_returns_is_stopped_all_the_same(session):
     session.run(STOPPED_AUTOCAST)
     cell = "class Waits(Stopped):\n    def __enter__(self):\n        signal.raise_signal(signal.SIGINT)\n"

@@ -6,8 +6,6 @@ A run that is started over in place is told by `overwrites.py`.
 
 from __future__ import annotations
 
-import contextlib
-import math
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +22,6 @@ from nbdist._training.saves.slots import Slot
 from nbdist._training.steps import Steps
 
 _SAVES_REMEMBERED = 256
-_PARAMETERS_WATCHED = 8
 
 
 @dataclass
@@ -35,8 +32,8 @@ class Origin:
     variables: frozenset[str]
     parameters: Mapping[str, weakref.ref[Any]]
     """One parameter of each variable that was being trained."""
-    watched: Mapping[int, Watched]
-    """A few parameters of each of those variables, by their ids."""
+    watched: Mapping[str, Watched]
+    """All parameters of each of those variables."""
     carriers: Mapping[str, weakref.ref[Any]]
     """Each optimizer. In a save without trained parameters, an object or a tensor of each variable that has one."""
     with_tensors: frozenset[str]
@@ -52,11 +49,16 @@ class Lineage:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._origins: dict[Path, Origin] = {}
-        self._overwrites = Overwrites(steps)
+        self._overwrites = Overwrites()
 
-    def following_a_cell(self) -> contextlib.AbstractContextManager[None]:
+    def begin_cell(self) -> None:
         current = (origin for origin in self._origins.values() if origin.is_current)
-        return self._overwrites.watching({key: each for origin in current for key, each in origin.watched.items()})
+        self._overwrites.begin_cell({each for origin in current for each in origin.watched.values()})
+
+    def before_recovery(self) -> None:
+        """Its copies overwrite weights, and yet the run goes on."""
+        self._note_overwrites()
+        self._overwrites.forget()
 
     def note(
         self, save: Path, variables: Sequence[Slot], state: TrainingState, is_trained: bool, is_current: bool
@@ -67,10 +69,9 @@ class Lineage:
         trained = {name: first for name, first in firsts.items() if id(first) in optimized}
         carriers = {slot.name: _carrier(slot) for slot in variables if slot.kind == slots.OPTIMIZER or not trained}
         watched = {
-            id(parameter): Watched(weakref.ref(parameter), has_optimizer=bool(trained))
+            slot.name: Watched.of(slot.trainable_tensors(), has_optimizer=bool(trained))
             for slot in variables
             if slot.name in (trained or firsts)
-            for parameter in _a_few_of(slot.trainable_tensors())
         }
         self._note_overwrites()
         self._origins.pop(save, None)
@@ -109,17 +110,19 @@ class Lineage:
         """Name the saves in the same folder that a new save continues.
 
         From one cell to the next that takes the same optimizers too, no counter that has gone back, and no weights
-        that were overwritten. A doubt costs only the room for one more save.
+        that were replaced or overwritten. A doubt costs only the room for one more save.
         """
         self._note_overwrites()
         carriers = {slot.name: _carrier(slot) for slot in present}
         counters = _counters(present)
+        held = {slot.name: set(map(id, slot.trainable_tensors())) for slot in present}
         parents = []
         for origin in self.related(present):
             is_same_cell = stamp_of(origin.save.name) == stamp_of(new.name)
             is_carried_on = (
                 all(carriers.get(name) is each() for name, each in origin.carriers.items())
                 and all(carriers.get(name) is not None for name in origin.with_tensors)
+                and all(each.ids <= held.get(name, each.ids) for name, each in origin.watched.items())
                 and all(counters.get(name, count) >= count for name, count in origin.counters.items())
             )
             if origin.is_current and origin.save.parent == new.parent and (is_same_cell or is_carried_on):
@@ -137,13 +140,8 @@ class Lineage:
     def _note_overwrites(self) -> None:
         overwritten = self._overwrites.take()
         for origin in self._origins.values():
-            if not overwritten.isdisjoint(origin.watched):
+            if not overwritten.isdisjoint(origin.watched.values()):
                 origin.is_current = False
-
-
-def _a_few_of(parameters: Sequence[Any]) -> Sequence[Any]:
-    stride = math.ceil(len(parameters) / _PARAMETERS_WATCHED) | 1  # an odd one meets both weights and biases
-    return parameters[::stride]
 
 
 def _counters(variables: Sequence[Slot]) -> dict[str, int]:

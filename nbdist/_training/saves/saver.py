@@ -70,8 +70,13 @@ class Saver:
             mend = " Run %dist_recover first." if isinstance(error, StepsDiffer) else ""
             raise SaveError(f"nothing was saved: {error}. Any earlier save is kept.{mend}") from None
 
-    def following_a_cell(self) -> contextlib.AbstractContextManager[None]:
-        return self._lineage.following_a_cell()
+    def begin_cell(self) -> None:
+        with log.swallowing("sample the saved weights"):  # as when the GPU is lost
+            self._lineage.begin_cell()
+
+    def before_recovery(self) -> None:
+        with log.swallowing("compare the saved weights"):
+            self._lineage.before_recovery()
 
     @contextlib.contextmanager
     def periodically(self, order: SaveOrder | None, notice: Callable[[str], None]) -> Iterator[None]:
