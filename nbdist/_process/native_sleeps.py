@@ -1,4 +1,4 @@
-"""Tells whether a signal would cut a thread's sleep short.
+"""Tells whether a thread sleeps in a system call, and whether a signal would cut that short.
 
 C's sleep(), usleep() and nanosleep() return early once any handler has run, even one that was installed with
 SA_RESTART. Python's own sleep has a deadline, and goes on. Only Linux shows which call a thread is in.
@@ -23,6 +23,15 @@ _SYSTEM_CALLS = {"x86_64": _SystemCalls(35, 230, 219), "aarch64": _SystemCalls(1
 _TIMER_ABSTIME = 1
 _TIMESPEC = struct.Struct("ll")
 _SECONDS_OF_A_POLLING_LOOP = 0.01  # such a loop is nearly always asleep, and loses nothing by an early turn
+
+
+def is_at_work(pid: int, thread: int) -> bool:
+    """Whether the thread is in the middle of its work: running, or waiting for a core or for a page of memory."""
+    try:
+        call = Path(f"/proc/{pid}/task/{thread}/syscall").read_text()
+    except OSError:
+        return False
+    return call.startswith(("running", "-1"))
 
 
 def would_be_cut_short(pid: int, thread: int) -> bool:

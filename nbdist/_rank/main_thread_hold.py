@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
 import time
 import traceback
@@ -21,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from nbdist._errors import OptionError
 from nbdist._guard.backends.nccl import host_waits, reads
 from nbdist._guard.guard import Guard
-from nbdist._process import stack_copies
+from nbdist._process import native_sleeps, stack_copies
 from nbdist._process.background import BackgroundCall
 from nbdist._process.frames import is_user_file
 from nbdist._process.threads import main_thread_id
@@ -112,7 +113,12 @@ class MainThreadHold:
         return bool(gpu.waits() or reads.behind_a_kernel(gpu, [self._main]))
 
     def _is_computing(self, waited: float) -> bool:
-        """Whether the main thread has used the CPU of late. An operator under way may yet draw random numbers."""
+        """Whether the main thread has used the CPU of late. An operator under way may yet draw random numbers.
+
+        On a busy machine it may also be in such an operator and get no CPU time at all.
+        """
+        if native_sleeps.is_at_work(os.getpid(), thread=os.getpid()):
+            return True
         if not hasattr(time, "pthread_getcpuclockid"):  # as on macOS
             return False
         seconds = time.clock_gettime(time.pthread_getcpuclockid(self._main))

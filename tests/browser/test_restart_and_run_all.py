@@ -34,7 +34,8 @@ def test_restart_and_run_all_keeps_the_training_and_its_model(browser, tmp_path)
             lab.finish(waiting)
             lab.command("notebook:run-all-cells")
             expect(set_up).to_contain_text("Its last cell, In[3], finished")
-            expect(waiting.locator(".jp-InputPrompt")).to_have_text("[ ]:")
+            # The kernel drops only the requests that have reached it, so on a busy machine the last cell may run.
+            expect(waiting.locator(".jp-InputPrompt")).not_to_have_text("[*]:")
             with nbdist.attach("lab", quiet=True) as session:
                 assert session.pull("model") == ["trained", "trained"]
         finally:
