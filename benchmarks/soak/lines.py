@@ -26,6 +26,8 @@ def traced_step(stop_at=None):
         trainer.train(1)
     finally:
         sys.settrace(None)
+    if stop_at and stop_at not in lines:  # a few lines run only in some steps
+        signal.raise_signal(signal.SIGINT)
     return list(lines)
 """
 NEW_TRAINER = "trainer = Trainer('amp')\ntrainer.train(2)"

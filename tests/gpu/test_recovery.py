@@ -64,12 +64,13 @@ def test_a_difference_that_was_mended_does_not_cost_a_new_rank_its_model(pair):
     recovering.assert_trains_on(pair)
 
 
-def test_an_optimizer_is_not_lost_for_what_its_name_held_before_the_gpu_was_busy(nccl_pool):
+@pytest.mark.parametrize("value", ["rank", "1"], ids=["other weights", "equal weights"])
+def test_an_optimizer_is_not_lost_for_what_its_name_held_before_the_gpu_was_busy(nccl_pool, value):
     session = nccl_pool(4)
     session.run(PRELUDE)
     session.run(
-        "own = torch.nn.Parameter(ones(1) * rank)\noptimizer = torch.optim.Adam([own])\n"
-        "own.square().backward()\noptimizer.step()\ntorch.cuda.synchronize()"
+        f"own = torch.nn.Parameter(ones(1) * {value})\noptimizer = torch.optim.Adam([own], lr=0.0)\n"
+        "(own * rank).backward()\noptimizer.step()\ntorch.cuda.synchronize()"
     )
     session.run(
         "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))\n"

@@ -150,8 +150,6 @@ class Choice:
         if standing is Standing.MENDED or (Standing.MENDED in standings and not part.may_be_sharded):
             return ""
         sightings = self._sightings.get(id(part.holder), [])
-        if standing is Standing.AGREED and id(part.holder) in self._managed and not part.may_be_sharded:
-            sightings = _without_predecessors(sightings)
         for reading, wanted in sightings:
             differences = wanted.apart if id(part.holder) in self._managed else wanted.varied
             # The parameters are judged as weights, but a shard may also consist in which of them an optimizer has.
@@ -237,24 +235,6 @@ def _is_contradicted(differing: _Sighting, sightings: Sequence[_Sighting]) -> bo
             if was_read_together or path not in differing.wanted.apart:
                 return True
     return False
-
-
-def _without_predecessors(sightings: Sequence[_Sighting]) -> list[_Sighting]:
-    """Leave out the comparisons that were of an earlier optimizer with the same name as this one of a DDP model.
-
-    A comparison stands until the ranks read the path again, which a busy GPU can put off. DDP keeps its parameters
-    equal, so one in which they differed was of other parameters.
-    """
-    earlier = [
-        (wanted, reading.path.removesuffix(tokens.PARAMETERS) + _BY_POSITION)
-        for reading, wanted in sightings
-        if reading.path.endswith(tokens.PARAMETERS) and reading.path in wanted.apart
-    ]
-    return [
-        each
-        for each in sightings
-        if not any(each.wanted is wanted and each.reading.path.startswith(start) for wanted, start in earlier)
-    ]
 
 
 def _is_trained(reading: Reading) -> bool:

@@ -7,13 +7,14 @@ cost near 10 ms a cell. In a recovery the survivors are also compared with each 
 from __future__ import annotations
 
 import re
+import weakref
 import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
-from nbdist._protocol.recovering import NOT_READ, PROCESS, Sketch
+from nbdist._protocol.recovering import NOT_READ, PROCESS, UNSEEN, Sketch
 from nbdist._training.recovery import process, tokens
 from nbdist._training.steps import Steps
 
@@ -35,6 +36,8 @@ class Sketcher:
         self._read_in: dict[str, int] = {}
         """The cell after which each variable was last read."""
         self._sent: dict[str, int] = {}
+        self._steppers: dict[str, dict[str, weakref.ref[Any]]] = {}
+        """By variable and path, the optimizer, scheduler or scaler that was last read there."""
 
     def count_as_built_in(self, variables: Mapping[str, Any]) -> None:
         """Say which variables are the shell's own, for a rank whose script had begun before this was made."""
@@ -65,6 +68,7 @@ class Sketcher:
             self._sent.pop(name, None)
             self._costs.pop(name, None)
             self._read_in.pop(name, None)
+            self._steppers.pop(name, None)
         self._ids = {name: id(value) for name, value in variables.items()}
         for name, each in sketches.items():
             summary = hash(tuple(each.items()))
@@ -79,7 +83,19 @@ class Sketcher:
             self._costs.pop(name, None)
         else:
             self._costs[name] = sum(_cost_of(reading.value) for reading in readings)
-        return {reading.path: reading.token for reading in readings}
+        return {reading.path: reading.token for reading in readings if not self._is_unread_successor(name, reading)}
+
+    def _is_unread_successor(self, name: str, reading: tokens.Reading) -> bool:
+        """Whether a new optimizer, scheduler or scaler has taken this place, and cannot be read yet.
+
+        A comparison stands for as long as its path is unseen. Leaving the path out ends that of the predecessor.
+        """
+        if not issubclass(type(reading.value), tokens.STEPPERS):
+            return False
+        last_read = self._steppers.setdefault(name, {})
+        if reading.token != UNSEEN:
+            last_read[reading.path] = weakref.ref(reading.value)
+        return reading.path in last_read and last_read[reading.path]() is not reading.value
 
     def _waiting(self, cell: int) -> set[str]:
         """Choose the variables that are not read after this cell.
