@@ -28,7 +28,7 @@ _SECONDS_OF_A_POLLING_LOOP = 0.01  # such a loop is nearly always asleep, and lo
 def is_at_work(pid: int, thread: int) -> bool:
     """Whether the thread is in the middle of its work: running, or waiting for a core or for a page of memory."""
     try:
-        call = Path(f"/proc/{pid}/task/{thread}/syscall").read_text()
+        call = _system_call(pid, thread)
     except OSError:
         return False
     return call.startswith(("running", "-1"))
@@ -40,7 +40,7 @@ def would_be_cut_short(pid: int, thread: int) -> bool:
     if calls is None:
         return False
     try:
-        number, *arguments = [int(word, 0) for word in Path(f"/proc/{pid}/task/{thread}/syscall").read_text().split()]
+        number, *arguments = [int(word, 0) for word in _system_call(pid, thread).split()]
         if number == calls.nanosleep:
             return _seconds_at(pid, arguments[0]) > _SECONDS_OF_A_POLLING_LOOP
         if number == calls.clock_nanosleep and not arguments[1] & _TIMER_ABSTIME:
@@ -48,6 +48,10 @@ def would_be_cut_short(pid: int, thread: int) -> bool:
     except (OSError, ValueError, struct.error):  # it is running, or has ended, or may not be looked at
         return False
     return number == calls.restart_syscall
+
+
+def _system_call(pid: int, thread: int) -> str:
+    return Path(f"/proc/{pid}/task/{thread}/syscall").read_text()
 
 
 def _seconds_at(pid: int, address: int) -> float:

@@ -18,7 +18,7 @@ from nbdist._guard.backends.nccl.evidence import Evidence
 from nbdist._guard.guard import Guard
 from nbdist._process import borrowed_frames, stack_copies
 from nbdist._process.background import POLL_SECONDS, BackgroundCall
-from nbdist._process.frames import stack_of
+from nbdist._process.frames import stack_of, walk
 from nbdist._protocol import hosts
 from nbdist._protocol.facts import Failure, Frame, Snapshot, TensorInfo, Timeline
 from nbdist._protocol.requests import Code, Hold, ListTensors, Observe, Resume, RunCell
@@ -270,7 +270,7 @@ class Cells:
         return self._steps.safe_points.hold(request.limits, blocked=self._task is not None and not self.snapshot().free)
 
     def _on_sigint(self, number: int, frame: FrameType | None) -> None:
-        stack = [entry for entry, _ in traceback.walk_stack(frame)] if frame else []
+        stack = walk(frame)
         codes = [entry.f_code for entry in stack]
         if Cells._on_unraisable.__code__ in codes and self._stop_cell == self.cell:
             self._interrupt_again()
