@@ -25,8 +25,11 @@ class Allowance(enum.Enum):
     """For so long the supervisor of `nbdist run` may take to end its ranks itself."""
 
     def write(self, scratch: Path, seconds: float) -> None:
-        with contextlib.suppress(OSError):  # on a full disk the keeper allows no time
-            (scratch / self.value).write_text(str(seconds))
+        """Replace the file whole. The keeper may be reading it, and would end the host at once if it were empty."""
+        draft = scratch / f"{self.value}.draft"
+        with contextlib.suppress(OSError):  # on a full disk the keeper goes by the earlier time, or allows none
+            draft.write_text(str(seconds))
+            draft.replace(scratch / self.value)
 
     def read(self, scratch: Path) -> float | None:
         with contextlib.suppress(OSError, ValueError):

@@ -26,7 +26,7 @@ from nbdist._launch import logout, logs
 from nbdist._launch.interpreter import own_command
 from nbdist._launch.links import Links
 from nbdist._launch.listing import Listing
-from nbdist._machine.temporary import SECONDS_BETWEEN_REFRESHES, FolderInUse
+from nbdist._machine.temporary import FolderInUse
 from nbdist._protocol import hosts
 from nbdist._protocol import launcher as protocol
 from nbdist._protocol.facts import Death, describe_exit
@@ -39,6 +39,7 @@ _SECONDS_OF_SILENCE = 10
 _SILENCES_UNTIL_IT_IS_REPLACED = 3  # one alone may be a suspension of the whole machine
 _MAX_FAILED_STARTS = 5
 _SECONDS_TO_END_AFTER_HANDLERS = 10.0
+_SECONDS_BETWEEN_WAKINGS = 1.0  # if a signal reaches another thread, its handler waits until the main one wakes
 
 _log = logging.getLogger(__name__)
 
@@ -101,7 +102,7 @@ class Launcher:
     def _await_ending(self) -> str:
         while True:
             try:
-                ending = self._endings.get(timeout=SECONDS_BETWEEN_REFRESHES / 10)
+                ending = self._endings.get(timeout=_SECONDS_BETWEEN_WAKINGS)
             except queue.Empty:
                 self._folder_in_use.refresh()
                 continue
