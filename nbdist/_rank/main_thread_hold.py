@@ -50,6 +50,7 @@ class MainThreadHold:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._main = main_thread_id()
+        self._is_wanted = False
         self._has_arrived = False
         self._cpu_seconds = 0.0
         self._last_computed = 0.0
@@ -60,16 +61,23 @@ class MainThreadHold:
     def held(self) -> Iterator[None]:
         """Stop the main thread before its next bytecode. One that stays in a native call stops when that returns."""
         with self._released:
-            main_thread.call_soon(self._hold)
-            began = time.monotonic()
-            while not self._is_still(time.monotonic() - began):
-                if time.monotonic() - began > _SECONDS_FOR_A_BACKWARD_PASS:
-                    raise OptionError(
-                        "its tensors are changing, in a long backward pass, operator or watch. "
-                        "Try again, or use %dist_pause"
-                    )
-                time.sleep(0.001)
-            yield
+            try:
+                self._is_wanted = True
+                main_thread.call_soon(self._hold)
+                self._await_stillness()
+                yield
+            finally:
+                self._is_wanted = False
+
+    def _await_stillness(self) -> None:
+        began = time.monotonic()
+        while not self._is_still(time.monotonic() - began):
+            if time.monotonic() - began > _SECONDS_FOR_A_BACKWARD_PASS:
+                raise OptionError(
+                    "its tensors are changing, in a long backward pass, operator or watch. "
+                    "Try again, or use %dist_pause"
+                )
+            time.sleep(0.001)
 
     def allocator_is_free(self) -> bool:
         """Whether torch's count of a GPU's memory can be read. torch waits for its lock with the GIL held.
@@ -87,8 +95,13 @@ class MainThreadHold:
         return not gpu.busy or (self._main in gpu.waits() and "empty_cache" not in functions)
 
     def _hold(self, frame: FrameType) -> None:
-        self._has_arrived = True
-        self._released.acquire(timeout=_MAX_SECONDS_HELD)
+        """Wait until the look has been undone. If the run went on before that, the undoing would set it back."""
+        try:
+            self._has_arrived = True
+            self._released.acquire()
+        finally:
+            if self._is_wanted:  # the stop button has ended the wait. A second press acts at once
+                self._released.acquire()
 
     def _is_still(self, waited: float) -> bool:
         """Whether the main thread is held, or in a native call that sleeps or waits for the GPU or for a peer."""
@@ -140,7 +153,6 @@ def look_beside_the_cell(
     guard: Guard, seconds: float, main_thread_hold: MainThreadHold | None = None
 ) -> Iterator[Look]:
     """A look from another thread. It holds the main thread from the first tensor or object that the expression uses."""
-    seconds = min(seconds, _MAX_SECONDS_HELD - 1)  # so that the look is undone before the main thread gives up waiting
     with contextlib.ExitStack() as stack:
         holding = stack.enter_context(contextlib.ExitStack())
 
@@ -150,12 +162,15 @@ def look_beside_the_cell(
                 raise OptionError("another peek is still under way. Try again")
             holding.callback(_one_look_at_a_time.release)
             holding.enter_context((main_thread_hold or MainThreadHold(guard)).held())
-            BackgroundCall(give_up_if_blocked)
+            BackgroundCall(give_up_if_overdue)
 
-        def give_up_if_blocked() -> None:
-            while not has_ended.wait(seconds + _SECONDS_TO_END):
-                if look.abandon():
-                    holding.close()
+        def give_up_if_overdue() -> None:
+            began = time.monotonic()
+            while not has_ended.wait(_SECONDS_TO_END):
+                allowed = seconds + _SECONDS_TO_END if look.is_evaluating else _MAX_SECONDS_HELD
+                if time.monotonic() - began > allowed:
+                    with holding:
+                        look.abandon()
                     return
 
         has_ended = threading.Event()

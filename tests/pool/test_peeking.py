@@ -108,6 +108,38 @@ def blocked():
     assert session.peek("model.training") == [True, True]
 
 
+SLOW_TO_READ = """
+import queue, threading
+from nbdist._rank import main_thread_hold
+main_thread_hold._MAX_SECONDS_HELD = 0.3
+readers, has_moved_on = queue.SimpleQueue(), threading.Lock()
+has_moved_on.acquire()
+class Slow:
+    def __reduce__(self):
+        readers.put(threading.current_thread())
+        has_moved_on.acquire()
+        return int, ()
+torch.manual_seed(0)
+ready = True
+reader = readers.get()
+drawn = [torch.rand(1).item()]
+has_moved_on.release()
+reader.join()
+drawn.append(torch.rand(1).item())
+torch.manual_seed(0)
+assert drawn == [torch.rand(1).item(), torch.rand(1).item()]
+"""
+
+
+def test_a_peek_whose_value_is_slow_to_read_never_sets_the_run_back(pool):
+    session = pool(1)
+    session.submit(SLOW_TO_READ, timeout=PATIENCE)
+    wait_until(lambda: session.ranks_that_define("ready") == [0])
+    with pytest.raises(nbdist.RankError, match=r"given up|no answer"):
+        session.peek("torch.rand(1), Slow()")
+    session.wait()
+
+
 def test_a_curve_has_each_ranks_true_values(warm_pool):
     check_curves(warm_pool(2))
 

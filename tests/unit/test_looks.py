@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import sys
+import threading
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from nbdist._training.looks.look import Look
 from nbdist._training.looks.roots import roots_of
 from nbdist._training.pausing import paused_run
 from nbdist._training.pausing.setting_aside import set_aside
-from support import looked_at
+from support import PATIENCE, looked_at, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -252,3 +254,35 @@ def test_the_pauses_are_cut_out_of_a_timeline():
     whole = joined((stretch(0), stretch(50), stretch(100)))
     assert (whole.began, whole.ended, whole.dropped) == (96, 102, 3)
     assert [(span.wait_began, span.ended) for span in whole.spans] == [(97, 98), (99, 100), (101, 102)]
+
+
+def begin_beside(text, variables):
+    """Evaluate on a thread of its own, as a peek does. Also return a function that waits until it stays for good."""
+    look = Look(hold=lambda: None, seconds=PATIENCE)
+    thread = threading.Thread(target=look.evaluate, args=(Expression(text), variables), daemon=True)
+    thread.start()
+    return look, lambda: wait_until(lambda: sys._current_frames()[thread.ident].f_code.co_name == "wait")
+
+
+def test_an_operator_that_is_under_way_changes_nothing_once_its_look_is_abandoned():
+    result = torch.zeros(1500, 1500)
+    code = "def multiply():\n    torch.mm(factor, factor, out=result)\n    while True:\n        pass"
+    variables = run(code, {"torch": torch, "factor": torch.ones(1500, 1500), "result": result})
+    look, await_its_stay = begin_beside("multiply()", variables)
+    wait_until(lambda: result[0, 0] != 0)
+    look.abandon()
+    await_its_stay()
+    assert not result.any()
+
+
+def test_nor_does_the_rest_of_a_line_that_was_blocked():
+    variables = run("def blocked():\n    arrived.release(); seen['late'] = gate.acquire()", {"seen": {}})
+    variables["arrived"], variables["gate"] = arrived, gate = threading.Lock(), threading.Lock()
+    arrived.acquire()
+    gate.acquire()
+    look, await_its_stay = begin_beside("blocked()", variables)
+    assert arrived.acquire(timeout=PATIENCE)
+    look.abandon()
+    gate.release()
+    await_its_stay()
+    assert variables["seen"] == {}

@@ -18,7 +18,7 @@ from nbdist._errors import OptionError
 from nbdist._process.frames import PACKAGE
 from nbdist._process.scope import Expression
 from nbdist._protocol.requests import GIVEN_UP
-from nbdist._torch import compiler, stacks
+from nbdist._torch import compiler, dispatch_modes, stacks
 from nbdist._training import events, main_thread
 from nbdist._training.looks import holders, stand_ins
 from nbdist._training.looks.operators import BACKWARD, COMMUNICATES, TensorChanges
@@ -27,6 +27,7 @@ from nbdist._training.looks.roots import is_inert, roots_of
 from nbdist._training.looks.snapshot import Snapshot, keeping_shards
 
 _STEPS = "a step of an optimizer or scheduler would change the run. Use a cell, after %dist_pause if need be"
+_SECONDS_FOR_A_CHANGE_TO_END = 30.0  # one that takes longer may be waiting for the main thread
 
 _evaluating: set[int] = set()
 """The threads that are in an expression."""
@@ -46,6 +47,7 @@ class Look:
         self, may_communicate: bool = False, hold: Callable[[], None] | None = None, seconds: float = math.inf
     ) -> None:
         """Beside a running cell, `hold` is called before the first change, and must stop the main thread."""
+        self.is_evaluating = False
         self._may_communicate = may_communicate
         self._hold = hold
         self._deadline = time.monotonic() + seconds
@@ -53,9 +55,10 @@ class Look:
         self._snapshots: list[Snapshot] = []
         self._tensors: list[TensorChanges] = []
         self._has_random_state = False
-        self._is_running = False
         self._is_abandoned = False
         self._lock = threading.RLock()
+        self._changing = threading.Lock()
+        """Held during a change to the run that `abandon` must not overtake."""
 
     def __enter__(self) -> Look:
         return self
@@ -66,17 +69,17 @@ class Look:
         except KeyboardInterrupt:  # the stop button must not leave half of it undone
             self._put_back()
             raise
+        if self._is_abandoned:  # the run has gone on, so the block may have read a mixture of two steps
+            raise OptionError(GIVEN_UP)
 
-    def abandon(self) -> bool:
-        """From another thread: put the state back now, if the expression is blocked. It then never goes on.
+    def abandon(self) -> None:
+        """From another thread: put the state back now, so that the run can go on. The look then changes nothing more.
 
-        Returns whether it was. The caller's own use of a value, such as pickling it, is left to end.
+        The expression never goes on. The caller's own use of a value, such as pickling it, is left to end.
         """
-        with self._lock:
-            self._is_abandoned = self._is_running
-            if self._is_abandoned:
-                self._put_back()
-            return self._is_abandoned
+        self._is_abandoned = True
+        self._changing.acquire(timeout=_SECONDS_FOR_A_CHANGE_TO_END)
+        self._put_back()
 
     @property
     def has_changed_something(self) -> bool:
@@ -98,19 +101,23 @@ class Look:
             return self._run(expression, variables, is_traced=runs_code or self._deadline < math.inf)
 
     def _run(self, expression: Expression, variables: dict[str, Any], is_traced: bool) -> Any:
-        earlier = sys.gettrace()
+        earlier_trace = sys.gettrace()
+        earlier_profile = sys.getprofile()
         try:
-            self._is_running = True
+            self.is_evaluating = True
             if is_traced:
                 sys.settrace(self._trace)
+            if self._hold is not None:
+                sys.setprofile(self._profile)
             return eval(expression.code, variables)
         except _Stop as stop:
             reason = stop.args[0]
         finally:
+            if self._hold is not None:
+                sys.setprofile(earlier_profile)
             if is_traced:
-                sys.settrace(earlier)
-            with self._lock:
-                self._is_running = False
+                sys.settrace(earlier_trace)
+            self.is_evaluating = False
             self._stay_if_abandoned()
         raise OptionError(reason)
 
@@ -131,14 +138,15 @@ class Look:
     def _stay_if_abandoned(self) -> None:
         """Block for good if the run has gone on, since not even the user's `finally` blocks may run then."""
         if self._is_abandoned:
+            with contextlib.suppress(RuntimeError):  # it was not held
+                self._changing.release()
             threading.Event().wait()
 
     def _keep(self, snapshot: Snapshot) -> None:
-        with self._lock:
-            if not self._is_abandoned:
-                self._snapshots.append(snapshot)
-                self._undo.append(snapshot.put_back)
-        self._stay_if_abandoned()
+        with self._changing:
+            self._stay_if_abandoned()
+            self._snapshots.append(snapshot)
+            self._undo.append(snapshot.put_back)
 
     def _keep_random_state(self) -> None:
         if not self._has_random_state:
@@ -160,11 +168,13 @@ class Look:
             self._undo.append(shards.close)
             shards.enter_context(keeping_shards(found.modules()))
         with contextlib.ExitStack() as stack:
-            self._undo.append(stack.close)  # in case the expression never ends
-            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-            # Compiled kernels pass no operator, and each new graph would count against torch's limit.
-            stack.enter_context(compiler.forcing_eager())
-            stack.enter_context(stand_ins.standing_in(found, snapshot))
+            with self._changing:
+                self._stay_if_abandoned()
+                self._undo.append(stack.close)  # in case the expression never ends
+                stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+                # Compiled kernels pass no operator, and each new graph would count against torch's limit.
+                stack.enter_context(compiler.forcing_eager())
+                stack.enter_context(stand_ins.standing_in(found, snapshot))
             if has_iterators and _has_iterators(roots_of(expression, variables)):  # as in a tuple
                 raise OptionError(stand_ins.USES_AN_ITERATOR)
             yield
@@ -182,8 +192,17 @@ class Look:
             # Inside the loop's autocast, the run would otherwise reuse the weights that the expression has cast.
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
-            stack.enter_context(changes.following())
+            stack.enter_context(changes.following(self._run_operator))
             yield
+
+    def _run_operator(self, operator: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        """An operator that only reads may wait for a GPU for good, so only the others delay `abandon`."""
+        may_change = dispatch_modes.draws_random_numbers(operator) or dispatch_modes.written_arguments(operator)
+        if self._hold is None or not may_change:
+            return operator(*arguments, **named)
+        with self._changing:
+            self._stay_if_abandoned()
+            return operator(*arguments, **named)
 
     def _before_operator(self, draws_random_numbers: bool) -> None:
         self._stay_if_abandoned()
@@ -192,6 +211,11 @@ class Look:
         if draws_random_numbers:
             self.hold_main_thread()
             self._keep_random_state()
+
+    def _profile(self, frame: FrameType, event: str, argument: object) -> None:
+        """Stay as soon as a blocked call returns. The rest of its line might change something."""
+        if self._is_abandoned and not frame.f_code.co_filename.startswith(PACKAGE):
+            self._stay_if_abandoned()
 
     def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
         file = frame.f_code.co_filename
