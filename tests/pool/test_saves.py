@@ -319,6 +319,62 @@ def test_periodic_saves_after_a_reset_of_shards_keep_the_trained_save(session, t
     assert saves(tmp_path)[0] == trained and len(saves(tmp_path)) == 3
 
 
+SWEEP = """
+def start(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 4))
+def reset(layer):
+    getattr(layer, "reset_parameters", int)()
+def average(model):
+    model.load_state_dict({name: 0.99 * weight for name, weight in model.state_dict().items()})
+def evaluate(model):
+    trained = copy.deepcopy(model.state_dict())
+    model.load_state_dict(initial)
+    model.load_state_dict(trained)
+del twin, twin_optimizer
+model = DDP(start(0))
+initial = copy.deepcopy(model.state_dict())
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+"""
+NEW_OPTIMIZER = "optimizer = torch.optim.SGD(model.parameters(), 0.01)"
+
+
+@pytest.mark.parametrize(
+    ("between_runs", "kept"),
+    [
+        ("model.apply(reset)", [5, 10, 14, 15]),
+        ("model.load_state_dict(initial)", [5, 10, 14, 15]),
+        (f"[p.data.normal_(0, 0.1) for p in model.parameters()]; {NEW_OPTIMIZER}", [5, 10, 14, 15]),
+        (NEW_OPTIMIZER, [14, 15]),
+        (f"average(model); {NEW_OPTIMIZER}", [14, 15]),
+        ("evaluate(model)", [14, 15]),
+    ],
+)
+def test_each_run_of_a_sweep_in_one_cell_keeps_its_last_save(session, tmp_path, between_runs, kept):
+    session.run(faults.DDP_MODEL + SWEEP)
+    session.save("model", "optimizer", to=tmp_path)
+    cell = f"""
+for run in range(3):
+    if run:
+        {between_runs}
+    for number in range(4):
+        step(model, optimizer, number)
+"""
+    session.run(cell, save_every=1)  # a run makes five saves, since the last is made again at the outer loop's end
+    assert [int(path.name.rpartition("-")[2]) for path in saves(tmp_path)] == kept
+
+
+def test_a_reset_after_a_cells_last_step_keeps_the_trained_save(session, tmp_path):
+    session.run(faults.DDP_MODEL + SWEEP)
+    session.save("model", "optimizer", to=tmp_path)
+    (trained,) = saves(tmp_path)
+    session.run("for number in range(3): step(model, optimizer, number)\nmodel.apply(reset)")
+    session.run("'another cell'")
+    for _ in range(3):
+        session.save("model", "optimizer", to=tmp_path)
+    assert saves(tmp_path)[0] == trained and len(saves(tmp_path)) == 3
+
+
 def test_a_restore_that_rounds_says_so_and_the_exact_save_stays(session, tmp_path):
     session.run("model = nn.Linear(2, 2)")
     session.save("model", to=tmp_path)

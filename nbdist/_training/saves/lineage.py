@@ -1,7 +1,7 @@
 """Remembers which saves the rank's present state descends from. Only those may give way to a new save.
 
 State is followed by the identity of its objects: training changes them in place, and a new run makes new ones.
-A run that is started over in place is told by `overwrites.py`.
+A run that is started over in place is told by `overwrites.py` between cells, and by `restarts.py` within one.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from nbdist._protocol.saves import stamp_of
 from nbdist._training.models.state import TrainingState
 from nbdist._training.saves import slots
 from nbdist._training.saves.overwrites import Overwrites, Watched
+from nbdist._training.saves.restarts import Restarts
 from nbdist._training.saves.slots import Slot
 from nbdist._training.steps import Steps
 
@@ -50,8 +51,13 @@ class Lineage:
         self._steps = steps
         self._origins: dict[Path, Origin] = {}
         self._overwrites = Overwrites()
+        self._restarts = Restarts()
+
+    def expect_saves(self) -> None:
+        self._restarts.follow()
 
     def begin_cell(self) -> None:
+        self._restarts.begin_cell()
         current = (origin for origin in self._origins.values() if origin.is_current)
         self._overwrites.begin_cell({each for origin in current for each in origin.watched.values()})
 
@@ -73,6 +79,7 @@ class Lineage:
             for slot in variables
             if slot.name in (trained or firsts)
         }
+        self.expect_saves()
         self._note_overwrites()
         self._origins.pop(save, None)
         self._origins[save] = Origin(
@@ -139,8 +146,9 @@ class Lineage:
 
     def _note_overwrites(self) -> None:
         overwritten = self._overwrites.take()
+        restarted = self._restarts.take()
         for origin in self._origins.values():
-            if not overwritten.isdisjoint(origin.watched.values()):
+            if any(each in overwritten or not restarted.isdisjoint(each.ids) for each in origin.watched.values()):
                 origin.is_current = False
 
 

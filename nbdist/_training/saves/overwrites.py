@@ -1,7 +1,7 @@
 """Notices that saved weights have been changed without training, as `reset_parameters()` does.
 
 They are sampled when a cell begins, and compared when they are next trained or saved. What the rest of a training cell
-does to them, such as clipping, is thus a part of training. Only a save waits for the GPU.
+does to them may be a part of training, as clipping is, and is left to `restarts.py`. Only a save waits for the GPU.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from nbdist._torch.cuda_streams import is_capturing
 from nbdist._torch.function_modes import hidden_from_modes
 from nbdist._torch.tensors import local_tensor
 from nbdist._training import events
@@ -89,7 +90,7 @@ class Overwrites:
     @hidden_from_modes
     def _compare(self, watched: Watched) -> None:
         earlier = self._samples.pop(watched)
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             return
         now = _sample(watched)
         if _sizes(earlier) != _sizes(now):
