@@ -61,8 +61,7 @@ class RankProcess:
         self._scratch = scratch
         self._dump_file = scratch / f"rank-{self.rank}.stack"
         self._signal_log = signal_log.path_of(scratch, self.rank)
-        self._dump_due: float | None = None
-        self._has_forced_dump = False
+        self._stack_request: stack_dumps.StackRequest | None = None
         self._for_cells = Capture(
             scratch / f"rank-{self.rank}.log",
             settings.output_budget,
@@ -118,7 +117,8 @@ class RankProcess:
     @property
     def deadline(self) -> float | None:
         kill_at = self.script.kill_at if self.script else None
-        return min(filter(None, (self._capture.deadline, self._dump_due, kill_at)), default=None)
+        stack_due = self._stack_request.due if self._stack_request else None
+        return min(filter(None, (self._capture.deadline, stack_due, kill_at)), default=None)
 
     def tick(self, now: float) -> None:
         if self.script:
@@ -126,19 +126,17 @@ class RankProcess:
         capture_due = self._capture.deadline
         if capture_due is not None and now >= capture_due:
             self._capture.flush()
-        if self._dump_due is not None and now >= self._dump_due:
-            self._dump_due = None
-            with contextlib.suppress(OSError):
-                self._read_dump(now)
+        if self._stack_request and now >= self._stack_request.due:
+            self._follow_request(self._stack_request, now)
 
-    def _read_dump(self, now: float) -> None:
-        _, stack = stack_dumps.split_dump(self._dump_file.read_text())
-        if stack or self._has_forced_dump:
-            self._tell(hosts.StackDump(self.rank, stack, trail_files.read(self._scratch, self.rank)))
-        else:
-            self._has_forced_dump = True
-            self._dump_due = now + stack_dumps.SECONDS_TO_ANSWER
-            stack_dumps.force_dump(self.pid)
+    def _follow_request(self, request: stack_dumps.StackRequest, now: float) -> None:
+        self._stack_request = None
+        with contextlib.suppress(OSError):
+            stack = request.poll(now)
+            if stack is None:
+                self._stack_request = request
+            else:
+                self._tell(hosts.StackDump(self.rank, stack, trail_files.read(self._scratch, self.rank)))
 
     def signal(self, number: int) -> None:
         """A script's children may get the signal too, as under torchrun. The pid cannot be reused until we reap it."""
@@ -148,12 +146,8 @@ class RankProcess:
             os.kill(self.pid, number)
 
     def dump_stack(self) -> None:
-        if self._dump_due is None:
-            with contextlib.suppress(OSError):
-                os.truncate(self._dump_file, 0)
-            stack_dumps.request_dump(self.pid)
-            self._has_forced_dump = False
-            self._dump_due = time.monotonic() + stack_dumps.SECONDS_TO_ANSWER
+        if self._stack_request is None:
+            self._stack_request = stack_dumps.StackRequest(self.pid, self._dump_file, time.monotonic())
 
     def usage(self, gpus: tuple[hosts.Gpu, ...], gpu_memory: dict[int, int]) -> hosts.RankUsage:
         process = psutil.Process(self.pid)

@@ -21,8 +21,8 @@ from nbdist._protocol.facts import Frame
 
 DUMP_SIGNAL = signal.SIGURG  # ignored by default, so harmless before a rank has registered its handler
 PROBE_SIGNAL = signal.SIGWINCH  # harmless if it is not handled, and a rank has no terminal that would send it
-SECONDS_TO_ANSWER = 0.1
 
+_SECONDS_TO_ANSWER = 0.1
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _PENDING_SIGNALS = re.compile(r"^ShdPnd:\s*(\w+)$", re.MULTILINE)
 _HEADER = re.compile(r"^(?:Stack|Current thread \S+|Thread \S+)[^\n]*\(most recent call first\):$", re.MULTILINE)
@@ -41,15 +41,33 @@ def answer_requests(descriptor: int) -> None:
     faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=False)  # walking another thread's frames can crash
 
 
-def request_dump(pid: int) -> None:
-    """Have the process write the stack of its main thread, if that is running Python code."""
-    _signal_unless_asleep(pid, PROBE_SIGNAL)
+class StackRequest:
+    """Asks a process to write the stack of its main thread to the file that it has passed to `answer_requests`."""
 
+    def __init__(self, pid: int, file: Path, now: float) -> None:
+        self.made_at = now
+        self.due = now + _SECONDS_TO_ANSWER
+        self._pid = pid
+        self._file = file
+        self._is_forced = False
+        with contextlib.suppress(OSError):  # it has not opened the file yet
+            os.truncate(file, 0)
+        _signal_unless_asleep(pid, PROBE_SIGNAL)
 
-def force_dump(pid: int) -> None:
-    """Have it write that from native code. Call this only when a request has had `SECONDS_TO_ANSWER` in vain."""
-    if not _has_yet_to_get_the_request(pid):
-        _signal_unless_asleep(pid, DUMP_SIGNAL)
+    def poll(self, now: float) -> tuple[Frame, ...] | None:
+        """Return the stack, which is empty if none came, or None if it may come until `due`."""
+        _, stack = split_dump(self._file.read_text(errors="replace"))
+        if stack:
+            return stack
+        if now < self.due:
+            return None
+        if self._is_forced:
+            return ()
+        self._is_forced = True
+        self.due = now + _SECONDS_TO_ANSWER
+        if not _has_yet_to_get_the_request(self._pid):
+            _signal_unless_asleep(self._pid, DUMP_SIGNAL)
+        return None
 
 
 def _signal_unless_asleep(pid: int, number: int) -> None:

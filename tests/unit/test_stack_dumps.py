@@ -26,8 +26,9 @@ def test_a_process_that_has_not_run_answers_the_request_itself(tmp_path):
             child.stdout.readline()
             child.send_signal(signal.SIGSTOP)
             wait_until(lambda: psutil.Process(child.pid).status() == psutil.STATUS_STOPPED)
-            stack_dumps.request_dump(child.pid)
-            stack_dumps.force_dump(child.pid)
+            request = stack_dumps.StackRequest(child.pid, dump, now=0.0)
+            assert request.poll(request.due) is None
+            assert request.poll(request.due) == ()
             child.send_signal(signal.SIGCONT)
             wait_until(lambda: "in <module>" in dump.read_text())
         finally:

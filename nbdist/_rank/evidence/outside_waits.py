@@ -19,7 +19,7 @@ from nbdist._guard import store_waits
 from nbdist._process import borrowed_frames, log, stack_copies
 from nbdist._process.frames import is_in, is_user_frame, walk
 from nbdist._process.local_variables import locals_of
-from nbdist._process.stack_dumps import SECONDS_TO_ANSWER, force_dump, request_dump, split_dump
+from nbdist._process.stack_dumps import StackRequest
 from nbdist._protocol.facts import Frame, OutsideWait
 from nbdist._torch import loaders, source_files
 
@@ -54,8 +54,7 @@ class OutsideWaits:
         self._wait: _Wait | None = None
         self._waiting_since = 0.0
         self._workers_stack: tuple[Frame, ...] = ()
-        self._asked_worker_at = 0.0
-        self._has_forced_worker = False
+        self._stack_request: StackRequest | None = None
 
     def look(self, top: FrameType | None) -> OutsideWait | None:
         """Return what the main thread waits for.
@@ -80,7 +79,7 @@ class OutsideWaits:
             self._wait = wait
             self._waiting_since = now
             self._workers_stack = ()
-            self._asked_worker_at = 0.0
+            self._stack_request = None
         if wait is None:
             return None
         if wait.worker is not None:
@@ -120,18 +119,12 @@ class OutsideWaits:
     def _follow_worker(self, pid: int, now: float) -> None:
         """Ask the DataLoader's worker to write its stack, and read what it has written since the last call."""
         with contextlib.suppress(OSError):  # it has ended
-            if self._asked_worker_at:
-                _, stack = split_dump(self._childrens_stacks.read_text())
+            if request := self._stack_request:
+                stack = request.poll(now)
                 self._workers_stack = stack or self._workers_stack
-                if not (stack or self._has_forced_worker) and now - self._asked_worker_at > SECONDS_TO_ANSWER:
-                    self._has_forced_worker = True
-                    force_dump(pid)
+                if stack is None or now - request.made_at < _SECONDS_BETWEEN_WORKERS_STACKS:
                     return
-            if now - self._asked_worker_at > _SECONDS_BETWEEN_WORKERS_STACKS:
-                self._asked_worker_at = now
-                self._has_forced_worker = False
-                self._childrens_stacks.write_text("")
-                request_dump(pid)
+            self._stack_request = StackRequest(pid, self._childrens_stacks, now)
 
 
 def _split_at_user(top: FrameType | None) -> tuple[list[FrameType], FrameType | None]:
