@@ -11,6 +11,7 @@ from typing import Any
 
 from nbdist._process.frames import PACKAGE, is_user_frame, walk
 from nbdist._process.local_variables import locals_of
+from nbdist._torch import patches
 from nbdist._torch.works import Work
 
 _C10D_FILES = ("distributed/distributed_c10d.py", "distributed/c10d_logger.py")
@@ -45,14 +46,10 @@ def collecting_awaited() -> Iterator[dict[int, Any]]:
 
         return use
 
-    methods = {name: vars(Work)[name] for name in _WAYS_TO_WAIT}
-    try:
-        for name in methods:
-            setattr(Work, name, noting(getattr(Work, name)))
+    with contextlib.ExitStack() as stack:
+        for name in _WAYS_TO_WAIT:
+            stack.enter_context(patches.temporary("exercises", Work, name, noting(getattr(Work, name))))
         yield awaited
-    finally:
-        for name, method in methods.items():
-            setattr(Work, name, method)
 
 
 def _is_of_c10d_or_ours(frame: FrameType) -> bool:

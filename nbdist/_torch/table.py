@@ -346,6 +346,18 @@ FEATURES = (
         ),
     ),
     Feature(
+        "exercises",
+        lost="An exercise cannot be checked",
+        is_promise=False,
+        patches=(
+            Patch(
+                "torch.distributed.Work",
+                "wait is_completed get_future",
+                "Only while an exercise is checked, since an answer that never waits may be right by luck",
+            ),
+        ),
+    ),
+    Feature(
         "calls of modules",
         lost="--check and a profile cannot name a module, and an evaluation in a pause may change the run",
         is_promise=True,
