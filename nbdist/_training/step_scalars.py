@@ -15,11 +15,9 @@ from nbdist._process.frames import is_in, is_user_frame, walk
 from nbdist._process.local_variables import locals_of, own_names
 
 _LOSS = "loss"
-_FRAMEWORKS_STEPS = (
-    ("transformers/trainer.py", "training_step"),
-    ("loops/optimization/automatic.py", "backward_fn"),  # Lightning's
-)
-"""Functions whose `loss` is one micro-batch's share of the step's loss, before any GradScaler has scaled it."""
+# In these functions, `loss` is one micro-batch's share of the step's loss, before any GradScaler has scaled it.
+_TRAINERS_STEP = ("transformers/trainer.py", "training_step")
+_LIGHTNINGS_STEP = ("loops/optimization/automatic.py", "backward_fn")
 
 
 class StepScalars:
@@ -29,11 +27,16 @@ class StepScalars:
         self._left_over = {name: id(namespace[name]) for name in names if name in namespace}
         """The variables of earlier cells that this one has not been seen to assign."""
         self._of_the_user: dict[str, Any] = {}
-        self._of_the_framework: dict[str, Any] = {}
+        self._sum_of_shares: Any = None
+        self._micro_batches = 0
+        self._planned_micro_batches: int | None = None
+        """Lightning divides each loss by this, even in an epoch's last step, which may have fewer."""
 
     def clear(self) -> None:
         self._of_the_user = {}
-        self._of_the_framework = {}
+        self._sum_of_shares = None
+        self._micro_batches = 0
+        self._planned_micro_batches = None
 
     def note_backward(self, frame: FrameType) -> None:
         """Keep the latest value of the user's own variables, and add up a framework's loss over its micro-batches."""
@@ -41,22 +44,36 @@ class StepScalars:
         for each in reversed(walk(frame)):
             if self._names.isdisjoint(own_names(each.f_code)):
                 continue
-            if any(is_in(each, file, function) for file, function in _FRAMEWORKS_STEPS):
-                self._add_to_the_loss(_scalars_in(each, self._names).get(_LOSS))
+            if is_in(each, *_TRAINERS_STEP):
+                self._add_to_the_loss(each)
+            elif is_in(each, *_LIGHTNINGS_STEP):
+                self._add_to_the_loss(each)
+                self._planned_micro_batches = locals_of(each, ["self"])["self"].trainer.accumulate_grad_batches
             elif is_user_frame(each):
                 of_the_user.update(_scalars_in(each, self._names))
         self._of_the_user = of_the_user
 
     def fill_in(self, variables: dict[str, Any], names: Collection[str], frame: FrameType | None) -> None:
         """Add the kept values of `names`, where the frame's `variables` have none or only an earlier cell's."""
-        for name, value in {**self._of_the_user, **self._of_the_framework}.items():
+        for name, value in {**self._of_the_user, **self._of_the_framework()}.items():
             if name in names and not self._is_current(name, variables, frame):
                 variables[name] = value
 
-    def _add_to_the_loss(self, share: Any) -> None:
+    def _add_to_the_loss(self, frame: FrameType) -> None:
+        share = _scalars_in(frame, self._names).get(_LOSS)
         if share is not None:
-            earlier = self._of_the_framework.get(_LOSS)
-            self._of_the_framework = {_LOSS: share if earlier is None else earlier + share}
+            self._sum_of_shares = share if self._sum_of_shares is None else self._sum_of_shares + share
+            self._micro_batches += 1
+
+    def _of_the_framework(self) -> dict[str, Any]:
+        loss = self._sum_of_shares
+        if loss is None:
+            return {}
+        planned = self._planned_micro_batches
+        done = self._micro_batches
+        if planned and done and planned != done:
+            loss = loss * (planned / done)
+        return {_LOSS: loss}
 
     def _is_current(self, name: str, variables: dict[str, Any], frame: FrameType | None) -> bool:
         if name not in variables:

@@ -189,6 +189,8 @@ assert seen == [(os.getpid(), rank, 2)] * 2, seen"""
     assert failure_of(fresh, "if rank == 0: fit()").report.blame == [1]
     curve = fresh.run("losses.clear()\nfit()", watch="loss").report.curves[0]
     assert curve.y == pytest.approx(fresh.pull("[each.item() for each in losses]", 0), rel=1e-4)
+    curve = fresh.run("losses.clear()\nfit(accumulate_grad_batches=3)", watch="loss").report.curves[0]
+    assert curve.y == pytest.approx([fresh.pull("(losses[0] + losses[1]).item() / 2", 0)], rel=1e-4)  # it has only two
     assert fresh.diff("model").entries == ()
 
     uneven = failure_of(fresh, "for fold in range(2): fit(8 + 2 * rank, use_distributed_sampler=False)")
