@@ -224,7 +224,7 @@ class Steps:
         calls = self._calls.stack
         innermost = calls[-1]
         if threading.get_ident() == self._main and not _any_has_begun(calls):
-            file, line = _users_line()
+            file, line = users_line()
             site: Site = (is_optimizer, file, line)
             self.safe_points.before_step(site)
             if is_optimizer:
@@ -282,7 +282,7 @@ def _closure_in(optimizer: Any, arguments: tuple[Any, ...], named: dict[str, Any
     return None
 
 
-def _users_line() -> tuple[str, int]:
+def users_line() -> tuple[str, int]:
     """Return the user's line that is stepping. A cell's file name is the same on every rank."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:

@@ -345,8 +345,10 @@ NEW_OPTIMIZER = "optimizer = torch.optim.SGD(model.parameters(), 0.01)"
         ("model.apply(reset)", [5, 10, 14, 15]),
         ("model.load_state_dict(initial)", [5, 10, 14, 15]),
         (f"[p.data.normal_(0, 0.1) for p in model.parameters()]; {NEW_OPTIMIZER}", [5, 10, 14, 15]),
+        (f"average(model); {NEW_OPTIMIZER}", [5, 10, 14, 15]),
+        (f"model.module[-1].reset_parameters(); {NEW_OPTIMIZER}", [5, 10, 14, 15]),
         (NEW_OPTIMIZER, [14, 15]),
-        (f"average(model); {NEW_OPTIMIZER}", [14, 15]),
+        ("average(model)", [14, 15]),
         ("evaluate(model)", [14, 15]),
     ],
 )
@@ -362,6 +364,37 @@ for run in range(3):
 """
     session.run(cell, save_every=1)  # a run makes five saves, since the last is made again at the outer loop's end
     assert [int(path.name.rpartition("-")[2]) for path in saves(tmp_path)] == kept
+
+
+def test_a_run_that_has_gone_to_nan_keeps_its_last_finite_save(session, tmp_path):
+    session.run(faults.DDP_MODEL + SWEEP + "done = 0")
+    session.save("model", "optimizer", "done", to=tmp_path)
+    cell = """
+for done in range(1, 9):
+    if done == 3: model.module[0].weight.data.fill_(torch.nan)
+    if done == 5: model.apply(reset)
+    step(model, optimizer, done)
+"""
+    session.run(cell, save_every=1)
+    session.restore("done", source=saves(tmp_path)[0])
+    assert session.pull("done") == [2, 2]
+
+
+@pytest.mark.parametrize(("steps", "every", "between"), [(2, 6, "average(model)"), (3, 3, "pass")])
+def test_rounds_with_an_optimizer_each_are_saved_as_one_loop(session, tmp_path, steps, every, between):
+    session.run(faults.DDP_MODEL + SWEEP + "done = 0")
+    session.save("model", "optimizer", "done", to=tmp_path)
+    cell = f"""
+for done in range(24):
+    if done % {steps} == 0:
+        {between}
+        {NEW_OPTIMIZER}
+    step(model, optimizer, done)
+"""
+    session.run(cell, save_every=every)
+    session.restore("done", source=saves(tmp_path)[-1])
+    assert session.pull("done") == [23, 23]
+    assert len(saves(tmp_path)) <= 3  # the last two, and the one from before the first round
 
 
 def test_a_reset_after_a_cells_last_step_keeps_the_trained_save(session, tmp_path):

@@ -53,8 +53,8 @@ class Lineage:
         self._overwrites = Overwrites()
         self._restarts = Restarts()
 
-    def expect_saves(self) -> None:
-        self._restarts.follow()
+    def expect_saves(self, every: int) -> None:
+        self._restarts.follow(every)
 
     def begin_cell(self) -> None:
         self._restarts.begin_cell()
@@ -79,7 +79,7 @@ class Lineage:
             for slot in variables
             if slot.name in (trained or firsts)
         }
-        self.expect_saves()
+        self._restarts.follow()
         self._note_overwrites()
         self._origins.pop(save, None)
         self._origins[save] = Origin(

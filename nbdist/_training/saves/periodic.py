@@ -6,9 +6,11 @@ If that turn proves to be an epoch's last, the save is made again at the end of 
 from __future__ import annotations
 
 import contextlib
+import copy
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -18,7 +20,18 @@ from nbdist._training import events
 from nbdist._training.pausing import tracer
 from nbdist._training.pausing.turn_end import TurnEnd
 from nbdist._training.saves.caveats import Place
-from nbdist._training.steps import Steps
+from nbdist._training.steps import Steps, users_line
+
+
+@dataclass
+class _Count:
+    """One optimizer's steps in the cell."""
+
+    unsaved: int = 0
+    """Those since it last called for a save. They may include steps of an optimizer whose place it has taken."""
+    own: int = 0
+    latest_step: int = 0
+    """The number of its latest step among those of all optimizers."""
 
 
 class Periodic:
@@ -39,8 +52,14 @@ class Periodic:
         self._save = save
         self._is_due = False
         self._has_read_variables = False
-        self._due_by = (0, 0)
-        """The id of the optimizer that made the latest save due, and its count of steps then."""
+        self._counts: dict[int, _Count] = {}
+        """By the optimizer's id."""
+        self._counts_by_line: dict[tuple[str, int], _Count] = {}
+        """For each of the user's lines, the count of the optimizer that has last begun to step there."""
+        self._due_by = _Count()
+        """The count that made the latest save due."""
+        self._due_at = _Count()
+        """A copy of it from that moment."""
         self._turn_end: TurnEnd | None = None
         self._tracing: Subscription | None = None
 
@@ -66,14 +85,15 @@ class Periodic:
             self._has_read_variables = False
             scope.drop_copies(frame)
         was_due = self._is_due
-        falls_due = self._falls_due(optimizer)
+        count = self._count_of(optimizer)
+        falls_due = self._count_a_step(count, number)
         self._is_due = was_due or falls_due
         if self._is_due:
             turn_end = TurnEnd(self._steps, frame, self._at_the_end_of_a_turn)
             if turn_end.has_a_loop:
                 self._follow(turn_end)
                 return
-        if id(optimizer) == self._due_by[0]:  # another optimizer's step, as a GAN's second, may be part of the turn
+        if count is self._due_by:  # another optimizer's step, as a GAN's second, may be part of the turn
             self._stop_following()
         if was_due and falls_due:  # there is no loop that can be traced, so the last save is still waiting
             self._make(Place(frame, is_in_mid_turn=True))
@@ -96,13 +116,30 @@ class Periodic:
         if self._turn_end and not self._turn_end.on_event(frame, event):
             self._stop_following()
 
-    def _falls_due(self, optimizer: Any) -> bool:
-        """Whether this step calls for a save. Optimizers that reach a count side by side call for only one."""
-        _, count = self._steps.history(optimizer).position
-        last_optimizer, last_count = self._due_by
-        if count % self._every or (count == last_count and id(optimizer) != last_optimizer):
+    def _count_of(self, optimizer: Any) -> _Count:
+        """A new optimizer takes over the unsaved steps of one that has trained on the same line."""
+        _, steps_in_cell = self._steps.history(optimizer).position
+        if steps_in_cell == 1 or id(optimizer) not in self._counts:
+            line = users_line()
+            earlier = self._counts_by_line.get(line)
+            has_trained = earlier and earlier.own > 1  # after one step, it may be the first of a list of optimizers
+            count = _Count(earlier.unsaved if earlier and has_trained else 0)
+            self._counts[id(optimizer)] = self._counts_by_line[line] = count
+        return self._counts[id(optimizer)]
+
+    def _count_a_step(self, count: _Count, number: int) -> bool:
+        """Return whether it calls for a save. Optimizers that reach a count side by side call for only one."""
+        is_beside_the_last = count.own + 1 == self._due_at.own and count.latest_step < self._due_at.latest_step
+        count.own += 1
+        count.unsaved += 1
+        count.latest_step = number
+        if count.own % self._every and count.unsaved < self._every:
             return False
-        self._due_by = (id(optimizer), count)
+        count.unsaved = 0
+        if is_beside_the_last:
+            return False
+        self._due_by = count
+        self._due_at = copy.copy(count)
         return True
 
     def _at_the_end_of_a_turn(self, frame: FrameType, head: int, goes_round_again: bool) -> None:

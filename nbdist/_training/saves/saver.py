@@ -102,7 +102,7 @@ class Saver:
 
         periodic = Periodic(order.every, self._steps, on_first_step, save)
         self._running[order.stamp] = None
-        self._lineage.expect_saves()
+        self._lineage.expect_saves(order.every)
         try:
             with preemption.outlasting_sigterm(self._scratch), periodic.saving():
                 yield
