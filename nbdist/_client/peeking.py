@@ -15,7 +15,8 @@ from nbdist._transport import namespaces, values
 _SECONDS_FOR_AN_EXPRESSION = 2.0
 _SECONDS_FOR_THE_REPLY = 0.5
 _SILENT = rq.Refusal(
-    f"there was no answer in {_SECONDS_FOR_AN_EXPRESSION:g} s, as when it blocks or the rank is stopped"
+    f"there was no answer in {_SECONDS_FOR_AN_EXPRESSION:g} s. The expression may be blocked or slow, or the rank "
+    "stopped. A running cell goes on"
 )
 
 Ask = Callable[[rq.Request, Sequence[int], float], dict[int, Any]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import signal
 import sys
@@ -20,7 +21,7 @@ from nbdist._process import borrowed_frames, stack_copies
 from nbdist._process.background import POLL_SECONDS, BackgroundCall
 from nbdist._process.frames import stack_of, walk
 from nbdist._protocol import hosts
-from nbdist._protocol.facts import Failure, Frame, Snapshot, TensorInfo, Timeline
+from nbdist._protocol.facts import Failure, Frame, OutsideWait, Snapshot, TensorInfo, Timeline
 from nbdist._protocol.requests import Code, Hold, ListTensors, Observe, Resume, RunCell
 from nbdist._protocol.scripts import Script
 from nbdist._protocol.training import Progress
@@ -267,6 +268,8 @@ class Cells:
         self._held_cell = request.cell
         if self._steps.cell != request.cell:
             return Progress()
+        if watcher := self.watcher:
+            watcher.end_if_overdue(is_stopping=True)
         return self._steps.safe_points.hold(request.limits, blocked=self._task is not None and not self.snapshot().free)
 
     def _on_sigint(self, number: int, frame: FrameType | None) -> None:
@@ -352,7 +355,7 @@ class Cells:
             network_failed=bool(queued) and self._guard.nccl_has_failed(),
             recent=recent,
             stack=self._stack(task, main),
-            outside_wait=self._outside_waits.look(main) if may_wait_outside else None,
+            outside_wait=self._outside_wait(main) if may_wait_outside else None,
             prompt=self._uplink.prompt,
             broken=self._guard.broken or journal.ends_in_void,
             half_reduced=self._half_reduced,
@@ -365,6 +368,13 @@ class Cells:
             is_pausing=self.is_pausing,
             is_paused=bool(self._paused_depth),
         )
+
+    def _outside_wait(self, main: FrameType | None) -> OutsideWait | None:
+        wait = self._outside_waits.look(main)
+        watcher = self.watcher
+        if wait and watcher and (expression := watcher.under_way):
+            return dataclasses.replace(wait, what=f"{wait.what}, in `--watch {expression}`")
+        return wait
 
     def _stack(self, task: asyncio.Task[Any] | None, main: FrameType | None) -> tuple[Frame, ...]:
         """Return where the cell is: paused, running on the main thread, or waiting in an `await`."""

@@ -153,31 +153,52 @@ def look_beside_the_cell(
     guard: Guard, seconds: float, main_thread_hold: MainThreadHold | None = None
 ) -> Iterator[Look]:
     """A look from another thread. It holds the main thread from the first tensor or object that the expression uses."""
-    with contextlib.ExitStack() as stack:
-        holding = stack.enter_context(contextlib.ExitStack())
-
-        @functools.cache
-        def hold() -> None:
-            if not _one_look_at_a_time.acquire(timeout=seconds):
-                raise OptionError("another peek is still under way. Try again")
-            holding.callback(_one_look_at_a_time.release)
-            holding.enter_context((main_thread_hold or MainThreadHold(guard)).held())
-            BackgroundCall(give_up_if_overdue)
-
-        def give_up_if_overdue() -> None:
-            began = time.monotonic()
-            while not has_ended.wait(_SECONDS_TO_END):
-                allowed = seconds + _SECONDS_TO_END if look.is_evaluating else _MAX_SECONDS_HELD
-                if time.monotonic() - began > allowed:
-                    with holding:
-                        look.abandon()
-                    return
-
-        has_ended = threading.Event()
-        stack.callback(has_ended.set)
-        look = stack.enter_context(Look(hold=hold, seconds=seconds))
-        with _BeforeReading(guard, hold):
+    holder = _Holder(guard, seconds, main_thread_hold)
+    try:
+        with holder.look as look, _BeforeReading(guard, look.hold_main_thread):
             yield look
+    finally:
+        holder.release()
+
+
+class _Holder:
+    """Holds the main thread for a look, and suspends the look if that takes too long."""
+
+    def __init__(self, guard: Guard, seconds: float, first_hold: MainThreadHold | None) -> None:
+        self.look = Look(hold=self._hold, seconds=seconds)
+        self._guard = guard
+        self._seconds = seconds
+        self._next_hold = first_hold or MainThreadHold(guard)
+        self._holding: list[contextlib.ExitStack] = []
+        """The present hold, if any. Two threads may release it, and only one of them can pop it."""
+
+    def release(self) -> None:
+        with contextlib.suppress(IndexError):
+            self._holding.pop().close()
+
+    def _hold(self) -> None:
+        if self._holding:
+            return
+        main_thread_hold = self._next_hold
+        self._next_hold = MainThreadHold(self._guard)
+        with contextlib.ExitStack() as stack:
+            if not _one_look_at_a_time.acquire(timeout=self._seconds):
+                raise OptionError("another peek is still under way. Try again")
+            stack.callback(_one_look_at_a_time.release)
+            stack.enter_context(main_thread_hold.held())
+            is_released = threading.Event()
+            stack.callback(is_released.set)
+            self._holding.append(stack.pop_all())
+        BackgroundCall(functools.partial(self._suspend_if_overdue, is_released))
+
+    def _suspend_if_overdue(self, is_released: threading.Event) -> None:
+        began = time.monotonic()
+        while not is_released.wait(_SECONDS_TO_END):
+            has_a_deadline = self.look.is_evaluating and not self.look.is_importing
+            allowed = self._seconds + _SECONDS_TO_END if has_a_deadline else _MAX_SECONDS_HELD
+            if time.monotonic() - began > allowed:
+                self.look.suspend(self.release)
+                return
 
 
 class _BeforeReading(TorchFunctionMode):

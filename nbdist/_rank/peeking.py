@@ -35,7 +35,6 @@ class Peeker:
         self._guard = guard
         self._namespace = namespace
         self._main = threading.get_ident()
-        self._sampling: BackgroundCall | None = None
 
     def peek(self, request: Peek, reply: Callable[[object], None]) -> None:
         self._in_background(lambda: reply(self._answer(request)))
@@ -47,8 +46,9 @@ class Peeker:
             new_look = partial(look_beside_the_cell, self._guard, _MAX_SECONDS_FOR_A_SAMPLE)
             watcher.sample_now(stack_copies.innermost(self._main), new_look)
 
-        if watcher.is_due and (self._sampling is None or self._sampling.done):
-            self._sampling = self._in_background(sample)
+        watcher.end_if_overdue(is_stopping=False)
+        if watcher.is_due:
+            watcher.in_background = self._in_background(sample)
 
     def _in_background(self, call: Callable[[], object]) -> BackgroundCall:
         """Make a call that reads the main thread's variables, and that may not communicate."""

@@ -19,6 +19,7 @@ from nbdist._torch.compiler import untraced
 _SIGNAL = signal.SIGIO  # programs seldom use it
 
 _calls: collections.deque[Callable[[FrameType], object]] = collections.deque()
+_interruptions: dict[str, Callable[[FrameType], object]] = {}  # at most one, which `pop` takes without a race
 _is_calling = False
 _is_deferring = False
 
@@ -32,6 +33,12 @@ def call_soon(function: Callable[[FrameType], object]) -> None:
     if function not in tuple(_calls):
         _calls.append(function)
     _thread.interrupt_main(_SIGNAL)
+
+
+def interrupt_with(function: Callable[[FrameType], object]) -> None:
+    """From another thread: as `call_soon`, but even while the main thread sleeps, or defers other calls."""
+    _interruptions["latest"] = function
+    wake()
 
 
 def wake() -> None:
@@ -67,10 +74,13 @@ def is_deferring() -> bool:
 def _make_calls(number: int, frame: FrameType | None) -> None:
     """Handle the signal. A handler can interrupt itself, and the inner one then leaves the calls to the outer."""
     global _is_calling
+    if frame and (interruption := _interruptions.pop("latest", None)):
+        interruption(frame)
     while frame and not (_is_calling or _is_deferring) and _calls:
         try:
             _is_calling = True
-            function = _calls.popleft()
-            function(frame)
+            if _calls:  # an inner handler may have made them all since the loop's test
+                function = _calls.popleft()
+                function(frame)
         finally:
             _is_calling = False

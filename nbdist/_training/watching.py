@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nbdist._guard.guard import Guard
+from nbdist._process.background import BackgroundCall
 from nbdist._process.scope import Expression, describe_error, scope_of
 from nbdist._protocol.facts import Curve
 from nbdist._torch.autograd import in_backward
@@ -28,6 +29,8 @@ _POINTS_OF_ALL_RANKS = 4096
 _SHARE_OF_THE_TIME = 0.005
 _SECONDS_TO_BEGIN_WITH = 0.01  # so that a short loop has a point for each step
 _SECONDS_BETWEEN_LATEST_VALUES = 0.25
+_MAX_SECONDS_FOR_A_SAMPLE = 60.0
+_MAX_SECONDS_BEFORE_A_STOP = 1.0
 _VALUES_IN_FLIGHT = 16
 _NOT_ARRIVED = -1.2345678901234567e-300
 
@@ -58,6 +61,7 @@ class Series:
         self.spacing = 0.0
         """How far apart the points must be. It grows with each thinning."""
         self._max_points = max_points
+        self._shortest_wait: float | None = None
         self._points: list[_Point] = []
         self._in_flight: list[_Copy] = []
         self._pinned: torch.Tensor | None = None
@@ -77,6 +81,17 @@ class Series:
         if len(self._points) > self._max_points:
             self._thin_out()
         self.problem = ""
+
+    def seconds_lost_to(self, look: Look) -> float:
+        """Return how long a sample has made the run wait, beside its CPU time.
+
+        A busy machine makes any sample wait now and then. So only what every sample has waited counts.
+        """
+        if look.is_given_up:
+            return look.seconds_waited
+        is_first = self._shortest_wait is None
+        self._shortest_wait = min(look.seconds_waited, math.inf if self._shortest_wait is None else self._shortest_wait)
+        return 0.0 if is_first else self._shortest_wait
 
     def curve(self, rank: int, unit: str) -> Curve:
         points, _ = self._with_arrivals()
@@ -148,10 +163,19 @@ def _rounded(y: float) -> float | None:
     return float(f"{y:.6g}") if math.isfinite(y) else None
 
 
+class _Sample(NamedTuple):
+    expression: str
+    look: Look
+    began: float
+
+
 class Watcher:
     """One cell's curves: over its optimizer steps or, until there is one, over the time."""
 
     def __init__(self, texts: Sequence[str], namespace: dict[str, Any], guard: Guard) -> None:
+        self.in_background: BackgroundCall | None = None
+        """The latest sample by the clock, which a thread of its own takes."""
+        self._on_main_thread: _Sample | None = None
         self._expressions = [Expression(text) for text in texts]
         self._namespace = namespace
         self._guard = guard
@@ -176,7 +200,21 @@ class Watcher:
     def is_due(self) -> bool:
         """Whether to sample by the clock now. A sample holds the cell, so it has the same budget as one by step."""
         budget = _SECONDS_TO_BEGIN_WITH + _SHARE_OF_THE_TIME * (time.monotonic() - self._began)
-        return self.samples_by_time and self._seconds_spent_by_time <= budget
+        is_free = self.in_background is None or self.in_background.done
+        return is_free and self.samples_by_time and self._seconds_spent_by_time <= budget
+
+    @property
+    def under_way(self) -> str | None:
+        """The expression that the main thread is evaluating, if any."""
+        sample = self._on_main_thread
+        return sample.expression if sample else None
+
+    def end_if_overdue(self, is_stopping: bool) -> None:
+        """From another thread: end a sample that keeps the cell from going on, or from stopping."""
+        allowed = _MAX_SECONDS_BEFORE_A_STOP if is_stopping else _MAX_SECONDS_FOR_A_SAMPLE
+        sample = self._on_main_thread
+        if sample and time.monotonic() - sample.began > allowed:
+            sample.look.end_early()
 
     def curves(self) -> tuple[Curve, ...]:
         rank = self._guard.plan.rank
@@ -205,7 +243,8 @@ class Watcher:
         if step % self._stride:
             return
         began = time.thread_time()
-        self._sample(self._by_step, step, sys._getframe(1), Look)
+        seconds_lost = self._sample(self._by_step, step, sys._getframe(1), Look)
+        self._seconds_spent_by_step += seconds_lost
         if self._samples_by_step:  # the first one fills caches
             self._seconds_spent_by_step += time.thread_time() - began
         self._samples_by_step += 1
@@ -229,30 +268,38 @@ class Watcher:
     def sample_now(self, frame: FrameType | None, new_look: NewLook = Look) -> None:
         """Add a point over the time, for a cell in which no optimizer steps."""
         began = time.thread_time()
-        self._sample(self._by_time, round(time.monotonic() - self._began, 2), frame, new_look)
-        self._seconds_spent_by_time += time.thread_time() - began
+        seconds_lost = self._sample(self._by_time, round(time.monotonic() - self._began, 2), frame, new_look)
+        self._seconds_spent_by_time += time.thread_time() - began + seconds_lost
 
     def _new_series(self) -> list[Series]:
         share = _POINTS_OF_ALL_RANKS // self._guard.plan.world_size
         max_points = min(_MAX_POINTS, max(_MIN_POINTS, share))
         return [Series(expression, max_points) for expression in self._expressions]
 
-    def _sample(self, all_series: list[Series], x: float, frame: FrameType | None, new_look: NewLook) -> None:
+    def _sample(self, all_series: list[Series], x: float, frame: FrameType | None, new_look: NewLook) -> float:
+        """Return the seconds that the expressions have spent in waiting."""
         if is_capturing():
-            return
-        for series in all_series:
-            try:
-                self._add_point(series, x, frame, new_look)
-            except Exception as error:  # the user's expression has failed, which its curve says
-                series.problem = describe_error(error)
+            return 0.0
+        return sum(self._add_point(series, x, frame, new_look) for series in all_series)
 
-    def _add_point(self, series: Series, x: float, frame: FrameType | None, new_look: NewLook) -> None:
+    def _add_point(self, series: Series, x: float, frame: FrameType | None, new_look: NewLook) -> float:
         expression = series.expression
-        variables = scope_of(frame, self._namespace, expression.names)
-        self._scalars.fill_in(variables, expression.names, frame)
-        with self._guard.refusing_operations(COMMUNICATES):
-            if expression.is_name and new_look is Look:  # `--watch loss` changes nothing, and pays for nothing
-                series.add(x, eval(expression.code, variables))
-                return
-            with new_look() as look:
-                series.add(x, look.evaluate(expression, variables))
+        is_on_main_thread = new_look is Look
+        look = None
+        try:
+            variables = scope_of(frame, self._namespace, expression.names)
+            self._scalars.fill_in(variables, expression.names, frame)
+            with self._guard.refusing_operations(COMMUNICATES):
+                if expression.is_name and is_on_main_thread:  # `--watch loss` changes nothing, and pays for nothing
+                    series.add(x, eval(expression.code, variables))
+                    return 0.0
+                with new_look() as look:
+                    if is_on_main_thread:
+                        self._on_main_thread = _Sample(expression.text, look, time.monotonic())
+                    series.add(x, look.evaluate(expression, variables))
+        except Exception as error:  # the user's expression has failed, which its curve says
+            series.problem = describe_error(error)
+        finally:
+            if is_on_main_thread:
+                self._on_main_thread = None
+        return series.seconds_lost_to(look) if look else 0.0

@@ -5,6 +5,7 @@ import math
 import pytest
 
 import nbdist
+from nbdist._protocol.requests import Observe
 from support import PATIENCE, wait_until
 from support.live import (
     WRAPPERS,
@@ -108,6 +109,35 @@ def blocked():
     assert session.peek("model.training") == [True, True]
 
 
+def test_a_peek_that_cannot_be_stopped_lets_the_cell_go_on_for_good(pool):
+    session = pool(1)
+    session.submit(
+        """
+import sys, time
+from nbdist._training.looks import suspension
+suspension._MOST_RESUMPTIONS = 1
+def stubborn():
+    while True:
+        try:
+            while True:
+                time.sleep(0.01)
+        except BaseException:
+            pass
+def stays(frame):
+    return frame is not None and (frame.f_code is suspension.Suspension.end.__code__ or stays(frame.f_back))
+ready, seen = True, 0
+while seen < 20:
+    time.sleep(0.01)
+    seen += any(map(stays, sys._current_frames().values()))
+""",
+        timeout=PATIENCE,
+    )
+    wait_until(lambda: session.ranks_that_define("ready") == [0])
+    with pytest.raises(nbdist.RankError, match="no answer"):
+        session.peek("stubborn()")
+    session.wait()
+
+
 SLOW_TO_READ = """
 import queue, threading
 from nbdist._rank import main_thread_hold
@@ -151,3 +181,36 @@ def test_a_curve_shows_a_variable_of_a_function_that_returns_before_the_step(war
 def test_a_cell_without_an_optimizer_is_watched_by_the_clock(warm_pool):
     curves = warm_pool(2).run("value = 3 + rank", watch="value").report.curves
     assert [(curve.unit, curve.y[-1]) for curve in curves] == [("s", 3), ("s", 4)]
+
+
+WATCHED_STEPS = """
+import queue, time
+empty = queue.Queue()
+def spin():
+    while True:
+        pass
+def dawdle():
+    time.sleep(0.02)
+    open(log, "a").write("x")
+    return 1
+optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+"""
+
+
+@pytest.mark.parametrize(("expression", "shown"), [("empty.get()", "in `--watch empty.get()`"), ("spin()", "spin")])
+def test_a_watch_that_never_ends_delays_neither_a_stop_nor_the_run_for_good(pool, expression, shown):
+    session = pool(1)
+    session.run(WATCHED_STEPS)
+    session.submit("while True: optimizer.step()", watch=expression)
+    wait_until(lambda: shown in str(session.ask_ranks(Observe(), None, PATIENCE)))
+    session.interrupt()
+    session.run("from nbdist._training import watching\nwatching._MAX_SECONDS_FOR_A_SAMPLE = 0.1")
+    (curve,) = session.run("optimizer.step()", watch=expression, timeout=PATIENCE).report.curves
+    assert "given up" in curve.problem
+
+
+def test_a_watch_that_waits_keeps_to_its_share_of_the_time(warm_pool, tmp_path):
+    session = warm_pool(1)
+    session.run(WATCHED_STEPS + f"log = {str(tmp_path / 'samples')!r}")
+    session.run("for _ in range(64): optimizer.step()", watch="dawdle()")
+    assert (tmp_path / "samples").read_text() == "xx"

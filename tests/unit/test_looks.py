@@ -1,7 +1,10 @@
 """A look, or an evaluation in a pause, leaves a run bit for bit as it would have been."""
 
+import collections
 import contextlib
 import functools
+import inspect
+import itertools
 import sys
 import threading
 
@@ -14,7 +17,7 @@ from nbdist._process.scope import Expression
 from nbdist._protocol.facts import Span, Timeline
 from nbdist._rank.evidence.timelines import joined
 from nbdist._torch import modules
-from nbdist._training import events
+from nbdist._training import events, main_thread
 from nbdist._training.looks.look import Look
 from nbdist._training.looks.roots import roots_of
 from nbdist._training.pausing import paused_run
@@ -257,32 +260,121 @@ def test_the_pauses_are_cut_out_of_a_timeline():
 
 
 def begin_beside(text, variables):
-    """Evaluate on a thread of its own, as a peek does. Also return a function that waits until it stays for good."""
+    """Evaluate on a thread of its own, as a peek does. Return the look, and a function that waits for its end."""
     look = Look(hold=lambda: None, seconds=PATIENCE)
-    thread = threading.Thread(target=look.evaluate, args=(Expression(text), variables), daemon=True)
+
+    def evaluate():
+        with contextlib.suppress(OptionError), look:
+            look.evaluate(Expression(text), variables)
+
+    thread = threading.Thread(target=evaluate, daemon=True)
     thread.start()
-    return look, lambda: wait_until(lambda: sys._current_frames()[thread.ident].f_code.co_name == "wait")
+    return look, lambda: wait_until(lambda: not thread.is_alive())
 
 
-def test_an_operator_that_is_under_way_changes_nothing_once_its_look_is_abandoned():
+def test_a_suspension_waits_for_the_operator_that_is_under_way():
     result = torch.zeros(1500, 1500)
-    code = "def multiply():\n    torch.mm(factor, factor, out=result)\n    while True:\n        pass"
-    variables = run(code, {"torch": torch, "factor": torch.ones(1500, 1500), "result": result})
-    look, await_its_stay = begin_beside("multiply()", variables)
+    code = "def multiply():\n    torch.mm(factor, factor, out=result)\n    gate.acquire()"
+    variables = run(code, {"torch": torch, "factor": torch.ones(1500, 1500), "result": result, "gate": locked()})
+    look, await_its_end = begin_beside("multiply()", variables)
     wait_until(lambda: result[0, 0] != 0)
-    look.abandon()
-    await_its_stay()
+    look.suspend(release=lambda: None)
+    variables["gate"].release()
+    await_its_end()
     assert not result.any()
 
 
-def test_nor_does_the_rest_of_a_line_that_was_blocked():
-    variables = run("def blocked():\n    arrived.release(); seen['late'] = gate.acquire()", {"seen": {}})
-    variables["arrived"], variables["gate"] = arrived, gate = threading.Lock(), threading.Lock()
-    arrived.acquire()
-    gate.acquire()
-    look, await_its_stay = begin_beside("blocked()", variables)
-    assert arrived.acquire(timeout=PATIENCE)
-    look.abandon()
-    gate.release()
-    await_its_stay()
-    assert variables["seen"] == {}
+BLOCKED = """
+import contextlib, io, torch
+seen, weights, batches = {"step": 1}, torch.zeros(2), (each for each in range(3))
+def blocked():
+    with lock, contextlib.redirect_stdout(io.StringIO()):
+        weights.add_(5)
+        try:
+            arrived.release(); seen["late"] = gate.acquire()
+        finally:
+            seen["step"] = 1
+            with contextlib.suppress(Exception):
+                next(batches)
+            weights.zero_()
+"""
+
+
+def locked():
+    lock = threading.Lock()
+    lock.acquire()
+    return lock
+
+
+def test_a_suspended_look_lets_go_of_its_locks_when_it_wakes_and_leaves_the_runs_progress():
+    stdout = sys.stdout
+    variables = run(BLOCKED, {"arrived": locked(), "gate": locked(), "lock": threading.Lock()})
+    look, await_its_end = begin_beside("blocked()", variables)
+    assert variables["arrived"].acquire(timeout=PATIENCE)
+    look.suspend(release=lambda: None)
+    assert sys.stdout is stdout and variables["weights"].tolist() == [0, 0]
+    variables["seen"]["step"] = 2
+    variables["weights"] += 1
+    variables["gate"].release()
+    await_its_end()
+    assert not variables["lock"].locked()
+    assert (variables["seen"], variables["weights"].tolist()) == ({"step": 2}, [1, 1])
+    assert next(variables["batches"]) == 0
+
+
+OVERDUE = """
+import itertools, threading
+lock, condition = threading.Lock(), threading.Condition(threading.Lock())
+def with_locks():
+    with lock:
+        run_out_of_time()
+    with condition:
+        condition.wait(0)
+def in_a_loop():
+    while True:
+        with_locks()
+def in_a_native_loop():
+    with_locks()
+    any(map(lambda turn: None, itertools.count()))
+"""
+
+
+@pytest.mark.parametrize("text", ["in_a_loop()", "in_a_native_loop()"])
+def test_an_overdue_look_is_stopped_where_it_leaves_no_lock_held(text):
+    variables = run(OVERDUE, {})
+    with pytest.raises(OptionError, match="given up"), Look(seconds=PATIENCE) as look:
+        variables["run_out_of_time"] = functools.partial(setattr, look, "_deadline", 0.0)
+        look.evaluate(Expression(text), variables)
+    assert not variables["lock"].locked() and variables["condition"].acquire(blocking=False)
+
+
+def test_an_overdue_look_lets_an_import_finish(tmp_path, monkeypatch):
+    (tmp_path / "slow_library.py").write_text(
+        "import time\ntime.sleep(1)\nfor turn in range(3):\n    is_whole = turn == 2"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    variables = run("def load():\n    import slow_library\n    while True:\n        pass", {})
+    with pytest.raises(OptionError, match="given up"), Look(seconds=PATIENCE) as look:
+        monkeypatch.setattr("time.sleep", lambda seconds: setattr(look, "_deadline", 0.0))
+        look.evaluate(Expression("load()"), variables)
+    assert sys.modules.pop("slow_library").is_whole
+
+
+def test_a_handler_that_interrupts_itself_at_any_line_makes_each_call_once(monkeypatch):
+    handle = inspect.unwrap(main_thread._make_calls)
+    for moment in range(12):
+        made = []
+        monkeypatch.setattr(main_thread, "_calls", collections.deque([made.append]))
+        lines = itertools.count()
+
+        def trace(frame, event, argument):
+            if next(lines) == moment:  # noqa: B023
+                handle(0, frame)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            handle(0, sys._getframe())
+        finally:
+            sys.settrace(None)
+        assert len(made) == 1

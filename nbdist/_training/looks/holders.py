@@ -6,6 +6,7 @@ import collections
 import operator
 import pickle
 import random
+import sys
 import types
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -217,6 +218,11 @@ def global_generators() -> list[Holder]:
     if torch.cuda.is_initialized():
         generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
     return [Generator(each) for each in generators]
+
+
+def streams() -> Holder:
+    """An expression that is blocked inside `redirect_stdout` would otherwise take the run's output."""
+    return Items(vars(sys), ["stdout", "stderr"])
 
 
 def holders_of(value: Any) -> Iterator[Holder]:

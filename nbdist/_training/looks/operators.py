@@ -66,6 +66,7 @@ class TensorChanges:
             while self._undo:
                 self._undo[-1]()
                 self._undo.pop()
+        self._kept.clear()
 
     def before_operator(self, operator: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         """Refuse the operator, or keep what it will overwrite."""
