@@ -48,6 +48,8 @@ class MainThreadHold:
     """Holds the main thread once, for one look."""
 
     def __init__(self, guard: Guard) -> None:
+        self.is_interrupted = False
+        """The main thread has been told to stop, and only the look keeps it from that."""
         self._guard = guard
         self._main = main_thread_id()
         self._is_wanted = False
@@ -101,6 +103,7 @@ class MainThreadHold:
             self._released.acquire()
         finally:
             if self._is_wanted:  # the stop button has ended the wait. A second press acts at once
+                self.is_interrupted = True
                 self._released.acquire()
 
     def _is_still(self, waited: float) -> bool:
@@ -153,7 +156,7 @@ def look_beside_the_cell(
     guard: Guard, seconds: float, main_thread_hold: MainThreadHold | None = None
 ) -> Iterator[Look]:
     """A look from another thread. It holds the main thread from the first tensor or object that the expression uses."""
-    holder = _Holder(guard, seconds, main_thread_hold)
+    holder = _Holder(guard, min(seconds, _MAX_SECONDS_HELD), main_thread_hold)
     try:
         with holder.look as look, _BeforeReading(guard, look.hold_main_thread):
             yield look
@@ -189,14 +192,14 @@ class _Holder:
             is_released = threading.Event()
             stack.callback(is_released.set)
             self._holding.append(stack.pop_all())
-        BackgroundCall(functools.partial(self._suspend_if_overdue, is_released))
+        BackgroundCall(functools.partial(self._suspend_if_overdue, main_thread_hold, is_released))
 
-    def _suspend_if_overdue(self, is_released: threading.Event) -> None:
+    def _suspend_if_overdue(self, main_thread_hold: MainThreadHold, is_released: threading.Event) -> None:
         began = time.monotonic()
         while not is_released.wait(_SECONDS_TO_END):
             has_a_deadline = self.look.is_evaluating and not self.look.is_importing
             allowed = self._seconds + _SECONDS_TO_END if has_a_deadline else _MAX_SECONDS_HELD
-            if time.monotonic() - began > allowed:
+            if time.monotonic() - began > allowed or main_thread_hold.is_interrupted:
                 self.look.suspend(self.release)
                 return
 

@@ -109,6 +109,25 @@ def blocked():
     assert session.peek("model.training") == [True, True]
 
 
+def test_a_stop_does_not_wait_for_a_peek_that_is_blocked(pool):
+    session = pool(1)
+    session.submit("""
+import threading, time
+from nbdist._rank import main_thread_hold
+main_thread_hold._MAX_SECONDS_HELD = 1e6
+class Blocks:
+    def __reduce__(self):
+        threading.Event().wait()
+while True:
+    time.sleep(0.01)
+""")
+    wait_until(lambda: session.ranks_that_define("Blocks") == [0])
+    with pytest.raises(nbdist.RankError, match="no answer"):
+        session.peek("Blocks()")
+    session.interrupt()
+    assert session.run("1 + 1", timeout=PATIENCE).results == {0: "2"}
+
+
 def test_a_peek_that_cannot_be_stopped_lets_the_cell_go_on_for_good(pool):
     session = pool(1)
     session.submit(

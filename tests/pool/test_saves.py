@@ -587,3 +587,38 @@ def test_many_small_replicas_are_written_once_and_a_ranks_own_among_them_comes_b
     session.run("many = None")
     session.restore()
     session.run(f"assert torch.equal(torch.stack(many), torch.stack({make}))")
+
+
+PROBE = """
+probe = nn.Linear(2, 2)
+own_optimizer = torch.optim.SGD(probe.parameters(), 0.1)
+def fit_the_probe(steps):
+    for _ in range(steps if rank == 0 else 0):
+        own_optimizer.step()
+done = 0
+"""
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+@pytest.mark.parametrize("before_the_loop", [0, 7])
+def test_steps_that_only_one_rank_takes_cost_no_periodic_save(session, tmp_path, is_saved, before_the_loop):
+    session.run(faults.DDP_MODEL + PROBE + "if rank: del probe, own_optimizer")
+    session.save("model", "optimizer", "done", *["probe", "own_optimizer"] * is_saved, to=tmp_path)
+    cell = f"fit_the_probe({before_the_loop})\nfor done in range(1, 7):\n    step(model, optimizer, done)\n"
+    session.run(cell + "    fit_the_probe(2)", save_every=3)
+    found = []
+    for save in saves(tmp_path):
+        session.restore("done", source=save)
+        found.append(session.pull("done"))
+    assert found == [[3, 3], [6, 6]]
+
+
+def test_training_another_model_leaves_the_folder_of_the_saved_one_alone(tmp_path, capsys):
+    with nbdist.start(1, env={"CUDA_VISIBLE_DEVICES": ""}) as session:
+        session.run(PRELUDE + faults.DDP_MODEL)
+        session.save("model", "optimizer", to=tmp_path)
+        before = saves(tmp_path)
+        session.run("for number in range(4): step(twin, twin_optimizer, number)", save_every=1)
+    assert saves(tmp_path) == before
+    said = "".join(capsys.readouterr())
+    assert said.count("--save-every does not count") == 1 and "saved nothing" not in said

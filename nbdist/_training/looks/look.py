@@ -85,6 +85,7 @@ class Look:
         run again, so that what it changes on its way out can be undone too.
         """
         self.is_given_up = True
+        self._deadline = 0.0
         with self._suspension.under_way():
             try:
                 self._put_back()

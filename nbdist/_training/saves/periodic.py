@@ -42,13 +42,18 @@ class Periodic:
         every: int,
         steps: Steps,
         on_first_step: Callable[[FrameType], None],
+        calls_for_saves: Callable[[Any], bool],
         save: Callable[[int, Place], None],
     ) -> None:
-        """`save` gets the save's number, which counts from 1, and the place in the cell."""
+        """`calls_for_saves` is asked about an optimizer whenever it has taken enough steps.
+
+        `save` gets the save's number, which counts from 1, and the place in the cell.
+        """
         self.made = 0
         self._every = every
         self._steps = steps
         self._on_first_step: Callable[[FrameType], None] | None = on_first_step
+        self._calls_for_saves = calls_for_saves
         self._save = save
         self._is_due = False
         self._has_read_variables = False
@@ -86,7 +91,10 @@ class Periodic:
             scope.drop_copies(frame)
         was_due = self._is_due
         count = self._count_of(optimizer)
-        falls_due = self._count_a_step(count, number)
+        falls_due = self._count_a_step(count, number) and self._calls_for_saves(optimizer)
+        if falls_due:
+            self._due_by = count
+            self._due_at = copy.copy(count)
         self._is_due = was_due or falls_due
         if self._is_due:
             turn_end = TurnEnd(self._steps, frame, self._at_the_end_of_a_turn)
@@ -136,11 +144,7 @@ class Periodic:
         if count.own % self._every and count.unsaved < self._every:
             return False
         count.unsaved = 0
-        if is_beside_the_last:
-            return False
-        self._due_by = count
-        self._due_at = copy.copy(count)
-        return True
+        return not is_beside_the_last
 
     def _at_the_end_of_a_turn(self, frame: FrameType, head: int, goes_round_again: bool) -> None:
         self._make(Place(frame, head, goes_round_again))

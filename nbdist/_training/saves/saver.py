@@ -23,6 +23,7 @@ from nbdist._training.saves.committing import Destination, StepsDiffer
 from nbdist._training.saves.folder import Damaged, Save
 from nbdist._training.saves.lineage import Lineage
 from nbdist._training.saves.merging import Merger
+from nbdist._training.saves.pacing import Pacing, optimizers_of
 from nbdist._training.saves.periodic import Periodic
 from nbdist._training.saves.reading import Reader
 from nbdist._training.saves.slots import Slot
@@ -90,6 +91,14 @@ class Saver:
                 saved = self._slots(order, TrainingState(self._namespace, self._steps))
                 self._running[order.stamp] = caveats.sketch_unsaved(frame, self._namespace, saved)
 
+        pacing = Pacing(order, self._steps, notice)
+
+        def calls_for_saves(optimizer: Any) -> bool:
+            with log.swallowing("tell what an optimizer trains"):  # the save meets the fault too, and says so
+                state = TrainingState(self._namespace, self._steps)
+                return pacing.counts(optimizer, self._slots(order, state), state)
+            return True
+
         def save(number: int, place: Place) -> None:
             try:
                 found = self._save(order, number, place, self._running[order.stamp])
@@ -100,7 +109,7 @@ class Saver:
             if unsaved:
                 notice(f"The save holds `{unsaved}`, but this cell steps another optimizer.")
 
-        periodic = Periodic(order.every, self._steps, on_first_step, save)
+        periodic = Periodic(order.every, self._steps, on_first_step, calls_for_saves, save)
         self._running[order.stamp] = None
         self._lineage.expect_saves(order.every)
         try:
@@ -108,7 +117,7 @@ class Saver:
                 yield
         finally:
             del self._running[order.stamp]
-        if not periodic.made:
+        if not (periodic.made or pacing.has_told):
             notice(f"--save-every saved nothing, since no optimizer took {order.every} steps in this cell.")
 
     def _save(self, order: SaveOrder, number: int, place: Place | None, at_first_step: Sketches | None) -> list[Slot]:
@@ -139,7 +148,7 @@ class Saver:
     def _is_trained(self, chosen: Sequence[Slot], state: TrainingState) -> bool:
         """Whether an optimizer has stepped these models, or they come from a save of trained ones."""
         models = [slot for slot in chosen if slot.kind == slots.MODULE] or chosen
-        if any(self._steps.history(each).position[1] for each in _optimizers_of(models, state)):
+        if any(self._steps.history(each).position[1] for each in optimizers_of(models, state)):
             return True
         return any(origin.is_trained for origin in self._lineage.related(chosen))
 
@@ -173,7 +182,7 @@ class Saver:
     def _unsaved_optimizer(self, saved: Sequence[Slot]) -> str | None:
         """Name a saved optimizer if none of them has stepped in this cell."""
         optimizers = [slot for slot in saved if slot.kind == slots.OPTIMIZER]
-        for optimizer in _optimizers_of(optimizers, TrainingState(self._namespace, self._steps)):
+        for optimizer in optimizers_of(optimizers, TrainingState(self._namespace, self._steps)):
             if self._steps.history(optimizer).position[0] == self._steps.cell:
                 return None
         return optimizers[0].name if optimizers else None
@@ -254,13 +263,6 @@ class Saver:
 
     def _destination(self, named: Folder) -> Destination:
         return Destination(named, self._scratch, self._guard)
-
-
-def _optimizers_of(chosen: Sequence[Slot], state: TrainingState) -> list[Any]:
-    """List the optimizers that train these variables' parameters, without any wrappers."""
-    ids = {id(parameter) for slot in chosen for parameter in slot.trainable_tensors()}
-    trainings = (each for each in state.trainings if not ids.isdisjoint(each.parameters))
-    return [optimizer for each in trainings for optimizer in each.optimizers]
 
 
 def _peers_by_address(state: TrainingState) -> dict[int, tuple[int, ...]]:
