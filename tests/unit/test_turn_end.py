@@ -73,7 +73,7 @@ class Run:
         self.journal.history.append(types.SimpleNamespace(posted=math.inf))
 
     def saving(self, every):
-        return Periodic(every, self.steps, lambda frame: None, self.save).saving()
+        return Periodic(every, self.steps, lambda frame: None, lambda optimizer: True, self.save).saving()
 
     def save(self, number, place):
         self.saves.append((self.steps.total, "".join(self.log)))

@@ -21,6 +21,7 @@ from nbdist._training.saves.overwrites import Overwrites, Watched
 from nbdist._training.saves.restarts import Restarts
 from nbdist._training.saves.slots import Slot
 from nbdist._training.steps import Steps
+from nbdist._training.values.tensors import parameters_of
 
 _SAVES_REMEMBERED = 256
 
@@ -41,6 +42,10 @@ class Origin:
     counters: Mapping[str, int]
     steps: int
     """The rank's count of optimizer steps at that time."""
+    optimized: frozenset[int]
+    """The ids of the saved parameters that an optimizer held."""
+    own_steps: int
+    """The count of the steps that had trained those."""
     is_trained: bool
     is_current: bool
     """False if only a part of the save was loaded, or if other weights have been loaded or written over it."""
@@ -79,6 +84,9 @@ class Lineage:
             for slot in variables
             if slot.name in (trained or firsts)
         }
+        optimizers = (optimizer for each in state.trainings for optimizer in each.optimizers)
+        in_optimizers = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        saved_and_optimized = frozenset(key for each in watched.values() for key in each.ids & in_optimizers)
         self._restarts.follow()
         self._note_overwrites()
         self._origins.pop(save, None)
@@ -91,6 +99,8 @@ class Lineage:
             with_tensors=frozenset(slot.name for slot in variables if _carrier(slot) is not None),
             counters=_counters(variables),
             steps=self._steps.total,
+            optimized=saved_and_optimized,
+            own_steps=self._restarts.steps_of(saved_and_optimized),
             is_trained=is_trained,
             is_current=is_current,
         )
@@ -139,10 +149,18 @@ class Lineage:
     def steps_since(self, folders: Collection[Path]) -> dict[str, int]:
         """Count the steps since each save, unless its model has gone: the steps were then another run's."""
         return {
-            origin.save.name: self._steps.total - origin.steps
+            origin.save.name: self._age_of(origin)
             for origin in self._origins.values()
             if origin.save.parent in folders and all(each() is not None for each in origin.parameters.values())
         }
+
+    def _age_of(self, origin: Origin) -> int:
+        """Steps that train only other weights, such as a probe's, do not make a save older."""
+        age = self._steps.total - origin.steps
+        if not origin.optimized:
+            return age
+        own_age = self._restarts.steps_of(origin.optimized) - origin.own_steps
+        return own_age if 0 <= own_age < age else age
 
     def _note_overwrites(self) -> None:
         overwritten = self._overwrites.take()

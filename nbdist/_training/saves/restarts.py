@@ -54,6 +54,10 @@ class Restarts:
         self._all = [weights for weights in self._all if weights.exist]
         return {key for weights in self._all if weights.take_restart(self._shortest_run) for key in weights.ids}
 
+    def steps_of(self, ids: frozenset[int]) -> int:
+        """Count the steps that have been seen to begin for any of these parameters."""
+        return sum(weights.steps for weights in self._all if not ids.isdisjoint(weights.ids))
+
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         weights = self._by_optimizer.get(id(optimizer))
         is_new = weights is None
@@ -78,6 +82,7 @@ class _Weights:
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self.ids = frozenset(map(id, parameters))
+        self.steps = 0
         self._steps_in_cell = 0
         self._run_began: torch.Tensor | float = -math.inf
         """The step of this cell at which they last started over."""
@@ -111,6 +116,7 @@ class _Weights:
         self._writes_per_step = writes - self._writes
         self._writes = writes
         self._steps_in_cell += 1
+        self.steps += 1
 
     def take_restart(self, shortest_run: int) -> bool:
         if self._are_more_than_a_steps(self._count_writes()):

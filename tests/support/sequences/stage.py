@@ -45,8 +45,8 @@ class Stage:
 
     def evaluate(self, expression):
         """A value of the kernel's, which must suit JSON."""
-        cell = self.notebook.run(f"import json, nbdist\nprint(json.dumps({expression}))")
-        return json.loads(cell.text.splitlines()[-1])
+        cell = self.notebook.run(f"import json, nbdist\nprint('<value>' + json.dumps({expression}) + '</value>')")
+        return json.loads(cell.text.partition("<value>")[2].partition("</value>")[0])  # a report may come beside it
 
     def start_afresh(self):
         """So that a finding cannot cause another in the next sequence."""
