@@ -16,7 +16,7 @@ PRIVATE = re.compile(r"_[A-Za-z][\w.]*|(?:torch|distributed)[\w./]*[./]_[A-Za-z]
 OF_OTHER_LIBRARIES = {
     "Python": "_getframe _current_frames _exit _replace _asdict _fields _make _abc_ _abc_impl _value2member_map_ "
     "_Unpickler. _io _queue _thread _weakrefset _inst _run_module_as_main _initializing _registry "
-    "_registered_with_atexit _clear _run_exitfuncs _option_string_actions _filters",
+    "_registered_with_atexit _clear _run_exitfuncs _option_string_actions _filters _find_and_load",
     "threading": "_DummyThread _shutdown _target",
     "asyncio": "_asyncio _enter_task _leave_task _get_running_loop _set_running_loop _scheduled _callback _callbacks",
     "multiprocessing and concurrent.futures": "_config _exit_function _handle_results _error_callback _pool _worker "
