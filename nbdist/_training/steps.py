@@ -128,6 +128,10 @@ class Steps:
             weakref.finalize(owner, self._histories.pop, key, None).atexit = False
         return self._histories[key]
 
+    def has_stepped_in_this_cell(self, owner: object) -> bool:
+        cell, _ = self.history(owner).position
+        return cell == self.cell
+
     def any_was_cut_short(self, owners: Iterable[object]) -> bool:
         return any(self.history(owner).cut_short for owner in owners)
 

@@ -61,7 +61,7 @@ class Series:
         self.spacing = 0.0
         """How far apart the points must be. It grows with each thinning."""
         self._max_points = max_points
-        self._shortest_wait: float | None = None
+        self._shortest_wait = math.inf
         self._points: list[_Point] = []
         self._in_flight: list[_Copy] = []
         self._pinned: torch.Tensor | None = None
@@ -89,8 +89,8 @@ class Series:
         """
         if look.is_given_up:
             return look.seconds_waited
-        is_first = self._shortest_wait is None
-        self._shortest_wait = min(look.seconds_waited, math.inf if self._shortest_wait is None else self._shortest_wait)
+        is_first = self._shortest_wait == math.inf
+        self._shortest_wait = min(look.seconds_waited, self._shortest_wait)
         return 0.0 if is_first else self._shortest_wait
 
     def curve(self, rank: int, unit: str) -> Curve:

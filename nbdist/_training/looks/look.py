@@ -240,13 +240,14 @@ class Look:
             # Inside the loop's autocast, the run would otherwise reuse the weights that the expression has cast.
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
-            stack.enter_context(changes.following(self._run_operator))
+            run = dispatch_modes.run_operator if self._hold is None else self._run_beside_the_cell
+            stack.enter_context(changes.following(run))
             yield
 
-    def _run_operator(self, operator: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    def _run_beside_the_cell(self, operator: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
         """An operator that only reads may wait for a GPU for good, so only the others delay a suspension."""
         may_change = dispatch_modes.draws_random_numbers(operator) or dispatch_modes.written_arguments(operator)
-        if self._hold is None or not may_change or self._suspension.is_held_off:
+        if not may_change or self._suspension.is_held_off:
             return operator(*arguments, **named)
         while True:
             with self._suspension.held_off() as is_suspended:

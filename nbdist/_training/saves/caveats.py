@@ -117,7 +117,7 @@ def _unsaved_steppers(saved: Sequence[Slot], state: TrainingState, steps: Steps)
     for training in state.trainings:
         is_saved_in_part = any(id(each) in covered for each in training.objects)
         for each in training.objects:
-            has_stepped = steps.history(each).position[0] == steps.cell
+            has_stepped = steps.has_stepped_in_this_cell(each)
             is_awaited = is_saved_in_part and any(each is scheduler for scheduler in training.schedulers)
             if id(each) not in covered and (has_stepped or is_awaited):
                 names.append(name_of(state.found, each))

@@ -84,6 +84,7 @@ class Lineage:
             for slot in variables
             if slot.name in (trained or firsts)
         }
+        # Unlike `optimized`, this leaves out weights whose optimizer trains only master copies of them.
         optimizers = (optimizer for each in state.trainings for optimizer in each.optimizers)
         in_optimizers = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
         saved_and_optimized = frozenset(key for each in watched.values() for key in each.ids & in_optimizers)

@@ -35,7 +35,7 @@ class Pacing:
         if is_known or not _ids_in(on_all_ranks).isdisjoint(map(id, parameters_of(optimizer))):
             self._has_trained_the_saved = True
             return True
-        if self._has_trained_the_saved or any(self._has_stepped(each) for each in known):
+        if self._has_trained_the_saved or any(map(self._steps.has_stepped_in_this_cell, known)):
             return False
         if known and not self.has_told:
             self.has_told = True
@@ -44,10 +44,6 @@ class Pacing:
                 "ranks save. To save what it trains, name that and its optimizer in %dist_save."
             )
         return not known
-
-    def _has_stepped(self, optimizer: Any) -> bool:
-        cell, _ = self._steps.history(optimizer).position
-        return cell == self._steps.cell
 
 
 def optimizers_of(chosen: Sequence[Slot], state: TrainingState) -> list[Any]:

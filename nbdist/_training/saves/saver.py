@@ -183,7 +183,7 @@ class Saver:
         """Name a saved optimizer if none of them has stepped in this cell."""
         optimizers = [slot for slot in saved if slot.kind == slots.OPTIMIZER]
         for optimizer in optimizers_of(optimizers, TrainingState(self._namespace, self._steps)):
-            if self._steps.history(optimizer).position[0] == self._steps.cell:
+            if self._steps.has_stepped_in_this_cell(optimizer):
                 return None
         return optimizers[0].name if optimizers else None
 
